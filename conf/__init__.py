@@ -1,0 +1,1 @@
+"""What to run: Hydra's YAML files, and the typed schema that holds every default."""

@@ -1,0 +1,2 @@
+# This machine, as it is found.
+{}

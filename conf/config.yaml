@@ -1,0 +1,18 @@
+defaults:
+  - schema
+  - _self_
+  - workflow: ppo
+  - cluster: local
+  - network: default
+
+# The cast of the shipped workflows. A workflow leaves out the models that it does not name.
+models:
+  policy: {}
+  reference: {path: "${models.policy.path}"}
+  reward: {}
+  value: {path: "${models.ppo_value.path}", dtype: "${models.ppo_value.dtype}"}
+  ppo_policy: {path: "${models.policy.path}"}
+  ppo_value: {path: "${models.policy.path}"}
+
+runtime:
+  colocation: ["policy,reference,reward,value,ppo_policy,ppo_value"]

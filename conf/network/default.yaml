@@ -1,0 +1,2 @@
+# NCCL and gloo choose for themselves.
+{}

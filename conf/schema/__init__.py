@@ -1,0 +1,25 @@
+"""The typed settings. Each default stands here and nowhere else."""
+
+from dataclasses import dataclass, field
+
+from conf.schema.algorithm import AlgorithmConfig, SamplingConfig
+from conf.schema.cluster import ClusterConfig, NetworkConfig
+from conf.schema.data import DataConfig
+from conf.schema.model import ModelConfig
+from conf.schema.report import PlanConfig, ReportConfig
+from conf.schema.runtime import RuntimeConfig
+from conf.schema.workflow import WorkflowConfig
+
+
+@dataclass
+class Config:
+    workflow: WorkflowConfig = field(default_factory=WorkflowConfig)
+    models: dict[str, ModelConfig] = field(default_factory=dict)
+    runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    sampling: SamplingConfig = field(default_factory=SamplingConfig)
+    algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    network: NetworkConfig = field(default_factory=NetworkConfig)
+    plan: PlanConfig = field(default_factory=PlanConfig)
+    report: ReportConfig = field(default_factory=ReportConfig)

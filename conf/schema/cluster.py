@@ -1,0 +1,27 @@
+"""The machines, and the network between them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from conf.schema.setting import setting
+
+
+@dataclass
+class ClusterConfig:
+    address: str | None = setting(None, "A Ray cluster's `host:port`, or `auto`. None: embedded.", changeable=True)
+    device: str = setting("auto", "What a slot is.", choices=("auto", "cuda", "cpu"), changeable=True)
+    num_nodes: int | None = setting(None, "Nodes to plan for. Default: as found.", at_least=1, changeable=True)
+    gpus_per_node: int | None = setting(None, "Slots a node. Default: as found.", at_least=1, changeable=True)
+    gpu_memory_gb: float | None = setting(None, "GiB a slot. Default: as found.", above=0, changeable=True)
+    host_memory_gb: float | None = setting(None, "GiB a node. Default: as found.", above=0, changeable=True)
+    placement_timeout_s: float = setting(
+        60.0, "How long to wait for slots that exist but are taken.", above=0, changeable=True
+    )
+
+
+@dataclass
+class NetworkConfig:
+    env: dict[str, Any] = setting({}, "Variables for every worker and SGLang server.", changeable=True)
+    single_node_env: dict[str, Any] = setting({}, "Further variables for a job on one node.", changeable=True)
+    library_dir: str | None = setting(None, "A folder put first in `LD_LIBRARY_PATH`.", changeable=True)
+    profile_script: str | None = setting(None, "A shell script whose variables each worker takes.", changeable=True)

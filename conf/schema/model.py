@@ -1,0 +1,40 @@
+"""One entry of `models`."""
+
+from dataclasses import dataclass, field
+
+from conf.schema.optimizer import LoraConfig, OptimizerConfig
+from conf.schema.reward import CallConfig
+from conf.schema.setting import setting
+from conf.schema.sglang import SglangConfig
+
+
+@dataclass
+class ModelConfig:
+    path: str | None = setting(None, "A hub name, a folder, or `random:NAME` for a small offline model.")
+    function: str | None = setting(None, "A reward function in place of `path`: built in, or `module_or_file:name`.")
+    url: str | None = setting(None, "A reward service in place of `path`.", changeable=True)
+    label: str | None = setting(None, "The class whose log-odds a classifier gives as its reward.")
+    trainable: bool | None = setting(None, "Whether it takes updates. Default: as the workflow uses it.")
+    num_gpu: int = setting(1, "Its slots. A function or service takes none.", at_least=0, changeable=True)
+    num_cpu: int = setting(2, "Processes that a function or service is called from.", at_least=1, changeable=True)
+    engine: str = setting(
+        "auto", "A generator's engine. `auto`: SGLang on CUDA.", choices=("auto", "sglang", "torch"), changeable=True
+    )
+    dtype: str = setting(
+        "auto", "`auto`: bf16 on CUDA. Master weights are always fp32.", choices=("auto", "fp32", "bf16")
+    )
+    zero_stage: int = setting(
+        0, "DeepSpeed's ZeRO stage. 3 shards a frozen model too.", choices=(0, 1, 2, 3), changeable=True
+    )
+    tensor_model_parallel_size: int = setting(1, "Slots that share each layer.", at_least=1, changeable=True)
+    gradient_checkpointing: bool = setting(False, "Recompute activations in the backward pass.", changeable=True)
+    generation_batch_size: int | None = setting(None, "Overrides the runtime's.", at_least=1, changeable=True)
+    sync_frequency: int = setting(1, "Episodes between a receiver's syncs.", at_least=1)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    sglang: SglangConfig = field(default_factory=SglangConfig)
+    call: CallConfig = field(default_factory=CallConfig)
+
+    @property
+    def is_callable(self) -> bool:
+        return bool(self.function or self.url)

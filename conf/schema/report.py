@@ -1,0 +1,18 @@
+"""What is shown: the plan, and a run's metrics."""
+
+from dataclasses import dataclass
+
+from conf.schema.setting import setting
+
+
+@dataclass
+class PlanConfig:
+    format: str = setting("text", "How `flows.plan` prints.", choices=("text", "json", "mermaid"), changeable=True)
+    require_fit: bool = setting(True, "Refuse to run a plan that is estimated not to fit.", changeable=True)
+
+
+@dataclass
+class ReportConfig:
+    tensorboard: bool = setting(True, "Write metrics to `tensorboard/` in the run directory.", changeable=True)
+    wandb_project: str | None = setting(None, "Send metrics to this Weights & Biases project.", changeable=True)
+    samples_per_episode: int = setting(64, "Samples of an episode kept in `samples/`.", at_least=0, changeable=True)

@@ -1,0 +1,36 @@
+"""How a setting is declared: its default, its meaning, its range, and whether a resumed run may change it."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Rules:
+    doc: str
+    choices: tuple[Any, ...] = ()
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    changeable: bool = False  # True where a new value leaves the meaning of stored work as it is
+
+
+def setting(default: Any, doc: str, **rules: Any) -> Any:
+    metadata = {"rules": Rules(doc, **rules)}
+    if isinstance(default, list | dict):
+        return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Rules]]:
+    """Every setting below `section`, as its dotted key, value and rules."""
+    for item in fields(section):
+        key, value = prefix + item.name, getattr(section, item.name)
+        if "rules" in item.metadata:
+            yield key, value, item.metadata["rules"]
+        elif is_dataclass(value):
+            yield from walk(value, f"{key}.")
+        else:
+            for name, member in value.items():
+                yield from walk(member, f"{key}.{name}.")

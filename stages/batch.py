@@ -1,0 +1,152 @@
+"""Batch: immutable named columns, per sample or per token.
+
+The columns that the shipped stages share:
+
+    sample_id, group_id   per row. The responses to one prompt share a group; a pair's two rows share both ids
+    prompt_ids            per token, after the chat template
+    prompt                the text or the list of messages, as it was read
+    row                   the data row's other columns, as a dict
+    response_ids          per token, with the EOS token if one was sampled
+    loss_mask             per response token: whether it counts
+    response              the response as text
+    chosen                per row of a pair: whether it is the preferred one
+    sampler_logprobs, finish_reason, weight_version    written by generation
+    score                 per row; NaN where the reward is missing
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    """Rows of different lengths, stored end to end."""
+
+    values: np.ndarray
+    lengths: np.ndarray
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "values", _frozen(self.values))
+        object.__setattr__(self, "lengths", _frozen(np.asarray(self.lengths, dtype=np.int64)))
+        if len(self.values) != self.lengths.sum():
+            raise ValueError(f"{len(self.values)} values cannot fill rows of {self.lengths.sum()} in all")
+
+    @classmethod
+    def from_rows(cls, rows: Iterable[Any], dtype: Any) -> Ragged:
+        arrays = [np.asarray(row, dtype=dtype) for row in rows]
+        return cls(np.concatenate(arrays) if arrays else np.zeros(0, dtype), np.array([len(row) for row in arrays]))
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        return (self.values[end - length : end] for end, length in zip(self.ends, self.lengths, strict=True))
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        end = self.ends[row]
+        return self.values[end - self.lengths[row] : end]
+
+    @property
+    def ends(self) -> np.ndarray:
+        return np.cumsum(self.lengths)
+
+    @property
+    def row_index(self) -> np.ndarray:
+        """For each value, the row that it belongs to."""
+        return np.repeat(np.arange(len(self)), self.lengths)
+
+    def like(self, values: np.ndarray) -> Ragged:
+        """Other values in rows of the same lengths."""
+        return Ragged(values, self.lengths)
+
+    def select(self, rows: np.ndarray) -> Ragged:
+        lengths = self.lengths[rows]
+        shift = np.repeat(self.ends[rows] - np.cumsum(lengths), lengths)
+        return Ragged(self.values[np.arange(lengths.sum()) + shift], lengths)
+
+    def tolist(self) -> list[list[Any]]:
+        return [row.tolist() for row in self]
+
+
+# Numbers are arrays, tokens are Ragged, and anything else (text, messages, rows) is a tuple of JSON values.
+Column = np.ndarray | Ragged | tuple[Any, ...]
+
+
+class Batch:
+    def __init__(self, columns: Mapping[str, Any]) -> None:
+        self._columns = {name: _as_column(values) for name, values in columns.items()}
+        sizes = {name: len(column) for name, column in self._columns.items()}
+        if len(set(sizes.values())) > 1:
+            raise ValueError(f"the columns of a batch must have one length, not {sizes}")
+
+    def __len__(self) -> int:
+        return len(next(iter(self._columns.values()), ()))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._columns
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._columns:
+            raise KeyError(f"no column '{name}' among {sorted(self._columns)}; a stage sees only what it `reads`")
+        return self._columns[name]
+
+    def __repr__(self) -> str:
+        return f"Batch({len(self)} rows: {', '.join(self._columns)})"
+
+    @property
+    def columns(self) -> dict[str, Column]:
+        return dict(self._columns)
+
+    def with_columns(self, **columns: Any) -> Batch:
+        return Batch({**self._columns, **columns})
+
+    def select(self, rows: Sequence[int] | np.ndarray) -> Batch:
+        index = np.asarray(rows, dtype=np.int64)
+        return Batch({name: _select(column, index) for name, column in self._columns.items()})
+
+    def groups(self, by: str = "group_id") -> list[np.ndarray]:
+        """The row numbers of each distinct value of a column, in order of first appearance."""
+        members: dict[Any, list[int]] = {}
+        for row, key in enumerate(self[by].tolist()):
+            members.setdefault(key, []).append(row)
+        return [np.array(rows) for rows in members.values()]
+
+    @staticmethod
+    def concat(batches: Sequence[Batch]) -> Batch:
+        return Batch({name: _concat([batch[name] for batch in batches]) for name in batches[0].columns})
+
+
+def _frozen(array: np.ndarray) -> np.ndarray:
+    view = np.asarray(array).view()
+    view.flags.writeable = False
+    return view
+
+
+def _as_column(values: Any) -> Column:
+    if isinstance(values, Ragged | tuple):
+        return values
+    if isinstance(values, np.ndarray):
+        return _frozen(values) if values.dtype.kind in "biuf" else tuple(values.tolist())
+    items = list(values)
+    if items and all(isinstance(item, int | float | np.number | np.bool_) for item in items):
+        return _frozen(np.array(items))
+    return tuple(items)
+
+
+def _select(column: Column, rows: np.ndarray) -> Column:
+    if isinstance(column, tuple):
+        return tuple(column[row] for row in rows)
+    return column.select(rows) if isinstance(column, Ragged) else column[rows]
+
+
+def _concat(parts: list[Any]) -> Column:
+    if all(isinstance(part, Ragged) for part in parts):
+        return Ragged(np.concatenate([part.values for part in parts]), np.concatenate([part.lengths for part in parts]))
+    if all(isinstance(part, np.ndarray) for part in parts):
+        return np.concatenate(parts)
+    return tuple(item for part in parts for item in (part if isinstance(part, tuple) else part.tolist()))

@@ -1,0 +1,1 @@
+"""The engines that hold models. `base.py` says what they offer; `create.py` picks one."""

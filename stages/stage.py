@@ -1,0 +1,76 @@
+"""Stage: a plain function that declares the columns it reads and writes, and what it needs of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from conf.schema import Config
+from stages.batch import Batch
+
+Needs = Literal["sampling", "logprobs", "values", "scores"]
+StageFunction = Callable[..., Mapping[str, Any] | None]
+
+
+@dataclass(frozen=True)
+class Stage:
+    function: StageFunction
+    reads: tuple[str, ...]
+    optional: tuple[str, ...]
+    writes: tuple[str, ...]
+    needs: Needs | None
+    trains: bool
+    check: Callable[[Config], None] | None
+
+    def __call__(self, batch: Batch, context: Context, **args: Any) -> Mapping[str, Any] | None:
+        return self.function(batch, context, **args)
+
+
+def stage(
+    *,
+    reads: Sequence[str] = (),
+    optional: Sequence[str] = (),
+    writes: Sequence[str] = (),
+    needs: Needs | None = None,
+    trains: bool = False,
+    check: Callable[[Config], None] | None = None,
+) -> Callable[[StageFunction], Stage]:
+    """Declares `function(batch, context, **args) -> {column: values}` as a stage.
+
+    Every stage gets `sample_id` and `group_id`, its `reads`, and those of `optional` that the workflow has.
+    A stage that `needs` a model is called with chunks of whole groups, on any replica; a chunk may be empty.
+    One that `trains` is called with the whole batch on every rank. One with no model is called once with
+    the whole batch. `check` may raise `Refusal` for settings that the stage cannot work with, before launch.
+    """
+    return lambda function: Stage(function, tuple(reads), tuple(optional), tuple(writes), needs, trains, check)
+
+
+@dataclass
+class Context:
+    """What a stage knows beyond its batch, and where it reports."""
+
+    config: Config
+    episode: int = 1
+    phase: str = "train"
+    model: Any = None  # the engine of the stage's model: see stages/engines/base.py
+    # JSON values that a stage with no model keeps from episode to episode. Checkpoints hold them.
+    state: dict[str, Any] = field(default_factory=dict)
+    # From a metric's name to (sum, count); a count of None marks a total. Chunks and episodes add up.
+    metrics: dict[str, tuple[float, float | None]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    def log(self, name: str, values: Any, count: float | None = None) -> None:
+        """Adds to a mean: all of `values`, or a sum with its `count`."""
+        array = np.asarray(values, dtype=np.float64)
+        total, seen = self.metrics.get(name, (0.0, 0.0))
+        self.metrics[name] = (total + float(array.sum()), (seen or 0.0) + (array.size if count is None else count))
+
+    def count(self, name: str, amount: float) -> None:
+        """Adds to a total."""
+        self.metrics[name] = (self.metrics.get(name, (0.0, None))[0] + float(amount), None)
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(message)
