@@ -17,10 +17,53 @@ class SamplingConfig:
 
 @dataclass
 class AlgorithmConfig:
-    kl_coef: float = setting(0.05, "The weight of the KL to the reference; its first value if adaptive.", at_least=0)
+    # Rewards
     rewards: dict[str, float] = setting({}, "From models to weights: the reward is their weighted sum.")
+    score_clip: float | None = setting(None, "Clip scores to plus or minus this before training on them.", above=0)
+    pass_score: float = setting(1.0, "The least score that counts as a pass in pass@k.", changeable=True)
+    drop_truncated: bool = setting(False, "Do not train on responses that were cut at `max_new_tokens`.")
+
+    # Distance from the reference
+    kl_coef: float = setting(0.05, "The weight of the KL to the reference; its first value if adaptive.", at_least=0)
+    kl_in: str = setting("reward", "Whether the KL lowers the reward or adds to the loss.", choices=("reward", "loss"))
+    kl_target: float | None = setting(None, "Adapt `kl_coef` towards this many nats a response.", above=0)
+    kl_horizon: int = setting(10000, "Samples over which an adaptive `kl_coef` changes by about 20%.", at_least=1)
+
+    # Advantages
+    gamma: float = setting(1.0, "The discount per token (PPO, REINFORCE++).", at_least=0, at_most=1)
+    gae_lambda: float = setting(0.95, "GAE's trade of bias against variance (PPO).", at_least=0, at_most=1)
+    whiten_advantages: bool = setting(True, "Give an episode's advantages mean 0 and variance 1 (PPO, REINFORCE++).")
+    advantage_scale: str = setting(
+        "group", "Whose standard deviation divides GRPO's advantages.", choices=("group", "batch", "none")
+    )
+    drop_uniform_groups: bool = setting(False, "Do not train on groups whose scores are all equal (GRPO, RLOO).")
+
+    # Policy and value losses
+    clip_ratio: float = setting(0.2, "The ratio is clipped below 1 minus this, and above 1 plus this.", above=0)
+    clip_ratio_high: float | None = setting(None, "Another distance for the upper clip.", above=0)
+    ratio: str = setting(
+        "token",
+        "A ratio for each token, or one for the response: its tokens' `geometric_mean` (GSPO) or `product` (RLOO).",
+        choices=("token", "geometric_mean", "product"),
+    )
+    loss_normalization: str = setting(
+        "token",
+        "Average over all tokens, over each `sequence` first, or divide by a `constant`: rows times `max_new_tokens`.",
+        choices=("token", "sequence", "constant"),
+    )
+    entropy_coef: float = setting(0.0, "The weight of the entropy bonus.", at_least=0)
+    value_clip: float | None = setting(0.2, "How far a value moves before its loss is clipped; null: never.", above=0)
     recompute_logprobs: str = setting(
         "auto",
         "Recompute old log-probabilities on the trainer. `auto`: with SGLang, bf16 or a `sync_frequency`.",
         choices=("auto", "always", "never"),
     )
+    importance_cap: float = setting(2.0, "The largest weight that corrects for the sampler's difference.", at_least=1)
+
+    # Preferences
+    dpo_beta: float = setting(0.1, "How closely DPO and IPO hold the policy to the reference.", above=0)
+    dpo_loss: str = setting("sigmoid", "DPO's own loss, or IPO's.", choices=("sigmoid", "ipo"))
+    label_smoothing: float = setting(
+        0.0, "The share of preferences taken to be wrong (DPO's sigmoid loss, reward models).", at_least=0, at_most=0.5
+    )
+    center_scores_coef: float = setting(0.0, "The weight of a pull of a reward model's scores to mean 0.", at_least=0)

@@ -1,0 +1,95 @@
+"""The loop that every update shares: epochs, mini-batches, and what each token weighs in its mini-batch."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from conf.schema import Config
+from stages.batch import Batch
+from stages.engines.base import LossFunction, StepResult
+from stages.estimators import row_sums
+from stages.seeds import derive_seed
+from stages.stage import Context
+
+
+def mini_batches(batch: Batch, context: Context) -> Iterator[Batch]:
+    """Each epoch's mini-batches. Groups are shuffled whole, so that a shared prompt is computed once."""
+    runtime = context.config.runtime
+    group_ids, group_of_row = np.unique(batch["group_id"], return_inverse=True)
+    for epoch in range(runtime.num_training_epoch):
+        random = np.random.default_rng(derive_seed(runtime.seed, "mini-batches", context.episode, epoch))
+        shuffled = batch.select(np.lexsort((batch["sample_id"], random.permutation(len(group_ids))[group_of_row])))
+        samples = shuffled.groups("sample_id")
+        size = runtime.train_global_batch_size or max(len(samples), 1)
+        for start in range(0, len(samples), size):
+            yield shuffled.select(np.concatenate(samples[start : start + size]))
+
+
+def optimize(
+    batch: Batch, context: Context, name: str, loss: LossFunction, weigh: Callable[[Batch], Batch], **options: Any
+) -> list[StepResult]:
+    """Takes a step on the `usable` rows of each mini-batch, logs under `name`, and gives the steps that were made.
+
+    `weigh` adds the weights that make a micro-batch's loss its share of the mini-batch's.
+    """
+    results: list[StepResult] = []
+    for mini_batch in mini_batches(batch, context):
+        if "usable" in mini_batch:
+            mini_batch = mini_batch.select(np.flatnonzero(mini_batch["usable"]))
+        if len(mini_batch):
+            results.append(context.model.step(weigh(mini_batch), loss, **options))
+
+    made = [result for result in results if not result.skipped]
+    model, skipped = context.model.spec.name, len(results) - len(made)
+    if not results:
+        context.warn(f"'{model}' was not updated: no sample of this episode is usable.")
+    elif not made:
+        raise FloatingPointError(
+            f"No gradient of '{model}' was finite in episode {context.episode} (loss {results[0].loss}), so its "
+            f"weights are unchanged. Look for huge rewards or advantages, or lower models.{model}.optimizer.lr."
+        )
+    elif skipped:
+        context.warn(f"'{model}' skipped {skipped} of {len(results)} steps, because their gradient was not finite.")
+    context.count(f"{name}_steps", len(made))
+    context.count(f"{name}_skipped_steps", skipped)
+    for result in made:
+        context.log(f"{name}_loss", result.loss)
+        context.log(f"{name}_grad_norm", result.grad_norm)
+        context.log(f"{name}_lr", result.lr)
+    return made
+
+
+def log_means(context: Context, results: list[StepResult], *names: str, per: str) -> None:
+    for result in results:
+        for name in names:
+            context.log(name, result.sums[name], count=result.sums[per])
+
+
+def weigh_tokens(config: Config, mini_batch: Batch) -> Batch:
+    """Adds `token_weight`: the loss is the sum of each token's term times its weight."""
+    mask = mini_batch["loss_mask"]
+    counts = row_sums(mask, mask)
+    rows = np.count_nonzero(counts)
+    divisors = {
+        "token": np.full(len(mask), counts.sum()),
+        "sequence": rows * counts,
+        "constant": np.full(len(mask), rows * config.sampling.max_new_tokens),
+    }[config.algorithm.loss_normalization]
+    weights = mask.values / np.maximum(divisors, 1)[mask.row_index]
+    return mini_batch.with_columns(token_weight=mask.like(weights.astype(np.float32)))
+
+
+def weigh_pairs(mini_batch: Batch) -> Batch:
+    """Adds `pair_weight`: the loss is the mean over pairs."""
+    return mini_batch.with_columns(pair_weight=np.full(len(mini_batch), 1 / mini_batch["chosen"].sum()))
+
+
+def pair_rows(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+    """The chosen and the rejected row of each pair. A pair is a group."""
+    order = np.argsort(batch["group_id"], kind="stable")
+    preferred = np.asarray(batch["chosen"], dtype=bool)[order]
+    chosen, rejected = order[preferred], order[~preferred]
+    if not np.array_equal(batch["group_id"][chosen], batch["group_id"][rejected]):
+        raise ValueError("each group needs one chosen and one rejected row")
+    return chosen, rejected

@@ -1,0 +1,141 @@
+"""The losses. Each gives a micro-batch's share of its mini-batch's loss, and sums to report.
+
+The shares add up because `token_weight` and `pair_weight` were set on the whole mini-batch (see epochs.py).
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid
+
+from conf.schema import AlgorithmConfig
+from stages.batch import Batch, Ragged
+from stages.engines.base import Outputs
+from stages.epochs import pair_rows
+
+Loss = tuple[Tensor, dict[str, Tensor]]
+MAX_LOG_RATIO = 20.0  # clamped before exp: clamping after it leaves 0 * inf in the gradient
+
+
+class CountedTokens:
+    """The tokens of a micro-batch that count. Masked ones are left out, so that not even a NaN in them can leak."""
+
+    def __init__(self, batch: Batch, output: Tensor | None) -> None:
+        assert output is not None, "the model's head does not give what this loss needs"
+        mask = batch["loss_mask"]
+        self._batch, self._device = batch, output.device
+        self._index = np.flatnonzero(mask.values)
+        self._rows = mask.row_index[self._index]
+        self.row = torch.tensor(self._rows, device=output.device)
+        self.output = self.pick(output)
+        self.count = output.new_tensor(len(self._index))
+
+    def __getitem__(self, name: str) -> Tensor:
+        """A column's value at each token; a per-row column is repeated along its row."""
+        column = self._batch[name]
+        values = column.values[self._index] if isinstance(column, Ragged) else column[self._rows]
+        return torch.tensor(values, dtype=self.output.dtype, device=self._device)
+
+    def pick(self, per_token: Tensor) -> Tensor:
+        return per_token[torch.tensor(self._index, device=self._device)]
+
+    def row_sums(self, values: Tensor) -> Tensor:
+        return values.new_zeros(len(self._batch)).index_add(0, self.row, values)
+
+    def row_means(self, values: Tensor) -> Tensor:
+        return self.row_sums(values) / self.row_sums(torch.ones_like(values)).clamp(min=1)
+
+
+def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
+    """Schulman's k3, q/p - 1 - log(q/p): unbiased for KL(p, q), and never negative."""
+    log_ratio = (ref_logprobs - logprobs).clamp(max=MAX_LOG_RATIO)
+    return log_ratio.expm1() - log_ratio
+
+
+def policy_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs) -> Loss:
+    """-w min(r A, clip(r) A) + beta KL - c H, where w corrects for a sampler that differs from the trainer."""
+    tokens = CountedTokens(batch, outputs.logprobs)
+    logprobs, sampled, advantages = tokens.output, tokens["sampler_logprobs"], tokens["advantages"]
+    old = tokens["old_logprobs"] if "old_logprobs" in batch else sampled
+
+    log_ratio = logprobs - old
+    if algorithm.ratio != "token":
+        over_row = tokens.row_sums if algorithm.ratio == "product" else tokens.row_means
+        log_ratio = over_row(log_ratio)[tokens.row]
+    ratio = log_ratio.clamp(max=MAX_LOG_RATIO).exp()
+    clipped = ratio.clamp(1 - algorithm.clip_ratio, 1 + (algorithm.clip_ratio_high or algorithm.clip_ratio))
+    importance = (old - sampled).exp().clamp(max=algorithm.importance_cap)
+    terms = -importance * torch.minimum(ratio * advantages, clipped * advantages)
+
+    if algorithm.kl_in == "loss" and "ref_logprobs" in batch:
+        kl_coef = tokens["kl_coef"] if "kl_coef" in batch else algorithm.kl_coef
+        terms = terms + kl_coef * kl_estimate(logprobs, tokens["ref_logprobs"])
+    if outputs.entropy is None:
+        entropy = -logprobs  # an estimate from the sampled tokens, which costs no pass over the vocabulary
+    else:
+        entropy = tokens.pick(outputs.entropy)
+        terms = terms - algorithm.entropy_coef * entropy
+
+    return (terms * tokens["token_weight"]).sum(), _sums(
+        tokens=tokens.count,
+        clip_fraction=clipped * advantages < ratio * advantages,
+        entropy=entropy,
+        approx_kl=kl_estimate(old, logprobs),
+        importance_weight=importance,
+        logprob_gap=(logprobs - sampled).abs(),
+    )
+
+
+def value_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs) -> Loss:
+    """Half the larger of the squared errors of the value and of the value clipped around the old one."""
+    tokens = CountedTokens(batch, outputs.values)
+    values, old, returns = tokens.output, tokens["values"], tokens["returns"]
+    reach = algorithm.value_clip or torch.inf
+    error, clipped_error = (values - returns) ** 2, (values.clamp(old - reach, old + reach) - returns) ** 2
+    loss = (0.5 * torch.maximum(error, clipped_error) * tokens["token_weight"]).sum()
+    return loss, _sums(tokens=tokens.count, value_clip_fraction=clipped_error > error, value_mean=values)
+
+
+def likelihood_loss(batch: Batch, outputs: Outputs) -> Loss:
+    tokens = CountedTokens(batch, outputs.logprobs)
+    return -(tokens.output * tokens["token_weight"]).sum(), {}
+
+
+def dpo_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs) -> Loss:
+    """With h the chosen log-ratio to the reference minus the rejected one:
+
+    DPO is -log sigmoid(beta h). IPO is (h - 1 / (2 beta))^2, with log-ratios averaged over their tokens.
+    """
+    tokens, beta = CountedTokens(batch, outputs.logprobs), algorithm.dpo_beta
+    ipo = algorithm.dpo_loss == "ipo"
+    log_ratios = (tokens.row_means if ipo else tokens.row_sums)(tokens.output - tokens["ref_logprobs"])
+    chosen, rejected = pair_rows(batch)
+    gap = log_ratios[chosen] - log_ratios[rejected]
+    terms = (gap - 1 / (2 * beta)) ** 2 if ipo else _bradley_terry(beta * gap, algorithm.label_smoothing)
+    loss, sums = _over_pairs(terms, beta * gap, batch["pair_weight"][chosen])
+    if "sampler_logprobs" in batch:
+        sums |= _sums(tokens=tokens.count, logprob_gap=(tokens.output - tokens["sampler_logprobs"]).abs())
+    return loss, sums
+
+
+def ranking_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs) -> Loss:
+    """-log sigmoid(chosen - rejected) + c (chosen + rejected)^2."""
+    assert outputs.scores is not None, "a reward model needs a score head"
+    chosen, rejected = pair_rows(batch)
+    better, worse = outputs.scores[chosen], outputs.scores[rejected]
+    terms = _bradley_terry(better - worse, algorithm.label_smoothing)
+    terms = terms + algorithm.center_scores_coef * (better + worse) ** 2
+    return _over_pairs(terms, better - worse, batch["pair_weight"][chosen])
+
+
+def _bradley_terry(margins: Tensor, smoothing: float) -> Tensor:
+    return -(1 - smoothing) * logsigmoid(margins) - smoothing * logsigmoid(-margins)
+
+
+def _over_pairs(terms: Tensor, margins: Tensor, weights: np.ndarray) -> Loss:
+    sums = _sums(pairs=torch.ones_like(margins), accuracy=(margins.sign() + 1) / 2, margin=margins)
+    return (terms * terms.new_tensor(weights)).sum(), sums
+
+
+def _sums(**values: Tensor) -> dict[str, Tensor]:
+    return {name: value.detach().float().sum() for name, value in values.items()}
