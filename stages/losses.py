@@ -69,7 +69,8 @@ def policy_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs) -> L
 
     if algorithm.kl_in == "loss" and "ref_logprobs" in batch:
         kl_coef = tokens["kl_coef"] if "kl_coef" in batch else algorithm.kl_coef
-        terms = terms + kl_coef * kl_estimate(logprobs, tokens["ref_logprobs"])
+        kl = kl_estimate(logprobs, tokens["ref_logprobs"])
+        terms = terms + kl_coef * (kl * ratio if algorithm.kl_times_ratio else kl)
     if outputs.entropy is None:
         entropy = -logprobs  # an estimate from the sampled tokens, which costs no pass over the vocabulary
     else:

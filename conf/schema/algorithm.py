@@ -26,6 +26,7 @@ class AlgorithmConfig:
     # Distance from the reference
     kl_coef: float = setting(0.05, "The weight of the KL to the reference; its first value if adaptive.", at_least=0)
     kl_in: str = setting("reward", "Whether the KL lowers the reward or adds to the loss.", choices=("reward", "loss"))
+    kl_times_ratio: bool = setting(True, "Multiply a KL in the loss by the ratio, which makes its gradient unbiased.")
     kl_target: float | None = setting(None, "Adapt `kl_coef` towards this many nats a response.", above=0)
     kl_horizon: int = setting(10000, "Samples over which an adaptive `kl_coef` changes by about 20%.", at_least=1)
 

@@ -1,0 +1,125 @@
+"""The generator whose weights and KV cache live in an SGLang server."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from conf.schema import SamplingConfig
+from stages.batch import Ragged
+from stages.engines.base import Bucket, Engine, Generated, ModelSpec, NotResident, Part, Site, StaleWeights
+from stages.engines.sglang.interpreter import check_sglang, sglang_python
+from stages.engines.sglang.launch import keeps_released_weights, server_environment, server_flags
+from stages.engines.sglang.server import Server
+from stages.model_files import load_tokenizer, model_folder
+
+MEMORY_TAGS: dict[Part, list[str]] = {"weights": ["weights"], "kv_cache": ["kv_cache", "cuda_graph"]}
+FLUSH_WAIT_S = 10
+
+
+class SglangEngine(Engine):
+    """The first rank of each replica owns its server. The others hold nothing, and are given no rows."""
+
+    def __init__(self, spec: ModelSpec, site: Site) -> None:
+        from stages.engines.sglang.handoff import Handoff
+
+        super().__init__(spec, site)
+        check_sglang(spec.settings)
+        self._folder = model_folder(spec.settings.path or "")
+        self._tokenizer = load_tokenizer(str(self._folder))
+        self._weights_are_whole = True
+        self.server: Server | None = None
+        if site.rank % spec.tp_size == 0:
+            flags, environment = server_flags(spec, site, self._folder), server_environment(spec, site)
+            self.server = Server(sglang_python(spec.settings), flags, environment, site.scratch, site.config.runtime)
+        self._handoff = Handoff(spec, site, self._folder, self.server)
+
+    def generate(self, prompt_ids: Ragged, seeds: np.ndarray, sampling: SamplingConfig) -> Generated:
+        """SGLang heeds `seeds` only with `--enable-deterministic-inference`; else each server has one random stream."""
+        self.require("weights", "kv_cache")
+        if not self._weights_are_whole:
+            raise NotResident(f"'{self.spec.name}' cannot generate before a sync: SGLang's weights were discarded")
+        replies = self._request(prompt_ids, seeds, sampling) if len(prompt_ids) else []
+        tokens = [reply["output_token_logprobs"] for reply in replies]
+        self.meter.tokens += len(prompt_ids.values) + sum(map(len, tokens))
+        return Generated(
+            Ragged.from_rows(([token for _, token, *_ in row] for row in tokens), np.int32),
+            Ragged.from_rows(([logprob for logprob, *_ in row] for row in tokens), np.float32),
+            tuple(reply["finish_reason"]["type"] for reply in replies),
+            self.version,
+        )
+
+    def decode(self, token_ids: Ragged) -> tuple[str, ...]:
+        known = len(self._tokenizer)
+        return tuple(self._tokenizer.decode(row[row < known].tolist(), skip_special_tokens=True) for row in token_ids)
+
+    def receive_weights(self, buckets: Iterator[Bucket], version: int) -> None:
+        self.require("weights")
+        self._weights_are_whole = False
+        self._call("/begin_weight_update", {})
+        try:
+            self._handoff.send(buckets)
+        finally:
+            self._call("/end_weight_update", {})
+        self._flush()
+        self._call("/update_weight_version", {"new_version": str(version), "abort_all_requests": False})
+        self.version = version
+        if self.server:
+            self._check_version(self.server.call("/model_info", method="GET"))
+        self._weights_are_whole = True
+
+    def onload(self, parts: Iterable[Part]) -> None:
+        super().onload(sorted(parts, key=lambda part: part != "weights"))
+
+    def offload(self, parts: Iterable[Part]) -> None:
+        super().offload(sorted(parts, key=lambda part: part == "weights"))
+
+    def close(self) -> None:
+        if self.server:
+            self.server.close()
+
+    def _onload(self, part: Part) -> None:
+        self._call("/resume_memory_occupation", {"tags": MEMORY_TAGS[part]})
+        if part == "weights" and not self._weights_are_whole and not self.spec.source:
+            self._call("/update_weights_from_disk", {"model_path": str(self._folder.absolute())})
+            self._weights_are_whole = True
+
+    def _offload(self, part: Part) -> None:
+        self._flush()  # it waits for an idle server; a release ends a busy one
+        if part == "weights" and not keeps_released_weights(self.spec):
+            self._weights_are_whole = False
+        self._call("/release_memory_occupation", {"tags": MEMORY_TAGS[part]})
+
+    def _request(self, prompt_ids: Ragged, seeds: np.ndarray, sampling: SamplingConfig) -> list[dict[str, Any]]:
+        if not self.server:
+            raise ValueError(f"rank {self.site.rank} of '{self.spec.name}' has no server, so it can be given no rows")
+        eos = self._tokenizer.eos_token_id
+        shared = {
+            "max_new_tokens": sampling.max_new_tokens,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k or -1,
+            "ignore_eos": sampling.ignore_eos,
+            "stop_token_ids": [] if eos is None else [eos],  # beside those of the model's own configuration
+        }
+        parameters = [shared | {"sampling_seed": int(seed) % 2**31} for seed in seeds]
+        body = {"input_ids": prompt_ids.tolist(), "sampling_params": parameters, "return_logprob": True}
+        replies = [reply["meta_info"] for reply in self.server.call("/generate", body)]
+        for reply in replies:
+            if reply["finish_reason"]["type"] not in ("stop", "length"):
+                raise RuntimeError(f"SGLang gave up a response of '{self.spec.name}': {reply['finish_reason']}")
+            self._check_version(reply)
+        return replies
+
+    def _check_version(self, reply: dict[str, Any]) -> None:
+        if reply["weight_version"] != str(self.version):
+            raise StaleWeights(
+                f"The SGLang server of '{self.spec.name}' has version {reply['weight_version']}, not {self.version}."
+            )
+
+    def _flush(self) -> None:
+        self._call(f"/flush_cache?timeout={FLUSH_WAIT_S}")
+
+    def _call(self, path: str, body: dict[str, Any] | None = None) -> None:
+        if self.server:
+            self.server.call(path, body)

@@ -1,0 +1,130 @@
+"""Hands buckets of weights to a server through memory: CUDA IPC where that can work, else shared memory."""
+
+import base64
+import json
+import os
+import pickle
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
+
+from stages.engines.base import Bucket, ModelSpec, Site, StaleWeights
+from stages.engines.sglang.interpreter import server_torch_version
+from stages.engines.sglang.server import LOADER, Server
+from stages.engines.sglang.weight_loader import checksum, views
+
+ALIGNMENT = 256
+DEVICE_ARGUMENT = 6  # of torch's `rebuild_cuda_tensor`
+
+
+class Handoff:
+    """Every rank has one, and gets every bucket. Only the first rank of a replica has a `server`."""
+
+    def __init__(self, spec: ModelSpec, site: Site, model: Path, server: Server | None) -> None:
+        self._spec, self._site, self._server = spec, site, server
+        self._dtype = torch.bfloat16 if spec.dtype == "bf16" else torch.float32
+        # The format of an IPC handle is torch's own, and may change between its releases.
+        self._ipc = site.device == "cuda" and _release(server_torch_version(spec.settings)) == _release(
+            torch.__version__
+        )
+        self.shapes = _weight_shapes(model)
+
+    def send(self, buckets: Iterator[Bucket]) -> None:
+        """Every weight, once. A wrong name or shape raises only when `buckets` is drained, since peers wait on it."""
+        pending, problems = dict(self.shapes), []
+        self._order({"action": "erase"})
+        for bucket in filter(None, buckets):
+            for name, tensor in bucket:
+                expected = pending.pop(name, None)
+                if expected is None:
+                    problems.append(f"'{name}' is unknown, or came twice")
+                elif expected != tensor.shape:
+                    problems.append(f"'{name}' has shape {list(tensor.shape)}, not {list(expected)}")
+            if not problems and self._ipc:
+                self._send_by_ipc(bucket)
+            elif not problems and self._server:
+                self._send_by_shared_memory(bucket)
+        if problems := problems + [f"'{name}' is missing" for name in pending]:
+            raise StaleWeights(f"'{self._spec.name}' did not get its weights: {'; '.join(problems[:3])}")
+        self._order({"action": "check"})
+
+    def _send_by_shared_memory(self, bucket: Bucket) -> None:
+        """An anonymous file: it takes no room in /dev/shm, and no kill can leave it behind."""
+        layout, size = self._layout(bucket)
+        with open(os.memfd_create("rota-bucket"), "rb+") as memory:
+            memory.truncate(size)
+            file = f"/proc/{os.getpid()}/fd/{memory.fileno()}"
+            flat = torch.from_file(file, shared=True, size=size, dtype=torch.uint8)
+            self._order(self._pack(bucket, layout, flat) | {"file": file, "size": size})
+
+    def _send_by_ipc(self, bucket: Bucket) -> None:
+        """Each rank offers its copy to the server's rank on its own GPU, so that none opens another's."""
+        layout, size = self._layout(bucket)
+        flat = torch.zeros(size, dtype=torch.uint8, device="cuda")
+        order = self._pack(bucket, layout, flat)
+        rank, tp_size = self._site.rank, self._spec.tp_size
+        handle = list(reduce_tensor(flat)[1])
+        handle[DEVICE_ARGUMENT] = rank % tp_size  # as the server counts its GPUs
+        handles = [handle] * self._site.world_size
+        if tp_size > 1:
+            dist.all_gather_object(handles, handle)
+        self._order(order, [_IpcTensor(tuple(handle)) for handle in handles[rank : rank + tp_size]])
+        if tp_size > 1:
+            dist.barrier()  # no rank frees its copy before the server has read it
+        del flat
+        torch.cuda.ipc_collect()
+
+    def _layout(self, bucket: Bucket) -> tuple[list[Any], int]:
+        layout, size = [], 0
+        for name, tensor in bucket:
+            length = tensor.numel() * self._dtype.itemsize
+            layout.append((name, list(tensor.shape), size, size + length))
+            size += -(-length // ALIGNMENT) * ALIGNMENT
+        return layout, size
+
+    def _pack(self, bucket: Bucket, layout: list[Any], flat: torch.Tensor) -> dict[str, Any]:
+        for (_, view), (_, tensor) in zip(views(flat, layout, self._dtype), bucket, strict=True):
+            view.copy_(tensor.detach())
+        dtype = str(self._dtype).removeprefix("torch.")
+        return {"action": "load", "layout": layout, "dtype": dtype, "checksum": checksum(flat)}
+
+    def _order(self, order: dict[str, Any], tensors: list[Any] | None = None) -> None:
+        """Has weight_loader.py carry out an order on every rank of the server. It travels as a tensor's name."""
+        if not self._server:
+            return
+        report = self._server.folder / "loader-report.jsonl"
+        report.write_text("")
+        name = json.dumps(order | {"report": str(report)})
+        payloads = [pickle.dumps([(name, tensor)]) for tensor in tensors or [torch.zeros(1)] * self._spec.tp_size]
+        body = {"serialized_named_tensors": [base64.b64encode(payload).decode() for payload in payloads]}
+        self._server.call("/update_weights_from_tensor", body | {"load_format": LOADER, "flush_cache": False})
+        findings = [json.loads(line) for line in report.read_text().splitlines()]
+        if len(findings) != self._spec.tp_size or any(findings):
+            problem = max(findings, default="") or f"only {len(findings)} of its ranks answered"
+            raise StaleWeights(f"The SGLang server of '{self._spec.name}' did not take its weights: {problem}")
+
+
+class _IpcTensor:
+    """Unpickles as the tensor that a CUDA IPC handle points to."""
+
+    def __init__(self, arguments: tuple[Any, ...]) -> None:
+        self.arguments = arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return rebuild_cuda_tensor, self.arguments
+
+
+def _release(version: str) -> str:
+    return version.partition("+")[0]
+
+
+def _weight_shapes(model: Path) -> dict[str, torch.Size]:
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
+    return {name: weight.shape for name, weight in skeleton.named_parameters()}

@@ -1,0 +1,65 @@
+"""The flags and the environment of one replica's server."""
+
+import os
+from pathlib import Path
+
+from stages.engines.base import ModelSpec, Site
+from stages.seeds import derive_seed
+
+# They describe the worker's team or its allocator. SGLang makes a group of its own, and its memory saver
+# cannot work with expandable segments.
+NOT_INHERITED = {
+    *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
+    *("TORCHELASTIC_USE_AGENT_STORE", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"),
+}
+
+
+def keeps_released_weights(spec: ModelSpec) -> bool:
+    """A model that lags its source cannot get its own version back by a sync, so SGLang keeps a host copy."""
+    return spec.settings.sync_frequency > 1
+
+
+def server_flags(spec: ModelSpec, site: Site, model: Path) -> list[str]:
+    config = site.config
+    flags = [
+        f"--model-path={model.absolute()}",
+        f"--dtype={'bfloat16' if spec.dtype == 'bf16' else 'float32'}",
+        f"--tp-size={spec.tp_size}",
+        f"--random-seed={derive_seed(config.runtime.seed, spec.name, site.rank) % 2**31}",
+        "--weight-version=0",
+        "--skip-tokenizer-init",
+        "--skip-server-warmup",
+        "--grammar-backend=none",
+        "--log-level=warning",  # at `info` it prints its API key
+        "--sleep-on-idle",
+    ]
+    if site.device == "cpu":
+        longest = config.data.max_prompt_tokens + config.sampling.max_new_tokens
+        flags += ["--device=cpu", "--attention-backend=torch_native", "--disable-overlap-schedule"]
+        flags += [f"--max-total-tokens={max(8192, 2 * longest)}"]
+    else:
+        flags += [f"--mem-fraction-static={spec.settings.sglang.memory_fraction}"]
+        if config.runtime.offload != "never":
+            flags += ["--enable-memory-saver", *["--enable-weights-cpu-backup"] * keeps_released_weights(spec)]
+    return flags + list(spec.settings.sglang.args)
+
+
+def server_environment(spec: ModelSpec, site: Site) -> dict[str, str]:
+    environment = {name: value for name, value in os.environ.items() if name not in NOT_INHERITED}
+    environment |= {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}  # a replica stays on one node
+    if site.device == "cuda":
+        if site.device_ids:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(site.device_ids[site.rank : site.rank + spec.tp_size])
+        return environment
+    cores = sorted(os.sched_getaffinity(0))
+    share = max(len(cores) // site.world_size, 1)
+    shares = [
+        [cores[(rank * share + offset) % len(cores)] for offset in range(share)]
+        for rank in range(site.rank, site.rank + spec.tp_size)
+    ]
+    return environment | {
+        "SGLANG_USE_CPU_ENGINE": "1",
+        "SGLANG_CPU_OMP_THREADS_BIND": "|".join(",".join(map(str, own)) for own in shares),
+        "TORCHDYNAMO_DISABLE": "1",
+        "CUDA_VISIBLE_DEVICES": "",
+    }

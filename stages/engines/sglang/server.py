@@ -1,0 +1,136 @@
+"""One SGLang server process: its start, its HTTP calls and its end."""
+
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from conf.schema.runtime import RuntimeConfig
+from stages.engines.base import EngineLost
+from stages.ports import free_port
+from stages.tether import TetheredProcess
+
+HOST = "127.0.0.1"
+PORT_ATTEMPTS = 5
+LOADER = "rota_weight_loader.load"
+LOG_TAIL_BYTES = 4000
+
+
+class Server:
+    """Any number of threads may call it."""
+
+    def __init__(
+        self, python: str, flags: list[str], environment: dict[str, str], scratch: Path, runtime: RuntimeConfig
+    ) -> None:
+        scratch.mkdir(parents=True, exist_ok=True)
+        self.folder = Path(tempfile.mkdtemp(prefix="sglang-", dir=scratch)).absolute()  # only this user can enter it
+        self._log, self._key = self.folder / "server.log", "rota" + secrets.token_hex(24)
+        self._timeout_s = runtime.step_timeout_s
+        self._process: TetheredProcess | None = None
+        self._client = httpx.Client(
+            headers={"Authorization": f"Bearer {self._key}"},
+            trust_env=False,
+            # A kept connection that the server closes as it is reused would look like the server's death.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        )
+        (self.folder / "key.yaml").write_text(f"api-key: {self._key}\n")  # a command line is public
+        shutil.copy(Path(__file__).with_name("weight_loader.py"), self.folder / "rota_weight_loader.py")
+        command = [python, "-m", "sglang.launch_server", "--config", str(self.folder / "key.yaml"), *flags]
+        command += ["--custom-weight-loader", LOADER, f"--host={HOST}"]
+        environment = environment | {
+            "PATH": _prepend(Path(python).parent, environment.get("PATH")),
+            "PYTHONPATH": _prepend(self.folder, environment.get("PYTHONPATH")),
+            "TMPDIR": environment.get("TMPDIR", "/tmp") if len(environment.get("TMPDIR", "")) < 80 else "/tmp",
+        }  # its sockets lie in TMPDIR, and a socket's path has 107 bytes
+        try:
+            deadline = time.monotonic() + runtime.start_timeout_s
+            if not any(self._start(command, environment, attempt, deadline) for attempt in range(PORT_ATTEMPTS)):
+                raise RuntimeError(f"SGLang found its port taken {PORT_ATTEMPTS} times.")
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def pid(self) -> int:
+        assert self._process
+        return self._process.pid
+
+    def call(self, path: str, body: dict[str, Any] | None = None, method: str = "POST") -> Any:
+        """The JSON of the reply, if it has any. A refusal raises."""
+        assert self._process
+        if self._process.exit_status() is not None:
+            raise self._lost(path)
+        try:
+            reply = self._client.request(method, self.url + path, json=body, timeout=self._timeout_s)
+        except httpx.TimeoutException:
+            raise self._lost(f"{path}, after {self._timeout_s:g} s (runtime.step_timeout_s)") from None
+        except httpx.TransportError:
+            raise self._lost(path) from None
+        if reply.is_server_error and self._process.exit_status(wait_s=10) is not None:
+            raise self._lost(path)
+        if not reply.is_success:
+            raise RuntimeError(f"SGLang refused {path} with HTTP {reply.status_code}: {reply.text[:1000]}")
+        return reply.json() if "json" in reply.headers.get("content-type", "") else None
+
+    def close(self) -> None:
+        if self._process:
+            self._process.kill()
+        self._client.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _start(self, command: list[str], environment: dict[str, str], attempt: int, deadline: float) -> bool:
+        """False if the port was taken."""
+        port = free_port(HOST)
+        self.url = f"http://{HOST}:{port}"
+        # SGLang binds only once the model is loaded. Until then this socket, which never listens, keeps the
+        # kernel from giving the port away. Its ranks meet in a file, since their TCP store listens everywhere.
+        with socket.socket() as reservation, self._log.open("wb") as log:
+            reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                reservation.bind((HOST, port))
+            except OSError:
+                return False
+            self._process = TetheredProcess(
+                [*command, f"--port={port}"],
+                env=environment | {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self.folder}/ranks-{attempt}"},
+                stdout=log,
+                stderr=subprocess.STDOUT,
+            )
+            while self._process.exit_status(wait_s=0.2) is None:
+                with suppress(httpx.HTTPError, ValueError):
+                    reply = self._client.get(f"{self.url}/model_info", timeout=2)
+                    if reply.is_success and "weight_version" in reply.json():
+                        return True
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"SGLang did not start within runtime.start_timeout_s.\n{self._log_tail()}")
+        self._process.kill()
+        if "address already in use" in self._log.read_text(errors="replace").lower():
+            return False
+        raise RuntimeError(
+            f"SGLang ended as it started, with status {self._process.exit_status()}.\n{self._log_tail()}"
+        )
+
+    def _lost(self, what: str) -> EngineLost:
+        assert self._process
+        status = self._process.exit_status(wait_s=2)
+        self._process.kill()
+        state = "did not answer" if status is None else f"has ended with status {status}, so it cannot answer"
+        return EngineLost(f"The SGLang server {state} {what}.\n{self._log_tail()}")
+
+    def _log_tail(self) -> str:
+        with self._log.open("rb") as log:
+            log.seek(max(0, self._log.stat().st_size - 2 * LOG_TAIL_BYTES))
+            text = log.read().decode(errors="replace").replace(self._key, "<redacted>")
+        return f"The end of its log:\n{text[-LOG_TAIL_BYTES:]}"
+
+
+def _prepend(folder: Path, search_path: str | None) -> str:
+    return f"{folder}{os.pathsep}{search_path}" if search_path else str(folder)

@@ -1,0 +1,115 @@
+"""One process that calls a reward function, and its owner's handle on it."""
+
+import asyncio
+import inspect
+import math
+import os
+import sys
+import threading
+import traceback
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+from conf.schema import ModelConfig
+from stages.rewards.functions import load_reward
+from stages.tether import TetheredProcess
+
+
+class Outcome(NamedTuple):
+    score: float
+    error: str = ""  # why the score is NaN: a traceback or a sentence
+
+
+class RewardProcess:
+    """Starts at once and loads in the background. After a crash or a time-out it starts again."""
+
+    def __init__(self, settings: ModelConfig, start_timeout_s: float) -> None:
+        self._settings, self._start_timeout_s = settings, start_timeout_s
+        self._lock, self._closed = threading.Lock(), False
+        self._start()
+
+    def wait_until_loaded(self) -> None:
+        """The function's imports do not count against a sample's time limit."""
+        if not self._loaded:
+            error = self._receive(self._start_timeout_s, "loading").error
+            if error:
+                raise RuntimeError(f"The reward did not load:\n{error}")
+            self._loaded = True
+
+    def call(self, *sample: Any) -> Outcome:
+        if self._process.exit_status() is not None:
+            self._restart()
+        self.wait_until_loaded()
+        try:
+            self._connection.send(sample)
+        except OSError:
+            return self._lost()
+        return self._receive(self._settings.call.timeout_s, "one sample (call.timeout_s)")
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._process.kill()
+
+    def _receive(self, timeout_s: float, what: str) -> Outcome:
+        try:
+            if self._connection.poll(timeout_s):
+                return Outcome(*self._connection.recv())
+        except (EOFError, OSError):
+            return self._lost()
+        self._restart()
+        return Outcome(math.nan, f"it was killed at the limit of {timeout_s:g} s for {what}")
+
+    def _lost(self) -> Outcome:
+        status = self._process.exit_status(wait_s=1)
+        self._restart()
+        return Outcome(math.nan, f"its process ended with status {status}")
+
+    def _restart(self) -> None:
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("the reward's process was closed")
+            self._process.kill()
+            self._connection.close()
+            self._start()
+
+    def _start(self) -> None:
+        self._connection, theirs = Pipe()
+        with theirs:
+            self._process = TetheredProcess(
+                [sys.executable, "-u", "-m", __name__, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            )
+        self._connection.send(self._settings)
+        self._loaded = False
+
+
+def serve(connection: Connection) -> None:
+    """The first reply says whether the function loaded, and each later one answers a sample."""
+    try:
+        reward = load_reward(connection.recv())
+    except Exception:
+        connection.send((math.nan, traceback.format_exc()))
+        return
+    connection.send((0.0, ""))
+    with asyncio.Runner() as runner:
+        while True:
+            sample = connection.recv()
+            try:
+                result = reward(*sample)
+                connection.send((_as_score(runner.run(result) if inspect.iscoroutine(result) else result), ""))
+            except Exception:
+                connection.send((math.nan, traceback.format_exc()))
+
+
+def _as_score(result: Any) -> float:
+    if not hasattr(result, "__float__") or not abs(float(result)) < 3.4e38:  # scores are float32
+        raise ValueError(f"the reward is {result!r:.200}, which is not a finite number")
+    return float(result)
+
+
+if __name__ == "__main__":
+    os.set_inheritable(int(sys.argv[1]), False)  # a program that the function runs must not hold the pipe open
+    serve(Connection(int(sys.argv[1])))
