@@ -48,6 +48,20 @@ def stage(
     return lambda function: Stage(function, tuple(reads), tuple(optional), tuple(writes), needs, trains, check)
 
 
+@dataclass(frozen=True)
+class Binding:
+    """A stage as a workflow uses it."""
+
+    name: str
+    op: str
+    model: str | None
+    reads: dict[str, str]  # from the op's column names to the workflow's
+    writes: dict[str, str]
+    args: dict[str, Any]
+    needs: Needs | None
+    trains: bool
+
+
 @dataclass
 class Context:
     """What a stage knows beyond its batch, and where it reports."""

@@ -19,6 +19,7 @@ class StageConfig:
 
 @dataclass
 class WorkflowConfig:
+    name: str = setting("", "Set to the name of the workflow's file.", changeable=True)
     stages: dict[str, StageConfig] = field(default_factory=dict)
     eval: dict[str, StageConfig] = field(default_factory=dict)
     sync: dict[str, str] = setting({}, "From each receiver to the trainer whose weights it takes.")

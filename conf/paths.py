@@ -1,0 +1,38 @@
+"""Makes local paths absolute, so that workers and a later resume find them from any folder."""
+
+import glob
+import os
+from typing import Any
+
+from conf.schema import Config
+
+
+def anchor_paths(config: Config) -> None:
+    runtime = config.runtime
+    runtime.data_path, runtime.eval_data_path = _anchored(runtime.data_path), _anchored(runtime.eval_data_path)
+    runtime.output_dir = runtime.output_dir and _absolute(runtime.output_dir)
+    runtime.scratch_dir = runtime.scratch_dir and _absolute(runtime.scratch_dir)
+    for model in config.models.values():
+        model.path = _anchored(model.path)
+        model.function = model.function and _anchored_code(model.function)
+    for stage in (*config.workflow.stages.values(), *config.workflow.eval.values()):
+        stage.op = _anchored_code(stage.op)
+
+
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _anchored(value: Any) -> Any:
+    """What matches nothing here may be a hub name, and stays as it is."""
+    if isinstance(value, list):
+        return [_anchored(item) for item in value]
+    if isinstance(value, str) and value:
+        path = _absolute(value)
+        return path if os.path.exists(path) or next(glob.iglob(path, recursive=True), None) else value
+    return value
+
+
+def _anchored_code(reference: str) -> str:
+    file, _, name = reference.rpartition(":")
+    return f"{_absolute(file)}:{name}" if file.endswith(".py") else reference

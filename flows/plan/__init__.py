@@ -1,0 +1,1 @@
+"""Pure functions from the settings to one `Plan`. No torch, Ray or Prefect."""

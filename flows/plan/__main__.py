@@ -1,0 +1,26 @@
+"""Prints the plan for a run: its slots, its steps and whether it fits. Needs no cluster and no weights."""
+
+import json
+
+from flows.command import config_from_arguments, run_command
+from flows.plan.hardware import plan_for
+from flows.plan.mends import find_mends, why_it_does_not_fit
+from flows.plan.render import as_json, as_mermaid, as_text
+
+
+def main() -> None:
+    config = config_from_arguments("flows.plan", __doc__)
+    plan = plan_for(config)
+    if config.plan.format == "json":
+        mends = find_mends(plan, config) if plan.fits is False else []
+        print(json.dumps({**as_json(plan), "would_fit_with": mends}, indent=2))
+    elif config.plan.format == "mermaid":
+        print(as_mermaid(plan))
+    else:
+        print(as_text(plan))
+        if plan.fits is False:
+            print("", *why_it_does_not_fit(plan, config), sep="\n")
+
+
+if __name__ == "__main__":
+    run_command(main)

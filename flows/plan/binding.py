@@ -1,0 +1,80 @@
+"""Binds a workflow's stages to their ops and models."""
+
+import inspect
+import re
+from dataclasses import replace
+
+from conf.errors import Refusal, suggest
+from conf.schema import Config
+from conf.schema.workflow import StageConfig
+from stages.ops import find_op
+from stages.stage import Binding
+
+ID_COLUMNS = ("sample_id", "group_id")
+NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")  # names become file names and step ids
+
+
+def bind_stages(declared: dict[str, StageConfig], config: Config, sampler_differs: bool) -> list[Binding]:
+    """The stages that are switched on, with sums expanded. Optional columns are settled by the graph."""
+    kept: dict[str, StageConfig] = {}
+    for name, stage in declared.items():
+        if _is_on(name, stage, sampler_differs):
+            kept |= _expand_sum(name, stage) if stage.sum_of else {name: stage}
+    return [_bind(name, stage, config) for name, stage in kept.items()]
+
+
+def check_name(name: str, what: str) -> None:
+    if not NAME.fullmatch(name):
+        raise Refusal(f"The {what} '{name}' needs a name of letters, digits and underscores.")
+
+
+def _is_on(name: str, stage: StageConfig, sampler_differs: bool) -> bool:
+    if isinstance(stage.when, str) and stage.when != "sampler_differs":
+        raise Refusal(f"Stage '{name}': `when` is '{stage.when}'. Use true, false, a number or sampler_differs.")
+    return sampler_differs if stage.when == "sampler_differs" else bool(stage.when)
+
+
+def _expand_sum(name: str, stage: StageConfig) -> dict[str, StageConfig]:
+    writes = find_op(stage.op).writes
+    if len(writes) != 1 or not isinstance(stage.sum_of, dict):
+        raise Refusal(f"Stage '{name}': `sum_of` maps models to weights, and needs an op that writes one column.")
+    column = stage.rename.get(writes[0], writes[0])
+    weights = {f"{column}_{model}": weight for model, weight in stage.sum_of.items()}
+    parts = {
+        f"{name}_{model}": replace(stage, model=model, rename={**stage.rename, writes[0]: f"{column}_{model}"})
+        for model in stage.sum_of
+    }
+    total = StageConfig("weighted_sum", rename={"score": column}, reads=list(weights), args={"weights": weights})
+    return {**parts, name: total}
+
+
+def _bind(name: str, stage: StageConfig, config: Config) -> Binding:
+    check_name(name, "stage")
+    try:
+        op = find_op(stage.op)
+        inspect.signature(op.function).bind(None, None, **stage.args)
+    except Refusal as refusal:
+        raise Refusal(f"Stage '{name}': {refusal}") from refusal
+    except TypeError as error:
+        raise Refusal(f"Stage '{name}': its `args` do not suit {stage.op}(batch, context, ...): {error}.") from error
+    if stage.model is not None and stage.model not in config.models:
+        raise Refusal(f"Stage '{name}' names the model '{stage.model}'. {suggest(stage.model, config.models)}")
+    if (op.needs or op.trains) and stage.model is None:
+        raise Refusal(f"Stage '{name}' needs a model: add `model: NAME` to it.")
+    if stage.model and not op.needs:
+        raise Refusal(f"Stage '{name}' names a model, but {stage.op} declares no `needs`. Drop one or add the other.")
+    reads = (*ID_COLUMNS, *op.reads, *op.optional, *stage.reads)
+    for column in stage.rename:
+        if column not in (*reads, *op.writes):
+            known = suggest(column, (*reads, *op.writes))
+            raise Refusal(f"Stage '{name}' renames the column '{column}', which {stage.op} does not use. {known}")
+    return Binding(
+        name,
+        stage.op,
+        stage.model,
+        reads={column: stage.rename.get(column, column) for column in reads},
+        writes={column: stage.rename.get(column, column) for column in op.writes},
+        args=stage.args,
+        needs=op.needs,
+        trains=op.trains,
+    )

@@ -1,0 +1,119 @@
+"""Holds a schedule's peaks, host memory and slots against the hardware."""
+
+from collections.abc import Iterator
+
+from conf.errors import Refusal
+from conf.schema import Config
+from flows.plan.memory import GIB, PROCESS_BYTES, SNAPSHOT_BYTES, Memory
+from flows.plan.nodes import assign_nodes
+from flows.plan.types import Estimate, Hardware, Peak, Slot, Step
+
+WORKER_HOST_BYTES = 4.0 * GIB  # the host's side of a CUDA process
+
+
+def estimate(
+    phases: dict[str, tuple[Step, ...]],
+    peaks: dict[str, dict[str, Peak]],
+    memory: Memory,
+    config: Config,
+    hardware: Hardware,
+) -> Estimate:
+    shortfalls = []
+    try:
+        node_of = assign_nodes(
+            memory.placement.pools, hardware.nodes or (memory.placement.total_gpus,), hardware.device
+        )
+    except Refusal as refusal:
+        shortfalls.append(str(refusal))
+        node_of = {}
+    offloaded = {
+        (str(step.model), part)
+        for steps in phases.values()
+        for step in steps
+        for part in step.parts
+        if part == "optimizer" or (part == "weights" and memory.placement.models[str(step.model)].spec.kind != "sglang")
+    }
+    parked = {slot: memory.level(slot, offloaded) - memory.level(slot, ()) for slot in node_of}
+    to_host = config.runtime.offload_to == "host" or (config.runtime.offload_to == "auto" and hardware.device == "cuda")
+    host = _host_memory(node_of, parked if to_host else {}, memory, hardware)
+    shortfalls += _slot_shortfall(phases, peaks, hardware)
+    shortfalls += _host_shortfall(host, hardware)
+    unknown = [f"the shape of {name}" for name in memory.unknown]
+    if hardware.slot_bytes is None:
+        unknown.append("cluster.gpu_memory_gb")
+    checkpoint = sum(footprint.trained for footprint in memory.footprints.values()) * SNAPSHOT_BYTES
+    return Estimate(
+        peaks={} if memory.unknown else peaks,
+        models={
+            name: {
+                "parameters": footprint.parameters,
+                "gradients": footprint.gradients,
+                **{part: memory.size((name, part)) for part in footprint.placed.spec.parts},
+            }
+            for name, footprint in memory.footprints.items()
+        },
+        host=host,
+        disk={
+            "checkpoint": checkpoint,
+            # The one being written stands beside those that are kept.
+            "checkpoints_kept": checkpoint * (config.runtime.keep_checkpoints + config.runtime.keep_best + 1),
+            "offload": 0.0 if to_host else sum(parked.values()),
+        },
+        shortfalls=tuple(shortfalls),
+        unknown=tuple(unknown),
+    )
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:,.1f} GiB" if size >= GIB / 2 else f"{size / 2**20:,.1f} MiB"
+
+
+def _host_memory(
+    node_of: dict[Slot, int],
+    parked: dict[Slot, float],
+    memory: Memory,
+    hardware: Hardware,
+) -> list[dict[str, float]]:
+    uses = ("processes", "offloaded", "optimizer", "save_snapshot")
+    nodes = [dict.fromkeys(uses, 0.0) for _ in range(max(node_of.values(), default=-1) + 1)]
+    per_process = WORKER_HOST_BYTES if hardware.device == "cuda" else PROCESS_BYTES["cpu"]
+    for team in memory.placement.teams.values():
+        for slot in team.slots:
+            if (team.pool, slot) in node_of:
+                nodes[node_of[team.pool, slot]]["processes"] += per_process
+    for place, size in parked.items():
+        nodes[node_of[place]]["offloaded"] += size
+    for footprint in memory.footprints.values():
+        for place in footprint.placed.places & set(node_of):
+            node = nodes[node_of[place]]
+            node["save_snapshot"] += footprint.trained * SNAPSHOT_BYTES / footprint.placed.ranks
+            node["optimizer"] += footprint.optimizer - footprint.part("optimizer")
+    return nodes
+
+
+def _slot_shortfall(
+    phases: dict[str, tuple[Step, ...]], peaks: dict[str, dict[str, Peak]], hardware: Hardware
+) -> Iterator[str]:
+    steps = [(peaks[phase][step.id], step) for phase in phases for step in phases[phase] if step.id in peaks[phase]]
+    if not steps or hardware.slot_bytes is None:
+        return
+    peak, step = max(steps, key=lambda pair: pair[0].total)
+    if peak.total > hardware.slot_bytes:
+        held = ", ".join(
+            f"{name} {gib(size)}" for name, size in sorted(peak.held.items(), key=lambda item: -item[1]) if size
+        )
+        yield (
+            f"Step '{step.label}' needs {gib(peak.total)} on slot {peak.slot[1]} of pool '{peak.slot[0]}', which has "
+            f"{gib(hardware.slot_bytes)}: {gib(peak.total - hardware.slot_bytes)} short ({held})."
+        )
+
+
+def _host_shortfall(host: list[dict[str, float]], hardware: Hardware) -> Iterator[str]:
+    totals = [sum(node.values()) for node in host]
+    if hardware.host_bytes and totals and max(totals) > hardware.host_bytes:
+        node = totals.index(max(totals))
+        held = ", ".join(f"{name} {gib(size)}" for name, size in host[node].items() if size)
+        yield (
+            f"Node {node} needs {gib(totals[node])} of host memory and has {gib(hardware.host_bytes)}: "
+            f"{gib(totals[node] - hardware.host_bytes)} short ({held})."
+        )

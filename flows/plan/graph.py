@@ -1,0 +1,86 @@
+"""From bound stages to a graph. Edges follow from the columns, and from the weights."""
+
+from dataclasses import replace
+from graphlib import CycleError, TopologicalSorter
+
+from conf.errors import Refusal, suggest
+from flows.plan.types import Graph, Node
+from stages.ops import find_op
+from stages.stage import Binding
+
+PROMPT_COLUMNS = ("sample_id", "group_id", "prompt", "prompt_ids", "row")
+COMPLETION_COLUMNS = (*PROMPT_COLUMNS, "response", "response_ids", "loss_mask")
+DATA_COLUMNS = {"prompts": PROMPT_COLUMNS, "completions": COMPLETION_COLUMNS, "pairs": (*COMPLETION_COLUMNS, "chosen")}
+DATA = "the data"
+
+
+def build_graph(stages: list[Binding], data: str, sync: dict[str, str]) -> Graph:
+    producer = _producers(stages, data)
+    nodes: Graph = {}
+    for index, stage in enumerate(stages):
+        stage = replace(stage, reads=_available_reads(stage, producer))
+        producers = tuple(dict.fromkeys(producer[col] for col in stage.reads.values() if producer[col] != DATA))
+        earlier = _users_of_the_weights(stage, stages, index, sync) if stage.trains else []
+        nodes[stage.name] = Node(stage, tuple(dict.fromkeys([*producers, *earlier])), producers)
+    return _in_order(nodes)
+
+
+def leading_to(graph: Graph, column: str) -> Graph:
+    """The stages that a column is made from, or none if an update is among them."""
+    wanted = {name for name, node in graph.items() if column in node.stage.writes.values()}
+    for name in reversed(graph):
+        if name in wanted:
+            wanted.update(graph[name].producers)
+    if any(graph[name].stage.trains for name in wanted):
+        return {}
+    return {name: node for name, node in graph.items() if name in wanted}
+
+
+def _producers(stages: list[Binding], data: str) -> dict[str, str]:
+    producer = dict.fromkeys(DATA_COLUMNS[data], DATA)
+    for stage in stages:
+        for column in stage.writes.values():
+            if column in producer:
+                other = producer[column] if producer[column] == DATA else f"stage '{producer[column]}'"
+                raise Refusal(
+                    f"The column '{column}' has two producers: {other} and stage '{stage.name}'. "
+                    f"Give one another name with `rename: {{{column}: NEW_NAME}}`."
+                )
+            producer[column] = stage.name
+    return producer
+
+
+def _available_reads(stage: Binding, producer: dict[str, str]) -> dict[str, str]:
+    optional = find_op(stage.op).optional
+    for own, column in stage.reads.items():
+        if column not in producer and own not in optional:
+            raise Refusal(
+                f"Stage '{stage.name}' reads the column '{column}', which no stage writes. {suggest(column, producer)}"
+            )
+    return {own: column for own, column in stage.reads.items() if column in producer}
+
+
+def _users_of_the_weights(update: Binding, stages: list[Binding], index: int, sync: dict[str, str]) -> list[str]:
+    """Whoever reads a trainer or one of its receivers precedes its update. Its updates keep the file's order."""
+    models = {update.model, *(receiver for receiver, source in sync.items() if source == update.model)}
+    return [
+        other.name
+        for place, other in enumerate(stages)
+        if other.model in models and (not other.trains or place < index)
+    ]
+
+
+def _in_order(nodes: Graph) -> Graph:
+    """The file's order, as far as the edges allow."""
+    try:
+        TopologicalSorter({name: node.after for name, node in nodes.items()}).prepare()
+    except CycleError as error:
+        raise Refusal(
+            f"The workflow has a cycle: {' -> '.join(error.args[1])}.\n"
+            "A stage follows the stages whose columns it reads, and an update follows all readers of its weights."
+        ) from error
+    ordered: Graph = {}
+    while len(ordered) < len(nodes):
+        name = next(name for name, node in nodes.items() if name not in ordered and set(node.after) <= set(ordered))
+        ordered[name] = nodes[name]
+    return ordered

@@ -1,0 +1,170 @@
+"""The memory model: the bytes that a model keeps on each of its slots, and what a step adds while it runs."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from conf.schema import Config
+from flows.plan.shapes import Shape
+from flows.plan.types import Hardware, Holding, Placed, Placement, Slot, Step
+from stages.engines.base import Part
+
+GIB = 2**30
+ADAM_BYTES = 8  # two fp32 moments
+SNAPSHOT_BYTES = 12  # fp32 weights and both moments
+LOGIT_ROWS = 512  # positions whose logits exist at once
+PROCESS_BYTES = {"cuda": 2.0 * GIB, "cpu": 0.5 * GIB}  # CUDA's context and NCCL's buffers; on a CPU, the imports
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """One model, on one of its slots."""
+
+    placed: Placed
+    shape: Shape
+    config: Config
+    hardware: Hardware
+
+    @property
+    def width(self) -> int:
+        return 2 if self.placed.spec.dtype == "bf16" else 4
+
+    @property
+    def adapters(self) -> int:
+        spec = self.placed.spec
+        return self.shape.adapter_parameters(spec.settings.lora.rank) if spec.kind == "trainer" else 0
+
+    @property
+    def parameters(self) -> int:
+        return self.shape.parameters(self.placed.spec.head)
+
+    @property
+    def trained(self) -> int:
+        return (self.adapters or self.parameters) if self.placed.spec.kind == "trainer" else 0
+
+    @property
+    def weights(self) -> float:
+        return self._share(self.parameters + self.adapters, from_stage=3) * self.width
+
+    @property
+    def gradients(self) -> float:
+        """They add up in fp32."""
+        return self._share(self.trained, from_stage=2) * 4
+
+    @property
+    def optimizer(self) -> float:
+        """Wherever it lives: with `optimizer.offload` that is host memory."""
+        master = 0 if self.width == 4 else 4
+        return self._share(self.trained, from_stage=1) * (ADAM_BYTES + master)
+
+    @property
+    def kv_cache(self) -> float:
+        spec, length = self.placed.spec, self._sample_tokens
+        per_token = 2 * self.shape.layers * self.shape.kv_width * self.width / spec.tp_size
+        if spec.kind == "sglang" and self.hardware.device == "cuda" and self.hardware.slot_bytes:
+            # SGLang takes its whole share of the GPU, and cannot work with less than one sample's worth.
+            return max(
+                spec.settings.sglang.memory_fraction * self.hardware.slot_bytes - self.weights, length * per_token
+            )
+        return self._rows(self._inference_rows) * length * per_token
+
+    def part(self, part: Part) -> float:
+        if part == "optimizer" and self.placed.spec.settings.optimizer.offload:
+            return 0.0
+        return float(getattr(self, part))
+
+    def computing(self, trains: bool) -> dict[str, float]:
+        """What a stage needs beyond the resident parts."""
+        spec, shape, runtime = self.placed.spec, self.shape, self.config.runtime
+        rows = self._rows(runtime.train_micro_batch_size if trains else self._inference_rows)
+        rows *= 2 if self.config.workflow.data == "pairs" else 1
+        tokens = min(rows * self._sample_tokens, max(runtime.max_tokens_per_pass, self._sample_tokens))
+        attention = 2 * (shape.query_width + shape.kv_width)
+        layer = 6 * shape.hidden + (attention + (3 if shape.gated else 5) * shape.inner) / spec.tp_size
+        kept = layer
+        if trains:
+            kept += shape.layers * (shape.hidden if spec.settings.gradient_checkpointing else layer)
+        held = {"activations": tokens * kept * self.width}
+        if spec.head == "lm":
+            held["logits"] = min(tokens, LOGIT_ROWS) * shape.vocab * 4 * 2
+        if trains:
+            held["gradients"] = self.gradients
+        if spec.lockstep:  # the layer at work and the next are whole
+            held["buffers"] = 2 * self._largest_unit * self.width * (2 if trains else 1)
+        return held
+
+    @property
+    def bucket(self) -> float:
+        """A tensor is never split, so a bucket is at least the largest one."""
+        limit = min(self.config.runtime.bucket_mb * 2**20, self.parameters * self.width)
+        return max(limit, self.shape.embedding_parameters * self.width)
+
+    @property
+    def _largest_unit(self) -> int:
+        return max(self.shape.layer_parameters, self.shape.embedding_parameters)
+
+    @property
+    def _replicas(self) -> int:
+        return self.placed.ranks // self.placed.spec.tp_size
+
+    @property
+    def _inference_rows(self) -> int:
+        return self.placed.spec.settings.generation_batch_size or self.config.runtime.generation_batch_size
+
+    @property
+    def _sample_tokens(self) -> int:
+        longest = self.config.data.max_prompt_tokens + self.config.sampling.max_new_tokens
+        return min(longest, self.shape.positions or longest)
+
+    def _rows(self, limit: int) -> int:
+        return min(limit, math.ceil(self.config.runtime.sample_per_episode / self._replicas))
+
+    def _share(self, parameters: int, from_stage: int) -> float:
+        """Tensor parallelism splits the layers; ZeRO, from the given stage on, splits what is left."""
+        spec = self.placed.spec
+        whole = 0 if spec.kind == "sglang" else max(0, parameters - self.shape.layers * self.shape.layer_parameters)
+        sharded = spec.kind in ("trainer", "frozen") and spec.settings.zero_stage >= from_stage
+        return (whole + (parameters - whole) / spec.tp_size) / (self._replicas if sharded else 1)
+
+
+class Memory:
+    """The sizes that the scheduler and the verifier work with. What is unknown counts as nothing."""
+
+    def __init__(self, placement: Placement, shapes: dict[str, Shape], config: Config, hardware: Hardware) -> None:
+        self.placement = placement
+        self.budget = hardware.slot_bytes and hardware.slot_bytes * (1 - config.plan.headroom)
+        self._process = PROCESS_BYTES[hardware.device]
+        self.footprints = {name: Footprint(placement.models[name], shapes[name], config, hardware) for name in shapes}
+        self.unknown = [name for name, placed in placement.models.items() if placed.slots and name not in shapes]
+        self._tenants: dict[Slot, frozenset[str]] = {}
+        for name, placed in placement.models.items():
+            for slot in placed.places:
+                self._tenants[slot] = self._tenants.get(slot, frozenset()) | {name}
+        self._distinct = {tenants: slot for slot, tenants in sorted(self._tenants.items(), reverse=True)}.values()
+
+    def distinct(self, places: frozenset[Slot]) -> list[Slot]:
+        """Slots with the same models are alike, so one of each sort stands for all."""
+        return sorted(slot for slot in self._distinct if slot in places)
+
+    def breakdown(self, slot: Slot, resident: Iterable[Holding]) -> dict[str, float]:
+        tenants = self._tenants[slot]
+        held = {"process": self._process * len({self.placement.models[name].team for name in tenants})}
+        for model, part in sorted(resident):
+            if model in tenants:
+                held[part] = held.get(part, 0.0) + self.size((model, part))
+        return held
+
+    def level(self, slot: Slot, resident: Iterable[Holding]) -> float:
+        return sum(self.breakdown(slot, resident).values())
+
+    def size(self, holding: Holding) -> float:
+        model, part = holding
+        return self.footprints[model].part(part) if model in self.footprints else 0.0
+
+    def transient(self, step: Step, trains: bool) -> dict[str, float]:
+        footprint = self.footprints.get(step.model or "")
+        if footprint is None or step.kind in ("onload", "offload") or step.transport == "alias":
+            return {}
+        if step.kind == "run":
+            return footprint.computing(trains)
+        return {} if footprint.placed.spec.shares else {"buffers": 2 * footprint.bucket}

@@ -1,0 +1,100 @@
+"""For a plan that does not fit: the smallest changes of the settings that would."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import reduce
+from itertools import combinations
+from typing import Any
+
+from conf.errors import Refusal
+from conf.schema import Config
+from flows.plan.hardware import plan_for
+from flows.plan.types import Hardware, Plan
+
+Change = dict[str, Any]
+MOST_SUGGESTIONS = 3
+MOST_DOUBLINGS = 6
+
+
+def find_mends(plan: Plan, config: Config) -> list[str]:
+    """Each is a line of overrides that was compiled and found to fit."""
+    hardware = plan.hardware
+    if hardware.device == "cpu" and not config.cluster.gpu_memory_gb:
+        hardware = replace(hardware, slot_bytes=None)
+    found: list[Change] = []
+    if hardware.nodes is None or plan.placement.total_gpus <= sum(hardware.nodes):
+        levers = list(_levers(plan, config))
+        for count in (1, 2, len(levers)):
+            merged = (reduce(dict.__or__, chosen, {}) for chosen in combinations(levers, count))
+            if found := [change for change in merged if _fits(config, change, hardware)][:MOST_SUGGESTIONS]:
+                break
+    if resized := next(
+        (change for change, on in _resizings(plan, config, hardware) if _fits(config, change, on)), None
+    ):
+        found.append(resized)
+    return [" ".join(f"{key}={_shown(value)}" for key, value in change.items()) for change in found]
+
+
+def why_it_does_not_fit(plan: Plan, config: Config) -> list[str]:
+    mends = [f"  {mend}" for mend in find_mends(plan, config)]
+    return [*plan.estimate.shortfalls, *(["It would fit with any one of these lines:", *mends] if mends else [])]
+
+
+def _levers(plan: Plan, config: Config) -> Iterator[Change]:
+    """Settings that save memory and leave the result as it is."""
+    specs = [placed.spec for placed in plan.models.values()]
+    trainers = [spec for spec in specs if spec.kind == "trainer"]
+    runtime = config.runtime
+    levers: list[Change] = [
+        {"runtime.offload": "auto"},
+        {f"models.{spec.name}.gradient_checkpointing": True for spec in trainers},
+        {
+            f"models.{spec.name}.zero_stage": 3
+            for spec in specs
+            if spec.kind in ("trainer", "frozen") and spec.settings.num_gpu > 1
+        },
+        {"runtime.max_tokens_per_pass": max(runtime.max_tokens_per_pass // 4, 1)},
+        {"runtime.generation_batch_size": max(runtime.generation_batch_size // 4, 1)},
+    ]
+    if plan.hardware.device == "cuda":
+        levers.append({"runtime.offload_to": "disk"})
+        levers.append({f"models.{spec.name}.optimizer.offload": True for spec in trainers if spec.settings.zero_stage})
+    for lever in levers:
+        if change := {key: value for key, value in lever.items() if getattr(*_owner(config, key)) != value}:
+            yield change
+
+
+def _resizings(plan: Plan, config: Config, hardware: Hardware) -> Iterator[tuple[Change, Hardware]]:
+    """Smaller models on the nodes that there are, then more nodes, then larger models on more nodes."""
+    per_node = max(hardware.nodes or (0,))
+    if not per_node:
+        return
+    sizes = {name: len(placed.slots) for name, placed in plan.models.items() if placed.slots}
+    total, available = plan.placement.total_gpus, sum(hardware.nodes or ())
+    if total > available:
+        yield {f"models.{name}.num_gpu": max(size * available // total, 1) for name, size in sizes.items()}, hardware
+    for doublings in range(MOST_DOUBLINGS):
+        change: Change = {f"models.{name}.num_gpu": size << doublings for name, size in sizes.items() if doublings}
+        nodes = -(-(total << doublings) // per_node)
+        more = {"cluster.num_nodes": nodes} if nodes > len(hardware.nodes or ()) else {}
+        yield more | change, replace(hardware, nodes=(per_node,) * nodes) if more else hardware
+
+
+def _fits(config: Config, change: Change, hardware: Hardware) -> bool:
+    changed = copy.deepcopy(config)
+    for key, value in change.items():
+        setattr(*_owner(changed, key), value)
+    try:
+        return bool(change) and plan_for(changed, hardware).fits is not False
+    except Refusal:
+        return False
+
+
+def _owner(config: Config, key: str) -> tuple[Any, str]:
+    *path, name = key.split(".")
+    return reduce(lambda at, step: at[step] if isinstance(at, dict) else getattr(at, step), path, config), name
+
+
+def _shown(value: Any) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)

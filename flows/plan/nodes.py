@@ -1,0 +1,33 @@
+"""Whether the pools can lie on the nodes at hand, and how."""
+
+from collections.abc import Sequence
+
+from conf.errors import Refusal
+from flows.plan.types import Pool, Slot
+
+
+def blocks(pool: Pool) -> list[range]:
+    """The runs of a pool's slots that may not be split between nodes."""
+    return [range(start, min(start + pool.block, pool.size)) for start in range(0, pool.size, pool.block)]
+
+
+def assign_nodes(pools: dict[str, Pool], nodes: Sequence[int], device: str) -> dict[Slot, int]:
+    """From each slot to its node, given how many slots each node has. Large blocks choose first."""
+    unit = "GPU" if device == "cuda" else "CPU slot"
+    needed = sum(pool.size for pool in pools.values())
+    if needed > sum(nodes):
+        shares = ", ".join(f"{name} {pool.size}" for name, pool in pools.items() if pool.size)
+        raise Refusal(f"The plan needs {needed} {unit}{'s' * (needed != 1)} ({shares}); available: {sum(nodes)}.")
+    free = list(nodes)
+    node_of: dict[Slot, int] = {}
+    for name, pool in sorted(pools.items(), key=lambda item: -item[1].block):
+        for block in blocks(pool):
+            node = next((index for index, count in enumerate(free) if count >= len(block)), None)
+            if node is None:
+                raise Refusal(
+                    f"Tensor parallelism in pool '{name}' needs {len(block)} {unit}s on one node; "
+                    f"available on any one node: {max(free)}."
+                )
+            free[node] -= len(block)
+            node_of |= {(name, slot): node for slot in block}
+    return node_of

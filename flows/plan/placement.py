@@ -1,0 +1,115 @@
+"""Lays the models out on pools of slots, and forms the teams that share processes."""
+
+import math
+from dataclasses import replace
+
+from conf.errors import Refusal, suggest
+from conf.schema import Config
+from flows.plan.types import Placed, Placement, Pool, Team, Transport
+from stages.engines.base import ModelSpec
+
+
+def place(specs: dict[str, ModelSpec], config: Config) -> Placement:
+    pools: dict[str, Pool] = {}
+    ranges: dict[str, tuple[str, tuple[int, ...]]] = {}
+    for members in _pool_members(specs, config):
+        pool = members[0].name if len(members) == 1 else f"shared-{sum(name not in specs for name in pools)}"
+        size = max(_size(spec) for spec in members)
+        pools[pool] = Pool(size, math.lcm(*(spec.tp_size for spec in members)))
+        ranges |= {name: (pool, slots) for name, slots in _lay_out(members, size).items()}
+    teams = _form_teams(specs, ranges)
+    team_of = {model: name for name, team in teams.items() for model in team.models}
+    models = {
+        name: Placed(replace(spec, shares=_shared_trainer(spec, specs, team_of, config)), *ranges[name], team_of[name])
+        for name, spec in specs.items()
+    }
+    return Placement(pools, teams, models)
+
+
+def transport(receiver: Placed, source: Placed, config: Config) -> Transport:
+    if receiver.spec.shares:
+        return "alias"
+    if config.runtime.weight_sync == "disk":
+        return "disk"
+    return "handoff" if receiver.team == source.team else "broadcast"
+
+
+def colocation_groups(config: Config) -> list[list[str]]:
+    declared = config.runtime.colocation or []
+    groups = []
+    for group in declared if isinstance(declared, list) else [declared]:
+        names = group if isinstance(group, list) else str(group).split(",")
+        groups.append([str(name).strip() for name in names if str(name).strip()])
+    named = [name for group in groups for name in group]
+    for name in named:
+        if name not in config.models:
+            raise Refusal(f"runtime.colocation names the model '{name}'. {suggest(name, config.models)}")
+        if named.count(name) > 1:
+            raise Refusal(f"runtime.colocation names '{name}' twice. A model belongs to one group at most.")
+    if len(groups) > 1 and len(named) == len(groups) and all(isinstance(group, str) for group in declared):
+        raise Refusal(
+            "Each group in runtime.colocation has one model, so nothing is colocated. "
+            f"For one group write [[{','.join(named)}]]; for none, []."
+        )
+    return groups
+
+
+def _size(spec: ModelSpec) -> int:
+    return 0 if spec.kind == "callable" else spec.settings.num_gpu
+
+
+def _pool_members(specs: dict[str, ModelSpec], config: Config) -> list[list[ModelSpec]]:
+    groups = [[name for name in group if name in specs and _size(specs[name])] for group in colocation_groups(config)]
+    alone = [[name] for name in specs if not any(name in group for group in groups)]
+    return [[specs[name] for name in group] for group in groups + alone if group]
+
+
+def _lay_out(members: list[ModelSpec], size: int) -> dict[str, tuple[int, ...]]:
+    """Large models first, each where the slots are emptiest. A receiver goes with its source, where sync is cheap."""
+    burden = [0] * size
+    ranges: dict[str, tuple[int, ...]] = {}
+    for spec in sorted(members, key=lambda spec: (-_size(spec), spec.kind != "trainer", spec.source is None)):
+        count = _size(spec)
+        starts = range(0, size - count + 1, spec.tp_size)
+        beside = ranges.get(spec.source or "", ())
+        if len(beside) == count and beside[0] in starts:
+            start = beside[0]
+        else:
+            start = min(starts, key=lambda start: (sum(burden[start : start + count]), start % (count or 1)))
+        ranges[spec.name] = tuple(range(start, start + count))
+        for slot in ranges[spec.name]:
+            burden[slot] += 4 if spec.kind == "trainer" else 1  # the optimizer's state outweighs the weights
+    return ranges
+
+
+def _form_teams(specs: dict[str, ModelSpec], ranges: dict[str, tuple[str, tuple[int, ...]]]) -> dict[str, Team]:
+    """A process has one tensor-parallel size. SGLang's parallelism is its server's own, so it joins any team."""
+    members: dict[tuple[str, tuple[int, ...], int], list[str]] = {}
+    for spec in sorted(specs.values(), key=lambda spec: spec.kind == "sglang"):
+        key = (*ranges[spec.name], spec.tp_size)
+        if spec.kind == "sglang":
+            hosts = [other for other in members if other[:2] == key[:2]]
+            key = max(hosts, key=lambda other: spec.source in members[other], default=key)
+        members.setdefault(key, []).append(spec.name)
+    return {"+".join(names): Team(pool, slots, tuple(names)) for (pool, slots, _), names in members.items()}
+
+
+def _shared_trainer(
+    spec: ModelSpec, specs: dict[str, ModelSpec], team_of: dict[str, str], config: Config
+) -> str | None:
+    """The trainer whose weights a model can use in place: its source, or for a reference the base under LoRA."""
+    if config.runtime.weight_sync != "auto" or spec.kind not in ("frozen", "sampler"):
+        return None
+    for trainer in specs.values():
+        same_process = trainer.kind == "trainer" and team_of[trainer.name] == team_of[spec.name]
+        if not same_process or (trainer.dtype, trainer.head) != (spec.dtype, spec.head):
+            continue
+        adapters = trainer.settings.lora.rank > 0
+        if spec.source == trainer.name:
+            unsharded = not trainer.lockstep and not spec.lockstep and trainer.tp_size == 1
+            if unsharded and not adapters and spec.settings.sync_frequency == 1:
+                return trainer.name
+        elif adapters and not spec.source and (spec.kind, spec.head) == ("frozen", "lm"):
+            if spec.settings.path == trainer.settings.path and spec.lockstep == trainer.lockstep:
+                return trainer.name
+    return None

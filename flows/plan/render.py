@@ -1,0 +1,156 @@
+"""A plan as text, as JSON and as a Mermaid graph."""
+
+from dataclasses import asdict
+from itertools import groupby
+from typing import Any
+
+from flows.plan.estimate import gib
+from flows.plan.types import Peak, Placed, Plan, Step
+
+FORMAT_VERSION = 1
+
+
+def as_json(plan: Plan) -> dict[str, Any]:
+    def steps(phase: str) -> list[dict[str, Any]]:
+        peaks = plan.estimate.peaks.get(phase, {})
+        return [{**asdict(step), "memory": _peak_json(peaks.get(step.id))} for step in plan.phases[phase]]
+
+    return {
+        "format": FORMAT_VERSION,
+        "workflow": plan.workflow,
+        "total_gpus": plan.placement.total_gpus,
+        "fits": plan.fits,
+        "shortfalls": plan.estimate.shortfalls,
+        "unknown": plan.estimate.unknown,
+        "hardware": asdict(plan.hardware),
+        "pools": {name: {"size": pool.size} for name, pool in plan.placement.pools.items()},
+        "models": {
+            name: {
+                "pool": placed.pool,
+                "slots": placed.slots,
+                "team": placed.team,
+                "engine": placed.spec.kind,
+                "dtype": placed.spec.dtype,
+                "tensor_model_parallel_size": placed.spec.tp_size,
+                "source": placed.spec.source,
+                "shares": placed.spec.shares,
+                "estimate": plan.estimate.models.get(name),
+            }
+            for name, placed in plan.models.items()
+        },
+        "steps": steps(_main_phase(plan)),
+        **{f"{phase}_steps": steps(phase) for phase in plan.phases if phase != "train"},
+        "at_rest": sorted(plan.at_rest),
+        "host_bytes": plan.estimate.host,
+        "disk_bytes": plan.estimate.disk,
+    }
+
+
+def as_mermaid(plan: Plan) -> str:
+    steps = plan.phases[_main_phase(plan)]
+    node = {step.id: f"s{index}" for index, step in enumerate(steps)}
+    lines = ["flowchart TD"]
+    for step in steps:
+        lines.append(
+            f'    {node[step.id]}["{step.label}"]' if step.kind == "run" else f'    {node[step.id]}(["{step.label}"])'
+        )
+        lines += [
+            f"    {node[name]} {'-.->' if name in step.streams else '-->'} {node[step.id]}" for name in step.after
+        ]
+    return "\n".join(lines)
+
+
+def as_text(plan: Plan) -> str:
+    total, estimate = plan.placement.total_gpus, plan.estimate
+    unit = ("GPU" if plan.hardware.device == "cuda" else "CPU slot") + "s" * (total != 1)
+    verdict = {True: "fits", False: "does not fit", None: f"fit unknown without {', '.join(estimate.unknown)}"}
+    lines = [f"{plan.workflow} on {total} {unit}: {verdict[plan.fits]}", "", "Slots", *_slot_map(plan), "", "Models"]
+    header = ["model", "engine", "parallelism", "parameters", "weights", "optimizer", "kv cache"]
+    lines += _table([header, *(_model_row(plan, placed) for placed in plan.models.values())])
+    phase = _main_phase(plan)
+    number = {step.id: str(index) for index, step in enumerate(plan.phases[phase], 1)}
+    rows = [_step_row(step, number, estimate.peaks.get(phase, {}).get(step.id)) for step in plan.phases[phase]]
+    lines += ["", "An episode", *_table([["", "step", "on", "after", "peak per slot", "moves"], *rows])]
+    if estimate.peaks:
+        lines += ["", "Memory and disk", *_table(_totals(plan))]
+    return "\n".join(lines)
+
+
+def _main_phase(plan: Plan) -> str:
+    return "train" if plan.graphs["train"] else "eval"
+
+
+def _peak_json(peak: Peak | None) -> dict[str, Any] | None:
+    return peak and {"slot": peak.slot, "peak_bytes": peak.total, "held_bytes": peak.held, "moved_bytes": peak.moved}
+
+
+def _slot_map(plan: Plan) -> list[str]:
+    rows = []
+    for name, pool in plan.placement.pools.items():
+        members = {model: placed for model, placed in plan.models.items() if placed.pool == name}
+        tenants = [
+            ", ".join(model for model, placed in members.items() if slot in placed.slots) for slot in range(pool.size)
+        ]
+        for models, run in groupby(enumerate(tenants), key=lambda pair: pair[1]):
+            slots = [slot for slot, _ in run]
+            rows.append([name, f"{slots[0]}-{slots[-1]}" if len(slots) > 1 else str(slots[0]), models])
+        if not pool.size:
+            rows.append([name, "none", ", ".join(members)])
+    return _table([["pool", "slots", "models"], *rows])
+
+
+def _model_row(plan: Plan, placed: Placed) -> list[str]:
+    spec, sizes = placed.spec, plan.estimate.models.get(placed.spec.name, {})
+    if not placed.slots:
+        return [spec.name, "function" if spec.settings.function else "service", f"{spec.settings.num_cpu} processes"]
+    layout = [f"{placed.ranks // spec.tp_size} x TP {spec.tp_size}" if spec.tp_size > 1 else f"{placed.ranks} x"]
+    layout += [f"ZeRO-{spec.settings.zero_stage}"] if spec.kind == "trainer" or spec.lockstep else []
+    parts = [gib(sizes[part]) if part in sizes else "" for part in ("weights", "optimizer", "kv_cache")]
+    return [
+        spec.name,
+        f"{spec.kind} {spec.dtype}",
+        " ".join(layout).removesuffix(" x"),
+        f"{sizes['parameters']:,}" if sizes else "unknown",
+        f"{spec.shares}'s" if spec.shares else parts[0],
+        *parts[1:],
+    ]
+
+
+def _step_row(step: Step, number: dict[str, str], peak: Peak | None) -> list[str]:
+    return [
+        number[step.id],
+        step.label,
+        step.transport or (step.model or "driver" if step.kind == "run" else ""),
+        ", ".join(number[name] + " (streamed)" * (name in step.streams) for name in step.after),
+        gib(peak.total) if peak else "",
+        gib(peak.moved) if peak and peak.moved else "",
+    ]
+
+
+def _totals(plan: Plan) -> list[list[str]]:
+    def of(capacity: float | None) -> str:
+        return f"of {gib(capacity)}" if capacity else ""
+
+    def listed(sizes: dict[str, float]) -> str:
+        return ", ".join(f"{name.replace('_', ' ')} {gib(size)}" for name, size in sizes.items() if size)
+
+    estimate = plan.estimate
+    peaks = [peak for phase in estimate.peaks.values() for peak in phase.values()]
+    rows = []
+    if peaks:
+        peak = max(peaks, key=lambda peak: peak.total)
+        rows.append(["fullest slot", gib(peak.total), of(plan.hardware.slot_bytes), listed(peak.held)])
+    if estimate.host:
+        node = max(estimate.host, key=lambda node: sum(node.values()))
+        rows.append(["fullest host", gib(sum(node.values())), of(plan.hardware.host_bytes), listed(node)])
+    disk = estimate.disk
+    rows.append(["checkpoints", gib(disk["checkpoints_kept"]), "at most", f"{gib(disk['checkpoint'])} each"])
+    return rows + ([["offload files", gib(disk["offload"])]] if disk["offload"] else [])
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    columns = max(map(len, rows))
+    widths = [max(len(row[column]) for row in rows if len(row) > column) for column in range(columns)]
+    return [
+        "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False)).rstrip() for row in rows
+    ]

@@ -1,0 +1,151 @@
+"""The plan: every decision about devices, order and offload, made once and never changed."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from stages.engines.base import ModelSpec, Part
+from stages.stage import Binding
+
+Slot = tuple[str, int]  # a pool's name, and an index in it
+Holding = tuple[str, Part]  # a model's name, and one of its parts
+StepKind = Literal["load", "restore", "run", "sync", "save", "export", "onload", "offload"]
+Transport = Literal["alias", "handoff", "broadcast", "disk"]
+TRANSFERS = ("onload", "offload")
+
+
+@dataclass(frozen=True)
+class Node:
+    """A stage in its graph."""
+
+    stage: Binding
+    after: tuple[str, ...]  # the stages that must finish first
+    producers: tuple[str, ...]  # those of them whose columns it reads
+
+
+Graph = dict[str, Node]  # in an order that respects `after`
+
+
+@dataclass(frozen=True)
+class Placed:
+    spec: ModelSpec
+    pool: str
+    slots: tuple[int, ...]  # empty for a function or service
+    team: str
+
+    @property
+    def places(self) -> frozenset[Slot]:
+        return frozenset((self.pool, slot) for slot in self.slots)
+
+    @property
+    def ranks(self) -> int:
+        return len(self.slots) or 1
+
+
+@dataclass(frozen=True)
+class Team:
+    """Models that share one process on each of their slots, and so fail together."""
+
+    pool: str
+    slots: tuple[int, ...]
+    models: tuple[str, ...]
+
+    @property
+    def ranks(self) -> int:
+        return len(self.slots) or 1
+
+
+@dataclass(frozen=True)
+class Pool:
+    size: int
+    block: int  # runs of this many slots must lie on one node, which keeps tensor parallelism inside it
+
+
+@dataclass(frozen=True)
+class Placement:
+    pools: dict[str, Pool]
+    teams: dict[str, Team]
+    models: dict[str, Placed]
+
+    @property
+    def total_gpus(self) -> int:
+        return sum(pool.size for pool in self.pools.values())
+
+    def needs(self, model: str, *parts: Part) -> frozenset[Holding]:
+        """What must be resident to use these parts of a model, whose weights may be another's."""
+        spec = self.models[model].spec
+        shared: set[Holding] = {(spec.shares, "weights")} if spec.shares and "weights" in parts else set()
+        return frozenset({(model, part) for part in parts if part in spec.parts} | shared)
+
+
+@dataclass(frozen=True)
+class Step:
+    id: str
+    kind: StepKind
+    model: str | None
+    stage: str | None = None
+    after: tuple[str, ...] = ()
+    streams: tuple[str, ...] = ()  # those of `after` whose chunks it may take as they finish
+    parts: tuple[Part, ...] = ()  # what an onload or offload moves
+    source: str | None = None  # of a sync
+    transport: Transport | None = None
+
+    @property
+    def label(self) -> str:
+        if self.kind == "run":
+            return str(self.stage)
+        if self.kind == "sync":
+            return f"sync {self.model} from {self.source}"
+        return f"{self.kind} {self.model}" + (f" {' + '.join(self.parts)}" if self.parts else "")
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The machines to plan for. None is unknown."""
+
+    device: Literal["cpu", "cuda"]
+    nodes: tuple[int, ...] | None = None  # the slots of each
+    slot_bytes: float | None = None
+    host_bytes: float | None = None
+
+
+@dataclass(frozen=True)
+class Peak:
+    """The most that a step's fullest slot holds."""
+
+    slot: Slot
+    held: dict[str, float]  # bytes of weights, gradients, optimizer, activations, logits, kv_cache and buffers
+    moved: float  # bytes that it offloads, onloads or syncs, over all slots
+
+    @property
+    def total(self) -> float:
+        return sum(self.held.values())
+
+
+@dataclass(frozen=True)
+class Estimate:
+    peaks: dict[str, dict[str, Peak]] = field(default_factory=dict)  # by phase and step; none where sizes are unknown
+    models: dict[str, dict[str, Any]] = field(default_factory=dict)  # parameters, and each part's bytes on a slot
+    host: list[dict[str, float]] = field(default_factory=list)  # for each node, bytes by use
+    disk: dict[str, float] = field(default_factory=dict)
+    shortfalls: tuple[str, ...] = ()
+    unknown: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Plan:
+    workflow: str
+    hardware: Hardware
+    placement: Placement
+    graphs: dict[str, Graph]  # `train` and `eval`
+    # `start`, `train`, `eval`, `save` and `export`. `start` ends at rest; the others begin and end there.
+    phases: dict[str, tuple[Step, ...]]
+    at_rest: frozenset[Holding]
+    estimate: Estimate
+
+    @property
+    def models(self) -> dict[str, Placed]:
+        return self.placement.models
+
+    @property
+    def fits(self) -> bool | None:
+        return False if self.estimate.shortfalls else None if self.estimate.unknown else True

@@ -1,0 +1,96 @@
+"""What each phase has to do, in order, before any offload is decided."""
+
+from dataclasses import dataclass
+
+from conf.errors import Refusal, suggest
+from conf.schema import Config
+from flows.plan.placement import transport
+from flows.plan.types import Graph, Holding, Node, Placed, Placement, Slot, Step, StepKind
+
+
+@dataclass(frozen=True)
+class Work:
+    step: Step  # its `after` has only what the data and the weights demand
+    needs: frozenset[Holding]
+    places: frozenset[Slot]
+    trains: bool = False
+
+
+def list_work(graphs: dict[str, Graph], placement: Placement, config: Config) -> dict[str, list[Work]]:
+    trainers = [placed for placed in placement.models.values() if placed.spec.kind == "trainer"]
+    # A receiver that lags its trainer has weights that exist nowhere else, so checkpoints hold them too.
+    saved = trainers + [placed for placed in _receivers(placement) if lags(placed)]
+    loaded = sorted(
+        placement.models.values(), key=lambda placed: (placed.spec.kind != "sglang", placed not in trainers)
+    )
+    start = []
+    for placed in loaded:
+        owner = (f"load.{placed.spec.shares}",) if placed.spec.shares else ()
+        start.append(_model_work("load", placed, placement, owner))
+        if placed in saved:
+            start.append(_model_work("restore", placed, placement, (start[-1].step.id,)))
+    for placed in _receivers(placement):
+        involved = (placed.spec.name, placed.spec.source)
+        after = tuple(work.step.id for work in start if work.step.model in involved)
+        start.append(sync_work(placed, placement, config, after))
+    return {
+        "start": start,
+        "train": _episode(graphs["train"], placement, config),
+        "eval": [_run(node, placement) for node in graphs["eval"].values()],
+        "save": [_model_work("save", placed, placement) for placed in saved],
+        "export": [_model_work("export", placed, placement) for placed in _exported(trainers, config)],
+    }
+
+
+def lags(placed: Placed) -> bool:
+    return placed.spec.settings.sync_frequency > 1 and placed.spec.kind != "sglang"
+
+
+def sync_work(receiver: Placed, placement: Placement, config: Config, after: tuple[str, ...] = ()) -> Work:
+    name, source = receiver.spec.name, placement.models[str(receiver.spec.source)]
+    how = transport(receiver, source, config)
+    step = Step(f"sync.{name}", "sync", name, after=after, source=source.spec.name, transport=how)
+    needs = placement.needs(name, "weights") | placement.needs(source.spec.name, "weights")
+    return Work(step, needs, receiver.places | source.places)
+
+
+def _receivers(placement: Placement) -> list[Placed]:
+    """SGLang comes last: its weights do not survive an offload, so nothing should displace them after the sync."""
+    receivers = [placed for placed in placement.models.values() if placed.spec.source]
+    return sorted(receivers, key=lambda placed: placed.spec.kind == "sglang")
+
+
+def _episode(graph: Graph, placement: Placement, config: Config) -> list[Work]:
+    works = [_run(node, placement) for node in graph.values()]
+    for receiver in _receivers(placement):
+        last = max(index for index, work in enumerate(works) if work.trains and work.step.model == receiver.spec.source)
+        sync = sync_work(receiver, placement, config, (works[last].step.id,))
+        works.insert(len(works) if receiver.spec.kind == "sglang" else last + 1, sync)
+    return works
+
+
+def _run(node: Node, placement: Placement) -> Work:
+    stage = node.stage
+    step = Step(stage.name, "run", stage.model, stage.name, node.after)
+    if stage.model is None:
+        return Work(step, frozenset(), frozenset())
+    needs = placement.needs(stage.model, "weights", "optimizer" if stage.trains else "kv_cache")
+    return Work(step, needs, placement.models[stage.model].places, stage.trains)
+
+
+def _model_work(kind: StepKind, placed: Placed, placement: Placement, after: tuple[str, ...] = ()) -> Work:
+    name = placed.spec.name
+    needs = placement.needs(name, "weights")
+    if kind != "export":
+        needs |= placement.needs(name, "optimizer")
+    if kind == "load":
+        needs |= placement.needs(name, "kv_cache")
+    return Work(Step(f"{kind}.{name}", kind, name, after=after), needs, placed.places)
+
+
+def _exported(trainers: list[Placed], config: Config) -> list[Placed]:
+    names = {placed.spec.name: placed for placed in trainers}
+    wanted = config.workflow.export
+    if wanted and wanted not in names:
+        raise Refusal(f"workflow.export is '{wanted}', which this workflow does not train. {suggest(wanted, names)}")
+    return [names[wanted]] if wanted else trainers[:1]
