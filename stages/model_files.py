@@ -4,10 +4,13 @@ import hashlib
 import json
 import os
 import tempfile
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from safetensors import SafetensorError, safe_open
 
 from conf.catalog import shipped_configs
 from conf.errors import Refusal, suggest
@@ -35,6 +38,45 @@ def model_folder(path: str, weights: bool = True) -> Path:
     return folder
 
 
+def model_config(path: str) -> dict[str, Any]:
+    """The model's `config.json`. A random model is not built for it."""
+    if path.startswith(RANDOM_PREFIX):
+        return _random_shape(path)
+    return read_json(model_folder(path, weights=False) / "config.json")
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise Refusal(f"'{file}' is not a JSON object that can be read: {error}") from error
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that transformers would load, of those that are there."""
+    if (folder / "model.safetensors").is_file():
+        return [folder / "model.safetensors"]
+    index = folder / "model.safetensors.index.json"
+    files = [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))] if index.is_file() else []
+    return files if all(file.is_file() for file in files) else []
+
+
+def stored_shapes(file: Path) -> dict[str, tuple[int, ...]]:
+    """The tensors of a safetensors file, from its header."""
+    try:
+        with safe_open(file, "numpy") as stored:
+            return {name: tuple(stored.get_slice(name).get_shape()) for name in stored.offset_keys()}
+    except SafetensorError as error:
+        raise Refusal(f"'{file}' is damaged ({error}). Download or copy it again.") from error
+
+
+def random_vocabulary() -> dict[str, int]:
+    """The special tokens, then one for each byte in GPT-2's printable alphabet."""
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    alphabet = map(chr, [*printable, *range(256, 512 - len(printable))])
+    return {token: index for index, token in enumerate([*SPECIAL_TOKENS, *alphabet])}
+
+
 def load_tokenizer(path: str) -> Any:
     from transformers import AutoTokenizer
 
@@ -45,6 +87,7 @@ def load_tokenizer(path: str) -> Any:
         raise Refusal(f"The tokenizer of '{path}' does not load: {error}") from error
 
 
+@cache
 def _download(name: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
@@ -62,18 +105,28 @@ def _download(name: str, weights: bool) -> Path:
         ) from error
 
 
-def _random_model(path: str) -> Path:
+def _random_shape(path: str) -> dict[str, Any]:
     known = {name: config for name, config in shipped_configs().items() if name.startswith(RANDOM_PREFIX)}
     if path not in known:
         raise Refusal(f"There is no model '{path}'. {suggest(path, known)}")
-    recipe = hashlib.sha256(json.dumps([known[path], SPECIAL_TOKENS, CHAT_TEMPLATE]).encode()).hexdigest()[:12]
-    cache = Path(tempfile.gettempdir()) / f"rota-models-{os.getuid()}"
-    cache.mkdir(mode=0o700, exist_ok=True)
-    folder = cache / f"{path.removeprefix(RANDOM_PREFIX)}-{recipe}"
+    return known[path]
+
+
+def _random_model(path: str) -> Path:
+    shape = _random_shape(path)
+    recipe = [shape, SPECIAL_TOKENS, CHAT_TEMPLATE]
+    return _built(path.removeprefix(RANDOM_PREFIX), recipe, lambda folder: _write_random_model(shape, folder))
+
+
+def _built(name: str, recipe: Any, write: Callable[[Path], None]) -> Path:
+    """A folder that one process writes, once for each recipe, and all of this user's then share."""
+    home = Path(tempfile.gettempdir()) / f"rota-models-{os.getuid()}"
+    home.mkdir(mode=0o700, exist_ok=True)
+    folder = home / f"{name}-{hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:12]}"
     with FileLock(f"{folder}.lock"):
         if not folder.is_dir():
-            aside = Path(tempfile.mkdtemp(dir=cache))
-            _write_random_model(known[path], aside)
+            aside = Path(tempfile.mkdtemp(dir=home))
+            write(aside)
             aside.rename(folder)
     return folder
 
@@ -83,8 +136,7 @@ def _write_random_model(shape: dict[str, Any], folder: Path) -> None:
     import transformers
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-    tokens = SPECIAL_TOKENS + sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    backend = Tokenizer(models.BPE(random_vocabulary(), []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(SPECIAL_TOKENS)

@@ -1,0 +1,70 @@
+"""A model that predicts: log-probabilities, values or scores. A trainer is one too."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stages.batch import Batch, Ragged
+from stages.engines.checks import label_index
+from stages.engines.loaded import LoadedModel
+from stages.engines.passes import Row, Splitter, rows_of
+from stages.engines.scoring import log_odds, scored_rows, scores_at_eos
+from stages.engines.team import gather_objects
+from stages.model_files import model_folder
+
+# For a rank that has run out of rows while its peers' collectives still need it.
+IDLE_PASS = [Row(np.zeros(1, np.int32), np.zeros(1, np.int32))]
+
+
+class FrozenModel(LoadedModel):
+    def logprobs(self, batch: Batch, temperature: float) -> Ragged:
+        return Ragged.from_rows(self._predict("lm", rows_of(batch), temperature), np.float32)
+
+    def values(self, batch: Batch) -> Ragged:
+        return Ragged.from_rows(self._predict("value", rows_of(batch)), np.float32)
+
+    def scores(self, batch: Batch) -> np.ndarray:
+        rows = scored_rows(self.tokenizer, batch, self._at_eos, self.network.context)
+        results = self._predict("score", rows)
+        if not results:
+            return np.zeros(0, np.float32)
+        logits = np.concatenate(results)
+        if logits.shape[1] == 1:
+            return logits[:, 0]
+        return log_odds(logits, label_index(self.spec, self.network.model.config.to_dict()) or 0)
+
+    @cached_property
+    def _at_eos(self) -> bool:
+        trained_here = self.spec.kind == "trainer" or bool(self.spec.source)
+        return trained_here or scores_at_eos(model_folder(str(self.spec.settings.path), weights=False))
+
+    def splitter(self, rows: Sequence[Row], max_rows: int) -> Splitter:
+        return Splitter(rows, max_rows, self.site.config.runtime.max_tokens_per_pass, self.network.packed)
+
+    def _predict(self, head: str, rows: list[Row], temperature: float = 1.0) -> list[np.ndarray]:
+        if head != self.network.head:
+            raise ValueError(
+                f"'{self.spec.name}' has a {self.network.head} head, and was asked for a {head} head's work"
+            )
+        check_temperature(temperature)
+        results = [np.empty(0)] * len(rows)
+        with self.inferring():
+            passes = self.splitter(rows, self.batch_size).split()[0]
+            if sharded := self.owner.spec.lockstep:
+                passes += [[]] * (max(gather_objects(len(passes), self.site.world_size)) - len(passes))
+            for members in passes:
+                chosen = [rows[row] for row in members] or IDLE_PASS
+                output: Tensor = (self.deepspeed if sharded else self.network)(chosen, self.meter, temperature)
+                sizes = [1 if head == "score" else len(row.response) for row in chosen]
+                parts = torch.split((output[0] if head == "lm" else output).cpu(), sizes)
+                for row, part in zip(members, parts, strict=False):
+                    results[row] = part.numpy()
+        return results
+
+
+def check_temperature(temperature: float) -> None:
+    if not temperature > 0:
+        raise ValueError(f"log-probabilities need a temperature above 0, not {temperature}")

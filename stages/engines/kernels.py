@@ -1,0 +1,104 @@
+"""Faster forms of the layers that take the time."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+LINEAR = (nn.Linear, Conv1D)
+ONEDNN_ABOVE = 1 << 16  # weights; below, choosing a kernel costs more than it saves
+
+
+def replace_layers(model: nn.Module, fast: bool, known: bool, sharded: bool) -> None:
+    """Norms differ by architecture under one name, so only a `known` one's are replaced."""
+    for layer in model.modules():
+        kind = type(layer).__name__
+        if type(layer) in LINEAR and (sharded or (fast and layer.weight.is_cpu)):
+            layer.forward = partial(_linear, layer, fast)
+        elif fast and kind == "NewGELUActivation":
+            layer.forward = partial(nn.functional.gelu, approximate="tanh")
+        elif known and kind.endswith("RMSNorm"):
+            layer.forward = partial(_rms_norm, layer)
+
+
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None, fast: bool = True) -> Tensor:
+    """`left @ right.T + bias`."""
+    if fast and _suits_onednn(right) and left.numel() and _onednn_is_faster():
+        return _onednn(left, right, bias)
+    return nn.functional.linear(left, right, bias)
+
+
+@contextmanager
+def prepacked(model: nn.Module, rows: int) -> Iterator[None]:
+    """Keeps a copy of each weight in oneDNN's layout. With few rows, rearranging one costs as much as using it."""
+    layers: list[Any] = [m for m in model.modules() if type(m) in LINEAR and _suits_onednn(m.weight)]
+    try:
+        for layer in layers:
+            weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+            layer.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
+        yield
+    finally:
+        for layer in layers:
+            layer.packed = None
+
+
+def _suits_onednn(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= ONEDNN_ABOVE and _has_onednn()
+
+
+@cache
+def _has_onednn() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+@cache
+def _onednn_is_faster() -> bool:
+    """MKL uses its best kernels only on Intel's processors. Timing the two would make results vary by run."""
+    description = Path("/proc/cpuinfo")
+    return description.exists() and "GenuineIntel" not in description.read_text()
+
+
+def _onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
+    return result
+
+
+def _linear(layer: Any, fast: bool, inputs: Tensor) -> Tensor:
+    if getattr(layer, "packed", None) is not None:
+        return _onednn(inputs, layer.packed, layer.bias)
+    result: Tensor = _Linear.apply(inputs, layer.weight, layer.bias, isinstance(layer, Conv1D), fast)
+    return result
+
+
+class _Linear(torch.autograd.Function):
+    """Saves the parameter itself. torch's saves a view, which would keep what ZeRO-3 has gathered until backward."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, fast: bool) -> Tensor:
+        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
+        ctx.transposed, ctx.fast = transposed, fast
+        result = product(inputs, weight.T if transposed else weight, bias, fast)
+        return result.detach() if result._is_view() else result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        flat = grad.flatten(0, -2)
+        grads: list[Tensor | None] = [None] * 5
+        if ctx.needs_input_grad[0]:
+            grads[0] = product(grad, weight if ctx.transposed else weight.T, fast=ctx.fast)
+        if ctx.needs_input_grad[1]:
+            left, right = (inputs.flatten(0, -2), flat) if ctx.transposed else (flat, inputs.flatten(0, -2))
+            grads[1] = product(left.T, right.T, fast=ctx.fast)
+        if ctx.needs_input_grad[2]:
+            grads[2] = flat.sum(0)
+        return tuple(grads)
+
+
+def _rms_norm(layer: Any, hidden: Tensor) -> Tensor:
+    return nn.functional.rms_norm(hidden, hidden.shape[-1:], layer.weight, layer.variance_epsilon)

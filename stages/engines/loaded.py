@@ -1,0 +1,94 @@
+"""What the torch engines have in common: a network, its residency, and its weights going in and out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from stages.engines import zero
+from stages.engines.base import Bucket, Engine, ModelSpec, Part, Site, StaleWeights
+from stages.engines.loading import load_network
+from stages.engines.lora import adapters_off
+from stages.engines.network import Network
+from stages.engines.offload import Shelf, release_memory
+from stages.engines.tensor_files import in_buckets
+from stages.engines.timing import metered
+from stages.model_files import load_tokenizer
+
+
+class LoadedModel(Engine):
+    def __init__(self, spec: ModelSpec, site: Site, shared: "LoadedModel | None" = None) -> None:
+        super().__init__(spec, site)
+        self.owner = shared or self  # of the weights
+        self.shelves = {part: Shelf(site, f"{spec.name}-{part}") for part in spec.parts if part != "kv_cache"}
+        self.network: Network = shared.network if shared else load_network(spec, site)
+        self.deepspeed: Any = shared.deepspeed if shared else None
+        if not shared and (spec.kind == "trainer" or spec.lockstep):
+            self.deepspeed = zero.wrap(self.network, spec, site)
+        self.is_base_model = bool(shared) and spec.shares != spec.source
+        if self.is_base_model and not self.network.lora:
+            raise ValueError(f"'{spec.name}' cannot share '{spec.shares}', which has no adapters to leave out")
+        self.batch_size = spec.settings.generation_batch_size or site.config.runtime.generation_batch_size
+        self._torn = False  # by a sync that failed halfway
+        release_memory(site.device)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return load_tokenizer(str(self.spec.settings.path))
+
+    @contextmanager
+    def inferring(self) -> Iterator[None]:
+        self.owner.require("weights")
+        if self._torn:
+            raise StaleWeights(f"'{self.spec.name}' cannot compute: its last sync failed, and left a mix of weights")
+        with torch.no_grad(), metered(self.meter), adapters_off(self.network) if self.is_base_model else nullcontext():
+            yield
+
+    def weight_buckets(self) -> Iterator[Bucket]:
+        """Unsharded tensors are the live ones: copy what must outlast the next update or offload."""
+        self.owner.require("weights")
+        lora = self.network.lora
+        scale = lora.lora_alpha / lora.r if lora and not self.is_base_model else 0.0
+        tensors = self.network.weights.merged(scale, bool(lora and lora.fan_in_fan_out))
+        buckets = in_buckets(tensors, self.site.config.runtime.bucket_mb)
+        while True:
+            with metered(self.meter):
+                bucket = next(buckets, None)
+            if bucket is None:
+                return
+            yield bucket
+
+    def receive_weights(self, buckets: Iterator[Bucket], version: int) -> None:
+        if self.owner is self:
+            self.require("weights")
+            self._before_change()
+            self._torn = True
+            self.network.weights.receive(buckets)
+            self._torn = False
+        self.version = version
+
+    def measured_bytes(self) -> dict[str, int]:
+        return {"weights": sum(weight.held.nbytes for weight in self.network.weights.values()) * (self.owner is self)}
+
+    def close(self) -> None:
+        for shelf in self.shelves.values():
+            shelf.close()
+
+    def _before_change(self) -> None:
+        """Before anything writes to the weights."""
+        self._release_gathered()
+        for shelf in self.shelves.values():
+            shelf.changed = True
+
+    def _release_gathered(self) -> None:
+        if self.deepspeed is not None:
+            zero.release_gathered(self.deepspeed)
+
+    def _onload(self, part: Part) -> None:
+        self.shelves[part].fetch()
+
+    def _offload(self, part: Part) -> None:
+        self._release_gathered()
+        self.shelves[part].put(weight.held for weight in self.network.weights.values())

@@ -1,0 +1,121 @@
+"""A transformers model as a function from rows to its head's outputs, by the packed path or the plain one."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from stages.engines.attention import ATTENTION, Attend, Pack
+from stages.engines.base import Meter, ModelSpec, Site
+from stages.engines.kernels import replace_layers
+from stages.engines.logprobs import chosen_logprobs, plain_logprobs
+from stages.engines.passes import Row
+from stages.engines.weights import Weights
+
+
+class Network(nn.Module):
+    def __init__(
+        self, model: Any, weights: Weights, stored_names: dict[str, str], lora: Any, spec: ModelSpec, site: Site
+    ) -> None:
+        super().__init__()
+        self.model: Any = model
+        self.weights, self.lora, self.head, self.device = weights, lora, spec.head, site.device
+        self.stored_names = stored_names
+        config = model.config.get_text_config()
+        self.packed = config._attn_implementation == ATTENTION
+        # Learned positions end at the table's last row. Rotary ones go on.
+        self.context: int | None = getattr(config, "max_position_embeddings", None)
+        self.max_length = math.inf if getattr(config, "rope_parameters", None) or not self.context else self.context
+
+        embeddings = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Embedding)}
+        body = {id(parameter) for parameter in model.base_model.parameters()} - embeddings
+        self.token_flops = (
+            2 * sum(math.prod(w.shape) for w in weights.values() if id(w.parameter) in body) / spec.tp_size
+        )
+        self.pair_flops = 4 * config.num_hidden_layers * config.hidden_size / spec.tp_size
+        self.output_flops = 2 * config.hidden_size * (config.vocab_size if spec.head == "lm" else 1)
+
+        replace_layers(model, site.config.runtime.fast_paths, self.packed, spec.lockstep)
+        if self.packed and spec.head == "lm":
+            model.lm_head.forward = partial(_lm_head, model.lm_head, model.lm_head.forward)
+        if spec.kind == "trainer" and spec.settings.gradient_checkpointing:
+            # transformers' own switch works only in training mode, which would bring dropout back.
+            for layer in model.modules():
+                if isinstance(layer, GradientCheckpointingLayer):
+                    layer.forward = partial(_recomputed, layer.forward)
+
+    def forward(self, rows: Sequence[Row], meter: Meter, temperature: float = 1.0, entropy: bool = False) -> Tensor:
+        """In fp32. `lm`: [2, response tokens], as `chosen_logprobs`; `value`: [response tokens]; `score`: [rows, classes]."""
+        if (longest := max(len(row.prompt) + len(row.response) for row in rows)) > self.max_length:
+            raise ValueError(f"a sample of {longest} tokens is longer than the model's {self.max_length} positions")
+        targets = self._indices([row.response for row in rows])
+        if self.head == "score":
+            wanted = [np.array([len(row.prompt) + len(row.response) - 1]) for row in rows]
+        else:
+            wanted = [len(row.prompt) - 1 + np.arange(len(row.response)) for row in rows]
+            rows = [Row(row.prompt, row.response[:-1]) for row in rows]  # nothing follows the last token
+        if not self.packed:
+            return self._plain(rows, wanted, meter, (targets, temperature, entropy))
+
+        pack = Pack(rows, self.device)
+        self.count(meter, pack.size, pack.attended, sum(map(len, wanted)))
+        places = self._indices([places[at] for places, at in zip(pack.places, wanted, strict=True)])
+        hidden = self.hidden(pack.ids, pack.positions, pack.attend).index_select(0, places)
+        return self.model.lm_head(hidden, targets, temperature, entropy) if self.head == "lm" else self._scalar(hidden)
+
+    def hidden(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """[tokens, width] for tokens that lie end to end."""
+        output = self.model.base_model(
+            input_ids=ids[None], position_ids=positions[None], use_cache=False, attend=attend
+        )
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+    def count(self, meter: Meter, tokens: int, attended: int, outputs: int) -> None:
+        """Model FLOPs: neither padding nor recomputation counts, and a shared prompt counts once."""
+        forward = tokens * self.token_flops + attended * self.pair_flops + outputs * self.output_flops
+        meter.tokens += tokens
+        meter.flops += forward * (1 if not torch.is_grad_enabled() else 2 if self.lora else 3)
+
+    def _plain(self, rows: Sequence[Row], wanted: list[np.ndarray], meter: Meter, request: tuple[Any, ...]) -> Tensor:
+        """Padded on the right, where padding shifts no position."""
+        lengths = np.array([len(row.prompt) + len(row.response) for row in rows])
+        self.count(meter, int(lengths.sum()), int((lengths * (lengths + 1) // 2).sum()), sum(map(len, wanted)))
+        real = np.arange(lengths.max()) < lengths[:, None]
+        ids = np.full(real.shape, max(getattr(self.model.config, "pad_token_id", None) or 0, 0))
+        ids[real] = np.concatenate([part for row in rows for part in (row.prompt, row.response)])
+        inputs = {"input_ids": self._indices([ids]), "attention_mask": self._indices([real])}
+        if self.head != "lm" and not hasattr(self.model, "score"):
+            logits: Tensor = self.model(**inputs).logits  # an encoder pools in its own way
+            return logits.float()
+        places = self._indices([number * real.shape[1] + at for number, at in enumerate(wanted)])
+        if self.head == "lm":
+            logits = self.model(**inputs, use_cache=False).logits.flatten(0, 1).index_select(0, places)
+            return plain_logprobs(logits, *request)
+        hidden = self.model.base_model(**inputs, use_cache=False).last_hidden_state
+        return self._scalar(hidden.flatten(0, 1).index_select(0, places))
+
+    def _scalar(self, hidden: Tensor) -> Tensor:
+        result: Tensor = self.model.score(hidden).float()
+        return result[:, 0] if self.head == "value" else result
+
+    def _indices(self, parts: list[np.ndarray]) -> Tensor:
+        return torch.tensor(np.concatenate(parts), dtype=torch.long, device=self.device)
+
+
+def _lm_head(layer: Any, logits: Callable[[Tensor], Tensor], hidden: Tensor, *request: Any) -> Tensor:
+    """Inside the layer's own call, so that ZeRO-3 gathers its weight for the forward and the backward pass."""
+    return chosen_logprobs(hidden, layer.weight, *request) if request else logits(hidden)
+
+
+def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    # ZeRO-3 changes the shapes of parameters between the two runs, which torch's check would take for a fault.
+    return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, determinism_check="none", **kwargs)

@@ -1,0 +1,95 @@
+"""Tensors in safetensors files, read one at a time and written a bucket at a time."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from conf.errors import Refusal
+from stages.engines.base import Bucket
+from stages.model_files import stored_shapes, weight_files
+
+
+def in_buckets(tensors: Iterable[tuple[str, Tensor]], bucket_mb: float) -> Iterator[Bucket]:
+    """A tensor over the limit goes alone."""
+    bucket: Bucket = []
+    size = 0
+    for name, tensor in tensors:
+        if bucket and size + tensor.nbytes > bucket_mb * 2**20:
+            yield bucket
+            bucket, size = [], 0
+        bucket.append((name, tensor))
+        size += tensor.nbytes
+    if bucket:
+        yield bucket
+
+
+def read_tensor(file: Path, name: str) -> Tensor:
+    """Mapped, not copied: only the pages that are touched are read, and they go with the tensor."""
+    with safe_open(file, "pt") as stored:
+        tensor: Tensor = stored.get_tensor(name)
+        return tensor
+
+
+def write_tensors(bucket: Bucket, file: Path) -> Path:
+    try:
+        save_file({name: tensor.detach().cpu().contiguous() for name, tensor in bucket}, file, {"format": "pt"})
+    except SafetensorError as error:
+        # A full disk should look the same here as in any other write.
+        if found := re.search(r"os error (\d+)", str(error)):
+            raise OSError(int(found[1]), os.strerror(int(found[1])), str(file)) from error
+        raise
+    return file
+
+
+def write_model(buckets: Iterable[Bucket], folder: Path) -> None:
+    """In transformers' layout: one file, or several with an index."""
+    written, size = [], 0
+    for number, bucket in enumerate(buckets):
+        written.append((write_tensors(bucket, folder / f"part-{number}"), [name for name, _ in bucket]))
+        size += sum(tensor.nbytes for _, tensor in bucket)
+    if len(written) == 1:
+        written[0][0].rename(folder / "model.safetensors")
+        return
+    places: dict[str, str] = {}
+    for number, (file, names) in enumerate(written, 1):
+        final = file.rename(folder / f"model-{number:05d}-of-{len(written):05d}.safetensors")
+        places |= dict.fromkeys(names, final.name)
+    index = {"metadata": {"total_size": size}, "weight_map": places}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1))
+
+
+class StoredModel:
+    """The tensors in a model's folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.files: dict[str, Path] = {}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.loaded: dict[str, Tensor] = {}
+        for file in weight_files(folder):
+            shapes = stored_shapes(file)
+            self.shapes |= shapes
+            self.files |= dict.fromkeys(shapes, file)
+        if not self.files:
+            for file in sorted(folder.glob("pytorch_model*.bin")):
+                self.add(torch.load(file, map_location="cpu", weights_only=True))
+        if not self.shapes:
+            raise Refusal(f"'{folder}' holds no weights: it has no *.safetensors or pytorch_model*.bin.")
+
+    def add(self, tensors: dict[str, Tensor]) -> None:
+        self.loaded |= tensors
+        self.shapes |= {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+    def find(self, names: Iterable[str], prefix: str) -> str | None:
+        """The stored one of a tensor's names. A model saved without its head lacks the `prefix` of its body."""
+        forms = (form for name in names for form in (name, name.removeprefix(f"{prefix}.")))
+        return next((form for form in forms if form in self.shapes), None)
+
+    def read(self, name: str) -> Tensor:
+        return self.loaded[name] if name in self.loaded else read_tensor(self.files[name], name)

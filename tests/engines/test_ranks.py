@@ -1,0 +1,271 @@
+"""Two ranks over gloo, against one. The functions without `test_` run on every rank of the pair."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM
+
+from stages.engines import transfer
+from stages.engines.base import Meter, StaleWeights
+from stages.engines.team import open_store
+from stages.engines.transfer import Channel
+from tests.engines.support import (
+    Team,
+    assert_close,
+    batch_of,
+    first_gradients,
+    loss_for,
+    make,
+    sample,
+    sample_batch,
+    save_model,
+    saved,
+    state_of,
+    train,
+    weights_of,
+)
+
+pytestmark = pytest.mark.usefixtures("alone")
+TP = {"tensor_model_parallel_size": 2}
+
+
+@pytest.fixture(scope="module")
+def teams():
+    """DeepSpeed allows one TP size in a process, so each size has its own pair."""
+    started = {1: Team(2), 2: Team(2)}
+    yield started
+    for team in started.values():
+        team.close()
+
+
+@pytest.fixture
+def on_pair(teams):
+    def run(function, *args, **settings):
+        size = settings.get("tensor_model_parallel_size", 1)
+        if not teams[size].pipes:
+            teams[size] = Team(2)
+        return teams[size].run(function, *args, **settings)
+
+    return run
+
+
+def stepped(batch, *args, **settings):
+    trainer = make("trainer", *args, **settings)
+    result = trainer.step(batch, loss_for(batch), entropy=True)
+    return first_gradients(trainer), [result.loss, result.grad_norm, *result.sums.values()]
+
+
+def assert_same_step(found, expected):
+    for gradients, figures in found:
+        assert_close(gradients, expected[0])
+        assert figures == pytest.approx(expected[1], rel=1e-5, abs=1e-6)
+
+
+@pytest.mark.parametrize("micro", [1, 2, 4])
+@pytest.mark.parametrize("stage", range(4))
+def test_gradients_depend_on_neither_ranks_nor_passes(on_pair, stage, micro):
+    """Pitfall 8."""
+    path = {1: "random:gpt2", 2: "random:llama", 4: "random:qwen2"}[micro]
+    settings = {"zero_stage": stage, "runtime": {"train_micro_batch_size": micro, "bucket_mb": 0.05}}
+    found = [*on_pair(stepped, sample_batch(), path, **settings), stepped(sample_batch(), path, **settings)]
+    assert_same_step(found, stepped(sample_batch(), path))
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_unequal_pass_counts_and_an_idle_rank(on_pair, stage):
+    """Pitfall 43. One long row balances five short ones."""
+    uneven = batch_of([[9] * 40, *([row] for row in range(5))], [[7] * 20, *[[8, 9]] * 5])
+    for batch in (uneven, uneven.select([0])):
+        found = on_pair(stepped, batch, zero_stage=stage, runtime={"train_micro_batch_size": 1})
+        assert_same_step(found, stepped(batch))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"zero_stage": 3, "gradient_checkpointing": True},
+        {"zero_stage": 3, "head": "value"},
+        {"zero_stage": 3, "runtime": {"fast_paths": False}},
+        {"zero_stage": 3, "lora": {"rank": 3}, "gradient_checkpointing": True, "head": "score"},
+        {"zero_stage": 2, "lora": {"rank": 3}},
+        *({"zero_stage": stage, "optimizer": {"offload": True}} for stage in (1, 2, 3)),
+        *({"zero_stage": stage, **TP} for stage in range(3)),
+        {"head": "value", "gradient_checkpointing": True, **TP},
+    ],
+    ids=str,
+)
+def test_options_change_no_gradient(on_pair, settings):
+    same = {name: settings[name] for name in ("head", "lora") if name in settings}
+    settings = {"runtime": {"train_micro_batch_size": 2}, **settings}
+    assert_same_step(
+        on_pair(stepped, sample_batch(), "random:qwen2", **settings), stepped(sample_batch(), "random:qwen2", **same)
+    )
+
+
+def test_tensor_parallel_norms_inside_attention(on_pair, tmp_path):
+    path = save_model(tmp_path, "qwen3", head_dim=8)
+    assert_same_step(on_pair(stepped, sample_batch(), path, **TP), stepped(sample_batch(), path))
+
+
+def exported(folder, path, **settings):
+    trainer = make("trainer", path, runtime={"bucket_mb": 0.1}, optimizer={"eps": 1e-3}, **settings)
+    train(trainer)
+    trainer.export(folder)
+    return weights_of(trainer), [[tensor.nbytes for _, tensor in bucket] for bucket in trainer.weight_buckets()]
+
+
+@pytest.mark.parametrize("settings", [{"zero_stage": 3}, TP], ids=str)
+def test_shards_leave_as_whole_tensors(on_pair, tmp_path, settings):
+    """Pitfall 27."""
+    expected, sizes = exported(tmp_path / "one", "random:qwen2")
+    assert len(sizes) > 2
+    assert all(sum(bucket) <= 0.1 * 2**20 for bucket in sizes)
+    for weights, found_sizes in on_pair(exported, tmp_path / "two", "random:qwen2", **settings):
+        assert_close(weights, expected)
+        assert found_sizes == sizes
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "two")
+    assert_close({name: parameter.data for name, parameter in model.named_parameters()}, expected)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+def with_and_without_offload(place, **settings):
+    moved, kept = (make("trainer", runtime={"offload_to": place}, **settings) for _ in "ab")
+    for seed in range(3):
+        assert train(moved, seed) == train(kept, seed)
+        for _ in range(2):  # the second time nothing has changed, and nothing is written
+            moved.logprobs(sample_batch(), 1.0)
+            moved.offload(["weights", "optimizer"])
+            held = [weight.held for weight in moved.network.weights.values()]
+            assert not any(tensor.untyped_storage().nbytes() for tensor in held)
+            with ThreadPoolExecutor() as pool:
+                arrival = pool.submit(moved.onload, ["optimizer", "weights"])
+                kept.logprobs(sample_batch(), 1.0)
+                arrival.result()
+    assert_close(state_of(moved), state_of(kept), 0)
+    assert_close(weights_of(moved), weights_of(kept), 0)
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+@pytest.mark.parametrize("stage", range(4))
+def test_offload_between_steps_changes_nothing(on_pair, stage, dtype):
+    """Pitfall 30."""
+    on_pair(with_and_without_offload, "disk", zero_stage=stage, dtype=dtype)
+    with_and_without_offload("host", zero_stage=stage, dtype=dtype)
+
+
+def resumed(folder, **settings):
+    """Two steps and a checkpoint, or a restore; then a third step."""
+    trainer = make("trainer", optimizer={"eps": 1e-3, "warmup_steps": 9}, runtime={"bucket_mb": 0.2}, **settings)
+    if folder:
+        trainer.logprobs(sample_batch(), 1.0)
+        trainer.restore(folder)
+    else:
+        train(trainer, 0), train(trainer, 1)
+        folder = saved(trainer)
+    train(trainer, 2)
+    return folder, state_of(trainer)
+
+
+@pytest.mark.parametrize(
+    "settings", [*({"zero_stage": stage} for stage in range(4)), TP, {"zero_stage": 2, **TP}], ids=str
+)
+def test_a_checkpoint_restores_on_any_layout(on_pair, settings):
+    """Pitfall 37."""
+    (of_two, expected), _ = on_pair(resumed, None, **settings)
+    assert_close(on_pair(resumed, of_two, **settings)[0][1], expected, 0)
+    assert_close(resumed(of_two, zero_stage=3 - settings.get("zero_stage", 3))[1], expected)
+    assert_close(on_pair(resumed, resumed(None)[0], **settings)[0][1], expected)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"zero_stage": 2}, {"zero_stage": 3}, {"zero_stage": 3, "lora": {"rank": 2}}], ids=str
+)
+def test_bf16_resumes_bit_for_bit(on_pair, settings):
+    (folder, expected), _ = on_pair(resumed, None, dtype="bf16", **settings)
+    assert_close(on_pair(resumed, folder, dtype="bf16", **settings)[0][1], expected, 0)
+
+
+def synced(rows, **settings):
+    trainer = make("trainer", optimizer={"eps": 1e-3}, **settings)
+    frozen, sampler = make("frozen", generation_batch_size=2, **settings), make("sampler", **settings)
+    batch = sample_batch().select(rows[dist.get_rank()])
+    frozen.logprobs(batch, 1.0)
+    train(trainer)
+    for receiver in (frozen, sampler):
+        receiver.receive_weights(trainer.weight_buckets(), 1)
+        receiver.offload(receiver.spec.parts)
+        receiver.onload(receiver.spec.parts)
+    return frozen.logprobs(batch, 1.0), sample(sampler, [[5, 6], [7]]).response_ids.tolist(), frozen.measured_bytes()
+
+
+@pytest.mark.parametrize(
+    ("settings", "rows"), [({"zero_stage": 3}, [[0, 1, 2, 3, 4], []]), (TP, [[0, 1, 2]] * 2)], ids=str
+)
+def test_sharded_receivers(on_pair, settings, rows):
+    for own, (logprobs, tokens, size) in zip(rows, on_pair(synced, rows, **settings), strict=True):
+        expected = synced([own])
+        assert_close(logprobs, expected[0])
+        assert tokens == expected[1]
+        assert size["weights"] < 0.7 * expected[2]["weights"]
+
+
+def base_model_of_adapters(**settings):
+    trainer = make("trainer", lora={"rank": 2}, **settings)
+    reference = make("frozen", shared=trainer, **settings)
+    for seed in range(2):
+        train(trainer, seed)
+        logprobs = reference.logprobs(sample_batch(), 1.0)
+    return logprobs, weights_of(trainer)
+
+
+def test_a_reference_shares_a_sharded_lora_trainer(on_pair):
+    logprobs, _ = on_pair(base_model_of_adapters, zero_stage=3)[0]
+    assert_close(logprobs, make("frozen").logprobs(sample_batch(), 1.0))
+
+
+def with_a_late_rank(**settings):
+    trainer, batch = make("trainer", **settings), sample_batch()
+    train(trainer)
+    trainer.meter = Meter()
+
+    def loss(*args):
+        time.sleep(1.0 * dist.get_rank())
+        return loss_for(batch)(*args)
+
+    trainer.step(batch, loss)
+    return trainer.meter
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+def test_the_early_rank_is_the_one_that_waits(on_pair, stage):
+    early, late = on_pair(with_a_late_rank, zero_stage=stage)
+    assert early.wait_s > late.wait_s
+    assert early.wait_s > early.transmit_s > 0
+    assert early.tokens + late.tokens == 52
+
+
+def broadcast(port, damage):
+    channel, buckets = Channel("127.0.0.1", port, dist.get_rank(), 2, "cpu", 60), []
+    model = make("frozen", dtype="bf16", runtime={"bucket_mb": 0.05})
+    try:
+        if dist.get_rank() == 0:
+            with pytest.MonkeyPatch.context() as patch:
+                if damage:
+                    patch.setattr(transfer, "checksums", lambda bucket: [0] * len(bucket))
+                return channel.send(model.weight_buckets())
+        buckets += channel.receive()
+    except StaleWeights as error:
+        return str(error)
+    finally:
+        channel.close()
+    return {name: tensor for bucket in buckets for name, tensor in bucket}
+
+
+def test_a_channel_carries_weights_and_checks_them(on_pair):
+    received = on_pair(broadcast, open_store("127.0.0.1"), False)[1]
+    assert_close(received, weights_of(make("frozen", dtype="bf16")), 0)
+    assert received["lm_head.weight"].dtype == torch.bfloat16
+    assert "checksum" in on_pair(broadcast, open_store("127.0.0.1"), True)[1]

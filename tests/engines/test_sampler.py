@@ -1,0 +1,127 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from conf.schema import SamplingConfig
+from stages.batch import Ragged
+from stages.engines import kernels
+from stages.engines.base import NotResident
+from stages.engines.logprobs import chosen_logprobs, plain_logprobs
+from stages.engines.sampler import draw
+from tests.engines.support import assert_close, batch_of, make, sample, sample_batch, save_model, train
+
+pytestmark = pytest.mark.usefixtures("alone")
+PROMPTS = list(sample_batch()["prompt_ids"])
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "llama", "qwen2", "qwen3", "gpt_neox"])
+def test_samples_depend_on_neither_the_path_nor_the_batch(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(kernels, "ONEDNN_ABOVE", 0)
+    ends = list(range(2, 260, 8))  # rows end at different steps, and waiting ones take their slots
+    path = save_model(tmp_path, kind, initializer_range=0.2, eos_token_id=ends)
+    plain = sample(make("sampler", path, runtime={"fast_paths": False}), PROMPTS, temperature=0.7)
+    assert set(plain.finish_reason) == {"stop", "length"}
+    for row, reason in zip(plain.response_ids, plain.finish_reason, strict=True):
+        assert np.isin(row, ends).tolist() == [False] * (len(row) - 1) + [reason == "stop"]
+    assert_close(plain.logprobs, make("frozen", path).logprobs(batch_of(PROMPTS, plain.response_ids), 0.7))
+    for slots, tokens in ((1, 99), (3, 10), (32, 99)):
+        sampler = make("sampler", path, generation_batch_size=slots, runtime={"max_tokens_per_pass": tokens})
+        fast = sample(sampler, PROMPTS, temperature=0.7)
+        assert fast.response_ids.tolist() == plain.response_ids.tolist()
+        assert_close(fast.logprobs, plain.logprobs)
+    assert set(sample(sampler, PROMPTS, ignore_eos=True).response_ids.lengths) == {12}
+
+
+def test_greedy_equals_transformers(tmp_path):
+    path = save_model(tmp_path, initializer_range=0.3)
+    expected = AutoModelForCausalLM.from_pretrained(path).generate(torch.tensor([[9, 8, 7]]), max_new_tokens=12)
+    for sampling in ({"temperature": 0}, {"top_k": 1}, {"top_p": 1e-6}):
+        assert sample(make("sampler", path), [[9, 8, 7]], **sampling).response_ids.tolist() == expected[:, 3:].tolist()
+
+
+@pytest.mark.parametrize(
+    ("sampling", "shares"),
+    [
+        ({}, [0.1, 0.4, 0, 0.2, 0.3]),
+        ({"top_k": 2}, [0, 4 / 7, 0, 0, 3 / 7]),
+        ({"top_p": 0.75}, [0, 4 / 9, 0, 2 / 9, 3 / 9]),
+        ({"top_k": 3, "top_p": 0.75}, [0, 4 / 7, 0, 0, 3 / 7]),
+    ],
+)
+def test_draws_follow_the_distribution(sampling, shares):
+    logits = torch.tensor([0.1, 0.4, 0, 0.2, 0.3]).log()
+    tokens, logprobs = draw(logits.expand(1000, -1), torch.arange(1000) / 1000, SamplingConfig(**sampling))
+    assert (torch.bincount(tokens, minlength=5) / 1000).tolist() == pytest.approx(shares, abs=2e-3)
+    assert_close(logprobs, logits[tokens])
+
+
+def test_temperature_is_in_every_logprob():
+    """Pitfall 3."""
+    logits, first = torch.tensor([[2.0, 0.0]]), torch.tensor([0])
+    found = [
+        draw(logits, torch.tensor([0.5]), SamplingConfig(temperature=0.5))[1],
+        chosen_logprobs(logits, torch.eye(2), first, 0.5, False)[0],
+        plain_logprobs(logits, first, 0.5, False)[0],
+    ]
+    assert torch.cat(found).tolist() == pytest.approx([-0.01815] * 3, abs=1e-5)
+    with pytest.raises(ValueError, match="temperature above 0"):
+        train(make("trainer"), temperature=0)
+
+
+def test_a_seed_alone_decides_a_sample():
+    sampler = make("sampler")
+    first = sample(sampler, [[5]] * 3, seeds=[1, 2**62, 1]).response_ids.tolist()
+    assert first[0] == first[2] != first[1]
+    assert sample(sampler, [[7, 7], [5]], seeds=[9, 2**62]).response_ids.tolist()[1] == first[1]
+    assert len(sample(sampler, []).response_ids) == 0
+
+
+def test_a_shared_prompt_is_computed_once():
+    sampler = make("sampler", generation_batch_size=3)
+    sample(sampler, [[5] * 50] * 8, ignore_eos=True)
+    assert sampler.meter.tokens == 50 + 8 * 11
+    assert sampler.measured_bytes()["kv_cache"] == 2 * 2 * 3 * 2 * 62 * 16 * 4
+
+
+def test_ids_outside_the_tokenizer(tmp_path):
+    """Pitfall 15."""
+    path = save_model(tmp_path, vocab_size=2000)
+    sampler = make("sampler", path)
+    generated = sample(sampler, PROMPTS)
+    assert generated.response_ids.values.max() >= 260
+    assert_close(generated.logprobs, make("trainer", path).logprobs(batch_of(PROMPTS, generated.response_ids), 1.0))
+    letter = sampler.tokenizer.convert_tokens_to_ids("a")
+    assert sampler.decode(Ragged.from_rows([[1999, letter, 260, 2], []], np.int32)) == ("a", "")
+
+
+def test_learned_positions_end_a_response(tmp_path):
+    sampler = make("sampler", save_model(tmp_path, "gpt2", n_positions=10))
+    generated = sample(sampler, [[5] * 9, [5] * 4], ignore_eos=True)
+    assert (generated.response_ids.lengths.tolist(), generated.finish_reason) == ([1, 6], ("length", "length"))
+    with pytest.raises(ValueError, match="fewer than the model's 10"):
+        sample(sampler, [[5] * 10])
+
+
+def test_an_alias_follows_its_trainer(monkeypatch):
+    monkeypatch.setattr(kernels, "ONEDNN_ABOVE", 0)
+    trainer, copy = make("trainer"), make("sampler", source="trainer")
+    alias = make("sampler", source="trainer", shared=trainer)
+    before = sample(alias, PROMPTS)
+    train(trainer)
+    alias.receive_weights(iter(()), 1)
+    copy.receive_weights(trainer.weight_buckets(), 1)
+    after = sample(alias, PROMPTS)
+    assert after.version == 1
+    assert after.response_ids.tolist() != before.response_ids.tolist()
+    assert_close(after.logprobs, sample(copy, PROMPTS).logprobs, 0)
+    for engine, part in ((alias, "kv_cache"), (trainer, "weights")):
+        engine.offload([part])
+        with pytest.raises(NotResident, match=part):
+            sample(alias, PROMPTS)
+        engine.onload([part])
+    trainer.network.weights["model.norm.weight"].held.fill_(math.nan)
+    with pytest.raises(FloatingPointError, match="diverged"):
+        sample(alias, PROMPTS)
