@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+import re
+import shutil
 import tempfile
 from collections.abc import Callable
 from functools import cache
@@ -16,6 +18,7 @@ from conf.catalog import shipped_configs
 from conf.errors import Refusal, suggest
 
 RANDOM_PREFIX = "random:"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 SPECIAL_TOKENS = ["<pad>", "<s>", "</s>", "<turn>"]
 CHAT_TEMPLATE = (
@@ -25,14 +28,19 @@ CHAT_TEMPLATE = (
 
 
 def model_folder(path: str, weights: bool = True) -> Path:
-    """The folder for a hub name, a folder or `random:NAME`. Without `weights`, only small files are fetched."""
+    """The folder for a hub name, a folder or `random:NAME`. Without `weights`, only small files are fetched.
+
+    A LoRA adapter stands for its base model with the adapter merged in.
+    """
     if path.startswith(RANDOM_PREFIX):
         return _random_model(path)
     folder = Path(path).expanduser()
     if not folder.is_dir():
         folder = _download(path, weights)
     if not (folder / "config.json").is_file():
-        if (folder / "export" / "config.json").is_file():
+        if (folder / ADAPTER_CONFIG).is_file():
+            return _merged_adapter(folder, weights)
+        if any((folder / "export" / name).is_file() for name in ("config.json", ADAPTER_CONFIG)):
             raise Refusal(f"'{path}' is a run directory. Its model is '{folder / 'export'}'.")
         raise Refusal(f"'{path}' has no config.json, so it is not a model in Hugging Face's format.")
     return folder
@@ -105,6 +113,34 @@ def _download(name: str, weights: bool) -> Path:
         ) from error
 
 
+def _merged_adapter(adapter: Path, weights: bool) -> Path:
+    settings = read_json(adapter / ADAPTER_CONFIG)
+    unusual = any(settings.get(key) for key in ("use_dora", "rank_pattern", "alpha_pattern", "lora_bias"))
+    if unusual or settings.get("peft_type") != "LORA" or not settings.get("base_model_name_or_path"):
+        raise Refusal(f"'{adapter}' is not a plain LoRA adapter that names its base model. Merge it with peft first.")
+    if weights and not (adapter / ADAPTER_WEIGHTS).is_file():
+        raise Refusal(f"The adapter '{adapter}' has no {ADAPTER_WEIGHTS}.")
+    base = model_folder(settings["base_model_name_or_path"], weights)
+
+    def write(folder: Path) -> None:
+        for file in (file for source in (base, adapter) for pattern in SMALL_FILES for file in source.glob(pattern)):
+            if file.name != ADAPTER_CONFIG and not file.name.endswith(".index.json"):
+                shutil.copyfile(file, folder / file.name)
+        config = read_json(folder / "config.json")
+        named = " ".join(config.get("architectures") or ())
+        if settings.get("task_type") == "SEQ_CLS" and not named.endswith("ForSequenceClassification"):
+            head = re.sub("(ForCausalLM|LMHeadModel)$", "ForSequenceClassification", named)
+            config |= {"architectures": [head], "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+            (folder / "config.json").write_text(json.dumps(config))
+        if weights:
+            from stages.engines.adapter_files import write_merged
+
+            write_merged(adapter, base, folder)
+
+    files = sorted(file.resolve() for source in (base, adapter) for file in source.iterdir() if file.is_file())
+    return _built("adapter", [weights, *([str(file), file.stat().st_mtime_ns] for file in files)], write)
+
+
 def _random_shape(path: str) -> dict[str, Any]:
     known = {name: config for name, config in shipped_configs().items() if name.startswith(RANDOM_PREFIX)}
     if path not in known:
@@ -125,7 +161,9 @@ def _built(name: str, recipe: Any, write: Callable[[Path], None]) -> Path:
     folder = home / f"{name}-{hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:12]}"
     with FileLock(f"{folder}.lock"):
         if not folder.is_dir():
-            aside = Path(tempfile.mkdtemp(dir=home))
+            aside = folder.with_suffix(".part")
+            shutil.rmtree(aside, ignore_errors=True)  # left by a process that was killed
+            aside.mkdir()
             write(aside)
             aside.rename(folder)
     return folder

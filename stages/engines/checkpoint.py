@@ -83,7 +83,7 @@ def restore(engine: Any, weights: Weights, folder: Path) -> int:
     trained = weights.trainable()
     if differing := sorted(stored.items() ^ {(name, weight.shape) for name, weight in trained.items()}):
         raise Refusal(
-            f"The checkpoint '{folder}' is of another model, or of other LoRA settings: they differ in '{differing[0][0]}'."
+            f"The checkpoint '{folder}' is of another model or other LoRA settings, as to '{differing[0][0]}'."
         )
 
     for name, weight in trained.items():

@@ -36,7 +36,7 @@ class Prefilled:
 
 
 class PackedDecoder(Decoder):
-    """Continuous batching: a waiting row takes a slot as soon as one is free. The rows in flight fill the first slots."""
+    """Continuous batching: a waiting row takes a slot as soon as one is free. Rows in flight fill the first slots."""
 
     def __init__(
         self, cache: KVCache, meter: Meter, prompts: list[np.ndarray], slots: int, longest: int, max_tokens: int

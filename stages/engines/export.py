@@ -16,7 +16,7 @@ from stages.engines.lora import write_adapter_config
 from stages.engines.scoring import note_scores_at_eos
 from stages.engines.team import gather_objects
 from stages.engines.tensor_files import write_model, write_tensors
-from stages.model_files import model_folder
+from stages.model_files import ADAPTER_WEIGHTS, model_folder
 
 
 def export_model(engine: LoadedModel, folder: Path) -> None:
@@ -36,7 +36,7 @@ def export_model(engine: LoadedModel, folder: Path) -> None:
             if spec.head == "score":
                 note_scores_at_eos(folder)
             if as_adapter:
-                write_tensors(next(buckets), folder / "adapter_model.safetensors")
+                write_tensors(next(buckets), folder / ADAPTER_WEIGHTS)
                 write_adapter_config(network.lora, spec, folder)
             else:
                 state = network.model.state_dict(keep_vars=True)

@@ -51,7 +51,7 @@ class Network(nn.Module):
                     layer.forward = partial(_recomputed, layer.forward)
 
     def forward(self, rows: Sequence[Row], meter: Meter, temperature: float = 1.0, entropy: bool = False) -> Tensor:
-        """In fp32. `lm`: [2, response tokens], as `chosen_logprobs`; `value`: [response tokens]; `score`: [rows, classes]."""
+        """In fp32. `lm`: as `chosen_logprobs`; `value`: [response tokens]; `score`: [rows, classes]."""
         if (longest := max(len(row.prompt) + len(row.response) for row in rows)) > self.max_length:
             raise ValueError(f"a sample of {longest} tokens is longer than the model's {self.max_length} positions")
         targets = self._indices([row.response for row in rows])

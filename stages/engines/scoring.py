@@ -1,7 +1,6 @@
 """The text of an exchange as a reward model's own tokens, and a classifier's logits as a reward."""
 
 import json
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +43,13 @@ def scored_rows(tokenizer: Any, batch: Batch, at_eos: bool, context: int | None)
     families: dict[str, list[list[int]]] = {}
     for prompt, ids in zip(prompts, encoded, strict=True):
         families.setdefault(repr(prompt), []).append(ids)
-    shared = {key: max(1, len(commonprefix(family))) for key, family in families.items()}
+    shared = {key: max(1, _common_start(family)) for key, family in families.items()}
     return [Row(*np.split(np.array(ids), [shared[repr(prompt)]])) for prompt, ids in zip(prompts, encoded, strict=True)]
+
+
+def _common_start(rows: list[list[int]]) -> int:
+    columns = enumerate(zip(*rows, strict=False))
+    return next((place for place, tokens in columns if len(set(tokens)) > 1), min(map(len, rows)))
 
 
 def _shortened(ids: list[int], limit: int, tokenizer: Any) -> list[int]:

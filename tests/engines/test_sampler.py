@@ -20,7 +20,7 @@ PROMPTS = list(sample_batch()["prompt_ids"])
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "qwen2", "qwen3", "gpt_neox"])
 def test_samples_depend_on_neither_the_path_nor_the_batch(kind, tmp_path, monkeypatch):
     monkeypatch.setattr(kernels, "ONEDNN_ABOVE", 0)
-    ends = list(range(2, 260, 8))  # rows end at different steps, and waiting ones take their slots
+    ends = list(range(2, 260, 15))  # rows end at different steps, and waiting ones take their slots
     path = save_model(tmp_path, kind, initializer_range=0.2, eos_token_id=ends)
     plain = sample(make("sampler", path, runtime={"fast_paths": False}), PROMPTS, temperature=0.7)
     assert set(plain.finish_reason) == {"stop", "length"}

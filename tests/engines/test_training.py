@@ -183,7 +183,7 @@ def test_an_offloaded_trainer_refuses_work(tmp_path):
             work()
     trainer.offload(["weights"])
     for work in (lambda: trainer.logprobs(sample_batch(), 1.0), lambda: weights_of(sampler)):
-        with pytest.raises(NotResident, match="'trainer'.*weights"):
+        with pytest.raises(NotResident, match=r"'trainer'.*weights"):
             work()
 
 
