@@ -1,1 +1,11 @@
-"""When and where stages run."""
+"""When and where stages run. Only what `__all__` names is public."""
+
+from conf.errors import Refusal
+from conf.load import load_config
+from flows.errors import RunFailed
+from flows.launcher import launch
+from flows.quiet import turn_telemetry_off
+
+__all__ = ["Refusal", "RunFailed", "launch", "load_config"]
+
+turn_telemetry_off()

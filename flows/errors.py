@@ -1,6 +1,6 @@
 """How a run that has started can end early."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class RunFailed(Exception):
@@ -11,6 +11,10 @@ class Stopped(BaseException):
     """A signal asked the run to stop."""
 
 
+class Halted(Exception):
+    """A step gave up because the run is ending, or another step has failed."""
+
+
 class Lost(Exception):
     """Processes died or passed their deadline. Starting them again may mend it."""
 
@@ -18,3 +22,8 @@ class Lost(Exception):
         super().__init__(message)
         self.teams = set(teams)
         self.models = set(models)  # lost on their own, such as an SGLang server, while their team lives
+
+    @staticmethod
+    def merged(losses: Sequence["Lost"]) -> "Lost":
+        teams = [team for lost in losses for team in lost.teams]
+        return Lost(str(losses[0]), teams, [model for lost in losses for model in lost.models])

@@ -1,5 +1,6 @@
 """The hardware that the settings describe, filled in from this machine where they are silent."""
 
+import math
 import os
 import shutil
 import subprocess
@@ -18,10 +19,15 @@ def plan_for(config: Config, found: Hardware | None = None) -> Plan:
     """The plan for the hardware that was `found`, or without it for what the settings describe."""
     cluster = config.cluster
     hardware = found or described_hardware(config)
+
+    def size(setting_gb: float | None, known: float | None) -> float | None:
+        """A setting may hold a run to less than was found, but cannot give it more."""
+        return min(setting_gb * GIB, (found and known) or math.inf) if setting_gb else known
+
     hardware = replace(
         hardware,
-        slot_bytes=cluster.gpu_memory_gb * GIB if cluster.gpu_memory_gb else hardware.slot_bytes,
-        host_bytes=cluster.host_memory_gb * GIB if cluster.host_memory_gb else hardware.host_bytes,
+        slot_bytes=size(cluster.gpu_memory_gb, hardware.slot_bytes),
+        host_bytes=size(cluster.host_memory_gb, hardware.host_bytes),
     )
     plan = compile_plan(config, hardware)
     if hardware.device == "cpu" and hardware.slot_bytes is None and hardware.host_bytes:
@@ -41,15 +47,25 @@ def described_hardware(config: Config) -> Hardware:
     return replace(here, nodes=nodes or here.nodes)
 
 
+def embedded_hardware(config: Config) -> Hardware:
+    cluster = config.cluster
+    here = local_hardware(cluster.device)
+    if not cluster.gpus_per_node:
+        return here
+    if here.nodes is None:
+        return replace(here, nodes=(cluster.gpus_per_node * (cluster.num_nodes or 1),))
+    return replace(here, nodes=(min(*here.nodes, cluster.gpus_per_node),))
+
+
 def local_hardware(device: str) -> Hardware:
     """This machine. As CPU slots it offers as many as are asked for."""
-    gpus = [] if device == "cpu" else gpu_memory()
+    gpus = [] if device == "cpu" else gpu_memory(os.environ.get("CUDA_VISIBLE_DEVICES"))
     if gpus or device == "cuda":
         return Hardware("cuda", (len(gpus),), min(gpus, default=None), host_memory())
     return Hardware("cpu", None, None, host_memory())
 
 
-def gpu_memory() -> list[float]:
+def gpu_memory(visible: str | None) -> list[float]:
     """The bytes of each visible GPU. Asking `nvidia-smi` spares the driver a CUDA context."""
     if not shutil.which("nvidia-smi"):
         return []
@@ -59,7 +75,6 @@ def gpu_memory() -> list[float]:
         gpus = [(index, uuid, float(mebibytes) * 2**20) for index, uuid, mebibytes in rows]
     except (subprocess.SubprocessError, OSError, ValueError):
         return []
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     names = [name.strip() for name in (visible or "").split(",") if name.strip()]
     return [
         size

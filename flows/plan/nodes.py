@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from conf.errors import Refusal
-from flows.plan.types import Pool, Slot
+from flows.plan.types import Plan, Pool, Slot
 
 
 def blocks(pool: Pool) -> list[range]:
@@ -31,3 +31,9 @@ def assign_nodes(pools: dict[str, Pool], nodes: Sequence[int], device: str) -> d
             free[node] -= len(block)
             node_of |= {(name, slot): node for slot in block}
     return node_of
+
+
+def cpus_needed(plan: Plan) -> int:
+    """One for each slot, and one for each process of a reward function or service."""
+    callables = [placed.spec.settings for placed in plan.models.values() if not placed.slots]
+    return plan.placement.total_gpus + sum(settings.num_cpu for settings in callables)

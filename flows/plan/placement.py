@@ -109,7 +109,11 @@ def _shared_trainer(
             unsharded = not trainer.lockstep and not spec.lockstep and trainer.tp_size == 1
             if unsharded and not adapters and spec.settings.sync_frequency == 1:
                 return trainer.name
-        elif adapters and not spec.source and (spec.kind, spec.head) == ("frozen", "lm"):
-            if spec.settings.path == trainer.settings.path and spec.lockstep == trainer.lockstep:
-                return trainer.name
+        elif adapters and not spec.source and _is_base_of(spec, trainer):
+            return trainer.name
     return None
+
+
+def _is_base_of(spec: ModelSpec, trainer: ModelSpec) -> bool:
+    same_files = spec.settings.path == trainer.settings.path
+    return same_files and (spec.kind, spec.head) == ("frozen", "lm") and spec.lockstep == trainer.lockstep

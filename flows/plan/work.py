@@ -43,7 +43,7 @@ def list_work(graphs: dict[str, Graph], placement: Placement, config: Config) ->
 
 
 def lags(placed: Placed) -> bool:
-    return placed.spec.settings.sync_frequency > 1 and placed.spec.kind != "sglang"
+    return bool(placed.spec.source) and placed.spec.settings.sync_frequency > 1 and placed.spec.kind != "sglang"
 
 
 def sync_work(receiver: Placed, placement: Placement, config: Config, after: tuple[str, ...] = ()) -> Work:

@@ -1,0 +1,1 @@
+"""Ray: the cluster, its placement groups, and the actors that hold the teams."""

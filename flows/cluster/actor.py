@@ -1,0 +1,165 @@
+"""The Ray actor: one process on one slot, around a `Worker`."""
+
+import os
+import socket
+import sys
+import threading
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+
+from conf.errors import Refusal
+from conf.schema import Config
+from flows.cluster.devices import apply_network, claim_gpu
+from flows.cluster.scratch import Scratch
+from flows.quiet import turn_telemetry_off
+from stages.engines.base import Meter, Site
+from stages.worker import Address, Report, Worker, collective_timeout_s, describe
+
+MOST_PARALLEL_CALLS = 256
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """All that an actor is told about its place."""
+
+    config: Config
+    run_path: Path
+    owner: str  # the text of the run directory's `.owner`, which shows that this node sees the same folder
+    log_name: str
+    device: str
+    rank: int
+    device_ids: tuple[str, ...]  # one for each rank of the team; empty strings on a CPU
+    neighbours: int  # slots on this node, which share its cores
+    single_node: bool
+    uses_torch: bool
+    env: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Identity:
+    hostname: str
+    address: str
+    pid: int
+    local_device: int | None
+    port: int | None  # of the team's rendezvous, on rank 0
+
+
+@ray.remote(concurrency_groups={"transfer": 1, "write": 1, "parallel": MOST_PARALLEL_CALLS, "control": 2})
+class RankActor:
+    """Computing has one thread. Offloads, checkpoint writes and questions about its health have their own."""
+
+    def __init__(self) -> None:
+        self._worker: Worker | None = None
+        self._scratch: Scratch | None = None
+        self._local_device: int | None = None
+
+    def settle(self, briefing: Briefing) -> Report:
+        return _reported(self._settle, briefing)
+
+    def join(self, rendezvous: Address | None) -> Report:
+        return _reported(self._join, rendezvous)
+
+    def perform(self, action: str, model: str, *args: Any) -> Report:
+        assert self._worker
+        self._use_device()
+        return self._worker.perform(action, model, *args)
+
+    @ray.method(concurrency_group="control")
+    def stacks(self) -> str:
+        """Of the threads that are inside a call."""
+        traces = [
+            traceback.extract_stack(frame)
+            for thread, frame in sys._current_frames().items()
+            if thread != threading.get_ident()
+        ]
+        busy = [trace for trace in traces if any(entry.filename == __file__ for entry in trace)]
+        return "\n".join("".join(traceback.format_list(trace[-12:])) for trace in busy)
+
+    @ray.method(concurrency_group="control")
+    def close(self) -> None:
+        """Ends the servers and removes the files that would outlive the process."""
+        for engine in list(self._worker.engines.values()) if self._worker else ():
+            if engine.spec.kind in ("sglang", "callable"):
+                engine.close()
+        if self._scratch:
+            self._scratch.close()
+
+    def _settle(self, briefing: Briefing) -> Identity:
+        self._briefing, config = briefing, briefing.config
+        _require_shared_folder(briefing)
+        _log_to(briefing.run_path / "logs" / f"{briefing.log_name}.log")
+        turn_telemetry_off()
+        os.environ.update(briefing.env)
+        os.environ["OMP_NUM_THREADS"] = briefing.env.get("OMP_NUM_THREADS") or str(
+            max(1, len(os.sched_getaffinity(0)) // max(briefing.neighbours, 1))
+        )
+        apply_network(config.network, briefing.single_node)
+        sys.path.append(str(briefing.run_path / "code"))
+        if briefing.device == "cuda":
+            self._local_device = claim_gpu(briefing.device_ids[briefing.rank])
+        else:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        self._scratch = Scratch(config.runtime.scratch_dir)
+        address, port = ray.util.get_node_ip_address(), None
+        if briefing.uses_torch:
+            from stages.engines.team import open_store
+
+            port = open_store(address) if briefing.rank == 0 else None
+        return Identity(socket.gethostname(), address, os.getpid(), self._local_device, port)
+
+    def _join(self, rendezvous: Address | None) -> None:
+        briefing: Any = self._briefing
+        assert self._scratch
+        size = len(briefing.device_ids)
+        if rendezvous:
+            import torch
+
+            from stages.engines.team import join_team
+
+            if briefing.device == "cuda" and not torch.cuda.is_available():
+                raise Refusal(
+                    f"torch {torch.__version__} on {socket.gethostname()} finds no CUDA device. Install a CUDA build, or set cluster.device=cpu."
+                )
+            self._use_device()
+            join_team(*rendezvous, briefing.rank, size, briefing.device, collective_timeout_s(briefing.config))
+        site = Site(briefing.config, self._scratch.path, briefing.device, briefing.rank, size, briefing.device_ids)
+        self._worker = Worker(site)
+
+    def _use_device(self) -> None:
+        if self._local_device is not None:  # the current device is a thread's own
+            import torch
+
+            torch.cuda.set_device(self._local_device)
+
+
+def _reported(function: Any, *args: Any) -> Report:
+    try:
+        return Report(function(*args), None, 0.0, Meter(), 0)
+    except Exception as error:
+        return Report(None, describe(error), 0.0, Meter(), 0)
+
+
+def _require_shared_folder(briefing: Briefing) -> None:
+    marker = briefing.run_path / ".owner"
+    if not (
+        briefing.run_path.is_dir()
+        and marker.name in os.listdir(briefing.run_path)
+        and marker.read_text() == briefing.owner
+    ):
+        raise Refusal(
+            f"The node {socket.gethostname()} ({ray.util.get_node_ip_address()}) does not see the run directory "
+            f"'{briefing.run_path}'. Put runtime.output_dir on a file system that all nodes share."
+        )
+
+
+def _log_to(file: Path) -> None:
+    """What libraries and users' stages print lands beside the run, where it outlives the cluster."""
+    file.parent.mkdir(exist_ok=True)
+    with open(file, "ab") as stream:
+        os.dup2(stream.fileno(), 1)
+        os.dup2(stream.fileno(), 2)
+    sys.stdout = sys.stderr = open(1, "w", buffering=1, closefd=False, errors="backslashreplace")  # noqa: SIM115

@@ -1,0 +1,118 @@
+"""Calls to ranks, and waiting for them: with a deadline, and reacting to the first error."""
+
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
+from threading import Event
+from typing import Any, Literal, Protocol
+
+from conf.errors import Refusal
+from flows.errors import Halted, Lost, RunFailed
+from stages.worker import Report
+
+Lane = Literal["compute", "transfer", "write", "parallel"]
+POLL_S = 0.1
+
+
+@dataclass(frozen=True)
+class Call:
+    team: str
+    rank: int
+    model: str
+    future: Future[Report]
+
+
+class Crew(Protocol):
+    """The workers of a run."""
+
+    halt: Event  # set when the run ends, so that no thread goes on waiting
+
+    def assemble(self) -> None:
+        """Returns when every team is up. Those that were dismissed start anew, with nothing loaded."""
+
+    def dismiss(self, teams: Iterable[str]) -> None: ...
+
+    def submit(self, team: str, rank: int, lane: Lane, action: str, model: str, *args: Any) -> Call:
+        """Asks a rank for a method of `stages.worker.Worker`."""
+
+    def share(self, value: Any) -> Any:
+        """An argument that many calls can take without a copy each."""
+
+    def dead_teams(self) -> set[str]: ...
+
+    def stacks(self, team: str, rank: int) -> str: ...
+
+    def host(self, team: str, rank: int) -> str:
+        """The rank's node address."""
+
+    def name(self, team: str, rank: int) -> str:
+        """The rank as a person would look for it."""
+
+
+class Waiter:
+    """All the waiting of one step."""
+
+    def __init__(self, crew: Crew, what: str, timeout_s: float, setting: str = "runtime.step_timeout_s") -> None:
+        self.crew, self.what = crew, what
+        self._limit = f"{timeout_s:g} s ({setting})"
+        self._deadline = time.monotonic() + timeout_s
+
+    def all(self, calls: list[Call], on_report: Callable[[Call, Report], None] | None = None) -> list[Report]:
+        pending = list(calls)
+        while pending:
+            for call in self.some(pending):
+                pending.remove(call)
+                try:
+                    report = self.report(call)
+                except Lost as lost:
+                    if not lost.teams:  # only a server is gone, and the team's other calls will end
+                        wait([other.future for other in pending], max(self._deadline - time.monotonic(), 0))
+                    raise
+                if on_report:
+                    on_report(call, report)
+        return [call.future.result() for call in calls]
+
+    def some(self, calls: list[Call]) -> list[Call]:
+        """Those that are done, after a short wait; maybe none."""
+        if calls:
+            wait([call.future for call in calls], POLL_S, FIRST_COMPLETED)
+        else:
+            time.sleep(POLL_S / 5)
+        done = [call for call in calls if call.future.done()]
+        if self.crew.halt.is_set():
+            raise Halted("the run is ending")
+        if not done and time.monotonic() > self._deadline:
+            raise Lost(
+                f"{self.what} passed its deadline of {self._limit}.{self._who_waits(calls)}",
+                {call.team for call in calls},
+            )
+        return done
+
+    def report(self, call: Call) -> Report:
+        where = f"{self.what}, {self.crew.name(call.team, call.rank)}"
+        if error := call.future.exception():
+            raise Lost(f"{where}: the worker is gone. {_first_lines(error)}", {call.team})
+        report = call.future.result()
+        if report.failure is None:
+            return report
+        if report.failure.kind == "refusal":
+            raise Refusal(report.failure.message)
+        if report.failure.kind == "engine_lost":
+            raise Lost(f"{where}: {report.failure.message}", models={call.model})
+        # A peer's death reaches the survivors as an error in a collective, often before it reaches the driver.
+        if "torch/distributed" in report.failure.traceback or "engines/transfer" in report.failure.traceback:
+            if dead := self.crew.dead_teams():
+                raise Lost(f"{where}: a peer is gone. {report.failure.message}", dead | {call.team})
+        raise RunFailed(f"{report.failure.traceback}\n{where} failed: {report.failure.message}")
+
+    def _who_waits(self, calls: list[Call]) -> str:
+        by_stack: dict[str, list[str]] = {}
+        for team, rank in dict.fromkeys((call.team, call.rank) for call in calls):
+            by_stack.setdefault(self.crew.stacks(team, rank), []).append(self.crew.name(team, rank))
+        return "".join(f"\nStill waiting: {'; '.join(names)}\n{stack}" for stack, names in by_stack.items())
+
+
+def _first_lines(error: BaseException) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if line.strip() and not line.startswith("\t")]
+    return " ".join(lines[:2])[:400]

@@ -1,0 +1,138 @@
+"""The teams of a plan, as Ray actors on reserved slots."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Iterable
+from concurrent.futures import wait
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+import ray
+
+from conf.schema import Config
+from flows.cluster.actor import Briefing, Identity, RankActor
+from flows.cluster.calls import Call, Lane, Waiter
+from flows.cluster.pools import Seat, alive_nodes, reserve, unplaced
+from flows.errors import RunFailed
+from flows.plan.types import Plan
+
+ANSWER_S = 5.0  # for a question that needs no work
+PASSED_ON = ("OMP_NUM_THREADS", "ROTA_SGLANG_PYTHON")  # from the driver's environment, if the node is the same
+
+
+class RayCrew:
+    def __init__(self, plan: Plan, config: Config, run_path: Path) -> None:
+        self.halt = Event()
+        self.identities: dict[str, list[Identity]] = {}
+        self._plan, self._config, self._run_path = plan, config, run_path
+        self._actors: dict[str, list[Any]] = {}
+        self._settling: dict[str, list[Call]] = {}
+        self._pools = reserve(plan, config.cluster.placement_timeout_s)
+
+    def recruit(self) -> None:
+        """Starts the actors that are missing, and returns while they import their libraries."""
+        timeout_s = self._config.cluster.placement_timeout_s
+        for pool in self._pools.values():
+            if not pool.locate(time.monotonic() + timeout_s, alive_nodes()):
+                raise RunFailed(unplaced(pool, timeout_s))
+        for team in self._plan.placement.teams:
+            if team not in self._actors:
+                self._actors[team] = [self._start_actor(team, seat) for seat in self._seats(team)]
+                self._settling[team] = [
+                    Call(team, rank, "", actor.settle.remote(self._briefing(team, rank)).future())
+                    for rank, actor in enumerate(self._actors[team])
+                ]
+
+    def assemble(self) -> None:
+        self.recruit()
+        waiter = Waiter(self, "starting the workers", self._config.runtime.start_timeout_s, "runtime.start_timeout_s")
+        waiter.all([call for calls in self._settling.values() for call in calls])
+        joining = []
+        for team in list(self._settling):
+            lead, *_ = self.identities[team] = [call.future.result().value for call in self._settling.pop(team)]
+            rendezvous = (lead.address, lead.port) if lead.port else None
+            joining += [
+                Call(team, rank, "", actor.join.remote(rendezvous).future())
+                for rank, actor in enumerate(self._actors[team])
+            ]
+        waiter.all(joining)
+
+    def dismiss(self, teams: Iterable[str]) -> None:
+        teams = set(teams)
+        actors = [actor for team in teams for actor in self._actors.pop(team, ())]
+        wait([actor.close.remote().future() for actor in actors], ANSWER_S)
+        for actor in actors:
+            ray.kill(actor)
+        for team in teams:
+            self._settling.pop(team, None)
+
+    def close(self) -> None:
+        self.halt.set()
+        self.dismiss(list(self._actors))
+        for pool in self._pools.values():
+            pool.release()
+
+    def submit(self, team: str, rank: int, lane: Lane, action: str, model: str, *args: Any) -> Call:
+        method = self._actors[team][rank].perform
+        method = method if lane == "compute" else method.options(concurrency_group=lane)
+        return Call(team, rank, model, method.remote(action, model, *args).future())
+
+    def share(self, value: Any) -> Any:
+        return ray.put(value)
+
+    def dead_teams(self) -> set[str]:
+        asked = {
+            actor.stacks.remote().future(): team for team, actors in list(self._actors.items()) for actor in actors
+        }
+        done, _ = wait(asked, ANSWER_S)
+        return {asked[answer] for answer in done if answer.exception()}
+
+    def stacks(self, team: str, rank: int) -> str:
+        try:
+            return str(self._actors[team][rank].stacks.remote().future().result(ANSWER_S))
+        except Exception:
+            return "  (it does not answer: the process is stopped, gone, or inside a call that holds Python's lock)"
+
+    def host(self, team: str, rank: int) -> str:
+        return self.identities[team][rank].address
+
+    def name(self, team: str, rank: int) -> str:
+        if team not in self.identities or team in self._settling:
+            return f"rank {rank} of {team}"
+        identity = self.identities[team][rank]
+        return f"rank {rank} (process {identity.pid} on {identity.hostname})"
+
+    def _seats(self, team: str) -> list[Seat]:
+        placed = self._plan.placement.teams[team]
+        return [self._pools[placed.pool].seats[slot] for slot in placed.slots or (0,)]
+
+    def _start_actor(self, team: str, seat: Seat) -> Any:
+        options: dict[str, Any] = {}
+        if folder := self._config.network.library_dir:  # the loader reads this only as a process starts
+            options["runtime_env"] = {"env_vars": {"LD_LIBRARY_PATH": f"{folder}:${{LD_LIBRARY_PATH}}"}}
+        strategy = self._pools[self._plan.placement.teams[team].pool].strategy(seat.bundle)
+        return RankActor.options(num_cpus=0, scheduling_strategy=strategy, **options).remote()  # type: ignore[attr-defined]
+
+    def _briefing(self, team: str, rank: int) -> Briefing:
+        placed, seats = self._plan.placement.teams[team], self._seats(team)
+        pools = self._plan.placement.pools
+        slots_on = Counter(seat.node for name, pool in self._pools.items() if pools[name].size for seat in pool.seats)
+        here = seats[rank].node == ray.get_runtime_context().get_node_id()
+        env = {name: os.environ[name] for name in PASSED_ON if here and name in os.environ}
+        if not self._config.cluster.address:
+            env["HOME"] = os.path.expanduser("~")  # Ray's own processes have a scratch one
+        return Briefing(
+            config=self._config,
+            run_path=self._run_path,
+            owner=(self._run_path / ".owner").read_text(),
+            log_name=f"{placed.pool}.{placed.models[0]}.rank{rank}",
+            device=self._plan.hardware.device if placed.slots else "cpu",
+            rank=rank,
+            device_ids=tuple(seat.gpu for seat in seats),
+            neighbours=slots_on[seats[rank].node],
+            single_node=len(slots_on) <= 1,
+            uses_torch=bool(placed.slots),
+            env=env,
+        )

@@ -1,0 +1,43 @@
+"""What a worker process must know of its machine before torch starts: its device, and the network's variables."""
+
+import os
+import subprocess
+
+from conf.errors import Refusal
+from conf.schema import NetworkConfig
+
+
+def local_device(visible: str | None, assigned: str) -> int:
+    """The number that CUDA gives the assigned GPU, in a process whose CUDA_VISIBLE_DEVICES is `visible`."""
+    if visible is None:
+        return int(assigned)
+    names = [name.strip() for name in visible.split(",")]
+    if assigned not in names:
+        raise Refusal(f"Ray assigned GPU {assigned}, but this worker sees only CUDA_VISIBLE_DEVICES={visible}.")
+    return names.index(assigned)
+
+
+def claim_gpu(assigned: str) -> int:
+    """Hides all other GPUs, unless the site has told Ray to leave them visible. Gives the local number."""
+    if not os.environ.get("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = assigned
+    return local_device(os.environ.get("CUDA_VISIBLE_DEVICES"), assigned)
+
+
+def apply_network(network: NetworkConfig, single_node: bool) -> None:
+    """The settings win over the profile script, which may itself read them."""
+    chosen = {
+        name: str(value) for name, value in (network.env | (network.single_node_env if single_node else {})).items()
+    }
+    os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # SGLang's default, which a trainer beside it must match
+    os.environ.update(chosen)
+    if network.profile_script:
+        os.environ.update(_variables_after(network.profile_script) | chosen)
+
+
+def _variables_after(script: str) -> dict[str, str]:
+    command = ["bash", "-c", 'set -a; source "$0" >&2 && env -0', script]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    if result.returncode:
+        raise Refusal(f"network.profile_script failed on {os.uname().nodename}: {result.stderr.strip()}")
+    return dict(entry.split("=", 1) for entry in result.stdout.split("\0") if "=" in entry)

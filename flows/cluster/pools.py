@@ -1,0 +1,140 @@
+"""Reserves each pool as a placement group, and finds out where its slots are."""
+
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from conf.errors import Refusal
+from flows.plan.nodes import assign_nodes, blocks, cpus_needed
+from flows.plan.types import Plan, Pool
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Where a slot is."""
+
+    bundle: int
+    node: str
+    gpu: str  # as CUDA_VISIBLE_DEVICES names it on that node; empty on a CPU
+
+
+class Reservation:
+    """One bundle for each block of a pool. Actors take no resources of their own, so teams can share a slot."""
+
+    def __init__(self, name: str, pool: Pool, device: str, cpus: int) -> None:
+        self.name, self._device = name, device
+        self._sizes = [len(block) for block in blocks(pool)]
+        slots = [{"CPU": size, **({"GPU": size} if device == "cuda" else {})} for size in self._sizes]
+        self.bundles = slots or [{"CPU": cpus}]
+        self.group = placement_group(self.bundles, strategy="PACK")
+        self.seats: list[Seat] = []
+
+    def locate(self, deadline: float, alive: set[str]) -> bool:
+        """False if the pool is not placed by the deadline. After a loss, the surviving slots keep their numbers."""
+        while (nodes := self._nodes()) is None or not set(nodes) <= alive:
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.02)
+            alive = alive_nodes()
+        known = {seat.bundle: seat.node for seat in self.seats}
+        moved = [bundle for bundle, node in enumerate(nodes) if known.get(bundle) != node]
+        found = {
+            bundle: [Seat(bundle, nodes[bundle], gpu) for gpu in gpus]
+            for bundle, gpus in zip(moved, self._gpus_of(moved), strict=True)
+        }
+        kept = {bundle: [seat for seat in self.seats if seat.bundle == bundle] for bundle in known}
+        self.seats = (
+            [seat for seats in (kept | found).values() for seat in seats]
+            if known
+            else in_rank_order(list(found.values()))
+        )
+        return True
+
+    def strategy(self, bundle: int) -> PlacementGroupSchedulingStrategy:
+        return PlacementGroupSchedulingStrategy(self.group, placement_group_bundle_index=bundle)
+
+    def release(self) -> None:
+        remove_placement_group(self.group)
+
+    def _nodes(self) -> list[str] | None:
+        table = placement_group_table(self.group)
+        placed = table["bundles_to_node_id"]
+        return [placed[bundle] for bundle in range(len(self.bundles))] if table["state"] == "CREATED" else None
+
+    def _gpus_of(self, bundles: list[int]) -> list[list[str]]:
+        if self._device != "cuda" or not self._sizes:
+            return [[""] * (self._sizes[bundle] if self._sizes else 1) for bundle in bundles]
+        probe = ray.remote(lambda: [str(gpu) for gpu in ray.get_gpu_ids()])
+        calls = [
+            probe.options(num_cpus=0, num_gpus=self._sizes[bundle], scheduling_strategy=self.strategy(bundle)).remote()
+            for bundle in bundles
+        ]
+        return [sorted(gpus, key=_gpu_order) for gpus in ray.get(calls, timeout=600)]
+
+
+def in_rank_order(bundles: list[list[Seat]]) -> list[Seat]:
+    """By node and device, which is not the order of Ray's bundles. A short last block stays last."""
+    ordered = sorted(bundles, key=lambda seats: (-len(seats), seats[0].node, _gpu_order(seats[0].gpu)))
+    return [seat for seats in ordered for seat in seats]
+
+
+def alive_nodes() -> set[str]:
+    return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+
+
+def reserve(plan: Plan, timeout_s: float) -> dict[str, Reservation]:
+    """Refuses at once what the cluster could never give, and after `timeout_s` what others hold."""
+    _require_room(plan)
+    reservations: dict[str, Reservation] = {}
+    try:
+        for name, pool in sorted(plan.placement.pools.items(), key=lambda item: -item[1].block):
+            cpus = 0 if pool.size else plan.models[name].spec.settings.num_cpu
+            reservations[name] = Reservation(name, pool, plan.hardware.device, cpus)
+        deadline = time.monotonic() + timeout_s
+        for reservation in reservations.values():
+            if not reservation.locate(deadline, alive_nodes()):
+                raise Refusal(unplaced(reservation, timeout_s))
+    except BaseException:
+        for reservation in reservations.values():
+            reservation.release()
+        raise
+    return reservations
+
+
+def unplaced(reservation: Reservation, timeout_s: float) -> str:
+    def listed(amounts: dict[str, Any]) -> str:
+        return " and ".join(f"{amounts.get(kind, 0):g} {kind}s" for kind in reservation.bundles[0])
+
+    needed = {kind: sum(bundle[kind] for bundle in reservation.bundles) for kind in reservation.bundles[0]}
+    return (
+        f"Pool '{reservation.name}' needs {listed(needed)}; available after {timeout_s:g} s: "
+        f"{listed(ray.available_resources())}. Free some, add a node, or raise cluster.placement_timeout_s."
+    )
+
+
+def _require_room(plan: Plan) -> None:
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    cpus = [int(node.get("CPU", 0)) for node in nodes]
+    if cpus_needed(plan) > sum(cpus):
+        raise Refusal(
+            f"The plan needs {cpus_needed(plan)} CPUs, one for each slot and reward process; available: {sum(cpus)}."
+        )
+    for name, placed in plan.models.items():
+        if not placed.slots and placed.spec.settings.num_cpu > max(cpus):
+            raise Refusal(
+                f"models.{name}.num_cpu needs {placed.spec.settings.num_cpu} CPUs on one node; available: {max(cpus)}."
+            )
+    if plan.hardware.device == "cuda":
+        usable = [min(count, int(node.get("GPU", 0))) for count, node in zip(cpus, nodes, strict=True)]
+        try:
+            assign_nodes(plan.placement.pools, usable, "cuda")
+        except Refusal as refusal:
+            raise Refusal(f"{refusal} A GPU counts only with a CPU beside it.") from refusal
+
+
+def _gpu_order(gpu: str) -> tuple[int, str]:
+    return len(gpu), gpu

@@ -1,0 +1,64 @@
+"""Runs a phase on Prefect: one task for the episode, and inside it one for each planned step, with the plan's edges."""
+
+from collections.abc import Callable
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from prefect import task
+from prefect.cache_policies import NO_CACHE
+from prefect.futures import PrefectFuture
+
+from flows.errors import Halted, Lost
+from flows.plan.types import Step
+from flows.steps.perform import perform
+from flows.steps.phase import Phase
+
+
+@task(task_run_name="{title}", cache_policy=NO_CACHE, persist_result=False)
+def episode(title: str, work: Callable[[], None]) -> None:
+    work()
+
+
+@task(task_run_name="{title}", cache_policy=NO_CACHE, persist_result=False)
+def step(title: str, work: Callable[[], None]) -> None:
+    work()
+
+
+def run_on_prefect(phase: Phase) -> None:
+    episode(phase.heading, partial(_submit_steps, phase))
+
+
+def _submit_steps(phase: Phase) -> None:
+    """Each step is submitted once it can start, so a failure leaves no task pending for ever."""
+    waiting = list(phase.steps)
+    futures: dict[str, PrefectFuture[Any]] = {}
+    finished: set[str] = set()
+    ended: SimpleQueue[str] = SimpleQueue()
+
+    def can_start(planned: Step) -> bool:
+        return all(name in (futures if name in planned.streams else finished) for name in planned.after)
+
+    try:
+        while (waiting and not phase.errors) or len(finished) < len(futures):
+            for planned in list(waiting):
+                if can_start(planned) and not phase.errors:
+                    waiting.remove(planned)
+                    edges = [futures[name] for name in planned.after if name in finished]
+                    future = step.submit(phase.title(planned), partial(perform, phase, planned), wait_for=edges)  # type: ignore[call-overload]
+                    future.add_done_callback(lambda _, name=planned.id: ended.put(name))
+                    futures[planned.id] = future
+            try:
+                name = ended.get(timeout=1)
+            except Empty:
+                continue
+            finished.add(name)
+            if not phase.errors and not any(record["id"] == name for record in phase.records):
+                futures[name].result()  # it failed in Prefect, before the step began
+            # After a loss the other steps go on, since their work will be kept. Any other error ends them.
+            if not all(isinstance(error, Lost | Halted) for error in phase.errors):
+                phase.run.crew.halt.set()
+    except BaseException:
+        phase.run.crew.halt.set()
+        raise
+    phase.raise_errors()

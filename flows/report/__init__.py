@@ -1,0 +1,1 @@
+"""What a run shows: progress, trackers, artifacts and the HTML report."""

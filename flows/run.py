@@ -1,0 +1,83 @@
+"""A run in progress: everything that the loop in `train.py` and the steps work with."""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Protocol
+
+from flows.cluster.calls import Crew
+from flows.prepare import Prepared
+from flows.report.observer import Observers
+from flows.saving import Saver
+from flows.steps.board import Board
+from flows.steps.ledger import Ledger
+from flows.steps.phase import Phase
+from flows.store.checkpoints import Manifest
+from flows.store.code import ship_code
+from stages.batch import Batch
+from stages.data.order import episode_rows
+from stages.engines.base import ModelSpec
+from stages.stage import Binding
+
+
+class Scheduler(Protocol):
+    def __call__(self, phase: Phase) -> None:
+        """Performs the phase's steps in an order that their edges allow, and raises the first error."""
+
+
+class Run:
+    def __init__(self, prepared: Prepared, crew: Crew, scheduler: Scheduler, observers: Observers) -> None:
+        self.config, self.plan, self.directory = prepared.config, prepared.plan, prepared.directory
+        self.data, self.held_out = prepared.data, prepared.held_out
+        self.crew, self.observers, self._scheduler = crew, observers, scheduler
+        self._code = ship_code(self.config, self.directory.path / "code")
+        self._verified = self.directory.checkpoints.newest_whole()
+        self.ledger = Ledger(self.plan, self._verified.states if self._verified else {})
+        self.episode = self._verified.episode + 1 if self._verified else 1  # the furthest that it has begun
+        self.history = {row["episode"]: row for row in self.directory.metrics.read()}
+        self.saver = Saver(self)
+        self.clock = time.monotonic()  # when the last episode was recorded
+
+    @property
+    def last_episode(self) -> int:
+        return self.config.runtime.num_episode if self.plan.graphs["train"] else 1
+
+    @property
+    def next_episode(self) -> int:
+        """The first that some trainer lacks. After a loss, that is where the replay starts."""
+        return min([self.episode, *(episode + 1 for episode in self.ledger.applied.values())])
+
+    def episode_data(self, episode: int) -> Batch | None:
+        if self.data is None:
+            return None
+        runtime, repeats = self.config.runtime, self.config.workflow.samples_per_prompt
+        count = runtime.sample_per_episode // repeats
+        return self.data.batch(
+            episode_rows(len(self.data), count, episode, runtime.seed, self.config.data.shuffle), repeats
+        )
+
+    def held_out_data(self) -> Batch | None:
+        return self.held_out and self.held_out.batch(range(len(self.held_out)), self.config.workflow.samples_per_prompt)
+
+    def perform(self, name: str, episode: int, data: Batch | None = None, folder: Path | None = None) -> Phase:
+        """Goes through one of the plan's schedules. What the journal has is not computed again."""
+        board = Board(self.plan.graphs.get(name, {}), data or Batch({}))
+        board.recall(self.directory.journal, episode, name)
+        phase = Phase(self, name, episode, board, folder)
+        if phase.steps:
+            self._scheduler(phase)
+        return phase
+
+    def checkpoint(self) -> Manifest | None:
+        """The newest whole one. Its bytes are checked once."""
+        newest = self.directory.checkpoints.manifests()[-1:]
+        if newest and not (self._verified and self._verified.episode == newest[0].episode):
+            self._verified = self.directory.checkpoints.newest_whole()
+        return self._verified
+
+    def shipped(self, stage: Binding) -> Binding:
+        return replace(stage, op=self._code.get(stage.op, stage.op))
+
+    def shipped_model(self, spec: ModelSpec) -> ModelSpec:
+        function = spec.settings.function
+        return replace(spec, settings=replace(spec.settings, function=self._code.get(function or "", function)))

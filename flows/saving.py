@@ -1,0 +1,94 @@
+"""When to take a checkpoint, and writing it while training goes on."""
+
+from __future__ import annotations
+
+import math
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from copy import deepcopy
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from flows.cluster.calls import Waiter
+from flows.store.checkpoints import Manifest
+
+if TYPE_CHECKING:
+    from flows.run import Run
+
+
+class Saver:
+    def __init__(self, run: Run) -> None:
+        self._run, self._store = run, run.directory.checkpoints
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._writing: Future[None] | None = None
+        self._newest_merit: float | None = None  # of the one that is being written
+        self._last_time = time.monotonic()
+
+    def save_if_due(self, episode: int, metrics: dict[str, Any]) -> None:
+        if self._writing and self._writing.done():
+            self.wait()
+        run, merit = self._run, self._merit(metrics)
+        # While a lost trainer catches up, the survivors are ahead, and together they are no checkpoint.
+        in_step = all(version <= episode for version in run.ledger.versions.values())
+        if not (run.plan.phases["save"] and in_step and self._is_due(episode, merit)):
+            return
+        self.wait()
+        if self._store.path(episode).exists():
+            return
+        aside = self._store.begin(episode)
+        try:
+            saved = run.perform("save", episode, folder=aside)
+        except BaseException:
+            self._store.abandon(aside)
+            raise
+        versions = {
+            str(step.model): run.ledger.versions[str(step.model)] for step in saved.steps if step.kind == "save"
+        }
+        manifest = Manifest(episode, versions, deepcopy(run.ledger.states), merit)
+        self._newest_merit, self._last_time = merit, time.monotonic()
+        self._writing = self._thread.submit(self._write, aside, manifest)
+
+    def wait(self) -> None:
+        """Raises what kept the last checkpoint from being committed."""
+        writing, self._writing, self._newest_merit = self._writing, None, None
+        if writing:
+            writing.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _is_due(self, episode: int, merit: float | None) -> bool:
+        runtime = self._run.config.runtime
+        if episode % runtime.save_episode_interval == 0 or episode == runtime.num_episode:
+            return True
+        if runtime.save_minutes and time.monotonic() - self._last_time >= 60 * runtime.save_minutes:
+            return True
+        if not runtime.keep_best or merit is None:
+            return False
+        rivals = [self._newest_merit, *(manifest.merit for manifest in self._store.manifests())]
+        return all(merit > rival for rival in rivals if rival is not None)
+
+    def _merit(self, metrics: dict[str, Any]) -> float | None:
+        best = self._run.config.workflow.best
+        value = metrics.get(best.removeprefix("-"))
+        return None if value is None or not math.isfinite(value) else -value if best.startswith("-") else value
+
+    def _write(self, aside: Path, manifest: Manifest) -> None:
+        run, runtime = self._run, self._run.config.runtime
+        try:
+            calls = [
+                run.crew.submit(run.plan.models[model].team, rank, "write", "write", model)
+                for model in manifest.versions
+                for rank in range(run.plan.models[model].ranks)
+            ]
+            reports = Waiter(
+                run.crew, f"writing the checkpoint of episode {manifest.episode}", runtime.step_timeout_s
+            ).all(calls)
+            earlier = self._store.manifests()
+            self._store.commit(aside, manifest, [file for report in reports for file in report.value])
+        except BaseException:
+            self._store.abandon(aside)
+            raise
+        self._store.retain(runtime.keep_checkpoints, runtime.keep_best)
+        if earlier:  # what follows the one before stays, in case the newest is found damaged
+            run.directory.journal.prune(through=earlier[-1].episode)

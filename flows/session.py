@@ -1,0 +1,85 @@
+"""Brings a run to life: the cluster, the workers and the observers around the loop, and their ending."""
+
+import errno
+import logging
+import shlex
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from conf.errors import Refusal
+from conf.schema import Config
+from flows.cluster.calls import Crew
+from flows.cluster.connect import embedded_cluster, joined_cluster
+from flows.errors import RunFailed
+from flows.healing import with_healing
+from flows.plan.hardware import embedded_hardware
+from flows.plan.nodes import cpus_needed
+from flows.prepare import Prepared, prepare
+from flows.report.observer import Observer, Observers
+from flows.report.terminal import EpisodeLines
+from flows.run import Run, Scheduler
+
+log = logging.getLogger("rota")
+
+
+@contextmanager
+def accepted(config: Config) -> Iterator[Prepared]:
+    """A cluster that exists is joined first, so that its size can refuse the run. An embedded one starts later."""
+    with ExitStack() as stack:
+        hardware = (
+            stack.enter_context(joined_cluster(config.cluster)) if config.cluster.address else embedded_hardware(config)
+        )
+        yield stack.enter_context(prepare(config, hardware))
+
+
+@contextmanager
+def staffed(prepared: Prepared) -> Iterator[Crew]:
+    """The crew, whose processes are still importing their libraries."""
+    config, plan = prepared.config, prepared.plan
+    with ExitStack() as stack:
+        if not config.cluster.address:
+            gpus = sum(plan.hardware.nodes or ()) if plan.hardware.device == "cuda" else 0
+            stack.enter_context(embedded_cluster(cpus_needed(plan), gpus))
+        from flows.cluster.crew import RayCrew
+
+        crew = RayCrew(plan, config, prepared.directory.path)
+        stack.callback(crew.close)
+        crew.recruit()
+        yield crew
+
+
+def conduct(prepared: Prepared, crew: Crew, scheduler: Scheduler, watchers: Iterable[Observer] = ()) -> None:
+    """Trains to the end, or raises an error that says how to go on."""
+    from flows.train import train
+
+    observers = Observers(watchers)
+    try:
+        with ExitStack() as stack:
+            stack.callback(observers.close)
+            run = Run(prepared, crew, scheduler, observers)
+            stack.callback(run.saver.close)
+            stack.callback(crew.halt.set)
+            if run.directory.has_work:
+                log.info(
+                    "Resuming from %s.",
+                    f"the checkpoint of episode {run.episode - 1} and the journal"
+                    if run.episode > 1
+                    else "the journal",
+                )
+            observers.members.append(EpisodeLines(len(run.history), run.last_episode))
+            with_healing(run, train)
+    except Refusal as refusal:
+        if not prepared.directory.has_work:
+            raise
+        raise RunFailed(f"{refusal}\n{how_to_resume(prepared)}") from None
+    except (RunFailed, OSError) as error:
+        full = any(
+            os_error in str(error)
+            for os_error in (f"[Errno {errno.ENOSPC}]", f"[Errno {errno.EDQUOT}]", "No space left")
+        )
+        advice = "\nThe disk is full. Nothing that was stored is damaged: free some space." if full else ""
+        raise RunFailed(f"{error}{advice}\n{how_to_resume(prepared)}") from None
+
+
+def how_to_resume(prepared: Prepared) -> str:
+    return f"Finished work is kept. To go on: python -m flows.resume {shlex.quote(str(prepared.directory.path))}"

@@ -1,0 +1,37 @@
+"""What the living workers hold. Steps consult it, so after a loss they repeat only what the loss undid."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from flows.plan.types import Plan
+from stages.worker import Address
+
+
+@dataclass
+class Ledger:
+    plan: Plan
+    states: dict[str, Any]  # of the stages that keep one
+    slot_flops: float | None = None  # what one slot can do in a second
+    loaded: set[str] = field(default_factory=set)
+    versions: dict[str, int] = field(default_factory=dict)  # trainers and receivers whose weights are good
+    applied: dict[str, int] = field(default_factory=dict)  # for each update, the last episode that the weights hold
+    channels: dict[tuple[str, str], Address] = field(default_factory=dict)  # between teams
+
+    def restored(self, model: str, version: int) -> None:
+        self.versions[model] = version
+        graph = self.plan.graphs["train"]
+        self.applied |= {
+            name: version for name, node in graph.items() if node.stage.trains and node.stage.model == model
+        }
+
+    def offloaded(self, model: str, parts: Iterable[str]) -> None:
+        if "weights" in parts and self.plan.models[model].spec.kind == "sglang":  # it discards them
+            self.versions.pop(model, None)
+
+    def forget(self, teams: set[str], models: set[str]) -> None:
+        for name, placed in self.plan.models.items():
+            if placed.team in teams or name in models:
+                self.loaded.discard(name)
+                self.versions.pop(name, None)
+        self.channels = {pair: address for pair, address in self.channels.items() if not teams & set(pair)}

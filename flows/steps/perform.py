@@ -1,0 +1,37 @@
+"""Does one planned step, and records it."""
+
+from collections.abc import Callable
+
+from conf.secrets import scrub
+from flows.errors import Lost, RunFailed
+from flows.plan.types import Step, StepKind
+from flows.steps import weights
+from flows.steps.phase import Phase, Turn
+from flows.steps.stage import run_stage
+
+ACTIONS: dict[StepKind, Callable[[Turn], None]] = {
+    "load": weights.load,
+    "restore": weights.restore,
+    "onload": weights.transfer,
+    "offload": weights.transfer,
+    "run": run_stage,
+    "sync": weights.sync,
+    "save": weights.save,
+    "export": weights.export,
+}
+
+
+def perform(phase: Phase, step: Step) -> None:
+    run = phase.run
+    try:
+        run.observers.step_started(phase.title(step))
+        turn = Turn(phase, step)
+        ACTIONS[step.kind](turn)
+        record = turn.record()
+        run.directory.steps.append(record)
+        phase.records.append(record)
+    except BaseException as error:
+        if isinstance(error, Lost | RunFailed):
+            error.args = (scrub(str(error), run.config),)
+        phase.errors.append(error)
+        raise

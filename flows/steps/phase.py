@@ -1,0 +1,132 @@
+"""One pass through one of the plan's schedules."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from flows.cluster.calls import Call, Lane, Waiter
+from flows.errors import Halted, Lost
+from flows.plan.types import Step
+from flows.steps.board import Board
+from stages.batch import Batch
+from stages.worker import Report
+
+if TYPE_CHECKING:
+    from flows.run import Run
+
+
+@dataclass
+class Phase:
+    run: Run
+    name: str  # a key of the plan's `phases`
+    episode: int
+    board: Board
+    folder: Path | None = None  # what `save` and `export` write to
+    records: list[dict[str, Any]] = field(default_factory=list)  # of its finished steps, as in steps.jsonl
+    errors: list[BaseException] = field(default_factory=list)
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return self.run.plan.phases[self.name]
+
+    def title(self, step: Step) -> str:
+        return f"{self.heading} / {step.label}"
+
+    @property
+    def heading(self) -> str:
+        if self.name in ("start", "export"):
+            return self.name
+        return f"episode {self.episode}" + ("" if self.name == "train" else f" {self.name}")
+
+    def raise_errors(self) -> None:
+        """The first fault, or else all the losses as one. A step that was only halted is not the cause."""
+        losses = [error for error in self.errors if isinstance(error, Lost)]
+        faults = [error for error in self.errors if not isinstance(error, Lost | Halted)]
+        if self.errors:
+            raise faults[0] if faults else Lost.merged(losses) if losses else self.errors[0]
+
+    def metrics(self) -> dict[str, float]:
+        sums: dict[str, tuple[float, float | None]] = {}
+        for stage in self.board.graph:
+            for record in self.board.records(stage):
+                for name, (total, count) in record.outcome.metrics.items():
+                    before, seen = sums.get(name, (0.0, 0.0))
+                    sums[name] = before + total, None if count is None else (seen or 0.0) + count
+        return {
+            name: (int(total) if total.is_integer() else total)
+            if count is None
+            else total / count
+            if count
+            else float("nan")
+            for name, (total, count) in sums.items()
+        }
+
+    def batch(self) -> Batch:
+        return self.board.everything()
+
+
+class Turn:
+    """One step in progress: sends its calls, and adds up what each rank reports."""
+
+    def __init__(self, phase: Phase, step: Step) -> None:
+        self.phase, self.step, self.run = phase, step, phase.run
+        setting = "start_timeout_s" if phase.name == "start" else "step_timeout_s"
+        timeout_s = getattr(self.run.config.runtime, setting)
+        self.waiter = Waiter(self.run.crew, phase.title(step), timeout_s, f"runtime.{setting}")
+        self.facts: dict[str, Any] = {"source": "computed"}
+        self._ranks: dict[int, dict[str, Any]] = {}
+        self._start = time.time()
+
+    def submit(self, model: str, rank: int, action: str, *args: Any, lane: Lane = "compute") -> Call:
+        return self.run.crew.submit(self.run.plan.models[model].team, rank, lane, action, model, *args)
+
+    def to_all(self, model: str, action: str, *args: Any, lane: Lane = "compute") -> list[Call]:
+        return [self.submit(model, rank, action, *args, lane=lane) for rank in range(self.run.plan.models[model].ranks)]
+
+    def finish(self, calls: list[Call]) -> list[Any]:
+        try:
+            return [report.value for report in self.waiter.all(calls, self.count)]
+        except Lost as lost:
+            if lost.teams:  # the others are left inside a collective with it
+                lost.teams |= {call.team for call in calls}
+            raise
+
+    def count(self, call: Call, report: Report) -> None:
+        if call.model != self.step.model:
+            return
+        meter = report.meter
+        sums = {
+            "seconds": report.seconds,
+            "wait_s": meter.wait_s,
+            "transmit_s": meter.transmit_s,
+            "tokens": meter.tokens,
+            "flops": meter.flops,
+        }
+        entry = self._ranks.setdefault(call.rank, dict.fromkeys([*sums, "peak_bytes"], 0))
+        entry.update({name: round(entry[name] + amount, 6) for name, amount in sums.items()})
+        entry["peak_bytes"] = max(entry["peak_bytes"], report.peak_bytes)
+
+    def record(self) -> dict[str, Any]:
+        step, phase = self.step, self.phase
+        placed = self.run.plan.models.get(step.model or "")
+        ranks = [
+            {"rank": rank, "host": self.run.crew.host(placed.team, rank), **entry}
+            for rank, entry in sorted(self._ranks.items())
+            if placed
+        ]
+        return {
+            "episode": phase.episode,
+            "phase": "eval" if phase.name == "eval" else "train",
+            "schedule": phase.name,
+            "id": step.id,
+            "kind": step.kind,
+            "stage": step.stage,
+            "model": step.model,
+            "start": self._start,
+            "end": time.time(),
+            **self.facts,
+            "ranks": ranks,
+        }

@@ -1,0 +1,177 @@
+"""`run` steps: a stage in the driver, on a trainer, or chunk by chunk on a model's replicas."""
+
+import copy
+import logging
+import sys
+import threading
+import traceback
+from collections import deque
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from conf.errors import Refusal
+from flows.cluster.calls import Call
+from flows.errors import Halted, Lost, RunFailed
+from flows.steps.chunks import deal_chunks
+from flows.steps.phase import Turn
+from stages.call import Outcome, call_stage
+from stages.stage import Binding, Context
+
+log = logging.getLogger("rota")
+
+
+def run_stage(turn: Turn) -> None:
+    board, ledger = turn.phase.board, turn.run.ledger
+    stage = board.graph[str(turn.step.stage)].stage
+    missing = board.missing(stage.name)
+    if stage.trains and ledger.applied[stage.name] < turn.phase.episode:
+        # An update is done only when the weights hold it, whatever the journal says.
+        turn.facts |= {} if missing.any() else {"replayed": True}
+        _update(turn, stage)
+    elif not missing.any() or stage.trains:
+        turn.facts["source"] = "journal"
+    elif stage.model:
+        turn.facts |= {} if missing.all() else {"rows_from_journal": int((~missing).sum())}
+        _infer(turn, stage)
+    else:
+        _in_driver(turn, stage)
+    if stage.model is None:
+        ledger.states[_state_key(turn)] = board.records(stage.name)[0].outcome.state
+
+
+def _keep(turn: Turn, rows: np.ndarray, outcome: Outcome) -> None:
+    """Durable first: only then may another stage build on it."""
+    phase, stage = turn.phase, str(turn.step.stage)
+    try:
+        record = turn.run.directory.journal.write(phase.episode, phase.name, stage, rows, outcome)
+    except TypeError as error:
+        raise RunFailed(f"{turn.waiter.what} failed: {error}") from error
+    phase.board.add(stage, record)
+    for warning in dict.fromkeys(outcome.warnings):
+        log.warning("%s: %s", turn.waiter.what, warning)
+
+
+def _state_key(turn: Turn) -> str:
+    return f"{turn.phase.name}.{turn.step.stage}"
+
+
+def _in_driver(turn: Turn, stage: Binding) -> None:
+    """On a thread of its own, so that a stage that hangs cannot keep the run from ending."""
+    phase, rows = turn.phase, np.arange(len(turn.phase.board.data))
+    state = copy.deepcopy(turn.run.ledger.states.get(_state_key(turn), {}))
+    context = Context(turn.run.config, phase.episode, phase.name, state=state)
+    result: Future[Outcome] = Future()
+
+    def call() -> None:
+        try:
+            result.set_result(call_stage(stage, phase.board.inputs(stage.name, rows), context))
+        except BaseException as error:
+            result.set_exception(error)
+
+    thread = threading.Thread(target=call, name=stage.name, daemon=True)
+    thread.start()
+    try:
+        while thread.join(0.1) or thread.is_alive():
+            turn.waiter.some([])
+    except Lost as late:
+        frame = sys._current_frames().get(thread.ident or 0)
+        raise RunFailed(f"{late}\n{''.join(traceback.format_stack(frame))}") from None
+    if error := result.exception():
+        trace = "" if isinstance(error, Refusal) else "".join(traceback.format_exception(error))
+        raise RunFailed(f"{trace}\n{turn.waiter.what} failed in the driver: {type(error).__name__}: {error}")
+    _keep(turn, rows, result.result())
+
+
+def _update(turn: Turn, stage: Binding) -> None:
+    phase, ledger, model = turn.phase, turn.run.ledger, str(stage.model)
+    rows = np.arange(len(phase.board.data))
+    batch = turn.run.crew.share(phase.board.inputs(stage.name, rows))
+    versions = range(phase.episode - 1, phase.episode + 1)  # the second update of an episode follows the first
+    outcomes = turn.finish(
+        turn.to_all(model, "run", turn.run.shipped(stage), batch, phase.episode, phase.name, versions)
+    )
+    ledger.applied[stage.name] = ledger.versions[model] = phase.episode
+    if phase.board.missing(stage.name).any():
+        _keep(turn, rows, outcomes[0])
+
+
+@dataclass
+class _Replica:
+    ranks: range
+    chunks: deque[np.ndarray]
+    flying: list[tuple[np.ndarray, list[Call]]] = field(default_factory=list)
+
+
+def _infer(turn: Turn, stage: Binding) -> None:
+    """A lost replica costs only its own unfinished chunks: the others finish theirs before the loss is raised."""
+    board, placed = turn.phase.board, turn.run.plan.models[str(stage.model)]
+    spec = placed.spec
+    width = spec.tp_size if placed.slots else 1
+    dealt = deal_chunks(
+        board.data, board.missing(stage.name), placed.ranks // width, turn.run.config.runtime.chunk_size, spec.lockstep
+    )
+    replicas = [
+        _Replica(range(index * width, index * width + (1 if spec.kind == "sglang" else width)), deque(chunks))
+        for index, chunks in enumerate(dealt)
+    ]
+    losses: list[Lost] = []
+    while replicas := [replica for replica in replicas if replica.chunks or replica.flying]:
+        for replica in replicas:
+            _send_chunks(turn, stage, replica)
+        calls = [call for replica in replicas for _, sent in replica.flying for call in sent]
+        if not calls and turn.phase.errors:
+            raise Halted("the stage that it streams from has failed")
+        turn.waiter.some([call for call in calls if not call.future.done()] or calls)
+        for replica in replicas:
+            try:
+                _collect_chunks(turn, replica)
+            except Lost as lost:
+                if spec.lockstep:
+                    raise
+                losses.append(lost)
+                replica.chunks.clear()
+                replica.flying.clear()
+    if losses:
+        raise Lost.merged(losses)
+
+
+def _send_chunks(turn: Turn, stage: Binding, replica: _Replica) -> None:
+    """SGLang batches for itself, so it gets all its chunks at once. Other engines get one at a time, in order."""
+    phase, model = turn.phase, str(stage.model)
+    at_once = turn.run.plan.models[model].spec.kind == "sglang"
+    while replica.chunks and (at_once or not replica.flying) and phase.board.ready(stage.name, replica.chunks[0]):
+        rows = replica.chunks.popleft()
+        args = (
+            turn.run.shipped(stage),
+            phase.board.inputs(stage.name, rows),
+            phase.episode,
+            phase.name,
+            _versions(turn),
+        )
+        calls = [
+            turn.submit(model, rank, "run", *args, lane="parallel" if at_once else "compute") for rank in replica.ranks
+        ]
+        replica.flying.append((rows, calls))
+
+
+def _collect_chunks(turn: Turn, replica: _Replica) -> None:
+    for entry in list(replica.flying):
+        rows, calls = entry
+        reports = [turn.waiter.report(call) for call in calls if call.future.done()]
+        if len(reports) == len(calls):
+            replica.flying = [other for other in replica.flying if other is not entry]
+            for call, report in zip(calls, reports, strict=True):
+                turn.count(call, report)
+            if len(rows):
+                _keep(turn, rows, reports[0].value)
+
+
+def _versions(turn: Turn) -> range:
+    """The weights that a reader must hold. They follow from the episode, so a sync that was missed shows."""
+    spec = turn.run.plan.models[str(turn.step.model)].spec
+    if spec.kind != "trainer" and not spec.source:
+        return range(1)
+    newest = turn.phase.episode - (turn.phase.name == "train")
+    return range(newest - newest % (spec.settings.sync_frequency if spec.source else 1), newest + 1)

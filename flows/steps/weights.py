@@ -1,0 +1,89 @@
+"""The steps that load, move, copy and store weights. Each may be repeated: it looks at the ledger first."""
+
+import shutil
+import time
+
+from flows.steps.phase import Turn
+from flows.store import durable
+
+
+def load(turn: Turn) -> None:
+    name, ledger = str(turn.step.model), turn.run.ledger
+    spec = turn.run.plan.models[name].spec
+    if name in ledger.loaded:
+        turn.finish(turn.to_all(name, "onload", spec.parts))
+    else:
+        turn.finish(turn.to_all(name, "load", turn.run.shipped_model(spec)))
+        ledger.loaded.add(name)
+
+
+def restore(turn: Turn) -> None:
+    name, run = str(turn.step.model), turn.run
+    if name in run.ledger.versions:
+        return
+    checkpoint = run.checkpoint()
+    if checkpoint and name in checkpoint.versions:
+        folder = run.directory.checkpoints.path(checkpoint.episode) / name
+        turn.finish(turn.to_all(name, "restore", folder, checkpoint.versions[name]))
+        run.ledger.restored(name, checkpoint.versions[name])
+    elif run.plan.models[name].spec.kind == "trainer":
+        run.ledger.restored(name, 0)
+
+
+def transfer(turn: Turn) -> None:
+    name, step = str(turn.step.model), turn.step
+    if step.kind == "offload":
+        turn.run.ledger.offloaded(name, step.parts)
+    turn.finish(turn.to_all(name, step.kind, step.parts, lane="transfer"))
+
+
+def sync(turn: Turn) -> None:
+    name, source, versions = str(turn.step.model), str(turn.step.source), turn.run.ledger.versions
+    episode, frequency = turn.phase.episode, turn.run.plan.models[name].spec.settings.sync_frequency
+    due = episode % frequency == 0 and versions[source] == episode
+    if name in versions and not (due and versions[name] < episode):
+        turn.facts["skipped"] = True
+        return
+    versions.pop(name, None)  # a sync that fails halfway leaves no version at all
+    if turn.step.transport == "broadcast":
+        _broadcast(turn, name, source)
+    elif turn.step.transport == "disk":
+        _through_disk(turn, name, source)
+    else:
+        turn.finish(turn.to_all(name, "take_from", source))
+    versions[name] = versions[source]
+
+
+def save(turn: Turn) -> None:
+    """Only the snapshot. `flows/store/saver.py` has it written while the next episode runs."""
+    assert turn.phase.folder
+    turn.finish(turn.to_all(str(turn.step.model), "snapshot", turn.phase.folder / str(turn.step.model)))
+
+
+def export(turn: Turn) -> None:
+    turn.finish(turn.to_all(str(turn.step.model), "export", turn.phase.folder))
+
+
+def _broadcast(turn: Turn, name: str, source: str) -> None:
+    run = turn.run
+    receiver, trainer = run.plan.models[name], run.plan.models[source]
+    teams = trainer.team, receiver.team
+    if teams not in run.ledger.channels:
+        (run.ledger.channels[teams],) = turn.finish(
+            [turn.submit(source, 0, "open_store", run.crew.host(trainer.team, 0))]
+        )
+    # NCCL refuses two ranks on one GPU.
+    device = "cpu" if (trainer.pool, trainer.slots[0]) in receiver.places else run.plan.hardware.device
+    channel = run.ledger.channels[teams], 1 + receiver.ranks, device
+    turn.finish(
+        turn.to_all(source, "send", *channel) + turn.to_all(name, "receive", *channel, run.ledger.versions[source])
+    )
+
+
+def _through_disk(turn: Turn, name: str, source: str) -> None:
+    folder = turn.run.directory.path / f"sync.{name}.{time.time_ns()}{durable.ASIDE}"
+    try:
+        turn.finish(turn.to_all(source, "write_weights", folder))
+        turn.finish(turn.to_all(name, "read_weights", folder, turn.run.ledger.versions[source]))
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,62 @@
+"""Whether stored work still means the same under the settings and data that would continue it."""
+
+import json
+import re
+from typing import Any
+
+from conf.errors import Refusal
+from conf.load import reload_config
+from conf.schema import Config
+from conf.schema.setting import walk
+from conf.secrets import REDACTED, public_settings
+from flows.plan.types import Plan
+from flows.store.directory import RunDirectory
+
+
+def check_settings(directory: RunDirectory, config: Config, plan: Plan) -> None:
+    stored = directory.settings()
+    before = _comparable(reload_config(_without_variables(stored)), plan)
+    now = _comparable(reload_config(_without_variables(public_settings(config))), plan)
+    changes = [
+        f"  {key}: {before.get(key)!r} -> {now.get(key)!r}"
+        for key in {**before, **now}
+        if before.get(key) != now.get(key)
+    ]
+    if changes:
+        raise Refusal(
+            "\n".join(
+                [
+                    f"'{directory.path}' holds a run whose stored work would mean something else with:",
+                    *changes[:10],
+                    "Resume it without these changes, or start a new run in another runtime.output_dir.",
+                ]
+            )
+        )
+    done = len(directory.metrics.read())
+    if plan.graphs["train"] and config.runtime.num_episode < done:
+        raise Refusal(f"runtime.num_episode is {config.runtime.num_episode}, but the run has finished {done} already.")
+
+
+def check_data(directory: RunDirectory, fingerprints: dict[str, str]) -> None:
+    for setting, stored in directory.facts().get("data", {}).items():
+        if fingerprints.get(setting, stored) != stored:
+            raise Refusal(
+                f"The data in runtime.{setting} has changed since the run in '{directory.path}' began, so its "
+                "episodes would not go on where they stopped.\nPoint it at the original data, or start a new run."
+            )
+
+
+def check_no_secret_is_missing(config: Config) -> None:
+    for key, value, _ in walk(config):
+        if REDACTED in str(value):
+            raise Refusal(f"{key} held a secret, which was not stored. Give it again: {key}=...")
+
+
+def _comparable(config: Config, plan: Plan) -> dict[str, object]:
+    unused = tuple(f"models.{name}." for name in config.models if name not in plan.models)
+    return {key: value for key, value, rules in walk(config) if not rules.changeable and not key.startswith(unused)}
+
+
+def _without_variables(settings: dict[str, Any]) -> Any:
+    """A secret may be rotated, or its variable unset by now."""
+    return json.loads(re.sub(r"(?<!\\)\$\{oc\.env:\w+\}", REDACTED, json.dumps(settings)))

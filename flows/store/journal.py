@@ -1,0 +1,102 @@
+"""Each finished stage's output, or each finished chunk of it, as one safetensors file.
+
+    journal/000012/train.generation.000128.<checksum>.safetensors
+
+The name holds the phase, the stage, the chunk's first row and the start of the file's SHA-256.
+"""
+
+import hashlib
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from flows.store import durable
+from stages.batch import Batch, Ragged
+from stages.call import Outcome
+
+FORMAT_VERSION = 1
+log = logging.getLogger("rota")
+
+
+@dataclass(frozen=True)
+class Record:
+    rows: np.ndarray  # which rows of the episode's batch it holds
+    outcome: Outcome
+    file: Path
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def write(self, episode: int, phase: str, stage: str, rows: np.ndarray, outcome: Outcome) -> Record:
+        content = _encode(rows, outcome)
+        file = self.folder / f"{episode:06d}" / f"{phase}.{stage}.{rows[0]:06d}.{_checksum(content)}.safetensors"
+        durable.write_file(file, content)
+        return Record(rows, outcome, file)
+
+    def read(self, episode: int, phase: str, stage: str) -> list[Record]:
+        records = []
+        for file in sorted((self.folder / f"{episode:06d}").glob(f"{phase}.{stage}.*.safetensors")):
+            content = file.read_bytes()
+            if _checksum(content) == file.name.split(".")[-2]:
+                records.append(Record(*_decode(content), file))
+            else:
+                log.warning("The journal record %s is damaged. Its rows are computed again.", file)
+                file.unlink()
+        return records
+
+    def episodes(self) -> list[int]:
+        return sorted(int(folder.name) for folder in self.folder.glob("*") if folder.name.isdigit())
+
+    def prune(self, through: int) -> None:
+        for episode in self.episodes():
+            if episode <= through:
+                durable.remove_folder(self.folder / f"{episode:06d}")
+
+
+def _checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _encode(rows: np.ndarray, outcome: Outcome) -> bytes:
+    arrays, others = {"rows": rows}, {}
+    for name, column in outcome.batch.columns.items():
+        if isinstance(column, Ragged):
+            arrays |= {f"values/{name}": column.values, f"lengths/{name}": column.lengths}
+        elif isinstance(column, np.ndarray):
+            arrays[f"array/{name}"] = column
+        else:
+            others[name] = column
+    rest = {
+        "format": FORMAT_VERSION,
+        "columns": others,
+        "metrics": outcome.metrics,
+        "warnings": outcome.warnings,
+        "state": outcome.state,
+    }
+    arrays["json"] = np.frombuffer(json.dumps(rest, default=_plain).encode(), np.uint8)
+    return safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    raise TypeError(f"a stage may write numbers, arrays, token columns and JSON values, not a {type(value).__name__}")
+
+
+def _decode(content: bytes) -> tuple[np.ndarray, Outcome]:
+    arrays = safetensors.numpy.load(content)
+    rest = json.loads(arrays["json"].tobytes())
+    columns: dict[str, Any] = {name: tuple(values) for name, values in rest["columns"].items()}
+    for key, array in arrays.items():
+        kind, _, name = key.partition("/")
+        if kind in ("array", "values"):
+            columns[name] = array if kind == "array" else Ragged(array, arrays[f"lengths/{name}"])
+    metrics = {name: (total, count) for name, (total, count) in rest["metrics"].items()}
+    return arrays["rows"], Outcome(Batch(columns), metrics, rest["warnings"], rest["state"])

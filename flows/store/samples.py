@@ -1,0 +1,35 @@
+"""`samples/`: a readable part of each episode, as JSON lines."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flows.store import durable
+from stages.batch import Batch
+
+SHOWN = ("sample_id", "group_id", "prompt", "response", "chosen", "finish_reason")
+
+
+def sample_file(run_path: Path, phase: str, episode: int) -> Path:
+    return run_path / "samples" / f"{phase}-{episode:06d}.jsonl"
+
+
+def write_samples(run_path: Path, phase: str, episode: int, batch: Batch, limit: int) -> None:
+    scores = [name for name in batch.columns if name.startswith("score") and isinstance(batch[name], np.ndarray)]
+    kept = batch.select(np.arange(min(limit, len(batch))))
+    columns = {name: kept[name] for name in (*SHOWN, *scores, "response_ids") if name in kept}
+    values = {name: column if isinstance(column, tuple) else column.tolist() for name, column in columns.items()}
+    rows = [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
+    if rows:
+        # U+2028 and its kin stay escaped, since many readers take them for line ends.
+        lines = (json.dumps(durable.finite(row), ensure_ascii=False).translate(_LINE_ENDS) + "\n" for row in rows)
+        durable.write_file(sample_file(run_path, phase, episode), "".join(lines))
+
+
+def read_samples(run_path: Path, phase: str, episode: int) -> list[dict[str, Any]]:
+    return durable.JsonLines(sample_file(run_path, phase, episode)).read()
+
+
+_LINE_ENDS = {point: f"\\u{point:04x}" for point in (0x85, 0x2028, 0x2029)}

@@ -1,0 +1,1 @@
+"""Prefect: its server, the flows and deployments that it shows, and their logs."""

@@ -1,0 +1,86 @@
+"""A run from the command line as a Prefect flow. How it ends is decided by the training, never by the server."""
+
+import logging
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from prefect import flow
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
+from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_KEY, PREFECT_API_URL, temporary_settings
+from prefect.states import Cancelled
+
+from flows.cluster.calls import Crew
+from flows.episode import run_on_prefect
+from flows.errors import RunFailed, Stopped
+from flows.prepare import Prepared
+from flows.session import conduct
+from flows.ui.api import Api
+from flows.ui.logs import logged_to_the_run
+
+FLUSH_S = 10
+log = logging.getLogger("rota")
+
+
+def run_as_flow(prepared: Prepared, crew: Crew, api: Api) -> None:
+    ending: list[BaseException | None] = []
+    stop_handler = signal.getsignal(signal.SIGTERM)
+
+    @flow(name="rota", flow_run_name=prepared.directory.path.name, persist_result=False)
+    def rota(workflow: str, run_dir: str) -> Any:
+        if callable(stop_handler) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, stop_handler)  # in place of Prefect's, which would call it a crash
+        try:
+            with logged_to_the_run(prepared.config):
+                conduct(prepared, crew, run_on_prefect)
+        except BaseException as error:
+            ending.append(error)
+            if isinstance(error, Stopped):
+                return Cancelled(message=str(error))
+            raise
+        ending.append(None)
+
+    if api.own:
+        api.own.wait_until_up()
+    own = {PREFECT_API_AUTH_STRING: api.password} if api.own else {}
+    with (
+        temporary_settings({PREFECT_API_URL: api.url, **own}, restore_defaults=[PREFECT_API_KEY] if api.own else []),
+        _prefect_kept_off_the_terminal(),
+    ):
+        try:
+            rota(prepared.config.workflow.name, str(prepared.directory.path))
+        except Exception as error:
+            if not ending:
+                raise RunFailed(f"Prefect's server at {api.url} did not take the run: {error}") from error
+            if ending == [None]:
+                log.warning("The run is complete, but Prefect's server could not be told: %s", error)
+        finally:
+            _flush(wait_for_records=api.own is not None)
+    if ending[0]:
+        raise ending[0]
+
+
+@contextmanager
+def _prefect_kept_off_the_terminal() -> Iterator[None]:
+    """Its lines still reach the run's log in the UI."""
+    prefect_log = logging.getLogger("prefect")
+    silence, propagated = logging.NullHandler(), prefect_log.propagate
+    prefect_log.propagate = False
+    prefect_log.addHandler(silence)
+    try:
+        yield
+    finally:
+        prefect_log.propagate = propagated
+
+
+def _flush(wait_for_records: bool) -> None:
+    """Task states travel as events, which a server records a moment after it gets them."""
+    for worker in (APILogWorker, EventsWorker):
+        with suppress(Exception):
+            worker.drain_all(timeout=FLUSH_S)
+    if wait_for_records:
+        time.sleep(1)

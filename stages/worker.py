@@ -1,0 +1,189 @@
+"""One rank of a team: holds its models' engines, and does what the plan's steps ask of them."""
+
+import hashlib
+import os
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from conf.errors import Refusal
+from conf.schema import Config
+from stages.batch import Batch
+from stages.call import Outcome, call_stage
+from stages.engines.base import Bucket, EngineLost, Meter, ModelSpec, Part, Site, StaleWeights
+from stages.engines.create import create_engine
+from stages.peak import PeakMemory
+from stages.stage import Binding, Context
+
+Address = tuple[str, int]
+FileEntry = tuple[str, int, str]  # path, size and SHA-256
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception as text, so that the driver needs neither torch nor a user's modules to read it."""
+
+    kind: Literal["refusal", "engine_lost", "error"]
+    message: str
+    traceback: str
+
+
+@dataclass(frozen=True)
+class Report:
+    value: Any
+    failure: Failure | None
+    seconds: float
+    meter: Meter
+    peak_bytes: int
+
+
+class Worker:
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self.engines: dict[str, Any] = {}
+        self._writers: dict[str, Callable[[], list[Path]]] = {}
+        self._channels: dict[Address, Any] = {}
+        self._peak = PeakMemory(site.device)
+
+    def perform(self, action: str, model: str, *args: Any) -> Report:
+        """Calls one of the methods below, and measures it."""
+        computes = action not in ("onload", "offload", "write")  # those run beside the others
+        if computes:
+            self._peak.reset()
+        start, value, failure = time.perf_counter(), None, None
+        try:
+            value = getattr(self, action)(model, *args)
+        except (Exception, SystemExit) as error:
+            failure = describe(error)
+        meter = Meter()
+        if computes and model in self.engines:
+            engine = self.engines[model]
+            meter, engine.meter = engine.meter, meter
+        return Report(value, failure, time.perf_counter() - start, meter, self._peak.read())
+
+    def load(self, model: str, spec: ModelSpec) -> None:
+        if lost := self.engines.pop(model, None):
+            lost.close()
+        self.engines[model] = create_engine(spec, self.site, self.engines[spec.shares] if spec.shares else None)
+
+    def onload(self, model: str, parts: Iterable[Part]) -> None:
+        self.engines[model].onload(parts)
+
+    def offload(self, model: str, parts: Iterable[Part]) -> None:
+        self.engines[model].offload(parts)
+
+    def run(self, model: str, stage: Binding, batch: Batch, episode: int, phase: str, versions: range) -> Outcome:
+        engine = self.engines[model]
+        if engine.version not in versions:
+            raise StaleWeights(
+                f"'{model}' holds the weights of episode {engine.version}, "
+                f"but stage '{stage.name}' needs those of episode {versions[-1]}"
+            )
+        outcome = call_stage(stage, batch, Context(self.site.config, episode, phase, engine))
+        if stage.trains:
+            engine.version = episode
+        return outcome
+
+    def measured_bytes(self, model: str) -> dict[str, int]:
+        return dict(self.engines[model].measured_bytes())
+
+    def take_from(self, model: str, source: str) -> None:
+        """A sync within the team."""
+        receiver, trainer = self.engines[model], self.engines[source]
+        self._receive(model, iter(()) if receiver.spec.shares else trainer.weight_buckets(), trainer.version)
+
+    def open_store(self, model: str, host: str) -> Address:
+        from stages.engines.team import open_store
+
+        return host, open_store(host)
+
+    def send(self, model: str, address: Address, size: int, device: str) -> None:
+        buckets = self.engines[model].weight_buckets()
+        if self.site.rank == 0:
+            self._channel(address, 0, size, device).send(buckets)
+        _drain(buckets)
+
+    def receive(self, model: str, address: Address, size: int, device: str, version: int) -> None:
+        self._receive(model, self._channel(address, 1 + self.site.rank, size, device).receive(), version)
+
+    def write_weights(self, model: str, folder: Path) -> None:
+        from stages.engines.transfer import write_buckets
+
+        buckets = self.engines[model].weight_buckets()
+        if self.site.rank == 0:
+            write_buckets(buckets, folder)
+        _drain(buckets)
+
+    def read_weights(self, model: str, folder: Path, version: int) -> None:
+        from stages.engines.transfer import read_buckets
+
+        self._receive(model, read_buckets(folder), version)
+
+    def snapshot(self, model: str, folder: Path) -> None:
+        engine = self.engines[model]
+        if engine.spec.kind == "trainer":
+            self._writers[model] = engine.save(folder)
+        else:
+            self.write_weights(model, folder)
+            self._writers[model] = lambda: sorted(folder.iterdir()) if self.site.rank == 0 else []
+
+    def write(self, model: str) -> list[FileEntry]:
+        """Writes the last snapshot, and returns when its files are on the disk."""
+        return [_sealed(file) for file in self._writers.pop(model)()]
+
+    def restore(self, model: str, folder: Path, version: int) -> None:
+        engine = self.engines[model]
+        if engine.spec.kind == "trainer":
+            engine.restore(folder)
+            engine.version = version
+        else:
+            self.read_weights(model, folder, version)
+
+    def export(self, model: str, folder: Path) -> None:
+        self.engines[model].export(folder)
+
+    def close(self) -> None:
+        while self.engines:
+            self.engines.popitem()[1].close()
+
+    def _receive(self, model: str, buckets: Iterator[Bucket], version: int) -> None:
+        try:
+            self.engines[model].receive_weights(buckets, version)
+        except EngineLost:
+            _drain(buckets)  # the peers are in these collectives, and they are not lost
+            raise
+
+    def _channel(self, address: Address, rank: int, size: int, device: str) -> Any:
+        from stages.engines.transfer import Channel
+
+        if address not in self._channels:
+            self._channels[address] = Channel(*address, rank, size, device, collective_timeout_s(self.site.config))
+        return self._channels[address]
+
+
+def collective_timeout_s(config: Config) -> float:
+    """Past the driver's own deadlines, since the driver can say who was waiting for whom."""
+    return max(config.runtime.step_timeout_s, config.runtime.start_timeout_s) + 60
+
+
+def describe(error: BaseException) -> Failure:
+    trace = "".join(traceback.format_exception(error))
+    if isinstance(error, Refusal):
+        return Failure("refusal", str(error), trace)
+    return Failure(
+        "engine_lost" if isinstance(error, EngineLost) else "error", f"{type(error).__name__}: {error}", trace
+    )
+
+
+def _drain(buckets: Iterator[Bucket]) -> None:
+    deque(buckets, maxlen=0)
+
+
+def _sealed(file: Path) -> FileEntry:
+    with open(file, "rb") as stream:
+        os.fsync(stream.fileno())
+        return str(file), file.stat().st_size, hashlib.file_digest(stream, "sha256").hexdigest()
