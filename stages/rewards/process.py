@@ -26,7 +26,8 @@ class RewardProcess:
 
     def __init__(self, settings: ModelConfig, start_timeout_s: float) -> None:
         self._settings, self._start_timeout_s = settings, start_timeout_s
-        self._lock, self._closed = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._closed = self._loaded = False
         self._start()
 
     def wait_until_loaded(self) -> None:

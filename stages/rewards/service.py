@@ -64,6 +64,6 @@ def _header_value(header: str, variable: str) -> str:
         # The variable is not named: a user who put the token itself here would see it printed.
         raise Refusal(
             f"call.headers_from_env.{header} must name an environment variable that holds one line of text.\n"
-            "Export that variable wherever the run's workers start."
+            "Export that variable here, and wherever the run's workers start."
         )
     return value

@@ -33,6 +33,7 @@ class SglangEngine(Engine):
             flags, environment = server_flags(spec, site, self._folder), server_environment(spec, site)
             self.server = Server(sglang_python(spec.settings), flags, environment, site.scratch, site.config.runtime)
         self._handoff = Handoff(spec, site, self._folder, self.server)
+        self._token_flops = 2 * sum(shape.numel() for shape in self._handoff.shapes.values())  # for the whole replica
 
     def generate(self, prompt_ids: Ragged, seeds: np.ndarray, sampling: SamplingConfig) -> Generated:
         """SGLang heeds `seeds` only with `--enable-deterministic-inference`; else each server has one random stream."""
@@ -41,7 +42,9 @@ class SglangEngine(Engine):
             raise NotResident(f"'{self.spec.name}' cannot generate before a sync: SGLang's weights were discarded")
         replies = self._request(prompt_ids, seeds, sampling) if len(prompt_ids) else []
         tokens = [reply["output_token_logprobs"] for reply in replies]
-        self.meter.tokens += len(prompt_ids.values) + sum(map(len, tokens))
+        computed = len(prompt_ids.values) + sum(map(len, tokens)) - sum(reply["cached_tokens"] for reply in replies)
+        self.meter.tokens += computed
+        self.meter.flops += computed * self._token_flops
         return Generated(
             Ragged.from_rows(([token for _, token, *_ in row] for row in tokens), np.int32),
             Ragged.from_rows(([logprob for logprob, *_ in row] for row in tokens), np.float32),
@@ -72,7 +75,10 @@ class SglangEngine(Engine):
         super().onload(sorted(parts, key=lambda part: part != "weights"))
 
     def offload(self, parts: Iterable[Part]) -> None:
-        super().offload(sorted(parts, key=lambda part: part == "weights"))
+        leaving = sorted(self.resident.intersection(parts), key=lambda part: part == "weights")
+        if leaving:
+            self._flush()  # it waits for an idle server; a release ends a busy one
+        super().offload(leaving)
 
     def close(self) -> None:
         if self.server:
@@ -85,7 +91,6 @@ class SglangEngine(Engine):
             self._weights_are_whole = True
 
     def _offload(self, part: Part) -> None:
-        self._flush()  # it waits for an idle server; a release ends a busy one
         if part == "weights" and not keeps_released_weights(self.spec):
             self._weights_are_whole = False
         self._call("/release_memory_occupation", {"tags": MEMORY_TAGS[part]})

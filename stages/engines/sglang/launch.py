@@ -28,7 +28,6 @@ def server_flags(spec: ModelSpec, site: Site, model: Path) -> list[str]:
         f"--random-seed={derive_seed(config.runtime.seed, spec.name, site.rank) % 2**31}",
         "--weight-version=0",
         "--skip-tokenizer-init",
-        "--skip-server-warmup",
         "--grammar-backend=none",
         "--log-level=warning",  # at `info` it prints its API key
         "--sleep-on-idle",
@@ -47,6 +46,8 @@ def server_flags(spec: ModelSpec, site: Site, model: Path) -> list[str]:
 def server_environment(spec: ModelSpec, site: Site) -> dict[str, str]:
     environment = {name: value for name, value in os.environ.items() if name not in NOT_INHERITED}
     environment |= {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}  # a replica stays on one node
+    direct = environment.get("no_proxy") or environment.get("NO_PROXY")
+    environment["no_proxy"] = f"{direct},127.0.0.1" if direct else "127.0.0.1"  # it warms up by calling itself
     if site.device == "cuda":
         if site.device_ids:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(site.device_ids[site.rank : site.rank + spec.tp_size])

@@ -7,7 +7,6 @@ import socket
 import subprocess
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -105,10 +104,8 @@ class Server:
                 stderr=subprocess.STDOUT,
             )
             while self._process.exit_status(wait_s=0.2) is None:
-                with suppress(httpx.HTTPError, ValueError):
-                    reply = self._client.get(f"{self.url}/model_info", timeout=2)
-                    if reply.is_success and "weight_version" in reply.json():
-                        return True
+                if self._is_ready():
+                    return True
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"SGLang did not start within runtime.start_timeout_s.\n{self._log_tail()}")
         self._process.kill()
@@ -117,6 +114,14 @@ class Server:
         raise RuntimeError(
             f"SGLang ended as it started, with status {self._process.exit_status()}.\n{self._log_tail()}"
         )
+
+    def _is_ready(self) -> bool:
+        """Warmed up, and ours: no other server knows the key."""
+        try:
+            ready, info = (self._client.get(self.url + path, timeout=2) for path in ("/ready", "/model_info"))
+            return ready.is_success and info.is_success and "weight_version" in info.json()
+        except (httpx.HTTPError, ValueError):
+            return False
 
     def _lost(self, what: str) -> EngineLost:
         assert self._process
