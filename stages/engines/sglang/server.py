@@ -103,17 +103,21 @@ class Server:
                 stdout=log,
                 stderr=subprocess.STDOUT,
             )
-            while self._process.exit_status(wait_s=0.2) is None:
+            # After a failed bind it does not exit, so its log is watched too.
+            while self._process.exit_status(wait_s=0.2) is None and not self._port_was_taken():
                 if self._is_ready():
                     return True
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"SGLang did not start within runtime.start_timeout_s.\n{self._log_tail()}")
         self._process.kill()
-        if "address already in use" in self._log.read_text(errors="replace").lower():
+        if self._port_was_taken():
             return False
         raise RuntimeError(
             f"SGLang ended as it started, with status {self._process.exit_status()}.\n{self._log_tail()}"
         )
+
+    def _port_was_taken(self) -> bool:
+        return b"address already in use" in self._log.read_bytes().lower()
 
     def _is_ready(self) -> bool:
         """Warmed up, and ours: no other server knows the key."""
