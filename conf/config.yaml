@@ -1,7 +1,6 @@
+# The workflow's file is laid over this one, then the experiment's, then the command line.
 defaults:
-  - schema
   - _self_
-  - workflow: ppo
   - cluster: local
   - network: default
 

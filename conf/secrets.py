@@ -14,7 +14,9 @@ SECRET_NAME = re.compile(
     r"(^|[_-])(token|secret|password|passwd|credentials?|authorization|auth_string|api[_-]?key|access[_-]key|private[_-]key)$",
     re.I,
 )
-URL_SECRETS = re.compile(r"://([^/@\s]+)@|[?&](?:[\w-]*(?:token|key|secret|password|sig|signature))=([^&\s]+)", re.I)
+URL_SECRETS = re.compile(
+    r"://(?:[^/@\s:]*:)?([^/@\s]+)@|[?&](?:[\w-]*(?:token|key|secret|password|sig|signature))=([^&\s]+)", re.I
+)
 
 
 def public_settings(config: Config) -> dict[str, Any]:

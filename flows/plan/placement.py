@@ -72,7 +72,7 @@ def _lay_out(members: list[ModelSpec], size: int) -> dict[str, tuple[int, ...]]:
         count = _size(spec)
         starts = range(0, size - count + 1, spec.tp_size)
         beside = ranges.get(spec.source or "", ())
-        if len(beside) == count and beside[0] in starts:
+        if beside and len(beside) == count and beside[0] in starts:
             start = beside[0]
         else:
             start = min(starts, key=lambda start: (sum(burden[start : start + count]), start % (count or 1)))

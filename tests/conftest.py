@@ -1,0 +1,19 @@
+import os
+import tempfile
+
+from hypothesis import HealthCheck, settings
+
+from flows.quiet import LOOPBACK, turn_telemetry_off
+
+# Set before Ray or Prefect is imported: no test reaches an outside address or the user's own Prefect database.
+turn_telemetry_off()
+os.environ.update(LOOPBACK)
+_prefect_home = tempfile.TemporaryDirectory(prefix="rota-prefect-", ignore_cleanup_errors=True)
+os.environ["PREFECT_HOME"] = _prefect_home.name
+os.environ.pop("PREFECT_API_URL", None)
+os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and results must not depend on a thread count
+
+settings.register_profile(
+    "rota", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("rota")

@@ -1,0 +1,193 @@
+"""The loop with the real engines: what offload, placement and losses of workers may not change."""
+
+from concurrent.futures import Future
+
+import numpy as np
+import pytest
+
+from flows.cluster.calls import Call
+from flows.errors import RunFailed
+from flows.steps import perform
+from flows.steps.chunks import deal_chunks
+from stages import Batch, stage
+from tests.support.in_process import InProcessCrew, Interrupted, resume, run, stop_at
+from tests.support.results import computed_twice, outcome_of, responses
+
+SMALL = [
+    "runtime.sample_per_episode=8",
+    "runtime.train_global_batch_size=4",
+    "sampling.max_new_tokens=6",
+    "runtime.keep_best=false",
+]
+APART = [*SMALL, "runtime.colocation=[]", "runtime.num_episode=4"]
+
+
+@pytest.fixture(scope="module")
+def colocated(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("colocated"), *SMALL)
+
+
+@pytest.fixture(scope="module")
+def separate(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("separate"), *APART)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "runtime.offload=never",
+        "runtime.offload_to=host",
+        "runtime.weight_sync=copy",
+        "runtime.weight_sync=disk",
+        "runtime.colocation=[]",
+    ],
+)
+def test_offload_and_sync_change_no_bit(colocated, tmp_path, change):
+    assert outcome_of(run(tmp_path, *SMALL, change)) == outcome_of(colocated)
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.7])
+def test_the_sampler_is_never_stale_across_offloads_and_a_resume(tmp_path, temperature):
+    """Pitfall 24."""
+    settings = [
+        *SMALL,
+        "models.ppo_policy.optimizer.lr=0.05",
+        "runtime.weight_sync=copy",
+        f"sampling.temperature={temperature}",
+    ]
+    with pytest.raises(Interrupted):
+        run(tmp_path, *settings, before_step=stop_at(3, "generation"))
+    metrics = resume(tmp_path).metrics.read()
+    assert metrics[-1]["kl"] > 0.1
+    assert max(row["logprob_gap"] for row in metrics) < 1e-4
+
+
+def test_a_missed_sync_is_fatal_and_an_undeclared_one_shows_in_the_gap(tmp_path, monkeypatch, caplog):
+    """Pitfall 24."""
+    directory = run(tmp_path / "undeclared", *SMALL, "models.ppo_policy.optimizer.lr=0.05", "~workflow.sync.policy")
+    assert directory.metrics.read()[1]["logprob_gap"] > 0.01
+    assert "logprob_gap is" in caplog.text
+    sync = perform.ACTIONS["sync"]
+    monkeypatch.setitem(perform.ACTIONS, "sync", lambda turn: turn.phase.name == "start" and sync(turn))
+    with pytest.raises(
+        RunFailed, match="holds the weights of episode 0, but stage 'generation' needs those of episode 1"
+    ):
+        run(tmp_path / "missed", *SMALL)
+
+
+def test_a_worker_refuses_to_compute_with_what_is_offloaded(tmp_path, monkeypatch):
+    monkeypatch.setitem(perform.ACTIONS, "onload", lambda turn: None)
+    with pytest.raises(RunFailed, match="not resident"):
+        run(tmp_path, *SMALL)
+
+
+def losing(*deaths):
+    """A crew whose workers die at the given (action, model, how many such calls have gone before)."""
+
+    class Mortal(InProcessCrew):
+        def __init__(self, prepared):
+            super().__init__(prepared)
+            self.calls = []
+
+        def submit(self, team, rank, lane, action, model, *args):
+            death = (action, model, self.calls.count((action, model)))
+            self.calls.append((action, model))
+            if death not in deaths:
+                return super().submit(team, rank, lane, action, model, *args)
+            gone = Future()
+            gone.set_exception(ConnectionError("the process died"))
+            return Call(team, rank, model, gone)
+
+    return Mortal
+
+
+@pytest.mark.parametrize(
+    "death",
+    [
+        ("run", "reward", 2),
+        ("run", "policy", 4),
+        ("run", "ppo_value", 1),
+        ("run", "ppo_policy", 3),
+        ("offload", "ppo_policy", 5),
+        ("snapshot", "ppo_value", 0),
+        ("write", "ppo_policy", 0),
+        ("load", "reference", 0),
+        ("export", "ppo_policy", 0),
+    ],
+)
+def test_a_loss_anywhere_heals_to_the_same_result(separate, tmp_path, caplog, death):
+    crews = []
+    directory = run(
+        tmp_path, *APART, crew_class=losing(death), before_step=lambda phase, step: crews.append(phase.run.crew)
+    )
+    assert caplog.text.count("Restarting what was lost") == 1
+    assert outcome_of(directory) == outcome_of(separate)
+    assert computed_twice(directory) == []
+    loads = [model for action, model in crews[0].calls if action == "load"]
+    assert [model for model in set(loads) if loads.count(model) > 1] == [death[1]]
+    if death[1] != "ppo_value":
+        assert crews[0].calls.count(("run", "ppo_value")) == 4, "a survivor repeated an update"
+
+
+def test_a_lost_lagging_sampler_gets_its_old_weights_back(tmp_path):
+    settings = [
+        *APART,
+        "models.policy.sync_frequency=2",
+        "runtime.save_episode_interval=9",
+        "runtime.eval_episode_interval=0",
+    ]
+    healed = run(tmp_path / "healed", *settings, crew_class=losing(("run", "policy", 3)))
+    assert outcome_of(healed) == outcome_of(run(tmp_path / "whole", *settings))
+
+
+def test_restarts_are_bounded(tmp_path):
+    with pytest.raises(RunFailed, match=r"(?s)episode 1 / reference.*after 2 restarts.*flows\.resume"):
+        run(tmp_path, *APART, "runtime.max_restarts=2", crew_class=losing(*(("run", "reference", n) for n in range(9))))
+
+
+@stage(writes=["score"], needs="scores")
+def score_by_number(batch, context):
+    context.log("reward_mean", batch["sample_id"])
+    context.count("rows", len(batch))
+    return {"score": batch["sample_id"].astype(np.float32)}
+
+
+@pytest.mark.parametrize("rows", [7, 1])
+def test_evaluation_counts_every_row_once(tmp_path, rows):
+    """Pitfall 40."""
+    settings = ["workflow=evaluate", f"workflow.eval.reward.op={__name__}:score_by_number", f"data.eval_limit={rows}"]
+    directory = run(tmp_path, *settings, "runtime.chunk_size=4")
+    (metrics,) = directory.metrics.read()
+    assert (metrics["eval_rows"], metrics["eval_reward_mean"]) == (rows, (rows - 1) / 2)
+    assert len(responses(directory, 1, "eval")) == rows
+
+
+@pytest.mark.parametrize("rows", [7, 1, 40])
+@pytest.mark.parametrize("lockstep", [False, True])
+def test_chunks_cover_each_row_once_in_whole_groups(rows, lockstep):
+    """Pitfall 40, on 2 ranks."""
+    batch = Batch({"group_id": np.arange(rows) // 2})
+    dealt = deal_chunks(batch, np.ones(rows, bool), 2, 4, lockstep)
+    chunks = [chunk for replica in dealt for chunk in replica]
+    assert sorted(np.concatenate(chunks)) == list(range(rows))
+    assert all(len(chunk) <= 4 and (not len(chunk) or chunk[0] % 2 == 0) for chunk in chunks)
+    assert not lockstep or len(dealt[0]) == len(dealt[1])
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        ("raise KeyError('mine')", ["episode 1 / mine", "KeyError: 'mine'", "own.py", "flows.resume"]),
+        ("return {'other': [1] * len(batch)}", ["['extra']", "['other']"]),
+        ("return {'extra': [1]}", ["1 rows", "batch of 8"]),
+        ("return {'extra': [object()] * len(batch)}", ["not a object"]),
+        ("return {'extra': batch['response']}", ["no column 'response'", "`reads`"]),
+    ],
+)
+def test_a_fault_in_a_users_stage_stops_the_run_with_its_cause(tmp_path, body, words):
+    (tmp_path / "own.py").write_text(
+        f"from stages import stage\n@stage(writes=['extra'])\ndef mine(batch, context):\n    {body}\n"
+    )
+    with pytest.raises(RunFailed) as failure:
+        run(tmp_path / "run", *SMALL, f"+workflow.stages.mine.op={tmp_path}/own.py:mine")
+    assert all(word in str(failure.value) for word in words), failure.value

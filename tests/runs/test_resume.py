@@ -1,0 +1,188 @@
+"""A run that is stopped anywhere and resumed ends as an unbroken one does, bit for bit."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from conf.errors import Refusal
+from flows.saving import Saver
+from flows.store.directory import RunDirectory
+from flows.store.durable import JsonLines
+from tests.support.in_process import Interrupted, resume, run, stop_at
+from tests.support.results import computed_twice, outcome_of, responses
+
+# Rates that change at every step, three steps an episode, a KL controller, two chunks, and data that ends with episode 2.
+DEMANDING = [
+    *(f"models.{name}.optimizer={{schedule:cosine,warmup_steps:2}}" for name in ("ppo_policy", "ppo_value")),
+    *("runtime.sample_per_episode=6", "runtime.train_global_batch_size=2", "runtime.chunk_size=3", "data.limit=12"),
+    *("algorithm.kl_target=0.01", "algorithm.kl_horizon=10", "sampling.max_new_tokens=4", "data.eval_limit=2"),
+    "runtime.offload=never",
+]
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("unbroken"), *DEMANDING)
+
+
+def copy_of(directory, target):
+    return shutil.copytree(directory.path, target / "moved run")
+
+
+def test_a_kill_at_any_step_boundary_or_write_loses_nothing(tmp_path, monkeypatch, unbroken):
+    """Pitfalls 32, 33, 34 and 35. A copy of the folder at some moment is what SIGKILL at that moment leaves."""
+    folder, moments = tmp_path / "run", {}
+
+    def freeze(*_):
+        files = frozenset((file, file.stat().st_size) for file in folder.rglob("*") if file.is_file())
+        if files not in moments and (folder / "config.yaml").exists():
+            moments[files] = shutil.copytree(folder, tmp_path / f"killed-{len(moments)}")
+
+    def frozen_around(function):
+        def wrapper(*args):
+            freeze()
+            result = function(*args)
+            freeze()
+            return result
+
+        return wrapper
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", frozen_around(os.replace))
+        patch.setattr(JsonLines, "append", frozen_around(JsonLines.append))
+        save = Saver.save_if_due
+        patch.setattr(Saver, "save_if_due", lambda self, *args: (save(self, *args), self.wait()))
+        run(folder, *DEMANDING, "runtime.keep_checkpoints=1", before_step=freeze)
+
+    assert len(moments) > 100
+    expected = outcome_of(unbroken)
+    assert (
+        len({row["policy_lr"] for row in expected["metrics"]})
+        == len({row["kl_coef"] for row in expected["metrics"]})
+        == 3
+    )
+    # Moments that differ only in the log of steps, or in a file that is not yet renamed, resume alike.
+    resumed = {}
+    for files, killed in moments.items():
+        stored = frozenset(entry for entry in files if entry[0].name != "steps.jsonl" and entry[0].suffix != ".partial")
+        resumed[stored] = killed
+    for killed in resumed.values():
+        directory = resume(killed)
+        assert outcome_of(directory) == expected, killed
+        assert computed_twice(directory) == [], killed
+
+
+def test_49_unsaved_episodes_resume_without_generating(tmp_path):
+    settings = [*DEMANDING, "workflow=rloo", "workflow.samples_per_prompt=2", "runtime.train_global_batch_size=6"]
+    settings += ["runtime.num_episode=50", "runtime.save_episode_interval=50", "runtime.eval_episode_interval=0"]
+    with pytest.raises(Interrupted):
+        run(tmp_path, *settings, before_step=stop_at(50, "generation"))
+    before = len(RunDirectory(tmp_path).steps.read())
+    directory = resume(tmp_path)
+    generations = [step for step in directory.steps.read()[before:] if step["stage"] == "generation"]
+    assert [step["source"] for step in generations] == ["journal"] * 49 + ["computed"]
+    assert [row["episode"] for row in directory.metrics.read()] == list(range(1, 51))
+
+
+def test_the_seed_decides_the_samples_and_no_two_share_their_draws(tmp_path):
+    """Pitfall 34."""
+    settings = ["workflow=grpo", "runtime.num_episode=1", "sampling.max_new_tokens=16", "runtime.chunk_size=8"]
+    first, second = (responses(run(tmp_path / str(seed), *settings, f"runtime.seed={seed}"), 1) for seed in (0, 1))
+    assert len({tuple(ids) for ids in first + second}) == 32
+
+
+def test_a_lagging_sampler_resumes_with_the_weights_that_it_had(tmp_path):
+    settings = [*DEMANDING, "models.policy.sync_frequency=3", "runtime.num_episode=5", "runtime.offload=always"]
+    whole = run(tmp_path / "whole", *settings)
+    with pytest.raises(Interrupted):
+        run(tmp_path / "broken", *settings, before_step=stop_at(3, "onload.policy"))
+    assert outcome_of(resume(tmp_path / "broken")) == outcome_of(whole)
+    assert [row["staleness"] for row in whole.metrics.read()] == [0, 1, 2, 0, 1]
+
+
+def test_safe_changes_are_accepted_in_a_moved_directory(unbroken, tmp_path):
+    changes = [
+        "runtime.num_episode=4",
+        "runtime.colocation=[]",
+        "runtime.train_micro_batch_size=1",
+        "runtime.offload=always",
+    ]
+    directory = resume(copy_of(unbroken, tmp_path), *changes)
+    assert [row["episode"] for row in directory.metrics.read()] == [1, 2, 3, 4]
+    assert directory.metrics.read()[-1]["logprob_gap"] < 1e-4
+    assert outcome_of(directory)["export"] != outcome_of(unbroken)["export"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    ["runtime.seed=1", "runtime.sample_per_episode=12", "models.ppo_policy.optimizer.lr=1", "runtime.num_episode=2"],
+)
+def test_a_change_of_meaning_is_refused_by_name_and_touches_nothing(unbroken, change):
+    settings = (unbroken.path / "config.yaml").read_bytes()
+    with pytest.raises(Refusal, match=change.split("=")[0]):
+        resume(unbroken.path, change)
+    assert (unbroken.path / "config.yaml").read_bytes() == settings
+
+
+def test_a_finished_run_does_nothing(unbroken):
+    steps = unbroken.steps.read()
+    assert resume(unbroken.path).steps.read() == run(unbroken.path, *DEMANDING).steps.read() == steps
+
+
+def test_changed_data_is_noticed_and_moved_data_is_not(tmp_path):
+    data = tmp_path / "prompts.jsonl"
+    data.write_text('{"prompt": "a"}\n{"prompt": "b"}\n')
+    run(tmp_path / "run", *DEMANDING, f"runtime.data_path={data}", "runtime.num_episode=1")
+    moved = shutil.copy(data, tmp_path / "moved.jsonl")
+    data.write_text('{"prompt": "a"}\n{"prompt": "c"}\n')
+    with pytest.raises(Refusal, match=r"runtime\.data_path has changed"):
+        resume(tmp_path / "run", "runtime.num_episode=2")
+    assert len(resume(tmp_path / "run", "runtime.num_episode=2", f"runtime.data_path={moved}").metrics.read()) == 2
+
+
+def flip_a_byte(file):
+    content = bytearray(file.read_bytes())
+    content[-1] ^= 1
+    file.write_bytes(content)
+
+
+@pytest.mark.parametrize("damage", [flip_a_byte, Path.unlink])
+@pytest.mark.parametrize("victim", ["ppo_value/*.safetensors", "manifest.json"])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(unbroken, tmp_path, caplog, damage, victim):
+    folder = copy_of(unbroken, tmp_path)
+    damage(next((folder / "checkpoints" / "episode-000003").glob(victim)))
+    shutil.rmtree(folder / "export")
+    directory = resume(folder)
+    assert "episode-000003 is damaged" in caplog.text
+    assert "Falling back to episode-000002" in caplog.text
+    assert outcome_of(directory) == outcome_of(unbroken)
+    assert computed_twice(directory) == []
+
+
+def test_a_damaged_chunk_costs_only_its_own_rows_and_a_torn_line_nothing(unbroken, tmp_path, caplog):
+    with pytest.raises(Interrupted):
+        run(tmp_path, *DEMANDING, before_step=stop_at(2, "policy_update"))
+    flip_a_byte(next((tmp_path / "journal" / "000002").glob("train.generation.000003.*")))
+    for log in ("metrics.jsonl", "steps.jsonl"):
+        with open(tmp_path / log, "a") as stream:
+            stream.write('{"episode": 2, "rew')
+    directory = resume(tmp_path)
+    assert "is damaged" in caplog.text
+    assert outcome_of(directory) == outcome_of(unbroken)
+    partial = {
+        step["stage"]: step["rows_from_journal"] for step in directory.steps.read() if "rows_from_journal" in step
+    }
+    assert partial == dict.fromkeys(["generation", "reference", "reward", "value"], 3)
+
+
+def test_a_run_of_format_1_resumes(tmp_path):
+    """The fixture was stopped in episode 2, with a checkpoint of episode 1. See tests/fixtures/make_run.py."""
+    fixtures = Path(__file__).parents[1] / "fixtures"
+    directory = resume(shutil.copytree(fixtures / "run-format-1", tmp_path / "run"))
+    expected = json.loads((fixtures / "run-format-1.expected.json").read_text())
+    assert computed_twice(directory) == []
+    for row, wanted in zip(directory.metrics.read(), expected, strict=True):
+        assert {name: row[name] for name in wanted} == pytest.approx(wanted, abs=1e-4)
