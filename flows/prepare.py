@@ -14,6 +14,7 @@ from flows.plan.mends import why_it_does_not_fit
 from flows.plan.nodes import assign_nodes
 from flows.plan.render import as_json
 from flows.plan.types import Hardware, Plan
+from flows.report.trackers import check_trackers
 from flows.store import durable
 from flows.store.continuity import check_data, check_settings
 from flows.store.directory import RunDirectory
@@ -35,11 +36,11 @@ class Prepared:
     held_out: Dataset | None
 
 
-def choose_directory(config: Config, suffix: str | None = None) -> RunDirectory:
+def choose_directory(config: Config, parent: str = "outputs", suffix: str | None = None) -> RunDirectory:
     if not config.runtime.output_dir:
         name = "".join(char if char.isalnum() or char in "-_." else "-" for char in config.runtime.exp_name)
         suffix = suffix or f"{time.strftime('%Y%m%d-%H%M%S')}-{time.time_ns() // 1000 % 10000:04d}"
-        config.runtime.output_dir = str(Path("outputs", f"{name}-{suffix}").absolute())
+        config.runtime.output_dir = str(Path(parent, f"{name}-{suffix}").absolute())
     return RunDirectory(config.runtime.output_dir)
 
 
@@ -59,6 +60,7 @@ def is_finished(config: Config) -> bool:
 @contextmanager
 def prepare(config: Config, hardware: Hardware) -> Iterator[Prepared]:
     plan = _plan_that_fits(config, hardware)
+    check_trackers(config)
     _check_models(plan)
     if plan.estimate.unknown:  # the models' configurations are at hand now
         plan = _plan_that_fits(config, hardware)

@@ -16,7 +16,9 @@ from flows.plan.hardware import embedded_hardware
 from flows.plan.nodes import cpus_needed
 from flows.prepare import Prepared, prepare
 from flows.report.observer import Observer, Observers
+from flows.report.page import ReportAtTheEnd
 from flows.report.terminal import EpisodeLines
+from flows.report.trackers import trackers
 from flows.run import Run, Scheduler
 
 log = logging.getLogger("rota")
@@ -52,7 +54,9 @@ def conduct(prepared: Prepared, crew: Crew, scheduler: Scheduler, watchers: Iter
     """Trains to the end, or raises an error that says how to go on."""
     from flows.train import train
 
-    observers = Observers(watchers)
+    observers = Observers(
+        [*watchers, *trackers(prepared.config, prepared.directory), ReportAtTheEnd(prepared.directory)]
+    )
     try:
         with ExitStack() as stack:
             stack.callback(observers.close)

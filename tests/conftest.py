@@ -1,6 +1,9 @@
+import io
+import logging
 import os
 import tempfile
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 from flows.quiet import LOOPBACK, turn_telemetry_off
@@ -17,3 +20,14 @@ settings.register_profile(
     "rota", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("rota")
+
+
+@pytest.fixture
+def warned():
+    """Rota's warnings so far, as one text. `caplog` would not do: DeepSpeed raises the level of its handler."""
+    stream = io.StringIO()
+    handler = logging.StreamHandler(stream)
+    handler.setLevel(logging.WARNING)
+    logging.getLogger("rota").addHandler(handler)
+    yield stream.getvalue
+    logging.getLogger("rota").removeHandler(handler)

@@ -122,7 +122,8 @@ class RankActor:
 
             if briefing.device == "cuda" and not torch.cuda.is_available():
                 raise Refusal(
-                    f"torch {torch.__version__} on {socket.gethostname()} finds no CUDA device. Install a CUDA build, or set cluster.device=cpu."
+                    f"torch {torch.__version__} on {socket.gethostname()} finds no CUDA device. "
+                    "Install a CUDA build, or set cluster.device=cpu."
                 )
             self._use_device()
             join_team(*rendezvous, briefing.rank, size, briefing.device, collective_timeout_s(briefing.config))

@@ -1,5 +1,6 @@
 """Calls to ranks, and waiting for them: with a deadline, and reacting to the first error."""
 
+import re
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -13,6 +14,7 @@ from stages.worker import Report
 
 Lane = Literal["compute", "transfer", "write", "parallel"]
 POLL_S = 0.1
+COLLECTIVE_ERROR = re.compile(r"gloo|NCCL|Dist\w*Error|Connection (closed|reset)|Broken pipe", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -101,9 +103,8 @@ class Waiter:
         if report.failure.kind == "engine_lost":
             raise Lost(f"{where}: {report.failure.message}", models={call.model})
         # A peer's death reaches the survivors as an error in a collective, often before it reaches the driver.
-        if "torch/distributed" in report.failure.traceback or "engines/transfer" in report.failure.traceback:
-            if dead := self.crew.dead_teams():
-                raise Lost(f"{where}: a peer is gone. {report.failure.message}", dead | {call.team})
+        if COLLECTIVE_ERROR.search(report.failure.message) and (dead := self.crew.dead_teams()):
+            raise Lost(f"{where}: a peer is gone. {report.failure.message}", dead | {call.team})
         raise RunFailed(f"{report.failure.traceback}\n{where} failed: {report.failure.message}")
 
     def _who_waits(self, calls: list[Call]) -> str:

@@ -78,7 +78,7 @@ class EpisodeLines(Observer):
             self._bar.stop()
 
 
-def headline(metrics: dict[str, Any]) -> str:
+def headline(metrics: dict[str, Any], separator: str = "  ") -> str:
     shown = {label: metrics[name] for name, label in HEADLINE.items() if metrics.get(name) is not None}
     shown |= {
         name.removeprefix("eval_").replace("_at_", "@"): value
@@ -87,7 +87,7 @@ def headline(metrics: dict[str, Any]) -> str:
     }
     if "KL" in shown:  # a policy gradient's loss says little
         shown.pop("loss", None)
-    return "  ".join(f"{label} {value:.3f}" for label, value in shown.items())
+    return separator.join(f"{label} {value:.3f}" for label, value in shown.items())
 
 
 def summary(directory: RunDirectory) -> str:

@@ -112,6 +112,7 @@ class Turn:
     def record(self) -> dict[str, Any]:
         step, phase = self.step, self.phase
         placed = self.run.plan.models.get(step.model or "")
+        peak = self.run.plan.estimate.peaks.get(phase.name, {}).get(step.id)
         ranks = [
             {"rank": rank, "host": self.run.crew.host(placed.team, rank), **entry}
             for rank, entry in sorted(self._ranks.items())
@@ -125,6 +126,9 @@ class Turn:
             "kind": step.kind,
             "stage": step.stage,
             "model": step.model,
+            "pool": placed and placed.pool,
+            "slots": placed.slots if placed else (),
+            "estimated_peak_bytes": round(peak.total) if peak else None,
             "start": self._start,
             "end": time.time(),
             **self.facts,

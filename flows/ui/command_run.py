@@ -20,6 +20,7 @@ from flows.errors import RunFailed, Stopped
 from flows.prepare import Prepared
 from flows.session import conduct
 from flows.ui.api import Api
+from flows.ui.artifacts import Artifacts
 from flows.ui.logs import logged_to_the_run
 
 FLUSH_S = 10
@@ -36,7 +37,7 @@ def run_as_flow(prepared: Prepared, crew: Crew, api: Api) -> None:
             signal.signal(signal.SIGTERM, stop_handler)  # in place of Prefect's, which would call it a crash
         try:
             with logged_to_the_run(prepared.config):
-                conduct(prepared, crew, run_on_prefect)
+                conduct(prepared, crew, run_on_prefect, [Artifacts(prepared)])
         except BaseException as error:
             ending.append(error)
             if isinstance(error, Stopped):

@@ -1,4 +1,4 @@
-"""`compile_plan` verifies every schedule. These tests run schedules in random orders, and show that the verifier bites."""
+"""`compile_plan` verifies every schedule. These tests run them in random orders, and try the verifier."""
 
 import random
 from dataclasses import replace

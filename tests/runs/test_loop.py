@@ -62,11 +62,11 @@ def test_the_sampler_is_never_stale_across_offloads_and_a_resume(tmp_path, tempe
     assert max(row["logprob_gap"] for row in metrics) < 1e-4
 
 
-def test_a_missed_sync_is_fatal_and_an_undeclared_one_shows_in_the_gap(tmp_path, monkeypatch, caplog):
+def test_a_missed_sync_is_fatal_and_an_undeclared_one_shows_in_the_gap(tmp_path, monkeypatch, warned):
     """Pitfall 24."""
     directory = run(tmp_path / "undeclared", *SMALL, "models.ppo_policy.optimizer.lr=0.05", "~workflow.sync.policy")
     assert directory.metrics.read()[1]["logprob_gap"] > 0.01
-    assert "logprob_gap is" in caplog.text
+    assert "logprob_gap is" in warned()
     sync = perform.ACTIONS["sync"]
     monkeypatch.setitem(perform.ACTIONS, "sync", lambda turn: turn.phase.name == "start" and sync(turn))
     with pytest.raises(
@@ -115,12 +115,12 @@ def losing(*deaths):
         ("export", "ppo_policy", 0),
     ],
 )
-def test_a_loss_anywhere_heals_to_the_same_result(separate, tmp_path, caplog, death):
+def test_a_loss_anywhere_heals_to_the_same_result(separate, tmp_path, warned, death):
     crews = []
     directory = run(
         tmp_path, *APART, crew_class=losing(death), before_step=lambda phase, step: crews.append(phase.run.crew)
     )
-    assert caplog.text.count("Restarting what was lost") == 1
+    assert warned().count("Restarting what was lost") == 1
     assert outcome_of(directory) == outcome_of(separate)
     assert computed_twice(directory) == []
     loads = [model for action, model in crews[0].calls if action == "load"]

@@ -14,7 +14,7 @@ from flows.store.durable import JsonLines
 from tests.support.in_process import Interrupted, resume, run, stop_at
 from tests.support.results import computed_twice, outcome_of, responses
 
-# Rates that change at every step, three steps an episode, a KL controller, two chunks, and data that ends with episode 2.
+# Changing rates, three steps an episode, a KL controller, two chunks, and data that ends with episode 2.
 DEMANDING = [
     *(f"models.{name}.optimizer={{schedule:cosine,warmup_steps:2}}" for name in ("ppo_policy", "ppo_value")),
     *("runtime.sample_per_episode=6", "runtime.train_global_batch_size=2", "runtime.chunk_size=3", "data.limit=12"),
@@ -151,18 +151,18 @@ def flip_a_byte(file):
 
 @pytest.mark.parametrize("damage", [flip_a_byte, Path.unlink])
 @pytest.mark.parametrize("victim", ["ppo_value/*.safetensors", "manifest.json"])
-def test_a_damaged_checkpoint_falls_back_to_the_one_before(unbroken, tmp_path, caplog, damage, victim):
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(unbroken, tmp_path, warned, damage, victim):
     folder = copy_of(unbroken, tmp_path)
     damage(next((folder / "checkpoints" / "episode-000003").glob(victim)))
     shutil.rmtree(folder / "export")
     directory = resume(folder)
-    assert "episode-000003 is damaged" in caplog.text
-    assert "Falling back to episode-000002" in caplog.text
+    assert "episode-000003 is damaged" in warned()
+    assert "Falling back to episode-000002" in warned()
     assert outcome_of(directory) == outcome_of(unbroken)
     assert computed_twice(directory) == []
 
 
-def test_a_damaged_chunk_costs_only_its_own_rows_and_a_torn_line_nothing(unbroken, tmp_path, caplog):
+def test_a_damaged_chunk_costs_only_its_own_rows_and_a_torn_line_nothing(unbroken, tmp_path, warned):
     with pytest.raises(Interrupted):
         run(tmp_path, *DEMANDING, before_step=stop_at(2, "policy_update"))
     flip_a_byte(next((tmp_path / "journal" / "000002").glob("train.generation.000003.*")))
@@ -170,7 +170,7 @@ def test_a_damaged_chunk_costs_only_its_own_rows_and_a_torn_line_nothing(unbroke
         with open(tmp_path / log, "a") as stream:
             stream.write('{"episode": 2, "rew')
     directory = resume(tmp_path)
-    assert "is damaged" in caplog.text
+    assert "is damaged" in warned()
     assert outcome_of(directory) == outcome_of(unbroken)
     partial = {
         step["stage"]: step["rows_from_journal"] for step in directory.steps.read() if "rows_from_journal" in step

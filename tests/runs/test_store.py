@@ -74,7 +74,7 @@ def test_a_full_disk_at_any_write_of_a_save_damages_nothing(tmp_path, monkeypatc
     def fsync(descriptor):
         path = os.readlink(f"/proc/self/fd/{descriptor}")
         name = path.partition(".partial")[2]
-        if "episode-000002" in path and name not in failed:
+        if "episode-000002" in path and name not in failed and len(failed) == len(messages):
             failed.add(name)
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         real_fsync(descriptor)
@@ -94,7 +94,10 @@ def test_a_full_disk_at_any_write_of_a_save_damages_nothing(tmp_path, monkeypatc
 
 
 def test_the_lock_keeps_a_second_run_out_until_its_owner_dies(tmp_path):
-    script = "import sys; from flows.store.directory import RunDirectory\nwith RunDirectory(sys.argv[1]).locked(): print(flush=True); input()"
+    script = (
+        "import sys; from flows.store.directory import RunDirectory\n"
+        "with RunDirectory(sys.argv[1]).locked(): print(flush=True); input()"
+    )
     with subprocess.Popen(
         [sys.executable, "-c", script, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as owner:

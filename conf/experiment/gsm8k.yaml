@@ -1,0 +1,25 @@
+# @package _global_
+# GRPO on school maths problems with Qwen2.5-1.5B-Instruct, for one GPU of 48 GB or more.
+defaults:
+  - override /workflow: grpo
+
+cluster: {device: cuda}
+models:
+  policy: {path: Qwen/Qwen2.5-1.5B-Instruct, sglang: {memory_fraction: 0.5}}
+  reward: {function: math, num_cpu: 4}
+  ppo_policy: {gradient_checkpointing: true, optimizer: {lr: 2e-6, warmup_steps: 10}}
+runtime:
+  data_path: openai/gsm8k
+  eval_data_path: openai/gsm8k
+  num_episode: 200
+  sample_per_episode: 512
+  train_global_batch_size: 256
+  train_micro_batch_size: 16
+  eval_episode_interval: 20
+data:
+  max_prompt_tokens: 512
+sampling:
+  max_new_tokens: 512
+algorithm:
+  kl_coef: 0.001
+  loss_normalization: token

@@ -1,0 +1,25 @@
+# Rota's deployments for a team's Prefect server. Workers need only `rota-rlhf` installed.
+#
+#   prefect work-pool create rota --type process
+#   prefect deploy --all --no-prompt --prefect-file deployments/prefect.yaml
+#   prefect worker start --pool rota --limit 1
+name: rota
+
+# The flows come from the installed package, so there is no code to fetch.
+pull:
+  - prefect.deployments.steps.set_working_directory: {directory: "."}
+
+definitions:
+  train: &train
+    entrypoint: flows.ui.deployed.train
+    work_pool: &pool {name: rota}
+
+deployments:
+  - {name: resume, entrypoint: flows.ui.deployed.resume, work_pool: *pool}
+  - {<<: *train, name: bench_grpo, parameters: {experiment: bench_grpo}}
+  - {<<: *train, name: bench_ppo, parameters: {experiment: bench_ppo}}
+  - {<<: *train, name: gsm8k, parameters: {experiment: gsm8k}}
+  - {<<: *train, name: llama70b, parameters: {experiment: llama70b}}
+  - {<<: *train, name: llama8b, parameters: {experiment: llama8b}}
+  - {<<: *train, name: sentiment, parameters: {experiment: sentiment}}
+  - {<<: *train, name: tiny, parameters: {experiment: tiny}}

@@ -1,0 +1,86 @@
+"""`report.html`: one page with nothing outside it, made from the run directory alone."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from flows.report.charts import charts
+from flows.report.observer import Observer
+from flows.report.sample_rows import sample_rows
+from flows.report.terminal import headline
+from flows.report.timeline import TimeSpent, episode_steps, timeline
+from flows.store import durable
+from flows.store.directory import RunDirectory
+from flows.store.samples import read_samples
+
+TIMELINE_EPISODES = 2
+SAMPLE_SETS = 8  # of each phase, spread over the run
+LONGEST_TEXT = 4000
+
+
+class ReportAtTheEnd(Observer):
+    def __init__(self, directory: RunDirectory) -> None:
+        self._directory = directory
+
+    def close(self) -> None:
+        write_report(self._directory)
+
+
+def write_report(directory: RunDirectory) -> Path:
+    metrics, steps, facts = directory.metrics.read(), directory.steps.read(), directory.facts()
+    settings, timed = directory.settings(), episode_steps(steps)
+    plan = json.loads((directory.path / "plan.json").read_bytes())
+    last = max((step["episode"] for step in timed), default=0)
+    page = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
+    html = page.get_template("report.html.j2").render(
+        name=directory.path.name,
+        workflow=plan["workflow"],
+        slots=f"{plan['total_gpus']} {'GPU' if plan['hardware']['device'] == 'cuda' else 'CPU slot'}{'s' * (plan['total_gpus'] != 1)}",
+        progress=f"{len(metrics)} episodes, finished"
+        if facts.get("finished")
+        else f"{len(metrics)} of {settings['runtime']['num_episode']} episodes",
+        minutes=sum(row["seconds"] for row in metrics) / 60,
+        headline=headline(metrics[-1], ", ") if metrics else "",
+        charts=charts(metrics, facts.get("baseline", {})).values(),
+        timeline=timeline([step for step in timed if step["episode"] > last - TIMELINE_EPISODES]),
+        time_spent=TimeSpent().add(steps).rows(),
+        memory=_memory(timed),
+        sample_sets=_sample_sets(directory),
+        settings=(directory.path / "config.yaml").read_text(encoding="utf-8"),
+    )
+    durable.write_file(directory.path / "report.html", html)
+    return directory.path / "report.html"
+
+
+def _memory(steps: list[dict[str, Any]]) -> list[dict[str, str]]:
+    runs = [step for step in steps if step["kind"] == "run" and step["slots"] and step["estimated_peak_bytes"]]
+    rows = []
+    for stage in dict.fromkeys(step["stage"] for step in runs):
+        own = [step for step in runs if step["stage"] == stage]
+        measured = max(rank["peak_bytes"] for step in own for rank in step["ranks"])
+        estimated = max(step["estimated_peak_bytes"] for step in own)
+        rows.append(
+            {
+                "stage": stage,
+                "estimated peak": f"{estimated / 2**30:.2f} GiB",
+                "measured peak": f"{measured / 2**30:.2f} GiB",
+            }
+        )
+    return rows
+
+
+def _sample_sets(directory: RunDirectory) -> dict[str, list[dict[str, str]]]:
+    sets = {}
+    for phase, title in (("eval", "Held out"), ("train", "Training")):
+        episodes = sorted(
+            int(file.stem.split("-")[1]) for file in (directory.path / "samples").glob(f"{phase}-*.jsonl")
+        )
+        spread = {
+            episodes[round(index * (len(episodes) - 1) / (SAMPLE_SETS - 1))] for index in range(SAMPLE_SETS) if episodes
+        }
+        for episode in sorted(spread, reverse=True):
+            when = f"episode {episode}" if episode else "before training"
+            sets[f"{title}, {when}"] = sample_rows(read_samples(directory.path, phase, episode), LONGEST_TEXT)
+    return sets

@@ -1,0 +1,92 @@
+"""Where the time went: as a table, and as an SVG with a lane for each slot."""
+
+from collections import defaultdict
+from html import escape
+from typing import Any
+
+from flows.report.charts import svg, text, ticks
+
+Record = dict[str, Any]
+COLOURS = {"run": "#2563eb", "offload": "#ea580c", "onload": "#f59e0b", "sync": "#16a34a", "save": "#9333ea"}
+IDLE = "#eef0f3"
+WIDTH, LEFT, RIGHT, TOP = 1200, 130, 12, 34
+
+
+def step_name(step: Record) -> str:
+    if step["kind"] == "run":
+        return f"{step['stage']} (evaluation)" if step["phase"] == "eval" else str(step["stage"])
+    return f"{step['kind']} {step['model']}"
+
+
+def episode_steps(steps: list[Record]) -> list[Record]:
+    """Without loading, the export, the evaluation before training, and what came from the journal."""
+    timed = (step for step in steps if step["schedule"] in ("train", "eval", "save") and step["episode"])
+    return [step for step in timed if step["source"] == "computed" and not step.get("replayed")]
+
+
+class TimeSpent:
+    def __init__(self) -> None:
+        self._seconds: dict[str, float] = defaultdict(float)
+        self._episodes: set[int] = set()
+
+    def add(self, steps: list[Record]) -> "TimeSpent":
+        for step in episode_steps(steps):
+            self._seconds[step_name(step) if step["kind"] == "run" else step["kind"]] += step["end"] - step["start"]
+            self._episodes.add(step["episode"])
+        return self
+
+    def rows(self) -> list[dict[str, str]]:
+        """Shares are of all steps' time together, which passes the wall time where steps overlap."""
+        total = sum(self._seconds.values()) or 1.0
+        return [
+            {
+                "step": name,
+                "seconds an episode": f"{seconds / len(self._episodes):.3f}",
+                "share": f"{seconds / total:.1%}",
+            }
+            for name, seconds in sorted(self._seconds.items(), key=lambda item: -item[1])
+        ]
+
+
+def timeline(steps: list[Record]) -> str:
+    lanes = sorted({(step["pool"], slot) for step in steps for slot in step["slots"]})
+    if not lanes:
+        return ""
+    start, end = min(step["start"] for step in steps), max(step["end"] for step in steps)
+    lane_height = max(3, min(34, 640 // len(lanes)))
+    top = {lane: TOP + index * (lane_height + (2 if lane_height > 6 else 0)) for index, lane in enumerate(lanes)}
+    bottom = top[lanes[-1]] + lane_height
+
+    def across(moment: float) -> float:
+        return round(LEFT + (moment - start) / (end - start or 1) * (WIDTH - LEFT - RIGHT), 1)
+
+    parts = []
+    for index, (kind, colour) in enumerate({**COLOURS, "idle": IDLE}.items()):
+        parts += [
+            f'<rect x="{LEFT + 90 * index}" y="10" width="12" height="12" fill="{colour}"/>',
+            text(LEFT + 90 * index + 17, 20, kind),
+        ]
+    for index, lane in enumerate(lanes):
+        parts.append(
+            f'<rect x="{LEFT}" y="{top[lane]}" width="{WIDTH - LEFT - RIGHT}" height="{lane_height}" fill="{IDLE}"/>'
+        )
+        if lane_height >= 12 or index % 8 == 0:
+            parts.append(text(LEFT - 8, top[lane] + lane_height / 2 + 4, f"{lane[0]} / {lane[1]}", 'text-anchor="end"'))
+    for step in sorted(steps, key=lambda step: step["kind"] in ("onload", "offload")):
+        x, width = across(step["start"]), max(across(step["end"]) - across(step["start"]) - 0.6, 0.8)
+        height = lane_height * (0.35 if step["kind"] in ("onload", "offload") else 1)  # a transfer may overlap a run
+        name = step_name(step)
+        hint = escape(f"episode {step['episode']}: {name}, {step['end'] - step['start']:.3f} s")
+        for slot in step["slots"]:
+            y = top[step["pool"], slot] + lane_height - height
+            parts.append(
+                f'<rect x="{x}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" fill="{COLOURS[step["kind"]]}"><title>{hint}</title></rect>'
+            )
+            if height >= 14 and width > 6.2 * len(name) + 6:
+                parts.append(text(x + 4, y + height / 2 + 4, name, 'fill="#fff" pointer-events="none"'))
+    parts += [
+        text(across(start + second), bottom + 16, f"{second:g} s", 'text-anchor="middle"')
+        for second in ticks([0, end - start])
+        if second < (end - start) * 0.98
+    ]
+    return svg(WIDTH, bottom + 26, "Timeline", parts)

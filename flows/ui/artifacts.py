@@ -1,0 +1,121 @@
+"""A flow run's artifacts. Each exists once and is kept up to date, from a thread that training never waits for."""
+
+import base64
+import contextvars
+import json
+import logging
+import re
+import threading
+from typing import Any
+from uuid import UUID
+
+from prefect import get_client
+from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRunId
+from prefect.runtime import flow_run
+
+from flows.plan.render import as_text
+from flows.prepare import Prepared
+from flows.report.charts import charts
+from flows.report.observer import Observer
+from flows.report.sample_rows import sample_rows
+from flows.report.timeline import TimeSpent
+from flows.store.samples import read_samples
+
+PICTURES = {"Reward": "reward", "KL to the reference": "kl", "Accuracy": "accuracy", "Loss": "loss"}
+REFRESH_S = 15
+LAST_REFRESH_S = 10  # how long the end of a run waits for it
+SAMPLES_SHOWN = 16
+LONGEST_TEXT = 600
+log = logging.getLogger("rota")
+
+Content = tuple[str, str, Any]  # type, description and data
+
+
+class Artifacts(Observer):
+    def __init__(self, prepared: Prepared) -> None:
+        self._prepared, self._flow_run = prepared, UUID(flow_run.id)
+        self._time_spent = TimeSpent()
+        self._ids: dict[str | None, UUID] | None = None
+        self._sent: dict[str, Content] = {}
+        self._news, self._ending, self._lock = threading.Event(), threading.Event(), threading.Lock()
+        self._news.set()
+        self._thread = threading.Thread(target=contextvars.copy_context().run, args=[self._keep_up], daemon=True)
+        self._thread.start()
+
+    def episode_finished(self, metrics: dict[str, Any], steps: list[dict[str, Any]]) -> None:
+        with self._lock:
+            self._time_spent.add(steps)
+        self._news.set()
+
+    def close(self) -> None:
+        self._ending.set()
+        self._news.set()
+        self._thread.join(LAST_REFRESH_S)
+
+    def _keep_up(self) -> None:
+        last, failing = False, False
+        while not last:
+            self._news.wait()
+            self._news.clear()
+            last = self._ending.is_set()
+            try:
+                self._publish()
+                failing = False
+            except Exception as error:
+                if not failing:
+                    log.warning(
+                        "The UI's artifacts are behind, and training goes on: %s: %s", type(error).__name__, error
+                    )
+                failing = True
+                self._news.set()
+            if self._ending.wait(REFRESH_S):
+                self._news.set()
+
+    def _publish(self) -> None:
+        with get_client(sync_client=True) as client:
+            if self._ids is None:  # a retry takes over those of its first attempt
+                mine = ArtifactFilter(flow_run_id=ArtifactFilterFlowRunId(any_=[self._flow_run]))
+                self._ids = {artifact.key: artifact.id for artifact in client.read_artifacts(artifact_filter=mine)}
+            for key, content in self._contents().items():
+                kind, description, data = content
+                if key not in self._ids:
+                    new = ArtifactCreate(
+                        key=key, type=kind, description=description, data=data, flow_run_id=self._flow_run
+                    )
+                    self._ids[key] = client.create_artifact(new).id
+                elif self._sent.get(key) != content:
+                    client.update_artifact(self._ids[key], ArtifactUpdate(description=description, data=data))
+                self._sent[key] = content
+
+    def _contents(self) -> dict[str, Content]:
+        config, plan, directory = self._prepared.config, self._prepared.plan, self._prepared.directory
+        metrics = directory.metrics.read()
+        total = config.runtime.num_episode if plan.graphs["train"] else 1
+        contents: dict[str, Content] = {
+            "plan": ("markdown", "The slots, and the steps of an episode", as_code_block(as_text(plan))),
+            "progress": ("progress", f"Episode {len(metrics)} of {total}", 100 * len(metrics) / total),
+        }
+        if not metrics:
+            return contents
+        for title, picture in charts(metrics, directory.facts().get("baseline", {})).items():
+            if title in PICTURES:
+                contents[PICTURES[title]] = (
+                    "image",
+                    title,
+                    f"data:image/svg+xml;base64,{base64.b64encode(picture.encode()).decode()}",
+                )
+        samples = read_samples(directory.path, "train" if plan.graphs["train"] else "eval", len(metrics))
+        contents["samples"] = (
+            "table",
+            f"Samples of episode {len(metrics)}",
+            json.dumps(sample_rows(samples[:SAMPLES_SHOWN], LONGEST_TEXT)),
+        )
+        with self._lock:
+            contents["time"] = "table", "Where the time went", json.dumps(self._time_spent.rows())
+        return contents
+
+
+def as_code_block(text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}\n{text}\n{fence}"
