@@ -59,6 +59,8 @@ class LoadedModel(Engine):
             if bucket is None:
                 return
             yield bucket
+            if self.owner.spec.lockstep or self.spec.tp_size > 1:
+                release_memory("cpu")  # of the buckets that were gathered before
 
     def receive_weights(self, buckets: Iterator[Bucket], version: int) -> None:
         if self.owner is self:

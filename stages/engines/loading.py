@@ -17,6 +17,7 @@ from stages.engines.base import ModelSpec, Site
 from stages.engines.checks import check_model, no_head
 from stages.engines.lora import add_adapters
 from stages.engines.network import Network
+from stages.engines.offload import release_memory
 from stages.engines.tensor_files import StoredModel
 from stages.engines.tensor_parallel import split_layers
 from stages.engines.weights import Weight, Weights, plain_name
@@ -105,7 +106,9 @@ def _fill(model: Any, weights: Weights, folder: Path, spec: ModelSpec, site: Sit
         vars(filled).update(vars(parameter))
         torch.utils.swap_tensors(parameter, filled)  # in place, so tied weights stay tied
         if spec.lockstep:
+            del data, filled
             shard_parameter(parameter, spec, site)
+            release_memory("cpu")  # or the whole tensors stay resident as holes between the shards
     for name, buffer in model.named_buffers():
         if (key := stored.find([name], prefix)) and name in model.state_dict():
             buffer.copy_(stored.read(key))

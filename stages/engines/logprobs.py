@@ -10,6 +10,7 @@ from stages.engines.kernels import product
 # In logits: the size of a chunk, and how many stay for the backward pass. The rest are computed again there.
 CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
 KEPT = {"cpu": 1 << 25, "cuda": 1 << 29}
+BAND = 4096  # of the vocabulary: a CPU adds that much of the gradient up while it is still in cache
 
 
 def chosen_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
@@ -59,7 +60,8 @@ class _ChosenLogprobs(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, targets, result = ctx.saved_tensors
         of_chosen, of_entropy = (grad / ctx.temperature)[:, :, None]
-        hidden_grad, weight_grad = torch.empty_like(hidden), None
+        hidden_grad = torch.empty_like(hidden)
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         for rows in _chunks(hidden, weight):
             logprobs = ctx.kept.pop(rows.start, None)
             if logprobs is None:
@@ -71,9 +73,8 @@ class _ChosenLogprobs(torch.autograd.Function):
             logit_grad = logprobs.exp_().mul_(factor).scatter_add_(1, targets[rows, None], of_chosen[rows])
             logit_grad = logit_grad.to(weight.dtype)
             hidden_grad[rows] = product(logit_grad, weight.T)
-            if ctx.needs_input_grad[1]:
-                part = product(logit_grad.T, hidden[rows].T)
-                weight_grad = part.float() if weight_grad is None else weight_grad.add_(part)
-        if ctx.needs_input_grad[1]:
-            weight_grad = torch.zeros_like(weight) if weight_grad is None else weight_grad.to(weight.dtype)
-        return hidden_grad, weight_grad, None, None, None, None
+            if weight_grad is not None:
+                band = BAND if hidden.is_cpu else len(weight)
+                for total, columns in zip(weight_grad.split(band), logit_grad.split(band, 1), strict=True):
+                    total.add_(product(columns.T, hidden[rows].T))
+        return hidden_grad, None if weight_grad is None else weight_grad.to(weight.dtype), None, None, None, None

@@ -44,6 +44,9 @@ class Network(nn.Module):
         replace_layers(model, site.config.runtime.fast_paths, self.packed, spec.lockstep)
         if self.packed and spec.head == "lm":
             model.lm_head.forward = partial(_lm_head, model.lm_head, model.lm_head.forward)
+            # Tied, the embedding's few rows of gradient are added to the head's, with no second table of zeros.
+            embedding = model.get_input_embeddings()
+            embedding.sparse = site.device == "cpu" and embedding.weight is model.lm_head.weight and not spec.lockstep
         if spec.kind == "trainer" and spec.settings.gradient_checkpointing:
             # transformers' own switch works only in training mode, which would bring dropout back.
             for layer in model.modules():
@@ -71,8 +74,9 @@ class Network(nn.Module):
 
     def hidden(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """[tokens, width] for tokens that lie end to end."""
+        embedded = self.model.get_input_embeddings()(ids[None])  # given ids, GPT-2 searches them for padding
         output = self.model.base_model(
-            input_ids=ids[None], position_ids=positions[None], use_cache=False, attend=attend
+            inputs_embeds=embedded, position_ids=positions[None], use_cache=False, attend=attend
         )
         hidden: Tensor = output.last_hidden_state[0]
         return hidden

@@ -26,6 +26,14 @@ def bytes_of(tensors: Iterable[Tensor]) -> int:
     return sum(storage.nbytes() for storage in storages_of(tensors))
 
 
+def reuse_freed_memory() -> None:
+    """Has glibc keep freed blocks until `release_memory`. Mapping each large tensor afresh slows a CPU update."""
+    if configure := getattr(ctypes.CDLL(None), "mallopt", None):
+        trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
+        for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
+            configure(option, value)
+
+
 def release_memory(device: str) -> None:
     """Hands what the allocator has cached back to the system, for other processes on the slot."""
     if device == "cuda":

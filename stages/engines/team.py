@@ -10,6 +10,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from stages.engines.offload import reuse_freed_memory
 from stages.engines.timing import time_collectives
 
 _stores: list[dist.TCPStore] = []
@@ -36,8 +37,8 @@ def join_team(host: str, port: int, rank: int, world_size: int, device: str, tim
     """Under torchrun, `host` and `port` are its MASTER_ADDR and MASTER_PORT. A group that exists is kept."""
     local = torch.cuda.current_device() if device == "cuda" else 0
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size), LOCAL_RANK=str(local), DS_ACCELERATOR=device)
-    # Groups that DeepSpeed makes later would otherwise wait for its own default.
-    os.environ["DEEPSPEED_TIMEOUT"] = str(int(-(-timeout_s // 60)))
+    if device == "cpu":
+        reuse_freed_memory()
     if dist.is_initialized() and (dist.get_rank(), dist.get_world_size()) == (rank, world_size):
         return
     dist.init_process_group(
@@ -60,6 +61,8 @@ def load_deepspeed() -> Any:
     # On a CPU it would otherwise spend minutes compiling a shared-memory all-reduce.
     deepspeed.ops.__compatible_ops__.pop("deepspeed_shm_comm", None)
     deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+    # It would make a second group of all ranks, with buffers of its own and without the team's deadline.
+    deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
     if dist.get_world_size() > 1:
         time_collectives(deepspeed.comm.comm.cdb)
     return deepspeed

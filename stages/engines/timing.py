@@ -1,13 +1,15 @@
-"""Splits the time of each collective into waiting for peers and transmitting.
+"""Splits the time of collectives into waiting for peers and transmitting.
 
-A one-element all-reduce goes ahead of each large collective: it ends when the last peer has arrived, and what
-follows is transmission. A small collective is all latency, so it gets no probe and counts as waiting.
+A probe, which is an all-reduce of one element, goes ahead of a collective. It ends when the last peer has arrived,
+and what follows is transmission. To keep them cheap, probes are spaced by bytes sent. A collective without one is
+taken to have transmitted at the rate of those with one, and to have waited for the rest of its time.
 """
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,60 +17,75 @@ import torch.distributed as dist
 
 from stages.engines.base import Meter
 
-# The methods of DeepSpeed's backend, each with the position of its `group` where DeepSpeed passes that by position.
-COLLECTIVES = {
-    "all_reduce": 2,
-    "all_reduce_coalesced": 2,
-    **dict.fromkeys(("broadcast", "reduce", "all_gather", "all_gather_into_tensor", "all_gather_object")),
-    **dict.fromkeys(("reduce_scatter", "reduce_scatter_tensor", "all_to_all_single", "barrier")),
-}
-PROBE_ABOVE_BYTES = {"cpu": 1 << 16, "cuda": 1 << 23}
+# The methods of DeepSpeed's backend. It passes `group` by name, and to the all-reduces in third place.
+COLLECTIVES = (
+    *("all_reduce", "all_reduce_coalesced", "broadcast", "reduce", "barrier", "all_to_all_single"),
+    *("all_gather", "all_gather_into_tensor", "all_gather_object", "reduce_scatter", "reduce_scatter_tensor"),
+)
+SMALL_BYTES = {"gloo": 1 << 16, "nccl": 1 << 20}  # all latency: never probed, and on CUDA not timed either
+BYTES_BETWEEN_PROBES = {"gloo": 1 << 24, "nccl": 1 << 28}
 
-# Not thread-local: on CUDA the backward pass runs in autograd's own thread.
-_meters: list[Meter] = []
-_pending: list[list[torch.cuda.Event]] = []
+
+@dataclass
+class _Record:
+    # For each collective, its bytes and its moments: reached, all there if it was probed, and done.
+    calls: list[tuple[int, list[Any]]] = field(default_factory=list)
+    until_probe: dict[Any, int] = field(default_factory=dict)  # by group, so that its ranks agree
+
+
+_records: list[_Record] = []  # not thread-local: on CUDA the backward pass runs in autograd's own thread
 
 
 @contextmanager
 def metered(meter: Meter) -> Iterator[None]:
     """Charges the collectives inside to `meter`."""
-    _meters.append(meter)
+    _records.append(_Record())
     try:
         yield
-        for reached, all_there, done in _pending:
-            done.synchronize()
-            meter.wait_s += reached.elapsed_time(all_there) / 1000
-            meter.transmit_s += all_there.elapsed_time(done) / 1000
     finally:
-        _meters.pop()
-        _pending.clear()
+        calls = _records.pop().calls
+    probed = [(size, _seconds(*moments[1:])) for size, moments in calls if len(moments) == 3]
+    pace = sum(seconds for _, seconds in probed) / max(1, sum(size for size, _ in probed))
+    for size, moments in calls:
+        total = _seconds(moments[0], moments[-1])
+        transmit = _seconds(*moments[1:]) if len(moments) == 3 else min(total, size * pace)
+        meter.wait_s += total - transmit
+        meter.transmit_s += transmit
 
 
 def time_collectives(backend: Any) -> None:
-    for name, group_position in COLLECTIVES.items():
-        setattr(backend, name, partial(_timed, getattr(backend, name), group_position))
+    for name in COLLECTIVES:
+        setattr(backend, name, partial(_timed, getattr(backend, name)))
 
 
-def _timed(collective: Callable[..., Any], group_position: int | None, /, *args: Any, **kwargs: Any) -> Any:
-    group = args[group_position] if group_position and len(args) > group_position else kwargs.get("group")
+def _timed(collective: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    group = args[2] if len(args) > 2 else kwargs.get("group")
     run = partial(collective, *args, **kwargs)
-    if not _meters or dist.get_world_size(group) == 1:
+    if not _records or dist.get_world_size(group) == 1:
         return run()
-    device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
-    large = max(map(_payload, (*args, *kwargs.values())), default=0) > PROBE_ABOVE_BYTES[device]
-    if device == "cuda":
-        return _on_cuda(run, group) if large else run()
+    record, backend = _records[-1], dist.get_backend(group)
+    size = max(map(_payload, (*args, *kwargs.values())), default=0)
+    probe = False
+    if size > SMALL_BYTES[backend]:
+        left = record.until_probe.get(group, 0) - size
+        probe = left <= 0
+        record.until_probe[group] = BYTES_BETWEEN_PROBES[backend] if probe else left
+    elif backend == "nccl":
+        return run()
+    work, moments = (_on_cuda if backend == "nccl" else _on_cpu)(run, group, probe)
+    record.calls.append((size, moments))
+    return work
 
-    reached = time.perf_counter()
-    if large:
+
+def _on_cpu(run: Callable[[], Any], group: Any, probe: bool) -> tuple[Any, list[Any]]:
+    moments = [time.perf_counter()]
+    if probe:
         dist.all_reduce(torch.zeros(1), group=group)
-    all_there = time.perf_counter()
+        moments.append(time.perf_counter())
     if (work := run()) is not None:
         work.wait()
-    done = time.perf_counter()
-    _meters[-1].wait_s += (all_there if large else done) - reached
-    _meters[-1].transmit_s += done - all_there if large else 0.0
-    return _Finished() if work is not None else None
+        work = _Finished()
+    return work, [*moments, time.perf_counter()]
 
 
 class _Finished:
@@ -78,17 +95,37 @@ class _Finished:
         return True
 
 
-def _on_cuda(run: Callable[[], Any], group: Any) -> Any:
-    """Events on the caller's stream, with no wait on the host. ZeRO-3 communicates on streams of its own."""
-    reached, all_there, done = events = [torch.cuda.Event(enable_timing=True) for _ in range(3)]
-    reached.record()
-    dist.all_reduce(torch.zeros(1, device="cuda"), group=group)
-    all_there.record()
-    if (work := run()) is not None:
-        work.wait()
-    done.record()
-    _pending.append(events)
-    return work
+def _on_cuda(run: Callable[[], Any], group: Any, probe: bool) -> tuple[Any, list[Any]]:
+    """Only a watching stream waits, so the host runs ahead, and ZeRO-3's prefetching still overlaps compute."""
+    caller, watcher = torch.cuda.current_stream(), _watcher()
+
+    def now() -> torch.cuda.Event:
+        return watcher.record_event(torch.cuda.Event(enable_timing=True))
+
+    watcher.wait_stream(caller)
+    moments = [now()]
+    if probe:
+        with torch.cuda.stream(watcher):
+            dist.all_reduce(torch.zeros(1, device="cuda"), group=group)
+        moments.append(now())
+    if (work := run()) is None:
+        watcher.wait_stream(caller)
+    else:
+        with torch.cuda.stream(watcher):
+            work.get_future().wait()  # work.wait() would also let the caller's stream reuse the inputs
+    return work, [*moments, now()]
+
+
+@cache
+def _watcher() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def _seconds(start: Any, end: Any) -> float:
+    if isinstance(start, float):
+        return float(end - start)
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1000
 
 
 def _payload(argument: Any) -> int:
