@@ -9,7 +9,8 @@ from conf.schema import Config
 
 def anchor_paths(config: Config) -> None:
     runtime = config.runtime
-    runtime.data_path, runtime.eval_data_path = _anchored(runtime.data_path), _anchored(runtime.eval_data_path)
+    runtime.data_path = _anchored_data(runtime.data_path)
+    runtime.eval_data_path = _anchored_data(runtime.eval_data_path)
     runtime.output_dir = runtime.output_dir and _absolute(runtime.output_dir)
     runtime.scratch_dir = runtime.scratch_dir and _absolute(runtime.scratch_dir)
     for model in config.models.values():
@@ -21,6 +22,14 @@ def anchor_paths(config: Config) -> None:
 
 def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
+
+
+def _anchored_data(value: Any) -> Any:
+    """`a.jsonl,b.jsonl` is a list, unless a file has that name."""
+    value = _anchored(value)
+    if isinstance(value, str) and "," in value and not next(glob.iglob(value), None) and not os.path.exists(value):
+        return _anchored([part.strip() for part in value.split(",")])
+    return value
 
 
 def _anchored(value: Any) -> Any:

@@ -7,9 +7,37 @@ from conf.schema.setting import setting
 
 @dataclass
 class DataConfig:
-    prompt_key: str | None = setting(None, "The column that holds the prompt. Default: by the file's layout.")
+    # Reading. A resumed run may change these, because the rows that they lead to are compared.
+    format: str = setting(
+        "auto", "How a text file is read.", choices=("auto", "json", "table", "text"), changeable=True
+    )
+    encoding: str | None = setting(None, "A text file's encoding, such as cp1250. Default: detected.", changeable=True)
+    header: bool | None = setting(None, "Whether a table names its columns. Default: detected.", changeable=True)
+    bad_rows: str = setting("refuse", "What happens to an unusable row.", choices=("refuse", "skip"), changeable=True)
+    prompt_key: str | None = setting(
+        None, "The prompt's column: a name, `outer.inner` or a number from 1. Default: by layout.", changeable=True
+    )
+    response_key: str | None = setting(None, "The column of a completion. Default: by layout.", changeable=True)
+    chosen_key: str = setting("chosen", "The column of a pair's preferred response.", changeable=True)
+    rejected_key: str = setting("rejected", "The column of its other response.", changeable=True)
+    pair_by: str | None = setting(None, "Make a pair of the rows that agree in this column.", changeable=True)
+    prefer: str | None = setting(
+        None, "Which of them is chosen: `COLUMN` for the highest number, or `COLUMN:VALUE`.", changeable=True
+    )
+
+    # Prompts
+    prompt_template: str | None = setting(None, "Text around each prompt, which stands in it as `{prompt}`.")
+    as_chat: bool = setting(False, "Make a text prompt a user's message, so that it goes through the chat template.")
+    system_prompt: str | None = setting(None, "A system message for prompts that have none. Implies `as_chat`.")
     max_prompt_tokens: int = setting(1024, "The longest prompt, after the chat template.", at_least=1)
     overlong: str = setting("drop", "What happens to a longer one.", choices=("drop", "truncate", "refuse"))
+
+    # Order and amount
+    mix: list[float] = setting([], "The shares of the sources in `runtime.data_path`. Default: as their sizes.")
     shuffle: bool = setting(True, "Draw a new order for each pass over the data.")
     limit: int | None = setting(None, "Use only the first rows of the training data.", at_least=1)
     eval_limit: int | None = setting(None, "Use only the first rows of the held-out data.", at_least=1)
+
+    preview: str = setting(
+        "text", "What `flows.data` prints: a summary, or every row.", choices=("text", "jsonl"), changeable=True
+    )

@@ -1,59 +1,116 @@
-"""A source of rows, tokenised and checked."""
+"""The rows of a run's data: all checked before it starts, and tokenised as the episodes ask for them."""
 
-import hashlib
-import json
+import math
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-import conf
 from conf.errors import Refusal
 from conf.schema import Config
 from stages.batch import Batch, Ragged
-from stages.chat import encode
-from stages.model_files import load_tokenizer
+from stages.chat import encode, encode_exchanges
+from stages.data.intake import Intake
+from stages.data.layouts import Example, column_names, read_examples
+from stages.data.lengths import find_limits
+from stages.data.rows import Origin
+from stages.data.sources import open_source
+from stages.data.store import Store
+from stages.data.tokenizer import Tokenizer, shared_tokenizer
+
+MAX_MIXED_ROWS = 50_000_000
 
 
+@dataclass(frozen=True, eq=False)
 class Dataset:
-    def __init__(self, rows: list[dict[str, Any]], kind: str, tokenizer: Any) -> None:
-        self.rows, self.kind, self.tokenizer = rows, kind, tokenizer
-        self.fingerprint = hashlib.sha256(json.dumps(rows, sort_keys=True).encode()).hexdigest()
-        self.notes: list[str] = []  # what the user should know, such as rows that were dropped
+    kind: str
+    store: Store
+    order: np.ndarray  # for each row, its example in the store
+    tokenizer: Tokenizer | None
+    fingerprint: str  # of the rows' content and order
+    origins: list[tuple[Origin, int]]  # each with the rows that it gave
+    notes: list[str]  # what the user should know, such as rows that were dropped
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.order)
+
+    def examples(self, indices: Sequence[int] | np.ndarray) -> list[Example]:
+        return [self.store[self.order[index]] for index in indices]
 
     def batch(self, indices: Sequence[int] | np.ndarray, repeats: int = 1) -> Batch:
         """The rows as a batch, each prompt `repeats` times. Sample and group ids count from 0."""
-        sides = {"prompts": [""] * repeats, "completions": ["completion"], "pairs": ["chosen", "rejected"]}[self.kind]
-        rows = [self.rows[index] for index in indices for _ in sides]
-        groups = np.repeat(np.arange(len(indices)), len(sides))
-        batch = Batch(
-            {
-                "sample_id": np.arange(len(rows)) if self.kind == "prompts" else groups,
-                "group_id": groups,
-                "prompt": tuple(row["prompt"] for row in rows),
-                "prompt_ids": Ragged.from_rows(encode(self.tokenizer, [row["prompt"] for row in rows]), np.int32),
-                "row": tuple({key: value for key, value in row.items() if key != "prompt"} for row in rows),
-            }
-        )
+        assert self.tokenizer, "a batch holds token ids"
+        examples = self.examples(indices)
+        size = {"prompts": repeats, "completions": 1, "pairs": 2}[self.kind]
+        groups = np.repeat(np.arange(len(examples)), size)
+        prompts = tuple(examples[group].prompt for group in groups)
+        columns: dict[str, Any] = {"sample_id": groups, "group_id": groups, "prompt": prompts}
+        columns["row"] = tuple(examples[group].row for group in groups)
         if self.kind == "prompts":
-            return batch
-        texts = tuple(row[side] for row, side in zip(rows, sides * len(indices), strict=True))
-        encoded = self.tokenizer(list(texts), add_special_tokens=False)["input_ids"]
-        ids = Ragged.from_rows([[*row, self.tokenizer.eos_token_id] for row in encoded], np.int32)
-        batch = batch.with_columns(response=texts, response_ids=ids, loss_mask=ids.like(np.ones(len(ids.values), bool)))
-        return batch.with_columns(chosen=np.tile([True, False], len(indices))) if self.kind == "pairs" else batch
+            ids = Ragged.from_rows(self.tokenizer.apply(encode, [one.prompt for one in examples]), np.int32)
+            return Batch({**columns, "sample_id": np.arange(len(groups)), "prompt_ids": ids.select(groups)})
+        texts = tuple(text for example in examples for text in example.responses)
+        exchanges = self.tokenizer.apply(encode_exchanges, prompts, texts)
+        starts, ends = (Ragged.from_rows([exchange[side] for exchange in exchanges], np.int32) for side in (0, 1))
+        mask = ends.like(np.ones(len(ends.values), bool))
+        batch = Batch({**columns, "prompt_ids": starts, "response": texts, "response_ids": ends, "loss_mask": mask})
+        return batch.with_columns(chosen=np.tile([True, False], len(examples))) if self.kind == "pairs" else batch
 
 
-def load_dataset(config: Config, tokenizer_path: str, held_out: bool = False) -> Dataset:
-    source = config.runtime.eval_data_path if held_out else config.runtime.data_path
-    name = source.removeprefix("builtin:")
-    file = Path(source) if name == source else Path(conf.__file__).parent / "data" / f"{name}.jsonl"
-    if not file.is_file():
-        raise Refusal(f"There is no data file '{source}'.")
-    rows = [json.loads(line) for line in file.read_text(encoding="utf-8").split("\n") if line.strip()]
-    limit = config.data.eval_limit if held_out else config.data.limit
-    return Dataset(rows[:limit], config.workflow.data, load_tokenizer(tokenizer_path))
+def load_dataset(config: Config, tokenizer_path: str | None, held_out: bool = False) -> Dataset:
+    """With no tokenizer, lengths are not checked and there are no batches."""
+    settings, kind = config.data, config.workflow.data
+    sources, weights = _sources(config, held_out)
+    limit = settings.eval_limit if held_out else settings.limit
+    notes: list[str] = []
+    opened = [open_source(source, settings, column_names(settings), held_out, notes) for source in sources]
+    limits = find_limits(config, tokenizer_path) if tokenizer_path else None
+    intake = Intake(settings, shared_tokenizer(tokenizer_path) if tokenizer_path else None, limits)
+    origins, sizes = [], []
+    for files in opened:
+        start, read = len(intake.store), intake.read if weights else 0
+        for origin, rows in files:
+            left = None if limit is None else limit - (intake.read - read)
+            if left == 0:
+                break
+            before, read_before = len(intake.store), intake.read
+            intake.take(read_examples(rows, kind, settings, origin), origin, left)
+            origins.append((origin, len(intake.store) - before))
+            notes += origin.notes[:5] + [f"{origin.name} has no rows."] * (intake.read == read_before)
+        sizes.append(len(intake.store) - start)
+    notes += intake.notes()
+    for source, size, weight in zip(sources, sizes, weights or [not len(intake.store)] * len(sizes), strict=True):
+        if weight and not size:
+            raise Refusal("\n".join([f"No row of '{source}' can be used.", *notes]))
+    order = (_mixed(sizes, weights) if weights else np.arange(len(intake.store)))[:limit]
+    intake.store.digest.update(order.astype("<i8").tobytes())
+    return Dataset(kind, intake.store, order, intake.tokenizer, intake.store.digest.hexdigest(), origins, notes)
+
+
+def _sources(config: Config, held_out: bool) -> tuple[list[str], list[float]]:
+    key, settings = "eval_data_path" if held_out else "data_path", config.data
+    given = getattr(config.runtime, key)
+    sources = given if isinstance(given, list) else [given]
+    if not sources or not all(isinstance(source, str | int) and source != "" for source in sources):
+        raise Refusal(f"Set runtime.{key} to a file, a folder, a glob or a hub data set, or to a list of them.")
+    if settings.prompt_template and "{prompt}" not in settings.prompt_template:
+        raise Refusal("data.prompt_template must hold {prompt}, which stands for each row's prompt.")
+    weights = [] if held_out else settings.mix
+    if weights and (len(weights) != len(sources) or not any(weights) or not all(0 <= w < math.inf for w in weights)):
+        raise Refusal(
+            f"data.mix is {weights}. Give a share of 0 or more to the {len(sources)} source(s) in runtime.{key}."
+        )
+    return [str(source) for source in sources], weights
+
+
+def _mixed(sizes: list[int], weights: list[float]) -> np.ndarray:
+    """The sources in turn, by their shares. A pass holds every row, so the sources that are short for theirs repeat."""
+    scale = max(size / weight for size, weight in zip(sizes, weights, strict=True) if weight)
+    if scale * sum(weights) > max(MAX_MIXED_ROWS, sum(sizes)):
+        raise Refusal(f"With data.mix={weights}, a pass would have over {MAX_MIXED_ROWS:,} rows. Even out the shares.")
+    counts = [round(scale * weight) for weight in weights]
+    starts = np.cumsum([0, *sizes])
+    rows = [start + np.arange(count) % max(size, 1) for start, size, count in zip(starts, sizes, counts, strict=False)]
+    turns = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in counts])
+    return np.concatenate(rows)[np.argsort(turns, kind="stable")]

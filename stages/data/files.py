@@ -1,0 +1,124 @@
+"""The rows of one file, whose kind is told from its content."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import zlib
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from conf.errors import Refusal
+from conf.schema.data import DataConfig
+from stages.data.encoding import detect_encoding, undecodable_line
+from stages.data.json_files import looks_like_json, read_json
+from stages.data.rows import Origin, Rows, bounded_lines
+from stages.data.tables import find_table, read_table
+
+PACKED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
+PACKED_SUFFIXES = (".gz", ".bz2", ".xz")
+FORMATS = {".jsonl": "json", ".json": "json", ".ndjson": "json", ".csv": "table", ".tsv": "table", ".txt": "text"}
+SUFFIXES = (*FORMATS, ".parquet", ".arrow")
+UNREADABLE = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV UTF-8",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV UTF-8",
+    b"\x28\xb5\x2f\xfd": "packed with zstd. Unpack it with `zstd -d`",
+    b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
+    b"```": "in a Markdown code fence. Remove the lines of backticks, or set data.format=text",
+}
+
+
+def suffix_of(file: Path) -> str:
+    return (Path(file.stem) if file.suffix.lower() in PACKED_SUFFIXES else file).suffix.lower()
+
+
+def read_file(file: Path, settings: DataConfig, names: Collection[str], origin: Origin) -> Rows:
+    """A table's header is found by the `names` of the columns that are looked for."""
+    try:
+        with file.open("rb") as stored:
+            magic = stored.read(8)
+        opened = partial(next((unpack for mark, unpack in PACKED.items() if magic.startswith(mark)), open), file, "rb")
+        with opened() as content:
+            magic = content.read(32)
+        for mark, what in UNREADABLE.items():
+            if magic.startswith(mark) and settings.format != "text":
+                raise Refusal(f"{origin.name} is {what}.")
+        if magic.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
+            yield from _read_columns(opened, magic, origin)
+        else:
+            yield from _read_text(opened, FORMATS.get(suffix_of(file)), settings, names, origin)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise Refusal(f"{origin.name} cannot be read: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def arrow_rows(batches: Iterable[Any], origin: Origin) -> Rows:
+    """Lists stay lists, and what JSON has no type for, such as a date or a decimal, becomes text."""
+    origin.unit, number = "row", 1
+    for batch in batches:
+        rows = batch.to_pylist()
+        types = " ".join(str(kind) for kind in batch.schema.types)
+        if any(kind in types for kind in ("binary", "time", "date", "decimal", "duration", "map", "extension")):
+            rows = json.loads(json.dumps(rows, default=_as_text))
+        yield from enumerate(rows, number)
+        number += len(rows)
+
+
+def _as_text(value: Any) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def _read_columns(opened: Callable[[], IO[bytes]], magic: bytes, origin: Origin) -> Rows:
+    import pyarrow
+    import pyarrow.parquet
+
+    origin.format = "Parquet" if magic.startswith(b"PAR1") else "Arrow"
+    with opened() as content:
+        try:
+            if origin.format == "Parquet":
+                batches = pyarrow.parquet.ParquetFile(content, buffer_size=2**20, pre_buffer=False).iter_batches(1024)
+            elif magic.startswith(b"ARROW1"):
+                batches = pyarrow.ipc.open_file(content).read_all().to_batches(1024)
+            else:
+                batches = pyarrow.ipc.open_stream(content)
+            yield from arrow_rows(batches, origin)
+        except (pyarrow.ArrowException, UnicodeError) as error:
+            raise Refusal(f"{origin.name} is a damaged {origin.format} file: {error}") from error
+
+
+def _read_text(
+    opened: Callable[[], IO[bytes]], by_suffix: str | None, settings: DataConfig, names: Collection[str], origin: Origin
+) -> Rows:
+    encoding = settings.encoding or detect_encoding(opened, origin)
+    try:
+        "".encode(encoding)
+    except (LookupError, ValueError):
+        raise Refusal(f"data.encoding is '{encoding}', which is no encoding. Try utf-8 or cp1252.") from None
+
+    def as_text() -> IO[str]:
+        return io.TextIOWrapper(opened(), encoding)  # every kind of line end becomes LF
+
+    try:
+        with as_text() as text:
+            head = text.read(2**18).removeprefix("\ufeff")
+        kind = settings.format
+        if kind == "auto" and (looks_like_json(head) or by_suffix == "json"):
+            kind = "json"
+        certain = "table" in (kind, by_suffix)
+        if kind in ("auto", "table") and (table := find_table(head, names, certain, settings.header)):
+            yield from read_table(as_text, table, origin)
+            return
+        with as_text() as text:
+            yield from read_json(text, head, origin) if kind == "json" else _read_lines(text, origin)
+    except UnicodeError:
+        cause = f"it is not {encoding.removesuffix('-sig')}. Mend the line, or name the file's data.encoding"
+        raise origin.refusal(undecodable_line(opened, encoding) or 1, cause) from None
+
+
+def _read_lines(text: IO[str], origin: Origin) -> Rows:
+    origin.format = "text"
+    for number, line in enumerate(bounded_lines(text, origin), 1):
+        if line.strip():
+            yield number, line.rstrip(" \t\n")

@@ -1,0 +1,118 @@
+"""JSON Lines, arrays and indented objects, read a row at a time."""
+
+import json
+import re
+from itertools import chain, islice
+from typing import IO, Any
+
+from stages.data.rows import (
+    MAX_NESTING,
+    MAX_ROW_CHARACTERS,
+    TOO_DEEP,
+    TOO_LARGE,
+    BadRow,
+    Origin,
+    Rows,
+    bounded_lines,
+    nests_too_deep,
+)
+
+DECODER = json.JSONDecoder(strict=False)  # a raw tab in a string is clear enough
+BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+BLOCK = 2**20
+
+
+def looks_like_json(head: str) -> bool:
+    return bool(re.match(r'\s*(\[\s*)*\{\s*["}]|\s*\[\s*(".*"\s*[,\]]|\]\s*$)', head))
+
+
+def read_json(text: IO[str], head: str, origin: Origin) -> Rows:
+    first, _, rest = head.strip().partition("\n")
+    whole = not isinstance(_parse_line(first), BadRow)
+    if first.startswith("["):
+        by_line = whole and bool(rest)
+    else:
+        by_line = whole or not (first.rstrip().endswith(("{", "[", ",")) or not rest or rest[0] in ' \t"')
+    origin.format = "JSON Lines" if by_line else "JSON"
+    rows = _lines(text, origin) if by_line else _values(text, origin)
+    start = list(islice(rows, 2))
+    if len(start) == 1 and (inner := _rows_within(start[0][1])):
+        origin.format, origin.unit = "JSON", "row"
+        return enumerate(inner, 1)
+    return chain(start, rows)
+
+
+def _lines(text: IO[str], origin: Origin) -> Rows:
+    for number, line in enumerate(bounded_lines(text, origin), 1):
+        if line := line.strip():
+            yield number, _parse_line(line)
+
+
+def _parse_line(line: str) -> Any:
+    try:
+        value, end = DECODER.raw_decode(line)
+    except (ValueError, RecursionError) as error:
+        return _explained(error)
+    if line[end:].strip(" ,"):
+        return BadRow(f"it is not JSON: more follows the row, at column {end + 1}")
+    return _checked(value, line)
+
+
+def _values(text: IO[str], origin: Origin) -> Rows:
+    """The items of one array, or values that follow one another."""
+    buffer, at, line, state = "", 0, 1, "start"
+    while True:
+        gap = BETWEEN_ROWS.match(buffer, at)
+        assert gap
+        line, at = line + buffer.count("\n", at, gap.end()), gap.end()
+        if at == len(buffer):
+            buffer, at = text.read(BLOCK), 0
+            if buffer:
+                continue
+            if state == "array":
+                raise origin.refusal(line, "the JSON array has no closing ']', so the file may be cut short")
+            return
+        if buffer[at] == {"start": "[", "array": "]"}.get(state):
+            at, state = at + 1, "array" if state == "start" else "start"
+            continue
+        try:
+            value, end = DECODER.raw_decode(buffer, at)
+        except (ValueError, RecursionError) as error:
+            cut = isinstance(error, json.JSONDecodeError) and (
+                error.msg.startswith("Unterminated") or error.pos > len(buffer) - 16
+            )
+            if cut and len(buffer) - at > MAX_ROW_CHARACTERS:
+                raise origin.refusal(line, TOO_LARGE) from None
+            if cut and (more := text.read(max(BLOCK, len(buffer) - at))):
+                buffer, at = buffer[at:] + more, 0
+                continue
+            raise origin.refusal(line + buffer.count("\n", at, getattr(error, "pos", at)), _explained(error)) from None
+        source = buffer[at:end]
+        yield line, _checked(value, source)
+        line, at = line + source.count("\n"), end
+
+
+def _checked(value: Any, source: str) -> Any:
+    if len(source) > MAX_ROW_CHARACTERS:
+        return BadRow(TOO_LARGE)
+    return BadRow(TOO_DEEP) if source.count("[") + source.count("{") > MAX_NESTING and nests_too_deep(value) else value
+
+
+def _explained(error: Exception) -> BadRow:
+    if isinstance(error, json.JSONDecodeError):
+        found = error.doc[error.pos : error.pos + 20].partition("\n")[0]
+        return BadRow(f"it is not JSON: {error.msg.removesuffix(' at')} at {repr(found) if found else 'its end'}")
+    return BadRow(TOO_DEEP if isinstance(error, RecursionError) else "it holds a number with thousands of digits")
+
+
+def _rows_within(value: Any) -> list[Any] | None:
+    """A file of one object may wrap its rows, as `{"data": [...]}`, or hold them by column, as pandas writes."""
+    if not isinstance(value, dict) or not value:
+        return None
+    columns = list(value.values())
+    if all(isinstance(column, dict) and column and all(map(str.isdigit, column)) for column in columns):
+        return [{name: column.get(index) for name, column in value.items()} for index in columns[0]]
+    for name in ("data", "rows", "records", "items", "examples", "prompts", "train"):
+        if isinstance(value.get(name), list) and "prompt" not in value:
+            return list(value[name])
+    return None

@@ -1,0 +1,234 @@
+"""Which columns of a file hold the prompt and the responses, and each row as an `Example`."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+from conf.errors import Refusal
+from conf.schema.data import DataConfig
+from stages.data import messages
+from stages.data.messages import Content, as_content, as_text
+from stages.data.rows import BadRow, Origin, Rows, folded
+from stages.data.tables import NUMBER
+
+# In order of precedence. Two names of one rank in a file are ambiguous.
+DIALOGUES = ("messages", "conversations", "conversation", "context_messages")
+PROMPTS = (("prompt",), (*DIALOGUES, "instruction", "question", "query", "problem"), ("input",), ("text",))
+RESPONSES = (("completion",), ("response", "output"), ("solution",), ("answer",), ("chosen",))
+OTHERS = ("rejected", "system", "history", "tools", "context", "score", "label", "ground_truth", "reward_model")
+KNOWN = frozenset(chain(*PROMPTS, *RESPONSES, OTHERS))
+
+
+class Example(NamedTuple):
+    prompt: Content
+    responses: tuple[str, ...]  # none, a completion, or the chosen and the rejected one
+    row: dict[str, Any]  # the other columns
+
+
+def column_names(settings: DataConfig) -> frozenset[str]:
+    """The names by which a header is recognised."""
+    named = [settings.prompt_key, settings.response_key, settings.chosen_key, settings.rejected_key, settings.pair_by]
+    return KNOWN - set(OTHERS) | {folded(name) for name in named if name and not name.isdigit()}
+
+
+def read_examples(rows: Rows, kind: str, settings: DataConfig, origin: Origin) -> Iterator[tuple[int, Any]]:
+    """Each row's line, and its `Example` or a `BadRow`. The layout is decided once, from the first rows."""
+    tidy = ((line, row) for line, value in rows if (row := _as_row(value)))
+    first = list(islice(tidy, 200))
+    sample = [row for _, row in first if isinstance(row, dict)]
+    if not sample:
+        yield from chain(first, tidy)
+        return
+    layout = Layout(sample, kind, settings, origin)
+    for line, row in layout.paired(chain(first, tidy)) if layout.pair_by else chain(first, tidy):
+        try:
+            yield line, row if isinstance(row, BadRow) else layout.example(row)
+        except BadRow as error:
+            yield line, error
+
+
+class Layout:
+    def __init__(self, sample: list[dict[str, Any]], kind: str, settings: DataConfig, origin: Origin) -> None:
+        self.kind, self.settings, self.origin = kind, settings, origin
+        self.columns = list(dict.fromkeys(name for row in sample for name in row))
+        self._filled = [name for name in self.columns if any(row.get(name) not in (None, "") for row in sample)]
+        self.prompt = self._column("prompt_key", PROMPTS) or self._only_text_column(sample)
+        self.response = self._column("response_key", RESPONSES) if kind == "completions" else None
+        self.pair_by = self._column("pair_by") if kind == "pairs" else None
+        self.sides: tuple[str, ...] = ()
+        self.ranked = kind == "pairs" and any(isinstance(row.get("response"), list) for row in sample)
+        self.ranked = self.ranked and "score" in self.columns
+        if self.pair_by:
+            self.response = self._column("response_key", RESPONSES)
+            if self.response in (None, self.prompt):  # whole texts
+                self.prompt, self.response = None, self.response or self.prompt
+            if not self.response:
+                raise self._refusal("has no column that is known to hold a response", "data.response_key")
+        elif not self.ranked and (kind == "pairs" or not (self.prompt or self.response)):
+            sides = [self._find(settings.chosen_key), self._find(settings.rejected_key)]
+            self.sides = tuple(side for side in sides if side)
+            if len(self.sides) < 2 and kind == "pairs":
+                mend = "data.chosen_key and data.rejected_key, or data.pair_by and data.prefer,"
+                raise self._refusal(f"lacks the columns {settings.chosen_key!r} and {settings.rejected_key!r}", mend)
+            if len(self.sides) < 2:
+                raise self._refusal("has no column that is known to hold the prompt", "data.prompt_key")
+        is_whole = self.prompt == "text" or any(isinstance(row.get(self.prompt or ""), list) for row in sample)
+        if kind == "completions" and not (self.response or is_whole):
+            raise self._refusal("has no column that is known to hold the completion", "data.response_key")
+        self.alpaca = self.prompt == "instruction"
+        parts = [f"prompt in {self.prompt!r}" + " (Alpaca)" * self.alpaca if self.prompt else "no prompt column"]
+        parts += [f"response in {name!r}" for name in (self.response, *self.sides) if name]
+        origin.layout = ", ".join(parts + ["responses ranked by 'score'"] * self.ranked)
+
+    def example(self, row: dict[str, Any]) -> Example:
+        if row.get("images") or row.get("videos"):
+            raise BadRow("it has images or videos, and Rota trains on text only")
+        prompt = self._prompt(row)
+        responses: tuple[str, ...] = ()
+        rest = {name: value for name, value in row.items() if name != self.prompt}
+        if self.pair_by or self.ranked or self.sides:
+            prompt, *sides = messages.split_pair(messages.without_answer(prompt)[0], *self._sides(row))
+            responses = tuple(sides) if self.kind == "pairs" else ()
+        else:
+            prompt, answer = messages.without_answer(prompt)
+            if self.kind == "completions":
+                prompt, completion = self._completion(prompt, answer, row)
+                responses = (completion,)
+            elif answer is not None:
+                rest.setdefault("completion", answer)
+        if not responses and not (prompt.strip() if isinstance(prompt, str) else prompt[-1]["content"].strip()):
+            raise BadRow(f"it has no prompt in {self.prompt!r}" if self.prompt else "its two sides share no prompt")
+        return Example(messages.dressed(prompt, row, self.settings), responses, rest)
+
+    def paired(self, rows: Rows) -> Rows:
+        """For each group of rows, the best one with its own response and the worst one's."""
+        name, _, wanted = (self.settings.prefer or "").partition(":")
+        if not (column := self._find(name)):
+            raise self._refusal("needs a column that tells which row is preferred", "data.prefer=COLUMN[:VALUE]")
+        groups: dict[str, list[tuple[float, int, dict[str, Any]]]] = {}
+        for line, row in rows:
+            try:
+                if isinstance(row, BadRow):
+                    raise row
+                if not (key := as_text(_get(row, self.pair_by), str(self.pair_by)).strip()):
+                    raise BadRow(f"it has no {self.pair_by!r}")
+                value = _get(row, column)
+                rank = float(folded(value) == folded(wanted)) if wanted else _number(value, column)
+                groups.setdefault(key, []).append((rank, line, row))
+            except BadRow as error:
+                yield line, error
+        for key, group in groups.items():
+            (high, line, best), (low, _, worst) = (pick(group, key=lambda one: one[0]) for pick in (max, min))
+            if high == low:
+                yield line, BadRow(f"{column!r} prefers none of the {len(group)} row(s) with {self.pair_by} {key!r}")
+            elif _get(best, self.prompt) != _get(worst, self.prompt):
+                yield line, BadRow(f"the rows with {self.pair_by} {key!r} have different prompts")
+            else:
+                yield line, {**best, "chosen": _get(best, self.response), "rejected": _get(worst, self.response)}
+
+    def _prompt(self, row: dict[str, Any]) -> Content:
+        prompt = as_content(_get(row, self.prompt), self.prompt or "")
+        if not (self.alpaca and isinstance(prompt, str)):
+            return prompt
+        history = row.get("history") or []
+        if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
+            raise BadRow("'history' is not a list of [instruction, response]")
+        asked = "\n".join(filter(None, [prompt, as_text(row.get("input") or row.get("context"), "input")]))
+        turns = [as_text(text, "history") for text in chain(*history)] + [asked]
+        return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(turns)]
+
+    def _sides(self, row: dict[str, Any]) -> tuple[Content, Content]:
+        if self.ranked:
+            texts, scores = row.get("response"), row.get("score")
+            if not (isinstance(texts, list) and isinstance(scores, list) and len(texts) == len(scores) > 1):
+                raise BadRow("'response' and 'score' are not lists of one length, of two or more")
+            numbers = [_number(score, "score") for score in scores]
+            if max(numbers) == min(numbers):
+                raise BadRow("all its responses have the same score")
+            values = [texts[numbers.index(pick(numbers))] for pick in (max, min)]
+        else:
+            values = [_get(row, side) for side in self.sides or ("chosen", "rejected")]
+        chosen, rejected = as_content(values[0], "chosen"), as_content(values[1], "rejected")
+        if not chosen or not rejected:
+            raise BadRow(f"it has no {'rejected' if chosen else 'chosen'} response")
+        return chosen, rejected
+
+    def _completion(self, prompt: Content, answer: str | None, row: dict[str, Any]) -> tuple[Content, str]:
+        if "completion" in row and folded(row.get("label")) == "false":
+            raise BadRow("its 'label' is false, which marks a completion not to learn")
+        if self.response and (answer is None or self.settings.response_key):
+            prompt, answer = messages.split_exchange(prompt, as_content(_get(row, self.response), self.response))
+        elif self.prompt == "text" and isinstance(prompt, str):
+            prompt, answer = "", prompt
+        if not answer:
+            raise BadRow(f"it has no completion in {self.response or self.prompt!r}")
+        return prompt, answer
+
+    def _column(self, setting: str, ranks: tuple[tuple[str, ...], ...] = ()) -> str | None:
+        if (named := getattr(self.settings, setting)) and self.origin.format != "text":
+            if not (column := self._find(named)):
+                raise self._refusal(f"has no column {named!r}", f"data.{setting}")
+            return column
+        for names in ranks:
+            if len(found := [name for name in names if name in self._filled]) > 1:
+                raise self._refusal(f"is ambiguous between {' and '.join(map(repr, found))}", f"data.{setting}")
+            if found:
+                return found[0]
+        return None
+
+    def _find(self, name: str) -> str | None:
+        by_name = {folded(column): column for column in self.columns}
+        outer, dot, inner = name.partition(".")
+        if folded(name) in by_name:
+            return by_name[folded(name)]
+        if name.isdigit() and 1 <= int(name) <= len(self.columns):
+            return self.columns[int(name) - 1]
+        return f"{by_name[folded(outer)]}.{inner}" if dot and folded(outer) in by_name else None
+
+    def _only_text_column(self, sample: list[dict[str, Any]]) -> str | None:
+        """In a table with no header, whose other columns are numbers."""
+        texts = [name for name in self._filled if not all(NUMBER.fullmatch(str(row.get(name, 0))) for row in sample)]
+        return texts[0] if len(texts) == 1 and all(map(str.isdigit, self.columns)) else None
+
+    def _refusal(self, cause: str, setting: str) -> Refusal:
+        listed = ", ".join(repr(name[:40]) for name in self.columns[:40])
+        table = " If they are its first row, add data.header=false." * (self.origin.format in ("CSV", "TSV"))
+        return Refusal(f"{self.origin.name} {cause}. Its columns are {listed}.\nSet {setting} to decide.{table}")
+
+
+def _as_row(value: Any) -> Any:
+    if isinstance(value, dict):
+        names = _tidy_names(tuple(value))
+        row = dict(zip(names, value.values(), strict=True)) if names else value
+        return row if any(cell is not None and cell != "" for cell in row.values()) else None
+    if isinstance(value, BadRow) or value is None:
+        return value
+    if isinstance(value, str | list):
+        return value and {"text" if isinstance(value, str) else "messages": value}
+    return BadRow(f"it holds only {value}, where an object or a text should be")
+
+
+@lru_cache(maxsize=256)
+def _tidy_names(names: tuple[str, ...]) -> tuple[str, ...] | None:
+    """Known names in lower case, and others as they are. None where nothing changes, or two would become one."""
+    tidy = tuple(folded(name) if folded(name) in KNOWN else name.strip() for name in names)
+    return tidy if tidy != names and len(set(tidy)) == len(tidy) else None
+
+
+def _get(row: dict[str, Any], column: str | None) -> Any:
+    if column is None or column in row:
+        return row.get(column or "") if column else None
+    value: Any = row
+    for part in column.split("."):
+        value = value.get(part) if isinstance(value, dict) else None
+    return value
+
+
+def _number(value: Any, column: str) -> float:
+    try:
+        if (number := float(value)) == number:
+            return number
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise BadRow(f"{column!r} holds {str(value)[:40]!r}, where a number should be")

@@ -1,0 +1,152 @@
+"""CSV and TSV as spreadsheets write them. Every cell stays text, so `007` and `1,000` are what they were."""
+
+import ast
+import csv
+import io
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import IO, Any
+
+from stages.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Origin, Rows, bounded_lines, folded, nests_too_deep
+
+SEPARATORS = ("\t", ",", ";", "|")
+ONE_COLUMN = "\x1f"  # a separator that text does not hold
+NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*([eE][-+]?\d+)?\s*")
+MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+OBJECT_COLUMNS = ("reward_model", "extra_info", "metadata")
+
+
+@dataclass(frozen=True)
+class Table:
+    separator: str
+    start: int  # the records above the header, or above the first row where there is none
+    header: bool
+    quoted: bool = True
+    padded: bool = False  # a space follows each separator
+
+    def records(self, lines: Iterable[str], strict: bool = False) -> Any:
+        csv.field_size_limit(MAX_ROW_CHARACTERS)
+        quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        return csv.reader(lines, delimiter=self.separator, quoting=quoting, skipinitialspace=self.padded, strict=strict)
+
+
+def find_table(head: str, names: Collection[str], certain: bool, header: bool | None) -> Table | None:
+    """The table that a file starts with. Unless it is `certain` to be one, prose with commas is not taken for one."""
+    declared = re.match(r'"?sep=(.)"?[,;\t]*\n', head, re.I)
+    separators = (declared[1],) if declared else SEPARATORS
+    samples = {one: _sample(head, one, bool(declared)) for one in (*separators, ONE_COLUMN)}
+    headers = [
+        (sum(folded(cell) in names for cell in cells), _filled(cells), -start, separator, cells)
+        for separator, sample in samples.items()
+        for start, cells in _header_rows(sample, names)
+    ]
+    if headers and header is not False:
+        *_, before, separator, cells = max(headers, key=lambda found: (min(found[0], 2), found[2], found[1]))
+        alone = separator == ONE_COLUMN
+        wider = [found for found in headers if found[1] > 1 and not any(samples[found[3]][-found[2] - 1])]
+        if alone and wider:  # a title that happens to be a column's name
+            *_, before, separator, cells = wider[0]
+        return Table(separator, -before, True, padded=len(cells) > 1 and all(cell[:1] in " " for cell in cells[1:]))
+    for separator in separators if certain or declared else ("\t",):
+        sample = samples[separator]
+        widths = Counter(len(cells) for cells in sample if _filled(cells))
+        width, count = widths.most_common(1)[0] if widths else (0, 0)
+        indented = not any(cells[0].strip() for cells in sample if len(cells) > 1)
+        if width > 1 and count >= widths.total() * (0.6 if certain else 0.9) and (certain or not indented):
+            start = next(at for at, cells in enumerate(sample) if len(cells) == width and _filled(cells))
+            holds_data = any(NUMBER.fullmatch(cell) or len(cell.split()) > 4 for cell in sample[start])
+            named = not holds_data if header is None else header
+            return Table(separator, start if named else int(bool(declared)), named)
+    return Table(ONE_COLUMN, int(bool(declared)), header is not False) if certain else None
+
+
+def read_table(opened: Callable[[], IO[str]], table: Table, origin: Origin) -> Rows:
+    origin.format = "TSV" if table.separator == "\t" else "CSV"
+    if table.separator in ("\t", ONE_COLUMN) and not _quotes_are_paired(opened, table, origin):
+        table = replace(table, quoted=False)
+        origin.notes.append(f"{origin.name} does not quote its cells as CSV does, so its quotation marks are text.")
+    with opened() as text:
+        records = _numbered(table.records(bounded_lines(text, origin), strict=True), origin)
+        above = [line for line, cells in islice(records, table.start) if _filled(cells) and cells[0][:4] != "sep="]
+        if above:
+            origin.notes.append(f"{origin.name}: {len(above)} line(s) above the header were taken for a title.")
+        names: list[str] = []
+        for line, cells in records:
+            if not _filled(cells):
+                continue
+            if not names:
+                names = _names(cells, origin, line) if table.header else [str(at + 1) for at in range(len(cells))]
+                if table.header:
+                    continue
+            if len(cells) > len(names) and _filled(cells[len(names) :]):
+                cause = f"it has {len(cells)} cells for {len(names)} columns; put quotes around a cell that holds"
+                yield line, BadRow(f"{cause} {table.separator!r}")
+            elif table.header and [cell.strip() for cell in cells] == names:
+                origin.notes.append(f"{origin.at(line)} repeats the header, and was left out.")
+            else:
+                yield line, {name: _value(name, cell) for name, cell in zip(names, cells, strict=False)}
+
+
+def _sample(head: str, separator: str, skip_first: bool) -> list[list[str]]:
+    records = list(islice(Table(separator, 0, False).records(io.StringIO(head)), 50))
+    return [[], *records[1:]] if skip_first else records
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(1 for cell in cells if cell.strip())
+
+
+def _header_rows(sample: list[list[str]], names: Collection[str]) -> Iterator[tuple[int, list[str]]]:
+    """Rows that name a known column, and have above them only what is narrower or set apart."""
+    for at, cells in enumerate(sample[:30]):
+        if any(folded(cell) in names for cell in cells):
+            width = _filled(cells)
+            several = sum(folded(cell) in names for cell in cells) > 1
+            apart = at > 0 and not _filled(sample[at - 1]) and (width > 1 or at < 4)
+            if several or apart or all(_filled(row) < width for row in sample[:at]):
+                yield at, cells
+                return
+
+
+def _quotes_are_paired(opened: Callable[[], IO[str]], table: Table, origin: Origin) -> bool:
+    with opened() as text, suppress(csv.Error):
+        for _ in table.records(bounded_lines(text, origin), strict=True):
+            pass
+        return True
+    return False
+
+
+def _numbered(reader: Any, origin: Origin) -> Iterator[tuple[int, list[str]]]:
+    line = 1
+    try:
+        for cells in reader:
+            yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        unpaired = 'a quoted cell does not end where it should. A " within one is written ""'
+        raise origin.refusal(line, TOO_LARGE if "field limit" in str(error) else unpaired) from None
+
+
+def _names(cells: list[str], origin: Origin, line: int) -> list[str]:
+    while not cells[-1].strip():
+        cells = cells[:-1]
+    names = [cell.strip() or str(at) for at, cell in enumerate(cells, 1)]
+    name, count = Counter(map(folded, names)).most_common(1)[0]
+    if count > 1:
+        raise origin.refusal(line, f"{count} columns are named {name!r}. Rename one, or set data.header=false")
+    return names
+
+
+def _value(name: str, cell: str) -> Any:
+    """Messages, and the objects of verl and slime, are written into a cell as JSON or, by pandas, as literals."""
+    if cell.startswith(("[", "{")) and (MESSAGES.match(cell) or folded(name) in OBJECT_COLUMNS):
+        for parse in (json.loads, lambda text: ast.literal_eval(text.replace("}\n {", "}, {"))):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                value = json.loads(json.dumps(parse(cell)))
+                return cell if nests_too_deep(value) else value
+    return cell

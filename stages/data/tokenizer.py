@@ -1,0 +1,89 @@
+"""The model's own tokenizer, kept in a process that cannot import torch.
+
+transformers imports torch wherever it is installed, which costs the driver seconds and a quarter of a gigabyte.
+"""
+
+import os
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+from stages.model_files import load_tokenizer, model_folder
+
+Result = TypeVar("Result")
+DEADLINE_S = 600
+CHILD = "import sys; sys.modules['torch'] = None; from stages.data.tokenizer import serve; serve(*sys.argv[1:])"
+_IN_USE: "weakref.WeakValueDictionary[str, Tokenizer]" = weakref.WeakValueDictionary()
+
+
+class Tokenizer:
+    def __init__(self, path: str) -> None:
+        self._folder, self._lock = str(model_folder(path, weights=False)), threading.Lock()
+        self._child: subprocess.Popen[bytes] | None = None
+        self._here = load_tokenizer(self._folder) if "torch" in sys.modules else None
+        if self._here is None:
+            self._start()  # it loads while the files are read
+
+    def apply(self, function: Callable[..., Result], *args: Any) -> Result:
+        """`function(tokenizer, *args)`, for a function at the top of a module."""
+        if self._here is not None:
+            return function(self._here, *args)
+        with self._lock:
+            if self._child is None or self._child.poll() is not None:
+                self._start()
+            try:
+                self._connection.send((function, args))
+                if not self._connection.poll(DEADLINE_S):
+                    raise TimeoutError(f"The tokenizer of '{self._folder}' gave no answer in {DEADLINE_S} s.")
+                result: Result = self._connection.recv()
+            except BaseException:  # a late answer must not be taken for the next one
+                self._stop()
+                raise
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def _start(self) -> None:
+        self._connection, theirs = Pipe()
+        quiet = {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+        with theirs:
+            self._child = subprocess.Popen(
+                [sys.executable, "-c", CHILD, self._folder, str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                env={**os.environ, **quiet},
+                start_new_session=True,  # Ctrl-C is the driver's to handle; the child ends when its pipe closes
+            )
+        self._stop = weakref.finalize(self, _end, self._child)
+
+
+def _end(child: "subprocess.Popen[bytes]") -> None:
+    child.kill()
+    child.wait(DEADLINE_S)
+
+
+def shared_tokenizer(path: str) -> Tokenizer:
+    """One for a run's training and held-out data, which ends with them."""
+    return _IN_USE.get(path) or _IN_USE.setdefault(path, Tokenizer(path))
+
+
+def serve(folder: str, descriptor: str) -> None:
+    connection, loaded = Connection(int(descriptor)), cache(load_tokenizer)
+    with suppress(Exception):  # the first call reports it
+        loaded(folder)
+    with suppress(EOFError, OSError):
+        while True:
+            function, args = connection.recv()
+            try:
+                result = function(loaded(folder), *args)
+            except Exception as error:
+                result = error
+            connection.send(result)
