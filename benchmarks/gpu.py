@@ -11,7 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -38,7 +38,7 @@ H100_BF16_TFLOPS = 989.0
 
 class Bench:
     def __init__(self, folder: Path, tiny: bool) -> None:
-        self.device: Any = "cpu" if tiny else "cuda"
+        self.device: Literal["cpu", "cuda"] = "cpu" if tiny else "cuda"
         # Rows, prompt tokens and response tokens. Every prompt is distinct, so nothing is saved by sharing.
         self.update_shape, self.decode_shape = ((4, 8, 8),) * 2 if tiny else ((128, 512, 512), (64, 128, 256))
         self.path = str(model_folder("random:llama") if tiny else folder / "model")

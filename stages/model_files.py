@@ -100,11 +100,11 @@ def _download(name: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
     def fetch(patterns: list[str]) -> Path:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"]))
 
     try:
         folder = fetch([*SMALL_FILES, "*.safetensors"] if weights else SMALL_FILES)
-        return fetch(["pytorch_model*.bin"]) if weights and not any(folder.glob("*.safetensors")) else folder
+        return fetch(["pytorch_model*.bin"]) if weights and not weight_files(folder) else folder
     except Exception as error:
         cause = next(iter(str(error).strip().splitlines()), "")
         raise Refusal(

@@ -75,13 +75,14 @@ class PackedDecoder(Decoder):
         order = np.arange(going_on.sum())
         gaps = np.flatnonzero(~going_on[: len(order)])
         order[gaps] = len(order) + np.flatnonzero(going_on[len(order) :])
-        for gap in gaps:
+        for gap in gaps.tolist():
             self.cache.move(order[gap], gap, self.positions[order[gap]])
         self.rows, self.positions, self.tokens = self.rows[order], self.positions[order], tokens[order]
 
     def _prefill(self) -> None:
         """A whole pass of the next prompts, each once. Those that find no slot yet wait in `ready`."""
-        families, size = [], 0
+        families: list[list[int]] = []
+        size = 0
         while self.waiting and len(families) < self.slots:
             size += len(self.prompts[self.waiting[0][0]])
             if families and size > self.max_tokens:
@@ -113,6 +114,8 @@ class PaddedDecoder(Decoder):
         self.waiting = deque(by_length[start : start + slots] for start in range(0, len(prompts), slots))
         self.rows = np.zeros(0, np.int64)
         self.cache: Any = None
+        self.ids: np.ndarray  # the tokens that the model has yet to see
+        self.real: np.ndarray  # of all tokens so far, which are not padding
 
     def next_logits(self) -> Tensor | None:
         if not len(self.rows):

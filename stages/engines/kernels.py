@@ -1,5 +1,6 @@
 """Faster forms of the layers that take the time."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -36,7 +37,8 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None, fast: bool 
 @contextmanager
 def prepacked(model: nn.Module, rows: int) -> Iterator[None]:
     """Keeps a copy of each weight in oneDNN's layout. With few rows, rearranging one costs as much as using it."""
-    layers: list[Any] = [m for m in model.modules() if type(m) in LINEAR and _suits_onednn(m.weight)]
+    linear: list[Any] = [layer for layer in model.modules() if type(layer) in LINEAR]
+    layers = [layer for layer in linear if _suits_onednn(layer.weight)]
     try:
         for layer in layers:
             weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
@@ -53,6 +55,9 @@ def _suits_onednn(weight: Tensor) -> bool:
 
 @cache
 def _has_onednn() -> bool:
+    # It keeps half a megabyte of code for each shape, and nearly every pass has a new one. Its own limit is 1024.
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "256")
     return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 

@@ -56,7 +56,7 @@ class KVCache:
         inputs = torch.nn.functional.pad(inputs, (0, rows - len(tokens)))
         size = (rows, _round_up(length, GRAPH_LENGTH_STEP))
         if size not in self._graphs:
-            self._graphs[size] = self._capture(inputs.cuda(), size[1])
+            self._graphs[size] = self._capture(inputs.to(self.network.device), size[1])
         graph, graph_inputs, hidden = self._graphs[size]
         graph_inputs.copy_(inputs)
         graph.replay()

@@ -22,7 +22,9 @@ class LoadedModel(Engine):
     def __init__(self, spec: ModelSpec, site: Site, shared: "LoadedModel | None" = None) -> None:
         super().__init__(spec, site)
         self.owner = shared or self  # of the weights
-        self.shelves = {part: Shelf(site, f"{spec.name}-{part}") for part in spec.parts if part != "kv_cache"}
+        self.shelves: dict[Part, Shelf] = {
+            part: Shelf(site, f"{spec.name}-{part}") for part in spec.parts if part != "kv_cache"
+        }
         self.network: Network = shared.network if shared else load_network(spec, site)
         self.deepspeed: Any = shared.deepspeed if shared else None
         if not shared and (spec.kind == "trainer" or spec.lockstep):

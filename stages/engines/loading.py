@@ -46,7 +46,7 @@ def load_network(spec: ModelSpec, site: Site) -> Network:
 def _skeleton(folder: Path, spec: ModelSpec, fast_paths: bool) -> Any:
     """The model with its buffers, and with parameters that have no data."""
 
-    def without_data(_module: nn.Module, _name: str, parameter: Tensor | None) -> Tensor | None:
+    def without_data(_module: nn.Module, _name: str, parameter: Tensor | None) -> Any:
         return None if parameter is None or parameter.is_meta else nn.Parameter(parameter.to("meta"))
 
     try:

@@ -41,7 +41,8 @@ class Network(nn.Module):
         self.pair_flops = 4 * config.num_hidden_layers * config.hidden_size / spec.tp_size
         self.output_flops = 2 * config.hidden_size * (config.vocab_size if spec.head == "lm" else 1)
 
-        replace_layers(model, site.config.runtime.fast_paths, self.packed, spec.lockstep)
+        fast = self.packed or (site.config.runtime.fast_paths and spec.head == "score")  # an encoder's layers too
+        replace_layers(model, fast, self.packed, spec.lockstep)
         if self.packed and spec.head == "lm":
             model.lm_head.forward = partial(_lm_head, model.lm_head, model.lm_head.forward)
             # Tied, the embedding's few rows of gradient are added to the head's, with no second table of zeros.

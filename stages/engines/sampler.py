@@ -76,7 +76,7 @@ class Sampler(LoadedModel):
         )
         tokens, logprobs = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
         lengths, stopped = np.zeros(len(prompts), np.int64), np.zeros(len(prompts), bool)
-        ends = [] if sampling.ignore_eos else self.eos_ids
+        ends = np.zeros(0) if sampling.ignore_eos else self.eos_ids
 
         with self.inferring(), self._decoder(prompts, limits) as decoder:
             while (logits := decoder.next_logits()) is not None:

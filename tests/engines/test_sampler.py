@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from conf.schema import SamplingConfig
 from stages.batch import Ragged
-from stages.engines import kernels
+from stages.engines import kernels, kv_cache
 from stages.engines.base import NotResident
 from stages.engines.logprobs import chosen_logprobs, plain_logprobs
 from stages.engines.sampler import draw
@@ -33,6 +34,22 @@ def test_samples_depend_on_neither_the_path_nor_the_batch(kind, tmp_path, monkey
         assert fast.response_ids.tolist() == plain.response_ids.tolist()
         assert_close(fast.logprobs, plain.logprobs)
     assert set(sample(sampler, PROMPTS, ignore_eos=True).response_ids.lengths) == {12}
+
+
+def test_the_fixed_sizes_of_cuda_graphs_change_no_sample(tmp_path, monkeypatch):
+    """Capture needs a GPU. The stand-in, like a graph, reads and writes only the tensors that it was made with."""
+
+    def capture(cache, inputs, length):
+        hidden = cache._step(inputs, length)
+        return SimpleNamespace(replay=lambda: hidden.copy_(cache._step(inputs, length))), inputs, hidden
+
+    monkeypatch.setattr(kv_cache.KVCache, "_capture", capture)
+    monkeypatch.setattr(kv_cache, "GRAPH_LENGTH_STEP", 8)
+    path = save_model(tmp_path, initializer_range=0.2, eos_token_id=list(range(2, 260, 15)))
+    sampler = make("sampler", path, generation_batch_size=20)
+    expected = sample(sampler, PROMPTS * 5)
+    sampler.cache.use_graphs = True
+    assert_close(sample(sampler, PROMPTS * 5).logprobs, expected.logprobs)
 
 
 def test_greedy_equals_transformers(tmp_path):

@@ -87,6 +87,22 @@ def test_clipped_steps_equal_torch_adamw(stage):
     assert_close(weights_of(trainer), {name: parameter.data for name, parameter in model.named_parameters()})
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_a_restored_trainer_repeats_bit_for_bit_on_several_threads(tmp_path, kind):
+    path = save_model(tmp_path, kind, hidden_size=256, vocab_size=5000, tie_word_embeddings=True)
+    rng = np.random.default_rng(0)
+    batch = batch_of([rng.integers(0, 9, 30)] * 6, [rng.integers(0, 9, length) for length in range(40, 46)])
+    first, second = make("trainer", path), make("trainer", path)
+    torch.set_num_threads(2)
+    try:
+        first.step(batch, loss_for(batch))
+        second.restore(saved(first))
+        assert first.step(batch, loss_for(batch)) == second.step(batch, loss_for(batch))
+    finally:
+        torch.set_num_threads(1)
+    assert_close(state_of(first), state_of(second), 0)
+
+
 def test_dropout_is_off(tmp_path):
     """Pitfall 4."""
     path = save_model(tmp_path, "gpt2", attn_pdrop=0.5, resid_pdrop=0.5, embd_pdrop=0.5)
