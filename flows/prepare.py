@@ -59,6 +59,8 @@ def is_finished(config: Config) -> bool:
 
 @contextmanager
 def prepare(config: Config, hardware: Hardware) -> Iterator[Prepared]:
+    if config.workflow.blockers:
+        raise Refusal("\n".join(config.workflow.blockers))
     plan = _plan_that_fits(config, hardware)
     check_trackers(config)
     _check_models(plan)

@@ -27,3 +27,4 @@ class WorkflowConfig:
     samples_per_prompt: int = setting(1, "Responses generated for each prompt: the size of a group.", at_least=1)
     export: str | None = setting(None, "The trainer written to `export/`. Default: the first one.", changeable=True)
     best: str = setting("eval_reward_mean", "The metric that picks the best checkpoint; `-name` for lower is better.")
+    blockers: list[str] = setting([], "What imported settings lack: they are planned, but not run.", changeable=True)
