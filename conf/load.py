@@ -1,8 +1,10 @@
 """From Hydra overrides, or from a run's stored settings, to a checked `Config`.
 
-Hydra composes the files. The result is laid over the schema, and the command line's values over that.
+Hydra composes the files. The result is laid over the schema, then a ChatLearn file's settings if one is named, and
+the command line's values over that.
 """
 
+import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,8 +12,10 @@ from typing import Any
 
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
+from conf.chatlearn.experiment import save_experiment
+from conf.chatlearn.importer import Importer, is_option
 from conf.check import check_ranges
 from conf.errors import Refusal, suggest
 from conf.explain import explained
@@ -28,7 +32,9 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | None = None, wo
     """The settings for Hydra's `overrides`. An entry point that stands for one workflow names it in `workflow`."""
     choices, values = _split(overrides, config_dir)
     with explained():
-        config = _build([_compose(choices, config_dir, workflow)], values)
+        if any(map(is_option, values)):
+            return _import(choices, values, config_dir, workflow)
+        config = _checked(_merged([_compose(choices, config_dir, workflow)], values))
     if workflow and "workflow" not in choices and config.workflow.name != workflow:
         raise Refusal(
             f"These settings are for the workflow '{config.workflow.name}', and this command runs '{workflow}'.\n"
@@ -40,12 +46,15 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | None = None, wo
 def reload_config(stored: dict[str, Any], overrides: Sequence[str] = ()) -> Config:
     """A run's stored settings, with `overrides` on top. A setting that is newer than the run takes its default."""
     choices, values = _split(overrides, None)
+    if any(map(is_option, values)):
+        print("The run has stored the settings from its ChatLearn file, which is not read again.", file=sys.stderr)
+        values = [override for override in values if not is_option(override)]
     for group, name in choices.items():
         if group not in ("cluster", "network"):
             raise Refusal(f"A resumed run keeps its {group}. Give the settings that should change, one by one.")
         stored = {**stored, group: OmegaConf.load(CONF_DIR / group / f"{name}.yaml")}
     with explained():
-        return _build([stored], values)
+        return _checked(_merged([stored], values))
 
 
 def options(group: str, config_dir: str | None = None) -> list[str]:
@@ -80,18 +89,36 @@ def _compose(choices: dict[str, str], config_dir: str | None, workflow: str | No
     chosen = tree.pop("hydra")["runtime"]["choices"]
     if "experiment" in tree:
         raise Refusal(f"The experiment '{chosen['experiment']}' must start with the line `# @package _global_`.")
-    tree.setdefault("workflow", {})["name"] = chosen["workflow"]
+    if chosen["workflow"]:  # an experiment may hold its own
+        tree.setdefault("workflow", {})["name"] = chosen["workflow"]
     if experiment := chosen.get("experiment"):
         tree["runtime"].setdefault("exp_name", experiment)
     return dict(tree)
 
 
-def _build(layers: list[dict[str, Any]], overrides: list[Override]) -> Config:
-    tree = OmegaConf.structured(Config)
+def _import(choices: dict[str, str], values: list[Override], config_dir: str | None, workflow: str | None) -> Config:
+    importer = Importer(values, choices.get("workflow", workflow))
+    below = _compose({**choices, "workflow": importer.workflow_file}, config_dir, None)
+    layer = importer.settings_over(below)
+    tree = _merged([below, layer], [override for override in values if not is_option(override)])
+    config = _checked(tree)
+    importer.finish(config)
+    if importer.save_as:
+        names = [model.name for model in importer.models]
+        print(save_experiment(OmegaConf.to_container(tree), config, names, importer.save_as), file=sys.stderr)
+    return config
+
+
+def _merged(layers: list[dict[str, Any]], overrides: list[Override]) -> DictConfig:
+    tree: DictConfig = OmegaConf.structured(Config)
     tree.merge_with(*layers)
     for override in overrides:
         with explained(override.key):
             apply_override(tree, override)
+    return tree
+
+
+def _checked(tree: DictConfig) -> Config:
     config = OmegaConf.to_object(tree)
     assert isinstance(config, Config)
     check_ranges(config)

@@ -1,0 +1,1 @@
+"""Takes a run's settings from ChatLearn's configuration files."""

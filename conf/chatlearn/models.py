@@ -1,0 +1,149 @@
+"""Translates what belongs to one model: its GPUs, weights, parallelism, optimizer and adapters."""
+
+import re
+from collections.abc import Collection
+
+from conf.chatlearn.dialect import Reader, Tree
+from conf.chatlearn.layer import Layer
+from conf.chatlearn.roles import Model
+from conf.chatlearn.sections import Section
+from conf.errors import Refusal
+from conf.schema.optimizer import OptimizerConfig
+
+NO_FUNCTION = "not_given"  # stands for a Python class of ChatLearn's until the user names a function
+GPU_KEYS = ("num_gpu", "num_device")
+PATH_KEYS = ("pretrain_or_model", "model_path", "load", "path", "pretrain")
+OFFLOAD_KEYS = ("offload_weights", "offload_optimizer_states", "free_grad_buffers", "free_memory", "force_free_memory")
+OPTIMIZER: dict[str, tuple[type, tuple[str, ...]]] = {
+    "lr": (float, ("lr", "learning_rate", "optimizer.lr")),
+    "min_lr": (float, ("min_lr", "optimizer.min_lr")),
+    "eps": (float, ("adam_eps",)),
+    "weight_decay": (float, ("weight_decay", "l2", "optimizer.weight_decay")),
+    "clip_grad": (float, ("clip_grad", "max_norm", "optimizer.clip_grad")),
+    "warmup_steps": (int, ("lr_warmup_iters",)),
+    "decay_steps": (int, ("lr_decay_iters",)),
+    "offload": (bool, ("adam_offload",)),
+}
+SPLITS = ("pipeline_model_parallel_size", "expert_model_parallel_size", "context_parallel_size", "sp_size")
+
+
+def read_model(name: str, entry: Tree, reader: Reader, overridden: Collection[str]) -> Model:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise Refusal(f"{reader.entry}: the model {name!r} needs a name of letters, digits and underscores.")
+    if not isinstance(entry, dict):
+        raise Refusal(f"{entry.place}: models.{name} has no `key: value` lines. It needs num_gpu or num_cpu.")
+    own = Section(f"models.{name}", entry)
+    file = own.leaves.get("model_config_file")
+    from_file = reader.named_file(file) if file and (own.take(str, "model_config_file") or file.unset) else {}
+    parallel = {key: leaf for key, leaf in from_file.items() if key.endswith("parallel_size") or key == "zero_size"}
+    keys = Section(own.name, from_file, entry, parallel)
+    keys.take(str, "model_config_file")
+    gpus, cpus = keys.take(int, *GPU_KEYS), keys.take(int, "num_cpu")
+    if not gpus and not cpus and f"models.{name}.num_gpu" not in overridden:
+        variable = keys.unset(*GPU_KEYS, "num_cpu")
+        cause = f"takes its size from the variable '{variable}', which is not set" if variable else "has no num_gpu"
+        raise Refusal(f"{reader.entry}: models.{name} {cause}. Set it, or add models.{name}.num_gpu=N.")
+    trains = keys.take(bool, "trainable")
+    trains = bool(re.search("^ppo_|train", name)) if trains is None else trains
+    return Model(name, keys, trains, on_cpu=bool(cpus and not gpus))
+
+
+def translate_model(model: Model, layer: Layer) -> None:
+    keys, at = model.keys, f"models.{model.name}"
+    if model.on_cpu:
+        layer.put(f"{at}.num_gpu", 0, reported=False)
+        layer.put(f"{at}.num_cpu", keys.take(int, "num_cpu"))
+        layer.set(f"{at}.function", "math" if "math" in model.name else NO_FUNCTION)
+        if "math" in model.name:
+            layer.note("replaced", "its Python class by the built-in maths reward, which gives 1 or 0", model.name)
+        _translate_layout(model, Layer())  # its file may inherit what only a network has
+    else:
+        layer.put(f"{at}.num_gpu", keys.take(int, *GPU_KEYS), reported=False)
+        layer.put(f"{at}.label", keys.take(str, "label"))
+        _translate_layout(model, layer)
+    _translate_training(model, layer if model.trains else Layer())
+
+
+def translate_paths(models: list[Model], layer: Layer) -> None:
+    """Models with the same weights are linked, so that one override moves them all. The order is the roles'."""
+    paths = {model.name: path for model in models if (path := model.keys.take(str, *PATH_KEYS)) and not model.on_cpu}
+    names = {model.role: model.name for model in models}
+    for receiver, source in (("policy", "ppo_policy"), ("ppo_value", "value")):  # the other way is a default
+        if receiver in names and names.get(source) in paths:
+            paths.setdefault(names[receiver], paths[names[source]])
+    for name, path in paths.items():
+        first = next(model.name for model in models if paths.get(model.name) == path)
+        layer.put(f"models.{name}.path", path)
+        if first != name:
+            layer.set(f"models.{name}.path", f"${{models.{first}.path}}")
+
+
+def _translate_layout(model: Model, layer: Layer) -> None:
+    keys, at = model.keys, f"models.{model.name}"
+    bf16, fp16 = keys.take(bool, "bf16"), keys.take(bool, "fp16")
+    layer.put(f"{at}.dtype", "bf16" if bf16 or fp16 else None if bf16 is None else "fp32")
+    if fp16:
+        layer.note("replaced", "fp16 by bf16", model.name)
+    layer.put(f"{at}.generation_batch_size", positive(keys.take(int, "generation_batch_size")))
+    layer.put(f"{at}.sync_frequency", keys.take(int, "sync_frequency"))
+    layer.put(f"{at}.sglang.memory_fraction", keys.take(float, "gpu_memory_utilization"))
+    if flags := [key for key in OFFLOAD_KEYS if keys.take(bool, key)]:
+        layer.put("runtime.offload", "always")
+        layer.note("replaced", f"{', '.join(flags)} by runtime.offload=always, which holds for all models", model.name)
+
+    tensor, stage = keys.take(int, "tensor_model_parallel_size"), keys.take(int, "zero_stage")
+    splits = [f"{key}={size}" for key in SPLITS if (size := keys.take(int, key) or 1) > 1]
+    shards, distributed = keys.take(int, "zero_size", "fsdp_size") or 1, keys.take(bool, "use_distributed_optimizer")
+    if model.role == "policy":
+        stage = None
+        for split in splits + [f"zero_size={shards}"] * (shards > 1):
+            layer.note("replaced", f"{split} by more replicas; a generator is split by tensor only", model.name)
+    else:
+        if splits or (stage is None and shards > 1):
+            stage = 3
+        for split in splits:
+            layer.note("replaced", f"{split} by ZeRO-3", model.name)
+        if stage == 3 and shards not in (1, keys.take(int, *GPU_KEYS)):
+            layer.note("replaced", f"zero_size={shards} by ZeRO-3 over all the model's GPUs", model.name)
+        adapted = model.trains and keys.take(bool, "lora.enable_lora")
+        if (tensor or 1) > 1 and (stage == 3 or adapted):
+            other = "LoRA" if adapted else "it"
+            layer.note("replaced", f"tensor parallelism by ZeRO-3, as it does not combine with {other}", model.name)
+            tensor, stage = 1, 3
+        if model.trains and not stage and (distributed or keys.take(bool, "adam_offload")):
+            stage = 1
+    layer.put(f"{at}.tensor_model_parallel_size", tensor, reported=tensor != 1)
+    layer.put(f"{at}.zero_stage", stage if model.trains or stage == 3 else None)
+
+
+def _translate_training(model: Model, layer: Layer) -> None:
+    keys, at = model.keys, f"models.{model.name}"
+    for name, (kind, spellings) in OPTIMIZER.items():
+        layer.put(f"{at}.optimizer.{name}", keys.take(kind, *spellings))
+    betas = [keys.take(float, f"adam_beta{number}") for number in (1, 2)]
+    if betas != [None, None]:
+        usual = OptimizerConfig().betas
+        layer.put(f"{at}.optimizer.betas", [usual[at] if beta is None else beta for at, beta in enumerate(betas)])
+    style = keys.take(str, "lr_decay_style", "lr_scheduler")
+    if style in (None, "constant", "linear", "cosine"):
+        layer.put(f"{at}.optimizer.schedule", style)
+    else:
+        layer.note("differs", f"lr_decay_style={style}: optimizer.schedule is constant, linear or cosine", model.name)
+
+    granularity = keys.take(str, "recompute_granularity")
+    recomputes = [keys.take(bool, key) for key in ("gradient_checkpointing", "recompute_activations")]
+    layer.put(f"{at}.gradient_checkpointing", True if granularity or any(recomputes) else recomputes[0])
+
+    rank, scaling = keys.take(int, "lora.lora_dim") or 8, keys.take(float, "lora.lora_scaling") or 1.0
+    layers = keys.take(str, "lora.lora_layer")
+    if keys.take(bool, "lora.enable_lora") and model.trains:
+        layer.put(f"{at}.lora.rank", rank)
+        layer.put(f"{at}.lora.alpha", rank * scaling)
+        layer.note("replaced", f"lora_layer={layers or 'its default'} by every linear layer but the head", model.name)
+    else:
+        keys.take(str, *(key for key in keys.leaves if key.startswith("lora.")))
+
+
+def positive(number: int | None) -> int | None:
+    """ChatLearn writes -1 for `no limit` and for `as elsewhere`."""
+    return number if number and number > 0 else None

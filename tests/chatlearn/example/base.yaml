@@ -1,0 +1,11 @@
+seed: 7
+bf16: ${bf16:False}
+use_flash_attn: True
+seq_length: 96
+max_new_tokens: ${max_new_tokens:16}
+init_kl_coef: 0.1
+fix_kl_coef: True
+gamma: 1
+lam: 0.9
+cliprange: 0.2
+cliprange_value: 0.3

@@ -1,0 +1,2 @@
+includes: [policy_shared.yaml]
+parallel_output: True

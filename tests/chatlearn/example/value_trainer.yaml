@@ -1,0 +1,3 @@
+includes:
+  - policy_shared.yaml
+  - base_train.yaml
