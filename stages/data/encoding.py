@@ -23,7 +23,8 @@ EVERYDAY = {
 }
 ALPHABETS = "àâçéèêëîïôùûüœ äöüßé áéíóúñüªº áàâãçéêíóôõúªº àèéìòù åäöæøé ąćęłńóśźż áčďéěíňóřšťúůýž áéíóöőúüű çğıİöşüâ"
 OPENING, CLOSING, ANYWHERE = "“‘„«»¿¡€£¥§±", "”“’«»€°²³½¼¾®©™", "’–—…\xa0µ"  # noqa: RUF001
-MARGIN = 1  # the least difference in oddity that decides
+FREQUENT = "éèàáíóñüöäß"
+MARGIN, MARGIN_OVER_WINDOWS = 0.25, 0.75  # the least difference in oddity that decides
 
 
 def detect_encoding(opened: Callable[[], IO[bytes]], origin: Origin) -> str:
@@ -46,7 +47,8 @@ def detect_encoding(opened: Callable[[], IO[bytes]], origin: Origin) -> str:
     if head.startswith(codecs.BOM_UTF8) or len(re.findall("[^\0-\x7f]", as_utf8)) >= 2 * as_utf8.count("\ufffd"):
         return "utf-8-sig"  # with damage, whose line the reader reports
     name = _code_page(sample, origin)
-    origin.notes.append(f"{origin.name} is not UTF-8, and was read as {name}. data.encoding names another.")
+    shown = max(re.findall(".{0,20}[^\0-\x7f].{0,20}", sample.decode(name, "replace"))[:1], default="")
+    origin.notes.append(f"{origin.name} is not UTF-8, and was read as {name}: {shown!r}. data.encoding names another.")
     return name
 
 
@@ -69,7 +71,11 @@ def _code_page(sample: bytes, origin: Origin) -> str:
             readings.setdefault(codecs.getincrementaldecoder(name)().decode(sample), name)
     oddity = {text: _oddity(text, name) for text, name in readings.items()}
     close = [text for text in readings if oddity[text] < min(oddity.values()) + MARGIN]
-    if len(close) == 1 or readings[close[0]] == SINGLE_BYTE[0]:
+    if any(
+        name == "cp1252" and oddity[text] < oddity[close[0]] + MARGIN_OVER_WINDOWS for text, name in readings.items()
+    ):
+        return "cp1252"
+    if len(close) == 1:
         return readings[close[0]]
     at = next((at for at, chars in enumerate(zip(*close, strict=False)) if len(set(chars)) > 1), 0)
     options = ", ".join(f"{readings[text]} gives {text[max(0, at - 12) : at + 12]!r}" for text in close[:4])
@@ -90,17 +96,19 @@ def _oddity(text: str, encoding: str) -> float:
             usual = len(code) == 2 and code[0] in EVERYDAY[encoding] and (code[1] > 0xA0 or encoding[:2] == "cp")
             spaced = encoding != "cp949" and before == " " and not earlier.isascii()
             total += 3 * (not usual or (unicodedata.name(char, "")[:6] == "HANGUL" and code[1] < 0xA1))
-            total += 2 * (beside_ascii and char.isalpha() and before.isascii() and after.isascii()) + spaced
-        elif not char.isalpha() or char in ANYWHERE:
-            fits = (char in OPENING and not before.isalpha()) or (char in CLOSING and not after.isalpha())
+            total += 2 * (beside_ascii and before.isascii() and after.isascii()) + spaced
+        elif unicodedata.category(char) not in ("Ll", "Lu", "Lo") or char in ANYWHERE:
+            fits = (char in OPENING and not before.isalnum()) or (char in CLOSING and not after.isalpha())
             total += 0 if fits or char in ANYWHERE or (char in "×÷•·" and not beside_ascii) else 3  # noqa: RUF001
+            total += char in "\u2013…" and before.islower() and after.islower()
             total += char == before or (char in ANYWHERE and after.isalpha() and not after.isascii())
         else:
             total += 2 * (char.isupper() and before.islower()) + 2 * (char.islower() and after.isupper())
             total += 2 * (char.isupper() and before.isupper() and after.islower())
             if unicodedata.name(char, "").startswith(("LATIN", "FEMININE", "MASCULINE")):
                 latin.append(char if char == "İ" else char.lower())
-                total += 2 * (not earlier.isascii() and not before.isascii()) + (not beside_ascii) / 2
+                total += 2 * (not earlier.isascii() and not before.isascii()) + (char.lower() not in FREQUENT) / 4
+                total += not (before.isalpha() or after.isalpha() or char in "àéèåªº")
             else:
                 total += 3 * beside_ascii + (not before.isalpha() and not after.isalpha()) / 2
                 total += char.lower() in "ђѓєѕјљњћќўџґъϊϋΐΰ"  # rare in the largest languages of their scripts

@@ -84,7 +84,7 @@ class Intake:
 
     def _bad(self, place: str, error: BadRow) -> None:
         if self.settings.bad_rows == "refuse":
-            raise Refusal(f"{place}: {error}.\nMend the row, or leave out such rows with data.bad_rows=skip.")
+            raise Refusal(f"{place}: {error}. Mend the row, or set data.bad_rows=skip.")
         self._count("bad", f"{place}: {error}")
 
     def _count(self, what: str, place: str) -> None:

@@ -15,7 +15,7 @@ from stages.data.tables import NUMBER
 # In order of precedence. Two names of one rank in a file are ambiguous.
 DIALOGUES = ("messages", "conversations", "conversation", "context_messages")
 PROMPTS = (("prompt",), (*DIALOGUES, "instruction", "question", "query", "problem"), ("input",), ("text",))
-RESPONSES = (("completion",), ("response", "output"), ("solution",), ("answer",), ("chosen",))
+RESPONSES = (("completion",), ("response", "output"), ("solution",), ("answer",), ("chosen",), ("messages",))
 OTHERS = ("rejected", "system", "history", "tools", "context", "score", "label", "ground_truth", "reward_model")
 KNOWN = frozenset(chain(*PROMPTS, *RESPONSES, OTHERS))
 

@@ -43,13 +43,13 @@ def find_table(head: str, names: Collection[str], certain: bool, header: bool | 
     headers = [
         (sum(folded(cell) in names for cell in cells), _filled(cells), -start, separator, cells)
         for separator, sample in samples.items()
-        for start, cells in _header_rows(sample, names)
+        for start, cells in _header_rows(sample, names, certain)
+        if len(cells) > 1 or separator == ONE_COLUMN
     ]
     if headers and header is not False:
         *_, before, separator, cells = max(headers, key=lambda found: (min(found[0], 2), found[2], found[1]))
-        alone = separator == ONE_COLUMN
         wider = [found for found in headers if found[1] > 1 and not any(samples[found[3]][-found[2] - 1])]
-        if alone and wider:  # a title that happens to be a column's name
+        if _filled(cells) == 1 and wider:  # a title that happens to be a column's name
             *_, before, separator, cells = wider[0]
         return Table(separator, -before, True, padded=len(cells) > 1 and all(cell[:1] in " " for cell in cells[1:]))
     for separator in separators if certain or declared else ("\t",):
@@ -101,16 +101,18 @@ def _filled(cells: list[str]) -> int:
     return sum(1 for cell in cells if cell.strip())
 
 
-def _header_rows(sample: list[list[str]], names: Collection[str]) -> Iterator[tuple[int, list[str]]]:
+def _header_rows(sample: list[list[str]], names: Collection[str], certain: bool) -> Iterator[tuple[int, list[str]]]:
     """Rows that name a known column, and have above them only what is narrower or set apart."""
     for at, cells in enumerate(sample[:30]):
         if any(folded(cell) in names for cell in cells):
             width = _filled(cells)
             several = sum(folded(cell) in names for cell in cells) > 1
             apart = at > 0 and not _filled(sample[at - 1]) and (width > 1 or at < 4)
-            if several or apart or all(_filled(row) < width for row in sample[:at]):
+            one_column = certain and at < 4 and all(len(row) < 2 for row in sample[: at + 1])
+            if several or apart or one_column or all(_filled(row) < width for row in sample[:at]):
                 yield at, cells
-                return
+                if width > 1:
+                    return
 
 
 def _quotes_are_paired(opened: Callable[[], IO[str]], table: Table, origin: Origin) -> bool:

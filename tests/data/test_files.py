@@ -1,0 +1,240 @@
+"""Formats, encodings and sources."""
+
+import gzip
+import json
+from contextlib import suppress
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from conf.errors import Refusal
+from stages.data import json_files
+from stages.data.rows import MAX_ROW_CHARACTERS
+from tests.data.support import chat, examples, load, prompts, saved, table
+
+ROWS = [
+    {"prompt": "What is 3, plus 4?", "answer": "007"},
+    {"prompt": 'Say "hi"; to José\nagain', "answer": "1,000"},
+    {"prompt": "one\u2028line", "answer": "1.50"},
+]
+CSV, LINES = table(ROWS), "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+SAVED_AS = {
+    "bom.jsonl": LINES.encode("utf-8-sig"),
+    "utf16.jsonl": LINES.replace("\n", "\r\n").encode("utf-16"),
+    "unmarked.jsonl": LINES.encode("utf-16-be"),
+    "gaps.json": "\n \n" + LINES.replace("\n", "\n\n{}\n"),
+    "keys.jsonl": LINES.replace('"prompt"', '" Prompt"', 1).replace('"answer"', '"ANSWER"'),
+    "array.jsonl": json.dumps(ROWS),
+    "indented.txt": json.dumps(ROWS, indent=2),
+    "objects.json": "\n".join(json.dumps(row, indent=1) for row in ROWS),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=1),
+    "pandas.json": json.dumps({key: {at: row[key] for at, row in enumerate(ROWS)} for key in ROWS[0]}),
+    "packed.bin": gzip.compress(LINES.encode()),
+    "decomposed.jsonl": LINES.replace("é", "e\u0301"),
+    "excel.csv": CSV.encode("utf-8-sig"),
+    "packed.CSV.gz": gzip.compress(CSV.encode()),
+    "unicode.txt": table(ROWS, delimiter="\t").encode("utf-16"),
+    "semicolons.csv": table(ROWS, delimiter=";", lineterminator="\r", quoting=1),
+    "declared.csv": "sep=|\r\n" + table(ROWS, delimiter="|"),
+    "header.csv": CSV.replace("prompt,answer", " PROMPT ,Answer,,") + ",\r\n,,,\r\n",
+    "title.csv": "My questions,\r\n,\r\n" + CSV,
+    "named_title.csv": "Question\r\n\r\n" + CSV,
+    "export.csv": "Exported by,me\r\nOn,Monday\r\n" + CSV,
+    "padded.csv": table(ROWS, quoting=1).replace('","', '", "'),
+    "joined.csv": table(ROWS[:1]) + table(ROWS[1:]),
+}
+
+
+@pytest.mark.parametrize("name", SAVED_AS)
+def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, name):
+    data = load(saved(tmp_path / name, SAVED_AS[name]))
+    assert [{"prompt": one.prompt, **one.row} for one in examples(data)] == ROWS
+    assert data.fingerprint == load(saved(tmp_path / "clean.jsonl", ROWS)).fingerprint
+
+
+WESTERN = ["Le café de José est fermé à Noël", "Wie groß ist die Tür für Jürgen?", "¿Cuántos años tiene el niño?"]
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        *((text, encoding) for text in WESTERN for encoding in ("cp1252", "mac_roman", "cp850", "cp437")),
+        *(("Don\u2019t pay “5 €” \u2013 it is 20° here…", encoding) for encoding in ("cp1252", "mac_roman")),
+        ("Zażółć gęślą jaźń, proszę", "cp1250"),
+        ("Příliš žluťoučký kůň úpěl", "cp1250"),
+        ("Öğrenci kaç kitap aldı? Şimdi söyle", "cp1254"),  # noqa: RUF001
+        *(("Сколько яблок осталось у Маши? Ответьте быстро", encoding) for encoding in ("cp1251", "cp866")),  # noqa: RUF001
+        ("Πόσα μήλα έχει η Μαρία τώρα", "cp1253"),
+        ("小明有三个苹果。请问他还需要多少个", "gbk"),
+        ("太郎はりんごを三つ持っています。", "cp932"),
+        ("철수는 사과를 세 개 가지고 있습니다", "cp949"),
+        ("小明有三個蘋果。請問他還需要多少個", "cp950"),
+    ],
+)
+def test_excels_code_pages(tmp_path, text, encoding):
+    data = load(saved(tmp_path / "a.csv", table([{"prompt": text, "answer": "1"}]).encode(encoding)))
+    assert prompts(data) == [text]
+    assert "not UTF-8" in data.notes[0]
+
+
+def test_an_ambiguous_code_page_is_asked_for(tmp_path):
+    file = saved(tmp_path / "a.csv", "prompt\nмир".encode("cp1251"))  # noqa: RUF001
+    with pytest.raises(Refusal, match=r"(?s)ambiguous: cp1251 gives .*data.encoding"):
+        load(file)
+    assert prompts(load(file, "data.encoding=cp1251")) == ["мир"]
+
+
+def test_parquet_gives_the_ids_of_json_and_a_malformed_row_has_its_line(tmp_path):
+    """Pitfall 38."""
+    rows = [{"prompt": chat("Hi"), "tags": ["a", "b"]}, {"prompt": chat("1+1", "2", "And 2+2?")}]
+    rows[1]["prompt"][0]["name"] = "ann"  # Parquet gives the other messages a null for it
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    files = [saved(tmp_path / "a.jsonl", rows), saved(tmp_path / "a.json", json.dumps(rows)), tmp_path / "a.parquet"]
+    loaded = [load(file, model="random:llama") for file in files]
+    assert len({data.fingerprint for data in loaded}) == 1
+    for data in [*loaded, load(saved(tmp_path / "a.csv", table(rows)), model="random:llama")]:
+        assert data.batch([0, 1])["prompt_ids"].tolist() == loaded[0].batch([0, 1])["prompt_ids"].tolist()
+    assert loaded[2].batch([0])["row"] == ({"tags": ["a", "b"]},)
+    with pytest.raises(Refusal, match=r"bad\.jsonl, line 3: it is not JSON"):
+        load(saved(tmp_path / "bad.jsonl", '{"prompt": "a"}\n\n{"prompt": "b\n{"prompt": "c"}'))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.txt", '[INST] Hi, you; there \r\n\r\n"Quoted", he said\n', ["[INST] Hi, you; there", '"Quoted", he said']),
+        ("a.txt", '1\t-0.5\t"Good" it was\n2\t3\t"Unclosed\n', ['"Good" it was', '"Unclosed']),
+        ("a.csv", "Prompt\nOne, two\nThree, question\n", ["One, two", "Three, question"]),
+        ("a.csv", 'prompt\n"One, two"\n"a\nb"\n', ["One, two", "a\nb"]),
+        ("a.csv", "My list\nprompt\nOne\n", ["One"]),
+        ("a.json", '["a", "b"]', ["a", "b"]),
+        ("a.jsonl", [{"prompt": 12}, {"prompt": "a"}, {"prompt": chat("b")}], ["12", "a", chat("b")]),
+        ("a.jsonl", [chat("a", "b"), chat("c")], [chat("a"), chat("c")]),
+    ],
+)
+def test_plain_and_unusual_files(tmp_path, name, content, expected):
+    assert prompts(load(saved(tmp_path / name, content))) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", 'prompt,answer\n"a\nb",1\nc, d,2\n', "line 4: it has 3 cells for 2 columns"),
+        ("a.csv", 'prompt,answer\na,1\n"b,2\nc,3\n', "line 3: a quoted cell does not end"),
+        ("a.csv", "prompt,Prompt\na,b", "2 columns are named 'prompt'"),
+        ("a.csv", "id,kind,body\n1,question,a\n", "'id', 'kind', 'body'.\nSet data.prompt_key"),
+        ("a.csv", "prompt,answer\n", "No row of"),
+        ("a.json", '[\n{"prompt": "a"},\n{"prompt": b}]', "line 3: it is not JSON"),
+        ("a.json", '[{"prompt": "a"},\n{"prompt": "b"}', "no closing"),
+        ("a.jsonl", '{"prompt": "a"}\n{"text": "b"}', "line 2: it has no prompt in 'prompt'"),
+        ("a.jsonl", '{"prompt": "\\ud83d"}', "half of a surrogate pair"),
+        ("a.jsonl", '{"prompt": "éé"}\n'.encode() + b'{"prompt": "\xff"}', "line 2: it is not utf-8"),
+        ("a.jsonl", '{"prompt": "a", "x": ' + "[" * 70 + "]" * 70 + "}", "more than 64 deep"),
+        ("a.json", "[" * 100_000, "more than 64 deep"),
+        ("a.gz", gzip.compress(LINES.encode())[:-12], "cannot be read"),
+        ("a.parquet", b"PAR1 cut short", "damaged Parquet"),
+        ("a.xlsx", b"PK\x03\x04", "save the sheet as CSV"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_broken_file_is_refused_with_its_cause(tmp_path, name, content, message):
+    with pytest.raises(Refusal, match=message):
+        load(saved(tmp_path / name, content))
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.txt", ""), ("a.json", '[{"prompt": "'), ("a.csv", 'prompt,b\n"')])
+def test_an_endless_row_is_refused(tmp_path, name, start):
+    with pytest.raises(Refusal, match="more than 16,777,216 characters"):
+        load(saved(tmp_path / name, start + "a" * (MAX_ROW_CHARACTERS + 1)))
+
+
+def test_skipped_rows_are_counted(tmp_path):
+    data = load(saved(tmp_path / "a.jsonl", '{"prompt": "a"}\n{oops\n{"prompt": "", "id": 3}'), "data.bad_rows=skip")
+    assert prompts(data) == ["a"]
+    assert "Skipped 2 bad row(s) of 3" in data.notes[0]
+    assert "a.jsonl, line 3" in data.notes[0]
+
+
+def test_folders_globs_and_mixes(tmp_path):
+    for name, text in {"train-1.txt": "a\nb\nc\nd", "train-2.txt": "e", "test.txt": "t", "README.txt": "no"}.items():
+        saved(tmp_path / name, text)
+    assert prompts(load(tmp_path)) == list("abcde")
+    assert "test.txt" in load(tmp_path).notes[0]
+    assert prompts(load(tmp_path, held_out=True)) == ["t"]
+    assert prompts(load(tmp_path / "t*.txt", "data.limit=3")) == list("tab")
+    both = [tmp_path / "train-1.txt", tmp_path / "train-2.txt"]
+    assert prompts(load(both, "data.mix=[2,1]")) == list("aebced")
+    assert load(both).fingerprint == load(tmp_path).fingerprint != load(both[::-1]).fingerprint
+    with pytest.raises(Refusal, match=r"data\.mix"):
+        load(both, "data.mix=[1]")
+
+
+@pytest.mark.parametrize("name", ["data/trian.jsonl", "data/trian", "gone/train.jsonl", "train", "a/b/c"])
+def test_a_mistyped_file_is_not_looked_for_on_the_hub(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    with pytest.raises(Refusal, match=f"no such file or folder: '{name}'"):
+        load(name)
+
+
+def test_a_hub_data_set_by_config_and_split(tmp_path, monkeypatch):
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    (folder := tmp_path / "set").mkdir()
+    splits = [{"split": split, "path": f"{split}.jsonl"} for split in ("train", "test")]
+    saved(folder / "README.md", f"---\nconfigs: {json.dumps([{'config_name': 'main', 'data_files': splits}])}\n---\n")
+    for split in ("train", "test"):
+        saved(folder / f"{split}.jsonl", [{"question": f"{split} {number}"} for number in range(2)])
+    assert prompts(load(f"hub:{folder}:main")) == ["train 0", "train 1"]
+    assert prompts(load(f"hub:{folder}:main", held_out=True)) == ["test 0", "test 1"]
+    assert prompts(load(f"hub:{folder}:main@train[1:]", held_out=True)) == ["train 1"]
+    with pytest.raises(Refusal, match="did not give its split 'dev'"):
+        load(f"hub:{folder}:main@dev")
+
+
+CELLS = st.text(st.sampled_from([*"ab1 ,;|\"'\\[]{}\t\né漢😀\u2028\x85", "0"]), min_size=1).filter(str.strip)
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.fixed_dictionaries({"prompt": CELLS, "answer": CELLS}), min_size=1, max_size=6),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.sampled_from(["\n", "\r\n"]),
+    st.integers(1, 9),
+)
+def test_any_rows_survive_every_format(tmp_path, monkeypatch, rows, encoding, line_end, block):
+    monkeypatch.setattr(json_files, "BLOCK", block)  # so that rows straddle the blocks
+    files = {
+        "a.jsonl": "\n".join(json.dumps(row, ensure_ascii=False) for row in rows),
+        "a.json": json.dumps(rows, indent=block % 2 or None),
+        **{f"{at}.csv": table(rows, delimiter=one, lineterminator="\n") for at, one in enumerate(",;\t")},
+    }
+    for name, text in files.items():
+        data = load(saved(tmp_path / name, text.replace("\n", line_end).encode(encoding)))
+        assert [{"prompt": one.prompt, **one.row} for one in examples(data)] == rows, name
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.floats() | st.sampled_from(["", "a", "user", "assistant", 1]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(["role", "content", "text"]), inner),
+    max_leaves=6,
+)
+COLUMNS = st.sampled_from("prompt messages instruction history system tools chosen rejected response score".split())  # noqa: SIM905
+
+
+@settings(max_examples=150)
+@given(
+    st.binary(max_size=40)
+    | st.text('prompt,;"\n\t[]{}:').map(lambda text: "prompt" + text)
+    | st.lists(st.dictionaries(COLUMNS, VALUES, max_size=4), max_size=3),
+    st.sampled_from(["a.jsonl", "a.csv", "a.txt"]),
+    st.sampled_from(["ppo", "sft", "dpo"]),
+)
+def test_any_content_is_read_or_refused(tmp_path, content, name, workflow):
+    with suppress(Refusal):
+        assert len(load(saved(tmp_path / name, content), f"workflow={workflow}", "data.bad_rows=skip"))
