@@ -1,12 +1,9 @@
 """Checks Rota's advantages, losses and gradients against TRL's own trainers, on the same batch, to 1e-5.
 
-TRL is not a dependency. Give it an environment that also sees Rota's, and run this there:
+TRL is not a dependency, and has an environment of its own:
 
-    python -m venv .venv-trl
-    .venv/bin/python -c 'import site; print(site.getsitepackages()[0])' \
-        > "$(.venv-trl/bin/python -c 'import site; print(site.getsitepackages()[0])')/rota.pth"
-    .venv-trl/bin/pip install trl==1.12.0
-    .venv-trl/bin/python -m benchmarks.trl_losses
+    benchmarks/build_trl.sh
+    .venv-trl-1.12.0/bin/python -m benchmarks.trl_losses
 """
 
 import sys

@@ -18,8 +18,16 @@ deployments:
   - {name: resume, entrypoint: flows.ui.deployed.resume, work_pool: *pool}
   - {<<: *train, name: bench_grpo, parameters: {experiment: bench_grpo}}
   - {<<: *train, name: bench_ppo, parameters: {experiment: bench_ppo}}
+  - {<<: *train, name: dpo, parameters: {experiment: dpo}}
+  - {<<: *train, name: evaluate, parameters: {experiment: evaluate}}
+  - {<<: *train, name: grpo, parameters: {experiment: grpo}}
   - {<<: *train, name: gsm8k, parameters: {experiment: gsm8k}}
   - {<<: *train, name: llama70b, parameters: {experiment: llama70b}}
   - {<<: *train, name: llama8b, parameters: {experiment: llama8b}}
+  - {<<: *train, name: online_dpo, parameters: {experiment: online_dpo}}
+  - {<<: *train, name: reinforce_pp, parameters: {experiment: reinforce_pp}}
+  - {<<: *train, name: reward_model, parameters: {experiment: reward_model}}
+  - {<<: *train, name: rloo, parameters: {experiment: rloo}}
   - {<<: *train, name: sentiment, parameters: {experiment: sentiment}}
+  - {<<: *train, name: sft, parameters: {experiment: sft}}
   - {<<: *train, name: tiny, parameters: {experiment: tiny}}

@@ -67,7 +67,7 @@ def _run_deployments(url: str, runs_folder: str, limit: int) -> None:
             train, name, parameters=parameters, description=_about(name), entrypoint_type=EntrypointType.MODULE_PATH
         )
     runner.add_flow(resume, "resume", entrypoint_type=EntrypointType.MODULE_PATH)
-    print(f"Rota is ready at {get_current_settings().ui_url or url.removesuffix('/api')}/deployments", flush=True)
+    print(f"Rota is ready at {get_current_settings().ui_url or url.removesuffix('/api')} (see Deployments)", flush=True)
     asyncio.run(runner.start())
 
 

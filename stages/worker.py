@@ -88,8 +88,10 @@ class Worker:
             engine.version = episode
         return outcome
 
-    def measured_bytes(self, model: str) -> dict[str, int]:
-        return dict(self.engines[model].measured_bytes())
+    def measure_flops(self, model: str) -> float:
+        from stages.speed import measure_flops
+
+        return measure_flops(self.site.device, self.engines[model].spec.dtype)
 
     def take_from(self, model: str, source: str) -> None:
         """A sync within the team."""

@@ -14,6 +14,9 @@ class ClusterConfig:
     gpus_per_node: int | None = setting(None, "Slots a node. Default: as found.", at_least=1, changeable=True)
     gpu_memory_gb: float | None = setting(None, "GiB a slot. Default: as found.", above=0, changeable=True)
     host_memory_gb: float | None = setting(None, "GiB a node. Default: as found.", above=0, changeable=True)
+    peak_tflops: float | None = setting(
+        None, "A slot's speed, which `mfu` is a share of. Default: a large product is timed.", above=0, changeable=True
+    )
     placement_timeout_s: float = setting(
         60.0, "How long to wait for slots that exist but are taken.", above=0, changeable=True
     )

@@ -11,13 +11,16 @@ def blocks(pool: Pool) -> list[range]:
     return [range(start, min(start + pool.block, pool.size)) for start in range(0, pool.size, pool.block)]
 
 
+def slots_in_words(count: int, device: str) -> str:
+    return f"{count} {'GPU' if device == 'cuda' else 'CPU slot'}{'s' * (count != 1)}"
+
+
 def assign_nodes(pools: dict[str, Pool], nodes: Sequence[int], device: str) -> dict[Slot, int]:
     """From each slot to its node, given how many slots each node has. Large blocks choose first."""
-    unit = "GPU" if device == "cuda" else "CPU slot"
     needed = sum(pool.size for pool in pools.values())
     if needed > sum(nodes):
         shares = ", ".join(f"{name} {pool.size}" for name, pool in pools.items() if pool.size)
-        raise Refusal(f"The plan needs {needed} {unit}{'s' * (needed != 1)} ({shares}); available: {sum(nodes)}.")
+        raise Refusal(f"The plan needs {slots_in_words(needed, device)} ({shares}); available: {sum(nodes)}.")
     free = list(nodes)
     node_of: dict[Slot, int] = {}
     for name, pool in sorted(pools.items(), key=lambda item: -item[1].block):
@@ -25,7 +28,7 @@ def assign_nodes(pools: dict[str, Pool], nodes: Sequence[int], device: str) -> d
             node = next((index for index, count in enumerate(free) if count >= len(block)), None)
             if node is None:
                 raise Refusal(
-                    f"Tensor parallelism in pool '{name}' needs {len(block)} {unit}s on one node; "
+                    f"Tensor parallelism in pool '{name}' needs {slots_in_words(len(block), device)} on one node; "
                     f"available on any one node: {max(free)}."
                 )
             free[node] -= len(block)

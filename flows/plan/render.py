@@ -5,6 +5,7 @@ from itertools import groupby
 from typing import Any
 
 from flows.plan.estimate import gib
+from flows.plan.nodes import slots_in_words
 from flows.plan.types import Peak, Placed, Plan, Step
 
 FORMAT_VERSION = 1
@@ -62,9 +63,9 @@ def as_mermaid(plan: Plan) -> str:
 
 def as_text(plan: Plan) -> str:
     total, estimate = plan.placement.total_gpus, plan.estimate
-    unit = ("GPU" if plan.hardware.device == "cuda" else "CPU slot") + "s" * (total != 1)
+    slots = slots_in_words(total, plan.hardware.device)
     verdict = {True: "fits", False: "does not fit", None: f"fit unknown without {', '.join(estimate.unknown)}"}
-    lines = [f"{plan.workflow} on {total} {unit}: {verdict[plan.fits]}", "", "Slots", *_slot_map(plan), "", "Models"]
+    lines = [f"{plan.workflow} on {slots}: {verdict[plan.fits]}", "", "Slots", *_slot_map(plan), "", "Models"]
     header = ["model", "engine", "parallelism", "parameters", "weights", "optimizer", "kv cache"]
     lines += _table([header, *(_model_row(plan, placed) for placed in plan.models.values())])
     phase = _main_phase(plan)

@@ -6,6 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from flows.plan.nodes import slots_in_words
 from flows.report.charts import charts
 from flows.report.observer import Observer
 from flows.report.sample_rows import sample_rows
@@ -37,7 +38,7 @@ def write_report(directory: RunDirectory) -> Path:
     html = page.get_template("report.html.j2").render(
         name=directory.path.name,
         workflow=plan["workflow"],
-        slots=f"{plan['total_gpus']} {'GPU' if plan['hardware']['device'] == 'cuda' else 'CPU slot'}{'s' * (plan['total_gpus'] != 1)}",
+        slots=slots_in_words(plan["total_gpus"], plan["hardware"]["device"]),
         progress=f"{len(metrics)} episodes, finished"
         if facts.get("finished")
         else f"{len(metrics)} of {settings['runtime']['num_episode']} episodes",

@@ -80,7 +80,8 @@ def timeline(steps: list[Record]) -> str:
         for slot in step["slots"]:
             y = top[step["pool"], slot] + lane_height - height
             parts.append(
-                f'<rect x="{x}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" fill="{COLOURS[step["kind"]]}"><title>{hint}</title></rect>'
+                f'<rect x="{x}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" '
+                f'fill="{COLOURS[step["kind"]]}"><title>{hint}</title></rect>'
             )
             if height >= 14 and width > 6.2 * len(name) + 6:
                 parts.append(text(x + 4, y + height / 2 + 4, name, 'fill="#fff" pointer-events="none"'))

@@ -15,6 +15,9 @@ def load(turn: Turn) -> None:
     else:
         turn.finish(turn.to_all(name, "load", turn.run.shipped_model(spec)))
         ledger.loaded.add(name)
+    if spec.kind != "callable" and not ledger.slot_flops:
+        stated = turn.run.config.cluster.peak_tflops
+        ledger.slot_flops = stated * 1e12 if stated else turn.finish([turn.submit(name, 0, "measure_flops")])[0]
 
 
 def restore(turn: Turn) -> None:

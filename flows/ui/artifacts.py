@@ -106,16 +106,30 @@ class Artifacts(Observer):
                     f"data:image/svg+xml;base64,{base64.b64encode(picture.encode()).decode()}",
                 )
         samples = read_samples(directory.path, "train" if plan.graphs["train"] else "eval", len(metrics))
-        contents["samples"] = (
-            "table",
-            f"Samples of episode {len(metrics)}",
-            json.dumps(sample_rows(samples[:SAMPLES_SHOWN], LONGEST_TEXT)),
-        )
+        rows = sample_rows(samples[:SAMPLES_SHOWN], LONGEST_TEXT)
+        # The figures come first, since the UI does not wrap long cells.
+        cells = [
+            {name: as_text_cell(row[name]) for name in sorted(row, key=("prompt", "response").__contains__)}
+            for row in rows
+        ]
+        contents["samples"] = "table", f"Samples of episode {len(metrics)}", json.dumps(cells)
         with self._lock:
             contents["time"] = "table", "Where the time went", json.dumps(self._time_spent.rows())
         return contents
 
 
 def as_code_block(text: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    fence = _fence(text, 3)
     return f"{fence}\n{text}\n{fence}"
+
+
+def as_text_cell(text: str) -> str:
+    """Prefect's older UI renders cells as Markdown, so whatever could be markup goes into a code span."""
+    line = " ↵ ".join(text.strip().splitlines())
+    if re.fullmatch(r"-?\d+\.\d+", line) or not re.search(r"[][<>`*_~\\&|@#]|://|www\.|^[-+=]|^\d+[.)]", line):
+        return line
+    return f"{_fence(line, 1)} {line} {_fence(line, 1)}"
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])

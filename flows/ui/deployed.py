@@ -8,6 +8,7 @@ from typing import Any, Literal
 from prefect import flow
 from prefect.runtime import flow_run
 from prefect.states import Failed
+from pydantic.json_schema import SkipJsonSchema
 
 from conf.errors import Refusal
 from conf.load import load_config, options
@@ -24,19 +25,20 @@ from flows.ui.logs import logged_to_the_run
 
 Experiment: Any = Literal[tuple(options("experiment"))]
 Workflow: Any = Literal[tuple(options("workflow"))]
+Blank: Any = SkipJsonSchema[None]  # with a plain None, the form asks for a type before it takes a value
 log = logging.getLogger("rota")
 
 
 @flow(name="rota", persist_result=False)
 def train(
     experiment: Experiment = "tiny",
-    episodes: int | None = None,
-    samples_per_episode: int | None = None,
-    model: str | None = None,
-    data_path: str | None = None,
-    seed: int | None = None,
-    workflow: Workflow | None = None,
-    output_dir: str | None = None,
+    episodes: int | Blank = None,
+    samples_per_episode: int | Blank = None,
+    model: str | Blank = None,
+    data_path: str | Blank = None,
+    seed: int | Blank = None,
+    workflow: Workflow | Blank = None,
+    output_dir: str | Blank = None,
     overrides: list[str] = [],  # noqa: B006  (the form shows an empty list, where None would need a click more)
     runs_folder: str = "~/rota-runs",
 ) -> Any:

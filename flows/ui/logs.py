@@ -30,13 +30,15 @@ def logged_to_the_run(config: Config) -> Iterator[None]:
         def emit(self, record: logging.LogRecord) -> None:
             run_log.log(record.levelno, "%s", scrub(record.getMessage(), config))
 
-    handler, levels = Forward(), (log.level, tasks.level)
+    handler, levels, propagated = Forward(), (log.level, tasks.level), log.propagate
     log.addHandler(handler)
+    log.propagate = False
     log.setLevel(logging.INFO)
     tasks.setLevel(logging.WARNING)
     try:
         yield
     finally:
         log.removeHandler(handler)
+        log.propagate = propagated
         log.setLevel(levels[0])
         tasks.setLevel(levels[1])

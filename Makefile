@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: setup demo test test-long lint sglang bench
+
+setup: .venv/installed
+
+# torch goes first and alone, so that no other package chooses its build.
+.venv/installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) torch
+	$(PIP) --editable '.[dev]' --config-settings editable_mode=compat
+	touch $@
+
+demo: setup
+	$(BIN)/python -m flows.ppo +experiment=sentiment
+
+test: setup
+	$(BIN)/python -m pytest
+
+test-long: setup
+	$(BIN)/python -m pytest -m long --timeout 3600
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# An environment in which the real SGLang runs on a CPU. Its tests skip without it.
+sglang:
+	PYTHON=$(PYTHON) tests/sglang_env/build.sh
+
+bench: setup
+	benchmarks/build_trl.sh
+	$(BIN)/python -m benchmarks.compare

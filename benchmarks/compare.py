@@ -1,0 +1,161 @@
+"""`make bench`: Rota and TRL do the same work in turn. `python -m benchmarks.compare [EXPERIMENT ...] [--rota-only]`."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import psutil
+
+from flows.report.timeline import TimeSpent
+from flows.store.directory import RunDirectory
+
+ROOT = Path(__file__).parents[1]
+WARM_UP = 1  # episodes that are not counted
+TRL_EPISODES = 4
+# For each experiment: the ratio to reach, and the TRL releases and micro-batch sizes, of which the fastest counts.
+WORKLOADS = {"bench_ppo": (1.4, [("1.12.0", 16)]), "bench_grpo": (4.0, [("1.12.0", 8), ("1.20.0", 8)])}
+GB = 1e9
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    episodes: list[dict[str, Any]]
+    peak_bytes: int
+
+    @property
+    def seconds(self) -> float:
+        return float(median(episode["seconds"] for episode in self.episodes[WARM_UP:]))
+
+    def __str__(self) -> str:
+        counted = self.episodes[WARM_UP:]
+        spread = f"{min(e['seconds'] for e in counted):.2f} to {max(e['seconds'] for e in counted):.2f}"
+        lengths = [episode["response_length"] for episode in counted if episode["response_length"]]
+        work = f"{counted[0]['policy_steps']} steps" + (
+            f", {sum(lengths) / len(lengths):.1f} tokens a response" if lengths else ""
+        )
+        return (
+            f"  {self.name:<12} {self.seconds:6.2f} s an episode ({spread}), peak {self.peak_bytes / GB:.2f} GB; {work}"
+        )
+
+
+def watch(command: list[Any]) -> tuple[str, int]:
+    """Its output, and the peak of its processes' proportional set sizes together, which counts a shared page once."""
+    with tempfile.TemporaryFile("w+") as output:
+        process, peak = subprocess.Popen(command, stdout=output, stderr=output, cwd=ROOT), 0
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                tree = [root := psutil.Process(process.pid), *root.children(recursive=True)]
+                if sum(member.memory_info().rss for member in tree) > peak:  # the exact figure is dear
+                    peak = max(peak, sum(member.memory_full_info().pss for member in tree))
+            time.sleep(0.5)
+        output.seek(0)
+        text = output.read()
+    if process.returncode:
+        sys.exit(f"{command} failed:\n{text[-4000:]}")
+    return text, peak
+
+
+def run_rota(experiment: str, folder: str, *overrides: str) -> tuple[Result, list[dict[str, Any]]]:
+    directory = RunDirectory(tempfile.mkdtemp(dir=folder))
+    command = [sys.executable, "-m", "flows.train", f"+experiment={experiment}", f"runtime.output_dir={directory.path}"]
+    _, peak = watch([*command, *overrides])
+    return Result("Rota", directory.metrics.read(), peak), directory.steps.read()
+
+
+def run_trl(experiment: str, version: str, micro_batch: int) -> Result:
+    python = ROOT / f".venv-trl-{version}" / "bin" / "python"
+    text, peak = watch(
+        [
+            python,
+            "-m",
+            "benchmarks.trl_run",
+            str(micro_batch),
+            f"+experiment={experiment}",
+            f"runtime.num_episode={TRL_EPISODES}",
+        ]
+    )
+    return Result(
+        f"TRL {version}", [json.loads(line) for line in text.splitlines() if line.startswith('{"seconds"')], peak
+    )
+
+
+def overhead(rota: Result, steps: list[dict[str, Any]]) -> float:
+    """The share of an episode in which no stage was computing in a worker: Prefect, Ray, journal, sync, advantages."""
+    shares = []
+    for episode in rota.episodes[WARM_UP:]:
+        runs = [
+            step for step in steps if step["episode"] == episode["episode"] and step["kind"] == "run" and step["ranks"]
+        ]
+        busy, covered = 0.0, 0.0
+        for step in sorted(runs, key=lambda step: step["start"]):  # stages on other pools overlap
+            end = step["start"] + max(rank["seconds"] for rank in step["ranks"])
+            busy, covered = busy + max(end - max(step["start"], covered), 0), max(covered, end)
+        shares.append(1 - busy / episode["seconds"])
+    return float(median(shares))
+
+
+def compare(experiment: str, folder: str, with_trl: bool) -> None:
+    target, rivals = WORKLOADS[experiment]
+    rota, steps = run_rota(experiment, folder)
+    print(experiment, rota, sep="\n", flush=True)
+    if with_trl:
+        results = [run_trl(experiment, *rival) for rival in rivals]
+        best = min(results, key=lambda result: result.seconds)
+        print(*results, sep="\n")
+        print(f"  ratio: {best.seconds / rota.seconds:.2f} (target {target})")
+        print(f"  memory beyond TRL's: {(rota.peak_bytes - best.peak_bytes) / GB:+.2f} GB (target +1.5)")
+    print(f"  outside the stages: {overhead(rota, steps):.1%} (target 3%)")
+    counted = [step for step in steps if step["episode"] > WARM_UP and step["schedule"] == "train"]
+    for row in TimeSpent().add(counted).rows():
+        print(f"    {row['step']:<14} {row['seconds an episode']:>7} s  {row['share']:>6}")
+
+
+def scaling(folder: str) -> None:
+    """Ten times the samples and the optimizer steps."""
+    figures = []
+    for samples in (32, 320):
+        result, steps = run_rota(
+            "bench_ppo",
+            folder,
+            f"runtime.sample_per_episode={samples}",
+            f"runtime.num_episode={4 if samples == 32 else 2}",
+        )
+        peak = max(rank["peak_bytes"] for step in steps if step["kind"] == "run" for rank in step["ranks"])
+        figures.append((result.seconds / samples, peak))
+    (time_1, peak_1), (time_10, peak_10) = figures
+    print(f"bench_ppo at 10 times the samples\n  time per sample: {time_10 / time_1 - 1:+.1%} (target +10%)")
+    print(f"  the steps' peak: {peak_1 / GB:.2f} GB, then {peak_10 / GB:.2f} GB")
+
+
+def start_up(folder: str) -> None:
+    began = time.time()
+    _, steps = run_rota("tiny", folder)
+    first = min(step["start"] for step in steps if step["kind"] == "run")
+    print(f"tiny\n  first stage after {first - began:.1f} s (target 35)")
+
+
+def main() -> None:
+    parts = [*WORKLOADS, "scaling", "start_up"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=parts, help=f"of: {', '.join(parts)}")
+    parser.add_argument("--rota-only", action="store_true")
+    arguments = parser.parse_args()
+    for part in arguments.parts:
+        with tempfile.TemporaryDirectory() as folder:
+            if part in WORKLOADS:
+                compare(part, folder, not arguments.rota_only)
+            else:
+                {"scaling": scaling, "start_up": start_up}[part](folder)
+
+
+if __name__ == "__main__":
+    main()
