@@ -32,7 +32,7 @@ class Importer:
         self.reader, self.layer = Reader(file), Layer()
         entry = self.reader.entry_file()
         self._others = Section("", {key: item for key, item in entry.items() if key not in SECTIONS})
-        sections = {name: entry[name] if isinstance(entry.get(name), dict) else {} for name in SECTIONS}
+        sections: dict[str, Any] = {name: entry[name] if isinstance(entry.get(name), dict) else {} for name in SECTIONS}
         if not sections["models"]:
             raise Refusal(f"{file} has no `models`, so it is not a ChatLearn entry file. Name the file that has them.")
         overridden = {override.key for override in overrides}

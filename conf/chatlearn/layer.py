@@ -40,7 +40,8 @@ class Layer:
         reduce(lambda tree, parent: tree.setdefault(parent, {}), parents, self.settings)[name] = value
 
     def get(self, key: str) -> Any:
-        return reduce(lambda tree, name: (tree or {}).get(name), key.split("."), self.settings)
+        section, _, name = key.partition(".")
+        return self.settings.get(section, {}).get(name)
 
     def note(self, heading: str, text: str, model: str | None = None) -> None:
         models = self.notes[heading].setdefault(text, [])

@@ -89,7 +89,7 @@ def _oddity(text: str, encoding: str) -> float:
     """Counts what text in the wrong code page shows: symbols and capitals within words, and mixed alphabets."""
     total, latin, text = 0.0, [], f"  {text} "
     for match in re.finditer("[^\0-\x7f]", text):
-        earlier, before, char, after = text[match.start() - 2 : match.end() + 1]
+        earlier, before, char, after = list(text[match.start() - 2 : match.end() + 1])
         beside_ascii = any(other.isascii() and other.isalpha() for other in (before, after))
         if encoding in EVERYDAY:
             code = char.encode(encoding, "replace")

@@ -40,7 +40,8 @@ def read_file(file: Path, settings: DataConfig, names: Collection[str], origin: 
     try:
         with file.open("rb") as stored:
             magic = stored.read(8)
-        opened = partial(next((unpack for mark, unpack in PACKED.items() if magic.startswith(mark)), open), file, "rb")
+        opener: Any = next((unpack for mark, unpack in PACKED.items() if magic.startswith(mark)), open)
+        opened = partial(opener, file, "rb")
         with opened() as content:
             magic = content.read(32)
         for mark, what in UNREADABLE.items():

@@ -182,7 +182,9 @@ class Layout:
         outer, dot, inner = name.partition(".")
         if folded(name) in by_name:
             return by_name[folded(name)]
-        if name.isdigit() and 1 <= int(name) <= len(self.columns):
+        if name.isdecimal() and 1 <= int(name) <= len(self.columns):
+            if self.origin.format in ("CSV", "TSV") and self.settings.header is None:
+                self.origin.notes.append(f"{self.origin.name}: its first row was taken for a header (data.header).")
             return self.columns[int(name) - 1]
         return f"{by_name[folded(outer)]}.{inner}" if dot and folded(outer) in by_name else None
 
@@ -193,7 +195,9 @@ class Layout:
 
     def _refusal(self, cause: str, setting: str) -> Refusal:
         listed = ", ".join(repr(name[:40]) for name in self.columns[:40])
-        table = " If they are its first row, add data.header=false." * (self.origin.format in ("CSV", "TSV"))
+        table = " For no header, add data.header=false; for whole lines, data.format=text." * (
+            self.origin.format in ("CSV", "TSV")
+        )
         return Refusal(f"{self.origin.name} {cause}. Its columns are {listed}.\nSet {setting} to decide.{table}")
 
 

@@ -31,7 +31,7 @@ class Table:
 
     def records(self, lines: Iterable[str], strict: bool = False) -> Any:
         csv.field_size_limit(MAX_ROW_CHARACTERS)
-        quoting = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
         return csv.reader(lines, delimiter=self.separator, quoting=quoting, skipinitialspace=self.padded, strict=strict)
 
 

@@ -55,7 +55,7 @@ class Tokenizer:
         quiet = {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
         with theirs:
             self._child = subprocess.Popen(
-                [sys.executable, "-c", CHILD, self._folder, str(theirs.fileno())],
+                [sys.executable, "-P", "-c", CHILD, self._folder, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
