@@ -1,4 +1,4 @@
-"""`make bench`: Rota and TRL do the same work in turn. `python -m benchmarks.compare [EXPERIMENT ...] [--rota-only]`."""
+"""`make bench`: Rota and TRL do the same work in turn. One part alone: `python -m benchmarks.compare PART`."""
 
 import argparse
 import json

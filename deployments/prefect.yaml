@@ -12,6 +12,7 @@ pull:
 definitions:
   train: &train
     entrypoint: flows.ui.deployed.train
+    enforce_parameter_schema: false  # the form sends null for an empty field; the flow checks for itself
     work_pool: &pool {name: rota}
 
 deployments:

@@ -6,6 +6,7 @@ import socket
 from contextlib import ExitStack
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 from conf.errors import Refusal
 from conf.load import CONF_DIR, options
@@ -61,12 +62,12 @@ def _run_deployments(url: str, runs_folder: str, limit: int) -> None:
     from flows.ui.deployed import resume, train
 
     runner = Runner(name="rota", limit=limit, query_seconds=POLL_S, pause_on_shutdown=False)
+    # The form sends null for an empty field, which only the flow's own check of its parameters accepts.
+    common: dict[str, Any] = {"entrypoint_type": EntrypointType.MODULE_PATH, "enforce_parameter_schema": False}
     for name in options("experiment"):
         parameters = {"experiment": name, "runs_folder": runs_folder}
-        runner.add_flow(
-            train, name, parameters=parameters, description=_about(name), entrypoint_type=EntrypointType.MODULE_PATH
-        )
-    runner.add_flow(resume, "resume", entrypoint_type=EntrypointType.MODULE_PATH)
+        runner.add_flow(train, name, parameters=parameters, description=_about(name), **common)
+    runner.add_flow(resume, "resume", **common)
     print(f"Rota is ready at {get_current_settings().ui_url or url.removesuffix('/api')} (see Deployments)", flush=True)
     asyncio.run(runner.start())
 

@@ -5,8 +5,10 @@ import json
 import os
 import re
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -98,9 +100,11 @@ def load_tokenizer(path: str) -> Any:
 @cache
 def _download(name: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     def fetch(patterns: list[str]) -> Path:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"]))
+        with nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
+            return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*", "consolidated*"]))
 
     try:
         folder = fetch([*SMALL_FILES, "*.safetensors"] if weights else SMALL_FILES)

@@ -12,5 +12,8 @@ runtime:
   data_path: builtin:bench_sums
   num_episode: 6
   sample_per_episode: 32
+  train_micro_batch_size: 16
 sampling:
   max_new_tokens: 48
+data:
+  max_prompt_tokens: 128

@@ -15,3 +15,5 @@ runtime:
 sampling:
   max_new_tokens: 24
   ignore_eos: true
+data:
+  max_prompt_tokens: 16

@@ -11,6 +11,7 @@ runtime:
   data_path: builtin:bench_sums
   num_episode: 12
   sample_per_episode: 32
+  train_micro_batch_size: 16
   keep_best: false
 sampling:
   max_new_tokens: 48

@@ -9,14 +9,16 @@ models:
   reward: {function: math, num_cpu: 4}
   ppo_policy: {gradient_checkpointing: true, optimizer: {lr: 2e-6, warmup_steps: 10}}
 runtime:
-  data_path: openai/gsm8k
-  eval_data_path: openai/gsm8k
+  data_path: openai/gsm8k:main
+  eval_data_path: openai/gsm8k:main
   num_episode: 200
   sample_per_episode: 512
   train_global_batch_size: 256
   train_micro_batch_size: 16
   eval_episode_interval: 20
 data:
+  prompt_template: "{prompt}\nReason step by step, and put the final number in \\boxed{}."
+  as_chat: true
   max_prompt_tokens: 512
 sampling:
   max_new_tokens: 512

@@ -18,3 +18,5 @@ sampling:
   max_new_tokens: 24
 algorithm:
   kl_coef: 0.2
+data:
+  max_prompt_tokens: 64

@@ -4,10 +4,12 @@ import logging
 import secrets
 import signal
 import socket
+import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -30,6 +32,7 @@ EMBEDDED = {
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    "MALLOC_ARENA_MAX": "1",  # so that the workers' threads reuse freed tensors' memory: see `reuse_freed_memory`
     "RAY_AUTH_MODE": "token",  # loopback is open to every user of the machine
 }
 _TOKEN = secrets.token_hex(32)  # Ray reads it once in a process
@@ -66,7 +69,8 @@ def embedded_cluster(cpus: int, gpus: int) -> Iterator[None]:
                     raise RunFailed(f"Ray did not start in {attempt} attempts: {error}") from error
             finally:
                 started += [child for child in psutil.Process().children() if child not in before]
-        yield
+        with _swept_up_if_killed(_with_descendants(started), scratch.path):
+            yield
 
 
 @contextmanager
@@ -151,15 +155,37 @@ def _shut_down(started: list[psutil.Process]) -> None:
     """`ray.shutdown` returns while workers and agents are still on their way out."""
     import ray
 
-    tree = list(started)
-    for process in started:
-        with suppress(psutil.Error):
-            tree += process.children(recursive=True)
+    tree = _with_descendants(started)
     ray.shutdown()
     for process in tree:
         with suppress(psutil.Error):
             process.kill()
     psutil.wait_procs([process for process in tree if _is_running(process)], timeout=1)
+
+
+@contextmanager
+def _swept_up_if_killed(processes: list[psutil.Process], folder: Path) -> Iterator[None]:
+    """Ray's agents outlive a killed driver by minutes. A shell ends them when the driver's pipe closes."""
+    command = [
+        "/bin/sh",
+        "-c",
+        'read _; kill -KILL "$@"; rm -rf "$0"',
+        str(folder),
+        *(str(member.pid) for member in processes),
+    ]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True) as guard:
+        try:
+            yield
+        finally:
+            guard.kill()
+
+
+def _with_descendants(processes: list[psutil.Process]) -> list[psutil.Process]:
+    tree = list(processes)
+    for process in processes:
+        with suppress(psutil.Error):
+            tree += process.children(recursive=True)
+    return tree
 
 
 def _is_running(process: psutil.Process) -> bool:

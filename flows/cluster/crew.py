@@ -19,7 +19,7 @@ from flows.errors import RunFailed
 from flows.plan.types import Plan
 
 ANSWER_S = 5.0  # for a question that needs no work
-PASSED_ON = ("OMP_NUM_THREADS", "ROTA_SGLANG_PYTHON")  # from the driver's environment, if the node is the same
+PASSED_ON = ("OMP_NUM_THREADS", "ROTA_SGLANG_PYTHON", "HF_TOKEN", "HF_HUB_OFFLINE")  # from the driver's environment
 
 
 class RayCrew:
@@ -119,8 +119,10 @@ class RayCrew:
         placed, seats = self._plan.placement.teams[team], self._seats(team)
         pools = self._plan.placement.pools
         slots_on = Counter(seat.node for name, pool in self._pools.items() if pools[name].size for seat in pool.seats)
-        here = seats[rank].node == ray.get_runtime_context().get_node_id()
-        env = {name: os.environ[name] for name in PASSED_ON if here and name in os.environ}
+        headers = [
+            name for model in placed.models for name in self._config.models[model].call.headers_from_env.values()
+        ]
+        env = {name: os.environ[name] for name in (*PASSED_ON, *headers) if name in os.environ}
         if not self._config.cluster.address:
             env["HOME"] = os.path.expanduser("~")  # Ray's own processes have a scratch one
         return Briefing(

@@ -89,11 +89,11 @@ def alive_nodes() -> set[str]:
 def reserve(plan: Plan, timeout_s: float) -> dict[str, Reservation]:
     """Refuses at once what the cluster could never give, and after `timeout_s` what others hold."""
     _require_room(plan)
-    reservations: dict[str, Reservation] = {}
+    pools, reservations = plan.placement.pools, dict[str, Reservation]()
+    cpus = {name: 0 if pool.size else plan.models[name].spec.settings.num_cpu for name, pool in pools.items()}
     try:
-        for name, pool in sorted(plan.placement.pools.items(), key=lambda item: -item[1].block):
-            cpus = 0 if pool.size else plan.models[name].spec.settings.num_cpu
-            reservations[name] = Reservation(name, pool, plan.hardware.device, cpus)
+        for name in sorted(pools, key=lambda name: -max(pools[name].block, cpus[name])):  # large bundles choose first
+            reservations[name] = Reservation(name, pools[name], plan.hardware.device, cpus[name])
         deadline = time.monotonic() + timeout_s
         for reservation in reservations.values():
             if not reservation.locate(deadline, alive_nodes()):

@@ -48,7 +48,7 @@ def estimate(
             name: {
                 "parameters": footprint.parameters,
                 "gradients": footprint.gradients,
-                **{part: memory.size((name, part)) for part in footprint.placed.spec.parts},
+                **{part: getattr(footprint, part) for part in footprint.placed.spec.parts},
             }
             for name, footprint in memory.footprints.items()
         },
@@ -86,8 +86,10 @@ def _host_memory(
     for footprint in memory.footprints.values():
         for place in footprint.placed.places & set(node_of):
             node = nodes[node_of[place]]
-            node["save_snapshot"] += footprint.trained * SNAPSHOT_BYTES / footprint.placed.ranks
-            node["optimizer"] += footprint.optimizer - footprint.part("optimizer")
+            node["save_snapshot"] += (
+                footprint.trained * SNAPSHOT_BYTES / footprint.placed.ranks * (hardware.device == "cuda")
+            )
+            node["optimizer"] += (footprint.optimizer + footprint.gradients) * (not footprint.part("optimizer"))
     return nodes
 
 

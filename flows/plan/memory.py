@@ -12,7 +12,10 @@ from stages.engines.base import Part
 GIB = 2**30
 ADAM_BYTES = 8  # two fp32 moments
 SNAPSHOT_BYTES = 12  # fp32 weights and both moments
-LOGIT_ROWS = 512  # positions whose logits exist at once
+# As in stages/engines/logprobs.py, which imports torch: the logits in a chunk, and those kept for the backward pass.
+LOGIT_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
+LOGITS_KEPT = {"cpu": 1 << 25, "cuda": 1 << 29}
+SGLANG_WORKING_SHARE = 0.1
 PROCESS_BYTES = {"cuda": 2.0 * GIB, "cpu": 0.5 * GIB}  # CUDA's context and NCCL's buffers; on a CPU, the imports
 
 
@@ -48,14 +51,13 @@ class Footprint:
 
     @property
     def gradients(self) -> float:
-        """They add up in fp32."""
-        return self._share(self.trained, from_stage=2) * 4
+        return self._share(self.trained, from_stage=2) * (4 if self._zero_stage >= 2 else self.width)
 
     @property
     def optimizer(self) -> float:
-        """Wherever it lives: with `optimizer.offload` that is host memory."""
-        master = 0 if self.width == 4 else 4
-        return self._share(self.trained, from_stage=1) * (ADAM_BYTES + master)
+        """Wherever it lives: with `optimizer.offload` that is host memory. In fp32, stages 0 and 3 step in place."""
+        in_place = self.width == 4 and self._zero_stage in (0, 3)
+        return self._share(self.trained, from_stage=1) * (ADAM_BYTES + (0 if in_place else 4))
 
     @property
     def kv_cache(self) -> float:
@@ -69,28 +71,41 @@ class Footprint:
         return self._rows(self._inference_rows) * length * per_token
 
     def part(self, part: Part) -> float:
-        if part == "optimizer" and self.placed.spec.settings.optimizer.offload:
-            return 0.0
-        return float(getattr(self, part))
+        if part != "optimizer":
+            return float(getattr(self, part))
+        # ZeRO-3 keeps its gradient buffer between steps, and it leaves the slot with the optimizer.
+        return (
+            0.0
+            if self.placed.spec.settings.optimizer.offload
+            else self.optimizer + self.gradients * (self._zero_stage == 3)
+        )
 
     def computing(self, trains: bool) -> dict[str, float]:
         """What a stage needs beyond the resident parts."""
-        spec, shape, runtime = self.placed.spec, self.shape, self.config.runtime
+        spec, shape, runtime, device = self.placed.spec, self.shape, self.config.runtime, self.hardware.device
+        if spec.kind == "sglang":  # it sizes its own passes, in the share of the GPU that it leaves free
+            return {"activations": SGLANG_WORKING_SHARE * (self.hardware.slot_bytes or 0) * (device == "cuda")}
         rows = self._rows(runtime.train_micro_batch_size if trains else self._inference_rows)
         rows *= 2 if self.config.workflow.data == "pairs" else 1
-        tokens = min(rows * self._sample_tokens, max(runtime.max_tokens_per_pass, self._sample_tokens))
+        scored = 0 if spec.kind == "sampler" else self._response_tokens  # a sampler's largest pass is its prompts
+        prompts = math.ceil(rows / self.config.workflow.samples_per_prompt)  # a group's prompt is computed once
+        tokens = prompts * (self._sample_tokens - self._response_tokens) + rows * scored
+        tokens = min(tokens, max(runtime.max_tokens_per_pass, self._sample_tokens))
         attention = 2 * (shape.query_width + shape.kv_width)
-        layer = 6 * shape.hidden + (attention + (3 if shape.gated else 5) * shape.inner) / spec.tp_size
-        kept = layer
-        if trains:
-            kept += shape.layers * (shape.hidden if spec.settings.gradient_checkpointing else layer)
-        held = {"activations": tokens * kept * self.width}
+        layer = 6 * shape.hidden + (attention + (3 if shape.gated else 2) * shape.inner) / spec.tp_size
+        kept = layer + trains * shape.layers * (shape.hidden if spec.settings.gradient_checkpointing else layer)
+        held = {"activations": tokens * kept * self.width, "buffers": 0.0}
         if spec.head == "lm":
-            held["logits"] = min(tokens, LOGIT_ROWS) * shape.vocab * 4 * 2
+            logits = min(tokens, rows * max(scored, 1)) * shape.vocab
+            held["logits"] = 4 * min(logits, LOGIT_CHUNK[device] + trains * LOGITS_KEPT[device])
         if trains:
-            held["gradients"] = self.gradients
+            held["gradients"] = self.gradients * (self._zero_stage < 3)
+            # The embedding's gradient is made whole and in fp32 before it is added or shared out.
+            held["buffers"] += 4 * shape.embedding_parameters * (not self.adapters)
+        if spec.kind == "sampler" and device == "cpu":  # a prepacked copy of the weights
+            held["buffers"] += self.weights
         if spec.lockstep:  # the layer at work and the next are whole
-            held["buffers"] = 2 * self._largest_unit * self.width * (2 if trains else 1)
+            held["buffers"] += 2 * self._largest_unit * self.width
         return held
 
     @property
@@ -102,6 +117,15 @@ class Footprint:
     @property
     def _largest_unit(self) -> int:
         return max(self.shape.layer_parameters, self.shape.embedding_parameters)
+
+    @property
+    def _zero_stage(self) -> int:
+        spec = self.placed.spec
+        return max(spec.settings.zero_stage, spec.kind == "trainer" and spec.dtype == "bf16")
+
+    @property
+    def _response_tokens(self) -> int:
+        return min(self.config.sampling.max_new_tokens, self._sample_tokens)
 
     @property
     def _replicas(self) -> int:
@@ -123,7 +147,7 @@ class Footprint:
         """Tensor parallelism splits the layers; ZeRO, from the given stage on, splits what is left."""
         spec = self.placed.spec
         whole = 0 if spec.kind == "sglang" else max(0, parameters - self.shape.layers * self.shape.layer_parameters)
-        sharded = spec.kind in ("trainer", "frozen") and spec.settings.zero_stage >= from_stage
+        sharded = spec.kind in ("trainer", "frozen") and self._zero_stage >= from_stage
         return (whole + (parameters - whole) / spec.tp_size) / (self._replicas if sharded else 1)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stages.batch import Batch
-from stages.chat import encode
+from stages.chat import encode, encode_exchanges
 from stages.engines.passes import Row
 from stages.model_files import read_json
 
@@ -28,10 +28,7 @@ def scored_rows(tokenizer: Any, batch: Batch, at_eos: bool, context: int | None)
         return []
     prompts, responses = batch["prompt"], list(batch["response"])
     if at_eos:
-        ends = tokenizer(responses, add_special_tokens=False, verbose=False)["input_ids"]
-        encoded = [
-            [*start, *end, tokenizer.eos_token_id] for start, end in zip(encode(tokenizer, prompts), ends, strict=True)
-        ]
+        encoded = [[*start, *end] for start, end in encode_exchanges(tokenizer, prompts, responses)]
     else:
         encoded = encode(tokenizer, prompts, responses)
     limit = min(context or tokenizer.model_max_length, tokenizer.model_max_length)

@@ -74,7 +74,7 @@ def test_a_hang_is_reported_with_stacks_and_healed(on_cluster, tmp_path, warned)
 
 def test_a_dead_node_is_replaced_by_the_room_on_others(cluster, on_cluster, tmp_path, warned):
     """The reward's pool asks for more CPUs on one node than any but the two new nodes have."""
-    spare = [cluster.add_node(cpus=4), cluster.add_node(cpus=4)]
+    spare = [cluster.add_node(cpus=5), cluster.add_node(cpus=5)]
     settings = [*GRPO, "models.reward.function=length", "models.reward.call.args.target=5", "models.reward.num_cpu=4"]
 
     def kill_the_node():

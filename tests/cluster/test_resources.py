@@ -29,10 +29,10 @@ def placement_groups(address):
         (["models.policy.num_gpu=64"], r"needs 64 CPU slots .*available: \d+"),
         (["cluster.device=cuda"], "needs 1 GPU .*available: 0"),
         (
-            ["models.policy.num_gpu=5", "models.policy.tensor_model_parallel_size=5"],
-            "needs 5 CPU slots on one node; available",
+            ["models.policy.num_gpu=6", "models.policy.tensor_model_parallel_size=6"],
+            "needs 6 CPU slots on one node; available",
         ),
-        (["models.reward.function=math", "models.reward.num_cpu=5"], "needs 5 CPUs on one node; available"),
+        (["models.reward.function=math", "models.reward.num_cpu=6"], "needs 6 CPUs on one node; available"),
     ],
 )
 def test_an_impossible_request_is_refused_and_leaves_nothing_pending(cluster, on_cluster, tmp_path, overrides, words):
@@ -106,7 +106,8 @@ def test_a_profile_reaches_the_workers_of_the_cluster(on_cluster, tmp_path):
     (tmp_path / "env.py").write_text(
         "import os\n"
         "def reward(prompt, response, row):\n"
-        f"    return os.environ['LD_LIBRARY_PATH'].split(':')[0] == '{tmp_path}' and os.environ['NCCL_IB_TC'] == '106'\n"
+        f"    first = os.environ['LD_LIBRARY_PATH'].split(':')[0] == '{tmp_path}'\n"
+        "    return first and os.environ['NCCL_IB_TC'] == '106'\n"
     )
     reward = [f"models.reward.function={tmp_path}/env.py:reward", "models.reward.num_cpu=1"]
     directory = on_cluster(

@@ -43,8 +43,9 @@ def start_from_the_form(page, server, overrides, **fields):
         items.get_by_role("textbox").last.fill(override)
     with page.expect_response(re.compile("create_flow_run")) as created:
         page.get_by_role("button", name="Submit").click()
+    run_id = created.value.json()["id"]
     page.goto("about:blank")  # the graph is drawn in software here, which would take a core from the run
-    return created.value.json()["id"]
+    return run_id
 
 
 def press(page, server, run_id, action):

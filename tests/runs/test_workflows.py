@@ -85,7 +85,7 @@ def test_an_evaluation_resumes_without_generating_again(tmp_path):
 def test_sft_then_a_reward_model_then_ppo(tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    tuned = run(tmp_path / "sft", *BRISK, "workflow=sft", "runtime.num_episode=20", "models.policy.optimizer.lr=0.01")
+    tuned = run(tmp_path / "sft", *BRISK, "workflow=sft", "runtime.num_episode=40", "models.policy.optimizer.lr=0.005")
     judge = run(
         tmp_path / "judge",
         *BRISK,

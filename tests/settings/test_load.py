@@ -14,7 +14,7 @@ def test_every_shipped_file_loads_plans_and_survives_storage(group):
         config = load_config(
             [f"+experiment={name}"] if group == "experiment" else ["+experiment=tiny", f"{group}={name}"]
         )
-        assert plan_for(config).fits is True, name
+        assert plan_for(config).fits is (None if name == "gsm8k" else True), name  # that one takes the GPU it finds
         assert reload_config(yaml.safe_load(yaml.safe_dump(public_settings(config)))) == config
 
 
