@@ -22,6 +22,7 @@ from stages.data.dataset import Dataset, load_dataset
 from stages.engines.checks import check_model, check_vocabularies
 from stages.engines.sglang import check_sglang
 from stages.model_files import model_folder
+from stages.profiler import ON_TORCH, check_profile
 from stages.rewards.engine import check_callable
 
 log = logging.getLogger("rota")
@@ -63,6 +64,7 @@ def prepare(config: Config, hardware: Hardware) -> Iterator[Prepared]:
         raise Refusal("\n".join(config.workflow.blockers))
     plan = _plan_that_fits(config, hardware)
     check_trackers(config)
+    check_profile(config, _stages_on_torch(plan))
     _check_models(plan)
     if plan.estimate.unknown:  # the models' configurations are at hand now
         plan = _plan_that_fits(config, hardware)
@@ -101,6 +103,12 @@ def _plan_that_fits(config: Config, hardware: Hardware) -> Plan:
         ]
         raise Refusal("\n".join(lines))
     return plan
+
+
+def _stages_on_torch(plan: Plan) -> dict[str, int]:
+    stages = [node.stage for graph in plan.graphs.values() for node in graph.values()]
+    placed = {stage.name: plan.models[stage.model] for stage in stages if stage.model}
+    return {name: model.ranks for name, model in placed.items() if model.spec.kind in ON_TORCH}
 
 
 def _check_models(plan: Plan) -> None:

@@ -6,7 +6,7 @@ import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,9 +14,11 @@ from conf.errors import Refusal
 from conf.schema import Config
 from stages.batch import Batch
 from stages.call import Outcome, call_stage
+from stages.counters import Traffic
 from stages.engines.base import Bucket, EngineLost, Meter, ModelSpec, Part, Site, StaleWeights
 from stages.engines.create import create_engine
 from stages.peak import PeakMemory
+from stages.profiler import profiled
 from stages.stage import Binding, Context
 
 Address = tuple[str, int]
@@ -39,6 +41,7 @@ class Report:
     seconds: float
     meter: Meter
     peak_bytes: int
+    traffic: dict[str, int] = field(default_factory=dict)  # the host's packets since this rank last told of them
 
 
 class Worker:
@@ -48,6 +51,7 @@ class Worker:
         self._writers: dict[str, Callable[[], list[Path]]] = {}
         self._channels: dict[Address, Any] = {}
         self._peak = PeakMemory(site.device)
+        self._traffic = Traffic()
 
     def perform(self, action: str, model: str, *args: Any) -> Report:
         """Calls one of the methods below, and measures it."""
@@ -59,11 +63,17 @@ class Worker:
             value = getattr(self, action)(model, *args)
         except (Exception, SystemExit) as error:
             failure = describe(error)
+        if computes and self.site.device == "cuda" and not failure:  # another process may be next on this GPU
+            from stages.engines.offload import release_memory
+
+            release_memory("cuda")
         meter = Meter()
         if computes and model in self.engines:
             engine = self.engines[model]
             meter, engine.meter = engine.meter, meter
-        return Report(value, failure, time.perf_counter() - start, meter, self._peak.read())
+        seconds = time.perf_counter() - start
+        traffic = self._traffic.news() if action in ("run", "receive") else {}
+        return Report(value, failure, seconds, meter, self._peak.read(), traffic)
 
     def load(self, model: str, spec: ModelSpec) -> None:
         if lost := self.engines.pop(model, None):
@@ -83,7 +93,8 @@ class Worker:
                 f"'{model}' holds the weights of episode {engine.version}, "
                 f"but stage '{stage.name}' needs those of episode {versions[-1]}"
             )
-        outcome = call_stage(stage, batch, Context(self.site.config, episode, phase, engine))
+        with profiled(engine, stage.name, episode, phase):
+            outcome = call_stage(stage, batch, Context(self.site.config, episode, phase, engine))
         if stage.trains:
             engine.version = episode
         return outcome

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from conf.schema.algorithm import AlgorithmConfig, SamplingConfig
 from conf.schema.cluster import ClusterConfig, NetworkConfig
 from conf.schema.data import DataConfig
+from conf.schema.doctor import DoctorConfig, ProfileConfig
 from conf.schema.model import ModelConfig
 from conf.schema.report import PlanConfig, ReportConfig
 from conf.schema.runtime import RuntimeConfig
@@ -23,3 +24,5 @@ class Config:
     network: NetworkConfig = field(default_factory=NetworkConfig)
     plan: PlanConfig = field(default_factory=PlanConfig)
     report: ReportConfig = field(default_factory=ReportConfig)
+    doctor: DoctorConfig = field(default_factory=DoctorConfig)
+    profile: ProfileConfig = field(default_factory=ProfileConfig)

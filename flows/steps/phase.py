@@ -108,6 +108,8 @@ class Turn:
         entry = self._ranks.setdefault(call.rank, dict.fromkeys([*sums, "peak_bytes"], 0))
         entry.update({name: round(entry[name] + amount, 6) for name, amount in sums.items()})
         entry["peak_bytes"] = max(entry["peak_bytes"], report.peak_bytes)
+        entry.update({name: entry.get(name, 0) + packets for name, packets in report.traffic.items()})
+        self.facts |= {"profiled": True} if meter.profiled else {}
 
     def record(self) -> dict[str, Any]:
         step, phase = self.step, self.phase

@@ -90,6 +90,7 @@ class Meter:
     flops: float = 0.0
     wait_s: float = 0.0  # until the last peer reached a collective
     transmit_s: float = 0.0  # inside collectives, once all were there
+    profiled: bool = False  # torch's profiler slowed it
 
 
 class Engine:
