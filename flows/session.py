@@ -10,10 +10,13 @@ from conf.errors import Refusal
 from conf.schema import Config
 from flows.cluster.calls import Crew
 from flows.cluster.connect import embedded_cluster, joined_cluster
+from flows.doctor.stragglers import StragglerWarnings
+from flows.doctor.visit import check_before_run
 from flows.errors import RunFailed
 from flows.healing import with_healing
 from flows.plan.hardware import embedded_hardware
 from flows.plan.nodes import cpus_needed
+from flows.plan.render import as_json
 from flows.prepare import Prepared, prepare
 from flows.report.observer import Observer, Observers
 from flows.report.page import ReportAtTheEnd
@@ -46,6 +49,8 @@ def staffed(prepared: Prepared) -> Iterator[Crew]:
 
         crew = RayCrew(plan, config, prepared.directory.path)
         stack.callback(crew.close)
+        if config.doctor.before_run:
+            check_before_run(config, plan, crew.seats, prepared.directory.path)
         crew.recruit()
         yield crew
 
@@ -71,6 +76,7 @@ def conduct(prepared: Prepared, crew: Crew, scheduler: Scheduler, watchers: Iter
                     else "the journal",
                 )
             observers.members.append(EpisodeLines(len(run.history), run.last_episode))
+            observers.members.append(StragglerWarnings(as_json(prepared.plan)))
             with_healing(run, train)
     except Refusal as refusal:
         if not prepared.directory.has_work:

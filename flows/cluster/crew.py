@@ -14,7 +14,8 @@ import ray
 from conf.schema import Config
 from flows.cluster.actor import Briefing, Identity, RankActor
 from flows.cluster.calls import Call, Lane, Waiter
-from flows.cluster.pools import Seat, alive_nodes, reserve, unplaced
+from flows.cluster.devices import library_options
+from flows.cluster.pools import Seat, alive_nodes, reserve, slot_seats, unplaced
 from flows.errors import RunFailed
 from flows.plan.types import Plan
 
@@ -30,6 +31,10 @@ class RayCrew:
         self._actors: dict[str, list[Any]] = {}
         self._settling: dict[str, list[Call]] = {}
         self._pools = reserve(plan, config.cluster.placement_timeout_s)
+
+    @property
+    def seats(self) -> list[Seat]:
+        return slot_seats(self._plan, self._pools)
 
     def recruit(self) -> None:
         """Starts the actors that are missing, and returns while they import their libraries."""
@@ -109,16 +114,13 @@ class RayCrew:
         return [self._pools[placed.pool].seats[slot] for slot in placed.slots or (0,)]
 
     def _start_actor(self, team: str, seat: Seat) -> Any:
-        options: dict[str, Any] = {}
-        if folder := self._config.network.library_dir:  # the loader reads this only as a process starts
-            options["runtime_env"] = {"env_vars": {"LD_LIBRARY_PATH": f"{folder}:${{LD_LIBRARY_PATH}}"}}
+        options = library_options(self._config.network)
         strategy = self._pools[self._plan.placement.teams[team].pool].strategy(seat.bundle)
         return RankActor.options(num_cpus=0, scheduling_strategy=strategy, **options).remote()  # type: ignore[attr-defined]
 
     def _briefing(self, team: str, rank: int) -> Briefing:
         placed, seats = self._plan.placement.teams[team], self._seats(team)
-        pools = self._plan.placement.pools
-        slots_on = Counter(seat.node for name, pool in self._pools.items() if pools[name].size for seat in pool.seats)
+        slots_on = Counter(seat.node for seat in self.seats)
         headers = [
             name for model in placed.models for name in self._config.models[model].call.headers_from_env.values()
         ]

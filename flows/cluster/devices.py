@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from typing import Any
 
 from conf.errors import Refusal
 from conf.schema import NetworkConfig
@@ -22,6 +23,12 @@ def claim_gpu(assigned: str) -> int:
     if not os.environ.get("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"):
         os.environ["CUDA_VISIBLE_DEVICES"] = assigned
     return local_device(os.environ.get("CUDA_VISIBLE_DEVICES"), assigned)
+
+
+def library_options(network: NetworkConfig) -> dict[str, Any]:
+    """For Ray, as it starts an actor: the loader reads its path only as a process starts."""
+    folder = network.library_dir
+    return {"runtime_env": {"env_vars": {"LD_LIBRARY_PATH": f"{folder}:${{LD_LIBRARY_PATH}}"}}} if folder else {}
 
 
 def apply_network(network: NetworkConfig, single_node: bool) -> None:

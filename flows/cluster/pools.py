@@ -82,6 +82,11 @@ def in_rank_order(bundles: list[list[Seat]]) -> list[Seat]:
     return [seat for seats in ordered for seat in seats]
 
 
+def slot_seats(plan: Plan, pools: dict[str, Reservation]) -> list[Seat]:
+    """Every slot of the plan, pool by pool. A function or service has none."""
+    return [seat for name, pool in plan.placement.pools.items() if pool.size for seat in pools[name].seats]
+
+
 def alive_nodes() -> set[str]:
     return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
 

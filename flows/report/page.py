@@ -1,4 +1,4 @@
-"""`report.html`: one page with nothing outside it, made from the run directory alone."""
+"""`report.html`: one page with nothing outside it, made from the run directory alone. The trace goes beside it."""
 
 import json
 from pathlib import Path
@@ -6,12 +6,17 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
+from conf.errors import Refusal
 from flows.plan.nodes import slots_in_words
 from flows.report.charts import charts
+from flows.report.compare import Comparison
+from flows.report.heat_map import heat_map
+from flows.report.history import History
 from flows.report.observer import Observer
 from flows.report.sample_rows import sample_rows
 from flows.report.terminal import headline
 from flows.report.timeline import TimeSpent, episode_steps, timeline
+from flows.report.trace import trace
 from flows.store import durable
 from flows.store.directory import RunDirectory
 from flows.store.samples import read_samples
@@ -26,13 +31,12 @@ class ReportAtTheEnd(Observer):
         self._directory = directory
 
     def close(self) -> None:
-        write_report(self._directory)
+        write_report(History(self._directory))
 
 
-def write_report(directory: RunDirectory) -> Path:
-    metrics, steps, facts = directory.metrics.read(), directory.steps.read(), directory.facts()
-    settings, timed = directory.settings(), episode_steps(steps)
-    plan = json.loads((directory.path / "plan.json").read_bytes())
+def write_report(run: History, comparison: Comparison | None = None) -> Path:
+    directory, metrics, steps, plan, settings = run.directory, run.metrics, run.steps, run.plan, run.settings
+    facts, timed = directory.facts(), episode_steps(steps)
     last = max((step["episode"] for step in timed), default=0)
     page = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
     html = page.get_template("report.html.j2").render(
@@ -44,6 +48,10 @@ def write_report(directory: RunDirectory) -> Path:
         else f"{len(metrics)} of {settings['runtime']['num_episode']} episodes",
         minutes=sum(row["seconds"] for row in metrics) / 60,
         headline=headline(metrics[-1], ", ") if metrics else "",
+        verdicts=run.stragglers.verdicts(),
+        all_clear=run.stragglers.all_clear(),
+        heat_map=heat_map(run.times),
+        comparison=comparison,
         charts=charts(metrics, facts.get("baseline", {})).values(),
         timeline=timeline([step for step in timed if step["episode"] > last - TIMELINE_EPISODES]),
         time_spent=TimeSpent().add(steps).rows(),
@@ -51,7 +59,11 @@ def write_report(directory: RunDirectory) -> Path:
         sample_sets=_sample_sets(directory),
         settings=(directory.path / "config.yaml").read_text(encoding="utf-8"),
     )
-    durable.write_file(directory.path / "report.html", html)
+    try:
+        durable.write_file(directory.path / "report.html", html)
+        durable.write_file(directory.path / "trace.json", json.dumps(trace(steps), separators=(",", ":")))
+    except OSError as error:
+        raise Refusal(f"The report cannot be written to '{directory.path}': {error.strerror}.") from error
     return directory.path / "report.html"
 
 

@@ -5,7 +5,9 @@ import contextvars
 import json
 import logging
 import re
+import textwrap
 import threading
+from collections import deque
 from typing import Any
 from uuid import UUID
 
@@ -14,9 +16,12 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRunId
 from prefect.runtime import flow_run
 
-from flows.plan.render import as_text
+from flows.doctor.stragglers import Stragglers
+from flows.doctor.times import StepTimes
+from flows.plan.render import as_json, as_text
 from flows.prepare import Prepared
 from flows.report.charts import charts
+from flows.report.heat_map import heat_map
 from flows.report.observer import Observer
 from flows.report.sample_rows import sample_rows
 from flows.report.timeline import TimeSpent
@@ -27,6 +32,7 @@ REFRESH_S = 15
 LAST_REFRESH_S = 10  # how long the end of a run waits for it
 SAMPLES_SHOWN = 16
 LONGEST_TEXT = 600
+HEAT_MAP_STEPS = 400  # the latest
 log = logging.getLogger("rota")
 
 Content = tuple[str, str, Any]  # type, description and data
@@ -35,7 +41,8 @@ Content = tuple[str, str, Any]  # type, description and data
 class Artifacts(Observer):
     def __init__(self, prepared: Prepared) -> None:
         self._prepared, self._flow_run = prepared, UUID(flow_run.id)
-        self._time_spent = TimeSpent()
+        self._time_spent, self._stragglers = TimeSpent(), Stragglers(as_json(prepared.plan))
+        self._times: deque[StepTimes] = deque(maxlen=HEAT_MAP_STEPS)
         self._ids: dict[str | None, UUID] | None = None
         self._sent: dict[str, Content] = {}
         self._news, self._ending, self._lock = threading.Event(), threading.Event(), threading.Lock()
@@ -46,6 +53,8 @@ class Artifacts(Observer):
     def episode_finished(self, metrics: dict[str, Any], steps: list[dict[str, Any]]) -> None:
         with self._lock:
             self._time_spent.add(steps)
+            self._stragglers.add(steps)
+            self._times += self._stragglers.times
         self._news.set()
 
     def close(self) -> None:
@@ -100,11 +109,7 @@ class Artifacts(Observer):
             return contents
         for title, picture in charts(metrics, directory.facts().get("baseline", {})).items():
             if title in PICTURES:
-                contents[PICTURES[title]] = (
-                    "image",
-                    title,
-                    f"data:image/svg+xml;base64,{base64.b64encode(picture.encode()).decode()}",
-                )
+                contents[PICTURES[title]] = as_image(title, picture)
         samples = read_samples(directory.path, "train" if plan.graphs["train"] else "eval", len(metrics))
         rows = sample_rows(samples[:SAMPLES_SHOWN], LONGEST_TEXT)
         # The figures come first, since the UI does not wrap long cells.
@@ -115,7 +120,16 @@ class Artifacts(Observer):
         contents["samples"] = "table", f"Samples of episode {len(metrics)}", json.dumps(cells)
         with self._lock:
             contents["time"] = "table", "Where the time went", json.dumps(self._time_spent.rows())
+            times, verdicts = list(self._times), self._stragglers.verdicts() or [self._stragglers.all_clear()]
+        if picture := heat_map(times):
+            contents["ranks"] = as_image("How each rank spent each step", picture)
+            text = "\n\n".join(textwrap.fill(" ".join(str(verdict).split()), 100) for verdict in verdicts)
+            contents["verdicts"] = "markdown", "Whether a rank holds the others up", as_code_block(text)
         return contents
+
+
+def as_image(title: str, picture: str) -> Content:
+    return "image", title, f"data:image/svg+xml;base64,{base64.b64encode(picture.encode()).decode()}"
 
 
 def as_code_block(text: str) -> str:

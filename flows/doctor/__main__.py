@@ -1,0 +1,28 @@
+"""Checks a cluster's devices and network, on the slots and with the network profile that a run would have.
+
+It takes a run's settings, and needs no weights or data. Without an experiment it checks the whole cluster.
+doctor.format=json prints JSON. Exit status: 0 healthy, 1 a fault, 2 refused.
+"""
+
+import json
+
+from flows.command import config_from_arguments, run_command
+from flows.doctor.diagnosis import diagnose
+from flows.doctor.render import as_json, as_text
+from flows.doctor.visit import examine_cluster
+from flows.report.terminal import printable
+
+
+def main() -> int:
+    config = config_from_arguments("flows.doctor", __doc__)
+    findings = examine_cluster(config)
+    verdicts = diagnose(findings)
+    if config.doctor.format == "json":
+        print(json.dumps(as_json(findings, verdicts), indent=2))
+    else:
+        print(printable(as_text(findings, verdicts)))
+    return int(any(verdict.fault for verdict in verdicts))
+
+
+if __name__ == "__main__":
+    run_command(main)

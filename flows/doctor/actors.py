@@ -1,0 +1,53 @@
+"""A probe on each slot, as Ray actors. A question to them ends by its deadline, whatever they do."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import wait
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from conf.schema import Config
+from flows.cluster.devices import library_options
+from flows.cluster.pools import Seat
+from flows.doctor.examination import Answers
+from flows.doctor.probe import Probe
+
+_Actor = ray.remote(num_cpus=0, max_concurrency=4)(Probe)  # so that it can answer while a collective hangs
+
+
+class RayProbes:
+    def __init__(self, config: Config, device: str, seats: Sequence[Seat]) -> None:
+        self._config, self._device, self._seats = config, device, seats
+        self._actors: dict[int, Any] = {}
+        addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+        self.nodes = [seat.node for seat in seats]
+        self.hosts = [addresses[seat.node] for seat in seats]
+
+    def start(self, ranks: Iterable[int]) -> Answers:
+        """Starts these ranks, anew if they run, and gives what they find."""
+        network, arguments = self._config.network, {}
+        for rank in ranks:
+            if rank in self._actors:
+                ray.kill(self._actors[rank])
+            strategy = NodeAffinitySchedulingStrategy(self.nodes[rank], soft=False)
+            self._actors[rank] = _Actor.options(scheduling_strategy=strategy, **library_options(network)).remote()
+            arguments[rank] = network, self._device, self._seats[rank].gpu, len(set(self.nodes)) == 1
+        return self.ask("settle", arguments, self._config.doctor.start_timeout_s)
+
+    def ask(self, method: str, arguments: Mapping[int, tuple[Any, ...]], timeout_s: float) -> Answers:
+        asked = {rank: getattr(self._actors[rank], method).remote(*args).future() for rank, args in arguments.items()}
+        wait(asked.values(), timeout_s)
+        answers = Answers()
+        for rank, future in asked.items():
+            if not future.done():
+                answers.errors[rank] = f"no answer in {timeout_s:g} s"
+            elif error := future.exception():
+                answers.errors[rank] = " ".join(str(getattr(error, "cause", None) or error).split())[:400]
+            else:
+                answers.values[rank] = future.result()
+        return answers
+
+    def close(self) -> None:
+        for actor in self._actors.values():
+            ray.kill(actor)

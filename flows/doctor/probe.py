@@ -1,0 +1,80 @@
+"""The doctor's process on one slot. It takes its device and the network's variables just as a worker does."""
+
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from conf.errors import Refusal
+from conf.schema import NetworkConfig
+from flows.cluster.devices import apply_network, claim_gpu
+from flows.quiet import turn_telemetry_off
+from stages.counters import read_counters
+
+
+class Probe:
+    def __init__(self) -> None:
+        self._device = "cpu"
+        self._local: int | None = None
+
+    def settle(self, network: NetworkConfig, device: str, gpu: str, single_node: bool) -> dict[str, Any]:
+        turn_telemetry_off()
+        os.environ["OMP_NUM_THREADS"] = "1"
+        apply_network(network, single_node)
+        if device == "cuda":
+            self._device, self._local = device, claim_gpu(gpu)
+        else:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        import torch
+
+        from stages.probes import describe_slot
+
+        if device == "cuda" and not torch.cuda.is_available():
+            raise Refusal(f"torch {torch.__version__} finds no CUDA device.")
+        self._use_device()
+        return {**describe_slot(device), "gpu": gpu, "local_device": self._local}
+
+    def clock(self) -> float:
+        return time.time()
+
+    def sees(self, marker: Path) -> bool:
+        """Listing the folder first makes NFS look again."""
+        return marker.parent.is_dir() and marker.name in os.listdir(marker.parent)
+
+    def counters(self) -> dict[str, int]:
+        return read_counters()
+
+    def speed(self) -> float:
+        from stages.speed import measure_flops
+
+        self._use_device()
+        return measure_flops(self._device, "bf16" if self._device == "cuda" else "fp32")
+
+    def open_store(self, host: str) -> int:
+        from stages.engines.team import open_store
+
+        return open_store(host)
+
+    def pair(self, host: str, port: int, side: int, size: int, timeout_s: float) -> float:
+        from stages.probes import time_pair
+
+        self._use_device()
+        return time_pair(host, port, side, size, self._device, timeout_s)
+
+    def join(self, host: str, port: int, rank: int, ranks: int, timeout_s: float) -> None:
+        from stages.engines.team import join_team
+
+        self._use_device()
+        join_team(host, port, rank, ranks, self._device, timeout_s)
+
+    def collective(self, name: str, count: int, repeats: int) -> tuple[float, int]:
+        from stages.probes import time_collective
+
+        self._use_device()
+        return time_collective(name, count, repeats, self._device)
+
+    def _use_device(self) -> None:
+        if self._local is not None:  # the current device is a thread's own
+            import torch
+
+            torch.cuda.set_device(self._local)
