@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from conf.chatlearn.experiment import save_experiment
 from conf.chatlearn.importer import Importer, is_option
-from conf.check import check_ranges
+from conf.check import check_ranges, check_reach
 from conf.errors import Refusal, suggest
 from conf.explain import explained
 from conf.overrides import Override, apply_override, parse_override, quoted
@@ -35,6 +35,7 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | None = None, wo
         if any(map(is_option, values)):
             return _import(choices, values, config_dir, workflow)
         config = _checked(_merged([_compose(choices, config_dir, workflow)], values))
+    check_reach(config, (override.key for override in values))
     if workflow and "workflow" not in choices and config.workflow.name != workflow:
         raise Refusal(
             f"These settings are for the workflow '{config.workflow.name}', and this command runs '{workflow}'.\n"
@@ -52,7 +53,8 @@ def reload_config(stored: dict[str, Any], overrides: Sequence[str] = ()) -> Conf
     for group, name in choices.items():
         if group not in ("cluster", "network"):
             raise Refusal(f"A resumed run keeps its {group}. Give the settings that should change, one by one.")
-        stored = {**stored, group: OmegaConf.load(CONF_DIR / group / f"{name}.yaml")}
+        kept = {"address": stored[group]["address"]} if group == "cluster" else {}
+        stored = {**stored, group: OmegaConf.merge(kept, OmegaConf.load(CONF_DIR / group / f"{name}.yaml"))}
     with explained():
         return _checked(_merged([stored], values))
 

@@ -4,19 +4,21 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from conf.errors import Refusal
 from conf.schema import Config
+from flows.cluster.scratch import Scratch
 from flows.plan.hardware import plan_for
 from flows.plan.mends import why_it_does_not_fit
 from flows.plan.nodes import assign_nodes
 from flows.plan.render import as_json
+from flows.plan.shapes import find_shape
 from flows.plan.types import Hardware, Plan
 from flows.report.trackers import check_trackers
 from flows.store import durable
-from flows.store.continuity import check_data, check_settings
+from flows.store.continuity import check_data, check_settings, export_settings, model_identities
 from flows.store.directory import RunDirectory
 from stages.data.dataset import Dataset, load_dataset
 from stages.engines.checks import check_model, check_vocabularies
@@ -53,9 +55,9 @@ def is_finished(config: Config) -> bool:
         return False
     check_settings(directory, config, plan)
     last_episode = config.runtime.num_episode if plan.graphs["train"] else 1
-    return directory.facts().get("finished") == last_episode and (
-        directory.export.is_dir() or not plan.phases["export"]
-    )
+    facts, wanted = directory.facts(), export_settings(plan)
+    exported = not wanted or (directory.export.is_dir() and facts.get("export") == wanted)
+    return facts.get("finished") == last_episode and exported
 
 
 @contextmanager
@@ -63,6 +65,7 @@ def prepare(config: Config, hardware: Hardware) -> Iterator[Prepared]:
     if config.workflow.blockers:
         raise Refusal("\n".join(config.workflow.blockers))
     plan = _plan_that_fits(config, hardware)
+    _check_local_files(config)
     check_trackers(config)
     check_profile(config, _stages_on_torch(plan))
     _check_models(plan)
@@ -80,7 +83,9 @@ def prepare(config: Config, hardware: Hardware) -> Iterator[Prepared]:
         if directory.exists and directory.has_work:
             check_settings(directory, config, plan)
             check_data(directory, fingerprints)
-        directory.record_facts(data=fingerprints, finished=None)
+        directory.record_facts(
+            data=fingerprints, models=model_identities(plan), export=export_settings(plan), finished=None
+        )
         directory.record_settings(config)
         durable.write_json(directory.path / "plan.json", as_json(plan))
         yield Prepared(config, plan, directory, data, held_out)
@@ -103,6 +108,16 @@ def _plan_that_fits(config: Config, hardware: Hardware) -> Plan:
         ]
         raise Refusal("\n".join(lines))
     return plan
+
+
+def _check_local_files(config: Config) -> None:
+    """On a cluster, each worker checks for its own node."""
+    if not config.cluster.address:
+        Scratch(config.runtime.scratch_dir).close()
+        if (script := config.network.profile_script) and not Path(script).is_file():
+            raise Refusal(
+                f"network.profile_script is '{script}', which is not a file here. Is the profile this site's?"
+            )
 
 
 def _stages_on_torch(plan: Plan) -> dict[str, int]:
@@ -129,6 +144,14 @@ def _check_models(plan: Plan) -> None:
             named = f"models.{spec.name}" in str(refusal)
             raise Refusal(str(refusal) if named else f"models.{spec.name}: {refusal}") from refusal
     check_vocabularies(specs)
+    for spec in specs:
+        source = plan.models[spec.source].spec if spec.source else spec
+        shapes = [find_shape(model.settings.path) for model in (spec, source)]
+        if len({replace(shape, labels=1) for shape in shapes if shape}) > 1:
+            raise Refusal(
+                f"models.{spec.name} takes its weights from models.{source.name}, but '{spec.settings.path}' and "
+                f"'{source.settings.path}' differ in shape. Give both the same path."
+            )
 
 
 def _load_data(config: Config, plan: Plan) -> tuple[Dataset | None, Dataset | None]:

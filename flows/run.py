@@ -12,7 +12,6 @@ from flows.saving import Saver
 from flows.steps.board import Board
 from flows.steps.ledger import Ledger
 from flows.steps.phase import Phase
-from flows.store.checkpoints import Manifest
 from flows.store.code import ship_code
 from stages.batch import Batch
 from stages.data.order import episode_rows
@@ -31,9 +30,10 @@ class Run:
         self.data, self.held_out = prepared.data, prepared.held_out
         self.crew, self.observers, self._scheduler = crew, observers, scheduler
         self._code = ship_code(self.config, self.directory.path / "code")
-        self._verified = self.directory.checkpoints.newest_whole()
-        self.ledger = Ledger(self.plan, self._verified.states if self._verified else {})
-        self.episode = self._verified.episode + 1 if self._verified else 1  # the furthest that it has begun
+        restored = self.directory.checkpoints.newest_whole()
+        self.ledger = Ledger(self.plan, restored.states if restored else {})
+        self.episode = restored.episode + 1 if restored else 1  # the furthest that it has begun
+        self.directory.drop_what_cannot_be_replayed(self.episode - 1)
         self.history = {row["episode"]: row for row in self.directory.metrics.read()}
         self.saver = Saver(self)
         self.clock = time.monotonic()  # when the last episode was recorded
@@ -67,13 +67,6 @@ class Run:
         if phase.steps:
             self._scheduler(phase)
         return phase
-
-    def checkpoint(self) -> Manifest | None:
-        """The newest whole one. Its bytes are checked once."""
-        newest = self.directory.checkpoints.manifests()[-1:]
-        if newest and not (self._verified and self._verified.episode == newest[0].episode):
-            self._verified = self.directory.checkpoints.newest_whole()
-        return self._verified
 
     def shipped(self, stage: Binding) -> Binding:
         return replace(stage, op=self._code.get(stage.op, stage.op))

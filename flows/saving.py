@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -9,11 +10,14 @@ from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from conf.errors import suggest
 from flows.cluster.calls import Waiter
 from flows.store.checkpoints import Manifest
 
 if TYPE_CHECKING:
     from flows.run import Run
+
+log = logging.getLogger("rota")
 
 
 class Saver:
@@ -23,6 +27,7 @@ class Saver:
         self._writing: Future[None] | None = None
         self._newest_merit: float | None = None  # of the one that is being written
         self._last_time = time.monotonic()
+        self._warned = False
 
     def save_if_due(self, episode: int, metrics: dict[str, Any]) -> None:
         if self._writing and self._writing.done():
@@ -70,7 +75,15 @@ class Saver:
 
     def _merit(self, metrics: dict[str, Any]) -> float | None:
         best = self._run.config.workflow.best
-        value = metrics.get(best.removeprefix("-"))
+        name = best.removeprefix("-")
+        if (
+            name not in metrics
+            and not self._warned
+            and (held_out := [key for key in metrics if key.startswith("eval_")])
+        ):
+            self._warned = True
+            log.warning("No best checkpoint is kept: workflow.best names no metric. %s", suggest(name, held_out))
+        value = metrics.get(name)
         return None if value is None or not math.isfinite(value) else -value if best.startswith("-") else value
 
     def _write(self, aside: Path, manifest: Manifest) -> None:

@@ -63,10 +63,8 @@ class Worker:
             value = getattr(self, action)(model, *args)
         except (Exception, SystemExit) as error:
             failure = describe(error)
-        if computes and self.site.device == "cuda" and not failure:  # another process may be next on this GPU
-            from stages.engines.offload import release_memory
-
-            release_memory("cuda")
+        if computes and not failure and (action != "run" or args[0].trains):  # not after each chunk of inference
+            self._make_room()
         meter = Meter()
         if computes and model in self.engines:
             engine = self.engines[model]
@@ -81,13 +79,26 @@ class Worker:
         self.engines[model] = create_engine(spec, self.site, self.engines[spec.shares] if spec.shares else None)
 
     def onload(self, model: str, parts: Iterable[Part]) -> None:
+        if self.engines[model].spec.kind == "sglang":
+            self._make_room()
         self.engines[model].onload(parts)
 
     def offload(self, model: str, parts: Iterable[Part]) -> None:
         self.engines[model].offload(parts)
 
-    def run(self, model: str, stage: Binding, batch: Batch, episode: int, phase: str, versions: range) -> Outcome:
+    def run(
+        self,
+        model: str,
+        stage: Binding,
+        batch: Batch,
+        episode: int,
+        phase: str,
+        versions: range,
+        planned_episodes: int = 0,
+    ) -> Outcome:
         engine = self.engines[model]
+        if stage.trains:
+            engine.planned_episodes = planned_episodes
         if engine.version not in versions:
             raise StaleWeights(
                 f"'{model}' holds the weights of episode {engine.version}, "
@@ -162,6 +173,13 @@ class Worker:
     def close(self) -> None:
         while self.engines:
             self.engines.popitem()[1].close()
+
+    def _make_room(self) -> None:
+        """What torch has cached on a GPU is of no use to another process there."""
+        if self.site.device == "cuda":
+            from stages.engines.offload import release_memory
+
+            release_memory("cuda")
 
     def _receive(self, model: str, buckets: Iterator[Bucket], version: int) -> None:
         try:

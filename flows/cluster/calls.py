@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from threading import Event
 from typing import Any, Literal, Protocol
@@ -14,7 +14,7 @@ from stages.worker import Report
 
 Lane = Literal["compute", "transfer", "write", "parallel"]
 POLL_S = 0.1
-COLLECTIVE_ERROR = re.compile(r"gloo|NCCL|Dist\w*Error|Connection (closed|reset)|Broken pipe", re.IGNORECASE)
+COLLECTIVE_ERROR = re.compile(r"^Dist\w*Error|^RuntimeError.*(gloo|NCCL|by peer)", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -103,14 +103,16 @@ class Waiter:
         if report.failure.kind == "engine_lost":
             raise Lost(f"{where}: {report.failure.message}", models={call.model})
         # A peer's death reaches the survivors as an error in a collective, often before it reaches the driver.
-        if COLLECTIVE_ERROR.search(report.failure.message) and (dead := self.crew.dead_teams()):
-            raise Lost(f"{where}: a peer is gone. {report.failure.message}", dead | {call.team})
+        if COLLECTIVE_ERROR.search(report.failure.message):
+            raise Lost(f"{where}: a peer or the link to it is gone. {report.failure.message}", {call.team})
         raise RunFailed(f"{report.failure.traceback}\n{where} failed: {report.failure.message}")
 
     def _who_waits(self, calls: list[Call]) -> str:
         by_stack: dict[str, list[str]] = {}
-        for team, rank in dict.fromkeys((call.team, call.rank) for call in calls):
-            by_stack.setdefault(self.crew.stacks(team, rank), []).append(self.crew.name(team, rank))
+        ranks = list(dict.fromkeys((call.team, call.rank) for call in calls))
+        with ThreadPoolExecutor(len(ranks) or 1) as threads:  # each may take its time not to answer
+            for rank, stack in zip(ranks, threads.map(lambda rank: self.crew.stacks(*rank), ranks), strict=True):
+                by_stack.setdefault(stack, []).append(self.crew.name(*rank))
         return "".join(f"\nStill waiting: {'; '.join(names)}\n{stack}" for stack, names in by_stack.items())
 
 

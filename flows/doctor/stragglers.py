@@ -16,7 +16,7 @@ import numpy as np
 
 from flows.doctor.loss import packet_loss
 from flows.doctor.times import Place, Reader, Record, StepTimes, of_the_others
-from flows.doctor.verdict import Verdict
+from flows.doctor.verdict import Verdict, listed
 from flows.report.observer import Observer
 
 WINDOW, FEWEST_EPISODES, PERSISTENT = 10, 3, 0.8
@@ -25,6 +25,7 @@ LEAST_SECONDS, LEAST_SHARE = 1.0, 0.05  # what it must have cost in the window, 
 SLOW_DEVICE = {"cuda": 1.15, "cpu": 1.75}
 SLOW_LINK = {"cuda": 1.5, "cpu": 2.5}
 UNEVEN = 1.3
+ALIKE = 0.8  # of the worst rank's excess: another that has this much cannot be told from it
 MOST_VERDICTS = 4  # of a kind, at one time
 COUNTERS = [f"{protocol}_{name}" for protocol in ("tcp", "rdma") for name in ("sent", "resent", "gaps")]
 # A rank's seconds in an episode, beside what its peers took.
@@ -69,7 +70,7 @@ class Stragglers:
         self._window.append(episode)
         news = []
         for verdict in self._judge() if len(self._window) >= FEWEST_EPISODES else ():
-            key = verdict.kind, verdict.hosts, verdict.rank
+            key = verdict.kind, verdict.hosts, verdict.rank if verdict.kind == "slow_device" else None
             news += [] if key in self._found else [verdict]
             first = self._found[key][0] if key in self._found else self._window[0].number
             self._found[key] = first, episode.number, verdict
@@ -115,8 +116,10 @@ class Stragglers:
             history = [episode.sums[places] for episode in self._window if places in episode.sums]
             if len(history) >= FEWEST_EPISODES:
                 sums = np.stack(history, axis=1)  # figure, episode, rank
-                devices += self._slow_devices(sums, self._names[places])
-                links += self._slow_links(sums, self._names[places])
+                slow = self._slow_devices(sums, self._names[places])
+                named = {verdict.rank for verdict in slow}  # a slow processor is slow to send as well
+                devices += slow
+                links += [link for link in self._slow_links(sums, self._names[places]) if link.rank not in named]
         if lossy := self._lossy():  # the counters know better: in a ring, the host behind the bad link is late too
             own = next((link for link in links if link.hosts == lossy.hosts), None)
             links = [replace(lossy, finding=f"{lossy.finding} {own.finding}") if own else lossy]
@@ -143,22 +146,24 @@ class Stragglers:
         """The rank that transmits long and waits little. Those beside it may be dragged along, so a host has one."""
         if self.reader.device == "cpu" and len({place.host for place in step.places}) == 1:
             return []
-        mean, worst = sums.mean(1), {}
+        mean, on_host = sums.mean(1), defaultdict(list)
+        excess = mean[TRANSMITTING] - mean[PEERS_TRANSMITTING]
         for index in _culprits(sums, TRANSMITTING, PEERS_TRANSMITTING, SLOW_LINK[self.reader.device]):
-            if mean[WAITING, index] < mean[PEERS_WAITING, index]:
-                worst.setdefault(step.places[index].host, index)
-        return [
-            Verdict(
-                "slow_link",
+            if mean[WAITING, index] - mean[PEERS_WAITING, index] < excess[index] / 4:
+                on_host[step.places[index].host].append(index)
+        verdicts = []
+        for host, (index, *others) in list(on_host.items())[:MOST_VERDICTS]:
+            alike = sorted(step.ranks[other] for other in others if excess[other] > ALIKE * excess[index])
+            finding = (
                 f"{_name(step, index)} transmits for {mean[TRANSMITTING, index]:.2f} s an episode and waits for "
                 f"{mean[WAITING, index]:.2f} s, while its peers transmit for {mean[PEERS_TRANSMITTING, index]:.2f} s "
-                f"and wait for {mean[PEERS_WAITING, index]:.2f} s.",
-                "Run `python -m flows.doctor` with this run's settings: it measures that rank's link on its own.",
-                hosts=(host,),
-                rank=step.ranks[index],
+                f"and wait for {mean[PEERS_WAITING, index]:.2f} s."
             )
-            for host, index in list(worst.items())[:MOST_VERDICTS]
-        ]
+            finding += f" As slow on that host, so that any may be the cause: rank {listed(alike)}." if alike else ""
+            next_step = "Run `python -m flows.doctor` with this run's settings: it measures each rank's link alone."
+            rank = None if alike else step.ranks[index]
+            verdicts.append(Verdict("slow_link", finding, next_step, hosts=(host,), rank=rank))
+        return verdicts
 
     def _lossy(self) -> Verdict | None:
         """One burst is not a bad link, so the loss must also show without its worst episode."""

@@ -31,7 +31,8 @@ def estimate(
         for steps in phases.values()
         for step in steps
         for part in step.parts
-        if part == "optimizer" or (part == "weights" and memory.placement.models[str(step.model)].spec.kind != "sglang")
+        if part == "optimizer"
+        or (part == "weights" and not memory.placement.models[str(step.model)].spec.discards_weights)
     }
     parked = {slot: memory.level(slot, offloaded) - memory.level(slot, ()) for slot in node_of}
     to_host = config.runtime.offload_to == "host" or (config.runtime.offload_to == "auto" and hardware.device == "cuda")

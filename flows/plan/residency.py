@@ -37,11 +37,8 @@ class Sequencer:
         self.resident = set(resident)
         self.sequence: Sequenced = []
         self.ids: Counter[str] = Counter()
-        # SGLang discards the weights that it releases, and only a sync brings them back.
         self.volatile: set[Holding] = {
-            (name, "weights")
-            for name, placed in self.models.items()
-            if placed.spec.kind == "sglang" and placed.spec.source
+            (name, "weights") for name, placed in self.models.items() if placed.spec.discards_weights
         }
 
     def perform(self, works: list[Work]) -> None:
@@ -91,8 +88,8 @@ class Sequencer:
         for held in reversed(victims):  # a later, larger victim may have made an earlier one needless
             if not self._overfull(work, set(victims) - {held}):
                 victims.remove(held)
-        caches: set[Holding] = {(model, "kv_cache") for model, part in victims if (model, part) in self.volatile}
-        return set(victims) | caches & self.resident
+        caches: set[Holding] = {(model, "kv_cache") for model, part in victims if part == "weights"}
+        return set(victims) | caches & self.resident - work.needs
 
     def _only_synced(self, future: list[Work]) -> set[Holding]:
         """Volatile weights that no sync is about to refill."""

@@ -88,7 +88,7 @@ class _Replay:
                 _expect(not missing, f"{step.id} needs {sorted(missing)}, which is not resident")
             resident = resident - touched if step.kind == "offload" else resident | touched
             spec = self.placement.models[step.model].spec if step.model else None
-            if spec and spec.kind == "sglang" and spec.source:
+            if spec and spec.discards_weights:
                 if step.kind == "load" or (step.kind == "offload" and "weights" in step.parts):
                     discarded.add(spec.name)
                 elif step.kind == "sync":

@@ -12,14 +12,14 @@ import numpy as np
 
 from conf.errors import Refusal
 from flows.doctor.render import table
-from flows.doctor.times import KINDS_OF_TIME
+from flows.doctor.times import KINDS_OF_TIME, of_the_others
 from flows.plan.nodes import slots_in_words
 from flows.report.history import History
 from flows.report.timeline import episode_steps, step_name
 
 OTHER = "other"  # what no rank's meter explains: the driver, moving data, and steps that are not stages
 STEPS_SHOWN = 10
-NO_LOSS = 0.95
+NO_LOSS, STANDS_OUT = 0.95, 1.15
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ class Comparison:
         ideal = self.second.seconds * self.efficiency
         speed = (self.second.samples / self.second.seconds) / (self.first.samples / self.first.seconds)
         lines.append(
-            f"Scaling efficiency: {self.efficiency:.0%}. {speed:.2f} times the samples a second on "
-            f"{self.second.slots / self.first.slots:.3g} times the slots; an ideal episode would take {ideal:.2f} s."
+            f"Scaling efficiency: {self.efficiency:.0%}. {speed:.2f} times the samples a second, where "
+            f"{self.second.slots / self.first.slots:.3g} is ideal. An ideal episode would take {ideal:.2f} s."
         )
         kinds = sum(map(Counter, self.lost.values()), Counter[str]())
         if self.efficiency < NO_LOSS and kinds:
@@ -137,7 +137,10 @@ def _rank(run: History, name: str) -> str:
     if not steps:
         return ""
     computing, waiting, transmitting = (np.mean([getattr(step, kind) for step in steps], 0) for kind in KINDS_OF_TIME)
-    index = int(np.argmax(computing + transmitting))
+    busy = computing + transmitting
+    index = int(busy.argmax())
+    if busy[index] < STANDS_OUT * of_the_others(busy)[index]:
+        return f"In {name}, all ranks are about equally busy."
     own, peers = (
         "computes for {:.2f} s, waits for {:.2f} s and transmits for {:.2f} s".format(
             *(choose(figures) for figures in (computing, waiting, transmitting))

@@ -26,7 +26,7 @@ class Ledger:
         }
 
     def offloaded(self, model: str, parts: Iterable[str]) -> None:
-        if "weights" in parts and self.plan.models[model].spec.kind == "sglang":  # it discards them
+        if "weights" in parts and self.plan.models[model].spec.discards_weights:
             self.versions.pop(model, None)
 
     def forget(self, teams: set[str], models: set[str]) -> None:

@@ -7,7 +7,7 @@ import threading
 import traceback
 from collections import deque
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -89,12 +89,14 @@ def _update(turn: Turn, stage: Binding) -> None:
     rows = np.arange(len(phase.board.data))
     batch = turn.run.crew.share(phase.board.inputs(stage.name, rows))
     versions = range(phase.episode - 1, phase.episode + 1)  # the second update of an episode follows the first
-    outcomes = turn.finish(
-        turn.to_all(model, "run", turn.run.shipped(stage), batch, phase.episode, phase.name, versions)
-    )
+    # A replay keeps the learning rates that it had, even if the run has been made longer since.
+    recorded = phase.board.records(stage.name)
+    horizon = recorded[0].outcome.state if recorded else {"planned_episodes": turn.run.config.runtime.num_episode}
+    args = (turn.run.shipped(stage), batch, phase.episode, phase.name, versions, horizon["planned_episodes"])
+    outcomes = turn.finish(turn.to_all(model, "run", *args))
     ledger.applied[stage.name] = ledger.versions[model] = phase.episode
-    if phase.board.missing(stage.name).any():
-        _keep(turn, rows, outcomes[0])
+    if not recorded:
+        _keep(turn, rows, replace(outcomes[0], state=horizon))
 
 
 @dataclass
@@ -118,8 +120,9 @@ def _infer(turn: Turn, stage: Binding) -> None:
     ]
     losses: list[Lost] = []
     while replicas := [replica for replica in replicas if replica.chunks or replica.flying]:
-        for replica in replicas:
-            _send_chunks(turn, stage, replica)
+        if not spec.lockstep or _round_can_start(turn, stage, replicas):
+            for replica in replicas:
+                _send_chunks(turn, stage, replica)
         calls = [call for replica in replicas for _, sent in replica.flying for call in sent]
         if not calls and turn.phase.errors:
             raise Halted("the stage that it streams from has failed")
@@ -135,6 +138,11 @@ def _infer(turn: Turn, stage: Binding) -> None:
                 replica.flying.clear()
     if losses:
         raise Lost.merged(losses)
+
+
+def _round_can_start(turn: Turn, stage: Binding, replicas: list[_Replica]) -> bool:
+    """Replicas in lockstep start together, or one would wait in a collective for a chunk that may never come."""
+    return not any(replica.flying or not turn.phase.board.ready(stage.name, replica.chunks[0]) for replica in replicas)
 
 
 def _send_chunks(turn: Turn, stage: Binding, replica: _Replica) -> None:

@@ -24,7 +24,7 @@ def restore(turn: Turn) -> None:
     name, run = str(turn.step.model), turn.run
     if name in run.ledger.versions:
         return
-    checkpoint = run.checkpoint()
+    checkpoint = run.directory.checkpoints.newest_whole()
     if checkpoint and name in checkpoint.versions:
         folder = run.directory.checkpoints.path(checkpoint.episode) / name
         turn.finish(turn.to_all(name, "restore", folder, checkpoint.versions[name]))
@@ -58,7 +58,7 @@ def sync(turn: Turn) -> None:
 
 
 def save(turn: Turn) -> None:
-    """Only the snapshot. `flows/store/saver.py` has it written while the next episode runs."""
+    """Only the snapshot. `flows/saving.py` has it written while the next episode runs."""
     assert turn.phase.folder
     turn.finish(turn.to_all(str(turn.step.model), "snapshot", turn.phase.folder / str(turn.step.model)))
 

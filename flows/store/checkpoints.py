@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 from flows.store import durable
@@ -31,6 +32,8 @@ class Manifest:
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._known_whole: set[int] = set()
+        self._lock = Lock()  # trainers on other pools restore at the same time
 
     def path(self, episode: int) -> Path:
         return self.folder / f"episode-{episode:06d}"
@@ -40,17 +43,19 @@ class Checkpoints:
         return [manifest for folder in self._committed() if (manifest := _read_manifest(folder))]
 
     def newest_whole(self) -> Manifest | None:
-        """Checks every byte. A damaged checkpoint is set aside, not removed, and the one before is tried."""
-        for folder in reversed(self._committed()):
-            manifest = _read_manifest(folder)
-            damage = _find_damage(folder, manifest) if manifest else f"{MANIFEST} cannot be read"
-            if not damage:
-                return manifest
-            aside = folder.with_name(f"damaged-{folder.name}-{time.time_ns()}")
-            durable.rename(folder, aside)
-            earlier = self._committed()
-            fallback = earlier[-1].name if earlier else "the initial weights"
-            log.warning("Checkpoint %s is damaged (%s). Falling back to %s.", folder.name, damage, fallback)
+        """Checks every byte, once. A damaged checkpoint is set aside, not removed, and the one before is tried."""
+        with self._lock:
+            for folder in reversed(self._committed()):
+                manifest = _read_manifest(folder)
+                damage = f"{MANIFEST} cannot be read"
+                if manifest and (
+                    manifest.episode in self._known_whole or not (damage := _find_damage(folder, manifest))
+                ):
+                    self._known_whole.add(manifest.episode)
+                    return manifest
+                durable.rename(folder, folder.with_name(f"damaged-{folder.name}-{time.time_ns()}"))
+                fallback = next((earlier.name for earlier in reversed(self._committed())), "the initial weights")
+                log.warning("Checkpoint %s is damaged (%s). Falling back to %s.", folder.name, damage, fallback)
         return None
 
     def begin(self, episode: int) -> Path:
@@ -65,6 +70,7 @@ class Checkpoints:
             durable.sync(folder)
         durable.write_file(aside / MANIFEST, json.dumps({**asdict(manifest), "files": entries}, indent=1))
         durable.rename(aside, self.path(manifest.episode))
+        self._known_whole = {manifest.episode}
 
     def retain(self, newest: int, best: bool) -> None:
         manifests = self.manifests()
@@ -88,7 +94,9 @@ def _read_manifest(folder: Path) -> Manifest | None:
         return None
 
 
-def _find_damage(folder: Path, manifest: Manifest) -> str | None:
+def _find_damage(folder: Path, manifest: Manifest) -> str:
+    log.info("Checking %s (%.1f GB).", folder.name, sum(size for size, _ in manifest.files.values()) / 1e9)
+
     def check(name: str) -> str | None:
         size, digest = manifest.files[name]
         if not (folder / name).is_file():
@@ -100,4 +108,4 @@ def _find_damage(folder: Path, manifest: Manifest) -> str | None:
         return None if whole else f"{name} does not match its checksum"
 
     with ThreadPoolExecutor() as threads:
-        return next(filter(None, threads.map(check, manifest.files)), None)
+        return next(filter(None, threads.map(check, manifest.files)), "")

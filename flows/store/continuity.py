@@ -1,7 +1,10 @@
 """Whether stored work still means the same under the settings and data that would continue it."""
 
+import hashlib
 import json
+import os
 import re
+from pathlib import Path
 from typing import Any
 
 from conf.errors import Refusal
@@ -17,6 +20,13 @@ def check_settings(directory: RunDirectory, config: Config, plan: Plan) -> None:
     stored = directory.settings()
     before = _comparable(reload_config(_without_variables(stored)), plan)
     now = _comparable(reload_config(_without_variables(public_settings(config))), plan)
+    was = directory.facts().get("models", {})
+    for name, identity in model_identities(plan).items():
+        key, path = f"models.{name}.path", config.models[name].path
+        if was.get(name) == identity:  # it has only moved
+            before[key] = now[key]
+        elif before[key] == now[key] and was.get(name, identity) != identity and identity != path:
+            now[key] = "other weights than the run began with" if plan.models[name].slots else identity
     changes = [
         f"  {key}: {before.get(key)!r} -> {now.get(key)!r}"
         for key in {**before, **now}
@@ -37,6 +47,31 @@ def check_settings(directory: RunDirectory, config: Config, plan: Plan) -> None:
         raise Refusal(f"runtime.num_episode is {config.runtime.num_episode}, but the run has finished {done} already.")
 
 
+def model_identities(plan: Plan) -> dict[str, str]:
+    """A folder is known by samples of its weights, since hashing them all would take minutes. Others, by their name."""
+    identities = {}
+    for name, placed in plan.models.items():
+        path = str(placed.spec.settings.path) if placed.slots else "a function or service"
+        files = sorted(Path(path).glob("*.safetensors")) + sorted(Path(path).glob("pytorch_model*.bin"))
+        identities[name] = hashlib.sha256(b"".join(map(_sampled, files))).hexdigest() if files else path
+    return identities
+
+
+def _sampled(file: Path) -> bytes:
+    size = file.stat().st_size
+    with open(file, "rb") as stream:
+        return b"".join(os.pread(stream.fileno(), 4096, size * index // 64) for index in range(64))
+
+
+def export_settings(plan: Plan) -> list[str]:
+    """What `export/` holds. A finished run is exported again if this changes."""
+    return [
+        f"{step.model} {plan.models[str(step.model)].spec.settings.lora.export}"
+        for step in plan.phases["export"]
+        if step.kind == "export"
+    ]
+
+
 def check_data(directory: RunDirectory, fingerprints: dict[str, str]) -> None:
     for setting, stored in directory.facts().get("data", {}).items():
         if fingerprints.get(setting, stored) != stored:
@@ -54,7 +89,12 @@ def check_no_secret_is_missing(config: Config) -> None:
 
 def _comparable(config: Config, plan: Plan) -> dict[str, object]:
     unused = tuple(f"models.{name}." for name in config.models if name not in plan.models)
-    return {key: value for key, value, rules in walk(config) if not rules.changeable and not key.startswith(unused)}
+    fixed = {key: value for key, value, rules in walk(config) if not rules.changeable and not key.startswith(unused)}
+    # A file of code may move, and may be mended.
+    return {
+        key: os.path.basename(value) if key.endswith((".op", ".function")) and value else value
+        for key, value in fixed.items()
+    }
 
 
 def _without_variables(settings: dict[str, Any]) -> Any:

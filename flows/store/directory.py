@@ -1,9 +1,11 @@
 """The files of one run, and who may write them."""
 
 import json
+import logging
 import os
 import shutil
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -20,7 +22,11 @@ from flows.store.checkpoints import Checkpoints
 from flows.store.journal import Journal
 
 FORMAT_VERSION = 1
-OUR_NAMES = ("config.yaml", "metrics.jsonl", "steps.jsonl", "journal", "checkpoints", "export", "samples")
+OUR_NAMES = (
+    *("config.yaml", "plan.json", "metrics.jsonl", "steps.jsonl", "report.html"),
+    *("journal", "checkpoints", "export", "samples", "code", "profiles"),
+)
+log = logging.getLogger("rota")
 
 
 class RunDirectory:
@@ -92,6 +98,19 @@ class RunDirectory:
             yield
         finally:
             lock.release()
+
+    def drop_what_cannot_be_replayed(self, restored: int) -> None:
+        """After a gap in the journal, later episodes came from weights that can no longer be had."""
+        rows, journalled = self.metrics.read(), self.journal.episodes()
+        gap = next((row["episode"] for row in rows[restored:] if row["episode"] not in journalled), None)
+        if gap is None:
+            return
+        aside = self.path / f"superseded-{time.time_ns()}"
+        log.warning("No checkpoint or journal holds episode %d, so the run goes on from there. See %s.", gap, aside)
+        durable.write_file(aside / self.metrics.path.name, self.metrics.path.read_bytes())
+        for episode in (episode for episode in journalled if episode > gap):
+            durable.rename(self.journal.path(episode), aside / f"journal-{episode:06d}")
+        durable.write_file(self.metrics.path, "".join(json.dumps(row) + "\n" for row in rows[: gap - 1]))
 
     def replace_export(self, aside: Path) -> None:
         for file in aside.iterdir():

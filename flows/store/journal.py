@@ -34,15 +34,18 @@ class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
+    def path(self, episode: int) -> Path:
+        return self.folder / f"{episode:06d}"
+
     def write(self, episode: int, phase: str, stage: str, rows: np.ndarray, outcome: Outcome) -> Record:
         content = _encode(rows, outcome)
-        file = self.folder / f"{episode:06d}" / f"{phase}.{stage}.{rows[0]:06d}.{_checksum(content)}.safetensors"
+        file = self.path(episode) / f"{phase}.{stage}.{rows[0]:06d}.{_checksum(content)}.safetensors"
         durable.write_file(file, content)
-        return Record(rows, outcome, file)
+        return Record(*_decode(content), file)  # as a resumed run would read it, so that the two cannot differ
 
     def read(self, episode: int, phase: str, stage: str) -> list[Record]:
         records = []
-        for file in sorted((self.folder / f"{episode:06d}").glob(f"{phase}.{stage}.*.safetensors")):
+        for file in sorted(self.path(episode).glob(f"{phase}.{stage}.*.safetensors")):
             content = file.read_bytes()
             if _checksum(content) == file.name.split(".")[-2]:
                 records.append(Record(*_decode(content), file))
@@ -57,7 +60,7 @@ class Journal:
     def prune(self, through: int) -> None:
         for episode in self.episodes():
             if episode <= through:
-                durable.remove_folder(self.folder / f"{episode:06d}")
+                durable.remove_folder(self.path(episode))
 
 
 def _checksum(content: bytes) -> str:

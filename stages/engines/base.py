@@ -65,6 +65,11 @@ class ModelSpec:
         return self.settings.tensor_model_parallel_size
 
     @property
+    def discards_weights(self) -> bool:
+        """Whether only a sync undoes an offload. SGLang keeps no copy, unless it lags and so needs its own version."""
+        return self.kind == "sglang" and self.source is not None and self.settings.sync_frequency == 1
+
+    @property
     def lockstep(self) -> bool:
         """Whether a forward pass is a collective of all replicas, so that each must get the same calls."""
         return self.kind in ("trainer", "frozen") and self.settings.zero_stage == 3

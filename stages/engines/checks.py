@@ -67,6 +67,7 @@ def no_head(spec: ModelSpec, tensor: str) -> Refusal:
 def _check_options(spec: ModelSpec) -> None:
     settings, trains, split = spec.settings, spec.kind == "trainer", spec.tp_size > 1
     unsupported = {
+        "optimizer.min_lr is above optimizer.lr": trains and settings.optimizer.min_lr > settings.optimizer.lr,
         "tensor parallelism does not combine with zero_stage=3. Choose one, or a lower stage": split and spec.lockstep,
         "tensor parallelism does not combine with LoRA. Shard it by zero_stage=3": split
         and trains

@@ -21,7 +21,7 @@ from stages.engines.team import gather_objects
 from stages.engines.timing import metered
 
 
-def learning_rate(settings: OptimizerConfig, config: Config, done: int) -> float:
+def learning_rate(settings: OptimizerConfig, config: Config, episodes: int, done: int) -> float:
     """For the optimizer step that follows `done` others."""
     if done < settings.warmup_steps:
         return settings.lr * (done + 1) / settings.warmup_steps
@@ -29,7 +29,7 @@ def learning_rate(settings: OptimizerConfig, config: Config, done: int) -> float
         return settings.lr
     runtime = config.runtime
     per_epoch = math.ceil(runtime.sample_per_episode / (runtime.train_global_batch_size or runtime.sample_per_episode))
-    end = settings.decay_steps or runtime.num_episode * runtime.num_training_epoch * per_epoch
+    end = settings.decay_steps or episodes * runtime.num_training_epoch * per_epoch
     progress = min(1.0, (done - settings.warmup_steps) / max(1, end - settings.warmup_steps))
     left = 1 - progress if settings.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
     return settings.min_lr + (settings.lr - settings.min_lr) * left
@@ -40,6 +40,7 @@ class Trainer(FrozenModel):
         super().__init__(spec, site)
         zero.create_moments(self.deepspeed)
         self.steps = 0  # that were applied: the one counter behind AdamW's bias correction and the schedule
+        self.planned_episodes = site.config.runtime.num_episode  # where a decay with no `decay_steps` ends
         self._gradient_bytes = 0
 
     def step(
@@ -53,7 +54,7 @@ class Trainer(FrozenModel):
     ) -> StepResult:
         self.require("weights", "optimizer")
         check_temperature(temperature)
-        lr = learning_rate(self.spec.settings.optimizer, self.site.config, self.steps)
+        lr = learning_rate(self.spec.settings.optimizer, self.site.config, self.planned_episodes, self.steps)
         if not len(batch):
             return StepResult(0.0, 0.0, lr, skipped=False)
         for shelf in self.shelves.values():

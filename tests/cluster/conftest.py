@@ -10,7 +10,7 @@ from flows import launch
 from flows.store.directory import RunDirectory
 from stages.ports import free_port
 from tests.support.in_process import tiny
-from tests.support.processes import SGLANG_PYTHON, rota
+from tests.support.processes import SGLANG_PYTHON, rota, wait_for
 from tests.support.ray_cluster import RayCluster
 
 os.environ["RAY_AUTH_MODE"] = "disabled"  # for the test clusters, which would otherwise need a token in the user's home
@@ -29,10 +29,18 @@ class Server:
         self.url, self.folder = f"http://127.0.0.1:{port}", folder
 
     def get(self, path):
-        return httpx.get(f"{self.url}/api{path}", timeout=60).raise_for_status().json()
+        return self._request("GET", path)
 
     def post(self, path, **body):
-        return httpx.post(f"{self.url}/api{path}", json=body, timeout=60).raise_for_status().json()
+        return self._request("POST", path, json=body)
+
+    def _request(self, method, path, **options):
+        def answer():
+            """Status 503 is how the server tells a client to ask again while SQLite is busy."""
+            response = httpx.request(method, f"{self.url}/api{path}", timeout=60, **options)
+            return response.status_code != 503 and response
+
+        return wait_for(answer, f"an answer to {path}", 60).raise_for_status().json()
 
     def of_run(self, things, run_id):
         found = []

@@ -50,11 +50,10 @@ def start_from_the_form(page, server, overrides, **fields):
 
 def press(page, server, run_id, action):
     page.goto(f"{server.url}/v2/runs/flow-run/{run_id}")
-    page.get_by_role("button", name=action).first.click()
-    with page.expect_response(re.compile("set_state")):
-        page.get_by_role("alertdialog").or_(page.get_by_role("dialog")).get_by_role(
-            "button", name=re.compile(f"^{action}|^Confirm")
-        ).last.click()
+    page.get_by_role("button", name="Open menu").first.click()
+    page.get_by_role("menuitem", name=action).click()
+    with page.expect_response(lambda response: "set_state" in response.url and response.ok):
+        page.get_by_role("alertdialog").get_by_role("button", name=re.compile(f"^{action}( Flow Run)?$")).click()
     page.goto("about:blank")
 
 
@@ -76,7 +75,9 @@ def test_a_failed_run_is_retried_from_the_stage_that_failed(page, server, cluste
     assert "episode 2 / reward, rank 0" in state["message"]
     assert any("faults.py" in log["message"] for log in server.of_run("logs", run_id))
 
-    page.goto(f"{server.url}/v2/runs/flow-run/{run_id}?tab=Task%20Runs")
+    page.goto(f"{server.url}/v2/runs/flow-run/{run_id}")
+    page.get_by_role("tab", name="Task Runs").click()
+    page.get_by_placeholder(re.compile("search", re.IGNORECASE)).last.fill("generation")
     page.get_by_text("episode 2 / generation").first.wait_for()
     press(page, server, run_id, "Retry")
     assert ending(server, run_id)["type"] == "COMPLETED"

@@ -11,6 +11,7 @@ from conf.errors import Refusal
 from flows.saving import Saver
 from flows.store.directory import RunDirectory
 from flows.store.durable import JsonLines
+from stages import stage
 from tests.support.in_process import Interrupted, resume, run, stop_at
 from tests.support.results import computed_twice, outcome_of, responses
 
@@ -186,3 +187,62 @@ def test_a_run_of_format_1_resumes(tmp_path):
     assert computed_twice(directory) == []
     for row, wanted in zip(directory.metrics.read(), expected, strict=True):
         assert {name: row[name] for name in wanted} == pytest.approx(wanted, abs=1e-4)
+
+
+def test_a_longer_run_replays_with_the_rates_that_it_had(unbroken, tmp_path):
+    with pytest.raises(Interrupted):
+        run(
+            tmp_path,
+            *DEMANDING,
+            "runtime.save_episode_interval=9",
+            "runtime.keep_best=false",
+            before_step=stop_at(3, "generation"),
+        )
+    with pytest.raises(Interrupted):
+        resume(
+            tmp_path, "runtime.num_episode=30", "runtime.save_episode_interval=2", before_step=stop_at(3, "generation")
+        )
+    assert RunDirectory(tmp_path).checkpoints.manifests()[0].files == unbroken.checkpoints.manifests()[0].files
+
+
+def test_a_model_may_move_but_not_change(unbroken, tmp_path):
+    model = shutil.copytree(unbroken.export, tmp_path / "model")
+    run(tmp_path / "run", *DEMANDING, f"models.policy.path={model}", "runtime.num_episode=1")
+    moved = shutil.copytree(model, tmp_path / "moved")
+    shutil.copy(tmp_path / "run" / "export" / "model.safetensors", model)
+    with pytest.raises(Refusal, match=r"models\.reference\.path.*other weights"):
+        resume(tmp_path / "run", "runtime.num_episode=2")
+    with pytest.raises(Refusal, match=r"models\.reward.*service"):
+        resume(unbroken.path, "models.reward.url=http://127.0.0.1/score")
+    directory = run(tmp_path / "run", *DEMANDING, f"models.policy.path={moved}", "runtime.num_episode=2")
+    assert len(directory.metrics.read()) == 2
+
+
+def test_with_no_checkpoint_left_old_experience_is_not_replayed_onto_new_weights(unbroken, tmp_path, warned):
+    folder = copy_of(unbroken, tmp_path)
+    for gone in ("checkpoints", "export"):
+        shutil.rmtree(folder / gone)
+    directory = resume(folder)
+    assert "No checkpoint or journal holds episode 1" in warned()
+    assert sorted(entry.name for entry in folder.glob("superseded-*/*")) == ["journal-000003", "metrics.jsonl"]
+    assert outcome_of(directory) == outcome_of(unbroken)
+
+
+@stage(reads=["score"])
+def remember(batch, context):
+    context.log("remembered", context.state.get("1", [0])[0])
+    context.state[1] = (batch["score"].mean(),)
+
+
+def test_a_stages_state_is_the_same_with_and_without_a_resume(tmp_path):
+    settings = [*DEMANDING, f"+workflow.stages.remember.op={__name__}:remember"]
+    with pytest.raises(Interrupted):
+        run(tmp_path / "broken", *settings, before_step=stop_at(3, "generation"))
+    whole = run(tmp_path / "whole", *settings)
+    assert outcome_of(resume(tmp_path / "broken")) == outcome_of(whole)
+    assert whole.metrics.read()[2]["remembered"] == pytest.approx(whole.metrics.read()[1]["reward_mean"])
+
+
+def test_a_finished_run_exports_again_in_another_form(tmp_path):
+    run(tmp_path, *DEMANDING, "models.ppo_policy.lora.rank=2", "runtime.num_episode=1")
+    assert (resume(tmp_path, "models.ppo_policy.lora.export=adapter").export / "adapter_config.json").is_file()

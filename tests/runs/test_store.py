@@ -108,8 +108,9 @@ def test_the_lock_keeps_a_second_run_out_until_its_owner_dies(tmp_path):
     assert run(tmp_path, *QUICK, "runtime.num_episode=1").export.is_dir()
 
 
-def test_a_folder_of_something_else_is_not_overwritten(tmp_path):
-    (tmp_path / "config.yaml").write_text("mine")
+@pytest.mark.parametrize("name", ["config.yaml", "code", "report.html"])
+def test_a_folder_of_something_else_is_not_overwritten(tmp_path, name):
+    (tmp_path / name).write_text("mine")
     with pytest.raises(Refusal, match="would overwrite"):
         run(tmp_path)
     with pytest.raises(Refusal, match="not a run directory"):

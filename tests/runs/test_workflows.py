@@ -7,6 +7,7 @@ from statistics import mean
 import pytest
 
 from conf.load import load_config
+from tests.engines.support import save_model
 from tests.support.in_process import Interrupted, resume, run, run_config, stop_at
 from tests.support.processes import ROOT
 from tests.support.results import computed_twice, outcome_of
@@ -21,7 +22,7 @@ ONLINE = [
     "models.ppo_policy.optimizer.lr=0.01",
     "algorithm.kl_coef=0.001",
 ]
-LORA = ["models.ppo_policy.lora.rank=8", "models.ppo_value.lora.rank=8", "models.ppo_policy.optimizer.lr=0.05"]
+LORA = ["models.ppo_policy.lora.rank=8", "models.ppo_value.lora.rank=8", "models.ppo_policy.optimizer.lr=0.02"]
 
 
 def letters(prompt, response, row):
@@ -35,7 +36,6 @@ def letters(prompt, response, row):
             (["workflow=" + name, *ONLINE], "reward_mean", 0.2)
             for name in ("ppo", "grpo", "rloo", "reinforce_pp", "online_dpo")
         ),
-        (["workflow=ppo", *ONLINE, *LORA], "reward_mean", 0.1),
         (["workflow=grpo", *ONLINE, "models.policy.sync_frequency=2"], "reward_mean", 0.2),
         (["workflow=dpo"], "accuracy", 0.3),
         (["workflow=dpo", "algorithm.dpo_loss=ipo"], "accuracy", 0.3),
@@ -50,6 +50,21 @@ def test_it_learns_on_held_out_prompts(tmp_path, settings, metric, least_gain):
         figures[f"eval_{metric}"] for figures in (directory.facts()["baseline"], directory.metrics.read()[-1])
     )
     assert (after - before) / least_gain > 1, (before, after)
+
+
+def test_adapters_alone_learn(tmp_path):
+    """The head is frozen under LoRA, so this model's is wide enough to tell tokens apart."""
+    model = save_model(tmp_path / "model", initializer_range=0.3)
+    settings = [
+        *BRISK,
+        *ONLINE,
+        *LORA,
+        f"models.policy.path={model}",
+        "runtime.num_episode=14",
+        "runtime.eval_episode_interval=14",
+    ]
+    directory = run(tmp_path / "run", *settings)
+    assert directory.metrics.read()[-1]["eval_reward_mean"] > directory.facts()["baseline"]["eval_reward_mean"] + 0.2
 
 
 @pytest.mark.parametrize(

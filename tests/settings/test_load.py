@@ -34,6 +34,7 @@ def test_every_shipped_file_loads_plans_and_survives_storage(group):
         ("models.policy=3", ["models"]),
         ("runtime.seed.x=1", ["runtime.seed"]),
         ("~runtime.seed", ["removes nothing"]),
+        ("models.policy.lora.rank=8", ["would do nothing", "models.ppo_policy.lora.rank"]),
         ("runtime.seed", ["key=value"]),
         ("runtime.colocation=[a,", ["runtime.colocation", "well-formed"]),
         ("runtime.exp_name=${oc.env:ROTA_NOT_SET}", ["ROTA_NOT_SET"]),
