@@ -4,6 +4,7 @@ import json
 import sys
 import tempfile
 import time
+from itertools import pairwise
 
 import torch
 from transformers import pipeline
@@ -32,7 +33,7 @@ def judge(path: str, classifier: str) -> str:
         text.removeprefix(opening).lower().split()
         for text, opening in zip(texts, openings * SAMPLES_PER_OPENING, strict=True)
     ]
-    pairs = [pair for row in words for pair in zip(row, row[1:], strict=False)]
+    pairs = [pair for row in words for pair in pairwise(row)]
     return f"P(positive) {sum(positive) / len(positive):.3f}, distinct word pairs {len(set(pairs)) / len(pairs):.0%}"
 
 

@@ -47,7 +47,8 @@ def import_object(reference: str) -> Any:
 @cache
 def _import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"rota_user_{path.stem}", path)
-    assert spec and spec.loader
+    if not (spec and spec.loader):
+        raise ImportError(f"{path} is not a Python file")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.resolve().parent))  # the file may import its neighbours
     spec.loader.exec_module(module)
