@@ -57,7 +57,9 @@ class Run:
         )
 
     def held_out_data(self) -> Batch | None:
-        return self.held_out and self.held_out.batch(range(len(self.held_out)), self.config.workflow.samples_per_prompt)
+        if self.held_out is None:
+            return None
+        return self.held_out.batch(range(len(self.held_out)), self.config.workflow.samples_per_prompt)
 
     def perform(self, name: str, episode: int, data: Batch | None = None, folder: Path | None = None) -> Phase:
         """Goes through one of the plan's schedules. What the journal has is not computed again."""

@@ -84,6 +84,9 @@ class Stragglers:
         ]
         return sorted(dated, key=lambda verdict: not verdict.fault)
 
+    def in_words(self) -> list[str]:
+        return [str(verdict) for verdict in self.verdicts()] or [self.all_clear()]
+
     def all_clear(self) -> str:
         """What to say where there is no verdict."""
         if not self._compared:

@@ -26,7 +26,10 @@ def find_mends(plan: Plan, config: Config) -> list[str]:
     if hardware.nodes is None or plan.placement.total_gpus <= sum(hardware.nodes):
         levers = list(_levers(plan, config))
         for count in (1, 2, len(levers)):
-            merged = (reduce(dict.__or__, chosen, {}) for chosen in combinations(levers, count))
+            merged = (
+                {key: value for lever in chosen for key, value in lever.items()}
+                for chosen in combinations(levers, count)
+            )
             if found := [change for change in merged if _fits(config, change, hardware)][:MOST_SUGGESTIONS]:
                 break
     if resized := next(

@@ -82,7 +82,9 @@ def _main_phase(plan: Plan) -> str:
 
 
 def _peak_json(peak: Peak | None) -> dict[str, Any] | None:
-    return peak and {"slot": peak.slot, "peak_bytes": peak.total, "held_bytes": peak.held, "moved_bytes": peak.moved}
+    if peak is None:
+        return None
+    return {"slot": peak.slot, "peak_bytes": peak.total, "held_bytes": peak.held, "moved_bytes": peak.moved}
 
 
 def _slot_map(plan: Plan) -> list[str]:

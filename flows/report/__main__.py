@@ -20,7 +20,7 @@ def main() -> None:
     lines = [str(comparison), ""] if comparison else []
     for run in runs:
         lines += [f"{run.directory.path.name}:"] if comparison else []
-        lines += map(str, run.stragglers.verdicts() or [run.stragglers.all_clear()])
+        lines += run.stragglers.in_words()
         lines += [f"Wrote {write_report(run, comparison if run is runs[-1] else None)} and trace.json beside it.", ""]
     print(printable("\n".join(lines).strip()))
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from flows.plan.types import Graph
 from flows.store.journal import Journal, Record
-from stages.batch import Batch
+from stages.batch import Batch, Column
 
 
 class Board:
@@ -50,7 +50,7 @@ class Board:
         return self._take(None, tuple(self.graph), np.arange(len(self.data)))
 
     def _take(self, wanted: set[str] | None, producers: tuple[str, ...], rows: np.ndarray) -> Batch:
-        columns = {}
+        columns: dict[str, Column] = {}
         for place, batch in [(np.arange(len(self.data)), self.data), *map(self._merge, producers)]:
             chosen = Batch({name: column for name, column in batch.columns.items() if wanted is None or name in wanted})
             columns |= chosen.select(place[rows]).columns

@@ -6,7 +6,7 @@ import sys
 import threading
 import traceback
 from collections import deque
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -73,7 +73,7 @@ def _in_driver(turn: Turn, stage: Binding) -> None:
     thread = threading.Thread(target=call, name=stage.name, daemon=True)
     thread.start()
     try:
-        while thread.join(0.1) or thread.is_alive():
+        while not wait([result], timeout=0.1).done:
             turn.waiter.some([])
     except Lost as late:
         frame = sys._current_frames().get(thread.ident or 0)

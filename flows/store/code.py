@@ -20,7 +20,8 @@ def ship_code(config: Config, folder: Path) -> dict[str, str]:
     stages = (*config.workflow.stages.values(), *config.workflow.eval.values())
     references = {stage.op for stage in stages} | {model.function or "" for model in config.models.values()}
     durable.remove_folder(folder)
-    shipped, homes = {}, {}
+    shipped = {}
+    homes: dict[Path, Path] = {}
     for reference in sorted(references):
         place, _, name = reference.rpartition(":")
         if place.endswith(".py") and Path(place).is_file():

@@ -120,10 +120,10 @@ class Artifacts(Observer):
         contents["samples"] = "table", f"Samples of episode {len(metrics)}", json.dumps(cells)
         with self._lock:
             contents["time"] = "table", "Where the time went", json.dumps(self._time_spent.rows())
-            times, verdicts = list(self._times), self._stragglers.verdicts() or [self._stragglers.all_clear()]
+            times, verdicts = list(self._times), self._stragglers.in_words()
         if picture := heat_map(times):
             contents["ranks"] = as_image("How each rank spent each step", picture)
-            text = "\n\n".join(textwrap.fill(" ".join(str(verdict).split()), 100) for verdict in verdicts)
+            text = "\n\n".join(textwrap.fill(" ".join(verdict.split()), 100) for verdict in verdicts)
             contents["verdicts"] = "markdown", "Whether a rank holds the others up", as_code_block(text)
         return contents
 

@@ -45,11 +45,12 @@ def run_as_flow(prepared: Prepared, crew: Crew, api: Api) -> None:
             raise
         ending.append(None)
 
+    settings: dict[Any, Any] = {PREFECT_API_URL: api.url}
     if api.own:
         api.own.wait_until_up()
-    own = {PREFECT_API_AUTH_STRING: api.password} if api.own else {}
+        settings[PREFECT_API_AUTH_STRING] = api.password
     with (
-        temporary_settings({PREFECT_API_URL: api.url, **own}, restore_defaults=[PREFECT_API_KEY] if api.own else []),
+        temporary_settings(settings, restore_defaults=[PREFECT_API_KEY] if api.own else []),
         _prefect_kept_off_the_terminal(),
     ):
         try:

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from prefect import flow
 from prefect.runtime import flow_run
@@ -25,7 +25,7 @@ from flows.ui.logs import logged_to_the_run
 
 Experiment: Any = Literal[tuple(options("experiment"))]
 Workflow: Any = Literal[tuple(options("workflow"))]
-Blank: Any = SkipJsonSchema[None]  # with a plain None, the form asks for a type before it takes a value
+Blank: Any = Annotated[None, SkipJsonSchema()]  # with a plain None, the form asks for a type before it takes a value
 log = logging.getLogger("rota")
 
 
