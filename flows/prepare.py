@@ -160,6 +160,8 @@ def _load_data(config: Config, plan: Plan) -> tuple[Dataset | None, Dataset | No
         raise Refusal("Set runtime.data_path to a file, a folder or a hub data set.")
     tokenizer = tokenizer_path(plan)
     evaluates = plan.graphs["eval"] and runtime.eval_data_path and (runtime.eval_episode_interval or not trains)
+    if runtime.export_best and trains and not (evaluates and runtime.keep_best):
+        raise Refusal("runtime.export_best needs runtime.keep_best, and evaluations on runtime.eval_data_path.")
     held_out = load_dataset(config, tokenizer, held_out=True) if evaluates else None
     data = load_dataset(config, tokenizer) if trains or held_out is None else None
     for note in (*(data.notes if data else ()), *(held_out.notes if held_out else ())):

@@ -59,6 +59,7 @@ class RuntimeConfig:
     save_minutes: float | None = setting(None, "Also save when this long has passed.", above=0, changeable=True)
     keep_checkpoints: int = setting(2, "How many of the newest checkpoints stay.", at_least=1, changeable=True)
     keep_best: bool = setting(True, "Also save and keep the best evaluation's checkpoint.", changeable=True)
+    export_best: bool = setting(False, "Export that checkpoint, not the last episode's weights.", changeable=True)
     eval_episode_interval: int = setting(
         10, "Episodes between evaluations; the last is evaluated too. 0 is never.", at_least=0, changeable=True
     )

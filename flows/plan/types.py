@@ -8,7 +8,7 @@ from stages.stage import Binding
 
 Slot = tuple[str, int]  # a pool's name, and an index in it
 Holding = tuple[str, Part]  # a model's name, and one of its parts
-StepKind = Literal["load", "restore", "run", "sync", "save", "export", "onload", "offload"]
+StepKind = Literal["load", "restore", "run", "sync", "save", "rewind", "export", "onload", "offload"]
 Transport = Literal["alias", "handoff", "broadcast", "disk"]
 TRANSFERS = ("onload", "offload")
 

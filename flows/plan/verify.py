@@ -127,7 +127,7 @@ class _Replay:
         touched = set(self.placement.needs(step.model, "weights"))
         if step.kind == "sync":
             return touched | {(str(step.source), "weights")}
-        if step.kind in ("load", "restore", "save"):
+        if step.kind in ("load", "restore", "save", "rewind"):
             return touched | {held for held in self._own(step) if step.kind == "load" or held[1] == "optimizer"}
         if step.kind == "run":
             trains = self.graph[str(step.stage)].stage.trains

@@ -38,7 +38,7 @@ def list_work(graphs: dict[str, Graph], placement: Placement, config: Config) ->
         "train": _episode(graphs["train"], placement, config),
         "eval": [_run(node, placement) for node in graphs["eval"].values()],
         "save": [_model_work("save", placed, placement) for placed in saved],
-        "export": [_model_work("export", placed, placement) for placed in _exported(trainers, config)],
+        "export": [work for placed in _exported(trainers, config) for work in _export(placed, placement, config)],
     }
 
 
@@ -86,6 +86,11 @@ def _model_work(kind: StepKind, placed: Placed, placement: Placement, after: tup
     if kind == "load":
         needs |= placement.needs(name, "kv_cache")
     return Work(Step(f"{kind}.{name}", kind, name, after=after), needs, placed.places)
+
+
+def _export(placed: Placed, placement: Placement, config: Config) -> list[Work]:
+    before = [_model_work("rewind", placed, placement)] if config.runtime.export_best else []
+    return [*before, _model_work("export", placed, placement, tuple(work.step.id for work in before))]
 
 
 def _exported(trainers: list[Placed], config: Config) -> list[Placed]:

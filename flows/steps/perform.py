@@ -17,6 +17,7 @@ ACTIONS: dict[StepKind, Callable[[Turn], None]] = {
     "run": run_stage,
     "sync": weights.sync,
     "save": weights.save,
+    "rewind": weights.rewind,
     "export": weights.export,
 }
 

@@ -1,10 +1,14 @@
 """The steps that load, move, copy and store weights. Each may be repeated: it looks at the ledger first."""
 
+import logging
 import shutil
 import time
 
+from flows.errors import RunFailed
 from flows.steps.phase import Turn
 from flows.store import durable
+
+log = logging.getLogger("rota")
 
 
 def load(turn: Turn) -> None:
@@ -61,6 +65,19 @@ def save(turn: Turn) -> None:
     """Only the snapshot. `flows/saving.py` has it written while the next episode runs."""
     assert turn.phase.folder
     turn.finish(turn.to_all(str(turn.step.model), "snapshot", turn.phase.folder / str(turn.step.model)))
+
+
+def rewind(turn: Turn) -> None:
+    """Takes a trainer back to the best checkpoint, for the export."""
+    name, run = str(turn.step.model), turn.run
+    best = run.directory.checkpoints.best()
+    problem = run.directory.checkpoints.damage(best) if best else "no checkpoint has an evaluation"
+    if problem or not best:
+        raise RunFailed(f"The best checkpoint cannot be exported: {problem}. Resume with runtime.export_best=false.")
+    log.info("Exporting the best checkpoint, that of episode %d.", best.episode)
+    del run.ledger.versions[name]  # after a loss, it must be restored like a new worker
+    folder = run.directory.checkpoints.path(best.episode) / name
+    turn.finish(turn.to_all(name, "restore", folder, best.versions[name]))
 
 
 def export(turn: Turn) -> None:

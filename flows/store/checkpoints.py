@@ -47,16 +47,22 @@ class Checkpoints:
         with self._lock:
             for folder in reversed(self._committed()):
                 manifest = _read_manifest(folder)
-                damage = f"{MANIFEST} cannot be read"
-                if manifest and (
-                    manifest.episode in self._known_whole or not (damage := _find_damage(folder, manifest))
-                ):
+                damage = self.damage(manifest) if manifest else f"{MANIFEST} cannot be read"
+                if manifest and not damage:
                     self._known_whole.add(manifest.episode)
                     return manifest
                 durable.rename(folder, folder.with_name(f"damaged-{folder.name}-{time.time_ns()}"))
                 fallback = next((earlier.name for earlier in reversed(self._committed())), "the initial weights")
                 log.warning("Checkpoint %s is damaged (%s). Falling back to %s.", folder.name, damage, fallback)
         return None
+
+    def best(self) -> Manifest | None:
+        rated = [manifest for manifest in self.manifests() if manifest.merit is not None]
+        return max(rated, key=lambda manifest: manifest.merit or 0.0, default=None)
+
+    def damage(self, manifest: Manifest) -> str:
+        """Empty if there is none."""
+        return "" if manifest.episode in self._known_whole else _find_damage(self.path(manifest.episode), manifest)
 
     def begin(self, episode: int) -> Path:
         # A name of its own: a worker of an abandoned save may still be writing to the last one.
@@ -73,11 +79,9 @@ class Checkpoints:
         self._known_whole = {manifest.episode}
 
     def retain(self, newest: int, best: bool) -> None:
-        manifests = self.manifests()
-        rated = [manifest for manifest in manifests if best and manifest.merit is not None]
-        champion = max(rated, key=lambda manifest: manifest.merit or 0.0, default=None)
-        for manifest in manifests[:-newest]:
-            if manifest is not champion:
+        champion = self.best() if best else None
+        for manifest in self.manifests()[:-newest]:
+            if manifest != champion:
                 durable.remove_folder(self.path(manifest.episode))
 
     def abandon(self, aside: Path) -> None:

@@ -66,9 +66,9 @@ def _sampled(file: Path) -> bytes:
 def export_settings(plan: Plan) -> list[str]:
     """What `export/` holds. A finished run is exported again if this changes."""
     return [
-        f"{step.model} {plan.models[str(step.model)].spec.settings.lora.export}"
+        f"{step.id} {plan.models[str(step.model)].spec.settings.lora.export}"
         for step in plan.phases["export"]
-        if step.kind == "export"
+        if step.kind in ("rewind", "export")
     ]
 
 

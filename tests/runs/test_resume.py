@@ -205,6 +205,22 @@ def test_a_longer_run_replays_with_the_rates_that_it_had(unbroken, tmp_path):
     assert RunDirectory(tmp_path).checkpoints.manifests()[0].files == unbroken.checkpoints.manifests()[0].files
 
 
+def test_the_best_checkpoint_is_exported_and_the_run_still_goes_on_from_the_last(tmp_path):
+    settings = ["workflow=sft", "runtime.eval_episode_interval=1", "runtime.offload=always"]
+    settings += ["workflow.best=eval_loss"]  # the highest loss, which is the first episode's
+
+    def weights(directory):
+        return (directory.export / "model.safetensors").read_bytes()
+
+    first = weights(run(tmp_path / "first", *settings, "runtime.num_episode=1"))
+    assert weights(run(tmp_path / "run", *settings)) != first
+    assert weights(resume(tmp_path / "run", "runtime.export_best=true")) == first
+    longer = resume(tmp_path / "run", "runtime.export_best=false", "runtime.num_episode=4")
+    assert weights(longer) == weights(run(tmp_path / "unbroken", *settings, "runtime.num_episode=4"))
+    with pytest.raises(Refusal, match="export_best needs"):
+        run(tmp_path / "refused", "runtime.export_best=true", "runtime.eval_data_path=null")
+
+
 def test_a_model_may_move_but_not_change(unbroken, tmp_path):
     model = shutil.copytree(unbroken.export, tmp_path / "model")
     run(tmp_path / "run", *DEMANDING, f"models.policy.path={model}", "runtime.num_episode=1")
