@@ -8,7 +8,7 @@ from stages.engines.kernels import product
 
 
 def measure_flops(device: str, dtype: str) -> float:
-    size = 4096 if device == "cuda" else 1024
+    size = 8192 if device == "cuda" else 1024  # a smaller product is over so soon that its launch would count
     generator = torch.Generator(device).manual_seed(0)
     matrix = torch.randn(size, size, generator=generator, device=device).to(
         torch.bfloat16 if dtype == "bf16" else torch.float32

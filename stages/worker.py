@@ -63,7 +63,7 @@ class Worker:
             value = getattr(self, action)(model, *args)
         except (Exception, SystemExit) as error:
             failure = describe(error)
-        if computes and not failure and (action != "run" or args[0].trains):  # not after each chunk of inference
+        if computes and not failure:  # the plan counts a step's working memory as free once the step has ended
             self._make_room()
         meter = Meter()
         if computes and model in self.engines:

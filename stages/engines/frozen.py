@@ -62,6 +62,7 @@ class FrozenModel(LoadedModel):
                 parts = torch.split((output[0] if head == "lm" else output).cpu(), sizes)
                 for row, part in zip(members, parts, strict=False):
                     results[row] = part.numpy()
+            self._release_gathered()  # on CUDA, ZeRO-3 has prefetched for a backward pass that does not come
         return results
 
 

@@ -39,6 +39,9 @@ def join_team(host: str, port: int, rank: int, world_size: int, device: str, tim
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size), LOCAL_RANK=str(local), DS_ACCELERATOR=device)
     if device == "cpu":
         reuse_freed_memory()
+    else:
+        # torch prefers cuDNN's attention from Hopper on. It builds and keeps a plan for each shape, and ours vary.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     if dist.is_initialized() and (dist.get_rank(), dist.get_world_size()) == (rank, world_size):
         return
     dist.init_process_group(

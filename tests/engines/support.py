@@ -22,6 +22,7 @@ from stages.engines.tensor_files import read_tensor
 from stages.model_files import load_tokenizer
 
 SCRATCH = tempfile.TemporaryDirectory(prefix="rota-engines-")
+TIMEOUT_S = {"cpu": 300, "cuda": 1500}  # on a GPU, SGLang compiles kernels at its first start
 
 
 def spec_of(kind, path="random:llama", head="lm", dtype="fp32", source=None, shares=None, **settings):
@@ -141,6 +142,7 @@ def assert_close(found, expected, tolerance=1e-5):
 
 class Team:
     def __init__(self, size, device="cpu"):
+        self.timeout_s = TIMEOUT_S[device]
         context, port = multiprocessing.get_context("spawn"), open_store("127.0.0.1")
         self.pipes, self.processes = [], []
         for rank in range(size):
@@ -156,7 +158,7 @@ class Team:
             pipe.send((function, args, kwargs))
         results = {}
         while len(results) < len(self.pipes):
-            for pipe in wait([pipe for pipe in self.pipes if pipe not in results], timeout=300) or [None]:
+            for pipe in wait([pipe for pipe in self.pipes if pipe not in results], timeout=self.timeout_s) or [None]:
                 error, result = pickle.loads(pipe.recv_bytes()) if pipe else ("no answer in time", None)
                 if error:
                     self.close(patience=0)
@@ -177,7 +179,7 @@ def _serve(pipe, port, rank, size, device):
     torch.set_num_threads(1)
     if device == "cuda":
         torch.cuda.set_device(rank)
-    join_team("127.0.0.1", port, rank, size, device, 120)
+    join_team("127.0.0.1", port, rank, size, device, TIMEOUT_S[device] * 0.4)
     while True:
         try:
             function, args, kwargs = pipe.recv()

@@ -2,16 +2,22 @@
 
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
-from stages.engines import transfer
-from stages.engines.base import Meter, StaleWeights
+from conf.schema import Config
+from stages.engines import transfer, zero
+from stages.engines.base import EngineLost, Meter, Site, StaleWeights
+from stages.engines.sglang import SglangEngine
 from stages.engines.team import open_store
 from stages.engines.transfer import Channel
+from stages.worker import Worker
 from tests.engines.support import (
     Team,
     assert_close,
@@ -23,6 +29,7 @@ from tests.engines.support import (
     sample_batch,
     save_model,
     saved,
+    spec_of,
     state_of,
     train,
     weights_of,
@@ -210,6 +217,56 @@ def test_sharded_receivers(on_pair, settings, rows):
         assert_close(logprobs, expected[0])
         assert tokens == expected[1]
         assert size["weights"] < 0.7 * expected[2]["weights"]
+
+
+def prefetched(size):
+    """Each step's log-probabilities, and the parameters that inference left whole."""
+    plain = zero._config
+
+    def config(*args):
+        settings = plain(*args)
+        settings["zero_optimization"].update(stage3_prefetch_bucket_size=size, stage3_param_persistence_threshold=100)
+        return settings
+
+    with mock.patch.object(zero, "_config", config):
+        trainer = make("trainer", "random:qwen2", zero_stage=3, gradient_checkpointing=True)
+    logprobs = []
+    for seed in range(4):  # DeepSpeed prefetches once it has traced a whole pass
+        train(trainer, seed)
+        train(trainer, seed)
+        logprobs.append(trainer.logprobs(sample_batch(), 1.0).values.tolist())
+    return logprobs, [name for name, weight in trainer.network.weights.items() if weight.parameter.numel()]
+
+
+def test_prefetching_as_on_cuda_changes_nothing_and_leaves_nothing_gathered(on_pair):
+    expected = on_pair(prefetched, 0)[0][0]
+    assert on_pair(prefetched, 20000) == [(expected, [])] * 2
+
+
+def synced_by_ipc(calls_answered, **settings):
+    """With stand-ins for the server and for the handles. Gives the failure, and how many buffers were offered."""
+    trainer = make("trainer", runtime={"bucket_mb": 0.05}, **settings)
+    site = Site(Config(), Path(), rank=dist.get_rank(), world_size=2)
+    server = mock.MagicMock()
+    server.folder.__truediv__().read_text.return_value = '""\n""\n'
+    server.call.side_effect = [None] * calls_answered + [EngineLost("it has ended")] * 2
+    with ExitStack() as patches:
+        patches.enter_context(mock.patch("stages.engines.sglang.engine.check_sglang"))
+        patches.enter_context(mock.patch("stages.engines.sglang.engine.Server", return_value=server))
+        patches.enter_context(mock.patch("torch.cuda.ipc_collect"))
+        offer = patches.enter_context(mock.patch("stages.engines.sglang.handoff.reduce_tensor"))
+        offer.return_value = None, [0] * 15
+        worker = Worker(site)
+        worker.engines = {"trainer": trainer, "policy": SglangEngine(spec_of("sglang", **settings), site)}
+        worker.engines["policy"]._handoff._ipc = True
+        failure = worker.perform("take_from", "policy", "trainer").failure
+    return failure.kind, failure.message, offer.call_count
+
+
+@pytest.mark.parametrize(("calls_answered", "offered"), [(0, 0), (1, 0), (3, 2)])
+def test_a_server_lost_in_an_ipc_sync_leaves_no_rank_waiting(on_pair, calls_answered, offered):
+    found = on_pair(synced_by_ipc, calls_answered, **TP)
+    assert found == [("engine_lost", "EngineLost: it has ended", offered)] * 2
 
 
 def base_model_of_adapters(**settings):

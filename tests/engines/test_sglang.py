@@ -287,6 +287,17 @@ def test_an_interpreter_without_sglang_is_refused(tmp_path):
             check_sglang(ModelConfig(sglang=SglangConfig(str(python))))
 
 
+@pytest.mark.parametrize(
+    ("release", "allocator", "works"),
+    [(torch.__version__, "", True), ("1.0.0", "", False), (torch.__version__, "expandable_segments:True", False)],
+)
+def test_ipc_needs_one_torch_release_and_plain_segments(monkeypatch, release, allocator, works):
+    monkeypatch.setattr(handoff, "server_torch_version", lambda _: release)
+    monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF", raising=False)
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", allocator)
+    assert handoff._ipc_works(ModelSpec("policy", ModelConfig(), "sglang")) == works
+
+
 def test_on_cuda_a_server_sees_the_gpus_of_its_replica_alone(monkeypatch):
     monkeypatch.setenv("RANK", "2")
     spec = ModelSpec("policy", ModelConfig(tensor_model_parallel_size=2), "sglang", dtype="bf16")

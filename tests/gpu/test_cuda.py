@@ -1,12 +1,17 @@
 """What only a GPU can show. Each check runs in processes of its own, one for each GPU, and needs no Ray or Prefect."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 import torch
 import torch.distributed as dist
 
+from conf.errors import Refusal
+from conf.schema import ModelConfig
+from conf.schema.sglang import SglangConfig
 from stages.engines import attention
+from stages.engines.sglang import check_sglang
 from stages.engines.team import open_store
 from stages.engines.transfer import Channel, checksums
 from tests.engines.support import (
@@ -126,6 +131,39 @@ def offloaded(path, place, **settings):
 def test_offload_frees_the_gpu(tmp_path, stage, place):
     """Pitfall 30."""
     run(offloaded, save_model(tmp_path, hidden_size=1024), place, zero_stage=stage)
+
+
+def served(path, tp_size, **settings):
+    """As in an episode: the server's memory goes for the update, and a sync fills its weights again."""
+    trainer = make("trainer", path, dtype="bf16", zero_stage=3, optimizer={"lr": 1e-4}, **settings)
+    settings |= {"tensor_model_parallel_size": tp_size, "sglang": SglangConfig(memory_fraction=0.3)}
+    with closing(make("sglang", path, dtype="bf16", source="trainer", **settings)) as policy:
+        prompts = PROMPTS if policy.server else []
+        for version in (1, 2):
+            dist.barrier()  # only the first rank waits for the server
+            free, total = torch.cuda.mem_get_info()
+            policy.offload(policy.spec.parts)
+            dist.barrier()
+            assert not policy.server or torch.cuda.mem_get_info()[0] - free > 0.1 * total
+            train(trainer, version)
+            policy.onload(["weights"])
+            policy.receive_weights(trainer.weight_buckets(), version)
+            policy.onload(["kv_cache"])
+            generated = sample(policy, prompts, temperature=0.7)
+            expected = trainer.logprobs(batch_of(prompts, generated.response_ids), 0.7)
+            assert not prompts or abs(generated.logprobs.values - expected.values).mean() < 3e-2
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=two_gpus)])
+def test_sglang_frees_its_memory_and_takes_new_weights(tmp_path, ranks):
+    try:
+        check_sglang(ModelConfig())
+    except Refusal:
+        pytest.skip("needs SGLang, here or in $ROTA_SGLANG_PYTHON")
+    # Heads of a width that its kernels have, and a cache that is large for each token.
+    path = save_model(tmp_path, hidden_size=1024, num_attention_heads=8, num_key_value_heads=8, intermediate_size=1024)
+    run(served, path, ranks, ranks=ranks)
 
 
 def broadcast(port, through, device):

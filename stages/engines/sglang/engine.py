@@ -59,7 +59,8 @@ class SglangEngine(Engine):
     def receive_weights(self, buckets: Iterator[Bucket], version: int) -> None:
         self.require("weights")
         self._weights_are_whole = False
-        self._call("/begin_weight_update", {})
+        with self._handoff.together():
+            self._call("/begin_weight_update", {})
         try:
             self._handoff.send(buckets)
         finally:

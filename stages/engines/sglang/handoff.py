@@ -5,6 +5,7 @@ import json
 import os
 import pickle
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
-from stages.engines.base import Bucket, ModelSpec, Site, StaleWeights
+from stages.engines.base import Bucket, EngineLost, ModelSpec, Site, StaleWeights
 from stages.engines.sglang.interpreter import server_torch_version
 from stages.engines.sglang.server import LOADER, Server
 from stages.engines.sglang.weight_loader import checksum, views
@@ -27,16 +28,30 @@ class Handoff:
     def __init__(self, spec: ModelSpec, site: Site, model: Path, server: Server | None) -> None:
         self._spec, self._site, self._server = spec, site, server
         self._dtype = torch.bfloat16 if spec.dtype == "bf16" else torch.float32
-        # The format of an IPC handle is torch's own, and may change between its releases.
-        self._ipc = site.device == "cuda" and _release(server_torch_version(spec.settings)) == _release(
-            torch.__version__
-        )
+        self._ipc = site.device == "cuda" and _ipc_works(spec)
         self.shapes = _weight_shapes(model)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Where ranks exchange handles, all leave this block at once, and all raise if any server was lost in it."""
+        if not self._ipc or self._spec.tp_size == 1:
+            yield
+            return
+        loss = ""
+        try:
+            yield
+        except EngineLost as error:
+            loss = str(error)
+        losses = [loss] * self._site.world_size
+        dist.all_gather_object(losses, loss)
+        if any(losses):
+            raise EngineLost(max(losses))
 
     def send(self, buckets: Iterator[Bucket]) -> None:
         """Every weight, once. A wrong name or shape raises only when `buckets` is drained, since peers wait on it."""
         pending, problems = dict(self.shapes), []
-        self._order({"action": "erase"})
+        with self.together():
+            self._order({"action": "erase"})
         for bucket in filter(None, buckets):
             for name, tensor in bucket:
                 expected = pending.pop(name, None)
@@ -64,7 +79,7 @@ class Handoff:
     def _send_by_ipc(self, bucket: Bucket) -> None:
         """Each rank offers its copy to the server's rank on its own GPU, so that none opens another's."""
         layout, size = self._layout(bucket)
-        flat = torch.zeros(size, dtype=torch.uint8, device="cuda")
+        flat = torch.zeros(size, dtype=torch.uint8, device=self._site.device)
         order = self._pack(bucket, layout, flat)
         rank, tp_size = self._site.rank, self._spec.tp_size
         handle = list(reduce_tensor(flat)[1])
@@ -72,9 +87,8 @@ class Handoff:
         handles = [handle] * self._site.world_size
         if tp_size > 1:
             dist.all_gather_object(handles, handle)
-        self._order(order, [_IpcTensor(tuple(handle)) for handle in handles[rank : rank + tp_size]])
-        if tp_size > 1:
-            dist.barrier()  # no rank frees its copy before the server has read it
+        with self.together():  # no rank frees its copy before the server has read it
+            self._order(order, [_IpcTensor(tuple(handle)) for handle in handles[rank : rank + tp_size]])
         del flat
         torch.cuda.ipc_collect()
 
@@ -116,6 +130,15 @@ class _IpcTensor:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return rebuild_cuda_tensor, self.arguments
+
+
+def _ipc_works(spec: ModelSpec) -> bool:
+    # To open an expandable segment, the server needs the right to trace this process, which it seldom has.
+    allocator = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") + os.environ.get("PYTORCH_ALLOC_CONF", "")
+    if "expandable_segments:True" in allocator.replace(" ", ""):
+        return False
+    # The format of an IPC handle is torch's own, and may change between its releases.
+    return _release(server_torch_version(spec.settings)) == _release(torch.__version__)
 
 
 def _release(version: str) -> str:
