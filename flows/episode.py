@@ -8,25 +8,39 @@ from typing import Any
 from prefect import task
 from prefect.cache_policies import NO_CACHE
 from prefect.futures import PrefectFuture
+from prefect.states import Cancelled, Failed, State
 
-from flows.errors import Halted, Lost
+from flows.errors import Halted, Lost, RunFailed, gist
 from flows.plan.types import Step
 from flows.steps.perform import perform
 from flows.steps.phase import Phase
 
 
 @task(task_run_name="{title}", cache_policy=NO_CACHE, persist_result=False)
-def episode(title: str, work: Callable[[], None]) -> None:
-    work()
+def episode(title: str, work: Callable[[], None]) -> State[Any] | None:
+    return _state_after(work)
 
 
 @task(task_run_name="{title}", cache_policy=NO_CACHE, persist_result=False)
-def step(title: str, work: Callable[[], None]) -> None:
-    work()
+def step(title: str, work: Callable[[], None]) -> State[Any] | None:
+    return _state_after(work)
 
 
 def run_on_prefect(phase: Phase) -> None:
-    episode(phase.heading, partial(_submit_steps, phase))
+    state = episode(phase.heading, partial(_submit_steps, phase), return_state=True)
+    phase.raise_errors()
+    state.result()
+
+
+def _state_after(work: Callable[[], None]) -> State[Any] | None:
+    """Prefect would log a raised error's traceback twice for each task. The run logs it once, as it ends."""
+    try:
+        work()
+    except Halted as halted:
+        return Cancelled(message=str(halted))
+    except (RunFailed, Lost) as error:
+        return Failed(message=gist(error))
+    return None
 
 
 def _submit_steps(phase: Phase) -> None:

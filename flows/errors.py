@@ -27,3 +27,8 @@ class Lost(Exception):
     def merged(losses: Sequence["Lost"]) -> "Lost":
         teams = [team for lost in losses for team in lost.teams]
         return Lost(str(losses[0]), teams, [model for lost in losses for model in lost.models])
+
+
+def gist(error: Exception) -> str:
+    """Its message without the worker's traceback, which comes first and ends in an empty line."""
+    return str(error).rpartition("\n\n")[2]

@@ -176,6 +176,7 @@ def _built(name: str, recipe: Any, write: Callable[[Path], None]) -> Path:
 def _write_random_model(shape: dict[str, Any], folder: Path) -> None:
     import torch
     import transformers
+    from safetensors.torch import save_file
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     backend = Tokenizer(models.BPE(random_vocabulary(), []))
@@ -192,4 +193,8 @@ def _write_random_model(shape: dict[str, Any], folder: Path) -> None:
     loader = transformers.AutoModelForSequenceClassification if scores else transformers.AutoModelForCausalLM
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(int(scores))
-        loader.from_config(config).save_pretrained(folder)
+        model = loader.from_config(config)
+    # Not `model.save_pretrained`, which writes nothing on a rank other than 0.
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+    save_file(dict(model.named_parameters()), folder / "model.safetensors", {"format": "pt"})

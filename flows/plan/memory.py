@@ -16,6 +16,7 @@ SNAPSHOT_BYTES = 12  # fp32 weights and both moments
 LOGIT_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
 LOGITS_KEPT = {"cpu": 1 << 25, "cuda": 1 << 29}
 SGLANG_WORKING_SHARE = 0.1
+SGLANG_PROCESSES = 2  # its server is a process beside the actor, and keeps as much again in CUDA graphs
 PROCESS_BYTES = {"cuda": 2.0 * GIB, "cpu": 0.5 * GIB}  # CUDA's context and NCCL's buffers; on a CPU, the imports
 
 
@@ -102,6 +103,10 @@ class Footprint:
             held["gradients"] = self.gradients * (self._zero_stage < 3)
             # The embedding's gradient is made whole and in fp32 before it is added or shared out.
             held["buffers"] += 4 * shape.embedding_parameters * (not self.adapters)
+        if trains and self.width == 2 and self._zero_stage < 3 and not spec.settings.optimizer.offload:
+            # The optimizer's step copies its share of the gradients to fp32, once the passes' memory is free.
+            passes = sum(held.values()) - held["gradients"]
+            held["buffers"] += max(0.0, 4 * self._share(self.trained, from_stage=1) - passes)
         if spec.kind == "sampler" and device == "cpu":  # a prepacked copy of the weights
             held["buffers"] += self.weights
         if spec.lockstep:  # the layer at work and the next are whole
@@ -172,7 +177,9 @@ class Memory:
 
     def breakdown(self, slot: Slot, resident: Iterable[Holding]) -> dict[str, float]:
         tenants = self._tenants[slot]
-        held = {"process": self._process * len({self.placement.models[name].team for name in tenants})}
+        models = [self.placement.models[name] for name in tenants]
+        servers = sum(placed.spec.kind == "sglang" for placed in models)
+        held = {"process": self._process * (len({placed.team for placed in models}) + SGLANG_PROCESSES * servers)}
         for model, part in sorted(resident):
             if model in tenants:
                 held[part] = held.get(part, 0.0) + self.size((model, part))

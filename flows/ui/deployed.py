@@ -15,7 +15,7 @@ from conf.load import load_config, options
 from conf.overrides import quoted
 from conf.schema import Config
 from flows.episode import run_on_prefect
-from flows.errors import RunFailed
+from flows.errors import RunFailed, gist
 from flows.prepare import choose_directory, is_finished
 from flows.report.terminal import headline
 from flows.resume import resumed_config
@@ -106,4 +106,4 @@ def _run(settings: Callable[[], Config]) -> Any:
     except (Refusal, RunFailed) as error:
         with logged_to_the_run(Config()):
             log.error("%s", error)
-        return Failed(message=str(error).rpartition("\n\n")[2])  # the traceback stays in the log
+        return Failed(message=gist(error))

@@ -48,12 +48,12 @@ def start_from_the_form(page, server, overrides, **fields):
     return run_id
 
 
-def press(page, server, run_id, action):
+def press(page, server, run_id, action, confirmation):
     page.goto(f"{server.url}/v2/runs/flow-run/{run_id}")
     page.get_by_role("button", name="Open menu").first.click()
     page.get_by_role("menuitem", name=action).click()
     with page.expect_response(lambda response: "set_state" in response.url and response.ok):
-        page.get_by_role("alertdialog").get_by_role("button", name=re.compile(f"^{action}( Flow Run)?$")).click()
+        page.get_by_role("alertdialog").get_by_role("button", name=confirmation, exact=True).click()
     page.goto("about:blank")
 
 
@@ -73,13 +73,14 @@ def test_a_failed_run_is_retried_from_the_stage_that_failed(page, server, cluste
     state = ending(server, run_id)
     assert state["type"] == "FAILED"
     assert "episode 2 / reward, rank 0" in state["message"]
+    assert sum("Traceback" in log["message"] for log in server.of_run("logs", run_id)) == 1
     assert any("faults.py" in log["message"] for log in server.of_run("logs", run_id))
 
     page.goto(f"{server.url}/v2/runs/flow-run/{run_id}")
     page.get_by_role("tab", name="Task Runs").click()
     page.get_by_placeholder(re.compile("search", re.IGNORECASE)).last.fill("generation")
     page.get_by_text("episode 2 / generation").first.wait_for()
-    press(page, server, run_id, "Retry")
+    press(page, server, run_id, "Retry", "Retry")
     assert ending(server, run_id)["type"] == "COMPLETED"
     directory = RunDirectory(server.folder / "outputs" / f"tiny-{run_id}")
     generations = [step for step in directory.steps.read() if (step["phase"], step["stage"]) == ("train", "generation")]
@@ -108,9 +109,10 @@ def test_cancel_frees_the_slots_and_leaves_the_run_resumable(page, server, clust
     run_id = start_from_the_form(page, server, overrides, output_dir=tmp_path / "run")
     marker = tmp_path / "reward"
     worker = int(wait_for(lambda: marker.exists() and marker.read_text(), "the second episode"))
-    press(page, server, run_id, "Cancel")
+    press(page, server, run_id, "Cancel", "Cancel Flow Run")
     assert ending(server, run_id)["type"] == "CANCELLED"
     wait_for(lambda: not psutil.pid_exists(worker), "the worker's end")
+    assert not any("Traceback" in log["message"] for log in server.of_run("logs", run_id))
 
     deployment = server.get("/deployments/name/rota-resume/resume")
     resumed = server.post(

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from conf.errors import Refusal
 from stages.engines.checks import check_model, check_vocabularies
 from stages.engines.passes import Row, Splitter
+from stages.model_files import model_folder
 from tests.engines.support import save_model, spec_of
 
 TP = {"tensor_model_parallel_size": 2}
@@ -86,3 +87,18 @@ def test_passes_hold_each_row_once_within_the_limits(lengths, max_rows, max_toke
 def test_replicas_are_balanced_by_tokens():
     rows = [Row(np.array([number]), np.ones(length)) for number, length in enumerate([9, 9, 9, 9, 39])]
     assert Splitter(rows, 8, 999, True).split(replicas=2) == [[[4]], [[0, 1, 2, 3]]]
+
+
+@pytest.mark.parametrize("path", ["random:gpt2", "random:llama", "random:reward"])
+def test_a_random_model_is_whole_whichever_rank_builds_it(path, tmp_path, monkeypatch):
+    import torch
+    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+    with monkeypatch.context() as patch:
+        patch.setattr("tempfile.tempdir", str(tmp_path))
+        patch.setattr(torch.distributed, "is_initialized", lambda: True)
+        patch.setattr(torch.distributed, "get_rank", lambda *_: 1)
+        folder = model_folder(path)
+    loader = AutoModelForSequenceClassification if "reward" in path else AutoModelForCausalLM
+    assert folder.is_relative_to(tmp_path)
+    assert not any(loader.from_pretrained(folder, output_loading_info=True)[1].values())

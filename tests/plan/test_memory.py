@@ -76,7 +76,7 @@ def test_a_plan_that_does_not_fit_names_step_slot_and_shortfall():
         ["+experiment=llama70b", "cluster.num_nodes=1"],
         ["+experiment=llama70b", "runtime.offload=never"],
         ["+experiment=llama70b", "cluster.host_memory_gb=700"],
-        ["+experiment=llama8b", "models.ppo_policy.zero_stage=0"],
+        ["+experiment=llama8b", "models.ppo_policy.zero_stage=0", "models.ppo_policy.dtype=fp32"],
     ],
 )
 def test_every_suggested_change_really_fits(overrides):
