@@ -195,6 +195,6 @@ def _write_random_model(shape: dict[str, Any], folder: Path) -> None:
         torch.manual_seed(int(scores))
         model = loader.from_config(config)
     # Not `model.save_pretrained`, which writes nothing on a rank other than 0.
-    config.architectures = [type(model).__name__]
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
     config.save_pretrained(folder)
     save_file(dict(model.named_parameters()), folder / "model.safetensors", {"format": "pt"})

@@ -57,7 +57,7 @@ def supervised(tmp_path):
         data.write_text("".join(json.dumps(row) + "\n" for row in rows))
         return [
             *("+experiment=tiny", "workflow=sft", f"models.policy.num_gpu={ranks}"),
-            *(f"runtime.data_path={data}", "runtime.eval_data_path=null"),
+            *(f"runtime.data_path={data}", "runtime.eval_data_path=null", "data.max_prompt_tokens=1600"),
             *(f"runtime.sample_per_episode={len(rows)}", "runtime.train_global_batch_size=null"),
             *("runtime.num_episode=6", "runtime.num_training_epoch=4", "runtime.save_episode_interval=100"),
         ]

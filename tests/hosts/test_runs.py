@@ -40,7 +40,7 @@ def test_a_runs_report_names_the_host_that_loses_packets(hosts, train, supervise
 
 def test_a_rank_that_is_slowed_is_a_slow_device(train, supervised, tmp_path):
     def process_of_rank_1():
-        for process in psutil.process_iter():
+        for process in psutil.Process().children(recursive=True):
             output = Path(f"/proc/{process.pid}/fd/1").resolve()
             if output.is_relative_to(tmp_path) and output.name.endswith("rank1.log"):
                 return process

@@ -19,7 +19,7 @@ def wait_for(condition, what, timeout_s=240):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline, f"waited in vain for {what}"
-        time.sleep(0.1)
+        time.sleep(0.2)
     return result
 
 
