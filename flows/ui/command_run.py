@@ -68,15 +68,15 @@ def run_as_flow(prepared: Prepared, crew: Crew, api: Api) -> None:
 
 @contextmanager
 def _prefect_kept_off_the_terminal() -> Iterator[None]:
-    """Its lines still reach the run's log in the UI."""
-    prefect_log = logging.getLogger("prefect")
-    silence, propagated = logging.NullHandler(), prefect_log.propagate
-    prefect_log.propagate = False
-    prefect_log.addHandler(silence)
+    """Its lines still reach the run's log in the UI. Of an absent server, `Artifacts` warns once."""
+    prefect_log, services = logging.getLogger("prefect"), logging.getLogger("prefect._internal")
+    before = prefect_log.propagate, services.handlers, logging.raiseExceptions
+    prefect_log.addHandler(logging.NullHandler())
+    prefect_log.propagate, services.handlers, logging.raiseExceptions = False, [logging.NullHandler()], False
     try:
         yield
     finally:
-        prefect_log.propagate = propagated
+        prefect_log.propagate, services.handlers, logging.raiseExceptions = before
 
 
 def _flush(wait_for_records: bool) -> None:
