@@ -51,10 +51,13 @@ def watch(command: list[Any]) -> tuple[str, int]:
     """Its output, and the peak of its processes' proportional set sizes together, which counts a shared page once."""
     with tempfile.TemporaryFile("w+") as output:
         process, peak = subprocess.Popen(command, stdout=output, stderr=output, cwd=ROOT), 0
+        most_resident = 0
         while process.poll() is None:
             with suppress(psutil.Error):
                 tree = [root := psutil.Process(process.pid), *root.children(recursive=True)]
-                if sum(member.memory_info().rss for member in tree) > peak:  # the exact figure is dear
+                # The exact figure walks every page, which would slow what is being timed. Only a new high needs it.
+                if (resident := sum(member.memory_info().rss for member in tree)) > most_resident:
+                    most_resident = resident
                     peak = max(peak, sum(member.memory_full_info().pss for member in tree))
             time.sleep(0.5)
         output.seek(0)

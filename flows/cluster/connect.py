@@ -33,6 +33,7 @@ EMBEDDED = {
     "RAY_task_events_report_interval_ms": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     "MALLOC_ARENA_MAX": "1",  # so that the workers' threads reuse freed tensors' memory: see `reuse_freed_memory`
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # huge pages for those tensors, where the kernel waits to be asked
     "RAY_AUTH_MODE": "token",  # loopback is open to every user of the machine
 }
 _TOKEN = secrets.token_hex(32)  # Ray reads it once in a process

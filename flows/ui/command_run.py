@@ -19,11 +19,12 @@ from flows.episode import run_on_prefect
 from flows.errors import RunFailed, Stopped
 from flows.prepare import Prepared
 from flows.session import conduct
-from flows.ui.api import Api
+from flows.ui.api import Api, answers
 from flows.ui.artifacts import Artifacts
 from flows.ui.logs import logged_to_the_run
 
 FLUSH_S = 10
+RETRIES = 3  # of a request, over 14 s. With more, a finished run would wait minutes for an absent server
 log = logging.getLogger("rota")
 
 
@@ -45,7 +46,7 @@ def run_as_flow(prepared: Prepared, crew: Crew, api: Api) -> None:
             raise
         ending.append(None)
 
-    settings: dict[Any, Any] = {PREFECT_API_URL: api.url}
+    settings: dict[Any, Any] = {PREFECT_API_URL: api.url, "client.max_retries": RETRIES}
     if api.own:
         api.own.wait_until_up()
         settings[PREFECT_API_AUTH_STRING] = api.password
@@ -61,7 +62,7 @@ def run_as_flow(prepared: Prepared, crew: Crew, api: Api) -> None:
             if ending == [None]:
                 log.warning("The run is complete, but Prefect's server could not be told: %s", error)
         finally:
-            _flush(wait_for_records=api.own is not None)
+            _flush(api)
     if ending[0]:
         raise ending[0]
 
@@ -79,10 +80,24 @@ def _prefect_kept_off_the_terminal() -> Iterator[None]:
         prefect_log.propagate, services.handlers, logging.raiseExceptions = before
 
 
-def _flush(wait_for_records: bool) -> None:
+def _flush(api: Api) -> None:
     """Task states travel as events, which a server records a moment after it gets them."""
+    patience_s = FLUSH_S if answers(api.url) else 0
     for worker in (APILogWorker, EventsWorker):
         with suppress(Exception):
-            worker.drain_all(timeout=FLUSH_S)
-    if wait_for_records:
+            worker.drain_all(timeout=patience_s)
+    with suppress(ImportError, AttributeError):
+        _drop_what_is_unsent()
+    if api.own:
         time.sleep(1)
+
+
+def _drop_what_is_unsent() -> None:
+    """At exit Prefect would spend 7 s on each event for a server that is gone. It has no public way to give up."""
+    from prefect._internal.concurrency.services import _active_services
+
+    for service in list(_active_services):
+        if service._stopped:
+            with service._queue.mutex:
+                service._queue.queue.clear()
+            service._queue.put(None)  # its signal to end

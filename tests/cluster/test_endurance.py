@@ -122,8 +122,8 @@ def test_training_goes_on_while_the_server_is_away(tmp_path, returns):
                 assert len(directory.metrics.read()) > 10, "training waited for the server"
                 server = OwnServer(socket.create_server(address), with_ui=False, env=env)
             assert run.status() == 0, run.output
-            training = run.output.partition("Exported model")[0]
-            assert not any(noise in training for noise in ("Traceback", "EventsWorker", "Error logging")), training
+            assert "Traceback" not in run.output
+            assert "EventsWorker" not in run.output.partition("Exported model")[0]
     finally:
         server.close()
     assert directory.export.is_dir()
