@@ -89,8 +89,7 @@ def test_a_dead_node_is_replaced_by_the_room_on_others(cluster, on_cluster, tmp_
         directory = on_cluster(tmp_path / "run", *settings, *harming("reward", "score", tmp_path, "hang"))
     finally:
         killer.join()
-        for node in spare:
-            node.kill()
+        cluster.remove(spare)
     assert "Restarting what was lost" in warned()
     assert outcome_of(directory) == outcome_of(in_process.run(tmp_path / "unbroken", *settings))
 

@@ -12,7 +12,6 @@ from flows.cluster.devices import apply_network, claim_gpu, local_device
 from flows.plan.hardware import plan_for
 from flows.quiet import environment
 from flows.store.directory import RunDirectory
-from tests.support.processes import wait_for
 from tests.support.ray_cluster import RayCluster
 
 
@@ -32,7 +31,7 @@ def placement_groups(address):
             ["models.policy.num_gpu=6", "models.policy.tensor_model_parallel_size=6"],
             "needs 6 CPU slots on one node; available",
         ),
-        (["models.reward.function=math", "models.reward.num_cpu=6"], "needs 6 CPUs on one node; available"),
+        (["models.reward.function=math", "models.reward.num_cpu=4"], "needs 4 CPUs on one node; available: 3"),
     ],
 )
 def test_an_impossible_request_is_refused_and_leaves_nothing_pending(cluster, on_cluster, tmp_path, overrides, words):
@@ -44,13 +43,10 @@ def test_an_impossible_request_is_refused_and_leaves_nothing_pending(cluster, on
 
 def test_slots_that_others_hold_are_waited_for_only_so_long(cluster):
     """Pitfall 19."""
-    import ray
-
     from flows.cluster.pools import reserve
 
     config = load_config(["+experiment=tiny", f"cluster.address={cluster.address}", "models.policy.num_gpu=4"])
     with joined_cluster(config.cluster) as hardware:
-        wait_for(lambda: ray.cluster_resources()["CPU"] == 6, "the nodes that other tests killed to be missed")
         held = reserve(plan_for(config, hardware), 30)
         with pytest.raises(Refusal, match=r"needs 4 CPUs; available after 1 s: \d CPUs"):
             reserve(plan_for(config, hardware), 1)

@@ -61,7 +61,7 @@ def test_llama70b_at_a_tiny_size_on_two_nodes(cluster, server, sglang, tmp_path)
     try:
         directory = RunDirectory(launch(load_config(["+experiment=llama70b", *sglang, *sizes, *place])))
     finally:
-        nodes[0].kill()
+        cluster.remove(nodes)
     assert [row["logprob_gap"] < 0.05 for row in directory.metrics.read()] == [True, True]
     assert {len(step["ranks"]) for step in directory.steps.read() if step["stage"] == "policy_update"} == {4}
     assert (directory.export / "config.json").is_file()

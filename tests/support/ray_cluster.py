@@ -7,8 +7,10 @@ from pathlib import Path
 
 import psutil
 
-from flows.cluster.connect import EMBEDDED
+from conf.schema import ClusterConfig
+from flows.cluster.connect import EMBEDDED, joined_cluster
 from flows.quiet import environment, home_for_ray
+from tests.support.processes import wait_for
 
 
 class Node:
@@ -51,6 +53,16 @@ class RayCluster:
             node = self._cluster.add_node(wait=False, num_cpus=cpus, num_gpus=gpus, object_store_memory=10**8, **head)
         self._nodes.append(Node(self._cluster, node))
         return self._nodes[-1]
+
+    def remove(self, nodes):
+        """Returns once Ray has missed them, so that the next test finds the cluster's true size."""
+        import ray
+
+        for node in nodes:
+            node.kill()
+        self._nodes = [node for node in self._nodes if node not in nodes]
+        with joined_cluster(ClusterConfig(address=self.address)):
+            wait_for(lambda: sum(node["Alive"] for node in ray.nodes()) == len(self._nodes), "Ray to miss the nodes")
 
     def __enter__(self):
         return self
