@@ -38,12 +38,11 @@ def judge(path: str, classifier: str) -> str:
 
 
 if __name__ == "__main__":
-    models = load_config(["+experiment=sentiment"]).models
     with tempfile.TemporaryDirectory() as folder:
-        began = time.monotonic()
-        _, peak = watch(
-            [sys.executable, "-m", "flows.ppo", "+experiment=sentiment", f"runtime.output_dir={folder}", *sys.argv[1:]]
-        )
+        settings = ["+experiment=sentiment", f"runtime.output_dir={folder}", *sys.argv[1:]]
+        config, began = load_config(settings), time.monotonic()
+        _, peak = watch([sys.executable, "-m", "flows.ppo", *settings])
         print(f"{time.monotonic() - began:.0f} s, peak {peak / GB:.2f} GB in all processes together")
-        for name, path in (("before", models["policy"].path), ("after", RunDirectory(folder).export)):
-            print(f"{name}: {judge(str(path), str(models['reward'].path))}")
+        export = RunDirectory(str(config.runtime.output_dir)).export
+        for name, path in (("before", config.models["policy"].path), ("after", export)):
+            print(f"{name}: {judge(str(path), str(config.models['reward'].path))}")

@@ -1,11 +1,11 @@
 # @package _global_
-# SmolLM2-135M learns to answer briefly and to end with a number, rewarded by a rule.
+# SmolLM2-135M learns to show its working as an equation, rewarded by a rule.
 defaults:
   - override /workflow: grpo
 
 models:
   policy: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
-  reward: {function: format, num_cpu: 1, call: {args: {pattern: '\A[^\n]{0,120}\d\W*\Z'}}}
+  reward: {function: format, num_cpu: 1, call: {args: {pattern: '\d *[-+*/x] *\$?\d+ *= *\$?\d'}}}
   ppo_policy: {optimizer: {lr: 2e-5}}
 runtime:
   data_path: builtin:bench_sums

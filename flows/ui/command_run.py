@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -96,8 +97,9 @@ def _drop_what_is_unsent() -> None:
     """At exit Prefect would spend 7 s on each event for a server that is gone. It has no public way to give up."""
     from prefect._internal.concurrency.services import _active_services
 
-    for service in list(_active_services):
-        if service._stopped:
-            with service._queue.mutex:
-                service._queue.queue.clear()
-            service._queue.put(None)  # its signal to end
+    stopped = [service for service in list(_active_services) if service._stopped]
+    for service in stopped:
+        with service._queue.mutex:
+            service._queue.queue.clear()
+        service._queue.put(None)  # its signal to end
+    wait([service._drain() for service in stopped], 2 * FLUSH_S)  # for the item that each is busy with
