@@ -56,6 +56,7 @@ def write_report(run: History, comparison: Comparison | None = None) -> Path:
         timeline=timeline([step for step in timed if step["episode"] > last - TIMELINE_EPISODES]),
         time_spent=TimeSpent().add(steps).rows(),
         memory=_memory(timed),
+        on_cpu=plan["hardware"]["device"] == "cpu",
         sample_sets=_sample_sets(directory),
         settings=(directory.path / "config.yaml").read_text(encoding="utf-8"),
     )

@@ -28,7 +28,7 @@ def test_30_random_kills_of_the_whole_tree_change_no_bit(tmp_path):
     """Each kill lands at a random moment of the work that was left: in loading, a replay, an episode or a save."""
     settings = [
         *DEMANDING,
-        "runtime.num_episode=30",
+        "runtime.num_episode=50",
         "runtime.save_episode_interval=3",
         "runtime.eval_episode_interval=4",
     ]
@@ -41,7 +41,7 @@ def test_30_random_kills_of_the_whole_tree_change_no_bit(tmp_path):
             time.sleep(rng.random() / 20)
             tree = running(run.descendants())
         wait_for(lambda tree=tree: not running(tree), "the tree's end")
-    assert 3 < len(directory.metrics.read()) < 30
+    assert 3 < len(directory.metrics.read()) < 50
     with rota("resume", directory.path, log=tmp_path / "log") as run:
         assert run.status() == 0, run.output
     assert outcome_of(directory) == outcome_of(in_process.run(tmp_path / "unbroken", *settings))
