@@ -144,8 +144,7 @@ def _check_models(plan: Plan) -> None:
             named = f"models.{spec.name}" in str(refusal)
             raise Refusal(str(refusal) if named else f"models.{spec.name}: {refusal}") from refusal
     check_vocabularies(specs)
-    for spec in specs:
-        source = plan.models[spec.source].spec if spec.source else spec
+    for spec, source in [(spec, plan.models[spec.source].spec) for spec in specs if spec.source]:
         shapes = [find_shape(model.settings.path) for model in (spec, source)]
         if len({replace(shape, labels=1) for shape in shapes if shape}) > 1:
             raise Refusal(

@@ -7,6 +7,7 @@ import time
 from flows.errors import RunFailed
 from flows.steps.phase import Turn
 from flows.store import durable
+from flows.store.checkpoints import Manifest
 
 log = logging.getLogger("rota")
 
@@ -30,8 +31,7 @@ def restore(turn: Turn) -> None:
         return
     checkpoint = run.directory.checkpoints.newest_whole()
     if checkpoint and name in checkpoint.versions:
-        folder = run.directory.checkpoints.path(checkpoint.episode) / name
-        turn.finish(turn.to_all(name, "restore", folder, checkpoint.versions[name]))
+        _restore_from(turn, name, checkpoint)
         run.ledger.restored(name, checkpoint.versions[name])
     elif run.plan.models[name].spec.kind == "trainer":
         run.ledger.restored(name, 0)
@@ -76,12 +76,16 @@ def rewind(turn: Turn) -> None:
         raise RunFailed(f"The best checkpoint cannot be exported: {problem}. Resume with runtime.export_best=false.")
     log.info("Exporting the best checkpoint, that of episode %d.", best.episode)
     del run.ledger.versions[name]  # after a loss, it must be restored like a new worker
-    folder = run.directory.checkpoints.path(best.episode) / name
-    turn.finish(turn.to_all(name, "restore", folder, best.versions[name]))
+    _restore_from(turn, name, best)
 
 
 def export(turn: Turn) -> None:
     turn.finish(turn.to_all(str(turn.step.model), "export", turn.phase.folder))
+
+
+def _restore_from(turn: Turn, name: str, checkpoint: Manifest) -> None:
+    folder = turn.run.directory.checkpoints.path(checkpoint.episode) / name
+    turn.finish(turn.to_all(name, "restore", folder, checkpoint.versions[name]))
 
 
 def _broadcast(turn: Turn, name: str, source: str) -> None:

@@ -48,13 +48,18 @@ def check_settings(directory: RunDirectory, config: Config, plan: Plan) -> None:
 
 
 def model_identities(plan: Plan) -> dict[str, str]:
+    paths = {
+        name: str(placed.spec.settings.path) if placed.slots else "a function or service"
+        for name, placed in plan.models.items()
+    }
+    identities = {path: _identity(path) for path in set(paths.values())}  # most models share the policy's folder
+    return {name: identities[path] for name, path in paths.items()}
+
+
+def _identity(path: str) -> str:
     """A folder is known by samples of its weights, since hashing them all would take minutes. Others, by their name."""
-    identities = {}
-    for name, placed in plan.models.items():
-        path = str(placed.spec.settings.path) if placed.slots else "a function or service"
-        files = sorted(Path(path).glob("*.safetensors")) + sorted(Path(path).glob("pytorch_model*.bin"))
-        identities[name] = hashlib.sha256(b"".join(map(_sampled, files))).hexdigest() if files else path
-    return identities
+    files = sorted(Path(path).glob("*.safetensors")) + sorted(Path(path).glob("pytorch_model*.bin"))
+    return hashlib.sha256(b"".join(map(_sampled, files))).hexdigest() if files else path
 
 
 def _sampled(file: Path) -> bytes:
