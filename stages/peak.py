@@ -28,3 +28,11 @@ class PeakMemory:
             if found := re.search(r"VmHWM:\s+(\d+) kB", Path("/proc/self/status").read_text()):
                 return int(found[1]) * 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+    def read_device(self) -> int:
+        """All that is in use on a GPU: torch's cache at its largest, NCCL, and other processes such as SGLang."""
+        if not self._cuda:
+            return 0
+        free, total = self._cuda.mem_get_info()
+        returned = self._cuda.max_memory_reserved() - self._cuda.memory_reserved()
+        return int(total - free + returned)

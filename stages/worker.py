@@ -42,6 +42,7 @@ class Report:
     meter: Meter
     peak_bytes: int
     traffic: dict[str, int] = field(default_factory=dict)  # the host's packets since this rank last told of them
+    device_bytes: int = 0  # on a GPU, what all its processes held
 
 
 class Worker:
@@ -63,6 +64,7 @@ class Worker:
             value = getattr(self, action)(model, *args)
         except (Exception, SystemExit) as error:
             failure = describe(error)
+        device_bytes = self._peak.read_device() if computes and not failure else 0
         if computes and not failure:  # the plan counts a step's working memory as free once the step has ended
             self._make_room()
         meter = Meter()
@@ -71,12 +73,14 @@ class Worker:
             meter, engine.meter = engine.meter, meter
         seconds = time.perf_counter() - start
         traffic = self._traffic.news() if action in ("run", "receive") else {}
-        return Report(value, failure, seconds, meter, self._peak.read(), traffic)
+        return Report(value, failure, seconds, meter, self._peak.read(), traffic, device_bytes)
 
-    def load(self, model: str, spec: ModelSpec) -> None:
+    def load(self, model: str, spec: ModelSpec) -> list[str]:
+        """Gives the engine's warnings."""
         if lost := self.engines.pop(model, None):
             lost.close()
         self.engines[model] = create_engine(spec, self.site, self.engines[spec.shares] if spec.shares else None)
+        return list(self.engines[model].warnings)
 
     def onload(self, model: str, parts: Iterable[Part]) -> None:
         if self.engines[model].spec.kind == "sglang":
@@ -146,6 +150,19 @@ class Worker:
         from stages.engines.transfer import read_buckets
 
         self._receive(model, read_buckets(folder), version)
+
+    def set_aside(self, model: str, folder: Path) -> None:
+        """Keeps a receiver's own weights for `put_back`. Those of SGLang stay in its server."""
+        if self.engines[model].spec.kind == "sglang":
+            self.engines[model].set_aside()
+        else:
+            self.write_weights(model, folder)
+
+    def put_back(self, model: str, folder: Path, version: int) -> None:
+        if self.engines[model].spec.kind == "sglang":
+            self.engines[model].put_back(version)
+        else:
+            self.read_weights(model, folder, version)
 
     def snapshot(self, model: str, folder: Path) -> None:
         engine = self.engines[model]

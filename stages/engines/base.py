@@ -65,9 +65,19 @@ class ModelSpec:
         return self.settings.tensor_model_parallel_size
 
     @property
+    def generates(self) -> bool:
+        return self.kind in ("sampler", "sglang")
+
+    @property
     def discards_weights(self) -> bool:
         """Whether only a sync undoes an offload. SGLang keeps no copy, unless it lags and so needs its own version."""
         return self.kind == "sglang" and self.source is not None and self.settings.sync_frequency == 1
+
+    @property
+    def zero_stage(self) -> int:
+        """As it runs. In bf16 a trainer's stage 0 runs as 2, the lowest at which ZeRO adds gradients up in fp32."""
+        needs_fp32_sums = self.kind == "trainer" and self.dtype == "bf16"
+        return self.settings.zero_stage or (2 if needs_fp32_sums else 0)
 
     @property
     def lockstep(self) -> bool:
@@ -106,6 +116,7 @@ class Engine:
         self.resident: set[Part] = set(spec.parts)
         self.version = 0  # the episodes of updates that its weights hold
         self.meter = Meter()
+        self.warnings: list[str] = []  # from loading; the driver logs the first rank's
 
     def onload(self, parts: Iterable[Part]) -> None:
         """Returns when the parts are back. A part that is resident already is left alone."""

@@ -16,8 +16,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def zero_stage(spec: ModelSpec) -> int:
-    """In bf16, stage 0 runs as stage 1: the same arithmetic, with the fp32 masters shared out among the replicas."""
-    return max(spec.settings.zero_stage, int(spec.dtype == "bf16"))
+    return spec.zero_stage
 
 
 def _config(spec: ModelSpec, site: Site, trainable: int = 0) -> dict[str, Any]:

@@ -243,6 +243,46 @@ def test_prefetching_as_on_cuda_changes_nothing_and_leaves_nothing_gathered(on_p
     assert on_pair(prefetched, 20000) == [(expected, [])] * 2
 
 
+def as_the_llama_experiments(prefetch_size):
+    """bf16, ZeRO-3 and recomputation, with a rank that runs out of rows. Prefetching starts after the first pass."""
+    plain = zero._config
+
+    def config(*args):
+        settings = plain(*args)
+        sizes = {"stage3_prefetch_bucket_size": prefetch_size, "stage3_param_persistence_threshold": 100}
+        settings["zero_optimization"].update(sizes)
+        return settings
+
+    options = {"dtype": "bf16", "zero_stage": 3, "gradient_checkpointing": True, "optimizer": {"lr": 0.0}}
+    with mock.patch.object(zero, "_config", config):
+        trainer = make("trainer", runtime={"train_micro_batch_size": 1}, **options)
+    return moments_after_uneven_steps(trainer)
+
+
+def moments_after_uneven_steps(trainer):
+    uneven = batch_of([[9] * 40, *([row] for row in range(5))], [[7] * 20, *[[8, 9]] * 5])
+    for batch in (uneven, uneven.select([0]), uneven):
+        trainer.step(batch, loss_for(batch))
+        trainer.logprobs(batch, 1.0)
+    return torch.cat([moment.flatten() for _, moment in sorted(first_gradients(trainer).items())])
+
+
+def test_bf16_zero3_recomputation_prefetch_and_an_idle_pass_give_the_gradients_of_fp32(on_pair):
+    """The prefetch size is the one that a GPU gets. bf16 has 8 bits, so each operation is off by up to 0.4%."""
+    on_cuda = zero._config(spec_of("trainer", zero_stage=3), Site(Config(), Path(), "cuda"))["zero_optimization"]
+    found = on_pair(as_the_llama_experiments, on_cuda["stage3_prefetch_bucket_size"])[0]
+    assert torch.equal(found, on_pair(as_the_llama_experiments, 0)[0])
+    expected = moments_after_uneven_steps(make("trainer", optimizer={"lr": 0.0}))
+    assert (found - expected).norm() < 0.05 * expected.norm()
+
+
+def test_in_bf16_the_gradients_of_many_passes_add_up_in_fp32():
+    """In bf16, a sum stops growing at 256 equal terms."""
+    batch, settings = batch_of([[9]] * 384, [[7]] * 384), {"dtype": "bf16", "runtime": {"train_micro_batch_size": 1}}
+    norm = stepped(batch, **settings)[1][1]
+    assert norm == pytest.approx(stepped(batch.select([0]), **settings)[1][1], rel=0.03)
+
+
 def synced_by_ipc(calls_answered, **settings):
     """With stand-ins for the server and for the handles. Gives the failure, and how many buffers were offered."""
     trainer = make("trainer", runtime={"bucket_mb": 0.05}, **settings)

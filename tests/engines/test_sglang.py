@@ -139,6 +139,17 @@ class TestOneServer:
         assert gap(engine, changed) < 1e-5
         assert generate(engine).version == 7
 
+    def test_weights_that_were_set_aside_come_back_with_their_version_and_no_stale_cache(self, engine):
+        engine.receive_weights(buckets(model(seed=1)), 3)
+        engine.set_aside()
+        engine.receive_weights(buckets(model(seed=2)), 5)
+        assert gap(engine, model(seed=2)) < 1e-5
+        engine.offload(["kv_cache"])
+        engine.put_back(3)
+        engine.onload(["kv_cache"])
+        assert gap(engine, model(seed=1)) < 1e-5
+        assert generate(engine).version == 3
+
     def test_a_refused_flush_is_an_error(self, engine, monkeypatch):
         """Pitfall 26. The real server refuses to flush while a request runs."""
         monkeypatch.setattr("stages.engines.sglang.engine.FLUSH_WAIT_S", 0)
@@ -305,3 +316,18 @@ def test_on_cuda_a_server_sees_the_gpus_of_its_replica_alone(monkeypatch):
     environment = server_environment(spec, site)
     assert (environment["CUDA_VISIBLE_DEVICES"], environment.get("RANK")) == ("6,4", None)
     assert {"--tp-size=2", "--dtype=bfloat16", "--enable-memory-saver"} <= set(server_flags(spec, site, Path()))
+
+
+@needs_sglang
+@pytest.mark.long
+def test_a_run_evaluates_a_lagging_server_with_the_exported_weights(tmp_path):
+    from tests.support.in_process import run
+    from tests.support.results import responses
+
+    greedy = ["sampling.eval_temperature=0", "sampling.max_new_tokens=4", "data.eval_limit=4"]
+    lagging = ["models.policy.engine=sglang", f"models.policy.sglang.python={PYTHON}", "models.policy.sync_frequency=9"]
+    learning = ["models.ppo_policy.optimizer.lr=0.05", "runtime.sample_per_episode=8"]
+    trained = run(tmp_path / "run", *greedy, *lagging, *learning)
+    export = run(tmp_path / "export", *greedy, "workflow=evaluate", f"models.policy.path={trained.export}")
+    assert responses(trained, 3, "eval") == responses(export, 1, "eval") != responses(trained, 0, "eval")
+    assert [row["staleness"] for row in trained.metrics.read()] == [0, 1, 2]

@@ -1,5 +1,6 @@
 """The generator whose weights and KV cache live in an SGLang server."""
 
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from conf.schema import SamplingConfig
 from stages.batch import Ragged
 from stages.engines.base import Bucket, Engine, Generated, ModelSpec, NotResident, Part, Site, StaleWeights
-from stages.engines.sglang.interpreter import check_sglang, sglang_python
+from stages.engines.sglang.interpreter import check_compilers, check_sglang, sglang_python
 from stages.engines.sglang.launch import keeps_released_weights, server_environment, server_flags
 from stages.engines.sglang.server import Server
 from stages.model_files import load_tokenizer, model_folder
@@ -25,6 +26,8 @@ class SglangEngine(Engine):
 
         super().__init__(spec, site)
         check_sglang(spec.settings)
+        if site.device == "cuda":
+            check_compilers(os.environ)
         self._folder = model_folder(spec.settings.path or "")
         self._tokenizer = load_tokenizer(str(self._folder))
         self._weights_are_whole = True
@@ -33,6 +36,7 @@ class SglangEngine(Engine):
             flags, environment = server_flags(spec, site, self._folder), server_environment(spec, site)
             self.server = Server(sglang_python(spec.settings), flags, environment, site.scratch, site.config.runtime)
         self._handoff = Handoff(spec, site, self._folder, self.server)
+        self.warnings += self._handoff.warnings
         self._token_flops = 2 * sum(shape.numel() for shape in self._handoff.shapes.values())  # for the whole replica
 
     def generate(self, prompt_ids: Ragged, seeds: np.ndarray, sampling: SamplingConfig) -> Generated:
@@ -65,12 +69,18 @@ class SglangEngine(Engine):
             self._handoff.send(buckets)
         finally:
             self._call("/end_weight_update", {})
-        self._flush()
-        self._call("/update_weight_version", {"new_version": str(version), "abort_all_requests": False})
-        self.version = version
-        if self.server:
-            self._check_version(self.server.call("/model_info", method="GET"))
-        self._weights_are_whole = True
+        self._take_version(version)
+
+    def set_aside(self) -> None:
+        """Has the server copy its weights to host memory, for `put_back`."""
+        self.require("weights")
+        self._carry_out("set_aside")
+
+    def put_back(self, version: int) -> None:
+        self.require("weights")
+        self._weights_are_whole = False
+        self._carry_out("put_back")
+        self._take_version(version)
 
     def onload(self, parts: Iterable[Part]) -> None:
         super().onload(sorted(parts, key=lambda part: part != "weights"))
@@ -116,6 +126,21 @@ class SglangEngine(Engine):
                 raise RuntimeError(f"SGLang gave up a response of '{self.spec.name}': {reply['finish_reason']}")
             self._check_version(reply)
         return replies
+
+    def _carry_out(self, action: str) -> None:
+        self._call("/begin_weight_update", {})
+        try:
+            self._handoff.order({"action": action})
+        finally:
+            self._call("/end_weight_update", {})
+
+    def _take_version(self, version: int) -> None:
+        self._flush()
+        self._call("/update_weight_version", {"new_version": str(version), "abort_all_requests": False})
+        self.version = version
+        if self.server:
+            self._check_version(self.server.call("/model_info", method="GET"))
+        self._weights_are_whole = True
 
     def _check_version(self, reply: dict[str, Any]) -> None:
         if reply["weight_version"] != str(self.version):

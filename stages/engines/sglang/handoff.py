@@ -29,6 +29,11 @@ class Handoff:
         self._spec, self._site, self._server = spec, site, server
         self._dtype = torch.bfloat16 if spec.dtype == "bf16" else torch.float32
         self._ipc = site.device == "cuda" and _ipc_works(spec)
+        self.warnings: list[str] = []
+        if site.device == "cuda" and not self._ipc:
+            self.warnings.append(
+                f"Weights go to SGLang through host memory, which is slower than CUDA IPC: {_ipc_obstacle(spec)}."
+            )
         self.shapes = _weight_shapes(model)
 
     @contextmanager
@@ -51,7 +56,7 @@ class Handoff:
         """Every weight, once. A wrong name or shape raises only when `buckets` is drained, since peers wait on it."""
         pending, problems = dict(self.shapes), []
         with self.together():
-            self._order({"action": "erase"})
+            self.order({"action": "erase"})
         for bucket in filter(None, buckets):
             for name, tensor in bucket:
                 expected = pending.pop(name, None)
@@ -65,7 +70,7 @@ class Handoff:
                 self._send_by_shared_memory(bucket)
         if problems := problems + [f"'{name}' is missing" for name in pending]:
             raise StaleWeights(f"'{self._spec.name}' did not get its weights: {'; '.join(problems[:3])}")
-        self._order({"action": "check"})
+        self.order({"action": "check"})
 
     def _send_by_shared_memory(self, bucket: Bucket) -> None:
         """An anonymous file: it takes no room in /dev/shm, and no kill can leave it behind."""
@@ -74,7 +79,7 @@ class Handoff:
             memory.truncate(size)
             file = f"/proc/{os.getpid()}/fd/{memory.fileno()}"
             flat = torch.from_file(file, shared=True, size=size, dtype=torch.uint8)
-            self._order(self._pack(bucket, layout, flat) | {"file": file, "size": size})
+            self.order(self._pack(bucket, layout, flat) | {"file": file, "size": size})
 
     def _send_by_ipc(self, bucket: Bucket) -> None:
         """Each rank offers its copy to the server's rank on its own GPU, so that none opens another's."""
@@ -88,7 +93,7 @@ class Handoff:
         if tp_size > 1:
             dist.all_gather_object(handles, handle)
         with self.together():  # no rank frees its copy before the server has read it
-            self._order(order, [_IpcTensor(tuple(handle)) for handle in handles[rank : rank + tp_size]])
+            self.order(order, [_IpcTensor(tuple(handle)) for handle in handles[rank : rank + tp_size]])
         del flat
         torch.cuda.ipc_collect()
 
@@ -106,7 +111,7 @@ class Handoff:
         dtype = str(self._dtype).removeprefix("torch.")
         return {"action": "load", "layout": layout, "dtype": dtype, "checksum": checksum(flat)}
 
-    def _order(self, order: dict[str, Any], tensors: list[Any] | None = None) -> None:
+    def order(self, order: dict[str, Any], tensors: list[Any] | None = None) -> None:
         """Has weight_loader.py carry out an order on every rank of the server. It travels as a tensor's name."""
         if not self._server:
             return
@@ -133,12 +138,17 @@ class _IpcTensor:
 
 
 def _ipc_works(spec: ModelSpec) -> bool:
+    return _ipc_obstacle(spec) is None
+
+
+def _ipc_obstacle(spec: ModelSpec) -> str | None:
     # To open an expandable segment, the server needs the right to trace this process, which it seldom has.
     allocator = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") + os.environ.get("PYTORCH_ALLOC_CONF", "")
     if "expandable_segments:True" in allocator.replace(" ", ""):
-        return False
+        return "torch's allocator is set to expandable_segments:True"
     # The format of an IPC handle is torch's own, and may change between its releases.
-    return _release(server_torch_version(spec.settings)) == _release(torch.__version__)
+    theirs, ours = _release(server_torch_version(spec.settings)), _release(torch.__version__)
+    return None if theirs == ours else f"the server has torch {theirs}, and the worker {ours}"
 
 
 def _release(version: str) -> str:

@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 
 from stages.engines.base import ModelSpec, Site
+from stages.engines.sglang.interpreter import cuda_runtime_folders
+from stages.engines.sglang.sizes import server_sizes
 from stages.seeds import derive_seed
 
 # They describe the worker's team or its allocator. SGLang makes a group of its own, and its memory saver
@@ -37,9 +39,18 @@ def server_flags(spec: ModelSpec, site: Site, model: Path) -> list[str]:
         flags += ["--device=cpu", "--attention-backend=torch_native", "--disable-overlap-schedule"]
         flags += [f"--max-total-tokens={max(8192, 2 * longest)}"]
     else:
-        flags += [f"--mem-fraction-static={spec.settings.sglang.memory_fraction}"]
-        if config.runtime.offload != "never":
-            flags += ["--enable-memory-saver", *["--enable-weights-cpu-backup"] * keeps_released_weights(spec)]
+        sizes = server_sizes(spec, config, max(site.world_size // spec.tp_size, 1))
+        flags += [
+            f"--mem-fraction-static={sizes.memory_fraction}",
+            f"--max-total-tokens={sizes.tokens}",
+            f"--max-running-requests={sizes.requests}",
+            f"--cuda-graph-max-bs-decode={sizes.requests}",  # a larger batch would decode without a graph
+        ]
+        if _releases_memory(site):
+            # SGLang's prefill graphs refuse to start where graphs can be released.
+            flags += ["--enable-memory-saver", "--disable-prefill-cuda-graph"]
+            if keeps_released_weights(spec):
+                flags.append("--enable-weights-cpu-backup")
     return flags + list(spec.settings.sglang.args)
 
 
@@ -51,6 +62,11 @@ def server_environment(spec: ModelSpec, site: Site) -> dict[str, str]:
     if site.device == "cuda":
         if site.device_ids:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(site.device_ids[site.rank : site.rank + spec.tp_size])
+        if _releases_memory(site):
+            environment["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] = "1"  # or releasing the tag `cuda_graph` frees nothing
+        # The library that SGLang preloads needs libcudart before torch has loaded it, and has no path of its own.
+        folders = [environment.get("LD_LIBRARY_PATH"), *cuda_runtime_folders(spec.settings)]
+        environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
         return environment
     cores = sorted(os.sched_getaffinity(0))
     share = max(len(cores) // site.world_size, 1)
@@ -64,3 +80,7 @@ def server_environment(spec: ModelSpec, site: Site) -> dict[str, str]:
         "TORCHDYNAMO_DISABLE": "1",
         "CUDA_VISIBLE_DEVICES": "",
     }
+
+
+def _releases_memory(site: Site) -> bool:
+    return site.config.runtime.offload != "never"

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+_set_aside: dict[str, torch.Tensor] = {}  # a lagging generator's own weights, during an evaluation
+
 
 def checksum(flat: torch.Tensor) -> int:
     return int(flat.view(torch.int64).sum())
@@ -44,6 +46,13 @@ def _carry_out(order: dict[str, Any], model: Any, flat: torch.Tensor) -> str:
         return ""
     # A parameter of one element is a scale of SGLang's own, which no trainer sends.
     weights = {name: p for name, p in model.named_parameters() if p.is_floating_point() and p.numel() > 1}
+    if order["action"] == "set_aside":
+        _set_aside.update({name: weight.to("cpu", copy=True) for name, weight in weights.items()})
+        return ""
+    if order["action"] == "put_back":
+        for name, weight in weights.items():
+            weight.copy_(_set_aside.pop(name))
+        return ""
     if order["action"] == "erase":
         for weight in weights.values():
             weight.fill_(torch.nan)

@@ -1,0 +1,61 @@
+"""How much one replica's server holds at once. Its flags and the planner's estimate both come from here."""
+
+import math
+from dataclasses import dataclass
+
+from conf.errors import Refusal
+from conf.schema import Config
+from stages.engines.base import ModelSpec
+
+FEWEST_REQUESTS = 32  # an evaluation has more rows than a small episode
+MOST_REQUESTS = 512  # the largest batch that SGLang itself captures a CUDA graph for
+# Flags that would change what the plan has decided, or where the engine finds its server.
+OWN_FLAGS = (
+    *("--tp", "--tp-size", "--tensor-parallel-size", "--dp", "--dp-size", "--data-parallel-size", "--pp-size"),
+    *("--pipeline-parallel-size", "--model", "--model-path", "--host", "--port", "--api-key"),
+)
+
+
+@dataclass(frozen=True)
+class ServerSizes:
+    requests: int  # that are decoded together; the others wait in its queue
+    tokens: int  # in the KV cache, unless `memory_fraction` holds fewer
+    memory_fraction: float
+
+
+def server_sizes(spec: ModelSpec, config: Config, replicas: int) -> ServerSizes:
+    """Room for the replica's share of an episode, with every sample at its longest. `sglang.args` has the last word."""
+    group = config.workflow.samples_per_prompt
+    share = math.ceil(config.runtime.sample_per_episode / group / replicas) * group
+    only_evaluates = config.workflow.eval and not config.workflow.stages
+    wanted = MOST_REQUESTS if only_evaluates else min(max(share, FEWEST_REQUESTS), MOST_REQUESTS)
+    requests = int(_given(spec, "--max-running-requests") or wanted)
+    longest = config.data.max_prompt_tokens + config.sampling.max_new_tokens
+    tokens = int(_given(spec, "--max-total-tokens") or max(requests, 2) * longest)
+    return ServerSizes(requests, tokens, _given(spec, "--mem-fraction-static") or spec.settings.sglang.memory_fraction)
+
+
+def check_flags(spec: ModelSpec) -> None:
+    for flag in (argument.partition("=")[0] for argument in spec.settings.sglang.args):
+        if flag in OWN_FLAGS:
+            raise Refusal(
+                f"models.{spec.name}.sglang.args has {flag}, which Rota decides. Leave it out: the model's path, "
+                "num_gpu and tensor_model_parallel_size say what is served, and on how many GPUs."
+            )
+
+
+def _given(spec: ModelSpec, flag: str) -> float | None:
+    """The flag's last value in `sglang.args`, with SGLang's suffixes: 8k is 8,000, and 8Ki is 8,192."""
+    words = [word for argument in spec.settings.sglang.args for word in argument.split("=", 1)]
+    if flag not in words:
+        return None
+    text = [*words, ""][len(words) - words[::-1].index(flag)]
+    units = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
+    suffix = next((suffix for suffix in units if text.endswith(suffix)), "")
+    try:
+        value = float(text.removesuffix(suffix)) * units.get(suffix, 1)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise Refusal(f"models.{spec.name}.sglang.args gives {flag} the value '{text}'. It needs a number above 0.")
+    return value

@@ -1,0 +1,102 @@
+"""What a server on a GPU would be started with, as far as a machine without one can check it."""
+
+import json
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from conf.errors import Refusal
+from conf.load import load_config
+from conf.schema import Config, ModelConfig
+from conf.schema.sglang import SglangConfig
+from flows.plan.hardware import plan_for
+from stages.engines.base import ModelSpec, Site
+from stages.engines.sglang import check_compilers, handoff, interpreter
+from stages.engines.sglang.launch import server_environment, server_flags
+from stages.model_files import model_folder
+from stages.peak import PeakMemory
+from tests.engines.test_sglang import PYTHON, needs_sglang
+
+PARSE = """
+import argparse, json, sys
+from sglang.srt.server_args import ServerArgs
+parser = argparse.ArgumentParser(allow_abbrev=False)
+ServerArgs.add_cli_args(parser)
+print(json.dumps([vars(parser.parse_args(flags)) for flags in json.loads(sys.argv[1])], default=str))
+"""
+
+
+def policy_of(experiment, *overrides):
+    config = load_config([f"+experiment={experiment}", *overrides])
+    placed = plan_for(config).models["policy"]
+    return placed.spec, Site(config, Path(), "cuda", world_size=placed.ranks)
+
+
+@needs_sglang
+def test_sglangs_parser_takes_the_flags_of_the_gpu_experiments():
+    cases = [["gsm8k"], ["llama8b"], ["llama70b"], ["gsm8k", "models.policy.sync_frequency=2"]]
+    flags = [server_flags(*policy_of(*case), Path("model")) for case in cases]
+    parsed = json.loads(subprocess.check_output([PYTHON, "-c", PARSE, json.dumps(flags)]).splitlines()[-1])
+    names = ("tp_size", "max_running_requests", "cuda_graph_max_bs_decode", "max_total_tokens", "mem_fraction_static")
+    assert [[arguments[name] for name in names] for arguments in parsed[:3]] == [
+        [1, 512, 512, 512 * 1024, 0.5],
+        [1, 64, 64, 64 * 2048, 0.4],
+        [8, 256, 256, 256 * 2048, 0.5],
+    ]
+    assert all(arguments["enable_memory_saver"] and arguments["disable_prefill_cuda_graph"] for arguments in parsed)
+    assert [arguments["enable_weights_cpu_backup"] for arguments in parsed] == [False, False, False, True]
+
+
+@pytest.mark.parametrize(("offload", "released"), [("auto", True), ("never", False)])
+def test_graphs_are_released_only_where_prefill_graphs_are_off(offload, released):
+    spec, site = policy_of("gsm8k", f"runtime.offload={offload}")
+    assert ("SGLANG_MEMORY_SAVER_CUDA_GRAPH" in server_environment(spec, site)) == released
+    assert ("--disable-prefill-cuda-graph" in server_flags(spec, site, Path())) == released
+
+
+def test_the_servers_library_path_ends_with_its_interpreters_cuda_runtime(tmp_path, monkeypatch):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
+    folder = next(tmp_path.glob("lib/*/site-packages")) / "nvidia" / "cu13" / "lib"
+    folder.mkdir(parents=True)
+    (folder / "libcudart.so.13").touch()
+    monkeypatch.setenv("LD_LIBRARY_PATH", "/the/sites/own")
+    spec = ModelSpec("policy", ModelConfig(sglang=SglangConfig(str(tmp_path / "bin" / "python"))), "sglang")
+    assert server_environment(spec, Site(Config(), Path(), "cuda"))["LD_LIBRARY_PATH"] == f"/the/sites/own:{folder}"
+
+
+def test_a_missing_compiler_is_refused_by_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(interpreter, "DEFAULT_NVCC", str(tmp_path / "absent" / "nvcc"))
+    environment = {"PATH": str(tmp_path)}
+    for program, advice in (("nvcc", "CUDA 13 toolkit"), ("c++", "CXX")):
+        with pytest.raises(Refusal, match=advice):
+            check_compilers(environment)
+        (tmp_path / program).touch(mode=0o755)
+    check_compilers(environment)
+    with pytest.raises(Refusal, match="elsewhere/bin/nvcc"):
+        check_compilers(environment | {"CUDA_HOME": str(tmp_path / "elsewhere")})
+
+
+@pytest.mark.parametrize("flag", ["--tp-size=2", "--port", "--dp"])
+def test_a_flag_that_would_undo_the_plan_is_refused(flag):
+    with pytest.raises(Refusal, match=flag.partition("=")[0]):
+        policy_of("gsm8k", f"models.policy.sglang.args=['{flag}']")
+
+
+def test_falling_back_from_ipc_is_warned_of_with_its_cause(monkeypatch):
+    monkeypatch.setattr(handoff, "server_torch_version", lambda _: "1.0.0")
+    spec, site = ModelSpec("policy", ModelConfig(), "sglang"), Site(Config(), Path(), "cuda")
+    (warning,) = handoff.Handoff(spec, site, model_folder("random:llama"), None).warnings
+    assert "the server has torch 1.0.0" in warning
+    assert not handoff.Handoff(spec, replace(site, device="cpu"), model_folder("random:llama"), None).warnings
+
+
+def test_the_devices_peak_has_other_processes_and_the_cache_that_torch_gave_back(monkeypatch):
+    readings = {"mem_get_info": (30, 80), "max_memory_reserved": 12, "memory_reserved": 5}
+    for name, reading in readings.items():
+        monkeypatch.setattr(torch.cuda, name, mock.Mock(return_value=reading))
+    assert (PeakMemory("cuda").read_device(), PeakMemory("cpu").read_device()) == (57, 0)
