@@ -17,6 +17,7 @@ from stages.stage import Context, stage
 READS = ["score", "loss_mask", "sampler_logprobs", "finish_reason"]
 OPTIONAL = ["old_logprobs", "ref_logprobs"]
 WRITES = ["advantages", "usable", "kl_coef"]
+TIED_EPISODES = 3  # in a row, before a warning
 
 
 def needs_groups(config: Config) -> None:
@@ -32,6 +33,7 @@ def gae(batch: Batch, context: Context) -> dict[str, Any]:
     """PPO: generalised advantage estimation against a critic's values."""
     algorithm, values = context.config.algorithm, batch["values"]
     experience = _Experience(batch, context)
+    warn_of_ties(experience.scores, [np.arange(len(batch))], context)
     mask = experience.token_mask()
     rewards = estimators.token_rewards(experience.scores, experience.penalties, mask)
     advantages = estimators.generalized_advantages(rewards, values, mask, algorithm.gamma, algorithm.gae_lambda)
@@ -49,7 +51,9 @@ def discounted_returns(batch: Batch, context: Context) -> dict[str, Any]:
     algorithm = context.config.algorithm
     experience = _Experience(batch, context)
     mask, scores = experience.token_mask(), experience.scores
-    if context.config.workflow.samples_per_prompt > 1:
+    in_groups = context.config.workflow.samples_per_prompt > 1
+    warn_of_ties(scores, batch.groups() if in_groups else [np.arange(len(batch))], context)
+    if in_groups:
         scores = estimators.centred(scores, batch.groups())
     rewards = estimators.token_rewards(scores, experience.penalties, mask)
     returns = estimators.generalized_advantages(rewards, mask.like(0.0 * mask.values), mask, algorithm.gamma, lam=1.0)
@@ -93,6 +97,27 @@ def usable_rows(batch: Batch, context: Context) -> np.ndarray:
     return usable
 
 
+def truncation_penalties(batch: Batch, context: Context) -> np.ndarray:
+    return np.where(np.array(batch["finish_reason"]) == "length", context.config.algorithm.truncation_penalty, 0.0)
+
+
+def warn_of_ties(scores: np.ndarray, groups: list[np.ndarray], context: Context) -> None:
+    """`groups` are the rows whose scores are compared. It warns again each time that the stretch has doubled."""
+    compared = [scores[rows] for rows in estimators.scored_groups(scores, groups)]
+    if not compared or any(np.ptp(group) > 0 for group in compared):
+        context.state.pop("tied_episodes", None)
+        return
+    episodes = context.state["tied_episodes"] = context.state.get("tied_episodes", 0) + 1
+    stretches, left = divmod(episodes, TIED_EPISODES)
+    if not left and stretches.bit_count() == 1:
+        which = "every group's responses have" if len(groups) > 1 else "all responses have"
+        context.warn(
+            f"For {episodes} episodes in a row, {which} tied with the same reward (now {compared[0][0]:g}, for one), "
+            "so it teaches nothing. Read samples/: the reward may misread the responses, they may all be cut at "
+            "sampling.max_new_tokens, or the prompts may be too hard or too easy."
+        )
+
+
 class _Experience:
     """What all the estimators start from: scores, KL penalties, and the rows that may be trained on."""
 
@@ -103,6 +128,7 @@ class _Experience:
         limit = algorithm.score_clip or np.inf
         scores = batch["score"].astype(np.float64)
         self.scores = np.where(np.isfinite(scores), scores, np.nan).clip(-limit, limit)
+        self.scores -= truncation_penalties(batch, context)
         log_ratio = measure_kl(batch, context)
         self.kl_coef = _take_kl_coef(context, estimators.row_sums(log_ratio, self.mask))
         self.penalties = log_ratio.like(log_ratio.values * (self.kl_coef if algorithm.kl_in == "reward" else 0.0))
@@ -117,6 +143,7 @@ class _Experience:
         has_signal = np.zeros(len(self.scores), dtype=bool)
         for rows in estimators.scored_groups(self.scores, groups):
             has_signal[rows] = np.ptp(self.scores[rows]) > 0
+        warn_of_ties(self.scores, groups, self.context)
         self.context.log("uniform_group_fraction", [not has_signal[rows].any() for rows in groups])
         if self.context.config.algorithm.drop_uniform_groups:
             self.usable &= has_signal

@@ -6,7 +6,7 @@ import numpy as np
 
 from conf.errors import Refusal
 from conf.schema import Config
-from stages.advantage import measure_kl, needs_groups, usable_rows
+from stages.advantage import measure_kl, needs_groups, truncation_penalties, usable_rows, warn_of_ties
 from stages.batch import Batch
 from stages.epochs import log_means, optimize, pair_rows, weigh_pairs
 from stages.estimators import row_sums, scored_groups
@@ -35,7 +35,8 @@ def _check_pick_pairs(config: Config) -> None:
 def pick_pairs(batch: Batch, context: Context) -> dict[str, np.ndarray]:
     """Each group's best and worst response become a pair. A tie is no preference."""
     measure_kl(batch, context)
-    scores = np.where(usable_rows(batch, context), batch["score"], np.nan)
+    scores = np.where(usable_rows(batch, context), batch["score"] - truncation_penalties(batch, context), np.nan)
+    warn_of_ties(scores, batch.groups(), context)
     chosen, usable = np.zeros(len(batch), dtype=bool), np.zeros(len(batch), dtype=bool)
     for rows in scored_groups(scores, batch.groups()):
         worst, *_, best = rows[np.lexsort((batch["sample_id"][rows], scores[rows]))]

@@ -12,12 +12,12 @@ from stages.stage import Context, stage
 def score(batch: Batch, context: Context) -> dict[str, np.ndarray]:
     scores = np.asarray(context.model.scores(batch), dtype=np.float32)
     scores = np.where(np.isfinite(scores), scores, np.float32("nan"))
-    name, workflow = context.model.spec.name, context.config.workflow
+    name = context.model.spec.name
     if np.isnan(scores).any():
         cause = getattr(context.model, "last_error", "its score is not finite")
         context.warn(f"'{name}' gave no reward for {np.isnan(scores).sum()} of {len(scores)} samples: {cause}")
-    if not any(name in entry.sum_of for entry in [*workflow.stages.values(), *workflow.eval.values()]):
-        _log_scores(scores, context)  # a part of a sum leaves this to `weighted_sum`
+    if not _is_only_summed(name, context):  # `weighted_sum` logs the parts and their sum
+        _log_scores(scores, context)
     return {"score": scores}
 
 
@@ -52,6 +52,13 @@ def require_some_score(batch: Batch) -> None:
     """One prompt may defeat a reward; all the prompts of an episode may not."""
     if len(batch.groups()) > 1 and not np.isfinite(batch["score"]).any():
         raise RuntimeError(f"The reward is missing for all {len(batch)} samples. The warnings above give the cause.")
+
+
+def _is_only_summed(model: str, context: Context) -> bool:
+    workflow = context.config.workflow
+    stages = (workflow.eval if context.phase == "eval" and workflow.eval else workflow.stages).values()
+    alone = any(entry.model == model and not entry.sum_of for entry in stages)
+    return not alone and any(model in entry.sum_of for entry in stages if entry.sum_of)
 
 
 def _log_scores(scores: np.ndarray, context: Context) -> None:

@@ -133,3 +133,22 @@ def test_online_dpo_pairs_the_best_with_the_worst():
     written = pick_pairs(batch, context_for(group=3))
     assert np.flatnonzero(written["usable"]).tolist() == [1, 2]
     assert np.flatnonzero(written["chosen"]).tolist() == [1]
+
+
+@pytest.mark.parametrize("op", [group_advantage, leave_one_out, discounted_returns, pick_pairs, gae])
+def test_ties_that_last_are_warned_of_and_one_difference_ends_them(op):
+    tied = [2, 2, 2, 2] if op is gae else [2, 2, 5, 5]
+    state, warned_in = {}, []
+    for number, scores in enumerate([tied, tied, [2, 3, 5, 5], *[tied] * 7], 1):
+        context = context_for(group=2)
+        context.state = state
+        op(episode(scores, groups=[0, 0, 1, 1]), context)
+        warned_in += [number for warning in context.warnings if "tied with the same reward" in warning]
+    assert warned_in == [6, 9]
+
+
+def test_a_cut_response_loses_the_penalty_after_the_clip():
+    batch = episode([9, 1], groups=[0, 0], finish_reason=("length", "stop"))
+    options = {"truncation_penalty": 10.0, "score_clip": 5.0, "kl_coef": 0.0}
+    assert leave_one_out(batch, context_for(group=2, **options))["advantages"].tolist() == [-6, 6]
+    assert pick_pairs(batch, context_for(group=2, **options))["chosen"].tolist() == [False, True]
