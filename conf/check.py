@@ -1,29 +1,66 @@
 """Checks of the settings alone. What depends on the workflow is checked by the planner."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from conf.errors import Refusal, suggest
 from conf.schema import Config
 from conf.schema.setting import walk
 
 TRAINING_SETTINGS = ("optimizer", "lora", "gradient_checkpointing")
+# The largest size of a number, by the last word of its setting. docs/planning.md states them.
+LIMITS: dict[str, float] = {
+    **dict.fromkeys(("num_gpu", "tensor_model_parallel_size", "num_nodes", "gpus_per_node"), 2**14),
+    **dict.fromkeys(("num_cpu", "rank", "samples_per_prompt", "num_training_epoch", "rounds"), 2**16),
+    **dict.fromkeys(("sample_per_episode", "train_global_batch_size", "train_micro_batch_size"), 2**24),
+    **dict.fromkeys(("generation_batch_size", "chunk_size", "max_new_tokens", "bucket_mb"), 2**24),
+    **dict.fromkeys(("timeout_s", "step_timeout_s", "start_timeout_s", "placement_timeout_s"), 10**9),
+    **dict.fromkeys(("rewards", "sum_of", "mix", "save_minutes"), 10**9),
+    "seed": 2**64,
+}
+LARGEST_INTEGER, LARGEST_NUMBER = 2**31, 1e30  # in any other setting
+# Their numbers are for a user's own code, to which an infinite bound or a long id can make sense.
+HANDED_ON = ("args", "template_args", "env", "single_node_env")
 
 
 def check_ranges(config: Config) -> None:
-    for key, value, rules in walk(config):
+    # `algorithm.rewards` goes before the workflow's `sum_of`, which repeats it.
+    for key, value, rules in sorted(walk(config), key=lambda setting: setting[0].startswith("workflow.")):
         if value is None:
             continue
         if rules.choices and value not in rules.choices:
             raise Refusal(f"{key} cannot be '{value}'. {suggest(str(value), map(str, rules.choices))}")
-        if isinstance(value, float) and not math.isfinite(value):
-            raise Refusal(f"{key} is {value}; it must be a finite number.")
+        _check_sizes(key, value)
         if rules.at_least is not None and value < rules.at_least:
             raise Refusal(f"{key} is {value}; it must be at least {rules.at_least}.")
         if rules.above is not None and value <= rules.above:
             raise Refusal(f"{key} is {value}; it must be above {rules.above}.")
         if rules.at_most is not None and value > rules.at_most:
             raise Refusal(f"{key} is {value}; it must be at most {rules.at_most}.")
+
+
+def _check_sizes(key: str, value: Any) -> None:
+    setting = key.rpartition(".")[2]
+    for place, number in _numbers(key, value):
+        not_finite = isinstance(number, float) and not math.isfinite(number)
+        if not_finite and (math.isnan(number) or setting not in HANDED_ON):
+            raise Refusal(f"{place} is {number}; it must be a finite number.")
+        limit = LIMITS.get(setting, LARGEST_INTEGER if isinstance(number, int) else LARGEST_NUMBER)
+        if abs(number) > limit and setting not in HANDED_ON:
+            raise Refusal(f"{place} is {number}; its size must be at most {limit:,}.")
+
+
+def _numbers(key: str, value: Any) -> Iterator[tuple[str, float]]:
+    """Each number in a setting, with its place in the setting's lists and mappings."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _numbers(f"{key}.{name}", item)
+    elif isinstance(value, list | tuple):
+        for index, item in enumerate(value):
+            yield from _numbers(f"{key}[{index}]", item)
+    elif isinstance(value, int | float):
+        yield key, value
 
 
 def check_reach(config: Config, keys: Iterable[str]) -> None:

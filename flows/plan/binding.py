@@ -40,6 +40,8 @@ def _expand_sum(name: str, stage: StageConfig) -> dict[str, StageConfig]:
         raise Refusal(f"Stage '{name}': `sum_of` maps models to weights, and needs an op that writes one column.")
     column = stage.rename.get(writes[0], writes[0])
     weights = {f"{column}_{model}": weight for model, weight in stage.sum_of.items()}
+    if wrong := [model for model, weight in stage.sum_of.items() if not isinstance(weight, int | float)]:
+        raise Refusal(f"Stage '{name}': in `sum_of`, the weight of '{wrong[0]}' is not a number.")
     parts = {
         f"{name}_{model}": replace(stage, model=model, rename={**stage.rename, writes[0]: f"{column}_{model}"})
         for model in stage.sum_of

@@ -4,8 +4,9 @@ from typing import Literal
 
 from conf.errors import Refusal, suggest
 from conf.schema import Config, ModelConfig
-from flows.plan.binding import check_name
+from flows.plan.binding import bind_stages, check_name
 from stages.engines.base import Head, Kind, ModelSpec
+from stages.engines.sglang.sizes import check_flags
 from stages.stage import Binding
 
 HEADS: dict[str | None, Head] = {"sampling": "lm", "logprobs": "lm", "values": "value", "scores": "score"}
@@ -15,6 +16,9 @@ def cast_models(stages: list[Binding], config: Config, device: str) -> dict[str,
     """The models that some stage uses. The others are left out of the run."""
     uses = {name: [stage for stage in stages if stage.model == name] for name in config.models}
     specs = {name: _spec(name, used, config, device) for name, used in uses.items() if used}
+    for spec in specs.values():
+        if spec.kind == "sglang":
+            check_flags(spec)
     for receiver, source in config.workflow.sync.items():
         for name in (receiver, source):
             if name not in config.models:
@@ -28,7 +32,8 @@ def sampler_differs(config: Config, device: str) -> bool:
     """Whether the sampler's log-probabilities may not be the trainer's own."""
     if config.algorithm.recompute_logprobs != "auto":
         return config.algorithm.recompute_logprobs == "always"
-    generators = {stage.model for stage in config.workflow.stages.values() if stage.op == "generate"}
+    stages = bind_stages(config.workflow.stages, config, sampler_differs=False)
+    generators = {stage.model for stage in stages if stage.needs == "sampling"}
     return any(
         _generator_kind(model, device) == "sglang" or _dtype(model, device) == "bf16" or model.sync_frequency > 1
         for name, model in config.models.items()

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 
 from conf.errors import Refusal
 from conf.schema import Config
-from flows.plan.memory import GIB, PROCESS_BYTES, SNAPSHOT_BYTES, Memory
+from flows.plan.host import host_bytes_by_use
+from flows.plan.memory import GIB, SNAPSHOT_BYTES, USABLE_HOST_SHARE, Memory
 from flows.plan.nodes import assign_nodes
-from flows.plan.types import Estimate, Hardware, Peak, Slot, Step
-
-WORKER_HOST_BYTES = 4.0 * GIB  # the host's side of a CUDA process
+from flows.plan.types import Estimate, Hardware, Peak, Step
 
 
 def estimate(
@@ -36,7 +35,8 @@ def estimate(
     }
     parked = {slot: memory.level(slot, offloaded) - memory.level(slot, ()) for slot in node_of}
     to_host = config.runtime.offload_to == "host" or (config.runtime.offload_to == "auto" and hardware.device == "cuda")
-    host = _host_memory(node_of, parked if to_host else {}, memory, hardware)
+    host = host_bytes_by_use(node_of, parked if to_host else {}, phases["eval"], memory, hardware)
+    shortfalls += _server_shortfalls(memory)
     shortfalls += _slot_shortfall(phases, peaks, hardware)
     shortfalls += _host_shortfall(host, hardware)
     unknown = [f"the shape of {name}" for name in memory.unknown]
@@ -69,29 +69,15 @@ def gib(size: float) -> str:
     return f"{size / GIB:,.1f} GiB" if size >= GIB / 2 else f"{size / 2**20:,.1f} MiB"
 
 
-def _host_memory(
-    node_of: dict[Slot, int],
-    parked: dict[Slot, float],
-    memory: Memory,
-    hardware: Hardware,
-) -> list[dict[str, float]]:
-    uses = ("processes", "offloaded", "optimizer", "save_snapshot")
-    nodes = [dict.fromkeys(uses, 0.0) for _ in range(max(node_of.values(), default=-1) + 1)]
-    per_process = WORKER_HOST_BYTES if hardware.device == "cuda" else PROCESS_BYTES["cpu"]
-    for team in memory.placement.teams.values():
-        for slot in team.slots:
-            if (team.pool, slot) in node_of:
-                nodes[node_of[team.pool, slot]]["processes"] += per_process
-    for place, size in parked.items():
-        nodes[node_of[place]]["offloaded"] += size
-    for footprint in memory.footprints.values():
-        for place in footprint.placed.places & set(node_of):
-            node = nodes[node_of[place]]
-            node["save_snapshot"] += (
-                footprint.trained * SNAPSHOT_BYTES / footprint.placed.ranks * (hardware.device == "cuda")
+def _server_shortfalls(memory: Memory) -> Iterator[str]:
+    for name, footprint in memory.footprints.items():
+        least = footprint.least_memory_fraction(footprint.placed.spec.tp_size)
+        if least and least > footprint.server.memory_fraction:
+            yield (
+                f"SGLang cannot start '{name}': {gib(footprint.weights)} of weights and the cache of one sample take "
+                f"{least:.2f} of a GPU's free memory, and models.{name}.sglang.memory_fraction gives it "
+                f"{footprint.server.memory_fraction:g}. A larger models.{name}.tensor_model_parallel_size splits them."
             )
-            node["optimizer"] += (footprint.optimizer + footprint.gradients) * (not footprint.part("optimizer"))
-    return nodes
 
 
 def _slot_shortfall(
@@ -113,10 +99,11 @@ def _slot_shortfall(
 
 def _host_shortfall(host: list[dict[str, float]], hardware: Hardware) -> Iterator[str]:
     totals = [sum(node.values()) for node in host]
-    if hardware.host_bytes and totals and max(totals) > hardware.host_bytes:
+    usable = USABLE_HOST_SHARE * (hardware.host_bytes or 0)
+    if hardware.host_bytes and totals and max(totals) > usable:
         node = totals.index(max(totals))
         held = ", ".join(f"{name} {gib(size)}" for name, size in host[node].items() if size)
         yield (
-            f"Node {node} needs {gib(totals[node])} of host memory and has {gib(hardware.host_bytes)}: "
-            f"{gib(totals[node] - hardware.host_bytes)} short ({held})."
+            f"Node {node} needs {gib(totals[node])} of host memory and has {gib(hardware.host_bytes)}, of which Ray "
+            f"lets workers fill {USABLE_HOST_SHARE:.0%}: {gib(totals[node] - usable)} short ({held})."
         )

@@ -9,14 +9,16 @@ from pathlib import Path
 
 import psutil
 
+from conf.check import check_ranges
 from conf.schema import Config
 from flows.plan.compile import compile_plan
-from flows.plan.memory import GIB
+from flows.plan.memory import GIB, USABLE_HOST_SHARE
 from flows.plan.types import Hardware, Plan
 
 
 def plan_for(config: Config, found: Hardware | None = None) -> Plan:
     """The plan for the hardware that was `found`, or without it for what the settings describe."""
+    check_ranges(config)  # a program may have changed them since they were loaded
     cluster = config.cluster
     hardware = found or described_hardware(config)
 
@@ -33,7 +35,8 @@ def plan_for(config: Config, found: Hardware | None = None) -> Plan:
     if hardware.device == "cpu" and hardware.slot_bytes is None and hardware.host_bytes:
         # CPU slots share their node's memory, so how much one has depends on how many there are.
         sharing = min(plan.placement.total_gpus, max(hardware.nodes or (plan.placement.total_gpus,)))
-        return compile_plan(config, replace(hardware, slot_bytes=hardware.host_bytes / max(sharing, 1)))
+        slot_bytes = USABLE_HOST_SHARE * hardware.host_bytes / max(sharing, 1)
+        return compile_plan(config, replace(hardware, slot_bytes=slot_bytes))
     return plan
 
 

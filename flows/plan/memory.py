@@ -8,13 +8,18 @@ from conf.schema import Config
 from flows.plan.shapes import Shape
 from flows.plan.types import Hardware, Holding, Placed, Placement, Slot, Step
 from stages.engines.base import Part
+from stages.engines.sglang.sizes import ServerSizes, server_sizes
 
 GIB = 2**30
 ADAM_BYTES = 8  # two fp32 moments
+# What the optimizer's step adds for each element of its share, by dtype and ZeRO stage. It flattens the gradients,
+# and copies those in bf16 again to fp32. In bf16, stage 2 has them flat and in fp32 already.
+STEP_BYTES = {"fp32": {1: 4, 2: 4}, "bf16": {1: 6, 2: 2}}
 SNAPSHOT_BYTES = 12  # fp32 weights and both moments
 # As in stages/engines/logprobs.py, which imports torch: the logits in a chunk, and those kept for the backward pass.
 LOGIT_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
 LOGITS_KEPT = {"cpu": 1 << 25, "cuda": 1 << 29}
+USABLE_HOST_SHARE = 0.95  # of a node's memory: beyond it, Ray kills workers
 SGLANG_WORKING_SHARE = 0.1
 SGLANG_PROCESSES = 2  # its server is a process beside the actor, and keeps as much again in CUDA graphs
 PROCESS_BYTES = {"cuda": 2.0 * GIB, "cpu": 0.5 * GIB}  # CUDA's context and NCCL's buffers; on a CPU, the imports
@@ -63,13 +68,22 @@ class Footprint:
     @property
     def kv_cache(self) -> float:
         spec, length = self.placed.spec, self._sample_tokens
-        per_token = 2 * self.shape.layers * self.shape.kv_width * self.width / spec.tp_size
+        per_token = self._cache_per_token(spec.tp_size)
         if spec.kind == "sglang" and self.hardware.device == "cuda" and self.hardware.slot_bytes:
-            # SGLang takes its whole share of the GPU, and cannot work with less than one sample's worth.
-            return max(
-                spec.settings.sglang.memory_fraction * self.hardware.slot_bytes - self.weights, length * per_token
-            )
+            room = self.server.memory_fraction * self._free_for_server - self.weights
+            return max(min(room, self.server.tokens * per_token), length * per_token)
         return self._rows(self._inference_rows) * length * per_token
+
+    @property
+    def server(self) -> ServerSizes:
+        return server_sizes(self.placed.spec, self.config, self._replicas)
+
+    def least_memory_fraction(self, tp_size: int) -> float:
+        """What SGLang needs for its weights and one sample's cache."""
+        if self.placed.spec.kind != "sglang" or self.hardware.device != "cuda" or not self.hardware.slot_bytes:
+            return 0.0
+        least = self.parameters * self.width / tp_size + self._sample_tokens * self._cache_per_token(tp_size)
+        return least / self._free_for_server
 
     def part(self, part: Part) -> float:
         if part != "optimizer":
@@ -83,31 +97,27 @@ class Footprint:
 
     def computing(self, trains: bool) -> dict[str, float]:
         """What a stage needs beyond the resident parts."""
-        spec, shape, runtime, device = self.placed.spec, self.shape, self.config.runtime, self.hardware.device
+        spec, shape, device = self.placed.spec, self.shape, self.hardware.device
         if spec.kind == "sglang":  # it sizes its own passes, in the share of the GPU that it leaves free
             return {"activations": SGLANG_WORKING_SHARE * (self.hardware.slot_bytes or 0) * (device == "cuda")}
-        rows = self._rows(runtime.train_micro_batch_size if trains else self._inference_rows)
-        rows *= 2 if self.config.workflow.data == "pairs" else 1
-        scored = 0 if spec.kind == "sampler" else self._response_tokens  # a sampler's largest pass is its prompts
-        prompts = math.ceil(rows / self.config.workflow.samples_per_prompt)  # a group's prompt is computed once
-        tokens = prompts * (self._sample_tokens - self._response_tokens) + rows * scored
-        tokens = min(tokens, max(runtime.max_tokens_per_pass, self._sample_tokens))
+        rows, tokens, outputs = self._largest_pass(trains)
         attention = 2 * (shape.query_width + shape.kv_width)
         layer = 6 * shape.hidden + (attention + (3 if shape.gated else 2) * shape.inner) / spec.tp_size
         kept = layer + trains * shape.layers * (shape.hidden if spec.settings.gradient_checkpointing else layer)
         held = {"activations": tokens * kept * self.width, "buffers": 0.0}
+        if not self._packed:  # the padding's mask, over each row's pairs of positions
+            held["activations"] += tokens * tokens / rows * self.width
         if spec.head == "lm":
-            logits = min(tokens, rows * max(scored, 1)) * shape.vocab
-            held["logits"] = 4 * min(logits, LOGIT_CHUNK[device] + trains * LOGITS_KEPT[device])
+            held["logits"] = self._logits(tokens, outputs, trains)
         if trains:
             held["gradients"] = self.gradients * (self._zero_stage < 3)
             # The embedding's gradient is made whole and in fp32 before it is added or shared out.
             held["buffers"] += 4 * shape.embedding_parameters * (not self.adapters)
-        if trains and self.width == 2 and self._zero_stage < 3 and not spec.settings.optimizer.offload:
-            # The optimizer's step copies its share of the gradients to fp32, once the passes' memory is free.
+        if trains and self._zero_stage in (1, 2) and not spec.settings.optimizer.offload:
+            copies = STEP_BYTES[spec.dtype][self._zero_stage]  # made once the passes' memory is free
             passes = sum(held.values()) - held["gradients"]
-            held["buffers"] += max(0.0, 4 * self._share(self.trained, from_stage=1) - passes)
-        if spec.kind == "sampler" and device == "cpu":  # a prepacked copy of the weights
+            held["buffers"] += max(0.0, copies * self._share(self.trained, from_stage=1) - passes)
+        if spec.kind == "sampler" and device == "cpu" and self._packed:  # a prepacked copy of the weights
             held["buffers"] += self.weights
         if spec.lockstep:  # the layer at work and the next are whole
             held["buffers"] += 2 * self._largest_unit * self.width
@@ -120,13 +130,57 @@ class Footprint:
         return max(limit, self.shape.embedding_parameters * self.width)
 
     @property
+    def largest_tensor(self) -> int:
+        return max(self.shape.embedding_parameters, *(rows * columns for rows, columns in self.shape.matrices))
+
+    def _largest_pass(self, trains: bool) -> tuple[int, int, int]:
+        """Its rows, its tokens, and the positions whose outputs are wanted."""
+        spec, runtime, workflow = self.placed.spec, self.config.runtime, self.config.workflow
+        sides = 2 if workflow.data == "pairs" else 1
+        rows = sides * self._rows(runtime.train_micro_batch_size if trains else self._inference_rows)
+        prompt = self._sample_tokens - self._response_tokens
+        scored = 0 if spec.kind == "sampler" else self._response_tokens  # a sampler's largest pass is its prompts
+        together = sides if trains else 1  # rows that no limit parts
+        if self._packed:
+            prompts = math.ceil(rows / workflow.samples_per_prompt)  # a group's prompt is computed once
+            limit = max(runtime.max_tokens_per_pass, prompt + together * self._response_tokens)
+            tokens = min(prompts * prompt + rows * scored, limit)
+        else:
+            if spec.kind != "sampler":
+                rows = min(rows, max(runtime.max_tokens_per_pass // self._sample_tokens, together))
+            tokens = rows * (prompt + scored)
+        return rows, tokens, min(tokens, rows * max(scored, 1))
+
+    def _logits(self, tokens: int, outputs: int, trains: bool) -> float:
+        device, vocab = self.hardware.device, self.shape.vocab
+        if self._packed or self.placed.spec.kind == "sampler":
+            return 4 * min(outputs * vocab, LOGIT_CHUNK[device] + trains * LOGITS_KEPT[device])
+        # First every position's logits, beside the wanted rows of them. Then those rows, and fp32 copies of them.
+        per_output = 3 * 4 if trains else self.width + 2 * 4
+        if trains and self.config.algorithm.entropy_coef:
+            per_output += 2 * 4
+        return vocab * max((tokens + outputs) * self.width, outputs * per_output)
+
+    def _cache_per_token(self, tp_size: int) -> float:
+        """Where there are fewer key-value heads than ranks, each rank has a whole one."""
+        return 2 * self.shape.layers * self.shape.kv_width * self.width / min(tp_size, self.shape.kv_heads)
+
+    @property
+    def _free_for_server(self) -> float:
+        """What SGLang takes its fraction of: the GPU, less the actor's process and its own."""
+        return max((self.hardware.slot_bytes or 0) - 2 * PROCESS_BYTES["cuda"], 1.0)
+
+    @property
+    def _packed(self) -> bool:
+        return self.config.runtime.fast_paths and self.shape.packable
+
+    @property
     def _largest_unit(self) -> int:
         return max(self.shape.layer_parameters, self.shape.embedding_parameters)
 
     @property
     def _zero_stage(self) -> int:
-        spec = self.placed.spec
-        return max(spec.settings.zero_stage, spec.kind == "trainer" and spec.dtype == "bf16")
+        return self.placed.spec.zero_stage
 
     @property
     def _response_tokens(self) -> int:

@@ -24,14 +24,17 @@ def assign_nodes(pools: dict[str, Pool], nodes: Sequence[int], device: str) -> d
     free = list(nodes)
     node_of: dict[Slot, int] = {}
     for name, pool in sorted(pools.items(), key=lambda item: -item[1].block):
+        first = 0  # the nodes before it have no room for a whole block
         for block in blocks(pool):
-            node = next((index for index, count in enumerate(free) if count >= len(block)), None)
+            candidates = range(first if len(block) == pool.block else 0, len(free))
+            node = next((index for index in candidates if free[index] >= len(block)), None)
             if node is None:
                 raise Refusal(
                     f"Tensor parallelism in pool '{name}' needs {slots_in_words(len(block), device)} on one node; "
                     f"available on any one node: {max(free)}."
                 )
             free[node] -= len(block)
+            first = node
             node_of |= {(name, slot): node for slot in block}
     return node_of
 

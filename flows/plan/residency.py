@@ -69,7 +69,7 @@ class Sequencer:
             self._move("offload", work.needs - following - self.volatile)
 
     def _victims(self, work: Work, future: list[Work]) -> set[Holding]:
-        """What must leave so that `work` fits. That which is needed latest goes first."""
+        """What must leave so that `work` fits. Caches go first, since nothing is copied; then what is needed latest."""
         policy = self.config.runtime.offload
         idle = [held for held in sorted(self.resident - work.needs) if self.models[held[0]].places & work.places]
         if policy == "never" or not idle:
@@ -82,7 +82,7 @@ class Sequencer:
             return next((turn for turn, later in enumerate(future) if held in later.needs), len(future))
 
         victims: list[Holding] = []
-        for held in sorted(idle, key=lambda held: (held in self.volatile, -next_use(held))):
+        for held in sorted(idle, key=lambda held: (held in self.volatile, held[1] != "kv_cache", -next_use(held))):
             if self.models[held[0]].places & self._overfull(work, victims) and self.memory.size(held):
                 victims.append(held)
         for held in reversed(victims):  # a later, larger victim may have made an earlier one needless

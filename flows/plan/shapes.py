@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,9 @@ from conf.catalog import shipped_configs
 
 GATED = ("llama", "mistral", "qwen2", "qwen3")  # three matrices in the MLP, and norms without a bias
 UNGATED = ("gpt2", "gpt_neox", "bert", "distilbert", "roberta")
+# As in stages/engines/attention.py, which imports torch.
+PACKABLE = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
+PACKABLE_ROPE = ("default", "linear", "llama3", "yarn")
 ALIASES = {
     "hidden": ("hidden_size", "n_embd", "dim"),
     "layers": ("num_hidden_layers", "n_layer", "n_layers"),
@@ -32,10 +35,15 @@ class Shape:
     positions: int
     tied: bool
     labels: int
+    packable: bool = field(default=True, compare=False)  # else its rows are padded, and its logits made whole
 
     @property
     def gated(self) -> bool:
         return self.family in GATED
+
+    @property
+    def kv_heads(self) -> int:
+        return self.kv_width * self.heads // self.query_width
 
     @property
     def matrices(self) -> list[tuple[int, int]]:
@@ -91,7 +99,17 @@ def find_shape(path: str | None) -> Shape | None:
         positions=size["positions"],
         tied=config.get("tie_word_embeddings", config["model_type"] == "gpt2"),
         labels=len(config.get("id2label") or "1"),
+        packable=_is_packable(config),
     )
+
+
+def _is_packable(config: dict[str, Any]) -> bool:
+    family = config["model_type"]
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    window = config.get("sliding_window", family in ("mistral", "qwen2", "qwen3"))  # these have one by default
+    if family.startswith("qwen") and not config.get("use_sliding_window"):
+        window = None
+    return family in PACKABLE and not window and rope.get("rope_type", rope.get("type", "default")) in PACKABLE_ROPE
 
 
 def read_model_config(path: str) -> dict[str, Any] | None:

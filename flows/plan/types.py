@@ -1,6 +1,7 @@
 """The plan: every decision about devices, order and offload, made once and never changed."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 from stages.engines.base import ModelSpec, Part
@@ -8,7 +9,9 @@ from stages.stage import Binding
 
 Slot = tuple[str, int]  # a pool's name, and an index in it
 Holding = tuple[str, Part]  # a model's name, and one of its parts
-StepKind = Literal["load", "restore", "run", "sync", "save", "rewind", "export", "onload", "offload"]
+StepKind = Literal[
+    "load", "restore", "run", "sync", "set_aside", "put_back", "save", "rewind", "export", "onload", "offload"
+]
 Transport = Literal["alias", "handoff", "broadcast", "disk"]
 TRANSFERS = ("onload", "offload")
 
@@ -32,7 +35,7 @@ class Placed:
     slots: tuple[int, ...]  # empty for a function or service
     team: str
 
-    @property
+    @cached_property
     def places(self) -> frozenset[Slot]:
         return frozenset((self.pool, slot) for slot in self.slots)
 

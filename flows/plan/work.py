@@ -36,7 +36,7 @@ def list_work(graphs: dict[str, Graph], placement: Placement, config: Config) ->
     return {
         "start": start,
         "train": _episode(graphs["train"], placement, config),
-        "eval": [_run(node, placement) for node in graphs["eval"].values()],
+        "eval": _evaluation(graphs["eval"], placement, config),
         "save": [_model_work("save", placed, placement) for placed in saved],
         "export": [work for placed in _exported(trainers, config) for work in _export(placed, placement, config)],
     }
@@ -67,6 +67,17 @@ def _episode(graph: Graph, placement: Placement, config: Config) -> list[Work]:
         sync = sync_work(receiver, placement, config, (works[last].step.id,))
         works.insert(len(works) if receiver.spec.kind == "sglang" else last + 1, sync)
     return works
+
+
+def _evaluation(graph: Graph, placement: Placement, config: Config) -> list[Work]:
+    """Its score is credited to the trainer's weights, so a generator that lags borrows them. A reference does not."""
+    before, after = [], []
+    for placed in _receivers(placement):
+        used = any(node.stage.model == placed.spec.name for node in graph.values())
+        if used and placed.spec.generates and placed.spec.settings.sync_frequency > 1:
+            before += [_model_work("set_aside", placed, placement), sync_work(placed, placement, config)]
+            after.append(_model_work("put_back", placed, placement))
+    return [*before, *(_run(node, placement) for node in graph.values()), *after]
 
 
 def _run(node: Node, placement: Placement) -> Work:

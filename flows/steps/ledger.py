@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from flows.plan.types import Plan
@@ -17,6 +18,8 @@ class Ledger:
     versions: dict[str, int] = field(default_factory=dict)  # trainers and receivers whose weights are good
     applied: dict[str, int] = field(default_factory=dict)  # for each update, the last episode that the weights hold
     channels: dict[tuple[str, str], Address] = field(default_factory=dict)  # between teams
+    # The version and folder of a lagging generator's own weights, while an evaluation samples from newer ones.
+    set_aside: dict[str, tuple[int, Path]] = field(default_factory=dict)
 
     def restored(self, model: str, version: int) -> None:
         self.versions[model] = version
@@ -34,4 +37,5 @@ class Ledger:
             if placed.team in teams or name in models:
                 self.loaded.discard(name)
                 self.versions.pop(name, None)
+                self.set_aside.pop(name, None)
         self.channels = {pair: address for pair, address in self.channels.items() if not teams & set(pair)}

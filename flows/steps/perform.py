@@ -16,6 +16,8 @@ ACTIONS: dict[StepKind, Callable[[Turn], None]] = {
     "offload": weights.transfer,
     "run": run_stage,
     "sync": weights.sync,
+    "set_aside": weights.set_aside,
+    "put_back": weights.put_back,
     "save": weights.save,
     "rewind": weights.rewind,
     "export": weights.export,

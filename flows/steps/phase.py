@@ -11,11 +11,14 @@ from flows.cluster.calls import Call, Lane, Waiter
 from flows.errors import Halted, Lost
 from flows.plan.types import Step
 from flows.steps.board import Board
+from flows.steps.metrics import stage_metrics
 from stages.batch import Batch
 from stages.worker import Report
 
 if TYPE_CHECKING:
     from flows.run import Run
+
+RECORDED_AS = {"set_aside": "sync", "put_back": "sync"}  # reports count their time with the sync that needs them
 
 
 @dataclass
@@ -49,20 +52,7 @@ class Phase:
             raise faults[0] if faults else Lost.merged(losses) if losses else self.errors[0]
 
     def metrics(self) -> dict[str, float]:
-        sums: dict[str, tuple[float, float | None]] = {}
-        for stage in self.board.graph:
-            for record in self.board.records(stage):
-                for name, (total, count) in record.outcome.metrics.items():
-                    before, seen = sums.get(name, (0.0, 0.0))
-                    sums[name] = before + total, None if count is None else (seen or 0.0) + count
-        return {
-            name: (int(total) if total.is_integer() else total)
-            if count is None
-            else total / count
-            if count
-            else float("nan")
-            for name, (total, count) in sums.items()
-        }
+        return stage_metrics(self.board)
 
     def batch(self) -> Batch:
         return self.board.everything()
@@ -108,6 +98,8 @@ class Turn:
         entry = self._ranks.setdefault(call.rank, dict.fromkeys([*sums, "peak_bytes"], 0))
         entry.update({name: round(entry[name] + amount, 6) for name, amount in sums.items()})
         entry["peak_bytes"] = max(entry["peak_bytes"], report.peak_bytes)
+        if report.device_bytes:
+            entry["device_bytes"] = max(entry.get("device_bytes", 0), report.device_bytes)
         entry.update({name: entry.get(name, 0) + packets for name, packets in report.traffic.items()})
         self.facts |= {"profiled": True} if meter.profiled else {}
 
@@ -125,7 +117,7 @@ class Turn:
             "phase": "eval" if phase.name == "eval" else "train",
             "schedule": phase.name,
             "id": step.id,
-            "kind": step.kind,
+            "kind": RECORDED_AS.get(step.kind, step.kind),
             "stage": step.stage,
             "model": step.model,
             "pool": placed and placed.pool,

@@ -181,5 +181,7 @@ def _versions(turn: Turn) -> range:
     spec = turn.run.plan.models[str(turn.step.model)].spec
     if spec.kind != "trainer" and not spec.source:
         return range(1)
-    newest = turn.phase.episode - (turn.phase.name == "train")
-    return range(newest - newest % (spec.settings.sync_frequency if spec.source else 1), newest + 1)
+    training = turn.phase.name == "train"
+    newest = turn.phase.episode - 1 if training else turn.phase.episode
+    may_lag = spec.source and (training or not spec.generates)
+    return range(newest - newest % spec.settings.sync_frequency if may_lag else newest, newest + 1)

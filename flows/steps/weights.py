@@ -18,7 +18,8 @@ def load(turn: Turn) -> None:
     if name in ledger.loaded:
         turn.finish(turn.to_all(name, "onload", spec.parts))
     else:
-        turn.finish(turn.to_all(name, "load", turn.run.shipped_model(spec)))
+        for warning in turn.finish(turn.to_all(name, "load", turn.run.shipped_model(spec)))[0]:
+            log.warning("models.%s: %s", name, warning)
         ledger.loaded.add(name)
     if spec.kind != "callable" and not ledger.slot_flops:
         stated = turn.run.config.cluster.peak_tflops
@@ -47,7 +48,7 @@ def transfer(turn: Turn) -> None:
 def sync(turn: Turn) -> None:
     name, source, versions = str(turn.step.model), str(turn.step.source), turn.run.ledger.versions
     episode, frequency = turn.phase.episode, turn.run.plan.models[name].spec.settings.sync_frequency
-    due = episode % frequency == 0 and versions[source] == episode
+    due = (episode % frequency == 0 or turn.phase.name == "eval") and versions[source] == episode
     if name in versions and not (due and versions[name] < episode):
         turn.facts["skipped"] = True
         return
@@ -59,6 +60,32 @@ def sync(turn: Turn) -> None:
     else:
         turn.finish(turn.to_all(name, "take_from", source))
     versions[name] = versions[source]
+
+
+def set_aside(turn: Turn) -> None:
+    """Before a lagging generator takes the newest weights for an evaluation."""
+    name, ledger = str(turn.step.model), turn.run.ledger
+    if name in ledger.set_aside or ledger.versions[name] == turn.phase.episode:
+        turn.facts["skipped"] = True
+        return
+    folder = turn.run.directory.path / f"sync.{name}.own{durable.ASIDE}"
+    shutil.rmtree(folder, ignore_errors=True)  # of a worker that was lost
+    turn.finish(turn.to_all(name, "set_aside", folder))
+    ledger.set_aside[name] = ledger.versions[name], folder
+
+
+def put_back(turn: Turn) -> None:
+    """After it, so that training samples with the same weights whether or not there was an evaluation."""
+    name, ledger = str(turn.step.model), turn.run.ledger
+    if name not in ledger.set_aside:
+        turn.facts["skipped"] = True
+        return
+    version, folder = ledger.set_aside[name]
+    del ledger.versions[name]
+    turn.finish(turn.to_all(name, "put_back", folder, version))
+    ledger.versions[name] = version
+    del ledger.set_aside[name]
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def save(turn: Turn) -> None:

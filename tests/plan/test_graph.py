@@ -1,8 +1,12 @@
+import re
+
 import pytest
 
 from conf.errors import Refusal
 from conf.load import load_config
 from flows.plan.hardware import plan_for
+from stages import stage
+from stages.generate import generate
 
 
 def plan(*overrides):
@@ -76,3 +80,48 @@ def test_a_wrong_workflow_is_refused_by_name(overrides, words):
     with pytest.raises(Refusal) as refusal:
         plan(*overrides)
     assert all(word in str(refusal.value) for word in words), refusal.value
+
+
+@stage(reads=generate.reads, writes=generate.writes, needs="sampling")
+def own_generation(batch, context):
+    return generate(batch, context)
+
+
+@pytest.mark.parametrize(("engine", "recomputed"), [("sglang", True), ("torch", False)])
+def test_a_users_own_generation_gets_the_correction_too(engine, recomputed):
+    own = f"workflow.stages.generation.op={__name__}:own_generation"
+    assert ("old_logprobs" in plan(own, f"models.policy.engine={engine}").graphs["train"]) == recomputed
+
+
+@pytest.mark.parametrize(
+    ("override", "named"),
+    [
+        ("models.policy.num_gpu=100000000", "models.policy.num_gpu"),
+        ("models.reward.num_cpu=100000000", "models.reward.num_cpu"),
+        ("models.ppo_policy.lora.rank=100000000", "lora.rank"),
+        ("cluster.num_nodes=100000000", "cluster.num_nodes"),
+        ("runtime.sample_per_episode=100000000000", "runtime.sample_per_episode"),
+        ("runtime.train_global_batch_size=1e11", "train_global_batch_size"),
+        ("runtime.num_episode=100000000000", "runtime.num_episode"),
+        ("runtime.step_timeout_s=1e18", "runtime.step_timeout_s"),
+        (f"sampling.max_new_tokens={10**400}", "sampling.max_new_tokens"),
+        ("algorithm.kl_coef=1e300", "algorithm.kl_coef"),
+        ("+algorithm.rewards.reward=nan", "algorithm.rewards.reward"),
+        ("+algorithm.rewards.reward=1e300", "algorithm.rewards.reward"),
+        ("workflow.stages.reward.sum_of={reward:-inf}", "sum_of.reward"),
+        ("+workflow.stages.value.sum_of={reward:much}", "weight of 'reward'"),
+        ("data.mix=[1,inf]", "data.mix[1]"),
+        ("models.ppo_policy.optimizer.betas=[0.9,nan]", "optimizer.betas[1]"),
+        ("+models.reward.call.args.bounds=[{low:nan}]", "args.bounds[0].low"),
+    ],
+)
+def test_an_absurd_number_is_refused_by_name(override, named):
+    with pytest.raises(Refusal, match=re.escape(named)):
+        plan(override)
+
+
+def test_a_number_that_a_program_sets_is_checked_too_and_a_users_own_bound_may_be_infinite():
+    config = load_config(["+experiment=tiny", "+models.reward.call.args.most=inf", f"runtime.seed={2**63}"])
+    config.models["policy"].num_gpu = 10**8
+    with pytest.raises(Refusal, match=r"models\.policy\.num_gpu"):
+        plan_for(config)

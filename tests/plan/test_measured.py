@@ -3,11 +3,13 @@
 import json
 import subprocess
 import sys
+from itertools import accumulate
 
 import pytest
 
 from flows.plan.memory import LOGIT_CHUNK, LOGITS_KEPT
-from tests.support.in_process import run
+from tests.engines.conftest import alone  # noqa: F401
+from tests.support.in_process import run, tiny
 from tests.support.processes import ROOT
 
 ONE_EPISODE = ["runtime.num_episode=1", "runtime.eval_episode_interval=0", "runtime.offload=never"]
@@ -52,6 +54,52 @@ def test_the_planner_knows_the_engines_chunks():
     from stages.engines import logprobs
 
     assert (LOGIT_CHUNK, LOGITS_KEPT) == (logprobs.CHUNK, logprobs.KEPT)
+
+
+def most_allocated(function):
+    """The most bytes of new tensors at any moment, by torch's own record of its allocations."""
+    import torch
+
+    with torch.profiler.profile(profile_memory=True) as profile:
+        function()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+@pytest.mark.parametrize(
+    ("shape", "length", "settings"),
+    [
+        *(({"vocab_size": 8000}, 64, {"dtype": dtype, "fast_paths": False}) for dtype in ("fp32", "bf16")),
+        *(
+            ({"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4}, 2, settings)
+            for settings in ({"dtype": "bf16", "zero_stage": 1}, {"dtype": "bf16"}, {"zero_stage": 1})
+        ),
+    ],
+    ids=str,
+)
+@pytest.mark.usefixtures("alone")
+def test_an_updates_working_memory_is_what_torch_allocates(tmp_path, shape, length, settings):
+    """First where whole logits are most of it, then where the copies of the gradients are."""
+    import numpy as np
+
+    from flows.plan.hardware import plan_for
+    from tests.engines.support import batch_of, loss_for, make, save_model
+
+    settings, path = dict(settings), save_model(tmp_path, **shape)
+    runtime = {"fast_paths": settings.pop("fast_paths", True), "bucket_mb": 0.1, "train_micro_batch_size": 4}
+    config = tiny(
+        tmp_path / "run",
+        *("workflow=sft", f"models.policy.path={path}", f"data.max_prompt_tokens={length}"),
+        f"sampling.max_new_tokens={length}",
+        *(f"models.policy.{name}={value}" for name, value in settings.items()),
+        *(f"runtime.{name}={value}" for name, value in runtime.items()),
+    )
+    held = plan_for(config).estimate.peaks["train"]["policy_update"].held
+    estimated = sum(held[name] for name in ("activations", "logits", "gradients", "buffers"))
+    trainer = make("trainer", path, runtime=runtime, **settings)
+    batch = batch_of(*np.random.default_rng(0).integers(4, 260, (2, 8, length)))
+    measured = most_allocated(lambda: trainer.step(batch, loss_for(batch)))
+    assert estimated == pytest.approx(measured, rel=0.2)
 
 
 @pytest.mark.long

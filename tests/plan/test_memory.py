@@ -7,6 +7,7 @@ import pytest
 from conf.catalog import shipped_configs
 from conf.load import load_config
 from flows.plan.hardware import plan_for
+from flows.plan.memory import GIB
 from flows.plan.mends import find_mends
 from flows.plan.render import as_mermaid, as_text
 from flows.plan.shapes import find_shape
@@ -104,3 +105,81 @@ def test_256_gpus_fit_and_every_edge_is_drawn():
     plan = plan_for(load_config(["+experiment=llama70b", "cluster=32x8", "models.policy.num_gpu=256"]))
     assert (plan.fits, plan.placement.total_gpus, len(plan.estimate.host)) == (True, 256, 32)
     assert as_mermaid(plan).count("->") == sum(len(step.after) for step in plan.phases["train"])
+
+
+@pytest.fixture
+def qwen32b(tmp_path):
+    sizes = {"hidden_size": 5120, "intermediate_size": 27648, "num_hidden_layers": 64, "vocab_size": 152064}
+    heads = {"num_attention_heads": 40, "num_key_value_heads": 8}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "qwen2", **sizes, **heads}))
+    return ["workflow=evaluate", "cluster=1x8", f"models.policy.path={tmp_path}", "models.reward.function=math"]
+
+
+@pytest.mark.parametrize("gpus", [1, 8])
+def test_weights_beyond_sglangs_share_do_not_fit_and_the_suggestions_do(qwen32b, gpus):
+    overrides = [*qwen32b, f"models.policy.num_gpu={gpus}", "cluster.gpu_memory_gb=79"]
+    config = load_config(overrides)
+    plan = plan_for(config)
+    assert plan.fits is False
+    assert "61.0 GiB of weights" in plan.estimate.shortfalls[0]
+    mends = find_mends(plan, config)
+    assert all(any(word in mend for mend in mends) for word in ("memory_fraction", "tensor_model_parallel_size=2"))
+    assert all(plan_for(load_config([*overrides, *mend.split()])).fits for mend in mends)
+
+
+def test_sglangs_own_flags_count_in_the_plan(qwen32b):
+    def planned(*flags):
+        config = load_config(qwen32b)
+        config.models["policy"].sglang.args = list(flags)
+        return plan_for(config)
+
+    plan = planned("--mem-fraction-static", "0.9", "--max-total-tokens=4Ki")
+    assert (plan.fits, plan.estimate.models["policy"]["kv_cache"]) == (True, GIB)  # 256 KiB a token
+
+
+def test_a_node_may_be_filled_to_where_ray_kills_and_no_further():
+    host = plan_for(load_config(["+experiment=llama70b"])).estimate.host[0]
+    assert host["loading"] > 131 * GIB  # the files of one model
+
+    def fits(share):
+        gigabytes = sum(host.values()) / GIB / share
+        return plan_for(load_config(["+experiment=llama70b", f"cluster.host_memory_gb={gigabytes}"])).fits
+
+    assert (fits(0.94), fits(0.96)) == (True, False)
+
+
+def test_the_plain_paths_logits_can_decide_the_fit():
+    gsm8k = ["+experiment=gsm8k", "cluster.gpus_per_node=1", "cluster.gpu_memory_gb=44.5"]
+    longer = [*gsm8k, "runtime.max_tokens_per_pass=32768", "runtime.train_micro_batch_size=32"]
+    assert plan_for(load_config(gsm8k)).fits is plan_for(load_config(longer)).fits is True
+    assert plan_for(load_config([*longer, "runtime.fast_paths=false"])).fits is False
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *OTHER_FAMILIES,
+        {**OTHER_FAMILIES[1], "sliding_window": 64, "use_sliding_window": False},
+        {**OTHER_FAMILIES[1], "use_sliding_window": True},
+        {**OTHER_FAMILIES[2], "sliding_window": None},
+        {**OTHER_FAMILIES[1], "rope_scaling": {"type": "dynamic", "factor": 2.0}},
+        {**OTHER_FAMILIES[1], "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
+    ],
+)
+def test_the_planner_knows_which_models_the_engines_pack(tmp_path, settings):
+    from transformers import AutoConfig
+
+    from stages.engines.attention import is_packable
+
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    assert find_shape(str(tmp_path)).packable == is_packable(AutoConfig.from_pretrained(tmp_path))
+
+
+@pytest.mark.parametrize("experiment", ["llama8b", "llama70b"])
+def test_the_llama_experiments_hold_a_whole_episode_in_cache_and_warm_their_critic_up(experiment):
+    config = load_config([f"+experiment={experiment}"])
+    plan, critic = plan_for(config), config.models["ppo_value"]
+    policy, shape = plan.models["policy"], find_shape(config.models["policy"].path)
+    episode = config.runtime.sample_per_episode * 2048 * 2 * shape.layers * shape.kv_width * 2
+    assert plan.estimate.models["policy"]["kv_cache"] * policy.ranks == pytest.approx(episode, rel=0.1)
+    assert (critic.path, critic.optimizer.warmup_steps) == (config.models["reward"].path, 10)

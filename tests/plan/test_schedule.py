@@ -160,7 +160,7 @@ def test_auto_moves_nothing_that_fits_and_more_as_memory_shrinks():
             plan.estimate.peaks["train"][step.id].moved for step in plan.phases["train"] if step.kind == "offload"
         )
 
-    assert moved(400) == 0 < moved(100) < moved(45)
+    assert moved(400) == 0 < moved(70) < moved(45)
 
 
 def test_auto_overlaps_a_transfer_with_work_where_the_peak_allows():

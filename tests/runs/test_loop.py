@@ -140,6 +140,58 @@ def test_a_lost_lagging_sampler_gets_its_old_weights_back(tmp_path):
     assert outcome_of(healed) == outcome_of(run(tmp_path / "whole", *settings))
 
 
+LAGGING = [*APART, "runtime.num_episode=5", "models.policy.sync_frequency=3", "models.ppo_policy.optimizer.lr=0.05"]
+
+
+@pytest.fixture(scope="module")
+def lagging(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("lagging"), *LAGGING)
+
+
+def test_a_lagging_sampler_is_evaluated_with_the_saved_weights_and_trains_with_its_own(lagging, tmp_path):
+    export = run(tmp_path / "export", *SMALL, "workflow=evaluate", f"models.policy.path={lagging.export}")
+    assert responses(lagging, 5, "eval") == responses(export, 1, "eval")
+    unevaluated = run(tmp_path / "plain", *LAGGING, "runtime.eval_episode_interval=0")
+    assert outcome_of(lagging)["export"] == outcome_of(unevaluated)["export"]
+    assert [row["staleness"] for row in lagging.metrics.read()] == [0, 1, 2, 0, 1]
+    assert not list(lagging.path.glob("sync.*"))
+
+
+@pytest.mark.parametrize(
+    "death", [("set_aside", "policy", 1), ("put_back", "policy", 0), ("run", "reward", 3), ("send", "ppo_policy", 1)]
+)
+def test_a_loss_while_a_samplers_weights_are_set_aside_heals(lagging, tmp_path, warned, death):
+    assert outcome_of(run(tmp_path, *LAGGING, crew_class=losing(death))) == outcome_of(lagging)
+    assert warned().count("Restarting what was lost") == 1
+
+
+def test_a_stop_while_a_samplers_weights_are_set_aside_resumes(lagging, tmp_path):
+    with pytest.raises(Interrupted):
+        run(tmp_path, *LAGGING, before_step=stop_at(4, "put_back.policy", "eval"))
+    assert outcome_of(resume(tmp_path)) == outcome_of(lagging)
+
+
+@stage()
+def logs_taken_names(batch, context):
+    context.log("kl", 7)
+    context.log("episode", 8)
+
+
+@pytest.mark.parametrize("more", [[], ["+algorithm.rewards={reward:1,cost:0}"]])
+def test_two_stages_never_share_a_metric(tmp_path, more):
+    file = tmp_path / "rewards.py"
+    file.write_text("def one(prompt, response, row): return 1\ndef minus_nine(prompt, response, row): return -9\n")
+    settings = [
+        *(f"models.reward.function={file}:one", f"+models.cost.function={file}:minus_nine"),
+        *("models.reward.num_cpu=1", "models.cost.num_cpu=1", "runtime.num_episode=1"),
+        "+workflow.stages.cost={op:score,model:cost,rename:{score:cost}}",
+        f"+workflow.stages.mine.op={__name__}:logs_taken_names",
+    ]
+    (row,) = run(tmp_path / "run", *SMALL, *settings, *more).metrics.read()
+    assert (row["reward_mean"], row["cost_reward_mean"], row["eval_reward_mean"]) == (1, -9, 1)
+    assert (row["episode"], row["mine_episode"], row["mine_kl"], abs(row["kl"]) < 0.01) == (1, 8, 7, True)
+
+
 def test_restarts_are_bounded(tmp_path):
     with pytest.raises(RunFailed, match=r"(?s)episode 1 / reference.*after 2 restarts.*flows\.resume"):
         run(tmp_path, *APART, "runtime.max_restarts=2", crew_class=losing(*(("run", "reference", n) for n in range(9))))

@@ -1,0 +1,48 @@
+"""What a run keeps in each node's host memory."""
+
+from collections import Counter
+
+from flows.plan.memory import GIB, PROCESS_BYTES, SNAPSHOT_BYTES, Memory
+from flows.plan.types import Hardware, Slot, Step
+
+WORKER_HOST_BYTES = 4.0 * GIB  # the host's side of a CUDA process
+USES = ("processes", "offloaded", "optimizer", "save_snapshot", "loading")
+
+
+def host_bytes_by_use(
+    node_of: dict[Slot, int],
+    parked: dict[Slot, float],
+    evaluation: tuple[Step, ...],
+    memory: Memory,
+    hardware: Hardware,
+) -> list[dict[str, float]]:
+    nodes = [dict.fromkeys(USES, 0.0) for _ in range(max(node_of.values(), default=-1) + 1)]
+    on_gpus, models = hardware.device == "cuda", memory.placement.models
+
+    def ranks_by_node(model: str) -> Counter[int]:
+        return Counter(node_of[place] for place in models[model].places if place in node_of)
+
+    def add(use: str, model: str, per_rank: float) -> None:
+        for node, ranks in ranks_by_node(model).items():
+            nodes[node][use] += ranks * per_rank
+
+    per_process = WORKER_HOST_BYTES if on_gpus else PROCESS_BYTES["cpu"]
+    for team in memory.placement.teams.values():
+        add("processes", team.models[0], per_process)
+    for name in (name for name, placed in models.items() if placed.spec.kind == "sglang"):
+        add("processes", name, per_process)
+        if any(step.kind == "set_aside" and step.model == name for step in evaluation):
+            add("offloaded", name, memory.size((name, "weights")))
+    for place, size in parked.items():
+        nodes[node_of[place]]["offloaded"] += size
+    for name, footprint in memory.footprints.items():
+        if on_gpus:
+            add("save_snapshot", name, footprint.trained * SNAPSHOT_BYTES / footprint.placed.ranks)
+        if not footprint.part("optimizer"):
+            add("optimizer", name, footprint.optimizer + footprint.gradients)
+        # Models load in turn. A node's ranks map the same files, and each converts one tensor at a time. On a CPU
+        # the slots are host memory themselves, and mapped pages give way to the tensors.
+        files = footprint.parameters * footprint.width if on_gpus else 0
+        for node, ranks in ranks_by_node(name).items():
+            nodes[node]["loading"] = max(nodes[node]["loading"], files + ranks * 4 * footprint.largest_tensor)
+    return nodes

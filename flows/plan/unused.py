@@ -1,0 +1,138 @@
+"""What a user has set that can have no effect on this plan."""
+
+from collections.abc import Iterator
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from conf.load import CONF_DIR, options
+from conf.schema import Config, ModelConfig
+from conf.schema.setting import walk
+from flows.plan.types import Plan
+from stages.engines.base import ModelSpec
+
+POLICY_GRADIENTS = ("gae", "discounted_returns", "group_advantage", "leave_one_out")
+# For each group of settings, the built-in ops that read them.
+READERS: dict[tuple[str, ...], tuple[str, ...]] = {
+    ("score_clip", "kl_coef", "kl_in", "kl_target", "kl_horizon"): POLICY_GRADIENTS,
+    ("drop_truncated", "truncation_penalty"): (*POLICY_GRADIENTS, "pick_pairs"),
+    ("gamma", "whiten_advantages"): ("gae", "discounted_returns"),
+    ("gae_lambda",): ("gae",),
+    ("advantage_scale",): ("group_advantage",),
+    ("drop_uniform_groups",): ("group_advantage", "leave_one_out"),
+    ("clip_ratio", "clip_ratio_high", "ratio", "entropy_coef"): ("ppo_policy_update",),
+    ("kl_times_ratio", "importance_cap"): ("ppo_policy_update",),
+    ("value_clip",): ("ppo_value_update",),
+    ("dpo_beta", "dpo_loss"): ("dpo_update", "implicit_reward"),
+    ("label_smoothing",): ("dpo_update", "reward_update"),
+    ("center_scores_coef",): ("reward_update",),
+    ("pass_score",): ("pass_at_k",),
+    ("temperature", "top_p", "top_k", "ignore_eos", "eval_temperature"): ("generate",),
+}
+OF_NETWORKS = (
+    *("path", "label", "engine", "dtype", "zero_stage", "tensor_model_parallel_size", "gradient_checkpointing"),
+    *("generation_batch_size", "sync_frequency", "optimizer", "lora", "sglang"),
+)
+
+
+def unused_models(config: Config, plan: Plan) -> list[str]:
+    """A sentence for each model that is set and not used, and for each group of settings that nothing reads."""
+    own = _own_settings(config)
+    sentences = list(_models_left_out(config, plan, own))
+    for reason, prefixes in [*_idle_model_settings(plan), *_idle_workflow_settings(config, plan)]:
+        if keys := [key for key in own if any(f"{key}.".startswith(f"{prefix}.") for prefix in prefixes)]:
+            sentences.append(f"{', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect: {reason}.")
+            own = [key for key in own if key not in keys]
+    return sentences
+
+
+def _models_left_out(config: Config, plan: Plan, own: list[str]) -> Iterator[str]:
+    stages = [*config.workflow.stages.values(), *config.workflow.eval.values()]
+    for name, model in config.models.items():
+        if name in plan.models:
+            continue
+        keys = [key for key in own if key.startswith(f"models.{name}.")]
+        displaced = any(stage.model == name and stage.sum_of and stage.when for stage in stages)
+        if displaced and (model.path or model.is_callable):
+            yield (
+                f"The model '{name}' is not used: the reward is a weighted sum of other models. "
+                f"To count it too, add +algorithm.rewards.{name}=1."
+            )
+        elif keys:
+            hint = f" To count it in the reward, add +algorithm.rewards.{name}=WEIGHT." if model.is_callable else ""
+            yield f"The model '{name}' is not used: no stage runs on it, so {', '.join(keys)} can have no effect.{hint}"
+
+
+def _idle_model_settings(plan: Plan) -> Iterator[tuple[str, list[str]]]:
+    for name, placed in plan.models.items():
+        for reason, settings in _idle_for(placed.spec):
+            yield f"'{name}' {reason}", [f"models.{name}.{setting}" for setting in settings]
+
+
+def _idle_for(spec: ModelSpec) -> Iterator[tuple[str, tuple[str, ...]]]:
+    settings = spec.settings
+    if spec.kind == "callable":
+        yield "is a function or service", (*OF_NETWORKS, "num_gpu") if settings.num_gpu else OF_NETWORKS
+        if settings.function:
+            yield "is a function", ("url", "call.retries", "call.headers_from_env")
+        return
+    yield "is neither a function nor a service", ("call", "num_cpu")
+    if not spec.generates:
+        yield "does not generate", ("engine", "sglang")
+    elif spec.kind == "sglang":
+        yield "runs on SGLang, which takes a whole episode at once", ("generation_batch_size",)
+    else:
+        yield "does not run on SGLang here", ("sglang",)
+    if not spec.source:
+        yield "takes no weights from a trainer", ("sync_frequency",)
+    if (spec.kind, spec.head) != ("frozen", "score"):
+        yield "is not a frozen classifier", ("label",)
+    if spec.kind != "trainer":
+        yield "is not trained in this workflow", ("optimizer", "lora", "gradient_checkpointing")
+        if settings.zero_stage and not spec.lockstep:
+            yield "is not trained, and only stage 3 shards a frozen model", ("zero_stage",)
+    if not settings.lora.rank:
+        yield "has lora.rank=0", ("lora",)
+    if settings.optimizer.schedule == "constant":
+        yield "has optimizer.schedule=constant", ("optimizer.decay_steps", "optimizer.min_lr")
+
+
+def _idle_workflow_settings(config: Config, plan: Plan) -> Iterator[tuple[str, list[str]]]:
+    stages = [*config.workflow.stages.values(), *config.workflow.eval.values()]
+    ops = {node.stage.op for graph in plan.graphs.values() for node in graph.values()}
+    if not any(stage.sum_of == config.algorithm.rewards and stage.when for stage in stages):
+        yield "no stage of this workflow has it as its `sum_of`", ["algorithm.rewards"]
+    if not any(":" in op for op in ops):  # a user's own op may read any setting
+        idle = [name for names, readers in READERS.items() if not ops.intersection(readers) for name in names]
+        keys = [f"{section}.{name}" for section in ("algorithm", "sampling") for name in idle]
+        yield f"no stage of the workflow '{plan.workflow}' reads that", keys
+
+
+def _own_settings(config: Config) -> list[str]:
+    """The keys whose values are neither the defaults, nor what the shipped workflow and experiment say."""
+    defaults = {key: value for key, value, _ in walk(Config(models={name: ModelConfig() for name in config.models}))}
+    values = {key: value for key, value, _ in walk(config)}
+    layers = _layers(CONF_DIR / "config.yaml")
+    for group, name in (("workflow", config.workflow.name), ("experiment", config.runtime.exp_name)):
+        if name in options(group):
+            layers += _layers(CONF_DIR / group / f"{name}.yaml")
+
+    def is_shipped(key: str, value: Any) -> bool:
+        given = [_look_up(layer, key) for layer in layers]
+        followed = [values.get(text[2:-1]) for text in given if isinstance(text, str) and text.startswith("${")]
+        return value == defaults[key] or value in given + followed
+
+    return [key for key, value in values.items() if key in defaults and not is_shipped(key, value)]
+
+
+def _layers(file: Path) -> list[Any]:
+    """A shipped file as it is written, and the files beside it that it builds on."""
+    tree: Any = OmegaConf.to_container(OmegaConf.load(file))
+    bases = [name for name in tree.get("defaults", ()) if isinstance(name, str) and name != "_self_"]
+    return [tree, *(layer for name in bases for layer in _layers(file.with_stem(name)))]
+
+
+def _look_up(tree: Any, key: str) -> Any:
+    return reduce(lambda at, name: at.get(name) if isinstance(at, dict) else None, key.split("."), tree)
