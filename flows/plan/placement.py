@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import accumulate
 
 from conf.errors import Refusal, suggest
 from conf.schema import Config
@@ -75,7 +76,8 @@ def _lay_out(members: list[ModelSpec], size: int) -> dict[str, tuple[int, ...]]:
         if beside and len(beside) == count and beside[0] in starts:
             start = beside[0]
         else:
-            start = min(starts, key=lambda start: (sum(burden[start : start + count]), start % (count or 1)))
+            before = [0, *accumulate(burden)]
+            start = min(starts, key=lambda start: (before[start + count] - before[start], start % (count or 1)))
         ranges[spec.name] = tuple(range(start, start + count))
         for slot in ranges[spec.name]:
             burden[slot] += 4 if spec.kind == "trainer" else 1  # the optimizer's state outweighs the weights

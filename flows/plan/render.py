@@ -92,7 +92,8 @@ def _slot_map(plan: Plan) -> list[str]:
     for name, pool in plan.placement.pools.items():
         members = {model: placed for model, placed in plan.models.items() if placed.pool == name}
         tenants = [
-            ", ".join(model for model, placed in members.items() if slot in placed.slots) for slot in range(pool.size)
+            ", ".join(model for model, placed in members.items() if (name, slot) in placed.places)
+            for slot in range(pool.size)
         ]
         for models, run in groupby(enumerate(tenants), key=lambda pair: pair[1]):
             slots = [slot for slot, _ in run]

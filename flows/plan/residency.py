@@ -71,10 +71,11 @@ class Sequencer:
     def _victims(self, work: Work, future: list[Work]) -> set[Holding]:
         """What must leave so that `work` fits. Caches go first, since nothing is copied; then what is needed latest."""
         policy = self.config.runtime.offload
-        idle = [held for held in sorted(self.resident - work.needs) if self.models[held[0]].places & work.places]
+        beside = {name for name, placed in self.models.items() if not placed.places.isdisjoint(work.places)}
+        idle = [held for held in sorted(self.resident - work.needs) if held[0] in beside]
         if policy == "never" or not idle:
             return set()
-        if self.memory.budget is None or any(self.models[name].places & work.places for name in self.memory.unknown):
+        if self.memory.budget is None or beside.intersection(self.memory.unknown):
             in_use = {model for model, _ in work.needs}
             return {held for held in idle if held[0] not in in_use and held not in self._only_synced(future)}
 
