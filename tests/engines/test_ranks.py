@@ -276,11 +276,14 @@ def test_bf16_zero3_recomputation_prefetch_and_an_idle_pass_give_the_gradients_o
     assert (found - expected).norm() < 0.05 * expected.norm()
 
 
-def test_in_bf16_the_gradients_of_many_passes_add_up_in_fp32():
-    """In bf16, a sum stops growing at 256 equal terms."""
-    batch, settings = batch_of([[9]] * 384, [[7]] * 384), {"dtype": "bf16", "runtime": {"train_micro_batch_size": 1}}
-    norm = stepped(batch, **settings)[1][1]
-    assert norm == pytest.approx(stepped(batch.select([0]), **settings)[1][1], rel=0.03)
+@pytest.mark.parametrize(("stage", "in_fp32"), [(0, True), (1, False)])
+def test_in_bf16_the_gradients_of_many_passes_add_up_in_fp32(stage, in_fp32):
+    """128 equal terms of 8 bits each have an exact sum in fp32. In bf16 each addition rounds."""
+    batch = batch_of([[9]] * 128, [[7]] * 128)
+    settings = {"dtype": "bf16", "zero_stage": stage, "runtime": {"train_micro_batch_size": 1}}
+    summed, single = (stepped(rows, **settings)[0]["lm_head.weight"] for rows in (batch, batch.select([0])))
+    error = (summed - single).norm() / single.norm()
+    assert error < 1e-4 if in_fp32 else error > 1e-3
 
 
 def synced_by_ipc(calls_answered, **settings):
