@@ -4,7 +4,7 @@ defaults:
   - cluster: local
   - network: default
 
-# The cast of the shipped workflows. A workflow leaves out the models that it does not name.
+# The models of the shipped workflows. A workflow leaves out the models that it does not name.
 models:
   policy: {}
   reference: {path: "${models.policy.path}"}
@@ -15,3 +15,6 @@ models:
 
 runtime:
   colocation: ["policy,reference,reward,value,ppo_policy,ppo_value"]
+
+hydra:
+  run: {dir: ""}  # if an experiment sets it, it stands for runtime.output_dir

@@ -4,7 +4,9 @@ Hydra composes the files. The result is laid over the schema, then a ChatLearn f
 the command line's values over that.
 """
 
+import re
 import sys
+import time
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,9 +21,11 @@ from conf.chatlearn.importer import Importer, is_option
 from conf.check import check_ranges, check_reach
 from conf.errors import Refusal, suggest
 from conf.explain import explained
+from conf.interpolations import check_interpolations
 from conf.overrides import Override, apply_override, parse_override, quoted
 from conf.paths import anchor_paths
 from conf.schema import Config
+from conf.user_files import SCHEME, SUFFIXES
 
 CONF_DIR = Path(__file__).parent
 DEFAULT_WORKFLOW = "ppo"
@@ -62,7 +66,7 @@ def reload_config(stored: dict[str, Any], overrides: Sequence[str] = ()) -> Conf
 def options(group: str, config_dir: str | None = None) -> list[str]:
     """The names that a group offers, such as the shipped experiments."""
     folders = [root / group for root in (CONF_DIR, *([Path(config_dir).expanduser()] if config_dir else []))]
-    files = [file.relative_to(folder) for folder in folders for file in folder.rglob("*.yaml")]
+    files = [file.relative_to(folder) for folder in folders for file in folder.rglob("*") if file.suffix in SUFFIXES]
     return sorted({str(file.with_suffix("")) for file in files})
 
 
@@ -71,6 +75,9 @@ def _split(overrides: Sequence[str], config_dir: str | None) -> tuple[dict[str, 
     if config_dir and not Path(config_dir).expanduser().is_dir():
         raise Refusal(f"--config-dir names '{config_dir}', which is not a folder.")
     parsed = [parse_override(text) for text in overrides]
+    parsed = [
+        Override("runtime.output_dir", _with_time(one.value)) if one.key == "hydra.run.dir" else one for one in parsed
+    ]
     choices = {override.key: str(override.value) for override in parsed if override.key in GROUPS}
     for group, name in choices.items():
         if name not in (known := options(group, config_dir)):
@@ -81,14 +88,17 @@ def _split(overrides: Sequence[str], config_dir: str | None) -> tuple[dict[str, 
 def _compose(choices: dict[str, str], config_dir: str | None, workflow: str | None) -> dict[Any, Any]:
     overrides = [f"{'+' * (group == 'experiment')}{group}={quoted(name)}" for group, name in choices.items()]
     if config_dir:
-        overrides.append(f"hydra.searchpath=[{quoted(f'file://{Path(config_dir).expanduser().resolve()}')}]")
+        overrides.append(f"hydra.searchpath=[{quoted(f'{SCHEME}://{Path(config_dir).expanduser().resolve()}')}]")
     ConfigStore.instance().store(
         "entry", {"defaults": ["config", {"workflow": workflow or DEFAULT_WORKFLOW}, "_self_"]}
     )
     with warnings.catch_warnings(), initialize_config_dir(str(CONF_DIR), version_base="1.3"):
         warnings.simplefilter("ignore")
         tree: Any = OmegaConf.to_container(compose("entry", overrides, return_hydra_config=True))
-    chosen = tree.pop("hydra")["runtime"]["choices"]
+    hydra = tree.pop("hydra")
+    chosen = hydra["runtime"]["choices"]
+    if folder := _run_directory(hydra):
+        tree["runtime"].setdefault("output_dir", folder)
     if "experiment" in tree:
         raise Refusal(f"The experiment '{chosen['experiment']}' must start with the line `# @package _global_`.")
     if chosen["workflow"]:  # an experiment may hold its own
@@ -96,6 +106,20 @@ def _compose(choices: dict[str, str], config_dir: str | None, workflow: str | No
     if experiment := chosen.get("experiment"):
         tree["runtime"].setdefault("exp_name", experiment)
     return dict(tree)
+
+
+def _run_directory(hydra: dict[str, Any]) -> str:
+    """`hydra.run.dir` is the one setting of Hydra's own that means something here."""
+    idle = {f"job.{key}": hydra["job"][key] for key in ("chdir", "env_set", "env_copy")}
+    idle |= {"sweeper.params": hydra["sweeper"].get("params"), "callbacks": hydra["callbacks"]}
+    if name := next((name for name, value in idle.items() if value), None):
+        raise Refusal(f"hydra.{name} would do nothing: Hydra composes the settings, and runs no job. Remove it.")
+    return _with_time(hydra["run"]["dir"])
+
+
+def _with_time(folder: str) -> str:
+    """Hydra's `${now:FORMAT}` exists only while it runs a job."""
+    return re.sub(r"\$\{now:([^}]*)\}", lambda match: time.strftime(match[1]), str(folder))
 
 
 def _import(choices: dict[str, str], values: list[Override], config_dir: str | None, workflow: str | None) -> Config:
@@ -121,8 +145,18 @@ def _merged(layers: list[dict[str, Any]], overrides: list[Override]) -> DictConf
 
 
 def _checked(tree: DictConfig) -> Config:
+    check_interpolations(OmegaConf.to_container(tree))
     config = OmegaConf.to_object(tree)
     assert isinstance(config, Config)
     check_ranges(config)
     anchor_paths(config)
+    _share_sources(config)
     return config
+
+
+def _share_sources(config: Config) -> None:
+    """The reference and the trainer follow the policy's `path`, so they follow its revision and its trust too."""
+    for model in config.models.values():
+        alike = [other for other in config.models.values() if other.path == model.path]
+        model.revision = model.revision or next((other.revision for other in alike if other.revision), None)
+        model.trust_remote_code = any(other.trust_remote_code for other in alike)

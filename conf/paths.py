@@ -13,6 +13,7 @@ def anchor_paths(config: Config) -> None:
     runtime.eval_data_path = _anchored_data(runtime.eval_data_path)
     runtime.output_dir = runtime.output_dir and _absolute(runtime.output_dir)
     runtime.scratch_dir = runtime.scratch_dir and _absolute(runtime.scratch_dir)
+    config.data.chat_template = _anchored_file(config.data.chat_template)
     for model in config.models.values():
         model.path = _anchored(model.path)
         model.function = model.function and _anchored_code(model.function)
@@ -40,6 +41,10 @@ def _anchored(value: Any) -> Any:
         path = _absolute(value)
         return path if os.path.exists(path) or next(glob.iglob(path, recursive=True), None) else value
     return value
+
+
+def _anchored_file(value: str | None) -> str | None:
+    return _absolute(value) if value and os.path.isfile(_absolute(value)) else value
 
 
 def _anchored_code(reference: str) -> str:

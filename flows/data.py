@@ -8,19 +8,23 @@ from typing import Any
 import numpy as np
 
 from flows.command import config_from_arguments, run_command
-from stages.chat import render
+from stages.batch import Batch
+from stages.chat.tokens import Chat
 from stages.data.dataset import Dataset, load_dataset
 from stages.data.layouts import Example
 from stages.data.lengths import token_models
 
 RESPONSES = {"prompts": (), "completions": ("completion",), "pairs": ("chosen", "rejected")}
+ID_COLUMNS = {"prompts": (), "completions": ("response_ids",), "pairs": ("chosen_ids", "rejected_ids")}
+TOKENS_SHOWN = 200
 ROWS_SHOWN, FILES_SHOWN, ROWS_MEASURED, CHARACTERS_SHOWN, BLOCK = 3, 10, 10_000, 1000, 1024
 
 
 def main() -> None:
     config = config_from_arguments("flows.data", __doc__)
-    runtime, tokenizer = config.runtime, next(iter(token_models(config)), None)
-    data = load_dataset(config, tokenizer, held_out=bool(runtime.eval_data_path and not runtime.data_path))
+    runtime, model = config.runtime, next(iter(token_models(config)), None)
+    tokenizer = model.path if model else None
+    data = load_dataset(config, model, held_out=bool(runtime.eval_data_path and not runtime.data_path))
     for note in data.notes:
         print(note, file=sys.stderr)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
@@ -31,11 +35,19 @@ def main() -> None:
 def as_json_lines(data: Dataset) -> Iterator[str]:
     for start in range(0, len(data), BLOCK):
         indices = range(start, min(start + BLOCK, len(data)))
-        ids = data.batch(indices)["prompt_ids"].tolist()[:: 1 + (data.kind == "pairs")] if data.tokenizer else None
+        batch = data.batch(indices) if data.tokenizer else None
         for at, example in enumerate(data.examples(indices)):
             read = {"prompt": example.prompt, **dict(zip(RESPONSES[data.kind], example.responses, strict=True))}
-            row = {**read, **dict(sorted(example.row.items())), **read, **({"prompt_ids": ids[at]} if ids else {})}
+            row = {**read, **dict(sorted(example.row.items())), **read, **(_ids(batch, data.kind, at) if batch else {})}
             yield json.dumps(json.loads(json.dumps(row), parse_constant=lambda _: None))  # NaN is not JSON
+
+
+def _ids(batch: Batch, kind: str, example: int) -> dict[str, list[int]]:
+    first = example * max(len(RESPONSES[kind]), 1)
+    ids = {"prompt_ids": batch["prompt_ids"][first].tolist()}
+    for side, name in enumerate(ID_COLUMNS[kind]):
+        ids[name] = batch["response_ids"][first + side].tolist()
+    return ids
 
 
 def summary(data: Dataset, tokenizer: str | None) -> Iterator[str]:
@@ -52,13 +64,24 @@ def summary(data: Dataset, tokenizer: str | None) -> Iterator[str]:
         for name in ("prompt", "response"):
             if f"{name}_ids" in batch:
                 yield f"Tokens of a {name} for {tokenizer}{measured}: {_spread(batch[f'{name}_ids'].lengths)}"
+        yield f"Generation stops at: {_pieces_shown(data.tokenizer.apply(Chat.stop_texts))}"
     else:
         yield f"Characters of a prompt{measured}: {_spread([_characters(example) for example in examples])}"
         yield "Name a model (models.policy.path=NAME) for its chat template and for lengths in tokens."
     for number, example in enumerate(data.examples(range(min(ROWS_SHOWN, len(data)))), 1):
         yield f"\nRow {number}"
-        yield f"  prompt: {_shown(data.tokenizer.apply(render, example.prompt) if data.tokenizer else example.prompt)}"
+        prompt = data.tokenizer.apply(Chat.prompt_text, example.prompt) if data.tokenizer else example.prompt
+        yield f"  prompt: {_shown(prompt)}"
         yield from (f"  {n}: {_shown(text)}" for n, text in zip(RESPONSES[data.kind], example.responses, strict=True))
+        if data.tokenizer:
+            labels = ["prompt tokens", *(f"{name} tokens, trained on" for name in RESPONSES[data.kind])]
+            for label, ids in zip(labels, _ids(data.batch([number - 1]), data.kind, 0).values(), strict=True):
+                yield f"  {label}: {_pieces_shown(data.tokenizer.apply(Chat.token_texts, ids))}"
+
+
+def _pieces_shown(pieces: list[str]) -> str:
+    shown, half = list(map(repr, pieces)), TOKENS_SHOWN // 2
+    return " ".join(shown if len(shown) <= TOKENS_SHOWN else [*shown[:half], "[...]", *shown[-half:]])
 
 
 def _characters(example: Example) -> int:

@@ -4,28 +4,30 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from conf.errors import Refusal
-from conf.schema import Config
+from conf.schema import Config, ModelConfig
+from flows.checks import check_run, evaluates, lacking, naming
 from flows.cluster.scratch import Scratch
+from flows.pinning import chat_digests, pin_revisions, with_pinned_template
 from flows.plan.hardware import plan_for
 from flows.plan.mends import why_it_does_not_fit
 from flows.plan.nodes import assign_nodes
 from flows.plan.render import as_json
-from flows.plan.shapes import find_shape
 from flows.plan.types import Hardware, Plan
-from flows.report.trackers import check_trackers
+from flows.plan.unused import unused_models
 from flows.store import durable
 from flows.store.continuity import check_data, check_settings, export_settings, model_identities
 from flows.store.directory import RunDirectory
+from stages.chat.template import TemplateOptions
 from stages.data.dataset import Dataset, load_dataset
-from stages.engines.checks import check_model, check_vocabularies
-from stages.engines.sglang import check_sglang
+from stages.data.messages import Content
+from stages.data.templating import refused_form
+from stages.data.tokenizer import Tokenizer
 from stages.model_files import model_folder
-from stages.profiler import ON_TORCH, check_profile
-from stages.rewards.engine import check_callable
+from stages.models.heads import reads_classes
 
 log = logging.getLogger("rota")
 
@@ -62,33 +64,44 @@ def is_finished(config: Config) -> bool:
 
 @contextmanager
 def prepare(config: Config, hardware: Hardware) -> Iterator[Prepared]:
+    """`Prepared.config` is a copy in which what could change under the run is pinned."""
     if config.workflow.blockers:
         raise Refusal("\n".join(config.workflow.blockers))
-    plan = _plan_that_fits(config, hardware)
-    _check_local_files(config)
-    check_trackers(config)
-    check_profile(config, _stages_on_torch(plan))
-    _check_models(plan)
-    if plan.estimate.unknown:  # the models' configurations are at hand now
-        plan = _plan_that_fits(config, hardware)
-    data, held_out = _load_data(config, plan)
+    plan, directory = _plan_that_fits(config, hardware), choose_directory(config)
+    check_run(config, plan, weights="skip")
+    if lack := next(lacking(config, plan), None):
+        raise Refusal(lack)
+    if not config.cluster.address:  # on a cluster, each worker checks for its own node
+        Scratch(config.runtime.scratch_dir).close()
+
+    for sentence in unused_models(config, plan):
+        log.warning("%s", sentence)
+
+    before = directory.facts().get("pinned", {}) if directory.exists and directory.has_work else {}
+    pinned, pins = with_pinned_template(config, before)
+    pins |= pin_revisions(pinned, plan, before)
+    plan = _plan_that_fits(pinned, hardware)  # the models' configurations are at hand now
+    check_run(pinned, plan, weights="skip")
+    data, held_out = _load_data(pinned, plan)
     if not config.cluster.address:  # on a cluster, each node fetches for itself
-        for path in dict.fromkeys(placed.spec.settings.path for placed in plan.models.values() if placed.slots):
-            model_folder(str(path))
-    directory = choose_directory(config)
-    fingerprints = {
-        name: rows.fingerprint for name, rows in (("data_path", data), ("eval_data_path", held_out)) if rows
-    }
+        for placed in (placed for placed in plan.models.values() if placed.slots):
+            with naming(placed.spec):
+                model_folder(placed.spec.settings)
+    check_run(pinned, plan, weights="as_stored" if config.cluster.address else "converted")
+
+    datasets = {name: rows for name, rows in (("data_path", data), ("eval_data_path", held_out)) if rows}
+    fingerprints = {name: rows.fingerprint for name, rows in datasets.items()}
     with directory.locked():
         if directory.exists and directory.has_work:
             check_settings(directory, config, plan)
             check_data(directory, fingerprints)
+        pins |= chat_digests(datasets, before)
         directory.record_facts(
-            data=fingerprints, models=model_identities(plan), export=export_settings(plan), finished=None
+            data=fingerprints, models=model_identities(plan), export=export_settings(plan), pinned=pins, finished=None
         )
         directory.record_settings(config)
         durable.write_json(directory.path / "plan.json", as_json(plan))
-        yield Prepared(config, plan, directory, data, held_out)
+        yield Prepared(pinned, plan, directory, data, held_out)
 
 
 def _plan_that_fits(config: Config, hardware: Hardware) -> Plan:
@@ -110,67 +123,45 @@ def _plan_that_fits(config: Config, hardware: Hardware) -> Plan:
     return plan
 
 
-def _check_local_files(config: Config) -> None:
-    """On a cluster, each worker checks for its own node."""
-    if not config.cluster.address:
-        Scratch(config.runtime.scratch_dir).close()
-        if (script := config.network.profile_script) and not Path(script).is_file():
-            raise Refusal(
-                f"network.profile_script is '{script}', which is not a file here. Is the profile this site's?"
-            )
-
-
-def _stages_on_torch(plan: Plan) -> dict[str, int]:
-    stages = [node.stage for graph in plan.graphs.values() for node in graph.values()]
-    placed = {stage.name: plan.models[stage.model] for stage in stages if stage.model}
-    return {name: model.ranks for name, model in placed.items() if model.spec.kind in ON_TORCH}
-
-
-def _check_models(plan: Plan) -> None:
-    specs = [placed.spec for placed in plan.models.values()]
-    for spec in specs:
-        if spec.kind != "callable" and not spec.settings.path:
-            also = ", or its `function` or `url`" if spec.head == "score" and spec.kind == "frozen" else ""
-            raise Refusal(f"Set models.{spec.name}.path to a hub name or a folder{also}, or pick a +experiment=NAME.")
-    for spec in specs:
-        try:
-            if spec.kind == "callable":
-                check_callable(spec.settings)
-            else:
-                check_model(spec)
-            if spec.kind == "sglang":
-                check_sglang(spec.settings)
-        except Refusal as refusal:
-            named = f"models.{spec.name}" in str(refusal)
-            raise Refusal(str(refusal) if named else f"models.{spec.name}: {refusal}") from refusal
-    check_vocabularies(specs)
-    for spec, source in [(spec, plan.models[spec.source].spec) for spec in specs if spec.source]:
-        shapes = [find_shape(model.settings.path) for model in (spec, source)]
-        if len({replace(shape, labels=1) for shape in shapes if shape}) > 1:
-            raise Refusal(
-                f"models.{spec.name} takes its weights from models.{source.name}, but '{spec.settings.path}' and "
-                f"'{source.settings.path}' differ in shape. Give both the same path."
-            )
-
-
 def _load_data(config: Config, plan: Plan) -> tuple[Dataset | None, Dataset | None]:
-    runtime, trains = config.runtime, bool(plan.graphs["train"])
-    if not runtime.data_path and (trains or not runtime.eval_data_path):
-        raise Refusal("Set runtime.data_path to a file, a folder or a hub data set.")
-    tokenizer = tokenizer_path(plan)
-    evaluates = plan.graphs["eval"] and runtime.eval_data_path and (runtime.eval_episode_interval or not trains)
-    if runtime.export_best and trains and not (evaluates and runtime.keep_best):
-        raise Refusal("runtime.export_best needs runtime.keep_best, and evaluations on runtime.eval_data_path.")
-    held_out = load_dataset(config, tokenizer, held_out=True) if evaluates else None
-    data = load_dataset(config, tokenizer) if trains or held_out is None else None
-    for note in (*(data.notes if data else ()), *(held_out.notes if held_out else ())):
+    trains, owner = bool(plan.graphs["train"]), tokenizer_owner(plan)
+    held_out = load_dataset(config, owner, held_out=True) if evaluates(config, plan) else None
+    data = load_dataset(config, owner) if trains or held_out is None else None
+    datasets = [rows for rows in (data, held_out) if rows]
+    for note in dict.fromkeys(note for rows in datasets for note in rows.notes):
         log.warning("%s", note)
+    if held_out:
+        _say_what_is_held_out(config, data, held_out)
+    _check_reward_templates(plan, [form for rows in datasets for form in rows.forms])
     return (data, held_out) if trains else (None, held_out or data)
 
 
-def tokenizer_path(plan: Plan) -> str:
-    """Of the first model that is handed token ids. A frozen reward model gets text, so it comes last."""
+def _say_what_is_held_out(config: Config, data: Dataset | None, held_out: Dataset) -> None:
+    """An experiment's held-out data stays when the user names other training data."""
+    runtime = config.runtime
+    notice = f"The held-out data is {runtime.eval_data_path} ({len(held_out):,} rows), from runtime.eval_data_path."
+    lacks = sorted(set(data.examples([0])[0].row) - set(held_out.examples([0])[0].row)) if data else []
+    is_shipped = [str(path).startswith("builtin:") for path in (runtime.data_path, runtime.eval_data_path)]
+    if runtime.data_path and is_shipped == [False, True]:
+        log.warning("%s It is the experiment's, not yours. Name your own, or set it to null.", notice)
+    elif data and data.fingerprint == held_out.fingerprint:
+        log.warning("%s It holds the same rows as the training data.", notice)
+    elif lacks:
+        log.warning("%s It lacks the column %r, which the training data has.", notice, lacks[0])
+    else:
+        log.info("%s", notice)
+
+
+def _check_reward_templates(plan: Plan, forms: list[Content]) -> None:
+    dialogues = [form for form in forms if not isinstance(form, str)]
+    for spec in (placed.spec for placed in plan.models.values() if placed.slots and reads_classes(placed.spec)):
+        if dialogues and (cause := Tokenizer(spec.settings, TemplateOptions()).apply(refused_form, dialogues)):
+            raise Refusal(f"models.{spec.name} ('{spec.settings.path}') cannot read a prompt of the data: {cause}.")
+
+
+def tokenizer_owner(plan: Plan) -> ModelConfig:
+    """The first model that is handed token ids. A frozen reward model gets text, so it comes last."""
     specs = [placed.spec for placed in plan.models.values() if placed.slots]
     if not specs:
         raise Refusal("The workflow has no model with a tokenizer, so its data cannot be read.")
-    return str(min(specs, key=lambda spec: (spec.kind, spec.head) == ("frozen", "score")).settings.path)
+    return min(specs, key=lambda spec: (spec.kind, spec.head) == ("frozen", "score")).settings

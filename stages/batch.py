@@ -5,6 +5,7 @@ The columns that the shipped stages share:
     sample_id, group_id   per row. The responses to one prompt share a group; a pair's two rows share both ids
     prompt_ids            per token, after the chat template
     prompt                the text or the list of messages, as it was read
+    open_reasoning        the tag, such as <think>, with which the prompt has begun the reasoning; else empty
     row                   the data row's other columns, as a dict
     response_ids          per token, with the EOS token if one was sampled
     loss_mask             per response token: whether it counts

@@ -8,7 +8,7 @@ from stages.batch import Batch
 from stages.stage import Context, stage
 
 
-@stage(reads=["prompt", "response"], optional=["row"], writes=["score"], needs="scores")
+@stage(reads=["prompt", "response"], optional=["row", "open_reasoning"], writes=["score"], needs="scores")
 def score(batch: Batch, context: Context) -> dict[str, np.ndarray]:
     scores = np.asarray(context.model.scores(batch), dtype=np.float32)
     scores = np.where(np.isfinite(scores), scores, np.float32("nan"))

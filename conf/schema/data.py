@@ -1,6 +1,7 @@
 """How rows are read from users' files."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from conf.schema.setting import setting
 
@@ -40,4 +41,15 @@ class DataConfig:
 
     preview: str = setting(
         "text", "What `flows.data` prints: a summary, or every row.", choices=("text", "jsonl"), changeable=True
+    )
+
+    # The chat template
+    chat_template: str | None = setting(
+        None, "A Jinja file in place of the model's template. The run keeps a copy.", changeable=True
+    )
+    template_args: dict[str, Any] = setting(
+        {}, "Keywords for the template, such as `enable_thinking`. A row's `chat_template_kwargs` win."
+    )
+    template_time: str | None = setting(
+        None, "What a template takes for now, such as 2025-01-31. Default: when the run began."
     )

@@ -34,6 +34,14 @@ class ModelConfig:
     lora: LoraConfig = field(default_factory=LoraConfig)
     sglang: SglangConfig = field(default_factory=SglangConfig)
     call: CallConfig = field(default_factory=CallConfig)
+    revision: str | None = setting(
+        None,
+        "A hub model's branch, tag or commit. Default: that of a model with the same `path`, or `main`.",
+        changeable=True,  # the commit that it leads to is compared
+    )
+    trust_remote_code: bool = setting(
+        False, "Run the Python code that comes with the model, for all models with this `path`.", changeable=True
+    )
 
     @property
     def is_callable(self) -> bool:

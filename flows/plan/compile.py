@@ -25,7 +25,7 @@ def compile_plan(config: Config, hardware: Hardware) -> Plan:
     shapes = {
         name: shape
         for name, placed in placement.models.items()
-        if placed.slots and (shape := find_shape(placed.spec.settings.path))
+        if placed.slots and (shape := find_shape(placed.spec.settings))
     }
     memory = Memory(placement, shapes, config, hardware)
     sequences, at_rest = sequence_phases(list_work(graphs, placement, config), memory, config)

@@ -8,7 +8,7 @@ from flows.plan.types import Graph, Node
 from stages.ops import find_op
 from stages.stage import Binding
 
-PROMPT_COLUMNS = ("sample_id", "group_id", "prompt", "prompt_ids", "row")
+PROMPT_COLUMNS = ("sample_id", "group_id", "prompt", "prompt_ids", "row", "open_reasoning")
 COMPLETION_COLUMNS = (*PROMPT_COLUMNS, "response", "response_ids", "loss_mask")
 DATA_COLUMNS = {"prompts": PROMPT_COLUMNS, "completions": COMPLETION_COLUMNS, "pairs": (*COMPLETION_COLUMNS, "chosen")}
 DATA = "the data"

@@ -77,7 +77,7 @@ def _servers(plan: Plan, config: Config) -> dict[str, Footprint]:
     return {
         name: Footprint(placed, shape, config, plan.hardware)
         for name, placed in plan.models.items()
-        if placed.spec.kind == "sglang" and (shape := find_shape(placed.spec.settings.path))
+        if placed.spec.kind == "sglang" and (shape := find_shape(placed.spec.settings))
     }
 
 

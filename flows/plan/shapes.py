@@ -1,12 +1,11 @@
 """A model's dimensions and parameter count, from its `config.json`. Nothing is downloaded."""
 
-import json
-import os
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from conf.catalog import shipped_configs
+from conf.errors import Refusal
+from conf.schema import ModelConfig
+from stages.model_files import config_at_hand
 
 GATED = ("llama", "mistral", "qwen2", "qwen3")  # three matrices in the MLP, and norms without a bias
 UNGATED = ("gpt2", "gpt_neox", "bert", "distilbert", "roberta")
@@ -78,9 +77,13 @@ class Shape:
         return self.layers * rank * sum(rows + columns for rows, columns in self.matrices)
 
 
-def find_shape(path: str | None) -> Shape | None:
+def find_shape(model: str | ModelConfig) -> Shape | None:
     """None for a model that is not at hand, or of a family whose layout is not known."""
-    config = read_model_config(path) if path else None
+    settings = ModelConfig(model) if isinstance(model, str) else model
+    try:
+        config = config_at_hand(settings) if settings.path else None
+    except Refusal:  # the checks of a run say what is wrong with it
+        return None
     if not config or config.get("model_type") not in GATED + UNGATED:
         return None
     size = {name: next((config[key] for key in keys if config.get(key)), 0) for name, keys in ALIASES.items()}
@@ -110,28 +113,3 @@ def _is_packable(config: dict[str, Any]) -> bool:
     if family.startswith("qwen") and not config.get("use_sliding_window"):
         window = None
     return family in PACKABLE and not window and rope.get("rope_type", rope.get("type", "default")) in PACKABLE_ROPE
-
-
-def read_model_config(path: str) -> dict[str, Any] | None:
-    """From the folder, else the hub's cache, else the shapes that ship in `conf/model/`."""
-    if os.path.isdir(path):
-        return _read(Path(path) / "config.json")
-    return _read(_in_hub_cache(path)) or shipped_configs().get(path)
-
-
-def _in_hub_cache(name: str) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        found = try_to_load_from_cache(name, "config.json")
-    except ValueError:  # not a hub name
-        return None
-    return Path(found) if isinstance(found, str) else None
-
-
-def _read(file: Path | None) -> dict[str, Any] | None:
-    try:
-        config = json.loads(file.read_bytes()) if file else None
-    except (OSError, ValueError):
-        return None
-    return config if isinstance(config, dict) else None

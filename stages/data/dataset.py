@@ -8,16 +8,22 @@ from typing import Any
 import numpy as np
 
 from conf.errors import Refusal
-from conf.schema import Config
+from conf.schema import Config, ModelConfig
 from stages.batch import Batch, Ragged
-from stages.chat import encode, encode_exchanges
+from stages.chat import Prompt, Response, TurnText
+from stages.chat.loading import template_options
+from stages.chat.reasoning import left_open, reasons_or_calls
+from stages.chat.tokens import Chat, Exchange
 from stages.data.intake import Intake
 from stages.data.layouts import Example, column_names, read_examples
 from stages.data.lengths import find_limits
+from stages.data.messages import Content
 from stages.data.rows import Origin
 from stages.data.sources import open_source
 from stages.data.store import Store
+from stages.data.templating import check_template, template_notes
 from stages.data.tokenizer import Tokenizer, shared_tokenizer
+from stages.model_files import Model
 
 MAX_MIXED_ROWS = 50_000_000
 
@@ -31,6 +37,8 @@ class Dataset:
     fingerprint: str  # of the rows' content and order
     origins: list[tuple[Origin, int]]  # each with the rows that it gave
     notes: list[str]  # what the user should know, such as rows that were dropped
+    forms: list[Content]  # a prompt for each order of roles, and one that is text
+    scored: bool  # whether responses are encoded for a reward model
 
     def __len__(self) -> int:
         return len(self.order)
@@ -47,26 +55,53 @@ class Dataset:
         prompts = tuple(examples[group].prompt for group in groups)
         columns: dict[str, Any] = {"sample_id": groups, "group_id": groups, "prompt": prompts}
         columns["row"] = tuple(examples[group].row for group in groups)
+        opened = self.tokenizer.apply(
+            _open_reasoning, [one.prompt for one in examples] if self.kind == "prompts" else []
+        )
+        columns["open_reasoning"] = tuple(opened[group] if opened else "" for group in groups)
         if self.kind == "prompts":
-            ids = Ragged.from_rows(self.tokenizer.apply(encode, [one.prompt for one in examples]), np.int32)
+            ids = Ragged.from_rows(
+                self.tokenizer.apply(Chat.encode_prompts, [one.prompt for one in examples]), np.int32
+            )
             return Batch({**columns, "sample_id": np.arange(len(groups)), "prompt_ids": ids.select(groups)})
-        texts = tuple(text for example in examples for text in example.responses)
-        exchanges = self.tokenizer.apply(encode_exchanges, prompts, texts)
+        responses = [response for example in examples for response in example.responses]
+        exchanges, texts = self.tokenizer.apply(_encoded, prompts, responses, self.scored)
         starts, ends = (Ragged.from_rows([exchange[side] for exchange in exchanges], np.int32) for side in (0, 1))
         mask = ends.like(np.ones(len(ends.values), bool))
         batch = Batch({**columns, "prompt_ids": starts, "response": texts, "response_ids": ends, "loss_mask": mask})
         return batch.with_columns(chosen=np.tile([True, False], len(examples))) if self.kind == "pairs" else batch
 
 
-def load_dataset(config: Config, tokenizer_path: str | None, held_out: bool = False) -> Dataset:
-    """With no tokenizer, lengths are not checked and there are no batches."""
+def _open_reasoning(chat: Chat, prompts: list[Prompt]) -> list[str]:
+    return [tags.opening if (tags := left_open(chat.prompt_text(prompt))) else "" for prompt in prompts]
+
+
+def _encoded(
+    chat: Chat, prompts: Sequence[Prompt], responses: list[Response], scored: bool
+) -> tuple[list[Exchange], tuple[str, ...]]:
+    def as_text(prompt: Prompt, response: Response) -> str:
+        if isinstance(response, str):
+            return response
+        text = TurnText(chat.response_text(prompt, response)[0] if reasons_or_calls(response) else response["content"])
+        text.turn = response
+        return text
+
+    encode = chat.encode_scored if scored else chat.encode_exchanges
+    return encode(prompts, responses), tuple(map(as_text, prompts, responses))
+
+
+def load_dataset(config: Config, model: Model | None, held_out: bool = False) -> Dataset:
+    """With no `model` to give a tokenizer, lengths are not checked and there are no batches."""
     settings, kind = config.data, config.workflow.data
     sources, weights = _sources(config, held_out)
     limit = settings.eval_limit if held_out else settings.limit
     notes: list[str] = []
     opened = [open_source(source, settings, column_names(settings), held_out, notes) for source in sources]
-    limits = find_limits(config, tokenizer_path) if tokenizer_path else None
-    intake = Intake(settings, shared_tokenizer(tokenizer_path) if tokenizer_path else None, limits)
+    owner = ModelConfig(model) if isinstance(model, str) else model
+    limits = find_limits(config, owner) if owner else None
+    intake = Intake(settings, shared_tokenizer(owner, template_options(settings)) if owner else None, limits)
+    if intake.tokenizer:
+        intake.tokenizer.apply(check_template)
     origins, sizes = [], []
     for files in opened:
         start, read = len(intake.store), intake.read if weights else 0
@@ -85,7 +120,12 @@ def load_dataset(config: Config, tokenizer_path: str | None, held_out: bool = Fa
             raise Refusal("\n".join([f"No row of '{source}' can be used.", *notes]))
     order = (_mixed(sizes, weights) if weights else np.arange(len(intake.store)))[:limit]
     intake.store.digest.update(order.astype("<i8").tobytes())
-    return Dataset(kind, intake.store, order, intake.tokenizer, intake.store.digest.hexdigest(), origins, notes)
+    forms, fingerprint = list(intake.forms.values()), intake.store.digest.hexdigest()
+    if owner and intake.tokenizer:
+        notes += intake.tokenizer.apply(template_notes, forms, str(owner.path))
+    return Dataset(
+        kind, intake.store, order, intake.tokenizer, fingerprint, origins, notes, forms, bool(limits and limits.scored)
+    )
 
 
 def _sources(config: Config, held_out: bool) -> tuple[list[str], list[float]]:

@@ -9,12 +9,13 @@ from conf.errors import Refusal
 from conf.schema.data import DataConfig
 from stages.data.layouts import Example
 from stages.data.lengths import Limits, Screen, shortened, token_counts
+from stages.data.messages import Content
 from stages.data.rows import BadRow, Origin
-from stages.data.store import Store, canonical
+from stages.data.store import Canonical, Store, canonical
 from stages.data.tokenizer import Tokenizer
 
 BLOCK_ROWS, BLOCK_BYTES = 1024, 2**21  # what is tokenised at once
-PLACES_SHOWN = 3
+PLACES_SHOWN, MOST_FORMS = 3, 256
 
 
 class Intake:
@@ -23,12 +24,13 @@ class Intake:
     def __init__(self, settings: DataConfig, tokenizer: Tokenizer | None, limits: Limits | None) -> None:
         self.settings, self.tokenizer, self.limits = settings, tokenizer, limits
         self.store, self.read = Store(), 0
-        self._screen = Screen(tokenizer, limits) if limits else None
+        self._screen = Screen(tokenizer, limits) if tokenizer and limits else None
+        self.forms: dict[tuple[str, ...], Content] = {}  # a prompt for each order of roles; () is text
         self._counts: Counter[str] = Counter()
         self._places: dict[str, list[str]] = {"bad": [], "overlong": []}
 
     def take(self, examples: Iterator[tuple[int, Any]], origin: Origin, most: int | None) -> None:
-        block: list[tuple[int, Example, bytes]] = []
+        block: list[tuple[int, Example, Canonical]] = []
         size = 0
         for line, example in islice(examples, most):
             self.read += 1
@@ -39,7 +41,7 @@ class Intake:
             except BadRow as error:
                 self._bad(origin.at(line), error)
                 continue
-            size += len(block[-1][2])
+            size += sum(map(len, block[-1][2]))
             if len(block) == BLOCK_ROWS or size > BLOCK_BYTES:
                 self._admit(block, origin)
                 block, size = [], 0
@@ -59,17 +61,18 @@ class Intake:
             notes.append(f"{'Dropped' if self.settings.overlong == 'drop' else 'Truncated'} {found}")
         return notes
 
-    def _admit(self, block: list[tuple[int, Example, bytes]], origin: Origin) -> None:
+    def _admit(self, block: list[tuple[int, Example, Canonical]], origin: Origin) -> None:
         doubtful = [at for at, (_, one, _) in enumerate(block) if self._screen and not self._screen.surely_fits(one)]
         counts: dict[int, Any] = {}
         if doubtful and self.tokenizer:
             texts = [block[at][1]._replace(row={}) for at in doubtful]
-            counts = dict(zip(doubtful, self.tokenizer.apply(token_counts, texts), strict=True))
+            counts = dict(zip(doubtful, self.tokenizer.apply(token_counts, texts, self.limits), strict=True))
         for at, (line, example, content) in enumerate(block):
             fitted = self._fitted(example, counts[at], origin.at(line)) if at in counts else example
             if isinstance(fitted, BadRow):
                 self._bad(origin.at(line), fitted)
             elif fitted:
+                self._note_form(fitted.prompt)
                 self.store.append(fitted, content if fitted is example else canonical(fitted))
 
     def _fitted(self, example: Example, counts: tuple[int, int] | BadRow, place: str) -> Example | BadRow | None:
@@ -81,6 +84,10 @@ class Intake:
             return example
         self._count("overlong", f"{place} ({counts[1]} tokens)")
         return self.tokenizer.apply(shortened, example, self.limits) if self.settings.overlong == "truncate" else None
+
+    def _note_form(self, prompt: Content) -> None:
+        if len(self.forms) < MOST_FORMS:
+            self.forms.setdefault(() if isinstance(prompt, str) else tuple(one["role"] for one in prompt), prompt)
 
     def _bad(self, place: str, error: BadRow) -> None:
         if self.settings.bad_rows == "refuse":

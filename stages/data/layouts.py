@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from conf.errors import Refusal
 from conf.schema.data import DataConfig
+from stages.chat import Response, content_of
 from stages.data import messages
 from stages.data.messages import Content, as_content, as_text
 from stages.data.rows import BadRow, Origin, Rows, folded
@@ -17,12 +18,13 @@ DIALOGUES = ("messages", "conversations", "conversation", "context_messages")
 PROMPTS = (("prompt",), (*DIALOGUES, "instruction", "question", "query", "problem"), ("input",), ("text",))
 RESPONSES = (("completion",), ("response", "output"), ("solution",), ("answer",), ("chosen",), ("messages",))
 OTHERS = ("rejected", "system", "history", "tools", "context", "score", "label", "ground_truth", "reward_model")
+COLUMNAR = ("Parquet", "Arrow", "hub data set")
 KNOWN = frozenset(chain(*PROMPTS, *RESPONSES, OTHERS))
 
 
 class Example(NamedTuple):
     prompt: Content
-    responses: tuple[str, ...]  # none, a completion, or the chosen and the rejected one
+    responses: tuple[Response, ...]  # none, a completion, or the chosen and the rejected one
     row: dict[str, Any]  # the other columns
 
 
@@ -82,11 +84,13 @@ class Layout:
         origin.layout = ", ".join(parts + ["responses ranked by 'score'"] * self.ranked)
 
     def example(self, row: dict[str, Any]) -> Example:
-        if row.get("images") or row.get("videos"):
-            raise BadRow("it has images or videos, and Rota trains on text only")
+        messages.require_text_only(row, "it")
+        given = row
+        if self.origin.format in COLUMNAR:
+            row = messages.without_nulls(row)
         prompt = self._prompt(row)
-        responses: tuple[str, ...] = ()
-        rest = {name: value for name, value in row.items() if name != self.prompt}
+        responses: tuple[Response, ...] = ()
+        rest = {name: value for name, value in given.items() if name != self.prompt}
         if self.pair_by or self.ranked or self.sides:
             prompt, *sides = messages.split_pair(messages.without_answer(prompt)[0], *self._sides(row))
             responses = tuple(sides) if self.kind == "pairs" else ()
@@ -96,7 +100,7 @@ class Layout:
                 prompt, completion = self._completion(prompt, answer, row)
                 responses = (completion,)
             elif answer is not None:
-                rest.setdefault("completion", answer)
+                rest.setdefault("completion", content_of(answer) or answer)
         if not responses and not (prompt.strip() if isinstance(prompt, str) else prompt[-1]["content"].strip()):
             raise BadRow(f"it has no prompt in {self.prompt!r}" if self.prompt else "its two sides share no prompt")
         return Example(messages.dressed(prompt, row, self.settings), responses, rest)
@@ -154,8 +158,8 @@ class Layout:
             raise BadRow(f"it has no {'rejected' if chosen else 'chosen'} response")
         return chosen, rejected
 
-    def _completion(self, prompt: Content, answer: str | None, row: dict[str, Any]) -> tuple[Content, str]:
-        if "completion" in row and folded(row.get("label")) == "false":
+    def _completion(self, prompt: Content, answer: Response | None, row: dict[str, Any]) -> tuple[Content, Response]:
+        if self.response != "label" and folded(row.get("label")) == "false":
             raise BadRow("its 'label' is false, which marks a completion not to learn")
         if self.response and (answer is None or self.settings.response_key):
             prompt, answer = messages.split_exchange(prompt, as_content(_get(row, self.response), self.response))
@@ -163,6 +167,8 @@ class Layout:
             prompt, answer = "", prompt
         if not answer:
             raise BadRow(f"it has no completion in {self.response or self.prompt!r}")
+        if switch := messages.is_switched_off(answer):
+            raise BadRow(f"its last turn has {switch!r} off, which marks a turn not to learn")
         return prompt, answer
 
     def _column(self, setting: str, ranks: tuple[tuple[str, ...], ...] = ()) -> str | None:

@@ -3,20 +3,21 @@
 import math
 import unicodedata
 from dataclasses import dataclass
-from typing import Any
-
-from jinja2 import TemplateError
 
 from conf.errors import Refusal
-from conf.schema import Config
-from stages.chat import encode, encode_exchanges, render
+from conf.schema import Config, ModelConfig
+from stages.chat import ROW_FIELDS, Response, Unrenderable, as_turn
+from stages.chat.reasoning import has_reasoning, reasoning_field
+from stages.chat.tokens import Chat
 from stages.data.layouts import Example
 from stages.data.messages import Content
 from stages.data.rows import BadRow
+from stages.data.tokenizer import Tokenizer
 from stages.model_files import model_config
+from stages.models.files import positions, text_config
+from stages.ops import find_op
 
 SLACK = 4  # tokens that no byte accounts for: BOS, EOS, a leading space
-TEMPLATE_ERRORS = (TemplateError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -24,62 +25,72 @@ class Limits:
     prompt: int
     whole: int  # a prompt with a given response
     origin: str  # for messages
+    vocabulary: float  # the rows of the smallest embedding table
+    scored: bool  # whether responses are encoded for a reward model
 
 
-def token_models(config: Config) -> list[str]:
-    """The paths of the workflow's models that are handed token ids. A frozen reward model gets text."""
+def token_models(config: Config) -> list[ModelConfig]:
+    """The workflow's models that are handed token ids. A frozen reward model gets text."""
     stages = [*config.workflow.stages.values(), *config.workflow.eval.values()]
     models = [config.models.get(stage.model or "") for stage in stages if stage.when and stage.op != "score"]
-    return list(dict.fromkeys(model.path for model in models if model and model.path and not model.is_callable))
+    return [model for model in models if model and model.path and not model.is_callable]
 
 
-def find_limits(config: Config, tokenizer_path: str) -> Limits:
+def find_limits(config: Config, owner: ModelConfig) -> Limits:
+    """`owner` is the model whose tokenizer encodes the data."""
     longest, new = config.data.max_prompt_tokens, config.sampling.max_new_tokens
-    positions, path = min((_positions(path), path) for path in [tokenizer_path, *token_models(config)])
+    stored = {str(model.path): model_config(model) for model in [owner, *token_models(config)]}
+    most, path = min((positions(described), path) for path, described in stored.items())
+    vocabulary = min(text_config(described).get("vocab_size") or math.inf for described in stored.values())
+    updates = [op for stage in config.workflow.stages.values() if stage.when and (op := find_op(stage.op)).trains]
+    encoding = vocabulary, bool(updates) and all(op.needs == "scores" for op in updates)
     if config.workflow.data != "prompts":
-        whole = int(min(longest + new, positions))
-        cause = f"the positions of '{path}'" if whole == positions else "that plus sampling.max_new_tokens"
+        whole = int(min(longest + new, most))
+        cause = f"the positions of '{path}'" if whole == most else "that plus sampling.max_new_tokens"
         origin = f"data.max_prompt_tokens={longest}, or with a response {whole} tokens ({cause})"
-        return Limits(min(longest, whole - 2), whole, origin)
-    if new >= positions:
+        return Limits(min(longest, whole - 2), whole, origin, *encoding)
+    if new >= most:
         raise Refusal(
-            f"sampling.max_new_tokens={new} leaves no room for a prompt in the {positions} positions of '{path}'. "
-            "Lower it."
+            f"sampling.max_new_tokens={new} leaves no room for a prompt in the {most} positions of '{path}'. Lower it."
         )
-    if longest + new <= positions:
-        return Limits(longest, longest + new, f"data.max_prompt_tokens={longest}")
-    origin = f"{positions - new} tokens (the {positions} positions of '{path}' less sampling.max_new_tokens={new})"
-    return Limits(int(positions - new), int(positions), origin)
-
-
-def _positions(path: str) -> float:
-    config = model_config(path)
-    config = config.get("text_config") or config
-    positions = config.get("max_position_embeddings") or config.get("n_positions") or math.inf
-    scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    return max(positions, int(scaling.get("factor", 0) * scaling.get("original_max_position_embeddings", 0)))
+    if longest + new <= most:
+        return Limits(longest, longest + new, f"data.max_prompt_tokens={longest}", *encoding)
+    origin = f"{most - new} tokens (the {most} positions of '{path}' less sampling.max_new_tokens={new})"
+    return Limits(int(most - new), int(most), origin, *encoding)
 
 
 class Screen:
-    """Passes most rows without tokenising them, because a token covers at least one byte."""
+    """Passes most rows without tokenising them, because a token covers at least one byte.
 
-    def __init__(self, tokenizer: Any, limits: Limits) -> None:
+    A template treats plain turns alike, so one probe stands for all the rows that have the same roles.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
         self._tokenizer, self._limits = tokenizer, limits
         self._overheads: dict[tuple[str, ...], float] = {}
+        self._unembedded: list[str] | None = None
 
     def surely_fits(self, example: Example) -> bool:
         prompt = example.prompt
+        responses = [response for response in example.responses if isinstance(response, str)]
+        if len(responses) < len(example.responses):
+            return False
         size: float
         if isinstance(prompt, str):
-            size = _bytes(prompt) + SLACK
-        elif any(len(message) > 2 for message in prompt):  # tools and their calls
+            texts, size = [prompt], 0
+        elif any(len(message) > 2 for message in prompt) or any(map(has_reasoning, responses)):
             return False
         else:
             roles = tuple(message["role"] for message in prompt)
             if roles not in self._overheads:
-                self._overheads[roles] = self._tokenizer.apply(template_overhead, roles, bool(example.responses))
-            size = self._overheads[roles] + sum(_bytes(message["content"]) + SLACK for message in prompt)
-        response = max(map(_bytes, example.responses), default=0)
+                self._overheads[roles] = self._tokenizer.apply(template_overhead, roles, bool(responses), self._limits)
+            texts, size = [message["content"] for message in prompt], self._overheads[roles]
+        if self._unembedded is None:
+            self._unembedded = self._tokenizer.apply(Chat.tokens_beyond, self._limits.vocabulary)
+        if any(token in text for token in self._unembedded for text in (*texts, *responses)):
+            return False
+        size += sum(_bytes(text) + SLACK for text in texts)
+        response = max(map(_bytes, responses), default=0)
         return size <= self._limits.prompt and (not response or size + response + SLACK <= self._limits.whole)
 
 
@@ -90,78 +101,94 @@ def _bytes(text: str) -> int:
     return max(len(form.encode(errors="replace")) for form in (text, unicodedata.normalize("NFKC", text)))
 
 
-def template_overhead(tokenizer: Any, roles: tuple[str, ...], finished: bool) -> float:
+def template_overhead(chat: Chat, roles: tuple[str, ...], finished: bool, limits: Limits) -> float:
     """The bytes that the template adds to these turns; infinite where it refuses them or repeats their text."""
 
-    def added(text: str) -> int:
+    def added(text: str) -> float:
         turns = [{"role": role, "content": text} for role in roles]
-        sizes = [len(render(tokenizer, turns).encode())]
-        sizes += [len(render(tokenizer, turns, text).encode()) - len(text)] if finished else []
-        return max(sizes) - len(text) * len(roles)
+        if isinstance(token_counts(chat, [Example(turns, (text,) if finished else (), {})], limits)[0], BadRow):
+            return math.inf
+        whole = chat.prompt_text(turns) + ("".join(chat.response_text(turns, text)) if finished else "")
+        longest = max(whole, chat.finished_text(turns, text), key=len) if limits.scored else whole
+        return len(longest.encode()) - len(text) * (len(roles) + finished)
 
+    return added("x") if added('a "b"\n<c>') <= added("x") else math.inf
+
+
+def token_counts(chat: Chat, examples: list[Example], limits: Limits) -> list[tuple[int, int] | BadRow]:
+    """The tokens of each prompt, and of the prompt with its longer response. Or why the model cannot take it."""
+    prompts, encode = (
+        [example.prompt for example in examples],
+        chat.encode_scored if limits.scored else chat.encode_exchanges,
+    )
     try:
-        return added("x") if added('a "b"\n<c>') <= added("x") else math.inf
-    except TEMPLATE_ERRORS:
-        return math.inf
-
-
-def token_counts(tokenizer: Any, examples: list[Example]) -> list[tuple[int, int] | BadRow]:
-    """The tokens of each prompt, and of the prompt with its longer response."""
-    try:
-        if not examples[0].responses:
-            return [(len(ids), len(ids)) for ids in encode(tokenizer, [example.prompt for example in examples])]
-        prompts = [example.prompt for example in examples]
-        sides = [
-            encode_exchanges(tokenizer, prompts, side)
-            for side in zip(*(one.responses for one in examples), strict=True)
-        ]
-        return [
-            (max(len(start) for start, _ in row), max(len(start) + len(end) for start, end in row))
-            for row in zip(*sides, strict=True)
-        ]
-    except TEMPLATE_ERRORS as error:
+        for example in examples:
+            chat.check(example.prompt, example.responses)
+        sides = [encode(prompts, side) for side in zip(*(one.responses for one in examples), strict=True)]
+        sides = sides or [[(ids, []) for ids in chat.encode_prompts(prompts)]]
+    except Unrenderable as error:
         if len(examples) == 1:
-            return [BadRow(f"the model's chat template refuses it: {error}")]
-        return [token_counts(tokenizer, [example])[0] for example in examples]
+            return [BadRow(error)]
+        return [token_counts(chat, [example], limits)[0] for example in examples]
+    counts: list[tuple[int, int] | BadRow] = []
+    for row in zip(*sides, strict=True):
+        if (highest := max(max((*start, *end), default=0) for start, end in row)) >= limits.vocabulary:
+            token = chat.tokenizer.convert_ids_to_tokens(highest)
+            counts.append(
+                BadRow(f"its token {token!r} has id {highest}, and the model's vocab_size is {limits.vocabulary}")
+            )
+        else:
+            counts.append((max(len(start) for start, _ in row), max(len(start) + len(end) for start, end in row)))
+    return counts
 
 
-def shortened(tokenizer: Any, example: Example, limits: Limits) -> Example | BadRow:
+def shortened(chat: Chat, example: Example, limits: Limits) -> Example | BadRow:
     """A prompt loses its start and a response its end. The text is cut, so the template stays whole."""
-    while not isinstance(counts := token_counts(tokenizer, [example])[0], BadRow):
+    while not isinstance(counts := token_counts(chat, [example], limits)[0], BadRow):
         excess, overall = counts[0] - limits.prompt, counts[1] - limits.whole
         if excess <= 0 and overall <= 0:
             return example
         if excess <= 0 and counts[1] - counts[0] > overall + 1:
-            keep = counts[1] - counts[0] - overall - 1
-            longest = max(example.responses, key=lambda text: len(_ids(tokenizer, text)))
-            keep = min(keep, len(_ids(tokenizer, longest)) - 1)
-            responses = tuple(_start_of(tokenizer, text, keep) for text in example.responses)
-            if all(responses) and responses != example.responses:
+            longest = max(len(chat.ids("".join(_texts(response).values()))) for response in example.responses)
+            keep = min(counts[1] - counts[0] - overall - 1, longest - 1)
+            responses = tuple(_response_start(chat, response, keep) for response in example.responses)
+            if keep > 0 and all(responses) and responses != example.responses:
                 example = example._replace(responses=responses)
                 continue
-        if not (prompt := _without_start(tokenizer, example.prompt, max(excess, overall if excess <= 0 else 0))):
+        if not (prompt := _without_start(chat, example.prompt, max(excess, overall if excess <= 0 else 0))):
             return BadRow(f"no text of it is left within {limits.origin}")
         example = example._replace(prompt=prompt)
     return counts
 
 
-def _ids(tokenizer: Any, text: str) -> list[int]:
-    return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+def _texts(response: Response) -> dict[str, str]:
+    """What may be cut, in the order in which it is generated. A tool call stays whole."""
+    turn = as_turn(response)
+    return {name: turn[name] for name in (reasoning_field(turn), "content") if name}
 
 
-def _start_of(tokenizer: Any, text: str, tokens: int) -> str:
-    ids = _ids(tokenizer, text)
+def _response_start(chat: Chat, response: Response, tokens: int) -> Response:
+    kept = {}
+    for name, text in _texts(response).items():
+        kept[name] = _start_of(chat, text, max(tokens, 0))
+        tokens -= len(chat.ids(text))
+    return kept["content"] if isinstance(response, str) else response | kept
+
+
+def _start_of(chat: Chat, text: str, tokens: int) -> str:
+    ids = chat.ids(text)
     if len(ids) <= tokens:
         return text
-    return text[: min(len(tokenizer.decode(ids[:tokens]).rstrip("\ufffd")), len(text) - 1)]
+    return text[: min(len(chat.tokenizer.decode(ids[:tokens]).rstrip("\ufffd")), len(text) - 1)]
 
 
-def _without_start(tokenizer: Any, prompt: Content, tokens: int) -> Content:
+def _without_start(chat: Chat, prompt: Content, tokens: int) -> Content:
     if isinstance(prompt, str):
-        kept = len(tokenizer.decode(_ids(tokenizer, prompt)[tokens:]).lstrip("\ufffd"))
+        kept = len(chat.tokenizer.decode(chat.ids(prompt)[tokens:]).lstrip("\ufffd"))
         return prompt[max(len(prompt) - kept, 1) :]
     asked = [at for at, message in enumerate(prompt) if message["role"] == "user"] or [len(prompt) - 1]
     if len(asked) > 1:  # the oldest exchange goes first
-        return prompt[: asked[0]] + prompt[asked[1] :]
-    text = _without_start(tokenizer, prompt[asked[0]]["content"], tokens)
+        first, *rest = prompt[: asked[0]] + prompt[asked[1] :]
+        return [first | {name: prompt[0][name] for name in ROW_FIELDS if name in prompt[0]}, *rest]
+    text = _without_start(chat, prompt[asked[0]]["content"], tokens)
     return text and [{**message, "content": text} if at == asked[0] else message for at, message in enumerate(prompt)]

@@ -31,6 +31,12 @@ def open_source(
     return ((origin, read_file(file, settings, names, origin)) for file, origin in files)
 
 
+def check_source(given: object) -> None:
+    """Refuses a file or folder that is not here. The hub is not asked."""
+    for source in given if isinstance(given, list) else [given] if given else []:
+        open_source(str(source), DataConfig(), (), False, [])
+
+
 def _seems_local(name: str) -> bool:
     return os.path.isdir(name.partition("/")[0]) or name.lower().endswith((*SUFFIXES, *PACKED_SUFFIXES, ".xlsx"))
 

@@ -7,8 +7,10 @@ import tempfile
 import threading
 import weakref
 from array import array
+from typing import Any, NamedTuple
 
 from conf.errors import Refusal
+from stages.chat import content_of
 from stages.data.layouts import Example
 from stages.data.messages import without_nulls
 from stages.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow
@@ -16,13 +18,27 @@ from stages.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow
 CANONICAL = json.JSONEncoder(sort_keys=True, ensure_ascii=False, check_circular=False)
 
 
-def canonical(example: Example) -> bytes:
+class Canonical(NamedTuple):
     """The same bytes for the same content, whatever the file's format or order of keys."""
-    text = CANONICAL.encode(example)
+
+    text: bytes  # the prompt, the responses' text and the row. Stored runs hold its digest, so it must not change
+    turns: bytes  # what responses hold beyond their text
+
+
+def canonical(example: Example) -> Canonical:
+    prompt, responses, row = example
+    if not isinstance(prompt, str) and "chat_template_kwargs" in prompt[0]:  # the row has them too
+        prompt = [{key: value for key, value in prompt[0].items() if key != "chat_template_kwargs"}, *prompt[1:]]
+    turns = [response for response in responses if not isinstance(response, str)]
+    return Canonical(_encoded([prompt, list(map(content_of, responses)), row]), _encoded(turns) if turns else b"")
+
+
+def _encoded(value: list[Any]) -> bytes:
+    text = CANONICAL.encode(value)
     if len(text) > 2 * MAX_ROW_CHARACTERS:  # a response stands in it twice
         raise BadRow(TOO_LARGE)
     if ": null" in text:
-        text = CANONICAL.encode(without_nulls(list(example)))
+        text = CANONICAL.encode(without_nulls(value))
     try:
         return text.encode()
     except UnicodeError:
@@ -33,7 +49,7 @@ class Store:
     def __init__(self) -> None:
         self._file = tempfile.SpooledTemporaryFile(32 * 2**20)  # noqa: SIM115
         self._offsets, self._lock = array("q", [0]), threading.Lock()
-        self.digest = hashlib.sha256()
+        self.digest, self.turn_digest = hashlib.sha256(), hashlib.sha256()
         weakref.finalize(self, self._file.close)
 
     def __len__(self) -> int:
@@ -44,9 +60,10 @@ class Store:
             self._file.seek(self._offsets[index])
             return Example(*pickle.loads(self._file.read(self._offsets[index + 1] - self._offsets[index])))
 
-    def append(self, example: Example, content: bytes) -> None:
+    def append(self, example: Example, content: Canonical) -> None:
         """All are appended before any is read."""
-        self.digest.update(content)
+        self.digest.update(content.text)
+        self.turn_digest.update(content.turns)
         try:
             self._offsets.append(self._offsets[-1] + self._file.write(pickle.dumps(tuple(example))))
         except OSError as error:

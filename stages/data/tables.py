@@ -44,7 +44,7 @@ def find_table(head: str, names: Collection[str], certain: bool, header: bool | 
         (sum(folded(cell) in names for cell in cells), _filled(cells), -start, separator, cells)
         for separator, sample in samples.items()
         for start, cells in _header_rows(sample, names, certain)
-        if len(cells) > 1 or separator == ONE_COLUMN
+        if (len(cells) > 1 or separator == ONE_COLUMN) and (certain or declared or _heads_a_table(sample, start))
     ]
     if headers and header is not False:
         *_, before, separator, cells = max(headers, key=lambda found: (min(found[0], 2), found[2], found[1]))
@@ -113,6 +113,17 @@ def _header_rows(sample: list[list[str]], names: Collection[str], certain: bool)
                 yield at, cells
                 if width > 1:
                     return
+
+
+def _heads_a_table(sample: list[list[str]], at: int) -> bool:
+    """In a file that may be a prompt a line, a column's name between commas may be a word of a sentence."""
+    header, rows = sample[at], [cells for cells in sample[at + 1 :] if _filled(cells)]
+    if len(header) == 1:
+        return not any(map(_filled, sample[:at]))
+    is_prose = any(cell.startswith(" ") for cell in header[1:]) and any(len(cell.split()) > 1 for cell in header)
+    is_sentence = header[-1].rstrip().endswith((".", "?", "!"))
+    as_wide = sum(len(cells) == len(header) for cells in rows)
+    return bool(rows) and as_wide >= 0.6 * len(rows) and not (is_prose or is_sentence)
 
 
 def _quotes_are_paired(opened: Callable[[], IO[str]], table: Table, origin: Origin) -> bool:

@@ -10,12 +10,15 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
-from stages.model_files import load_tokenizer, model_folder
+from conf.schema import ModelConfig
+from stages.chat.loading import load_chat
+from stages.chat.template import TemplateOptions
+from stages.model_files import model_folder
 
 Result = TypeVar("Result")
 DEADLINE_S = 600
@@ -24,15 +27,16 @@ _IN_USE: "weakref.WeakValueDictionary[str, Tokenizer]" = weakref.WeakValueDictio
 
 
 class Tokenizer:
-    def __init__(self, path: str) -> None:
-        self._folder, self._lock = str(model_folder(path, weights=False)), threading.Lock()
+    def __init__(self, model: ModelConfig, options: TemplateOptions) -> None:
+        self._folder, self._lock = str(model_folder(model, weights=False)), threading.Lock()
+        self._recipe = ModelConfig(self._folder, trust_remote_code=model.trust_remote_code), options
         self._child: subprocess.Popen[bytes] | None = None
-        self._here = load_tokenizer(self._folder) if "torch" in sys.modules else None
+        self._here = load_chat(*self._recipe) if "torch" in sys.modules else None
         if self._here is None:
             self._start()  # it loads while the files are read
 
     def apply(self, function: Callable[..., Result], *args: Any) -> Result:
-        """`function(tokenizer, *args)`, for a function at the top of a module."""
+        """`function(chat, *args)`, for a function at the top of a module."""
         if self._here is not None:
             return function(self._here, *args)
         with self._lock:
@@ -55,7 +59,7 @@ class Tokenizer:
         quiet = {"TRANSFORMERS_NO_ADVISORY_WARNINGS": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
         with theirs:
             self._child = subprocess.Popen(
-                [sys.executable, "-P", "-c", CHILD, self._folder, str(theirs.fileno())],
+                [sys.executable, "-P", "-c", CHILD, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
@@ -63,6 +67,7 @@ class Tokenizer:
                 start_new_session=True,  # Ctrl-C is the driver's to handle; the child ends when its pipe closes
             )
         self._stop = weakref.finalize(self, _end, self._child)
+        self._connection.send(self._recipe)
 
 
 def _end(child: "subprocess.Popen[bytes]") -> None:
@@ -70,20 +75,22 @@ def _end(child: "subprocess.Popen[bytes]") -> None:
     child.wait(DEADLINE_S)
 
 
-def shared_tokenizer(path: str) -> Tokenizer:
+def shared_tokenizer(model: ModelConfig, options: TemplateOptions) -> Tokenizer:
     """One for a run's training and held-out data, which ends with them."""
-    return _IN_USE.get(path) or _IN_USE.setdefault(path, Tokenizer(path))
+    key = repr((model.path, model.revision, options))
+    return _IN_USE.get(key) or _IN_USE.setdefault(key, Tokenizer(model, options))
 
 
-def serve(folder: str, descriptor: str) -> None:
-    connection, loaded = Connection(int(descriptor)), cache(load_tokenizer)
+def serve(descriptor: str) -> None:
+    connection = Connection(int(descriptor))
+    loaded = cache(partial(load_chat, *connection.recv()))
     with suppress(Exception):  # the first call reports it
-        loaded(folder)
+        loaded()
     with suppress(EOFError, OSError):
         while True:
             function, args = connection.recv()
             try:
-                result = function(loaded(folder), *args)
+                result = function(loaded(), *args)
             except Exception as error:
                 result = error
             connection.send(result)

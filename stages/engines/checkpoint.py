@@ -6,8 +6,9 @@ two moments, and `rank-R.json`, which says where each range belongs. Frozen weig
 
 import json
 import math
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -72,7 +73,7 @@ def _raising(error: OSError) -> Callable[[], list[Path]]:
     return fail
 
 
-def restore(engine: Any, weights: Weights, folder: Path) -> int:
+def restore(engine: Any, weights: Weights, folder: Path, set_aside: Collection[str]) -> int:
     """Gives the optimizer steps done. A rank reads only what it holds, unless the TP size has changed."""
     first = _index(folder, 0)
     pieces: dict[str, list[Piece]] = defaultdict(list)
@@ -80,6 +81,8 @@ def restore(engine: Any, weights: Weights, folder: Path) -> int:
         for key, piece in _index(folder, rank)["pieces"].items():
             pieces[key].append(piece)
     stored = {key.partition("/")[2]: tuple(found[0]["shape"]) for key, found in pieces.items()}
+    # An older checkpoint also holds a vision tower, or adapters on it, which text never changed.
+    stored = {name: shape for name, shape in stored.items() if re.sub(r"\.lora_[AB]\.", ".", name) not in set_aside}
     trained = weights.trainable()
     if differing := sorted(stored.items() ^ {(name, weight.shape) for name, weight in trained.items()}):
         raise Refusal(

@@ -1,33 +1,72 @@
-"""What can be refused from a model's configuration and file headers, before launch. No torch, no weights."""
+"""What can be refused from a model's settings and files, before launch. torch is imported only in another process."""
 
 import json
 from collections.abc import Iterable
+from dataclasses import asdict
+from importlib import metadata
+from pathlib import Path
 from typing import Any
 
-from conf.errors import Refusal, suggest
+from conf.errors import Refusal
+from conf.schema import Config
 from stages.engines.base import ModelSpec
-from stages.model_files import RANDOM_PREFIX, model_config, model_folder, random_vocabulary, stored_shapes, weight_files
+from stages.model_files import config_at_hand, folder_at_hand, is_on_hub, model_folder
+from stages.models.built import built, stamps, with_torch
+from stages.models.files import ADAPTER_CONFIG, has_weights, positions, read_json, rope_switch, text_config
+from stages.models.heads import check_head, reads_classes
+from stages.models.random_models import RANDOM_PREFIX, random_vocabulary
 
 
 def check_model(spec: ModelSpec) -> None:
+    """From what is at hand, with no download."""
     if spec.kind == "callable":
         return
     _check_options(spec)
-    config = model_config(str(spec.settings.path))
+    if spec.settings.revision and spec.settings.path and not is_on_hub(spec.settings):
+        raise Refusal(f"models.{spec.name}.revision would do nothing, since '{spec.settings.path}' is not on the hub.")
+    config = config_at_hand(spec.settings) if spec.settings.path else None
+    if config is None:
+        return
     if spec.tp_size > 1:
-        _check_split(spec, config)
-    if spec.kind == "frozen" and spec.head == "score" and not spec.source:
-        _check_head(spec, config)
-        label_index(spec, config)
+        _check_split(spec, text_config(config))
+    folder = folder_at_hand(spec.settings)
+    if reads_classes(spec) and (folder or str(spec.settings.path).startswith(RANDOM_PREFIX)):
+        is_adapter = folder is not None and (folder / ADAPTER_CONFIG).is_file()
+        if not is_adapter:  # whose head shows once it is merged
+            check_head(spec, config, folder)
+
+
+def check_lengths(spec: ModelSpec, config: Config) -> None:
+    """For a model that is handed generated tokens."""
+    stored = config_at_hand(spec.settings) if spec.settings.path else None
+    if stored is None or spec.kind == "callable" or reads_classes(spec) or config.workflow.data != "prompts":
+        return
+    new, path = config.sampling.max_new_tokens, spec.settings.path
+    if new >= positions(stored):
+        raise Refusal(
+            f"sampling.max_new_tokens={new} leaves no room for a prompt in the {positions(stored)} positions of "
+            f"'{path}'. Lower it."
+        )
+    longest = min(config.data.max_prompt_tokens + new, positions(stored))
+    if spec.head == "lm" and longest > rope_switch(stored):
+        raise Refusal(
+            f"Beyond {rope_switch(stored):.0f} tokens, '{path}' changes its RoPE scaling for a whole batch, so a "
+            "response would be trained on other probabilities than it was sampled with. "
+            f"Samples here may have {longest:.0f}.\n"
+            "Lower data.max_prompt_tokens and sampling.max_new_tokens, so that their sum is within that."
+        )
 
 
 def check_vocabularies(specs: Iterable[ModelSpec]) -> None:
     """Models that are handed token ids must agree on them. A frozen reward model gets text, and need not."""
-    users = [s for s in specs if s.kind != "callable" and not (s.kind == "frozen" and s.head == "score")]
+    users = [
+        s for s in specs if s.kind != "callable" and s.settings.path and not (s.kind == "frozen" and s.head == "score")
+    ]
+    _check_table_sizes(users)
     by_path = {str(spec.settings.path): spec for spec in reversed(users)}
     if len(by_path) < 2:
         return
-    known = [(spec, tokens) for path, spec in reversed(by_path.items()) if (tokens := _vocabulary(path)) is not None]
+    known = [(spec, tokens) for spec in reversed(by_path.values()) if (tokens := _vocabulary(spec)) is not None]
     for spec, tokens in known[1:]:
         if tokens != known[0][1]:
             first = known[0][0]
@@ -37,31 +76,38 @@ def check_vocabularies(specs: Iterable[ModelSpec]) -> None:
             )
 
 
-def label_index(spec: ModelSpec, config: dict[str, Any]) -> int | None:
-    """The class whose log-odds are the reward, or None for a scalar head."""
-    named = {str(name): int(index) for index, name in (config.get("id2label") or {}).items()}
-    classes = named or {f"LABEL_{index}": index for index in range(config.get("num_labels", 2))}
-    label, key = spec.settings.label, f"models.{spec.name}.label"
-    if len(classes) == 1:
-        if label is not None and label not in classes:
-            raise Refusal(
-                f"{key} is '{label}', but '{spec.settings.path}' gives one score and has no classes. Unset it."
-            )
-        return None
-    if label is None:
-        raise Refusal(
-            f"'{spec.settings.path}' is a classifier. Set {key} to the class to reward: {', '.join(classes)}."
-        )
-    if label not in classes:
-        raise Refusal(f"{key}: '{spec.settings.path}' has no class '{label}'. {suggest(label, classes)}")
-    return classes[label]
+def check_architectures(specs: Iterable[ModelSpec], convert: bool) -> None:
+    """Builds each model that is at hand without its data, and holds it against its files. A pass is remembered.
+
+    With `convert`, adapters are merged and quantised weights dequantised first. Otherwise those are left for later.
+    """
+    models: dict[str, tuple[ModelSpec, Path]] = {}
+    for spec in specs:
+        stored = folder_at_hand(spec.settings) if spec.kind != "callable" and spec.settings.path else None
+        if stored is None:
+            continue
+        config = config_at_hand(spec.settings) or {}
+        if (stored / ADAPTER_CONFIG).is_file() or config.get("quantization_config"):
+            stored = model_folder(spec.settings) if convert else None
+        if stored is not None and (has_weights(stored) or (stored / "config.json").is_file()):
+            adapters = asdict(spec.settings.lora) if spec.kind == "trainer" and spec.settings.lora.rank else None
+            splits = spec.tp_size > 1 and spec.kind != "sglang"
+            use = [spec.head, reads_classes(spec), adapters, splits, spec.settings.trust_remote_code, stamps(stored)]
+            models.setdefault(json.dumps(use), (spec, stored))
+    if models:
+        recipe = [metadata.version("transformers"), sorted(models)]
+        built("checked", recipe, lambda _: with_torch("stages.models.skeleton:inspect_models", list(models.values())))
 
 
-def no_head(spec: ModelSpec, tensor: str) -> Refusal:
-    return Refusal(
-        f"models.{spec.name}: '{spec.settings.path}' has no trained reward head: the tensor '{tensor}' is missing.\n"
-        "Name a reward model or a classifier, or train one with `python -m flows.reward_model`."
-    )
+def _check_table_sizes(specs: list[ModelSpec]) -> None:
+    sizes = {spec.name: text_config(config_at_hand(spec.settings) or {}).get("vocab_size", 0) for spec in specs}
+    for generator in (spec for spec in specs if spec.kind in ("sampler", "sglang") and sizes[spec.name]):
+        for spec in (spec for spec in specs if spec.head == "lm" and sizes[spec.name]):
+            if sizes[spec.name] < sizes[generator.name]:
+                raise Refusal(
+                    f"models.{spec.name} has a vocab_size of {sizes[spec.name]}, so it has no probability for some of "
+                    f"the {sizes[generator.name]} tokens that models.{generator.name} may sample."
+                )
 
 
 def _check_options(spec: ModelSpec) -> None:
@@ -99,23 +145,11 @@ def _check_split(spec: ModelSpec, config: dict[str, Any]) -> None:
             )
 
 
-def _check_head(spec: ModelSpec, config: dict[str, Any]) -> None:
-    path = str(spec.settings.path)
-    files = [] if path.startswith(RANDOM_PREFIX) else weight_files(model_folder(path, weights=False))
-    if files:
-        parts = {name.partition(".")[0] for file in files for name in stored_shapes(file)}
-        trained = any(part == "score" or part.startswith("classif") for part in parts)
-    else:
-        trained = any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ())
-    if not trained:
-        raise no_head(spec, "score.weight")
-
-
-def _vocabulary(path: str) -> Any:
+def _vocabulary(spec: ModelSpec) -> Any:
     """Added tokens are left out: a reward model often has a padding token more."""
-    if path.startswith(RANDOM_PREFIX):
+    if str(spec.settings.path).startswith(RANDOM_PREFIX):
         return random_vocabulary()
-    folder = model_folder(path, weights=False)
-    if (folder / "tokenizer.json").is_file():
-        return json.loads((folder / "tokenizer.json").read_bytes())["model"].get("vocab")
-    return json.loads((folder / "vocab.json").read_bytes()) if (folder / "vocab.json").is_file() else None
+    folder = folder_at_hand(spec.settings)
+    if folder and (folder / "tokenizer.json").is_file():
+        return read_json(folder / "tokenizer.json")["model"].get("vocab")
+    return read_json(folder / "vocab.json") if folder and (folder / "vocab.json").is_file() else None

@@ -3,7 +3,6 @@
 from collections import deque
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +12,6 @@ from stages.engines.attention import Pack
 from stages.engines.base import Meter
 from stages.engines.kernels import prepacked
 from stages.engines.kv_cache import KVCache
-from stages.engines.network import Network
 from stages.engines.passes import Row
 
 
@@ -102,44 +100,3 @@ class PackedDecoder(Decoder):
         for rows, places in zip(families, pack.places, strict=True):
             prompt = Prefilled(states[..., places[0] : places[-1] + 1, :], hidden[places[-1]])
             self.ready.extend((row, prompt) for row in rows)
-
-
-class PaddedDecoder(Decoder):
-    """For any architecture: one batch after another, padded on the left, in transformers' own cache."""
-
-    def __init__(self, network: Network, meter: Meter, prompts: list[np.ndarray], slots: int) -> None:
-        super().__init__()
-        self.network, self.meter, self.prompts = network, meter, prompts
-        by_length = np.argsort([len(prompt) for prompt in prompts], kind="stable")
-        self.waiting = deque(by_length[start : start + slots] for start in range(0, len(prompts), slots))
-        self.rows = np.zeros(0, np.int64)
-        self.cache: Any = None
-        self.ids: np.ndarray  # the tokens that the model has yet to see
-        self.real: np.ndarray  # of all tokens so far, which are not padding
-
-    def next_logits(self) -> Tensor | None:
-        if not len(self.rows):
-            if not self.waiting:
-                return None
-            self.rows, self.cache = self.waiting.popleft(), None
-            lengths = np.array([len(self.prompts[row]) for row in self.rows])
-            self.real = np.arange(lengths.max())[::-1] < lengths[:, None]
-            self.ids = np.zeros(self.real.shape, np.int64)
-            self.ids[self.real] = np.concatenate([self.prompts[row] for row in self.rows])
-        new = slice(-self.ids.shape[1], None)
-        seen = self.real.cumsum(1)[:, new]
-        self.network.count(self.meter, int(self.real[:, new].sum()), int(seen.sum()), len(self.rows))
-        inputs = {"input_ids": self.ids, "attention_mask": self.real, "position_ids": np.maximum(seen - 1, 0)}
-        tensors = {
-            name: torch.tensor(array, dtype=torch.long, device=self.network.device) for name, array in inputs.items()
-        }
-        output = self.network.model(**tensors, past_key_values=self.cache, use_cache=True, logits_to_keep=1)
-        self.cache = output.past_key_values
-        logits: Tensor = output.logits[:, -1]
-        return logits
-
-    def advance(self, tokens: np.ndarray, going_on: np.ndarray) -> None:
-        self.rows, self.ids = self.rows[going_on], tokens[going_on, None]
-        self.real = np.pad(self.real[going_on], [(0, 0), (0, 1)], constant_values=True)
-        if not going_on.all():
-            self.cache.reorder_cache(torch.tensor(np.flatnonzero(going_on), device=self.network.device))

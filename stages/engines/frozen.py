@@ -1,19 +1,17 @@
 """A model that predicts: log-probabilities, values or scores. A trainer is one too."""
 
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from stages.batch import Batch, Ragged
-from stages.engines.checks import label_index
 from stages.engines.loaded import LoadedModel
 from stages.engines.passes import Row, Splitter, rows_of
-from stages.engines.scoring import log_odds, scored_rows, scores_at_eos
+from stages.engines.scoring import label_score, scored_rows
 from stages.engines.team import gather_objects
-from stages.model_files import model_folder
+from stages.models.heads import label_index
 
 # For a rank that has run out of rows while its peers' collectives still need it.
 IDLE_PASS = [Row(np.zeros(1, np.int32), np.zeros(1, np.int32))]
@@ -27,21 +25,19 @@ class FrozenModel(LoadedModel):
         return Ragged.from_rows(self._predict("value", rows_of(batch)), np.float32)
 
     def scores(self, batch: Batch) -> np.ndarray:
-        rows = scored_rows(self.tokenizer, batch, self._at_eos, self.network.context)
+        config = self.network.model.config
+        rows = scored_rows(self.chat, batch, self.scoring, self.network.context, self.network.pad)
         results = self._predict("score", rows)
         if not results:
             return np.zeros(0, np.float32)
         logits = np.concatenate(results)
         if logits.shape[1] == 1:
             return logits[:, 0]
-        return log_odds(logits, label_index(self.spec, self.network.model.config.to_dict()) or 0)
-
-    @cached_property
-    def _at_eos(self) -> bool:
-        trained_here = self.spec.kind == "trainer" or bool(self.spec.source)
-        return trained_here or scores_at_eos(model_folder(str(self.spec.settings.path), weights=False))
+        return label_score(logits, label_index(self.spec, config.to_dict()) or 0, config.problem_type)
 
     def splitter(self, rows: Sequence[Row], max_rows: int) -> Splitter:
+        if self.network.must_go_alone(rows):
+            max_rows = 1
         return Splitter(rows, max_rows, self.site.config.runtime.max_tokens_per_pass, self.network.packed)
 
     def _predict(self, head: str, rows: list[Row], temperature: float = 1.0) -> list[np.ndarray]:

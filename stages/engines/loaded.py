@@ -5,17 +5,25 @@ from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 
+from conf.errors import Refusal
+from stages.chat.loading import load_chat, template_options
+from stages.chat.template import TemplateOptions
+from stages.chat.tokens import Chat
 from stages.engines import zero
-from stages.engines.base import Bucket, Engine, ModelSpec, Part, Site, StaleWeights
+from stages.engines.base import Bucket, Engine, Meter, ModelSpec, Part, Site, StaleWeights
 from stages.engines.loading import load_network
 from stages.engines.lora import adapters_off
 from stages.engines.network import Network
 from stages.engines.offload import Shelf, release_memory
+from stages.engines.passes import Row
+from stages.engines.scoring import Scoring, read_scoring_note
 from stages.engines.tensor_files import in_buckets
 from stages.engines.timing import metered
-from stages.model_files import load_tokenizer
+from stages.model_files import model_folder
+from stages.models.heads import reads_classes
 
 
 class LoadedModel(Engine):
@@ -34,11 +42,26 @@ class LoadedModel(Engine):
             raise ValueError(f"'{spec.name}' cannot share '{spec.shares}', which has no adapters to leave out")
         self.batch_size = spec.settings.generation_batch_size or site.config.runtime.generation_batch_size
         self._torn = False  # by a sync that failed halfway
+        if not (shared or self.network.packed):
+            self._try_forward()
         release_memory(site.device)
 
     @cached_property
+    def scoring(self) -> Scoring:
+        if reads_classes(self.spec):
+            return read_scoring_note(model_folder(self.spec.settings, weights=False))
+        return Scoring(at_eos=True, whole_turn=True)
+
+    @cached_property
+    def chat(self) -> Chat:
+        """A frozen reward model keeps its own template. The others were handed ids by the data's."""
+        data = self.site.config.data
+        own = TemplateOptions(None, self.scoring.template_args, data.template_time)
+        return load_chat(self.spec.settings, own if reads_classes(self.spec) else template_options(data))
+
+    @property
     def tokenizer(self) -> Any:
-        return load_tokenizer(str(self.spec.settings.path))
+        return self.chat.tokenizer
 
     @contextmanager
     def inferring(self) -> Iterator[None]:
@@ -79,6 +102,24 @@ class LoadedModel(Engine):
     def close(self) -> None:
         for shelf in self.shelves.values():
             shelf.close()
+
+    def _try_forward(self) -> None:
+        """Any architecture may get here, and what it cannot do must show now, not in the first episode."""
+        name = f"models.{self.spec.name}: a {self.network.model.config.model_type} model"
+        forward, prompt = self.deepspeed if self.spec.lockstep else self.network, np.arange(5, 8)
+        try:
+            with self.inferring():
+                short, other = (
+                    forward([Row(prompt, np.array([8, 9, 10, *rest])), Row(prompt[:2], prompt[:1])], Meter())
+                    for rest in ([11, 12, 13], [21, 22, 23])
+                )
+                self._release_gathered()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise Refusal(f"{name} fails on a batch of text: {type(error).__name__}: {error}") from error
+        if self.spec.head != "score" and self.spec.dtype == "fp32" and (short - other)[..., :3].abs().max() > 1e-4:
+            raise Refusal(f"{name} lets a token see the later ones, so it is not a causal language model.")
 
     def _before_change(self) -> None:
         """Before anything writes to the weights."""

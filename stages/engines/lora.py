@@ -1,6 +1,6 @@
 """Low-rank adapters, through peft."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -11,34 +11,57 @@ from transformers.pytorch_utils import Conv1D
 
 from conf.errors import Refusal, suggest
 from stages.engines.base import ModelSpec
+from stages.models.architectures import body_of
+
+# Mamba's kernels read these layers' weights and never call them, so peft refuses them.
+MAMBA_FAMILIES, MAMBA_LAYERS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"), ("out_proj",)
 
 
-def add_adapters(model: Any, spec: ModelSpec) -> Any:
+def add_adapters(model: Any, spec: ModelSpec, set_aside: Collection[str]) -> Any:
     """Leaves only the adapters and a scalar head trainable. Gives peft's configuration."""
     import peft
 
-    lora, prefix = spec.settings.lora, model.base_model_prefix
+    lora, body = spec.settings.lora, {id(module) for module in body_of(model).modules()}
     layers = {
         name: layer
-        for name, layer in model.base_model.named_modules(prefix=prefix)
-        if isinstance(layer, nn.Linear | Conv1D)
+        for name, layer in model.named_modules()
+        if id(layer) in body and _is_linear(layer) and f"{name}.weight" not in set_aside
     }
+    if model.config.model_type in MAMBA_FAMILIES:
+        layers = {name: layer for name, layer in layers.items() if not name.endswith(MAMBA_LAYERS)}
     kinds = {name.rpartition(".")[2] for name in layers}
     for target in lora.targets:
-        if not any(f".{name}".endswith(f".{target}") for name in layers):
+        if not any(_matches(name, target) for name in layers):
             raise Refusal(
                 f"models.{spec.name}.lora.targets: there is no linear layer '{target}'. {suggest(target, kinds)}"
             )
+    targets = list(lora.targets) or sorted(kinds)
+    chosen = [name for name in layers if any(_matches(name, target) for target in targets)]
+    # By a short name, peft would also take a vision tower's layers, or all the experts at once.
+    everything = [name for name, _ in model.named_modules() if any(_matches(name, target) for target in targets)]
+    has_experts = any(parameter.dim() == 3 for parameter in model.parameters())
     config = peft.LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha or 2 * lora.rank,
-        target_modules=list(lora.targets) or sorted(kinds),
+        target_modules=chosen if has_experts or everything != chosen else targets,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
     )
-    peft.inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
+    try:
+        peft.inject_adapter_in_model(config, model, low_cpu_mem_usage=True)
+    except ValueError as error:
+        raise Refusal(f"models.{spec.name}.lora: peft cannot adapt this model: {error}") from error
     if spec.head != "lm":
         model.score.requires_grad_(True)
     return config
+
+
+def _is_linear(layer: nn.Module) -> bool:
+    """A router may be a subclass that returns more than its product."""
+    return isinstance(layer, nn.Linear | Conv1D) and "Router" not in type(layer).__name__
+
+
+def _matches(name: str, target: str) -> bool:
+    return f".{name}".endswith(f".{target}")
 
 
 def write_adapter_config(config: Any, spec: ModelSpec, folder: Path) -> None:
@@ -49,6 +72,7 @@ def write_adapter_config(config: Any, spec: ModelSpec, folder: Path) -> None:
         task_type="CAUSAL_LM" if spec.head == "lm" else "SEQ_CLS",
         modules_to_save=None if spec.head == "lm" else ["score"],
         inference_mode=True,
+        revision=spec.settings.revision,
     ).save_pretrained(folder)
 
 

@@ -17,29 +17,40 @@ from stages.engines.kernels import replace_layers
 from stages.engines.logprobs import chosen_logprobs, plain_logprobs
 from stages.engines.passes import Row
 from stages.engines.weights import Weights
+from stages.models.architectures import body_of
+from stages.models.files import rope_switch
+from stages.models.heads import reads_classes
+from stages.models.skeleton import Skeleton
 
 
 class Network(nn.Module):
-    def __init__(
-        self, model: Any, weights: Weights, stored_names: dict[str, str], lora: Any, spec: ModelSpec, site: Site
-    ) -> None:
+    def __init__(self, skeleton: Skeleton, weights: Weights, spec: ModelSpec, site: Site) -> None:
         super().__init__()
+        self.skeleton, model = skeleton, skeleton.model
         self.model: Any = model
-        self.weights, self.lora, self.head, self.device = weights, lora, spec.head, site.device
-        self.stored_names = stored_names
+        self.weights, self.lora, self.head, self.device = weights, skeleton.lora, spec.head, site.device
         config = model.config.get_text_config()
         self.packed = config._attn_implementation == ATTENTION
         # Learned positions end at the table's last row. Rotary ones go on.
-        self.context: int | None = getattr(config, "max_position_embeddings", None)
+        self.context = _context(model)
         self.max_length = math.inf if getattr(config, "rope_parameters", None) or not self.context else self.context
+        self._rope_switch = rope_switch(config.to_dict())
+        self._vocabulary: int = config.vocab_size
+        self._pad: int | None = getattr(config, "pad_token_id", None)
+        # An encoder, or a model with its own code, pools its tokens in its own way.
+        has_score = isinstance(getattr(model, "score", None), nn.Linear)
+        self._pools_itself = spec.head != "lm" and (not has_score or (reads_classes(spec) and model.is_custom_code()))
+        self.pad = None if self._pools_itself else self._pad  # that a score is never read at
+        self._router_coefficient = _router_coefficient(model) if spec.kind == "trainer" and spec.head == "lm" else 0.0
+        self.router_loss: Tensor | None = None  # of the last pass, where the configuration asks for it
 
         embeddings = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Embedding)}
-        body = {id(parameter) for parameter in model.base_model.parameters()} - embeddings
-        self.token_flops = (
-            2 * sum(math.prod(w.shape) for w in weights.values() if id(w.parameter) in body) / spec.tp_size
-        )
-        self.pair_flops = 4 * config.num_hidden_layers * config.hidden_size / spec.tp_size
-        self.output_flops = 2 * config.hidden_size * (config.vocab_size if spec.head == "lm" else 1)
+        body = {id(parameter) for parameter in body_of(model).parameters()} - embeddings
+        counted = [w for name, w in weights.items() if id(w.parameter) in body and name not in skeleton.set_aside]
+        self.token_flops = 2 * sum(math.prod(weight.shape) for weight in counted) / spec.tp_size
+        layers, width = getattr(config, "num_hidden_layers", 0), getattr(config, "hidden_size", 0)
+        self.pair_flops = 4 * layers * width / spec.tp_size
+        self.output_flops = 2 * width * (config.vocab_size if spec.head == "lm" else 1)
 
         fast = self.packed or (site.config.runtime.fast_paths and spec.head == "score")  # an encoder's layers too
         replace_layers(model, fast, self.packed, spec.lockstep)
@@ -59,11 +70,14 @@ class Network(nn.Module):
         if (longest := max(len(row.prompt) + len(row.response) for row in rows)) > self.max_length:
             raise ValueError(f"a sample of {longest} tokens is longer than the model's {self.max_length} positions")
         targets = self._indices([row.response for row in rows])
+        if self.head != "lm":  # another model's table may have more spare rows, and sample one
+            rows = [Row(*(part.clip(max=self._vocabulary - 1) for part in (row.prompt, row.response))) for row in rows]
         if self.head == "score":
             wanted = [np.array([len(row.prompt) + len(row.response) - 1]) for row in rows]
         else:
             wanted = [len(row.prompt) - 1 + np.arange(len(row.response)) for row in rows]
-            rows = [Row(row.prompt, row.response[:-1]) for row in rows]  # nothing follows the last token
+            if not (self._router_coefficient or longest > self._rope_switch):  # both count the last token
+                rows = [Row(row.prompt, row.response[:-1]) for row in rows]  # nothing follows it
         if not self.packed:
             return self._plain(rows, wanted, meter, (targets, temperature, entropy))
 
@@ -72,6 +86,11 @@ class Network(nn.Module):
         places = self._indices([places[at] for places, at in zip(pack.places, wanted, strict=True)])
         hidden = self.hidden(pack.ids, pack.positions, pack.attend).index_select(0, places)
         return self.model.lm_head(hidden, targets, temperature, entropy) if self.head == "lm" else self._scalar(hidden)
+
+    def must_go_alone(self, rows: Sequence[Row]) -> bool:
+        """Whether a row's result would depend on its neighbours."""
+        longest = max((len(row.prompt) + len(row.response) for row in rows), default=0)
+        return longest > self._rope_switch or (self._pools_itself and self._pad is None)
 
     def hidden(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """[tokens, width] for tokens that lie end to end."""
@@ -93,17 +112,19 @@ class Network(nn.Module):
         lengths = np.array([len(row.prompt) + len(row.response) for row in rows])
         self.count(meter, int(lengths.sum()), int((lengths * (lengths + 1) // 2).sum()), sum(map(len, wanted)))
         real = np.arange(lengths.max()) < lengths[:, None]
-        ids = np.full(real.shape, max(getattr(self.model.config, "pad_token_id", None) or 0, 0))
+        ids = np.full(real.shape, self._pad if self._pad in range(self._vocabulary) else 0)
         ids[real] = np.concatenate([part for row in rows for part in (row.prompt, row.response)])
         inputs = {"input_ids": self._indices([ids]), "attention_mask": self._indices([real])}
-        if self.head != "lm" and not hasattr(self.model, "score"):
-            logits: Tensor = self.model(**inputs).logits  # an encoder pools in its own way
+        if self._pools_itself:
+            logits: Tensor = self.model(**inputs).logits
             return logits.float()
         places = self._indices([number * real.shape[1] + at for number, at in enumerate(wanted)])
         if self.head == "lm":
-            logits = self.model(**inputs, use_cache=False).logits.flatten(0, 1).index_select(0, places)
-            return plain_logprobs(logits, *request)
-        hidden = self.model.base_model(**inputs, use_cache=False).last_hidden_state
+            output = self.model(**inputs, use_cache=False)
+            if self._router_coefficient and torch.is_grad_enabled() and torch.is_tensor(output.get("aux_loss")):
+                self.router_loss = self._router_coefficient * output.aux_loss
+            return plain_logprobs(output.logits.flatten(0, 1).index_select(0, places), *request)
+        hidden = body_of(self.model)(**inputs, use_cache=False).last_hidden_state
         return self._scalar(hidden.flatten(0, 1).index_select(0, places))
 
     def _scalar(self, hidden: Tensor) -> Tensor:
@@ -112,6 +133,25 @@ class Network(nn.Module):
 
     def _indices(self, parts: list[np.ndarray]) -> Tensor:
         return torch.tensor(np.concatenate(parts), dtype=torch.long, device=self.device)
+
+
+def _context(model: Any) -> int | None:
+    stated = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    # RoBERTa counts its positions from after the padding token's id.
+    table = getattr(getattr(body_of(model), "embeddings", None), "position_embeddings", None)
+    first = table.padding_idx + 1 if isinstance(table, nn.Embedding) and table.padding_idx is not None else 0
+    return stated - first if stated > 0 else None
+
+
+def _router_coefficient(model: Any) -> float:
+    """The weight of the experts' balancing loss, which transformers adds only with `output_router_logits`."""
+    config = model.config.get_text_config()
+    if not getattr(config, "output_router_logits", False):
+        return 0.0
+    names = ("router_aux_loss_coef", "aux_loss_coef")
+    return float(
+        next((getattr(owner, name) for owner in (model, config) for name in names if hasattr(owner, name)), 0.0)
+    )
 
 
 def _lm_head(layer: Any, logits: Callable[[Tensor], Tensor], hidden: Tensor, *request: Any) -> Tensor:

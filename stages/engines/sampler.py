@@ -1,7 +1,5 @@
 """The built-in generator."""
 
-from functools import cached_property
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,11 +7,11 @@ from torch import Tensor
 from conf.schema import SamplingConfig
 from stages.batch import Ragged
 from stages.engines.base import Generated, ModelSpec, Part, Site
-from stages.engines.decoding import Decoder, PackedDecoder, PaddedDecoder
+from stages.engines.decoding import Decoder, PackedDecoder
 from stages.engines.kv_cache import KVCache
 from stages.engines.loaded import LoadedModel
 from stages.engines.offload import release_memory
-from stages.model_files import model_folder, read_json
+from stages.engines.plain_decoding import Batching, PlainDecoder, choose_batching
 
 
 def draw(logits: Tensor, uniforms: Tensor, sampling: SamplingConfig) -> tuple[Tensor, Tensor]:
@@ -49,18 +47,13 @@ class Sampler(LoadedModel):
         if self.owner.spec.lockstep:
             raise ValueError(f"'{spec.name}' cannot sample from '{spec.shares}', whose weights ZeRO-3 has sharded")
         self.cache = KVCache(self.network, graphs=site.device == "cuda" and spec.tp_size == 1)
-
-    @cached_property
-    def eos_ids(self) -> np.ndarray:
-        """A chat model often ends a turn with another token than its tokenizer's EOS."""
-        file = model_folder(str(self.spec.settings.path), weights=False) / "generation_config.json"
-        config = self.network.model.config.get_text_config()
-        named = [
-            self.tokenizer.eos_token_id,
-            config.eos_token_id,
-            read_json(file).get("eos_token_id") if file.is_file() else None,
-        ]
-        return np.unique([token for ids in named if ids is not None for token in np.atleast_1d(ids)])
+        with self.inferring():
+            self.batching: Batching | None = None if self.network.packed else choose_batching(self.network)
+        if self.batching == "uncached":
+            family = self.network.model.config.model_type
+            self.warnings.append(
+                f"A {family} model's cache gives other logits in a batch, so it generates without. That is slow."
+            )
 
     def generate(self, prompt_ids: Ragged, seeds: np.ndarray, sampling: SamplingConfig) -> Generated:
         self.require("kv_cache")
@@ -76,7 +69,7 @@ class Sampler(LoadedModel):
         )
         tokens, logprobs = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
         lengths, stopped = np.zeros(len(prompts), np.int64), np.zeros(len(prompts), bool)
-        ends = np.zeros(0) if sampling.ignore_eos else self.eos_ids
+        ends = np.zeros(0) if sampling.ignore_eos else np.array(self.chat.stop_ids)
 
         with self.inferring(), self._decoder(prompts, limits) as decoder:
             while (logits := decoder.next_logits()) is not None:
@@ -96,15 +89,14 @@ class Sampler(LoadedModel):
         return Generated(Ragged(tokens[real], lengths), Ragged(logprobs[real], lengths), reasons, self.version)
 
     def _decoder(self, prompts: list[np.ndarray], limits: np.ndarray) -> Decoder:
-        if not self.network.packed:
-            return PaddedDecoder(self.network, self.meter, prompts, self.batch_size)
+        if self.batching:
+            return PlainDecoder(self.network, self.meter, prompts, self.batch_size, self.batching)
         longest = max((len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True)), default=0)
         budget = self.site.config.runtime.max_tokens_per_pass
         return PackedDecoder(self.cache, self.meter, prompts, min(self.batch_size, len(prompts)), int(longest), budget)
 
     def decode(self, token_ids: Ragged) -> tuple[str, ...]:
-        known = len(self.tokenizer)
-        return tuple(self.tokenizer.decode(row[row < known].tolist(), skip_special_tokens=True) for row in token_ids)
+        return tuple(map(self.chat.decode, token_ids.tolist()))
 
     def measured_bytes(self) -> dict[str, int]:
         return {**super().measured_bytes(), "kv_cache": self.cache.peak_bytes}

@@ -1,36 +1,52 @@
 """The text of an exchange as a reward model's own tokens, and a classifier's logits as a reward."""
 
 import json
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from stages.batch import Batch
-from stages.chat import encode, encode_exchanges
+from stages.chat import as_response
+from stages.chat.tokens import Chat
 from stages.engines.passes import Row
-from stages.model_files import read_json
+from stages.models.files import read_json
 
 NOTE = "scoring.json"  # beside a reward model that was trained here
 
 
-def scores_at_eos(folder: Path) -> bool:
-    """Whether it was trained on a prompt's ids, a response's ids and EOS, and so must be given just those."""
-    return (folder / NOTE).is_file() and bool(read_json(folder / NOTE).get("at_eos"))
+@dataclass(frozen=True)
+class Scoring:
+    """How a reward model was trained, and so must be given its text. By default, as transformers gives it."""
+
+    at_eos: bool = False  # the score is read at the response's end token
+    whole_turn: bool = False  # it saw even what its template hides
+    template_args: dict[str, Any] = field(default_factory=dict)
 
 
-def note_scores_at_eos(folder: Path) -> None:
-    (folder / NOTE).write_text(json.dumps({"at_eos": True}))
+def read_scoring_note(folder: Path) -> Scoring:
+    note = read_json(folder / NOTE) if (folder / NOTE).is_file() else {}
+    return Scoring(bool(note.get("at_eos")), bool(note.get("whole_turn")), note.get("template_args") or {})
 
 
-def scored_rows(tokenizer: Any, batch: Batch, at_eos: bool, context: int | None) -> list[Row]:
+def write_scoring_note(folder: Path, template_args: dict[str, Any]) -> None:
+    (folder / NOTE).write_text(json.dumps(vars(Scoring(True, True, template_args))))
+
+
+def scored_rows(chat: Chat, batch: Batch, scoring: Scoring, context: int | None, pad: int | None) -> list[Row]:
+    """Each row ends at the token where its score is read. transformers reads it before any trailing `pad`."""
     if not len(batch):
         return []
-    prompts, responses = batch["prompt"], list(batch["response"])
-    if at_eos:
-        encoded = [[*start, *end] for start, end in encode_exchanges(tokenizer, prompts, responses)]
+    prompts, tokenizer = batch["prompt"], chat.tokenizer
+    responses = [as_response(text) if chat.template else text for text in batch["response"]]
+    if scoring.at_eos:
+        encoded = [[*start, *end] for start, end in chat.encode_scored(prompts, responses, scoring.whole_turn)]
     else:
-        encoded = encode(tokenizer, prompts, responses)
+        encoded = chat.encode_finished(prompts, responses)
+        for ids in encoded:
+            while len(ids) > 1 and ids[-1] == pad:
+                ids.pop()
     limit = min(context or tokenizer.model_max_length, tokenizer.model_max_length)
     encoded = [
         _shortened(ids, limit, tokenizer) or [tokenizer.bos_token_id or tokenizer.eos_token_id or 0] for ids in encoded
@@ -57,6 +73,9 @@ def _shortened(ids: list[int], limit: int, tokenizer: Any) -> list[int]:
     return ids[:lead] + ids[lead - limit :]
 
 
-def log_odds(logits: np.ndarray, label: int) -> np.ndarray:
+def label_score(logits: np.ndarray, label: int, problem_type: str | None) -> np.ndarray:
+    """A class's log-odds. Where the outputs do not exclude each other, that is its logit."""
+    if problem_type in ("multi_label_classification", "regression"):
+        return logits[:, label]
     result: np.ndarray = logits[:, label] - np.logaddexp.reduce(np.delete(logits, label, axis=1), axis=1)
     return result

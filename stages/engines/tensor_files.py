@@ -2,7 +2,9 @@
 
 import json
 import os
+import pickle
 import re
+import zipfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from torch import Tensor
 
 from conf.errors import Refusal
 from stages.engines.base import Bucket
-from stages.model_files import stored_shapes, weight_files
+from stages.models.files import pickled_weight_files, stored_shapes, weight_files
 
 
 def in_buckets(tensors: Iterable[tuple[str, Tensor]], bucket_mb: float) -> Iterator[Bucket]:
@@ -45,6 +47,7 @@ def write_tensors(bucket: Bucket, file: Path) -> Path:
         if found := re.search(r"os error (\d+)", str(error)):
             raise OSError(int(found[1]), os.strerror(int(found[1])), str(file)) from error
         raise
+    file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors would let only its owner read it
     return file
 
 
@@ -66,30 +69,35 @@ def write_model(buckets: Iterable[Bucket], folder: Path) -> None:
 
 
 class StoredModel:
-    """The tensors in a model's folder."""
+    """The tensors in a model's folder. They are mapped, so a rank reads only those that it takes."""
 
     def __init__(self, folder: Path) -> None:
-        self.files: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
-        self.loaded: dict[str, Tensor] = {}
+        self._files: dict[str, Path] = {}
+        self._pickled: dict[str, Tensor] = {}
         for file in weight_files(folder):
             shapes = stored_shapes(file)
             self.shapes |= shapes
-            self.files |= dict.fromkeys(shapes, file)
-        if not self.files:
-            for file in sorted(folder.glob("pytorch_model*.bin")):
-                self.add(torch.load(file, map_location="cpu", weights_only=True))
+            self._files |= dict.fromkeys(shapes, file)
+        for file in [] if self._files else pickled_weight_files(folder):
+            self._pickled |= _read_pickled(file)
+        self.shapes |= {name: tuple(tensor.shape) for name, tensor in self._pickled.items()}
         if not self.shapes:
-            raise Refusal(f"'{folder}' holds no weights: it has no *.safetensors or pytorch_model*.bin.")
-
-    def add(self, tensors: dict[str, Tensor]) -> None:
-        self.loaded |= tensors
-        self.shapes |= {name: tuple(tensor.shape) for name, tensor in tensors.items()}
-
-    def find(self, names: Iterable[str], prefix: str) -> str | None:
-        """The stored one of a tensor's names. A model saved without its head lacks the `prefix` of its body."""
-        forms = (form for name in names for form in (name, name.removeprefix(f"{prefix}.")))
-        return next((form for form in forms if form in self.shapes), None)
+            raise Refusal(
+                f"'{folder}' holds no weights: it lacks *.safetensors or pytorch_model*.bin, or some of them."
+            )
 
     def read(self, name: str) -> Tensor:
-        return self.loaded[name] if name in self.loaded else read_tensor(self.files[name], name)
+        return self._pickled[name] if name in self._pickled else read_tensor(self._files[name], name)
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self.read(name).dtype
+
+
+def _read_pickled(file: Path) -> dict[str, Tensor]:
+    """torch cannot map the format that it wrote before 1.6."""
+    try:
+        return dict(torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file)))
+    except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
+        cause = next(iter(str(error).splitlines()), "it is cut short")
+        raise Refusal(f"'{file}' is damaged, or holds more than tensors ({cause}).") from error

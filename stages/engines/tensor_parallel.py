@@ -11,6 +11,17 @@ from stages.engines.team import load_deepspeed
 STYLES = {"colwise", "rowwise", "replicated_with_grad_allreduce"}
 
 
+def split_plan(model: Any, spec: ModelSpec) -> dict[str, str]:
+    """How transformers would split each layer."""
+    plan = {key: style for key, style in (model.config.base_model_tp_plan or {}).items() if "embed" not in key}
+    if not plan or not set(plan.values()) <= STYLES:
+        raise Refusal(
+            f"models.{spec.name}: a {model.config.model_type} model cannot be split by tensor parallelism. "
+            "Set tensor_model_parallel_size=1, and zero_stage=3 to shard it."
+        )
+    return plan
+
+
 def split_layers(model: Any, spec: ModelSpec) -> tuple[Any, dict[str, int]]:
     """Splits a model that has no data yet. Gives the splitter, and the dimension of each parameter that it split."""
     deepspeed = load_deepspeed()
@@ -19,12 +30,7 @@ def split_layers(model: Any, spec: ModelSpec) -> tuple[Any, dict[str, int]]:
     from deepspeed.module_inject.layers import set_autotp_mode
     from deepspeed.module_inject.tp_plan_converter import TPPlanConverter
 
-    plan = {key: style for key, style in (model.config.base_model_tp_plan or {}).items() if "embed" not in key}
-    if not plan or not set(plan.values()) <= STYLES:
-        raise Refusal(
-            f"models.{spec.name}: a {model.config.model_type} model cannot be split by tensor parallelism. "
-            "Set tensor_model_parallel_size=1, and zero_stage=3 to shard it."
-        )
+    plan = split_plan(model, spec)
     groups = deepspeed.utils.groups
     groups._init_tp_mesh_device(tensor_model_parallel_size=spec.tp_size)
     set_autotp_mode(training=True)

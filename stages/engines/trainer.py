@@ -89,10 +89,13 @@ class Trainer(FrozenModel):
             objective = output.sum() * 0  # every pass reaches every parameter, whatever the loss leaves out
             if members:
                 share, sums = loss(batch.select(members), self._outputs(output, entropy))
+                if self.network.router_loss is not None:
+                    share = share + self.network.router_loss * len(members) / len(rows)
                 objective = objective + share * replicas  # DeepSpeed takes the replicas' mean
                 losses.append(share.detach())
                 reported += [(name, torch.as_tensor(value).detach()) for name, value in sums.items()]
             self.deepspeed.backward(objective, scale_wrt_gas=False)
+            self.network.router_loss = None
         totals: dict[str, float] = {}
         for name, value in reported:  # only now, so that the host never waits for a GPU between passes
             totals[name] = totals.get(name, 0.0) + float(value)
@@ -110,7 +113,7 @@ class Trainer(FrozenModel):
     def restore(self, folder: Path) -> None:
         self.require("weights", "optimizer")
         self._before_change()
-        self.steps = checkpoint.restore(self.deepspeed, self.network.weights, folder)
+        self.steps = checkpoint.restore(self.deepspeed, self.network.weights, folder, self.network.skeleton.set_aside)
 
     def export(self, folder: Path) -> None:
         self.require("weights")

@@ -83,7 +83,7 @@ class Weights(dict[str, Weight]):
                 continue
             down, up = (self.get(name.removesuffix("weight") + f"lora_{side}.weight") for side in "AB")
             whole = weight.whole()
-            yield name, merge(whole, down.whole(), up.whole(), lora_scale, transposed) if down and up else whole
+            yield name, _merge(whole, down.whole(), up.whole(), lora_scale, transposed) if down and up else whole
 
     def receive(self, buckets: Iterable[Bucket]) -> None:
         """Drains `buckets` whatever they hold, so that a sender is never left waiting."""
@@ -106,7 +106,7 @@ def plain_name(name: str) -> str:
     return name.replace(".base_layer.", ".").replace(".default.", ".")
 
 
-def merge(weight: Tensor, down: Tensor, up: Tensor, scale: float, transposed: bool) -> Tensor:
+def _merge(weight: Tensor, down: Tensor, up: Tensor, scale: float, transposed: bool) -> Tensor:
     """A weight with its adapter added in. GPT-2's layers keep theirs `transposed`."""
     left, right = (down.T, up.T) if transposed else (up, down)
     return torch.addmm(weight.float(), left.float(), right.float(), alpha=scale).to(weight.dtype)

@@ -43,7 +43,8 @@ class CallableEngine(Engine):
 
     def scores(self, batch: Batch) -> np.ndarray:
         rows = batch["row"] if "row" in batch else [{}] * len(batch)
-        samples = zip(batch["prompt"], batch["response"], rows, strict=True)
+        opened = batch["open_reasoning"] if "open_reasoning" in batch else [""] * len(batch)
+        samples = zip(batch["prompt"], batch["response"], rows, opened, strict=True)
         futures = [self._threads.submit(self._call, *sample) for sample in samples]
         try:
             return np.array([self._record(future.result()) for future in futures], dtype=np.float32)

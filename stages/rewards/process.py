@@ -97,9 +97,9 @@ def serve(connection: Connection) -> None:
     connection.send((0.0, ""))
     with asyncio.Runner() as runner:
         while True:
-            sample = connection.recv()
+            *sample, open_reasoning = connection.recv()
             try:
-                result = reward(*sample)
+                result = reward(*sample, open_reasoning=open_reasoning)
                 connection.send((_as_score(runner.run(result) if inspect.iscoroutine(result) else result), ""))
             except Exception:
                 connection.send((math.nan, traceback.format_exc()))

@@ -4,13 +4,19 @@ import re
 from typing import Any
 
 from stages.chat import Prompt
+from stages.chat.reasoning import TAGS
+
+REASONING_THEN_ANSWER = "|".join(rf"\A\s*{re.escape(tags.opening)}.+?{re.escape(tags.closing)}\s*\S" for tags in TAGS)
 
 
 def format_reward(
-    prompt: Prompt, response: str, row: dict[str, Any], pattern: str = r"\A\s*<think>.+?</think>\s*\S"
+    prompt: Prompt, response: str, row: dict[str, Any], pattern: str = REASONING_THEN_ANSWER, open_reasoning: str = ""
 ) -> float:
-    """1 if the regular expression is found in the response, else 0. A dot matches a newline too."""
-    return float(re.search(pattern, response, re.DOTALL) is not None)
+    """1 if the regular expression is found in the response, else 0. A dot matches a newline too.
+
+    Where the prompt has opened the reasoning, the response is tried with that tag before it as well.
+    """
+    return float(any(re.search(pattern, text, re.DOTALL) for text in {response, open_reasoning + response}))
 
 
 def length_reward(

@@ -5,6 +5,8 @@ import json
 from functools import cache
 
 from conf.load import load_config
+from conf.schema import ModelConfig
+from stages.chat.template import TemplateOptions
 from stages.data.dataset import load_dataset
 from stages.data.tokenizer import shared_tokenizer
 
@@ -14,7 +16,9 @@ def _settings(*overrides):
     return load_config(overrides)
 
 
-_kept_running = cache(shared_tokenizer)
+@cache
+def _kept_running(path):
+    return shared_tokenizer(ModelConfig(path), TemplateOptions())
 
 
 def load(source, *overrides, model=None, held_out=False):

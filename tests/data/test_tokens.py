@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from conf.errors import Refusal
-from stages.chat import encode, encode_exchanges
+from stages.chat.tokens import Chat
 from stages.model_files import load_tokenizer, model_folder
 from tests.data.support import chat, load, prompts, saved
 
@@ -67,7 +67,7 @@ def test_a_pair_is_the_finished_exchange_up_to_its_end_token(tmp_path, tokenizer
     rows = [{"prompt": prompt, "chosen": "yes", "rejected": "no"} for prompt in (chat("Q"), "Q", None)]
     batch = load(saved(tmp_path / "a.jsonl", rows), "workflow=reward_model", model=MODEL).batch(range(3))
     joined = [[*start, *end] for start, end in zip(batch["prompt_ids"], batch["response_ids"], strict=True)]
-    finished = encode(tokenizer, batch["prompt"], batch["response"])
+    finished = Chat(tokenizer).encode_finished(batch["prompt"], batch["response"])
     assert joined == finished[:2] + [[*ids, EOS] for ids in finished[2:]]
     assert [tokenizer.decode(ids) for ids in batch["response_ids"]][::2] == ["yes</s>", "yes</s>", "es</s>"]
     assert (batch["chosen"].tolist(), batch["sample_id"].tolist()) == ([True, False] * 3, [0, 0, 1, 1, 2, 2])
@@ -77,19 +77,20 @@ def test_a_pair_is_the_finished_exchange_up_to_its_end_token(tmp_path, tokenizer
 def test_a_response_ends_at_the_templates_own_end_of_turn(ending, expected):
     tokenizer = load_tokenizer(MODEL)
     tokenizer.chat_template = tokenizer.chat_template.replace("</s>", "{{ " + json.dumps(ending) + " }}")
-    ((_, response),) = encode_exchanges(tokenizer, [chat("Q")], ["A"])
+    ((_, response),) = Chat(tokenizer).encode_exchanges([chat("Q")], ["A"])
     assert tokenizer.decode(response) == expected
 
 
 def test_the_template_sees_tools_and_what_it_refuses_is_a_bad_row(tmp_path):
     tokenizer = load_tokenizer(MODEL)
     strict = "{% if messages|length > 1 %}{{ raise_exception('one turn only') }}{% endif %}{{ tools|tojson }}"
+    strict += "{{ messages[0].content }}"
     tokenizer.chat_template = strict
     tokenizer.save_pretrained(tmp_path / "model")
     saved(tmp_path / "model" / "config.json", "{}")
     rows = [{"prompt": chat("Q"), "tools": '[{"name": "add"}]'}, {"prompt": chat("a", "b", "c")}]
     data = load(saved(tmp_path / "a.jsonl", rows), "data.bad_rows=skip", model=str(tmp_path / "model"))
-    assert tokenizer.decode(data.batch([0])["prompt_ids"][0]) == '[{"name": "add"}]'
+    assert tokenizer.decode(data.batch([0])["prompt_ids"][0]) == '[{"name": "add"}]Q'
     assert "line 2: the model's chat template refuses it: one turn only" in data.notes[0]
 
 
@@ -103,7 +104,7 @@ def test_the_command_gives_the_same_ids_without_importing_torch(tmp_path, tokeni
     file, model = saved(tmp_path / "a.jsonl", rows), f"models.policy.path={model_folder(MODEL)}"
     result = command(f"runtime.data_path={file}", model, "data.preview=jsonl")
     assert [json.loads(line) for line in result.stdout.splitlines()] == [
-        {**row, "prompt_ids": encode(tokenizer, [row["prompt"]])[0]} for row in rows[::2]
+        {**row, "prompt_ids": Chat(tokenizer).encode_prompts([row["prompt"]])[0]} for row in rows[::2]
     ]
     assert "Dropped 1 of 3" in result.stderr
 

@@ -11,10 +11,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from conf.errors import Refusal
 from stages.batch import Batch
-from stages.chat import encode
+from stages.chat.tokens import Chat
 from stages.engines import attention, logprobs
 from stages.engines.base import StaleWeights
-from stages.engines.scoring import scored_rows
+from stages.engines.scoring import Scoring, scored_rows
 from stages.engines.transfer import read_buckets, write_buckets
 from stages.model_files import load_tokenizer, model_folder
 from tests.engines.support import assert_close, batch_of, make, sample_batch, save_model, train, weights_of
@@ -22,6 +22,8 @@ from tests.engines.support import assert_close, batch_of, make, sample_batch, sa
 pytestmark = pytest.mark.usefixtures("alone")
 CHAT = [{"role": "user", "content": "Well?"}]
 TEXTS = Batch({"prompt": ("The film", "The film", CHAT, "", "A"), "response": (" was fine.", " was", "Yes.", "x", "")})
+# Logits of a few units come from sums of about 100 fp32 products, each good to 1.2e-7, added in any order.
+FP32_TOLERANCE = 1e-4
 
 
 def scored_directly(folder, rows):
@@ -74,8 +76,8 @@ def test_a_reward_model_reads_with_its_own_tokenizer(tmp_path, kind):
     stored = json.loads((path / "tokenizer.json").read_text())
     stored["model"]["vocab"] = {token: 263 - at if at > 3 else at for token, at in stored["model"]["vocab"].items()}
     (path / "tokenizer.json").write_text(json.dumps(stored))
-    rows = encode(AutoTokenizer.from_pretrained(path), TEXTS["prompt"], TEXTS["response"])
-    assert rows != encode(load_tokenizer("random:llama"), TEXTS["prompt"], TEXTS["response"])
+    rows = Chat(AutoTokenizer.from_pretrained(path)).encode_finished(TEXTS["prompt"], TEXTS["response"])
+    assert rows != Chat(load_tokenizer("random:llama")).encode_finished(TEXTS["prompt"], TEXTS["response"])
     reward = make("frozen", path, "score")
     assert_close(reward.scores(TEXTS), scored_directly(path, rows)[:, 0])
     assert reward.scores(TEXTS.select([])).shape == (0,)
@@ -88,7 +90,7 @@ def test_there_is_one_bos_however_long_the_text(at_eos):
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     tokenizer.chat_template = "<s>" + tokenizer.chat_template
     batch = Batch({"prompt": ("plain", CHAT, "<s>templated", "long " * 99), "response": ("end",) * 4})
-    for row in scored_rows(tokenizer, batch, at_eos, 64):
+    for row in scored_rows(Chat(tokenizer), batch, Scoring(at_eos), 64, None):
         ids = [*row.prompt, *row.response]
         assert (ids[0], ids.count(1)) == (1, 1)
         assert len(ids) <= 64
@@ -99,13 +101,13 @@ def test_there_is_one_bos_however_long_the_text(at_eos):
 def test_a_classifier_gives_its_labels_log_odds(tmp_path, kind):
     classes = {"id2label": {0: "BAD", 1: "GOOD", 2: "ODD"}, "pad_token_id": 0, "initializer_range": 0.3}
     path = save_model(tmp_path, kind, "score", max_position_embeddings=40, **classes)
-    rows = encode(load_tokenizer(str(path)), TEXTS["prompt"], TEXTS["response"])
+    rows = Chat(load_tokenizer(str(path))).encode_finished(TEXTS["prompt"], TEXTS["response"])
     good = torch.tensor(scored_directly(path, rows)).double().softmax(-1)[:, 1]
     reward = make("frozen", path, "score", label="GOOD")
-    assert_close(reward.scores(TEXTS), good.logit().float().numpy())
+    assert_close(reward.scores(TEXTS), good.logit().float().numpy(), FP32_TOLERANCE)
     long = reward.scores(Batch({"prompt": ("a" * 99, "b" * 50 + "a" * 49, "a" * 99), "response": ("yes", "yes", "no")}))
-    assert long[0] == pytest.approx(long[1], abs=1e-6)
-    assert long[0] != pytest.approx(long[2], abs=1e-6)
+    assert long[0] == pytest.approx(long[1], abs=FP32_TOLERANCE)
+    assert abs(long[0] - long[2]) > 20 * FP32_TOLERANCE
 
 
 def test_a_language_model_is_not_a_reward_model(tmp_path):
@@ -121,7 +123,7 @@ def test_a_trained_reward_model_scores_the_same_from_text(tmp_path, lora):
     trainer, texts, seen = make("trainer", head="score", lora=lora), TEXTS.select([0, 1, 2, 4]), {}
     train(trainer), train(trainer)
     trainer.export(tmp_path)
-    prompts = encode(trainer.tokenizer, texts["prompt"])
+    prompts = trainer.chat.encode_prompts(texts["prompt"])
     responses = [[*trainer.tokenizer.encode(text, add_special_tokens=False), 2] for text in texts["response"]]
 
     def loss(batch, outputs):

@@ -78,7 +78,7 @@ def compare_with_reference(path, scratch):
         weight.data += 0.01 * torch.randn_like(weight)
     for name in ("policy", "ppo_policy"):
         engines[name].receive_weights(iter([[(key, value.data) for key, value in policy.named_parameters()]]), 0)
-    engines["policy"].eos_ids = np.arange(2, 20)  # responses of many lengths
+    engines["policy"].chat.stop_ids = list(range(2, 20))  # responses of many lengths
 
     batch, context = run_stages(config, engines, prompt_batch(PROMPTS), skip=["old_logprobs"])
     samples = list(zip(PROMPTS, batch["response_ids"].tolist(), strict=True))

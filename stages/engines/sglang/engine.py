@@ -8,11 +8,12 @@ import numpy as np
 
 from conf.schema import SamplingConfig
 from stages.batch import Ragged
+from stages.chat.loading import load_chat, template_options
 from stages.engines.base import Bucket, Engine, Generated, ModelSpec, NotResident, Part, Site, StaleWeights
 from stages.engines.sglang.interpreter import check_compilers, check_sglang, sglang_python
 from stages.engines.sglang.launch import keeps_released_weights, server_environment, server_flags
 from stages.engines.sglang.server import Server
-from stages.model_files import load_tokenizer, model_folder
+from stages.model_files import model_folder
 
 MEMORY_TAGS: dict[Part, list[str]] = {"weights": ["weights"], "kv_cache": ["kv_cache", "cuda_graph"]}
 FLUSH_WAIT_S = 10
@@ -28,8 +29,8 @@ class SglangEngine(Engine):
         check_sglang(spec.settings)
         if site.device == "cuda":
             check_compilers(os.environ)
-        self._folder = model_folder(spec.settings.path or "")
-        self._tokenizer = load_tokenizer(str(self._folder))
+        self._folder = model_folder(spec.settings)
+        self.chat = load_chat(spec.settings, template_options(site.config.data))
         self._weights_are_whole = True
         self.server: Server | None = None
         if site.rank % spec.tp_size == 0:
@@ -57,8 +58,7 @@ class SglangEngine(Engine):
         )
 
     def decode(self, token_ids: Ragged) -> tuple[str, ...]:
-        known = len(self._tokenizer)
-        return tuple(self._tokenizer.decode(row[row < known].tolist(), skip_special_tokens=True) for row in token_ids)
+        return tuple(map(self.chat.decode, token_ids.tolist()))
 
     def receive_weights(self, buckets: Iterator[Bucket], version: int) -> None:
         self.require("weights")
@@ -109,14 +109,13 @@ class SglangEngine(Engine):
     def _request(self, prompt_ids: Ragged, seeds: np.ndarray, sampling: SamplingConfig) -> list[dict[str, Any]]:
         if not self.server:
             raise ValueError(f"rank {self.site.rank} of '{self.spec.name}' has no server, so it can be given no rows")
-        eos = self._tokenizer.eos_token_id
         shared = {
             "max_new_tokens": sampling.max_new_tokens,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "top_k": sampling.top_k or -1,
             "ignore_eos": sampling.ignore_eos,
-            "stop_token_ids": [] if eos is None else [eos],  # beside those of the model's own configuration
+            "stop_token_ids": self.chat.stop_ids,
         }
         parameters = [shared | {"sampling_seed": int(seed) % 2**31} for seed in seeds]
         body = {"input_ids": prompt_ids.tolist(), "sampling_params": parameters, "return_logprob": True}

@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import pickle
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,9 @@ from stages.engines.base import Bucket, EngineLost, ModelSpec, Site, StaleWeight
 from stages.engines.sglang.interpreter import server_torch_version
 from stages.engines.sglang.server import LOADER, Server
 from stages.engines.sglang.weight_loader import checksum, views
+from stages.engines.tensor_files import in_buckets
+from stages.models.layout import OTHER_MODALITIES
+from stages.models.skeleton import build_skeleton
 
 ALIGNMENT = 256
 DEVICE_ARGUMENT = 6  # of torch's `rebuild_cuda_tensor`
@@ -34,7 +38,8 @@ class Handoff:
             self.warnings.append(
                 f"Weights go to SGLang through host memory, which is slower than CUDA IPC: {_ipc_obstacle(spec)}."
             )
-        self.shapes = _weight_shapes(model)
+        self._skeleton = build_skeleton(spec, model, fast_paths=False)
+        self.shapes = {name: weight.shape for name, weight in self._skeleton.model.named_parameters()}
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -55,37 +60,53 @@ class Handoff:
     def send(self, buckets: Iterator[Bucket]) -> None:
         """Every weight, once. A wrong name or shape raises only when `buckets` is drained, since peers wait on it."""
         pending, problems = dict(self.shapes), []
-        with self.together():
-            self.order({"action": "erase"})
-        for bucket in filter(None, buckets):
-            for name, tensor in bucket:
+
+        def checked() -> Iterator[tuple[str, torch.Tensor]]:
+            for name, tensor in (entry for bucket in buckets for entry in bucket):
                 expected = pending.pop(name, None)
                 if expected is None:
                     problems.append(f"'{name}' is unknown, or came twice")
                 elif expected != tensor.shape:
                     problems.append(f"'{name}' has shape {list(tensor.shape)}, not {list(expected)}")
-            if not problems and self._ipc:
-                self._send_by_ipc(bucket)
-            elif not problems and self._server:
-                self._send_by_shared_memory(bucket)
+                if not problems:
+                    yield name, tensor
+
+        with self.together():
+            self.order({"action": "erase"})
+        # The server knows the tensors as its files have them: an expert at a time, for one.
+        self._send_all(self._skeleton.trained_as_stored(checked()), self._dtype)
         if problems := problems + [f"'{name}' is missing" for name in pending]:
             raise StaleWeights(f"'{self._spec.name}' did not get its weights: {'; '.join(problems[:3])}")
+        self._send_all(self._untrained(), torch.float32)
         self.order({"action": "check"})
 
-    def _send_by_shared_memory(self, bucket: Bucket) -> None:
+    def _untrained(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """The server holds these as weights too, so they were erased with the rest."""
+        layout = self._skeleton.layout
+        keys = [*self._skeleton.untrained_keys(), *(key for key in layout.unused if re.search(OTHER_MODALITIES, key))]
+        return ((key, tensor) for key in keys if (tensor := layout.stored.read(key)).is_floating_point())
+
+    def _send_all(self, tensors: Iterator[tuple[str, torch.Tensor]], dtype: torch.dtype) -> None:
+        for bucket in in_buckets(tensors, self._site.config.runtime.bucket_mb):
+            if self._ipc:
+                self._send_by_ipc(bucket, dtype)
+            elif self._server:
+                self._send_by_shared_memory(bucket, dtype)
+
+    def _send_by_shared_memory(self, bucket: Bucket, dtype: torch.dtype) -> None:
         """An anonymous file: it takes no room in /dev/shm, and no kill can leave it behind."""
-        layout, size = self._layout(bucket)
+        layout, size = self._layout(bucket, dtype)
         with open(os.memfd_create("rota-bucket"), "rb+") as memory:
             memory.truncate(size)
             file = f"/proc/{os.getpid()}/fd/{memory.fileno()}"
             flat = torch.from_file(file, shared=True, size=size, dtype=torch.uint8)
-            self.order(self._pack(bucket, layout, flat) | {"file": file, "size": size})
+            self.order(self._pack(bucket, layout, flat, dtype) | {"file": file, "size": size})
 
-    def _send_by_ipc(self, bucket: Bucket) -> None:
+    def _send_by_ipc(self, bucket: Bucket, dtype: torch.dtype) -> None:
         """Each rank offers its copy to the server's rank on its own GPU, so that none opens another's."""
-        layout, size = self._layout(bucket)
+        layout, size = self._layout(bucket, dtype)
         flat = torch.zeros(size, dtype=torch.uint8, device=self._site.device)
-        order = self._pack(bucket, layout, flat)
+        order = self._pack(bucket, layout, flat, dtype)
         rank, tp_size = self._site.rank, self._spec.tp_size
         handle = list(reduce_tensor(flat)[1])
         handle[DEVICE_ARGUMENT] = rank % tp_size  # as the server counts its GPUs
@@ -97,19 +118,19 @@ class Handoff:
         del flat
         torch.cuda.ipc_collect()
 
-    def _layout(self, bucket: Bucket) -> tuple[list[Any], int]:
+    def _layout(self, bucket: Bucket, dtype: torch.dtype) -> tuple[list[Any], int]:
         layout, size = [], 0
         for name, tensor in bucket:
-            length = tensor.numel() * self._dtype.itemsize
+            length = tensor.numel() * dtype.itemsize
             layout.append((name, list(tensor.shape), size, size + length))
             size += -(-length // ALIGNMENT) * ALIGNMENT
         return layout, size
 
-    def _pack(self, bucket: Bucket, layout: list[Any], flat: torch.Tensor) -> dict[str, Any]:
-        for (_, view), (_, tensor) in zip(views(flat, layout, self._dtype), bucket, strict=True):
+    def _pack(self, bucket: Bucket, layout: list[Any], flat: torch.Tensor, dtype: torch.dtype) -> dict[str, Any]:
+        for (_, view), (_, tensor) in zip(views(flat, layout, dtype), bucket, strict=True):
             view.copy_(tensor.detach())
-        dtype = str(self._dtype).removeprefix("torch.")
-        return {"action": "load", "layout": layout, "dtype": dtype, "checksum": checksum(flat)}
+        name = str(dtype).removeprefix("torch.")
+        return {"action": "load", "layout": layout, "dtype": name, "checksum": checksum(flat)}
 
     def order(self, order: dict[str, Any], tensors: list[Any] | None = None) -> None:
         """Has weight_loader.py carry out an order on every rank of the server. It travels as a tensor's name."""
@@ -153,11 +174,3 @@ def _ipc_obstacle(spec: ModelSpec) -> str | None:
 
 def _release(version: str) -> str:
     return version.partition("+")[0]
-
-
-def _weight_shapes(model: Path) -> dict[str, torch.Size]:
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model))
-    return {name: weight.shape for name, weight in skeleton.named_parameters()}

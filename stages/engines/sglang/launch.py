@@ -34,6 +34,8 @@ def server_flags(spec: ModelSpec, site: Site, model: Path) -> list[str]:
         "--log-level=warning",  # at `info` it prints its API key
         "--sleep-on-idle",
     ]
+    if spec.settings.trust_remote_code:
+        flags.append("--trust-remote-code")
     if site.device == "cpu":
         longest = config.data.max_prompt_tokens + config.sampling.max_new_tokens
         flags += ["--device=cpu", "--attention-backend=torch_native", "--disable-overlap-schedule"]

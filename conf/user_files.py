@@ -1,0 +1,111 @@
+"""Hands Hydra the files of `--config-dir`, as people save them, and within limits."""
+
+import re
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+import yaml
+from hydra._internal.core_plugins.file_config_source import FileConfigSource
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra.plugins.config_source import ConfigResult
+from omegaconf import OmegaConf
+
+from conf.errors import Refusal
+from conf.schema import Config
+
+SCHEME, SUFFIXES = "rota", (".yaml", ".yml")
+MAX_FILE_BYTES, MAX_VALUES, MAX_NESTING = 2**20, 10_000, 32
+PACKAGE = re.compile(r"^\s*#\s*@package\s+(\S+)", re.MULTILINE)
+EMPTY_LAST_DOCUMENT = re.compile(r"^---[ \t]*(\n[ \t]*(#.*)?)*\Z", re.MULTILINE)
+
+
+class UserFiles(FileConfigSource):
+    """Hydra's own source misses `# @package` below a comment or `---`, and expands aliases without bound."""
+
+    @staticmethod
+    def scheme() -> str:
+        return SCHEME
+
+    def is_config(self, config_path: str) -> bool:
+        return self._file(config_path) is not None
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = self._file(config_path)
+        assert file, "Hydra asks only for what is there"
+        text = _read(file)
+        package = PACKAGE.search(text)
+        tree = _parse(text, file)
+        if package and package[1] == "_global_":
+            tree = _without_empty_sections(tree, Config)
+        header = {"package": package[1] if package else None}
+        return ConfigResult(self.provider, f"{SCHEME}://{self.path}", OmegaConf.create(tree), header)
+
+    def _file(self, config_path: str) -> Path | None:
+        files = (Path(self.path, config_path + suffix) for suffix in ("", *SUFFIXES))
+        return next((file for file in files if file.suffix in SUFFIXES and file.is_file()), None)
+
+
+SourcesRegistry.instance().register(UserFiles)
+
+
+def _read(file: Path) -> str:
+    if file.stat().st_size > MAX_FILE_BYTES:
+        raise Refusal(f"{file} has more than {MAX_FILE_BYTES:,} bytes, which is the limit for a configuration.")
+    content = file.read_bytes()
+    # What is not UTF-8 does no harm in a comment, and is refused in a value.
+    text = content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig", "replace")
+    return re.sub(r"\r\n?", "\n", text)
+
+
+def _parse(text: str, file: Path) -> dict[Any, Any]:
+    text = EMPTY_LAST_DOCUMENT.sub("", text)
+    try:
+        node = yaml.compose(text, yaml.SafeLoader)
+        if node is None:
+            return {}
+        if not isinstance(node, yaml.MappingNode):
+            raise Refusal(f"{file} does not hold `key: value` lines.")
+        _check_expansion(node, file)
+        tree: Any = OmegaConf.to_container(OmegaConf.create(text))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise Refusal(f"{file}, line {line} is not YAML: {error.problem}.") from None
+    except yaml.YAMLError as error:
+        raise Refusal(f"{file} is not YAML: {str(error).splitlines()[0]}.") from None
+    except RecursionError:
+        raise Refusal(f"{file} nests more than {MAX_NESTING} deep, which is the limit.") from None
+    return {key: value for key, value in tree.items() if not (key == "defaults" and value is None)}
+
+
+def _check_expansion(root: yaml.Node, file: Path) -> None:
+    """Aliases are followed, so that a few lines cannot stand for billions of values, or hold themselves."""
+    waiting, count = [(root, 0)], 0
+    while waiting:
+        node, depth = waiting.pop()
+        place, is_scalar = f"{file}, line {node.start_mark.line + 1}", isinstance(node, yaml.ScalarNode)
+        count += 1 + (len(node.value) // 1000 if is_scalar else 0)
+        if count > MAX_VALUES or depth > MAX_NESTING:
+            limit = f"{MAX_NESTING} levels" if depth > MAX_NESTING else f"{MAX_VALUES:,} values"
+            raise Refusal(f"{place}: with its YAML aliases, the file expands beyond the limit of {limit}.")
+        if is_scalar and "\ufffd" in node.value:
+            raise Refusal(f"{place} is not UTF-8. Save the file as UTF-8.")
+        if isinstance(node, yaml.MappingNode):
+            waiting += [(child, depth + 1) for pair in node.value for child in pair]
+        elif not is_scalar:
+            waiting += [(child, depth + 1) for child in node.value]
+
+
+def _without_empty_sections(tree: Any, kind: Any) -> Any:
+    """A section whose lines are all commented out reads as null, and means that nothing is set in it."""
+    if not isinstance(tree, dict):
+        return tree
+    if is_dataclass(kind):
+        kinds = {item.name: item.type for item in fields(kind)}
+        sections = {name for name, one in kinds.items() if is_dataclass(one) or get_origin(one) in (dict, list)}
+        kept = {name: value for name, value in tree.items() if value is not None or name not in sections}
+        return {name: _without_empty_sections(value, kinds.get(name)) for name, value in kept.items()}
+    if get_origin(kind) is dict and is_dataclass(member := get_args(kind)[1]):
+        return {name: _without_empty_sections({} if value is None else value, member) for name, value in tree.items()}
+    return tree

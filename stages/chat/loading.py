@@ -1,0 +1,56 @@
+"""The `Chat` of a model's folder, under a run's settings."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from conf.errors import Refusal
+from conf.schema.data import DataConfig
+from stages.chat.template import TemplateOptions
+from stages.chat.tokens import Chat
+from stages.model_files import Model, load_tokenizer, model_folder
+from stages.models.files import read_json, text_config
+
+MAX_TEMPLATE_BYTES = 2**20
+
+
+def load_chat(model: Model, options: TemplateOptions) -> Chat:
+    folder, tokenizer = model_folder(model, weights=False), load_tokenizer(model)
+    if not tokenizer.chat_template:  # a multimodal model may keep it with its processor
+        tokenizer.chat_template = _optional(folder / "chat_template.json").get("chat_template")
+    return Chat(tokenizer, options, declared_stops(folder))
+
+
+def declared_stops(folder: Path) -> list[int]:
+    config = read_json(folder / "config.json")
+    sections = (_optional(folder / "generation_config.json"), config, text_config(config))
+    named = (section.get("eos_token_id") for section in sections)
+    return [token for ids in named if ids is not None for token in (ids if isinstance(ids, list) else [ids])]
+
+
+def template_options(settings: DataConfig) -> TemplateOptions:
+    try:
+        datetime.fromisoformat(settings.template_time or "2000-01-01")
+    except ValueError:
+        raise Refusal(f"data.template_time is '{settings.template_time}'. Write it as 2025-01-31T09:00.") from None
+    return TemplateOptions(template_text(settings.chat_template), settings.template_args, settings.template_time)
+
+
+def template_text(given: str | None) -> str | None:
+    """`data.chat_template` is a Jinja file, a JSON file with a `chat_template`, or the template itself."""
+    if not given or "{{" in given or "{%" in given:
+        return given
+    file = Path(given)
+    try:
+        if file.stat().st_size > MAX_TEMPLATE_BYTES:
+            raise Refusal(f"data.chat_template: '{file}' has over {MAX_TEMPLATE_BYTES:,} bytes, which is the limit.")
+        text = read_json(file).get("chat_template") if file.suffix == ".json" else file.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise Refusal(f"data.chat_template: '{file}' cannot be read as UTF-8 text: {error}") from None
+    if not isinstance(text, str) or "{{" not in text:
+        raise Refusal(f"data.chat_template: '{file}' holds no Jinja template.")
+    return text
+
+
+def _optional(file: Path) -> dict[str, Any]:
+    return read_json(file) if file.is_file() else {}

@@ -1,0 +1,127 @@
+"""Renders messages with a model's chat template, each in the form that this template reads."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from itertools import product
+from typing import Any, Literal
+
+from jinja2 import TemplateError
+
+from stages.chat import Message, Unrenderable
+from stages.chat.reasoning import FIELDS, reasoning_field
+
+# Probes: what a template does with these shows what it does with any text.
+QUESTION, ANSWER, TOOL, VALUE = "RotaQuestion", "RotaAnswer", "rota_tool", "RotaValue"
+ASKED: list[Message] = [{"role": "user", "content": QUESTION}]
+CALL = {"id": "rotacall1", "type": "function", "function": {"name": TOOL, "arguments": {"key": VALUE}}}
+# Keywords of `apply_chat_template` itself, which never reach a template as given.
+RESERVED = (
+    *("conversation", "conversations", "messages", "tools", "chat_template", "add_generation_prompt", "tokenize"),
+    *("continue_final_message", "padding", "truncation", "max_length", "return_tensors", "return_dict"),
+    *("return_assistant_tokens_mask", "tokenizer_kwargs", "strftime_now"),
+)
+
+
+@dataclass(frozen=True)
+class TemplateOptions:
+    text: str | None = None  # in place of the model's own template
+    args: dict[str, Any] = field(default_factory=dict)
+    time: str | None = None  # what the template takes for now, in ISO 8601
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """The form of a message that a template reads."""
+
+    content_in_parts: bool = False
+    arguments: Literal["mapping", "as_given", "text"] = "mapping"  # of a tool call
+    no_content: str | None = ""  # beside tool calls
+
+
+class Template:
+    def __init__(self, tokenizer: Any, options: TemplateOptions) -> None:
+        self._tokenizer, self.args = tokenizer, options.args
+        self._now = datetime.fromisoformat(options.time) if options.time else datetime.now()
+        named = tokenizer.chat_template
+        self.source: str = "\n".join(named.values()) if isinstance(named, dict) else named
+
+    def reads(self, name: str) -> bool:
+        return re.search(rf"\b{re.escape(name)}\b", self.source) is not None
+
+    def prompt(self, messages: Sequence[Message]) -> str:
+        """What generation goes on from."""
+        return self._render(messages, True, self._dialect)
+
+    def finished(self, messages: Sequence[Message]) -> str:
+        return self._render(messages, False, self._dialect)
+
+    def probe(self, render: Callable[[Sequence[Message]], str], messages: Sequence[Message]) -> str:
+        """Empty where the template refuses the messages."""
+        try:
+            return render(messages)
+        except Unrenderable:
+            return ""
+
+    @cached_property
+    def _dialect(self) -> Dialect:
+        def shown(messages: list[Message], dialect: Dialect) -> str:
+            return self.probe(lambda messages: self._render(messages, False, dialect), messages)
+
+        exchange = [*ASKED, {"role": "assistant", "content": ANSWER}]
+        in_parts = ANSWER not in shown(exchange, Dialect()) and ANSWER in shown(exchange, Dialect(True))
+        calling = [*ASKED, {"role": "assistant", "content": "", "tool_calls": [CALL]}]
+        forms: tuple[Literal["mapping", "text"], ...] = ("mapping", "text")
+        for arguments, no_content in product(forms, ("", None)):
+            text = shown(calling, Dialect(in_parts, arguments, no_content))
+            if VALUE in text:
+                printed_as_python = str({"key": VALUE}) in text
+                return Dialect(in_parts, "as_given" if printed_as_python else arguments, no_content)
+        return Dialect(in_parts)
+
+    def _render(self, messages: Sequence[Message], to_generate: bool, dialect: Dialect) -> str:
+        try:
+            text = self._tokenizer.apply_chat_template(
+                [_in_dialect(message, dialect) for message in messages],
+                tools=messages[0].get("tools"),
+                tokenize=False,
+                add_generation_prompt=to_generate,
+                strftime_now=self._now.strftime,
+                **self.args | messages[0].get("chat_template_kwargs", {}),
+            )
+        except (TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+            raise Unrenderable(f"the model's chat template refuses it: {error}") from None
+        return str(text)
+
+
+def _in_dialect(message: Message, dialect: Dialect) -> Message:
+    if len(message) == 2 and not dialect.content_in_parts:
+        return message
+    changed = {name: value for name, value in message.items() if value or name != "tool_calls"}
+    if name := reasoning_field(message):
+        changed |= {other: changed.get(other) or message[name] for other in FIELDS}
+    if calls := message.get("tool_calls"):
+        changed["tool_calls"] = [_call_in_dialect(call, dialect) for call in calls]
+        changed["content"] = message["content"] or dialect.no_content
+    if dialect.content_in_parts:
+        changed["content"] = [{"type": "text", "text": message["content"]}]
+    return changed
+
+
+def called_function(call: dict[str, Any]) -> dict[str, Any]:
+    """A call is `{"function": {"name": ..., "arguments": ...}}`, or that inner object alone."""
+    return dict(call.get("function") or call)
+
+
+def _call_in_dialect(call: dict[str, Any], dialect: Dialect) -> dict[str, Any]:
+    function = called_function(call)
+    arguments = function.get("arguments") or {}
+    if dialect.arguments == "mapping" and isinstance(arguments, str):
+        arguments = json.loads(arguments)
+    elif dialect.arguments == "text" and not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    function["arguments"] = arguments
+    return {"type": "function", **(call if "function" in call else function), "function": function}

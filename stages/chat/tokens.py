@@ -1,0 +1,185 @@
+"""A tokenizer with its template and its stop tokens: one for the data, the samplers, the rewards and the export."""
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+from stages.chat import Message, Prompt, Response, Unrenderable, as_turn
+from stages.chat.endings import ANSWERED, Endings
+from stages.chat.reasoning import TAGS, reasoning_field
+from stages.chat.template import QUESTION, Template, TemplateOptions
+from stages.chat.turns import Turns, lost_part
+
+Exchange = tuple[list[int], list[int]]  # a prompt's ids and a response's. Neither is empty
+
+
+class Chat:
+    """`declared_stops` are those of the model's configuration. With no template, messages are joined as text."""
+
+    def __init__(
+        self, tokenizer: Any, options: TemplateOptions | None = None, declared_stops: Iterable[int] = ()
+    ) -> None:
+        self.options = options = options or TemplateOptions()
+        tokenizer.chat_template = options.text or tokenizer.chat_template
+        self.tokenizer = tokenizer
+        self.notes: set[str] = set()  # what the user should know about the rows so far
+        self._declared = {token for token in (tokenizer.eos_token_id, *declared_stops) if token is not None}
+        self.template = Template(tokenizer, options) if tokenizer.chat_template else None
+        if self.template:
+            self._endings = Endings(self.template, tokenizer, self._declared)
+            self._turns = Turns(self.template, self._endings, self.notes)
+
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        """Every token that ends a response, in training and in generation."""
+        taught = [self._endings.of_answer.token, self._endings.of_calls.token] if self.template else []
+        return sorted(self._declared | {token for token in taught if token is not None})
+
+    def check(self, prompt: Prompt, responses: Sequence[Response]) -> None:
+        """Raises `Unrenderable` if a part of the prompt would be lost. Encoding a response checks that."""
+        if self.template and not isinstance(prompt, str):
+            self._turns.check_prompt(prompt)
+            self._turns.note_unread_fields([*prompt, *map(as_turn, responses)])
+        elif not isinstance(prompt, str):
+            for message in prompt:
+                _text_alone(message)
+
+    def prompt_text(self, prompt: Prompt) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        return self.template.prompt(prompt) if self.template else "\n\n".join(one["content"] for one in prompt)
+
+    def response_text(self, prompt: Prompt, response: Response) -> tuple[str, str]:
+        """What must follow the prompt's text: the response, and the end of its turn if a template has one."""
+        if isinstance(prompt, str) or not self.template:
+            return ("" if isinstance(prompt, str) else "\n\n") + _text_alone(as_turn(response)), ""
+        return self._turns.response_text(prompt, self.template.prompt(prompt), as_turn(response))
+
+    def encode_prompts(self, prompts: Sequence[Prompt]) -> list[list[int]]:
+        texts = [self.prompt_text(prompt) for prompt in prompts]
+        eos, encoded = self.tokenizer.eos_token, self._encode(prompts, texts)
+        # A tokenizer that appends EOS would have the model go on after the end of a document.
+        return [
+            ids[:-1]
+            if len(ids) > 1 and ids[-1] == self.tokenizer.eos_token_id and not text.rstrip().endswith(eos)
+            else ids
+            for text, ids in zip(texts, encoded, strict=True)
+        ]
+
+    def encode_exchanges(self, prompts: Sequence[Prompt], responses: Sequence[Response]) -> list[Exchange]:
+        """For a policy to learn from: the prompt that generation would see, and the response up to a stop token."""
+        rests = ["".join(self.response_text(*pair)) for pair in zip(prompts, responses, strict=True)]
+        joined = self._encode(prompts, [self.prompt_text(one) + rest for one, rest in zip(prompts, rests, strict=True)])
+        exchanges = []
+        for prompt, rest, start, ids in zip(prompts, rests, self.encode_prompts(prompts), joined, strict=True):
+            if not self._is_templated(prompt):
+                exchanges.append(_split(start, self._with_eos(ids)))
+            elif ids[: len(start)] == start:
+                exchanges.append((start, ids[len(start) :]))
+            else:  # a token spans the two, and generation could not give it
+                exchanges.append((start, self.ids(rest)))
+        return exchanges
+
+    def encode_finished(self, prompts: Sequence[Prompt], responses: Sequence[Response]) -> list[list[int]]:
+        """For a reward model to read: each exchange as transformers encodes it."""
+        return self._encode(prompts, [self.finished_text(*pair) for pair in zip(prompts, responses, strict=True)])
+
+    def encode_scored(
+        self, prompts: Sequence[Prompt], responses: Sequence[Response], whole_turn: bool = True
+    ) -> list[Exchange]:
+        """For a reward model that is trained here: the finished exchange up to its last end token, or else EOS.
+
+        With `whole_turn`, a response that the template would shorten is encoded as for a policy.
+        """
+        special = {index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        exchanges = []
+        for prompt, response, start, ids in zip(
+            prompts, responses, self.encode_prompts(prompts), self.encode_finished(prompts, responses), strict=True
+        ):
+            templated = self._is_templated(prompt)
+            if whole_turn and templated and lost_part(as_turn(response), self.finished_text(prompt, response)):
+                exchanges += self.encode_exchanges([prompt], [response])
+                continue
+            last = next((at for at in reversed(range(_shared(start, ids), len(ids))) if ids[at] in special), None)
+            ends_turn = templated and last is not None and not self.tokenizer.decode(ids[last + 1 :]).strip()
+            exchanges.append(_split(start, ids[: (last or 0) + 1] if ends_turn else self._with_eos(ids)))
+        return exchanges
+
+    def tokens_beyond(self, vocabulary: float) -> list[str]:
+        """The added tokens that an embedding table of this size has no row for."""
+        return [token.content for index, token in self.tokenizer.added_tokens_decoder.items() if index >= vocabulary]
+
+    def ids(self, text: str) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def token_texts(self, ids: Iterable[int]) -> list[str]:
+        return [self.tokenizer.decode([index]) for index in ids]
+
+    def stop_texts(self) -> list[str]:
+        return self.token_texts(self.stop_ids)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        """A response as rewards see it. An id that the tokenizer lacks gives no text."""
+        known, hidden = len(self.tokenizer), self._structure
+        return str(self.tokenizer.decode([index for index in ids if index < known and index not in hidden]))
+
+    @cached_property
+    def _structure(self) -> set[int]:
+        """The special tokens that only frame a turn. Others, such as a special `<think>`, are part of its text."""
+        special = {index: token for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        named = {getattr(self.tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad", "unk", "sep", "cls")}
+        frame = self.template.probe(self.template.finished, ANSWERED).partition(QUESTION)[2] if self.template else ""
+        framing = {index for index in self.ids(frame) if index in special}
+        reasoning = {index for index in framing for tags in TAGS if special[index].content in "".join(tags)}
+        return (named | framing - reasoning | set(self.stop_ids)) - {None}
+
+    def finished_text(self, prompt: Prompt, response: Response) -> str:
+        if isinstance(prompt, str) or not self.template:
+            return self.prompt_text(prompt) + self.response_text(prompt, response)[0]
+        return self.template.finished([*prompt, as_turn(response)])
+
+    def _encode(self, prompts: Sequence[Prompt], texts: list[str]) -> list[list[int]]:
+        """A template, or text that starts with BOS, has brought its own special tokens."""
+        bos = self.tokenizer.bos_token
+        complete = [
+            self._is_templated(prompt) or bool(bos and text.startswith(bos))
+            for prompt, text in zip(prompts, texts, strict=True)
+        ]
+        encoded: list[list[int]] = [[] for _ in texts]
+        for has_special_tokens in set(complete):
+            rows = [row for row, flag in enumerate(complete) if flag == has_special_tokens]
+            result = self.tokenizer(
+                [texts[row] for row in rows],
+                add_special_tokens=not has_special_tokens,
+                return_attention_mask=False,
+                verbose=False,
+            )
+            for row, ids in zip(rows, result["input_ids"], strict=True):
+                encoded[row] = ids
+        return encoded
+
+    def _with_eos(self, ids: list[int]) -> list[int]:
+        eos = self.tokenizer.eos_token_id
+        return ids if eos is None or (ids[-1:] == [eos] and len(ids) > 1) else [*ids, eos]
+
+    def _is_templated(self, prompt: Prompt) -> bool:
+        return not isinstance(prompt, str) and self.template is not None
+
+
+def _shared(start: list[int], ids: list[int]) -> int:
+    return next((at for at, (one, other) in enumerate(zip(start, ids, strict=False)) if one != other), len(start))
+
+
+def _split(start: list[int], ids: list[int]) -> Exchange:
+    """A token that spans the two belongs to the response. With no prompt, the first token stands in for one."""
+    split = max(1, min(_shared(start, ids), len(ids) - 1))
+    return ids[:split], ids[split:]
+
+
+def _text_alone(message: Message) -> str:
+    for name in (reasoning_field(message), "tool_calls", "tools", "chat_template_kwargs"):
+        if name and message.get(name):
+            raise Unrenderable(
+                f"it has {name!r}, which needs messages and a chat template (data.chat_template names one)"
+            )
+    return str(message["content"])

@@ -1,0 +1,151 @@
+"""The text that a model must generate to give a turn, and the check that a template loses nothing it is given.
+
+A template is not an append-only function of the messages: it may hide reasoning, move the system message, or open a
+turn in another way for generation. So the finished exchange is used only where it does continue the generation prompt.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+
+from stages.chat import ROW_FIELDS, Message, Unrenderable
+from stages.chat.endings import Endings
+from stages.chat.reasoning import FIELDS, TAGS, has_reasoning, left_open, reasoning_field, split_reasoning
+from stages.chat.template import ANSWER, ASKED, CALL, Template, called_function
+
+OTHER_TEMPLATE = "data.chat_template names another"
+BUILT = (
+    "The chat template does not write some responses as generation would: it hides their reasoning, or opens their "
+    "turn in another way. They are trained on as generation prompt + response + end of turn; flows.data shows them."
+)
+REASONING_OFF = (
+    "Some responses reason, although the generation prompt has closed the reasoning. "
+    "If the model has a switch, such as enable_thinking, set it in data.template_args."
+)
+
+
+class Turns:
+    def __init__(self, template: Template, endings: Endings, notes: set[str]) -> None:
+        self._template, self._endings, self._notes = template, endings, notes
+
+    def response_text(self, messages: Sequence[Message], prompt: str, turn: Message) -> tuple[str, str]:
+        """What follows `prompt`, which is the generation prompt of `messages`: the turn, and its end."""
+        body = next(self._as_rendered(messages, prompt, turn), None)
+        if body is None:
+            body = self._built(messages, prompt, turn)
+        ending = self._endings.of_calls if turn.get("tool_calls") else self._endings.of_answer
+        if not body.endswith(ending.written):
+            ending = self._endings.of_answer
+        return body.removesuffix(ending.written), ending.taught
+
+    def check_prompt(self, messages: Sequence[Message]) -> None:
+        """Each message's text is replaced by a probe, since a template may rightly edit it."""
+        self._template.prompt(messages)
+        probes = [_as_probe(message, f"RotaMessage{number}x") for number, message in enumerate(messages)]
+        if not (shown := self._template.probe(self._template.prompt, probes)):
+            return
+        for probe in probes:
+            if calls := probe.get("tool_calls"):
+                if not all(call["function"]["name"] in shown for call in calls):
+                    raise _no_place_for("tool_calls")
+            elif probe["content"] not in shown:
+                raise Unrenderable(
+                    f"the model's chat template leaves out its {probe['role']!r} message ({OTHER_TEMPLATE})"
+                )
+        tools = [called_function(tool).get("name") for tool in messages[0].get("tools") or ()]
+        if not all(str(name) in shown for name in tools if name):
+            raise _no_place_for("tools")
+
+    def note_unread_fields(self, messages: Sequence[Message]) -> None:
+        known = ("role", "content", "tool_calls", "tool_call_id", "id", "weight", *FIELDS, *ROW_FIELDS)
+        for name in {name for message in messages for name in message if name not in known}:
+            if not self._template.reads(name):
+                self._notes.add(f"Messages have the field {name[:40]!r}, which the chat template does not read.")
+        for name in messages[0].get("chat_template_kwargs", ()):
+            if not self._template.reads(name):
+                self._notes.add(f"Rows have chat_template_kwargs.{name[:40]}, which the chat template does not read.")
+
+    def _as_rendered(self, messages: Sequence[Message], prompt: str, turn: Message) -> Iterator[str]:
+        """The template's own text of the turn: after these messages, or else after a single question."""
+        self._template.finished([*messages, turn])  # what it refuses is refused with its own reason
+        reasoning, answer = split_reasoning(turn["content"])
+        apart = [{**turn, "content": answer, FIELDS[0]: reasoning}] if reasoning and not reasoning_field(turn) else []
+        opened = left_open(prompt)
+        for context in (messages, _short(messages)):
+            start = prompt if context is messages else self._template.probe(self._template.prompt, context)
+            for form in (turn, *apart):
+                finished = self._template.probe(self._template.finished, [*context, form])
+                body = finished[len(start) :]
+                opens_twice = opened and opened.opening in body and not reasoning_field(form)
+                continues = start and finished.startswith(start) and left_open(start) == opened
+                if continues and not opens_twice and not lost_part(turn, body):
+                    yield body
+
+    def _built(self, messages: Sequence[Message], prompt: str, turn: Message) -> str:
+        """The turn's own reasoning and text, in what the template writes from the start of an answer on."""
+
+        def finished(turn: Message) -> str:
+            return self._template.probe(self._template.finished, [*_short(messages), turn])
+
+        head, found, _ = finished({"role": "assistant", "content": ANSWER}).partition(ANSWER)
+        if not found:
+            raise _no_place_for("content")
+        bare = {name: value for name, value in turn.items() if name not in FIELDS}
+        bare["content"] = ANSWER if turn["content"] or not turn.get("tool_calls") else ""
+        text = finished(bare)
+        if not text.startswith(head) or lost_part(bare, text[len(head) :]):
+            raise _no_place_for("tool_calls", "beside text" if bare["content"] else "")
+        reasoning, content = self._reasoning_and_content(prompt, turn, head)
+        self._notes.add(BUILT)
+        return reasoning + text[len(head) :].replace(ANSWER, content, 1)
+
+    def _reasoning_and_content(self, prompt: str, turn: Message, head: str) -> tuple[str, str]:
+        """A response must close the reasoning that its prompt has opened, and not open it again."""
+        name, content = reasoning_field(turn), str(turn["content"])
+        reasoning = turn[name] if name else ""
+        if opened := left_open(prompt):
+            if content.lstrip().startswith(opened.opening):
+                content = content.lstrip().removeprefix(opened.opening)
+                return reasoning, content.lstrip() if prompt[-1].isspace() else content
+            if opened.closing in content:
+                return reasoning, content
+            _, closes, gap = head.rpartition(opened.closing)
+            return reasoning + opened.closing + (gap if closes and not gap.strip() else "\n\n"), content
+        closed = any(prompt.rstrip().endswith(tags.closing) for tags in TAGS)
+        if not name:
+            if closed and has_reasoning(content):
+                self._notes.add(REASONING_OFF)
+            return "", content
+        if closed:
+            raise Unrenderable(
+                f"it has {name!r}, but the generation prompt has closed the reasoning "
+                "(set the model's switch, such as enable_thinking, in data.template_args)"
+            )
+        if TAGS[0].closing not in self._template.source:
+            raise _no_place_for(name)
+        return f"{TAGS[0].opening}\n{reasoning}\n{TAGS[0].closing}\n\n", content
+
+
+def lost_part(turn: Message, text: str) -> bool:
+    """Whether some of the turn is not in the text. A template may trim its parts, and set them in other tags."""
+    parts = [*split_reasoning(turn["content"]), turn[name] if (name := reasoning_field(turn)) else ""]
+    for function in map(called_function, turn.get("tool_calls") or ()):
+        arguments = function.get("arguments") or {}
+        names = json.loads(arguments) if isinstance(arguments, str) else arguments
+        parts += [function["name"], *(name for name in names if name.isascii() and name.isidentifier())]
+    return not all(part.strip() in text for part in parts)
+
+
+def _short(messages: Sequence[Message]) -> list[Message]:
+    return [{**ASKED[0], **{name: messages[0][name] for name in ROW_FIELDS if name in messages[0]}}]
+
+
+def _as_probe(message: Message, text: str) -> Message:
+    calls = [
+        {**CALL, **call, "function": called_function(call) | {"name": text}} for call in message.get("tool_calls") or ()
+    ]
+    return {**message, "content": text if message["content"] else "", "tool_calls": calls}
+
+
+def _no_place_for(field: str, where: str = "") -> Unrenderable:
+    place = f"no place {where}".strip()
+    return Unrenderable(f"the model's chat template has {place} for its {field!r} ({OTHER_TEMPLATE})")

@@ -1,0 +1,83 @@
+"""What a model's folder says of it, without torch."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from conf.errors import Refusal
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+SIDE_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py", "LICENSE*", "NOTICE*")
+NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+# They describe other weights than those that they would stand beside.
+NOT_SIDE_FILES = ("*.index.json", ADAPTER_CONFIG, "trainer_state.json", "*_results.json")
+POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length")
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (OSError, TypeError, ValueError) as error:
+        raise Refusal(f"'{file}' is not a JSON object that can be read: {error}") from error
+
+
+def side_files(folder: Path) -> list[Path]:
+    """The configuration, tokenizer, processor, code and licence, by their places in the folder."""
+    found = {file for pattern in (*SIDE_FILES, NAMED_TEMPLATES) for file in folder.glob(pattern) if file.is_file()}
+    return sorted(file.relative_to(folder) for file in found if not any(map(file.match, NOT_SIDE_FILES)))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files that transformers would load, of those that are there."""
+    if (folder / "model.safetensors").is_file():
+        return [folder / "model.safetensors"]
+    index = folder / "model.safetensors.index.json"
+    files = [folder / name for name in sorted(set(read_json(index)["weight_map"].values()))] if index.is_file() else []
+    return files if all(file.is_file() for file in files) else []
+
+
+def pickled_weight_files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("pytorch_model*.bin"))
+
+
+def has_weights(folder: Path) -> bool:
+    return bool(weight_files(folder) or pickled_weight_files(folder))
+
+
+def stored_shapes(file: Path) -> dict[str, tuple[int, ...]]:
+    """The tensors of a safetensors file, from its header."""
+    try:
+        with safe_open(file, "numpy") as stored:
+            return {name: tuple(stored.get_slice(name).get_shape()) for name in stored.offset_keys()}
+    except SafetensorError as error:
+        raise Refusal(f"'{file}' is damaged ({error}). Download or copy it again.") from error
+
+
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Of a multimodal model, the language model's."""
+    return dict(config.get("text_config") or config)
+
+
+def positions(config: dict[str, Any]) -> float:
+    """The longest sample that the model takes."""
+    config = text_config(config)
+    stated = next((config[key] for key in POSITION_KEYS if (config.get(key) or 0) > 0), math.inf)
+    rope = _rope(config)
+    return max(stated, int((rope.get("factor") or 0) * (rope.get("original_max_position_embeddings") or 0)))
+
+
+def rope_switch(config: dict[str, Any]) -> float:
+    """The length above which transformers gives every position of a batch other rotary frequencies."""
+    config = text_config(config)
+    rope = _rope(config)
+    kind, original = rope.get("rope_type") or rope.get("type"), "original_max_position_embeddings"
+    if kind == "longrope" or "long_factor" in rope:
+        return float(config.get(original) or rope.get(original) or math.inf)
+    return float(config.get("max_position_embeddings") or math.inf) if kind == "dynamic" else math.inf
+
+
+def _rope(config: dict[str, Any]) -> dict[str, Any]:
+    return dict(config.get("rope_scaling") or config.get("rope_parameters") or {})

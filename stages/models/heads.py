@@ -1,0 +1,63 @@
+"""The scalar head of a reward model or a critic: where it is stored, and which of its outputs is the reward."""
+
+from pathlib import Path
+from typing import Any
+
+from conf.errors import Refusal, suggest
+from stages.engines.base import ModelSpec
+from stages.models.files import stored_shapes, weight_files
+
+
+def reads_classes(spec: ModelSpec) -> bool:
+    """Whether the stored head is used as it is. Any other scalar head has one output, and may be new."""
+    return spec.kind == "frozen" and spec.head == "score" and not spec.source
+
+
+def head_renames(config: dict[str, Any], spec: ModelSpec) -> dict[str, str]:
+    """OpenRLHF names its head in the configuration."""
+    prefix = config.get("value_head_prefix")
+    return {f"{prefix}.weight": "score.weight"} if prefix not in (None, "score") and spec.head != "lm" else {}
+
+
+def check_head(spec: ModelSpec, config: dict[str, Any], folder: Path | None) -> None:
+    """From the files' headers where the weights are here, and else from what the configuration says."""
+    shapes = {
+        name: shape for file in (weight_files(folder) if folder else ()) for name, shape in stored_shapes(file).items()
+    }
+    rows = [shapes[name][0] for name in ("score.weight", *head_renames(config, spec)) if name in shapes]
+    classifies = any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ())
+    if shapes and not (rows or any(name.startswith(("score.", "classif")) for name in shapes)):
+        raise no_head(spec, "score.weight")
+    if not (shapes or classifies or config.get("value_head_prefix")):
+        raise no_head(spec, "score.weight")
+    if rows and rows[0] != len(config.get("id2label") or ()):
+        config = {"num_labels": rows[0]}
+    if shapes or config.get("id2label") or config.get("num_labels"):  # otherwise only the weights can tell
+        label_index(spec, config)
+
+
+def label_index(spec: ModelSpec, config: dict[str, Any]) -> int | None:
+    """The class that is rewarded, or None for a scalar head."""
+    named = {str(name): int(index) for index, name in (config.get("id2label") or {}).items()}
+    classes = named or {f"LABEL_{index}": index for index in range(config.get("num_labels", 2))}
+    label, key = spec.settings.label, f"models.{spec.name}.label"
+    if len(classes) == 1:
+        if label is not None and label not in classes:
+            raise Refusal(
+                f"{key} is '{label}', but '{spec.settings.path}' gives one score and has no classes. Unset it."
+            )
+        return None
+    if label is None:
+        raise Refusal(
+            f"'{spec.settings.path}' is a classifier. Set {key} to the class to reward: {', '.join(classes)}."
+        )
+    if label not in classes:
+        raise Refusal(f"{key}: '{spec.settings.path}' has no class '{label}'. {suggest(label, classes)}")
+    return classes[label]
+
+
+def no_head(spec: ModelSpec, tensor: str) -> Refusal:
+    return Refusal(
+        f"models.{spec.name}: '{spec.settings.path}' has no trained reward head: the tensor '{tensor}' is missing.\n"
+        "Name a reward model or a classifier, or train one with `python -m flows.reward_model`."
+    )

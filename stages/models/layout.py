@@ -1,0 +1,128 @@
+"""How a model's tensors lie in its files, by transformers' own rules, in both directions.
+
+A stored tensor may have another name than in the model, or be one of many that make one, as an expert's is. Each
+group is converted alone, so no more than a layer's experts are in memory at once.
+"""
+
+import copy
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+    revert_weight_conversion,
+)
+
+from stages.engines.tensor_files import StoredModel
+
+# Stored by older releases of transformers, and computed from the configuration now.
+DERIVED = r"rotary_emb\.inv_freq$|(^|\.)position_ids$|\.(attn|attention)\.(masked_)?bias$|\.causal_mask$"
+OTHER_MODALITIES = r"(^|\.)(visual|(vision|audio)_(tower|model)|multi_modal_projector|embed_(vision|audio))\."
+DRAFT_LAYERS = r"(^|\.)(mtp|mtp_layers)\."  # which guess further tokens for speculative decoding
+LANGUAGE_HEADS = (
+    r"(^|\.)(lm_head|embed_out|pooler)\.|^(head|cls|output_projection|vocab_[a-z_]+)\.|^decoder\.(weight|bias)$"
+)
+VALUE_HEADS = r"^(v_head|value_head|score)\."  # such as PPO leaves beside a policy
+
+
+def is_harmless(name: str, model: Any, head: str | None) -> bool:
+    """Whether a stored tensor that the model lacks has no part in the outputs of its `head`, or with None of any."""
+    patterns = [
+        DERIVED,
+        OTHER_MODALITIES,
+        DRAFT_LAYERS,
+        *([] if head is None else [VALUE_HEADS if head == "lm" else LANGUAGE_HEADS]),
+    ]
+    for module in model.modules():
+        patterns += getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
+    config = model.config.get_text_config()
+    first = config.num_hidden_layers if (drafts := getattr(config, "num_nextn_predict_layers", 0)) else 0
+    patterns += [rf"\.layers\.{number}\." for number in range(first, first + (drafts or 0))]
+    return any(re.search(pattern, name) for pattern in patterns)
+
+
+@dataclass
+class Group:
+    """Stored tensors, and the model's tensors that they make."""
+
+    keys: dict[str, str | None] = field(default_factory=dict)  # each with the converter's pattern that it matches
+    converter: Any = None
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+
+class Layout:
+    """For a model that has no adapters yet. `renames` are stored names beyond those that transformers knows."""
+
+    def __init__(self, model: Any, stored: StoredModel, renames: dict[str, str]) -> None:
+        self._model, self.stored = model, stored
+        self.unused: list[str] = []
+        self._groups: dict[str, Group] = {}
+        self._last: dict[str, Tensor] = {}
+        rules = get_model_conversion_mapping(model)
+        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
+        state, prefix = model.state_dict(), model.base_model_prefix
+        groups: dict[str, Group] = {}
+        for key in sorted(stored.shapes, key=dot_natural_key):
+            name, pattern = rename_source_key(renames.get(key, key), renamings, converters, prefix, state)
+            if name not in state:
+                name, pattern = rename_source_key(key, [], [], prefix, state)
+            if name not in state or (pattern is None and name in groups):
+                self.unused.append(key)
+            else:
+                groups.setdefault(name, Group(converter=by_pattern.get(pattern))).keys[key] = pattern
+        self._used_rules = [rule for rule in rules if rule.was_used()]
+        for name, group in groups.items():
+            made = self._convert(name, group, lambda key: torch.empty(stored.shapes[key], device="meta"))
+            group.shapes = {target: tuple(tensor.shape) for target, tensor in made.items()}
+            self._groups |= dict.fromkeys(made, group)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._groups
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._groups[name].shapes[name]
+
+    def keys(self, name: str) -> list[str]:
+        """The stored tensors that it is made from."""
+        return list(self._groups[name].keys)
+
+    def read(self, name: str) -> Tensor:
+        if name not in self._last:
+            group = self._groups[name]
+            self._last = self._convert(next(iter(group.shapes)), group, self.stored.read)
+        return self._last.pop(name)
+
+    def as_stored(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """The model's tensors, named and cut as in its files. One that was not in them keeps its name."""
+        waiting: dict[str, Tensor] = {}
+        for name, tensor in tensors:
+            group = self._groups.get(name)
+            if group is None or group.converter is None:
+                yield next(iter(group.keys)) if group else name, tensor
+                continue
+            waiting[name] = tensor
+            if waiting.keys() >= group.shapes.keys():
+                self._model._weight_conversions = self._used_rules
+                parts = revert_weight_conversion(self._model, {one: waiting.pop(one) for one in group.shapes})
+                for key, part in parts.items():
+                    short = key.removeprefix(f"{self._model.base_model_prefix}.")
+                    yield short if short in group.keys else key, part.clone(memory_format=torch.contiguous_format)
+
+    def _convert(self, name: str, group: Group, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        if group.converter is None:
+            return {name: read(next(iter(group.keys)))}
+        converter = copy.deepcopy(group.converter)
+        for key, pattern in group.keys.items():
+            converter.add_tensor(name, key, pattern, read(key))
+        made = converter.convert(name, model=self._model, config=self._model.config)
+        return {target: tensor[0] if isinstance(tensor, list) else tensor for target, tensor in made.items()}

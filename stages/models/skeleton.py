@@ -1,0 +1,176 @@
+"""A model with no data yet, held against its files: every tensor is used, known to be harmless, or refused by name."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from conf.errors import Refusal
+from stages.chat.endings import ANSWERED
+from stages.chat.loading import load_chat
+from stages.chat.template import TemplateOptions
+from stages.engines.attention import ATTENTION, is_packable
+from stages.engines.base import ModelSpec
+from stages.engines.lora import add_adapters
+from stages.engines.tensor_files import StoredModel
+from stages.engines.tensor_parallel import split_plan
+from stages.models.architectures import language_model, other_modalities, read_config, scalar_model
+from stages.models.files import has_weights, read_json, text_config
+from stages.models.heads import head_renames, no_head, reads_classes
+from stages.models.layout import Layout, is_harmless
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+PLAIN_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    model: Any
+    layout: Layout
+    # For each parameter, those of its names that the files hold: several if it is tied, none if it is new.
+    stored_as: dict[str, list[str]]
+    set_aside: set[str]  # the parameters of other modalities, which are never trained
+    lora: Any  # peft's configuration
+
+    def trained_as_stored(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """A trainer's weights, named and cut as in the model's files, less those that it never changes."""
+
+        def with_tied() -> Iterator[tuple[str, Tensor]]:
+            for name, tensor in (entry for entry in tensors if entry[0] not in self.set_aside):
+                first, *tied = self.stored_as[name] or [name]
+                yield first, tensor
+                yield from ((other, tensor.clone()) for other in tied)
+
+        return self.layout.as_stored(with_tied())
+
+    def untrained_keys(self) -> list[str]:
+        """The stored tensors behind the model's buffers and its other modalities."""
+        names = (*sorted(self.set_aside), *dict(self.model.named_buffers()))
+        return list(dict.fromkeys(key for name in names if name in self.layout for key in self.layout.keys(name)))
+
+
+def build_skeleton(spec: ModelSpec, folder: Path, fast_paths: bool) -> Skeleton:
+    stored = StoredModel(folder)
+    model = _model(spec, folder, fast_paths, stored)
+    try:
+        layout = Layout(model, stored, head_renames(model.config.to_dict(), spec))
+    except (RuntimeError, ValueError) as error:
+        raise _refusal(spec, f"has tensors that transformers cannot put together: {error}") from error
+    stored_as, set_aside = _untied_where_they_differ(model, layout), other_modalities(model)
+    _check_tensors(spec, model, layout, stored_as, set_aside)
+    return Skeleton(model, layout, stored_as, set_aside, _make_trainable(spec, model))
+
+
+def inspect_models(models: list[tuple[ModelSpec, Path]]) -> None:
+    """Refuses what loading would. Of a model whose weights are not here, only the architecture is looked at."""
+    for spec, folder in models:
+        if has_weights(folder):
+            build_skeleton(spec, folder, fast_paths=False)
+            _check_tokenizer(spec, folder)
+        else:
+            _make_trainable(spec, _model(spec, folder, False, None))
+
+
+def _model(spec: ModelSpec, folder: Path, fast_paths: bool, stored: StoredModel | None) -> Any:
+    trusted = spec.settings.trust_remote_code
+    try:
+        config = read_config(folder, trusted)
+        options = {"dtype": DTYPES[spec.dtype], "trust_remote_code": trusted}
+        if fast_paths and is_packable(config):
+            options["attn_implementation"] = ATTENTION
+        if spec.head == "lm":
+            return language_model(config, **options)
+        rows = [
+            stored.shapes[key][0]
+            for key in ("score.weight", *head_renames(config.to_dict(), spec))
+            if stored and key in stored.shapes
+        ]
+        if not reads_classes(spec) or rows == [1]:
+            config.num_labels, config.problem_type = 1, None
+        elif rows and rows[0] != config.num_labels:
+            config.num_labels = rows[0]
+        return scalar_model(config, reads_classes(spec) and not rows, **options)
+    except Exception as error:  # a model's own code may raise anything
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        if "trust_remote_code" in str(error):
+            cause = f"it needs its own code. If you trust that, set models.{spec.name}.trust_remote_code=true"
+        raise _refusal(spec, f"cannot be loaded with a {spec.head} head: {cause.rstrip('.')}") from error
+
+
+def _make_trainable(spec: ModelSpec, model: Any) -> Any:
+    set_aside = other_modalities(model)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(spec.kind == "trainer" and name not in set_aside)
+    if spec.tp_size > 1 and spec.kind != "sglang":
+        split_plan(model, spec)
+    return add_adapters(model, spec, set_aside) if spec.kind == "trainer" and spec.settings.lora.rank else None
+
+
+def _untied_where_they_differ(model: Any, layout: Layout) -> dict[str, list[str]]:
+    """As in transformers, two stored tensors outweigh a configuration that ties them."""
+    names: dict[int, list[str]] = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        names[id(parameter)].append(name)
+    stored_as = {}
+    for tied in names.values():
+        found = stored_as[tied[0]] = [name for name in tied if name in layout]
+        for name in found[1:]:
+            if not torch.equal(layout.read(name), layout.read(found[0])):
+                owner, _, attribute = name.rpartition(".")
+                setattr(
+                    model.get_submodule(owner), attribute, nn.Parameter(torch.empty_like(model.get_parameter(name)))
+                )
+                found.remove(name)
+                stored_as[name] = [name]
+    return stored_as
+
+
+def _check_tensors(
+    spec: ModelSpec, model: Any, layout: Layout, stored_as: dict[str, list[str]], set_aside: set[str]
+) -> None:
+    for name, parameter in model.named_parameters():
+        source = next(iter(stored_as[name]), None)
+        in_head = spec.head != "lm" and name.startswith(("score.", "classif", "pre_classifier."))
+        if source and layout.shape(source) == parameter.shape:
+            for key in layout.keys(source):
+                if (dtype := layout.stored.dtype(key)) not in PLAIN_DTYPES:
+                    raise _refusal(spec, f"holds '{key}' quantised, as {dtype}, and has no quantization_config")
+        elif in_head and reads_classes(spec):
+            raise no_head(spec, name)
+        elif in_head or (name in set_aside and not source):
+            stored_as[name] = []
+        else:
+            found = f"is {layout.shape(source)}, not {tuple(parameter.shape)}" if source else "is missing"
+            raise _refusal(spec, f"is not a whole model: the tensor '{name}' {found}")
+    if unused := [key for key in layout.unused if not is_harmless(key, model, spec.head)]:
+        more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
+        raise _refusal(
+            spec,
+            f"holds the tensor '{unused[0]}'{more}, which a {type(model).__name__} would not use. "
+            "Its config.json may be another model's, or it may need its own code (trust_remote_code)",
+        )
+
+
+def _check_tokenizer(spec: ModelSpec, folder: Path) -> None:
+    """Many tokenizers have a few added tokens beyond the table. Those matter only in a row that holds them."""
+    if not reads_classes(spec) and not any(folder.glob("*token*")):
+        return  # a critic or a reference is handed ids
+    chat = load_chat(replace(spec.settings, path=str(folder)), TemplateOptions())
+    rows, added = text_config(read_json(folder / "config.json")).get("vocab_size"), chat.tokenizer.added_tokens_decoder
+    exchange = chat.template.probe(chat.template.finished, ANSWERED) if chat.template and reads_classes(spec) else ""
+    needed = [*chat.tokenizer(exchange)["input_ids"], chat.tokenizer.eos_token_id or 0]
+    highest = max([*needed, *(index for index in chat.tokenizer.get_vocab().values() if index not in added)])
+    if rows and highest >= rows:
+        raise _refusal(
+            spec,
+            f"has a tokenizer with ids up to {highest}, and an embedding table of {rows} rows (vocab_size). "
+            "Use the model's own tokenizer, or resize its embeddings",
+        )
+
+
+def _refusal(spec: ModelSpec, fault: str) -> Refusal:
+    return Refusal(f"models.{spec.name}: '{spec.settings.path}' {fault}.")
