@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from typing import TypeVar
 
 from conf.chatlearn.dialect import Reader, Tree
 from conf.chatlearn.layer import Layer
@@ -10,6 +11,7 @@ from conf.chatlearn.sections import Section
 from conf.errors import Refusal
 from conf.schema.optimizer import OptimizerConfig
 
+Number = TypeVar("Number", int, float)
 NO_FUNCTION = "not_given"  # stands for a Python class of ChatLearn's until the user names a function
 GPU_KEYS = ("num_gpu", "num_device")
 PATH_KEYS = ("pretrain_or_model", "model_path", "load", "path", "pretrain")
@@ -85,8 +87,10 @@ def _translate_layout(model: Model, layer: Layer) -> None:
     if fp16:
         layer.note("replaced", "fp16 by bf16", model.name)
     layer.put(f"{at}.generation_batch_size", positive(keys.take(int, "generation_batch_size")))
-    layer.put(f"{at}.sync_frequency", keys.take(int, "sync_frequency"))
-    layer.put(f"{at}.sglang.memory_fraction", keys.take(float, "gpu_memory_utilization"))
+    # ChatLearn reads these only where they apply, so elsewhere they may hold anything.
+    frequency, share = keys.take(int, "sync_frequency"), keys.take(float, "gpu_memory_utilization")
+    layer.put(f"{at}.sync_frequency", frequency if model.role in ("policy", "value") else positive(frequency))
+    layer.put(f"{at}.sglang.memory_fraction", share if model.role == "policy" or 0 < (share or 0) <= 1 else None)
     if flags := [key for key in OFFLOAD_KEYS if keys.take(bool, key)]:
         layer.put("runtime.offload", "always")
         layer.note("replaced", f"{', '.join(flags)} by runtime.offload=always, which holds for all models", model.name)
@@ -119,7 +123,8 @@ def _translate_layout(model: Model, layer: Layer) -> None:
 def _translate_training(model: Model, layer: Layer) -> None:
     keys, at = model.keys, f"models.{model.name}"
     for name, (kind, spellings) in OPTIMIZER.items():
-        layer.put(f"{at}.optimizer.{name}", keys.take(kind, *spellings))
+        value = keys.take(kind, *spellings)
+        layer.put(f"{at}.optimizer.{name}", positive(value) if name == "decay_steps" else value)
     betas = [keys.take(float, f"adam_beta{number}") for number in (1, 2)]
     if betas != [None, None]:
         usual = OptimizerConfig().betas
@@ -144,6 +149,6 @@ def _translate_training(model: Model, layer: Layer) -> None:
         keys.take(str, *(key for key in keys.leaves if key.startswith("lora.")))
 
 
-def positive(number: int | None) -> int | None:
+def positive(number: Number | None) -> Number | None:
     """ChatLearn writes -1 for `no limit` and for `as elsewhere`."""
     return number if number and number > 0 else None

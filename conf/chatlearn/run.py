@@ -20,6 +20,9 @@ RUNTIME: dict[str, type] = {
     "save_episode_interval": int,
     "eval_episode_interval": int,
 }
+OFF_BELOW_ONE = ("generation_batch_size", "save_episode_interval")
+# In other workflows ChatLearn never looks at these, so a file may hold 0 or -1 for them.
+READ_ONLY_BY = {"algorithm.value_clip": ("ppo",), "algorithm.dpo_beta": ("dpo", "online_dpo")}
 DEFAULTS = {"num_episode": 5000, "sample_per_episode": 1000, "eval_episode_interval": 0}  # ChatLearn's
 # A setting, the role whose file ChatLearn reads it from, its type, and its spellings.
 SHARED: list[tuple[str, str, type, tuple[str, ...]]] = [
@@ -58,10 +61,14 @@ class Run:
     def translate(self, workflow: str, below: dict[str, Any]) -> None:
         """`below` is what the workflow's and the experiment's files say."""
         for name, kind in RUNTIME.items():
-            self.layer.put(f"runtime.{name}", self.runtime.take(kind, name), reported=False)
+            value = self.runtime.take(kind, name)
+            value = max(value, 0) if name == "eval_episode_interval" and value else value
+            self.layer.put(f"runtime.{name}", positive(value) if name in OFF_BELOW_ONE else value, reported=False)
         self.layer.put("runtime.eval_at_start", self.runtime.take(bool, "enable_eval_before_training"))
         for setting, role, kind, keys in SHARED:
-            self.layer.put(setting, self.agreed(role, kind, *keys))
+            value = self.agreed(role, kind, *keys)
+            is_read = workflow in READ_ONLY_BY.get(setting, (workflow,))
+            self.layer.put(setting, value if is_read else positive(value))
         self._colocation()
         self._sizes(workflow, below)
         self._data()

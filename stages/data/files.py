@@ -14,11 +14,13 @@ from typing import IO, Any
 from conf.errors import Refusal
 from conf.schema.data import DataConfig
 from stages.data.encoding import detect_encoding, undecodable_line
+from stages.data.expansion import check_arrow, check_batches, check_packed, check_parquet
 from stages.data.json_files import looks_like_json, read_json
 from stages.data.rows import Origin, Rows, bounded_lines
 from stages.data.tables import find_table, read_table
 
-PACKED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
+PACKED: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open}
+PACKED |= {b"BZh%d1AY" % level: bz2.open for level in range(1, 10)}
 PACKED_SUFFIXES = (".gz", ".bz2", ".xz")
 FORMATS = {".jsonl": "json", ".json": "json", ".ndjson": "json", ".csv": "table", ".tsv": "table", ".txt": "text"}
 SUFFIXES = (*FORMATS, ".parquet", ".arrow")
@@ -41,6 +43,8 @@ def read_file(file: Path, settings: DataConfig, names: Collection[str], origin: 
         with file.open("rb") as stored:
             magic = stored.read(8)
         opener: Any = next((unpack for mark, unpack in PACKED.items() if magic.startswith(mark)), open)
+        if opener is not open:
+            check_packed(file, opener, origin)
         opened = partial(opener, file, "rb")
         with opened() as content:
             magic = content.read(32)
@@ -48,7 +52,7 @@ def read_file(file: Path, settings: DataConfig, names: Collection[str], origin: 
             if magic.startswith(mark) and settings.format != "text":
                 raise Refusal(f"{origin.name} is {what}.")
         if magic.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
-            yield from _read_columns(opened, magic, origin)
+            yield from _read_columns(file, opened, magic, origin)
         else:
             yield from _read_text(opened, FORMATS.get(suffix_of(file)), settings, names, origin)
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
@@ -71,22 +75,31 @@ def _as_text(value: Any) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 
-def _read_columns(opened: Callable[[], IO[bytes]], magic: bytes, origin: Origin) -> Rows:
+def _read_columns(file: Path, opened: Callable[[], IO[bytes]], magic: bytes, origin: Origin) -> Rows:
     import pyarrow
     import pyarrow.parquet
 
+    def batches(content: IO[bytes]) -> Iterable[Any]:
+        if origin.format == "Parquet":
+            return pyarrow.parquet.ParquetFile(content, buffer_size=2**20, pre_buffer=False).iter_batches(1024)
+        if magic.startswith(b"ARROW1"):
+            reader = pyarrow.ipc.open_file(content)
+            return map(reader.get_batch, range(reader.num_record_batches))
+        return pyarrow.ipc.open_stream(content)
+
     origin.format = "Parquet" if magic.startswith(b"PAR1") else "Arrow"
-    with opened() as content:
-        try:
+    try:
+        with opened() as content:
             if origin.format == "Parquet":
-                batches = pyarrow.parquet.ParquetFile(content, buffer_size=2**20, pre_buffer=False).iter_batches(1024)
-            elif magic.startswith(b"ARROW1"):
-                batches = pyarrow.ipc.open_file(content).read_all().to_batches(1024)
+                check_parquet(content, file.stat().st_size, origin)
             else:
-                batches = pyarrow.ipc.open_stream(content)
-            yield from arrow_rows(batches, origin)
-        except (pyarrow.ArrowException, UnicodeError) as error:
-            raise Refusal(f"{origin.name} is a damaged {origin.format} file: {error}") from error
+                check_arrow(file, origin)
+                check_batches(batches(content), file.stat().st_size, origin)
+        with opened() as content:
+            sliced = (batch.slice(start, 1024) for batch in batches(content) for start in range(0, len(batch), 1024))
+            yield from arrow_rows(sliced, origin)
+    except (pyarrow.ArrowException, UnicodeError) as error:
+        raise Refusal(f"{origin.name} is a damaged {origin.format} file: {error}") from error
 
 
 def _read_text(

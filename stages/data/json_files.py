@@ -5,6 +5,7 @@ import re
 from itertools import chain, islice
 from typing import IO, Any
 
+from conf.errors import Refusal
 from stages.data.rows import (
     MAX_NESTING,
     MAX_ROW_CHARACTERS,
@@ -20,6 +21,10 @@ from stages.data.rows import (
 DECODER = json.JSONDecoder(strict=False)  # a raw tab in a string is clear enough
 BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 BLOCK = 2**20
+WRAPPERS = ("data", "rows", "records", "items", "examples", "prompts", "train")
+# An object that holds all the rows, under one of those names or by column.
+HOLDS_ROWS = re.compile(rf'"({"|".join(WRAPPERS)})"\s*:\s*\[|\A\s*\{{\s*"[^"]*"\s*:\s*(\{{\s*"\d+"|\[\s*")')
+MAX_OBJECT_CHARACTERS = 128 * 2**20  # it is read whole
 
 
 def looks_like_json(head: str) -> bool:
@@ -34,12 +39,35 @@ def read_json(text: IO[str], head: str, origin: Origin) -> Rows:
     else:
         by_line = whole or not (first.rstrip().endswith(("{", "[", ",")) or not rest or rest[0] in ' \t"')
     origin.format = "JSON Lines" if by_line else "JSON"
+    if not by_line and first.startswith("{") and HOLDS_ROWS.search(head):
+        if (held := _one_object(text, origin)) is not None:
+            origin.unit = "row"
+            return enumerate((BadRow(TOO_DEEP) if nests_too_deep(row) else row for row in held), 1)
+        text.seek(0)
     rows = _lines(text, origin) if by_line else _values(text, origin)
     start = list(islice(rows, 2))
     if len(start) == 1 and (inner := _rows_within(start[0][1])):
         origin.format, origin.unit = "JSON", "row"
         return enumerate(inner, 1)
     return chain(start, rows)
+
+
+def _one_object(text: IO[str], origin: Origin) -> list[Any] | None:
+    """The rows of a file that is one object. If it is anything else, reading it a row at a time will say what."""
+    content = text.read(MAX_OBJECT_CHARACTERS + 1).removeprefix("\ufeff")
+    try:
+        return _rows_within(DECODER.decode(content))
+    except json.JSONDecodeError as error:
+        if error.msg == "Extra data":
+            return None
+        if len(content) >= MAX_OBJECT_CHARACTERS:
+            raise Refusal(
+                f"{origin.name} is one JSON object of over {MAX_OBJECT_CHARACTERS:,} characters, which is the limit. "
+                "Save its rows as JSON Lines, or as one array."
+            ) from None
+        raise origin.refusal(error.lineno, _explained(error)) from None
+    except (ValueError, RecursionError):
+        return None
 
 
 def _lines(text: IO[str], origin: Origin) -> Rows:
@@ -112,7 +140,15 @@ def _rows_within(value: Any) -> list[Any] | None:
     columns = list(value.values())
     if all(isinstance(column, dict) and column and all(map(str.isdigit, column)) for column in columns):
         return [{name: column.get(index) for name, column in value.items()} for index in columns[0]]
-    for name in ("data", "rows", "records", "items", "examples", "prompts", "train"):
+    if isinstance(names := value.get("columns"), list) and isinstance(value.get("data"), list):  # pandas' `split`
+        return [
+            dict(zip(map(str, names), row, strict=False)) if isinstance(row, list) else row for row in value["data"]
+        ]
+    for name in WRAPPERS:
         if isinstance(value.get(name), list) and "prompt" not in value:
             return list(value[name])
+    texts = [column for column in columns if isinstance(column, list) and column and isinstance(column[0], str)]
+    are_lists = texts and all(isinstance(column, list) and len(column) == len(texts[0]) for column in columns)
+    if are_lists and not any(isinstance(column[0], dict) for column in columns):  # as `Dataset.to_dict` gives
+        return [dict(zip(value, cells, strict=True)) for cells in zip(*columns, strict=True)]
     return None

@@ -165,7 +165,7 @@ class Generator(Protocol):
         """One response for each row. A row's seed alone decides its random draws."""
 
     def decode(self, token_ids: Ragged) -> tuple[str, ...]:
-        """Text without special tokens. An id that the tokenizer lacks gives no text."""
+        """Text without stop tokens, padding or the frame of a turn. An id that the tokenizer lacks gives no text."""
 
 
 class Predictor(Protocol):

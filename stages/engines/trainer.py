@@ -42,6 +42,11 @@ class Trainer(FrozenModel):
         self.steps = 0  # that were applied: the one counter behind AdamW's bias correction and the schedule
         self.planned_episodes = site.config.runtime.num_episode  # where a decay with no `decay_steps` ends
         self._gradient_bytes = 0
+        model = self.network.model
+        if spec.head == "score" and not type(model).__name__.endswith("ForSequenceClassification"):
+            self.warnings.append(
+                f"transformers has no {model.config.model_type} class with this head: only Rota reads its export."
+            )
 
     def step(
         self,

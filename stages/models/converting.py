@@ -4,10 +4,10 @@ Each holds the whole model in host memory, once on a node.
 """
 
 import json
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,8 @@ from torch import nn
 from conf.errors import Refusal
 from stages.engines.tensor_files import StoredModel, in_buckets, write_model
 from stages.models.architectures import causal_class, read_config
-from stages.models.files import ADAPTER_CONFIG, read_json, weight_files
-from stages.models.layout import is_harmless
+from stages.models.files import ADAPTER_CONFIG, read_json
+from stages.models.layout import Layout, is_harmless
 
 FILE_MB = 4096
 MERGE_TOLERANCE = 1e-3  # of the largest logit; merging in fp32 is good to 1e-5
@@ -115,29 +115,15 @@ def _untie(model: nn.Module) -> None:
 
 def _save(model: Any, source: Path, target: Path, changes: dict[str, Any]) -> None:
     """Under the source's tensor names, with what the class that loaded it left aside, such as a vision tower."""
-    with tempfile.TemporaryDirectory(dir=target) as scratch:
-        model.save_pretrained(scratch, max_shard_size=f"{FILE_MB}MB")
-        saved, original = StoredModel(Path(scratch)), StoredModel(source)
-        aside = [name for name in original.shapes if name not in saved.shapes and is_harmless(name, model, None)]
-        if aside:
-            tensors = (
-                (name, stored.read(name))
-                for stored, names in ((saved, saved.shapes), (original, aside))
-                for name in names
-            )
-            write_model(in_buckets(tensors, FILE_MB), target)
-        else:
-            for file in (*weight_files(Path(scratch)), *Path(scratch).glob("*.index.json")):
-                shutil.move(file, target)
-    config = read_json(target / "config.json")
-    for section in (config, config.get("text_config") or {}):
-        section.pop("quantization_config", None)
-        nested = section is not config
-        section |= (
-            {key: value for key, value in changes.items() if not nested or key in ("vocab_size", "tie_word_embeddings")}
-            if section
-            else {}
-        )
+    layout, state = Layout(model, StoredModel(source), {}), model.state_dict()
+    names = [*dict(model.named_parameters()), *(name for name, _ in model.named_buffers() if name in state)]
+    aside = ((key, layout.stored.read(key)) for key in layout.unused if is_harmless(key, model, None))
+    write_model(in_buckets(chain(layout.as_stored((name, state[name]) for name in names), aside), FILE_MB), target)
+    config = read_json(target / "config.json") | changes
+    if text := config.get("text_config"):
+        text |= {key: changes[key] for key in ("vocab_size", "tie_word_embeddings") if key in changes}
+        text.pop("quantization_config", None)
+    config.pop("quantization_config", None)
     (target / "config.json").write_text(json.dumps(config, indent=2))
 
 

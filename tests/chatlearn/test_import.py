@@ -158,3 +158,16 @@ def test_what_a_run_lacks_refuses_the_run_but_not_the_plan(load, tmp_path):
 def test_wrong_values_are_refused(load, policy, runtime, message):
     with pytest.raises(Refusal, match=message):
         load({"policy": policy}, runtime=runtime)
+
+
+def test_a_value_that_chatlearn_never_reads_may_be_anything(load):
+    idle = {"sync_frequency": -1, "gpu_memory_utilization": 0}
+    models = {
+        **ONLINE,
+        "reference": FROZEN | idle,
+        "ppo_policy": TRAINER | idle | {"cliprange_value": 0, "dpo_weight": 0},
+    }
+    config = load(models, runtime={"eval_episode_interval": -1, "generation_batch_size": -1})
+    assert config == load(ONLINE, runtime={"eval_episode_interval": 0})
+    with pytest.raises(Refusal, match=r"models\.policy\.sync_frequency"):
+        load({**ONLINE, "policy": FROZEN | {"sync_frequency": -1}})

@@ -1,7 +1,9 @@
 """Formats, encodings and sources."""
 
+import bz2
 import gzip
 import json
+import lzma
 from contextlib import suppress
 
 import pyarrow as pa
@@ -32,6 +34,9 @@ SAVED_AS = {
     "objects.json": "\n".join(json.dumps(row, indent=1) for row in ROWS),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=1),
     "pandas.json": json.dumps({key: {at: row[key] for at, row in enumerate(ROWS)} for key in ROWS[0]}),
+    "split.json": json.dumps({"columns": list(ROWS[0]), "data": [list(row.values()) for row in ROWS]}),
+    "lists.json": json.dumps({key: [row[key] for row in ROWS] for key in ROWS[0]}),
+    "quick.jsonl.bz2": bz2.compress(LINES.encode(), 1),
     "packed.bin": gzip.compress(LINES.encode()),
     "decomposed.jsonl": LINES.replace("é", "e\u0301"),
     "excel.csv": CSV.encode("utf-8-sig"),
@@ -55,6 +60,12 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(tmp_path, name):
     assert data.fingerprint == load(saved(tmp_path / "clean.jsonl", ROWS)).fingerprint
 
 
+PROSE = [
+    ["Given a context, question, and rubric, grade it"],
+    ["Write a poem", "Given a context, question, and rubric, grade it", "Be brief, be kind, be clear, be quick"],
+    ["Define: input, output, text.", "Name a colour"],
+    ["What is this called?", "", "Question", "Why rain?"],
+]
 WESTERN = ["Le café de José est fermé à Noël", "Wie groß ist die Tür für Jürgen?", "¿Cuántos años tiene el niño?"]
 
 
@@ -110,6 +121,8 @@ def test_parquet_gives_the_ids_of_json_and_a_malformed_row_has_its_line(tmp_path
         ("a.csv", "Prompt\nOne, two\nThree, question\n", ["One, two", "Three, question"]),
         ("a.csv", 'prompt\n"One, two"\n"a\nb"\n', ["One, two", "a\nb"]),
         ("a.csv", "My list\nprompt\nOne\n", ["One"]),
+        *(("a.txt", "\n".join(lines), list(filter(None, lines))) for lines in PROSE),
+        ("a.txt", "prompt,answer\na,1\nb,2", ["a", "b"]),
         ("a.json", '["a", "b"]', ["a", "b"]),
         ("a.jsonl", [{"prompt": 12}, {"prompt": "a"}, {"prompt": chat("b")}], ["12", "a", chat("b")]),
         ("a.jsonl", [chat("a", "b"), chat("c")], [chat("a"), chat("c")]),
@@ -149,6 +162,64 @@ def test_a_broken_file_is_refused_with_its_cause(tmp_path, name, content, messag
 def test_an_endless_row_is_refused(tmp_path, name, start):
     with pytest.raises(Refusal, match="more than 16,777,216 characters"):
         load(saved(tmp_path / name, start + "a" * (MAX_ROW_CHARACTERS + 1)))
+
+
+@pytest.mark.parametrize("layout", ["wrapped", "indented", "pandas"])
+def test_one_object_may_hold_more_than_a_row_may(tmp_path, layout):
+    texts = [f"{number} " + "a" * 10_000 for number in range(2000)]
+    held = (
+        {"prompt": dict(enumerate(texts))} if layout == "pandas" else {"v": 1, "data": [{"prompt": t} for t in texts]}
+    )
+    content = json.dumps(held, indent=1 if layout == "indented" else None)
+    assert prompts(load(saved(tmp_path / "a.json", content))) == texts
+    with pytest.raises(Refusal, match="not JSON"):
+        load(saved(tmp_path / "a.json", content[:-9]))
+
+
+def _write_arrow(table, file):
+    with pa.ipc.new_file(file, table.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
+        writer.write(table)
+
+
+def _repeated(text, count):
+    return pa.DictionaryArray.from_arrays(pa.array([0] * count), pa.array([text]))
+
+
+BOMBS = {
+    "gzip": lambda file: file.write_bytes(gzip.compress(b"\n" * 10**7) * 1000),
+    "bzip2": lambda file: file.write_bytes(bz2.compress(b"a\n" * 10**6) * 5000),
+    "xz": lambda file: file.write_bytes(lzma.compress(b"a" * 10**7) * 1000),
+    "parquet text": lambda file: pq.write_table(
+        pa.table({"prompt": _repeated("a" * 2**19, 2**14)}), file, compression="zstd", store_schema=False
+    ),
+    "parquet messages": lambda file: pq.write_table(
+        pa.table(
+            {
+                "prompt": pa.ListArray.from_arrays(
+                    [0, 2**14], pa.StructArray.from_arrays([_repeated("a" * 2**19, 2**14)], ["content"])
+                )
+            }
+        ),
+        file,
+        compression="zstd",
+        store_schema=False,
+    ),
+    "parquet rows": lambda file: pq.write_table(pa.table({"prompt": pa.nulls(10**8)}), file, row_group_size=10**8),
+    "arrow buffer": lambda file: _write_arrow(pa.table({"prompt": ["a" * 10**8]}), file),
+    "arrow dictionary": lambda file: _write_arrow(pa.table({"prompt": _repeated("a" * 2**19, 2**14)}), file),
+}
+
+
+@pytest.mark.parametrize("kind", BOMBS)
+def test_a_small_file_that_stands_for_gigabytes_is_refused(tmp_path, kind):
+    BOMBS[kind](tmp_path / "data")
+    with pytest.raises(Refusal, match="expands to over 200 times"):
+        load(tmp_path / "data")
+
+
+def test_an_arrow_file_reads_as_its_rows(tmp_path):
+    _write_arrow(pa.Table.from_pylist(ROWS), tmp_path / "a.arrow")
+    assert load(tmp_path / "a.arrow").fingerprint == load(saved(tmp_path / "a.jsonl", ROWS)).fingerprint
 
 
 def test_skipped_rows_are_counted(tmp_path):

@@ -116,6 +116,13 @@ class TestOneServer:
     def test_logprobs_are_transformers(self, engine, options):
         assert gap(engine, model(), sampling=replace(SAMPLING, **options)) < 1e-5
 
+    def test_a_response_ends_at_the_templates_token_too(self, engine, monkeypatch):
+        network = model()
+        network.model.embed_tokens.weight[:, 0] = network.lm_head.weight[3, 0] = 10
+        engine.receive_weights(buckets(network), 1)
+        monkeypatch.setattr(engine.chat, "stop_ids", [2, 3])
+        assert generate(engine).response_ids.tolist() == [[3]] * 3
+
     def test_a_response_ends_with_its_eos_unless_that_is_ignored(self, engine):
         network = model()
         network.model.embed_tokens.weight[:, 0] = network.lm_head.weight[2, 0] = 10

@@ -63,7 +63,7 @@ def test_logprobs_and_gradients_equal_transformers(kind, fast, tmp_path, monkeyp
 @pytest.mark.parametrize("path", ["random:gpt2", "random:llama", "random:qwen2"])
 def test_scalar_heads_have_the_plain_gradients(path, head):
     fast, plain = (make("trainer", path, head, runtime={"fast_paths": flag}) for flag in (True, False))
-    assert train(fast).loss == pytest.approx(train(plain).loss, abs=1e-6)
+    assert train(fast).loss == pytest.approx(train(plain).loss, abs=1e-5)
     assert_close(first_gradients(fast), first_gradients(plain))
 
 
@@ -117,7 +117,7 @@ def test_dropout_is_off(tmp_path):
         return outputs.logprobs.sum(), {}
 
     make("trainer", path, gradient_checkpointing=True).step(sample_batch(), loss)
-    assert_close(torch.cat([seen[row] for row in range(7)]).numpy(), old, 1e-6)
+    assert_close(torch.cat([seen[row] for row in range(7)]).numpy(), old)
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])

@@ -1,0 +1,87 @@
+"""The built-in rewards on the replies of reasoning models, and functions that Rota's call would misread."""
+
+import pytest
+
+from conf.errors import Refusal
+from conf.schema import ModelConfig
+from stages.rewards.functions import load_reward
+
+math, well_formed = (load_reward(ModelConfig(function=name)) for name in ("math", "format"))
+
+
+@pytest.mark.parametrize(
+    ("response", "opened", "reward"),
+    [
+        (r"<think>Maybe \boxed{17}, no.</think> So \boxed{18}.", "", 1),
+        ("<think>9 times 2</think><answer>18</answer>", "", 1),
+        ("<answer>It is 18 eggs.</answer> That took 3 steps.", "", 1),
+        (r"<think>I get \boxed{18}, which is off.</think> The result is 20.", "", 0),
+        (r"<think>It could be \boxed{18}, but let me check the", "", 0),
+        (r"It could be \boxed{18}, but let me check the", "<think>", 0),
+        (r"Perhaps \boxed{17}.</think>\boxed{18}", "<think>", 1),
+        (r"<think>\boxed{18}</think>", "", 0),
+        (r"[THINK]\boxed{17}[/THINK]18", "", 1),
+        (r"<|channel|>analysis<|message|>\boxed{18}<|channel|>final<|message|>17", "", 0),
+        (r"First \boxed{17}. No, wait: \boxed{18}", "", 1),
+        (r"First \boxed{18}. No, wait: \boxed{17}", "", 0),
+    ],
+)
+def test_math_judges_the_final_answer(response, opened, reward):
+    assert math("", response, {"answer": "18"}, open_reasoning=opened) == reward
+
+
+@pytest.mark.parametrize(
+    ("reference", "right", "wrong"),
+    [
+        (r"\$18.90", "18.9", "18"),
+        (r"2\sqrt{3} \text{ square units}", r"2\sqrt{3}", "2"),
+        (r"864 \mbox{ inches}^2", "864", "2"),
+        (r"10,\!080", "10080", "10"),
+        (r"\$32,\!348", "32348", "348"),
+        (r"90^\circ", "90", "9"),
+        (r"\text{Evelyn}", r"\text{Evelyn}", r"\text{Carla}"),
+        (r"\text{(C)}", r"\text{(C)}", r"\text{(B)}"),
+        (r"\left( 3, \frac{\pi}{2} \right)", r"(3, \frac{\pi}{2})", "3"),
+        (r"3 + 2 \sqrt{2} \text{ or } 5", r"5, 3+2\sqrt{2}", "5"),
+        (r"\begin{pmatrix} 1 \\ 2 \end{pmatrix}", r"\begin{pmatrix} 1 \\ 2 \end{pmatrix}", "2"),
+        (r"\frac{270}7\text{ degrees}", r"\frac{270}{7}", "270"),
+        (r"$\frac{1}{2}$", "0.5", "2"),
+        ("$18", "18", "17"),
+        ("18 apples", "18", "17"),
+        (r"<think>\boxed{17}?</think> It is \boxed{18}.", "18", "17"),
+    ],
+)
+def test_math_reads_references_as_data_sets_write_them(reference, right, wrong):
+    assert [math("", rf"It is \boxed{{{given}}}", {"answer": reference}) for given in (right, wrong)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("response", "opened", "reward"),
+    [
+        ("Add them.</think> It is 4.", "<think>", 1),
+        ("Add them.</think> It is 4.", "", 0),
+        ("Add them, and", "<think>", 0),
+        ("<think>Add them.</think> It is 4.", "", 1),
+        ("[THINK]Add them.[/THINK]4", "", 1),
+    ],
+)
+def test_format_knows_where_the_prompt_has_opened_the_reasoning(response, opened, reward):
+    assert well_formed("", response, {}, open_reasoning=opened) == reward
+
+
+@pytest.mark.parametrize(
+    ("parameters", "misread"),
+    [
+        ("data_source, solution_str, ground_truth, extra_info=None", "data_source"),
+        ("solution_str, ground_truth, method='strict'", "solution_str"),
+        ("queries, prompts, labels, **more", "queries"),
+        ("prompts, completions, answer, **more", "prompts"),
+        ("response, prompt, row", "response"),
+        ("prompt, response, ground_truth", "ground_truth"),
+    ],
+)
+def test_a_function_is_never_called_with_the_wrong_values(tmp_path, parameters, misread):
+    (tmp_path / "rewards.py").write_text(f"def other({parameters}): return 0\ndef own(p, text, *args): return 1")
+    with pytest.raises(Refusal, match=f"parameter '{misread}'"):
+        load_reward(ModelConfig(function=f"{tmp_path}/rewards.py:other"))
+    assert load_reward(ModelConfig(function=f"{tmp_path}/rewards.py:own"))("", "", {}) == 1
