@@ -9,7 +9,8 @@ from typing import NoReturn
 from conf.errors import Refusal
 from conf.load import load_config, options
 from conf.schema import Config
-from flows.errors import RunFailed, Stopped
+from flows.cluster.link import is_stuck
+from flows.errors import RunFailed, Stopped, printable
 
 
 def config_from_arguments(command: str, description: str | None, workflow: str | None = None) -> Config:
@@ -39,9 +40,12 @@ def run_command(main: Callable[[], int | None]) -> NoReturn:
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 0
+    if is_stuck():  # Ray's threads could crash Python's clean-up, and so change the status
+        sys.stdout.flush()
+        os._exit(status)
     sys.exit(status)
 
 
 def _complain(message: object, status: int) -> int:
-    print(message, file=sys.stderr)
+    print(printable(str(message)), file=sys.stderr)
     return status

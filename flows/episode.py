@@ -10,10 +10,13 @@ from prefect.cache_policies import NO_CACHE
 from prefect.futures import PrefectFuture
 from prefect.states import Cancelled, Failed, State
 
-from flows.errors import Halted, Lost, RunFailed, gist
+from conf.errors import Refusal
+from flows.errors import Halted, Lost, RunFailed, gist, printable
 from flows.plan.types import Step
 from flows.steps.perform import perform
 from flows.steps.phase import Phase
+
+HALT_S = 3  # for the steps to notice that the run is ending
 
 
 @task(task_run_name="{title}", cache_policy=NO_CACHE, persist_result=False)
@@ -27,9 +30,16 @@ def step(title: str, work: Callable[[], None]) -> State[Any] | None:
 
 
 def run_on_prefect(phase: Phase) -> None:
-    state = episode(phase.heading, partial(_submit_steps, phase), return_state=True)
+    """In a thread, so that a signal's exception is raised here and not inside a task, which would count as a crash."""
+    future = episode.submit(phase.heading, partial(_submit_steps, phase))
+    try:
+        future.wait()
+    except BaseException:
+        phase.run.crew.halt.set()
+        future.wait(HALT_S)
+        raise
     phase.raise_errors()
-    state.result()
+    future.result()
 
 
 def _state_after(work: Callable[[], None]) -> State[Any] | None:
@@ -38,8 +48,8 @@ def _state_after(work: Callable[[], None]) -> State[Any] | None:
         work()
     except Halted as halted:
         return Cancelled(message=str(halted))
-    except (RunFailed, Lost) as error:
-        return Failed(message=gist(error))
+    except (RunFailed, Lost, Refusal, OSError) as error:
+        return Failed(message=printable(gist(error)))
     return None
 
 

@@ -1,10 +1,17 @@
 """How a run that has started can end early."""
 
+import re
 from collections.abc import Iterable, Sequence
+
+TRACEBACK = "Traceback (most recent call last):"
 
 
 class RunFailed(Exception):
     """A fault that trying again would not mend. The message is complete, so no traceback is shown."""
+
+
+class ClusterLost(RunFailed):
+    """Ray itself is gone or silent, so no worker can be started again."""
 
 
 class Stopped(BaseException):
@@ -29,6 +36,15 @@ class Lost(Exception):
         return Lost(str(losses[0]), teams, [model for lost in losses for model in lost.models])
 
 
-def gist(error: Exception) -> str:
-    """Its message without the worker's traceback, which comes first and ends in an empty line."""
-    return str(error).rpartition("\n\n")[2]
+def gist(error: BaseException) -> str:
+    """Its message without tracebacks: the worker's, which comes first, and any that the message quotes."""
+    text = str(error)
+    if text.startswith(TRACEBACK) and (summary := re.search(r"\n\n(?=[^\n]* failed(?: in the driver)?: )", text)):
+        text = text[summary.end() :]
+    text = re.sub(rf'{re.escape(TRACEBACK)}\n|^  File ".*\n?(?:    .*\n?)*', "", text, flags=re.MULTILINE)
+    return "\n".join(line for line in text.splitlines() if line.strip())
+
+
+def printable(text: str) -> str:
+    """Users' and models' text may not steer the terminal."""
+    return "".join(char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in text)

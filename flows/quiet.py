@@ -1,6 +1,7 @@
 """The switches that keep Ray, Prefect and the hub's client from contacting outside addresses on their own."""
 
 import os
+import urllib.request
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -25,6 +26,15 @@ LOOPBACK = {
 
 def turn_telemetry_off() -> None:
     os.environ.update(TELEMETRY_OFF)
+
+
+def keep_off_the_proxy(*hosts: str) -> None:
+    """Python's HTTP clients send even loopback calls, with their credentials, to the site's `http_proxy`."""
+    proxies = urllib.request.getproxies_environment()
+    exempt = [host.strip() for host in proxies.pop("no", "").split(",") if host.strip()]
+    if proxies and exempt != ["*"]:
+        exempt += [host for host in ("localhost", "127.0.0.1", "::1", *hosts) if host not in exempt]
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = ",".join(exempt)
 
 
 def home_for_ray(folder: Path) -> dict[str, str]:

@@ -3,13 +3,14 @@
 import errno
 import logging
 import shlex
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from conf.errors import Refusal
 from conf.schema import Config
 from flows.cluster.calls import Crew
 from flows.cluster.connect import embedded_cluster, joined_cluster
+from flows.cluster.growth import grown
 from flows.doctor.stragglers import StragglerWarnings
 from flows.doctor.visit import check_before_run
 from flows.errors import RunFailed
@@ -19,6 +20,7 @@ from flows.plan.nodes import cpus_needed
 from flows.plan.render import as_json
 from flows.prepare import Prepared, prepare
 from flows.report.observer import Observer, Observers
+from flows.report.original_paths import OriginalPaths
 from flows.report.page import ReportAtTheEnd
 from flows.report.terminal import EpisodeLines
 from flows.report.trackers import trackers
@@ -31,10 +33,12 @@ log = logging.getLogger("rota")
 def accepted(config: Config) -> Iterator[Prepared]:
     """A cluster that exists is joined first, so that its size can refuse the run. An embedded one starts later."""
     with ExitStack() as stack:
-        hardware = (
-            stack.enter_context(joined_cluster(config.cluster)) if config.cluster.address else embedded_hardware(config)
-        )
-        yield stack.enter_context(prepare(config, hardware))
+        if config.cluster.address:
+            with grown(config, stack.enter_context(joined_cluster(config.cluster))) as hardware:
+                prepared = stack.enter_context(prepare(config, hardware))
+        else:
+            prepared = stack.enter_context(prepare(config, embedded_hardware(config)))
+        yield prepared
 
 
 @contextmanager
@@ -42,29 +46,39 @@ def staffed(prepared: Prepared) -> Iterator[Crew]:
     """The crew, whose processes are still importing their libraries."""
     config, plan = prepared.config, prepared.plan
     with ExitStack() as stack:
-        if not config.cluster.address:
-            gpus = sum(plan.hardware.nodes or ()) if plan.hardware.device == "cuda" else 0
-            stack.enter_context(embedded_cluster(cpus_needed(plan), gpus))
-        from flows.cluster.crew import RayCrew
+        try:
+            if not config.cluster.address:
+                gpus = sum(plan.hardware.nodes or ()) if plan.hardware.device == "cuda" else 0
+                stack.enter_context(embedded_cluster(cpus_needed(plan), gpus, config.cluster.answer_timeout_s))
+            from flows.cluster.crew import RayCrew
 
-        crew = RayCrew(plan, config, prepared.directory.path)
-        stack.callback(crew.close)
-        if config.doctor.before_run:
-            check_before_run(config, plan, crew.seats, prepared.directory.path)
-        crew.recruit()
+            crew = RayCrew(plan, config, prepared.directory.path)
+            stack.callback(crew.close)
+            if config.doctor.before_run:
+                check_before_run(config, plan, crew.seats, prepared.directory.path)
+            crew.recruit()
+        except RunFailed as error:
+            raise RunFailed(f"{error}\n{how_to_resume(prepared)}") from None
         yield crew
 
 
-def conduct(prepared: Prepared, crew: Crew, scheduler: Scheduler, watchers: Iterable[Observer] = ()) -> None:
-    """Trains to the end, or raises an error that says how to go on."""
+def conduct(
+    prepared: Prepared,
+    crew: Crew,
+    scheduler: Scheduler,
+    watchers: Iterable[Observer] = (),
+    free_slots: Callable[[], None] = lambda: None,
+) -> None:
+    """Trains to the end, or raises an error that says how to go on. The slots are freed before any observer's end."""
     from flows.train import train
 
     observers = Observers(
-        [*watchers, *trackers(prepared.config, prepared.directory), ReportAtTheEnd(prepared.directory)]
+        [ReportAtTheEnd(prepared.directory), *watchers, *trackers(prepared.config, prepared.directory)]
     )
     try:
         with ExitStack() as stack:
-            stack.callback(observers.close)
+            stack.push(lambda _, error, __: observers.end(error))
+            stack.callback(free_slots)
             run = Run(prepared, crew, scheduler, observers)
             stack.callback(run.saver.close)
             stack.callback(crew.halt.set)
@@ -77,7 +91,13 @@ def conduct(prepared: Prepared, crew: Crew, scheduler: Scheduler, watchers: Iter
                 )
             observers.members.append(EpisodeLines(len(run.history), run.last_episode))
             observers.members.append(StragglerWarnings(as_json(prepared.plan)))
-            with_healing(run, train)
+            originals = OriginalPaths(run)
+            log.addFilter(originals)
+            stack.callback(log.removeFilter, originals)
+            try:
+                with_healing(run, train)
+            except RunFailed as error:
+                raise RunFailed(originals.restore(str(error))) from None
     except Refusal as refusal:
         if not prepared.directory.has_work:
             raise

@@ -1,6 +1,7 @@
 import io
 import logging
 import os
+import secrets
 import tempfile
 
 import pytest
@@ -14,6 +15,9 @@ os.environ.update(LOOPBACK)
 _prefect_home = tempfile.TemporaryDirectory(prefix="rota-prefect-", ignore_cleanup_errors=True)
 os.environ["PREFECT_HOME"] = _prefect_home.name
 os.environ.pop("PREFECT_API_URL", None)
+for _name in ("RAY_ADDRESS", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN_PATH"):
+    os.environ.pop(_name, None)
+os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # Ray wants one by default, and the user's home stays untouched
 os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and results must not depend on a thread count
 
 settings.register_profile(

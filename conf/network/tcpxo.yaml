@@ -1,4 +1,5 @@
 # GPUDirect-TCPXO, as on Google's A3 Mega nodes. In a container, mount `library_dir`.
+# Google qualifies the plugin with NCCL 2.28.7, and the pinned torch brings 2.30.7: run the doctor first.
 library_dir: /var/lib/tcpxo/lib64
 profile_script: ${network.library_dir}/nccl-env-profile.sh
 env:

@@ -8,7 +8,9 @@ from conf.schema.setting import setting
 
 @dataclass
 class ClusterConfig:
-    address: str | None = setting(None, "A Ray cluster's `host:port`, or `auto`. None: embedded.", changeable=True)
+    address: str | None = setting(
+        None, "A Ray cluster's `host:port`, or `auto`. None: the one in `RAY_ADDRESS`, else embedded.", changeable=True
+    )
     device: str = setting("auto", "What a slot is.", choices=("auto", "cuda", "cpu"), changeable=True)
     num_nodes: int | None = setting(None, "Nodes to plan for. Default: as found.", at_least=1, changeable=True)
     gpus_per_node: int | None = setting(None, "Slots a node. Default: as found.", at_least=1, changeable=True)
@@ -19,6 +21,13 @@ class ClusterConfig:
     )
     placement_timeout_s: float = setting(
         60.0, "How long to wait for slots that exist but are taken.", above=0, changeable=True
+    )
+    autoscaling: bool | None = setting(
+        None, "Whether the cluster adds nodes on demand. Default: as Ray reports.", changeable=True
+    )
+    scale_timeout_s: float = setting(900.0, "How long to wait for an autoscaler's nodes.", above=0, changeable=True)
+    answer_timeout_s: float = setting(
+        45.0, "How long Ray itself may stay silent before the run stops.", at_least=5, changeable=True
     )
 
 

@@ -15,7 +15,7 @@ from conf.errors import Refusal
 from conf.schema import Config
 from flows.cluster.devices import apply_network, claim_gpu
 from flows.cluster.scratch import Scratch
-from flows.quiet import turn_telemetry_off
+from flows.quiet import keep_off_the_proxy, turn_telemetry_off
 from stages.engines.base import Meter, Site
 from stages.worker import Address, Report, Worker, collective_timeout_s, describe
 
@@ -98,6 +98,7 @@ class RankActor:
             max(1, len(os.sched_getaffinity(0)) // max(briefing.neighbours, 1))
         )
         apply_network(config.network, briefing.single_node)
+        keep_off_the_proxy()
         sys.path.append(str(briefing.run_path / "code"))
         if briefing.device == "cuda":
             self._local_device = claim_gpu(briefing.device_ids[briefing.rank])

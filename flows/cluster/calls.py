@@ -9,6 +9,7 @@ from threading import Event
 from typing import Any, Literal, Protocol
 
 from conf.errors import Refusal
+from flows.cluster.link import require_link
 from flows.errors import Halted, Lost, RunFailed
 from stages.worker import Report
 
@@ -82,6 +83,7 @@ class Waiter:
         else:
             time.sleep(POLL_S / 5)
         done = [call for call in calls if call.future.done()]
+        require_link()
         if self.crew.halt.is_set():
             raise Halted("the run is ending")
         if not done and time.monotonic() > self._deadline:

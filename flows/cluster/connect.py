@@ -1,30 +1,33 @@
 """Joins a Ray cluster, or starts an embedded one on loopback. Ray is imported only once its switches are set."""
 
 import logging
+import os
 import secrets
-import signal
+import select
 import socket
-import subprocess
+import sys
 import tempfile
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
 from conf.errors import Refusal
 from conf.schema import ClusterConfig
+from flows.cluster.link import connected, is_stuck, live_nodes, once_disconnected, results, send
 from flows.cluster.scratch import Scratch
 from flows.errors import RunFailed
 from flows.plan.types import Hardware
 from flows.quiet import LOOPBACK, environment, home_for_ray
+from stages.tether import TetheredProcess
 
 START_ATTEMPTS = 3  # on a loaded machine, Ray gives up on its own agent
+START_TIMEOUT_S = 120
 LONGEST_TEMP_FOLDER = 16  # Ray's sockets lie 90 characters below it, and a socket's path may have 107
 CONNECT_TIMEOUT_S = 10
-OBJECT_STORE_BYTES = 2**30  # batches of token ids are small, and Ray spills what does not fit
+PROBE_TIMEOUT_S = 60
 EMBEDDED = {
     "RAY_worker_niceness": "0",
     "RAY_enable_worker_prestart": "0",
@@ -37,92 +40,53 @@ EMBEDDED = {
     "RAY_AUTH_MODE": "token",  # loopback is open to every user of the machine
 }
 _TOKEN = secrets.token_hex(32)  # Ray reads it once in a process
+log = logging.getLogger("rota")
+
+
+def adopt_ray_address(cluster: ClusterConfig) -> None:
+    """`ray job submit` names its cluster in RAY_ADDRESS. A URL there is a dashboard's, for submitting from outside."""
+    address = os.environ.get("RAY_ADDRESS", "")
+    if not cluster.address and address not in ("", "local") and "://" not in address:
+        log.info("Joining the Ray cluster at RAY_ADDRESS=%s.", address)
+        cluster.address = "auto"  # which a resume in another job reads anew
 
 
 @contextmanager
-def embedded_cluster(cpus: int, gpus: int) -> Iterator[None]:
+def embedded_cluster(cpus: int, gpus: int, timeout_s: float = ClusterConfig.answer_timeout_s) -> Iterator[None]:
     parent = tempfile.gettempdir()
     scratch = Scratch(parent if len(parent) <= LONGEST_TEMP_FOLDER else "/tmp")
+    token = os.environ.get("RAY_AUTH_TOKEN") or _TOKEN
     with ExitStack() as stack:
         stack.callback(scratch.close)
-        stack.enter_context(environment({**LOOPBACK, **EMBEDDED, "RAY_AUTH_TOKEN": _TOKEN}))
-        import ray
-
-        started: list[psutil.Process] = []
-        stack.callback(_shut_down, started)
-        for attempt in range(1, START_ATTEMPTS + 1):
-            before = psutil.Process().children()
-            try:
-                with environment(home_for_ray(scratch.path / "home")):
-                    _init(
-                        "local",
-                        num_cpus=cpus,
-                        num_gpus=gpus,
-                        include_dashboard=False,
-                        object_store_memory=OBJECT_STORE_BYTES,
-                        _node_ip_address="127.0.0.1",
-                        _temp_dir=str(scratch.path),
-                    )
-                break
-            except Exception as error:
-                ray.shutdown()
-                if attempt == START_ATTEMPTS:
-                    raise RunFailed(f"Ray did not start in {attempt} attempts: {error}") from error
-            finally:
-                started += [child for child in psutil.Process().children() if child not in before]
-        with _swept_up_if_killed(_with_descendants(started), scratch.path):
-            yield
+        stack.enter_context(environment({**LOOPBACK, **EMBEDDED, "RAY_AUTH_TOKEN": token}))
+        retrying = Retrying(
+            stop=stop_after_attempt(START_ATTEMPTS), retry=retry_if_exception_type(RunFailed), reraise=True
+        )
+        try:
+            address = retrying(lambda: stack.enter_context(_head(cpus, gpus, scratch.path)))
+        except RunFailed as error:
+            raise RunFailed(f"Ray did not start in {START_ATTEMPTS} attempts: {error}") from error
+        stack.enter_context(connected(address, timeout_s, _node_ip_address="127.0.0.1"))
+        yield
 
 
 @contextmanager
 def joined_cluster(cluster: ClusterConfig) -> Iterator[Hardware]:
-    address = str(cluster.address)
-    _require_listener(address)
-    import ray
-
-    try:
-        _init(address)
-    except Exception as error:
-        ray.shutdown()
-        raise Refusal(f"The Ray cluster at cluster.address={address} cannot be joined: {error}") from error
-    try:
-        yield _survey(cluster.device)
-    finally:
-        ray.shutdown()
+    address, setting = str(cluster.address), "cluster.address"
+    if address == "auto" and os.environ.get("RAY_ADDRESS"):
+        address, setting = os.environ["RAY_ADDRESS"], "RAY_ADDRESS"
+    _require_listener(address, setting)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(connected(address, cluster.answer_timeout_s))
+        except Exception as error:
+            raise Refusal(f"The Ray cluster at {setting}={address} cannot be joined: {error}") from error
+        yield survey(cluster.device)
 
 
-def _require_listener(address: str) -> None:
-    """Ray itself would go on trying for minutes."""
-    if address == "auto":
-        return
-    host, _, port = address.rpartition(":")
-    if "://" in address or not host or not port.isdigit():
-        raise Refusal(
-            f"cluster.address is '{address}'. Give the head's HOST:PORT or `auto`, and run on a cluster node."
-        )
-    try:
-        socket.create_connection((host.strip("[]"), int(port)), CONNECT_TIMEOUT_S).close()
-    except (OSError, OverflowError) as error:
-        raise Refusal(
-            f"No Ray cluster answers at cluster.address={address} ({error}). Start one, or unset it."
-        ) from error
-
-
-def _init(address: str, **options: Any) -> None:
-    import ray
-
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
-    finally:
-        if threading.current_thread() is threading.main_thread():  # Ray has put in a handler of its own
-            signal.signal(signal.SIGTERM, handler)
-
-
-def _survey(device: str) -> Hardware:
-    import ray
-
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+def survey(device: str) -> Hardware:
+    """What the joined cluster has now."""
+    nodes = [node["Resources"] for node in live_nodes()]
     cuda = device == "cuda" or (device == "auto" and any(node.get("GPU") for node in nodes))
     slots = tuple(int(node.get("GPU" if cuda else "CPU", 0)) for node in nodes)
     memory = [
@@ -133,60 +97,43 @@ def _survey(device: str) -> Hardware:
     )
 
 
-def _gpu_bytes() -> float | None:
-    """Asks one node with GPUs. Ray counts them, but does not know their size."""
-    import ray
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+@contextmanager
+def _head(cpus: int, gpus: int, folder: Path) -> Iterator[str]:
+    """Gives its address. All of Ray is in one process group, which ends with this process at whatever moment."""
+    script, output = Path(__file__).with_name("head.py"), folder / "head.log"
+    reading, writing = os.pipe()
+    with ExitStack() as stack:
+        pipe = stack.enter_context(open(reading))
+        with open(writing, "w"), open(output, "wb") as stream:
+            head = TetheredProcess(
+                [sys.executable, "-P", str(script), str(writing), str(cpus), str(gpus), str(folder)],
+                pass_fds=[writing],
+                env={**os.environ, **home_for_ray(folder / "home")},
+                stdout=stream,
+                stderr=stream,
+            )
+        stack.callback(_kill_tree, head)
+        import ray  # noqa: F401  (while the head starts)
 
-    from flows.plan.hardware import gpu_memory
-
-    node = next(node for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU"))
-    probe = ray.remote(lambda: gpu_memory(visible=None)).options(
-        num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-    )
-    try:
-        return min(ray.get(probe.remote(), timeout=60), default=None)
-    except ray.exceptions.RayError as error:
-        raise Refusal(
-            f"The node {node['NodeManagerHostname']} cannot run Rota. Is it installed there?\n{error}"
-        ) from error
+        if not select.select([pipe], [], [], START_TIMEOUT_S)[0]:
+            raise RunFailed(f"it was not up after {START_TIMEOUT_S} s.")
+        if not (address := pipe.readline().strip()):
+            raise RunFailed(output.read_text(errors="replace")[-2000:])
+        yield address
 
 
-def _shut_down(started: list[psutil.Process]) -> None:
-    """`ray.shutdown` returns while workers and agents are still on their way out."""
-    import ray
-
-    tree = _with_descendants(started)
-    ray.shutdown()
+def _kill_tree(head: TetheredProcess) -> None:
+    """Workers have process groups of their own. They would notice the raylet's end, but only a moment later."""
+    own, tree = [], []
+    with suppress(psutil.Error):
+        own, tree = psutil.Process(head.pid).children(), psutil.Process(head.pid).children(recursive=True)
+    if is_stuck():  # on losing its raylet, a stuck call would end this process. So only the workers go now
+        tree = [process for process in tree if process not in own]
+    once_disconnected(head.kill)
     for process in tree:
         with suppress(psutil.Error):
             process.kill()
     psutil.wait_procs([process for process in tree if _is_running(process)], timeout=1)
-
-
-@contextmanager
-def _swept_up_if_killed(processes: list[psutil.Process], folder: Path) -> Iterator[None]:
-    """Ray's agents outlive a killed driver by minutes. A shell ends them when the driver's pipe closes."""
-    command = [
-        "/bin/sh",
-        "-c",
-        'read _; kill -KILL "$@"; rm -rf "$0"',
-        str(folder),
-        *(str(member.pid) for member in processes),
-    ]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True) as guard:
-        try:
-            yield
-        finally:
-            guard.kill()
-
-
-def _with_descendants(processes: list[psutil.Process]) -> list[psutil.Process]:
-    tree = list(processes)
-    for process in processes:
-        with suppress(psutil.Error):
-            tree += process.children(recursive=True)
-    return tree
 
 
 def _is_running(process: psutil.Process) -> bool:
@@ -194,3 +141,36 @@ def _is_running(process: psutil.Process) -> bool:
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
         return False
+
+
+def _require_listener(address: str, setting: str) -> None:
+    """Ray itself would go on trying for minutes."""
+    if address == "auto":
+        return
+    host, _, port = address.rpartition(":")
+    if "://" in address or not host or not port.isdigit():
+        raise Refusal(f"{setting} is '{address}'. Give the head's HOST:PORT or `auto`, and run on a cluster node.")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), CONNECT_TIMEOUT_S).close()
+    except (OSError, OverflowError) as error:
+        raise Refusal(f"No Ray cluster answers at {setting}={address} ({error}). Start one, or unset it.") from error
+
+
+def _gpu_bytes() -> float | None:
+    """Asks one node with GPUs. Ray counts them, but does not know their size."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    from flows.plan.hardware import gpu_memory
+
+    node = next(node for node in live_nodes() if node["Resources"].get("GPU"))
+    probe = ray.remote(lambda: gpu_memory(visible=None)).options(
+        num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+    )
+    try:
+        (sizes,) = results([send(probe)], PROBE_TIMEOUT_S)
+    except (ray.exceptions.RayError, TimeoutError) as error:
+        raise Refusal(
+            f"The node {node['NodeManagerHostname']} cannot run Rota. Is it installed there?\n{error}"
+        ) from error
+    return min(sizes, default=None)

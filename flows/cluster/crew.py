@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable
 from concurrent.futures import wait
+from contextlib import suppress
 from pathlib import Path
 from threading import Event
 from typing import Any
@@ -13,14 +14,17 @@ import ray
 
 from conf.schema import Config
 from flows.cluster.actor import Briefing, Identity, RankActor
+from flows.cluster.autoscaler import can_grow, slot_timeout_s
 from flows.cluster.calls import Call, Lane, Waiter
 from flows.cluster.devices import library_options
+from flows.cluster.link import ask, send, tidy
 from flows.cluster.pools import Seat, alive_nodes, reserve, slot_seats, unplaced
-from flows.errors import RunFailed
+from flows.errors import ClusterLost, RunFailed
 from flows.plan.types import Plan
 
 ANSWER_S = 5.0  # for a question that needs no work
-PASSED_ON = ("OMP_NUM_THREADS", "ROTA_SGLANG_PYTHON", "HF_TOKEN", "HF_HUB_OFFLINE")  # from the driver's environment
+HUB_VARIABLES = ("HF_ENDPOINT", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_HUB_DISABLE_IMPLICIT_TOKEN", "HF_TOKEN")
+PASSED_ON = ("OMP_NUM_THREADS", "ROTA_SGLANG_PYTHON", *HUB_VARIABLES)  # from the driver's environment
 
 
 class RayCrew:
@@ -30,7 +34,9 @@ class RayCrew:
         self._plan, self._config, self._run_path = plan, config, run_path
         self._actors: dict[str, list[Any]] = {}
         self._settling: dict[str, list[Call]] = {}
-        self._pools = reserve(plan, config.cluster.placement_timeout_s)
+        self._hub_login = _hub_login() if config.cluster.address else {}
+        self._can_grow, self._slot_timeout_s = can_grow(config.cluster), slot_timeout_s(config.cluster)
+        self._pools = reserve(plan, self._slot_timeout_s, self._can_grow)
 
     @property
     def seats(self) -> list[Seat]:
@@ -38,15 +44,14 @@ class RayCrew:
 
     def recruit(self) -> None:
         """Starts the actors that are missing, and returns while they import their libraries."""
-        timeout_s = self._config.cluster.placement_timeout_s
         for pool in self._pools.values():
-            if not pool.locate(time.monotonic() + timeout_s, alive_nodes()):
-                raise RunFailed(unplaced(pool, timeout_s))
+            if not pool.locate(time.monotonic() + self._slot_timeout_s, alive_nodes()):
+                raise RunFailed(unplaced(pool, self._slot_timeout_s, self._can_grow))
         for team in self._plan.placement.teams:
             if team not in self._actors:
                 self._actors[team] = [self._start_actor(team, seat) for seat in self._seats(team)]
                 self._settling[team] = [
-                    Call(team, rank, "", actor.settle.remote(self._briefing(team, rank)).future())
+                    Call(team, rank, "", send(actor.settle, self._briefing(team, rank)))
                     for rank, actor in enumerate(self._actors[team])
                 ]
 
@@ -59,17 +64,17 @@ class RayCrew:
             lead, *_ = self.identities[team] = [call.future.result().value for call in self._settling.pop(team)]
             rendezvous = (lead.address, lead.port) if lead.port else None
             joining += [
-                Call(team, rank, "", actor.join.remote(rendezvous).future())
-                for rank, actor in enumerate(self._actors[team])
+                Call(team, rank, "", send(actor.join, rendezvous)) for rank, actor in enumerate(self._actors[team])
             ]
         waiter.all(joining)
 
     def dismiss(self, teams: Iterable[str]) -> None:
         teams = set(teams)
         actors = [actor for team in teams for actor in self._actors.pop(team, ())]
-        wait([actor.close.remote().future() for actor in actors], ANSWER_S)
+        with suppress(ClusterLost):
+            wait([send(actor.close) for actor in actors], ANSWER_S)
         for actor in actors:
-            ray.kill(actor)
+            tidy(ray.kill, actor)
         for team in teams:
             self._settling.pop(team, None)
 
@@ -82,21 +87,19 @@ class RayCrew:
     def submit(self, team: str, rank: int, lane: Lane, action: str, model: str, *args: Any) -> Call:
         method = self._actors[team][rank].perform
         method = method if lane == "compute" else method.options(concurrency_group=lane)
-        return Call(team, rank, model, method.remote(action, model, *args).future())
+        return Call(team, rank, model, send(method, action, model, *args))
 
     def share(self, value: Any) -> Any:
-        return ray.put(value)
+        return ask(ray.put, value)
 
     def dead_teams(self) -> set[str]:
-        asked = {
-            actor.stacks.remote().future(): team for team, actors in list(self._actors.items()) for actor in actors
-        }
+        asked = {send(actor.stacks): team for team, actors in list(self._actors.items()) for actor in actors}
         done, _ = wait(asked, ANSWER_S)
         return {asked[answer] for answer in done if answer.exception()}
 
     def stacks(self, team: str, rank: int) -> str:
         try:
-            return str(self._actors[team][rank].stacks.remote().future().result(ANSWER_S))
+            return str(send(self._actors[team][rank].stacks).result(ANSWER_S))
         except Exception:
             return "  (it does not answer: the process is stopped, gone, or inside a call that holds Python's lock)"
 
@@ -116,7 +119,7 @@ class RayCrew:
     def _start_actor(self, team: str, seat: Seat) -> Any:
         options = library_options(self._config.network)
         strategy = self._pools[self._plan.placement.teams[team].pool].strategy(seat.bundle)
-        return RankActor.options(num_cpus=0, scheduling_strategy=strategy, **options).remote()  # type: ignore[attr-defined]
+        return ask(RankActor.options(num_cpus=0, scheduling_strategy=strategy, **options).remote)  # type: ignore[attr-defined]
 
     def _briefing(self, team: str, rank: int) -> Briefing:
         placed, seats = self._plan.placement.teams[team], self._seats(team)
@@ -138,5 +141,12 @@ class RayCrew:
             neighbours=slots_on[seats[rank].node],
             single_node=len(slots_on) <= 1,
             uses_torch=bool(placed.slots),
-            env=env,
+            env=self._hub_login | env,
         )
+
+
+def _hub_login() -> dict[str, str]:
+    """The token that `hf auth login` stored here. It travels as a call's argument: Ray would log a `runtime_env`."""
+    from huggingface_hub import get_token
+
+    return {"HF_TOKEN": token} if (token := get_token()) else {}

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from pathlib import Path
 from typing import Any
 
 from conf.errors import Refusal
@@ -38,8 +39,16 @@ def apply_network(network: NetworkConfig, single_node: bool) -> None:
     }
     os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # SGLang's default, which a trainer beside it must match
     os.environ.update(chosen)
-    if network.profile_script:
-        os.environ.update(_variables_after(network.profile_script) | chosen)
+    if script := profile_script(network, single_node):
+        os.environ.update(_variables_after(script) | chosen)
+
+
+def profile_script(network: NetworkConfig, single_node: bool) -> str | None:
+    """A site may install its network plugin, and the script in it, only for jobs of several nodes."""
+    script, folder = network.profile_script, network.library_dir
+    if single_node and script and folder and Path(script).is_relative_to(folder) and not Path(script).exists():
+        return None
+    return script
 
 
 def _variables_after(script: str) -> dict[str, str]:

@@ -9,8 +9,12 @@ from ray.util.placement_group import placement_group, placement_group_table, rem
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from conf.errors import Refusal
+from flows.cluster.link import ask, live_nodes, results, send, tidy
+from flows.errors import RunFailed
 from flows.plan.nodes import assign_nodes, blocks, cpus_needed
 from flows.plan.types import Plan, Pool
+
+PROBE_TIMEOUT_S = 600
 
 
 @dataclass(frozen=True)
@@ -30,15 +34,17 @@ class Reservation:
         self._sizes = [len(block) for block in blocks(pool)]
         slots = [{"CPU": size, **({"GPU": size} if device == "cuda" else {})} for size in self._sizes]
         self.bundles = slots or [{"CPU": cpus}]
-        self.group = placement_group(self.bundles, strategy="PACK")
+        self.group = ask(placement_group, self.bundles, strategy="PACK")
         self.seats: list[Seat] = []
 
     def locate(self, deadline: float, alive: set[str]) -> bool:
         """False if the pool is not placed by the deadline. After a loss, the surviving slots keep their numbers."""
+        pause_s = 0.02
         while (nodes := self._nodes()) is None or not set(nodes) <= alive:
             if time.monotonic() > deadline:
                 return False
-            time.sleep(0.02)
+            time.sleep(pause_s)
+            pause_s = min(2 * pause_s, 1.0)
             alive = alive_nodes()
         known = {seat.bundle: seat.node for seat in self.seats}
         moved = [bundle for bundle, node in enumerate(nodes) if known.get(bundle) != node]
@@ -58,10 +64,10 @@ class Reservation:
         return PlacementGroupSchedulingStrategy(self.group, placement_group_bundle_index=bundle)
 
     def release(self) -> None:
-        remove_placement_group(self.group)
+        tidy(remove_placement_group, self.group)
 
     def _nodes(self) -> list[str] | None:
-        table = placement_group_table(self.group)
+        table = ask(placement_group_table, self.group)
         placed = table["bundles_to_node_id"]
         return [placed[bundle] for bundle in range(len(self.bundles))] if table["state"] == "CREATED" else None
 
@@ -69,11 +75,15 @@ class Reservation:
         if self._device != "cuda" or not self._sizes:
             return [[""] * (self._sizes[bundle] if self._sizes else 1) for bundle in bundles]
         probe = ray.remote(lambda: [str(gpu) for gpu in ray.get_gpu_ids()])
-        calls = [
-            probe.options(num_cpus=0, num_gpus=self._sizes[bundle], scheduling_strategy=self.strategy(bundle)).remote()
+        placed = [
+            probe.options(num_cpus=0, num_gpus=self._sizes[bundle], scheduling_strategy=self.strategy(bundle))
             for bundle in bundles
         ]
-        return [sorted(gpus, key=_gpu_order) for gpus in ray.get(calls, timeout=600)]
+        try:
+            found = results([send(task) for task in placed], PROBE_TIMEOUT_S)
+        except (ray.exceptions.RayError, TimeoutError) as error:
+            raise RunFailed(f"The nodes of pool '{self.name}' did not say which GPUs it has. {error}") from error
+        return [sorted(gpus, key=_gpu_order) for gpus in found]
 
 
 def in_rank_order(bundles: list[list[Seat]]) -> list[Seat]:
@@ -88,12 +98,13 @@ def slot_seats(plan: Plan, pools: dict[str, Reservation]) -> list[Seat]:
 
 
 def alive_nodes() -> set[str]:
-    return {node["NodeID"] for node in ray.nodes() if node["Alive"]}
+    return {node["NodeID"] for node in live_nodes()}
 
 
-def reserve(plan: Plan, timeout_s: float) -> dict[str, Reservation]:
+def reserve(plan: Plan, timeout_s: float, can_grow: bool = False) -> dict[str, Reservation]:
     """Refuses at once what the cluster could never give, and after `timeout_s` what others hold."""
-    _require_room(plan)
+    if not can_grow:
+        require_room(plan)
     pools, reservations = plan.placement.pools, dict[str, Reservation]()
     cpus = {name: 0 if pool.size else plan.models[name].spec.settings.num_cpu for name, pool in pools.items()}
     try:
@@ -102,7 +113,7 @@ def reserve(plan: Plan, timeout_s: float) -> dict[str, Reservation]:
         deadline = time.monotonic() + timeout_s
         for reservation in reservations.values():
             if not reservation.locate(deadline, alive_nodes()):
-                raise Refusal(unplaced(reservation, timeout_s))
+                raise Refusal(unplaced(reservation, timeout_s, can_grow))
     except BaseException:
         for reservation in reservations.values():
             reservation.release()
@@ -110,19 +121,24 @@ def reserve(plan: Plan, timeout_s: float) -> dict[str, Reservation]:
     return reservations
 
 
-def unplaced(reservation: Reservation, timeout_s: float) -> str:
+def unplaced(reservation: Reservation, timeout_s: float, can_grow: bool) -> str:
     def listed(amounts: dict[str, Any]) -> str:
         return " and ".join(f"{amounts.get(kind, 0):g} {kind}s" for kind in reservation.bundles[0])
 
     needed = {kind: sum(bundle[kind] for bundle in reservation.bundles) for kind in reservation.bundles[0]}
+    advice = (
+        "The autoscaler has not added enough: see `ray status` and its limits, or raise cluster.scale_timeout_s."
+        if can_grow
+        else "Free some, add a node, or raise cluster.placement_timeout_s."
+    )
     return (
         f"Pool '{reservation.name}' needs {listed(needed)}; available after {timeout_s:g} s: "
-        f"{listed(ray.available_resources())}. Free some, add a node, or raise cluster.placement_timeout_s."
+        f"{listed(ask(ray.available_resources))}. {advice}"
     )
 
 
-def _require_room(plan: Plan) -> None:
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+def require_room(plan: Plan) -> None:
+    nodes = [node["Resources"] for node in live_nodes()]
     cpus = [int(node.get("CPU", 0)) for node in nodes]
     if cpus_needed(plan) > sum(cpus):
         raise Refusal(

@@ -10,7 +10,7 @@ from flows.command import config_from_arguments, run_command
 from flows.doctor.diagnosis import diagnose
 from flows.doctor.render import as_json, as_text
 from flows.doctor.visit import examine_cluster
-from flows.report.terminal import printable
+from flows.errors import printable
 
 
 def main() -> int:

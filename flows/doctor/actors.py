@@ -9,6 +9,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from conf.schema import Config
 from flows.cluster.devices import library_options
+from flows.cluster.link import ask, require_link, send, tidy
 from flows.cluster.pools import Seat
 from flows.doctor.examination import Answers
 from flows.doctor.probe import Probe
@@ -20,7 +21,7 @@ class RayProbes:
     def __init__(self, config: Config, device: str, seats: Sequence[Seat]) -> None:
         self._config, self._device, self._seats = config, device, seats
         self._actors: dict[int, Any] = {}
-        addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ray.nodes()}
+        addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ask(ray.nodes)}
         self.nodes = [seat.node for seat in seats]
         self.hosts = [addresses[seat.node] for seat in seats]
 
@@ -29,15 +30,16 @@ class RayProbes:
         network, arguments = self._config.network, {}
         for rank in ranks:
             if rank in self._actors:
-                ray.kill(self._actors[rank])
+                tidy(ray.kill, self._actors[rank])
             strategy = NodeAffinitySchedulingStrategy(self.nodes[rank], soft=False)
-            self._actors[rank] = _Actor.options(scheduling_strategy=strategy, **library_options(network)).remote()
+            self._actors[rank] = ask(_Actor.options(scheduling_strategy=strategy, **library_options(network)).remote)
             arguments[rank] = network, self._device, self._seats[rank].gpu, len(set(self.nodes)) == 1
         return self.ask("settle", arguments, self._config.doctor.start_timeout_s)
 
     def ask(self, method: str, arguments: Mapping[int, tuple[Any, ...]], timeout_s: float) -> Answers:
-        asked = {rank: getattr(self._actors[rank], method).remote(*args).future() for rank, args in arguments.items()}
+        asked = {rank: send(getattr(self._actors[rank], method), *args) for rank, args in arguments.items()}
         wait(asked.values(), timeout_s)
+        require_link()  # or every rank would look hung
         answers = Answers()
         for rank, future in asked.items():
             if not future.done():
@@ -50,4 +52,4 @@ class RayProbes:
 
     def close(self) -> None:
         for actor in self._actors.values():
-            ray.kill(actor)
+            tidy(ray.kill, actor)

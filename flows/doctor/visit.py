@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING
 
 from conf.errors import Refusal
 from conf.schema import Config
-from flows.cluster.connect import embedded_cluster, joined_cluster
+from flows.cluster.connect import adopt_ray_address, embedded_cluster, joined_cluster
+from flows.cluster.growth import grown
+from flows.cluster.link import live_nodes
 from flows.doctor.diagnosis import diagnose
 from flows.doctor.examination import Examination, Findings
 from flows.doctor.render import as_json
@@ -34,7 +36,12 @@ def examine_cluster(config: Config) -> Findings:
     with ExitStack() as stack:
         marker = stack.enter_context(_marker(next(place for place in (folder, *folder.parents) if place.is_dir())))
         cluster = config.cluster
-        hardware = stack.enter_context(joined_cluster(cluster)) if cluster.address else embedded_hardware(config)
+        adopt_ray_address(cluster)
+        if cluster.address:
+            with grown(config, stack.enter_context(joined_cluster(cluster))) as hardware:
+                pass  # the slots are taken again below
+        else:
+            hardware = embedded_hardware(config)
         plan = plan_for(config, hardware)
         whole = plan.placement.total_gpus <= 1 and not any(model.spec.settings.path for model in plan.models.values())
         if whole:
@@ -42,7 +49,7 @@ def examine_cluster(config: Config) -> Findings:
         assign_nodes(plan.placement.pools, hardware.nodes or (plan.placement.total_gpus,), hardware.device)
         if not cluster.address:
             gpus = sum(hardware.nodes or ()) if hardware.device == "cuda" else 0
-            stack.enter_context(embedded_cluster(cpus_needed(plan), gpus))
+            stack.enter_context(embedded_cluster(cpus_needed(plan), gpus, cluster.answer_timeout_s))
         spread = whole and hardware.device == "cpu" and cluster.address
         seats = _some_on_each_node() if spread else stack.enter_context(_reserved(plan, config))
         return _examine(config, hardware.device, seats, marker)
@@ -81,11 +88,9 @@ def _all_slots(config: Config, hardware: Hardware) -> int:
 
 
 def _some_on_each_node() -> list[Seat]:
-    import ray
-
     from flows.cluster.pools import Seat
 
-    nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeManagerAddress"])
+    nodes = sorted(live_nodes(), key=lambda node: node["NodeManagerAddress"])
     counts = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in nodes}
     most = CPU_SLOTS_A_NODE if sum(map(bool, counts.values())) == 1 else 1
     return [Seat(0, node, "") for node, count in counts.items() for _ in range(min(count, most))]

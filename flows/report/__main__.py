@@ -3,10 +3,10 @@
 import argparse
 
 from flows.command import run_command
+from flows.errors import printable
 from flows.report.compare import compare
 from flows.report.history import History
 from flows.report.page import write_report
-from flows.report.terminal import printable
 from flows.store.directory import RunDirectory
 
 

@@ -1,6 +1,7 @@
 """Line charts as SVG, for the HTML report and for Prefect's artifacts."""
 
 import math
+import re
 from html import escape
 from typing import Any
 
@@ -28,7 +29,7 @@ def charts(metrics: list[dict[str, Any]], baseline: dict[str, Any]) -> dict[str,
     """Those of `CHARTS` that the run has figures for. The evaluation before training is episode 0."""
     rows = [{**baseline, "episode": 0}, *metrics]
     drawn = {}
-    for title, lines in CHARTS.items():
+    for title, lines in ({"Reward": CHARTS["Reward"]} | _reward_parts(metrics) | CHARTS).items():
         series = {
             label: [(row["episode"], row[name]) for row in rows if row.get(name) is not None]
             for name, label in lines.items()
@@ -36,6 +37,15 @@ def charts(metrics: list[dict[str, Any]], baseline: dict[str, Any]) -> dict[str,
         if any(series.values()):
             drawn[title] = line_chart(title, {label: points for label, points in series.items() if points})
     return drawn
+
+
+def _reward_parts(metrics: list[dict[str, Any]]) -> dict[str, dict[str, str]]:
+    """The parts of a weighted sum, before their weights, on as many charts as the colours need."""
+    names = dict.fromkeys(name for row in metrics for name in row)
+    parts = [(name, match[1]) for name in names if (match := re.fullmatch(r"(?:eval_)?reward_(.+)_mean", name))]
+    trained = [part for part in parts if not part[0].startswith("eval_")] or parts
+    pages = [dict(trained[start : start + len(COLOURS)]) for start in range(0, len(trained), len(COLOURS))]
+    return {"Reward parts" if number == 1 else f"Reward parts {number}": page for number, page in enumerate(pages, 1)}
 
 
 def line_chart(title: str, series: Series) -> str:

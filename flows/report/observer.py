@@ -14,6 +14,9 @@ class Observer:
     def episode_finished(self, metrics: dict[str, Any], steps: list[dict[str, Any]]) -> None:
         """`metrics` is the episode's line of metrics.jsonl, and `steps` its lines of steps.jsonl."""
 
+    def failed(self) -> None:
+        """The run is ending before its last episode, by an error or a signal. `close` follows."""
+
     def close(self) -> None:
         """The run has ended, well or not."""
 
@@ -33,6 +36,11 @@ class Observers(Observer):
 
     def close(self) -> None:
         self._tell("close")
+
+    def end(self, error: BaseException | None) -> None:
+        if error:
+            self._tell("failed")
+        self.close()
 
     def _tell(self, event: str, *args: Any) -> None:
         for member in self.members:

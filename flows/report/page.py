@@ -13,16 +13,18 @@ from flows.report.compare import Comparison
 from flows.report.heat_map import heat_map
 from flows.report.history import History
 from flows.report.observer import Observer
-from flows.report.sample_rows import sample_rows
+from flows.report.sample_rows import Exchange, before_and_after, best_and_worst, by_prompt
 from flows.report.terminal import headline
 from flows.report.timeline import TimeSpent, episode_steps, timeline
 from flows.report.trace import trace
 from flows.store import durable
 from flows.store.directory import RunDirectory
-from flows.store.samples import read_samples
+from flows.store.samples import read_samples, sample_episodes
 
 TIMELINE_EPISODES = 2
 SAMPLE_SETS = 8  # of each phase, spread over the run
+PROMPTS_COMPARED = 6
+EXTREMES = 3
 LONGEST_TEXT = 4000
 
 
@@ -57,6 +59,7 @@ def write_report(run: History, comparison: Comparison | None = None) -> Path:
         time_spent=TimeSpent().add(steps).rows(),
         memory=_memory(timed),
         on_cpu=plan["hardware"]["device"] == "cpu",
+        highlights=_highlights(directory),
         sample_sets=_sample_sets(directory),
         settings=(directory.path / "config.yaml").read_text(encoding="utf-8"),
     )
@@ -85,16 +88,32 @@ def _memory(steps: list[dict[str, Any]]) -> list[dict[str, str]]:
     return rows
 
 
-def _sample_sets(directory: RunDirectory) -> dict[str, list[dict[str, str]]]:
+def _highlights(directory: RunDirectory) -> dict[str, list[Exchange]]:
+    held_out, trained = (sample_episodes(directory.path, phase) for phase in ("eval", "train"))
+    sets = {}
+    if len(held_out) > 1:
+        first, last = (read_samples(directory.path, "eval", episode) for episode in (held_out[0], held_out[-1]))
+        title = f"Before and after: held out, {_when(held_out[0])} and {_when(held_out[-1])}"
+        sets[title] = before_and_after(first, last, LONGEST_TEXT)[:PROMPTS_COMPARED]
+    phase, episodes = ("train", trained) if trained else ("eval", held_out)
+    if episodes:
+        samples = read_samples(directory.path, phase, episodes[-1])
+        among = f"of the {len(samples)} samples kept, {_when(episodes[-1])}"
+        sets[f"Best {among}"], sets[f"Worst {among}"] = best_and_worst(samples, EXTREMES, LONGEST_TEXT)
+    return {title: exchanges for title, exchanges in sets.items() if exchanges}
+
+
+def _sample_sets(directory: RunDirectory) -> dict[str, list[Exchange]]:
     sets = {}
     for phase, title in (("eval", "Held out"), ("train", "Training")):
-        episodes = sorted(
-            int(file.stem.split("-")[1]) for file in (directory.path / "samples").glob(f"{phase}-*.jsonl")
-        )
+        episodes = sample_episodes(directory.path, phase)
         spread = {
             episodes[round(index * (len(episodes) - 1) / (SAMPLE_SETS - 1))] for index in range(SAMPLE_SETS) if episodes
         }
         for episode in sorted(spread, reverse=True):
-            when = f"episode {episode}" if episode else "before training"
-            sets[f"{title}, {when}"] = sample_rows(read_samples(directory.path, phase, episode), LONGEST_TEXT)
+            sets[f"{title}, {_when(episode)}"] = by_prompt(read_samples(directory.path, phase, episode), LONGEST_TEXT)
     return sets
+
+
+def _when(episode: int) -> str:
+    return f"episode {episode}" if episode else "before training"

@@ -1,27 +1,114 @@
-"""Samples as rows of plain text, for a table."""
+"""Samples as plain text, arranged for reading: by prompt, by reward, or before and after training."""
 
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
+Sample = dict[str, Any]
+LONGEST_FIELD = 300
+MOST_FIELDS = 8
+ANSWER_WORDS = ("ground_truth", "answer", "label", "solution", "completion")
 
-def sample_rows(samples: list[dict[str, Any]], longest: int) -> list[dict[str, str]]:
-    def cut(text: str) -> str:
-        text = text.encode(errors="replace").decode()
-        return text if len(text) <= longest else text[:longest] + " [...]"
 
-    rows = []
-    for sample in samples:
-        row = {"prompt": cut(prompt_text(sample.get("prompt", ""))), "response": cut(sample.get("response", ""))}
-        if "chosen" in sample:
-            row["chosen"] = "yes" if sample["chosen"] else "no"
-        for name in (name for name in sample if name.startswith("score")):
-            row[name.replace("score", "reward", 1)] = (
-                f"{sample[name]:.3f}" if isinstance(sample[name], int | float) else "missing"
-            )
-        rows.append(row)
-    return rows
+@dataclass(frozen=True)
+class Response:
+    text: str
+    notes: list[str]  # its rewards, and whatever else is known of it
+
+
+@dataclass(frozen=True)
+class Exchange:
+    prompt: str
+    data: list[str]  # the other columns of the prompt's row, among them the ground truth
+    responses: list[Response]
+
+
+def by_prompt(samples: list[Sample], longest: int) -> list[Exchange]:
+    return [_exchange(group, longest) for group in _groups(samples).values()]
+
+
+def extremes_by_prompt(samples: list[Sample], longest: int) -> list[Exchange]:
+    """Of a large group, only the best and the worst response."""
+    exchanges = []
+    for group in _groups(samples).values():
+        ranked = _ranked(group)
+        if len(group) > 2 and len(ranked) >= 2:
+            labels = [f"best of {len(group)}", f"worst of {len(group)}"]
+            exchanges.append(_exchange([ranked[0], ranked[-1]], longest, labels))
+        else:
+            exchanges.append(_exchange(group[:2], longest))
+    return exchanges
+
+
+def best_and_worst(samples: list[Sample], count: int, longest: int) -> tuple[list[Exchange], list[Exchange]]:
+    ranked = [_exchange([sample], longest) for sample in _ranked(samples)]
+    count = min(count, len(ranked) // 2)
+    return ranked[:count], ranked[::-1][:count]
+
+
+def before_and_after(before: list[Sample], after: list[Sample], longest: int) -> list[Exchange]:
+    """The first response to each prompt that both have. Given responses, as in SFT, are the same in both."""
+    later = {prompt_text(group[0].get("prompt", "")): group[0] for group in _groups(after).values()}
+    return [
+        _exchange([first, later[prompt]], longest, ["before", "after"])
+        for first, *_ in _groups(before).values()
+        if "finish_reason" in first and (prompt := prompt_text(first.get("prompt", ""))) in later
+    ]
 
 
 def prompt_text(prompt: Any) -> str:
     if isinstance(prompt, list):
-        return "\n".join(f"{message['role']}: {message['content']}" for message in prompt)
+        return "\n".join(f"{message.get('role')}: {_message_text(message)}" for message in prompt)
     return str(prompt)
+
+
+def _message_text(message: dict[str, Any]) -> str:
+    return " ".join(_as_text(message[key]) for key in ("content", "tool_calls") if message.get(key))
+
+
+def _groups(samples: list[Sample]) -> dict[Any, list[Sample]]:
+    groups: dict[Any, list[Sample]] = {}
+    for number, sample in enumerate(samples):
+        groups.setdefault(sample.get("group_id", number), []).append(sample)
+    return groups
+
+
+def _ranked(samples: list[Sample]) -> list[Sample]:
+    scored = [sample for sample in samples if isinstance(sample.get("score"), int | float)]
+    return sorted(scored, key=lambda sample: -sample["score"])
+
+
+def _exchange(samples: list[Sample], longest: int, labels: list[str] | None = None) -> Exchange:
+    fields = sorted(_fields(samples[0].get("row") or {}), key=lambda field: not field[0].endswith(ANSWER_WORDS))
+    responses = [
+        Response(_cut(_as_text(sample.get("response", "")), longest), [*filter(None, [label]), *_notes(sample)])
+        for sample, label in zip(samples, labels or [""] * len(samples), strict=True)
+    ]
+    data = [_cut(f"{name}: {_as_text(value)}", LONGEST_FIELD) for name, value in fields[:MOST_FIELDS]]
+    return Exchange(_cut(prompt_text(samples[0].get("prompt", "")), longest), data, responses)
+
+
+def _notes(sample: Sample) -> Iterator[str]:
+    if "chosen" in sample:
+        yield "chosen" if sample["chosen"] else "rejected"
+    for name in sorted(name for name in sample if name.startswith("score")):
+        label = "reward" if name == "score" else f"from {name.removeprefix('score_')}"
+        yield f"{label} {sample[name]:.3f}" if isinstance(sample[name], int | float) else f"{label} missing"
+
+
+def _fields(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in row.items():
+        if isinstance(value, dict):
+            yield from _fields(value, f"{prefix}{name}.")
+        elif value is not None:
+            yield f"{prefix}{name}", value
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _cut(text: str, longest: int) -> str:
+    text = text.encode(errors="replace").decode()
+    return text if len(text) <= longest else text[:longest] + " [...]"

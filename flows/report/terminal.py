@@ -8,6 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
+from flows.errors import printable
 from flows.report.observer import Observer
 from flows.store.directory import RunDirectory
 from flows.store.samples import read_samples
@@ -96,17 +97,17 @@ def summary(directory: RunDirectory) -> str:
     if baseline := directory.facts().get("baseline"):
         final = {name: value for name, value in last.items() if name in baseline}
         lines += [f"Before: {headline(baseline)}", f"After:  {headline(final)}"]
-    lines.append(f"Run directory: {directory.path}")
-    if (directory.path / "report.html").exists():
-        lines.append(f"Report: {directory.path / 'report.html'}")
-    if directory.export.is_dir():
-        lines.append(f"Exported model: {directory.export}")
-    return "\n".join(["", *lines])
+    return "\n".join(["", *lines, *places(directory)])
 
 
-def printable(text: str) -> str:
-    """Users' and models' text may not steer the terminal."""
-    return "".join(char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in text)
+def places(directory: RunDirectory) -> list[str]:
+    """Where the results are, as far as they exist."""
+    paths = {
+        "Run directory": directory.path,
+        "Report": directory.path / "report.html",
+        "Exported model": directory.export,
+    }
+    return [f"{name}: {path}" for name, path in paths.items() if path.exists()]
 
 
 def _before_and_after(directory: RunDirectory, episode: int) -> list[str]:

@@ -29,11 +29,15 @@ class TensorBoard(Observer):
         self._writer: Any = None
 
     def episode_finished(self, metrics: dict[str, Any], steps: list[dict[str, Any]]) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.compat.proto.summary_pb2 import Summary
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-        self._writer = self._writer or EventFileWriter(str(self._folder))
+        if not self._writer:
+            self._writer = EventFileWriter(str(self._folder))
+            # Readers drop what was written for this step and later ones, as before a rollback.
+            start = SessionLog(status=SessionLog.START)
+            self._writer.add_event(Event(wall_time=time.time(), step=metrics["episode"], session_log=start))
         values = [Summary.Value(tag=name, simple_value=value) for name, value in _scalars(metrics).items()]
         self._writer.add_event(Event(wall_time=time.time(), step=metrics["episode"], summary=Summary(value=values)))
         self._writer.flush()
@@ -50,17 +54,23 @@ class WeightsAndBiases(Observer):
         self._config, self._directory = config, directory
         self._run: Any = None
         self._tried = False
+        self._exit_code = 0
 
     def episode_finished(self, metrics: dict[str, Any], steps: list[dict[str, Any]]) -> None:
         if not self._tried:
             self._tried = True
             self._run = self._start()
         if self._run:
-            self._run.log(_scalars(metrics), step=metrics["episode"], commit=True)
+            # W&B drops a step that is not above its last, as after a rollback. So the curves' axis is `episode`.
+            step = max(metrics["episode"], self._run.step)
+            self._run.log({**_scalars(metrics), "episode": metrics["episode"]}, step=step, commit=True)
+
+    def failed(self) -> None:
+        self._exit_code = 1
 
     def close(self) -> None:
         if self._run:
-            self._run.finish()
+            self._run.finish(self._exit_code)
 
     def _start(self) -> Any:
         os.environ["WANDB_ERROR_REPORTING"] = "false"
@@ -68,7 +78,7 @@ class WeightsAndBiases(Observer):
 
         run_id = self._directory.facts().get("wandb_id") or secrets.token_hex(8)
         self._directory.record_facts(wandb_id=run_id)
-        return wandb.init(
+        run = wandb.init(
             project=self._config.report.wandb_project,
             name=self._directory.path.name,
             id=run_id,
@@ -78,6 +88,8 @@ class WeightsAndBiases(Observer):
             # Its metadata would hold the command line, which may hold a secret.
             settings=wandb.Settings(console="off", silent=True, x_disable_meta=True, login_timeout=30),
         )
+        run.define_metric("*", step_metric="episode")
+        return run
 
 
 def _scalars(metrics: dict[str, Any]) -> dict[str, float]:

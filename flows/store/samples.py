@@ -1,6 +1,7 @@
 """`samples/`: a readable part of each episode, as JSON lines."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from flows.store import durable
 from stages.batch import Batch
 
 SHOWN = ("sample_id", "group_id", "prompt", "response", "chosen", "finish_reason")
+LONGEST_VALUE = 2000  # characters of one of the data's columns, which may hold whole test suites
 
 
 def sample_file(run_path: Path, phase: str, episode: int) -> Path:
@@ -21,6 +23,8 @@ def write_samples(run_path: Path, phase: str, episode: int, batch: Batch, limit:
     kept = batch.select(np.arange(min(limit, len(batch))))
     columns = {name: kept[name] for name in (*SHOWN, *scores, "response_ids") if name in kept}
     values = {name: column if isinstance(column, tuple) else column.tolist() for name, column in columns.items()}
+    if "row" in kept:
+        values["row"] = [_shortened(row) for row in kept["row"]]
     rows = [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
     if rows:
         # U+2028 and its kin stay escaped, since many readers take them for line ends.
@@ -28,8 +32,20 @@ def write_samples(run_path: Path, phase: str, episode: int, batch: Batch, limit:
         durable.write_file(sample_file(run_path, phase, episode), "".join(lines))
 
 
+def sample_episodes(run_path: Path, phase: str) -> list[int]:
+    names = (file.name for file in (run_path / "samples").glob("*.jsonl") if file.is_file())
+    return sorted(int(match[1]) for name in names if (match := re.fullmatch(rf"{phase}-([0-9]{{6,9}})\.jsonl", name)))
+
+
 def read_samples(run_path: Path, phase: str, episode: int) -> list[dict[str, Any]]:
     return durable.JsonLines(sample_file(run_path, phase, episode)).read()
+
+
+def _shortened(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _shortened(inner) for name, inner in value.items()}
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return value if len(text) <= LONGEST_VALUE else text[:LONGEST_VALUE] + " [...]"
 
 
 _LINE_ENDS = {point: f"\\u{point:04x}" for point in (0x85, 0x2028, 0x2029)}

@@ -16,6 +16,7 @@ import httpx
 from filelock import FileLock, Timeout
 
 from flows.errors import RunFailed
+from flows.quiet import keep_off_the_proxy
 from stages.tether import TetheredProcess
 
 START_TIMEOUT_S = 300  # the first start makes the database, which takes a minute on a slow machine
@@ -27,6 +28,7 @@ class OwnServer:
     def __init__(self, listener: socket.socket, with_ui: bool, env: dict[str, str]) -> None:
         host, port = listener.getsockname()[:2]
         self.url = f"http://{'127.0.0.1' if host == '0.0.0.0' else host}:{port}/api"
+        keep_off_the_proxy(host)
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         with listener:
             self.process = TetheredProcess(
@@ -88,9 +90,7 @@ def prefect_api() -> Iterator[Api]:
 def answers(url: str, timeout_s: float = ANSWER_S) -> bool:
     """Any answer short of a server error counts: one that wants a key is there all the same."""
     try:
-        return (
-            httpx.get(f"{url.rstrip('/')}/health", timeout=timeout_s, trust_env="//127." not in url).status_code < 500
-        )
+        return httpx.get(f"{url.rstrip('/')}/health", timeout=timeout_s).status_code < 500
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         return "CERTIFICATE_VERIFY_FAILED" in str(error)  # Prefect's client has its own settings for certificates
 

@@ -1,10 +1,8 @@
 """A flow run's artifacts. Each exists once and is kept up to date, from a thread that training never waits for."""
 
-import base64
 import contextvars
 import json
 import logging
-import re
 import textwrap
 import threading
 from collections import deque
@@ -23,14 +21,22 @@ from flows.prepare import Prepared
 from flows.report.charts import charts
 from flows.report.heat_map import heat_map
 from flows.report.observer import Observer
-from flows.report.sample_rows import sample_rows
+from flows.report.sample_rows import extremes_by_prompt
+from flows.report.terminal import places
 from flows.report.timeline import TimeSpent
 from flows.store.samples import read_samples
+from flows.ui.markdown import as_code_block, as_picture, as_table
 
-PICTURES = {"Reward": "reward", "KL to the reference": "kl", "Accuracy": "accuracy", "Loss": "loss"}
+PICTURES = {
+    "Reward": "reward",
+    "Reward parts": "reward-parts",
+    "KL to the reference": "kl",
+    "Accuracy": "accuracy",
+    "Loss": "loss",
+}
 REFRESH_S = 15
 LAST_REFRESH_S = 10  # how long the end of a run waits for it
-SAMPLES_SHOWN = 16
+PROMPTS_SHOWN = 8
 LONGEST_TEXT = 600
 HEAT_MAP_STEPS = 400  # the latest
 log = logging.getLogger("rota")
@@ -43,7 +49,7 @@ class Artifacts(Observer):
         self._prepared, self._flow_run = prepared, UUID(flow_run.id)
         self._time_spent, self._stragglers = TimeSpent(), Stragglers(as_json(prepared.plan))
         self._times: deque[StepTimes] = deque(maxlen=HEAT_MAP_STEPS)
-        self._ids: dict[str | None, UUID] | None = None
+        self._ids: dict[tuple[str | None, str | None], UUID] | None = None
         self._sent: dict[str, Content] = {}
         self._news, self._ending, self._lock = threading.Event(), threading.Event(), threading.Lock()
         self._news.set()
@@ -85,16 +91,16 @@ class Artifacts(Observer):
         with get_client(sync_client=True) as client:
             if self._ids is None:  # a retry takes over those of its first attempt
                 mine = ArtifactFilter(flow_run_id=ArtifactFilterFlowRunId(any_=[self._flow_run]))
-                self._ids = {artifact.key: artifact.id for artifact in client.read_artifacts(artifact_filter=mine)}
+                self._ids = {(old.key, old.type): old.id for old in client.read_artifacts(artifact_filter=mine)}
             for key, content in self._contents().items():
                 kind, description, data = content
-                if key not in self._ids:
+                if (key, kind) not in self._ids:
                     new = ArtifactCreate(
                         key=key, type=kind, description=description, data=data, flow_run_id=self._flow_run
                     )
-                    self._ids[key] = client.create_artifact(new).id
+                    self._ids[key, kind] = client.create_artifact(new).id
                 elif self._sent.get(key) != content:
-                    client.update_artifact(self._ids[key], ArtifactUpdate(description=description, data=data))
+                    client.update_artifact(self._ids[key, kind], ArtifactUpdate(description=description, data=data))
                 self._sent[key] = content
 
     def _contents(self) -> dict[str, Content]:
@@ -103,47 +109,22 @@ class Artifacts(Observer):
         total = config.runtime.num_episode if plan.graphs["train"] else 1
         contents: dict[str, Content] = {
             "plan": ("markdown", "The slots, and the steps of an episode", as_code_block(as_text(plan))),
+            "results": ("markdown", "Where the results are", as_code_block("\n".join(places(directory)))),
             "progress": ("progress", f"Episode {len(metrics)} of {total}", 100 * len(metrics) / total),
         }
         if not metrics:
             return contents
         for title, picture in charts(metrics, directory.facts().get("baseline", {})).items():
             if title in PICTURES:
-                contents[PICTURES[title]] = as_image(title, picture)
+                contents[PICTURES[title]] = "markdown", title, as_picture(title, picture)
         samples = read_samples(directory.path, "train" if plan.graphs["train"] else "eval", len(metrics))
-        rows = sample_rows(samples[:SAMPLES_SHOWN], LONGEST_TEXT)
-        # The figures come first, since the UI does not wrap long cells.
-        cells = [
-            {name: as_text_cell(row[name]) for name in sorted(row, key=("prompt", "response").__contains__)}
-            for row in rows
-        ]
-        contents["samples"] = "table", f"Samples of episode {len(metrics)}", json.dumps(cells)
+        table = as_table(extremes_by_prompt(samples, LONGEST_TEXT)[:PROMPTS_SHOWN])
+        contents["samples"] = "markdown", f"Samples of episode {len(metrics)}", table
         with self._lock:
             contents["time"] = "table", "Where the time went", json.dumps(self._time_spent.rows())
             times, verdicts = list(self._times), self._stragglers.in_words()
         if picture := heat_map(times):
-            contents["ranks"] = as_image("How each rank spent each step", picture)
+            contents["ranks"] = "markdown", "How each rank spent each step", as_picture("Ranks", picture)
             text = "\n\n".join(textwrap.fill(" ".join(verdict.split()), 100) for verdict in verdicts)
             contents["verdicts"] = "markdown", "Whether a rank holds the others up", as_code_block(text)
         return contents
-
-
-def as_image(title: str, picture: str) -> Content:
-    return "image", title, f"data:image/svg+xml;base64,{base64.b64encode(picture.encode()).decode()}"
-
-
-def as_code_block(text: str) -> str:
-    fence = _fence(text, 3)
-    return f"{fence}\n{text}\n{fence}"
-
-
-def as_text_cell(text: str) -> str:
-    """Prefect's older UI renders cells as Markdown, so whatever could be markup goes into a code span."""
-    line = " ↵ ".join(text.strip().splitlines())
-    if re.fullmatch(r"-?\d+\.\d+", line) or not re.search(r"[][<>`*_~\\&|@#]|://|www\.|^[-+=]|^\d+[.)]", line):
-        return line
-    return f"{_fence(line, 1)} {line} {_fence(line, 1)}"
-
-
-def _fence(text: str, least: int) -> str:
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])

@@ -4,22 +4,25 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from prefect import flow
+from prefect import flow, get_run_logger
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_KEY, PREFECT_API_URL, temporary_settings
-from prefect.states import Cancelled
+from prefect.states import Cancelled, Failed
 
+from conf.errors import Refusal
+from conf.secrets import scrub
 from flows.cluster.calls import Crew
 from flows.episode import run_on_prefect
-from flows.errors import RunFailed, Stopped
+from flows.errors import RunFailed, Stopped, gist, printable
 from flows.prepare import Prepared
-from flows.session import conduct
+from flows.report.terminal import places
+from flows.session import conduct, how_to_resume
 from flows.ui.api import Api, answers
 from flows.ui.artifacts import Artifacts
 from flows.ui.logs import logged_to_the_run
@@ -29,7 +32,7 @@ RETRIES = 3  # of a request, over 14 s. With more, a finished run would wait min
 log = logging.getLogger("rota")
 
 
-def run_as_flow(prepared: Prepared, crew: Crew, api: Api) -> None:
+def run_as_flow(prepared: Prepared, crew: Crew, api: Api, free_slots: Callable[[], None] = lambda: None) -> None:
     ending: list[BaseException | None] = []
     stop_handler = signal.getsignal(signal.SIGTERM)
 
@@ -39,17 +42,24 @@ def run_as_flow(prepared: Prepared, crew: Crew, api: Api) -> None:
             signal.signal(signal.SIGTERM, stop_handler)  # in place of Prefect's, which would call it a crash
         try:
             with logged_to_the_run(prepared.config):
-                conduct(prepared, crew, run_on_prefect, [Artifacts(prepared)])
+                conduct(prepared, crew, run_on_prefect, [Artifacts(prepared)], free_slots)
+            get_run_logger().info("%s", "\n".join(places(prepared.directory)))
         except BaseException as error:
             ending.append(error)
             if isinstance(error, Stopped):
-                return Cancelled(message=str(error))
+                return Cancelled(message=f"{error} {how_to_resume(prepared)}")
+            if isinstance(error, RunFailed | Refusal):
+                get_run_logger().error("%s", printable(scrub(str(error), prepared.config)))
+                return Failed(message=printable(scrub(gist(error), prepared.config)))
             raise
         ending.append(None)
 
     settings: dict[Any, Any] = {PREFECT_API_URL: api.url, "client.max_retries": RETRIES}
     if api.own:
-        api.own.wait_until_up()
+        try:
+            api.own.wait_until_up()
+        except RunFailed as error:
+            raise RunFailed(f"{error}\n{how_to_resume(prepared)}") from None
         settings[PREFECT_API_AUTH_STRING] = api.password
     with (
         temporary_settings(settings, restore_defaults=[PREFECT_API_KEY] if api.own else []),
@@ -59,7 +69,8 @@ def run_as_flow(prepared: Prepared, crew: Crew, api: Api) -> None:
             rota(prepared.config.workflow.name, str(prepared.directory.path))
         except Exception as error:
             if not ending:
-                raise RunFailed(f"Prefect's server at {api.url} did not take the run: {error}") from error
+                cause = f"Prefect's server at {api.url} did not take the run: {error}"
+                raise RunFailed(f"{cause}\n{how_to_resume(prepared)}") from error
             if ending == [None]:
                 log.warning("The run is complete, but Prefect's server could not be told: %s", error)
         finally:

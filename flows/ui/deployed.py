@@ -2,10 +2,16 @@
 
 import logging
 import os
-from collections.abc import Callable
+import signal
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from prefect import flow
+from prefect.context import FlowRunContext
+from prefect.exceptions import TerminationSignal
 from prefect.runtime import flow_run
 from prefect.states import Failed
 from pydantic.json_schema import SkipJsonSchema
@@ -14,18 +20,23 @@ from conf.errors import Refusal
 from conf.load import load_config, options
 from conf.overrides import quoted
 from conf.schema import Config
+from conf.secrets import scrub
+from flows.cluster.connect import adopt_ray_address
 from flows.episode import run_on_prefect
-from flows.errors import RunFailed, gist
+from flows.errors import RunFailed, gist, printable
 from flows.prepare import choose_directory, is_finished
-from flows.report.terminal import headline
+from flows.report.terminal import headline, places
 from flows.resume import resumed_config
-from flows.session import accepted, conduct, staffed
+from flows.session import accepted, conduct, how_to_resume, staffed
+from flows.stopping import Watchdog
 from flows.ui.artifacts import Artifacts
-from flows.ui.logs import logged_to_the_run
+from flows.ui.logs import logged_to_the_run, send_logs
+from stages.rewards.functions import BUILT_IN
 
 Experiment: Any = Literal[tuple(options("experiment"))]
 Workflow: Any = Literal[tuple(options("workflow"))]
 Blank: Any = Annotated[None, SkipJsonSchema()]  # with a plain None, the form asks for a type before it takes a value
+RUNS_FOLDER = "~/rota-runs"
 log = logging.getLogger("rota")
 
 
@@ -40,7 +51,9 @@ def train(
     workflow: Workflow | Blank = None,
     output_dir: str | Blank = None,
     overrides: list[str] = [],  # noqa: B006  (the form shows an empty list, where None would need a click more)
-    runs_folder: str = "~/rota-runs",
+    runs_folder: str = RUNS_FOLDER,
+    reward: str | Blank = None,
+    held_out_data: str | Blank = None,
 ) -> Any:
     """Trains an experiment. Retry continues a failed run from the stage where it stopped.
 
@@ -55,6 +68,8 @@ def train(
         output_dir: The run directory. If it holds a run, that run goes on (runtime.output_dir).
         overrides: Further settings, one key=value each, as on the command line. Give a secret as ${oc.env:NAME}.
         runs_folder: Where a run with no output_dir gets its directory, which is named after this flow run's id.
+        reward: A reward model's hub name or folder, a built-in such as math, your file.py:function, or a service's URL.
+        held_out_data: What to evaluate on, in the same forms as data_path (runtime.eval_data_path).
     """
     fields = {
         "+experiment": experiment,
@@ -63,18 +78,22 @@ def train(
         "runtime.sample_per_episode": samples_per_episode,
         "models.policy.path": model,
         "runtime.data_path": data_path,
+        "runtime.eval_data_path": held_out_data,
         "runtime.seed": seed,
         "runtime.output_dir": output_dir,
     }
+    trimmed = {key: value.strip() if isinstance(value, str) else value for key, value in fields.items()}
     given = [
         f"{key}={quoted(value) if isinstance(value, str) else value}"
-        for key, value in fields.items()
+        for key, value in trimmed.items()
         if value not in (None, "")
     ]
 
     def settings() -> Config:
-        config = load_config([*given, *filter(None, overrides)])
-        choose_directory(config, os.path.expanduser(runs_folder), suffix=flow_run.id)  # Retry keeps the id
+        config = load_config([*given, *reward_overrides(reward or ""), *_filled(overrides)])
+        folder = lasting(runs_folder.strip() or RUNS_FOLDER, "~")
+        config.runtime.output_dir = config.runtime.output_dir and lasting(config.runtime.output_dir, folder)
+        choose_directory(config, folder, suffix=flow_run.id)  # Retry keeps the id
         return config
 
     return _run(settings)
@@ -88,22 +107,82 @@ def resume(run_dir: str, overrides: list[str] = []) -> Any:  # noqa: B006
         run_dir: The run directory, which the first lines of the run's log name.
         overrides: Settings to change, one key=value each, such as runtime.num_episode=200.
     """
-    return _run(lambda: resumed_config(run_dir, list(filter(None, overrides))))
+    return _run(lambda: resumed_config(lasting(run_dir.strip(), RUNS_FOLDER), _filled(overrides)))
+
+
+def reward_overrides(reward: str) -> list[str]:
+    """Whatever kind of reward the experiment has gives way."""
+    reward = reward.strip()
+    if not reward:
+        return []
+    if reward.startswith(("http://", "https://")):
+        kind = "url"
+    elif reward in BUILT_IN or (":" in reward and not reward.startswith("random:") and not os.path.exists(reward)):
+        kind = "function"
+    else:
+        kind = "path"
+    cleared = [f"models.reward.{other}=null" for other in ("url", "function") if other != kind]
+    return [*cleared, f"models.reward.{kind}={quoted(reward)}"]
+
+
+def lasting(path: str, parent: str) -> str:
+    """A work pool's worker deletes the folder that it starts a run in. What would lie there goes to `parent`."""
+    absolute, here = Path(os.path.abspath(os.path.expanduser(path))), Path.cwd()
+    context = FlowRunContext.get()
+    on_a_work_pool = context and context.flow_run and context.flow_run.work_pool_name
+    if on_a_work_pool and Path(tempfile.gettempdir()).resolve() in here.parents and absolute.is_relative_to(here):
+        return str(Path(parent).expanduser() / absolute.relative_to(here))
+    return str(absolute)
+
+
+def _filled(overrides: list[str]) -> list[str]:
+    return [override.strip() for override in overrides if override and override.strip()]
 
 
 def _run(settings: Callable[[], Config]) -> Any:
+    config = Config()
     try:
         config = settings()
-        with logged_to_the_run(config):
-            if is_finished(config):
-                log.info("The run in %s is already finished.", config.runtime.output_dir)
-                return None
-            with accepted(config) as prepared, staffed(prepared) as crew:
-                log.info("Run directory: %s", prepared.directory.path)
-                conduct(prepared, crew, run_on_prefect, [Artifacts(prepared)])
-                log.info("Finished: %s", headline(prepared.directory.metrics.read()[-1]))
-                return None
+        with logged_to_the_run(config), _watched() as watchdog:
+            _train(config, watchdog)
+        return None
     except (Refusal, RunFailed) as error:
-        with logged_to_the_run(Config()):
+        with logged_to_the_run(config):
             log.error("%s", error)
-        return Failed(message=gist(error))
+        send_logs()  # whoever sees the state finds the traceback too
+        return Failed(message=printable(scrub(gist(error), config)))
+
+
+def _train(config: Config, watchdog: Watchdog) -> None:
+    adopt_ray_address(config.cluster)
+    if is_finished(config):
+        log.info("The run is already finished.\n%s", "\n".join(places(choose_directory(config))))
+        return
+    with accepted(config) as prepared, ExitStack() as slots:
+        try:
+            watchdog.advise(how_to_resume(prepared))
+            log.info("Run directory: %s", prepared.directory.path)
+            crew = slots.enter_context(staffed(prepared))
+            conduct(prepared, crew, run_on_prefect, [Artifacts(prepared)], slots.close)
+        except TerminationSignal:
+            log.warning("Stopped. %s", how_to_resume(prepared))
+            slots.close()
+            send_logs()  # Prefect is about to end the process without it
+            raise
+    log.info("Finished: %s", headline(prepared.directory.metrics.read()[-1]))
+    log.info("%s", "\n".join(places(prepared.directory)))
+
+
+@contextmanager
+def _watched() -> Iterator[Watchdog]:
+    """Prefect's own handler stays, since only it can tell a Cancel from a crash. The watchdog adds the deadline."""
+    watchdog = Watchdog([signal.SIGTERM])
+    try:
+        yield watchdog
+    except TerminationSignal:
+        watchdog.advise("")  # and it goes on watching, while Prefect ends the process
+        raise
+    except BaseException:
+        watchdog.close()
+        raise
+    watchdog.close()

@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from conf.schema import Config
 from conf.secrets import scrub
+from flows.errors import printable
 
+SEND_S = 5
 log = logging.getLogger("rota")
 
 
@@ -21,24 +23,37 @@ class Scrubber(logging.Filter):
 
 @contextmanager
 def logged_to_the_run(config: Config) -> Iterator[None]:
-    """Also leaves out Prefect's own line for each finished task, which would bury the rest."""
+    """Also leaves out Prefect's own line for each finished task, which would bury the rest or repeat an error."""
     from prefect import get_run_logger
 
     run_log, tasks = get_run_logger(), logging.getLogger("prefect.task_runs")
 
     class Forward(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            run_log.log(record.levelno, "%s", scrub(record.getMessage(), config))
+            run_log.log(record.levelno, "%s", printable(scrub(record.getMessage(), config)))
 
-    handler, levels, propagated = Forward(), (log.level, tasks.level), log.propagate
+    handler, level, propagated = Forward(), log.level, log.propagate
     log.addHandler(handler)
     log.propagate = False
     log.setLevel(logging.INFO)
-    tasks.setLevel(logging.WARNING)
+    tasks.addFilter(_is_news)
     try:
         yield
     finally:
         log.removeHandler(handler)
         log.propagate = propagated
-        log.setLevel(levels[0])
-        tasks.setLevel(levels[1])
+        log.setLevel(level)
+        tasks.removeFilter(_is_news)
+
+
+def send_logs() -> None:
+    """Prefect sends them in batches, seconds later."""
+    from prefect.logging.handlers import APILogWorker
+
+    with suppress(Exception):
+        APILogWorker.drain_all(timeout=SEND_S)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    repeats = record.getMessage().startswith(("Finished in state", "Task run failed with state"))
+    return record.levelno >= logging.WARNING and not repeats

@@ -4,6 +4,26 @@ import asyncio
 import os
 import socket
 import sys
+from typing import Any
+
+
+def queue_sqlite_writers() -> None:
+    """Makes each transaction take SQLite's write lock as it begins, where it waits for its turn.
+
+    Prefect begins most as readers. SQLite refuses at once to let a reader write if another has written meanwhile, as
+    the recorder of a run's tasks does all the time. The server answers that with 503, and the UI does not ask again.
+    """
+    from prefect.server.database import provide_database_interface
+    from prefect.server.database.configurations import AioSqliteConfiguration
+    from prefect.server.database.dependencies import set_database_config
+
+    class Queueing(AioSqliteConfiguration):
+        def begin_transaction(self, session: Any, with_for_update: bool = False) -> Any:
+            return super().begin_transaction(session, with_for_update=True)
+
+    usual = provide_database_interface().database_config
+    if isinstance(usual, AioSqliteConfiguration):
+        set_database_config(Queueing(connection_url=usual.connection_url))
 
 
 def serve(listener: socket.socket, with_ui: bool) -> None:
@@ -14,6 +34,7 @@ def serve(listener: socket.socket, with_ui: bool) -> None:
     from prefect.settings import get_current_settings
 
     async def main() -> None:
+        queue_sqlite_writers()
         home = get_current_settings().home
         home.mkdir(parents=True, exist_ok=True)
         with FileLock(home / "rota-migration.lock", timeout=300):  # two runs may start on one new database

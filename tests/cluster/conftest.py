@@ -10,10 +10,8 @@ from flows import launch
 from flows.store.directory import RunDirectory
 from stages.ports import free_port
 from tests.support.in_process import tiny
-from tests.support.processes import SGLANG_PYTHON, rota, wait_for
+from tests.support.processes import SGLANG_PYTHON, rota
 from tests.support.ray_cluster import RayCluster
-
-os.environ["RAY_AUTH_MODE"] = "disabled"  # for the test clusters, which would otherwise need a token in the user's home
 
 
 @pytest.fixture(scope="session")
@@ -35,12 +33,7 @@ class Server:
         return self._request("POST", path, json=body)
 
     def _request(self, method, path, **options):
-        def answer():
-            """Status 503 is how the server tells a client to ask again while SQLite is busy."""
-            response = httpx.request(method, f"{self.url}/api{path}", timeout=60, **options)
-            return response.status_code != 503 and response
-
-        return wait_for(answer, f"an answer to {path}", 60).raise_for_status().json()
+        return httpx.request(method, f"{self.url}/api{path}", timeout=60, **options).raise_for_status().json()
 
     def of_run(self, things, run_id):
         found = []
@@ -73,6 +66,14 @@ def on_cluster(cluster, server):
         return RunDirectory(launch(tiny(folder, f"cluster.address={cluster.address}", *overrides)))
 
     return run
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory):
+    """The variables of a machine on which nothing was set up: no switches, no server, and an empty home."""
+    home = tmp_path_factory.mktemp("home")
+    switches = [name for name in os.environ if name.startswith(("RAY_", "PREFECT_", "GLOO_", "SGLANG_", "NCCL_"))]
+    return home, {"env": {"HOME": str(home), **dict.fromkeys(switches)}}
 
 
 @pytest.fixture

@@ -15,14 +15,6 @@ from tests.support.processes import rota, running, wait_for
 from tests.support.results import computed_twice, outcome_of
 
 
-@pytest.fixture(scope="module")
-def alone(tmp_path_factory):
-    """The variables of a machine on which nothing was set up: no switches, no server, and an empty home."""
-    home = tmp_path_factory.mktemp("home")
-    switches = [name for name in os.environ if name.startswith(("RAY_", "PREFECT_", "GLOO_", "SGLANG_", "NCCL_"))]
-    return home, {"env": {"HOME": str(home), **dict.fromkeys(switches)}}
-
-
 def outside_addresses(processes):
     found = set()
     for process in running(processes):

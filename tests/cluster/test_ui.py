@@ -1,15 +1,18 @@
 """Prefect's UI in a real browser."""
 
 import json
+import logging
 import re
 import shutil
 
 import psutil
 import pytest
 
+from flows import load_config
 from flows.store.directory import RunDirectory
+from tests.cluster import faults
 from tests.cluster.faults import harming
-from tests.support.processes import wait_for
+from tests.support.processes import running, wait_for
 from tests.support.results import computed_twice
 
 MARKUP = "**bold** <img src=x onerror=alert(1)> [link](/x) `code`\n# title ![image](/x.png)"
@@ -61,6 +64,14 @@ def ending(server, run_id):
     return wait_for(lambda: (state := server.state(run_id))["type"] in ENDED and state, "the run's end")
 
 
+def assert_cancelled_in_good_order(server, run_id):
+    def logged():
+        return "\n".join(log["message"] for log in server.of_run("logs", run_id))
+
+    wait_for(lambda: "Finished work is kept. To go on: python -m flows.resume" in logged(), "the last log line", 60)
+    assert not re.search("Traceback|Crash", logged())
+
+
 def test_a_failed_run_is_retried_from_the_stage_that_failed(page, server, cluster, tmp_path):
     data = tmp_path / "prompts.jsonl"
     data.write_text(json.dumps({"prompt": MARKUP}) + "\n")
@@ -69,10 +80,15 @@ def test_a_failed_run_is_retried_from_the_stage_that_failed(page, server, cluste
         "runtime.offload=auto",
         *harming("reward", "score", tmp_path, "raise"),
     ]
-    run_id = start_from_the_form(page, server, overrides, episodes=2, data_path=data)
+    run_id = start_from_the_form(page, server, overrides, episodes=2, data_path=f" {data} ")
     state = ending(server, run_id)
     assert state["type"] == "FAILED"
     assert "episode 2 / reward, rank 0" in state["message"]
+    assert all(words in state["message"] for words in ("a fault that the test put in", "flows.resume"))
+    assert "Traceback" not in state["message"]
+    errors = [log["message"] for log in server.of_run("logs", run_id) if log["level"] >= logging.ERROR]
+    assert len(errors) == 1, errors
+    assert f'File "{faults.__file__}"' in errors[0]
     assert sum("Traceback" in log["message"] for log in server.of_run("logs", run_id)) == 1
     assert any("faults.py" in log["message"] for log in server.of_run("logs", run_id))
 
@@ -91,13 +107,28 @@ def test_a_failed_run_is_retried_from_the_stage_that_failed(page, server, cluste
     assert {"plan", "progress", "reward", "kl", "samples", "time"} <= set(artifacts)
     assert len(artifacts) == len(server.of_run("artifacts", run_id))
     assert artifacts["progress"]["data"] == 100
+    logged = "\n".join(log["message"] for log in server.of_run("logs", run_id))
+    for path in (directory.export, directory.path / "report.html"):
+        assert f": {path}" in logged
+        assert f": {path}" in artifacts["results"]["data"]
+    page.goto(f"{server.url}/v2/artifacts/artifact/{artifacts['reward']['id']}")
+    assert page.get_by_role("img", name="Reward").evaluate("picture => picture.decode().then(() => true)")
+    assert "base64" not in page.inner_text("body")
     for address in (f"{server.url}/{ui}artifacts/artifact/{artifacts['samples']['id']}" for ui in ("v2/", "")):
         page.goto(address)
         page.locator("td").get_by_text("**bold** <img src=x onerror=alert(1)> [link](/x)").first.wait_for()
         assert page.locator("td :is(img, a, strong, h1)").count() == 0
+        assert page.locator("td").first.inner_text() == MARKUP
     page.goto((directory.path / "report.html").as_uri())
     assert MARKUP in page.locator("table.samples").last.text_content()
     assert page.locator("img").count() == 0
+    page.set_viewport_size({"width": 390, "height": 800})
+    try:
+        assert page.evaluate("document.documentElement.scrollWidth") <= 390
+        assert page.locator("td.text").first.bounding_box()["width"] > 300
+        assert page.get_by_role("img", name="Timeline").bounding_box()["width"] > 1000, "it scrolls, at a legible size"
+    finally:
+        page.set_viewport_size({"width": 1400, "height": 1000})
 
 
 def test_cancel_frees_the_slots_and_leaves_the_run_resumable(page, server, cluster, tmp_path):
@@ -112,7 +143,7 @@ def test_cancel_frees_the_slots_and_leaves_the_run_resumable(page, server, clust
     press(page, server, run_id, "Cancel", "Cancel Flow Run")
     assert ending(server, run_id)["type"] == "CANCELLED"
     wait_for(lambda: not psutil.pid_exists(worker), "the worker's end")
-    assert not any("Traceback" in log["message"] for log in server.of_run("logs", run_id))
+    assert_cancelled_in_good_order(server, run_id)
 
     deployment = server.get("/deployments/name/rota-resume/resume")
     resumed = server.post(
@@ -127,3 +158,53 @@ def test_a_bad_value_fails_with_the_command_lines_message(server):
     run = server.post(f"/deployments/{deployment['id']}/create_flow_run", parameters={"episodes": 0})
     state = ending(server, run["id"])
     assert (state["type"], state["message"]) == ("FAILED", "runtime.num_episode is 0; it must be at least 1.")
+
+
+@pytest.mark.long
+def test_runs_are_submitted_and_cancelled_while_one_trains(page, server, tmp_path):
+    deployment = server.get("/deployments/name/rota/tiny")
+    submit = f"/deployments/{deployment['id']}/create_flow_run"
+    metrics = RunDirectory(tmp_path).metrics
+    training = server.post(submit, parameters={"episodes": 2000, "output_dir": str(tmp_path)})["id"]
+    wait_for(lambda: len(metrics.read()) >= 3, "the third episode")
+
+    queued = [server.post(submit)["id"] for _ in range(20)]  # each is asked once, and any error raises
+    queued.append(start_from_the_form(page, server, []))
+    for run_id in queued:
+        server.post(f"/flow_runs/{run_id}/set_state", state={"type": "CANCELLED"})
+    press(page, server, training, "Cancel", "Cancel Flow Run")
+    assert ending(server, training)["type"] == "CANCELLED"
+    assert_cancelled_in_good_order(server, training)
+
+
+@pytest.mark.parametrize(
+    ("typed", "kind"),
+    [
+        (" math ", "function"),
+        ("my.rewards:score", "function"),
+        ("https://rewards.example/score?v=1", "url"),
+        ("random:reward", "path"),
+        ("team/reward-model", "path"),
+    ],
+)
+def test_the_forms_reward_replaces_the_experiments(typed, kind):
+    from flows.ui.deployed import reward_overrides
+
+    for experiment in ("tiny", "gsm8k"):
+        reward = load_config([f"+experiment={experiment}", *reward_overrides(typed)]).models["reward"]
+        assert getattr(reward, kind) == (reward.url or reward.function or reward.path) == typed.strip()
+
+
+@pytest.mark.long
+def test_sigterm_ends_a_deployments_run_and_its_log_says_how_to_go_on(server, tmp_path):
+    deployment = server.get("/deployments/name/rota/tiny")
+    parameters = {"episodes": 2000, "output_dir": str(tmp_path), "held_out_data": " builtin:tiny_train "}
+    run_id = server.post(f"/deployments/{deployment['id']}/create_flow_run", parameters=parameters)["id"]
+    wait_for((tmp_path / "metrics.jsonl").exists, "the first episode")
+    driver = psutil.Process(int((tmp_path / ".owner").read_text().split()[1]))
+    tree = [driver, *driver.children(recursive=True)]
+    driver.terminate()
+    wait_for(lambda: not running(tree), "the run's processes to end", 30)
+    assert ending(server, run_id)["type"] == "CRASHED"
+    assert any(f"python -m flows.resume {tmp_path}" in log["message"] for log in server.of_run("logs", run_id))
+    assert RunDirectory(tmp_path).settings()["runtime"]["eval_data_path"] == "builtin:tiny_train"

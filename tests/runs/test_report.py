@@ -1,15 +1,26 @@
 import json
 import re
+import shutil
+import traceback
 from xml.etree import ElementTree
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flows.errors import RunFailed, gist
 from flows.report.charts import line_chart, ticks
+from flows.report.history import History
 from flows.report.observer import Observer, Observers
+from flows.report.page import write_report
+from flows.report.sample_rows import extremes_by_prompt
 from flows.report.terminal import printable
-from tests.support.in_process import Interrupted, run, stop_at
+from flows.report.trackers import TensorBoard, WeightsAndBiases
+from flows.store.directory import RunDirectory
+from flows.store.samples import read_samples, sample_file
+from flows.ui.markdown import as_table
+from tests.support.in_process import Interrupted, run, stop_at, tiny
+from tests.support.processes import ROOT
 
 SECRETS = ["hf_from_the_environment", "typed_on_the_command_line"]
 
@@ -87,3 +98,102 @@ def test_text_cannot_steer_the_terminal():
 def test_any_figures_make_a_chart(values):
     assert 2 <= len(ticks(values)) <= 8
     ElementTree.fromstring(line_chart("<&>", {"a": list(enumerate(values))}))
+
+
+def test_the_report_shows_parts_extremes_a_before_and_after_and_the_ground_truth(tmp_path):
+    data = tmp_path / "sums.jsonl"
+    rows = [{"prompt": f"{n}+{n}=", "tests": "x" * 10**5, "reward_model": {"ground_truth": 2 * n}} for n in range(8)]
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    settings = [f"runtime.data_path={data}", f"runtime.eval_data_path={data}", "runtime.num_episode=1"]
+    settings += ["+models.brief.function=length", "+models.brief.call.args.target=5"]
+    directory = run(tmp_path / "run", "workflow=grpo", *settings, "+algorithm.rewards={reward:1,brief:0.5}")
+    page = (directory.path / "report.html").read_text()
+    (parts,) = re.findall('aria-label="Reward parts".*?</svg>', page)
+    assert (parts.count("<polyline"), ">brief<" in parts) == (2, True)
+    sections = dict(re.findall("<summary>(.*?)</summary>(.*?)</details>", page, re.DOTALL))
+    compared = sections["Before and after: held out, before training and episode 1"]
+    assert re.search(r"3\+3=</div><div[^>]*>reward_model.ground_truth: 6<.*?>before<.*?>after<", compared, re.DOTALL)
+    scores = sorted(sample["score"] for sample in read_samples(directory.path, "train", 1))
+    for title, expected in (("Best", scores[:-4:-1]), ("Worst", scores[:3])):
+        shown = re.findall(r"<span>reward (\S+)</span>", sections[f"{title} of the 16 samples kept, episode 1"])
+        assert shown == [f"{score:.3f}" for score in expected]
+    assert sample_file(directory.path, "train", 1).stat().st_size < 10**5
+
+
+def test_a_run_whose_samples_have_no_rows_is_reported(tmp_path):
+    shutil.copytree(ROOT / "tests" / "fixtures" / "run-format-1", tmp_path / "run")
+    (tmp_path / "run" / "samples" / "train-notes.jsonl").write_text("a stranger's file")
+    assert "Best of the 4 samples kept" in write_report(History(RunDirectory(tmp_path / "run"))).read_text()
+
+
+def test_the_samples_artifact_spreads_over_the_prompts_of_large_groups():
+    samples = [{"group_id": n // 8, "prompt": f"p{n // 8}", "response": f"r{n}", "score": n % 8} for n in range(64)]
+    cells = [cell.text or cell[0].text for cell in ElementTree.fromstring(artifact_table(samples)).iter("td")]
+    assert cells[-5:] == ["p7", "best of 8", "r63", "worst of 8", "r56"]
+    assert len(cells) == 8 * 5
+
+
+def artifact_table(samples):
+    return as_table(extremes_by_prompt(samples, 100)).replace("<br>", "<br/>")
+
+
+def test_a_states_message_has_the_cause_and_the_way_on_without_tracebacks():
+    try:
+        raise KeyError("answer")
+    except KeyError:
+        trace = traceback.format_exc()
+    error = RunFailed(f"{trace}\nepisode 1 / reward, rank 0 failed: RuntimeError: it broke:\n{trace}\nTo go on: resume")
+    assert gist(error).splitlines() == [
+        "episode 1 / reward, rank 0 failed: RuntimeError: it broke:",
+        "KeyError: 'answer'",
+        "To go on: resume",
+    ]
+
+
+def test_after_a_rollback_tensorboard_has_each_episode_once(tmp_path):
+    from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
+    for attempt, episodes in enumerate(([1, 2, 3], [2, 3, 4])):
+        tracker = TensorBoard(RunDirectory(tmp_path))
+        for episode in episodes:
+            tracker.episode_finished({"episode": episode, "attempt": attempt}, [])
+        tracker.close()
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Tensors("attempt")
+    assert [(event.step, event.tensor_proto.float_val[0]) for event in events] == [(1, 0), (2, 1), (3, 1), (4, 1)]
+
+
+def test_wandb_keeps_repeated_episodes_and_shows_a_failure(reported, tmp_path, monkeypatch):
+    for name, value in {"WANDB_MODE": "offline", "HOME": str(tmp_path)}.items():
+        monkeypatch.setenv(name, value)
+    directory = RunDirectory(shutil.copytree(reported.path, tmp_path / "run", ignore=shutil.ignore_patterns("wandb")))
+    observers = Observers([WeightsAndBiases(tiny(directory.path, "report.wandb_project=test"), directory)])
+    for episode in (1, 2, 3, 2, 3):
+        observers.episode_finished({"episode": episode, "loss": 0.5}, [])
+    observers.end(RunFailed())
+
+    def logged(run_path):
+        from wandb.proto.wandb_internal_pb2 import Record
+
+        (file,) = run_path.glob("wandb/offline-run-*/run-*.wandb")
+        data, start, records = file.read_bytes(), 7, []  # LevelDB's log format; these files fill no block
+        while start < len(data):
+            size = int.from_bytes(data[start + 4 : start + 6], "little")
+            records.append(Record.FromString(data[start + 7 : start + 7 + size]))
+            start += 7 + size
+        items = [item for record in records for item in record.history.item]
+        episodes = [int(item.value_json) for item in items if "episode" in (item.key, *item.nested_key)]
+        return episodes, [record.exit.exit_code for record in records if record.HasField("exit")]
+
+    assert logged(directory.path) == ([1, 2, 3, 2, 3], [1])
+
+
+def test_tracebacks_name_the_users_own_file_and_not_its_copy(tmp_path):
+    (tmp_path / "mine").mkdir()
+    file = tmp_path / "mine" / "broken.py"
+    file.write_text(
+        "from stages import stage\n@stage(reads=['score'], needs='scores')\ndef check(batch, context):\n    1 / 0\n"
+    )
+    with pytest.raises(RunFailed, match="ZeroDivisionError") as failure:
+        run(tmp_path / "run", f"+workflow.stages.check={{op:'{file}:check',model:reward}}")
+    assert f'File "{file}", line 4' in str(failure.value)
+    assert "/code/" not in str(failure.value)

@@ -69,6 +69,14 @@ class Hosts:
         command = [sys.executable, "-m", f"flows.{module}", f"cluster.address={self.address}", *arguments]
         return self._command(0, command, log)
 
+    def shell(self, host, script, log):
+        """A user's shell, in which nothing is set up for Ray. What it starts lasts until the hosts end."""
+        unset = dict.fromkeys(name for name in (*os.environ, *EMBEDDED, *TELEMETRY_OFF) if name.startswith("RAY_"))
+        env = {**unset, "RAY_TMPDIR": str(self._folder), "PATH": f"{BIN}:{os.environ['PATH']}"}
+        shell = self._command(host, ["bash", "-ec", f"{script}\necho 'All done'; exec sleep infinity"], log, env)
+        self._stack.enter_context(shell).until_it_says("All done")
+        return shell.output
+
     def lose(self, host, percent):
         """The switch drops this share of the packets to and from the host. 0 mends it."""
         sides = ("iifname", "oifname") if percent else ()
@@ -91,15 +99,16 @@ class Hosts:
             for device in ("lo", "eth0"):
                 sh("ip", "-n", name, "link", "set", "dev", device, "up")
 
-    def _command(self, host, command, log):
+    def _command(self, host, command, log, more=None):
         env = {
             **dict.fromkeys(LOOPBACK),
             **EMBEDDED,
             **TELEMETRY_OFF,
             **home_for_ray(self._folder / "home"),
-            "RAY_AUTH_MODE": "disabled",
+            "RAY_AUTH_MODE": None,
             "RAY_TMPDIR": str(self._folder),
             "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")),
+            **(more or {}),
         }
         named = ["unshare", "--uts", "sh", "-c", f'hostname host{host} && exec "$@"', "sh"]
         return Command(["ip", "netns", "exec", self.names[host], *named, *command], log, env, log.parent)

@@ -36,20 +36,23 @@ class RayCluster:
         from ray.cluster_utils import Cluster
 
         self._folder = tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True)  # short, for Ray's sockets
-        self._cluster, self._nodes = Cluster(enable_token_auth=False), []
+        self._cluster, self._nodes = Cluster(), []
 
     @property
     def address(self):
         return self._cluster.address
 
+    @property
+    def folder(self):
+        return Path(self._folder.name)
+
     def add_node(self, cpus, gpus=0):
-        quick = {name: value for name, value in EMBEDDED.items() if name != "RAY_AUTH_MODE"}
         places = {
             "RAY_TMPDIR": self._folder.name,
             "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")),
         }
         head = {} if self._nodes else {"include_dashboard": False}
-        with environment({**quick, **places, **home_for_ray(Path(self._folder.name) / "home")}):
+        with environment({**EMBEDDED, **places, **home_for_ray(Path(self._folder.name) / "home")}):
             node = self._cluster.add_node(wait=False, num_cpus=cpus, num_gpus=gpus, object_store_memory=10**8, **head)
         self._nodes.append(Node(self._cluster, node))
         return self._nodes[-1]

@@ -1,0 +1,45 @@
+"""Whether a cluster adds nodes on demand. Ray has no public call for that, so this reads what `ray status` reads."""
+
+import json
+import time
+
+from conf.schema import ClusterConfig
+from flows.cluster.link import ask
+
+FIRST_REPORT_S = 10  # an autoscaler reports every 5 s
+
+
+def can_grow(cluster: ClusterConfig, patience_s: float = 0) -> bool:
+    """`patience_s` is for a cluster so young that its autoscaler has not reported yet."""
+    if not cluster.address:
+        return False
+    if cluster.autoscaling is not None:
+        return cluster.autoscaling
+    deadline = time.monotonic() + patience_s
+    while not (types := ask(_node_types)) and time.monotonic() < deadline:
+        time.sleep(0.5)
+    return any(not _is_made_up(name) for name in types)
+
+
+def slot_timeout_s(cluster: ClusterConfig) -> float:
+    """How long to wait for slots. New machines take longer than those that another job is about to free."""
+    return max(cluster.placement_timeout_s, cluster.scale_timeout_s if can_grow(cluster) else 0)
+
+
+def _node_types() -> list[str]:
+    import ray
+    from ray._private.ray_constants import DEBUG_AUTOSCALING_STATUS
+    from ray.autoscaler.v2.sdk import get_cluster_status
+    from ray.autoscaler.v2.utils import is_autoscaler_v2
+    from ray.experimental.internal_kv import _internal_kv_get
+
+    if is_autoscaler_v2():
+        status = get_cluster_status(ray.get_runtime_context().gcs_address)
+        return [node.ray_node_type_name for node in (*status.active_nodes, *status.idle_nodes)]
+    report = json.loads(_internal_kv_get(DEBUG_AUTOSCALING_STATUS) or "{}").get("autoscaler_report", {})
+    return list(report.get("active_nodes", ()))
+
+
+def _is_made_up(node_type: str) -> bool:
+    """A node that was started by hand has no type, so Ray names one after its id of 56 digits."""
+    return node_type.startswith("node_") and len(node_type) == len("node_") + 56

@@ -1,0 +1,31 @@
+"""The embedded Ray cluster, as a process that writes its address to a pipe and waits: `head.py FD CPUS GPUS FOLDER`."""
+
+import logging
+import signal
+import sys
+
+OBJECT_STORE_BYTES = 2**30  # batches of token ids are small, and Ray spills what does not fit
+
+
+def serve(pipe: int, cpus: int, gpus: int, folder: str) -> None:
+    import ray
+
+    context = ray.init(
+        "local",
+        num_cpus=cpus,
+        num_gpus=gpus,
+        include_dashboard=False,
+        object_store_memory=OBJECT_STORE_BYTES,
+        logging_level=logging.ERROR,
+        log_to_driver=False,
+        _node_ip_address="127.0.0.1",
+        _temp_dir=folder,
+    )
+    with open(pipe, "w") as stream:
+        print(context.address_info["gcs_address"], file=stream)
+    while True:
+        signal.pause()
+
+
+if __name__ == "__main__":
+    serve(int(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), sys.argv[4])

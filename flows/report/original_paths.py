@@ -1,0 +1,33 @@
+"""Workers run copies of the user's code. Tracebacks name the originals instead, since those are the ones to edit."""
+
+import logging
+from importlib.util import find_spec
+from pathlib import Path
+
+from flows.run import Run
+
+
+class OriginalPaths(logging.Filter):
+    def __init__(self, run: Run) -> None:
+        stages = [node.stage for graph in run.plan.graphs.values() for node in graph.values()]
+        specs = [placed.spec for placed in run.plan.models.values() if placed.spec.settings.function]
+        references = {stage.op: run.shipped(stage).op for stage in stages}
+        references |= {str(spec.settings.function): str(run.shipped_model(spec).settings.function) for spec in specs}
+        self._originals: dict[str, str] = {}
+        for original, shipped in references.items():
+            place, copy = original.rpartition(":")[0], shipped.rpartition(":")[0]
+            package = place.split(".")[0]
+            if place.endswith(".py"):
+                self._originals[f"{Path(copy).parent}/"] = f"{Path(place).parent}/"
+            elif package and (found := find_spec(package)) and found.origin:
+                source = Path(found.origin).parent if found.submodule_search_locations else Path(found.origin)
+                self._originals[str(run.directory.path / "code" / source.name)] = str(source)
+
+    def restore(self, text: str) -> str:
+        for copy, original in self._originals.items():
+            text = text.replace(f'File "{copy}', f'File "{original}')
+        return text
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        record.msg, record.args = self.restore(record.getMessage()), ()
+        return True
