@@ -3,6 +3,8 @@
 #   prefect work-pool create rota --type process
 #   prefect deploy --all --no-prompt --prefect-file deployments/prefect.yaml
 #   prefect worker start --pool rota --limit 1
+#
+# A worker deletes the folder that it starts a run in, so a relative output_dir is taken from runs_folder.
 name: rota
 
 # The flows come from the installed package, so there is no code to fetch.

@@ -1,17 +1,24 @@
 """Rota away from its checkout: as a wheel, from git, under a Prefect worker, and under Slurm."""
 
+import ast
 import os
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
+from importlib.metadata import packages_distributions
 
 import pytest
 import yaml
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
-from conf.load import options
+from conf.load import load_config, options
 from flows.store.directory import RunDirectory
 from tests.support.processes import BIN, ROOT, Command, wait_for
+
+PACKAGES = ("conf", "flows", "stages")
 
 
 def test_the_teams_file_has_a_deployment_for_each_experiment():
@@ -20,6 +27,28 @@ def test_the_teams_file_has_a_deployment_for_each_experiment():
         "resume": None,
         **{name: {"experiment": name} for name in options("experiment")},
     }
+
+
+def test_the_declared_dependencies_are_those_that_are_imported():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    files = [file for package in PACKAGES for file in (ROOT / package).rglob("*.py")]
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
+    modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    modules += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    outside = {module.split(".")[0] for module in modules} - {*sys.stdlib_module_names, *PACKAGES}
+    providers = packages_distributions()
+    imported = {canonicalize_name(providers.get(module, [module])[0]) for module in outside}
+    declared = {canonicalize_name(Requirement(line).name) for line in project["dependencies"]}
+    assert imported - {"wandb", "sglang"} == declared
+
+
+def test_the_rayjobs_command_plans_for_the_gpus_that_its_cluster_may_have():
+    job = yaml.safe_load((ROOT / "deployments" / "kuberay" / "rayjob.yaml").read_text())["spec"]
+    (group,) = job["rayClusterSpec"]["workerGroupSpecs"]
+    gpus = int(group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
+    config = load_config(job["entrypoint"].split()[3:])
+    assert (config.cluster.device, config.models["policy"].num_gpu) == ("cuda", group["maxReplicas"] * gpus)
+    assert f"ray=={job['rayClusterSpec']['rayVersion']}" in (ROOT / "deployments" / "constraints-gpu.txt").read_text()
 
 
 def installed(source, folder):
@@ -44,6 +73,7 @@ def test_an_installed_package_runs_beside_a_users_own_conf_folder(tmp_path, sour
         shutil.rmtree(tmp_path / "clone")
     python = installed(next(tmp_path.glob("dist/*.whl"), f"git+file://{ROOT}"), tmp_path / "venv")
     (tmp_path / "conf").mkdir()
+    (tmp_path / "conf" / "__init__.py").touch()
     with Command(
         [python, "-m", "flows.ppo", "+experiment=tiny"], tmp_path / "log", {"PYTHONPATH": None}, tmp_path
     ) as run:
@@ -64,13 +94,14 @@ def test_prefect_deploy_and_a_process_worker_run_tiny(server, tmp_path):
         with Command([BIN / "prefect", *arguments], tmp_path / "log", env, tmp_path) as command:
             assert command.status() == 0, command.output
     deployment = server.get("/deployments/name/rota/team-tiny")
-    run = server.post(f"/deployments/{deployment['id']}/create_flow_run", parameters={"runs_folder": str(tmp_path)})
+    parameters = {"runs_folder": str(tmp_path), "output_dir": "relative/run"}  # the worker deletes its own folder
+    run = server.post(f"/deployments/{deployment['id']}/create_flow_run", parameters=parameters)
     with Command(
         [BIN / "prefect", "worker", "start", "--pool", "rota", "--run-once"], tmp_path / "log", env, tmp_path
     ) as worker:
         assert worker.status() == 0, worker.output
     assert server.state(run["id"])["type"] == "COMPLETED", worker.output
-    assert len(RunDirectory(tmp_path / f"tiny-{run['id']}").metrics.read()) == 3
+    assert len(RunDirectory(tmp_path / "relative" / "run").metrics.read()) == 3
 
 
 @pytest.mark.long
@@ -78,8 +109,10 @@ def test_the_slurm_script_resumes_after_a_requeue(tmp_path):
     if not shutil.which("sinfo") or subprocess.run(["timeout", "5", "sinfo"], capture_output=True).returncode:
         pytest.skip("no Slurm cluster answers: see tests/support/with_slurm.sh")
     directory = RunDirectory(tmp_path / "run")
+    (tmp_path / "local").mkdir()
     env = {
         **os.environ,
+        "ROTA_LOCAL_DIR": str(tmp_path / "local"),
         "ROTA_PYTHON": sys.executable,
         "ROTA_OUTPUT_DIR": str(directory.path),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
@@ -103,4 +136,5 @@ def test_the_slurm_script_resumes_after_a_requeue(tmp_path):
     finally:
         subprocess.run(["scancel", job], capture_output=True)
     assert [row["episode"] for row in directory.metrics.read()] == list(range(1, 13))
+    assert list((tmp_path / "local").iterdir()) == [], "both attempts tidied up"
     assert "Resuming from" in (tmp_path / f"slurm-{job}.out").read_text()
