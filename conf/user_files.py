@@ -18,6 +18,7 @@ from conf.schema import Config
 SCHEME, SUFFIXES = "rota", (".yaml", ".yml")
 MAX_FILE_BYTES, MAX_VALUES, MAX_NESTING = 2**20, 10_000, 32
 PACKAGE = re.compile(r"^\s*#\s*@package\s+(\S+)", re.MULTILINE)
+PASTED_SPACES = re.compile(r"^[ \xa0-]*([\w./ ]+:\xa0+)?", re.MULTILINE)  # a web page indents with no-break spaces
 EMPTY_LAST_DOCUMENT = re.compile(r"^---[ \t]*(\n[ \t]*(#.*)?)*\Z", re.MULTILINE)
 
 
@@ -56,7 +57,7 @@ def _read(file: Path) -> str:
     content = file.read_bytes()
     # What is not UTF-8 does no harm in a comment, and is refused in a value.
     text = content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig", "replace")
-    return re.sub(r"\r\n?", "\n", text)
+    return PASTED_SPACES.sub(lambda found: found[0].replace("\xa0", " "), re.sub(r"\r\n?", "\n", text))
 
 
 def _parse(text: str, file: Path) -> dict[Any, Any]:

@@ -10,6 +10,7 @@ from typing import Literal
 
 from conf.errors import Refusal
 from conf.schema import Config
+from flows.cluster.devices import profile_script
 from flows.plan.shapes import find_shape
 from flows.plan.types import Plan
 from flows.report.trackers import check_trackers
@@ -59,7 +60,7 @@ def lacking(config: Config, plan: Plan) -> Iterator[str]:
             yield f"Set models.{spec.name}.path to a hub name or a folder{also}, or pick a +experiment=NAME."
     if not runtime.data_path and (plan.graphs["train"] or not runtime.eval_data_path):
         yield "Set runtime.data_path to a file, a folder or a hub data set."
-    script = config.network.profile_script
+    script = profile_script(config.network, single_node=True)
     if script and not config.cluster.address and not Path(script).is_file():  # on a cluster, each worker looks
         yield f"network.profile_script is '{script}', which is not a file here. Is the profile this site's?"
     held_out = runtime.eval_data_path if evaluates(config, plan) else None

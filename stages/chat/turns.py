@@ -12,6 +12,7 @@ from stages.chat.endings import Endings
 from stages.chat.reasoning import FIELDS, TAGS, has_reasoning, left_open, reasoning_field, split_reasoning
 from stages.chat.template import ANSWER, ASKED, CALL, Template, called_function
 
+ROLES = ("system", "developer", "user", "assistant", "tool")
 OTHER_TEMPLATE = "data.chat_template names another"
 BUILT = (
     "The chat template does not write some responses as generation would: it hides their reasoning, or opens their "
@@ -60,6 +61,9 @@ class Turns:
         for name in {name for message in messages for name in message if name not in known}:
             if not self._template.reads(name):
                 self._notes.add(f"Messages have the field {name[:40]!r}, which the chat template does not read.")
+        for role in {message["role"] for message in messages} - set(ROLES):
+            if not self._template.reads(role):
+                self._notes.add(f"Messages have the role {role[:40]!r}, which the chat template does not know.")
         for name in messages[0].get("chat_template_kwargs", ()):
             if not self._template.reads(name):
                 self._notes.add(f"Rows have chat_template_kwargs.{name[:40]}, which the chat template does not read.")

@@ -20,7 +20,7 @@ from stages.engines.weights import Weights
 from stages.models.architectures import body_of
 from stages.models.files import rope_switch
 from stages.models.heads import reads_classes
-from stages.models.skeleton import Skeleton
+from stages.models.skeleton import DTYPES, Skeleton
 
 
 class Network(nn.Module):
@@ -35,6 +35,7 @@ class Network(nn.Module):
         self.context = _context(model)
         self.max_length = math.inf if getattr(config, "rope_parameters", None) or not self.context else self.context
         self._rope_switch = rope_switch(config.to_dict())
+        self._dtype = DTYPES[spec.dtype]
         self._vocabulary: int = config.vocab_size
         self._pad: int | None = getattr(config, "pad_token_id", None)
         # An encoder, or a model with its own code, pools its tokens in its own way.
@@ -128,7 +129,7 @@ class Network(nn.Module):
         return self._scalar(hidden.flatten(0, 1).index_select(0, places))
 
     def _scalar(self, hidden: Tensor) -> Tensor:
-        result: Tensor = self.model.score(hidden).float()
+        result: Tensor = self.model.score(hidden.to(self._dtype)).float()  # Mamba keeps its states in fp32
         return result[:, 0] if self.head == "value" else result
 
     def _indices(self, parts: list[np.ndarray]) -> Tensor:

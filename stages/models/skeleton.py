@@ -41,7 +41,7 @@ class Skeleton:
 
         def with_tied() -> Iterator[tuple[str, Tensor]]:
             for name, tensor in (entry for entry in tensors if entry[0] not in self.set_aside):
-                first, *tied = self.stored_as[name] or [name]
+                first, *tied = self.stored_as.get(name) or [name]
                 yield first, tensor
                 yield from ((other, tensor.clone()) for other in tied)
 

@@ -1,6 +1,7 @@
 """Rows with reasoning, tool calls and template arguments, from the file to the tokens."""
 
 import json
+import re
 
 import pyarrow
 import pyarrow.parquet
@@ -139,6 +140,11 @@ def test_another_template_and_its_clock(tmp_path):
     file = saved(tmp_path / "t.jinja", "\ufeff{{ strftime_now('%d %b') }}:{{ messages[0].content }}")
     settings = (f"data.chat_template={file}", "data.template_time=2024-02-29")
     assert tokens(tmp_path, PLAIN, [{"prompt": [ASK]}], *settings, column="prompt_ids") == ["29 Feb:Q"]
+
+
+def test_a_role_and_a_field_that_the_template_does_not_know_are_named(tmp_path):
+    file = saved(tmp_path / "a.jsonl", [{"prompt": [say("usr", "Q", mood="glad")]}])
+    assert re.search("'mood'.*'usr'", " ".join(load(file, model=folder_for(tmp_path / "model", PLAIN)).notes))
 
 
 def test_plain_prompts_for_a_chat_model_get_a_hint(tmp_path):

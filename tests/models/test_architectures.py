@@ -61,6 +61,13 @@ def test_a_model_that_sees_later_tokens_is_refused(tmp_path, kind):
         make("trainer", tmp_path)
 
 
+def test_a_critic_in_bf16_takes_the_fp32_states_of_a_state_space_model(tmp_path):
+    save_tiny(tmp_path, "mamba")
+    batch = batch_of(sweep.PROMPTS, sweep.RESPONSES)
+    rounded, exact = (make("frozen", tmp_path, "value", dtype).values(batch) for dtype in ("bf16", "fp32"))
+    assert_close(rounded, exact.values.copy(), 0.05)
+
+
 def test_an_encoder_decoder_is_refused_from_its_configuration(tmp_path):
     transformers.BartConfig().save_pretrained(tmp_path)
     with pytest.raises(Refusal, match="encoder-decoder"):

@@ -15,6 +15,7 @@ SAVED_AS = {
     "a comment above": "# My run.\n#\n" + "# Long notes.\n" * 99 + CLEAN,
     "a directive": "%YAML 1.1\n---\n#@package _global_  \n" + BODY,
     "empty sections": CLEAN + "data:\n  # limit: 3\nmodels:\n  policy:\n  reward:\n    call:\n      args:\n",
+    "pasted from a web page": CLEAN.replace("  ", "\xa0\xa0").replace(": 7", ":\xa07"),
     "Windows": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "Notepad's Unicode": CLEAN.replace("\n", "\r\n").encode("utf-16"),
     "an ANSI comment": (CLEAN + "# café\n").encode("cp1252"),
