@@ -10,12 +10,14 @@ from flows.plan.hardware import plan_for
 from flows.plan.mends import find_mends, why_it_does_not_fit
 from flows.plan.render import as_json, as_mermaid, as_text
 from flows.plan.unused import unused_models
+from stages.chat.loading import template_text
 
 
 def main() -> None:
     config = config_from_arguments("flows.plan", __doc__)
     plan = plan_for(config)
     check_run(config, plan, weights="as_stored")
+    template_text(config.data.chat_template)  # a launch reads it as it pins it
     for sentence in unused_models(config, plan):
         print(sentence, file=sys.stderr)
     lacks = list(lacking(config, plan))

@@ -122,7 +122,8 @@ def load_dataset(config: Config, model: Model | None, held_out: bool = False) ->
     intake.store.digest.update(order.astype("<i8").tobytes())
     forms, fingerprint = list(intake.forms.values()), intake.store.digest.hexdigest()
     if owner and intake.tokenizer:
-        notes += intake.tokenizer.apply(template_notes, forms, str(owner.path))
+        is_main_data = not (held_out and config.runtime.data_path and config.workflow.stages)
+        notes += intake.tokenizer.apply(template_notes, forms, str(owner.path), is_main_data)
     return Dataset(
         kind, intake.store, order, intake.tokenizer, fingerprint, origins, notes, forms, bool(limits and limits.scored)
     )

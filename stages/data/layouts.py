@@ -18,6 +18,7 @@ DIALOGUES = ("messages", "conversations", "conversation", "context_messages")
 PROMPTS = (("prompt",), (*DIALOGUES, "instruction", "question", "query", "problem"), ("input",), ("text",))
 RESPONSES = (("completion",), ("response", "output"), ("solution",), ("answer",), ("chosen",), ("messages",))
 OTHERS = ("rejected", "system", "history", "tools", "context", "score", "label", "ground_truth", "reward_model")
+ZERO_LABEL = "Completions whose 'label' is 0 are trained on. Only a 'label' of false marks one not to learn."
 COLUMNAR = ("Parquet", "Arrow", "hub data set")
 KNOWN = frozenset(chain(*PROMPTS, *RESPONSES, OTHERS))
 
@@ -161,6 +162,8 @@ class Layout:
     def _completion(self, prompt: Content, answer: Response | None, row: dict[str, Any]) -> tuple[Content, Response]:
         if self.response != "label" and folded(row.get("label")) == "false":
             raise BadRow("its 'label' is false, which marks a completion not to learn")
+        if row.get("label") in (0, "0") and "completion" in row and ZERO_LABEL not in self.origin.notes:
+            self.origin.notes.append(ZERO_LABEL)
         if self.response and (answer is None or self.settings.response_key):
             prompt, answer = messages.split_exchange(prompt, as_content(_get(row, self.response), self.response))
         elif self.prompt == "text" and isinstance(prompt, str):

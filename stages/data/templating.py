@@ -25,10 +25,10 @@ def check_template(chat: Chat) -> None:
                 raise Refusal(f"data.chat_template does not render a single question: {error.__context__}") from None
 
 
-def template_notes(chat: Chat, forms: list[Content], path: str) -> list[str]:
+def template_notes(chat: Chat, forms: list[Content], path: str, is_main_data: bool) -> list[str]:
     texts = [form for form in forms if isinstance(form, str)]
     has_messages = len(texts) < len(forms)
-    if not has_messages and (chat.options.args or chat.options.text):
+    if is_main_data and not has_messages and (chat.options.args or chat.options.text):
         setting = "template_args" if chat.options.args else "chat_template"
         raise Refusal(f"data.{setting} would do nothing, since every prompt is plain text. Set data.as_chat=true.")
     notes = sorted(chat.notes)

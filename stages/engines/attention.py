@@ -23,6 +23,7 @@ def is_packable(config: Any) -> bool:
     rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
     return (
         config.model_type in PACKABLE
+        and getattr(config, "is_causal", True)
         and not getattr(config, "sliding_window", None)
         and rope in ("default", "linear", "llama3", "yarn")
     )

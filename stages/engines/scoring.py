@@ -1,6 +1,7 @@
 """The text of an exchange as a reward model's own tokens, and a classifier's logits as a reward."""
 
 import json
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -47,9 +48,11 @@ def scored_rows(chat: Chat, batch: Batch, scoring: Scoring, context: int | None,
         for ids in encoded:
             while len(ids) > 1 and ids[-1] == pad:
                 ids.pop()
-    limit = min(context or tokenizer.model_max_length, tokenizer.model_max_length)
+    # A tokenizer may state less than its model takes. transformers does not cut there, but `scoring.json` always did.
+    limit = min(context or math.inf, tokenizer.model_max_length if scoring.at_eos or not context else math.inf)
     encoded = [
-        _shortened(ids, limit, tokenizer) or [tokenizer.bos_token_id or tokenizer.eos_token_id or 0] for ids in encoded
+        _shortened(ids, int(limit), tokenizer) or [tokenizer.bos_token_id or tokenizer.eos_token_id or 0]
+        for ids in encoded
     ]
 
     # What the rows of one prompt start with is computed once.

@@ -69,7 +69,10 @@ def _require_causal(config: Any) -> None:
     if config.is_encoder_decoder:
         raise Refusal(f"a {config.model_type} model is an encoder-decoder, not a causal language model")
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    if is_encoder or getattr(text, "use_bidirectional_attention", None) in (True, "all"):
+    looks_ahead = getattr(text, "use_bidirectional_attention", None) in (True, "all") or not getattr(
+        text, "is_causal", True
+    )
+    if is_encoder or looks_ahead:
         raise Refusal(
             f"this {config.model_type} model lets a token see the later ones. It can give rewards, "
             "but cannot generate, be trained or be a critic"

@@ -9,6 +9,7 @@ from stages.engines.checks import check_architectures
 from tests.engines.support import assert_close, batch_of, make, spec_of
 from tests.models import sweep
 from tests.models.tiny import save_tiny
+from tests.support.in_process import run
 from tests.support.processes import ROOT
 
 pytestmark = pytest.mark.usefixtures("alone")
@@ -100,3 +101,26 @@ def test_a_short_row_keeps_its_rope_factors_beside_a_long_one(tmp_path):
     model = save_tiny(tmp_path, "phi3", original_max_position_embeddings=14, rope_parameters=rope)
     found = make("frozen", tmp_path).logprobs(batch_of(sweep.PROMPTS, sweep.RESPONSES), 1.0)
     assert_close(found, sweep.logprobs_by_transformers(model, sweep.PROMPTS, sweep.RESPONSES), sweep.TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "qwen2_5_vl",
+        *(
+            pytest.param(kind, marks=pytest.mark.long)
+            for kind in ("mixtral", "mamba", "recurrent_gemma", "jamba", "gemma3", "qwen3_5")
+        ),
+    ],
+)
+def test_ppo_runs_with_the_sampler_on_the_trainers_own_modules(tmp_path, kind):
+    """Some models keep state in their modules between calls."""
+    save_tiny(tmp_path / "model", kind)
+    short = [
+        "runtime.num_episode=2",
+        "runtime.sample_per_episode=8",
+        "runtime.eval_data_path=null",
+        "cluster.peak_tflops=1",
+    ]
+    directory = run(tmp_path / "run", f"models.policy.path={tmp_path}/model", *short, "sampling.max_new_tokens=6")
+    assert [row["logprob_gap"] < sweep.TOLERANCE for row in directory.metrics.read()] == [True, True]

@@ -216,6 +216,13 @@ def test_openrlhfs_reward_models_score(tmp_path, head):
     assert_close(make("frozen", tmp_path, "score").scores(CHATS), expected[:, 0], TOLERANCE)
 
 
+def test_a_reward_model_reads_all_that_it_has_positions_for(tmp_path):
+    expected = save_judge(tmp_path, num_labels=1, is_causal=False)
+    stored = read_json(tmp_path / "tokenizer_config.json")
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(stored | {"model_max_length": 8}))
+    assert_close(make("frozen", tmp_path, "score").scores(CHATS), expected[:, 0], TOLERANCE)
+
+
 def test_an_output_that_excludes_no_other_is_its_own_reward(tmp_path):
     expected = save_judge(tmp_path, num_labels=3, problem_type="multi_label_classification")
     assert_close(make("frozen", tmp_path, "score", label="LABEL_1").scores(CHATS), expected[:, 1], TOLERANCE)
