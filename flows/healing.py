@@ -43,7 +43,18 @@ def _clear_away(run: Run, lost: Lost) -> None:
         run.saver.wait()  # the checkpoint to restore from may be the one that is being written
     except Lost as loss:
         log.warning("A checkpoint was abandoned: %s", loss)
+    _close_broken_channels(run)
     _empty_the_slots(run)
+
+
+def _close_broken_channels(run: Run) -> None:
+    waiter = Waiter(run.crew, "closing the connections to lost workers", run.config.runtime.step_timeout_s)
+    while run.ledger.broken_channels:
+        team, address, was_sender = run.ledger.broken_channels.pop()
+        placed = next(placed for placed in run.plan.models.values() if placed.team == team)
+        ranks = range(1 if was_sender else placed.ranks)
+        args = ("close_channel", placed.spec.name, address, was_sender)
+        waiter.all([run.crew.submit(team, rank, "compute", *args) for rank in ranks])
 
 
 def _empty_the_slots(run: Run) -> None:

@@ -11,6 +11,7 @@ from flows.report.observer import Observers
 from flows.saving import Saver
 from flows.steps.board import Board
 from flows.steps.ledger import Ledger
+from flows.steps.outages import reopen_failures
 from flows.steps.phase import Phase
 from flows.store.code import ship_code
 from stages.batch import Batch
@@ -35,6 +36,9 @@ class Run:
         self.episode = restored.episode + 1 if restored else 1  # the furthest that it has begun
         self.directory.drop_what_cannot_be_replayed(self.episode - 1)
         self.history = {row["episode"]: row for row in self.directory.metrics.read()}
+        # Where it stopped. Episode 0 is the evaluation before training, which counts once an episode has followed it.
+        stopped_in = len(self.history) + 1
+        self._unsettled = {("train", stopped_in), ("eval", stopped_in), *([] if self.history else [("eval", 0)])}
         self.saver = Saver(self)
         self.clock = time.monotonic()  # when the last episode was recorded
 
@@ -63,12 +67,21 @@ class Run:
 
     def perform(self, name: str, episode: int, data: Batch | None = None, folder: Path | None = None) -> Phase:
         """Goes through one of the plan's schedules. What the journal has is not computed again."""
-        board = Board(self.plan.graphs.get(name, {}), data or Batch({}))
-        board.recall(self.directory.journal, episode, name)
-        phase = Phase(self, name, episode, board, folder)
+        phase = Phase(self, name, episode, self._recall(name, episode, data), folder)
         if phase.steps:
             self._scheduler(phase)
         return phase
+
+    def replay_evaluation(self, episode: int) -> None:
+        """Brings back the `state` that its stages had after it. Its figures are recorded already."""
+        in_driver = [name for name, node in self.plan.graphs["eval"].items() if node.stage.model is None]
+        if not in_driver or self.held_out is None:
+            return
+        board = self._recall("eval", episode, self.held_out_data())
+        if any(board.missing(name).any() for name in in_driver):
+            self.perform("eval", episode, self.held_out_data())
+        else:
+            self.ledger.states |= {f"eval.{name}": board.records(name)[0].outcome.state for name in in_driver}
 
     def shipped(self, stage: Binding) -> Binding:
         return replace(stage, op=self._code.get(stage.op, stage.op))
@@ -76,3 +89,18 @@ class Run:
     def shipped_model(self, spec: ModelSpec) -> ModelSpec:
         function = spec.settings.function
         return replace(spec, settings=replace(spec.settings, function=self._code.get(function or "", function)))
+
+    def _recall(self, name: str, episode: int, data: Batch | None) -> Board:
+        """A missing reward that nothing was trained on yet is asked for again: its cause may have been fixed since."""
+        graph, journal = self.plan.graphs.get(name, {}), self.directory.journal
+        board = Board(graph, data or Batch({}))
+        board.recall(journal, episode, name)
+        if (name, episode) not in self._unsettled:
+            return board
+        self._unsettled.remove((name, episode))
+        stages = [node.stage for node in graph.values()]
+        if any(stage.trains and board.records(stage.name) for stage in stages):
+            return board
+        rewards = [stage for stage in stages if stage.model and self.plan.models[stage.model].spec.kind == "callable"]
+        reopened = reopen_failures(board, journal, episode, name, rewards)
+        return self._recall(name, episode, data) if reopened else board

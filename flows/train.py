@@ -16,6 +16,8 @@ def train(run: Run) -> None:
     run.perform("start", run.episode - 1)  # load, restore the last checkpoint, sync
     if _baseline_is_due(run):
         record_baseline(run, run.perform("eval", 0, run.held_out_data()))
+    elif _is_untrained(run) and "baseline" in run.directory.facts():
+        run.replay_evaluation(0)
     run.clock = time.monotonic()
     for episode in range(run.next_episode, run.last_episode + 1):
         run.episode = max(run.episode, episode)
@@ -23,6 +25,8 @@ def train(run: Run) -> None:
         if episode not in run.history:
             evaluated = run.perform("eval", episode, run.held_out_data()) if _evaluation_is_due(run, episode) else None
             record_episode(run, trained, evaluated)
+        elif any(name.startswith("eval_") for name in run.history[episode]):
+            run.replay_evaluation(episode)
         run.saver.save_if_due(episode, run.history[episode])
     run.saver.wait()
     export_model(run)
@@ -35,9 +39,13 @@ def _evaluation_is_due(run: Run, episode: int) -> bool:
 
 
 def _baseline_is_due(run: Run) -> bool:
-    untrained = run.ledger.applied and not any(run.ledger.applied.values())
     wanted = run.config.runtime.eval_at_start and run.held_out is not None
-    return bool(wanted and untrained) and "baseline" not in run.directory.facts()
+    is_settled = run.history and "baseline" in run.directory.facts()  # until then, missing rewards may be filled in
+    return wanted and _is_untrained(run) and not is_settled
+
+
+def _is_untrained(run: Run) -> bool:
+    return bool(run.ledger.applied) and not any(run.ledger.applied.values())
 
 
 if __name__ == "__main__":

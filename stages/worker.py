@@ -7,6 +7,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,6 +20,7 @@ from stages.engines.base import Bucket, EngineLost, Meter, ModelSpec, Part, Site
 from stages.engines.create import create_engine
 from stages.peak import PeakMemory
 from stages.profiler import profiled
+from stages.rewards.outage import Answers, Outage
 from stages.stage import Binding, Context
 
 Address = tuple[str, int]
@@ -99,7 +101,9 @@ class Worker:
         phase: str,
         versions: range,
         planned_episodes: int = 0,
-    ) -> Outcome:
+        answers: Answers | None = None,
+    ) -> Outcome | Outage:
+        """`answers` are the rewards that a function or service gave before an outage."""
         engine = self.engines[model]
         if stage.trains:
             engine.planned_episodes = planned_episodes
@@ -108,8 +112,9 @@ class Worker:
                 f"'{model}' holds the weights of episode {engine.version}, "
                 f"but stage '{stage.name}' needs those of episode {versions[-1]}"
             )
+        call = partial(call_stage, stage, batch, Context(self.site.config, episode, phase, engine))
         with profiled(engine, stage.name, episode, phase):
-            outcome = call_stage(stage, batch, Context(self.site.config, episode, phase, engine))
+            outcome: Outcome | Outage = call() if answers is None else engine.unless_away(call, answers)
         if stage.trains:
             engine.version = episode
         return outcome
@@ -137,6 +142,15 @@ class Worker:
 
     def receive(self, model: str, address: Address, size: int, device: str, version: int) -> None:
         self._receive(model, self._channel(address, 1 + self.site.rank, size, device).receive(), version)
+
+    def close_channel(self, model: str, address: Address, serves_its_store: bool) -> None:
+        """After the loss of the team at its other end."""
+        from stages.engines.team import close_store
+
+        if channel := self._channels.pop(address, None):
+            channel.abort()
+        if serves_its_store:
+            close_store(address[1])
 
     def write_weights(self, model: str, folder: Path) -> None:
         from stages.engines.transfer import write_buckets

@@ -18,6 +18,8 @@ class Ledger:
     versions: dict[str, int] = field(default_factory=dict)  # trainers and receivers whose weights are good
     applied: dict[str, int] = field(default_factory=dict)  # for each update, the last episode that the weights hold
     channels: dict[tuple[str, str], Address] = field(default_factory=dict)  # between teams
+    # The ends that survivors still hold of channels to lost teams: the team, the address and whether it was the sender.
+    broken_channels: list[tuple[str, Address, bool]] = field(default_factory=list)
     # The version and folder of a lagging generator's own weights, while an evaluation samples from newer ones.
     set_aside: dict[str, tuple[int, Path]] = field(default_factory=dict)
 
@@ -38,4 +40,7 @@ class Ledger:
                 self.loaded.discard(name)
                 self.versions.pop(name, None)
                 self.set_aside.pop(name, None)
-        self.channels = {pair: address for pair, address in self.channels.items() if not teams & set(pair)}
+        for pair in [pair for pair in self.channels if teams & set(pair)]:
+            address = self.channels.pop(pair)
+            self.broken_channels += [(team, address, team == pair[0]) for team in pair]
+        self.broken_channels = [end for end in self.broken_channels if end[0] not in teams]

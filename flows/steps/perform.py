@@ -35,6 +35,7 @@ def perform(phase: Phase, step: Step) -> None:
         phase.records.append(record)
     except BaseException as error:
         if isinstance(error, Lost | RunFailed):
-            error.args = (scrub(str(error), run.config),)
+            note = phase.data_note if step.kind == "run" and isinstance(error, RunFailed) else ""
+            error.args = (scrub(f"{error}{note}", run.config),)
         phase.errors.append(error)
         raise

@@ -44,6 +44,14 @@ class Phase:
             return self.name
         return f"episode {self.episode}" + ("" if self.name == "train" else f" {self.name}")
 
+    @property
+    def data_note(self) -> str:
+        """For a stage's errors and warnings: held-out rows may lack what the training rows have."""
+        path = self.run.config.runtime.eval_data_path
+        return (
+            f"\nThese are the held-out rows of {path} (runtime.eval_data_path)." if self.name == "eval" and path else ""
+        )
+
     def raise_errors(self) -> None:
         """The first fault, or else all the losses as one. A step that was only halted is not the cause."""
         losses = [error for error in self.errors if isinstance(error, Lost)]
@@ -63,12 +71,21 @@ class Turn:
 
     def __init__(self, phase: Phase, step: Step) -> None:
         self.phase, self.step, self.run = phase, step, phase.run
-        setting = "start_timeout_s" if phase.name == "start" else "step_timeout_s"
-        timeout_s = getattr(self.run.config.runtime, setting)
-        self.waiter = Waiter(self.run.crew, phase.title(step), timeout_s, f"runtime.{setting}")
+        self.waiter = self._new_waiter()
         self.facts: dict[str, Any] = {"source": "computed"}
         self._ranks: dict[int, dict[str, Any]] = {}
         self._start = time.time()
+
+    def pause(self, seconds: float) -> None:
+        """For a wait with a limit of its own. The step's deadline starts anew after it."""
+        if self.run.crew.halt.wait(seconds):
+            raise Halted("the run is ending")
+        self.waiter = self._new_waiter()
+
+    def _new_waiter(self) -> Waiter:
+        setting = "start_timeout_s" if self.phase.name == "start" else "step_timeout_s"
+        timeout_s = getattr(self.run.config.runtime, setting)
+        return Waiter(self.run.crew, self.phase.title(self.step), timeout_s, f"runtime.{setting}")
 
     def submit(self, model: str, rank: int, action: str, *args: Any, lane: Lane = "compute") -> Call:
         return self.run.crew.submit(self.run.plan.models[model].team, rank, lane, action, model, *args)

@@ -15,8 +15,10 @@ from conf.errors import Refusal
 from flows.cluster.calls import Call
 from flows.errors import Halted, Lost, RunFailed
 from flows.steps.chunks import deal_chunks
+from flows.steps.outages import KeptAnswers, OutageWait
 from flows.steps.phase import Turn
 from stages.call import Outcome, call_stage
+from stages.rewards.outage import Answers, Outage
 from stages.stage import Binding, Context
 
 log = logging.getLogger("rota")
@@ -34,7 +36,8 @@ def run_stage(turn: Turn) -> None:
         turn.facts["source"] = "journal"
     elif stage.model:
         turn.facts |= {} if missing.all() else {"rows_from_journal": int((~missing).sum())}
-        _infer(turn, stage)
+        is_callable = turn.run.plan.models[stage.model].spec.kind == "callable"
+        (_score if is_callable else _infer)(turn, stage)
     else:
         _in_driver(turn, stage)
     if stage.model is None:
@@ -50,7 +53,7 @@ def _keep(turn: Turn, rows: np.ndarray, outcome: Outcome) -> None:
         raise RunFailed(f"{turn.waiter.what} failed: {error}") from error
     phase.board.add(stage, record)
     for warning in dict.fromkeys(outcome.warnings):
-        log.warning("%s: %s", turn.waiter.what, warning)
+        log.warning("%s: %s%s", turn.waiter.what, warning, phase.data_note.replace("\n", " "))
 
 
 def _state_key(turn: Turn) -> str:
@@ -106,8 +109,28 @@ class _Replica:
     flying: list[tuple[np.ndarray, list[Call]]] = field(default_factory=list)
 
 
-def _infer(turn: Turn, stage: Binding) -> None:
-    """A lost replica costs only its own unfinished chunks: the others finish theirs before the loss is raised."""
+def _score(turn: Turn, stage: Binding) -> None:
+    """With a function or a service, which may be away for a while."""
+    phase = turn.phase
+    kept = KeptAnswers(turn.run.directory.journal, phase.episode, phase.name, stage.name)
+
+    def attempt(earlier_attempts: int) -> Outage | None:
+        outages = _infer(turn, stage, kept.answers, first_chunk=earlier_attempts)
+        for outage in outages:
+            kept.add(outage.answers)
+        return outages[0] if outages else None
+
+    def done() -> int:
+        return len(kept.answers) + len(phase.board.records(stage.name))
+
+    OutageWait(turn, str(stage.model), attempt, done).run()
+
+
+def _infer(turn: Turn, stage: Binding, answers: Answers | None = None, first_chunk: int = 0) -> list[Outage]:
+    """A lost replica costs only its own unfinished chunks: the others finish theirs before the loss is raised.
+
+    A replica also stops at an outage. The next attempt begins at another chunk, in case that one was the cause.
+    """
     board, placed = turn.phase.board, turn.run.plan.models[str(stage.model)]
     spec = placed.spec
     width = spec.tp_size if placed.slots else 1
@@ -118,18 +141,21 @@ def _infer(turn: Turn, stage: Binding) -> None:
         _Replica(range(index * width, index * width + (1 if spec.kind == "sglang" else width)), deque(chunks))
         for index, chunks in enumerate(dealt)
     ]
+    for replica in replicas:
+        replica.chunks.rotate(-first_chunk)
     losses: list[Lost] = []
+    outages: list[Outage] = []
     while replicas := [replica for replica in replicas if replica.chunks or replica.flying]:
         if not spec.lockstep or _round_can_start(turn, stage, replicas):
             for replica in replicas:
-                _send_chunks(turn, stage, replica)
+                _send_chunks(turn, stage, replica, answers)
         calls = [call for replica in replicas for _, sent in replica.flying for call in sent]
         if not calls and turn.phase.errors:
             raise Halted("the stage that it streams from has failed")
         turn.waiter.some([call for call in calls if not call.future.done()] or calls)
         for replica in replicas:
             try:
-                _collect_chunks(turn, replica)
+                outages += _collect_chunks(turn, replica)
             except Lost as lost:
                 if spec.lockstep:
                     raise
@@ -138,6 +164,7 @@ def _infer(turn: Turn, stage: Binding) -> None:
                 replica.flying.clear()
     if losses:
         raise Lost.merged(losses)
+    return outages
 
 
 def _round_can_start(turn: Turn, stage: Binding, replicas: list[_Replica]) -> bool:
@@ -145,7 +172,7 @@ def _round_can_start(turn: Turn, stage: Binding, replicas: list[_Replica]) -> bo
     return not any(replica.flying or not turn.phase.board.ready(stage.name, replica.chunks[0]) for replica in replicas)
 
 
-def _send_chunks(turn: Turn, stage: Binding, replica: _Replica) -> None:
+def _send_chunks(turn: Turn, stage: Binding, replica: _Replica, answers: Answers | None) -> None:
     """SGLang batches for itself, so it gets all its chunks at once. Other engines get one at a time, in order."""
     phase, model = turn.phase, str(stage.model)
     at_once = turn.run.plan.models[model].spec.kind == "sglang"
@@ -157,6 +184,8 @@ def _send_chunks(turn: Turn, stage: Binding, replica: _Replica) -> None:
             phase.episode,
             phase.name,
             _versions(turn),
+            turn.run.config.runtime.num_episode,
+            answers,
         )
         calls = [
             turn.submit(model, rank, "run", *args, lane="parallel" if at_once else "compute") for rank in replica.ranks
@@ -164,7 +193,8 @@ def _send_chunks(turn: Turn, stage: Binding, replica: _Replica) -> None:
         replica.flying.append((rows, calls))
 
 
-def _collect_chunks(turn: Turn, replica: _Replica) -> None:
+def _collect_chunks(turn: Turn, replica: _Replica) -> list[Outage]:
+    outages = []
     for entry in list(replica.flying):
         rows, calls = entry
         reports = [turn.waiter.report(call) for call in calls if call.future.done()]
@@ -172,8 +202,12 @@ def _collect_chunks(turn: Turn, replica: _Replica) -> None:
             replica.flying = [other for other in replica.flying if other is not entry]
             for call, report in zip(calls, reports, strict=True):
                 turn.count(call, report)
-            if len(rows):
+            if isinstance(reports[0].value, Outage):
+                outages.append(reports[0].value)
+                replica.chunks.clear()
+            elif len(rows):
                 _keep(turn, rows, reports[0].value)
+    return outages
 
 
 def _versions(turn: Turn) -> range:

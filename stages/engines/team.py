@@ -13,17 +13,21 @@ import torch.distributed as dist
 from stages.engines.offload import reuse_freed_memory
 from stages.engines.timing import time_collectives
 
-_stores: list[dist.TCPStore] = []
+_stores: dict[int, dist.TCPStore] = {}  # by port
 
 
 def open_store(host: str) -> int:
-    """Serves a rendezvous on `host` alone for as long as this process lives, and gives its port."""
+    """Serves a rendezvous on `host` alone until `close_store`, and gives its port."""
     listener = socket.create_server((host, 0), family=_family(host), backlog=socket.SOMAXCONN)
     port = int(listener.getsockname()[1])
-    _stores.append(
-        dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
+    _stores[port] = dist.TCPStore(
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
     return port
+
+
+def close_store(port: int) -> None:
+    _stores.pop(port, None)
 
 
 def connect(host: str, port: int, purpose: str, timeout_s: float) -> dist.Store:

@@ -88,6 +88,12 @@ class Channel:
             self.group.shutdown()
             self.group = None
 
+    def abort(self) -> None:
+        """For a channel whose peer is gone, which NCCL's orderly shutdown would wait for."""
+        if self.group is not None:
+            self.group.abort()
+            self.group = None
+
     def _take(self, shape: list[int], dtype: torch.dtype) -> Tensor:
         return self._broadcast(torch.empty(shape, dtype=dtype, device=self.device))
 

@@ -1,17 +1,23 @@
 """A reward from an HTTP service."""
 
+import json
 import os
 import time
+import zlib
 from typing import Any
 
 import httpx
+from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt, stop_before_delay
+from tenacity.wait import wait_exponential
 
 from conf.errors import Refusal
 from conf.schema.reward import CallConfig
 from stages.chat import Prompt
+from stages.rewards.outage import STATUS_CAUSES, ServiceError, cause_of
 
-WORTH_RETRYING = {408, 429, 500, 502, 503, 504}
-FIRST_PAUSE_S = 0.25
+BACK_OFF = wait_exponential(multiplier=0.25)
+LARGEST_REPLY = 4 * 2**20
+GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
 class Service:
@@ -27,35 +33,63 @@ class Service:
         self.call = call
         self.headers = {header: _header_value(header, name) for header, name in call.headers_from_env.items()}
         local = self.url.host in ("localhost", "127.0.0.1", "::1")  # a proxy cannot reach these
-        self.client = httpx.Client(headers=self.headers, trust_env=not local)
+        self.client = httpx.Client(headers={"Accept-Encoding": "gzip", **self.headers}, trust_env=not local)
 
     def __call__(self, prompt: Prompt, response: str, row: dict[str, Any], **fields: Any) -> Any:
         body = {**fields, "prompt": prompt, "response": response, "row": row}
-        deadline = time.monotonic() + 0.9 * self.call.timeout_s  # in time to say why, before this process is killed
-        for attempt in range(self.call.retries + 1):
-            pause = FIRST_PAUSE_S * 2**attempt
-            try:
-                reply = self.client.post(self.url, json=body, timeout=max(deadline - time.monotonic(), 0.01))
-            except httpx.TransportError as error:
-                problem = f"{type(error).__name__}: {error}"
-            else:
-                if reply.is_success:
-                    answer = reply.json()
-                    return answer["score"] if isinstance(answer, dict) and "score" in answer else answer
-                problem = f"HTTP {reply.status_code}: {self._without_secrets(reply.text)[:200]!r}"
-                if reply.status_code not in WORTH_RETRYING:
-                    break
-                if reply.headers.get("Retry-After", "").isdecimal():
-                    pause = max(pause, int(reply.headers["Retry-After"]))
-            if attempt == self.call.retries or time.monotonic() + pause >= deadline:
-                break
-            time.sleep(pause)
-        raise ConnectionError(f"the service at {self.url.host} failed on try {attempt + 1}: {problem}")
+        budget_s = 0.9 * self.call.timeout_s  # in time to say why, before this process is killed
+        retrying = Retrying(
+            retry=retry_if_exception(lambda error: cause_of(error) in ("away", "unclear")),
+            wait=_pause,
+            stop=stop_after_attempt(self.call.retries + 1) | stop_before_delay(budget_s),
+            reraise=True,
+        )
+        answer = retrying(self._post, body, time.monotonic() + budget_s)
+        return answer["score"] if isinstance(answer, dict) and "score" in answer else answer
+
+    def _post(self, body: dict[str, Any], deadline: float) -> Any:
+        failed = f"the service at {self.url.host} failed"
+        try:
+            timeout_s = max(deadline - time.monotonic(), 0.01)
+            with self.client.stream("POST", self.url, json=body, timeout=timeout_s) as reply:
+                content = _start_of(reply, LARGEST_REPLY + 1)
+        except httpx.TransportError as error:
+            raise ServiceError(f"{failed}: {type(error).__name__}: {error}", cause_of(error)) from None
+        if not reply.is_success:
+            text, retry_after = (
+                self._without_secrets(content.decode(errors="replace")),
+                reply.headers.get("Retry-After"),
+            )
+            raise ServiceError(
+                f"{failed}: HTTP {reply.status_code}: {text[:200]!r}",
+                STATUS_CAUSES.get(reply.status_code, "sample"),
+                float(retry_after) if retry_after and retry_after.isdecimal() else 0.0,
+            )
+        if len(content) > LARGEST_REPLY:
+            raise ServiceError(f"{failed}: its reply is larger than the limit of {LARGEST_REPLY >> 20} MiB", "sample")
+        return json.loads(content)
 
     def _without_secrets(self, text: str) -> str:
         for value in self.headers.values():
             text = text.replace(value.split()[-1], "<redacted>")
         return text
+
+
+def _pause(state: RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    return max(BACK_OFF(state), getattr(error, "retry_after_s", 0.0))
+
+
+def _start_of(reply: httpx.Response, size: int) -> bytes:
+    """Reads no further, and unpacks no further: httpx would unpack each piece whole, whatever it grows to."""
+    content = bytearray()
+    for piece in reply.iter_raw():
+        content += piece
+        if len(content) >= size:
+            return bytes(content[:size])
+    if content and reply.headers.get("Content-Encoding", "identity").lower() != "identity":
+        return zlib.decompressobj(GZIP_OR_ZLIB).decompress(content, size)
+    return bytes(content)
 
 
 def _header_value(header: str, variable: str) -> str:

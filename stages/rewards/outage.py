@@ -1,0 +1,80 @@
+"""Tells a reward that cannot be reached from a sample that defeats it. Only the second is a result."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from stages.batch import Batch
+
+# `away` and `denied` say nothing of the sample. `unclear` is the sample's fault only if others are answered meanwhile.
+Cause = Literal["sample", "away", "unclear", "denied"]
+STATUS_CAUSES: dict[int, Cause] = {
+    401: "denied",
+    **dict.fromkeys((429, 503, 529), "away"),
+    **dict.fromkeys((404, 408, 500, 502, 504), "unclear"),
+}
+# By name, since a function may use any client: httpx, requests, urllib3, aiohttp, openai or redis.
+CLASS_CAUSES: dict[str, Cause] = {
+    "BrokenPipeError": "sample",  # a program that the function ran has ended
+    **dict.fromkeys(
+        (
+            *("ConnectionError", "ConnectError", "ConnectTimeout", "ConnectTimeoutError", "NewConnectionError"),
+            *("ClientConnectorError", "ProxyError", "gaierror"),
+        ),
+        "away",
+    ),
+    **dict.fromkeys(
+        (
+            *("ConnectionResetError", "IncompleteRead", "URLError", "TransportError", "ChunkedEncodingError"),
+            *("TimeoutError", "Timeout", "ClientConnectionError", "APIConnectionError"),
+        ),
+        "unclear",
+    ),
+}
+Answers = dict[str, float]  # rewards, by `sample_key`
+Sample = tuple[Any, str, Any, str]  # prompt, response, row and open reasoning
+
+
+class ServiceError(Exception):
+    def __init__(self, message: str, cause: Cause, retry_after_s: float = 0.0) -> None:
+        super().__init__(message)
+        self.cause, self.retry_after_s = cause, retry_after_s
+
+
+@dataclass
+class Outage:
+    """What a chunk gives in place of an outcome, when a reward was not reached for some of its samples."""
+
+    reason: str
+    answers: Answers = field(default_factory=dict)  # of its other samples, which need not be asked for again
+    retry_after_s: float = 0.0
+    denied: bool = False  # waiting would not help
+
+
+def cause_of(error: BaseException) -> Cause:
+    """Follows `raise ... from`, and otherwise goes by the most specific class that it knows."""
+    if isinstance(error, ServiceError):
+        return error.cause
+    if isinstance(status := _http_status(error), int):
+        return STATUS_CAUSES.get(status, "sample")
+    known = (CLASS_CAUSES[kind.__name__] for kind in type(error).__mro__ if kind.__name__ in CLASS_CAUSES)
+    cause = next(known, None)
+    return cause or (cause_of(error.__cause__) if error.__cause__ else "sample")
+
+
+def samples_of(batch: Batch) -> list[tuple[str, Sample]]:
+    """Each with a key that stays the same across a resume, unless the sample was generated anew and differs."""
+    ids = [int(number) for number in batch["sample_id"]] if "sample_id" in batch else range(len(batch))
+    rows = batch["row"] if "row" in batch else [{}] * len(batch)
+    opened = batch["open_reasoning"] if "open_reasoning" in batch else [""] * len(batch)
+    samples = zip(batch["prompt"], batch["response"], rows, opened, strict=True)
+    return [(sample_key(number, sample), sample) for number, sample in zip(ids, samples, strict=True)]
+
+
+def sample_key(sample_id: int, sample: Sample) -> str:
+    return hashlib.sha256(ascii((sample_id, sample)).encode()).hexdigest()[:32]
+
+
+def _http_status(error: BaseException) -> object:
+    own = getattr(error, "status_code", None) or getattr(error, "status", None)
+    return own or getattr(getattr(error, "response", None), "status_code", None)
