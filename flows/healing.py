@@ -19,8 +19,11 @@ def with_healing(run: Run, attempt: Callable[[Run], None]) -> None:
             if lost:
                 _clear_away(run, lost)
             return attempt(run)
-        except Lost as loss:
-            lost = loss
+        except Exception as error:
+            run.directory.require_still_there()  # its removal shows as any of many errors
+            if not isinstance(error, Lost):
+                raise
+            lost = error
         if run.episode > furthest:
             restarts, furthest = 0, run.episode
         restarts += 1

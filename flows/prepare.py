@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from conf.errors import Refusal
@@ -19,8 +19,10 @@ from flows.plan.render import as_json
 from flows.plan.types import Hardware, Plan
 from flows.plan.unused import unused_models
 from flows.store import durable
+from flows.store.code import Shipment
 from flows.store.continuity import check_data, check_settings, export_settings, model_identities
 from flows.store.directory import RunDirectory
+from flows.store.exported import export_damage
 from stages.chat.template import TemplateOptions
 from stages.data.dataset import Dataset, load_dataset
 from stages.data.messages import Content
@@ -39,6 +41,7 @@ class Prepared:
     directory: RunDirectory
     data: Dataset | None
     held_out: Dataset | None
+    code: dict[str, str] = field(default_factory=dict)  # from each `file.py:name` to its copy in the run directory
 
 
 def choose_directory(config: Config, parent: str = "outputs", suffix: str | None = None) -> RunDirectory:
@@ -53,13 +56,21 @@ def is_finished(config: Config) -> bool:
     """Also refuses, with no cluster at hand, what the settings alone show to be wrong."""
     plan, directory = plan_for(config), choose_directory(config)
     directory.require_free()
-    if not (directory.exists and directory.has_work):
+    if not directory.has_work:
         return False
     check_settings(directory, config, plan)
     last_episode = config.runtime.num_episode if plan.graphs["train"] else 1
     facts, wanted = directory.facts(), export_settings(plan)
-    exported = not wanted or (directory.export.is_dir() and facts.get("export") == wanted)
-    return facts.get("finished") == last_episode and exported
+    is_complete = facts.get("finished") == last_episode == directory.finished_episodes() and directory.has_plan()
+    if not is_complete or (wanted and facts.get("export") != wanted):
+        return False
+    if wanted and (damage := export_damage(directory)):
+        log.warning("The model is exported again: %s.", damage)
+        return False
+    if directory.needs_repair():
+        with directory.locked(), directory.writing():
+            directory.repair()
+    return True
 
 
 @contextmanager
@@ -68,6 +79,7 @@ def prepare(config: Config, hardware: Hardware) -> Iterator[Prepared]:
     if config.workflow.blockers:
         raise Refusal("\n".join(config.workflow.blockers))
     plan, directory = _plan_that_fits(config, hardware), choose_directory(config)
+    directory.require_free()
     check_run(config, plan, weights="skip")
     if lack := next(lacking(config, plan), None):
         raise Refusal(lack)
@@ -77,7 +89,7 @@ def prepare(config: Config, hardware: Hardware) -> Iterator[Prepared]:
     for sentence in unused_models(config, plan):
         log.warning("%s", sentence)
 
-    before = directory.facts().get("pinned", {}) if directory.exists and directory.has_work else {}
+    before = directory.facts().get("pinned", {}) if directory.has_work else {}
     pinned, pins = with_pinned_template(config, before)
     pins |= pin_revisions(pinned, plan, before)
     plan = _plan_that_fits(pinned, hardware)  # the models' configurations are at hand now
@@ -92,16 +104,22 @@ def prepare(config: Config, hardware: Hardware) -> Iterator[Prepared]:
     datasets = {name: rows for name, rows in (("data_path", data), ("eval_data_path", held_out)) if rows}
     fingerprints = {name: rows.fingerprint for name, rows in datasets.items()}
     with directory.locked():
-        if directory.exists and directory.has_work:
-            check_settings(directory, config, plan)
-            check_data(directory, fingerprints)
-        pins |= chat_digests(datasets, before)
-        directory.record_facts(
-            data=fingerprints, models=model_identities(plan), export=export_settings(plan), pinned=pins, finished=None
-        )
-        directory.record_settings(config)
-        durable.write_json(directory.path / "plan.json", as_json(plan))
-        yield Prepared(pinned, plan, directory, data, held_out)
+        with directory.writing():
+            directory.require_free()  # again, since the models may have taken an hour to fetch
+            if directory.has_work:
+                check_settings(directory, config, plan)
+                check_data(directory, fingerprints)
+                # What was stored of held-out data still counts after a time without it.
+                fingerprints = directory.facts().get("data", {}) | fingerprints
+            pins["chats"] = before.get("chats", {}) | chat_digests(datasets, before)["chats"]
+            shipment = Shipment(config, directory)
+            if directory.has_work:
+                directory.repair()
+            facts = {"data": fingerprints, "models": model_identities(plan), "export": export_settings(plan)}
+            directory.record_settings(config, **facts, pinned=pins, finished=None)
+            durable.write_json(directory.path / "plan.json", as_json(plan))
+            shipment.ship()
+        yield Prepared(pinned, plan, directory, data, held_out, shipment.references)
 
 
 def _plan_that_fits(config: Config, hardware: Hardware) -> Plan:

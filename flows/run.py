@@ -13,7 +13,6 @@ from flows.steps.board import Board
 from flows.steps.ledger import Ledger
 from flows.steps.outages import reopen_failures
 from flows.steps.phase import Phase
-from flows.store.code import ship_code
 from stages.batch import Batch
 from stages.data.order import episode_rows
 from stages.engines.base import ModelSpec
@@ -30,7 +29,7 @@ class Run:
         self.config, self.plan, self.directory = prepared.config, prepared.plan, prepared.directory
         self.data, self.held_out = prepared.data, prepared.held_out
         self.crew, self.observers, self._scheduler = crew, observers, scheduler
-        self._code = ship_code(self.config, self.directory.path / "code")
+        self._code = prepared.code
         restored = self.directory.checkpoints.newest_whole()
         self.ledger = Ledger(self.plan, restored.states if restored else {})
         self.episode = restored.episode + 1 if restored else 1  # the furthest that it has begun

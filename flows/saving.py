@@ -5,18 +5,20 @@ from __future__ import annotations
 import logging
 import math
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from conf.errors import suggest
 from flows.cluster.calls import Waiter
+from flows.errors import RunFailed
 from flows.store.checkpoints import Manifest
 
 if TYPE_CHECKING:
     from flows.run import Run
 
+CLOSING_S = 10
 log = logging.getLogger("rota")
 
 
@@ -38,7 +40,7 @@ class Saver:
         if not (run.plan.phases["save"] and in_step and self._is_due(episode, merit)):
             return
         self.wait()
-        if self._store.path(episode).exists():
+        if self._store.has(episode):
             return
         aside = self._store.begin(episode)
         try:
@@ -49,7 +51,8 @@ class Saver:
         versions = {
             str(step.model): run.ledger.versions[str(step.model)] for step in saved.steps if step.kind == "save"
         }
-        manifest = Manifest(episode, versions, deepcopy(run.ledger.states), merit)
+        best = self._store.best_with(merit, episode) if run.config.runtime.keep_best else None
+        manifest = Manifest(episode, versions, deepcopy(run.ledger.states), merit, best=best)
         self._newest_merit, self._last_time = merit, time.monotonic()
         self._writing = self._thread.submit(self._write, aside, manifest)
 
@@ -57,10 +60,18 @@ class Saver:
         """Raises what kept the last checkpoint from being committed."""
         writing, self._writing, self._newest_merit = self._writing, None, None
         if writing:
+            limit_s = 2 * self._run.config.runtime.step_timeout_s  # one for the workers, and one for the commit
+            if not wait([writing], limit_s).done:
+                raise RunFailed(
+                    f"The checkpoint in '{self._store.folder}' was not committed within {limit_s:g} s "
+                    "(twice runtime.step_timeout_s). Does its file system answer?"
+                )
             writing.result()
 
     def close(self) -> None:
-        self._thread.shutdown()
+        """A commit that has begun gets a moment to end."""
+        self._thread.shutdown(wait=False)
+        wait([self._writing] if self._writing else [], CLOSING_S)
 
     def _is_due(self, episode: int, merit: float | None) -> bool:
         runtime = self._run.config.runtime

@@ -7,7 +7,7 @@ from the top: stages that the journal has are not computed again, and updates th
 import time
 
 from flows.launcher import train_command
-from flows.results import export_model, record_baseline, record_episode
+from flows.results import export_model, record_baseline, record_episode, record_the_end
 from flows.run import Run
 
 
@@ -30,7 +30,7 @@ def train(run: Run) -> None:
         run.saver.save_if_due(episode, run.history[episode])
     run.saver.wait()
     export_model(run)
-    run.directory.record_facts(finished=run.last_episode)
+    record_the_end(run)
 
 
 def _evaluation_is_due(run: Run, episode: int) -> bool:

@@ -21,7 +21,8 @@ class Board:
         """Takes what the journal has. A record whose inputs are gone is dropped, since new inputs may differ."""
         for name in self.graph:
             for record in journal.read(episode, phase, name):
-                if self.ready(name, record.rows) and not self._done[name][record.rows].any():
+                is_inside = record.rows.max() < len(self.data)
+                if is_inside and self.ready(name, record.rows) and not self._done[name][record.rows].any():
                     self.add(name, record)
                 else:
                     record.file.unlink()

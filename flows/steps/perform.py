@@ -27,6 +27,7 @@ ACTIONS: dict[StepKind, Callable[[Turn], None]] = {
 def perform(phase: Phase, step: Step) -> None:
     run = phase.run
     try:
+        run.directory.require_still_there()
         run.observers.step_started(phase.title(step))
         turn = Turn(phase, step)
         ACTIONS[step.kind](turn)

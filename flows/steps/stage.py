@@ -42,11 +42,24 @@ def run_stage(turn: Turn) -> None:
         _in_driver(turn, stage)
     if stage.model is None:
         ledger.states[_state_key(turn)] = board.records(stage.name)[0].outcome.state
+    if turn.phase.name == "eval" and "score" in stage.writes.values() and missing.any():
+        _require_some_score(turn, stage)
+
+
+def _require_some_score(turn: Turn, stage: Binding) -> None:
+    """As in training, one prompt may defeat a reward, but not all of them."""
+    board = turn.phase.board
+    scores = [record.outcome.batch["score"] for record in board.records(stage.name)]
+    if len(board.data.groups()) > 1 and all(isinstance(one, np.ndarray) and np.isnan(one).all() for one in scores):
+        warnings = [text for name in board.graph for record in board.records(name) for text in record.outcome.warnings]
+        problem = f"{turn.waiter.what} failed: the reward is missing for all {len(board.data)} samples."
+        raise RunFailed("\n".join([problem, *warnings[-1:]]))
 
 
 def _keep(turn: Turn, rows: np.ndarray, outcome: Outcome) -> None:
     """Durable first: only then may another stage build on it."""
     phase, stage = turn.phase, str(turn.step.stage)
+    turn.run.directory.require_still_there()  # or the journal would make a folder in its place
     try:
         record = turn.run.directory.journal.write(phase.episode, phase.name, stage, rows, outcome)
     except TypeError as error:

@@ -97,8 +97,7 @@ def save(turn: Turn) -> None:
 def rewind(turn: Turn) -> None:
     """Takes a trainer back to the best checkpoint, for the export."""
     name, run = str(turn.step.model), turn.run
-    best = run.directory.checkpoints.best()
-    problem = run.directory.checkpoints.damage(best) if best else "no checkpoint has an evaluation"
+    best, problem = run.directory.checkpoints.best(), run.directory.checkpoints.why_not_the_best()
     if problem or not best:
         raise RunFailed(f"The best checkpoint cannot be exported: {problem}. Resume with runtime.export_best=false.")
     log.info("Exporting the best checkpoint, that of episode %d.", best.episode)

@@ -1,21 +1,21 @@
 """Checkpoints. The workers fill a folder set aside; one manifest and one rename commit it for all models at once."""
 
-import hashlib
-import json
 import logging
+import re
 import shutil
 import time
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from threading import Lock
 from typing import Any
 
-from flows.store import durable
+from flows.store import durable, sealed
 from stages.worker import FileEntry
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+FOLDER = re.compile(r"episode-[0-9]{6,}")
+MODEL_FILES = ("*/rank-*", "*/bucket*")
 log = logging.getLogger("rota")
 
 
@@ -27,6 +27,7 @@ class Manifest:
     merit: float | None  # its evaluation by `workflow.best`, signed so that higher is better
     files: dict[str, tuple[int, str]] = field(default_factory=dict)  # size and SHA-256
     format: int = FORMAT_VERSION
+    best: tuple[float, int] | None = None  # the merit and episode of the best that was kept, so that its loss shows
 
 
 class Checkpoints:
@@ -40,25 +41,49 @@ class Checkpoints:
 
     def manifests(self) -> list[Manifest]:
         """Oldest first. One that cannot be read is left out."""
-        return [manifest for folder in self._committed() if (manifest := _read_manifest(folder))]
+        return [manifest for folder in self.folders() if (manifest := _read_manifest(folder))]
 
     def newest_whole(self) -> Manifest | None:
         """Checks every byte, once. A damaged checkpoint is set aside, not removed, and the one before is tried."""
         with self._lock:
-            for folder in reversed(self._committed()):
+            for folder in reversed(self.folders()):
                 manifest = _read_manifest(folder)
                 damage = self.damage(manifest) if manifest else f"{MANIFEST} cannot be read"
                 if manifest and not damage:
                     self._known_whole.add(manifest.episode)
                     return manifest
                 durable.rename(folder, folder.with_name(f"damaged-{folder.name}-{time.time_ns()}"))
-                fallback = next((earlier.name for earlier in reversed(self._committed())), "the initial weights")
+                fallback = next((earlier.name for earlier in reversed(self.folders())), "the initial weights")
                 log.warning("Checkpoint %s is damaged (%s). Falling back to %s.", folder.name, damage, fallback)
         return None
 
     def best(self) -> Manifest | None:
         rated = [manifest for manifest in self.manifests() if manifest.merit is not None]
         return max(rated, key=lambda manifest: manifest.merit or 0.0, default=None)
+
+    def why_not_the_best(self) -> str:
+        """Empty if `best` is whole, and no better one has been lost."""
+        best, manifests = self.best(), self.manifests()
+        if manifests and (noted := manifests[-1].best):
+            lost = [self.path(noted[1])] if best is None or noted[0] > (best.merit or 0.0) else []
+        else:
+            lost = [folder for folder in self.folders() if not _read_manifest(folder)]
+        if lost:
+            return f"{lost[0] / MANIFEST} is damaged or missing"
+        if best is None:
+            return "no checkpoint has an evaluation"
+        damage = self.damage(best)
+        return damage and f"{self.path(best.episode)}/{damage}"
+
+    def best_with(self, merit: float | None, episode: int) -> tuple[float, int] | None:
+        """For the manifest of a new checkpoint. The earlier of two equals wins."""
+        manifests = self.manifests()
+        rivals = [(one.merit, one.episode) for one in manifests] + [one.best for one in manifests[-1:] if one.best]
+        rated = [(value, number) for value, number in [*rivals, (merit, episode)] if value is not None]
+        return max(rated, key=lambda rival: rival[0], default=None)
+
+    def has(self, episode: int) -> bool:
+        return _read_manifest(self.path(episode)) is not None
 
     def damage(self, manifest: Manifest) -> str:
         """Empty if there is none."""
@@ -74,42 +99,47 @@ class Checkpoints:
         entries = {str(Path(file).relative_to(aside)): (size, digest) for file, size, digest in sorted(files)}
         for folder in {Path(file).parent for file, _, _ in files}:
             durable.sync(folder)
-        durable.write_file(aside / MANIFEST, json.dumps({**asdict(manifest), "files": entries}, indent=1))
-        durable.rename(aside, self.path(manifest.episode))
+        sealed.write(aside / MANIFEST, {**asdict(manifest), "files": entries})
+        durable.move_into(aside, self.path(manifest.episode), last=[MANIFEST])
         self._known_whole = {manifest.episode}
 
     def retain(self, newest: int, best: bool) -> None:
         champion = self.best() if best else None
         for manifest in self.manifests()[:-newest]:
             if manifest != champion:
-                durable.remove_folder(self.path(manifest.episode))
+                self._remove(manifest)
 
     def abandon(self, aside: Path) -> None:
         shutil.rmtree(aside, ignore_errors=True)
 
-    def _committed(self) -> list[Path]:
-        return sorted(folder for folder in self.folder.glob("episode-*") if folder.name.split("-")[1].isdigit())
+    def folders(self) -> list[Path]:
+        """Oldest first, the damaged ones too. One in which only a user's files are left is none."""
+        folders = [folder for folder, _ in durable.named(self.folder, FOLDER) if folder.is_dir()]
+        return [folder for folder in folders if any(next(folder.glob(ours), None) for ours in (MANIFEST, *MODEL_FILES))]
+
+    def _remove(self, manifest: Manifest) -> None:
+        """Only what the manifest lists. It goes last, so that the next call finishes a removal that was cut off."""
+        folder = self.path(manifest.episode)
+        files = [folder / name for name in (*manifest.files, MANIFEST)]
+        for file in files:
+            file.unlink(missing_ok=True)
+        for parent in sorted({file.parent for file in files}, reverse=True):
+            durable.remove_if_empty(parent)
 
 
 def _read_manifest(folder: Path) -> Manifest | None:
     try:
-        return Manifest(**json.loads((folder / MANIFEST).read_bytes()))
-    except (FileNotFoundError, ValueError, TypeError):
+        content = sealed.read(folder / MANIFEST)
+        manifest = Manifest(**{key: value for key, value in content.items() if key != sealed.KEY})
+        is_inside = all(not Path(name).is_absolute() and ".." not in Path(name).parts for name in manifest.files)
+        return manifest if manifest.files and is_inside and folder.name == f"episode-{manifest.episode:06d}" else None
+    except (ValueError, TypeError):
         return None
 
 
 def _find_damage(folder: Path, manifest: Manifest) -> str:
     log.info("Checking %s (%.1f GB).", folder.name, sum(size for size, _ in manifest.files.values()) / 1e9)
-
-    def check(name: str) -> str | None:
-        size, digest = manifest.files[name]
-        if not (folder / name).is_file():
-            return f"{name} is missing"
-        with open(folder / name, "rb") as stream:
-            whole = (folder / name).stat().st_size == size and hashlib.file_digest(
-                stream, "sha256"
-            ).hexdigest() == digest
-        return None if whole else f"{name} does not match its checksum"
-
-    with ThreadPoolExecutor() as threads:
-        return next(filter(None, threads.map(check, manifest.files)), "")
+    for name, found in sealed.digests(folder, manifest.files).items():
+        if found != manifest.files[name][1]:
+            return f"{name} does not match its checksum" if found else f"{name} is missing"
+    return ""

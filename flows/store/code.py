@@ -1,51 +1,177 @@
-"""Copies the user's own stages and rewards into the run directory, where the workers of every node find them."""
+"""Copies the user's own stages and rewards into the run directory, where the workers of every node find them.
 
+The marker lists what was copied. No code is ever deleted: a copy that has to go moves to `superseded-...`.
+"""
+
+import hashlib
 import importlib.util
+import itertools
+import logging
+import os
 import shutil
 import sysconfig
 from pathlib import Path
 
+from conf.errors import Refusal
 from conf.schema import Config
-from flows.store import durable
+from flows.store import durable, sealed
+from flows.store.directory import RunDirectory
+from flows.store.travelling import MOST_BYTES, MOST_FILES, select
 
 INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
 OWN_PACKAGES = ("conf", "flows", "stages")
+LINK = "link"  # in the list, in place of a checksum
+log = logging.getLogger("rota")
 
 
-def ship_code(config: Config, folder: Path) -> dict[str, str]:
-    """From each reference to the one that workers use. Modules are importable with `folder` on the path.
+class Shipment:
+    """Making one refuses an edited copy, and writes nothing. Modules are importable with `code/` on the path."""
 
-    A file travels with the Python files beside it, and a module with its top-level package.
-    """
-    stages = (*config.workflow.stages.values(), *config.workflow.eval.values())
-    references = {stage.op for stage in stages} | {model.function or "" for model in config.models.values()}
-    durable.remove_folder(folder)
-    shipped = {}
-    homes: dict[Path, Path] = {}
-    for reference in sorted(references):
+    def __init__(self, config: Config, directory: RunDirectory) -> None:
+        self.references: dict[str, str] = {}  # from each to the one that workers use
+        self._directory, self._folder = directory, directory.path / "code"
+        self._listed: dict[str, str] = directory.facts().get("code", {})
+        self._copies: dict[Path, Path] = {}  # from the place in `code/` to the original
+        self._links: dict[Path, Path] = {}
+        self._homes: dict[Path, Path] = {}  # from a folder in `code/` to the user's
+        references = sorted(set(code_references(config).values()))
+        files = [Path(place) for place in map(_place, references) if place.endswith(".py")]
+        self._in_use = {file.resolve().parent for file in files if self._is_a_copy(file)}
+        for reference in references:
+            self._add(reference)
+        for target, source in self._copies.items():
+            self._refuse_an_edit(target, source)
+
+    def ship(self) -> None:
+        listed = dict(self._listed)
+        for name in self._listed:
+            target = self._folder / name
+            if target not in self._copies and self._home_of(target) in self._homes:
+                self._clear(target)
+                del listed[name]
+        for target, source in self._copies.items():
+            listed[self._name(target)] = self._copy(source, target)
+        for target, source in self._links.items():
+            self._make_room_for(target)
+            self._clear(target)
+            target.symlink_to(source)
+            listed[self._name(target)] = LINK
+        if listed != self._listed:
+            self._directory.record_facts(code=listed)
+
+    def _add(self, reference: str) -> None:
+        place = _place(reference)
+        if not place.endswith(".py"):
+            self._add_module(place.split(".")[0])
+        elif Path(place).is_file() and not self._is_a_copy(Path(place)):
+            file = Path(place)
+            homes = (self._folder / f"files-{number}" for number in itertools.count())
+            free = (home for home in homes if not any(used.is_relative_to(home.resolve()) for used in self._in_use))
+            home = next(home for home in free if self._homes.get(home, file.parent) == file.parent)
+            self._add_folder(file.parent, home)
+            self.references[reference] = f"{home / file.name}:{reference.rpartition(':')[2]}"
+
+    def _add_module(self, name: str) -> None:
+        spec = importlib.util.find_spec(name) if name.isidentifier() and name not in OWN_PACKAGES else None
+        if spec is None:
+            return
+        for root in spec.submodule_search_locations or ():
+            if not root.startswith(INSTALLED) and not self._is_a_copy(Path(root)):
+                self._add_folder(Path(root), self._folder / name, is_package=True)
+        origin = str(spec.origin)
+        is_one_file = spec.has_location and not spec.submodule_search_locations
+        if is_one_file and not origin.startswith(INSTALLED) and not self._is_a_copy(Path(origin)):
+            self._add_folder(Path(origin).parent, self._folder)
+
+    def _add_folder(self, source: Path, home: Path, is_package: bool = False) -> None:
+        if self._homes.get(home) == source:
+            return
+        self._homes[home] = source
+        selection = select(source, self._directory.path, is_package)
+        self._copies |= {home / file.relative_to(source): file for file in selection.copied}
+        linked = (*selection.private, *selection.too_large)
+        self._links |= {home / entry.relative_to(source): entry.absolute() for entry in linked}
+        if names := [str(entry.relative_to(source)) for entry in selection.too_large]:
+            log.warning(
+                "Only %d MiB in %d data files travel with the code in %s. These are linked to instead, so a worker "
+                "can read them only if its node sees that folder: %s%s.",
+                *(MOST_BYTES >> 20, MOST_FILES, source, ", ".join(names[-5:])),
+                f" and {len(names) - 5} more" if len(names) > 5 else "",
+            )
+
+    def _refuse_an_edit(self, target: Path, source: Path) -> None:
+        written = self._listed.get(self._name(target))
+        if target.suffix != ".py" or not written or sealed.digest(target) in (None, written):
+            return
+        if not source.read_bytes().startswith(target.read_bytes().rstrip(b"\0")):  # that would be a crash's doing
+            raise Refusal(
+                f"'{target}' has changed since the run copied it from '{source}', and would be overwritten.\n"
+                "Make the edit in the original and remove the copy, or name the copy in place of the original."
+            )
+
+    def _copy(self, source: Path, target: Path) -> str:
+        content = source.read_bytes()
+        digest = hashlib.sha256(content).hexdigest()
+        self._make_room_for(target)
+        if target.is_symlink() or sealed.digest(target) != digest:
+            self._clear(target, replaced=True)
+            aside = durable.aside_of(target)
+            aside.write_bytes(content)
+            shutil.copymode(source, aside)
+            os.replace(aside, target)
+        if target.suffix == ".py":
+            Path(importlib.util.cache_from_source(str(target))).unlink(missing_ok=True)  # it may be damaged
+        return digest
+
+    def _clear(self, target: Path, replaced: bool = False) -> None:
+        if not os.path.lexists(target) or not self._is_a_copy(target.parent):  # a link may lead out of `code/`
+            return
+        written = self._listed.get(self._name(target))
+        if target.is_symlink() and written == LINK:
+            target.unlink()
+        elif written is None or sealed.digest(target) != written:
+            kept = self._directory.supersede(target)
+            log.warning("%s is not known to be what the run copied there. It is kept as %s.", target, kept)
+        elif replaced and target.suffix != ".py":  # older data, such as a log that has grown
+            target.unlink()
+        else:
+            self._directory.supersede(target)
+
+    def _make_room_for(self, target: Path) -> None:
+        """Nothing may be written through a link, which leads into the user's own folders."""
+        for parent in reversed(target.parents[: len(target.relative_to(self._folder).parts) - 1]):
+            if parent.is_symlink() or parent.is_file():
+                self._clear(parent)
+        target.parent.mkdir(parents=True, exist_ok=True)
+
+    def _home_of(self, target: Path) -> Path:
+        first = self._folder / target.relative_to(self._folder).parts[0]
+        return first if first in self._homes or first.name.startswith("files-") else self._folder
+
+    def _is_a_copy(self, path: Path) -> bool:
+        return path.resolve().is_relative_to(self._folder.resolve())
+
+    def _name(self, target: Path) -> str:
+        return str(target.relative_to(self._folder))
+
+
+def code_references(config: Config) -> dict[str, str]:
+    """By the settings that hold them."""
+    workflow = config.workflow
+    references = {f"workflow.stages.{name}.op": stage.op for name, stage in workflow.stages.items()}
+    references |= {f"workflow.eval.{name}.op": stage.op for name, stage in workflow.eval.items()}
+    references |= {f"models.{name}.function": model.function or "" for name, model in config.models.items()}
+    return {key: reference for key, reference in references.items() if _place(reference)}
+
+
+def check_originals(config: Config, directory: RunDirectory) -> None:
+    """Points to the run's copy of a file that is gone."""
+    for key, reference in code_references(config).items():
         place, _, name = reference.rpartition(":")
-        if place.endswith(".py") and Path(place).is_file():
-            home = homes.setdefault(Path(place).parent, folder / f"files-{len(homes)}")
-            _copy(Path(place).parent, "*.py", home)
-            shipped[reference] = f"{home / Path(place).name}:{name}"
-        elif place:
-            _copy_module(place.split(".")[0], folder)
-    return shipped
+        copies = [home / Path(place).name for home in sorted(directory.path.glob("code/files-*"))]
+        if place.endswith(".py") and not Path(place).exists() and (copy := next(filter(Path.is_file, copies), None)):
+            raise Refusal(f"'{place}' is gone. Name its new place, or the run's copy of it: {key}={copy}:{name}")
 
 
-def _copy_module(name: str, folder: Path) -> None:
-    spec = importlib.util.find_spec(name) if name.isidentifier() and name not in OWN_PACKAGES else None
-    if spec is None:
-        return
-    for root in spec.submodule_search_locations or ():
-        if not root.startswith(INSTALLED):
-            _copy(Path(root), "**/*.py", folder / name)
-    if spec.has_location and not spec.submodule_search_locations and not str(spec.origin).startswith(INSTALLED):
-        _copy(Path(str(spec.origin)).parent, "*.py", folder)
-
-
-def _copy(source: Path, pattern: str, target: Path) -> None:
-    for file in list(source.glob(pattern)):
-        copied = target / file.relative_to(source)
-        copied.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copied)
+def _place(reference: str) -> str:
+    return reference.rpartition(":")[0]

@@ -17,9 +17,8 @@ from flows.store.directory import RunDirectory
 
 
 def check_settings(directory: RunDirectory, config: Config, plan: Plan) -> None:
-    stored = directory.settings()
-    before = _comparable(reload_config(_without_variables(stored)), plan)
-    now = _comparable(reload_config(_without_variables(public_settings(config))), plan)
+    stored, given = _without_variables(directory.settings()), _without_variables(public_settings(config))
+    before, now = (_comparable(config if given == stored else reload_config(one), plan) for one in (stored, given))
     was = directory.facts().get("models", {})
     for name, identity in model_identities(plan).items():
         key, path = f"models.{name}.path", config.models[name].path
@@ -42,7 +41,7 @@ def check_settings(directory: RunDirectory, config: Config, plan: Plan) -> None:
                 ]
             )
         )
-    done = len(directory.metrics.read())
+    done = directory.finished_episodes()
     if plan.graphs["train"] and config.runtime.num_episode < done:
         raise Refusal(f"runtime.num_episode is {config.runtime.num_episode}, but the run has finished {done} already.")
 
@@ -83,6 +82,7 @@ def check_data(directory: RunDirectory, fingerprints: dict[str, str]) -> None:
             raise Refusal(
                 f"The data in runtime.{setting} has changed since the run in '{directory.path}' began, so its "
                 "episodes would not go on where they stopped.\nPoint it at the original data, or start a new run."
+                + (" With runtime.eval_data_path=null it goes on unevaluated." if setting == "eval_data_path" else "")
             )
 
 

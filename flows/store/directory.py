@@ -1,8 +1,9 @@
 """The files of one run, and who may write them."""
 
-import json
+import errno
 import logging
 import os
+import re
 import shutil
 import socket
 import time
@@ -17,15 +18,20 @@ from filelock import FileLock, Timeout
 from conf.errors import Refusal
 from conf.schema import Config
 from conf.secrets import public_settings
-from flows.store import durable
+from flows.errors import RunFailed
+from flows.store import durable, marker, sealed
 from flows.store.checkpoints import Checkpoints
+from flows.store.copies import Copies, as_lines
 from flows.store.journal import Journal
+from flows.store.marker import COPIES, MARKER, SETTINGS
+from flows.store.marker import FORMAT_VERSION as FORMAT_VERSION
 
-FORMAT_VERSION = 1
-OUR_NAMES = (
-    *("config.yaml", "plan.json", "metrics.jsonl", "steps.jsonl", "report.html"),
-    *("journal", "checkpoints", "export", "samples", "code", "profiles"),
-)
+OUR_FILES = (SETTINGS, "plan.json", "metrics.jsonl", "steps.jsonl", "report.html", "trace.json", "doctor.json")
+OUR_FOLDERS = ("journal", "checkpoints", "export", "samples", "code", "profiles", COPIES)
+OUR_NAMES = (*OUR_FILES, *OUR_FOLDERS)
+SHARED_FOLDERS = ("logs", "tensorboard", "wandb")  # a run only adds to these
+# Folders that were being filled or removed. The long number is the time at which one was made.
+LEFTOVER = re.compile(r"(export|probe|sync\.\w+|episode-\d{6,}|\d{6,})\.(\d{19}|own|removed)\.partial")
 log = logging.getLogger("rota")
 
 
@@ -36,65 +42,145 @@ class RunDirectory:
         self.checkpoints = Checkpoints(self.path / "checkpoints")
         self.metrics = durable.JsonLines(self.path / "metrics.jsonl")
         self.steps = durable.JsonLines(self.path / "steps.jsonl", durable=False)
+        self.copies = Copies(self.path / COPIES, self.metrics)
         self.export = self.path / "export"
+        self._superseded: Path | None = None
 
     @property
     def exists(self) -> bool:
-        return (self.path / "run.json").is_file() and (self.path / "config.yaml").is_file()
+        """Whether there is a marker. `facts` refuses one that is not valid."""
+        return os.path.exists(self.path / MARKER)
 
     @property
     def has_work(self) -> bool:
-        return any(self.journal.folder.glob("*/*.safetensors")) or self.metrics.path.exists()
+        """Any one trace of it is enough, since the others may have been left out of a copy."""
+        if not self.exists:
+            return False
+        traces = (self.journal.episodes(), self.checkpoints.folders(), self.metrics.path.exists(), self.copies.files())
+        return any(traces) or any(self.facts().get(key) for key in ("baseline", "finished", "export_files"))
+
+    def require_marker(self) -> None:
+        if not self.exists:
+            problem = f"'{self.path}' is not a run directory: it lacks {MARKER}."
+            raise Refusal(f"{problem} {marker.how_to_restore(self.path)}".strip())
+        self.require_free()
 
     def require(self) -> None:
-        if not self.exists:
-            raise Refusal(f"'{self.path}' is not a run directory: it lacks run.json or config.yaml.")
+        """For a reader, which changes nothing: refuses a directory whose settings, plan or results are not whole."""
+        self.require_marker()
+        again = "Resuming the run writes it again, even if the run is finished."
+        if not self.has_plan():
+            raise Refusal(f"'{self.path / 'plan.json'}' cannot be read. {again}")
+        for file in self._mends()[1]:
+            if file.exists() or file.parent == self.path:  # samples may be removed for their size
+                raise Refusal(f"'{file}' cannot be read: it is damaged or missing. {again}")
 
     def require_free(self) -> None:
-        """Refuses a folder whose files a new run would overwrite."""
-        if self.path.exists() and not self.path.is_dir():
+        """Refuses a folder in which a run would overwrite what it did not write."""
+        if os.path.lexists(self.path) and not os.path.isdir(self.path):
             raise Refusal(f"runtime.output_dir is '{self.path}', which is a file. Name a folder.")
-        taken = [name for name in OUR_NAMES if (self.path / name).exists()]
-        if taken and not (self.path / "run.json").exists():
+        if self.exists:
+            if "settings" in (facts := self.facts()) or self.has_work or (self.path / SETTINGS).exists():
+                marker.settings_text(self.path, facts)
+        elif taken := [name for name in OUR_NAMES if os.path.lexists(self.path / name)]:
             raise Refusal(
-                f"'{self.path}' is not a run directory, but it holds {', '.join(taken)}, which a run would "
-                "overwrite. Choose another runtime.output_dir."
+                f"'{self.path}' is not a run directory, since it lacks {MARKER}, but it holds {', '.join(taken)}, "
+                "which a run would overwrite.\n"
+                f"{marker.how_to_restore(self.path) or 'Choose another runtime.output_dir.'}"
             )
+        for name in (*OUR_NAMES, *SHARED_FOLDERS):
+            kind, is_right = ("file", os.path.isfile) if name in OUR_FILES else ("folder", os.path.isdir)
+            if os.path.lexists(self.path / name) and not is_right(self.path / name):
+                raise Refusal(f"'{self.path / name}' is not a {kind}, and a run needs one there. Move it away.")
+
+    def require_still_there(self) -> None:
+        if not self.exists:
+            raise RunFailed(
+                f"The run directory was removed or moved while the run went on: '{self.path / MARKER}' is gone. "
+                f"If it was moved, resume it in its new place. {marker.how_to_restore(self.path)}".strip()
+            )
+
+    def has_plan(self) -> bool:
+        try:
+            return "workflow" in sealed.parse(self.path / "plan.json")
+        except sealed.Damaged:
+            return False
 
     def facts(self) -> dict[str, Any]:
         """`run.json`: the format, the data's fingerprints, and once it is finished, at which episode."""
-        facts = self._read("run.json", json.loads) if (self.path / "run.json").exists() else {}
-        if facts.get("format", FORMAT_VERSION) > FORMAT_VERSION:
-            raise Refusal(f"'{self.path}' has format {facts['format']}, which is newer than this Rota. Upgrade Rota.")
-        return facts
+        return marker.read_facts(self.path) if self.exists else {}
 
     def record_facts(self, **facts: Any) -> None:
-        durable.write_json(self.path / "run.json", {**self.facts(), "format": FORMAT_VERSION, **facts})
+        stored = self.facts()
+        if stored and sealed.KEY not in stored and (self.path / SETTINGS).exists():
+            stored["settings"] = marker.settings_text(self.path, stored)
+        marker.write_facts(self.path, durable.finite({**stored, **facts}))
 
     def settings(self) -> dict[str, Any]:
-        return self._read("config.yaml", yaml.safe_load)
+        return dict(yaml.safe_load(marker.settings_text(self.path, self.facts())))
 
-    def record_settings(self, config: Config) -> None:
+    def record_settings(self, config: Config, **facts: Any) -> None:
+        """At each moment `config.yaml` is either absent or what the marker says."""
         text = yaml.safe_dump(public_settings(config), sort_keys=False, allow_unicode=True)
-        durable.write_file(self.path / "config.yaml", text)
+        file = self.path / SETTINGS
+        if file.exists() and self.facts().get("settings") != text:
+            self.record_facts()  # a run of the first release has its settings only in that file
+            file.unlink()
+        self.record_facts(**facts, settings=text)
+        durable.write_file(file, text)
+
+    def finished_episodes(self) -> int:
+        return len(self._mends()[0])
+
+    def needs_repair(self) -> bool:
+        return bool(self._mends()[1])
+
+    def repair(self) -> None:
+        """Writes again what is damaged among the settings, metrics, samples and steps. What was there is kept."""
+        rows, mends = self._mends()
+        for file, content in mends.items():
+            if os.path.lexists(file):
+                kept = self.supersede(file)
+                log.warning("%s was damaged or edited, and is written again. What it held is in %s.", file, kept)
+            else:
+                log.warning("%s was missing, and is written again.", file)
+            durable.write_file(file, content)
+        self.copies.drop_after(len(rows))
+
+    def supersede(self, entry: Path, name: str | None = None) -> Path:
+        """Moves what a run can no longer use, but must not delete, out of the way."""
+        kept = self._place_among_superseded(name or str(entry.relative_to(self.path)))
+        shutil.move(entry, kept)
+        return kept
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """For the writes before a run starts."""
+        try:
+            yield
+        except OSError as error:
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            advice = "\nThe disk is full. Nothing that was stored is damaged: free some space." if is_full else ""
+            raise Refusal(f"The run directory '{self.path}' cannot be written: {error}.{advice}") from error
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The kernel holds the lock, so it ends with its owner however that ends."""
         lock = FileLock(self.path / ".lock", thread_local=False)
-        try:
+        with self.writing():
             durable.make_folder(self.path)
-            lock.acquire(timeout=1)
-        except Timeout:
-            owner = "another process"
-            with suppress(OSError):
-                owner = (self.path / ".owner").read_text()
-            raise Refusal(f"'{self.path}' is in use by {owner}. Stop that run, or choose another folder.") from None
-        except OSError as error:
-            raise Refusal(f"The run directory '{self.path}' cannot be written: {error.strerror}.") from error
+            try:
+                lock.acquire(timeout=1)
+            except Timeout:
+                owner = "another process"
+                with suppress(OSError):
+                    owner = (self.path / ".owner").read_text(errors="replace")
+                raise Refusal(f"'{self.path}' is in use by {owner}. Stop that run, or choose another folder.") from None
         try:
-            durable.write_file(self.path / ".owner", f"process {os.getpid()} on {socket.gethostname()}")
-            self._clear_leftovers()
+            with self.writing():
+                self.clear_leftovers()  # first, since they may be what fills the disk
+                durable.write_file(self.path / ".owner", f"process {os.getpid()} on {socket.gethostname()}")
+                self._try_renaming_a_folder()
             yield
         finally:
             lock.release()
@@ -105,30 +191,53 @@ class RunDirectory:
         gap = next((row["episode"] for row in rows[restored:] if row["episode"] not in journalled), None)
         if gap is None:
             return
-        aside = self.path / f"superseded-{time.time_ns()}"
-        log.warning("No checkpoint or journal holds episode %d, so the run goes on from there. See %s.", gap, aside)
-        durable.write_file(aside / self.metrics.path.name, self.metrics.path.read_bytes())
+        kept = self._place_among_superseded(self.metrics.path.name)
+        log.warning(
+            "No checkpoint or journal holds episode %d, so the run goes on from there. See %s.", gap, kept.parent
+        )
+        durable.write_file(kept, self.metrics.path.read_bytes())
         for episode in (episode for episode in journalled if episode > gap):
-            durable.rename(self.journal.path(episode), aside / f"journal-{episode:06d}")
-        durable.write_file(self.metrics.path, "".join(json.dumps(row) + "\n" for row in rows[: gap - 1]))
+            self.supersede(self.journal.path(episode), f"journal-{episode:06d}")
+        self.copies.drop_after(gap - 1)
+        durable.write_file(self.metrics.path, as_lines(rows[: gap - 1]))
 
-    def replace_export(self, aside: Path) -> None:
-        for file in aside.iterdir():
-            durable.sync(file)
-        durable.remove_folder(self.export)
-        durable.rename(aside, self.export)
+    def clear_leftovers(self) -> None:
+        for folder in (self.path, self.checkpoints.folder, self.journal.folder) if self.exists else ():
+            for leftover, _ in durable.named(folder, LEFTOVER):
+                shutil.rmtree(leftover, ignore_errors=True)
 
-    def _clear_leftovers(self) -> None:
-        for folder in (self.path, self.checkpoints.folder, self.journal.folder):
-            for leftover in folder.glob(f"*{durable.ASIDE}"):
-                if folder != self.path or leftover.name.startswith(("export.", "sync.")):
-                    shutil.rmtree(leftover, ignore_errors=True)
+    def _mends(self) -> tuple[list[dict[str, Any]], dict[Path, bytes]]:
+        saved = max((manifest.episode for manifest in self.checkpoints.manifests()), default=0)
+        rows, mends = self.copies.compare(at_least=saved)
+        steps, is_whole = self.steps.salvage()
+        if not is_whole:
+            mends[self.steps.path] = as_lines(steps)
+        if not (self.path / SETTINGS).exists():
+            mends[self.path / SETTINGS] = marker.settings_text(self.path, self.facts()).encode()
+        return rows, mends
 
-    def _read(self, name: str, parse: Any) -> dict[str, Any]:
+    def _place_among_superseded(self, name: str) -> Path:
+        if self._superseded is None or os.path.lexists(self._superseded / name):
+            self._superseded = self.path / f"superseded-{time.time_ns()}"
+        durable.make_folder((self._superseded / name).parent)
+        return self._superseded / name
+
+    def _try_renaming_a_folder(self) -> None:
+        """Some mounts of object stores cannot, which would show only at the first checkpoint."""
+        made = time.time_ns()
+        first, second = (self.path / f"probe.{number}{durable.ASIDE}" for number in (made, made + 1))
         try:
-            content = parse((self.path / name).read_bytes())
-        except (OSError, ValueError, yaml.YAMLError) as error:
-            raise Refusal(f"'{self.path / name}' cannot be read: {error}") from error
-        if not isinstance(content, dict):
-            raise Refusal(f"'{self.path / name}' is damaged: it does not hold a mapping.")
-        return content
+            first.mkdir()
+            (first / f"file{durable.ASIDE}").touch()
+            try:
+                durable.rename(first, second)
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                raise Refusal(
+                    f"The file system of '{self.path}' cannot rename a folder ({error.strerror}), and checkpoints are "
+                    "committed that way. Put runtime.output_dir on one that can, such as a disk, NFS or Lustre."
+                ) from error
+        finally:
+            for folder in (first, second):
+                shutil.rmtree(folder, ignore_errors=True)

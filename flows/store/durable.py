@@ -3,16 +3,25 @@
 import json
 import math
 import os
+import re
 import shutil
 import threading
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from conf.errors import Refusal
 
 ASIDE = ".partial"
 
 
+def aside_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.rota{ASIDE}")
+
+
 def write_file(path: Path, content: bytes | str) -> None:
-    aside = path.with_name(path.name + ASIDE)
+    aside = aside_of(path)
     make_folder(path.parent)
     try:
         with open(aside, "wb") as stream:
@@ -42,13 +51,33 @@ def rename(source: Path, target: Path) -> None:
     sync(target.parent)
 
 
-def remove_folder(folder: Path) -> None:
-    """Renames it first, so that half of it is never mistaken for the whole."""
-    if folder.exists():
-        doomed = folder.with_name(f"{folder.name}.removed{ASIDE}")
-        shutil.rmtree(doomed, ignore_errors=True)
-        os.replace(folder, doomed)
-        shutil.rmtree(doomed, ignore_errors=True)
+def move_into(source: Path, target: Path, last: Collection[str]) -> None:
+    """One rename, unless a user's files lie in `target`. Then the entries named in `last` mark it as whole."""
+    if not target.is_symlink():
+        remove_if_empty(target)
+    if not target.exists():
+        return rename(source, target)
+    for entry in sorted(source.iterdir(), key=lambda entry: entry.name in last):
+        if entry.is_dir():
+            move_into(entry, target / entry.name, last)
+        else:
+            shutil.move(entry, target / entry.name)  # a link may lead to another disk
+            sync(target)
+    source.rmdir()
+
+
+def remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+def named(folder: Path, pattern: re.Pattern[str]) -> list[tuple[Path, re.Match[str]]]:
+    """The entries whose whole name fits. Whatever else lies in the folder is someone else's."""
+    try:
+        names = sorted(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return [(folder / name, match) for name in names if (match := pattern.fullmatch(name))]
 
 
 def sync(path: Path) -> None:
@@ -76,8 +105,16 @@ class JsonLines:
         self._lock = threading.Lock()
 
     def read(self) -> list[dict[str, Any]]:
-        lines = self.path.read_bytes().split(b"\n")[:-1] if self.path.exists() else []
-        return [json.loads(line) for line in lines if line.strip()]
+        records, is_whole = self.salvage()
+        if not is_whole:
+            raise Refusal(f"'{self.path}' cannot be read: it is damaged.")
+        return records
+
+    def salvage(self) -> tuple[list[dict[str, Any]], bool]:
+        """The lines that can be read, and whether those are all."""
+        *lines, torn = self.path.read_bytes().split(b"\n") if self.path.is_file() else [b""]
+        records = [_parsed(line) for line in lines if line.strip()]
+        return [record for record in records if record], all(records) and b"\0" not in torn
 
     def append(self, record: dict[str, Any]) -> None:
         line = json.dumps(finite(record)).encode() + b"\n"
@@ -89,3 +126,11 @@ class JsonLines:
             stream.flush()
             if self._durable:
                 os.fsync(stream.fileno())
+
+
+def _parsed(line: bytes) -> dict[str, Any] | None:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None

@@ -8,6 +8,7 @@ The name holds the phase, the stage, the chunk's first row and the start of the 
 import hashlib
 import json
 import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,9 @@ from stages.batch import Batch, Ragged
 from stages.call import Outcome
 
 FORMAT_VERSION = 1
+EPISODE = re.compile(r"[0-9]{6,}")
+RECORD = re.compile(r"(?P<place>\w+\.[\w-]+)\.[0-9]{6,}\.(?P<checksum>[0-9a-f]{16})\.safetensors")
+WRITTEN = re.compile(rf"{RECORD.pattern}((\.rota)?\.partial)?")
 log = logging.getLogger("rota")
 
 
@@ -45,9 +49,11 @@ class Journal:
 
     def read(self, episode: int, phase: str, stage: str) -> list[Record]:
         records = []
-        for file in sorted(self.path(episode).glob(f"{phase}.{stage}.*.safetensors")):
+        for file, name in durable.named(self.path(episode), RECORD):
+            if name["place"] != f"{phase}.{stage}":
+                continue
             content = file.read_bytes()
-            if _checksum(content) == file.name.split(".")[-2]:
+            if _checksum(content) == name["checksum"]:
                 records.append(Record(*_decode(content), file))
             else:
                 log.warning("The journal record %s is damaged. Its rows are computed again.", file)
@@ -55,12 +61,16 @@ class Journal:
         return records
 
     def episodes(self) -> list[int]:
-        return sorted(int(folder.name) for folder in self.folder.glob("*") if folder.name.isdigit())
+        """Those that have a record."""
+        folders = [folder for folder, _ in durable.named(self.folder, EPISODE) if durable.named(folder, RECORD)]
+        return sorted(int(folder.name) for folder in folders if folder == self.path(int(folder.name)))
 
     def prune(self, through: int) -> None:
         for episode in self.episodes():
             if episode <= through:
-                durable.remove_folder(self.path(episode))
+                for file, _ in durable.named(self.path(episode), WRITTEN):
+                    file.unlink()
+                durable.remove_if_empty(self.path(episode))
 
 
 def _checksum(content: bytes) -> str:

@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass, field
 from typing import Any, Literal
+from urllib.error import URLError
 
 from stages.batch import Batch
 
@@ -25,7 +26,7 @@ CLASS_CAUSES: dict[str, Cause] = {
     ),
     **dict.fromkeys(
         (
-            *("ConnectionResetError", "IncompleteRead", "URLError", "TransportError", "ChunkedEncodingError"),
+            *("ConnectionResetError", "IncompleteRead", "TransportError", "ChunkedEncodingError"),
             *("TimeoutError", "Timeout", "ClientConnectionError", "APIConnectionError"),
         ),
         "unclear",
@@ -57,6 +58,8 @@ def cause_of(error: BaseException) -> Cause:
         return error.cause
     if isinstance(status := _http_status(error), int):
         return STATUS_CAUSES.get(status, "sample")
+    if isinstance(error, URLError) and isinstance(error.reason, BaseException):
+        return cause_of(error.reason)
     known = (CLASS_CAUSES[kind.__name__] for kind in type(error).__mro__ if kind.__name__ in CLASS_CAUSES)
     cause = next(known, None)
     return cause or (cause_of(error.__cause__) if error.__cause__ else "sample")

@@ -10,6 +10,7 @@ from flows.errors import RunFailed
 from flows.steps import perform
 from flows.steps.chunks import deal_chunks
 from stages import Batch, stage
+from stages.engines import team
 from tests.support.in_process import InProcessCrew, Interrupted, resume, run, stop_at
 from tests.support.results import computed_twice, outcome_of, responses
 
@@ -123,10 +124,21 @@ def test_a_loss_anywhere_heals_to_the_same_result(separate, tmp_path, warned, de
     assert warned().count("Restarting what was lost") == 1
     assert outcome_of(directory) == outcome_of(separate)
     assert computed_twice(directory) == []
+    assert not list(tmp_path.rglob("*.partial"))
     loads = [model for action, model in crews[0].calls if action == "load"]
     assert [model for model in set(loads) if loads.count(model) > 1] == [death[1]]
     if death[1] != "ppo_value":
         assert crews[0].calls.count(("run", "ppo_value")) == 4, "a survivor repeated an update"
+
+
+def test_a_survivor_closes_its_channel_to_a_lost_receiver(tmp_path):
+    def count(phase, step):
+        trainer = phase.run.crew.workers[phase.run.plan.models["ppo_policy"].team]
+        held.append((len(trainer._channels), len(team._stores)))
+
+    held = []
+    run(tmp_path, *APART, crew_class=losing(("run", "policy", 2), ("run", "policy", 4)), before_step=count)
+    assert held[-1] == (1, held[0][1] + 2)  # a store for the policy's sync, and one for the value's
 
 
 def test_a_lost_lagging_sampler_gets_its_old_weights_back(tmp_path):

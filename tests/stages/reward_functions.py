@@ -13,6 +13,15 @@ def obey(prompt, response, row, scale=1):
         helper = subprocess.Popen(["sleep", "600"])
         Path(row["pids"]).write_text(f"{os.getpid()} {helper.pid}")
         re.fullmatch(r"(a+)+b", "a" * 200)  # in C, holding the interpreter's lock
+    if response == "detach":
+        command = "setsid env -i sleep 600 > /dev/null & echo $!"  # an orphan, in a session of its own
+        Path(row["pids"]).write_bytes(subprocess.run(command, shell=True, stdout=subprocess.PIPE).stdout)
+        return 0
+    if response == "fork":
+        if child := os.fork():
+            os.waitpid(child, 0)
+            return 5
+        raise ValueError("in the child")
     if response == "crash":
         os._exit(7)
     if response == "pid":

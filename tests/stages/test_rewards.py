@@ -1,12 +1,17 @@
 import json
+import socket
 import subprocess
 import sys
 import threading
 import time
+import urllib.request
+import zlib
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import httpx
 import numpy as np
 import psutil
 import pytest
@@ -19,8 +24,10 @@ from stages import Batch
 from stages.engines.base import ModelSpec, Site
 from stages.rewards.engine import CallableEngine, RewardAlwaysFails, check_callable
 from stages.rewards.maths import math_reward
+from stages.rewards.outage import cause_of
 from stages.rewards.text import format_reward, length_reward
 from tests.stages.helpers import survivors
+from tests.support.service import serving
 
 FILE = Path(__file__).with_name("reward_functions.py")
 OBEY, NAN = f"{FILE}:obey", np.nan
@@ -98,6 +105,19 @@ def test_a_reward_that_always_raises_stops_the_run_but_one_bad_row_does_not(star
         scores(engine, "0")
 
 
+def test_a_forked_child_that_raises_shifts_no_reward(start):
+    assert_array_equal(scores(start(OBEY), "fork", "1", "2", "3"), [5, 12, 6, 4])
+
+
+@pytest.mark.parametrize("end", [CallableEngine.close, lambda engine: scores(engine, "crash")])
+def test_a_child_in_a_session_of_its_own_ends_with_the_reward(start, tmp_path, end):
+    engine = start(OBEY)
+    scores(engine, "detach", pids=str(tmp_path / "pid"))
+    orphan = psutil.Process(int((tmp_path / "pid").read_text()))
+    end(engine)
+    assert not survivors([orphan], wait_s=5)
+
+
 def test_the_processes_end_when_their_owner_is_killed(tmp_path):
     pids = tmp_path / "pids"
     program = f"from {__name__} import *; scores(engine_for(OBEY), 'spin', pids={str(pids)!r})"
@@ -167,6 +187,46 @@ def test_a_service_is_retried_within_bounds_and_its_token_is_never_shown(start, 
     assert requests[0] == sent
     assert "HTTP 401" in engine.last_error
     assert "made-up-token" not in engine.last_error
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+def test_a_reply_of_300_mb_is_refused_unread(start, compressed):
+    def handle(request, body):
+        request.send_response(200)
+        request.send_header("Content-Encoding", "gzip" if compressed else "identity")
+        request.end_headers()
+        packer = zlib.compressobj(1, wbits=31)
+        with suppress(ConnectionError):
+            for piece in [b"1", *[b" " * 2**20] * (300 if body["response"] == "huge" else 1)]:
+                request.wfile.write(packer.compress(piece) if compressed else piece)
+            request.wfile.write(packer.flush() if compressed else b"")
+
+    with serving(handle) as url:
+        engine = start(url=url)
+        assert_array_equal(scores(engine, "huge", "small"), [NAN, 1])
+    assert "limit of 4 MiB" in engine.last_error
+    status = Path(f"/proc/{engine._processes[0]._process.pid}/status").read_text()
+    assert int(status.partition("VmHWM:")[2].split()[0]) < 250_000
+
+
+@pytest.mark.parametrize(
+    ("ask", "cause"),
+    [
+        (lambda port: httpx.get(f"http://127.0.0.1:{port}", trust_env=False), "away"),
+        (lambda port: socket.create_connection(("127.0.0.1", port)), "away"),
+        (
+            lambda port: urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}"),
+            "away",
+        ),
+        (lambda port: open(f"/absent/{port}"), "sample"),  # noqa: SIM115
+    ],
+)
+def test_a_refused_connection_is_an_outage_with_any_client(ask, cause):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        with pytest.raises((OSError, httpx.HTTPError)) as raised:
+            ask(unheard.getsockname()[1])
+    assert cause_of(raised.value) == cause
 
 
 def test_a_silent_service_meets_the_deadline(start, service):

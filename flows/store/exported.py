@@ -1,0 +1,76 @@
+"""`export/`. The marker lists the files that the run wrote there, and any other is the user's."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from safetensors import SafetensorError, safe_open
+
+from flows.store import durable, sealed
+
+if TYPE_CHECKING:
+    from flows.store.directory import RunDirectory
+
+CONFIGS = ("config.json", "adapter_config.json")
+# What a loader would take for a part of the new model, if an export with no list had left it.
+MODEL_FILE = re.compile(r"(adapter_)?(config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?)")
+log = logging.getLogger("rota")
+
+
+def replace_export(directory: RunDirectory, aside: Path) -> None:
+    """The configuration goes first and comes last, so that half of an export is never taken for a model."""
+    export, names = directory.export, [str(file.relative_to(aside)) for file in aside.rglob("*") if file.is_file()]
+    for name in names:
+        durable.sync(aside / name)
+    new, old = sealed.digests(aside, names), directory.facts().get("export_files", {})
+    in_the_way = {*old, *new, *(file.name for file, _ in durable.named(export, MODEL_FILE))}
+    present = [name for name in in_the_way if os.path.lexists(export / name)]
+    for name, found in sealed.digests(export, sorted(present, key=lambda name: name not in CONFIGS)).items():
+        if found and found in (old.get(name), new.get(name)):
+            (export / name).unlink()
+        else:
+            kept = directory.supersede(export / name)
+            log.warning("export/%s is not known to be what the run wrote. It is kept as %s.", name, kept)
+    directory.record_facts(export_files=new)
+    durable.move_into(aside, export, last=CONFIGS)
+
+
+def export_damage(directory: RunDirectory) -> str:
+    """Empty if there is none."""
+    export, written = directory.export, directory.facts().get("export_files")
+    if written is None:
+        return _visible_damage(export)
+    found = sealed.digests(export, written)
+    return next((f"{export / name} is missing or has changed" for name in written if found[name] != written[name]), "")
+
+
+def _visible_damage(export: Path) -> str:
+    """The first release kept no list, so this goes by what a model's folder must hold."""
+    needed = {"config": CONFIGS, "weights": ("*.safetensors",), "tokenizer_config.json": ("tokenizer_config.json",)}
+    needed["tokenizer"] = ("tokenizer.json", "*.model", "*.tiktoken", "vocab.*")
+    for what, patterns in needed.items():
+        if not any(next(export.glob(pattern), None) for pattern in patterns):
+            return f"{export} lacks its {what}"
+    for file in sorted(export.iterdir()):
+        try:
+            _try_to_read(file)
+        except (OSError, ValueError, KeyError, SafetensorError):
+            return f"{file} is damaged"
+    return ""
+
+
+def _try_to_read(file: Path) -> None:
+    if file.suffix == ".safetensors":
+        safe_open(file, "numpy")
+    elif file.name.endswith(".index.json"):
+        for shard in set(json.loads(file.read_bytes())["weight_map"].values()):
+            file.with_name(shard).stat()
+    elif file.suffix == ".json":
+        json.loads(file.read_bytes())
+    elif file.suffix == ".jinja" and not file.read_bytes().strip(b"\0"):
+        raise ValueError("it is empty")

@@ -1,0 +1,64 @@
+"""JSON files that carry their own checksum, and checksums of other files."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from flows.store import durable
+
+KEY = "checksum"
+
+
+class Damaged(ValueError):
+    """The file is not as it was written. The message says how, without naming it."""
+
+
+def write(path: Path, content: dict[str, Any]) -> None:
+    as_read = json.loads(json.dumps(content))
+    durable.write_file(path, json.dumps({**as_read, KEY: _checksum(as_read)}, indent=1) + "\n")
+
+
+def read(path: Path) -> dict[str, Any]:
+    """Keeps the checksum in the result. A file of the first release has none."""
+    content = parse(path)
+    verify(content)
+    return content
+
+
+def parse(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise Damaged(f"it cannot be read ({error.strerror})") from error
+    except (ValueError, RecursionError) as error:
+        raise Damaged("it is not JSON") from error
+    if not isinstance(content, dict):
+        raise Damaged("it does not hold a mapping")
+    return content
+
+
+def verify(content: dict[str, Any]) -> None:
+    if KEY in content and content[KEY] != _checksum(content):
+        raise Damaged("it does not match its checksum")
+
+
+def digest(file: Path) -> str | None:
+    """None if there is no such file."""
+    if not file.is_file():
+        return None
+    with open(file, "rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def digests(folder: Path, names: Iterable[str]) -> dict[str, str | None]:
+    names = list(names)
+    with ThreadPoolExecutor() as threads:
+        return dict(zip(names, threads.map(digest, (folder / name for name in names)), strict=True))
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    rest = {key: value for key, value in content.items() if key != KEY}
+    return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,99 @@
+"""The user's code in the run directory: what travels with it, and that none of it is ever lost."""
+
+import shutil
+
+import pytest
+
+from conf.errors import Refusal
+from conf.load import load_config
+from flows.store import travelling
+from flows.store.code import Shipment
+from flows.store.directory import RunDirectory
+from tests.runs.test_outages import SMALL
+from tests.support.in_process import resume, run
+
+REWARD = """
+from pathlib import Path
+
+def score(prompt, response, row):
+    return float((Path(__file__).parent / "tables" / "bonus.txt").read_text())
+"""
+
+
+@pytest.fixture
+def mine(tmp_path):
+    (tmp_path / "mine" / "tables").mkdir(parents=True)
+    (tmp_path / "mine" / "rw.py").write_text(REWARD)
+    (tmp_path / "mine" / "tables" / "bonus.txt").write_text("3")
+    return tmp_path / "mine"
+
+
+def ship(folder, *functions):
+    directory = RunDirectory(folder)
+    config = load_config([f"+models.f{number}.function={function}" for number, function in enumerate(functions)])
+    shipment = Shipment(config, directory)
+    shipment.ship()
+    return shipment.references
+
+
+def copied(folder):
+    return sorted(
+        str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file() and not file.is_symlink()
+    )
+
+
+def test_a_reward_reads_its_data_and_its_last_copy_goes_on(tmp_path, mine):
+    folder = tmp_path / "run"
+    run(folder, *SMALL, "runtime.num_episode=1", f"models.reward.function={mine}/rw.py:score")
+    shutil.rmtree(mine)
+    with pytest.raises(Refusal, match="is gone") as refusal:
+        resume(folder, "runtime.num_episode=2")
+    override = str(refusal.value).rpartition(": ")[2]
+    assert override == f"models.reward.function={folder}/code/files-0/rw.py:score"
+    assert [row["reward_mean"] for row in resume(folder, "runtime.num_episode=2", override).metrics.read()] == [3, 3]
+    assert (folder / "code" / "files-0" / "rw.py").read_text() == REWARD
+
+
+def test_an_edit_of_the_copy_is_refused_and_one_of_the_original_travels(tmp_path, mine):
+    folder, copy = tmp_path / "run", tmp_path / "run" / "code" / "files-0" / "rw.py"
+    ship(folder, f"{mine}/rw.py:score")
+    (mine / "rw.py").write_text(f"# newer{REWARD}")
+    ship(folder, f"{mine}/rw.py:score")
+    assert copy.read_text() == f"# newer{REWARD}"
+    assert [file.read_text() for file in folder.glob("superseded-*/code/files-0/*")] == [REWARD]
+    copy.write_text("# edited")
+    with pytest.raises(Refusal, match=r"files-0/rw\.py' has changed"):
+        ship(folder, f"{mine}/rw.py:score")
+    assert copy.read_text() == "# edited"
+
+
+def test_a_copy_in_use_is_not_overwritten_by_another_folder(tmp_path, mine):
+    folder = tmp_path / "run"
+    (copy,) = ship(folder, f"{mine}/rw.py:score").values()
+    (mine / "rw.py").write_text("# another")
+    assert list(ship(folder, copy, f"{mine}/rw.py:other").values()) == [f"{folder}/code/files-1/rw.py:other"]
+    assert (folder / "code" / "files-0" / "rw.py").read_text() == REWARD
+
+
+def test_what_is_too_large_or_hidden_is_linked_and_never_written_through(tmp_path, mine, monkeypatch, warned):
+    folder = mine / "outputs" / "run"
+    (mine / ".env").write_text("KEY=secret")
+    (mine / "tables" / "large.bin").write_bytes(bytes(100))
+    for _ in range(2):
+        monkeypatch.setattr(travelling, "MOST_BYTES", 50)
+        ship(folder, f"{mine}/rw.py:score")
+        home = folder / "code" / "files-0"
+        assert copied(home) == ["rw.py"]
+        assert [(home / name).read_text() for name in ("tables/bonus.txt", ".env")] == ["3", "KEY=secret"]
+        assert "only if its node sees that folder: tables." in warned()
+        monkeypatch.undo()
+        ship(folder, f"{mine}/rw.py:score")
+        assert copied(home) == ["rw.py", "tables/bonus.txt", "tables/large.bin"]
+    assert copied(mine / "tables") == ["bonus.txt", "large.bin"]
+
+
+def test_a_package_travels_with_its_data(tmp_path, mine, monkeypatch):
+    (mine / "__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    ship(tmp_path / "run", "mine.rw:score")
+    assert copied(tmp_path / "run" / "code") == ["mine/__init__.py", "mine/rw.py", "mine/tables/bonus.txt"]
