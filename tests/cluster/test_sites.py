@@ -148,7 +148,9 @@ def test_an_autoscaler_is_asked_for_nodes_and_waited_for(server, tmp_path, versi
         "idle_timeout_minutes": 5,
         "upscaling_speed": 1,
         "provider": {
-            "type": "fake_multinode",
+            "type": "external",  # as `fake_multinode`, it would need a file of defaults that Ray's wheel lacks
+            "module": "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider",
+            "launch_multiple": True,
             "gcs_address": f"127.0.0.1:{port}",
             "use_node_id_as_ip": True,
             "disable_node_updaters": True,
