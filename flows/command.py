@@ -9,7 +9,6 @@ from typing import NoReturn
 from conf.errors import Refusal
 from conf.load import load_config, options
 from conf.schema import Config
-from flows.cluster.link import is_stuck
 from flows.errors import RunFailed, Stopped, printable
 
 
@@ -40,9 +39,6 @@ def run_command(main: Callable[[], int | None]) -> NoReturn:
     except BrokenPipeError:  # the reader, such as `head`, has had enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 0
-    if is_stuck():  # Ray's threads could crash Python's clean-up, and so change the status
-        sys.stdout.flush()
-        os._exit(status)
     sys.exit(status)
 
 

@@ -112,4 +112,6 @@ def conduct(
 
 
 def how_to_resume(prepared: Prepared) -> str:
+    if not prepared.directory.exists:  # it was removed in mid-run
+        return ""
     return f"Finished work is kept. To go on: python -m flows.resume {shlex.quote(str(prepared.directory.path))}"

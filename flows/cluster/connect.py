@@ -99,7 +99,7 @@ def survey(device: str) -> Hardware:
 
 @contextmanager
 def _head(cpus: int, gpus: int, folder: Path) -> Iterator[str]:
-    """Gives its address. All of Ray is in one process group, which ends with this process at whatever moment."""
+    """Gives its address. All of Ray descends from one tethered process, so it ends with this one at any moment."""
     script, output = Path(__file__).with_name("head.py"), folder / "head.log"
     reading, writing = os.pipe()
     with ExitStack() as stack:
@@ -112,7 +112,7 @@ def _head(cpus: int, gpus: int, folder: Path) -> Iterator[str]:
                 stdout=stream,
                 stderr=stream,
             )
-        stack.callback(_kill_tree, head)
+        stack.callback(_end, head)
         import ray  # noqa: F401  (while the head starts)
 
         if not select.select([pipe], [], [], START_TIMEOUT_S)[0]:
@@ -122,25 +122,15 @@ def _head(cpus: int, gpus: int, folder: Path) -> Iterator[str]:
         yield address
 
 
-def _kill_tree(head: TetheredProcess) -> None:
-    """Workers have process groups of their own. They would notice the raylet's end, but only a moment later."""
-    own, tree = [], []
-    with suppress(psutil.Error):
-        own, tree = psutil.Process(head.pid).children(), psutil.Process(head.pid).children(recursive=True)
-    if is_stuck():  # on losing its raylet, a stuck call would end this process. So only the workers go now
-        tree = [process for process in tree if process not in own]
-    once_disconnected(head.kill)
-    for process in tree:
+def _end(head: TetheredProcess) -> None:
+    """On losing its raylet, a stuck call would end this process. So then only the workers go at once."""
+    if is_stuck():
         with suppress(psutil.Error):
-            process.kill()
-    psutil.wait_procs([process for process in tree if _is_running(process)], timeout=1)
-
-
-def _is_running(process: psutil.Process) -> bool:
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+            root = psutil.Process(head.pid)
+            for process in set(root.children(recursive=True)) - set(root.children()):
+                with suppress(psutil.Error):
+                    process.kill()
+    once_disconnected(head.kill)
 
 
 def _require_listener(address: str, setting: str) -> None:

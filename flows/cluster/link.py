@@ -22,7 +22,7 @@ POLL_S = 0.1
 HEARTBEAT_S = 3
 TIDY_S = 3
 DISCONNECT_S = 5
-EXIT_S = 5
+EXIT_S = 10
 T = TypeVar("T")
 
 

@@ -76,7 +76,7 @@ def _memory(steps: list[dict[str, Any]]) -> list[dict[str, str]]:
     rows = []
     for stage in dict.fromkeys(step["stage"] for step in runs):
         own = [step for step in runs if step["stage"] == stage]
-        measured = max(rank["peak_bytes"] for step in own for rank in step["ranks"])
+        measured = max(rank.get("device_bytes") or rank["peak_bytes"] for step in own for rank in step["ranks"])
         estimated = max(step["estimated_peak_bytes"] for step in own)
         rows.append(
             {
