@@ -89,13 +89,14 @@ class Shipment:
         self._homes[home] = source
         selection = select(source, self._directory.path, is_package)
         self._copies |= {home / file.relative_to(source): file for file in selection.copied}
-        linked = (*selection.private, *selection.too_large)
+        beyond = [entry for entry in selection.too_large if not self._folder.is_relative_to(entry)]  # no circles
+        linked = (*selection.private, *beyond[:MOST_FILES])
         self._links |= {home / entry.relative_to(source): entry.absolute() for entry in linked}
         if names := [str(entry.relative_to(source)) for entry in selection.too_large]:
             log.warning(
-                "Only %d MiB in %d data files travel with the code in %s. These are linked to instead, so a worker "
-                "can read them only if its node sees that folder: %s%s.",
-                *(MOST_BYTES >> 20, MOST_FILES, source, ", ".join(names[-5:])),
+                "Only %d MiB in %d data files travel with the code in %s. Up to %d more files and folders are linked "
+                "to, so a worker can read them only if its node sees that folder: %s%s.",
+                *(MOST_BYTES >> 20, MOST_FILES, source, MOST_FILES, ", ".join(names[-5:])),
                 f" and {len(names) - 5} more" if len(names) > 5 else "",
             )
 

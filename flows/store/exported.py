@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from jinja2 import Environment, TemplateSyntaxError
 from safetensors import SafetensorError, safe_open
 
 from flows.store import durable, sealed
@@ -59,7 +60,7 @@ def _visible_damage(export: Path) -> str:
     for file in sorted(export.iterdir()):
         try:
             _try_to_read(file)
-        except (OSError, ValueError, KeyError, SafetensorError):
+        except (OSError, ValueError, KeyError, SafetensorError, TemplateSyntaxError):
             return f"{file} is damaged"
     return ""
 
@@ -72,5 +73,8 @@ def _try_to_read(file: Path) -> None:
             file.with_name(shard).stat()
     elif file.suffix == ".json":
         json.loads(file.read_bytes())
-    elif file.suffix == ".jinja" and not file.read_bytes().strip(b"\0"):
-        raise ValueError("it is empty")
+    elif file.suffix == ".jinja":
+        text = re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", file.read_text(encoding="utf-8"))
+        if not text or "\0" in text:
+            raise ValueError("it is empty, or holds zeros")
+        Environment(extensions=["jinja2.ext.loopcontrols"]).parse(text)
