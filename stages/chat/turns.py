@@ -18,6 +18,7 @@ BUILT = (
     "The chat template does not write some responses as generation would: it hides their reasoning, or opens their "
     "turn in another way. They are trained on as generation prompt + response + end of turn; flows.data shows them."
 )
+NO_ARGUMENTS = f"The chat template leaves out arguments of tool calls, so they are not trained on ({OTHER_TEMPLATE})."
 REASONING_OFF = (
     "Some responses reason, although the generation prompt has closed the reasoning. "
     "If the model has a switch, such as enable_thinking, set it in data.template_args."
@@ -33,6 +34,8 @@ class Turns:
         body = next(self._as_rendered(messages, prompt, turn), None)
         if body is None:
             body = self._built(messages, prompt, turn)
+        if _lost_arguments(turn, body):
+            self._notes.add(NO_ARGUMENTS)
         ending = self._endings.of_calls if turn.get("tool_calls") else self._endings.of_answer
         if not body.endswith(ending.written):
             ending = self._endings.of_answer
@@ -41,7 +44,7 @@ class Turns:
     def check_prompt(self, messages: Sequence[Message]) -> None:
         """Each message's text is replaced by a probe, since a template may rightly edit it."""
         self._template.prompt(messages)
-        probes = [_as_probe(message, f"RotaMessage{number}x") for number, message in enumerate(messages)]
+        probes = [_as_probe(message, number) for number, message in enumerate(messages)]
         if not (shown := self._template.probe(self._template.prompt, probes)):
             return
         for probe in probes:
@@ -132,22 +135,26 @@ class Turns:
 def lost_part(turn: Message, text: str) -> bool:
     """Whether some of the turn is not in the text. A template may trim its parts, and set them in other tags."""
     parts = [*split_reasoning(turn["content"]), turn[name] if (name := reasoning_field(turn)) else ""]
-    for function in map(called_function, turn.get("tool_calls") or ()):
-        arguments = function.get("arguments") or {}
-        names = json.loads(arguments) if isinstance(arguments, str) else arguments
-        parts += [function["name"], *(name for name in names if name.isascii() and name.isidentifier())]
+    parts += [called_function(call)["name"] for call in turn.get("tool_calls") or ()]
     return not all(part.strip() in text for part in parts)
+
+
+def _lost_arguments(turn: Message, text: str) -> bool:
+    """By their names, since a template may quote or escape their values."""
+    given = [called_function(call).get("arguments") or {} for call in turn.get("tool_calls") or ()]
+    names = [name for one in given for name in (json.loads(one) if isinstance(one, str) else one)]
+    return not all(name in text for name in names if name.isascii() and name.isidentifier())
 
 
 def _short(messages: Sequence[Message]) -> list[Message]:
     return [{**ASKED[0], **{name: messages[0][name] for name in ROW_FIELDS if name in messages[0]}}]
 
 
-def _as_probe(message: Message, text: str) -> Message:
-    calls = [
-        {**CALL, **call, "function": called_function(call) | {"name": text}} for call in message.get("tool_calls") or ()
-    ]
-    return {**message, "content": text if message["content"] else "", "tool_calls": calls}
+def _as_probe(message: Message, number: int) -> Message:
+    """A call's probe is its name and its argument, so it is found whichever of them the template writes."""
+    function = {"name": f"RotaCall{number}x", "arguments": {"key": f"RotaCall{number}x"}}
+    calls = [{**CALL, **call, "function": function} for call in message.get("tool_calls") or ()]
+    return {**message, "content": f"RotaMessage{number}x" if message["content"] else "", "tool_calls": calls}
 
 
 def _no_place_for(field: str, where: str = "") -> Unrenderable:

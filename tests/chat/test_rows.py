@@ -85,6 +85,24 @@ def test_what_would_be_lost_is_refused_by_name(tmp_path, row, cause):
         tokens(tmp_path, PLAIN, [row], "workflow=sft")
 
 
+def test_a_call_beside_text_in_the_prompt_is_not_dropped(tmp_path):
+    turns = [ASK, say("assistant", "Checking.", tool_calls=[call()]), say("tool", "T"), ANSWER]
+    with pytest.raises(Refusal, match="no place for its 'tool_calls'"):
+        tokens(tmp_path, PLAIN, [{"messages": turns}], "workflow=sft")
+
+
+def test_a_template_may_write_only_a_part_of_a_call(tmp_path):
+    calling = say("assistant", None, tool_calls=[call("f", '{"port": "north"}')])
+    rows = [{"messages": [ASK, calling, say("tool", "T"), ANSWER]}]
+    nameless = WHOLE.replace("{{ c.function.name }}", "")
+    assert '<call>{"port": "north"}</call>' in tokens(tmp_path, nameless, rows, "workflow=sft", column="prompt_ids")[0]
+
+    bare = WHOLE.replace("{{ c.function.arguments | tojson }}", "")
+    file = saved(tmp_path / "a.jsonl", [{"messages": [ASK, calling]}])
+    assert tokens(tmp_path, bare, file, "workflow=sft") == ["<call>f</call><|done|>"]
+    assert "leaves out arguments" in load(file, "workflow=sft", model=folder_for(tmp_path / "m", bare)).notes[0]
+
+
 def test_a_message_that_the_template_skips_is_refused(tmp_path):
     skipping = PLAIN.replace("in messages", "in messages if m.role != 'system'")
     with pytest.raises(Refusal, match="leaves out its 'system' message"):
