@@ -15,16 +15,21 @@ SKIPPED = ["[!a]*/*", "a[!d]*/*", "ad[!d]*/*", "consolidated*"]
 @cache
 def download(name: str, revision: str | None, weights: bool) -> Path:
     """The snapshot's folder, which is named after its commit."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import is_offline_mode, snapshot_download
     from huggingface_hub.errors import IncompleteSnapshotError
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     def fetch(patterns: list[str]) -> Path:
         try:
             with nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
-                return Path(
-                    snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns=SKIPPED)
+                folder = snapshot_download(
+                    name,
+                    revision=revision,
+                    allow_patterns=patterns,
+                    ignore_patterns=SKIPPED,
+                    local_files_only=is_offline_mode(),  # or else a commit's missing files are asked for one by one
                 )
+                return Path(folder)
         except IncompleteSnapshotError as offline:  # what it lacks may not be needed, and what is will be named
             return Path(offline.snapshot_path)
 

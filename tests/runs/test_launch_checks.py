@@ -187,3 +187,20 @@ def test_a_push_to_the_hub_does_not_change_a_resumed_run(tmp_path, monkeypatch):
         assert (row["policy_loss"] == first) == is_old
     shutil.rmtree(repository)
     hub.download.cache_clear()
+
+
+@pytest.mark.parametrize("revision", [None, "a" * 40])
+def test_an_offline_cache_may_lack_the_licence(tmp_path, monkeypatch, revision):
+    repository, commit = tmp_path / "models--someone--model", "a" * 40
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    snapshot = repository / "snapshots" / commit
+    chat_model(snapshot, PLAIN)
+    listed = {name: {"size": 1, "blob_id": "b" * 40} for name in ("LICENSE", "config.json", "model.safetensors")}
+    for name, text in (
+        ("refs/main", commit),
+        (f"trees/{commit}.json", json.dumps({"format_version": 1, "files": listed})),
+    ):
+        (repository / name).parent.mkdir()
+        (repository / name).write_text(text)
+    assert hub.download.__wrapped__("someone/model", revision, weights=True) == snapshot
