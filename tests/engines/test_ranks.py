@@ -290,6 +290,7 @@ def synced_by_ipc(calls_answered, **settings):
     """With stand-ins for the server and for the handles. Gives the failure, and how many buffers were offered."""
     trainer = make("trainer", runtime={"bucket_mb": 0.05}, **settings)
     site = Site(Config(), Path(), rank=dist.get_rank(), world_size=2)
+    site.config.runtime.bucket_mb = 0.05  # the handoff fills buckets of its own
     server = mock.MagicMock()
     server.folder.__truediv__().read_text.return_value = '""\n""\n'
     server.call.side_effect = [None] * calls_answered + [EngineLost("it has ended")] * 2
