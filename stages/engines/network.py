@@ -124,7 +124,9 @@ class Network(nn.Module):
             output = self.model(**inputs, use_cache=False)
             if self._router_coefficient and torch.is_grad_enabled() and torch.is_tensor(output.get("aux_loss")):
                 self.router_loss = self._router_coefficient * output.aux_loss
-            return plain_logprobs(output.logits.flatten(0, 1).index_select(0, places), *request)
+            logits = output.logits.flatten(0, 1).index_select(0, places)
+            del output  # every position's logits would stay beside the copies made next
+            return plain_logprobs(logits, *request)
         hidden = body_of(self.model)(**inputs, use_cache=False).last_hidden_state
         return self._scalar(hidden.flatten(0, 1).index_select(0, places))
 
