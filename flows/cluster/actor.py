@@ -48,7 +48,6 @@ class Identity:
     port: int | None  # of the team's rendezvous, on rank 0
 
 
-@ray.remote(concurrency_groups={"transfer": 1, "write": 1, "parallel": MOST_PARALLEL_CALLS, "control": 2})
 class RankActor:
     """Computing has one thread. Offloads, checkpoint writes and questions about its health have their own."""
 
@@ -165,3 +164,9 @@ def _log_to(file: Path) -> None:
         os.dup2(stream.fileno(), 1)
         os.dup2(stream.fileno(), 2)
     sys.stdout = sys.stderr = open(1, "w", buffering=1, closefd=False, errors="backslashreplace")  # noqa: SIM115
+
+
+# Not a decorator, so that Ray sends the class by name. A worker then imports `flows` first, as siblings.py needs.
+RemoteRank = ray.remote(concurrency_groups={"transfer": 1, "write": 1, "parallel": MOST_PARALLEL_CALLS, "control": 2})(
+    RankActor
+)

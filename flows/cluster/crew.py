@@ -13,7 +13,7 @@ from typing import Any
 import ray
 
 from conf.schema import Config
-from flows.cluster.actor import Briefing, Identity, RankActor
+from flows.cluster.actor import Briefing, Identity, RemoteRank
 from flows.cluster.autoscaler import can_grow, slot_timeout_s
 from flows.cluster.calls import Call, Lane, Waiter
 from flows.cluster.devices import library_options
@@ -119,7 +119,7 @@ class RayCrew:
     def _start_actor(self, team: str, seat: Seat) -> Any:
         options = library_options(self._config.network)
         strategy = self._pools[self._plan.placement.teams[team].pool].strategy(seat.bundle)
-        return ask(RankActor.options(num_cpus=0, scheduling_strategy=strategy, **options).remote)  # type: ignore[attr-defined]
+        return ask(RemoteRank.options(num_cpus=0, scheduling_strategy=strategy, **options).remote)  # type: ignore[attr-defined]
 
     def _briefing(self, team: str, rank: int) -> Briefing:
         placed, seats = self._plan.placement.teams[team], self._seats(team)

@@ -16,7 +16,8 @@ def test_the_docs_commands_for_several_nodes_work_with_rays_default_authenticati
         commands = commands.replace("HEAD", hosts.addresses[0]).replace("/shared", str(tmp_path))
         parts = dict(re.findall(r"# On (.*)\n([^#]*)", commands))
         assert list(parts) == ["every node", "the first node", "each other node", "any node"]
-        for host, where in ((0, "the first node"), (1, "each other node"), (1, "any node")):
+        # These hosts share a process list, in which a driver always takes the head's raylet for its own.
+        for host, where in ((0, "the first node"), (1, "each other node"), (0, "any node")):
             output = hosts.shell(host, parts["every node"] + parts[where], tmp_path / f"{where}.log")
         assert all(address in output for address in hosts.addresses), "the doctor lists both nodes"
 
