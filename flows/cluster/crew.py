@@ -119,7 +119,7 @@ class RayCrew:
     def _start_actor(self, team: str, seat: Seat) -> Any:
         options = library_options(self._config.network)
         strategy = self._pools[self._plan.placement.teams[team].pool].strategy(seat.bundle)
-        return ask(RemoteRank.options(num_cpus=0, scheduling_strategy=strategy, **options).remote)  # type: ignore[attr-defined]
+        return ask(RemoteRank.options(num_cpus=0, scheduling_strategy=strategy, **options).remote)
 
     def _briefing(self, team: str, rank: int) -> Briefing:
         placed, seats = self._plan.placement.teams[team], self._seats(team)
