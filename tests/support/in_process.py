@@ -1,5 +1,6 @@
 """The real loop, steps, store and engines in this process, with neither Ray nor Prefect. Teams have one rank."""
 
+import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -29,7 +30,7 @@ class InProcessCrew:
 
         from stages.engines.team import join_team, open_store
 
-        if not dist.is_initialized():
+        if not dist.is_initialized() or "LOCAL_RANK" not in os.environ:  # `alone` leaves a group, but no variables
             join_team("127.0.0.1", open_store("127.0.0.1"), 0, 1, "cpu", 60)
         for team in self._threads:
             if team not in self.workers:
