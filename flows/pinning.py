@@ -52,7 +52,7 @@ def chat_digests(datasets: dict[str, Dataset], before: dict[str, Any]) -> dict[s
     for what, digest in before.get("chats", {}).items():
         if digests.get(what, digest) != digest:
             raise Refusal(f"There is a change in {what} since the run began. Restore it, or start a new run.")
-    return {"chats": digests}
+    return {"chats": before.get("chats", {}) | digests}
 
 
 def _revision(name: str, model: ModelConfig, before: dict[str, Any] | None) -> dict[str, Any]:

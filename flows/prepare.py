@@ -111,7 +111,7 @@ def prepare(config: Config, hardware: Hardware) -> Iterator[Prepared]:
                 check_data(directory, fingerprints)
                 # What was stored of held-out data still counts after a time without it.
                 fingerprints = directory.facts().get("data", {}) | fingerprints
-            pins["chats"] = before.get("chats", {}) | chat_digests(datasets, before)["chats"]
+            pins |= chat_digests(datasets, before)
             shipment = Shipment(config, directory)
             if directory.has_work:
                 directory.repair()

@@ -101,7 +101,7 @@ def check_architectures(specs: Iterable[ModelSpec], convert: bool) -> None:
 
 def _check_table_sizes(specs: list[ModelSpec]) -> None:
     sizes = {spec.name: text_config(config_at_hand(spec.settings) or {}).get("vocab_size", 0) for spec in specs}
-    for generator in (spec for spec in specs if spec.kind in ("sampler", "sglang") and sizes[spec.name]):
+    for generator in (spec for spec in specs if spec.generates and sizes[spec.name]):
         for spec in (spec for spec in specs if spec.head == "lm" and sizes[spec.name]):
             if sizes[spec.name] < sizes[generator.name]:
                 raise Refusal(

@@ -87,7 +87,7 @@ class Trainer(FrozenModel):
         replicas = self.site.world_size // self.spec.tp_size
         shares = self.splitter(rows, self.site.config.runtime.train_micro_batch_size).split(atoms, replicas)
         passes = shares[self.site.rank // self.spec.tp_size]
-        needed = max(map(len, shares)) if zero.zero_stage(self.spec) else 1  # ZeRO communicates in each backward pass
+        needed = max(map(len, shares)) if self.spec.zero_stage else 1  # ZeRO communicates in each backward pass
         losses, reported = [], []
         for members in passes + [[]] * (needed - len(passes)):
             output = self.deepspeed([rows[row] for row in members] or IDLE_PASS, self.meter, temperature, entropy)

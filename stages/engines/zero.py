@@ -15,12 +15,8 @@ from stages.engines.weights import Weight
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def zero_stage(spec: ModelSpec) -> int:
-    return spec.zero_stage
-
-
 def _config(spec: ModelSpec, site: Site, trainable: int = 0) -> dict[str, Any]:
-    stage, optimizer = zero_stage(spec), spec.settings.optimizer
+    stage, optimizer = spec.zero_stage, spec.settings.optimizer
     bucket = max(1024, int(site.config.runtime.bucket_mb * 2**20) // 4096 * 1024)
     zero: dict[str, Any] = {
         "stage": stage,
@@ -57,7 +53,7 @@ def wrap(network: nn.Module, spec: ModelSpec, site: Site) -> Any:
     settings, optimizer = spec.settings.optimizer, None
     parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
     if parameters:
-        optimizer = (torch.optim.AdamW if zero_stage(spec) else ClippedAdamW)(
+        optimizer = (torch.optim.AdamW if spec.zero_stage else ClippedAdamW)(
             parameters,
             betas=(settings.betas[0], settings.betas[1]),
             eps=settings.eps,
