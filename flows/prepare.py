@@ -144,7 +144,8 @@ def _plan_that_fits(config: Config, hardware: Hardware) -> Plan:
 def _load_data(config: Config, plan: Plan) -> tuple[Dataset | None, Dataset | None]:
     trains, owner = bool(plan.graphs["train"]), tokenizer_owner(plan)
     held_out = load_dataset(config, owner, held_out=True) if evaluates(config, plan) else None
-    data = load_dataset(config, owner) if trains or held_out is None else None
+    tokenizer = held_out.tokenizer if held_out else None
+    data = load_dataset(config, owner, tokenizer=tokenizer) if trains or held_out is None else None
     datasets = [rows for rows in (data, held_out) if rows]
     for note in dict.fromkeys(note for rows in datasets for note in rows.notes):
         log.warning("%s", note)

@@ -22,7 +22,7 @@ from stages.data.rows import Origin
 from stages.data.sources import open_source
 from stages.data.store import Store
 from stages.data.templating import check_template, template_notes
-from stages.data.tokenizer import Tokenizer, shared_tokenizer
+from stages.data.tokenizer import Tokenizer
 from stages.model_files import Model
 
 MAX_MIXED_ROWS = 50_000_000
@@ -90,8 +90,10 @@ def _encoded(
     return encode(prompts, responses), tuple(map(as_text, prompts, responses))
 
 
-def load_dataset(config: Config, model: Model | None, held_out: bool = False) -> Dataset:
-    """With no `model` to give a tokenizer, lengths are not checked and there are no batches."""
+def load_dataset(
+    config: Config, model: Model | None, held_out: bool = False, tokenizer: Tokenizer | None = None
+) -> Dataset:
+    """With no `model`, lengths are not checked and there are no batches. `tokenizer` is the model's own."""
     settings, kind = config.data, config.workflow.data
     sources, weights = _sources(config, held_out)
     limit = settings.eval_limit if held_out else settings.limit
@@ -99,7 +101,9 @@ def load_dataset(config: Config, model: Model | None, held_out: bool = False) ->
     opened = [open_source(source, settings, column_names(settings), held_out, notes) for source in sources]
     owner = ModelConfig(model) if isinstance(model, str) else model
     limits = find_limits(config, owner) if owner else None
-    intake = Intake(settings, shared_tokenizer(owner, template_options(settings)) if owner else None, limits)
+    if owner and not tokenizer:
+        tokenizer = Tokenizer(owner, template_options(settings))
+    intake = Intake(settings, tokenizer, limits)
     if intake.tokenizer:
         intake.tokenizer.apply(check_template)
     origins, sizes = [], []

@@ -23,7 +23,6 @@ from stages.model_files import model_folder
 Result = TypeVar("Result")
 DEADLINE_S = 600
 CHILD = "import sys; sys.modules['torch'] = None; from stages.data.tokenizer import serve; serve(*sys.argv[1:])"
-_IN_USE: "weakref.WeakValueDictionary[str, Tokenizer]" = weakref.WeakValueDictionary()
 
 
 class Tokenizer:
@@ -73,12 +72,6 @@ class Tokenizer:
 def _end(child: "subprocess.Popen[bytes]") -> None:
     child.kill()
     child.wait(DEADLINE_S)
-
-
-def shared_tokenizer(model: ModelConfig, options: TemplateOptions) -> Tokenizer:
-    """One for a run's training and held-out data, which ends with them."""
-    key = repr((model.path, model.revision, options))
-    return _IN_USE.get(key) or _IN_USE.setdefault(key, Tokenizer(model, options))
 
 
 def serve(descriptor: str) -> None:

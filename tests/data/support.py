@@ -6,9 +6,10 @@ from functools import cache
 
 from conf.load import load_config
 from conf.schema import ModelConfig
+from stages.chat.loading import template_options
 from stages.chat.template import TemplateOptions
 from stages.data.dataset import load_dataset
-from stages.data.tokenizer import shared_tokenizer
+from stages.data.tokenizer import Tokenizer
 
 
 @cache
@@ -17,17 +18,16 @@ def _settings(*overrides):
 
 
 @cache
-def _kept_running(path):
-    return shared_tokenizer(ModelConfig(path), TemplateOptions())
+def _tokenizer(path):
+    return Tokenizer(ModelConfig(path), TemplateOptions())
 
 
 def load(source, *overrides, model=None, held_out=False):
     config = copy.deepcopy(_settings(*overrides))
     paths = [str(one) for one in source] if isinstance(source, list) else str(source)
     config.runtime.data_path = config.runtime.eval_data_path = paths
-    if model:
-        _kept_running(model)
-    return load_dataset(config, model, held_out)
+    is_plain = model and template_options(config.data) == TemplateOptions()
+    return load_dataset(config, model, held_out, _tokenizer(model) if is_plain else None)
 
 
 def examples(data):

@@ -129,7 +129,8 @@ def test_changed_reasoning_or_a_changed_template_is_noticed_on_resume(tmp_path):
     run(
         tmp_path / "run", *FROZEN_SFT, dialogue(tmp_path, reasoning_content="R"), f"models.policy.path={tmp_path}/model"
     )
-    with pytest.raises(Refusal, match="the reasoning or the tool calls"):
+    # Its traceback keeps the tokenizer alive, as a notebook's would. The next resume must still read the new template.
+    with pytest.raises(Refusal, match="the reasoning or the tool calls") as _kept:
         resume(tmp_path / "run", "runtime.num_episode=2", dialogue(tmp_path, reasoning_content="S"))
     (tmp_path / "model" / "chat_template.jinja").write_text("!" + template)
     with pytest.raises(Refusal, match="the model's chat template"):
