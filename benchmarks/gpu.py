@@ -19,10 +19,10 @@ import transformers
 
 from conf.schema import Config, ModelConfig, RuntimeConfig, SamplingConfig
 from stages.batch import Batch, Ragged
-from stages.engines.base import Kind, Meter, ModelSpec, Outputs, Site
+from stages.distributed.process_group import join_process_group, open_store
+from stages.engines.base import Kind, Meter, ModelSpec, Outputs, RankContext
 from stages.engines.create import create_engine
-from stages.engines.team import join_team, open_store
-from stages.model_files import model_folder
+from stages.model_files.folders import model_folder
 
 LLAMA_1B = {
     "vocab_size": 128256,
@@ -49,8 +49,8 @@ class Bench:
         runtime = RuntimeConfig(
             offload_to="host", train_micro_batch_size=16, max_tokens_per_pass=16384, generation_batch_size=64
         )
-        self.site = Site(Config(runtime=runtime), folder, self.device)
-        join_team("127.0.0.1", open_store("127.0.0.1"), 0, 1, self.device, 600)
+        self.rank_context = RankContext(Config(runtime=runtime), folder, self.device)
+        join_process_group("127.0.0.1", open_store("127.0.0.1"), 0, 1, self.device, 600)
         self.trainer = self._engine("trainer")
 
     def update_tflops(self) -> float:
@@ -83,7 +83,7 @@ class Bench:
         """Of the optimizer's way out and back, and of two bare copies of as many bytes through pinned memory."""
 
         def round_trip() -> None:
-            self.trainer.shelves["optimizer"].changed = True  # as after a step
+            self.trainer.buffers["optimizer"].changed = True  # as after a step
             self.trainer.offload(["optimizer"])
             self.trainer.onload(["optimizer"])
 
@@ -93,7 +93,7 @@ class Bench:
         return ours, self._seconds(lambda: device.copy_(host.copy_(device, non_blocking=True), non_blocking=True))
 
     def _engine(self, kind: Kind) -> Any:
-        return create_engine(ModelSpec(kind, ModelConfig(path=self.path), kind, dtype="bf16"), self.site)
+        return create_engine(ModelSpec(kind, ModelConfig(path=self.path), kind, dtype="bf16"), self.rank_context)
 
     def _seconds(self, work: Callable[[], object]) -> float:
         """The median of three runs, after one to warm up."""

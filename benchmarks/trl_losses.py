@@ -21,11 +21,11 @@ from conf.load import load_config
 from conf.schema import ModelConfig
 from conf.schema.optimizer import OptimizerConfig
 from stages import Batch, Context, Ragged
-from stages.engines.base import ModelSpec, Site
+from stages.distributed.process_group import join_process_group, open_store
+from stages.engines.base import ModelSpec, RankContext
 from stages.engines.create import create_engine
-from stages.engines.team import join_team, open_store
-from stages.model_files import model_folder
-from stages.ops import find_op
+from stages.model_files.folders import model_folder
+from stages.ops.registry import find_op
 
 TOLERANCE = 1e-5
 MODEL, GROUP, NEW_TOKENS, TEMPERATURE = "random:llama", 4, 24, 0.7
@@ -137,7 +137,7 @@ def run_rota(workflow: str, settings: str, evidence: Evidence, scratch: str) -> 
     # With no momentum, AdamW moves a weight by lr g / (|g| + eps), from which g follows.
     optimizer = OptimizerConfig(lr=1e3, eps=1e3, betas=[0.0, 0.0], clip_grad=0)
     spec = ModelSpec("trainer", ModelConfig(path=MODEL, optimizer=optimizer), "trainer")
-    engine: Any = create_engine(spec, Site(config, Path(scratch)))
+    engine: Any = create_engine(spec, RankContext(config, Path(scratch)))
     context, batch, stages = Context(config, model=engine), evidence.batch, config.workflow.stages
 
     def run(op: str) -> dict[str, Any]:
@@ -158,7 +158,7 @@ def run_rota(workflow: str, settings: str, evidence: Evidence, scratch: str) -> 
 def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         theirs = {name: run_trl(workflow, options, scratch) for name, (workflow, _, options) in CASES.items()}
-        join_team("127.0.0.1", open_store("127.0.0.1"), 0, 1, "cpu", 60)
+        join_process_group("127.0.0.1", open_store("127.0.0.1"), 0, 1, "cpu", 60)
         ours = {name: run_rota(*CASES[name][:2], theirs[name], scratch) for name in CASES}
     print(f"TRL {trl.__version__}. Differences are relative to the largest of TRL's values, where that is over 1.")
     print(f"{'':16}{'TRL loss':>12}{'gradient':>12} |{'advantages':>12}{'loss':>12}{'gradient':>12}")

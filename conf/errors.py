@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 
 class Refusal(Exception):
-    """Bad settings, data or resources. The message names the cause and the mend; the exit status is 2."""
+    """Bad settings, data or resources. The message names the cause and the fix; the exit status is 2."""
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -1,4 +1,4 @@
-"""Turns the errors of Hydra and OmegaConf into a few lines that name the setting and the mend."""
+"""Turns the errors of Hydra and OmegaConf into a few lines that name the setting and the fix."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from flows.command import config_from_arguments, run_command
+from flows.launch.arguments import config_from_arguments, run_command
 from stages.batch import Batch
 from stages.chat.tokens import Chat
 from stages.data.dataset import Dataset, load_dataset

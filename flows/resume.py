@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from conf.load import reload_config
 from conf.schema import Config
-from flows.command import run_command
-from flows.launcher import launch_from_terminal
+from flows.launch.arguments import run_command
+from flows.launch.launcher import launch_from_terminal
 from flows.store.code import check_originals
 from flows.store.continuity import check_no_secret_is_missing
 from flows.store.directory import RunDirectory

@@ -10,7 +10,7 @@ from typing import Any
 
 from conf.errors import Refusal
 from conf.load import CONF_DIR, options
-from flows.command import run_command
+from flows.launch.arguments import run_command
 from flows.ui.api import OwnServer, announced, answers
 
 POLL_S = 2

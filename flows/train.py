@@ -6,17 +6,17 @@ from the top: stages that the journal has are not computed again, and updates th
 
 import time
 
-from flows.launcher import train_command
-from flows.results import export_model, record_baseline, record_episode, record_the_end
-from flows.run import Run
+from flows.launch.launcher import train_command
+from flows.runtime.results import export_model, record_baseline, record_episode, record_the_end
+from flows.runtime.run import Run
 
 
 def train(run: Run) -> None:
-    run.crew.assemble()
+    run.workers.wait_until_ready()
     run.perform("start", run.episode - 1)  # load, restore the last checkpoint, sync
     if _baseline_is_due(run):
         record_baseline(run, run.perform("eval", 0, run.held_out_data()))
-    elif _is_untrained(run) and "baseline" in run.directory.facts():
+    elif _is_untrained(run) and "baseline" in run.directory.metadata():
         run.replay_evaluation(0)
     run.clock = time.monotonic()
     for episode in range(run.next_episode, run.last_episode + 1):
@@ -27,8 +27,8 @@ def train(run: Run) -> None:
             record_episode(run, trained, evaluated)
         elif any(name.startswith("eval_") for name in run.history[episode]):
             run.replay_evaluation(episode)
-        run.saver.save_if_due(episode, run.history[episode])
-    run.saver.wait()
+        run.checkpointer.save_if_due(episode, run.history[episode])
+    run.checkpointer.wait()
     export_model(run)
     record_the_end(run)
 
@@ -40,12 +40,12 @@ def _evaluation_is_due(run: Run, episode: int) -> bool:
 
 def _baseline_is_due(run: Run) -> bool:
     wanted = run.config.runtime.eval_at_start and run.held_out is not None
-    is_settled = run.history and "baseline" in run.directory.facts()  # until then, missing rewards may be filled in
+    is_settled = run.history and "baseline" in run.directory.metadata()  # until then, missing rewards may be filled in
     return wanted and _is_untrained(run) and not is_settled
 
 
 def _is_untrained(run: Run) -> bool:
-    return bool(run.ledger.applied) and not any(run.ledger.applied.values())
+    return bool(run.worker_state.applied) and not any(run.worker_state.applied.values())
 
 
 if __name__ == "__main__":

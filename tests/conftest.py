@@ -7,7 +7,7 @@ import tempfile
 import pytest
 from hypothesis import HealthCheck, settings
 
-from flows.quiet import LOOPBACK, turn_telemetry_off
+from flows.process.environment import LOOPBACK, turn_telemetry_off
 
 # Set before Ray or Prefect is imported: no test reaches an outside address or the user's own Prefect database.
 turn_telemetry_off()

@@ -15,15 +15,15 @@ from conf.errors import Refusal
 from conf.schema import Config
 from flows.cluster.devices import apply_network, claim_gpu
 from flows.cluster.scratch import Scratch
-from flows.quiet import keep_off_the_proxy, turn_telemetry_off
-from stages.engines.base import Meter, Site
-from stages.worker import Address, Report, Worker, collective_timeout_s, describe
+from flows.process.environment import keep_off_the_proxy, turn_telemetry_off
+from stages.engines.base import Meter, RankContext
+from stages.worker.worker import Address, Report, Worker, collective_timeout_s, describe
 
 MOST_PARALLEL_CALLS = 256
 
 
 @dataclass(frozen=True)
-class Briefing:
+class WorkerConfig:
     """All that an actor is told about its place."""
 
     config: Config
@@ -32,7 +32,7 @@ class Briefing:
     log_name: str
     device: str
     rank: int
-    device_ids: tuple[str, ...]  # one for each rank of the team; empty strings on a CPU
+    device_ids: tuple[str, ...]  # one for each rank of the worker group; empty strings on a CPU
     neighbours: int  # slots on this node, which share its cores
     single_node: bool
     uses_torch: bool
@@ -45,7 +45,7 @@ class Identity:
     address: str
     pid: int
     local_device: int | None
-    port: int | None  # of the team's rendezvous, on rank 0
+    port: int | None  # of the worker group's rendezvous, on rank 0
 
 
 class RankActor:
@@ -56,8 +56,8 @@ class RankActor:
         self._scratch: Scratch | None = None
         self._local_device: int | None = None
 
-    def settle(self, briefing: Briefing) -> Report:
-        return _reported(self._settle, briefing)
+    def configure(self, worker_config: WorkerConfig) -> Report:
+        return _reported(self._configure, worker_config)
 
     def join(self, rendezvous: Address | None) -> Report:
         return _reported(self._join, rendezvous)
@@ -87,48 +87,57 @@ class RankActor:
         if self._scratch:
             self._scratch.close()
 
-    def _settle(self, briefing: Briefing) -> Identity:
-        self._briefing, config = briefing, briefing.config
-        _require_shared_folder(briefing)
-        _log_to(briefing.run_path / "logs" / f"{briefing.log_name}.log")
+    def _configure(self, worker_config: WorkerConfig) -> Identity:
+        self._worker_config, config = worker_config, worker_config.config
+        _require_shared_folder(worker_config)
+        _log_to(worker_config.run_path / "logs" / f"{worker_config.log_name}.log")
         turn_telemetry_off()
-        os.environ.update(briefing.env)
-        os.environ["OMP_NUM_THREADS"] = briefing.env.get("OMP_NUM_THREADS") or str(
-            max(1, len(os.sched_getaffinity(0)) // max(briefing.neighbours, 1))
+        os.environ.update(worker_config.env)
+        os.environ["OMP_NUM_THREADS"] = worker_config.env.get("OMP_NUM_THREADS") or str(
+            max(1, len(os.sched_getaffinity(0)) // max(worker_config.neighbours, 1))
         )
-        apply_network(config.network, briefing.single_node)
+        apply_network(config.network, worker_config.single_node)
         keep_off_the_proxy()
-        sys.path.append(str(briefing.run_path / "code"))
-        if briefing.device == "cuda":
-            self._local_device = claim_gpu(briefing.device_ids[briefing.rank])
+        sys.path.append(str(worker_config.run_path / "code"))
+        if worker_config.device == "cuda":
+            self._local_device = claim_gpu(worker_config.device_ids[worker_config.rank])
         else:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         self._scratch = Scratch(config.runtime.scratch_dir)
         address, port = ray.util.get_node_ip_address(), None
-        if briefing.uses_torch:
-            from stages.engines.team import open_store
+        if worker_config.uses_torch:
+            from stages.distributed.process_group import open_store
 
-            port = open_store(address) if briefing.rank == 0 else None
+            port = open_store(address) if worker_config.rank == 0 else None
         return Identity(socket.gethostname(), address, os.getpid(), self._local_device, port)
 
     def _join(self, rendezvous: Address | None) -> None:
-        briefing: Any = self._briefing
+        worker_config: Any = self._worker_config
         assert self._scratch
-        size = len(briefing.device_ids)
+        size = len(worker_config.device_ids)
         if rendezvous:
             import torch
 
-            from stages.engines.team import join_team
+            from stages.distributed.process_group import join_process_group
 
-            if briefing.device == "cuda" and not torch.cuda.is_available():
+            if worker_config.device == "cuda" and not torch.cuda.is_available():
                 raise Refusal(
                     f"torch {torch.__version__} on {socket.gethostname()} finds no CUDA device. "
                     "Install a CUDA build, or set cluster.device=cpu."
                 )
             self._use_device()
-            join_team(*rendezvous, briefing.rank, size, briefing.device, collective_timeout_s(briefing.config))
-        site = Site(briefing.config, self._scratch.path, briefing.device, briefing.rank, size, briefing.device_ids)
-        self._worker = Worker(site)
+            join_process_group(
+                *rendezvous, worker_config.rank, size, worker_config.device, collective_timeout_s(worker_config.config)
+            )
+        rank_context = RankContext(
+            worker_config.config,
+            self._scratch.path,
+            worker_config.device,
+            worker_config.rank,
+            size,
+            worker_config.device_ids,
+        )
+        self._worker = Worker(rank_context)
 
     def _use_device(self) -> None:
         if self._local_device is not None:  # the current device is a thread's own
@@ -144,16 +153,16 @@ def _reported(function: Any, *args: Any) -> Report:
         return Report(None, describe(error), 0.0, Meter(), 0)
 
 
-def _require_shared_folder(briefing: Briefing) -> None:
-    marker = briefing.run_path / ".owner"
+def _require_shared_folder(worker_config: WorkerConfig) -> None:
+    marker = worker_config.run_path / ".owner"
     if not (
-        briefing.run_path.is_dir()
-        and marker.name in os.listdir(briefing.run_path)
-        and marker.read_text() == briefing.owner
+        worker_config.run_path.is_dir()
+        and marker.name in os.listdir(worker_config.run_path)
+        and marker.read_text() == worker_config.owner
     ):
         raise Refusal(
             f"The node {socket.gethostname()} ({ray.util.get_node_ip_address()}) does not see the run directory "
-            f"'{briefing.run_path}'. Put runtime.output_dir on a file system that all nodes share."
+            f"'{worker_config.run_path}'. Put runtime.output_dir on a file system that all nodes share."
         )
 
 

@@ -6,7 +6,7 @@ import time
 from conf.errors import Refusal
 from conf.schema import ClusterConfig
 from flows.cluster.connect import joined_cluster
-from flows.command import run_command
+from flows.launch.arguments import run_command
 
 TIMEOUT_S = 900  # a container's image may have to be unpacked first
 

@@ -10,8 +10,8 @@ from typing import Any, Literal, Protocol
 
 from conf.errors import Refusal
 from flows.cluster.link import require_link
-from flows.errors import Halted, Lost, RunFailed
-from stages.worker import Report
+from flows.process.errors import Halted, RunFailed, WorkerLost
+from stages.worker.worker import Report
 
 Lane = Literal["compute", "transfer", "write", "parallel"]
 POLL_S = 0.1
@@ -20,44 +20,46 @@ COLLECTIVE_ERROR = re.compile(r"^Dist\w*Error|^RuntimeError.*(gloo|NCCL|by peer)
 
 @dataclass(frozen=True)
 class Call:
-    team: str
+    worker_group: str
     rank: int
     model: str
     future: Future[Report]
 
 
-class Crew(Protocol):
+class WorkerGroups(Protocol):
     """The workers of a run."""
 
     halt: Event  # set when the run ends, so that no thread goes on waiting
 
-    def assemble(self) -> None:
-        """Returns when every team is up. Those that were dismissed start anew, with nothing loaded."""
+    def wait_until_ready(self) -> None:
+        """Returns when every worker group is up. Those that were dismissed start anew, with nothing loaded."""
 
-    def dismiss(self, teams: Iterable[str]) -> None: ...
+    def stop(self, worker_groups: Iterable[str]) -> None: ...
 
-    def submit(self, team: str, rank: int, lane: Lane, action: str, model: str, *args: Any) -> Call:
-        """Asks a rank for a method of `stages.worker.Worker`."""
+    def submit(self, worker_group: str, rank: int, lane: Lane, action: str, model: str, *args: Any) -> Call:
+        """Asks a rank for a method of `stages.worker.worker.Worker`."""
 
     def share(self, value: Any) -> Any:
         """An argument that many calls can take without a copy each."""
 
-    def dead_teams(self) -> set[str]: ...
+    def dead_groups(self) -> set[str]: ...
 
-    def stacks(self, team: str, rank: int) -> str: ...
+    def stacks(self, worker_group: str, rank: int) -> str: ...
 
-    def host(self, team: str, rank: int) -> str:
+    def host(self, worker_group: str, rank: int) -> str:
         """The rank's node address."""
 
-    def name(self, team: str, rank: int) -> str:
+    def name(self, worker_group: str, rank: int) -> str:
         """The rank as a person would look for it."""
 
 
 class Waiter:
     """All the waiting of one step."""
 
-    def __init__(self, crew: Crew, what: str, timeout_s: float, setting: str = "runtime.step_timeout_s") -> None:
-        self.crew, self.what = crew, what
+    def __init__(
+        self, workers: WorkerGroups, what: str, timeout_s: float, setting: str = "runtime.step_timeout_s"
+    ) -> None:
+        self.workers, self.what = workers, what
         self._limit = f"{timeout_s:g} s ({setting})"
         self._deadline = time.monotonic() + timeout_s
 
@@ -68,8 +70,8 @@ class Waiter:
                 pending.remove(call)
                 try:
                     report = self.report(call)
-                except Lost as lost:
-                    if not lost.teams:  # only a server is gone, and the team's other calls will end
+                except WorkerLost as lost:
+                    if not lost.worker_groups:  # only a server is gone, and the worker group's other calls will end
                         wait([other.future for other in pending], max(self._deadline - time.monotonic(), 0))
                     raise
                 if on_report:
@@ -84,37 +86,39 @@ class Waiter:
             time.sleep(POLL_S / 5)
         done = [call for call in calls if call.future.done()]
         require_link()
-        if self.crew.halt.is_set():
+        if self.workers.halt.is_set():
             raise Halted("the run is ending")
         if not done and time.monotonic() > self._deadline:
-            raise Lost(
+            raise WorkerLost(
                 f"{self.what} passed its deadline of {self._limit}.{self._who_waits(calls)}",
-                {call.team for call in calls},
+                {call.worker_group for call in calls},
             )
         return done
 
     def report(self, call: Call) -> Report:
-        where = f"{self.what}, {self.crew.name(call.team, call.rank)}"
+        where = f"{self.what}, {self.workers.name(call.worker_group, call.rank)}"
         if error := call.future.exception():
-            raise Lost(f"{where}: the worker is gone. {_first_lines(error)}", {call.team})
+            raise WorkerLost(f"{where}: the worker is gone. {_first_lines(error)}", {call.worker_group})
         report = call.future.result()
         if report.failure is None:
             return report
         if report.failure.kind == "refusal":
             raise Refusal(report.failure.message)
         if report.failure.kind == "engine_lost":
-            raise Lost(f"{where}: {report.failure.message}", models={call.model})
+            raise WorkerLost(f"{where}: {report.failure.message}", models={call.model})
         # A peer's death reaches the survivors as an error in a collective, often before it reaches the driver.
         if COLLECTIVE_ERROR.search(report.failure.message):
-            raise Lost(f"{where}: a peer or the link to it is gone. {report.failure.message}", {call.team})
+            raise WorkerLost(
+                f"{where}: a peer or the link to it is gone. {report.failure.message}", {call.worker_group}
+            )
         raise RunFailed(f"{report.failure.traceback}\n{where} failed: {report.failure.message}")
 
     def _who_waits(self, calls: list[Call]) -> str:
         by_stack: dict[str, list[str]] = {}
-        ranks = list(dict.fromkeys((call.team, call.rank) for call in calls))
+        ranks = list(dict.fromkeys((call.worker_group, call.rank) for call in calls))
         with ThreadPoolExecutor(len(ranks) or 1) as threads:  # each may take its time not to answer
-            for rank, stack in zip(ranks, threads.map(lambda rank: self.crew.stacks(*rank), ranks), strict=True):
-                by_stack.setdefault(stack, []).append(self.crew.name(*rank))
+            for rank, stack in zip(ranks, threads.map(lambda rank: self.workers.stacks(*rank), ranks), strict=True):
+                by_stack.setdefault(stack, []).append(self.workers.name(*rank))
         return "".join(f"\nStill waiting: {'; '.join(names)}\n{stack}" for stack, names in by_stack.items())
 
 

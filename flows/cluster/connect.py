@@ -18,10 +18,10 @@ from conf.errors import Refusal
 from conf.schema import ClusterConfig
 from flows.cluster.link import connected, is_stuck, live_nodes, once_disconnected, results, send
 from flows.cluster.scratch import Scratch
-from flows.errors import RunFailed
 from flows.plan.types import Hardware
-from flows.quiet import LOOPBACK, environment, home_for_ray
-from stages.tether import TetheredProcess
+from flows.process.environment import LOOPBACK, environment, home_for_ray
+from flows.process.errors import RunFailed
+from stages.processes.managed import ManagedProcess
 
 START_ATTEMPTS = 3  # on a loaded machine, Ray gives up on its own agent
 START_TIMEOUT_S = 120
@@ -105,7 +105,7 @@ def _head(cpus: int, gpus: int, folder: Path) -> Iterator[str]:
     with ExitStack() as stack:
         pipe = stack.enter_context(open(reading))
         with open(writing, "w"), open(output, "wb") as stream:
-            head = TetheredProcess(
+            head = ManagedProcess(
                 [sys.executable, "-P", str(script), str(writing), str(cpus), str(gpus), str(folder)],
                 pass_fds=[writing],
                 env={**os.environ, **home_for_ray(folder / "home")},
@@ -122,7 +122,7 @@ def _head(cpus: int, gpus: int, folder: Path) -> Iterator[str]:
         yield address
 
 
-def _end(head: TetheredProcess) -> None:
+def _end(head: ManagedProcess) -> None:
     """On losing its raylet, a stuck call would end this process. So then only the workers go at once."""
     if is_stuck():
         with suppress(psutil.Error):

@@ -16,7 +16,7 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
-from flows.errors import ClusterLost
+from flows.process.errors import ClusterLost
 
 POLL_S = 0.1
 HEARTBEAT_S = 3

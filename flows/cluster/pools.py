@@ -10,15 +10,15 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from conf.errors import Refusal
 from flows.cluster.link import ask, live_nodes, results, send, tidy
-from flows.errors import RunFailed
 from flows.plan.nodes import assign_nodes, blocks, cpus_needed
 from flows.plan.types import Plan, Pool
+from flows.process.errors import RunFailed
 
 PROBE_TIMEOUT_S = 600
 
 
 @dataclass(frozen=True)
-class Seat:
+class SlotLocation:
     """Where a slot is."""
 
     bundle: int
@@ -27,7 +27,7 @@ class Seat:
 
 
 class Reservation:
-    """One bundle for each block of a pool. Actors take no resources of their own, so teams can share a slot."""
+    """One bundle for each block of a pool. Actors take no resources of their own, so worker groups can share a slot."""
 
     def __init__(self, name: str, pool: Pool, device: str, cpus: int) -> None:
         self.name, self._device = name, device
@@ -35,7 +35,7 @@ class Reservation:
         slots = [{"CPU": size, **({"GPU": size} if device == "cuda" else {})} for size in self._sizes]
         self.bundles = slots or [{"CPU": cpus}]
         self.group = ask(placement_group, self.bundles, strategy="PACK")
-        self.seats: list[Seat] = []
+        self.locations: list[SlotLocation] = []
 
     def locate(self, deadline: float, alive: set[str]) -> bool:
         """False if the pool is not placed by the deadline. After a loss, the surviving slots keep their numbers."""
@@ -46,15 +46,15 @@ class Reservation:
             time.sleep(pause_s)
             pause_s = min(2 * pause_s, 1.0)
             alive = alive_nodes()
-        known = {seat.bundle: seat.node for seat in self.seats}
+        known = {location.bundle: location.node for location in self.locations}
         moved = [bundle for bundle, node in enumerate(nodes) if known.get(bundle) != node]
         found = {
-            bundle: [Seat(bundle, nodes[bundle], gpu) for gpu in gpus]
+            bundle: [SlotLocation(bundle, nodes[bundle], gpu) for gpu in gpus]
             for bundle, gpus in zip(moved, self._gpus_of(moved), strict=True)
         }
-        kept = {bundle: [seat for seat in self.seats if seat.bundle == bundle] for bundle in known}
-        self.seats = (
-            [seat for seats in (kept | found).values() for seat in seats]
+        kept = {bundle: [location for location in self.locations if location.bundle == bundle] for bundle in known}
+        self.locations = (
+            [location for locations in (kept | found).values() for location in locations]
             if known
             else in_rank_order(list(found.values()))
         )
@@ -86,15 +86,15 @@ class Reservation:
         return [sorted(gpus, key=_gpu_order) for gpus in found]
 
 
-def in_rank_order(bundles: list[list[Seat]]) -> list[Seat]:
+def in_rank_order(bundles: list[list[SlotLocation]]) -> list[SlotLocation]:
     """By node and device, which is not the order of Ray's bundles. A short last block stays last."""
-    ordered = sorted(bundles, key=lambda seats: (-len(seats), seats[0].node, _gpu_order(seats[0].gpu)))
-    return [seat for seats in ordered for seat in seats]
+    ordered = sorted(bundles, key=lambda locations: (-len(locations), locations[0].node, _gpu_order(locations[0].gpu)))
+    return [location for locations in ordered for location in locations]
 
 
-def slot_seats(plan: Plan, pools: dict[str, Reservation]) -> list[Seat]:
+def slot_locations(plan: Plan, pools: dict[str, Reservation]) -> list[SlotLocation]:
     """Every slot of the plan, pool by pool. A function or service has none."""
-    return [seat for name, pool in plan.placement.pools.items() if pool.size for seat in pools[name].seats]
+    return [location for name, pool in plan.placement.pools.items() if pool.size for location in pools[name].locations]
 
 
 def alive_nodes() -> set[str]:

@@ -6,16 +6,16 @@ doctor.format=json prints JSON. Exit status: 0 healthy, 1 a fault, 2 refused.
 
 import json
 
-from flows.command import config_from_arguments, run_command
 from flows.doctor.diagnosis import diagnose
+from flows.doctor.health_check import check_cluster
 from flows.doctor.render import as_json, as_text
-from flows.doctor.visit import examine_cluster
-from flows.errors import printable
+from flows.launch.arguments import config_from_arguments, run_command
+from flows.process.errors import printable
 
 
 def main() -> int:
     config = config_from_arguments("flows.doctor", __doc__)
-    findings = examine_cluster(config)
+    findings = check_cluster(config)
     verdicts = diagnose(findings)
     if config.doctor.format == "json":
         print(json.dumps(as_json(findings, verdicts), indent=2))

@@ -10,20 +10,20 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from conf.schema import Config
 from flows.cluster.devices import library_options
 from flows.cluster.link import ask, require_link, send, tidy
-from flows.cluster.pools import Seat
-from flows.doctor.examination import Answers
+from flows.cluster.pools import SlotLocation
+from flows.doctor.measurement import Answers
 from flows.doctor.probe import Probe
 
 _Actor = ray.remote(num_cpus=0, max_concurrency=4)(Probe)  # so that it can answer while a collective hangs
 
 
 class RayProbes:
-    def __init__(self, config: Config, device: str, seats: Sequence[Seat]) -> None:
-        self._config, self._device, self._seats = config, device, seats
+    def __init__(self, config: Config, device: str, locations: Sequence[SlotLocation]) -> None:
+        self._config, self._device, self._locations = config, device, locations
         self._actors: dict[int, Any] = {}
         addresses = {node["NodeID"]: node["NodeManagerAddress"] for node in ask(ray.nodes)}
-        self.nodes = [seat.node for seat in seats]
-        self.hosts = [addresses[seat.node] for seat in seats]
+        self.nodes = [location.node for location in locations]
+        self.hosts = [addresses[location.node] for location in locations]
 
     def start(self, ranks: Iterable[int]) -> Answers:
         """Starts these ranks, anew if they run, and gives what they find."""
@@ -33,7 +33,7 @@ class RayProbes:
                 tidy(ray.kill, self._actors[rank])
             strategy = NodeAffinitySchedulingStrategy(self.nodes[rank], soft=False)
             self._actors[rank] = ask(_Actor.options(scheduling_strategy=strategy, **library_options(network)).remote)
-            arguments[rank] = network, self._device, self._seats[rank].gpu, len(set(self.nodes)) == 1
+            arguments[rank] = network, self._device, self._locations[rank].gpu, len(set(self.nodes)) == 1
         return self.ask("settle", arguments, self._config.doctor.start_timeout_s)
 
     def ask(self, method: str, arguments: Mapping[int, tuple[Any, ...]], timeout_s: float) -> Answers:

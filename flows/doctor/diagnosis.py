@@ -3,9 +3,9 @@
 import statistics
 from collections.abc import Iterable, Iterator
 
-from flows.doctor.examination import Findings, Link
-from flows.doctor.loss import packet_loss
-from flows.doctor.verdict import Verdict, listed
+from flows.analysis.packet_loss import packet_loss
+from flows.analysis.verdict import Verdict, listed
+from flows.doctor.measurement import Findings, Link
 
 MOST_SKEW_S = 1.0
 LEAST_SHARED_MEMORY = 2**30

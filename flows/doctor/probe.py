@@ -8,8 +8,8 @@ from typing import Any
 from conf.errors import Refusal
 from conf.schema import NetworkConfig
 from flows.cluster.devices import apply_network, claim_gpu
-from flows.quiet import turn_telemetry_off
-from stages.counters import read_counters
+from flows.process.environment import turn_telemetry_off
+from stages.metrics.counters import read_counters
 
 
 class Probe:
@@ -17,7 +17,7 @@ class Probe:
         self._device = "cpu"
         self._local: int | None = None
 
-    def settle(self, network: NetworkConfig, device: str, gpu: str, single_node: bool) -> dict[str, Any]:
+    def configure(self, network: NetworkConfig, device: str, gpu: str, single_node: bool) -> dict[str, Any]:
         turn_telemetry_off()
         os.environ["OMP_NUM_THREADS"] = "1"
         apply_network(network, single_node)
@@ -27,7 +27,7 @@ class Probe:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         import torch
 
-        from stages.probes import describe_slot
+        from stages.metrics.probes import describe_slot
 
         if device == "cuda" and not torch.cuda.is_available():
             raise Refusal(f"torch {torch.__version__} finds no CUDA device.")
@@ -45,30 +45,30 @@ class Probe:
         return read_counters()
 
     def speed(self) -> float:
-        from stages.speed import measure_flops
+        from stages.metrics.flops import measure_flops
 
         self._use_device()
         return measure_flops(self._device, "bf16" if self._device == "cuda" else "fp32")
 
     def open_store(self, host: str) -> int:
-        from stages.engines.team import open_store
+        from stages.distributed.process_group import open_store
 
         return open_store(host)
 
     def pair(self, host: str, port: int, side: int, size: int, timeout_s: float) -> float:
-        from stages.probes import time_pair
+        from stages.metrics.probes import time_pair
 
         self._use_device()
         return time_pair(host, port, side, size, self._device, timeout_s)
 
     def join(self, host: str, port: int, rank: int, ranks: int, timeout_s: float) -> None:
-        from stages.engines.team import join_team
+        from stages.distributed.process_group import join_process_group
 
         self._use_device()
-        join_team(host, port, rank, ranks, self._device, timeout_s)
+        join_process_group(host, port, rank, ranks, self._device, timeout_s)
 
     def collective(self, name: str, count: int, repeats: int) -> tuple[float, int]:
-        from stages.probes import time_collective
+        from stages.metrics.probes import time_collective
 
         self._use_device()
         return time_collective(name, count, repeats, self._device)

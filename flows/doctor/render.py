@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from flows.doctor.examination import Findings, Link, Node
-from flows.doctor.verdict import Verdict
+from flows.analysis.verdict import Verdict
+from flows.doctor.measurement import Findings, Link, Node
 from flows.plan.nodes import slots_in_words
 
 FORMAT_VERSION = 1

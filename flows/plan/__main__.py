@@ -4,10 +4,10 @@ import json
 import sys
 from textwrap import indent
 
-from flows.checks import check_run, lacking
-from flows.command import config_from_arguments, run_command
+from flows.launch.arguments import config_from_arguments, run_command
+from flows.launch.checks import check_run, lacking
+from flows.plan.fixes import find_fixes, why_it_does_not_fit
 from flows.plan.hardware import plan_for
-from flows.plan.mends import find_mends, why_it_does_not_fit
 from flows.plan.render import as_json, as_mermaid, as_text
 from flows.plan.unused import unused_models
 from stages.chat.loading import template_text
@@ -22,8 +22,8 @@ def main() -> None:
         print(sentence, file=sys.stderr)
     lacks = list(lacking(config, plan))
     if config.plan.format == "json":
-        mends = find_mends(plan, config) if plan.fits is False else []
-        print(json.dumps({**as_json(plan), "would_fit_with": mends, "launch_needs": lacks}, indent=2))
+        fixes = find_fixes(plan, config) if plan.fits is False else []
+        print(json.dumps({**as_json(plan), "would_fit_with": fixes, "launch_needs": lacks}, indent=2))
     elif config.plan.format == "mermaid":
         print(as_mermaid(plan))
     else:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from conf.errors import Refusal, suggest
 from conf.schema import Config
 from conf.schema.workflow import StageConfig
-from stages.ops import find_op
+from stages.ops.registry import find_op
 from stages.stage import Binding
 
 ID_COLUMNS = ("sample_id", "group_id")

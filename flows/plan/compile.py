@@ -4,10 +4,10 @@ from conf.check import check_batch_sizes
 from conf.errors import Refusal
 from conf.schema import Config
 from flows.plan.binding import bind_stages
-from flows.plan.cast import cast_models, sampler_differs
 from flows.plan.estimate import estimate
 from flows.plan.graph import build_graph, leading_to
 from flows.plan.memory import Memory
+from flows.plan.models import resolve_models, sampler_differs
 from flows.plan.placement import place
 from flows.plan.residency import sequence_phases
 from flows.plan.schedule import schedule
@@ -15,13 +15,13 @@ from flows.plan.shapes import find_shape
 from flows.plan.types import Graph, Hardware, Plan
 from flows.plan.verify import verify
 from flows.plan.work import list_work
-from stages.ops import find_op
+from stages.ops.registry import find_op
 
 
 def compile_plan(config: Config, hardware: Hardware) -> Plan:
     graphs = _graphs(config, hardware.device)
     stages = [node.stage for graph in graphs.values() for node in graph.values()]
-    placement = place(cast_models(stages, config, hardware.device), config)
+    placement = place(resolve_models(stages, config, hardware.device), config)
     shapes = {
         name: shape
         for name, placed in placement.models.items()

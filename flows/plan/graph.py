@@ -5,7 +5,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from conf.errors import Refusal, suggest
 from flows.plan.types import Graph, Node
-from stages.ops import find_op
+from stages.ops.registry import find_op
 from stages.stage import Binding
 
 PROMPT_COLUMNS = ("sample_id", "group_id", "prompt", "prompt_ids", "row", "open_reasoning")

@@ -27,8 +27,8 @@ def host_bytes_by_use(
             nodes[node][use] += ranks * per_rank
 
     per_process = WORKER_HOST_BYTES if on_gpus else PROCESS_BYTES["cpu"]
-    for team in memory.placement.teams.values():
-        add("processes", team.models[0], per_process)
+    for worker_group in memory.placement.worker_groups.values():
+        add("processes", worker_group.models[0], per_process)
     for name in (name for name, placed in models.items() if placed.spec.kind == "sglang"):
         add("processes", name, per_process)
         if any(step.kind == "set_aside" and step.model == name for step in evaluation):

@@ -16,7 +16,7 @@ ADAM_BYTES = 8  # two fp32 moments
 # and copies those in bf16 again to fp32. In bf16, stage 2 has them flat and in fp32 already.
 STEP_BYTES = {"fp32": {1: 4, 2: 4}, "bf16": {1: 6, 2: 2}}
 SNAPSHOT_BYTES = 12  # fp32 weights and both moments
-# As in stages/engines/logprobs.py, which imports torch: the logits in a chunk, and those kept for the backward pass.
+# As in stages/models/logprobs.py, which imports torch: the logits in a chunk, and those kept for the backward pass.
 LOGIT_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
 LOGITS_KEPT = {"cpu": 1 << 25, "cuda": 1 << 29}
 USABLE_HOST_SHARE = 0.95  # of a node's memory: beyond it, Ray kills workers
@@ -100,7 +100,7 @@ class Footprint:
         spec, shape, device = self.placed.spec, self.shape, self.hardware.device
         if spec.kind == "sglang":  # it sizes its own passes, in the share of the GPU that it leaves free
             return {"activations": SGLANG_WORKING_SHARE * (self.hardware.slot_bytes or 0) * (device == "cuda")}
-        rows, tokens, outputs = self._largest_pass(trains)
+        rows, tokens, outputs = self._largest_micro_batch(trains)
         attention = 2 * (shape.query_width + shape.kv_width)
         layer = 6 * shape.hidden + (attention + (3 if shape.gated else 2) * shape.inner) / spec.tp_size
         kept = layer + trains * shape.layers * (shape.hidden if spec.settings.gradient_checkpointing else layer)
@@ -115,11 +115,11 @@ class Footprint:
             held["buffers"] += 4 * shape.embedding_parameters * (not self.adapters)
         if trains and self._zero_stage in (1, 2) and not spec.settings.optimizer.offload:
             copies = STEP_BYTES[spec.dtype][self._zero_stage]  # made once the passes' memory is free
-            passes = sum(held.values()) - held["gradients"]
-            held["buffers"] += max(0.0, copies * self._share(self.trained, from_stage=1) - passes)
+            micro_batches = sum(held.values()) - held["gradients"]
+            held["buffers"] += max(0.0, copies * self._share(self.trained, from_stage=1) - micro_batches)
         if spec.kind == "sampler" and device == "cpu" and self._packed:  # a prepacked copy of the weights
             held["buffers"] += self.weights
-        if spec.lockstep:  # the layer at work and the next are whole
+        if spec.sharded_forward:  # the layer at work and the next are whole
             held["buffers"] += 2 * self._largest_unit * self.width
         return held
 
@@ -133,7 +133,7 @@ class Footprint:
     def largest_tensor(self) -> int:
         return max(self.shape.embedding_parameters, *(rows * columns for rows, columns in self.shape.matrices))
 
-    def _largest_pass(self, trains: bool) -> tuple[int, int, int]:
+    def _largest_micro_batch(self, trains: bool) -> tuple[int, int, int]:
         """Its rows, its tokens, and the positions whose outputs are wanted."""
         spec, runtime, workflow = self.placed.spec, self.config.runtime, self.config.workflow
         sides = 2 if workflow.data == "pairs" else 1
@@ -233,7 +233,9 @@ class Memory:
         tenants = self._tenants[slot]
         models = [self.placement.models[name] for name in tenants]
         servers = sum(placed.spec.kind == "sglang" for placed in models)
-        held = {"process": self._process * (len({placed.team for placed in models}) + SGLANG_PROCESSES * servers)}
+        held = {
+            "process": self._process * (len({placed.worker_group for placed in models}) + SGLANG_PROCESSES * servers)
+        }
         for model, part in sorted(resident):
             if model in tenants:
                 held[part] = held.get(part, 0.0) + self.size((model, part))

@@ -1,4 +1,4 @@
-"""Lays the models out on pools of slots, and forms the teams that share processes."""
+"""Lays the models out on pools of slots, and forms the worker groups that share processes."""
 
 import math
 from dataclasses import replace
@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from conf.errors import Refusal, suggest
 from conf.schema import Config
-from flows.plan.types import Placed, Placement, Pool, Team, Transport
+from flows.plan.types import Placed, Placement, Pool, Transport, WorkerGroup
 from stages.engines.base import ModelSpec
 
 
@@ -18,13 +18,17 @@ def place(specs: dict[str, ModelSpec], config: Config) -> Placement:
         size = max(_size(spec) for spec in members)
         pools[pool] = Pool(size, math.lcm(*(spec.tp_size for spec in members)))
         ranges |= {name: (pool, slots) for name, slots in _lay_out(members, size).items()}
-    teams = _form_teams(specs, ranges)
-    team_of = {model: name for name, team in teams.items() for model in team.models}
+    worker_groups = _form_worker_groups(specs, ranges)
+    worker_group_of = {model: name for name, worker_group in worker_groups.items() for model in worker_group.models}
     models = {
-        name: Placed(replace(spec, shares=_shared_trainer(spec, specs, team_of, config)), *ranges[name], team_of[name])
+        name: Placed(
+            replace(spec, shares=_shared_trainer(spec, specs, worker_group_of, config)),
+            *ranges[name],
+            worker_group_of[name],
+        )
         for name, spec in specs.items()
     }
-    return Placement(pools, teams, models)
+    return Placement(pools, worker_groups, models)
 
 
 def transport(receiver: Placed, source: Placed, config: Config) -> Transport:
@@ -32,7 +36,7 @@ def transport(receiver: Placed, source: Placed, config: Config) -> Transport:
         return "alias"
     if config.runtime.weight_sync == "disk":
         return "disk"
-    return "handoff" if receiver.team == source.team else "broadcast"
+    return "handoff" if receiver.worker_group == source.worker_group else "broadcast"
 
 
 def colocation_groups(config: Config) -> list[list[str]]:
@@ -84,8 +88,10 @@ def _lay_out(members: list[ModelSpec], size: int) -> dict[str, tuple[int, ...]]:
     return ranges
 
 
-def _form_teams(specs: dict[str, ModelSpec], ranges: dict[str, tuple[str, tuple[int, ...]]]) -> dict[str, Team]:
-    """A process has one tensor-parallel size. SGLang's parallelism is its server's own, so it joins any team."""
+def _form_worker_groups(
+    specs: dict[str, ModelSpec], ranges: dict[str, tuple[str, tuple[int, ...]]]
+) -> dict[str, WorkerGroup]:
+    """A process has one tensor-parallel size. SGLang's is its server's own, so it joins any worker group."""
     members: dict[tuple[str, tuple[int, ...], int], list[str]] = {}
     for spec in sorted(specs.values(), key=lambda spec: spec.kind == "sglang"):
         key = (*ranges[spec.name], spec.tp_size)
@@ -93,22 +99,22 @@ def _form_teams(specs: dict[str, ModelSpec], ranges: dict[str, tuple[str, tuple[
             hosts = [other for other in members if other[:2] == key[:2]]
             key = max(hosts, key=lambda other: spec.source in members[other], default=key)
         members.setdefault(key, []).append(spec.name)
-    return {"+".join(names): Team(pool, slots, tuple(names)) for (pool, slots, _), names in members.items()}
+    return {"+".join(names): WorkerGroup(pool, slots, tuple(names)) for (pool, slots, _), names in members.items()}
 
 
 def _shared_trainer(
-    spec: ModelSpec, specs: dict[str, ModelSpec], team_of: dict[str, str], config: Config
+    spec: ModelSpec, specs: dict[str, ModelSpec], worker_group_of: dict[str, str], config: Config
 ) -> str | None:
     """The trainer whose weights a model can use in place: its source, or for a reference the base under LoRA."""
     if config.runtime.weight_sync != "auto" or spec.kind not in ("frozen", "sampler"):
         return None
     for trainer in specs.values():
-        same_process = trainer.kind == "trainer" and team_of[trainer.name] == team_of[spec.name]
+        same_process = trainer.kind == "trainer" and worker_group_of[trainer.name] == worker_group_of[spec.name]
         if not same_process or (trainer.dtype, trainer.head) != (spec.dtype, spec.head):
             continue
         adapters = trainer.settings.lora.rank > 0
         if spec.source == trainer.name:
-            unsharded = not trainer.lockstep and not spec.lockstep and trainer.tp_size == 1
+            unsharded = not trainer.sharded_forward and not spec.sharded_forward and trainer.tp_size == 1
             if unsharded and not adapters and spec.settings.sync_frequency == 1:
                 return trainer.name
         elif adapters and not spec.source and _is_base_of(spec, trainer):
@@ -118,4 +124,4 @@ def _shared_trainer(
 
 def _is_base_of(spec: ModelSpec, trainer: ModelSpec) -> bool:
     same_files = spec.settings.path == trainer.settings.path
-    return same_files and (spec.kind, spec.head) == ("frozen", "lm") and spec.lockstep == trainer.lockstep
+    return same_files and (spec.kind, spec.head) == ("frozen", "lm") and spec.sharded_forward == trainer.sharded_forward

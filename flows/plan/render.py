@@ -29,7 +29,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
             name: {
                 "pool": placed.pool,
                 "slots": placed.slots,
-                "team": placed.team,
+                "team": placed.worker_group,
                 "engine": placed.spec.kind,
                 "dtype": placed.spec.dtype,
                 "tensor_model_parallel_size": placed.spec.tp_size,
@@ -108,7 +108,7 @@ def _model_row(plan: Plan, placed: Placed) -> list[str]:
     if not placed.slots:
         return [spec.name, "function" if spec.settings.function else "service", f"{spec.settings.num_cpu} processes"]
     layout = [f"{placed.ranks // spec.tp_size} x TP {spec.tp_size}" if spec.tp_size > 1 else f"{placed.ranks} x"]
-    layout += [f"ZeRO-{spec.settings.zero_stage}"] if spec.kind == "trainer" or spec.lockstep else []
+    layout += [f"ZeRO-{spec.settings.zero_stage}"] if spec.kind == "trainer" or spec.sharded_forward else []
     parts = [gib(sizes[part]) if part in sizes else "" for part in ("weights", "optimizer", "kv_cache")]
     return [
         spec.name,

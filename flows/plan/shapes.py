@@ -5,11 +5,11 @@ from typing import Any
 
 from conf.errors import Refusal
 from conf.schema import ModelConfig
-from stages.model_files import config_at_hand
+from stages.model_files.folders import config_at_hand
 
 GATED = ("llama", "mistral", "qwen2", "qwen3")  # three matrices in the MLP, and norms without a bias
 UNGATED = ("gpt2", "gpt_neox", "bert", "distilbert", "roberta")
-# As in stages/engines/attention.py, which imports torch.
+# As in stages/models/attention.py, which imports torch.
 PACKABLE = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
 PACKABLE_ROPE = ("default", "linear", "llama3", "yarn")
 ALIASES = {

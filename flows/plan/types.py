@@ -33,7 +33,7 @@ class Placed:
     spec: ModelSpec
     pool: str
     slots: tuple[int, ...]  # empty for a function or service
-    team: str
+    worker_group: str
 
     @cached_property
     def places(self) -> frozenset[Slot]:
@@ -45,7 +45,7 @@ class Placed:
 
 
 @dataclass(frozen=True)
-class Team:
+class WorkerGroup:
     """Models that share one process on each of their slots, and so fail together."""
 
     pool: str
@@ -66,7 +66,7 @@ class Pool:
 @dataclass(frozen=True)
 class Placement:
     pools: dict[str, Pool]
-    teams: dict[str, Team]
+    worker_groups: dict[str, WorkerGroup]
     models: dict[str, Placed]
 
     @property

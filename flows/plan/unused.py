@@ -91,7 +91,7 @@ def _idle_for(spec: ModelSpec) -> Iterator[tuple[str, tuple[str, ...]]]:
         yield "is not a frozen classifier", ("label",)
     if spec.kind != "trainer":
         yield "is not trained in this workflow", ("optimizer", "lora", "gradient_checkpointing")
-        if settings.zero_stage and not spec.lockstep:
+        if settings.zero_stage and not spec.sharded_forward:
             yield "is not trained, and only stage 3 shards a frozen model", ("zero_stage",)
     if not settings.lora.rank:
         yield "has lora.rank=0", ("lora",)

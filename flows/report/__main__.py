@@ -2,8 +2,8 @@
 
 import argparse
 
-from flows.command import run_command
-from flows.errors import printable
+from flows.launch.arguments import run_command
+from flows.process.errors import printable
 from flows.report.compare import compare
 from flows.report.history import History
 from flows.report.page import write_report

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from conf.errors import Refusal
+from flows.analysis.times import KINDS_OF_TIME, of_the_others
 from flows.doctor.render import table
-from flows.doctor.times import KINDS_OF_TIME, of_the_others
 from flows.plan.nodes import slots_in_words
 from flows.report.history import History
 from flows.report.timeline import episode_steps, step_name

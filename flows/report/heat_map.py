@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from flows.doctor.times import KINDS_OF_TIME, StepTimes
+from flows.analysis.times import KINDS_OF_TIME, StepTimes
 from flows.report.charts import svg, text
 
 MOST_ROWS, MOST_COLUMNS, SHADES = 64, 80, 12

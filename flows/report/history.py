@@ -3,7 +3,7 @@
 import json
 
 from conf.errors import Refusal
-from flows.doctor.stragglers import Stragglers
+from flows.analysis.stragglers import Stragglers
 from flows.store.directory import RunDirectory
 
 

@@ -4,7 +4,7 @@ import logging
 from importlib.util import find_spec
 from pathlib import Path
 
-from flows.run import Run
+from flows.runtime.run import Run
 
 
 class OriginalPaths(logging.Filter):

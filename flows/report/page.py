@@ -38,7 +38,7 @@ class ReportAtTheEnd(Observer):
 
 def write_report(run: History, comparison: Comparison | None = None) -> Path:
     directory, metrics, steps, plan, settings = run.directory, run.metrics, run.steps, run.plan, run.settings
-    facts, timed = directory.facts(), episode_steps(steps)
+    metadata, timed = directory.metadata(), episode_steps(steps)
     last = max((step["episode"] for step in timed), default=0)
     page = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
     html = page.get_template("report.html.j2").render(
@@ -46,7 +46,7 @@ def write_report(run: History, comparison: Comparison | None = None) -> Path:
         workflow=plan["workflow"],
         slots=slots_in_words(plan["total_gpus"], plan["hardware"]["device"]),
         progress=f"{len(metrics)} episodes, finished"
-        if facts.get("finished")
+        if metadata.get("finished")
         else f"{len(metrics)} of {settings['runtime']['num_episode']} episodes",
         minutes=sum(row["seconds"] for row in metrics) / 60,
         headline=headline(metrics[-1], ", ") if metrics else "",
@@ -54,7 +54,7 @@ def write_report(run: History, comparison: Comparison | None = None) -> Path:
         all_clear=run.stragglers.all_clear(),
         heat_map=heat_map(run.times),
         comparison=comparison,
-        charts=charts(metrics, facts.get("baseline", {})).values(),
+        charts=charts(metrics, metadata.get("baseline", {})).values(),
         timeline=timeline([step for step in timed if step["episode"] > last - TIMELINE_EPISODES]),
         time_spent=TimeSpent().add(steps).rows(),
         memory=_memory(timed),

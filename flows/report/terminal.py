@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
-from flows.errors import printable
+from flows.process.errors import printable
 from flows.report.observer import Observer
 from flows.store.directory import RunDirectory
 from flows.store.samples import read_samples
@@ -94,7 +94,7 @@ def headline(metrics: dict[str, Any], separator: str = "  ") -> str:
 def summary(directory: RunDirectory) -> str:
     last = directory.metrics.read()[-1]
     lines = _before_and_after(directory, last["episode"])
-    if baseline := directory.facts().get("baseline"):
+    if baseline := directory.metadata().get("baseline"):
         final = {name: value for name, value in last.items() if name in baseline}
         lines += [f"Before: {headline(baseline)}", f"After:  {headline(final)}"]
     return "\n".join(["", *lines, *places(directory)])

@@ -29,9 +29,16 @@ def trace(steps: list[Record]) -> dict[str, Any]:
                 "pid": processes.setdefault(lane[0], len(processes) + 1),
                 "tid": threads.setdefault((*lane, level), len(threads) + 1000),
             }
-            facts = {"episode": step["episode"], "model": step["model"], "source": step["source"], **rank}
+            metadata = {"episode": step["episode"], "model": step["model"], "source": step["source"], **rank}
             events.append(
-                {**where, "name": step_name(step), "cat": step["kind"], "ts": start, "dur": end - start, "args": facts}
+                {
+                    **where,
+                    "name": step_name(step),
+                    "cat": step["kind"],
+                    "ts": start,
+                    "dur": end - start,
+                    "args": metadata,
+                }
             )
             if rank and step["kind"] == "run":
                 events += [{**where, **part} for part in _parts(rank, start, end)]

@@ -10,11 +10,12 @@ from threading import Lock
 from typing import Any
 
 from flows.store import durable, sealed
-from stages.worker import FileEntry
+from stages.worker.worker import FileEntry
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 FOLDER = re.compile(r"episode-[0-9]{6,}")
+STORED_AS = {"best_metric": "merit"}  # the fields that have another key in the file
 MODEL_FILES = ("*/rank-*", "*/bucket*")
 log = logging.getLogger("rota")
 
@@ -24,7 +25,7 @@ class Manifest:
     episode: int  # also the data's cursor: the order of rows is a function of the episode
     versions: dict[str, int]  # the models in it, and the episode that each one's weights are from
     states: dict[str, Any]  # of the stages that keep one, such as the KL controller
-    merit: float | None  # its evaluation by `workflow.best`, signed so that higher is better
+    best_metric: float | None  # its evaluation by `workflow.best`, signed so that higher is better
     files: dict[str, tuple[int, str]] = field(default_factory=dict)  # size and SHA-256
     format: int = FORMAT_VERSION
     best: tuple[float, int] | None = None  # the merit and episode of the best that was kept, so that its loss shows
@@ -58,14 +59,14 @@ class Checkpoints:
         return None
 
     def best(self) -> Manifest | None:
-        rated = [manifest for manifest in self.manifests() if manifest.merit is not None]
-        return max(rated, key=lambda manifest: manifest.merit or 0.0, default=None)
+        rated = [manifest for manifest in self.manifests() if manifest.best_metric is not None]
+        return max(rated, key=lambda manifest: manifest.best_metric or 0.0, default=None)
 
     def why_not_the_best(self) -> str:
         """Empty if `best` is whole, and no better one has been lost."""
         best, manifests = self.best(), self.manifests()
         if manifests and (noted := manifests[-1].best):
-            lost = [self.path(noted[1])] if best is None or noted[0] > (best.merit or 0.0) else []
+            lost = [self.path(noted[1])] if best is None or noted[0] > (best.best_metric or 0.0) else []
         else:
             lost = [folder for folder in self.folders() if not _read_manifest(folder)]
         if lost:
@@ -75,11 +76,13 @@ class Checkpoints:
         damage = self.damage(best)
         return damage and f"{self.path(best.episode)}/{damage}"
 
-    def best_with(self, merit: float | None, episode: int) -> tuple[float, int] | None:
+    def best_with(self, best_metric: float | None, episode: int) -> tuple[float, int] | None:
         """For the manifest of a new checkpoint. The earlier of two equals wins."""
         manifests = self.manifests()
-        rivals = [(one.merit, one.episode) for one in manifests] + [one.best for one in manifests[-1:] if one.best]
-        rated = [(value, number) for value, number in [*rivals, (merit, episode)] if value is not None]
+        rivals = [(one.best_metric, one.episode) for one in manifests] + [
+            one.best for one in manifests[-1:] if one.best
+        ]
+        rated = [(value, number) for value, number in [*rivals, (best_metric, episode)] if value is not None]
         return max(rated, key=lambda rival: rival[0], default=None)
 
     def has(self, episode: int) -> bool:
@@ -91,16 +94,17 @@ class Checkpoints:
 
     def begin(self, episode: int) -> Path:
         # A name of its own: a worker of an abandoned save may still be writing to the last one.
-        aside = self.folder / f"{self.path(episode).name}.{time.time_ns()}{durable.ASIDE}"
-        durable.make_folder(aside)
-        return aside
+        temporary = self.folder / f"{self.path(episode).name}.{time.time_ns()}{durable.TEMPORARY}"
+        durable.make_folder(temporary)
+        return temporary
 
-    def commit(self, aside: Path, manifest: Manifest, files: list[FileEntry]) -> None:
-        entries = {str(Path(file).relative_to(aside)): (size, digest) for file, size, digest in sorted(files)}
+    def commit(self, temporary: Path, manifest: Manifest, files: list[FileEntry]) -> None:
+        entries = {str(Path(file).relative_to(temporary)): (size, digest) for file, size, digest in sorted(files)}
         for folder in {Path(file).parent for file, _, _ in files}:
             durable.sync(folder)
-        sealed.write(aside / MANIFEST, {**asdict(manifest), "files": entries})
-        durable.move_into(aside, self.path(manifest.episode), last=[MANIFEST])
+        content = {STORED_AS.get(name, name): value for name, value in asdict(manifest).items()}
+        sealed.write(temporary / MANIFEST, content | {"files": entries})
+        durable.move_into(temporary, self.path(manifest.episode), last=[MANIFEST])
         self._known_whole = {manifest.episode}
 
     def retain(self, newest: int, best: bool) -> None:
@@ -109,8 +113,8 @@ class Checkpoints:
             if manifest != champion:
                 self._remove(manifest)
 
-    def abandon(self, aside: Path) -> None:
-        shutil.rmtree(aside, ignore_errors=True)
+    def abandon(self, temporary: Path) -> None:
+        shutil.rmtree(temporary, ignore_errors=True)
 
     def folders(self) -> list[Path]:
         """Oldest first, the damaged ones too. One in which only a user's files are left is none."""
@@ -128,9 +132,10 @@ class Checkpoints:
 
 
 def _read_manifest(folder: Path) -> Manifest | None:
+    names = {key: name for name, key in STORED_AS.items()}
     try:
         content = sealed.read(folder / MANIFEST)
-        manifest = Manifest(**{key: value for key, value in content.items() if key != sealed.KEY})
+        manifest = Manifest(**{names.get(key, key): value for key, value in content.items() if key != sealed.KEY})
         is_inside = all(not Path(name).is_absolute() and ".." not in Path(name).parts for name in manifest.files)
         return manifest if manifest.files and is_inside and folder.name == f"episode-{manifest.episode:06d}" else None
     except (ValueError, TypeError):

@@ -15,8 +15,8 @@ from pathlib import Path
 from conf.errors import Refusal
 from conf.schema import Config
 from flows.store import durable, sealed
+from flows.store.code_files import MOST_BYTES, MOST_FILES, select
 from flows.store.directory import RunDirectory
-from flows.store.travelling import MOST_BYTES, MOST_FILES, select
 
 INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
 OWN_PACKAGES = ("conf", "flows", "stages")
@@ -30,7 +30,7 @@ class Shipment:
     def __init__(self, config: Config, directory: RunDirectory) -> None:
         self.references: dict[str, str] = {}  # from each to the one that workers use
         self._directory, self._folder = directory, directory.path / "code"
-        self._listed: dict[str, str] = directory.facts().get("code", {})
+        self._listed: dict[str, str] = directory.metadata().get("code", {})
         self._copies: dict[Path, Path] = {}  # from the place in `code/` to the original
         self._links: dict[Path, Path] = {}
         self._homes: dict[Path, Path] = {}  # from a folder in `code/` to the user's
@@ -57,7 +57,7 @@ class Shipment:
             target.symlink_to(source)
             listed[self._name(target)] = LINK
         if listed != self._listed:
-            self._directory.record_facts(code=listed)
+            self._directory.record_metadata(code=listed)
 
     def _add(self, reference: str) -> None:
         place = _place(reference)
@@ -116,10 +116,10 @@ class Shipment:
         self._make_room_for(target)
         if target.is_symlink() or sealed.digest(target) != digest:
             self._clear(target, replaced=True)
-            aside = durable.aside_of(target)
-            aside.write_bytes(content)
-            shutil.copymode(source, aside)
-            os.replace(aside, target)
+            temporary = durable.temporary_of(target)
+            temporary.write_bytes(content)
+            shutil.copymode(source, temporary)
+            os.replace(temporary, target)
         if target.suffix == ".py":
             Path(importlib.util.cache_from_source(str(target))).unlink(missing_ok=True)  # it may be damaged
         return digest

@@ -19,7 +19,7 @@ from flows.store.directory import RunDirectory
 def check_settings(directory: RunDirectory, config: Config, plan: Plan) -> None:
     stored, given = _without_variables(directory.settings()), _without_variables(public_settings(config))
     before, now = (_comparable(config if given == stored else reload_config(one), plan) for one in (stored, given))
-    was = directory.facts().get("models", {})
+    was = directory.metadata().get("models", {})
     for name, identity in model_identities(plan).items():
         key, path = f"models.{name}.path", config.models[name].path
         if was.get(name) == identity:  # it has only moved
@@ -77,7 +77,7 @@ def export_settings(plan: Plan) -> list[str]:
 
 
 def check_data(directory: RunDirectory, fingerprints: dict[str, str]) -> None:
-    for setting, stored in directory.facts().get("data", {}).items():
+    for setting, stored in directory.metadata().get("data", {}).items():
         if fingerprints.get(setting, stored) != stored:
             raise Refusal(
                 f"The data in runtime.{setting} has changed since the run in '{directory.path}' began, so its "
@@ -95,7 +95,7 @@ def check_no_secret_is_missing(config: Config) -> None:
 def _comparable(config: Config, plan: Plan) -> dict[str, object]:
     unused = tuple(f"models.{name}." for name in config.models if name not in plan.models)
     fixed = {key: value for key, value, rules in walk(config) if not rules.changeable and not key.startswith(unused)}
-    # A file of code may move, and may be mended.
+    # A file of code may move, and may be fixed.
     return {
         key: os.path.basename(value) if key.endswith((".op", ".function")) and value else value
         for key, value in fixed.items()

@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 from conf.errors import Refusal
 from conf.schema import Config
 from conf.secrets import public_settings
-from flows.errors import RunFailed
+from flows.process.errors import RunFailed
 from flows.store import durable, marker, sealed
 from flows.store.checkpoints import Checkpoints
 from flows.store.copies import Copies, as_lines
@@ -57,7 +57,7 @@ class RunDirectory:
         if not self.exists:
             return False
         traces = (self.journal.episodes(), self.checkpoints.folders(), self.metrics.path.exists(), self.copies.files())
-        return any(traces) or any(self.facts().get(key) for key in ("baseline", "finished", "export_files"))
+        return any(traces) or any(self.metadata().get(key) for key in ("baseline", "finished", "export_files"))
 
     def require_marker(self) -> None:
         if not self.exists:
@@ -71,7 +71,7 @@ class RunDirectory:
         again = "Resuming the run writes it again, even if the run is finished."
         if not self.has_plan():
             raise Refusal(f"'{self.path / 'plan.json'}' cannot be read. {again}")
-        for file in self._mends()[1]:
+        for file in self._repairs()[1]:
             if file.exists() or file.parent == self.path:  # samples may be removed for their size
                 raise Refusal(f"'{file}' cannot be read: it is damaged or missing. {again}")
 
@@ -80,8 +80,8 @@ class RunDirectory:
         if os.path.lexists(self.path) and not os.path.isdir(self.path):
             raise Refusal(f"runtime.output_dir is '{self.path}', which is a file. Name a folder.")
         if self.exists:
-            if "settings" in (facts := self.facts()) or self.has_work or (self.path / SETTINGS).exists():
-                marker.settings_text(self.path, facts)
+            if "settings" in (metadata := self.metadata()) or self.has_work or (self.path / SETTINGS).exists():
+                marker.settings_text(self.path, metadata)
         elif taken := [name for name in OUR_NAMES if os.path.lexists(self.path / name)]:
             raise Refusal(
                 f"'{self.path}' is not a run directory, since it lacks {MARKER}, but it holds {', '.join(taken)}, "
@@ -106,39 +106,39 @@ class RunDirectory:
         except sealed.Damaged:
             return False
 
-    def facts(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         """`run.json`: the format, the data's fingerprints, and once it is finished, at which episode."""
-        return marker.read_facts(self.path) if self.exists else {}
+        return marker.read_metadata(self.path) if self.exists else {}
 
-    def record_facts(self, **facts: Any) -> None:
-        stored = self.facts()
+    def record_metadata(self, **metadata: Any) -> None:
+        stored = self.metadata()
         if stored and sealed.KEY not in stored and (self.path / SETTINGS).exists():
             stored["settings"] = marker.settings_text(self.path, stored)
-        marker.write_facts(self.path, durable.finite({**stored, **facts}))
+        marker.write_metadata(self.path, durable.finite({**stored, **metadata}))
 
     def settings(self) -> dict[str, Any]:
-        return dict(yaml.safe_load(marker.settings_text(self.path, self.facts())))
+        return dict(yaml.safe_load(marker.settings_text(self.path, self.metadata())))
 
-    def record_settings(self, config: Config, **facts: Any) -> None:
+    def record_settings(self, config: Config, **metadata: Any) -> None:
         """At each moment `config.yaml` is either absent or what the marker says."""
         text = yaml.safe_dump(public_settings(config), sort_keys=False, allow_unicode=True)
         file = self.path / SETTINGS
-        if file.exists() and self.facts().get("settings") != text:
-            self.record_facts()  # a run of the first release has its settings only in that file
+        if file.exists() and self.metadata().get("settings") != text:
+            self.record_metadata()  # a run of the first release has its settings only in that file
             file.unlink()
-        self.record_facts(**facts, settings=text)
+        self.record_metadata(**metadata, settings=text)
         durable.write_file(file, text)
 
     def finished_episodes(self) -> int:
-        return len(self._mends()[0])
+        return len(self._repairs()[0])
 
     def needs_repair(self) -> bool:
-        return bool(self._mends()[1])
+        return bool(self._repairs()[1])
 
     def repair(self) -> None:
         """Writes again what is damaged among the settings, metrics, samples and steps. What was there is kept."""
-        rows, mends = self._mends()
-        for file, content in mends.items():
+        rows, fixes = self._repairs()
+        for file, content in fixes.items():
             if os.path.lexists(file):
                 kept = self.supersede(file)
                 log.warning("%s was damaged or edited, and is written again. What it held is in %s.", file, kept)
@@ -206,15 +206,15 @@ class RunDirectory:
             for leftover, _ in durable.named(folder, LEFTOVER):
                 shutil.rmtree(leftover, ignore_errors=True)
 
-    def _mends(self) -> tuple[list[dict[str, Any]], dict[Path, bytes]]:
+    def _repairs(self) -> tuple[list[dict[str, Any]], dict[Path, bytes]]:
         saved = max((manifest.episode for manifest in self.checkpoints.manifests()), default=0)
-        rows, mends = self.copies.compare(at_least=saved)
+        rows, fixes = self.copies.compare(at_least=saved)
         steps, is_whole = self.steps.salvage()
         if not is_whole:
-            mends[self.steps.path] = as_lines(steps)
+            fixes[self.steps.path] = as_lines(steps)
         if not (self.path / SETTINGS).exists():
-            mends[self.path / SETTINGS] = marker.settings_text(self.path, self.facts()).encode()
-        return rows, mends
+            fixes[self.path / SETTINGS] = marker.settings_text(self.path, self.metadata()).encode()
+        return rows, fixes
 
     def _place_among_superseded(self, name: str) -> Path:
         if self._superseded is None or os.path.lexists(self._superseded / name):
@@ -225,10 +225,10 @@ class RunDirectory:
     def _try_renaming_a_folder(self) -> None:
         """Some mounts of object stores cannot, which would show only at the first checkpoint."""
         made = time.time_ns()
-        first, second = (self.path / f"probe.{number}{durable.ASIDE}" for number in (made, made + 1))
+        first, second = (self.path / f"probe.{number}{durable.TEMPORARY}" for number in (made, made + 1))
         try:
             first.mkdir()
-            (first / f"file{durable.ASIDE}").touch()
+            (first / f"file{durable.TEMPORARY}").touch()
             try:
                 durable.rename(first, second)
             except OSError as error:

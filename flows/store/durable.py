@@ -13,24 +13,24 @@ from typing import Any
 
 from conf.errors import Refusal
 
-ASIDE = ".partial"
+TEMPORARY = ".partial"
 
 
-def aside_of(path: Path) -> Path:
-    return path.with_name(f"{path.name}.rota{ASIDE}")
+def temporary_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.rota{TEMPORARY}")
 
 
 def write_file(path: Path, content: bytes | str) -> None:
-    aside = aside_of(path)
+    temporary = temporary_of(path)
     make_folder(path.parent)
     try:
-        with open(aside, "wb") as stream:
+        with open(temporary, "wb") as stream:
             stream.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
             stream.flush()
             os.fsync(stream.fileno())
-        rename(aside, path)
+        rename(temporary, path)
     except OSError as error:
-        aside.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
         error.filename = error.filename or str(path)
         raise
 

@@ -23,12 +23,15 @@ MODEL_FILE = re.compile(r"(adapter_)?(config\.json|model(-\d+-of-\d+)?\.safetens
 log = logging.getLogger("rota")
 
 
-def replace_export(directory: RunDirectory, aside: Path) -> None:
+def replace_export(directory: RunDirectory, temporary: Path) -> None:
     """The configuration goes first and comes last, so that half of an export is never taken for a model."""
-    export, names = directory.export, [str(file.relative_to(aside)) for file in aside.rglob("*") if file.is_file()]
+    export, names = (
+        directory.export,
+        [str(file.relative_to(temporary)) for file in temporary.rglob("*") if file.is_file()],
+    )
     for name in names:
-        durable.sync(aside / name)
-    new, old = sealed.digests(aside, names), directory.facts().get("export_files", {})
+        durable.sync(temporary / name)
+    new, old = sealed.digests(temporary, names), directory.metadata().get("export_files", {})
     in_the_way = {*old, *new, *(file.name for file, _ in durable.named(export, MODEL_FILE))}
     present = [name for name in in_the_way if os.path.lexists(export / name)]
     for name, found in sealed.digests(export, sorted(present, key=lambda name: name not in CONFIGS)).items():
@@ -37,13 +40,13 @@ def replace_export(directory: RunDirectory, aside: Path) -> None:
         else:
             kept = directory.supersede(export / name)
             log.warning("export/%s is not known to be what the run wrote. It is kept as %s.", name, kept)
-    directory.record_facts(export_files=new)
-    durable.move_into(aside, export, last=CONFIGS)
+    directory.record_metadata(export_files=new)
+    durable.move_into(temporary, export, last=CONFIGS)
 
 
 def export_damage(directory: RunDirectory) -> str:
     """Empty if there is none."""
-    export, written = directory.export, directory.facts().get("export_files")
+    export, written = directory.export, directory.metadata().get("export_files")
     if written is None:
         return _visible_damage(export)
     found = sealed.digests(export, written)

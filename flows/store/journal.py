@@ -18,7 +18,7 @@ import safetensors.numpy
 
 from flows.store import durable
 from stages.batch import Batch, Ragged
-from stages.call import Outcome
+from stages.ops.call import Outcome
 
 FORMAT_VERSION = 1
 EPISODE = re.compile(r"[0-9]{6,}")

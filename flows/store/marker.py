@@ -11,29 +11,29 @@ from flows.store import sealed
 FORMAT_VERSION = 1
 MARKER, SETTINGS, COPIES = "run.json", "config.yaml", "copies"
 # What the first release wrote, with no checksum.
-FIRST_FACTS = {"data": dict, "models": dict, "export": list, "finished": int | None}
+FIRST_METADATA = {"data": dict, "models": dict, "export": list, "finished": int | None}
 
 
-def read_facts(folder: Path) -> dict[str, Any]:
+def read_metadata(folder: Path) -> dict[str, Any]:
     try:
-        facts = sealed.parse(folder / MARKER)
-        version = facts.get("format")
+        metadata = sealed.parse(folder / MARKER)
+        version = metadata.get("format")
         if type(version) is not int or version < 1:
             raise sealed.Damaged(f"its format is {version!r:.40}, not {FORMAT_VERSION}")
         if version > FORMAT_VERSION:
             raise Refusal(f"'{folder / MARKER}' has format {version}, which is newer than this Rota. Upgrade Rota.")
-        sealed.verify(facts)
-        if sealed.KEY not in facts and not _is_of_the_first_release(facts):
+        sealed.verify(metadata)
+        if sealed.KEY not in metadata and not _is_of_the_first_release(metadata):
             raise sealed.Damaged("it lacks what Rota writes there")
     except sealed.Damaged as damage:
         problem = f"'{folder / MARKER}' is damaged, or is not Rota's: {damage}. So this is not a run directory."
         raise Refusal(f"{problem}\n{how_to_restore(folder) or 'Choose another runtime.output_dir.'}") from None
-    return facts
+    return metadata
 
 
-def write_facts(folder: Path, facts: dict[str, Any]) -> None:
+def write_metadata(folder: Path, metadata: dict[str, Any]) -> None:
     for place in (folder, folder / COPIES):
-        sealed.write(place / MARKER, {"format": FORMAT_VERSION, **facts})
+        sealed.write(place / MARKER, {"format": FORMAT_VERSION, **metadata})
 
 
 def how_to_restore(folder: Path) -> str:
@@ -41,9 +41,9 @@ def how_to_restore(folder: Path) -> str:
     return f"If it was one, put '{folder / COPIES / MARKER}' in the place of {MARKER}." if has_copy else ""
 
 
-def settings_text(folder: Path, facts: dict[str, Any]) -> str:
+def settings_text(folder: Path, metadata: dict[str, Any]) -> str:
     """The marker holds the same text, so a `config.yaml` that is missing loses nothing."""
-    file, written = folder / SETTINGS, facts.get("settings")
+    file, written = folder / SETTINGS, metadata.get("settings")
     if written is not None and not file.exists():
         return str(written)
     try:
@@ -56,7 +56,7 @@ def settings_text(folder: Path, facts: dict[str, Any]) -> str:
             f"To change a setting, give it as an override: python -m flows.resume RUN_DIR key=value\n"
             f"Move {SETTINGS} away first, and it is written again from {MARKER}."
         )
-    if sealed.KEY not in facts and not _ends_as_written(text):
+    if sealed.KEY not in metadata and not _ends_as_written(text):
         raise Refusal(
             f"'{file}' is cut short or damaged. Restore it from a copy.\n"
             "To change a setting, do not edit it but give an override: python -m flows.resume RUN_DIR key=value"
@@ -64,9 +64,9 @@ def settings_text(folder: Path, facts: dict[str, Any]) -> str:
     return text
 
 
-def _is_of_the_first_release(facts: dict[str, Any]) -> bool:
-    has_all = all(key in facts and isinstance(facts[key], kind) for key, kind in FIRST_FACTS.items())
-    return has_all and bool(facts["data"] and facts["models"]) and "settings" not in facts
+def _is_of_the_first_release(metadata: dict[str, Any]) -> bool:
+    has_all = all(key in metadata and isinstance(metadata[key], kind) for key, kind in FIRST_METADATA.items())
+    return has_all and bool(metadata["data"] and metadata["models"]) and "settings" not in metadata
 
 
 def _ends_as_written(text: str) -> bool:

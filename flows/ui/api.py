@@ -15,9 +15,9 @@ from pathlib import Path
 import httpx
 from filelock import FileLock, Timeout
 
-from flows.errors import RunFailed
-from flows.quiet import keep_off_the_proxy
-from stages.tether import TetheredProcess
+from flows.process.environment import keep_off_the_proxy
+from flows.process.errors import RunFailed
+from stages.processes.managed import ManagedProcess
 
 START_TIMEOUT_S = 300  # the first start makes the database, which takes a minute on a slow machine
 ANSWER_S = 10
@@ -31,7 +31,7 @@ class OwnServer:
         keep_off_the_proxy(host)
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         with listener:
-            self.process = TetheredProcess(
+            self.process = ManagedProcess(
                 [
                     sys.executable,
                     "-P",

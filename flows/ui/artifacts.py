@@ -14,10 +14,10 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterFlowRunId
 from prefect.runtime import flow_run
 
-from flows.doctor.stragglers import Stragglers
-from flows.doctor.times import StepTimes
+from flows.analysis.stragglers import Stragglers
+from flows.analysis.times import StepTimes
+from flows.launch.prepare import Prepared
 from flows.plan.render import as_json, as_text
-from flows.prepare import Prepared
 from flows.report.charts import charts
 from flows.report.heat_map import heat_map
 from flows.report.observer import Observer
@@ -114,7 +114,7 @@ class Artifacts(Observer):
         }
         if not metrics:
             return contents
-        for title, picture in charts(metrics, directory.facts().get("baseline", {})).items():
+        for title, picture in charts(metrics, directory.metadata().get("baseline", {})).items():
             if title in PICTURES:
                 contents[PICTURES[title]] = "markdown", title, as_picture(title, picture)
         samples = read_samples(directory.path, "train" if plan.graphs["train"] else "eval", len(metrics))

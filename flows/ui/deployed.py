@@ -22,15 +22,15 @@ from conf.overrides import quoted
 from conf.schema import Config
 from conf.secrets import scrub
 from flows.cluster.connect import adopt_ray_address
-from flows.episode import run_on_prefect
-from flows.errors import RunFailed, gist, printable
-from flows.prepare import choose_directory, is_finished
+from flows.launch.prepare import choose_directory, is_finished
+from flows.launch.session import how_to_resume, prepare_run, run_training, start_workers
+from flows.process.errors import RunFailed, gist, printable
+from flows.process.signals import Watchdog
 from flows.report.terminal import headline, places
 from flows.resume import resumed_config
-from flows.session import accepted, conduct, how_to_resume, staffed
-from flows.stopping import Watchdog
 from flows.ui.artifacts import Artifacts
 from flows.ui.logs import logged_to_the_run, send_logs
+from flows.ui.tasks import run_on_prefect
 from stages.rewards.functions import BUILT_IN
 
 Experiment: Any = Literal[tuple(options("experiment"))]
@@ -158,12 +158,12 @@ def _train(config: Config, watchdog: Watchdog) -> None:
     if is_finished(config):
         log.info("The run is already finished.\n%s", "\n".join(places(choose_directory(config))))
         return
-    with accepted(config) as prepared, ExitStack() as slots:
+    with prepare_run(config) as prepared, ExitStack() as slots:
         try:
             watchdog.advise(how_to_resume(prepared))
             log.info("Run directory: %s", prepared.directory.path)
-            crew = slots.enter_context(staffed(prepared))
-            conduct(prepared, crew, run_on_prefect, [Artifacts(prepared)], slots.close)
+            workers = slots.enter_context(start_workers(prepared))
+            run_training(prepared, workers, run_on_prefect, [Artifacts(prepared)], slots.close)
         except TerminationSignal:
             log.warning("Stopped. %s", how_to_resume(prepared))
             slots.close()

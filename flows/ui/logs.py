@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 from conf.schema import Config
 from conf.secrets import scrub
-from flows.errors import printable
+from flows.process.errors import printable
 
 SEND_S = 5
 log = logging.getLogger("rota")

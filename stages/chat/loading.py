@@ -8,8 +8,8 @@ from conf.errors import Refusal
 from conf.schema.data import DataConfig
 from stages.chat.template import TemplateOptions
 from stages.chat.tokens import Chat
-from stages.model_files import Model, load_tokenizer, model_folder
-from stages.models.files import read_json, text_config
+from stages.model_files.folders import Model, load_tokenizer, model_folder
+from stages.model_files.metadata import read_json, text_config
 
 MAX_TEMPLATE_BYTES = 2**20
 

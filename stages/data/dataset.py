@@ -23,7 +23,7 @@ from stages.data.sources import open_source
 from stages.data.store import Store
 from stages.data.templating import check_template, template_notes
 from stages.data.tokenizer import Tokenizer
-from stages.model_files import Model
+from stages.model_files.folders import Model
 
 MAX_MIXED_ROWS = 50_000_000
 

@@ -72,8 +72,8 @@ class Layout:
             sides = [self._find(settings.chosen_key), self._find(settings.rejected_key)]
             self.sides = tuple(side for side in sides if side)
             if len(self.sides) < 2 and kind == "pairs":
-                mend = "data.chosen_key and data.rejected_key, or data.pair_by and data.prefer,"
-                raise self._refusal(f"lacks the columns {settings.chosen_key!r} and {settings.rejected_key!r}", mend)
+                fix = "data.chosen_key and data.rejected_key, or data.pair_by and data.prefer,"
+                raise self._refusal(f"lacks the columns {settings.chosen_key!r} and {settings.rejected_key!r}", fix)
             if len(self.sides) < 2:
                 raise self._refusal("has no column that is known to hold the prompt", "data.prompt_key")
         is_whole = self.prompt == "text" or any(isinstance(row.get(self.prompt or ""), list) for row in sample)

@@ -13,9 +13,9 @@ from stages.data.layouts import Example
 from stages.data.messages import Content
 from stages.data.rows import BadRow
 from stages.data.tokenizer import Tokenizer
-from stages.model_files import model_config
-from stages.models.files import positions, text_config
-from stages.ops import find_op
+from stages.model_files.folders import model_config
+from stages.model_files.metadata import positions, text_config
+from stages.ops.registry import find_op
 
 SLACK = 4  # tokens that no byte accounts for: BOS, EOS, a leading space
 

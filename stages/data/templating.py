@@ -5,7 +5,7 @@ from stages.chat import Unrenderable
 from stages.chat.template import ANSWER, ASKED, RESERVED
 from stages.chat.tokens import Chat
 from stages.data.messages import TEMPLATED, Content
-from stages.models.random_models import RANDOM_PREFIX
+from stages.model_files.random_models import RANDOM_PREFIX
 
 
 def check_template(chat: Chat) -> None:

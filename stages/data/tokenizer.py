@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from conf.schema import ModelConfig
 from stages.chat.loading import load_chat
 from stages.chat.template import TemplateOptions
-from stages.model_files import model_folder
+from stages.model_files.folders import model_folder
 
 Result = TypeVar("Result")
 DEADLINE_S = 600

@@ -38,7 +38,7 @@ class StaleWeights(RuntimeError):
 
 
 class EngineLost(RuntimeError):
-    """A process that an engine owns has died. Loading the model again may mend it."""
+    """A process that an engine owns has died. Loading the model again may fix it."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,20 @@ class ModelSpec:
         return self.settings.tensor_model_parallel_size
 
     @property
+    def trains(self) -> bool:
+        return self.kind == "trainer"
+
+    @property
+    def is_callable(self) -> bool:
+        """Whether it is a function or a service, which has no weights and takes no slot."""
+        return self.kind == "callable"
+
+    @property
+    def in_server(self) -> bool:
+        """Whether it lives in a server that the first rank of each replica owns, and that batches for itself."""
+        return self.kind == "sglang"
+
+    @property
     def generates(self) -> bool:
         return self.kind in ("sampler", "sglang")
 
@@ -80,14 +94,16 @@ class ModelSpec:
         return self.settings.zero_stage or (2 if needs_fp32_sums else 0)
 
     @property
-    def lockstep(self) -> bool:
+    def sharded_forward(self) -> bool:
         """Whether a forward pass is a collective of all replicas, so that each must get the same calls."""
         return self.kind in ("trainer", "frozen") and self.settings.zero_stage == 3
 
+    lockstep = sharded_forward  # its first name
+
 
 @dataclass(frozen=True)
-class Site:
-    """Where an engine runs: one rank of a team, whose ranks are torch's default process group."""
+class RankContext:
+    """Where an engine runs: one rank of a worker group, whose ranks are torch's default process group."""
 
     config: Config
     scratch: Path  # node-local, this process's own, removed when it ends
@@ -95,6 +111,9 @@ class Site:
     rank: int = 0
     world_size: int = 1
     device_ids: tuple[str, ...] = ()  # for each rank, its GPU as CUDA_VISIBLE_DEVICES names it on its own node
+
+
+Site = RankContext  # its first name
 
 
 @dataclass
@@ -111,12 +130,17 @@ class Meter:
 class Engine:
     """A loaded model. It starts with all its parts resident."""
 
-    def __init__(self, spec: ModelSpec, site: Site) -> None:
-        self.spec, self.site = spec, site
+    def __init__(self, spec: ModelSpec, site: RankContext) -> None:
+        self.spec, self.rank_context = spec, site
         self.resident: set[Part] = set(spec.parts)
         self.version = 0  # the episodes of updates that its weights hold
         self.meter = Meter()
         self.warnings: list[str] = []  # from loading; the driver logs the first rank's
+
+    @property
+    def site(self) -> RankContext:
+        """`rank_context` under its first name."""
+        return self.rank_context
 
     def onload(self, parts: Iterable[Part]) -> None:
         """Returns when the parts are back. A part that is resident already is left alone."""
@@ -208,7 +232,7 @@ class StepResult:
 
 
 class Trainable(Protocol):
-    """Kind `trainer`. Every method is a collective of the team."""
+    """Kind `trainer`. Every method is a collective of the worker group."""
 
     def step(
         self,

@@ -10,11 +10,11 @@ from typing import Any
 from conf.errors import Refusal
 from conf.schema import Config
 from stages.engines.base import ModelSpec
-from stages.model_files import config_at_hand, folder_at_hand, is_on_hub, model_folder
-from stages.models.built import built, stamps, with_torch
-from stages.models.files import ADAPTER_CONFIG, has_weights, positions, read_json, rope_switch, text_config
+from stages.model_files.built import built, stamps, with_torch
+from stages.model_files.folders import config_at_hand, folder_at_hand, is_on_hub, model_folder
+from stages.model_files.metadata import ADAPTER_CONFIG, has_weights, positions, read_json, rope_switch, text_config
+from stages.model_files.random_models import RANDOM_PREFIX, random_vocabulary
 from stages.models.heads import check_head, reads_classes
-from stages.models.random_models import RANDOM_PREFIX, random_vocabulary
 
 
 def check_model(spec: ModelSpec) -> None:
@@ -114,7 +114,8 @@ def _check_options(spec: ModelSpec) -> None:
     settings, trains, split = spec.settings, spec.kind == "trainer", spec.tp_size > 1
     unsupported = {
         "optimizer.min_lr is above optimizer.lr": trains and settings.optimizer.min_lr > settings.optimizer.lr,
-        "tensor parallelism does not combine with zero_stage=3. Choose one, or a lower stage": split and spec.lockstep,
+        "tensor parallelism does not combine with zero_stage=3. Choose one, or a lower stage": split
+        and spec.sharded_forward,
         "tensor parallelism does not combine with LoRA. Shard it by zero_stage=3": split
         and trains
         and settings.lora.rank,

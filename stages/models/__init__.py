@@ -1,1 +1,1 @@
-"""Models as they are stored: their files, their architectures, and the tensors that make them."""
+"""A transformers model in memory: loading, heads, LoRA, packed rows and log-probabilities."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from conf.errors import Refusal, suggest
 from stages.engines.base import ModelSpec
-from stages.models.files import stored_shapes, weight_files
+from stages.model_files.metadata import stored_shapes, weight_files
 
 
 def reads_classes(spec: ModelSpec) -> bool:

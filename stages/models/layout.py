@@ -21,7 +21,7 @@ from transformers.core_model_loading import (
     revert_weight_conversion,
 )
 
-from stages.engines.tensor_files import StoredModel
+from stages.model_files.tensors import StoredModel
 
 # Stored by older releases of transformers, and computed from the configuration now.
 DERIVED = r"rotary_emb\.inv_freq$|(^|\.)position_ids$|\.(attn|attention)\.(masked_)?bias$|\.causal_mask$"

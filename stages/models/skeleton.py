@@ -13,15 +13,15 @@ from conf.errors import Refusal
 from stages.chat.endings import ANSWERED
 from stages.chat.loading import load_chat
 from stages.chat.template import TemplateOptions
-from stages.engines.attention import ATTENTION, is_packable
+from stages.distributed.tensor_parallel import split_plan
 from stages.engines.base import ModelSpec
-from stages.engines.lora import add_adapters
-from stages.engines.tensor_files import StoredModel
-from stages.engines.tensor_parallel import split_plan
+from stages.model_files.metadata import has_weights, read_json, text_config
+from stages.model_files.tensors import StoredModel
 from stages.models.architectures import language_model, other_modalities, read_config, scalar_model
-from stages.models.files import has_weights, read_json, text_config
+from stages.models.attention import ATTENTION, is_packable
 from stages.models.heads import head_renames, no_head, reads_classes
 from stages.models.layout import Layout, is_harmless
+from stages.models.lora import add_adapters
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 PLAIN_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)

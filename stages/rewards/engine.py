@@ -11,7 +11,7 @@ import numpy as np
 
 from conf.schema import ModelConfig
 from stages.batch import Batch
-from stages.engines.base import Engine, ModelSpec, Site
+from stages.engines.base import Engine, ModelSpec, RankContext
 from stages.rewards.functions import load_reward
 from stages.rewards.outage import Answers, Outage, Sample, samples_of
 from stages.rewards.process import Outcome, RewardProcess
@@ -31,8 +31,8 @@ def check_callable(settings: ModelConfig) -> None:
 
 
 class CallableEngine(Engine):
-    def __init__(self, spec: ModelSpec, site: Site) -> None:
-        super().__init__(spec, site)
+    def __init__(self, spec: ModelSpec, rank_context: RankContext) -> None:
+        super().__init__(spec, rank_context)
         self.last_error = ""  # one line on the newest failure
         self._failures_in_a_row, self._has_worked = 0, False
         self._known: Answers = {}
@@ -40,7 +40,7 @@ class CallableEngine(Engine):
         self._outage: Outage | None = None
         self._unreached_in_a_row = 0
         self._control: Sample | None = None  # one that was answered, to find out whether the reward still answers
-        count, start_timeout_s = spec.settings.num_cpu, site.config.runtime.start_timeout_s
+        count, start_timeout_s = spec.settings.num_cpu, rank_context.config.runtime.start_timeout_s
         self._threads = ThreadPoolExecutor(count, thread_name_prefix=f"reward-{spec.name}")
         self._processes = [RewardProcess(spec.settings, start_timeout_s) for _ in range(count)]
         self._idle: SimpleQueue[RewardProcess] = SimpleQueue()
@@ -131,7 +131,10 @@ class CallableEngine(Engine):
             self._failures_in_a_row, self._has_worked = 0, True
             return
         self._failures_in_a_row += 1
-        group, limit = self.site.config.workflow.samples_per_prompt, self.site.config.runtime.sample_per_episode
+        group, limit = (
+            self.rank_context.config.workflow.samples_per_prompt,
+            self.rank_context.config.runtime.sample_per_episode,
+        )
         if not self._has_worked:
             limit = min(limit, PROMPTS_TO_GIVE_UP * group)
         if self._failures_in_a_row >= max(limit, 2 * group):

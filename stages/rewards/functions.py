@@ -7,7 +7,7 @@ from typing import Any
 
 from conf.errors import Refusal, suggest
 from conf.schema import ModelConfig
-from stages.ops import import_object
+from stages.ops.registry import import_object
 
 BUILT_IN = {
     "math": "stages.rewards.maths:math_reward",

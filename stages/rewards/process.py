@@ -13,9 +13,9 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from conf.schema import ModelConfig
+from stages.processes.managed import ManagedProcess
 from stages.rewards.functions import load_reward
 from stages.rewards.outage import Cause, ServiceError, cause_of
-from stages.tether import TetheredProcess
 
 
 class Outcome(NamedTuple):
@@ -88,7 +88,7 @@ class RewardProcess:
     def _start(self) -> None:
         self._connection, theirs = Pipe()
         with theirs:
-            self._process = TetheredProcess(
+            self._process = ManagedProcess(
                 [sys.executable, "-P", "-u", "-m", __name__, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},

@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from stages.chat.template import TemplateOptions
 from stages.chat.tokens import Chat
-from stages.models.random_models import random_vocabulary
+from stages.model_files.random_models import random_vocabulary
 
 TRL_TEMPLATES = Path(find_spec("trl").origin).parent / "chat_templates"
 PLAIN = (

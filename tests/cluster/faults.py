@@ -7,11 +7,12 @@ from pathlib import Path
 
 import psutil
 
-from stages import generate, reward, stage, update
+from stages import stage
+from stages.ops import generate, reward, update
 
 
 def _harm(context, harm, marker, episode=2, rank=0, from_sample=0, batch=None):
-    due = (context.episode, context.phase, context.model.site.rank) == (episode, "train", rank)
+    due = (context.episode, context.phase, context.model.rank_context.rank) == (episode, "train", rank)
     if not due or Path(marker).exists() or batch["sample_id"][0] < from_sample:
         return
     Path(marker).write_text(str(os.getpid()))

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from stages.engines.tensor_files import read_tensor
+from stages.model_files.tensors import read_tensor
 from tests.support import in_process
 from tests.support.processes import wait_for
 from tests.support.results import responses

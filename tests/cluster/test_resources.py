@@ -10,7 +10,7 @@ from flows import Refusal, load_config
 from flows.cluster.connect import joined_cluster
 from flows.cluster.devices import apply_network, claim_gpu, local_device
 from flows.plan.hardware import plan_for
-from flows.quiet import environment
+from flows.process.environment import environment
 from flows.store.directory import RunDirectory
 from tests.support.ray_cluster import RayCluster
 
@@ -117,27 +117,29 @@ def test_llama70b_is_placed_on_4_nodes_of_8_logical_gpus(tmp_path):
     """Pitfalls 20 and 21. Torch is left out of the actors: there is no CUDA here, and 32 copies would not fit."""
     from dataclasses import replace
 
-    from flows.cluster.crew import RayCrew
+    from flows.cluster.worker_groups import RayWorkerGroups
 
-    class WithoutTorch(RayCrew):
-        def _briefing(self, team, rank):
-            return replace(super()._briefing(team, rank), uses_torch=False)
+    class WithoutTorch(RayWorkerGroups):
+        def _worker_config(self, worker_group, rank):
+            return replace(super()._worker_config(worker_group, rank), uses_torch=False)
 
-        def assemble(self):
-            self.recruit()
-            (self.settled,) = ([call.future.result(300).value for call in calls] for calls in self._settling.values())
+        def wait_until_ready(self):
+            self.start()
+            (self.settled,) = (
+                [call.future.result(300).value for call in calls] for calls in self._configuring.values()
+            )
 
     with RayCluster() as nodes:
         for _ in range(4):
             nodes.add_node(cpus=8, gpus=8)
         config = load_config(["+experiment=llama70b", f"cluster.address={nodes.address}"])
         with joined_cluster(config.cluster) as hardware, RunDirectory(tmp_path).locked():
-            crew = WithoutTorch(plan_for(config, hardware), config, tmp_path)
-            crew.assemble()
-            seats = crew._pools["shared-0"].seats
-            crew.close()
+            workers = WithoutTorch(plan_for(config, hardware), config, tmp_path)
+            workers.wait_until_ready()
+            locations = workers._pools["shared-0"].locations
+            workers.close()
     assert hardware.nodes == (8, 8, 8, 8)
-    assert [seat.gpu for seat in seats] == [str(gpu) for gpu in range(8)] * 4
-    assert [len({seat.node for seat in seats[start : start + 8]}) for start in range(0, 32, 8)] == [1] * 4
-    assert [identity.local_device for identity in crew.settled] == [0] * 32
-    assert len({identity.pid for identity in crew.settled}) == 32
+    assert [location.gpu for location in locations] == [str(gpu) for gpu in range(8)] * 4
+    assert [len({location.node for location in locations[start : start + 8]}) for start in range(0, 32, 8)] == [1] * 4
+    assert [identity.local_device for identity in workers.settled] == [0] * 32
+    assert len({identity.pid for identity in workers.settled}) == 32

@@ -16,11 +16,11 @@ from flows import Refusal, launch, load_config
 from flows.cluster.autoscaler import FIRST_REPORT_S, can_grow
 from flows.cluster.connect import EMBEDDED, adopt_ray_address, joined_cluster
 from flows.cluster.devices import apply_network
-from flows.command import run_command
-from flows.errors import RunFailed
-from flows.quiet import home_for_ray, keep_off_the_proxy
+from flows.launch.arguments import run_command
+from flows.process.environment import home_for_ray, keep_off_the_proxy
+from flows.process.errors import RunFailed
 from flows.store.directory import RunDirectory
-from stages.ports import free_port
+from stages.processes.ports import free_port
 from tests.support.in_process import tiny
 from tests.support.processes import BIN, Command, rota
 

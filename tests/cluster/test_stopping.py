@@ -6,13 +6,13 @@ import sys
 
 import pytest
 
-from flows.errors import Stopped
-from flows.stopping import stopped_by
+from flows.process.errors import Stopped
+from flows.process.signals import stopped_by
 from tests.support.processes import Command, wait_for
 
 PROGRAM = """
 import multiprocessing, signal, sqlite3, time
-from flows.stopping import stopped_by
+from flows.process.signals import stopped_by
 with stopped_by(signal.SIGTERM) as watchdog:
     watchdog.advise("Go on so.")
     print("ready", flush=True)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from conf.errors import Refusal
 from stages.chat.tokens import Chat
-from stages.model_files import load_tokenizer, model_folder
+from stages.model_files.folders import load_tokenizer, model_folder
 from tests.data.support import chat, load, prompts, saved
 
 MODEL = "random:llama"  # a token is a byte; the template adds 18 to a user's message

@@ -1,4 +1,4 @@
-"""Made-up lines of steps.jsonl, from a model of ranks that work in lockstep."""
+"""Made-up lines of steps.jsonl, from a model of ranks that work with a sharded forward."""
 
 import numpy as np
 

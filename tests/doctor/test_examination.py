@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 from conf.schema.doctor import DoctorConfig
+from flows.analysis.packet_loss import packet_loss
 from flows.doctor.bandwidth import message_sizes, rounds_of_pairs, timing
 from flows.doctor.diagnosis import diagnose
-from flows.doctor.examination import Answers, Examination
-from flows.doctor.loss import packet_loss
+from flows.doctor.measurement import Answers, Measurement
 from flows.doctor.render import as_json, as_text
-from stages import counters
+from stages.metrics import counters
 
 
 @pytest.mark.parametrize(
@@ -68,8 +68,8 @@ class FakeProbes:
         return (usual | {"counters": {}, "pair": 2e10, "join": None, "collective": (0.001, 0)})[method]
 
 
-def examined(faults, nodes=4):
-    findings = Examination(FakeProbes(faults, nodes), DoctorConfig(), "cuda", Path("/runs/.marker")).conduct()
+def measured(faults, nodes=4):
+    findings = Measurement(FakeProbes(faults, nodes), DoctorConfig(), "cuda", Path("/runs/.marker")).run()
     verdicts = diagnose(findings)
     assert all(verdict.finding in as_text(findings, verdicts) for verdict in verdicts)
     assert json.loads(json.dumps(as_json(findings, verdicts)))["healthy"] == (not any(v.fault for v in verdicts))
@@ -102,18 +102,18 @@ NODES = ("node0", "node1", "node2", "node3")
     ],
 )
 def test_each_fault_gets_its_verdict_alone(faults, expected):
-    assert examined(faults) == expected
+    assert measured(faults) == expected
 
 
 @pytest.mark.parametrize("nodes", [3, 5, 64])
 def test_a_slow_link_is_found_at_any_size(nodes):
-    assert examined({("pair", 4): 2e9}, nodes) == [("slow_link", ("node2",), 4)]
+    assert measured({("pair", 4): 2e9}, nodes) == [("slow_link", ("node2",), 4)]
 
 
 def test_tcpxo_is_a_fault_only_on_one_node_with_its_plugin_on():
     def tcpxo(nodes, **more):
         variables = {"variables": {"NCCL_FASTRAK_IFNAME": "enp6s0", **more}}
-        return examined({("settle", rank): variables for rank in range(2 * nodes)}, nodes)
+        return measured({("settle", rank): variables for rank in range(2 * nodes)}, nodes)
 
     assert tcpxo(1) == [("network_plugin", ("node0",), None)]
     assert tcpxo(1, NCCL_NET_PLUGIN="none") == tcpxo(2) == []

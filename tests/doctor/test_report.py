@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from conf.errors import Refusal
-from flows.doctor.times import Reader
+from flows.analysis.times import Reader
 from flows.report import trace
 from flows.report.__main__ import main
 from flows.report.compare import compare
@@ -27,7 +27,7 @@ def profiled(tmp_path_factory):
 def stored(folder, steps, samples, workflow="sft"):
     """A run directory around simulated steps, which have no packet counters, as older runs have none."""
     directory = RunDirectory(folder)
-    directory.record_facts()
+    directory.record_metadata()
     plan = {**simulated.plan(), "workflow": workflow, "total_gpus": len(steps[0]["ranks"])}
     (folder / "plan.json").write_text(json.dumps(plan))
     (folder / "config.yaml").write_text(json.dumps({"runtime": {"num_episode": 9, "sample_per_episode": samples}}))

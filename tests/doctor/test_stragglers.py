@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flows.doctor.stragglers import Stragglers, StragglerWarnings
-from flows.doctor.times import of_the_others
+from flows.analysis.stragglers import Stragglers, StragglerWarnings
+from flows.analysis.times import of_the_others
 from tests.doctor import simulated
 
 

@@ -1,4 +1,4 @@
-"""Engines, batches and losses for the tests, and a team of processes that runs a function on every rank."""
+"""Engines, batches and losses for the tests, and a worker group of processes that runs a function on every rank."""
 
 import json
 import multiprocessing
@@ -15,11 +15,11 @@ import torch.distributed as dist
 from conf.schema import Config, ModelConfig, RuntimeConfig, SamplingConfig
 from conf.schema.optimizer import LoraConfig, OptimizerConfig
 from stages.batch import Batch, Ragged
-from stages.engines.base import ModelSpec, Site
+from stages.distributed.process_group import join_process_group, open_store
+from stages.engines.base import ModelSpec, RankContext
 from stages.engines.create import create_engine
-from stages.engines.team import join_team, open_store
-from stages.engines.tensor_files import read_tensor
-from stages.model_files import load_tokenizer
+from stages.model_files.folders import load_tokenizer
+from stages.model_files.tensors import read_tensor
 
 SCRATCH = tempfile.TemporaryDirectory(prefix="rota-engines-")
 TIMEOUT_S = {"cpu": 300, "cuda": 1500}  # on a GPU, SGLang compiles kernels at its first start
@@ -34,8 +34,10 @@ def spec_of(kind, path="random:llama", head="lm", dtype="fp32", source=None, sha
 
 def make(kind, *args, runtime=None, shared=None, device="cpu", **settings):
     config = Config(runtime=RuntimeConfig(**(runtime or {})))
-    site = Site(config, Path(tempfile.mkdtemp(dir=SCRATCH.name)), device, dist.get_rank(), dist.get_world_size())
-    return create_engine(spec_of(kind, *args, shares=shared and shared.spec.name, **settings), site, shared)
+    rank_context = RankContext(
+        config, Path(tempfile.mkdtemp(dir=SCRATCH.name)), device, dist.get_rank(), dist.get_world_size()
+    )
+    return create_engine(spec_of(kind, *args, shares=shared and shared.spec.name, **settings), rank_context, shared)
 
 
 def save_model(folder, model_type="llama", head="lm", seed=0, **config):
@@ -140,7 +142,7 @@ def assert_close(found, expected, tolerance=1e-5):
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
 
 
-class Team:
+class WorkerGroup:
     def __init__(self, size, device="cpu"):
         self.timeout_s = TIMEOUT_S[device]
         context, port = multiprocessing.get_context("spawn"), open_store("127.0.0.1")
@@ -153,7 +155,7 @@ class Team:
             self.pipes.append(ours)
 
     def run(self, function, *args, **kwargs):
-        """Each rank's result. The first error ends the team, since its peers may be waiting for it."""
+        """Each rank's result. The first error ends the worker group, since its peers may be waiting for it."""
         for pipe in self.pipes:
             pipe.send((function, args, kwargs))
         results = {}
@@ -179,7 +181,7 @@ def _serve(pipe, port, rank, size, device):
     torch.set_num_threads(1)
     if device == "cuda":
         torch.cuda.set_device(rank)
-    join_team("127.0.0.1", port, rank, size, device, TIMEOUT_S[device] * 0.4)
+    join_process_group("127.0.0.1", port, rank, size, device, TIMEOUT_S[device] * 0.4)
     while True:
         try:
             function, args, kwargs = pipe.recv()

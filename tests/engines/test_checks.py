@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from conf.errors import Refusal
 from stages.engines.checks import check_model, check_vocabularies
-from stages.engines.passes import Row, Splitter
-from stages.model_files import model_folder
+from stages.model_files.folders import model_folder
+from stages.models.micro_batches import Row, Splitter
 from tests.engines.support import save_model, spec_of
 
 TP = {"tensor_model_parallel_size": 2}
@@ -79,9 +79,9 @@ assert not {{"torch", "transformers"}} & set(sys.modules)
 )
 def test_passes_hold_each_row_once_within_the_limits(lengths, max_rows, max_tokens, replicas, packed):
     splitter = Splitter([Row(np.ones(a), np.ones(b)) for a, b in lengths], max_rows, max_tokens, packed)
-    passes = [members for share in splitter.split(replicas=replicas) for members in share]
-    assert sorted(row for members in passes for row in members) == list(range(len(lengths)))
-    assert all(len(m) == 1 or (len(m) <= max_rows and splitter.tokens(m) <= max_tokens) for m in passes)
+    micro_batches = [members for share in splitter.split(replicas=replicas) for members in share]
+    assert sorted(row for members in micro_batches for row in members) == list(range(len(lengths)))
+    assert all(len(m) == 1 or (len(m) <= max_rows and splitter.tokens(m) <= max_tokens) for m in micro_batches)
 
 
 def test_replicas_are_balanced_by_tokens():

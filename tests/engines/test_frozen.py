@@ -12,11 +12,11 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from conf.errors import Refusal
 from stages.batch import Batch
 from stages.chat.tokens import Chat
-from stages.engines import attention, logprobs
+from stages.distributed.transfer import read_buckets, write_buckets
 from stages.engines.base import StaleWeights
-from stages.engines.scoring import Scoring, scored_rows
-from stages.engines.transfer import read_buckets, write_buckets
-from stages.model_files import load_tokenizer, model_folder
+from stages.model_files.folders import load_tokenizer, model_folder
+from stages.models import attention, logprobs
+from stages.models.scoring import Scoring, scored_rows
 from tests.engines.support import assert_close, batch_of, make, sample_batch, save_model, train, weights_of
 
 pytestmark = pytest.mark.usefixtures("alone")

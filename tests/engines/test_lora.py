@@ -4,7 +4,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from conf.errors import Refusal
-from stages.model_files import model_folder
+from stages.model_files.folders import model_folder
 from tests.engines.support import assert_close, make, sample_batch, saved, state_of, train, weights_of
 
 pytestmark = pytest.mark.usefixtures("alone")

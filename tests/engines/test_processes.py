@@ -9,10 +9,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from stages.engines.offload import release_memory
-from stages.engines.team import open_store
-from stages.ports import free_port
-from tests.engines.support import Team, make, save_model, train
+from stages.distributed.offload import release_memory
+from stages.distributed.process_group import open_store
+from stages.processes.ports import free_port
+from tests.engines.support import WorkerGroup, make, save_model, train
 
 MODEL = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 12}
 MODEL_MB = 12 * 512 * (3 * 2048 + 3 * 512) * 4 / 2**20
@@ -36,7 +36,7 @@ def test_offload_to_disk_frees_memory_and_writes_only_what_changed(tmp_path):
     before = memory_mb("VmRSS")
     trainer.offload(["weights", "optimizer"])
     assert before - memory_mb("VmRSS") > 0.95 * 3 * MODEL_MB
-    written = {file: file.stat().st_mtime_ns for file in trainer.site.scratch.iterdir()}
+    written = {file: file.stat().st_mtime_ns for file in trainer.rank_context.scratch.iterdir()}
     trainer.onload(["weights", "optimizer"])
     trainer.offload(["weights", "optimizer"])
     assert [file.stat().st_mtime_ns for file in written] == list(written.values())
@@ -70,11 +70,11 @@ def peaks(path, folder, **settings):
 @pytest.mark.long
 @pytest.mark.parametrize("settings", [{"zero_stage": 3}, {"tensor_model_parallel_size": 2}], ids=str)
 def test_no_rank_ever_holds_the_whole_model(tmp_path, settings):
-    team = Team(2)
+    worker_group = WorkerGroup(2)
     try:
-        ranks = team.run(peaks, save_model(tmp_path / "model", **MODEL), tmp_path, **settings)
+        ranks = worker_group.run(peaks, save_model(tmp_path / "model", **MODEL), tmp_path, **settings)
     finally:
-        team.close()
+        worker_group.close()
     print(ranks)
     for found in ranks:
         assert found["frozen"] < 0.75 * MODEL_MB
@@ -87,8 +87,8 @@ def test_no_rank_ever_holds_the_whole_model(tmp_path, settings):
 def test_a_team_under_torchrun(tmp_path):
     (tmp_path / "script.py").write_text("""
 from os import environ as env
-from stages.engines.team import join_team
-from stages.ports import free_port
+from stages.distributed.process_group import join_team
+from stages.processes.ports import free_port
 from tests.engines.support import make, train
 join_team(env["MASTER_ADDR"], int(env["MASTER_PORT"]), int(env["RANK"]), int(env["WORLD_SIZE"]), "cpu", 60)
 assert train(make("trainer", zero_stage=2)).sums["rows"] == 7

@@ -12,14 +12,14 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from conf.schema import Config
-from stages.engines import transfer, zero
-from stages.engines.base import EngineLost, Meter, Site, StaleWeights
+from stages.distributed import transfer, zero
+from stages.distributed.process_group import open_store
+from stages.distributed.transfer import Channel
+from stages.engines.base import EngineLost, Meter, RankContext, StaleWeights
 from stages.engines.sglang import SglangEngine
-from stages.engines.team import open_store
-from stages.engines.transfer import Channel
-from stages.worker import Worker
+from stages.worker.worker import Worker
 from tests.engines.support import (
-    Team,
+    WorkerGroup,
     assert_close,
     batch_of,
     first_gradients,
@@ -40,21 +40,21 @@ TP = {"tensor_model_parallel_size": 2}
 
 
 @pytest.fixture(scope="module")
-def teams():
+def worker_groups():
     """DeepSpeed allows one TP size in a process, so each size has its own pair."""
-    started = {1: Team(2), 2: Team(2)}
+    started = {1: WorkerGroup(2), 2: WorkerGroup(2)}
     yield started
-    for team in started.values():
-        team.close()
+    for worker_group in started.values():
+        worker_group.close()
 
 
 @pytest.fixture
-def on_pair(teams):
+def on_pair(worker_groups):
     def run(function, *args, **settings):
         size = settings.get("tensor_model_parallel_size", 1)
-        if not teams[size].pipes:
-            teams[size] = Team(2)
-        return teams[size].run(function, *args, **settings)
+        if not worker_groups[size].pipes:
+            worker_groups[size] = WorkerGroup(2)
+        return worker_groups[size].run(function, *args, **settings)
 
     return run
 
@@ -269,7 +269,7 @@ def moments_after_uneven_steps(trainer):
 
 def test_bf16_zero3_recomputation_prefetch_and_an_idle_pass_give_the_gradients_of_fp32(on_pair):
     """The prefetch size is the one that a GPU gets. bf16 has 8 bits, so each operation is off by up to 0.4%."""
-    on_cuda = zero._config(spec_of("trainer", zero_stage=3), Site(Config(), Path(), "cuda"))["zero_optimization"]
+    on_cuda = zero._config(spec_of("trainer", zero_stage=3), RankContext(Config(), Path(), "cuda"))["zero_optimization"]
     found = on_pair(as_the_llama_experiments, on_cuda["stage3_prefetch_bucket_size"])[0]
     assert torch.equal(found, on_pair(as_the_llama_experiments, 0)[0])
     expected = moments_after_uneven_steps(make("trainer", optimizer={"lr": 0.0}))
@@ -289,8 +289,8 @@ def test_in_bf16_the_gradients_of_many_passes_add_up_in_fp32(stage, in_fp32):
 def synced_by_ipc(calls_answered, **settings):
     """With stand-ins for the server and for the handles. Gives the failure, and how many buffers were offered."""
     trainer = make("trainer", runtime={"bucket_mb": 0.05}, **settings)
-    site = Site(Config(), Path(), rank=dist.get_rank(), world_size=2)
-    site.config.runtime.bucket_mb = 0.05  # the handoff fills buckets of its own
+    rank_context = RankContext(Config(), Path(), rank=dist.get_rank(), world_size=2)
+    rank_context.config.runtime.bucket_mb = 0.05  # the handoff fills buckets of its own
     server = mock.MagicMock()
     server.folder.__truediv__().read_text.return_value = '""\n""\n'
     server.call.side_effect = [None] * calls_answered + [EngineLost("it has ended")] * 2
@@ -300,8 +300,8 @@ def synced_by_ipc(calls_answered, **settings):
         patches.enter_context(mock.patch("torch.cuda.ipc_collect"))
         offer = patches.enter_context(mock.patch("stages.engines.sglang.handoff.reduce_tensor"))
         offer.return_value = None, [0] * 15
-        worker = Worker(site)
-        worker.engines = {"trainer": trainer, "policy": SglangEngine(spec_of("sglang", **settings), site)}
+        worker = Worker(rank_context)
+        worker.engines = {"trainer": trainer, "policy": SglangEngine(spec_of("sglang", **settings), rank_context)}
         worker.engines["policy"]._handoff._ipc = True
         failure = worker.perform("take_from", "policy", "trainer").failure
     return failure.kind, failure.message, offer.call_count

@@ -8,10 +8,11 @@ from transformers import AutoModelForCausalLM
 
 from conf.schema import SamplingConfig
 from stages.batch import Ragged
-from stages.engines import kernels, kv_cache
 from stages.engines.base import NotResident
-from stages.engines.logprobs import chosen_logprobs, plain_logprobs
-from stages.engines.sampler import draw
+from stages.engines.sampling import kv_cache
+from stages.engines.sampling.sampler import draw
+from stages.models import kernels
+from stages.models.logprobs import chosen_logprobs, plain_logprobs
 from tests.engines.support import assert_close, batch_of, make, sample, sample_batch, save_model, train
 
 pytestmark = pytest.mark.usefixtures("alone")

@@ -18,10 +18,10 @@ import torch
 from conf.errors import Refusal
 from conf.schema import Config, ModelConfig, SamplingConfig
 from conf.schema.sglang import SglangConfig
-from stages.engines.base import EngineLost, ModelSpec, NotResident, Site, StaleWeights
+from stages.engines.base import EngineLost, ModelSpec, NotResident, RankContext, StaleWeights
 from stages.engines.sglang import SglangEngine, check_sglang, handoff, server
 from stages.engines.sglang.launch import server_environment, server_flags
-from stages.model_files import model_folder
+from stages.model_files.folders import model_folder
 from tests.stages.helpers import ragged, survivors
 
 ROOT = Path(__file__).parents[2]
@@ -36,7 +36,7 @@ SAMPLING = SamplingConfig(max_new_tokens=6, temperature=0.7)
 def start(scratch, path="random:llama", tp=1, rank=0, world_size=None, args=(), dtype="fp32"):
     settings = ModelConfig(path=path, tensor_model_parallel_size=tp, sglang=SglangConfig(PYTHON, args=list(args)))
     spec = ModelSpec("policy", settings, "sglang", dtype=dtype, source="ppo_policy")
-    return SglangEngine(spec, Site(Config(), Path(scratch), rank=rank, world_size=world_size or tp))
+    return SglangEngine(spec, RankContext(Config(), Path(scratch), rank=rank, world_size=world_size or tp))
 
 
 def model(seed=None, path="random:llama"):
@@ -275,14 +275,14 @@ def test_two_replicas_keep_their_own_weights_and_their_deaths_leave_nothing(tmp_
 @pytest.mark.long
 def test_a_port_that_is_taken_while_the_model_loads_costs_a_second_start(tmp_path, monkeypatch):
     """Pitfall 22. On GPT-2, whose matrices SGLang transposes, and in bf16."""
-    holders, process = [], server.TetheredProcess
+    holders, process = [], server.ManagedProcess
 
     def take_the_port_first(command, **options):
         if not holders:
             holders.append(socket.create_server(("127.0.0.1", int(command[-1].removeprefix("--port=")))))
         return process(command, **options)
 
-    monkeypatch.setattr(server, "TetheredProcess", take_the_port_first)
+    monkeypatch.setattr(server, "ManagedProcess", take_the_port_first)
     with closing(start(tmp_path, "random:gpt2", dtype="bf16")) as engine, holders[0]:
         assert httpx.URL(engine.server.url).port != holders[0].getsockname()[1]
         changed = model(1, "random:gpt2")
@@ -319,10 +319,10 @@ def test_ipc_needs_one_torch_release_and_plain_segments(monkeypatch, release, al
 def test_on_cuda_a_server_sees_the_gpus_of_its_replica_alone(monkeypatch):
     monkeypatch.setenv("RANK", "2")
     spec = ModelSpec("policy", ModelConfig(tensor_model_parallel_size=2), "sglang", dtype="bf16")
-    site = Site(Config(), Path(), "cuda", rank=2, world_size=4, device_ids=("0", "1", "6", "4"))
-    environment = server_environment(spec, site)
+    rank_context = RankContext(Config(), Path(), "cuda", rank=2, world_size=4, device_ids=("0", "1", "6", "4"))
+    environment = server_environment(spec, rank_context)
     assert (environment["CUDA_VISIBLE_DEVICES"], environment.get("RANK")) == ("6,4", None)
-    assert {"--tp-size=2", "--dtype=bfloat16", "--enable-memory-saver"} <= set(server_flags(spec, site, Path()))
+    assert {"--tp-size=2", "--dtype=bfloat16", "--enable-memory-saver"} <= set(server_flags(spec, rank_context, Path()))
 
 
 @needs_sglang

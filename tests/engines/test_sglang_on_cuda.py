@@ -15,11 +15,11 @@ from conf.load import load_config
 from conf.schema import Config, ModelConfig
 from conf.schema.sglang import SglangConfig
 from flows.plan.hardware import plan_for
-from stages.engines.base import ModelSpec, Site
+from stages.engines.base import ModelSpec, RankContext
 from stages.engines.sglang import check_compilers, handoff, interpreter
 from stages.engines.sglang.launch import server_environment, server_flags
-from stages.model_files import model_folder
-from stages.peak import PeakMemory
+from stages.metrics.peak_memory import PeakMemory
+from stages.model_files.folders import model_folder
 from tests.engines.test_sglang import PYTHON, needs_sglang
 
 PARSE = """
@@ -34,7 +34,7 @@ print(json.dumps([vars(parser.parse_args(flags)) for flags in json.loads(sys.arg
 def policy_of(experiment, *overrides):
     config = load_config([f"+experiment={experiment}", *overrides])
     placed = plan_for(config).models["policy"]
-    return placed.spec, Site(config, Path(), "cuda", world_size=placed.ranks)
+    return placed.spec, RankContext(config, Path(), "cuda", world_size=placed.ranks)
 
 
 @needs_sglang
@@ -54,9 +54,9 @@ def test_sglangs_parser_takes_the_flags_of_the_gpu_experiments():
 
 @pytest.mark.parametrize(("offload", "released"), [("auto", True), ("never", False)])
 def test_graphs_are_released_only_where_prefill_graphs_are_off(offload, released):
-    spec, site = policy_of("gsm8k", f"runtime.offload={offload}")
-    assert ("SGLANG_MEMORY_SAVER_CUDA_GRAPH" in server_environment(spec, site)) == released
-    assert ("--disable-prefill-cuda-graph" in server_flags(spec, site, Path())) == released
+    spec, rank_context = policy_of("gsm8k", f"runtime.offload={offload}")
+    assert ("SGLANG_MEMORY_SAVER_CUDA_GRAPH" in server_environment(spec, rank_context)) == released
+    assert ("--disable-prefill-cuda-graph" in server_flags(spec, rank_context, Path())) == released
 
 
 def test_the_servers_library_path_ends_with_its_interpreters_cuda_runtime(tmp_path, monkeypatch):
@@ -66,7 +66,9 @@ def test_the_servers_library_path_ends_with_its_interpreters_cuda_runtime(tmp_pa
     (folder / "libcudart.so.13").touch()
     monkeypatch.setenv("LD_LIBRARY_PATH", "/the/sites/own")
     spec = ModelSpec("policy", ModelConfig(sglang=SglangConfig(str(tmp_path / "bin" / "python"))), "sglang")
-    assert server_environment(spec, Site(Config(), Path(), "cuda"))["LD_LIBRARY_PATH"] == f"/the/sites/own:{folder}"
+    assert (
+        server_environment(spec, RankContext(Config(), Path(), "cuda"))["LD_LIBRARY_PATH"] == f"/the/sites/own:{folder}"
+    )
 
 
 def test_a_missing_compiler_is_refused_by_name(tmp_path, monkeypatch):
@@ -89,10 +91,10 @@ def test_a_flag_that_would_undo_the_plan_is_refused(flag):
 
 def test_falling_back_from_ipc_is_warned_of_with_its_cause(monkeypatch):
     monkeypatch.setattr(handoff, "server_torch_version", lambda _: "1.0.0")
-    spec, site = ModelSpec("policy", ModelConfig(), "sglang"), Site(Config(), Path(), "cuda")
-    (warning,) = handoff.Handoff(spec, site, model_folder("random:llama"), None).warnings
+    spec, rank_context = ModelSpec("policy", ModelConfig(), "sglang"), RankContext(Config(), Path(), "cuda")
+    (warning,) = handoff.Handoff(spec, rank_context, model_folder("random:llama"), None).warnings
     assert "the server has torch 1.0.0" in warning
-    assert not handoff.Handoff(spec, replace(site, device="cpu"), model_folder("random:llama"), None).warnings
+    assert not handoff.Handoff(spec, replace(rank_context, device="cpu"), model_folder("random:llama"), None).warnings
 
 
 def test_the_devices_peak_has_other_processes_and_the_cache_that_torch_gave_back(monkeypatch):

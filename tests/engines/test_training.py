@@ -8,9 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from conf.errors import Refusal
-from stages.engines import kernels, logprobs
 from stages.engines.base import NotResident, Outputs
-from stages.model_files import model_folder
+from stages.model_files.folders import model_folder
+from stages.models import kernels, logprobs
 from tests.engines.support import (
     assert_close,
     batch_of,

@@ -10,12 +10,12 @@ import torch.distributed as dist
 from conf.errors import Refusal
 from conf.schema import ModelConfig
 from conf.schema.sglang import SglangConfig
-from stages.engines import attention
+from stages.distributed.process_group import open_store
+from stages.distributed.transfer import Channel, checksums
 from stages.engines.sglang import check_sglang
-from stages.engines.team import open_store
-from stages.engines.transfer import Channel, checksums
+from stages.models import attention
 from tests.engines.support import (
-    Team,
+    WorkerGroup,
     assert_close,
     batch_of,
     first_gradients,
@@ -35,11 +35,11 @@ PROMPTS = list(sample_batch()["prompt_ids"])
 
 
 def run(function, *args, ranks=1, device="cuda", **settings):
-    team = Team(ranks, device)
+    worker_group = WorkerGroup(ranks, device)
     try:
-        return team.run(function, *args, device=device, **settings)
+        return worker_group.run(function, *args, device=device, **settings)
     finally:
-        team.close()
+        worker_group.close()
 
 
 def gradients(*args, **settings):
@@ -119,7 +119,7 @@ def offloaded(path, place, **settings):
             moving.result()
             if not trainer.resident:
                 assert held - torch.cuda.memory_allocated() >= sizes["weights"] + sizes["optimizer"]
-                assert place == "disk" or trainer.shelves["weights"]._host.is_pinned()
+                assert place == "disk" or trainer.buffers["weights"]._host.is_pinned()
     assert_close(state_of(trainer), before, 0)
     folder = saved(trainer)
     assert not train(trainer, 1).skipped

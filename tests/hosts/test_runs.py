@@ -15,7 +15,7 @@ def kinds(run):
 
 
 def test_a_run_completes_across_two_hosts_with_their_own_addresses(tmp_path):
-    """The trainers span both hosts, and the weights reach the sampler by a broadcast between teams."""
+    """The trainers span both hosts, and the weights reach the sampler by a broadcast between worker groups."""
     settings = ["+experiment=tiny", f"runtime.output_dir={tmp_path}/run", "models.ppo_policy.zero_stage=3"]
     settings += ["models.ppo_policy.num_gpu=2", "models.ppo_value.num_gpu=2"]
     with Hosts(2) as hosts:

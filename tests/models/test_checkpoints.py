@@ -14,7 +14,7 @@ from conf.errors import Refusal
 from stages.batch import Batch
 from stages.engines.checks import check_architectures
 from stages.engines.sglang.handoff import Handoff
-from stages.models.files import read_json
+from stages.model_files.metadata import read_json
 from tests.chat.support import PLAIN, say, tokenizer_for
 from tests.engines.support import assert_close, batch_of, make, spec_of, train
 from tests.models.sweep import PROMPTS, RESPONSES, TOLERANCE, logprobs_by_transformers, tensor_names
@@ -278,7 +278,7 @@ def test_sglang_is_sent_the_tensors_as_its_files_have_them(tmp_path, monkeypatch
     """SGLang has no kernels for these on a CPU, so only what is sent is looked at."""
     save_tiny(tmp_path, kind)
     trainer, sent = make("trainer", tmp_path), {}
-    handoff = Handoff(spec_of("sglang", tmp_path), trainer.site, tmp_path, server=None)
+    handoff = Handoff(spec_of("sglang", tmp_path), trainer.rank_context, tmp_path, server=None)
     monkeypatch.setattr(handoff, "_send_all", lambda tensors, _: sent.update(tensors))
     handoff.send(trainer.weight_buckets())
     assert_close(sent, load_file(tmp_path / "model.safetensors"), 0)

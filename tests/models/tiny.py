@@ -4,7 +4,7 @@
 import torch
 import transformers
 
-from stages.model_files import load_tokenizer
+from stages.model_files.folders import load_tokenizer
 
 WINDOW = 6  # shorter than the samples, so that a window matters
 SMALL = {

@@ -6,7 +6,7 @@ from conf.errors import Refusal
 from conf.load import load_config
 from flows.plan.hardware import plan_for
 from stages import stage
-from stages.generate import generate
+from stages.ops.generate import generate
 
 
 def plan(*overrides):

@@ -22,7 +22,7 @@ def estimated_and_measured(start):
     def measure(phase, step):
         if phase.name == "export":
             for name, placed in phase.run.plan.models.items():
-                measured = phase.run.crew.workers[placed.team].engines[name].measured_bytes()
+                measured = phase.run.workers.workers[placed.worker_group].engines[name].measured_bytes()
                 for kind in set(measured) - {"kv_cache"}:
                     pairs[f"{name} {kind}"] = phase.run.plan.estimate.models[name].get(kind, 0), measured[kind]
 
@@ -51,7 +51,7 @@ def test_estimates_are_the_tensors_sizes(tmp_path, settings):
 
 
 def test_the_planner_knows_the_engines_chunks():
-    from stages.engines import logprobs
+    from stages.models import logprobs
 
     assert (LOGIT_CHUNK, LOGITS_KEPT) == (logprobs.CHUNK, logprobs.KEPT)
 

@@ -6,9 +6,9 @@ import pytest
 
 from conf.catalog import shipped_configs
 from conf.load import load_config
+from flows.plan.fixes import find_fixes
 from flows.plan.hardware import plan_for
 from flows.plan.memory import GIB
-from flows.plan.mends import find_mends
 from flows.plan.render import as_mermaid, as_text
 from flows.plan.shapes import find_shape
 
@@ -83,16 +83,16 @@ def test_a_plan_that_does_not_fit_names_step_slot_and_shortfall():
 def test_every_suggested_change_really_fits(overrides):
     config = load_config(overrides)
     plan = plan_for(config)
-    mends = find_mends(plan, config)
+    fixes = find_fixes(plan, config)
     assert plan.fits is False
-    assert mends
-    for mend in mends:
-        assert plan_for(load_config([*overrides, *mend.split()])).fits is True, mend
+    assert fixes
+    for fix in fixes:
+        assert plan_for(load_config([*overrides, *fix.split()])).fits is True, fix
 
 
 def test_the_smallest_change_comes_first():
     config = load_config(["+experiment=llama70b", "runtime.offload=never"])
-    assert find_mends(plan_for(config), config)[0] == "runtime.offload=auto"
+    assert find_fixes(plan_for(config), config)[0] == "runtime.offload=auto"
 
 
 def test_an_unknown_model_is_planned_with_no_verdict():
@@ -122,9 +122,9 @@ def test_weights_beyond_sglangs_share_do_not_fit_and_the_suggestions_do(qwen32b,
     plan = plan_for(config)
     assert plan.fits is False
     assert "61.0 GiB of weights" in plan.estimate.shortfalls[0]
-    mends = find_mends(plan, config)
-    assert all(any(word in mend for mend in mends) for word in ("memory_fraction", "tensor_model_parallel_size=2"))
-    assert all(plan_for(load_config([*overrides, *mend.split()])).fits for mend in mends)
+    fixes = find_fixes(plan, config)
+    assert all(any(word in fix for fix in fixes) for word in ("memory_fraction", "tensor_model_parallel_size=2"))
+    assert all(plan_for(load_config([*overrides, *fix.split()])).fits for fix in fixes)
 
 
 def test_sglangs_own_flags_count_in_the_plan(qwen32b):
@@ -169,7 +169,7 @@ def test_the_plain_paths_logits_can_decide_the_fit():
 def test_the_planner_knows_which_models_the_engines_pack(tmp_path, settings):
     from transformers import AutoConfig
 
-    from stages.engines.attention import is_packable
+    from stages.models.attention import is_packable
 
     (tmp_path / "config.json").write_text(json.dumps(settings))
     assert find_shape(str(tmp_path)).packable == is_packable(AutoConfig.from_pretrained(tmp_path))

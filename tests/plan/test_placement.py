@@ -20,7 +20,7 @@ def test_a_colocated_critic_needs_no_slots_of_its_own():
     compiled = plan(**dict.fromkeys(SIX, 4))
     assert compiled.placement.total_gpus == 4
     assert {placed.slots for placed in compiled.models.values()} == {(0, 1, 2, 3)}
-    assert len(compiled.placement.teams) == 1
+    assert len(compiled.placement.worker_groups) == 1
 
 
 def test_smaller_members_lie_side_by_side_and_a_receiver_with_its_source():

@@ -6,7 +6,7 @@ import pytest
 
 from conf.errors import Refusal
 from conf.load import load_config
-from flows.store import travelling
+from flows.store import code_files
 from flows.store.code import Shipment
 from flows.store.directory import RunDirectory
 from tests.runs.test_outages import SMALL
@@ -80,7 +80,7 @@ def test_what_is_too_large_or_hidden_is_linked_and_never_written_through(tmp_pat
     (mine / ".env").write_text("KEY=secret")
     (mine / "tables" / "large.bin").write_bytes(bytes(100))
     for _ in range(2):
-        monkeypatch.setattr(travelling, "MOST_BYTES", 50)
+        monkeypatch.setattr(code_files, "MOST_BYTES", 50)
         ship(folder, f"{mine}/rw.py:score")
         home = folder / "code" / "files-0"
         assert copied(home) == ["rw.py"]

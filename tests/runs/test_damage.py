@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from conf.errors import Refusal
-from flows.errors import RunFailed
+from flows.process.errors import RunFailed
 from flows.report.history import History
 from flows.report.page import write_report
 from flows.store.directory import RunDirectory
@@ -52,7 +52,7 @@ class Stopped:
 
 def result_of(directory):
     export = {file.name: file.read_bytes() for file in directory.export.iterdir() if file.is_file()}
-    return outcome_of(directory) | {"export": export, "baseline": directory.facts()["baseline"]}
+    return outcome_of(directory) | {"export": export, "baseline": directory.metadata()["baseline"]}
 
 
 def kept(folder, *overrides):
@@ -250,9 +250,9 @@ def test_an_edit_of_the_settings_is_refused_and_the_advice_works(runs):
 @pytest.mark.parametrize("key", ["pinned", "data", "checksum"])
 def test_a_marker_without_one_of_its_entries_is_refused_and_its_copy_serves(runs, key):
     folder = runs["finished"].fresh()
-    facts = json.loads((folder / "run.json").read_text())
-    del facts[key]
-    (folder / "run.json").write_text(json.dumps(facts))
+    metadata = json.loads((folder / "run.json").read_text())
+    del metadata[key]
+    (folder / "run.json").write_text(json.dumps(metadata))
     with pytest.raises(Refusal, match=r"copies/run\.json"):
         resume(folder)
     shutil.copy(folder / "copies" / "run.json", folder)
@@ -282,7 +282,7 @@ def test_a_directory_that_is_removed_in_mid_run_stays_removed(runs, step):
 
     def remove(phase, planned):
         if planned.id == step and phase.episode == 5:
-            phase.run.saver.wait()
+            phase.run.checkpointer.wait()
             shutil.rmtree(folder)
 
     with pytest.raises(RunFailed, match="removed or moved"):

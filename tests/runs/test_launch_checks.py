@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from conf.errors import Refusal
+from flows.launch.prepare import prepare
 from flows.plan.__main__ import main as plan_command
 from flows.plan.hardware import embedded_hardware
-from flows.prepare import prepare
-from stages.models import hub
+from stages.model_files import hub
 from tests.chat.support import PLAIN, say, tokenizer_for
 from tests.data.support import saved
 from tests.models.tiny import save_tiny

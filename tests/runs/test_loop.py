@@ -6,12 +6,11 @@ import numpy as np
 import pytest
 
 from flows.cluster.calls import Call
-from flows.errors import RunFailed
-from flows.steps import perform
-from flows.steps.chunks import deal_chunks
+from flows.process.errors import RunFailed
+from flows.runtime.steps import perform
+from flows.runtime.steps.chunks import deal_chunks
 from stages import Batch, stage
-from stages.engines import team
-from tests.support.in_process import InProcessCrew, Interrupted, resume, run, stop_at
+from tests.support.in_process import InProcessWorkerGroups, Interrupted, resume, run, stop_at
 from tests.support.results import computed_twice, outcome_of, responses
 
 SMALL = [
@@ -85,19 +84,19 @@ def test_a_worker_refuses_to_compute_with_what_is_offloaded(tmp_path, monkeypatc
 def losing(*deaths):
     """A crew whose workers die at the given (action, model, how many such calls have gone before)."""
 
-    class Mortal(InProcessCrew):
+    class Mortal(InProcessWorkerGroups):
         def __init__(self, prepared):
             super().__init__(prepared)
             self.calls = []
 
-        def submit(self, team, rank, lane, action, model, *args):
+        def submit(self, worker_group, rank, lane, action, model, *args):
             death = (action, model, self.calls.count((action, model)))
             self.calls.append((action, model))
             if death not in deaths:
-                return super().submit(team, rank, lane, action, model, *args)
+                return super().submit(worker_group, rank, lane, action, model, *args)
             gone = Future()
             gone.set_exception(ConnectionError("the process died"))
-            return Call(team, rank, model, gone)
+            return Call(worker_group, rank, model, gone)
 
     return Mortal
 
@@ -117,27 +116,30 @@ def losing(*deaths):
     ],
 )
 def test_a_loss_anywhere_heals_to_the_same_result(separate, tmp_path, warned, death):
-    crews = []
+    all_workers = []
     directory = run(
-        tmp_path, *APART, crew_class=losing(death), before_step=lambda phase, step: crews.append(phase.run.crew)
+        tmp_path,
+        *APART,
+        workers_class=losing(death),
+        before_step=lambda phase, step: all_workers.append(phase.run.workers),
     )
     assert warned().count("Restarting what was lost") == 1
     assert outcome_of(directory) == outcome_of(separate)
     assert computed_twice(directory) == []
     assert not list(tmp_path.rglob("*.partial"))
-    loads = [model for action, model in crews[0].calls if action == "load"]
+    loads = [model for action, model in all_workers[0].calls if action == "load"]
     assert [model for model in set(loads) if loads.count(model) > 1] == [death[1]]
     if death[1] != "ppo_value":
-        assert crews[0].calls.count(("run", "ppo_value")) == 4, "a survivor repeated an update"
+        assert all_workers[0].calls.count(("run", "ppo_value")) == 4, "a survivor repeated an update"
 
 
 def test_a_survivor_closes_its_channel_to_a_lost_receiver(tmp_path):
     def count(phase, step):
-        trainer = phase.run.crew.workers[phase.run.plan.models["ppo_policy"].team]
-        held.append((len(trainer._channels), len(team._stores)))
+        trainer = phase.run.workers.workers[phase.run.plan.models["ppo_policy"].worker_group]
+        held.append((len(trainer._channels), len(process_group._stores)))
 
     held = []
-    run(tmp_path, *APART, crew_class=losing(("run", "policy", 2), ("run", "policy", 4)), before_step=count)
+    run(tmp_path, *APART, workers_class=losing(("run", "policy", 2), ("run", "policy", 4)), before_step=count)
     assert held[-1] == (1, held[0][1] + 2)  # a store for the policy's sync, and one for the value's
 
 
@@ -148,7 +150,7 @@ def test_a_lost_lagging_sampler_gets_its_old_weights_back(tmp_path):
         "runtime.save_episode_interval=9",
         "runtime.eval_episode_interval=0",
     ]
-    healed = run(tmp_path / "healed", *settings, crew_class=losing(("run", "policy", 3)))
+    healed = run(tmp_path / "healed", *settings, workers_class=losing(("run", "policy", 3)))
     assert outcome_of(healed) == outcome_of(run(tmp_path / "whole", *settings))
 
 
@@ -173,7 +175,7 @@ def test_a_lagging_sampler_is_evaluated_with_the_saved_weights_and_trains_with_i
     "death", [("set_aside", "policy", 1), ("put_back", "policy", 0), ("run", "reward", 3), ("send", "ppo_policy", 1)]
 )
 def test_a_loss_while_a_samplers_weights_are_set_aside_heals(lagging, tmp_path, warned, death):
-    assert outcome_of(run(tmp_path, *LAGGING, crew_class=losing(death))) == outcome_of(lagging)
+    assert outcome_of(run(tmp_path, *LAGGING, workers_class=losing(death))) == outcome_of(lagging)
     assert warned().count("Restarting what was lost") == 1
 
 
@@ -206,7 +208,12 @@ def test_two_stages_never_share_a_metric(tmp_path, more):
 
 def test_restarts_are_bounded(tmp_path):
     with pytest.raises(RunFailed, match=r"(?s)episode 1 / reference.*after 2 restarts.*flows\.resume"):
-        run(tmp_path, *APART, "runtime.max_restarts=2", crew_class=losing(*(("run", "reference", n) for n in range(9))))
+        run(
+            tmp_path,
+            *APART,
+            "runtime.max_restarts=2",
+            workers_class=losing(*(("run", "reference", n) for n in range(9))),
+        )
 
 
 @stage(writes=["score"], needs="scores")
@@ -227,15 +234,15 @@ def test_evaluation_counts_every_row_once(tmp_path, rows):
 
 
 @pytest.mark.parametrize("rows", [7, 1, 40])
-@pytest.mark.parametrize("lockstep", [False, True])
-def test_chunks_cover_each_row_once_in_whole_groups(rows, lockstep):
+@pytest.mark.parametrize("sharded_forward", [False, True])
+def test_chunks_cover_each_row_once_in_whole_groups(rows, sharded_forward):
     """Pitfall 40, on 2 ranks."""
     batch = Batch({"group_id": np.arange(rows) // 2})
-    dealt = deal_chunks(batch, np.ones(rows, bool), 2, 4, lockstep)
+    dealt = deal_chunks(batch, np.ones(rows, bool), 2, 4, sharded_forward)
     chunks = [chunk for replica in dealt for chunk in replica]
     assert sorted(np.concatenate(chunks)) == list(range(rows))
     assert all(len(chunk) <= 4 and (not len(chunk) or chunk[0] % 2 == 0) for chunk in chunks)
-    assert not lockstep or len(dealt[0]) == len(dealt[1])
+    assert not sharded_forward or len(dealt[0]) == len(dealt[1])
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flows.errors import RunFailed, gist
+from flows.process.errors import RunFailed, gist
 from flows.report.charts import line_chart, ticks
 from flows.report.history import History
 from flows.report.observer import Observer, Observers

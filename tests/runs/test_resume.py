@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from conf.errors import Refusal
-from flows.saving import Saver
+from flows.runtime.checkpointing import Checkpointer
 from flows.store.directory import RunDirectory
 from flows.store.durable import JsonLines
 from stages import stage
@@ -54,8 +54,8 @@ def test_a_kill_at_any_step_boundary_or_write_loses_nothing(tmp_path, monkeypatc
     with monkeypatch.context() as patch:
         patch.setattr(os, "replace", frozen_around(os.replace))
         patch.setattr(JsonLines, "append", frozen_around(JsonLines.append))
-        save = Saver.save_if_due
-        patch.setattr(Saver, "save_if_due", lambda self, *args: (save(self, *args), self.wait()))
+        save = Checkpointer.save_if_due
+        patch.setattr(Checkpointer, "save_if_due", lambda self, *args: (save(self, *args), self.wait()))
         run(folder, *DEMANDING, "runtime.keep_checkpoints=1", before_step=freeze)
 
     assert len(moments) > 100

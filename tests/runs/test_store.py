@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from conf.errors import Refusal
-from flows.errors import RunFailed
+from flows.process.errors import RunFailed
 from flows.store.directory import RunDirectory
 from flows.store.journal import Journal
 from stages import Batch, Ragged, stage
-from stages.call import Outcome
+from stages.ops.call import Outcome
 from tests.support.in_process import Interrupted, resume, run, stop_at
 from tests.support.results import outcome_of
 

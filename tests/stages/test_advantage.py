@@ -5,8 +5,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from stages import estimators
-from stages.advantage import discounted_returns, gae, group_advantage, leave_one_out
-from stages.preference import pick_pairs
+from stages.ops.advantage import discounted_returns, gae, group_advantage, leave_one_out
+from stages.ops.preference import pick_pairs
 from tests.stages.helpers import context_for, episode, metric, ragged
 
 NAN = float("nan")

@@ -12,10 +12,10 @@ from conf.load import load_config
 from conf.schema import ModelConfig
 from conf.schema.optimizer import OptimizerConfig
 from stages import Batch, Context
-from stages.engines.base import Generated, ModelSpec, Site, StepResult
+from stages.engines.base import Generated, ModelSpec, RankContext, StepResult
 from stages.engines.create import create_engine
-from stages.model_files import model_folder
-from stages.ops import find_op
+from stages.model_files.folders import model_folder
+from stages.ops.registry import find_op
 from tests.stages.helpers import metric, named, ragged
 from tests.stages.reference_ppo import ppo_episode
 
@@ -59,7 +59,7 @@ def compare_with_reference(path, scratch):
 
     def load(name, kind, head="lm", path=path):
         settings = ModelConfig(path=path, optimizer=OptimizerConfig(**ADAM))
-        return create_engine(ModelSpec(name, settings, kind, head), Site(config, scratch))
+        return create_engine(ModelSpec(name, settings, kind, head), RankContext(config, scratch))
 
     engines = {
         "policy": load("policy", "sampler"),
@@ -115,9 +115,9 @@ def compare_with_reference(path, scratch):
 
 
 def join_alone():
-    from stages.engines.team import join_team, open_store
+    from stages.distributed.process_group import join_process_group, open_store
 
-    join_team("127.0.0.1", open_store("127.0.0.1"), 0, 1, "cpu", 60)
+    join_process_group("127.0.0.1", open_store("127.0.0.1"), 0, 1, "cpu", 60)
 
 
 @pytest.fixture(scope="module")

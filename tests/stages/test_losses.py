@@ -12,9 +12,9 @@ from stages import Batch
 from stages.engines.base import Outputs, StepResult
 from stages.epochs import mini_batches
 from stages.losses import kl_estimate
-from stages.preference import dpo_update, reward_update
+from stages.ops.preference import dpo_update, reward_update
+from stages.ops.update import ppo_policy_update, ppo_value_update
 from stages.supervised import sft_update
-from stages.update import ppo_policy_update, ppo_value_update
 from tests.stages.helpers import context_for, metric, ragged
 
 LENGTHS = [1, 2, 7, 10, 4, 3]
@@ -24,7 +24,7 @@ class TableTrainer:
     """A trainer whose outputs are its parameters, so that a test sees the gradient of the loss itself."""
 
     spec = SimpleNamespace(name="trainer", dtype="fp32")
-    site = SimpleNamespace(device="cpu")
+    rank_context = SimpleNamespace(device="cpu")
 
     def __init__(self, batch, groups_per_pass=1, skips=()):
         self.tokens = [torch.tensor(row, requires_grad=True) for row in batch["output"]]

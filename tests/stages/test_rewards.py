@@ -21,7 +21,7 @@ from conf.errors import Refusal
 from conf.schema import Config, ModelConfig
 from conf.schema.reward import CallConfig
 from stages import Batch
-from stages.engines.base import ModelSpec, Site
+from stages.engines.base import ModelSpec, RankContext
 from stages.rewards.engine import CallableEngine, RewardAlwaysFails, check_callable
 from stages.rewards.maths import math_reward
 from stages.rewards.outage import cause_of
@@ -37,7 +37,7 @@ def engine_for(function=None, url=None, num_cpu=1, **call):
     settings = ModelConfig(function=function, url=url, num_cpu=num_cpu, call=CallConfig(**call))
     config = Config()
     config.runtime.sample_per_episode = 8
-    return CallableEngine(ModelSpec("reward", settings, "callable", "score"), Site(config, Path()))
+    return CallableEngine(ModelSpec("reward", settings, "callable", "score"), RankContext(config, Path()))
 
 
 @pytest.fixture

@@ -11,10 +11,10 @@ from conf.load import load_config
 from conf.schema.workflow import StageConfig
 from stages import Batch
 from stages.engines.base import Generated
-from stages.generate import generate
-from stages.ops import find_op
-from stages.preference import implicit_reward, pair_accuracy
-from stages.reward import pass_at_k, score, weighted_sum
+from stages.ops.generate import generate
+from stages.ops.preference import implicit_reward, pair_accuracy
+from stages.ops.registry import find_op
+from stages.ops.reward import pass_at_k, score, weighted_sum
 from stages.supervised import token_loss
 from tests.stages.helpers import context_for, episode, metric, named, ragged
 
@@ -54,7 +54,8 @@ def test_settings_that_cannot_learn_are_refused(workflow, overrides, cause):
 
 def test_the_driver_can_import_every_stage_without_torch():
     program = (
-        "import sys, stages.ops, stages.rewards.engine, stages.engines.sglang; stages.ops.built_in_ops(); "
+        "import sys, stages.ops.registry, stages.rewards.engine, stages.engines.sglang; "
+        "stages.ops.registry.built_in_ops(); "
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -1,4 +1,4 @@
-"""The real loop, steps, store and engines in this process, with neither Ray nor Prefect. Teams have one rank."""
+"""The real loop, steps, store and engines in this process, with neither Ray nor Prefect. Each model has one rank."""
 
 import os
 import tempfile
@@ -9,59 +9,66 @@ from threading import Event
 
 from conf.load import load_config
 from flows.cluster.calls import Call
+from flows.launch.prepare import is_finished, prepare
+from flows.launch.session import run_training
 from flows.plan.hardware import embedded_hardware
-from flows.prepare import is_finished, prepare
 from flows.resume import resumed_config
-from flows.session import conduct
-from flows.steps.perform import perform
+from flows.runtime.steps.perform import perform
 from flows.store.directory import RunDirectory
-from stages.engines.base import Site
-from stages.worker import Worker
+from stages.engines.base import RankContext
+from stages.worker.worker import Worker
 
 
-class InProcessCrew:
+class InProcessWorkerGroups:
     def __init__(self, prepared):
         self.halt, self.workers = Event(), {}
         self._prepared, self._scratch = prepared, tempfile.TemporaryDirectory()
-        self._threads = {team: ThreadPoolExecutor(1) for team in prepared.plan.placement.teams}
+        self._threads = {worker_group: ThreadPoolExecutor(1) for worker_group in prepared.plan.placement.worker_groups}
 
-    def assemble(self):
+    def wait_until_ready(self):
         import torch.distributed as dist
 
-        from stages.engines.team import join_team, open_store
+        from stages.distributed.process_group import join_process_group, open_store
 
         if not dist.is_initialized() or "LOCAL_RANK" not in os.environ:  # `alone` leaves a group, but no variables
-            join_team("127.0.0.1", open_store("127.0.0.1"), 0, 1, "cpu", 60)
-        for team in self._threads:
-            if team not in self.workers:
-                self.workers[team] = Worker(Site(self._prepared.config, Path(tempfile.mkdtemp(dir=self._scratch.name))))
+            join_process_group("127.0.0.1", open_store("127.0.0.1"), 0, 1, "cpu", 60)
+        for worker_group in self._threads:
+            if worker_group not in self.workers:
+                self.workers[worker_group] = Worker(
+                    RankContext(self._prepared.config, Path(tempfile.mkdtemp(dir=self._scratch.name)))
+                )
 
-    def dismiss(self, teams):
-        for team in list(teams):
-            self.workers.pop(team).close()
+    def stop(self, worker_groups):
+        for worker_group in list(worker_groups):
+            self.workers.pop(worker_group).close()
 
-    def submit(self, team, rank, lane, action, model, *args):
-        return Call(team, rank, model, self._threads[team].submit(self.workers[team].perform, action, model, *args))
+    def submit(self, worker_group, rank, lane, action, model, *args):
+        return Call(
+            worker_group,
+            rank,
+            model,
+            self._threads[worker_group].submit(self.workers[worker_group].perform, action, model, *args),
+        )
 
     def share(self, value):
         return value
 
-    def dead_teams(self):
+    def dead_groups(self):
         return set()
 
-    def stacks(self, team, rank):
+    def stacks(self, worker_group, rank):
         return ""
 
-    def host(self, team, rank):
+    def host(self, worker_group, rank):
         return "127.0.0.1"
 
-    def name(self, team, rank):
+    def name(self, worker_group, rank):
         return f"rank {rank}"
 
     def close(self):
         for threads in self._threads.values():
             threads.shutdown()
-        self.dismiss(self.workers)
+        self.stop(self.workers)
         self._scratch.cleanup()
 
 
@@ -73,14 +80,14 @@ def in_order(phase, before_step=lambda phase, step: None):
         phase.raise_errors()
 
 
-def run_config(config, before_step=lambda phase, step: None, crew_class=InProcessCrew):
+def run_config(config, before_step=lambda phase, step: None, workers_class=InProcessWorkerGroups):
     if not is_finished(config):
         with prepare(config, embedded_hardware(config)) as prepared:
-            crew = crew_class(prepared)
+            workers = workers_class(prepared)
             try:
-                conduct(prepared, crew, lambda phase: in_order(phase, before_step))
+                run_training(prepared, workers, lambda phase: in_order(phase, before_step))
             finally:
-                crew.close()
+                workers.close()
     return RunDirectory(config.runtime.output_dir)
 
 
@@ -104,7 +111,7 @@ class Interrupted(BaseException):
 def stop_at(episode, step_id, schedule="train"):
     def before_step(phase, step):
         if (phase.name, phase.episode, step.id) == (schedule, episode, step_id):
-            phase.run.saver.wait()
+            phase.run.checkpointer.wait()
             raise Interrupted
 
     return before_step

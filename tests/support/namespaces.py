@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from flows.cluster.connect import EMBEDDED
-from flows.quiet import LOOPBACK, TELEMETRY_OFF, home_for_ray
+from flows.process.environment import LOOPBACK, TELEMETRY_OFF, home_for_ray
 from tests.support.processes import BIN, Command
 
 RAY_PORT = 6379
@@ -78,7 +78,7 @@ class Hosts:
         return shell.output
 
     def lose(self, host, percent):
-        """The switch drops this share of the packets to and from the host. 0 mends it."""
+        """The switch drops this share of the packets to and from the host. 0 fixes it."""
         sides = ("iifname", "oifname") if percent else ()
         self.filter(*(f'{side} "port{host}" numgen random mod 100 < {percent}' for side in sides))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from stages.tether import TetheredProcess
+from stages.processes.managed import ManagedProcess
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -37,7 +37,7 @@ class Command:
         with open(log, "w") as output:
             variables = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
             variables = {name: value for name, value in variables.items() if value is not None}
-            self.process = TetheredProcess(
+            self.process = ManagedProcess(
                 list(map(str, arguments)), stdout=output, stderr=output, env=variables, cwd=cwd
             )
         self.seen = {psutil.Process(self.process.pid)}

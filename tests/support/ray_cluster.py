@@ -9,7 +9,7 @@ import psutil
 
 from conf.schema import ClusterConfig
 from flows.cluster.connect import EMBEDDED, joined_cluster
-from flows.quiet import environment, home_for_ray
+from flows.process.environment import environment, home_for_ray
 from tests.support.processes import wait_for
 
 

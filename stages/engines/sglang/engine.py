@@ -9,11 +9,11 @@ import numpy as np
 from conf.schema import SamplingConfig
 from stages.batch import Ragged
 from stages.chat.loading import load_chat, template_options
-from stages.engines.base import Bucket, Engine, Generated, ModelSpec, NotResident, Part, Site, StaleWeights
+from stages.engines.base import Bucket, Engine, Generated, ModelSpec, NotResident, Part, RankContext, StaleWeights
 from stages.engines.sglang.interpreter import check_compilers, check_sglang, sglang_python
 from stages.engines.sglang.launch import keeps_released_weights, server_environment, server_flags
 from stages.engines.sglang.server import Server
-from stages.model_files import model_folder
+from stages.model_files.folders import model_folder
 
 MEMORY_TAGS: dict[Part, list[str]] = {"weights": ["weights"], "kv_cache": ["kv_cache", "cuda_graph"]}
 FLUSH_WAIT_S = 10
@@ -22,21 +22,23 @@ FLUSH_WAIT_S = 10
 class SglangEngine(Engine):
     """The first rank of each replica owns its server. The others hold nothing, and are given no rows."""
 
-    def __init__(self, spec: ModelSpec, site: Site) -> None:
+    def __init__(self, spec: ModelSpec, rank_context: RankContext) -> None:
         from stages.engines.sglang.handoff import Handoff
 
-        super().__init__(spec, site)
+        super().__init__(spec, rank_context)
         check_sglang(spec.settings)
-        if site.device == "cuda":
+        if rank_context.device == "cuda":
             check_compilers(os.environ)
         self._folder = model_folder(spec.settings)
-        self.chat = load_chat(spec.settings, template_options(site.config.data))
+        self.chat = load_chat(spec.settings, template_options(rank_context.config.data))
         self._weights_are_whole = True
         self.server: Server | None = None
-        if site.rank % spec.tp_size == 0:
-            flags, environment = server_flags(spec, site, self._folder), server_environment(spec, site)
-            self.server = Server(sglang_python(spec.settings), flags, environment, site.scratch, site.config.runtime)
-        self._handoff = Handoff(spec, site, self._folder, self.server)
+        if rank_context.rank % spec.tp_size == 0:
+            flags, environment = server_flags(spec, rank_context, self._folder), server_environment(spec, rank_context)
+            self.server = Server(
+                sglang_python(spec.settings), flags, environment, rank_context.scratch, rank_context.config.runtime
+            )
+        self._handoff = Handoff(spec, rank_context, self._folder, self.server)
         self.warnings += self._handoff.warnings
         self._token_flops = 2 * sum(shape.numel() for shape in self._handoff.shapes.values())  # for the whole replica
 
@@ -108,7 +110,9 @@ class SglangEngine(Engine):
 
     def _request(self, prompt_ids: Ragged, seeds: np.ndarray, sampling: SamplingConfig) -> list[dict[str, Any]]:
         if not self.server:
-            raise ValueError(f"rank {self.site.rank} of '{self.spec.name}' has no server, so it can be given no rows")
+            raise ValueError(
+                f"rank {self.rank_context.rank} of '{self.spec.name}' has no server, so it can be given no rows"
+            )
         shared = {
             "max_new_tokens": sampling.max_new_tokens,
             "temperature": sampling.temperature,

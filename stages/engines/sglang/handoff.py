@@ -14,11 +14,11 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
-from stages.engines.base import Bucket, EngineLost, ModelSpec, Site, StaleWeights
+from stages.engines.base import Bucket, EngineLost, ModelSpec, RankContext, StaleWeights
 from stages.engines.sglang.interpreter import server_torch_version
 from stages.engines.sglang.server import LOADER, Server
 from stages.engines.sglang.weight_loader import checksum, views
-from stages.engines.tensor_files import in_buckets
+from stages.model_files.tensors import in_buckets
 from stages.models.layout import OTHER_MODALITIES
 from stages.models.skeleton import build_skeleton
 
@@ -29,12 +29,12 @@ DEVICE_ARGUMENT = 6  # of torch's `rebuild_cuda_tensor`
 class Handoff:
     """Every rank has one, and gets every bucket. Only the first rank of a replica has a `server`."""
 
-    def __init__(self, spec: ModelSpec, site: Site, model: Path, server: Server | None) -> None:
-        self._spec, self._site, self._server = spec, site, server
+    def __init__(self, spec: ModelSpec, rank_context: RankContext, model: Path, server: Server | None) -> None:
+        self._spec, self._rank_context, self._server = spec, rank_context, server
         self._dtype = torch.bfloat16 if spec.dtype == "bf16" else torch.float32
-        self._ipc = site.device == "cuda" and _ipc_works(spec)
+        self._ipc = rank_context.device == "cuda" and _ipc_works(spec)
         self.warnings: list[str] = []
-        if site.device == "cuda" and not self._ipc:
+        if rank_context.device == "cuda" and not self._ipc:
             self.warnings.append(
                 f"Weights go to SGLang through host memory, which is slower than CUDA IPC: {_ipc_obstacle(spec)}."
             )
@@ -52,7 +52,7 @@ class Handoff:
             yield
         except EngineLost as error:
             loss = str(error)
-        losses = [loss] * self._site.world_size
+        losses = [loss] * self._rank_context.world_size
         dist.all_gather_object(losses, loss)
         if any(losses):
             raise EngineLost(max(losses))
@@ -87,7 +87,7 @@ class Handoff:
         return ((key, tensor) for key in keys if (tensor := layout.stored.read(key)).is_floating_point())
 
     def _send_all(self, tensors: Iterator[tuple[str, torch.Tensor]], dtype: torch.dtype) -> None:
-        for bucket in in_buckets(tensors, self._site.config.runtime.bucket_mb):
+        for bucket in in_buckets(tensors, self._rank_context.config.runtime.bucket_mb):
             if self._ipc:
                 self._send_by_ipc(bucket, dtype)
             elif self._server:
@@ -105,12 +105,12 @@ class Handoff:
     def _send_by_ipc(self, bucket: Bucket, dtype: torch.dtype) -> None:
         """Each rank offers its copy to the server's rank on its own GPU, so that none opens another's."""
         layout, size = self._layout(bucket, dtype)
-        flat = torch.zeros(size, dtype=torch.uint8, device=self._site.device)
+        flat = torch.zeros(size, dtype=torch.uint8, device=self._rank_context.device)
         order = self._pack(bucket, layout, flat, dtype)
-        rank, tp_size = self._site.rank, self._spec.tp_size
+        rank, tp_size = self._rank_context.rank, self._spec.tp_size
         handle = list(reduce_tensor(flat)[1])
         handle[DEVICE_ARGUMENT] = rank % tp_size  # as the server counts its GPUs
-        handles = [handle] * self._site.world_size
+        handles = [handle] * self._rank_context.world_size
         if tp_size > 1:
             dist.all_gather_object(handles, handle)
         with self.together():  # no rank frees its copy before the server has read it

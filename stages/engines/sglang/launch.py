@@ -3,12 +3,12 @@
 import os
 from pathlib import Path
 
-from stages.engines.base import ModelSpec, Site
+from stages.engines.base import ModelSpec, RankContext
 from stages.engines.sglang.interpreter import cuda_runtime_folders
 from stages.engines.sglang.sizes import server_sizes
 from stages.seeds import derive_seed
 
-# They describe the worker's team or its allocator. SGLang makes a group of its own, and its memory saver
+# They describe the worker's worker group or its allocator. SGLang makes a group of its own, and its memory saver
 # cannot work with expandable segments.
 NOT_INHERITED = {
     *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
@@ -21,13 +21,13 @@ def keeps_released_weights(spec: ModelSpec) -> bool:
     return spec.settings.sync_frequency > 1
 
 
-def server_flags(spec: ModelSpec, site: Site, model: Path) -> list[str]:
-    config = site.config
+def server_flags(spec: ModelSpec, rank_context: RankContext, model: Path) -> list[str]:
+    config = rank_context.config
     flags = [
         f"--model-path={model.absolute()}",
         f"--dtype={'bfloat16' if spec.dtype == 'bf16' else 'float32'}",
         f"--tp-size={spec.tp_size}",
-        f"--random-seed={derive_seed(config.runtime.seed, spec.name, site.rank) % 2**31}",
+        f"--random-seed={derive_seed(config.runtime.seed, spec.name, rank_context.rank) % 2**31}",
         "--weight-version=0",
         "--skip-tokenizer-init",
         "--grammar-backend=none",
@@ -36,19 +36,19 @@ def server_flags(spec: ModelSpec, site: Site, model: Path) -> list[str]:
     ]
     if spec.settings.trust_remote_code:
         flags.append("--trust-remote-code")
-    if site.device == "cpu":
+    if rank_context.device == "cpu":
         longest = config.data.max_prompt_tokens + config.sampling.max_new_tokens
         flags += ["--device=cpu", "--attention-backend=torch_native", "--disable-overlap-schedule"]
         flags += [f"--max-total-tokens={max(8192, 2 * longest)}"]
     else:
-        sizes = server_sizes(spec, config, max(site.world_size // spec.tp_size, 1))
+        sizes = server_sizes(spec, config, max(rank_context.world_size // spec.tp_size, 1))
         flags += [
             f"--mem-fraction-static={sizes.memory_fraction}",
             f"--max-total-tokens={sizes.tokens}",
             f"--max-running-requests={sizes.requests}",
             f"--cuda-graph-max-bs-decode={sizes.requests}",  # a larger batch would decode without a graph
         ]
-        if _releases_memory(site):
+        if _releases_memory(rank_context):
             # SGLang's prefill graphs refuse to start where graphs can be released.
             flags += ["--enable-memory-saver", "--disable-prefill-cuda-graph"]
             if keeps_released_weights(spec):
@@ -56,25 +56,27 @@ def server_flags(spec: ModelSpec, site: Site, model: Path) -> list[str]:
     return flags + list(spec.settings.sglang.args)
 
 
-def server_environment(spec: ModelSpec, site: Site) -> dict[str, str]:
+def server_environment(spec: ModelSpec, rank_context: RankContext) -> dict[str, str]:
     environment = {name: value for name, value in os.environ.items() if name not in NOT_INHERITED}
     environment |= {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}  # a replica stays on one node
     direct = environment.get("no_proxy") or environment.get("NO_PROXY")
     environment["no_proxy"] = f"{direct},127.0.0.1" if direct else "127.0.0.1"  # it warms up by calling itself
-    if site.device == "cuda":
-        if site.device_ids:
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(site.device_ids[site.rank : site.rank + spec.tp_size])
-        if _releases_memory(site):
+    if rank_context.device == "cuda":
+        if rank_context.device_ids:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(
+                rank_context.device_ids[rank_context.rank : rank_context.rank + spec.tp_size]
+            )
+        if _releases_memory(rank_context):
             environment["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] = "1"  # or releasing the tag `cuda_graph` frees nothing
         # The library that SGLang preloads needs libcudart before torch has loaded it, and has no path of its own.
         folders = [environment.get("LD_LIBRARY_PATH"), *cuda_runtime_folders(spec.settings)]
         environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
         return environment
     cores = sorted(os.sched_getaffinity(0))
-    share = max(len(cores) // site.world_size, 1)
+    share = max(len(cores) // rank_context.world_size, 1)
     shares = [
         [cores[(rank * share + offset) % len(cores)] for offset in range(share)]
-        for rank in range(site.rank, site.rank + spec.tp_size)
+        for rank in range(rank_context.rank, rank_context.rank + spec.tp_size)
     ]
     return environment | {
         "SGLANG_USE_CPU_ENGINE": "1",
@@ -84,5 +86,5 @@ def server_environment(spec: ModelSpec, site: Site) -> dict[str, str]:
     }
 
 
-def _releases_memory(site: Site) -> bool:
-    return site.config.runtime.offload != "never"
+def _releases_memory(rank_context: RankContext) -> bool:
+    return rank_context.config.runtime.offload != "never"

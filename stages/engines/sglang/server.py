@@ -14,8 +14,8 @@ import httpx
 
 from conf.schema.runtime import RuntimeConfig
 from stages.engines.base import EngineLost
-from stages.ports import free_port
-from stages.tether import TetheredProcess
+from stages.processes.managed import ManagedProcess
+from stages.processes.ports import free_port
 
 HOST = "127.0.0.1"
 PORT_ATTEMPTS = 5
@@ -33,7 +33,7 @@ class Server:
         self.folder = Path(tempfile.mkdtemp(prefix="sglang-", dir=scratch)).absolute()  # only this user can enter it
         self._log, self._key = self.folder / "server.log", "rota" + secrets.token_hex(24)
         self._timeout_s = runtime.step_timeout_s
-        self._process: TetheredProcess | None = None
+        self._process: ManagedProcess | None = None
         self._client = httpx.Client(
             headers={"Authorization": f"Bearer {self._key}"},
             trust_env=False,
@@ -97,7 +97,7 @@ class Server:
                 reservation.bind((HOST, port))
             except OSError:
                 return False
-            self._process = TetheredProcess(
+            self._process = ManagedProcess(
                 [*command, f"--port={port}"],
                 env=environment | {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self.folder}/ranks-{attempt}"},
                 stdout=log,

@@ -1,0 +1,1 @@
+"""Verdicts on ranks and links, for the doctor and for a run's report."""

@@ -1,0 +1,159 @@
+"""The worker groups of a plan, as Ray actors on reserved slots."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Iterable
+from concurrent.futures import wait
+from contextlib import suppress
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+import ray
+
+from conf.schema import Config
+from flows.cluster.actor import Identity, RemoteRank, WorkerConfig
+from flows.cluster.autoscaler import can_grow, slot_timeout_s
+from flows.cluster.calls import Call, Lane, Waiter
+from flows.cluster.devices import library_options
+from flows.cluster.link import ask, send, tidy
+from flows.cluster.pools import SlotLocation, alive_nodes, reserve, slot_locations, unplaced
+from flows.plan.types import Plan
+from flows.process.errors import ClusterLost, RunFailed
+
+ANSWER_S = 5.0  # for a question that needs no work
+HUB_VARIABLES = ("HF_ENDPOINT", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_HUB_DISABLE_IMPLICIT_TOKEN", "HF_TOKEN")
+PASSED_ON = ("OMP_NUM_THREADS", "ROTA_SGLANG_PYTHON", *HUB_VARIABLES)  # from the driver's environment
+
+
+class RayWorkerGroups:
+    def __init__(self, plan: Plan, config: Config, run_path: Path) -> None:
+        self.halt = Event()
+        self.identities: dict[str, list[Identity]] = {}
+        self._plan, self._config, self._run_path = plan, config, run_path
+        self._actors: dict[str, list[Any]] = {}
+        self._configuring: dict[str, list[Call]] = {}
+        self._hub_login = _hub_login() if config.cluster.address else {}
+        self._can_grow, self._slot_timeout_s = can_grow(config.cluster), slot_timeout_s(config.cluster)
+        self._pools = reserve(plan, self._slot_timeout_s, self._can_grow)
+
+    @property
+    def locations(self) -> list[SlotLocation]:
+        return slot_locations(self._plan, self._pools)
+
+    def start(self) -> None:
+        """Starts the actors that are missing, and returns while they import their libraries."""
+        for pool in self._pools.values():
+            if not pool.locate(time.monotonic() + self._slot_timeout_s, alive_nodes()):
+                raise RunFailed(unplaced(pool, self._slot_timeout_s, self._can_grow))
+        for worker_group in self._plan.placement.worker_groups:
+            if worker_group not in self._actors:
+                self._actors[worker_group] = [
+                    self._start_actor(worker_group, location) for location in self._locations(worker_group)
+                ]
+                self._configuring[worker_group] = [
+                    Call(worker_group, rank, "", send(actor.configure, self._worker_config(worker_group, rank)))
+                    for rank, actor in enumerate(self._actors[worker_group])
+                ]
+
+    def wait_until_ready(self) -> None:
+        self.start()
+        waiter = Waiter(self, "starting the workers", self._config.runtime.start_timeout_s, "runtime.start_timeout_s")
+        waiter.all([call for calls in self._configuring.values() for call in calls])
+        joining = []
+        for worker_group in list(self._configuring):
+            lead, *_ = self.identities[worker_group] = [
+                call.future.result().value for call in self._configuring.pop(worker_group)
+            ]
+            rendezvous = (lead.address, lead.port) if lead.port else None
+            joining += [
+                Call(worker_group, rank, "", send(actor.join, rendezvous))
+                for rank, actor in enumerate(self._actors[worker_group])
+            ]
+        waiter.all(joining)
+
+    def stop(self, worker_groups: Iterable[str]) -> None:
+        worker_groups = set(worker_groups)
+        actors = [actor for worker_group in worker_groups for actor in self._actors.pop(worker_group, ())]
+        with suppress(ClusterLost):
+            wait([send(actor.close) for actor in actors], ANSWER_S)
+        for actor in actors:
+            tidy(ray.kill, actor)
+        for worker_group in worker_groups:
+            self._configuring.pop(worker_group, None)
+
+    def close(self) -> None:
+        self.halt.set()
+        self.stop(list(self._actors))
+        for pool in self._pools.values():
+            pool.release()
+
+    def submit(self, worker_group: str, rank: int, lane: Lane, action: str, model: str, *args: Any) -> Call:
+        method = self._actors[worker_group][rank].perform
+        method = method if lane == "compute" else method.options(concurrency_group=lane)
+        return Call(worker_group, rank, model, send(method, action, model, *args))
+
+    def share(self, value: Any) -> Any:
+        return ask(ray.put, value)
+
+    def dead_groups(self) -> set[str]:
+        asked = {
+            send(actor.stacks): worker_group for worker_group, actors in list(self._actors.items()) for actor in actors
+        }
+        done, _ = wait(asked, ANSWER_S)
+        return {asked[answer] for answer in done if answer.exception()}
+
+    def stacks(self, worker_group: str, rank: int) -> str:
+        try:
+            return str(send(self._actors[worker_group][rank].stacks).result(ANSWER_S))
+        except Exception:
+            return "  (it does not answer: the process is stopped, gone, or inside a call that holds Python's lock)"
+
+    def host(self, worker_group: str, rank: int) -> str:
+        return self.identities[worker_group][rank].address
+
+    def name(self, worker_group: str, rank: int) -> str:
+        if worker_group not in self.identities or worker_group in self._configuring:
+            return f"rank {rank} of {worker_group}"
+        identity = self.identities[worker_group][rank]
+        return f"rank {rank} (process {identity.pid} on {identity.hostname})"
+
+    def _locations(self, worker_group: str) -> list[SlotLocation]:
+        placed = self._plan.placement.worker_groups[worker_group]
+        return [self._pools[placed.pool].locations[slot] for slot in placed.slots or (0,)]
+
+    def _start_actor(self, worker_group: str, location: SlotLocation) -> Any:
+        options = library_options(self._config.network)
+        strategy = self._pools[self._plan.placement.worker_groups[worker_group].pool].strategy(location.bundle)
+        return ask(RemoteRank.options(num_cpus=0, scheduling_strategy=strategy, **options).remote)
+
+    def _worker_config(self, worker_group: str, rank: int) -> WorkerConfig:
+        placed, locations = self._plan.placement.worker_groups[worker_group], self._locations(worker_group)
+        slots_on = Counter(location.node for location in self.locations)
+        headers = [
+            name for model in placed.models for name in self._config.models[model].call.headers_from_env.values()
+        ]
+        env = {name: os.environ[name] for name in (*PASSED_ON, *headers) if name in os.environ}
+        if not self._config.cluster.address:
+            env["HOME"] = os.path.expanduser("~")  # Ray's own processes have a scratch one
+        return WorkerConfig(
+            config=self._config,
+            run_path=self._run_path,
+            owner=(self._run_path / ".owner").read_text(),
+            log_name=f"{placed.pool}.{placed.models[0]}.rank{rank}",
+            device=self._plan.hardware.device if placed.slots else "cpu",
+            rank=rank,
+            device_ids=tuple(location.gpu for location in locations),
+            neighbours=slots_on[locations[rank].node],
+            single_node=len(slots_on) <= 1,
+            uses_torch=bool(placed.slots),
+            env=self._hub_login | env,
+        )
+
+
+def _hub_login() -> dict[str, str]:
+    """The token that `hf auth login` stored here. It travels as a call's argument: Ray would log a `runtime_env`."""
+    from huggingface_hub import get_token
+
+    return {"HF_TOKEN": token} if (token := get_token()) else {}

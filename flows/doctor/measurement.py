@@ -1,0 +1,187 @@
+"""Takes the doctor's measurements: of each node, between pairs of nodes, and of collectives among all slots.
+
+The pairs come before the collectives. A broken link would hang those, and only the pairs can say whose it is.
+"""
+
+import statistics
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from conf.schema.doctor import DoctorConfig
+from flows.doctor.bandwidth import BUS_FACTOR, FLOAT_BYTES, GROWTH, Timing, message_sizes, rounds_of_pairs, timing
+from stages.metrics.counters import growth
+
+LARGEST_MB = {"cuda": 256, "cpu": 4}
+SECONDS_A_SIZE, MOST_REPEATS = 0.25, 20
+TOO_SLOW_S = 0.5  # after a collective that took this long, larger ones are left out
+ANSWER_S = 5.0  # for a question that needs no work
+
+
+@dataclass
+class Answers:
+    values: dict[int, Any] = field(default_factory=dict)  # by rank
+    errors: dict[int, str] = field(default_factory=dict)
+
+
+class Probes(Protocol):
+    nodes: list[str]  # of each rank
+    hosts: list[str]  # the address of each rank's node. Nodes on one machine share it
+
+    def start(self, ranks: Iterable[int]) -> Answers: ...
+
+    def ask(self, method: str, arguments: Mapping[int, tuple[Any, ...]], timeout_s: float) -> Answers:
+        """Calls a method of `flows.doctor.probe.Probe` on the ranks that `arguments` has."""
+
+
+@dataclass
+class Node:
+    address: str
+    ranks: list[int]
+    clock_skew_s: float | None = None  # from the driver's clock, less what the question's trip could explain
+    sees_run_directory: bool | None = None
+
+
+@dataclass
+class Link:
+    round: int
+    ranks: tuple[int, int]
+    gb_per_s: float | None
+    error: str | None
+    retransmissions: tuple[int, int]  # of each end's whole host, in that round
+
+
+@dataclass
+class Breakdown:
+    during: str
+    errors: dict[int, str]  # by rank
+    silent: list[int] = field(default_factory=list)  # those that then did not even tell the time
+
+
+@dataclass
+class Findings:
+    device: str
+    run_directory: str
+    hosts: list[str]
+    nodes: list[Node]
+    slots: dict[int, dict[str, Any]] = field(default_factory=dict)  # by rank, for those that started
+    links: list[Link] = field(default_factory=list)
+    counters: dict[str, dict[str, int]] = field(default_factory=dict)  # by host, during the bandwidth test
+    collectives: list[Timing] = field(default_factory=list)
+    breakdowns: list[Breakdown] = field(default_factory=list)
+
+
+class Measurement:
+    def __init__(self, probes: Probes, settings: DoctorConfig, device: str, marker: Path) -> None:
+        """`marker` is a file that the driver has put where the run directory lies."""
+        self._probes, self._settings, self._marker = probes, settings, marker
+        self._largest = int((settings.largest_mb or LARGEST_MB[device]) * 2**20)
+        ranks_on: dict[str, list[int]] = {}
+        for rank, node in enumerate(probes.nodes):
+            ranks_on.setdefault(node, []).append(rank)
+        nodes = [Node(probes.hosts[ranks[0]], ranks) for ranks in ranks_on.values()]
+        self.findings = Findings(device, str(marker.parent), probes.hosts, nodes)
+        self._well: list[int] = []
+
+    def run(self) -> Findings:
+        self._start(range(len(self._probes.nodes)))
+        self._look_at_nodes()
+        for rank, flops in self._ask_or_drop("a matrix product", "speed", dict.fromkeys(self._well, ())).items():
+            self.findings.slots[rank]["tflops"] = flops / 1e12
+        nodes = [ranks for node in self.findings.nodes if (ranks := [r for r in node.ranks if r in self._well])]
+        rounds = rounds_of_pairs(len(nodes))[: self._settings.rounds]
+        for number, pairs in enumerate(rounds, 1):
+            # GPUs have adapters of their own, so each meets its opposite number.
+            rails = [pair for one, other in pairs for pair in zip(nodes[one], nodes[other], strict=False)]
+            self._meet(number, [pair for pair in rails if set(pair) <= set(self._well)], number < len(rounds))
+        if len(self._well) > 1 and not any(link.error for link in self.findings.links):
+            self._time_collectives()
+        return self.findings
+
+    def _start(self, ranks: Iterable[int]) -> None:
+        answers = self._probes.start(ranks)
+        self.findings.slots = answers.values | self.findings.slots
+        self._well = sorted({*self._well, *answers.values} - set(answers.errors))
+        self.findings.breakdowns += [Breakdown("start", answers.errors)] if answers.errors else []
+
+    def _ask(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> Answers:
+        return self._probes.ask(method, arguments, self._settings.timeout_s)
+
+    def _ask_or_drop(self, during: str, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
+        """Ranks that fail take no further part."""
+        answers = self._ask(method, arguments)
+        if answers.errors:
+            silent = self._probes.ask("clock", dict.fromkeys(answers.errors, ()), ANSWER_S).errors
+            self.findings.breakdowns.append(Breakdown(during, answers.errors, sorted(silent)))
+            self._well = [rank for rank in self._well if rank not in answers.errors]
+        return answers.values
+
+    def _look_at_nodes(self) -> None:
+        leads = {
+            ranks[0]: node for node in self.findings.nodes if (ranks := [r for r in node.ranks if r in self._well])
+        }
+        seen = self._ask("sees", dict.fromkeys(leads, (self._marker,))).values  # a dead mount gives no answer
+        for rank, node in leads.items():
+            node.sees_run_directory, asked = seen.get(rank, False), time.time()
+            for told in self._probes.ask("clock", {rank: ()}, ANSWER_S).values.values():
+                node.clock_skew_s = told - min(max(told, asked), time.time())
+
+    def _meet(self, number: int, pairs: list[tuple[int, int]], more_rounds: bool) -> None:
+        hosts = self._probes.hosts
+        ports = self._ask_or_drop("the bandwidth test", "open_store", {lead: (hosts[lead],) for lead, _ in pairs})
+        pairs = [pair for pair in pairs if pair[0] in ports]
+        arguments = {
+            rank: (hosts[pair[0]], ports[pair[0]], side, self._largest, self._settings.timeout_s)
+            for pair in pairs
+            for side, rank in enumerate(pair)
+        }
+        before = self._counters(arguments)
+        answers = self._ask("pair", arguments)
+        grown = {host: Counter(growth(before.get(host, {}), now)) for host, now in self._counters(arguments).items()}
+        for host, counts in grown.items():
+            self.findings.counters[host] = dict(counts + Counter(self.findings.counters.get(host)))
+        resent = Counter({host: counts["tcp_resent"] + counts["rdma_resent"] for host, counts in grown.items()})
+        for one, other in pairs:
+            error = answers.errors.get(one) or answers.errors.get(other)
+            speed = None if error else answers.values[one] / 1e9
+            self.findings.links.append(
+                Link(number, (one, other), speed, error, (resent[hosts[one]], resent[hosts[other]]))
+            )
+        if answers.errors and more_rounds:  # they may be stuck, or NCCL may have ended them
+            self._start(answers.errors)
+
+    def _counters(self, ranks: Iterable[int]) -> dict[str, dict[str, int]]:
+        speakers = {self._probes.hosts[rank]: rank for rank in ranks}
+        told = self._probes.ask("counters", dict.fromkeys(speakers.values(), ()), ANSWER_S).values
+        return {self._probes.hosts[rank]: counts for rank, counts in told.items()}
+
+    def _time_collectives(self) -> None:
+        worker_group, host = list(self._well), self._probes.hosts[self._well[0]]
+        if not (
+            port := self._ask_or_drop("the rendezvous", "open_store", {worker_group[0]: (host,)}).get(worker_group[0])
+        ):
+            return
+        # The group's own deadline lies past the driver's, which can say who was missing.
+        places = {
+            rank: (host, port, index, len(worker_group), 4 * self._settings.timeout_s)
+            for index, rank in enumerate(worker_group)
+        }
+        self._ask_or_drop("the rendezvous", "join", places)
+        for name in BUS_FACTOR if self._well == worker_group else ():
+            repeats = MOST_REPEATS // 4
+            for size in message_sizes(self._largest, len(worker_group)):
+                arguments = dict.fromkeys(worker_group, (name, size // FLOAT_BYTES, repeats))
+                results = self._ask_or_drop(f"{name} of {size:,} bytes", "collective", arguments)
+                if self._well != worker_group:
+                    return
+                seconds = statistics.mean(seconds for seconds, _ in results.values())
+                for rank, (_, wrong) in results.items():
+                    self.findings.slots[rank]["wrong"] = self.findings.slots[rank].get("wrong", 0) + wrong
+                wrong = sum(wrong for _, wrong in results.values())
+                self.findings.collectives.append(timing(name, size, len(worker_group), seconds, wrong))
+                if seconds > TOO_SLOW_S:
+                    break
+                repeats = max(1, min(MOST_REPEATS, int(SECONDS_A_SIZE / (seconds * GROWTH))))

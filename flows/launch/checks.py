@@ -1,0 +1,116 @@
+"""The one judge of what can run. `flows.plan` and a launch both ask it, with whatever files are at hand."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from conf.errors import Refusal
+from conf.schema import Config
+from flows.cluster.devices import profile_script
+from flows.plan.shapes import find_shape
+from flows.plan.types import Plan
+from flows.report.trackers import check_trackers
+from stages.chat.loading import template_options
+from stages.data.sources import check_source
+from stages.engines.base import ModelSpec
+from stages.engines.checks import check_architectures, check_lengths, check_model, check_vocabularies
+from stages.engines.sglang import check_compilers, check_sglang
+from stages.metrics.profiler import ON_TORCH, check_profile
+from stages.rewards.engine import check_callable
+
+
+def check_run(config: Config, plan: Plan, weights: Literal["skip", "as_stored", "converted"]) -> None:
+    """Refuses what could run nowhere. Nothing is downloaded.
+
+    Holding the models against their `weights` takes seconds, and converting an adapter or quantised weights longer.
+    """
+    specs = [placed.spec for placed in plan.models.values()]
+    check_profile(config, _stages_on_torch(plan))
+    template_options(replace(config.data, chat_template=None))  # a resumed run has its own copy of the file
+    if (
+        config.runtime.export_best
+        and plan.graphs["train"]
+        and not (evaluates(config, plan) and config.runtime.keep_best)
+    ):
+        raise Refusal("runtime.export_best needs runtime.keep_best, and evaluations on runtime.eval_data_path.")
+    for spec in specs:
+        with naming(spec):
+            check_model(spec)
+            check_lengths(spec, config)
+            if spec.settings.function:
+                check_callable(spec.settings)
+    check_vocabularies(specs)
+    for spec in (spec for spec in specs if spec.source):
+        _check_same_shape(spec, plan.models[str(spec.source)].spec)
+    if weights != "skip":
+        check_architectures(specs, convert=weights == "converted")
+
+
+def lacking(config: Config, plan: Plan) -> Iterator[str]:
+    """What a launch on this machine needs beyond a plan. It may be there where the run will start."""
+    yield from config.workflow.blockers
+    runtime, specs = config.runtime, [placed.spec for placed in plan.models.values()]
+    for spec in specs:
+        if spec.kind != "callable" and not spec.settings.path:
+            also = ", or its `function` or `url`" if spec.head == "score" and spec.kind == "frozen" else ""
+            yield f"Set models.{spec.name}.path to a hub name or a folder{also}, or pick a +experiment=NAME."
+    if not runtime.data_path and (plan.graphs["train"] or not runtime.eval_data_path):
+        yield "Set runtime.data_path to a file, a folder or a hub data set."
+    script = profile_script(config.network, single_node=True)
+    if script and not config.cluster.address and not Path(script).is_file():  # on a cluster, each worker looks
+        yield f"network.profile_script is '{script}', which is not a file here. Is the profile this site's?"
+    held_out = runtime.eval_data_path if evaluates(config, plan) else None
+    training = runtime.data_path if plan.graphs["train"] or not held_out else None
+    checks: list[Callable[[], None]] = [partial(check_trackers, config)]
+    checks += [partial(check_source, source) for source in (training, held_out)]
+    checks += [partial(_check_environment, spec, config, plan) for spec in specs]
+    for check in checks:
+        try:
+            check()
+        except Refusal as refusal:
+            yield str(refusal)
+
+
+def evaluates(config: Config, plan: Plan) -> bool:
+    runtime = config.runtime
+    return bool(
+        plan.graphs["eval"] and runtime.eval_data_path and (runtime.eval_episode_interval or not plan.graphs["train"])
+    )
+
+
+@contextmanager
+def naming(spec: ModelSpec) -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        named = f"models.{spec.name}" in str(refusal)
+        raise Refusal(str(refusal) if named else f"models.{spec.name}: {refusal}") from refusal
+
+
+def _check_environment(spec: ModelSpec, config: Config, plan: Plan) -> None:
+    with naming(spec):
+        if spec.settings.url:
+            check_callable(spec.settings)
+        if spec.kind == "sglang":
+            check_sglang(spec.settings)
+            if plan.hardware.device == "cuda" and not config.cluster.address:
+                check_compilers(os.environ | {name: str(value) for name, value in config.network.env.items()})
+
+
+def _stages_on_torch(plan: Plan) -> dict[str, int]:
+    stages = [node.stage for graph in plan.graphs.values() for node in graph.values()]
+    placed = {stage.name: plan.models[stage.model] for stage in stages if stage.model}
+    return {name: model.ranks for name, model in placed.items() if model.spec.kind in ON_TORCH}
+
+
+def _check_same_shape(spec: ModelSpec, source: ModelSpec) -> None:
+    shapes = [find_shape(model.settings) for model in (spec, source)]
+    if len({replace(shape, labels=1) for shape in shapes if shape}) > 1:
+        raise Refusal(
+            f"models.{spec.name} takes its weights from models.{source.name}, but '{spec.settings.path}' and "
+            f"'{source.settings.path}' differ in shape. Give both the same path."
+        )

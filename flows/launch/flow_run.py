@@ -1,0 +1,118 @@
+"""A run from the command line as a Prefect flow. How it ends is decided by the training, never by the server."""
+
+import logging
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import wait
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from prefect import flow, get_run_logger
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
+from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_KEY, PREFECT_API_URL, temporary_settings
+from prefect.states import Cancelled, Failed
+
+from conf.errors import Refusal
+from conf.secrets import scrub
+from flows.cluster.calls import WorkerGroups
+from flows.launch.prepare import Prepared
+from flows.launch.session import how_to_resume, run_training
+from flows.process.errors import RunFailed, Stopped, gist, printable
+from flows.report.terminal import places
+from flows.ui.api import Api, answers
+from flows.ui.artifacts import Artifacts
+from flows.ui.logs import logged_to_the_run
+from flows.ui.tasks import run_on_prefect
+
+FLUSH_S = 10
+RETRIES = 3  # of a request, over 14 s. With more, a finished run would wait minutes for an absent server
+log = logging.getLogger("rota")
+
+
+def run_as_flow(
+    prepared: Prepared, workers: WorkerGroups, api: Api, free_slots: Callable[[], None] = lambda: None
+) -> None:
+    ending: list[BaseException | None] = []
+    stop_handler = signal.getsignal(signal.SIGTERM)
+
+    @flow(name="rota", flow_run_name=prepared.directory.path.name, persist_result=False)
+    def rota(workflow: str, run_dir: str) -> Any:
+        if callable(stop_handler) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, stop_handler)  # in place of Prefect's, which would call it a crash
+        try:
+            with logged_to_the_run(prepared.config):
+                run_training(prepared, workers, run_on_prefect, [Artifacts(prepared)], free_slots)
+            get_run_logger().info("%s", "\n".join(places(prepared.directory)))
+        except BaseException as error:
+            ending.append(error)
+            if isinstance(error, Stopped):
+                return Cancelled(message=f"{error} {how_to_resume(prepared)}")
+            if isinstance(error, RunFailed | Refusal):
+                get_run_logger().error("%s", printable(scrub(str(error), prepared.config)))
+                return Failed(message=printable(scrub(gist(error), prepared.config)))
+            raise
+        ending.append(None)
+
+    settings: dict[Any, Any] = {PREFECT_API_URL: api.url, "client.max_retries": RETRIES}
+    if api.own:
+        try:
+            api.own.wait_until_up()
+        except RunFailed as error:
+            raise RunFailed(f"{error}\n{how_to_resume(prepared)}") from None
+        settings[PREFECT_API_AUTH_STRING] = api.password
+    with (
+        temporary_settings(settings, restore_defaults=[PREFECT_API_KEY] if api.own else []),
+        _prefect_kept_off_the_terminal(),
+    ):
+        try:
+            rota(prepared.config.workflow.name, str(prepared.directory.path))
+        except Exception as error:
+            if not ending:
+                cause = f"Prefect's server at {api.url} did not take the run: {error}"
+                raise RunFailed(f"{cause}\n{how_to_resume(prepared)}") from error
+            if ending == [None]:
+                log.warning("The run is complete, but Prefect's server could not be told: %s", error)
+        finally:
+            _flush(api)
+    if ending[0]:
+        raise ending[0]
+
+
+@contextmanager
+def _prefect_kept_off_the_terminal() -> Iterator[None]:
+    """Its lines still reach the run's log in the UI. Of an absent server, `Artifacts` warns once."""
+    prefect_log, services = logging.getLogger("prefect"), logging.getLogger("prefect._internal")
+    before = prefect_log.propagate, services.handlers, logging.raiseExceptions
+    prefect_log.addHandler(logging.NullHandler())
+    prefect_log.propagate, services.handlers, logging.raiseExceptions = False, [logging.NullHandler()], False
+    try:
+        yield
+    finally:
+        prefect_log.propagate, services.handlers, logging.raiseExceptions = before
+
+
+def _flush(api: Api) -> None:
+    """Task states travel as events, which a server records a moment after it gets them."""
+    patience_s = FLUSH_S if answers(api.url) else 0
+    for worker in (APILogWorker, EventsWorker):
+        with suppress(Exception):
+            worker.drain_all(timeout=patience_s)
+    with suppress(ImportError, AttributeError):
+        _drop_what_is_unsent()
+    if api.own:
+        time.sleep(1)
+
+
+def _drop_what_is_unsent() -> None:
+    """At exit Prefect would spend 7 s on each event for a server that is gone. It has no public way to give up."""
+    from prefect._internal.concurrency.services import _active_services
+
+    stopped = [service for service in list(_active_services) if service._stopped]
+    for service in stopped:
+        with service._queue.mutex:
+            service._queue.queue.clear()
+        service._queue.put(None)  # its signal to end
+    wait([service._drain() for service in stopped], 2 * FLUSH_S)  # for the item that each is busy with

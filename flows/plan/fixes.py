@@ -1,0 +1,142 @@
+"""For a plan that does not fit: the smallest changes of the settings that would."""
+
+import copy
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import reduce
+from itertools import combinations
+from typing import Any
+
+from conf.errors import Refusal
+from conf.schema import Config
+from flows.plan.hardware import plan_for
+from flows.plan.memory import Footprint
+from flows.plan.shapes import find_shape
+from flows.plan.types import Hardware, Plan
+
+Change = dict[str, Any]
+MOST_SUGGESTIONS = 3
+MOST_DOUBLINGS = 6
+
+
+def find_fixes(plan: Plan, config: Config) -> list[str]:
+    """Each is a line of overrides that was compiled and found to fit."""
+    hardware = plan.hardware
+    if hardware.device == "cpu" and not config.cluster.gpu_memory_gb:
+        hardware = replace(hardware, slot_bytes=None)
+    found: list[Change] = []
+    if hardware.nodes is None or plan.placement.total_gpus <= sum(hardware.nodes):
+        suggestions = list(_suggestions(plan, config))
+        for count in (1, 2, len(suggestions)):
+            merged = (
+                {key: value for suggestion in chosen for key, value in suggestion.items()}
+                for chosen in combinations(suggestions, count)
+            )
+            if found := [change for change in merged if _fits(config, change, hardware)][:MOST_SUGGESTIONS]:
+                break
+    if resized := next(
+        (change for change, on in _resizings(plan, config, hardware) if _fits(config, change, on)), None
+    ):
+        found.append(resized)
+    return [" ".join(f"{key}={_shown(value)}" for key, value in change.items()) for change in found]
+
+
+def why_it_does_not_fit(plan: Plan, config: Config) -> list[str]:
+    fixes = [f"  {fix}" for fix in find_fixes(plan, config)]
+    return [*plan.estimate.shortfalls, *(["It would fit with any one of these lines:", *fixes] if fixes else [])]
+
+
+def _suggestions(plan: Plan, config: Config) -> Iterator[Change]:
+    """Settings that save memory and leave the result as it is."""
+    specs = [placed.spec for placed in plan.models.values()]
+    trainers = [spec for spec in specs if spec.kind == "trainer"]
+    runtime = config.runtime
+    suggestions: list[Change] = [
+        _wider_servers(plan, config),
+        _least_memory_fractions(plan, config),
+        {"runtime.offload": "auto"},
+        {f"models.{spec.name}.gradient_checkpointing": True for spec in trainers},
+        {
+            f"models.{spec.name}.zero_stage": 3
+            for spec in specs
+            if spec.kind in ("trainer", "frozen") and spec.settings.num_gpu > 1 and spec.tp_size == 1
+        },
+        {"runtime.max_tokens_per_pass": max(runtime.max_tokens_per_pass // 4, 1)},
+        {"runtime.generation_batch_size": max(runtime.generation_batch_size // 4, 1)},
+    ]
+    if plan.hardware.device == "cuda":
+        suggestions.append({"runtime.offload_to": "disk"})
+        suggestions.append(
+            {f"models.{spec.name}.optimizer.offload": True for spec in trainers if spec.settings.zero_stage}
+        )
+    for suggestion in suggestions:
+        if change := {key: value for key, value in suggestion.items() if getattr(*_owner(config, key)) != value}:
+            yield change
+
+
+def _servers(plan: Plan, config: Config) -> dict[str, Footprint]:
+    return {
+        name: Footprint(placed, shape, config, plan.hardware)
+        for name, placed in plan.models.items()
+        if placed.spec.kind == "sglang" and (shape := find_shape(placed.spec.settings))
+    }
+
+
+def _wider_servers(plan: Plan, config: Config) -> Change:
+    """For SGLang servers that are too large for their share of a GPU, the least tensor parallelism that is not."""
+    change: Change = {}
+    for name, footprint in _servers(plan, config).items():
+        shape, now = footprint.shape, footprint.placed.spec.tp_size
+        for size in range(now, shape.heads + 1):
+            heads_split = not shape.heads % size and not max(shape.kv_heads, size) % min(shape.kv_heads, size)
+            if heads_split and footprint.least_memory_fraction(size) <= footprint.server.memory_fraction:
+                change |= {f"models.{name}.tensor_model_parallel_size": size} if size > now else {}
+                break
+    return change
+
+
+def _least_memory_fractions(plan: Plan, config: Config) -> Change:
+    """Each SGLang server's least share with a little to spare, which may be above or below its own."""
+    change: Change = {}
+    for name, footprint in _servers(plan, config).items():
+        least = footprint.least_memory_fraction(footprint.placed.spec.tp_size)
+        if 0 < least <= 0.9:
+            change[f"models.{name}.sglang.memory_fraction"] = math.ceil(20 * least + 0.5) / 20
+    return change
+
+
+def _resizings(plan: Plan, config: Config, hardware: Hardware) -> Iterator[tuple[Change, Hardware]]:
+    """Smaller models on the nodes that there are, then more nodes, then larger models on more nodes."""
+    per_node = max(hardware.nodes or (0,))
+    if not per_node:
+        return
+    sizes = {name: len(placed.slots) for name, placed in plan.models.items() if placed.slots}
+    total, available = plan.placement.total_gpus, sum(hardware.nodes or ())
+    if total > available:
+        yield {f"models.{name}.num_gpu": max(size * available // total, 1) for name, size in sizes.items()}, hardware
+    wider = _wider_servers(plan, config)
+    for doublings in range(MOST_DOUBLINGS):
+        change: Change = {f"models.{name}.num_gpu": size << doublings for name, size in sizes.items() if doublings}
+        nodes = -(-(total << doublings) // per_node)
+        more = {"cluster.num_nodes": nodes} if nodes > len(hardware.nodes or ()) else {}
+        yield more | change | wider, replace(hardware, nodes=(per_node,) * nodes) if more else hardware
+
+
+def _fits(config: Config, change: Change, hardware: Hardware) -> bool:
+    changed = copy.deepcopy(config)
+    for key, value in change.items():
+        setattr(*_owner(changed, key), value)
+    try:
+        return bool(change) and plan_for(changed, hardware).fits is not False
+    except Refusal:
+        return False
+
+
+def _owner(config: Config, key: str) -> tuple[Any, str]:
+    *path, name = key.split(".")
+    return reduce(lambda at, step: at[step] if isinstance(at, dict) else getattr(at, step), path, config), name
+
+
+def _shown(value: Any) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)

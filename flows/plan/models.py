@@ -1,0 +1,85 @@
+"""Decides what each model is, from how the workflow uses it."""
+
+from typing import Literal
+
+from conf.errors import Refusal, suggest
+from conf.schema import Config, ModelConfig
+from flows.plan.binding import bind_stages, check_name
+from stages.engines.base import Head, Kind, ModelSpec
+from stages.engines.sglang.sizes import check_flags
+from stages.stage import Binding
+
+HEADS: dict[str | None, Head] = {"sampling": "lm", "logprobs": "lm", "values": "value", "scores": "score"}
+
+
+def resolve_models(stages: list[Binding], config: Config, device: str) -> dict[str, ModelSpec]:
+    """The models that some stage uses. The others are left out of the run."""
+    uses = {name: [stage for stage in stages if stage.model == name] for name in config.models}
+    specs = {name: _spec(name, used, config, device) for name, used in uses.items() if used}
+    for spec in specs.values():
+        if spec.kind == "sglang":
+            check_flags(spec)
+    for receiver, source in config.workflow.sync.items():
+        for name in (receiver, source):
+            if name not in config.models:
+                raise Refusal(f"workflow.sync names the model '{name}'. {suggest(name, config.models)}")
+        if receiver in specs:
+            _check_sync(specs[receiver], specs.get(source), source)
+    return specs
+
+
+def sampler_differs(config: Config, device: str) -> bool:
+    """Whether the sampler's log-probabilities may not be the trainer's own."""
+    if config.algorithm.recompute_logprobs != "auto":
+        return config.algorithm.recompute_logprobs == "always"
+    stages = bind_stages(config.workflow.stages, config, sampler_differs=False)
+    generators = {stage.model for stage in stages if stage.needs == "sampling"}
+    return any(
+        _generator_kind(model, device) == "sglang" or _dtype(model, device) == "bf16" or model.sync_frequency > 1
+        for name, model in config.models.items()
+        if name in generators or name in {config.workflow.sync.get(str(generator)) for generator in generators}
+    )
+
+
+def _generator_kind(model: ModelConfig, device: str) -> Kind:
+    return "sglang" if model.engine == "sglang" or (model.engine == "auto" and device == "cuda") else "sampler"
+
+
+def _dtype(model: ModelConfig, device: str) -> Literal["fp32", "bf16"]:
+    return "bf16" if model.dtype == "bf16" or (model.dtype == "auto" and device == "cuda") else "fp32"
+
+
+def _spec(name: str, uses: list[Binding], config: Config, device: str) -> ModelSpec:
+    check_name(name, "model")
+    model = config.models[name]
+    needs = {stage.needs: stage.name for stage in uses}
+    updates = [stage.name for stage in uses if stage.trains]
+    if len({HEADS[need] for need in needs}) > 1 or ("sampling" in needs and len(needs) > 1):
+        asked = " and ".join(f"{need} (stage '{stage}')" for need, stage in needs.items())
+        raise Refusal(f"One model cannot give both {asked}. Declare a second model beside '{name}', and sync it.")
+    if model.trainable is not None and model.trainable != bool(updates):
+        fact = f"stage '{updates[0]}' updates it" if updates else "no stage of the workflow updates it"
+        raise Refusal(f"models.{name}.trainable is {str(model.trainable).lower()}, but {fact}. Leave the setting out.")
+    kind: Kind = "trainer" if updates else _generator_kind(model, device) if "sampling" in needs else "frozen"
+    if model.is_callable:
+        if set(needs) != {"scores"} or updates:
+            raise Refusal(
+                f"'{name}' is a function or service, so it gives scores only. Stage '{uses[0].name}' asks more."
+            )
+        kind = "callable"
+    elif model.num_gpu == 0 or model.num_gpu % model.tensor_model_parallel_size:
+        raise Refusal(
+            f"models.{name}.num_gpu ({model.num_gpu}) must be a positive multiple of its "
+            f"tensor_model_parallel_size ({model.tensor_model_parallel_size})."
+        )
+    return ModelSpec(name, model, kind, HEADS[uses[0].needs], _dtype(model, device), config.workflow.sync.get(name))
+
+
+def _check_sync(receiver: ModelSpec, source: ModelSpec | None, source_name: str) -> None:
+    pair = f"workflow.sync has '{receiver.name}: {source_name}'"
+    if source is None or source.kind != "trainer":
+        raise Refusal(f"{pair}, but no stage updates '{source_name}'. An entry reads `receiver: source`.")
+    if receiver.kind in ("trainer", "callable"):
+        raise Refusal(f"{pair}, but '{receiver.name}' is a {receiver.kind} and takes no weights from another.")
+    if receiver.head != source.head:
+        raise Refusal(f"{pair}, but one has a {receiver.head} head and the other a {source.head} head.")

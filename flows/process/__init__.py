@@ -1,0 +1,1 @@
+"""This process: how it ends, its signals, its environment and its import path."""

@@ -1,0 +1,50 @@
+"""How a run that has started can end early."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+TRACEBACK = "Traceback (most recent call last):"
+
+
+class RunFailed(Exception):
+    """A fault that trying again would not fix. The message is complete, so no traceback is shown."""
+
+
+class ClusterLost(RunFailed):
+    """Ray itself is gone or silent, so no worker can be started again."""
+
+
+class Stopped(BaseException):
+    """A signal asked the run to stop."""
+
+
+class Halted(Exception):
+    """A step gave up because the run is ending, or another step has failed."""
+
+
+class WorkerLost(Exception):
+    """Processes died or passed their deadline. Starting them again may fix it."""
+
+    def __init__(self, message: str, worker_groups: Iterable[str] = (), models: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.worker_groups = set(worker_groups)
+        self.models = set(models)  # lost on their own, such as an SGLang server, while their worker group lives
+
+    @staticmethod
+    def merged(losses: Sequence["WorkerLost"]) -> "WorkerLost":
+        worker_groups = [worker_group for lost in losses for worker_group in lost.worker_groups]
+        return WorkerLost(str(losses[0]), worker_groups, [model for lost in losses for model in lost.models])
+
+
+def gist(error: BaseException) -> str:
+    """Its message without tracebacks: the worker's, which comes first, and any that the message quotes."""
+    text = str(error)
+    if text.startswith(TRACEBACK) and (summary := re.search(r"\n\n(?=[^\n]* failed(?: in the driver)?: )", text)):
+        text = text[summary.end() :]
+    text = re.sub(rf'{re.escape(TRACEBACK)}\n|^  File ".*\n?(?:    .*\n?)*', "", text, flags=re.MULTILINE)
+    return "\n".join(line for line in text.splitlines() if line.strip())
+
+
+def printable(text: str) -> str:
+    """Users' and models' text may not steer the terminal."""
+    return "".join(char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in text)

@@ -1,0 +1,69 @@
+"""The columns of one phase of one episode, as the stages finish them chunk by chunk."""
+
+from threading import Lock
+
+import numpy as np
+
+from flows.plan.types import Graph
+from flows.store.journal import Journal, Record
+from stages.batch import Batch, Column
+
+
+class Experience:
+    def __init__(self, graph: Graph, data: Batch) -> None:
+        self.graph, self.data = graph, data
+        self._records: dict[str, list[Record]] = {name: [] for name in graph}
+        self._done = {name: np.zeros(len(data), bool) for name in graph}
+        self._merged: dict[str, tuple[np.ndarray, Batch]] = {}
+        self._lock = Lock()
+
+    def recall(self, journal: Journal, episode: int, phase: str) -> None:
+        """Takes what the journal has. A record whose inputs are gone is dropped, since new inputs may differ."""
+        for name in self.graph:
+            for record in journal.read(episode, phase, name):
+                is_inside = record.rows.max() < len(self.data)
+                if is_inside and self.ready(name, record.rows) and not self._done[name][record.rows].any():
+                    self.add(name, record)
+                else:
+                    record.file.unlink()
+
+    def add(self, stage: str, record: Record) -> None:
+        with self._lock:
+            self._records[stage].append(record)
+            self._merged.pop(stage, None)
+            self._done[stage][record.rows] = True
+
+    def records(self, stage: str) -> list[Record]:
+        """In the order of their rows, not of their arrival, so that sums never depend on timing."""
+        return sorted(self._records[stage], key=lambda record: record.rows[0])
+
+    def missing(self, stage: str) -> np.ndarray:
+        return ~self._done[stage]
+
+    def ready(self, stage: str, rows: np.ndarray) -> bool:
+        return all(self._done[producer][rows].all() for producer in self.graph[stage].producers)
+
+    def inputs(self, stage: str, rows: np.ndarray) -> Batch:
+        node = self.graph[stage]
+        return self._take(set(node.stage.reads.values()), node.producers, rows)
+
+    def everything(self) -> Batch:
+        return self._take(None, tuple(self.graph), np.arange(len(self.data)))
+
+    def _take(self, wanted: set[str] | None, producers: tuple[str, ...], rows: np.ndarray) -> Batch:
+        columns: dict[str, Column] = {}
+        for place, batch in [(np.arange(len(self.data)), self.data), *map(self._merge, producers)]:
+            chosen = Batch({name: column for name, column in batch.columns.items() if wanted is None or name in wanted})
+            columns |= chosen.select(place[rows]).columns
+        return Batch(columns)
+
+    def _merge(self, stage: str) -> tuple[np.ndarray, Batch]:
+        """A stage's chunks as one batch, and where each of the episode's rows is in it."""
+        with self._lock:
+            if stage not in self._merged:
+                records = self.records(stage)
+                rows = np.concatenate([record.rows for record in records])
+                place = np.zeros(len(self.data), np.int64)
+                place[rows] = np.arange(len(rows))
+                self._merged[stage] = place, Batch.concat([record.outcome.batch for record in records])
+            return self._merged[stage]

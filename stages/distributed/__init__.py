@@ -1,0 +1,1 @@
+"""Process groups, ZeRO, tensor parallelism, weight transfer and offload."""

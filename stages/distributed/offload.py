@@ -1,0 +1,148 @@
+"""Frees the memory behind tensors and fills it again. Storages are resized in place, so every view survives."""
+
+import ctypes
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from stages.engines.base import RankContext
+
+STAGING_BYTES = 1 << 28  # of host memory, between a GPU and the disk
+# Freeing or registering memory while another thread captures a CUDA graph would spoil the graph.
+CUDA_MEMORY_LOCK = threading.Lock()
+
+
+def storages_of(tensors: Iterable[Tensor]) -> list[torch.UntypedStorage]:
+    found = (tensor.untyped_storage() for tensor in tensors)
+    return list({storage.data_ptr(): storage for storage in found if storage.nbytes()}.values())
+
+
+def bytes_of(tensors: Iterable[Tensor]) -> int:
+    return sum(storage.nbytes() for storage in storages_of(tensors))
+
+
+def reuse_freed_memory() -> None:
+    """Has glibc keep freed blocks until `release_memory`. Mapping each large tensor afresh slows a CPU update."""
+    if configure := getattr(ctypes.CDLL(None), "mallopt", None):
+        trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
+        for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
+            configure(option, value)
+
+
+def release_memory(device: str) -> None:
+    """Hands what the allocator has cached back to the system, for other processes on the slot."""
+    if device == "cuda":
+        with CUDA_MEMORY_LOCK:
+            torch.cuda.empty_cache()
+    elif trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+class OffloadBuffer:
+    """Where one part waits. The copy stays after `fetch`, so a part that has not `changed` is written only once."""
+
+    def __init__(self, rank_context: RankContext, name: str) -> None:
+        place = rank_context.config.runtime.offload_to
+        on_disk = place == "disk" or (place == "auto" and rank_context.device == "cpu")
+        self.file: Path | None = rank_context.scratch / f"{name.replace('/', '_')}.bin" if on_disk else None
+        self.device = rank_context.device
+        self.stream = torch.cuda.Stream() if rank_context.device == "cuda" else None
+        self.changed = True
+        self._host = torch.empty(0, dtype=torch.uint8)
+        self._kept: list[tuple[torch.UntypedStorage, int]] = []
+        self._dropped: list[tuple[torch.UntypedStorage, int]] = []
+
+    def put(self, keep: Iterable[Tensor], drop: Iterable[Tensor] = ()) -> None:
+        """`drop` is working space, which comes back as zeros. What is not on the device stays where it is."""
+        kept, dropped = (
+            [(storage, storage.nbytes()) for storage in storages_of(t for t in part if t.device.type == self.device)]
+            for part in (keep, drop)
+        )
+        if self.changed or kept != self._kept:
+            self._kept = kept
+            with self._moving():
+                self._write()
+        self.changed, self._dropped = False, dropped
+        for storage, _ in kept + dropped:
+            storage.resize_(0)
+        release_memory(self.device)
+
+    def fetch(self) -> None:
+        for storage, size in self._kept + self._dropped:
+            storage.resize_(size)
+        with self._moving():
+            for storage, _ in self._dropped:
+                _as_bytes(storage).zero_()
+            self._read()
+
+    def close(self) -> None:
+        if self.file:
+            self.file.unlink(missing_ok=True)
+
+    @contextmanager
+    def _moving(self) -> Iterator[None]:
+        """On a stream of its own, so that another engine computes meanwhile. Any thread may call."""
+        if self.stream is None:
+            yield
+            return
+        with CUDA_MEMORY_LOCK, torch.cuda.device(self.stream.device), torch.cuda.stream(self.stream):
+            self.stream.wait_stream(torch.cuda.default_stream())
+            yield
+            self.stream.synchronize()
+
+    def _write(self) -> None:
+        if self.file is None:
+            for live, copy in self._host_pairs():
+                copy.copy_(live, non_blocking=True)
+            return
+        self.file.parent.mkdir(parents=True, exist_ok=True)
+        with self.file.open("r+b" if self.file.exists() else "wb") as file:
+            for piece in self._pieces():
+                staged = piece.cpu()
+                file.write(_memory(staged))
+
+    def _read(self) -> None:
+        if self.file is None:
+            for live, copy in self._host_pairs():
+                live.copy_(copy, non_blocking=True)
+            return
+        with self.file.open("rb") as file:
+            for piece in self._pieces():
+                staged = piece if piece.is_cpu else torch.empty_like(piece, device="cpu")
+                if file.readinto(_memory(staged)) != len(piece):
+                    raise OSError(f"the offloaded part in '{self.file}' is cut short")
+                piece.copy_(staged)
+
+    def _pieces(self) -> Iterator[Tensor]:
+        return (piece for storage, _ in self._kept for piece in _as_bytes(storage).split(STAGING_BYTES))
+
+    def _host_pairs(self) -> Iterator[tuple[Tensor, Tensor]]:
+        sizes = [size for _, size in self._kept]
+        if len(self._host) != sum(sizes):
+            self._host = _host_memory(sum(sizes), pinned=self.device == "cuda")
+        return zip((_as_bytes(storage) for storage, _ in self._kept), self._host.split(sizes), strict=True)
+
+
+def _host_memory(size: int, pinned: bool) -> Tensor:
+    memory = torch.empty(size, dtype=torch.uint8)
+    if pinned:
+        # Pinned in place: torch's pinned allocator rounds each size up to a power of two.
+        runtime = torch.cuda.cudart()
+        torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), size, 0))
+        storage = memory.untyped_storage()
+        weakref.finalize(memory, lambda: runtime.cudaHostUnregister(storage.data_ptr())).atexit = False
+    return memory
+
+
+def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def _memory(tensor: Tensor) -> ctypes.Array[ctypes.c_char]:
+    """Not through numpy: a storage that numpy has seen can never be resized again."""
+    return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())

@@ -1,0 +1,95 @@
+"""A worker group: one process for each slot, joined in torch's default process group."""
+
+import os
+import socket
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from stages.distributed.offload import reuse_freed_memory
+from stages.distributed.timing import time_collectives
+
+_stores: dict[int, dist.TCPStore] = {}  # by port
+
+
+def open_store(host: str) -> int:
+    """Serves a rendezvous on `host` alone until `close_store`, and gives its port."""
+    listener = socket.create_server((host, 0), family=_family(host), backlog=socket.SOMAXCONN)
+    port = int(listener.getsockname()[1])
+    _stores[port] = dist.TCPStore(
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+    return port
+
+
+def close_store(port: int) -> None:
+    _stores.pop(port, None)
+
+
+def connect(host: str, port: int, purpose: str, timeout_s: float) -> dist.Store:
+    """A client of the store at `host`. From here on gloo listens where that host is reached, unless told otherwise."""
+    if interface := _interface_towards(host, port):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    return dist.PrefixStore(purpose, dist.TCPStore(host, port, timeout=timedelta(seconds=timeout_s)))
+
+
+def join_process_group(host: str, port: int, rank: int, world_size: int, device: str, timeout_s: float) -> None:
+    """Under torchrun, `host` and `port` are its MASTER_ADDR and MASTER_PORT. A group that exists is kept."""
+    local = torch.cuda.current_device() if device == "cuda" else 0
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size), LOCAL_RANK=str(local), DS_ACCELERATOR=device)
+    if device == "cpu":
+        reuse_freed_memory()
+    else:
+        # torch prefers cuDNN's attention from Hopper on. It builds and keeps a plan for each shape, and ours vary.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    if dist.is_initialized() and (dist.get_rank(), dist.get_world_size()) == (rank, world_size):
+        return
+    dist.init_process_group(
+        "nccl" if device == "cuda" else "gloo",
+        store=connect(host, port, "team", timeout_s),
+        rank=rank,
+        world_size=world_size,
+        timeout=timedelta(seconds=timeout_s),
+        device_id=torch.device("cuda", local) if device == "cuda" and world_size > 1 else None,
+    )
+
+
+@cache
+def load_deepspeed() -> Any:
+    """DeepSpeed, attached to the worker group, with its collectives timed."""
+    if not dist.is_initialized():
+        raise RuntimeError("a trainer or a sharded model needs join_team first, on one rank too")
+    import deepspeed
+
+    # On a CPU it would otherwise spend minutes compiling a shared-memory all-reduce.
+    deepspeed.ops.__compatible_ops__.pop("deepspeed_shm_comm", None)
+    deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+    # It would make a second group of all ranks, with buffers of its own and without the worker group's deadline.
+    deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
+    if dist.get_world_size() > 1:
+        time_collectives(deepspeed.comm.comm.cdb)
+    return deepspeed
+
+
+def gather_objects(item: Any, world_size: int) -> list[Any]:
+    """Every rank's `item`, in rank order."""
+    if world_size == 1:
+        return [item]
+    items = [None] * world_size
+    load_deepspeed().comm.all_gather_object(items, item)
+    return items
+
+
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
+
+
+def _interface_towards(host: str, port: int) -> str | None:
+    with socket.socket(_family(host), socket.SOCK_DGRAM) as probe:
+        probe.connect((host, port))  # looks the route up, and sends nothing
+        own = probe.getsockname()[0]
+    return next((name for name, found in psutil.net_if_addrs().items() if any(a.address == own for a in found)), None)

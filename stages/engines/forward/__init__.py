@@ -1,0 +1,1 @@
+"""The engine that only predicts, and what all torch engines share."""

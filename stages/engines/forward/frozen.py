@@ -1,0 +1,69 @@
+"""A model that predicts: log-probabilities, values or scores. A trainer is one too."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stages.batch import Batch, Ragged
+from stages.distributed.process_group import gather_objects
+from stages.engines.forward.torch_engine import LoadedModel
+from stages.models.heads import label_index
+from stages.models.micro_batches import Row, Splitter, rows_of
+from stages.models.scoring import label_score, scored_rows
+
+# For a rank that has run out of rows while its peers' collectives still need it.
+IDLE_MICRO_BATCH = [Row(np.zeros(1, np.int32), np.zeros(1, np.int32))]
+
+
+class FrozenModel(LoadedModel):
+    def logprobs(self, batch: Batch, temperature: float) -> Ragged:
+        return Ragged.from_rows(self._predict("lm", rows_of(batch), temperature), np.float32)
+
+    def values(self, batch: Batch) -> Ragged:
+        return Ragged.from_rows(self._predict("value", rows_of(batch)), np.float32)
+
+    def scores(self, batch: Batch) -> np.ndarray:
+        config = self.network.model.config
+        rows = scored_rows(self.chat, batch, self.scoring, self.network.context, self.network.pad)
+        results = self._predict("score", rows)
+        if not results:
+            return np.zeros(0, np.float32)
+        logits = np.concatenate(results)
+        if logits.shape[1] == 1:
+            return logits[:, 0]
+        return label_score(logits, label_index(self.spec, config.to_dict()) or 0, config.problem_type)
+
+    def splitter(self, rows: Sequence[Row], max_rows: int) -> Splitter:
+        if self.network.must_go_alone(rows):
+            max_rows = 1
+        return Splitter(rows, max_rows, self.rank_context.config.runtime.max_tokens_per_pass, self.network.packed)
+
+    def _predict(self, head: str, rows: list[Row], temperature: float = 1.0) -> list[np.ndarray]:
+        if head != self.network.head:
+            raise ValueError(
+                f"'{self.spec.name}' has a {self.network.head} head, and was asked for a {head} head's work"
+            )
+        check_temperature(temperature)
+        results = [np.empty(0)] * len(rows)
+        with self.inferring():
+            micro_batches = self.splitter(rows, self.batch_size).split()[0]
+            if sharded := self.owner.spec.sharded_forward:
+                micro_batches += [[]] * (
+                    max(gather_objects(len(micro_batches), self.rank_context.world_size)) - len(micro_batches)
+                )
+            for members in micro_batches:
+                chosen = [rows[row] for row in members] or IDLE_MICRO_BATCH
+                output: Tensor = (self.deepspeed if sharded else self.network)(chosen, self.meter, temperature)
+                sizes = [1 if head == "score" else len(row.response) for row in chosen]
+                parts = torch.split((output[0] if head == "lm" else output).cpu(), sizes)
+                for row, part in zip(members, parts, strict=False):
+                    results[row] = part.numpy()
+            self._release_gathered()  # on CUDA, ZeRO-3 has prefetched for a backward pass that does not come
+        return results
+
+
+def check_temperature(temperature: float) -> None:
+    if not temperature > 0:
+        raise ValueError(f"log-probabilities need a temperature above 0, not {temperature}")

@@ -1,0 +1,139 @@
+"""What the torch engines have in common: a network, its residency, and its weights going in and out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from conf.errors import Refusal
+from stages.chat.loading import load_chat, template_options
+from stages.chat.template import TemplateOptions
+from stages.chat.tokens import Chat
+from stages.distributed import zero
+from stages.distributed.offload import OffloadBuffer, release_memory
+from stages.distributed.timing import metered
+from stages.engines.base import Bucket, Engine, Meter, ModelSpec, Part, RankContext, StaleWeights
+from stages.model_files.folders import model_folder
+from stages.model_files.tensors import in_buckets
+from stages.models.heads import reads_classes
+from stages.models.loading import load_network
+from stages.models.lora import adapters_off
+from stages.models.micro_batches import Row
+from stages.models.network import Network
+from stages.models.scoring import Scoring, read_scoring_note
+
+
+class LoadedModel(Engine):
+    def __init__(self, spec: ModelSpec, rank_context: RankContext, shared: "LoadedModel | None" = None) -> None:
+        super().__init__(spec, rank_context)
+        self.owner = shared or self  # of the weights
+        self.buffers: dict[Part, OffloadBuffer] = {
+            part: OffloadBuffer(rank_context, f"{spec.name}-{part}") for part in spec.parts if part != "kv_cache"
+        }
+        self.network: Network = shared.network if shared else load_network(spec, rank_context)
+        self.deepspeed: Any = shared.deepspeed if shared else None
+        if not shared and (spec.kind == "trainer" or spec.sharded_forward):
+            self.deepspeed = zero.wrap(self.network, spec, rank_context)
+        self.is_base_model = bool(shared) and spec.shares != spec.source
+        if self.is_base_model and not self.network.lora:
+            raise ValueError(f"'{spec.name}' cannot share '{spec.shares}', which has no adapters to leave out")
+        self.batch_size = spec.settings.generation_batch_size or rank_context.config.runtime.generation_batch_size
+        self._torn = False  # by a sync that failed halfway
+        if not (shared or self.network.packed):
+            self._try_forward()
+        release_memory(rank_context.device)
+
+    @cached_property
+    def scoring(self) -> Scoring:
+        if reads_classes(self.spec):
+            return read_scoring_note(model_folder(self.spec.settings, weights=False))
+        return Scoring(at_eos=True, whole_turn=True)
+
+    @cached_property
+    def chat(self) -> Chat:
+        """A frozen reward model keeps its own template. The others were handed ids by the data's."""
+        data = self.rank_context.config.data
+        own = TemplateOptions(None, self.scoring.template_args, data.template_time)
+        return load_chat(self.spec.settings, own if reads_classes(self.spec) else template_options(data))
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.chat.tokenizer
+
+    @contextmanager
+    def inferring(self) -> Iterator[None]:
+        self.owner.require("weights")
+        if self._torn:
+            raise StaleWeights(f"'{self.spec.name}' cannot compute: its last sync failed, and left a mix of weights")
+        with torch.no_grad(), metered(self.meter), adapters_off(self.network) if self.is_base_model else nullcontext():
+            yield
+
+    def weight_buckets(self) -> Iterator[Bucket]:
+        """Unsharded tensors are the live ones: copy what must outlast the next update or offload."""
+        self.owner.require("weights")
+        lora = self.network.lora
+        scale = lora.lora_alpha / lora.r if lora and not self.is_base_model else 0.0
+        tensors = self.network.weights.merged(scale, bool(lora and lora.fan_in_fan_out))
+        buckets = in_buckets(tensors, self.rank_context.config.runtime.bucket_mb)
+        while True:
+            with metered(self.meter):
+                bucket = next(buckets, None)
+            if bucket is None:
+                return
+            yield bucket
+            if self.owner.spec.sharded_forward or self.spec.tp_size > 1:
+                release_memory("cpu")  # of the buckets that were gathered before
+
+    def receive_weights(self, buckets: Iterator[Bucket], version: int) -> None:
+        if self.owner is self:
+            self.require("weights")
+            self._before_change()
+            self._torn = True
+            self.network.weights.receive(buckets)
+            self._torn = False
+        self.version = version
+
+    def measured_bytes(self) -> dict[str, int]:
+        return {"weights": sum(weight.held.nbytes for weight in self.network.weights.values()) * (self.owner is self)}
+
+    def close(self) -> None:
+        for buffer in self.buffers.values():
+            buffer.close()
+
+    def _try_forward(self) -> None:
+        """Any architecture may get here, and what it cannot do must show now, not in the first episode."""
+        name = f"models.{self.spec.name}: a {self.network.model.config.model_type} model"
+        forward, prompt = self.deepspeed if self.spec.sharded_forward else self.network, np.arange(5, 8)
+        try:
+            with self.inferring():
+                short, other = (
+                    forward([Row(prompt, np.array([8, 9, 10, *rest])), Row(prompt[:2], prompt[:1])], Meter())
+                    for rest in ([11, 12, 13], [21, 22, 23])
+                )
+                self._release_gathered()
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            raise Refusal(f"{name} fails on a batch of text: {type(error).__name__}: {error}") from error
+        if self.spec.head != "score" and self.spec.dtype == "fp32" and (short - other)[..., :3].abs().max() > 1e-4:
+            raise Refusal(f"{name} lets a token see the later ones, so it is not a causal language model.")
+
+    def _before_change(self) -> None:
+        """Before anything writes to the weights."""
+        self._release_gathered()
+        for buffer in self.buffers.values():
+            buffer.changed = True
+
+    def _release_gathered(self) -> None:
+        if self.deepspeed is not None:
+            zero.release_gathered(self.deepspeed)
+
+    def _onload(self, part: Part) -> None:
+        self.buffers[part].fetch()
+
+    def _offload(self, part: Part) -> None:
+        self._release_gathered()
+        self.buffers[part].put(weight.held for weight in self.network.weights.values())

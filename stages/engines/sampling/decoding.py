@@ -1,0 +1,102 @@
+"""Keeps rows in flight for the sampler: which rows run at each step, and the logits of their next tokens."""
+
+from collections import deque
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stages.engines.base import Meter
+from stages.engines.sampling.kv_cache import KVCache
+from stages.models.attention import Pack
+from stages.models.kernels import prepacked
+from stages.models.micro_batches import Row
+
+
+class Decoder(ExitStack):
+    rows: np.ndarray  # the rows in flight, in the order of the logits
+
+    def next_logits(self) -> Tensor | None:
+        """[rows, vocabulary], or None when all rows have ended."""
+        raise NotImplementedError
+
+    def advance(self, tokens: np.ndarray, going_on: np.ndarray) -> None:
+        """Takes each row's token, and drops the rows that have ended."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Prefilled:
+    states: Tensor  # [layers, key or value, heads, tokens, width]
+    hidden: Tensor  # of the last token
+
+
+class PackedDecoder(Decoder):
+    """Continuous batching: a waiting row takes a slot as soon as one is free. Rows in flight fill the first slots."""
+
+    def __init__(
+        self, cache: KVCache, meter: Meter, prompts: list[np.ndarray], slots: int, longest: int, max_tokens: int
+    ) -> None:
+        super().__init__()
+        self.cache, self.network, self.meter = cache, cache.network, meter
+        self.prompts, self.slots, self.longest, self.max_tokens = prompts, slots, longest, max_tokens
+        families: dict[bytes, list[int]] = {}
+        for row, prompt in enumerate(prompts):
+            families.setdefault(prompt.tobytes(), []).append(row)
+        self.waiting = deque(families.values())
+        self.ready: deque[tuple[int, Prefilled]] = deque()
+        self.rows = self.positions = self.tokens = np.zeros(0, np.int64)
+        if prompts and self.network.device == "cpu":
+            self.enter_context(prepacked(self.network, slots))
+            self.callback(cache.free)  # it costs little to make again, and the update needs the room
+
+    def next_logits(self) -> Tensor | None:
+        hidden = []
+        if len(self.rows):
+            hidden.append(self.cache.decode(self.tokens, self.positions))
+            self.positions = self.positions + 1
+            self.network.count(self.meter, len(self.rows), int(self.positions.sum()), 0)
+        while len(self.rows) < self.slots and (self.ready or self.waiting):
+            if not self.ready:
+                self._prefill()
+            row, prompt = self.ready.popleft()
+            self.cache.start(len(self.rows), prompt.states)
+            self.rows, self.positions = np.append(self.rows, row), np.append(self.positions, len(self.prompts[row]))
+            hidden.append(prompt.hidden[None])
+        self.network.count(self.meter, 0, 0, len(self.rows))
+        logits: Tensor | None = self.network.model.lm_head(torch.cat(hidden)) if hidden else None
+        return logits
+
+    def advance(self, tokens: np.ndarray, going_on: np.ndarray) -> None:
+        order = np.arange(going_on.sum())
+        gaps = np.flatnonzero(~going_on[: len(order)])
+        order[gaps] = len(order) + np.flatnonzero(going_on[len(order) :])
+        for gap in gaps.tolist():
+            self.cache.move(order[gap], gap, self.positions[order[gap]])
+        self.rows, self.positions, self.tokens = self.rows[order], self.positions[order], tokens[order]
+
+    def _prefill(self) -> None:
+        """A whole pass of the next prompts, each once. Those that find no slot yet wait in `ready`."""
+        families: list[list[int]] = []
+        size = 0
+        while self.waiting and len(families) < self.slots:
+            size += len(self.prompts[self.waiting[0][0]])
+            if families and size > self.max_tokens:
+                break
+            families.append(self.waiting.popleft())
+        prompts = [self.prompts[rows[0]] for rows in families]
+        pack, layers = Pack([Row(prompt, prompt[:0]) for prompt in prompts], self.network.device), []
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            layers.append(torch.stack([key, value]).transpose(1, 2))
+            return pack.attend(layer, query, key, value, scale)
+
+        hidden, states = self.network.hidden(pack.ids, pack.positions, attend), torch.stack(layers)
+        self.network.count(self.meter, pack.size, pack.attended, 0)
+        if not len(self.rows):
+            self.cache.reserve(states, self.slots, self.longest)
+        for rows, places in zip(families, pack.places, strict=True):
+            prompt = Prefilled(states[..., places[0] : places[-1] + 1, :], hidden[places[-1]])
+            self.ready.extend((row, prompt) for row in rows)

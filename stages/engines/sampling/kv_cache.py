@@ -1,0 +1,90 @@
+"""The sampler's preallocated keys and values, and one decoding step over them. On a GPU that step is a CUDA graph."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from stages.distributed.offload import CUDA_MEMORY_LOCK
+from stages.models.network import Network
+
+GRAPH_LENGTH_STEP = 256
+
+
+class KVCache:
+    def __init__(self, network: Network, graphs: bool) -> None:
+        self.network, self.use_graphs = network, graphs
+        self.peak_bytes = 0
+        self.free()
+
+    def free(self) -> None:
+        self.states = torch.empty((0,) * 6)  # [layers, key or value, slots, heads, tokens, width]
+        self._graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+        self._addresses: list[int] = []
+        self._pool: Any = None
+
+    def reserve(self, prefilled: Tensor, slots: int, length: int) -> None:
+        """Makes room for rows whose states are shaped like `prefilled`. No row may be in flight."""
+        if self.use_graphs:
+            length = _round_up(length, GRAPH_LENGTH_STEP)
+        if slots > self.states.shape[2] or length > self.states.shape[4]:
+            layers, _, heads, _, width = prefilled.shape
+            self.free()
+            # Zeros, since a mask does not hide a NaN.
+            self.states = prefilled.new_zeros((layers, 2, slots, heads, length, width))
+            self.peak_bytes = max(self.peak_bytes, self.states.nbytes)
+        # A graph holds addresses, and weights come back from an offload at new ones.
+        addresses = [parameter.data_ptr() for parameter in self.network.parameters()] if self.use_graphs else []
+        if addresses != self._addresses:
+            self._graphs, self._addresses, self._pool = {}, addresses, None
+
+    def start(self, slot: int, prefilled: Tensor) -> None:
+        self.states[:, :, slot, :, : prefilled.shape[3]] = prefilled
+
+    def move(self, source: int, target: int, length: int) -> None:
+        self.start(target, self.states[:, :, source, :, :length])
+
+    def decode(self, tokens: np.ndarray, positions: np.ndarray) -> Tensor:
+        """The hidden states of one more token in each of the first slots."""
+        inputs, length = torch.tensor(np.stack([tokens, positions]), dtype=torch.long), int(positions.max()) + 1
+        if not self.use_graphs:
+            return self._step(inputs.to(self.network.device), length)
+        # A few sizes stand for all. The extra rows write into slots that are free.
+        rows = min(max(8, 1 << (len(tokens) - 1).bit_length()), self.states.shape[2])
+        inputs = torch.nn.functional.pad(inputs, (0, rows - len(tokens)))
+        size = (rows, _round_up(length, GRAPH_LENGTH_STEP))
+        if size not in self._graphs:
+            self._graphs[size] = self._capture(inputs.to(self.network.device), size[1])
+        graph, graph_inputs, hidden = self._graphs[size]
+        graph_inputs.copy_(inputs)
+        graph.replay()
+        return hidden[: len(tokens)]
+
+    def _step(self, inputs: Tensor, length: int) -> Tensor:
+        tokens, positions = inputs
+        slots = torch.arange(len(tokens), device=tokens.device)
+        unseen = torch.arange(length, device=tokens.device) > positions[:, None]
+        mask = self.states.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)[:, None, None]
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            keys, values = self.states[layer, :, : len(tokens), :, :length]
+            keys[slots, :, positions], values[slots, :, positions] = key, value
+            # The query heads of one key head stand in for a sequence, so that its keys are read once.
+            grouped = query.unflatten(1, (key.shape[1], -1))
+            return scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).flatten(1, 2)
+
+        return self.network.hidden(tokens, positions, attend)
+
+    def _capture(self, inputs: Tensor, length: int) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
+        self._step(inputs, length)  # lets the libraries set themselves up; the replay writes the same states again
+        graph = torch.cuda.CUDAGraph()
+        with CUDA_MEMORY_LOCK, torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+            hidden = self._step(inputs, length)
+        self._pool = graph.pool()
+        return graph, inputs, hidden
+
+
+def _round_up(size: int, step: int) -> int:
+    return -(-size // step) * step

@@ -1,0 +1,1 @@
+"""The engine that takes updates, its checkpoints and its export."""

@@ -1,0 +1,140 @@
+"""A trainer's state as flat ranges of its parameters, which any rank count and ZeRO stage can put together again.
+
+Each rank writes what its optimizer steps: `rank-R-N.safetensors`, with `STATE/PARAMETER` for the fp32 master and the
+two moments, and `rank-R.json`, which says where each range belongs. Frozen weights are not stored.
+"""
+
+import json
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from conf.errors import Refusal
+from stages.distributed import zero
+from stages.distributed.weights import Weight, Weights
+from stages.engines.base import Bucket, RankContext
+from stages.model_files.tensors import in_buckets, read_tensor, write_tensors
+
+FORMAT = 1
+Piece = dict[str, Any]
+
+
+def save(
+    engine: Any, weights: Weights, steps: int, rank_context: RankContext, folder: Path
+) -> Callable[[], list[Path]]:
+    tensors: Bucket = []
+    pieces: dict[str, Piece] = {}
+    for number, (name, weight) in enumerate(weights.trainable().items()):
+        replica, replicas = rank_context.rank // weight.tp_size, rank_context.world_size // weight.tp_size
+        # Where ranks hold the same range, one of them writes it.
+        copied = (weight.tp_rank and weight.tp_dim is None) or (
+            not engine.zero_optimization() and number % replicas != replica
+        )
+        if copied or not (part := zero.fragment(engine, weight)):
+            continue
+        block = {"dim": weight.tp_dim, "of": weight.tp_size} if weight.tp_dim is not None else None
+        for state, tensor in part.states.items():
+            tensors.append((f"{state}/{name}", tensor))
+            place = {"shape": weight.shape, "split": block, "block": weight.tp_rank, "range": [part.start, part.stop]}
+            pieces[f"{state}/{name}"] = place
+
+    def write(snapshot: Bucket) -> list[Path]:
+        folder.mkdir(parents=True, exist_ok=True)
+        files = []
+        for number, bucket in enumerate(in_buckets(snapshot, rank_context.config.runtime.bucket_mb)):
+            files.append(write_tensors(bucket, folder / f"rank-{rank_context.rank}-{number}.safetensors"))
+            for key, _ in bucket:
+                pieces[key]["file"] = files[-1].name
+        index = folder / f"rank-{rank_context.rank}.json"
+        index.write_text(
+            json.dumps({"format": FORMAT, "ranks": rank_context.world_size, "steps": steps, "pieces": pieces})
+        )
+        return [*files, index]
+
+    if rank_context.device == "cuda":
+        snapshot = [(key, tensor.to("cpu", copy=True)) for key, tensor in tensors]
+        return lambda: write(snapshot)
+    # On a CPU the page cache is the snapshot: writing to it is as quick as a copy, and takes no memory of ours.
+    try:
+        files = write(tensors)
+    except OSError as error:
+        return _raising(error)
+    return lambda: files
+
+
+def _raising(error: OSError) -> Callable[[], list[Path]]:
+    """A failed write is the writer's error on every device, and never leaves peers waiting in a collective."""
+
+    def fail() -> list[Path]:
+        raise error
+
+    return fail
+
+
+def restore(engine: Any, weights: Weights, folder: Path, set_aside: Collection[str]) -> int:
+    """Gives the optimizer steps done. A rank reads only what it holds, unless the TP size has changed."""
+    first = _index(folder, 0)
+    pieces: dict[str, list[Piece]] = defaultdict(list)
+    for rank in range(first["ranks"]):
+        for key, piece in _index(folder, rank)["pieces"].items():
+            pieces[key].append(piece)
+    stored = {key.partition("/")[2]: tuple(found[0]["shape"]) for key, found in pieces.items()}
+    # An older checkpoint also holds a vision tower, or adapters on it, which text never changed.
+    stored = {name: shape for name, shape in stored.items() if re.sub(r"\.lora_[AB]\.", ".", name) not in set_aside}
+    trained = weights.trainable()
+    if differing := sorted(stored.items() ^ {(name, weight.shape) for name, weight in trained.items()}):
+        raise Refusal(
+            f"The checkpoint '{folder}' is of another model or other LoRA settings, as to '{differing[0][0]}'."
+        )
+
+    for name, weight in trained.items():
+        start, stop = weight.held_range
+        _read(folder, f"master/{name}", pieces[f"master/{name}"], weight, start, weight.held.view(-1)[: stop - start])
+        if part := zero.fragment(engine, weight):
+            for state, tensor in part.states.items():
+                _read(folder, f"{state}/{name}", pieces[f"{state}/{name}"], weight, part.start, tensor)
+    for master in zero.masters(engine):
+        engine.basic_optimizer.state[master]["step"].fill_(first["steps"])
+    return int(first["steps"])
+
+
+def _index(folder: Path, rank: int) -> dict[str, Any]:
+    index: dict[str, Any] = json.loads((folder / f"rank-{rank}.json").read_text())
+    if index["format"] != FORMAT:
+        raise Refusal(
+            f"The checkpoint '{folder}' has format {index['format']}; this release reads {FORMAT}. Upgrade Rota."
+        )
+    return index
+
+
+def _read(folder: Path, key: str, pieces: list[Piece], weight: Weight, start: int, target: Tensor) -> None:
+    """Fills `target` from `start` on in this rank's flattened block of the tensor."""
+    split = pieces[0]["split"]
+    if split == ({"dim": weight.tp_dim, "of": weight.tp_size} if weight.tp_dim is not None else None):
+        _copy(folder, key, (p for p in pieces if not split or p["block"] == weight.tp_rank), start, target)
+        return
+    dim, count = (split["dim"], split["of"]) if split else (0, 1)
+    shape = [size // count if axis == dim else size for axis, size in enumerate(weight.shape)]
+    blocks = torch.empty(count, math.prod(shape))
+    for number, block in enumerate(blocks):
+        _copy(folder, key, (p for p in pieces if p["block"] == number), 0, block)
+    whole = torch.cat([block.view(shape) for block in blocks], dim)
+    target.copy_(weight.block_of(whole).reshape(-1)[start : start + len(target)])
+
+
+def _copy(folder: Path, key: str, pieces: Iterable[Piece], start: int, target: Tensor) -> None:
+    filled = 0
+    for piece in pieces:
+        first, last = piece["range"]
+        low, high = max(first, start), min(last, start + len(target))
+        if low < high:
+            target[low - start : high - start] = read_tensor(folder / piece["file"], key)[low - first : high - first]
+            filled += high - low
+    if filled != len(target):
+        raise ValueError(f"the checkpoint '{folder}' holds {filled} of {len(target)} values of '{key}'")

@@ -1,0 +1,148 @@
+"""A model that takes updates, on DeepSpeed."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from conf.schema import Config
+from conf.schema.optimizer import OptimizerConfig
+from stages.batch import Batch
+from stages.distributed import zero
+from stages.distributed.offload import bytes_of
+from stages.distributed.process_group import gather_objects
+from stages.distributed.timing import metered
+from stages.engines.base import LossFunction, ModelSpec, Outputs, Part, RankContext, StepResult
+from stages.engines.forward.frozen import IDLE_MICRO_BATCH, FrozenModel, check_temperature
+from stages.engines.training import checkpoint
+from stages.engines.training.export import export_model
+from stages.models.micro_batches import rows_of
+
+
+def learning_rate(settings: OptimizerConfig, config: Config, episodes: int, done: int) -> float:
+    """For the optimizer step that follows `done` others."""
+    if done < settings.warmup_steps:
+        return settings.lr * (done + 1) / settings.warmup_steps
+    if settings.schedule == "constant":
+        return settings.lr
+    runtime = config.runtime
+    per_epoch = math.ceil(runtime.sample_per_episode / (runtime.train_global_batch_size or runtime.sample_per_episode))
+    end = settings.decay_steps or episodes * runtime.num_training_epoch * per_epoch
+    progress = min(1.0, (done - settings.warmup_steps) / max(1, end - settings.warmup_steps))
+    left = 1 - progress if settings.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    return settings.min_lr + (settings.lr - settings.min_lr) * left
+
+
+class Trainer(FrozenModel):
+    def __init__(self, spec: ModelSpec, rank_context: RankContext) -> None:
+        super().__init__(spec, rank_context)
+        zero.create_moments(self.deepspeed)
+        self.steps = 0  # that were applied: the one counter behind AdamW's bias correction and the schedule
+        self.planned_episodes = rank_context.config.runtime.num_episode  # where a decay with no `decay_steps` ends
+        self._gradient_bytes = 0
+        model = self.network.model
+        if spec.head == "score" and not type(model).__name__.endswith("ForSequenceClassification"):
+            self.warnings.append(
+                f"transformers has no {model.config.model_type} class with this head: only Rota reads its export."
+            )
+
+    def step(
+        self,
+        batch: Batch,
+        loss: LossFunction,
+        *,
+        temperature: float = 1.0,
+        entropy: bool = False,
+        whole_groups: bool = False,
+    ) -> StepResult:
+        self.require("weights", "optimizer")
+        check_temperature(temperature)
+        lr = learning_rate(self.spec.settings.optimizer, self.rank_context.config, self.planned_episodes, self.steps)
+        if not len(batch):
+            return StepResult(0.0, 0.0, lr, skipped=False)
+        for buffer in self.buffers.values():
+            buffer.changed = True
+        with torch.enable_grad(), metered(self.meter):
+            total, sums = self._accumulate(batch, loss, temperature, entropy, whole_groups)
+            self._gradient_bytes = bytes_of(zero.gradients(self.deepspeed))
+            self.deepspeed.basic_optimizer.param_groups[0]["lr"] = lr
+            self.deepspeed.step()
+            reports = gather_objects((total, sums), self.rank_context.world_size)[:: self.spec.tp_size]
+        applied = self.deepspeed.was_step_applied()
+        self.steps += applied
+        added: Counter[str] = Counter()
+        for _, part in reports:
+            added.update(part)
+        norm = float(self.deepspeed.get_global_grad_norm()) if applied else math.nan
+        return StepResult(sum(part for part, _ in reports), norm, lr, not applied, dict(added))
+
+    def _accumulate(
+        self, batch: Batch, loss: LossFunction, temperature: float, entropy: bool, whole_groups: bool
+    ) -> tuple[float, dict[str, float]]:
+        """The forward and backward passes of this rank's share. Gives its loss and its sums."""
+        rows, together = rows_of(batch), "group_id" if whole_groups else "sample_id"
+        indivisibles = [members.tolist() for members in batch.groups(together)] if together in batch else None
+        replicas = self.rank_context.world_size // self.spec.tp_size
+        shares = self.splitter(rows, self.rank_context.config.runtime.train_micro_batch_size).split(
+            indivisibles, replicas
+        )
+        micro_batches = shares[self.rank_context.rank // self.spec.tp_size]
+        needed = max(map(len, shares)) if self.spec.zero_stage else 1  # ZeRO communicates in each backward pass
+        losses, reported = [], []
+        for members in micro_batches + [[]] * (needed - len(micro_batches)):
+            output = self.deepspeed(
+                [rows[row] for row in members] or IDLE_MICRO_BATCH, self.meter, temperature, entropy
+            )
+            objective = output.sum() * 0  # every pass reaches every parameter, whatever the loss leaves out
+            if members:
+                share, sums = loss(batch.select(members), self._outputs(output, entropy))
+                if self.network.router_loss is not None:
+                    share = share + self.network.router_loss * len(members) / len(rows)
+                objective = objective + share * replicas  # DeepSpeed takes the replicas' mean
+                losses.append(share.detach())
+                reported += [(name, torch.as_tensor(value).detach()) for name, value in sums.items()]
+            self.deepspeed.backward(objective, scale_wrt_gas=False)
+            self.network.router_loss = None
+        totals: dict[str, float] = {}
+        for name, value in reported:  # only now, so that the host never waits for a GPU between passes
+            totals[name] = totals.get(name, 0.0) + float(value)
+        return sum(map(float, losses)), totals
+
+    def _outputs(self, output: Tensor, entropy: bool) -> Outputs:
+        if self.spec.head == "lm":
+            return Outputs(logprobs=output[0], entropy=output[1] if entropy else None)
+        return Outputs(values=output) if self.spec.head == "value" else Outputs(scores=output[:, 0])
+
+    def save(self, folder: Path) -> Callable[[], list[Path]]:
+        self.require("weights", "optimizer")
+        return checkpoint.save(self.deepspeed, self.network.weights, self.steps, self.rank_context, folder)
+
+    def restore(self, folder: Path) -> None:
+        self.require("weights", "optimizer")
+        self._before_change()
+        self.steps = checkpoint.restore(self.deepspeed, self.network.weights, folder, self.network.skeleton.set_aside)
+
+    def export(self, folder: Path) -> None:
+        self.require("weights")
+        export_model(self, folder)
+
+    def measured_bytes(self) -> dict[str, int]:
+        """Gradients are as the last step held them."""
+        optimizer = sum(tensor.nbytes for tensor in self._optimizer_state())
+        return {**super().measured_bytes(), "gradients": self._gradient_bytes, "optimizer": optimizer}
+
+    def _optimizer_state(self) -> list[Tensor]:
+        """In fp32 a master may be the weight itself, and then it goes with the weights."""
+        weights = {weight.held.untyped_storage() for weight in self.network.weights.values()}
+        masters, state = zero.masters(self.deepspeed), self.deepspeed.basic_optimizer.state
+        own = [master for master in masters if master.untyped_storage() not in weights]
+        return own + [state[master][name] for master in masters for name in zero.MOMENTS]
+
+    def _offload(self, part: Part) -> None:
+        if part == "optimizer":
+            self.buffers[part].put(self._optimizer_state(), drop=zero.working_space(self.deepspeed))
+        else:
+            super()._offload(part)

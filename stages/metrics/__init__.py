@@ -1,0 +1,1 @@
+"""Measurements of a rank: its memory, speed and packets, and its profile."""

@@ -1,0 +1,72 @@
+"""Folders that Rota makes from others, once for each recipe, and work that needs torch in a process without it."""
+
+import hashlib
+import json
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from conf.errors import Refusal
+
+DEADLINE_S = 4 * 3600  # merging an adapter into a 70B model reads and writes 280 GB
+
+
+def built(name: str, recipe: Any, write: Callable[[Path], None]) -> Path:
+    """A folder that one process writes, and all of this user's then share."""
+    home = Path(tempfile.gettempdir()) / f"rota-models-{os.getuid()}"
+    home.mkdir(mode=0o700, exist_ok=True)
+    folder = home / f"{name}-{hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:12]}"
+    if folder.is_dir():
+        return folder
+    with FileLock(f"{folder}.lock", timeout=DEADLINE_S):
+        if not folder.is_dir():
+            temporary = folder.with_suffix(".part")
+            shutil.rmtree(temporary, ignore_errors=True)  # left by a process that was killed
+            temporary.mkdir()
+            write(temporary)
+            temporary.rename(folder)
+    return folder
+
+
+def stamps(*folders: Path) -> list[Any]:
+    """For a recipe: changes whenever a file in the folders does."""
+    files = sorted(file.resolve() for folder in folders for file in folder.iterdir() if file.is_file())
+    return [[str(file), file.stat().st_size, file.stat().st_mtime_ns] for file in files]
+
+
+def with_torch(function: str, *args: Any) -> None:
+    """Calls `module:name`. The driver is spared torch, and on a rank other than 0 transformers would save nothing."""
+    if "torch" in sys.modules and os.environ.get("RANK", "0") == "0":
+        return _call(function, args)
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", __name__],
+        input=pickle.dumps((function, args)),
+        capture_output=True,
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""},
+        timeout=DEADLINE_S,
+    )
+    if done.returncode:
+        text = done.stderr.decode(errors="replace").strip()
+        _, refused, message = text.rpartition("\0")
+        raise Refusal(message if refused else f"{function} ended with status {done.returncode}:\n{text[-2000:]}")
+
+
+def _call(function: str, args: tuple[Any, ...]) -> None:
+    module, _, name = function.partition(":")
+    getattr(import_module(module), name)(*args)
+
+
+if __name__ == "__main__":
+    try:
+        _call(*pickle.load(sys.stdin.buffer))
+    except Refusal as refusal:
+        sys.exit(f"\0{refusal}")

@@ -1,0 +1,1 @@
+"""The built-in stages, which a workflow names by `op`."""

@@ -1,0 +1,170 @@
+"""From scores to advantages. Each stage sees the whole episode, so no statistic depends on a rank.
+
+Each also writes `usable`, the rows to train on, and `kl_coef`, the episode's coefficient.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from conf.errors import Refusal
+from conf.schema import Config
+from stages import estimators
+from stages.batch import Batch, Ragged
+from stages.ops.reward import require_some_score
+from stages.stage import Context, stage
+
+READS = ["score", "loss_mask", "sampler_logprobs", "finish_reason"]
+OPTIONAL = ["old_logprobs", "ref_logprobs"]
+WRITES = ["advantages", "usable", "kl_coef"]
+TIED_EPISODES = 3  # in a row, before a warning
+
+
+def needs_groups(config: Config) -> None:
+    if config.workflow.samples_per_prompt < 2:
+        raise Refusal(
+            "This workflow compares the responses to one prompt, and a group of one has nothing to compare.\n"
+            "Set workflow.samples_per_prompt to 2 or more."
+        )
+
+
+@stage(reads=[*READS, "values"], optional=OPTIONAL, writes=[*WRITES, "returns"])
+def gae(batch: Batch, context: Context) -> dict[str, Any]:
+    """PPO: generalised advantage estimation against a critic's values."""
+    algorithm, values = context.config.algorithm, batch["values"]
+    experience = _Experience(batch, context)
+    warn_of_ties(experience.scores, [np.arange(len(batch))], context)
+    mask = experience.token_mask()
+    rewards = estimators.token_rewards(experience.scores, experience.penalties, mask)
+    advantages = estimators.generalized_advantages(rewards, values, mask, algorithm.gamma, algorithm.gae_lambda)
+    returns = np.where(mask.values, advantages.values + values.values, 0.0)
+    if mask.values.any() and (spread := returns[mask.values].var()):
+        context.log("value_explained_variance", 1 - advantages.values[mask.values].var() / spread)
+    if algorithm.whiten_advantages:
+        advantages = estimators.whitened(advantages, mask)
+    return {**experience.columns(advantages), "returns": mask.like(returns.astype(np.float32))}
+
+
+@stage(reads=READS, optional=OPTIONAL, writes=WRITES)
+def discounted_returns(batch: Batch, context: Context) -> dict[str, Any]:
+    """REINFORCE++: the reward still to come, with no critic. In a group, the group's mean score is the baseline."""
+    algorithm = context.config.algorithm
+    experience = _Experience(batch, context)
+    mask, scores = experience.token_mask(), experience.scores
+    in_groups = context.config.workflow.samples_per_prompt > 1
+    warn_of_ties(scores, batch.groups() if in_groups else [np.arange(len(batch))], context)
+    if in_groups:
+        scores = estimators.centred(scores, batch.groups())
+    rewards = estimators.token_rewards(scores, experience.penalties, mask)
+    returns = estimators.generalized_advantages(rewards, mask.like(0.0 * mask.values), mask, algorithm.gamma, lam=1.0)
+    return experience.columns(estimators.whitened(returns, mask) if algorithm.whiten_advantages else returns)
+
+
+@stage(reads=READS, optional=OPTIONAL, writes=WRITES, check=needs_groups)
+def group_advantage(batch: Batch, context: Context) -> dict[str, Any]:
+    """GRPO: each response against its group."""
+    experience, groups = _Experience(batch, context), batch.groups()
+    experience.compare_within(groups)
+    scale_groups = {"group": groups, "batch": [np.arange(len(batch))], "none": []}
+    scale = scale_groups[context.config.algorithm.advantage_scale]
+    return experience.columns(estimators.standardized(experience.response_rewards(), groups, scale))
+
+
+@stage(reads=READS, optional=OPTIONAL, writes=WRITES, check=needs_groups)
+def leave_one_out(batch: Batch, context: Context) -> dict[str, Any]:
+    """RLOO: each response against the others of its group."""
+    experience, groups = _Experience(batch, context), batch.groups()
+    experience.compare_within(groups)
+    return experience.columns(estimators.minus_others_mean(experience.response_rewards(), groups))
+
+
+def measure_kl(batch: Batch, context: Context) -> Ragged:
+    """Each token's log-ratio of policy to reference; 0 with no reference. Logs `kl`, in nats a response."""
+    mask = batch["loss_mask"]
+    log_ratio = mask.like(np.zeros(len(mask.values)))
+    if "ref_logprobs" in batch:
+        policy = batch["old_logprobs" if "old_logprobs" in batch else "sampler_logprobs"]
+        log_ratio = mask.like(policy.values.astype(np.float64) - batch["ref_logprobs"].values)
+    context.log("kl", estimators.row_sums(log_ratio, mask))
+    return log_ratio
+
+
+def usable_rows(batch: Batch, context: Context) -> np.ndarray:
+    require_some_score(batch)
+    usable = np.isfinite(batch["score"])
+    if context.config.algorithm.drop_truncated:
+        usable &= np.array(batch["finish_reason"]) != "length"
+    return usable
+
+
+def truncation_penalties(batch: Batch, context: Context) -> np.ndarray:
+    return np.where(np.array(batch["finish_reason"]) == "length", context.config.algorithm.truncation_penalty, 0.0)
+
+
+def warn_of_ties(scores: np.ndarray, groups: list[np.ndarray], context: Context) -> None:
+    """`groups` are the rows whose scores are compared. It warns again each time that the stretch has doubled."""
+    compared = [scores[rows] for rows in estimators.scored_groups(scores, groups)]
+    if not compared or any(np.ptp(group) > 0 for group in compared):
+        context.state.pop("tied_episodes", None)
+        return
+    episodes = context.state["tied_episodes"] = context.state.get("tied_episodes", 0) + 1
+    stretches, left = divmod(episodes, TIED_EPISODES)
+    if not left and stretches.bit_count() == 1:
+        which = "every group's responses have" if len(groups) > 1 else "all responses have"
+        context.warn(
+            f"For {episodes} episodes in a row, {which} tied with the same reward (now {compared[0][0]:g}, for one), "
+            "so it teaches nothing. Read samples/: the reward may misread the responses, they may all be cut at "
+            "sampling.max_new_tokens, or the prompts may be too hard or too easy."
+        )
+
+
+class _Experience:
+    """What all the estimators start from: scores, KL penalties, and the rows that may be trained on."""
+
+    def __init__(self, batch: Batch, context: Context) -> None:
+        algorithm = context.config.algorithm
+        self.context, self.mask = context, batch["loss_mask"]
+        self.usable = usable_rows(batch, context)
+        limit = algorithm.score_clip or np.inf
+        scores = batch["score"].astype(np.float64)
+        self.scores = np.where(np.isfinite(scores), scores, np.nan).clip(-limit, limit)
+        self.scores -= truncation_penalties(batch, context)
+        log_ratio = measure_kl(batch, context)
+        self.kl_coef = _take_kl_coef(context, estimators.row_sums(log_ratio, self.mask))
+        self.penalties = log_ratio.like(log_ratio.values * (self.kl_coef if algorithm.kl_in == "reward" else 0.0))
+
+    def token_mask(self) -> Ragged:
+        return self.mask.like(self.mask.values & self.usable[self.mask.row_index])
+
+    def response_rewards(self) -> np.ndarray:
+        return self.scores - estimators.row_sums(self.penalties, self.mask)
+
+    def compare_within(self, groups: list[np.ndarray]) -> None:
+        has_signal = np.zeros(len(self.scores), dtype=bool)
+        for rows in estimators.scored_groups(self.scores, groups):
+            has_signal[rows] = np.ptp(self.scores[rows]) > 0
+        warn_of_ties(self.scores, groups, self.context)
+        self.context.log("uniform_group_fraction", [not has_signal[rows].any() for rows in groups])
+        if self.context.config.algorithm.drop_uniform_groups:
+            self.usable &= has_signal
+
+    def columns(self, advantages: Ragged | np.ndarray) -> dict[str, Any]:
+        self.context.log("usable_fraction", self.usable)
+        return {
+            "advantages": advantages.like(advantages.values.astype(np.float32))
+            if isinstance(advantages, Ragged)
+            else advantages.astype(np.float32),
+            "usable": self.usable,
+            "kl_coef": np.full(len(self.usable), self.kl_coef),
+        }
+
+
+def _take_kl_coef(context: Context, kl: np.ndarray) -> float:
+    """This episode's coefficient. With a target, Ziegler et al.'s controller then sets the next one's."""
+    algorithm = context.config.algorithm
+    coef = float(context.state.get("kl_coef", algorithm.kl_coef))
+    if algorithm.kl_target is not None and np.isfinite(kl).all():
+        error = np.clip(kl.mean() / algorithm.kl_target - 1, -0.2, 0.2)
+        context.state["kl_coef"] = float(coef * (1 + error * min(1.0, len(kl) / algorithm.kl_horizon)))
+    context.log("kl_coef", coef)
+    return coef

@@ -1,0 +1,41 @@
+"""One call of a stage: its columns go in under its own names, and what comes out is checked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from stages.batch import Batch, Ragged
+from stages.ops.registry import find_op
+from stages.stage import Binding, Context
+
+
+@dataclass(frozen=True)
+class Outcome:
+    batch: Batch  # the columns that it wrote, under the workflow's names
+    metrics: dict[str, tuple[float, float | None]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    state: dict[str, Any] = field(default_factory=dict)
+
+
+def call_stage(stage: Binding, batch: Batch, context: Context) -> Outcome:
+    given = Batch({own: batch[column] for own, column in stage.reads.items()})
+    written = find_op(stage.op)(given, context, **stage.args) or {}
+    if not isinstance(written, Mapping) or set(written) != set(stage.writes):
+        got = sorted(written) if isinstance(written, Mapping) else type(written).__name__
+        raise ValueError(f"{stage.op} must return a dict with the columns {sorted(stage.writes)}; it gave {got}")
+    columns = {stage.writes[own]: _as_column(values) for own, values in written.items()}
+    for name, column in columns.items():
+        if len(column) != len(batch):
+            raise ValueError(f"{stage.op} wrote {len(column)} rows of '{name}' for a batch of {len(batch)}")
+    return Outcome(Batch(columns), context.metrics, context.warnings, context.state)
+
+
+def _as_column(values: Any) -> Any:
+    """A tensor becomes an array, and an array for each row a token column."""
+    if hasattr(values, "detach"):
+        return values.detach().cpu().numpy()
+    if isinstance(values, list | tuple) and values and all(isinstance(row, np.ndarray) for row in values):
+        return Ragged.from_rows(values, np.result_type(*{row.dtype for row in values}))
+    return values

@@ -1,0 +1,91 @@
+"""Learning from pairs: DPO, online DPO and reward models. A pair is a group with one `chosen` row and one other."""
+
+from functools import partial
+
+import numpy as np
+
+from conf.errors import Refusal
+from conf.schema import Config
+from stages.batch import Batch
+from stages.epochs import log_means, optimize, pair_rows, weigh_pairs
+from stages.estimators import row_sums, scored_groups
+from stages.ops.advantage import measure_kl, needs_groups, truncation_penalties, usable_rows, warn_of_ties
+from stages.ops.infer import policy_temperature
+from stages.ops.update import TOKENS, check_logprob_gap, needs_randomness
+from stages.stage import Context, stage
+
+
+def _check_pick_pairs(config: Config) -> None:
+    needs_groups(config)
+    needs_randomness(config)
+    size, group = config.runtime.train_global_batch_size, config.workflow.samples_per_prompt
+    if size and size % group:
+        raise Refusal(
+            f"runtime.train_global_batch_size={size} would split a pair between two steps.\n"
+            f"Make it a multiple of workflow.samples_per_prompt={group}."
+        )
+
+
+@stage(
+    reads=["score", "loss_mask", "sampler_logprobs", "finish_reason"],
+    optional=["ref_logprobs"],
+    writes=["chosen", "usable"],
+    check=_check_pick_pairs,
+)
+def pick_pairs(batch: Batch, context: Context) -> dict[str, np.ndarray]:
+    """Each group's best and worst response become a pair. A tie is no preference."""
+    measure_kl(batch, context)
+    scores = np.where(usable_rows(batch, context), batch["score"] - truncation_penalties(batch, context), np.nan)
+    warn_of_ties(scores, batch.groups(), context)
+    chosen, usable = np.zeros(len(batch), dtype=bool), np.zeros(len(batch), dtype=bool)
+    for rows in scored_groups(scores, batch.groups()):
+        worst, *_, best = rows[np.lexsort((batch["sample_id"][rows], scores[rows]))]
+        if scores[best] > scores[worst]:
+            chosen[best] = usable[best] = usable[worst] = True
+    context.log("usable_fraction", usable)
+    return {"chosen": chosen, "usable": usable}
+
+
+@stage(
+    reads=[*TOKENS, "chosen", "ref_logprobs"],
+    optional=["usable", "sampler_logprobs", "weight_version"],
+    needs="logprobs",
+    trains=True,
+)
+def dpo_update(batch: Batch, context: Context) -> None:
+    from stages.losses import dpo_loss
+
+    loss, temperature = partial(dpo_loss, context.config.algorithm), policy_temperature(context.config)
+    results = optimize(batch, context, "policy", loss, weigh_pairs, temperature=temperature, whole_groups=True)
+    log_means(context, results, "accuracy", "margin", per="pairs")
+    if "sampler_logprobs" in batch:
+        check_logprob_gap(batch, context, results)
+
+
+@stage(reads=["prompt", "response", "prompt_ids", "response_ids", "chosen"], needs="scores", trains=True)
+def reward_update(batch: Batch, context: Context) -> None:
+    from stages.losses import ranking_loss
+
+    loss = partial(ranking_loss, context.config.algorithm)
+    results = optimize(batch, context, "reward", loss, weigh_pairs, whole_groups=True)
+    log_means(context, results, "accuracy", "margin", per="pairs")
+
+
+@stage(reads=["logprobs", "ref_logprobs", "loss_mask"], writes=["score"])
+def implicit_reward(batch: Batch, context: Context) -> dict[str, np.ndarray]:
+    """The reward that DPO's policy stands for: beta times its log-ratio to the reference (per token, for IPO)."""
+    algorithm, mask = context.config.algorithm, batch["loss_mask"]
+    log_ratio = row_sums(mask.like(batch["logprobs"].values - batch["ref_logprobs"].values), mask)
+    if algorithm.dpo_loss == "ipo":
+        log_ratio /= np.maximum(row_sums(mask, mask), 1)
+    return {"score": (algorithm.dpo_beta * log_ratio).astype(np.float32)}
+
+
+@stage(reads=["score", "chosen"])
+def pair_accuracy(batch: Batch, context: Context) -> None:
+    """Logs how often the chosen row has the higher score. A tie counts half."""
+    chosen, rejected = pair_rows(batch)
+    margins = batch["score"][chosen] - batch["score"][rejected]
+    margins = margins[np.isfinite(margins)]
+    context.log("accuracy", (np.sign(margins) + 1) / 2)
+    context.log("margin", margins)

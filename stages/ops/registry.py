@@ -1,0 +1,63 @@
+"""Finds the stage or function that a name in the settings stands for."""
+
+import importlib
+import importlib.util
+import sys
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from conf.errors import Refusal, suggest
+from stages.stage import Stage
+
+BUILT_IN_MODULES = (
+    "ops.generate",
+    "ops.infer",
+    "ops.reward",
+    "ops.advantage",
+    "ops.update",
+    "ops.preference",
+    "supervised",
+)
+
+
+@cache
+def built_in_ops() -> dict[str, Stage]:
+    modules = [importlib.import_module(f"stages.{name}") for name in BUILT_IN_MODULES]
+    return {name: value for module in modules for name, value in vars(module).items() if isinstance(value, Stage)}
+
+
+def find_op(name: str) -> Stage:
+    if ":" not in name:
+        if name not in built_in_ops():
+            raise Refusal(f"There is no op '{name}'. {suggest(name, built_in_ops())} Your own is `file.py:function`.")
+        return built_in_ops()[name]
+    found = import_object(name)
+    if not isinstance(found, Stage):
+        raise Refusal(f"'{name}' is not a stage. Decorate it with @stages.stage(reads=..., writes=...).")
+    return found
+
+
+def import_object(reference: str) -> Any:
+    """The object named by `package.module:name` or `path/file.py:name`."""
+    place, _, name = reference.rpartition(":")
+    try:
+        module = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
+    except Exception as error:
+        raise Refusal(f"Cannot import '{place}' for '{reference}': {type(error).__name__}: {error}") from error
+    if not hasattr(module, name):
+        public = [key for key in vars(module) if not key.startswith("_")]
+        raise Refusal(f"'{place}' has no '{name}'. {suggest(name, public)}")
+    return getattr(module, name)
+
+
+@cache
+def _import_file(path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"rota_user_{path.stem}", path)
+    if not (spec and spec.loader):
+        raise ImportError(f"{path} is not a Python file")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.resolve().parent))  # the file may import its neighbours
+    spec.loader.exec_module(module)
+    return module

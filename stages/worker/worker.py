@@ -1,0 +1,253 @@
+"""One rank of a worker group: holds its models' engines, and does what the plan's steps ask of them."""
+
+import hashlib
+import os
+import time
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from conf.errors import Refusal
+from conf.schema import Config
+from stages.batch import Batch
+from stages.engines.base import Bucket, EngineLost, Meter, ModelSpec, Part, RankContext, StaleWeights
+from stages.engines.create import create_engine
+from stages.metrics.counters import Traffic
+from stages.metrics.peak_memory import PeakMemory
+from stages.metrics.profiler import profiled
+from stages.ops.call import Outcome, call_stage
+from stages.rewards.outage import Answers, Outage
+from stages.stage import Binding, Context
+
+Address = tuple[str, int]
+FileEntry = tuple[str, int, str]  # path, size and SHA-256
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An exception as text, so that the driver needs neither torch nor a user's modules to read it."""
+
+    kind: Literal["refusal", "engine_lost", "error"]
+    message: str
+    traceback: str
+
+
+@dataclass(frozen=True)
+class Report:
+    value: Any
+    failure: Failure | None
+    seconds: float
+    meter: Meter
+    peak_bytes: int
+    traffic: dict[str, int] = field(default_factory=dict)  # the host's packets since this rank last told of them
+    device_bytes: int = 0  # on a GPU, what all its processes held
+
+
+class Worker:
+    def __init__(self, rank_context: RankContext) -> None:
+        self.rank_context = rank_context
+        self.engines: dict[str, Any] = {}
+        self._writers: dict[str, Callable[[], list[Path]]] = {}
+        self._channels: dict[Address, Any] = {}
+        self._peak = PeakMemory(rank_context.device)
+        self._traffic = Traffic()
+
+    def perform(self, action: str, model: str, *args: Any) -> Report:
+        """Calls one of the methods below, and measures it."""
+        computes = action not in ("onload", "offload", "write")  # those run beside the others
+        if computes:
+            self._peak.reset()
+        start, value, failure = time.perf_counter(), None, None
+        try:
+            value = getattr(self, action)(model, *args)
+        except (Exception, SystemExit) as error:
+            failure = describe(error)
+        device_bytes = self._peak.read_device() if computes and not failure else 0
+        if computes and not failure:  # the plan counts a step's working memory as free once the step has ended
+            self._make_room()
+        meter = Meter()
+        if computes and model in self.engines:
+            engine = self.engines[model]
+            meter, engine.meter = engine.meter, meter
+        seconds = time.perf_counter() - start
+        traffic = self._traffic.news() if action in ("run", "receive") else {}
+        return Report(value, failure, seconds, meter, self._peak.read(), traffic, device_bytes)
+
+    def load(self, model: str, spec: ModelSpec) -> list[str]:
+        """Gives the engine's warnings."""
+        if lost := self.engines.pop(model, None):
+            lost.close()
+        self.engines[model] = create_engine(spec, self.rank_context, self.engines[spec.shares] if spec.shares else None)
+        return list(self.engines[model].warnings)
+
+    def onload(self, model: str, parts: Iterable[Part]) -> None:
+        if self.engines[model].spec.kind == "sglang":
+            self._make_room()
+        self.engines[model].onload(parts)
+
+    def offload(self, model: str, parts: Iterable[Part]) -> None:
+        self.engines[model].offload(parts)
+
+    def run(
+        self,
+        model: str,
+        stage: Binding,
+        batch: Batch,
+        episode: int,
+        phase: str,
+        versions: range,
+        planned_episodes: int = 0,
+        answers: Answers | None = None,
+    ) -> Outcome | Outage:
+        """`answers` are the rewards that a function or service gave before an outage."""
+        engine = self.engines[model]
+        if stage.trains:
+            engine.planned_episodes = planned_episodes
+        if engine.version not in versions:
+            raise StaleWeights(
+                f"'{model}' holds the weights of episode {engine.version}, "
+                f"but stage '{stage.name}' needs those of episode {versions[-1]}"
+            )
+        call = partial(call_stage, stage, batch, Context(self.rank_context.config, episode, phase, engine))
+        with profiled(engine, stage.name, episode, phase):
+            outcome: Outcome | Outage = call() if answers is None else engine.unless_away(call, answers)
+        if stage.trains:
+            engine.version = episode
+        return outcome
+
+    def measure_flops(self, model: str) -> float:
+        from stages.metrics.flops import measure_flops
+
+        return measure_flops(self.rank_context.device, self.engines[model].spec.dtype)
+
+    def take_from(self, model: str, source: str) -> None:
+        """A sync within the worker group."""
+        receiver, trainer = self.engines[model], self.engines[source]
+        self._receive(model, iter(()) if receiver.spec.shares else trainer.weight_buckets(), trainer.version)
+
+    def open_store(self, model: str, host: str) -> Address:
+        from stages.distributed.process_group import open_store
+
+        return host, open_store(host)
+
+    def send(self, model: str, address: Address, size: int, device: str) -> None:
+        buckets = self.engines[model].weight_buckets()
+        if self.rank_context.rank == 0:
+            self._channel(address, 0, size, device).send(buckets)
+        _drain(buckets)
+
+    def receive(self, model: str, address: Address, size: int, device: str, version: int) -> None:
+        self._receive(model, self._channel(address, 1 + self.rank_context.rank, size, device).receive(), version)
+
+    def close_channel(self, model: str, address: Address, serves_its_store: bool) -> None:
+        """After the loss of the worker group at its other end."""
+        from stages.distributed.process_group import close_store
+
+        if channel := self._channels.pop(address, None):
+            channel.abort()
+        if serves_its_store:
+            close_store(address[1])
+
+    def write_weights(self, model: str, folder: Path) -> None:
+        from stages.distributed.transfer import write_buckets
+
+        buckets = self.engines[model].weight_buckets()
+        if self.rank_context.rank == 0:
+            write_buckets(buckets, folder)
+        _drain(buckets)
+
+    def read_weights(self, model: str, folder: Path, version: int) -> None:
+        from stages.distributed.transfer import read_buckets
+
+        self._receive(model, read_buckets(folder), version)
+
+    def set_aside(self, model: str, folder: Path) -> None:
+        """Keeps a receiver's own weights for `put_back`. Those of SGLang stay in its server."""
+        if self.engines[model].spec.kind == "sglang":
+            self.engines[model].set_aside()
+        else:
+            self.write_weights(model, folder)
+
+    def put_back(self, model: str, folder: Path, version: int) -> None:
+        if self.engines[model].spec.kind == "sglang":
+            self.engines[model].put_back(version)
+        else:
+            self.read_weights(model, folder, version)
+
+    def snapshot(self, model: str, folder: Path) -> None:
+        engine = self.engines[model]
+        if engine.spec.kind == "trainer":
+            self._writers[model] = engine.save(folder)
+        else:
+            self.write_weights(model, folder)
+            self._writers[model] = lambda: sorted(folder.iterdir()) if self.rank_context.rank == 0 else []
+
+    def write(self, model: str) -> list[FileEntry]:
+        """Writes the last snapshot, and returns when its files are on the disk."""
+        return [_sealed(file) for file in self._writers.pop(model)()]
+
+    def restore(self, model: str, folder: Path, version: int) -> None:
+        engine = self.engines[model]
+        if engine.spec.kind == "trainer":
+            engine.restore(folder)
+            engine.version = version
+        else:
+            self.read_weights(model, folder, version)
+
+    def export(self, model: str, folder: Path) -> None:
+        self.engines[model].export(folder)
+
+    def close(self) -> None:
+        while self.engines:
+            self.engines.popitem()[1].close()
+
+    def _make_room(self) -> None:
+        """What torch has cached on a GPU is of no use to another process there."""
+        if self.rank_context.device == "cuda":
+            from stages.distributed.offload import release_memory
+
+            release_memory("cuda")
+
+    def _receive(self, model: str, buckets: Iterator[Bucket], version: int) -> None:
+        try:
+            self.engines[model].receive_weights(buckets, version)
+        except EngineLost:
+            _drain(buckets)  # the peers are in these collectives, and they are not lost
+            raise
+
+    def _channel(self, address: Address, rank: int, size: int, device: str) -> Any:
+        from stages.distributed.transfer import Channel
+
+        if address not in self._channels:
+            self._channels[address] = Channel(
+                *address, rank, size, device, collective_timeout_s(self.rank_context.config)
+            )
+        return self._channels[address]
+
+
+def collective_timeout_s(config: Config) -> float:
+    """Past the driver's own deadlines, since the driver can say who was waiting for whom."""
+    return max(config.runtime.step_timeout_s, config.runtime.start_timeout_s) + 60
+
+
+def describe(error: BaseException) -> Failure:
+    trace = "".join(traceback.format_exception(error))
+    if isinstance(error, Refusal):
+        return Failure("refusal", str(error), trace)
+    return Failure(
+        "engine_lost" if isinstance(error, EngineLost) else "error", f"{type(error).__name__}: {error}", trace
+    )
+
+
+def _drain(buckets: Iterator[Bucket]) -> None:
+    deque(buckets, maxlen=0)
+
+
+def _sealed(file: Path) -> FileEntry:
+    with open(file, "rb") as stream:
+        os.fsync(stream.fileno())
+        return str(file), file.stat().st_size, hashlib.file_digest(stream, "sha256").hexdigest()
