@@ -22,7 +22,6 @@ class AlgorithmConfig:
     score_clip: float | None = setting(None, "Clip scores to plus or minus this before training on them.", above=0)
     pass_score: float = setting(1.0, "The least score that counts as a pass in pass@k.", changeable=True)
     drop_truncated: bool = setting(False, "Do not train on responses that were cut at `max_new_tokens`.")
-    truncation_penalty: float = setting(0.0, "Taken off such a response's score, after `score_clip`.", at_least=0)
 
     # Distance from the reference
     kl_coef: float = setting(0.05, "The weight of the KL to the reference; its first value if adaptive.", at_least=0)
@@ -69,3 +68,6 @@ class AlgorithmConfig:
         0.0, "The share of preferences taken to be wrong (DPO's sigmoid loss, reward models).", at_least=0, at_most=0.5
     )
     center_scores_coef: float = setting(0.0, "The weight of a pull of a reward model's scores to mean 0.", at_least=0)
+
+    # New settings go last, since a program may pass the others by position.
+    truncation_penalty: float = setting(0.0, "Taken off a cut-off response's score, after `score_clip`.", at_least=0)
