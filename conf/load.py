@@ -86,7 +86,7 @@ def _split(overrides: Sequence[str], config_dir: str | None) -> tuple[dict[str, 
 
 
 def _compose(choices: dict[str, str], config_dir: str | None, workflow: str | None) -> dict[Any, Any]:
-    overrides = [f"{'+' * (group == 'experiment')}{group}={quoted(name)}" for group, name in choices.items()]
+    overrides = [f"{'+' if group == 'experiment' else ''}{group}={quoted(name)}" for group, name in choices.items()]
     if config_dir:
         overrides.append(f"hydra.searchpath=[{quoted(f'{SCHEME}://{Path(config_dir).expanduser().resolve()}')}]")
     ConfigStore.instance().store(

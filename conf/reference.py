@@ -22,7 +22,8 @@ def reference() -> str:
         lines += [f"## {section}", "", "| Setting | Default | Meaning | On resume |", "|---|---|---|---|"]
         for key, default, rules in settings:
             choices = f" One of {', '.join(f'`{choice}`' for choice in rules.choices)}." if rules.choices else ""
-            lines.append(f"| `{key}` | `{json.dumps(default)}` | {rules.doc}{choices} | {'yes' * rules.changeable} |")
+            on_resume = "yes" if rules.changeable else ""
+            lines.append(f"| `{key}` | `{json.dumps(default)}` | {rules.doc}{choices} | {on_resume} |")
         lines.append("")
     return "\n".join(lines)
 

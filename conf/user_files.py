@@ -1,7 +1,6 @@
 """Hands Hydra the files of `--config-dir`, as people save them, and within limits."""
 
 import re
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -14,9 +13,10 @@ from omegaconf import OmegaConf
 
 from conf.errors import Refusal
 from conf.schema import Config
+from conf.text_files import MAX_YAML_NESTING, read_yaml_text, refusing_bad_yaml, require_decoded
 
 SCHEME, SUFFIXES = "rota", (".yaml", ".yml")
-MAX_FILE_BYTES, MAX_VALUES, MAX_NESTING = 2**20, 10_000, 32
+MAX_VALUES = 10_000
 PACKAGE = re.compile(r"^\s*#\s*@package\s+(\S+)", re.MULTILINE)
 PASTED_SPACES = re.compile(r"^[ \xa0-]*([\w./ ]+:\xa0+)?", re.MULTILINE)  # a web page indents with no-break spaces
 EMPTY_LAST_DOCUMENT = re.compile(r"^---[ \t]*(\n[ \t]*(#.*)?)*\Z", re.MULTILINE)
@@ -35,7 +35,8 @@ class UserFiles(FileConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         file = self._file(config_path)
         assert file, "Hydra asks only for what is there"
-        text = _read(file)
+        text = re.sub(r"\r\n?", "\n", read_yaml_text(file))
+        text = PASTED_SPACES.sub(lambda found: found[0].replace("\xa0", " "), text)
         package = PACKAGE.search(text)
         tree = _parse(text, file)
         if package and package[1] == "_global_":
@@ -51,18 +52,9 @@ class UserFiles(FileConfigSource):
 SourcesRegistry.instance().register(UserFiles)
 
 
-def _read(file: Path) -> str:
-    if file.stat().st_size > MAX_FILE_BYTES:
-        raise Refusal(f"{file} has more than {MAX_FILE_BYTES:,} bytes, which is the limit for a configuration.")
-    content = file.read_bytes()
-    # What is not UTF-8 does no harm in a comment, and is refused in a value.
-    text = content.decode("utf-16" if content.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig", "replace")
-    return PASTED_SPACES.sub(lambda found: found[0].replace("\xa0", " "), re.sub(r"\r\n?", "\n", text))
-
-
 def _parse(text: str, file: Path) -> dict[Any, Any]:
     text = EMPTY_LAST_DOCUMENT.sub("", text)
-    try:
+    with refusing_bad_yaml(file):
         node = yaml.compose(text, yaml.SafeLoader)
         if node is None:
             return {}
@@ -70,13 +62,6 @@ def _parse(text: str, file: Path) -> dict[Any, Any]:
             raise Refusal(f"{file} does not hold `key: value` lines.")
         _check_expansion(node, file)
         tree: Any = OmegaConf.to_container(OmegaConf.create(text))
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise Refusal(f"{file}, line {line} is not YAML: {error.problem}.") from None
-    except yaml.YAMLError as error:
-        raise Refusal(f"{file} is not YAML: {str(error).splitlines()[0]}.") from None
-    except RecursionError:
-        raise Refusal(f"{file} nests more than {MAX_NESTING} deep, which is the limit.") from None
     return {key: value for key, value in tree.items() if not (key == "defaults" and value is None)}
 
 
@@ -87,11 +72,10 @@ def _check_expansion(root: yaml.Node, file: Path) -> None:
         node, depth = waiting.pop()
         place, is_scalar = f"{file}, line {node.start_mark.line + 1}", isinstance(node, yaml.ScalarNode)
         count += 1 + (len(node.value) // 1000 if is_scalar else 0)
-        if count > MAX_VALUES or depth > MAX_NESTING:
-            limit = f"{MAX_NESTING} levels" if depth > MAX_NESTING else f"{MAX_VALUES:,} values"
+        if count > MAX_VALUES or depth > MAX_YAML_NESTING:
+            limit = f"{MAX_YAML_NESTING} levels" if depth > MAX_YAML_NESTING else f"{MAX_VALUES:,} values"
             raise Refusal(f"{place}: with its YAML aliases, the file expands beyond the limit of {limit}.")
-        if is_scalar and "\ufffd" in node.value:
-            raise Refusal(f"{place} is not UTF-8. Save the file as UTF-8.")
+        require_decoded(node, place)
         if isinstance(node, yaml.MappingNode):
             waiting += [(child, depth + 1) for pair in node.value for child in pair]
         elif not is_scalar:

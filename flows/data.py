@@ -1,103 +1,11 @@
 """Shows the data as it was read: its layout, its lengths, and the first rows as the model will see them."""
 
-import json
-import sys
-from collections.abc import Iterator
-from typing import Any
-
-import numpy as np
-
 from flows.launch.arguments import config_from_arguments, run_command
-from stages.batch import Batch
-from stages.chat.tokens import Chat
-from stages.data.dataset import Dataset, load_dataset
-from stages.data.layouts import Example
-from stages.data.lengths import token_models
-
-RESPONSES = {"prompts": (), "completions": ("completion",), "pairs": ("chosen", "rejected")}
-ID_COLUMNS = {"prompts": (), "completions": ("response_ids",), "pairs": ("chosen_ids", "rejected_ids")}
-TOKENS_SHOWN = 200
-ROWS_SHOWN, FILES_SHOWN, ROWS_MEASURED, CHARACTERS_SHOWN, BLOCK = 3, 10, 10_000, 1000, 1024
+from stages.data.preview import print_preview
 
 
 def main() -> None:
-    config = config_from_arguments("flows.data", __doc__)
-    runtime, model = config.runtime, next(iter(token_models(config)), None)
-    tokenizer = model.path if model else None
-    data = load_dataset(config, model, held_out=bool(runtime.eval_data_path and not runtime.data_path))
-    for note in data.notes:
-        print(note, file=sys.stderr)
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    for line in as_json_lines(data) if config.data.preview == "jsonl" else summary(data, tokenizer):
-        print(line)
-
-
-def as_json_lines(data: Dataset) -> Iterator[str]:
-    for start in range(0, len(data), BLOCK):
-        indices = range(start, min(start + BLOCK, len(data)))
-        batch = data.batch(indices) if data.tokenizer else None
-        for at, example in enumerate(data.examples(indices)):
-            read = {"prompt": example.prompt, **dict(zip(RESPONSES[data.kind], example.responses, strict=True))}
-            row = {**read, **dict(sorted(example.row.items())), **read, **(_ids(batch, data.kind, at) if batch else {})}
-            yield json.dumps(json.loads(json.dumps(row), parse_constant=lambda _: None))  # NaN is not JSON
-
-
-def _ids(batch: Batch, kind: str, example: int) -> dict[str, list[int]]:
-    first = example * max(len(RESPONSES[kind]), 1)
-    ids = {"prompt_ids": batch["prompt_ids"][first].tolist()}
-    for side, name in enumerate(ID_COLUMNS[kind]):
-        ids[name] = batch["response_ids"][first + side].tolist()
-    return ids
-
-
-def summary(data: Dataset, tokenizer: str | None) -> Iterator[str]:
-    yield f"{len(data):,} {data.kind} from {len(data.origins)} source(s)"
-    for origin, count in data.origins[:FILES_SHOWN]:
-        yield f"  {origin.name}: {origin.format}, {count:,} rows, {origin.layout or 'no layout'}"
-    indices = np.unique(np.linspace(0, len(data) - 1, ROWS_MEASURED).astype(int))
-    examples = data.examples(indices)
-    others = dict.fromkeys(name for example in examples for name in example.row)
-    yield f"Columns for the reward: {_shown(list(others)) if others else 'none'}"
-    measured = f", in {len(indices):,} evenly spaced rows" * (len(indices) < len(data))
-    if data.tokenizer:
-        batch = data.batch(indices)
-        for name in ("prompt", "response"):
-            if f"{name}_ids" in batch:
-                yield f"Tokens of a {name} for {tokenizer}{measured}: {_spread(batch[f'{name}_ids'].lengths)}"
-        yield f"Generation stops at: {_pieces_shown(data.tokenizer.apply(Chat.stop_texts))}"
-    else:
-        yield f"Characters of a prompt{measured}: {_spread([_characters(example) for example in examples])}"
-        yield "Name a model (models.policy.path=NAME) for its chat template and for lengths in tokens."
-    for number, example in enumerate(data.examples(range(min(ROWS_SHOWN, len(data)))), 1):
-        yield f"\nRow {number}"
-        prompt = data.tokenizer.apply(Chat.prompt_text, example.prompt) if data.tokenizer else example.prompt
-        yield f"  prompt: {_shown(prompt)}"
-        yield from (f"  {n}: {_shown(text)}" for n, text in zip(RESPONSES[data.kind], example.responses, strict=True))
-        if data.tokenizer:
-            labels = ["prompt tokens", *(f"{name} tokens, trained on" for name in RESPONSES[data.kind])]
-            for label, ids in zip(labels, _ids(data.batch([number - 1]), data.kind, 0).values(), strict=True):
-                yield f"  {label}: {_pieces_shown(data.tokenizer.apply(Chat.token_texts, ids))}"
-
-
-def _pieces_shown(pieces: list[str]) -> str:
-    shown, half = list(map(repr, pieces)), TOKENS_SHOWN // 2
-    return " ".join(shown if len(shown) <= TOKENS_SHOWN else [*shown[:half], "[...]", *shown[-half:]])
-
-
-def _characters(example: Example) -> int:
-    prompt = example.prompt
-    return len(prompt) if isinstance(prompt, str) else sum(len(message["content"]) for message in prompt)
-
-
-def _spread(lengths: Any) -> str:
-    least, median, high, most = np.percentile(lengths, [0, 50, 95, 100])
-    return f"least {least:.0f}, median {median:.0f}, 95th percentile {high:.0f}, most {most:.0f}"
-
-
-def _shown(value: Any) -> str:
-    """As a literal, so that spaces show and control characters stay text."""
-    text, half = repr(value), CHARACTERS_SHOWN // 2
-    return text if len(text) <= CHARACTERS_SHOWN else f"{text[:half]} [...] {text[-half:]}"
+    print_preview(config_from_arguments("flows.data", __doc__))
 
 
 if __name__ == "__main__":

@@ -9,8 +9,9 @@ from typing import Any
 import yaml
 
 from conf.errors import Refusal
+from conf.text_files import MAX_YAML_NESTING, read_yaml_text, refusing_bad_yaml, require_decoded
 
-MAX_FILE_BYTES, MAX_VALUES, MAX_NESTING = 2**20, 50_000, 32
+MAX_VALUES = 50_000
 VARIABLE = re.compile(r"\$\{\s*([\w.-]+)\s*(?::((?:[^{}]|\{[^{}]*\})*))?\}")
 WORDS = {"true": True, "false": False, "none": None, "null": None, "~": None, "": None}
 PLAIN_TAGS = {f"tag:yaml.org,2002:{name}" for name in "map seq str int float bool null merge timestamp value".split()}  # noqa: SIM905
@@ -79,38 +80,24 @@ class Reader:
         if real in including:
             chain = " -> ".join(os.path.basename(one) for one in (*including[including.index(real) :], real))
             raise Refusal(f"{named_at}: the includes form a cycle: {chain}. Remove one of them.")
-        if len(including) > MAX_NESTING:
-            raise Refusal(f"{named_at}: the includes nest more than {MAX_NESTING} deep, which is the limit.")
+        if len(including) > MAX_YAML_NESTING:
+            raise Refusal(f"{named_at}: the includes nest more than {MAX_YAML_NESTING} deep, which is the limit.")
         if real not in self._read:
             own = self._parse(file)
             inherited: Tree = {}
             for leaf in filter(None, (own.pop("include", None), own.pop("includes", None))):
                 if isinstance(leaf, dict):
                     raise Refusal(f"{file}: `includes` takes a file's name, or a list of names.")
-                names = leaf.value if isinstance(leaf.value, list) else [leaf.text] * bool(leaf.value or leaf.unset)
-                for name in names:
+                one_name = [leaf.text] if leaf.value or leaf.unset else []
+                for name in leaf.value if isinstance(leaf.value, list) else one_name:
                     included = self._file(self._locate(str(name), leaf, file), leaf.place, (*including, real))
                     inherited = merged(inherited, included)
             self._read[real] = merged(inherited, own)
         return self._read[real]
 
     def _parse(self, file: Path) -> Tree:
-        try:
-            if file.stat().st_size > MAX_FILE_BYTES:
-                raise Refusal(f"{file} has more than {MAX_FILE_BYTES:,} bytes, which is the limit for a configuration.")
-            content = file.read_bytes()
-            text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-            node = yaml.compose(text.replace("\xa0", " "), yaml.SafeLoader)
-        except yaml.MarkedYAMLError as error:
-            line = error.problem_mark.line + 1 if error.problem_mark else 1
-            raise Refusal(f"{file}, line {line} is not YAML: {error.problem}.") from None
-        except UnicodeDecodeError as error:
-            line = error.object.count(b"\n", 0, error.start) + 1
-            raise Refusal(f"{file}, line {line} is not UTF-8. Save the file as UTF-8.") from None
-        except RecursionError:
-            raise Refusal(f"{file} nests more than {MAX_NESTING} deep, which is the limit.") from None
-        except (OSError, ValueError, yaml.YAMLError) as error:
-            raise Refusal(f"{file} cannot be read: {str(error).splitlines()[0]}.") from None
+        with refusing_bad_yaml(file):
+            node = yaml.compose(read_yaml_text(file).replace("\xa0", " "), yaml.SafeLoader)
         tree = self._convert(node, file, 0) if node else {}
         if isinstance(tree, Leaf) and tree.value is not None:
             raise Refusal(f"{file} does not hold `key: value` lines, so it is not a ChatLearn configuration.")
@@ -120,9 +107,10 @@ class Reader:
         """Aliases are counted as they are expanded, so that a few lines cannot stand for billions of values."""
         place = f"{file}, line {node.start_mark.line + 1}"
         self._values += 1 + (len(node.value) // 100 if isinstance(node, yaml.ScalarNode) else 0)
-        if self._values > MAX_VALUES or depth > MAX_NESTING:
-            limit = f"{MAX_NESTING} levels" if depth > MAX_NESTING else f"{MAX_VALUES:,} values"
+        if self._values > MAX_VALUES or depth > MAX_YAML_NESTING:
+            limit = f"{MAX_YAML_NESTING} levels" if depth > MAX_YAML_NESTING else f"{MAX_VALUES:,} values"
             raise Refusal(f"{place}: with its YAML aliases, the configuration expands beyond the limit of {limit}.")
+        require_decoded(node, place)
         if node.tag not in PLAIN_TAGS:
             raise Refusal(f"{place} has the tag {node.tag!r}. Only plain values are read; remove it.")
         if isinstance(node, yaml.ScalarNode):
@@ -137,6 +125,7 @@ class Reader:
         for key, item in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise Refusal(f"{place} has a list or a mapping as a key. Put quotes around a value with braces.")
+            require_decoded(key, place)
             if key.value != "<<":
                 own[key.value.strip()] = self._convert(item, file, depth + 1)
                 continue

@@ -52,7 +52,8 @@ class Importer:
     def settings_over(self, below: dict[str, Any]) -> dict[str, Any]:
         """Gives the composed settings `below` the file's names for the models, and returns what goes over them."""
         if self.workflow_file in roles.NEEDS:  # a user's own workflow names the models itself
-            roles.recast(below, roles.cast(self.models, self.workflow), [model.name for model in self.models])
+            names = roles.model_names(self.models, self.workflow)
+            roles.rename_models(below, names, [model.name for model in self.models])
         layer, workflow = self.layer, below["workflow"]
         workflow["name"] = self.workflow
         for model in self.models:

@@ -67,7 +67,8 @@ class Layer:
                 )
             if heading == "idle" and len(notes) > MOST_IDLE_SHOWN:
                 by_models[""][MOST_IDLE_SHOWN:] = [f"and {len(notes) - MOST_IDLE_SHOWN} more of their kind"]
-            lines += [f"  {HEADINGS[heading]}"] * bool(notes)
+            if notes:
+                lines.append(f"  {HEADINGS[heading]}")
             for names, texts in by_models.items():
                 for text in texts if heading in ("replaced", "differs") else [", ".join(texts)]:
                     shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

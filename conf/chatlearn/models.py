@@ -100,7 +100,7 @@ def _translate_layout(model: Model, layer: Layer) -> None:
     shards, distributed = keys.take(int, "zero_size", "fsdp_size") or 1, keys.take(bool, "use_distributed_optimizer")
     if model.role == "policy":
         stage = None
-        for split in splits + [f"zero_size={shards}"] * (shards > 1):
+        for split in [*splits, f"zero_size={shards}"] if shards > 1 else splits:
             layer.note("replaced", f"{split} by more replicas; a generator is split by tensor only", model.name)
     else:
         if splits or (stage is None and shards > 1):

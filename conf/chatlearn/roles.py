@@ -78,7 +78,7 @@ def infer_workflow(models: list[Model], hints: list[str], group: int, compared: 
     return UNKNOWN
 
 
-def cast(models: list[Model], workflow: str) -> dict[str, str]:
+def model_names(models: list[Model], workflow: str) -> dict[str, str]:
     """From the names in the workflow's file to the configuration's."""
     names = {str(model.role): model.name for model in reversed(models) if model.role}
     if workflow in ("dpo", "sft") or (workflow == "evaluate" and "policy" not in names and "ppo_policy" in names):
@@ -88,7 +88,7 @@ def cast(models: list[Model], workflow: str) -> dict[str, str]:
     return names
 
 
-def recast(tree: dict[str, Any], names: dict[str, str], own: list[str]) -> None:
+def rename_models(tree: dict[str, Any], names: dict[str, str], own: list[str]) -> None:
     """Renames the models throughout composed settings, and switches off the stages whose model the file lacks."""
 
     def renamed(value: Any) -> Any:

@@ -7,7 +7,7 @@ Message = dict[str, Any]
 Prompt = str | Sequence[Message]
 Response = str | Message  # a message where the assistant's turn holds more than text
 
-# A row's tools and template arguments travel on its first message.
+# A row's tools and template arguments are stored on its first message.
 ROW_FIELDS = ("tools", "chat_template_kwargs")
 
 

@@ -49,14 +49,15 @@ class Chat:
             return prompt
         return self.template.prompt(prompt) if self.template else "\n\n".join(one["content"] for one in prompt)
 
-    def response_text(self, prompt: Prompt, response: Response) -> tuple[str, str]:
+    def response_text(self, prompt: Prompt, response: Response, rendered: str = "") -> tuple[str, str]:
         """What must follow the prompt's text: the response, and the end of its turn if a template has one."""
         if isinstance(prompt, str) or not self.template:
             return ("" if isinstance(prompt, str) else "\n\n") + _text_alone(as_turn(response)), ""
-        return self._turns.response_text(prompt, self.template.prompt(prompt), as_turn(response))
+        return self._turns.response_text(prompt, rendered or self.template.prompt(prompt), as_turn(response))
 
-    def encode_prompts(self, prompts: Sequence[Prompt]) -> list[list[int]]:
-        texts = [self.prompt_text(prompt) for prompt in prompts]
+    def encode_prompts(self, prompts: Sequence[Prompt], rendered: list[str] | None = None) -> list[list[int]]:
+        """`rendered` is each prompt's `prompt_text`, if the caller has it already."""
+        texts = rendered or [self.prompt_text(prompt) for prompt in prompts]
         eos, encoded = self.tokenizer.eos_token, self._encode(prompts, texts)
         # A tokenizer that appends EOS would have the model go on after the end of a document.
         return [
@@ -68,10 +69,11 @@ class Chat:
 
     def encode_exchanges(self, prompts: Sequence[Prompt], responses: Sequence[Response]) -> list[Exchange]:
         """For a policy to learn from: the prompt that generation would see, and the response up to a stop token."""
-        rests = ["".join(self.response_text(*pair)) for pair in zip(prompts, responses, strict=True)]
-        joined = self._encode(prompts, [self.prompt_text(one) + rest for one, rest in zip(prompts, rests, strict=True)])
+        texts = [self.prompt_text(prompt) for prompt in prompts]
+        rests = ["".join(self.response_text(*row)) for row in zip(prompts, responses, texts, strict=True)]
+        joined = self._encode(prompts, [text + rest for text, rest in zip(texts, rests, strict=True)])
         exchanges = []
-        for prompt, rest, start, ids in zip(prompts, rests, self.encode_prompts(prompts), joined, strict=True):
+        for prompt, rest, start, ids in zip(prompts, rests, self.encode_prompts(prompts, texts), joined, strict=True):
             if not self._is_templated(prompt):
                 exchanges.append(_split(start, self._with_eos(ids)))
             elif ids[: len(start)] == start:
@@ -92,12 +94,12 @@ class Chat:
         With `whole_turn`, a response that the template would shorten is encoded as for a policy.
         """
         special = {index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
+        texts = [self.finished_text(*pair) for pair in zip(prompts, responses, strict=True)]
+        starts, finished = self.encode_prompts(prompts), self._encode(prompts, texts)
         exchanges = []
-        for prompt, response, start, ids in zip(
-            prompts, responses, self.encode_prompts(prompts), self.encode_finished(prompts, responses), strict=True
-        ):
+        for prompt, response, text, start, ids in zip(prompts, responses, texts, starts, finished, strict=True):
             templated = self._is_templated(prompt)
-            if whole_turn and templated and lost_part(as_turn(response), self.finished_text(prompt, response)):
+            if whole_turn and templated and lost_part(as_turn(response), text):
                 exchanges += self.encode_exchanges([prompt], [response])
                 continue
             last = next((at for at in reversed(range(_shared(start, ids), len(ids))) if ids[at] in special), None)

@@ -55,14 +55,11 @@ class Dataset:
         prompts = tuple(examples[group].prompt for group in groups)
         columns: dict[str, Any] = {"sample_id": groups, "group_id": groups, "prompt": prompts}
         columns["row"] = tuple(examples[group].row for group in groups)
-        opened = self.tokenizer.apply(
-            _open_reasoning, [one.prompt for one in examples] if self.kind == "prompts" else []
-        )
-        columns["open_reasoning"] = tuple(opened[group] if opened else "" for group in groups)
+        columns["open_reasoning"] = ("",) * len(groups)
         if self.kind == "prompts":
-            ids = Ragged.from_rows(
-                self.tokenizer.apply(Chat.encode_prompts, [one.prompt for one in examples]), np.int32
-            )
+            rows, opened = self.tokenizer.apply(_encoded_prompts, [one.prompt for one in examples])
+            columns["open_reasoning"] = tuple(opened[group] for group in groups)
+            ids = Ragged.from_rows(rows, np.int32)
             return Batch({**columns, "sample_id": np.arange(len(groups)), "prompt_ids": ids.select(groups)})
         responses = [response for example in examples for response in example.responses]
         exchanges, texts = self.tokenizer.apply(_encoded, prompts, responses, self.scored)
@@ -72,8 +69,10 @@ class Dataset:
         return batch.with_columns(chosen=np.tile([True, False], len(examples))) if self.kind == "pairs" else batch
 
 
-def _open_reasoning(chat: Chat, prompts: list[Prompt]) -> list[str]:
-    return [tags.opening if (tags := left_open(chat.prompt_text(prompt))) else "" for prompt in prompts]
+def _encoded_prompts(chat: Chat, prompts: list[Prompt]) -> tuple[list[list[int]], list[str]]:
+    """Each prompt's ids, and the reasoning tag that it leaves open, if any."""
+    texts = [chat.prompt_text(prompt) for prompt in prompts]
+    return chat.encode_prompts(prompts, texts), [tags.opening if (tags := left_open(text)) else "" for text in texts]
 
 
 def _encoded(
@@ -116,11 +115,14 @@ def load_dataset(
             before, read_before = len(intake.store), intake.read
             intake.take(read_examples(rows, kind, settings, origin), origin, left)
             origins.append((origin, len(intake.store) - before))
-            notes += origin.notes[:5] + [f"{origin.name} has no rows."] * (intake.read == read_before)
+            notes += origin.notes[:5]
+            if intake.read == read_before:
+                notes.append(f"{origin.name} has no rows.")
         sizes.append(len(intake.store) - start)
     notes += intake.notes()
-    for source, size, weight in zip(sources, sizes, weights or [not len(intake.store)] * len(sizes), strict=True):
-        if weight and not size:
+    for at, source in enumerate(sources):
+        is_needed = weights[at] > 0 if weights else not any(sizes)
+        if is_needed and not sizes[at]:
             raise Refusal("\n".join([f"No row of '{source}' can be used.", *notes]))
     order = (_mixed(sizes, weights) if weights else np.arange(len(intake.store)))[:limit]
     intake.store.digest.update(order.astype("<i8").tobytes())
@@ -150,7 +152,7 @@ def _sources(config: Config, held_out: bool) -> tuple[list[str], list[float]]:
 
 
 def _mixed(sizes: list[int], weights: list[float]) -> np.ndarray:
-    """The sources in turn, by their shares. A pass holds every row, so the sources that are short for theirs repeat."""
+    """Interleaves the sources by `weights`. A pass holds every row, so a source too small for its weight repeats."""
     scale = max(size / weight for size, weight in zip(sizes, weights, strict=True) if weight)
     if scale * sum(weights) > max(MAX_MIXED_ROWS, sum(sizes)):
         raise Refusal(f"With data.mix={weights}, a pass would have over {MAX_MIXED_ROWS:,} rows. Even out the shares.")

@@ -1,10 +1,12 @@
 """The rows of one file, whose kind is told from its content."""
 
 import bz2
+import codecs
 import gzip
 import io
 import json
 import lzma
+import re
 import zlib
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
@@ -13,7 +15,7 @@ from typing import IO, Any
 
 from conf.errors import Refusal
 from conf.schema.data import DataConfig
-from stages.data.encoding import detect_encoding, undecodable_line
+from conf.text_files import CODE_PAGES, UNICODE, detect_encoding, encoding_sample
 from stages.data.expansion import check_arrow, check_batches, check_packed, check_parquet
 from stages.data.json_files import looks_like_json, read_json
 from stages.data.rows import Origin, Rows, bounded_lines
@@ -105,7 +107,7 @@ def _read_columns(file: Path, opened: Callable[[], IO[bytes]], magic: bytes, ori
 def _read_text(
     opened: Callable[[], IO[bytes]], by_suffix: str | None, settings: DataConfig, names: Collection[str], origin: Origin
 ) -> Rows:
-    encoding = settings.encoding or detect_encoding(opened, origin)
+    encoding = settings.encoding or _guess_encoding(opened, origin)
     try:
         "".encode(encoding)
     except (LookupError, ValueError):
@@ -127,8 +129,32 @@ def _read_text(
         with as_text() as text:
             yield from read_json(text, head, origin) if kind == "json" else _read_lines(text, origin)
     except UnicodeError:
-        cause = f"it is not {encoding.removesuffix('-sig')}. Mend the line, or name the file's data.encoding"
-        raise origin.refusal(undecodable_line(opened, encoding) or 1, cause) from None
+        line = _undecodable_line(opened, encoding)
+        raise origin.refusal(line, f"it is not {encoding}. Fix the line, or name the file's data.encoding") from None
+
+
+def _guess_encoding(opened: Callable[[], IO[bytes]], origin: Origin) -> str:
+    with opened() as content:
+        sample = encoding_sample(content)
+    encoding = detect_encoding(sample, UNICODE + CODE_PAGES)
+    text = sample.decode(encoding, "replace")
+    if text.count("\0") > max(len(text) // 16, 4):
+        raise Refusal(f"{origin.name} is neither text nor Parquet. Save it as JSON Lines, CSV or Parquet.")
+    if encoding in CODE_PAGES and (shown := re.search(".{0,20}[^\0-\x7f].{0,20}", text)):
+        note = f"{origin.name} is not UTF-8, and was read as {encoding}: {shown[0]!r}. data.encoding names another."
+        origin.notes.append(note)
+    return encoding
+
+
+def _undecodable_line(opened: Callable[[], IO[bytes]], encoding: str) -> int:
+    line = 1
+    with opened() as content:
+        try:
+            for text in codecs.iterdecode(iter(partial(content.read, 2**20), b""), encoding):
+                line += text.count("\n")
+        except UnicodeError as error:
+            line += getattr(error, "object", b"")[: getattr(error, "start", 0)].count(b"\n")
+    return line
 
 
 def _read_lines(text: IO[str], origin: Origin) -> Rows:

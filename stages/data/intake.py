@@ -1,4 +1,4 @@
-"""Takes each row in, or counts why it does not."""
+"""Checks each row and stores it, and counts the rows that are bad or too long."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -91,7 +91,7 @@ class Intake:
 
     def _bad(self, place: str, error: BadRow) -> None:
         if self.settings.bad_rows == "refuse":
-            raise Refusal(f"{place}: {error}. Mend the row, or set data.bad_rows=skip.")
+            raise Refusal(f"{place}: {error}. Fix the row, or set data.bad_rows=skip.")
         self._count("bad", f"{place}: {error}")
 
     def _count(self, what: str, place: str) -> None:

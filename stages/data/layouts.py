@@ -80,9 +80,10 @@ class Layout:
         if kind == "completions" and not (self.response or is_whole):
             raise self._refusal("has no column that is known to hold the completion", "data.response_key")
         self.alpaca = self.prompt == "instruction"
-        parts = [f"prompt in {self.prompt!r}" + " (Alpaca)" * self.alpaca if self.prompt else "no prompt column"]
+        style = " (Alpaca)" if self.alpaca else ""
+        parts = [f"prompt in {self.prompt!r}{style}" if self.prompt else "no prompt column"]
         parts += [f"response in {name!r}" for name in (self.response, *self.sides) if name]
-        origin.layout = ", ".join(parts + ["responses ranked by 'score'"] * self.ranked)
+        origin.layout = ", ".join([*parts, "responses ranked by 'score'"] if self.ranked else parts)
 
     def example(self, row: dict[str, Any]) -> Example:
         messages.require_text_only(row, "it")
@@ -104,7 +105,7 @@ class Layout:
                 rest.setdefault("completion", content_of(answer) or answer)
         if not responses and not (prompt.strip() if isinstance(prompt, str) else prompt[-1]["content"].strip()):
             raise BadRow(f"it has no prompt in {self.prompt!r}" if self.prompt else "its two sides share no prompt")
-        return Example(messages.dressed(prompt, row, self.settings), responses, rest)
+        return Example(messages.with_settings(prompt, row, self.settings), responses, rest)
 
     def paired(self, rows: Rows) -> Rows:
         """For each group of rows, the best one with its own response and the worst one's."""
@@ -204,9 +205,8 @@ class Layout:
 
     def _refusal(self, cause: str, setting: str) -> Refusal:
         listed = ", ".join(repr(name[:40]) for name in self.columns[:40])
-        table = " For no header, add data.header=false; for whole lines, data.format=text." * (
-            self.origin.format in ("CSV", "TSV")
-        )
+        is_table = self.origin.format in ("CSV", "TSV")
+        table = " For no header, add data.header=false; for whole lines, data.format=text." if is_table else ""
         return Refusal(f"{self.origin.name} {cause}. Its columns are {listed}.\nSet {setting} to decide.{table}")
 
 

@@ -110,17 +110,16 @@ def template_overhead(chat: Chat, roles: tuple[str, ...], finished: bool, limits
             return math.inf
         whole = chat.prompt_text(turns) + ("".join(chat.response_text(turns, text)) if finished else "")
         longest = max(whole, chat.finished_text(turns, text), key=len) if limits.scored else whole
-        return len(longest.encode()) - len(text) * (len(roles) + finished)
+        texts = len(roles) + 1 if finished else len(roles)
+        return len(longest.encode()) - len(text) * texts
 
     return added("x") if added('a "b"\n<c>') <= added("x") else math.inf
 
 
 def token_counts(chat: Chat, examples: list[Example], limits: Limits) -> list[tuple[int, int] | BadRow]:
     """The tokens of each prompt, and of the prompt with its longer response. Or why the model cannot take it."""
-    prompts, encode = (
-        [example.prompt for example in examples],
-        chat.encode_scored if limits.scored else chat.encode_exchanges,
-    )
+    prompts = [example.prompt for example in examples]
+    encode = chat.encode_scored if limits.scored else chat.encode_exchanges
     try:
         for example in examples:
             chat.check(example.prompt, example.responses)

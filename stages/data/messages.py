@@ -44,7 +44,9 @@ def as_text(value: Any, column: str) -> str:
 
 
 def as_messages(content: Content) -> list[Message]:
-    return content if isinstance(content, list) else [{"role": "user", "content": content}] * bool(content)
+    if isinstance(content, list):
+        return content
+    return [{"role": "user", "content": content}] if content else []
 
 
 def without_answer(content: Content) -> tuple[Content, Response | None]:
@@ -91,15 +93,14 @@ def split_exchange(prompt: Content, response: Content) -> tuple[Content, Respons
     return (turns if repeats_prompt else as_messages(prompt) + turns) or "", answer
 
 
-def dressed(prompt: Content, row: dict[str, Any], settings: DataConfig) -> Content:
+def with_settings(prompt: Content, row: dict[str, Any], settings: DataConfig) -> Content:
     """The prompt in the settings' template, with the row's or the settings' system message and tools."""
     if template := settings.prompt_template:
         if isinstance(prompt, str):
             prompt = template.replace("{prompt}", prompt)
         else:
             prompt = [*prompt[:-1], {**prompt[-1], "content": template.replace("{prompt}", prompt[-1]["content"])}]
-    system = _system_text(row.get("system"))
-    system = system or settings.system_prompt or ""
+    system = _system_text(row.get("system")) or settings.system_prompt or ""
     if isinstance(prompt, str) and (not (system or settings.as_chat) or not prompt or TEMPLATED.match(prompt)):
         return prompt
     messages = as_messages(prompt)

@@ -75,7 +75,7 @@ def _in_folder(folder: Path, held_out: bool, notes: list[str]) -> list[Path]:
     if others and any("train" in names for names in splits.values()):
         files = others if held_out else [file for file in files if file not in others]
     if left := sorted(set(found) - set(files)):
-        listed = ", ".join(map(str, left[:5])) + ", ..." * (len(left) > 5)
+        listed = ", ".join(map(str, left[:5])) + (", ..." if len(left) > 5 else "")
         notes.append(f"{folder}: left out {len(left)} file(s) of another split or kind: {listed}. A glob takes any.")
     return [folder / file for file in files]
 

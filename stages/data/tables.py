@@ -8,9 +8,8 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from itertools import islice
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from stages.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Origin, Rows, bounded_lines, folded, nests_too_deep
 
@@ -21,8 +20,7 @@ MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 OBJECT_COLUMNS = ("reward_model", "extra_info", "metadata")
 
 
-@dataclass(frozen=True)
-class Table:
+class Table(NamedTuple):
     separator: str
     start: int  # the records above the header, or above the first row where there is none
     header: bool
@@ -35,23 +33,33 @@ class Table:
         return csv.reader(lines, delimiter=self.separator, quoting=quoting, skipinitialspace=self.padded, strict=strict)
 
 
+class Header(NamedTuple):
+    """A row that may be the header."""
+
+    known: int  # its cells that are known column names, up to 2
+    start: int
+    cells: list[str]
+    separator: str
+
+
 def find_table(head: str, names: Collection[str], certain: bool, header: bool | None) -> Table | None:
     """The table that a file starts with. Unless it is `certain` to be one, prose with commas is not taken for one."""
     declared = re.match(r'"?sep=(.)"?[,;\t]*\n', head, re.I)
-    separators = (declared[1],) if declared else SEPARATORS
-    samples = {one: _sample(head, one, bool(declared)) for one in (*separators, ONE_COLUMN)}
+    separators, first = ((declared[1],), 1) if declared else (SEPARATORS, 0)
+    samples = {one: _sample(head, one, first) for one in (*separators, ONE_COLUMN)}
     headers = [
-        (sum(folded(cell) in names for cell in cells), _filled(cells), -start, separator, cells)
+        Header(min(sum(folded(cell) in names for cell in cells), 2), start, cells, separator)
         for separator, sample in samples.items()
         for start, cells in _header_rows(sample, names, certain)
         if (len(cells) > 1 or separator == ONE_COLUMN) and (certain or declared or _heads_a_table(sample, start))
     ]
     if headers and header is not False:
-        *_, before, separator, cells = max(headers, key=lambda found: (min(found[0], 2), found[2], found[1]))
-        wider = [found for found in headers if found[1] > 1 and not any(samples[found[3]][-found[2] - 1])]
-        if _filled(cells) == 1 and wider:  # a title that happens to be a column's name
-            *_, before, separator, cells = wider[0]
-        return Table(separator, -before, True, padded=len(cells) > 1 and all(cell[:1] in " " for cell in cells[1:]))
+        best = max(headers, key=lambda one: (one.known, -one.start, _filled(one.cells)))
+        wider = [one for one in headers if _filled(one.cells) > 1 and not any(samples[one.separator][one.start - 1])]
+        if _filled(best.cells) == 1 and wider:  # a title that happens to be a column's name
+            best = wider[0]
+        padded = len(best.cells) > 1 and all(cell[:1] in " " for cell in best.cells[1:])
+        return Table(best.separator, best.start, True, padded=padded)
     for separator in separators if certain or declared else ("\t",):
         sample = samples[separator]
         widths = Counter(len(cells) for cells in sample if _filled(cells))
@@ -61,14 +69,14 @@ def find_table(head: str, names: Collection[str], certain: bool, header: bool | 
             start = next(at for at, cells in enumerate(sample) if len(cells) == width and _filled(cells))
             holds_data = any(NUMBER.fullmatch(cell) or len(cell.split()) > 4 for cell in sample[start])
             named = not holds_data if header is None else header
-            return Table(separator, start if named else int(bool(declared)), named)
-    return Table(ONE_COLUMN, int(bool(declared)), header is not False) if certain else None
+            return Table(separator, start if named else first, named)
+    return Table(ONE_COLUMN, first, header is not False) if certain else None
 
 
 def read_table(opened: Callable[[], IO[str]], table: Table, origin: Origin) -> Rows:
     origin.format = "TSV" if table.separator == "\t" else "CSV"
     if table.separator in ("\t", ONE_COLUMN) and not _quotes_are_paired(opened, table, origin):
-        table = replace(table, quoted=False)
+        table = table._replace(quoted=False)
         origin.notes.append(f"{origin.name} does not quote its cells as CSV does, so its quotation marks are text.")
     with opened() as text:
         records = _numbered(table.records(bounded_lines(text, origin), strict=True), origin)
@@ -92,9 +100,9 @@ def read_table(opened: Callable[[], IO[str]], table: Table, origin: Origin) -> R
                 yield line, {name: _value(name, cell) for name, cell in zip(names, cells, strict=False)}
 
 
-def _sample(head: str, separator: str, skip_first: bool) -> list[list[str]]:
-    records = list(islice(Table(separator, 0, False).records(io.StringIO(head)), 50))
-    return [[], *records[1:]] if skip_first else records
+def _sample(head: str, separator: str, first: int) -> list[list[str]]:
+    """The first 50 records. Those before `first` are left empty."""
+    return [[]] * first + list(islice(Table(separator, 0, False).records(io.StringIO(head)), first, 50))
 
 
 def _filled(cells: list[str]) -> int:

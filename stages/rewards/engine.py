@@ -131,10 +131,8 @@ class CallableEngine(Engine):
             self._failures_in_a_row, self._has_worked = 0, True
             return
         self._failures_in_a_row += 1
-        group, limit = (
-            self.rank_context.config.workflow.samples_per_prompt,
-            self.rank_context.config.runtime.sample_per_episode,
-        )
+        config = self.rank_context.config
+        group, limit = config.workflow.samples_per_prompt, config.runtime.sample_per_episode
         if not self._has_worked:
             limit = min(limit, PROMPTS_TO_GIVE_UP * group)
         if self._failures_in_a_row >= max(limit, 2 * group):

@@ -1,4 +1,4 @@
-"""Tells a reward that cannot be reached from a sample that defeats it. Only the second is a result."""
+"""Tells a reward that cannot be reached from one that fails on a sample. Only the second gives NaN."""
 
 import hashlib
 from dataclasses import dataclass, field

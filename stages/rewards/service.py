@@ -56,14 +56,12 @@ class Service:
         except httpx.TransportError as error:
             raise ServiceError(f"{failed}: {type(error).__name__}: {error}", cause_of(error)) from None
         if not reply.is_success:
-            text, retry_after = (
-                self._without_secrets(content.decode(errors="replace")),
-                reply.headers.get("Retry-After"),
-            )
+            text = self._without_secrets(content.decode(errors="replace"))
+            retry_after = reply.headers.get("Retry-After", "")
             raise ServiceError(
                 f"{failed}: HTTP {reply.status_code}: {text[:200]!r}",
                 STATUS_CAUSES.get(reply.status_code, "sample"),
-                float(retry_after) if retry_after and retry_after.isdecimal() else 0.0,
+                float(retry_after) if retry_after.isdecimal() else 0.0,
             )
         if len(content) > LARGEST_REPLY:
             raise ServiceError(f"{failed}: its reply is larger than the limit of {LARGEST_REPLY >> 20} MiB", "sample")

@@ -209,6 +209,7 @@ def test_the_fingerprint_of_a_stored_run_holds_and_the_reasoning_has_its_own(tmp
     assert examples(plain)[0].responses == ("A",)
 
 
+@pytest.mark.slow
 def test_the_command_shows_what_is_trained_on(tmp_path):
     file = saved(tmp_path / "a.jsonl", [{"messages": [ASK, say("assistant", "A", reasoning_content="R")]}])
     settings = ("workflow=sft", f"runtime.data_path={file}", f"models.policy.path={folder_for(tmp_path / 'm', WHOLE)}")

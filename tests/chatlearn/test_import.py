@@ -34,6 +34,7 @@ def load(tmp_path):
     return load
 
 
+@pytest.mark.slow
 def test_the_example_trains_and_resumes_with_or_without_its_files(tmp_path, monkeypatch):
     shutil.copytree(EXAMPLE, tmp_path / "configs")
 

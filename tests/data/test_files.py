@@ -67,13 +67,16 @@ PROSE = [
     ["What is this called?", "", "Question", "Why rain?"],
 ]
 WESTERN = ["Le café de José est fermé à Noël", "Wie groß ist die Tür für Jürgen?", "¿Cuántos años tiene el niño?"]
+PUNCTUATED = "Don\u2019t pay “5 €” \u2013 it is 20° here…"
 
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        *((text, encoding) for text in WESTERN for encoding in ("cp1252", "mac_roman", "cp850", "cp437")),
-        *(("Don\u2019t pay “5 €” \u2013 it is 20° here…", encoding) for encoding in ("cp1252", "mac_roman")),
+        *((text, encoding) for text in WESTERN for encoding in ("cp1252", "cp850", "cp437")),
+        *((text, "mac_roman") for text in (*WESTERN[:2], " ".join(WESTERN))),
+        (PUNCTUATED, "cp1252"),
+        ("The plot is one cliché after another, and his fiancée sleeps through the séance", "cp1252"),
         ("Zażółć gęślą jaźń, proszę", "cp1250"),
         ("Příliš žluťoučký kůň úpěl", "cp1250"),
         ("Öğrenci kaç kitap aldı? Şimdi söyle", "cp1254"),  # noqa: RUF001
@@ -91,15 +94,26 @@ def test_excels_code_pages(tmp_path, text, encoding):
     assert "not UTF-8" in data.notes[0]
 
 
-def test_an_ambiguous_code_page_is_asked_for(tmp_path):
-    file = saved(tmp_path / "a.csv", "prompt\nмир".encode("cp1251"))  # noqa: RUF001
-    with pytest.raises(Refusal, match=r"(?s)ambiguous: cp1251 gives .*data.encoding"):
-        load(file)
-    assert prompts(load(file, "data.encoding=cp1251")) == ["мир"]
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("мир", "cp1251"), (WESTERN[2], "mac_roman"), (PUNCTUATED, "mac_roman")]
+)
+def test_a_guess_from_a_few_words_is_quoted_and_the_setting_overrules_it(tmp_path, text, encoding):
+    file = saved(tmp_path / "a.csv", f"prompt\n{text}".encode(encoding))
+    guessed, named = load(file), load(file, f"data.encoding={encoding}")
+    assert prompts(guessed)[0][:10] in guessed.notes[0]
+    assert (prompts(named), named.notes) == ([text], [])
+
+
+@pytest.mark.parametrize("encoding", ["cp1253", "gbk", "utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_a_long_ascii_start_does_not_decide_the_encoding(tmp_path, encoding):
+    last = "小明有三个苹果。请问他还需要多少个" if encoding == "gbk" else "Πόσα μήλα έχει η Μαρία τώρα"
+    texts = ["Nothing but plain words. " * 4000] * 15 + [last]
+    content = json.dumps([{"prompt": text} for text in texts], ensure_ascii=False)
+    assert prompts(load(saved(tmp_path / "a.json", content.encode(encoding)))) == texts
 
 
 def test_parquet_gives_the_ids_of_json_and_a_malformed_row_has_its_line(tmp_path):
-    """Pitfall 38."""
+    """A row's ids must not depend on the file's format, as they would if Parquet's lists arrived as arrays."""
     rows = [{"prompt": chat("Hi"), "tags": ["a", "b"]}, {"prompt": chat("1+1", "2", "And 2+2?")}]
     rows[1]["prompt"][0]["name"] = "ann"  # Parquet gives the other messages a null for it
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
@@ -149,6 +163,8 @@ def test_plain_and_unusual_files(tmp_path, name, content, expected):
         ("a.json", "[" * 100_000, "more than 64 deep"),
         ("a.gz", gzip.compress(LINES.encode())[:-12], "cannot be read"),
         ("a.parquet", b"PAR1 cut short", "damaged Parquet"),
+        ("a.csv", "prompt\na\n".encode("utf-8-sig") + "café".encode("cp1252"), "line 3: it is not utf-8"),
+        ("a.bin", b"\x89PNG\r\n\x1a\n" + bytes(100), "neither text nor Parquet"),
         ("a.xlsx", b"PK\x03\x04", "save the sheet as CSV"),
     ],
     ids=lambda value: str(value)[:30],

@@ -23,7 +23,7 @@ def tokenizer():
 
 
 def test_a_prompt_that_the_template_makes_too_long_is_found_at_once(tmp_path):
-    """Pitfall 39."""
+    """An overlong prompt must not stop a run midway: it is measured with its template before any model loads."""
     rows = [{"prompt": "a" * 30}, {"prompt": chat("b" * 12)}, {"prompt": chat("first half, end")}]
     file, limit = saved(tmp_path / "a.jsonl", rows), "data.max_prompt_tokens=30"
     dropped = load(file, limit, model=MODEL)

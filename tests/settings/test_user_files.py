@@ -18,6 +18,7 @@ SAVED_AS = {
     "pasted from a web page": CLEAN.replace("  ", "\xa0\xa0").replace(": 7", ":\xa07"),
     "Windows": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "Notepad's Unicode": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 with no mark": CLEAN.encode("utf-16-le"),
     "an ANSI comment": (CLEAN + "# café\n").encode("cp1252"),
 }
 

@@ -75,12 +75,12 @@ def test_an_async_function_is_found_by_its_import_path(start):
 
 
 def test_a_right_answer_scores_one_outside_the_main_thread(start):
-    """Pitfall 41. math-verify's own time limit works only in a main thread."""
+    """math-verify's time limit raises outside a main thread. Swallowing that would score every answer 0."""
     assert_array_equal(scores(start("math"), r"So \boxed{18}.", "It is 17.", answer="9 + 9\n#### 18"), [1, 0])
 
 
 def test_a_spinning_function_is_killed_and_its_worker_replaced(start, tmp_path):
-    """Pitfall 41."""
+    """A function that never returns must neither hang the run nor leave it a process short."""
     engine = start(OBEY, num_cpu=2, timeout_s=1)
     assert_array_equal(scores(engine, "1", "spin", "2", pids=str(tmp_path / "pids")), [12, NAN, 6])
     assert "limit of 1 s" in engine.last_error
@@ -90,14 +90,14 @@ def test_a_spinning_function_is_killed_and_its_worker_replaced(start, tmp_path):
 
 
 def test_whatever_is_not_a_finite_number_is_missing(start):
-    """Pitfall 42."""
+    """None, NaN, infinity, text or a crash must not count as a score, such as 0."""
     engine = start(OBEY)
     assert_array_equal(scores(engine, "none", "nan", "inf", "text", "0", "crash", "3"), [NAN] * 6 + [4])
     assert "status 7" in engine.last_error
 
 
 def test_a_reward_that_always_raises_stops_the_run_but_one_bad_row_does_not(start):
-    """Pitfall 41. In chunks of one row."""
+    """A broken reward must not pass for missing scores for ever, even where each chunk holds one row."""
     engine = start(OBEY)
     for response in ["0", "1"] * 10 + ["0"] * 7:
         assert np.isnan(scores(engine, response)[0]) == (response == "0")
