@@ -4,7 +4,6 @@ Ranks are compared within a step, and the differences are added up over an episo
 difference in most of the last episodes, of a size that noise does not reach, and at a cost that matters.
 """
 
-import logging
 import math
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field, replace
@@ -17,7 +16,6 @@ import numpy as np
 from flows.analysis.packet_loss import packet_loss
 from flows.analysis.times import Place, Reader, Record, StepTimes, of_the_others
 from flows.analysis.verdict import Verdict, listed
-from flows.report.observer import Observer
 
 WINDOW, FEWEST_EPISODES, PERSISTENT = 10, 3, 0.8
 LEAST_SECONDS, LEAST_SHARE = 1.0, 0.05  # what it must have cost in the window, and of the rank's time
@@ -30,7 +28,6 @@ MOST_VERDICTS = 4  # of a kind, at one time
 COUNTERS = [f"{protocol}_{name}" for protocol in ("tcp", "rdma") for name in ("sent", "resent", "gaps")]
 # A rank's seconds in an episode, beside what its peers took.
 SECONDS, COMPUTING, DUE, WAITING, PEERS_WAITING, TRANSMITTING, PEERS_TRANSMITTING = range(7)
-log = logging.getLogger("rota")
 
 
 @dataclass
@@ -46,9 +43,7 @@ class Stragglers:
         self.reader = Reader(plan)
         self.times: list[StepTimes] = []  # of the episode that was added last
         self._window: deque[Episode] = deque(maxlen=WINDOW)
-        self._names: dict[
-            tuple[Place, ...], StepTimes
-        ] = {}  # the longest step of each worker group, whose ranks are named
+        self._longest: dict[tuple[Place, ...], StepTimes] = {}  # of each worker group. Verdicts name its ranks
         self._found: dict[tuple[Any, ...], tuple[int, int, Verdict]] = {}
         self._compared = 0
 
@@ -68,12 +63,14 @@ class Stragglers:
         episode = Episode(steps[0]["episode"], counters=_counters(steps))
         for step in self.times:
             self._compare(step, episode)
-        self._compared += bool(episode.sums)
+        if episode.sums:
+            self._compared += 1
         self._window.append(episode)
         news = []
         for verdict in self._judge() if len(self._window) >= FEWEST_EPISODES else ():
             key = verdict.kind, verdict.hosts, verdict.rank if verdict.kind == "slow_device" else None
-            news += [] if key in self._found else [verdict]
+            if key not in self._found:
+                news.append(verdict)
             first = self._found[key][0] if key in self._found else self._window[0].number
             self._found[key] = first, episode.number, verdict
         return news
@@ -103,12 +100,12 @@ class Stragglers:
             return
         computing, waiting, transmitting = step.computing[busy], step.waiting[busy], step.transmitting[busy]
         load, usual = step.work[busy] / of_the_others(step.work[busy]), of_the_others(computing)
-        # More work excuses more time. Less work promises nothing, since part of a step's cost is fixed.
+        # The time due grows with more work. It does not shrink with less, since part of a step's cost is fixed.
         figures = [step.seconds[busy], computing, usual * np.maximum(load, 1)]
         figures += [waiting, of_the_others(waiting), transmitting, of_the_others(transmitting)]
         episode.sums.setdefault(step.places, np.zeros((len(figures), len(busy))))[:, busy] += figures
-        if step.seconds.max() >= self._names.setdefault(step.places, step).seconds.max():
-            self._names[step.places] = step
+        if step.seconds.max() >= self._longest.setdefault(step.places, step).seconds.max():
+            self._longest[step.places] = step
         fullest = load.argmax()
         if load[fullest] >= UNEVEN:
             cost = min(computing[fullest], usual[fullest] * load[fullest]) - usual[fullest]
@@ -121,10 +118,10 @@ class Stragglers:
             history = [episode.sums[places] for episode in self._window if places in episode.sums]
             if len(history) >= FEWEST_EPISODES:
                 sums = np.stack(history, axis=1)  # figure, episode, rank
-                slow = self._slow_devices(sums, self._names[places])
+                slow = self._slow_devices(sums, self._longest[places])
                 named = {verdict.rank for verdict in slow}  # a slow processor is slow to send as well
                 devices += slow
-                links += [link for link in self._slow_links(sums, self._names[places]) if link.rank not in named]
+                links += [link for link in self._slow_links(sums, self._longest[places]) if link.rank not in named]
         if lossy := self._lossy():  # the counters know better: in a ring, the host behind the bad link is late too
             own = next((link for link in links if link.hosts == lossy.hosts), None)
             links = [replace(lossy, finding=f"{lossy.finding} {own.finding}") if own else lossy]
@@ -198,19 +195,8 @@ class Stragglers:
         return [Verdict("uneven_data", finding, next_step, fault=False)]
 
 
-class StragglerWarnings(Observer):
-    """Warns once of each verdict, when it first holds."""
-
-    def __init__(self, plan: dict[str, Any]) -> None:
-        self._stragglers = Stragglers(plan)
-
-    def episode_finished(self, metrics: dict[str, Any], steps: list[Record]) -> None:
-        for verdict in self._stragglers.add(steps):
-            log.warning("%s", verdict)
-
-
 def _culprits(sums: np.ndarray, own: int, usual: int, factor: float) -> list[int]:
-    """The ranks whose `own` figure is persistently `factor` times the `usual` one, dearest first."""
+    """The ranks whose `own` figure is persistently `factor` times the `usual` one, costliest first."""
     persistent = (sums[own] > factor * sums[usual]).sum(0) >= math.ceil(PERSISTENT * sums.shape[1])
     cost = (sums[own] - sums[usual]).sum(0)
     found = np.flatnonzero(persistent & (cost >= np.maximum(LEAST_SECONDS, LEAST_SHARE * sums[SECONDS].sum(0))))
@@ -223,7 +209,7 @@ def _name(step: StepTimes, index: int) -> str:
 
 
 def _counters(steps: list[Record]) -> dict[str, Counter[str]]:
-    """Every process tells of its whole host's packets, so one process speaks for each host."""
+    """Every process reports its whole host's packets, so only one process of each host is counted."""
     told: dict[tuple[str, Any], Counter[str]] = defaultdict(Counter)
     for step in steps:
         first = {rank["host"]: rank for rank in reversed(step["ranks"])} if step["slots"] else {}

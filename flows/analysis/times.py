@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from flows.report.timeline import episode_steps, step_name
-
 Record = dict[str, Any]
 KINDS_OF_TIME = ("computing", "waiting", "transmitting")
 _figures = itemgetter("seconds", "wait_s", "transmit_s", "tokens", "flops")
@@ -29,11 +27,23 @@ class StepTimes:
     computing: np.ndarray
     waiting: np.ndarray
     transmitting: np.ndarray
-    work: np.ndarray  # FLOPs, which count long sequences dearer than tokens do
+    work: np.ndarray  # FLOPs, in which a long sequence weighs more than in a count of tokens
 
     @property
     def seconds(self) -> np.ndarray:
         return self.computing + self.waiting + self.transmitting
+
+
+def step_name(step: Record) -> str:
+    if step["kind"] == "run":
+        return f"{step['stage']} (evaluation)" if step["phase"] == "eval" else str(step["stage"])
+    return f"{step['kind']} {step['model']}"
+
+
+def episode_steps(steps: list[Record]) -> list[Record]:
+    """Without loading, the export, the evaluation before training, and what came from the journal."""
+    timed = (step for step in steps if step["schedule"] in ("train", "eval", "save") and step["episode"])
+    return [step for step in timed if step["source"] == "computed" and not step.get("replayed")]
 
 
 class Reader:
@@ -69,7 +79,7 @@ class Reader:
 
 
 def of_the_others(values: np.ndarray) -> np.ndarray:
-    """For each entry, the median of the others. Among a few ranks, a slow one would shift its own yardstick."""
+    """For each entry, the median of the others. Among a few ranks, a slow one would shift a median that included it."""
     order = np.argsort(values)
     place, ordered = np.argsort(order), values[order]
     low, high = (len(values) - 2) // 2, (len(values) - 1) // 2

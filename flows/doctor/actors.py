@@ -34,7 +34,7 @@ class RayProbes:
             strategy = NodeAffinitySchedulingStrategy(self.nodes[rank], soft=False)
             self._actors[rank] = ask(_Actor.options(scheduling_strategy=strategy, **library_options(network)).remote)
             arguments[rank] = network, self._device, self._locations[rank].gpu, len(set(self.nodes)) == 1
-        return self.ask("settle", arguments, self._config.doctor.start_timeout_s)
+        return self.ask("configure", arguments, self._config.doctor.start_timeout_s)
 
     def ask(self, method: str, arguments: Mapping[int, tuple[Any, ...]], timeout_s: float) -> Answers:
         asked = {rank: send(getattr(self._actors[rank], method), *args) for rank, args in arguments.items()}

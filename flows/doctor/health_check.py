@@ -1,4 +1,4 @@
-"""Takes the doctor to a cluster's slots: on its own, or ahead of a run."""
+"""The health check of a cluster's slots: as a command, or before a run."""
 
 from __future__ import annotations
 

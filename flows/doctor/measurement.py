@@ -84,27 +84,29 @@ class Measurement:
             ranks_on.setdefault(node, []).append(rank)
         nodes = [Node(probes.hosts[ranks[0]], ranks) for ranks in ranks_on.values()]
         self.findings = Findings(device, str(marker.parent), probes.hosts, nodes)
-        self._well: list[int] = []
+        self._healthy: list[int] = []
 
     def run(self) -> Findings:
         self._start(range(len(self._probes.nodes)))
-        self._look_at_nodes()
-        for rank, flops in self._ask_or_drop("a matrix product", "speed", dict.fromkeys(self._well, ())).items():
+        self._check_nodes()
+        for rank, flops in self._ask_or_drop("a matrix product", "speed", dict.fromkeys(self._healthy, ())).items():
             self.findings.slots[rank]["tflops"] = flops / 1e12
-        nodes = [ranks for node in self.findings.nodes if (ranks := [r for r in node.ranks if r in self._well])]
+        nodes = [ranks for node in self.findings.nodes if (ranks := [r for r in node.ranks if r in self._healthy])]
         rounds = rounds_of_pairs(len(nodes))[: self._settings.rounds]
         for number, pairs in enumerate(rounds, 1):
-            # GPUs have adapters of their own, so each meets its opposite number.
+            # GPUs have adapters of their own, so each is paired with the same GPU of the other node.
             rails = [pair for one, other in pairs for pair in zip(nodes[one], nodes[other], strict=False)]
-            self._meet(number, [pair for pair in rails if set(pair) <= set(self._well)], number < len(rounds))
-        if len(self._well) > 1 and not any(link.error for link in self.findings.links):
+            self._measure_pairs(
+                number, [pair for pair in rails if set(pair) <= set(self._healthy)], number < len(rounds)
+            )
+        if len(self._healthy) > 1 and not any(link.error for link in self.findings.links):
             self._time_collectives()
         return self.findings
 
     def _start(self, ranks: Iterable[int]) -> None:
         answers = self._probes.start(ranks)
         self.findings.slots = answers.values | self.findings.slots
-        self._well = sorted({*self._well, *answers.values} - set(answers.errors))
+        self._healthy = sorted({*self._healthy, *answers.values} - set(answers.errors))
         self.findings.breakdowns += [Breakdown("start", answers.errors)] if answers.errors else []
 
     def _ask(self, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> Answers:
@@ -116,12 +118,12 @@ class Measurement:
         if answers.errors:
             silent = self._probes.ask("clock", dict.fromkeys(answers.errors, ()), ANSWER_S).errors
             self.findings.breakdowns.append(Breakdown(during, answers.errors, sorted(silent)))
-            self._well = [rank for rank in self._well if rank not in answers.errors]
+            self._healthy = [rank for rank in self._healthy if rank not in answers.errors]
         return answers.values
 
-    def _look_at_nodes(self) -> None:
+    def _check_nodes(self) -> None:
         leads = {
-            ranks[0]: node for node in self.findings.nodes if (ranks := [r for r in node.ranks if r in self._well])
+            ranks[0]: node for node in self.findings.nodes if (ranks := [r for r in node.ranks if r in self._healthy])
         }
         seen = self._ask("sees", dict.fromkeys(leads, (self._marker,))).values  # a dead mount gives no answer
         for rank, node in leads.items():
@@ -129,7 +131,7 @@ class Measurement:
             for told in self._probes.ask("clock", {rank: ()}, ANSWER_S).values.values():
                 node.clock_skew_s = told - min(max(told, asked), time.time())
 
-    def _meet(self, number: int, pairs: list[tuple[int, int]], more_rounds: bool) -> None:
+    def _measure_pairs(self, number: int, pairs: list[tuple[int, int]], more_rounds: bool) -> None:
         hosts = self._probes.hosts
         ports = self._ask_or_drop("the bandwidth test", "open_store", {lead: (hosts[lead],) for lead, _ in pairs})
         pairs = [pair for pair in pairs if pair[0] in ports]
@@ -154,34 +156,31 @@ class Measurement:
             self._start(answers.errors)
 
     def _counters(self, ranks: Iterable[int]) -> dict[str, dict[str, int]]:
-        speakers = {self._probes.hosts[rank]: rank for rank in ranks}
-        told = self._probes.ask("counters", dict.fromkeys(speakers.values(), ()), ANSWER_S).values
+        reporters = {self._probes.hosts[rank]: rank for rank in ranks}
+        told = self._probes.ask("counters", dict.fromkeys(reporters.values(), ()), ANSWER_S).values
         return {self._probes.hosts[rank]: counts for rank, counts in told.items()}
 
     def _time_collectives(self) -> None:
-        worker_group, host = list(self._well), self._probes.hosts[self._well[0]]
-        if not (
-            port := self._ask_or_drop("the rendezvous", "open_store", {worker_group[0]: (host,)}).get(worker_group[0])
-        ):
+        ranks, host = list(self._healthy), self._probes.hosts[self._healthy[0]]
+        port = self._ask_or_drop("the rendezvous", "open_store", {ranks[0]: (host,)}).get(ranks[0])
+        if not port:
             return
         # The group's own deadline lies past the driver's, which can say who was missing.
-        places = {
-            rank: (host, port, index, len(worker_group), 4 * self._settings.timeout_s)
-            for index, rank in enumerate(worker_group)
-        }
+        timeout_s = 4 * self._settings.timeout_s
+        places = {rank: (host, port, index, len(ranks), timeout_s) for index, rank in enumerate(ranks)}
         self._ask_or_drop("the rendezvous", "join", places)
-        for name in BUS_FACTOR if self._well == worker_group else ():
+        for name in BUS_FACTOR if self._healthy == ranks else ():
             repeats = MOST_REPEATS // 4
-            for size in message_sizes(self._largest, len(worker_group)):
-                arguments = dict.fromkeys(worker_group, (name, size // FLOAT_BYTES, repeats))
+            for size in message_sizes(self._largest, len(ranks)):
+                arguments = dict.fromkeys(ranks, (name, size // FLOAT_BYTES, repeats))
                 results = self._ask_or_drop(f"{name} of {size:,} bytes", "collective", arguments)
-                if self._well != worker_group:
+                if self._healthy != ranks:
                     return
                 seconds = statistics.mean(seconds for seconds, _ in results.values())
                 for rank, (_, wrong) in results.items():
                     self.findings.slots[rank]["wrong"] = self.findings.slots[rank].get("wrong", 0) + wrong
                 wrong = sum(wrong for _, wrong in results.values())
-                self.findings.collectives.append(timing(name, size, len(worker_group), seconds, wrong))
+                self.findings.collectives.append(timing(name, size, len(ranks), seconds, wrong))
                 if seconds > TOO_SLOW_S:
                     break
                 repeats = max(1, min(MOST_REPEATS, int(SECONDS_A_SIZE / (seconds * GROWTH))))

@@ -1,8 +1,9 @@
 """The doctor's findings and verdicts, for a terminal and as JSON."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
+
+from tabulate import tabulate
 
 from flows.analysis.verdict import Verdict
 from flows.doctor.measurement import Findings, Link, Node
@@ -23,9 +24,9 @@ def as_json(findings: Findings, verdicts: list[Verdict]) -> dict[str, Any]:
 
 
 def as_text(findings: Findings, verdicts: list[Verdict]) -> str:
-    nodes = len(findings.nodes)
-    lines = [f"{slots_in_words(len(findings.hosts), findings.device)} on {nodes} node{'s' * (nodes > 1)}"]
-    lines += table([_node_row(findings, node) for node in findings.nodes])
+    nodes = "1 node" if len(findings.nodes) == 1 else f"{len(findings.nodes)} nodes"
+    lines = [f"{slots_in_words(len(findings.hosts), findings.device)} on {nodes}"]
+    lines.append(_table([_node_row(findings, node) for node in findings.nodes], 1))
     for slot in list(findings.slots.values())[:1]:
         lines += ["", ", ".join(f"{name} {version}" for name, version in slot["versions"].items())]
         lines += [f"{name}={value}" for name, value in sorted(slot["variables"].items())]
@@ -37,22 +38,16 @@ def as_text(findings: Findings, verdicts: list[Verdict]) -> str:
             for line in findings.collectives
             if line.collective == name
         ]
-        lines += ["", f"{name} ({'NCCL' if findings.device == 'cuda' else 'gloo'})", *table(rows, words=0)]
+        lines += ["", f"{name} ({'NCCL' if findings.device == 'cuda' else 'gloo'})", _table(rows, 0)]
     if links := sorted(findings.links, key=lambda link: link.gb_per_s or 0):
         shown = f", the slowest {MOST_LINKS} of {len(links)} pairs" if len(links) > MOST_LINKS else ""
-        lines += ["", f"Between nodes{shown}", *table([_link_row(findings, link) for link in links[:MOST_LINKS]], 2)]
+        lines += ["", f"Between nodes{shown}", _table([_link_row(findings, link) for link in links[:MOST_LINKS]], 2)]
     lines += ["", *map(str, verdicts)]
     return "\n".join(lines + ([] if any(verdict.fault for verdict in verdicts) else ["No fault found."]))
 
 
-def table(rows: Sequence[Row], words: int = 1) -> list[str]:
-    """The first `words` columns are set left, and the others right."""
-    cells = [list(rows[0]), *([str(cell) for cell in row.values()] for row in rows)] if rows else []
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "  ".join(cell.ljust(widths[at]) if at < words else cell.rjust(widths[at]) for at, cell in enumerate(line))
-        for line in cells
-    ]
+def _table(rows: list[Row], left_aligned: int) -> str:
+    return tabulate(rows, "keys", "plain", disable_numparse=True, stralign="right", colalign=["left"] * left_aligned)
 
 
 def _node_row(findings: Findings, node: Node) -> Row:

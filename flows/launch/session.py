@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager
 
 from conf.errors import Refusal
 from conf.schema import Config
-from flows.analysis.stragglers import StragglerWarnings
 from flows.cluster.calls import WorkerGroups
 from flows.cluster.connect import embedded_cluster, joined_cluster
 from flows.cluster.growth import grown
@@ -21,7 +20,7 @@ from flows.process.errors import RunFailed
 from flows.report.observer import Observer, Observers
 from flows.report.original_paths import OriginalPaths
 from flows.report.page import ReportAtTheEnd
-from flows.report.terminal import EpisodeLines
+from flows.report.terminal import EpisodeLines, StragglerWarnings
 from flows.report.trackers import trackers
 from flows.runtime.recovery import with_recovery
 from flows.runtime.run import Run, Scheduler

@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from tabulate import tabulate
 
 from conf.errors import Refusal
-from flows.analysis.times import KINDS_OF_TIME, of_the_others
-from flows.doctor.render import table
+from flows.analysis.times import KINDS_OF_TIME, episode_steps, of_the_others, step_name
 from flows.plan.nodes import slots_in_words
 from flows.report.history import History
-from flows.report.timeline import episode_steps, step_name
 
 OTHER = "other"  # what no rank's meter explains: the driver, moving data, and steps that are not stages
 STEPS_SHOWN = 10
@@ -76,7 +75,8 @@ class Comparison:
         ]
 
     def __str__(self) -> str:
-        return "\n".join([*self.summary(), "", *table(self.rows())])
+        table = tabulate(self.rows(), "keys", "plain", disable_numparse=True, stralign="right", colalign=["left"])
+        return "\n".join([*self.summary(), "", table])
 
 
 def compare(first: History, second: History) -> Comparison:
@@ -141,11 +141,8 @@ def _rank(run: History, name: str) -> str:
     index = int(busy.argmax())
     if busy[index] < STANDS_OUT * of_the_others(busy)[index]:
         return f"In {name}, all ranks are about equally busy."
-    own, peers = (
-        "computes for {:.2f} s, waits for {:.2f} s and transmits for {:.2f} s".format(
-            *(choose(figures) for figures in (computing, waiting, transmitting))
-        )
-        for choose in (lambda figures: figures[index], lambda figures: np.median(np.delete(figures, index)))
-    )
+    wording = "computes for {:.2f} s, waits for {:.2f} s and transmits for {:.2f} s"
+    figures = np.array([computing, waiting, transmitting])
+    own, peers = wording.format(*figures[:, index]), wording.format(*np.median(np.delete(figures, index, 1), 1))
     where = f"rank {steps[-1].ranks[index]} on {steps[-1].places[index].host}"
     return f"The busiest in {name} is {where}: it {own}. Its median peer {peers}."

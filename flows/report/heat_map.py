@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from flows.analysis.times import KINDS_OF_TIME, StepTimes
-from flows.report.charts import svg, text
+from flows.report.svg import svg, text
 
 MOST_ROWS, MOST_COLUMNS, SHADES = 64, 80, 12
 WIDTH, LEFT, GAP, TOP = 1200, 210, 22, 34

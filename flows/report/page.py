@@ -7,6 +7,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from conf.errors import Refusal
+from flows.analysis.times import episode_steps
 from flows.plan.nodes import slots_in_words
 from flows.report.charts import charts
 from flows.report.compare import Comparison
@@ -15,7 +16,7 @@ from flows.report.history import History
 from flows.report.observer import Observer
 from flows.report.sample_rows import Exchange, before_and_after, best_and_worst, by_prompt
 from flows.report.terminal import headline
-from flows.report.timeline import TimeSpent, episode_steps, timeline
+from flows.report.timeline import TimeSpent, timeline
 from flows.report.trace import trace
 from flows.store import durable
 from flows.store.directory import RunDirectory

@@ -8,6 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
+from flows.analysis.stragglers import Stragglers
 from flows.process.errors import printable
 from flows.report.observer import Observer
 from flows.store.directory import RunDirectory
@@ -64,19 +65,24 @@ class EpisodeLines(Observer):
     def episode_finished(self, metrics: dict[str, Any], steps: list[dict[str, Any]]) -> None:
         self._seconds = [*self._seconds[-9:], metrics["seconds"]]
         left = timedelta(seconds=round(statistics.median(self._seconds) * (self._total - metrics["episode"])))
-        log.info(
-            "episode %d/%d  %s  %.1f s  %s left",
-            metrics["episode"],
-            self._total,
-            headline(metrics),
-            metrics["seconds"],
-            left,
-        )
+        episode = f"{metrics['episode']}/{self._total}"
+        log.info("episode %s  %s  %.1f s  %s left", episode, headline(metrics), metrics["seconds"], left)
         self._bar.update(self._task, completed=metrics["episode"], figures=f"{headline(metrics)}  {left} left")
 
     def close(self) -> None:
         if console.is_terminal:
             self._bar.stop()
+
+
+class StragglerWarnings(Observer):
+    """Warns once of each verdict, when it first holds."""
+
+    def __init__(self, plan: dict[str, Any]) -> None:
+        self._stragglers = Stragglers(plan)
+
+    def episode_finished(self, metrics: dict[str, Any], steps: list[dict[str, Any]]) -> None:
+        for verdict in self._stragglers.add(steps):
+            log.warning("%s", verdict)
 
 
 def headline(metrics: dict[str, Any], separator: str = "  ") -> str:

@@ -2,26 +2,13 @@
 
 from collections import defaultdict
 from html import escape
-from typing import Any
 
-from flows.report.charts import svg, text, ticks
+from flows.analysis.times import Record, episode_steps, step_name
+from flows.report.svg import svg, text
 
-Record = dict[str, Any]
 COLOURS = {"run": "#2563eb", "offload": "#ea580c", "onload": "#f59e0b", "sync": "#16a34a", "save": "#9333ea"}
 IDLE = "#eef0f3"
 WIDTH, LEFT, RIGHT, TOP = 1200, 130, 12, 34
-
-
-def step_name(step: Record) -> str:
-    if step["kind"] == "run":
-        return f"{step['stage']} (evaluation)" if step["phase"] == "eval" else str(step["stage"])
-    return f"{step['kind']} {step['model']}"
-
-
-def episode_steps(steps: list[Record]) -> list[Record]:
-    """Without loading, the export, the evaluation before training, and what came from the journal."""
-    timed = (step for step in steps if step["schedule"] in ("train", "eval", "save") and step["episode"])
-    return [step for step in timed if step["source"] == "computed" and not step.get("replayed")]
 
 
 class TimeSpent:
@@ -49,6 +36,8 @@ class TimeSpent:
 
 
 def timeline(steps: list[Record]) -> str:
+    from leather import Linear
+
     lanes = sorted({(step["pool"], slot) for step in steps for slot in step["slots"]})
     if not lanes:
         return ""
@@ -87,7 +76,7 @@ def timeline(steps: list[Record]) -> str:
                 parts.append(text(x + 4, y + height / 2 + 4, name, 'fill="#fff" pointer-events="none"'))
     parts += [
         text(across(start + second), bottom + 16, f"{second:g} s", 'text-anchor="middle"')
-        for second in ticks([0, end - start])
+        for second in map(float, Linear(0, end - start).ticks())
         if second < (end - start) * 0.98
     ]
     return svg(WIDTH, bottom + 26, "Timeline", parts)

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from typing import Any
 
-from flows.report.timeline import Record, step_name
+from flows.analysis.times import Record, step_name
 
 MOST_SLICES = 30_000  # of ranks' steps. A longer run keeps its last episodes
 DRIVER = "driver"
@@ -29,17 +29,9 @@ def trace(steps: list[Record]) -> dict[str, Any]:
                 "pid": processes.setdefault(lane[0], len(processes) + 1),
                 "tid": threads.setdefault((*lane, level), len(threads) + 1000),
             }
-            metadata = {"episode": step["episode"], "model": step["model"], "source": step["source"], **rank}
-            events.append(
-                {
-                    **where,
-                    "name": step_name(step),
-                    "cat": step["kind"],
-                    "ts": start,
-                    "dur": end - start,
-                    "args": metadata,
-                }
-            )
+            args = {"episode": step["episode"], "model": step["model"], "source": step["source"], **rank}
+            span = {"name": step_name(step), "cat": step["kind"], "ts": start, "dur": end - start}
+            events.append({**where, **span, "args": args})
             if rank and step["kind"] == "run":
                 events += [{**where, **part} for part in _parts(rank, start, end)]
     return {"traceEvents": _names(processes, threads) + events, "displayTimeUnit": "ms"}

@@ -1,4 +1,4 @@
-"""Checkpoints. The workers fill a folder set aside; one manifest and one rename commit it for all models at once."""
+"""Checkpoints. The workers fill a temporary folder; one manifest and one rename commit it for all models at once."""
 
 import logging
 import re
@@ -9,7 +9,7 @@ from pathlib import Path
 from threading import Lock
 from typing import Any
 
-from flows.store import durable, sealed
+from flows.store import checksums, durable
 from stages.worker.worker import FileEntry
 
 FORMAT_VERSION = 1
@@ -28,7 +28,7 @@ class Manifest:
     best_metric: float | None  # its evaluation by `workflow.best`, signed so that higher is better
     files: dict[str, tuple[int, str]] = field(default_factory=dict)  # size and SHA-256
     format: int = FORMAT_VERSION
-    best: tuple[float, int] | None = None  # the merit and episode of the best that was kept, so that its loss shows
+    best: tuple[float, int] | None = None  # the best kept checkpoint's metric and episode, to notice if it is lost
 
 
 class Checkpoints:
@@ -45,7 +45,7 @@ class Checkpoints:
         return [manifest for folder in self.folders() if (manifest := _read_manifest(folder))]
 
     def newest_whole(self) -> Manifest | None:
-        """Checks every byte, once. A damaged checkpoint is set aside, not removed, and the one before is tried."""
+        """Checks every byte, once. A damaged checkpoint is renamed, not removed, and the one before is tried."""
         with self._lock:
             for folder in reversed(self.folders()):
                 manifest = _read_manifest(folder)
@@ -79,11 +79,10 @@ class Checkpoints:
     def best_with(self, best_metric: float | None, episode: int) -> tuple[float, int] | None:
         """For the manifest of a new checkpoint. The earlier of two equals wins."""
         manifests = self.manifests()
-        rivals = [(one.best_metric, one.episode) for one in manifests] + [
-            one.best for one in manifests[-1:] if one.best
-        ]
-        rated = [(value, number) for value, number in [*rivals, (best_metric, episode)] if value is not None]
-        return max(rated, key=lambda rival: rival[0], default=None)
+        candidates = [(one.best_metric, one.episode) for one in manifests]
+        candidates += [one.best for one in manifests[-1:] if one.best]
+        rated = [(value, number) for value, number in [*candidates, (best_metric, episode)] if value is not None]
+        return max(rated, key=lambda candidate: candidate[0], default=None)
 
     def has(self, episode: int) -> bool:
         return _read_manifest(self.path(episode)) is not None
@@ -103,14 +102,14 @@ class Checkpoints:
         for folder in {Path(file).parent for file, _, _ in files}:
             durable.sync(folder)
         content = {STORED_AS.get(name, name): value for name, value in asdict(manifest).items()}
-        sealed.write(temporary / MANIFEST, content | {"files": entries})
+        checksums.write_json(temporary / MANIFEST, content | {"files": entries})
         durable.move_into(temporary, self.path(manifest.episode), last=[MANIFEST])
         self._known_whole = {manifest.episode}
 
     def retain(self, newest: int, best: bool) -> None:
-        champion = self.best() if best else None
+        best_kept = self.best() if best else None
         for manifest in self.manifests()[:-newest]:
-            if manifest != champion:
+            if manifest != best_kept:
                 self._remove(manifest)
 
     def abandon(self, temporary: Path) -> None:
@@ -134,8 +133,8 @@ class Checkpoints:
 def _read_manifest(folder: Path) -> Manifest | None:
     names = {key: name for name, key in STORED_AS.items()}
     try:
-        content = sealed.read(folder / MANIFEST)
-        manifest = Manifest(**{names.get(key, key): value for key, value in content.items() if key != sealed.KEY})
+        content = checksums.read_json(folder / MANIFEST)
+        manifest = Manifest(**{names.get(key, key): value for key, value in content.items() if key != checksums.KEY})
         is_inside = all(not Path(name).is_absolute() and ".." not in Path(name).parts for name in manifest.files)
         return manifest if manifest.files and is_inside and folder.name == f"episode-{manifest.episode:06d}" else None
     except (ValueError, TypeError):
@@ -144,7 +143,7 @@ def _read_manifest(folder: Path) -> Manifest | None:
 
 def _find_damage(folder: Path, manifest: Manifest) -> str:
     log.info("Checking %s (%.1f GB).", folder.name, sum(size for size, _ in manifest.files.values()) / 1e9)
-    for name, found in sealed.digests(folder, manifest.files).items():
+    for name, found in checksums.digests(folder, manifest.files).items():
         if found != manifest.files[name][1]:
             return f"{name} does not match its checksum" if found else f"{name} is missing"
     return ""

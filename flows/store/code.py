@@ -14,7 +14,7 @@ from pathlib import Path
 
 from conf.errors import Refusal
 from conf.schema import Config
-from flows.store import durable, sealed
+from flows.store import checksums, durable
 from flows.store.code_files import MOST_BYTES, MOST_FILES, select
 from flows.store.directory import RunDirectory
 
@@ -25,7 +25,7 @@ log = logging.getLogger("rota")
 
 
 class Shipment:
-    """Making one refuses an edited copy, and writes nothing. Modules are importable with `code/` on the path."""
+    """`__init__` refuses an edited copy; only `ship` writes. Modules are importable with `code/` on the path."""
 
     def __init__(self, config: Config, directory: RunDirectory) -> None:
         self.references: dict[str, str] = {}  # from each to the one that workers use
@@ -94,17 +94,17 @@ class Shipment:
         self._links |= {home / entry.relative_to(source): entry.absolute() for entry in linked}
         if names := [str(entry.relative_to(source)) for entry in selection.too_large]:
             log.warning(
-                "Only %d MiB in %d data files travel with the code in %s. Up to %d more files and folders are linked "
-                "to, so a worker can read them only if its node sees that folder: %s%s.",
+                "Only %d MiB in %d data files are copied with the code in %s. Up to %d more files and folders are "
+                "linked to, so a worker can read them only if its node sees that folder: %s%s.",
                 *(MOST_BYTES >> 20, MOST_FILES, source, MOST_FILES, ", ".join(names[-5:])),
                 f" and {len(names) - 5} more" if len(names) > 5 else "",
             )
 
     def _refuse_an_edit(self, target: Path, source: Path) -> None:
         written = self._listed.get(self._name(target))
-        if target.suffix != ".py" or not written or sealed.digest(target) in (None, written):
+        if target.suffix != ".py" or not written or checksums.digest(target) in (None, written):
             return
-        if not source.read_bytes().startswith(target.read_bytes().rstrip(b"\0")):  # that would be a crash's doing
+        if not source.read_bytes().startswith(target.read_bytes().rstrip(b"\0")):  # a crash only cuts a copy short
             raise Refusal(
                 f"'{target}' has changed since the run copied it from '{source}', and would be overwritten.\n"
                 "Make the edit in the original and remove the copy, or name the copy in place of the original."
@@ -114,7 +114,7 @@ class Shipment:
         content = source.read_bytes()
         digest = hashlib.sha256(content).hexdigest()
         self._make_room_for(target)
-        if target.is_symlink() or sealed.digest(target) != digest:
+        if target.is_symlink() or checksums.digest(target) != digest:
             self._clear(target, replaced=True)
             temporary = durable.temporary_of(target)
             temporary.write_bytes(content)
@@ -130,7 +130,7 @@ class Shipment:
         written = self._listed.get(self._name(target))
         if target.is_symlink() and written == LINK:
             target.unlink()
-        elif written is None or sealed.digest(target) != written:
+        elif written is None or checksums.digest(target) != written:
             kept = self._directory.supersede(target)
             log.warning("%s is not known to be what the run copied there. It is kept as %s.", target, kept)
         elif replaced and target.suffix != ".py":  # older data, such as a log that has grown

@@ -1,4 +1,4 @@
-"""Which of the files beside a user's code travel with it."""
+"""Which of the files beside a user's code are copied with it."""
 
 import os
 from collections.abc import Iterator

@@ -82,6 +82,7 @@ def check_data(directory: RunDirectory, fingerprints: dict[str, str]) -> None:
             raise Refusal(
                 f"The data in runtime.{setting} has changed since the run in '{directory.path}' began, so its "
                 "episodes would not go on where they stopped.\nPoint it at the original data, or start a new run."
+                " If the file is the same and is not UTF-8, name its data.encoding."
                 + (" With runtime.eval_data_path=null it goes on unevaluated." if setting == "eval_data_path" else "")
             )
 

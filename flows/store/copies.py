@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from conf.errors import Refusal
-from flows.store import durable, sealed
+from flows.store import checksums, durable
 from flows.store.samples import sample_file
 
 NAME = re.compile(r"episode-([0-9]{6,})\.json")
@@ -20,7 +20,7 @@ class Copies:
         """Episode 0 has samples and no metrics."""
         files = [sample_file(self.folder.parent, phase, episode) for phase in ("train", "eval")]
         samples = {file.name: file.read_bytes().decode(errors="replace") for file in files if file.is_file()}
-        sealed.write(self.folder / f"episode-{episode:06d}.json", {"metrics": metrics, "samples": samples})
+        checksums.write_json(self.folder / f"episode-{episode:06d}.json", {"metrics": metrics, "samples": samples})
 
     def drop_after(self, episode: int) -> None:
         for number, file in self.files().items():
@@ -62,10 +62,10 @@ class Copies:
         copies = {}
         for episode, file in self.files().items():
             try:
-                copy = sealed.read(file)
-            except sealed.Damaged:
+                copy = checksums.read_json(file)
+            except checksums.Damaged:
                 continue  # the original stands alone, as in a run of the first release
-            if sealed.KEY in copy:
+            if checksums.KEY in copy:
                 copies[episode] = copy
         return copies
 

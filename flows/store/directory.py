@@ -19,7 +19,7 @@ from conf.errors import Refusal
 from conf.schema import Config
 from conf.secrets import public_settings
 from flows.process.errors import RunFailed
-from flows.store import durable, marker, sealed
+from flows.store import checksums, durable, marker
 from flows.store.checkpoints import Checkpoints
 from flows.store.copies import Copies, as_lines
 from flows.store.journal import Journal
@@ -48,12 +48,12 @@ class RunDirectory:
 
     @property
     def exists(self) -> bool:
-        """Whether there is a marker. `facts` refuses one that is not valid."""
+        """Whether there is a marker. `metadata` refuses one that is not valid."""
         return os.path.exists(self.path / MARKER)
 
     @property
     def has_work(self) -> bool:
-        """Any one trace of it is enough, since the others may have been left out of a copy."""
+        """Any one kind of stored work is enough, since the others may have been left out of a copy."""
         if not self.exists:
             return False
         traces = (self.journal.episodes(), self.checkpoints.folders(), self.metrics.path.exists(), self.copies.files())
@@ -102,8 +102,8 @@ class RunDirectory:
 
     def has_plan(self) -> bool:
         try:
-            return "workflow" in sealed.parse(self.path / "plan.json")
-        except sealed.Damaged:
+            return "workflow" in checksums.parse_json(self.path / "plan.json")
+        except checksums.Damaged:
             return False
 
     def metadata(self) -> dict[str, Any]:
@@ -112,7 +112,7 @@ class RunDirectory:
 
     def record_metadata(self, **metadata: Any) -> None:
         stored = self.metadata()
-        if stored and sealed.KEY not in stored and (self.path / SETTINGS).exists():
+        if stored and checksums.KEY not in stored and (self.path / SETTINGS).exists():
             stored["settings"] = marker.settings_text(self.path, stored)
         marker.write_metadata(self.path, durable.finite({**stored, **metadata}))
 
@@ -130,7 +130,7 @@ class RunDirectory:
         durable.write_file(file, text)
 
     def finished_episodes(self) -> int:
-        return len(self._repairs()[0])
+        return len(self._compare_with_copies()[0])
 
     def needs_repair(self) -> bool:
         return bool(self._repairs()[1])
@@ -206,9 +206,12 @@ class RunDirectory:
             for leftover, _ in durable.named(folder, LEFTOVER):
                 shutil.rmtree(leftover, ignore_errors=True)
 
-    def _repairs(self) -> tuple[list[dict[str, Any]], dict[Path, bytes]]:
+    def _compare_with_copies(self) -> tuple[list[dict[str, Any]], dict[Path, bytes]]:
         saved = max((manifest.episode for manifest in self.checkpoints.manifests()), default=0)
-        rows, fixes = self.copies.compare(at_least=saved)
+        return self.copies.compare(at_least=saved)
+
+    def _repairs(self) -> tuple[list[dict[str, Any]], dict[Path, bytes]]:
+        rows, fixes = self._compare_with_copies()
         steps, is_whole = self.steps.salvage()
         if not is_whole:
             fixes[self.steps.path] = as_lines(steps)

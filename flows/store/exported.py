@@ -1,21 +1,16 @@
 """`export/`. The marker lists the files that the run wrote there, and any other is the user's."""
 
-from __future__ import annotations
-
 import json
 import logging
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from jinja2 import Environment, TemplateSyntaxError
 from safetensors import SafetensorError, safe_open
 
-from flows.store import durable, sealed
-
-if TYPE_CHECKING:
-    from flows.store.directory import RunDirectory
+from flows.store import checksums, durable
+from flows.store.directory import RunDirectory
 
 CONFIGS = ("config.json", "adapter_config.json")
 # What a loader would take for a part of the new model, if an export with no list had left it.
@@ -24,17 +19,15 @@ log = logging.getLogger("rota")
 
 
 def replace_export(directory: RunDirectory, temporary: Path) -> None:
-    """The configuration goes first and comes last, so that half of an export is never taken for a model."""
-    export, names = (
-        directory.export,
-        [str(file.relative_to(temporary)) for file in temporary.rglob("*") if file.is_file()],
-    )
+    """`CONFIGS` are removed first and moved in last, so that half of an export is never taken for a model."""
+    export = directory.export
+    names = [str(file.relative_to(temporary)) for file in temporary.rglob("*") if file.is_file()]
     for name in names:
         durable.sync(temporary / name)
-    new, old = sealed.digests(temporary, names), directory.metadata().get("export_files", {})
+    new, old = checksums.digests(temporary, names), directory.metadata().get("export_files", {})
     in_the_way = {*old, *new, *(file.name for file, _ in durable.named(export, MODEL_FILE))}
     present = [name for name in in_the_way if os.path.lexists(export / name)]
-    for name, found in sealed.digests(export, sorted(present, key=lambda name: name not in CONFIGS)).items():
+    for name, found in checksums.digests(export, sorted(present, key=lambda name: name not in CONFIGS)).items():
         if found and found in (old.get(name), new.get(name)):
             (export / name).unlink()
         else:
@@ -49,7 +42,7 @@ def export_damage(directory: RunDirectory) -> str:
     export, written = directory.export, directory.metadata().get("export_files")
     if written is None:
         return _visible_damage(export)
-    found = sealed.digests(export, written)
+    found = checksums.digests(export, written)
     return next((f"{export / name} is missing or has changed" for name in written if found[name] != written[name]), "")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from conf.errors import Refusal
-from flows.store import sealed
+from flows.store import checksums
 
 FORMAT_VERSION = 1
 MARKER, SETTINGS, COPIES = "run.json", "config.yaml", "copies"
@@ -16,16 +16,16 @@ FIRST_METADATA = {"data": dict, "models": dict, "export": list, "finished": int 
 
 def read_metadata(folder: Path) -> dict[str, Any]:
     try:
-        metadata = sealed.parse(folder / MARKER)
+        metadata = checksums.parse_json(folder / MARKER)
         version = metadata.get("format")
         if type(version) is not int or version < 1:
-            raise sealed.Damaged(f"its format is {version!r:.40}, not {FORMAT_VERSION}")
+            raise checksums.Damaged(f"its format is {version!r:.40}, not {FORMAT_VERSION}")
         if version > FORMAT_VERSION:
             raise Refusal(f"'{folder / MARKER}' has format {version}, which is newer than this Rota. Upgrade Rota.")
-        sealed.verify(metadata)
-        if sealed.KEY not in metadata and not _is_of_the_first_release(metadata):
-            raise sealed.Damaged("it lacks what Rota writes there")
-    except sealed.Damaged as damage:
+        checksums.verify(metadata)
+        if checksums.KEY not in metadata and not _is_of_the_first_release(metadata):
+            raise checksums.Damaged("it lacks what Rota writes there")
+    except checksums.Damaged as damage:
         problem = f"'{folder / MARKER}' is damaged, or is not Rota's: {damage}. So this is not a run directory."
         raise Refusal(f"{problem}\n{how_to_restore(folder) or 'Choose another runtime.output_dir.'}") from None
     return metadata
@@ -33,7 +33,7 @@ def read_metadata(folder: Path) -> dict[str, Any]:
 
 def write_metadata(folder: Path, metadata: dict[str, Any]) -> None:
     for place in (folder, folder / COPIES):
-        sealed.write(place / MARKER, {"format": FORMAT_VERSION, **metadata})
+        checksums.write_json(place / MARKER, {"format": FORMAT_VERSION, **metadata})
 
 
 def how_to_restore(folder: Path) -> str:
@@ -56,7 +56,7 @@ def settings_text(folder: Path, metadata: dict[str, Any]) -> str:
             f"To change a setting, give it as an override: python -m flows.resume RUN_DIR key=value\n"
             f"Move {SETTINGS} away first, and it is written again from {MARKER}."
         )
-    if sealed.KEY not in metadata and not _ends_as_written(text):
+    if checksums.KEY not in metadata and not _ends_as_written(text):
         raise Refusal(
             f"'{file}' is cut short or damaged. Restore it from a copy.\n"
             "To change a setting, do not edit it but give an override: python -m flows.resume RUN_DIR key=value"

@@ -114,9 +114,8 @@ class Artifacts(Observer):
         }
         if not metrics:
             return contents
-        for title, picture in charts(metrics, directory.metadata().get("baseline", {})).items():
-            if title in PICTURES:
-                contents[PICTURES[title]] = "markdown", title, as_picture(title, picture)
+        for title, picture in charts(metrics, directory.metadata().get("baseline", {}), only=PICTURES).items():
+            contents[PICTURES[title]] = "markdown", title, as_picture(title, picture)
         samples = read_samples(directory.path, "train" if plan.graphs["train"] else "eval", len(metrics))
         table = as_table(extremes_by_prompt(samples, LONGEST_TEXT)[:PROMPTS_SHOWN])
         contents["samples"] = "markdown", f"Samples of episode {len(metrics)}", table

@@ -3,8 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flows.analysis.stragglers import Stragglers, StragglerWarnings
+from flows.analysis.stragglers import Stragglers
 from flows.analysis.times import of_the_others
+from flows.report.terminal import StragglerWarnings
 from tests.doctor import simulated
 
 

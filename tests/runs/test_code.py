@@ -1,4 +1,4 @@
-"""The user's code in the run directory: what travels with it, and that none of it is ever lost."""
+"""The user's code in the run directory: what is copied with it, and that none of it is ever lost."""
 
 import shutil
 
@@ -42,6 +42,7 @@ def copied(folder):
     )
 
 
+@pytest.mark.slow
 def test_a_reward_reads_its_data_and_its_last_copy_goes_on(tmp_path, mine):
     folder = tmp_path / "run"
     run(folder, *SMALL, "runtime.num_episode=1", f"models.reward.function={mine}/rw.py:score")
@@ -54,7 +55,7 @@ def test_a_reward_reads_its_data_and_its_last_copy_goes_on(tmp_path, mine):
     assert (folder / "code" / "files-0" / "rw.py").read_text() == REWARD
 
 
-def test_an_edit_of_the_copy_is_refused_and_one_of_the_original_travels(tmp_path, mine):
+def test_an_edit_of_the_copy_is_refused_and_one_of_the_original_is_copied(tmp_path, mine):
     folder, copy = tmp_path / "run", tmp_path / "run" / "code" / "files-0" / "rw.py"
     ship(folder, f"{mine}/rw.py:score")
     (mine / "rw.py").write_text(f"# newer{REWARD}")

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flows.process.errors import RunFailed, gist
-from flows.report.charts import line_chart, ticks
 from flows.report.history import History
+from flows.report.line_chart import line_chart
 from flows.report.observer import Observer, Observers
 from flows.report.page import write_report
 from flows.report.sample_rows import extremes_by_prompt
@@ -96,8 +96,13 @@ def test_text_cannot_steer_the_terminal():
 
 @given(st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False), min_size=1, max_size=5))
 def test_any_figures_make_a_chart(values):
-    assert 2 <= len(ticks(values)) <= 8
-    ElementTree.fromstring(line_chart("<&>", {"a": list(enumerate(values))}))
+    chart = ElementTree.fromstring(line_chart("<&>", {"</text>": list(enumerate(values))}))
+    assert {"<&>", "</text>"} <= {label.text for label in chart.findall(".//{*}text")}
+    labels = [label.text for label in chart.findall(".//*[@class='axis left']//{*}text")]
+    assert 2 <= len(set(labels)) == len(labels) <= 10
+    heights = [float(dot.get("cy")) for dot in chart.findall(".//{*}circle")]
+    assert all(0 <= height <= 270 for height in heights)
+    assert heights[values.index(max(values))] == min(heights)
 
 
 def test_the_report_shows_parts_extremes_a_before_and_after_and_the_ground_truth(tmp_path):
@@ -109,7 +114,7 @@ def test_the_report_shows_parts_extremes_a_before_and_after_and_the_ground_truth
     directory = run(tmp_path / "run", "workflow=grpo", *settings, "+algorithm.rewards={reward:1,brief:0.5}")
     page = (directory.path / "report.html").read_text()
     (parts,) = re.findall('aria-label="Reward parts".*?</svg>', page)
-    assert (parts.count("<polyline"), ">brief<" in parts) == (2, True)
+    assert (parts.count("series lines"), ">brief<" in parts) == (2, True)
     sections = dict(re.findall("<summary>(.*?)</summary>(.*?)</details>", page, re.DOTALL))
     compared = sections["Before and after: held out, before training and episode 1"]
     assert re.search(r"3\+3=</div><div[^>]*>reward_model.ground_truth: 6<.*?>before<.*?>after<", compared, re.DOTALL)

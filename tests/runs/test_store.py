@@ -48,8 +48,9 @@ def test_a_record_comes_back_as_it_was_written(tmp_path):
     assert (record.outcome.metrics, record.outcome.state) == ({"m": (0.1, None)}, {"k": 0.1})
 
 
+@pytest.mark.slow
 def test_retention_counts_what_is_on_disk(tmp_path):
-    """Pitfall 36."""
+    """A resumed run must not forget the checkpoints, or the best evaluation, of the attempts before it."""
     settings = [*QUICK, "runtime.num_episode=8", "runtime.save_episode_interval=1", "runtime.eval_episode_interval=1"]
     settings.append(f"+workflow.eval.judge.op={__name__}:scripted_evaluation")
     for episode in (3, 5, 7):
@@ -65,8 +66,9 @@ def test_retention_counts_what_is_on_disk(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_a_full_disk_at_any_write_of_a_save_damages_nothing(tmp_path, monkeypatch):
-    """Pitfall 35."""
+    """A save that fails halfway must not cost the last whole checkpoint, even where only one is kept."""
     settings = [*QUICK, "runtime.num_episode=2", "runtime.save_episode_interval=1", "runtime.keep_checkpoints=1"]
     settings.append("runtime.eval_episode_interval=0")
     expected, real_fsync, failed = outcome_of(run(tmp_path / "whole", *settings)), os.fsync, set()
@@ -93,6 +95,7 @@ def test_a_full_disk_at_any_write_of_a_save_damages_nothing(tmp_path, monkeypatc
     assert outcome_of(directory) == expected
 
 
+@pytest.mark.slow
 def test_the_lock_keeps_a_second_run_out_until_its_owner_dies(tmp_path):
     script = (
         "import sys; from flows.store.directory import RunDirectory\n"

@@ -13,6 +13,7 @@ from flows.analysis.packet_loss import packet_loss
 from flows.doctor.bandwidth import message_sizes, rounds_of_pairs, timing
 from flows.doctor.diagnosis import diagnose
 from flows.doctor.measurement import Answers, Measurement
+from flows.doctor.probe import Probe
 from flows.doctor.render import as_json, as_text
 from stages.metrics import counters
 
@@ -47,9 +48,10 @@ class FakeProbes:
         self.faults = faults
 
     def start(self, ranks):
-        return self.ask("settle", dict.fromkeys(ranks, ()), 1)
+        return self.ask("configure", dict.fromkeys(ranks, ()), 1)
 
     def ask(self, method, arguments, timeout_s):
+        assert hasattr(Probe, method)
         answers = Answers()
         for rank, args in arguments.items():
             partners = [other for other in arguments if method == "pair" and arguments[other][1] == args[1]] or [rank]
@@ -58,13 +60,13 @@ class FakeProbes:
             if isinstance(answer, Exception):
                 answers.errors[rank] = str(answer)
             else:
-                answers.values[rank] = usual | answer if method == "settle" else answer
+                answers.values[rank] = usual | answer if method == "configure" else answer
         return answers
 
     def _usual(self, method, rank):
         slot = {"device": "H100", "uuid": f"GPU-{rank}", "gpu": str(rank % 2), "local_device": 0, "variables": {}}
         slot |= {"hostname": "name", "versions": {"torch": "2.13"}, "shared_memory": 2**34}
-        usual = {"settle": slot, "sees": True, "clock": time.time(), "speed": 6e14, "open_store": 1000 + rank}
+        usual = {"configure": slot, "sees": True, "clock": time.time(), "speed": 6e14, "open_store": 1000 + rank}
         return (usual | {"counters": {}, "pair": 2e10, "join": None, "collective": (0.001, 0)})[method]
 
 
@@ -85,11 +87,11 @@ NODES = ("node0", "node1", "node2", "node3")
     ("faults", "expected"),
     [
         ({}, []),
-        ({("settle", 3): OSError("no CUDA device")}, [("no_start", ("node1",), 3)]),
-        ({("settle", rank): HANGS for rank in range(8)}, [("no_start", NODES, None)]),
-        ({("settle", 0): {"versions": {"torch": "2.11"}}}, [("versions", ("node0",), 0)]),
-        ({("settle", 5): {"uuid": "GPU-4"}}, [("shared_device", ("node2",), None)]),
-        ({("settle", 2): {"shared_memory": 2**26}}, [("shared_memory", ("node1",), 2)]),
+        ({("configure", 3): OSError("no CUDA device")}, [("no_start", ("node1",), 3)]),
+        ({("configure", rank): HANGS for rank in range(8)}, [("no_start", NODES, None)]),
+        ({("configure", 0): {"versions": {"torch": "2.11"}}}, [("versions", ("node0",), 0)]),
+        ({("configure", 5): {"uuid": "GPU-4"}}, [("shared_device", ("node2",), None)]),
+        ({("configure", 2): {"shared_memory": 2**26}}, [("shared_memory", ("node1",), 2)]),
         ({("sees", 4): False}, [("run_directory", ("node2",), None)]),
         ({("sees", 4): HANGS}, [("run_directory", ("node2",), None)]),
         ({("clock", 6): 1e9}, [("clock", ("node3",), None)]),
@@ -113,7 +115,7 @@ def test_a_slow_link_is_found_at_any_size(nodes):
 def test_tcpxo_is_a_fault_only_on_one_node_with_its_plugin_on():
     def tcpxo(nodes, **more):
         variables = {"variables": {"NCCL_FASTRAK_IFNAME": "enp6s0", **more}}
-        return measured({("settle", rank): variables for rank in range(2 * nodes)}, nodes)
+        return measured({("configure", rank): variables for rank in range(2 * nodes)}, nodes)
 
     assert tcpxo(1) == [("network_plugin", ("node0",), None)]
     assert tcpxo(1, NCCL_NET_PLUGIN="none") == tcpxo(2) == []

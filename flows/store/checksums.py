@@ -16,19 +16,19 @@ class Damaged(ValueError):
     """The file is not as it was written. The message says how, without naming it."""
 
 
-def write(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: dict[str, Any]) -> None:
     as_read = json.loads(json.dumps(content))
     durable.write_file(path, json.dumps({**as_read, KEY: _checksum(as_read)}, indent=1) + "\n")
 
 
-def read(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     """Keeps the checksum in the result. A file of the first release has none."""
-    content = parse(path)
+    content = parse_json(path)
     verify(content)
     return content
 
 
-def parse(path: Path) -> dict[str, Any]:
+def parse_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
