@@ -5,6 +5,7 @@ import socket
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,10 +63,10 @@ class RankActor:
     def join(self, rendezvous: Address | None) -> Report:
         return _reported(self._join, rendezvous)
 
-    def perform(self, action: str, model: str, *args: Any) -> Report:
+    def perform(self, method: Callable[..., Any], model: str, *args: Any) -> Report:
         assert self._worker
         self._use_device()
-        return self._worker.perform(action, model, *args)
+        return self._worker.perform(method, model, *args)
 
     @ray.method(concurrency_group="control")
     def stacks(self) -> str:
@@ -146,7 +147,7 @@ class RankActor:
             torch.cuda.set_device(self._local_device)
 
 
-def _reported(function: Any, *args: Any) -> Report:
+def _reported(function: Callable[..., Any], *args: Any) -> Report:
     try:
         return Report(function(*args), None, 0.0, Meter(), 0)
     except Exception as error:
@@ -175,7 +176,7 @@ def _log_to(file: Path) -> None:
     sys.stdout = sys.stderr = open(1, "w", buffering=1, closefd=False, errors="backslashreplace")  # noqa: SIM115
 
 
-# Not a decorator, so that Ray sends the class by name. A worker then imports `flows` first, as siblings.py needs.
+# Not a decorator, so that Ray sends the class by name. A worker then imports `flows` first, for import_path.py.
 RemoteRank = ray.remote(concurrency_groups={"transfer": 1, "write": 1, "parallel": MOST_PARALLEL_CALLS, "control": 2})(
     RankActor
 )

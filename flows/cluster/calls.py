@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from threading import Event
-from typing import Any, Literal, Protocol
+from typing import Any, Generic, Literal, Protocol, TypeVar
 
 from conf.errors import Refusal
 from flows.cluster.link import require_link
@@ -14,12 +14,15 @@ from flows.process.errors import Halted, RunFailed, WorkerLost
 from stages.worker.worker import Report
 
 Lane = Literal["compute", "transfer", "write", "parallel"]
+Result = TypeVar("Result")
 POLL_S = 0.1
 COLLECTIVE_ERROR = re.compile(r"^Dist\w*Error|^RuntimeError.*(gloo|NCCL|by peer)", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Call:
+class Call(Generic[Result]):
+    """A method of `Worker` in progress on one rank. `Result` is the type of its report's `value`."""
+
     worker_group: str
     rank: int
     model: str
@@ -32,12 +35,14 @@ class WorkerGroups(Protocol):
     halt: Event  # set when the run ends, so that no thread goes on waiting
 
     def wait_until_ready(self) -> None:
-        """Returns when every worker group is up. Those that were dismissed start anew, with nothing loaded."""
+        """Returns when every worker group is up. Those that were stopped start anew, with nothing loaded."""
 
     def stop(self, worker_groups: Iterable[str]) -> None: ...
 
-    def submit(self, worker_group: str, rank: int, lane: Lane, action: str, model: str, *args: Any) -> Call:
-        """Asks a rank for a method of `stages.worker.worker.Worker`."""
+    def submit(
+        self, worker_group: str, rank: int, lane: Lane, method: Callable[..., Any], model: str, *args: Any
+    ) -> Call:
+        """Asks a rank to run a method of `Worker`."""
 
     def share(self, value: Any) -> Any:
         """An argument that many calls can take without a copy each."""

@@ -3,7 +3,7 @@
 import os
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import wait
 from contextlib import suppress
 from pathlib import Path
@@ -61,7 +61,7 @@ class RayWorkerGroups:
         self.start()
         waiter = Waiter(self, "starting the workers", self._config.runtime.start_timeout_s, "runtime.start_timeout_s")
         waiter.all([call for calls in self._configuring.values() for call in calls])
-        joining = []
+        joining: list[Call] = []
         for worker_group in list(self._configuring):
             lead, *_ = self.identities[worker_group] = [
                 call.future.result().value for call in self._configuring.pop(worker_group)
@@ -89,10 +89,12 @@ class RayWorkerGroups:
         for pool in self._pools.values():
             pool.release()
 
-    def submit(self, worker_group: str, rank: int, lane: Lane, action: str, model: str, *args: Any) -> Call:
-        method = self._actors[worker_group][rank].perform
-        method = method if lane == "compute" else method.options(concurrency_group=lane)
-        return Call(worker_group, rank, model, send(method, action, model, *args))
+    def submit(
+        self, worker_group: str, rank: int, lane: Lane, method: Callable[..., Any], model: str, *args: Any
+    ) -> Call:
+        perform = self._actors[worker_group][rank].perform
+        perform = perform if lane == "compute" else perform.options(concurrency_group=lane)
+        return Call(worker_group, rank, model, send(perform, method, model, *args))
 
     def share(self, value: Any) -> Any:
         return ask(ray.put, value)

@@ -18,14 +18,14 @@ from prefect.states import Cancelled, Failed
 from conf.errors import Refusal
 from conf.secrets import scrub
 from flows.cluster.calls import WorkerGroups
-from flows.launch.prepare import Prepared
 from flows.launch.session import how_to_resume, run_training
 from flows.process.errors import RunFailed, Stopped, gist, printable
 from flows.report.terminal import places
+from flows.runtime.inputs import Prepared
 from flows.ui.api import Api, answers
 from flows.ui.artifacts import Artifacts
 from flows.ui.logs import logged_to_the_run
-from flows.ui.tasks import run_on_prefect
+from flows.ui.tasks import in_prefect_task
 
 FLUSH_S = 10
 RETRIES = 3  # of a request, over 14 s. With more, a finished run would wait minutes for an absent server
@@ -44,7 +44,7 @@ def run_as_flow(
             signal.signal(signal.SIGTERM, stop_handler)  # in place of Prefect's, which would call it a crash
         try:
             with logged_to_the_run(prepared.config):
-                run_training(prepared, workers, run_on_prefect, [Artifacts(prepared)], free_slots)
+                run_training(prepared, workers, in_prefect_task, [Artifacts(prepared)], free_slots)
             get_run_logger().info("%s", "\n".join(places(prepared.directory)))
         except BaseException as error:
             ending.append(error)

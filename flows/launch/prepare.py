@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from conf.errors import Refusal
@@ -18,6 +17,7 @@ from flows.plan.nodes import assign_nodes
 from flows.plan.render import as_json
 from flows.plan.types import Hardware, Plan
 from flows.plan.unused import unused_models
+from flows.runtime.inputs import Prepared
 from flows.store import durable
 from flows.store.code import Shipment
 from flows.store.continuity import check_data, check_settings, export_settings, model_identities
@@ -32,16 +32,6 @@ from stages.model_files.folders import model_folder
 from stages.models.heads import reads_classes
 
 log = logging.getLogger("rota")
-
-
-@dataclass(frozen=True)
-class Prepared:
-    config: Config
-    plan: Plan
-    directory: RunDirectory
-    data: Dataset | None
-    held_out: Dataset | None
-    code: dict[str, str] = field(default_factory=dict)  # from each `file.py:name` to its copy in the run directory
 
 
 def choose_directory(config: Config, parent: str = "outputs", suffix: str | None = None) -> RunDirectory:
@@ -59,7 +49,7 @@ def is_finished(config: Config) -> bool:
     if not directory.has_work:
         return False
     check_settings(directory, config, plan)
-    last_episode = config.runtime.num_episode if plan.graphs["train"] else 1
+    last_episode = config.runtime.num_episode if plan.trains else 1
     metadata, wanted = directory.metadata(), export_settings(plan)
     is_complete = metadata.get("finished") == last_episode == directory.finished_episodes() and directory.has_plan()
     if not is_complete or (wanted and metadata.get("export") != wanted):
@@ -140,7 +130,7 @@ def _plan_that_fits(config: Config, hardware: Hardware) -> Plan:
 
 
 def _load_data(config: Config, plan: Plan) -> tuple[Dataset | None, Dataset | None]:
-    trains, owner = bool(plan.graphs["train"]), tokenizer_owner(plan)
+    trains, owner = plan.trains, tokenizer_owner(plan)
     held_out = load_dataset(config, owner, held_out=True) if evaluates(config, plan) else None
     tokenizer = held_out.tokenizer if held_out else None
     data = load_dataset(config, owner, tokenizer=tokenizer) if trains or held_out is None else None

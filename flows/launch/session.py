@@ -1,31 +1,55 @@
-"""Brings a run to life: the cluster, the workers and the observers around the loop, and their ending."""
+"""The start and the end of a run, from a terminal and from the UI alike: its checks, workers and observers."""
 
 import errno
 import logging
 import shlex
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from conf.errors import Refusal
 from conf.schema import Config
 from flows.cluster.calls import WorkerGroups
-from flows.cluster.connect import embedded_cluster, joined_cluster
+from flows.cluster.connect import adopt_ray_address, embedded_cluster, joined_cluster
 from flows.cluster.growth import grown
 from flows.doctor.health_check import check_before_run
-from flows.launch.prepare import Prepared, prepare
+from flows.launch.original_paths import OriginalPaths
+from flows.launch.prepare import choose_directory, is_finished, prepare
 from flows.plan.hardware import embedded_hardware
 from flows.plan.nodes import cpus_needed
 from flows.plan.render import as_json
-from flows.process.errors import RunFailed
+from flows.process.environment import keep_off_the_proxy
+from flows.process.errors import RunFailed, Stopped
+from flows.process.signals import Watchdog
 from flows.report.observer import Observer, Observers
-from flows.report.original_paths import OriginalPaths
 from flows.report.page import ReportAtTheEnd
 from flows.report.terminal import EpisodeLines, StragglerWarnings
 from flows.report.trackers import trackers
-from flows.runtime.recovery import with_recovery
-from flows.runtime.run import Run, Scheduler
+from flows.runtime.inputs import Prepared
+from flows.runtime.loop import Loop
+from flows.runtime.recovery import train_with_recovery
+from flows.runtime.scheduler import Submit
 
 log = logging.getLogger("rota")
+
+
+def start_or_resume(config: Config, watchdog: Watchdog, train: Callable[[Prepared], None]) -> Path:
+    """Checks the run, takes its directory and calls `train`, unless it is finished. Gives the directory."""
+    keep_off_the_proxy()
+    adopt_ray_address(config.cluster)
+    path = choose_directory(config).path
+    _require_lasting_folder(path)
+    if is_finished(config):
+        log.info("The run in %s is already finished. Raise runtime.num_episode to go on.", path)
+        return path
+    with prepare_run(config) as prepared:
+        try:
+            watchdog.advise(how_to_resume(prepared))
+            log.info("Run directory: %s", path)
+            train(prepared)
+        except Stopped as stop:
+            raise Stopped(f"{stop} {how_to_resume(prepared)}") from None
+    return path
 
 
 @contextmanager
@@ -42,7 +66,7 @@ def prepare_run(config: Config) -> Iterator[Prepared]:
 
 @contextmanager
 def start_workers(prepared: Prepared) -> Iterator[WorkerGroups]:
-    """The crew, whose processes are still importing their libraries."""
+    """Yields while their processes still import their libraries."""
     config, plan = prepared.config, prepared.plan
     with ExitStack() as stack:
         try:
@@ -64,13 +88,11 @@ def start_workers(prepared: Prepared) -> Iterator[WorkerGroups]:
 def run_training(
     prepared: Prepared,
     workers: WorkerGroups,
-    scheduler: Scheduler,
+    submit: Submit,
     watchers: Iterable[Observer] = (),
     free_slots: Callable[[], None] = lambda: None,
 ) -> None:
     """Trains to the end, or raises an error that says how to go on. The slots are freed before any observer's end."""
-    from flows.train import train
-
     observers = Observers(
         [ReportAtTheEnd(prepared.directory), *watchers, *trackers(prepared.config, prepared.directory)]
     )
@@ -78,23 +100,19 @@ def run_training(
         with ExitStack() as stack:
             stack.push(lambda _, error, __: observers.end(error))
             stack.callback(free_slots)
-            run = Run(prepared, workers, scheduler, observers)
-            stack.callback(run.checkpointer.close)
+            loop = Loop(prepared, workers, submit, observers)
+            stack.callback(loop.checkpointer.close)
             stack.callback(workers.halt.set)
-            if run.directory.has_work:
-                log.info(
-                    "Resuming from %s.",
-                    f"the checkpoint of episode {run.episode - 1} and the journal"
-                    if run.episode > 1
-                    else "the journal",
-                )
-            observers.members.append(EpisodeLines(len(run.history), run.last_episode))
+            if prepared.directory.has_work:
+                checkpoint = f"the checkpoint of episode {loop.episode - 1} and " if loop.episode > 1 else ""
+                log.info("Resuming from %sthe journal.", checkpoint)
+            observers.members.append(EpisodeLines(len(loop.results.history), loop.last_episode))
             observers.members.append(StragglerWarnings(as_json(prepared.plan)))
-            originals = OriginalPaths(run)
+            originals = OriginalPaths(prepared)
             log.addFilter(originals)
             stack.callback(log.removeFilter, originals)
             try:
-                with_recovery(run, train)
+                train_with_recovery(loop)
             except RunFailed as error:
                 raise RunFailed(originals.restore(str(error))) from None
     except Refusal as refusal:
@@ -114,3 +132,12 @@ def how_to_resume(prepared: Prepared) -> str:
     if not prepared.directory.exists:  # it was removed in mid-run
         return ""
     return f"Finished work is kept. To go on: python -m flows.resume {shlex.quote(str(prepared.directory.path))}"
+
+
+def _require_lasting_folder(run_path: Path) -> None:
+    """`ray job submit --working-dir` starts the command in a copy that Ray deletes, on one node."""
+    if "/runtime_resources/working_dir_files/" in str(run_path):
+        raise Refusal(
+            f"The run directory '{run_path}' would be in Ray's temporary copy of the job's files. "
+            "Set runtime.output_dir to an absolute path that all nodes share."
+        )

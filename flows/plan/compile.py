@@ -8,6 +8,7 @@ from flows.plan.estimate import estimate
 from flows.plan.graph import build_graph, leading_to
 from flows.plan.memory import Memory
 from flows.plan.models import resolve_models, sampler_differs
+from flows.plan.parts import divide_episode
 from flows.plan.placement import place
 from flows.plan.residency import sequence_phases
 from flows.plan.schedule import schedule
@@ -35,7 +36,8 @@ def compile_plan(config: Config, hardware: Hardware) -> Plan:
         phases[phase] = schedule(sequence, before, memory, graph, config)
         peaks[phase] = verify(phases[phase], graph, memory, before, at_rest)
     totals = estimate(phases, peaks, memory, config, hardware)
-    return Plan(config.workflow.name, hardware, placement, graphs, phases, at_rest, totals)
+    parts = divide_episode(phases["train"], graphs["train"], placement)
+    return Plan(config.workflow.name, hardware, placement, graphs, phases, parts, at_rest, totals)
 
 
 def _graphs(config: Config, device: str) -> dict[str, Graph]:

@@ -7,7 +7,8 @@ from conf.schema import Config
 from flows.plan.host import host_bytes_by_use
 from flows.plan.memory import GIB, SNAPSHOT_BYTES, USABLE_HOST_SHARE, Memory
 from flows.plan.nodes import assign_nodes
-from flows.plan.types import Estimate, Hardware, Peak, Step
+from flows.plan.steps import Step, TransferStep
+from flows.plan.types import Estimate, Hardware, Peak
 
 
 def estimate(
@@ -26,12 +27,12 @@ def estimate(
         shortfalls.append(str(refusal))
         node_of = {}
     offloaded = {
-        (str(step.model), part)
+        (step.model, part)
         for steps in phases.values()
         for step in steps
+        if isinstance(step, TransferStep)
         for part in step.parts
-        if part == "optimizer"
-        or (part == "weights" and not memory.placement.models[str(step.model)].spec.discards_weights)
+        if part == "optimizer" or (part == "weights" and not memory.placement.models[step.model].spec.discards_weights)
     }
     parked = {slot: memory.level(slot, offloaded) - memory.level(slot, ()) for slot in node_of}
     to_host = config.runtime.offload_to == "host" or (config.runtime.offload_to == "auto" and hardware.device == "cuda")

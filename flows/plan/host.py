@@ -3,7 +3,8 @@
 from collections import Counter
 
 from flows.plan.memory import GIB, PROCESS_BYTES, SNAPSHOT_BYTES, Memory
-from flows.plan.types import Hardware, Slot, Step
+from flows.plan.steps import Step
+from flows.plan.types import Hardware, Slot
 
 WORKER_HOST_BYTES = 4.0 * GIB  # the host's side of a CUDA process
 USES = ("processes", "offloaded", "optimizer", "save_snapshot", "loading")
@@ -11,7 +12,7 @@ USES = ("processes", "offloaded", "optimizer", "save_snapshot", "loading")
 
 def host_bytes_by_use(
     node_of: dict[Slot, int],
-    parked: dict[Slot, float],
+    offloaded: dict[Slot, float],
     evaluation: tuple[Step, ...],
     memory: Memory,
     hardware: Hardware,
@@ -29,11 +30,11 @@ def host_bytes_by_use(
     per_process = WORKER_HOST_BYTES if on_gpus else PROCESS_BYTES["cpu"]
     for worker_group in memory.placement.worker_groups.values():
         add("processes", worker_group.models[0], per_process)
-    for name in (name for name, placed in models.items() if placed.spec.kind == "sglang"):
+    for name in (name for name, placed in models.items() if placed.spec.in_server):
         add("processes", name, per_process)
         if any(step.kind == "set_aside" and step.model == name for step in evaluation):
             add("offloaded", name, memory.size((name, "weights")))
-    for place, size in parked.items():
+    for place, size in offloaded.items():
         nodes[node_of[place]]["offloaded"] += size
     for name, footprint in memory.footprints.items():
         if on_gpus:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from conf.schema import Config
 from flows.plan.shapes import Shape
-from flows.plan.types import Hardware, Holding, Placed, Placement, Slot, Step
+from flows.plan.steps import RunStep, Step, TransferStep
+from flows.plan.types import Hardware, Holding, Placed, Placement, Slot
 from stages.engines.base import Part
 from stages.engines.sglang.sizes import ServerSizes, server_sizes
 
@@ -248,10 +249,10 @@ class Memory:
         model, part = holding
         return self.footprints[model].part(part) if model in self.footprints else 0.0
 
-    def transient(self, step: Step, trains: bool) -> dict[str, float]:
+    def transient(self, step: Step) -> dict[str, float]:
         footprint = self.footprints.get(step.model or "")
-        if footprint is None or step.kind in ("onload", "offload") or step.transport == "alias":
+        if footprint is None or isinstance(step, TransferStep) or (step.kind == "sync" and step.transport == "alias"):
             return {}
-        if step.kind == "run":
-            return footprint.computing(trains)
+        if isinstance(step, RunStep):
+            return footprint.computing(step.trains)
         return {} if footprint.placed.spec.shares else {"buffers": 2 * footprint.bucket}

@@ -6,7 +6,8 @@ from itertools import accumulate
 
 from conf.errors import Refusal, suggest
 from conf.schema import Config
-from flows.plan.types import Placed, Placement, Pool, Transport, WorkerGroup
+from flows.plan.steps import Transport
+from flows.plan.types import Placed, Placement, Pool, WorkerGroup
 from stages.engines.base import ModelSpec
 
 

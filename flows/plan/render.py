@@ -6,15 +6,19 @@ from typing import Any
 
 from flows.plan.estimate import gib
 from flows.plan.nodes import slots_in_words
-from flows.plan.types import Peak, Placed, Plan, Step
+from flows.plan.steps import Step
+from flows.plan.types import Peak, Placed, Plan
 
 FORMAT_VERSION = 1
+# Every step has all of these in the JSON, whatever its kind.
+STEP_FIELDS: dict[str, Any] = dict.fromkeys(["id", "kind", "model", "stage", "source", "transport"])
+STEP_FIELDS |= dict.fromkeys(["after", "streams", "parts"], ())
 
 
 def as_json(plan: Plan) -> dict[str, Any]:
     def steps(phase: str) -> list[dict[str, Any]]:
         peaks = plan.estimate.peaks.get(phase, {})
-        return [{**asdict(step), "memory": _peak_json(peaks.get(step.id))} for step in plan.phases[phase]]
+        return [_step_json(step, peaks.get(step.id)) for step in plan.phases[phase]]
 
     return {
         "format": FORMAT_VERSION,
@@ -41,6 +45,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         },
         "steps": steps(_main_phase(plan)),
         **{f"{phase}_steps": steps(phase) for phase in plan.phases if phase != "train"},
+        "parts": {name: [step.id for step in part] for name, part in plan.parts._asdict().items()},
         "at_rest": sorted(plan.at_rest),
         "host_bytes": plan.estimate.host,
         "disk_bytes": plan.estimate.disk,
@@ -70,15 +75,23 @@ def as_text(plan: Plan) -> str:
     lines += _table([header, *(_model_row(plan, placed) for placed in plan.models.values())])
     phase = _main_phase(plan)
     number = {step.id: str(index) for index, step in enumerate(plan.phases[phase], 1)}
-    rows = [_step_row(step, number, estimate.peaks.get(phase, {}).get(step.id)) for step in plan.phases[phase]]
-    lines += ["", "An episode", *_table([["", "step", "on", "after", "peak per slot", "moves"], *rows])]
+    part_of = {step.id: name for name, part in plan.parts._asdict().items() for step in part}
+    rows = [
+        _step_row(step, part_of.get(step.id, phase), number, estimate.peaks.get(phase, {}).get(step.id))
+        for step in plan.phases[phase]
+    ]
+    lines += ["", "An episode", *_table([["", "part", "step", "on", "after", "peak per slot", "moves"], *rows])]
     if estimate.peaks:
         lines += ["", "Memory and disk", *_table(_totals(plan))]
     return "\n".join(lines)
 
 
 def _main_phase(plan: Plan) -> str:
-    return "train" if plan.graphs["train"] else "eval"
+    return "train" if plan.trains else "eval"
+
+
+def _step_json(step: Step, peak: Peak | None) -> dict[str, Any]:
+    return {name: getattr(step, name, absent) for name, absent in STEP_FIELDS.items()} | {"memory": _peak_json(peak)}
 
 
 def _peak_json(peak: Peak | None) -> dict[str, Any] | None:
@@ -108,7 +121,7 @@ def _model_row(plan: Plan, placed: Placed) -> list[str]:
     if not placed.slots:
         return [spec.name, "function" if spec.settings.function else "service", f"{spec.settings.num_cpu} processes"]
     layout = [f"{placed.ranks // spec.tp_size} x TP {spec.tp_size}" if spec.tp_size > 1 else f"{placed.ranks} x"]
-    layout += [f"ZeRO-{spec.settings.zero_stage}"] if spec.kind == "trainer" or spec.sharded_forward else []
+    layout += [f"ZeRO-{spec.zero_stage}"] if spec.trains or spec.sharded_forward else []
     parts = [gib(sizes[part]) if part in sizes else "" for part in ("weights", "optimizer", "kv_cache")]
     return [
         spec.name,
@@ -120,12 +133,13 @@ def _model_row(plan: Plan, placed: Placed) -> list[str]:
     ]
 
 
-def _step_row(step: Step, number: dict[str, str], peak: Peak | None) -> list[str]:
+def _step_row(step: Step, part: str, number: dict[str, str], peak: Peak | None) -> list[str]:
     return [
         number[step.id],
+        part,
         step.label,
-        step.transport or (step.model or "driver" if step.kind == "run" else ""),
-        ", ".join(number[name] + " (streamed)" * (name in step.streams) for name in step.after),
+        step.transport if step.kind == "sync" else step.model or "driver" if step.kind == "run" else "",
+        ", ".join(f"{number[name]} (streamed)" if name in step.streams else number[name] for name in step.after),
         gib(peak.total) if peak else "",
         gib(peak.moved) if peak and peak.moved else "",
     ]

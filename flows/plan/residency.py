@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from conf.schema import Config
 from flows.plan.memory import Memory
-from flows.plan.types import Holding, Slot, Step, StepKind
+from flows.plan.steps import RunStep, TransferKind, TransferStep
+from flows.plan.types import Holding, Slot
 from flows.plan.work import Work, sync_work
 
 Sequenced = list[Work]  # work and transfers, in one order that is safe
@@ -17,10 +18,10 @@ def sequence_phases(
 ) -> tuple[dict[str, Sequenced], frozenset[Holding]]:
     """Each phase's sequence, and what is resident between phases: whatever an episode naturally leaves behind."""
     episode = works["train"] or works["eval"]
-    rehearsal = Sequencer(memory, config, episode, frozenset())
-    rehearsal.perform(works["start"] + episode + episode)
-    rehearsal.refill_discarded()
-    at_rest = frozenset(rehearsal.resident)
+    trial = Sequencer(memory, config, episode, frozenset())
+    trial.perform(works["start"] + episode + episode)
+    trial.refill_discarded()
+    at_rest = frozenset(trial.resident)
     sequences = {}
     for phase, work in works.items():
         sequencer = Sequencer(memory, config, episode, frozenset() if phase == "start" else at_rest)
@@ -37,7 +38,7 @@ class Sequencer:
         self.resident = set(resident)
         self.sequence: Sequenced = []
         self.ids: Counter[str] = Counter()
-        self.volatile: set[Holding] = {
+        self.discardable: set[Holding] = {
             (name, "weights") for name, placed in self.models.items() if placed.spec.discards_weights
         }
 
@@ -46,29 +47,29 @@ class Sequencer:
             self._do(work, works[index + 1 :])
 
     def refill_discarded(self) -> None:
-        for model, _ in sorted(self.volatile - self.resident):
+        for model, _ in sorted(self.discardable - self.resident):
             self._do(sync_work(self.models[model], self.memory.placement, self.config), [])
 
     def return_to(self, wanted: frozenset[Holding]) -> None:
-        if self.volatile & wanted:
+        if self.discardable & wanted:
             self.refill_discarded()
         self._move("offload", self.resident - wanted)
         self._move("onload", wanted - self.resident)
 
     def _do(self, work: Work, ahead: list[Work]) -> None:
         step = work.step
-        if step.kind == "run" and (step.model, "weights") in self.volatile - self.resident:
-            self._do(sync_work(self.models[str(step.model)], self.memory.placement, self.config), [work, *ahead])
-        self._move("offload", self._victims(work, ahead + self.episode))
+        if isinstance(step, RunStep) and (step.model, "weights") in self.discardable - self.resident:
+            self._do(sync_work(self.models[step.model], self.memory.placement, self.config), [work, *ahead])
+        self._move("offload", self._evictions(work, ahead + self.episode))
         created = {holding for holding in work.needs if step.kind == "load" and holding[0] == step.model}
         self._move("onload", work.needs - self.resident - created)
         self.resident |= created
         self._append(work)
         if self.config.runtime.offload == "always":
             following = next((later.needs for later in ahead if later.places & work.places), frozenset())
-            self._move("offload", work.needs - following - self.volatile)
+            self._move("offload", work.needs - following - self.discardable)
 
-    def _victims(self, work: Work, future: list[Work]) -> set[Holding]:
+    def _evictions(self, work: Work, future: list[Work]) -> set[Holding]:
         """What must leave so that `work` fits. Caches go first, since nothing is copied; then what is needed latest."""
         policy = self.config.runtime.offload
         beside = {name for name, placed in self.models.items() if not placed.places.isdisjoint(work.places)}
@@ -80,38 +81,40 @@ class Sequencer:
             return {held for held in idle if held[0] not in in_use and held not in self._only_synced(future)}
 
         def next_use(held: Holding) -> int:
-            return next((turn for turn, later in enumerate(future) if held in later.needs), len(future))
+            return next((index for index, later in enumerate(future) if held in later.needs), len(future))
 
-        victims: list[Holding] = []
-        for held in sorted(idle, key=lambda held: (held in self.volatile, held[1] != "kv_cache", -next_use(held))):
-            if self.models[held[0]].places & self._overfull(work, victims) and self.memory.size(held):
-                victims.append(held)
-        for held in reversed(victims):  # a later, larger victim may have made an earlier one needless
-            if not self._overfull(work, set(victims) - {held}):
-                victims.remove(held)
-        caches: set[Holding] = {(model, "kv_cache") for model, part in victims if part == "weights"}
-        return set(victims) | caches & self.resident - work.needs
+        evicted: list[Holding] = []
+        for held in sorted(idle, key=lambda held: (held in self.discardable, held[1] != "kv_cache", -next_use(held))):
+            if self.models[held[0]].places & self._overfull(work, evicted) and self.memory.size(held):
+                evicted.append(held)
+        for held in reversed(evicted):  # a later, larger eviction may have made an earlier one needless
+            if not self._overfull(work, set(evicted) - {held}):
+                evicted.remove(held)
+        caches: set[Holding] = {(model, "kv_cache") for model, part in evicted if part == "weights"}
+        return set(evicted) | caches & self.resident - work.needs
 
     def _only_synced(self, future: list[Work]) -> set[Holding]:
-        """Volatile weights that no sync is about to refill."""
+        """Discardable weights that no sync is about to refill."""
         refilled = {later.step.model for later in future[: -len(self.episode) or None] if later.step.kind == "sync"}
-        return {held for held in self.volatile if held[0] not in refilled}
+        return {held for held in self.discardable if held[0] not in refilled}
 
     def _overfull(self, work: Work, leaving: Iterable[Holding]) -> set[Slot]:
         held = (self.resident | work.needs) - set(leaving)
-        extra = sum(self.memory.transient(work.step, work.trains).values())
+        extra = sum(self.memory.transient(work.step).values())
         budget = self.memory.budget or 0.0
         return {slot for slot in self.memory.distinct(work.places) if self.memory.level(slot, held) + extra > budget}
 
-    def _move(self, kind: StepKind, holdings: Iterable[Holding]) -> None:
+    def _move(self, kind: TransferKind, holdings: Iterable[Holding]) -> None:
         holdings = set(holdings)
         for model in (name for name in self.models if any(owner == name for owner, _ in holdings)):
             parts = tuple(part for part in self.models[model].spec.parts if (model, part) in holdings)
             moved = frozenset((model, part) for part in parts)
             self.resident = self.resident | moved if kind == "onload" else self.resident - moved
-            self._append(Work(Step(f"{kind}.{model}", kind, model, parts=parts), moved, self.models[model].places))
+            step = TransferStep(id=f"{kind}.{model}", kind=kind, model=model, parts=parts)
+            self._append(Work(step, moved, self.models[model].places))
 
     def _append(self, work: Work) -> None:
         self.ids[work.step.id] += 1
-        turn = self.ids[work.step.id]
-        self.sequence.append(work if turn == 1 else replace(work, step=replace(work.step, id=f"{work.step.id}.{turn}")))
+        if (count := self.ids[work.step.id]) > 1:
+            work = replace(work, step=replace(work.step, id=f"{work.step.id}.{count}"))
+        self.sequence.append(work)

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from conf.schema import Config
 from flows.plan.memory import Memory
-from flows.plan.types import TRANSFERS, Graph, Holding, Step
+from flows.plan.steps import RunStep, Step, TransferStep
+from flows.plan.types import Graph, Holding
 from flows.plan.work import Work
 
 
@@ -49,12 +50,12 @@ def _may_overlap(
     first: int, second: int, sequence: list[Work], levels: list[frozenset[Holding]], memory: Memory
 ) -> bool:
     pair = (sequence[first], sequence[second])
-    computing = [work for work in pair if work.step.kind not in TRANSFERS]
+    computing = [work for work in pair if not isinstance(work.step, TransferStep)]
     if len(computing) != 1 or computing[0].step.kind == "load":
         return False
     if {model for model, _ in pair[0].needs} & {model for model, _ in pair[1].needs}:
         return False
-    extra = sum(memory.transient(computing[0].step, computing[0].trains).values())
+    extra = sum(memory.transient(computing[0].step).values())
     return all(
         memory.level(slot, level) + extra <= (memory.budget or 0)
         for slot in memory.distinct(pair[0].places & pair[1].places)
@@ -64,9 +65,9 @@ def _may_overlap(
 
 def _streams(producer: Step, work: Work, memory: Memory, graph: Graph, config: Config) -> bool:
     """Whether `work` can start on the producer's first chunks: on other slots, and with more chunks to come."""
-    if work.step.stage not in graph or producer.id not in graph[work.step.id].producers:
+    if not (isinstance(producer, RunStep) and isinstance(work.step, RunStep)):
         return False
-    if work.trains or not work.step.model or not producer.model or graph[producer.id].stage.trains:
+    if producer.trains or work.step.trains or producer.stage not in graph[work.step.stage].producers:
         return False
     source = memory.placement.models[producer.model]
     if source.places & work.places or producer.model == work.step.model:

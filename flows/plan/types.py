@@ -4,16 +4,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
+from flows.plan.steps import EpisodeParts, Step
 from stages.engines.base import ModelSpec, Part
 from stages.stage import Binding
 
 Slot = tuple[str, int]  # a pool's name, and an index in it
 Holding = tuple[str, Part]  # a model's name, and one of its parts
-StepKind = Literal[
-    "load", "restore", "run", "sync", "set_aside", "put_back", "save", "rewind", "export", "onload", "offload"
-]
-Transport = Literal["alias", "handoff", "broadcast", "disk"]
-TRANSFERS = ("onload", "offload")
 
 
 @dataclass(frozen=True)
@@ -73,32 +69,15 @@ class Placement:
     def total_gpus(self) -> int:
         return sum(pool.size for pool in self.pools.values())
 
+    def source_of(self, receiver: Placed) -> Placed:
+        assert receiver.spec.source, f"'{receiver.spec.name}' is synced from no trainer"
+        return self.models[receiver.spec.source]
+
     def needs(self, model: str, *parts: Part) -> frozenset[Holding]:
         """What must be resident to use these parts of a model, whose weights may be another's."""
         spec = self.models[model].spec
         shared: set[Holding] = {(spec.shares, "weights")} if spec.shares and "weights" in parts else set()
         return frozenset({(model, part) for part in parts if part in spec.parts} | shared)
-
-
-@dataclass(frozen=True)
-class Step:
-    id: str
-    kind: StepKind
-    model: str | None
-    stage: str | None = None
-    after: tuple[str, ...] = ()
-    streams: tuple[str, ...] = ()  # those of `after` whose chunks it may take as they finish
-    parts: tuple[Part, ...] = ()  # what an onload or offload moves
-    source: str | None = None  # of a sync
-    transport: Transport | None = None
-
-    @property
-    def label(self) -> str:
-        if self.kind == "run":
-            return str(self.stage)
-        if self.kind == "sync":
-            return f"sync {self.model} from {self.source}"
-        return f"{self.kind} {self.model}" + (f" {' + '.join(self.parts)}" if self.parts else "")
 
 
 @dataclass(frozen=True)
@@ -142,12 +121,17 @@ class Plan:
     graphs: dict[str, Graph]  # `train` and `eval`
     # `start`, `train`, `eval`, `save` and `export`. `start` ends at rest; the others begin and end there.
     phases: dict[str, tuple[Step, ...]]
+    parts: EpisodeParts  # the steps of `train`, divided
     at_rest: frozenset[Holding]
     estimate: Estimate
 
     @property
     def models(self) -> dict[str, Placed]:
         return self.placement.models
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.graphs["train"])
 
     @property
     def fits(self) -> bool | None:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from flows.plan.memory import Memory
-from flows.plan.types import TRANSFERS, Graph, Holding, Peak, Placement, Slot, Step
+from flows.plan.steps import ModelStep, RunStep, Step, SyncStep, TransferStep
+from flows.plan.types import Graph, Holding, Peak, Placement, Slot
 
 
 class UnsoundPlan(AssertionError):
@@ -21,18 +22,20 @@ def verify(
     peaks: dict[str, Peak] = {}
     for step, slot, resident in replay.worst_cases(memory, before):
         held = memory.breakdown(slot, resident)
-        held |= memory.transient(step, step.kind == "run" and graph[str(step.stage)].stage.trains)
+        held |= memory.transient(step)
         if step.id not in peaks or sum(held.values()) > peaks[step.id].total:
             peaks[step.id] = Peak(slot, held, _moved(step, memory))
     return peaks
 
 
 def _moved(step: Step, memory: Memory) -> float:
-    parts = ("weights",) if step.kind == "sync" and step.transport != "alias" else step.parts
-    model = str(step.model)
-    return sum(
-        memory.size((model, part)) * memory.placement.models[model].ranks for part in parts if part != "kv_cache"
-    )
+    if isinstance(step, TransferStep):
+        size = sum(memory.size((step.model, part)) for part in step.parts if part != "kv_cache")
+    elif isinstance(step, SyncStep) and step.transport != "alias":
+        size = memory.size((step.model, "weights"))
+    else:
+        return 0
+    return size * memory.placement.models[step.model].ranks
 
 
 def _expect(condition: object, message: str) -> None:
@@ -55,9 +58,9 @@ class _Replay:
 
     def check_stages(self) -> None:
         runs = [step for step in self.steps if step.kind == "run"]
-        _expect(sorted(str(step.stage) for step in runs) == sorted(self.graph), "not every stage runs exactly once")
+        _expect(sorted(step.stage for step in runs) == sorted(self.graph), "not every stage runs exactly once")
         for step in runs:
-            node = self.graph[str(step.stage)]
+            node = self.graph[step.stage]
             for name in node.after:
                 _expect(
                     name in step.streams or self._precedes(name, step.id), f"{step.id} may start before {name} ends"
@@ -70,10 +73,9 @@ class _Replay:
     def check_slots(self) -> None:
         for index, step in enumerate(self.steps):
             for other in self.steps[:index]:
-                same_lane = (step.kind in TRANSFERS) == (other.kind in TRANSFERS)
-                if (same_lane and self._places(step) & self._places(other)) or self._touched(step) & self._touched(
-                    other
-                ):
+                same_lane = isinstance(step, TransferStep) == isinstance(other, TransferStep)
+                share_a_lane = same_lane and self._places(step) & self._places(other)
+                if share_a_lane or self._touched(step) & self._touched(other):
                     _expect(self._precedes(other.id, step.id), f"{other.id} and {step.id} may run at once")
 
     def check_residency(self, before: frozenset[Holding], after: frozenset[Holding]) -> None:
@@ -100,7 +102,7 @@ class _Replay:
         """For each step and slot, every residency that the slot can have while the step runs."""
         for slot in memory.distinct(frozenset().union(*map(self._places, self.steps))):
             here = [step for step in self.steps if slot in self._places(step)]
-            changes = [step for step in here if step.kind in (*TRANSFERS, "load")]
+            changes = [step for step in here if step.kind in ("onload", "offload", "load")]
             states = [set(before)]
             for change in changes:
                 touched = self._touched(change)
@@ -114,22 +116,23 @@ class _Replay:
         return first in self.finished_before[second]
 
     def _places(self, step: Step) -> frozenset[Slot]:
-        return frozenset().union(*(self.placement.models[name].places for name in (step.model, step.source) if name))
+        models = (step.model, step.source) if isinstance(step, SyncStep) else (step.model,)
+        return frozenset().union(*(self.placement.models[name].places for name in models if name))
 
-    def _own(self, step: Step) -> set[Holding]:
-        return {(str(step.model), part) for part in self.placement.models[str(step.model)].spec.parts}
+    def _own(self, step: ModelStep) -> set[Holding]:
+        return {(step.model, part) for part in self.placement.models[step.model].spec.parts}
 
     def _touched(self, step: Step) -> set[Holding]:
         if step.model is None:
             return set()
-        if step.kind in TRANSFERS:
+        if isinstance(step, TransferStep):
             return {(step.model, part) for part in step.parts}
         touched = set(self.placement.needs(step.model, "weights"))
         if step.kind == "sync":
-            return touched | {(str(step.source), "weights")}
-        if step.kind in ("load", "restore", "save", "rewind"):
+            return touched | {(step.source, "weights")}
+        if isinstance(step, ModelStep) and step.kind in ("load", "restore", "save", "rewind"):
             return touched | {held for held in self._own(step) if step.kind == "load" or held[1] == "optimizer"}
-        if step.kind == "run":
-            trains = self.graph[str(step.stage)].stage.trains
+        if isinstance(step, RunStep):
+            trains = self.graph[step.stage].stage.trains
             return touched | self.placement.needs(step.model, "optimizer" if trains else "kv_cache")
         return touched

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from conf.errors import Refusal, suggest
 from conf.schema import Config
 from flows.plan.placement import transport
-from flows.plan.types import Graph, Holding, Node, Placed, Placement, Slot, Step, StepKind
+from flows.plan.steps import DriverStep, ModelStep, ModelStepKind, RunStep, Step, SyncStep, is_update
+from flows.plan.types import Graph, Holding, Node, Placed, Placement, Slot
 
 
 @dataclass(frozen=True)
@@ -13,16 +14,12 @@ class Work:
     step: Step  # its `after` has only what the data and the weights demand
     needs: frozenset[Holding]
     places: frozenset[Slot]
-    trains: bool = False
 
 
 def list_work(graphs: dict[str, Graph], placement: Placement, config: Config) -> dict[str, list[Work]]:
-    trainers = [placed for placed in placement.models.values() if placed.spec.kind == "trainer"]
-    # A receiver that lags its trainer has weights that exist nowhere else, so checkpoints hold them too.
-    saved = trainers + [placed for placed in _receivers(placement) if lags(placed)]
-    loaded = sorted(
-        placement.models.values(), key=lambda placed: (placed.spec.kind != "sglang", placed not in trainers)
-    )
+    trainers = [placed for placed in placement.models.values() if placed.spec.trains]
+    saved = trainers + [placed for placed in _receivers(placement) if placed.spec.sync_policy.is_checkpointed]
+    loaded = sorted(placement.models.values(), key=lambda placed: (not placed.spec.in_server, not placed.spec.trains))
     start = []
     for placed in loaded:
         owner = (f"load.{placed.spec.shares}",) if placed.spec.shares else ()
@@ -42,14 +39,10 @@ def list_work(graphs: dict[str, Graph], placement: Placement, config: Config) ->
     }
 
 
-def lags(placed: Placed) -> bool:
-    return bool(placed.spec.source) and placed.spec.settings.sync_frequency > 1 and placed.spec.kind != "sglang"
-
-
 def sync_work(receiver: Placed, placement: Placement, config: Config, after: tuple[str, ...] = ()) -> Work:
-    name, source = receiver.spec.name, placement.models[str(receiver.spec.source)]
+    name, source = receiver.spec.name, placement.source_of(receiver)
     how = transport(receiver, source, config)
-    step = Step(f"sync.{name}", "sync", name, after=after, source=source.spec.name, transport=how)
+    step = SyncStep(id=f"sync.{name}", model=name, after=after, source=source.spec.name, transport=how)
     needs = placement.needs(name, "weights") | placement.needs(source.spec.name, "weights")
     return Work(step, needs, receiver.places | source.places)
 
@@ -57,24 +50,24 @@ def sync_work(receiver: Placed, placement: Placement, config: Config, after: tup
 def _receivers(placement: Placement) -> list[Placed]:
     """SGLang comes last: its weights do not survive an offload, so nothing should displace them after the sync."""
     receivers = [placed for placed in placement.models.values() if placed.spec.source]
-    return sorted(receivers, key=lambda placed: placed.spec.kind == "sglang")
+    return sorted(receivers, key=lambda placed: placed.spec.in_server)
 
 
 def _episode(graph: Graph, placement: Placement, config: Config) -> list[Work]:
     works = [_run(node, placement) for node in graph.values()]
     for receiver in _receivers(placement):
-        last = max(index for index, work in enumerate(works) if work.trains and work.step.model == receiver.spec.source)
+        updates = [index for index, work in enumerate(works) if is_update(work.step)]
+        last = max(index for index in updates if works[index].step.model == receiver.spec.source)
         sync = sync_work(receiver, placement, config, (works[last].step.id,))
-        works.insert(len(works) if receiver.spec.kind == "sglang" else last + 1, sync)
+        works.insert(len(works) if receiver.spec.in_server else last + 1, sync)
     return works
 
 
 def _evaluation(graph: Graph, placement: Placement, config: Config) -> list[Work]:
-    """Its score is credited to the trainer's weights, so a generator that lags borrows them. A reference does not."""
     before, after = [], []
     for placed in _receivers(placement):
         used = any(node.stage.model == placed.spec.name for node in graph.values())
-        if used and placed.spec.generates and placed.spec.settings.sync_frequency > 1:
+        if used and placed.spec.sync_policy.is_synced_for_evaluation:
             before += [_model_work("set_aside", placed, placement), sync_work(placed, placement, config)]
             after.append(_model_work("put_back", placed, placement))
     return [*before, *(_run(node, placement) for node in graph.values()), *after]
@@ -82,21 +75,21 @@ def _evaluation(graph: Graph, placement: Placement, config: Config) -> list[Work
 
 def _run(node: Node, placement: Placement) -> Work:
     stage = node.stage
-    step = Step(stage.name, "run", stage.model, stage.name, node.after)
     if stage.model is None:
-        return Work(step, frozenset(), frozenset())
+        return Work(DriverStep(id=stage.name, stage=stage.name, after=node.after), frozenset(), frozenset())
+    step = RunStep(id=stage.name, stage=stage.name, model=stage.model, trains=stage.trains, after=node.after)
     needs = placement.needs(stage.model, "weights", "optimizer" if stage.trains else "kv_cache")
-    return Work(step, needs, placement.models[stage.model].places, stage.trains)
+    return Work(step, needs, placement.models[stage.model].places)
 
 
-def _model_work(kind: StepKind, placed: Placed, placement: Placement, after: tuple[str, ...] = ()) -> Work:
+def _model_work(kind: ModelStepKind, placed: Placed, placement: Placement, after: tuple[str, ...] = ()) -> Work:
     name = placed.spec.name
     needs = placement.needs(name, "weights")
     if kind != "export":
         needs |= placement.needs(name, "optimizer")
     if kind == "load":
         needs |= placement.needs(name, "kv_cache")
-    return Work(Step(f"{kind}.{name}", kind, name, after=after), needs, placed.places)
+    return Work(ModelStep(id=f"{kind}.{name}", kind=kind, model=name, after=after), needs, placed.places)
 
 
 def _export(placed: Placed, placement: Placement, config: Config) -> list[Work]:

@@ -23,7 +23,7 @@ class Halted(Exception):
 
 
 class WorkerLost(Exception):
-    """Processes died or passed their deadline. Starting them again may fix it."""
+    """Processes died or passed their deadline. Starting them again may help."""
 
     def __init__(self, message: str, worker_groups: Iterable[str] = (), models: Iterable[str] = ()) -> None:
         super().__init__(message)

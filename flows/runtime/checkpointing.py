@@ -1,58 +1,55 @@
 """When to take a checkpoint, and writing it while training goes on."""
 
-from __future__ import annotations
-
 import logging
 import math
 import time
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from copy import deepcopy
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from conf.errors import suggest
 from flows.cluster.calls import Waiter
 from flows.process.errors import RunFailed
+from flows.runtime.schedule_run import Schedules
 from flows.store.checkpoints import Manifest
-
-if TYPE_CHECKING:
-    from flows.runtime.run import Run
+from stages.worker.worker import Worker
 
 CLOSING_S = 10
 log = logging.getLogger("rota")
 
 
 class Checkpointer:
-    def __init__(self, run: Run) -> None:
-        self._run, self._store = run, run.directory.checkpoints
+    def __init__(self, schedules: Schedules) -> None:
+        self._schedules, self._resources = schedules, schedules.resources
+        self._runtime, self._store = self._resources.config.runtime, self._resources.directory.checkpoints
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
         self._newest_best_metric: float | None = None  # of the one that is being written
         self._last_time = time.monotonic()
         self._warned = False
 
-    def save_if_due(self, episode: int, metrics: dict[str, Any]) -> None:
+    def save_if_due(self, episode: int, metrics: dict[str, Any], position: int) -> None:
+        """`position` is that of the prompt stream after the episode."""
         if self._writing and self._writing.done():
             self.wait()
-        run, best_metric = self._run, self._best_metric(metrics)
+        state, best_metric = self._resources.state, self._best_metric(metrics)
         # While a lost trainer catches up, the survivors are ahead, and together they are no checkpoint.
-        in_step = all(version <= episode for version in run.worker_state.versions.values())
-        if not (run.plan.phases["save"] and in_step and self._is_due(episode, best_metric)):
+        is_consistent = all(version <= episode for version in state.versions.values())
+        if not (self._resources.plan.phases["save"] and is_consistent and self._is_due(episode, best_metric)):
             return
         self.wait()
         if self._store.has(episode):
             return
         temporary = self._store.begin(episode)
         try:
-            saved = run.perform("save", episode, folder=temporary)
+            saved = self._schedules.perform("save", episode, folder=temporary)
         except BaseException:
             self._store.abandon(temporary)
             raise
-        versions = {
-            str(step.model): run.worker_state.versions[str(step.model)] for step in saved.steps if step.kind == "save"
-        }
-        best = self._store.best_with(best_metric, episode) if run.config.runtime.keep_best else None
-        manifest = Manifest(episode, versions, deepcopy(run.worker_state.states), best_metric, best=best)
+        versions = {step.model: state.versions[step.model] for step in saved.steps if step.kind == "save"}
+        best = self._store.best_with(best_metric, episode) if self._runtime.keep_best else None
+        manifest = Manifest(episode, versions, deepcopy(state.stage_states), best_metric, best=best, position=position)
         self._newest_best_metric, self._last_time = best_metric, time.monotonic()
         self._writing = self._thread.submit(self._write, temporary, manifest)
 
@@ -60,7 +57,7 @@ class Checkpointer:
         """Raises what kept the last checkpoint from being committed."""
         writing, self._writing, self._newest_best_metric = self._writing, None, None
         if writing:
-            limit_s = 2 * self._run.config.runtime.step_timeout_s  # one for the workers, and one for the commit
+            limit_s = 2 * self._runtime.step_timeout_s  # one for the workers, and one for the commit
             if not wait([writing], limit_s).done:
                 raise RunFailed(
                     f"The checkpoint in '{self._store.folder}' was not committed within {limit_s:g} s "
@@ -74,7 +71,7 @@ class Checkpointer:
         wait([self._writing] if self._writing else [], CLOSING_S)
 
     def _is_due(self, episode: int, best_metric: float | None) -> bool:
-        runtime = self._run.config.runtime
+        runtime = self._runtime
         if episode % runtime.save_episode_interval == 0 or episode == runtime.num_episode:
             return True
         if runtime.save_minutes and time.monotonic() - self._last_time >= 60 * runtime.save_minutes:
@@ -85,7 +82,7 @@ class Checkpointer:
         return all(best_metric > rival for rival in rivals if rival is not None)
 
     def _best_metric(self, metrics: dict[str, Any]) -> float | None:
-        best = self._run.config.workflow.best
+        best = self._resources.config.workflow.best
         name = best.removeprefix("-")
         if (
             name not in metrics
@@ -95,19 +92,20 @@ class Checkpointer:
             self._warned = True
             log.warning("No best checkpoint is kept: workflow.best names no metric. %s", suggest(name, held_out))
         value = metrics.get(name)
-        return None if value is None or not math.isfinite(value) else -value if best.startswith("-") else value
+        if value is None or not math.isfinite(value):
+            return None
+        return float(-value if best.startswith("-") else value)
 
     def _write(self, temporary: Path, manifest: Manifest) -> None:
-        run, runtime = self._run, self._run.config.runtime
+        resources, runtime = self._resources, self._runtime
         try:
             calls = [
-                run.workers.submit(run.plan.models[model].worker_group, rank, "write", "write", model)
+                call
                 for model in manifest.versions
-                for rank in range(run.plan.models[model].ranks)
+                for call in resources.submit_to_all(model, Worker.write, lane="write")
             ]
-            reports = Waiter(
-                run.workers, f"writing the checkpoint of episode {manifest.episode}", runtime.step_timeout_s
-            ).all(calls)
+            what = f"writing the checkpoint of episode {manifest.episode}"
+            reports = Waiter(resources.workers, what, runtime.step_timeout_s).all(calls)
             earlier = self._store.manifests()
             self._store.commit(temporary, manifest, [file for report in reports for file in report.value])
         except BaseException:
@@ -115,4 +113,4 @@ class Checkpointer:
             raise
         self._store.retain(runtime.keep_checkpoints, runtime.keep_best)
         if earlier:  # what follows the one before stays, in case the newest is found damaged
-            run.directory.journal.prune(through=earlier[-1].episode)
+            resources.directory.journal.prune(through=earlier[-1].episode)

@@ -1,26 +1,33 @@
-"""The columns of one phase of one episode, as the stages finish them chunk by chunk."""
+"""The columns of one round, as the stages finish them chunk by chunk."""
 
 from threading import Lock
+from typing import Any
 
 import numpy as np
 
 from flows.plan.types import Graph
-from flows.store.journal import Journal, Record
+from flows.store.journal import Journal, Record, Round
 from stages.batch import Batch, Column
 
 
 class Experience:
-    def __init__(self, graph: Graph, data: Batch) -> None:
-        self.graph, self.data = graph, data
+    def __init__(self, key: Round, graph: Graph, data: Batch) -> None:
+        self.round, self.graph, self.data = key, graph, data
+        self.all_rows = np.arange(len(data))
         self._records: dict[str, list[Record]] = {name: [] for name in graph}
         self._done = {name: np.zeros(len(data), bool) for name in graph}
         self._merged: dict[str, tuple[np.ndarray, Batch]] = {}
         self._lock = Lock()
 
-    def recall(self, journal: Journal, episode: int, phase: str) -> None:
+    @classmethod
+    def empty(cls) -> "Experience":
+        """For a schedule that runs no stage."""
+        return cls(Round("train", 0), {}, Batch({}))
+
+    def recall(self, journal: Journal) -> None:
         """Takes what the journal has. A record whose inputs are gone is dropped, since new inputs may differ."""
         for name in self.graph:
-            for record in journal.read(episode, phase, name):
+            for record in journal.read(self.round, name):
                 is_inside = record.rows.max() < len(self.data)
                 if is_inside and self.ready(name, record.rows) and not self._done[name][record.rows].any():
                     self.add(name, record)
@@ -37,6 +44,10 @@ class Experience:
         """In the order of their rows, not of their arrival, so that sums never depend on timing."""
         return sorted(self._records[stage], key=lambda record: record.rows[0])
 
+    def state_after(self, stage: str) -> dict[str, Any]:
+        """Of a stage that ran once, on all rows."""
+        return self.records(stage)[0].outcome.state
+
     def missing(self, stage: str) -> np.ndarray:
         return ~self._done[stage]
 
@@ -48,11 +59,11 @@ class Experience:
         return self._take(set(node.stage.reads.values()), node.producers, rows)
 
     def everything(self) -> Batch:
-        return self._take(None, tuple(self.graph), np.arange(len(self.data)))
+        return self._take(None, tuple(self.graph), self.all_rows)
 
     def _take(self, wanted: set[str] | None, producers: tuple[str, ...], rows: np.ndarray) -> Batch:
         columns: dict[str, Column] = {}
-        for place, batch in [(np.arange(len(self.data)), self.data), *map(self._merge, producers)]:
+        for place, batch in [(self.all_rows, self.data), *map(self._merge, producers)]:
             chosen = Batch({name: column for name, column in batch.columns.items() if wanted is None or name in wanted})
             columns |= chosen.select(place[rows]).columns
         return Batch(columns)

@@ -1,4 +1,4 @@
-"""A phase's metrics, from what its stages logged. Chunks of one stage add up; two stages never do."""
+"""A round's metrics, from what its stages logged. Chunks of one stage add up; two stages never do."""
 
 from flows.runtime.experience import Experience
 from flows.store.journal import Record

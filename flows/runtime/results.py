@@ -4,60 +4,71 @@ import shutil
 import time
 from typing import Any
 
-from flows.report.throughput import throughput
-from flows.runtime.run import Run
-from flows.runtime.steps.context import ScheduleRun
+from flows.runtime.metrics import stage_metrics
+from flows.runtime.schedule_run import ScheduleRun, Schedules
+from flows.runtime.throughput import throughput
 from flows.store import durable
 from flows.store.exported import replace_export
 from flows.store.samples import write_samples
 
 
-def record_baseline(run: Run, evaluated: ScheduleRun) -> None:
-    _keep_samples(run, evaluated)
-    run.directory.copies.keep(0, None)
-    run.directory.record_metadata(baseline=_held_out_metrics(evaluated))
+class Results:
+    def __init__(self, schedules: Schedules) -> None:
+        self._schedules, self._resources = schedules, schedules.resources
+        self._directory = schedules.resources.directory
+        self.history = {row["episode"]: row for row in self._directory.metrics.read()}
+        self.start_clock()
 
+    def start_clock(self) -> None:
+        self._began = time.monotonic()
 
-def record_episode(run: Run, trained: ScheduleRun, evaluated: ScheduleRun | None) -> None:
-    """An episode's line is written last, and once: with it, the episode counts as done."""
-    phases = [phase for phase in (trained, evaluated) if phase and phase.steps]
-    for phase in phases:
-        _keep_samples(run, phase)
-    began, run.clock = run.clock, time.monotonic()
-    metrics: dict[str, Any] = {"episode": trained.episode, **trained.metrics()}
-    metrics |= _held_out_metrics(evaluated) if evaluated else {}
-    steps = [record for phase in phases for record in phase.records]
-    metrics |= {
-        "seconds": run.clock - began,
-        **throughput(run.plan, steps, run.clock - began, run.worker_state.slot_flops),
-    }
-    run.directory.metrics.append(metrics)
-    run.history[trained.episode] = durable.finite(metrics)
-    run.directory.copies.keep(trained.episode, run.history[trained.episode])
-    run.observers.episode_finished(run.history[trained.episode], steps)
+    def record_baseline(self, evaluated: ScheduleRun) -> None:
+        self._write_samples(evaluated)
+        self._directory.copies.keep(0, None)
+        self._directory.record_metadata(baseline=_held_out_metrics(evaluated))
 
+    def record_episode(self, trained: ScheduleRun, evaluated: ScheduleRun | None) -> dict[str, Any]:
+        """An episode's line is written last, and once: with it, the episode counts as done."""
+        episode = trained.episode
+        if episode in self.history:
+            return self.history[episode]
+        performed = [schedule for schedule in (trained, evaluated) if schedule and schedule.steps]
+        for schedule in performed:
+            self._write_samples(schedule)
+        seconds = time.monotonic() - self._began
+        self.start_clock()
+        metrics: dict[str, Any] = {"episode": episode, **stage_metrics(trained.experience)}
+        metrics |= _held_out_metrics(evaluated) if evaluated else {}
+        steps = [record for schedule in performed for record in schedule.records]
+        metrics["seconds"] = seconds
+        metrics |= throughput(self._resources.plan, steps, seconds, self._resources.state.slot_flops)
+        self._directory.metrics.append(metrics)
+        self.history[episode] = durable.finite(metrics)
+        self._directory.copies.keep(episode, self.history[episode])
+        self._schedules.observer.episode_finished(self.history[episode], steps)
+        return self.history[episode]
 
-def export_model(run: Run) -> None:
-    if run.plan.phases["export"]:
-        temporary = run.directory.path / f"export.{time.time_ns()}{durable.TEMPORARY}"
+    def finish(self, last_episode: int) -> None:
+        if self._resources.plan.phases["export"]:
+            self._export(last_episode)
+        self._directory.clear_leftovers()  # a worker that was lost may have written on for a while
+        self._directory.repair()  # of what was damaged while it ran
+        self._directory.record_metadata(finished=last_episode)
+
+    def _export(self, episode: int) -> None:
+        temporary = self._directory.path / f"export.{time.time_ns()}{durable.TEMPORARY}"
         durable.make_folder(temporary)
         try:
-            run.perform("export", run.last_episode, folder=temporary)
-            replace_export(run.directory, temporary)
+            self._schedules.perform("export", episode, folder=temporary)
+            replace_export(self._directory, temporary)
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
 
-
-def record_the_end(run: Run) -> None:
-    run.directory.clear_leftovers()  # a worker that was lost may have written on for a while
-    run.directory.repair()  # of what was damaged while it ran
-    run.directory.record_metadata(finished=run.last_episode)
+    def _write_samples(self, schedule: ScheduleRun) -> None:
+        self._directory.require_still_there()
+        count = self._resources.config.report.samples_per_episode
+        write_samples(self._directory.path, schedule.name, schedule.episode, schedule.experience.everything(), count)
 
 
 def _held_out_metrics(evaluated: ScheduleRun) -> dict[str, float]:
-    return {f"eval_{name}": value for name, value in evaluated.metrics().items()}
-
-
-def _keep_samples(run: Run, phase: ScheduleRun) -> None:
-    run.directory.require_still_there()
-    write_samples(run.directory.path, phase.name, phase.episode, phase.batch(), run.config.report.samples_per_episode)
+    return {f"eval_{name}": value for name, value in stage_metrics(evaluated.experience).items()}

@@ -12,13 +12,13 @@ from stages.worker.worker import Address
 @dataclass
 class WorkerState:
     plan: Plan
-    states: dict[str, Any]  # of the stages that keep one
+    stage_states: dict[str, Any]  # `context.state` of each stage in the driver, by `phase.stage`
     slot_flops: float | None = None  # what one slot can do in a second
     loaded: set[str] = field(default_factory=set)
     versions: dict[str, int] = field(default_factory=dict)  # trainers and receivers whose weights are good
     applied: dict[str, int] = field(default_factory=dict)  # for each update, the last episode that the weights hold
     channels: dict[tuple[str, str], Address] = field(default_factory=dict)  # between worker groups
-    # The ends that survivors still hold of channels to lost worker groups: the worker group, the address and whether it was the sender.
+    # The surviving ends of channels to lost workers: the worker group, the address and whether it was the sender.
     broken_channels: list[tuple[str, Address, bool]] = field(default_factory=list)
     # The version and folder of a lagging generator's own weights, while an evaluation samples from newer ones.
     set_aside: dict[str, tuple[int, Path]] = field(default_factory=dict)

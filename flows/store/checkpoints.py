@@ -22,13 +22,14 @@ log = logging.getLogger("rota")
 
 @dataclass(frozen=True)
 class Manifest:
-    episode: int  # also the data's cursor: the order of rows is a function of the episode
+    episode: int
     versions: dict[str, int]  # the models in it, and the episode that each one's weights are from
     states: dict[str, Any]  # of the stages that keep one, such as the KL controller
     best_metric: float | None  # its evaluation by `workflow.best`, signed so that higher is better
     files: dict[str, tuple[int, str]] = field(default_factory=dict)  # size and SHA-256
     format: int = FORMAT_VERSION
     best: tuple[float, int] | None = None  # the best kept checkpoint's metric and episode, to notice if it is lost
+    position: int | None = None  # in the prompt stream. The first release stored none
 
 
 class Checkpoints:

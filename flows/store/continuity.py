@@ -12,6 +12,7 @@ from conf.load import reload_config
 from conf.schema import Config
 from conf.schema.setting import walk
 from conf.secrets import REDACTED, public_settings
+from flows.plan.steps import ModelStep
 from flows.plan.types import Plan
 from flows.store.directory import RunDirectory
 
@@ -70,9 +71,9 @@ def _sampled(file: Path) -> bytes:
 def export_settings(plan: Plan) -> list[str]:
     """What `export/` holds. A finished run is exported again if this changes."""
     return [
-        f"{step.id} {plan.models[str(step.model)].spec.settings.lora.export}"
+        f"{step.id} {plan.models[step.model].spec.settings.lora.export}"
         for step in plan.phases["export"]
-        if step.kind in ("rewind", "export")
+        if isinstance(step, ModelStep) and step.kind in ("rewind", "export")
     ]
 
 

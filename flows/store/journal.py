@@ -2,7 +2,7 @@
 
     journal/000012/train.generation.000128.<checksum>.safetensors
 
-The name holds the phase, the stage, the chunk's first row and the start of the file's SHA-256.
+The path holds the episode, the phase, the stage, the chunk's first row and the start of the file's SHA-256.
 """
 
 import hashlib
@@ -11,7 +11,7 @@ import logging
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -25,6 +25,17 @@ EPISODE = re.compile(r"[0-9]{6,}")
 RECORD = re.compile(r"(?P<place>\w+\.[\w-]+)\.[0-9]{6,}\.(?P<checksum>[0-9a-f]{16})\.safetensors")
 WRITTEN = re.compile(rf"{RECORD.pattern}((\.rota)?\.partial)?")
 log = logging.getLogger("rota")
+
+
+class Round(NamedTuple):
+    """One pass of a schedule over a batch of prompts. It is the key of that pass's records."""
+
+    phase: str  # `train` or `eval`
+    episode: int
+    number: int = 0  # within the episode
+
+    def place(self, stage: str) -> str:
+        return f"{self.phase}_{self.number}.{stage}" if self.number else f"{self.phase}.{stage}"
 
 
 @dataclass(frozen=True)
@@ -41,16 +52,16 @@ class Journal:
     def path(self, episode: int) -> Path:
         return self.folder / f"{episode:06d}"
 
-    def write(self, episode: int, phase: str, stage: str, rows: np.ndarray, outcome: Outcome) -> Record:
+    def write(self, key: Round, stage: str, rows: np.ndarray, outcome: Outcome) -> Record:
         content = _encode(rows, outcome)
-        file = self.path(episode) / f"{phase}.{stage}.{rows[0]:06d}.{_checksum(content)}.safetensors"
+        file = self.path(key.episode) / f"{key.place(stage)}.{rows[0]:06d}.{_checksum(content)}.safetensors"
         durable.write_file(file, content)
         return Record(*_decode(content), file)  # as a resumed run would read it, so that the two cannot differ
 
-    def read(self, episode: int, phase: str, stage: str) -> list[Record]:
+    def read(self, key: Round, stage: str) -> list[Record]:
         records = []
-        for file, name in durable.named(self.path(episode), RECORD):
-            if name["place"] != f"{phase}.{stage}":
+        for file, name in durable.named(self.path(key.episode), RECORD):
+            if name["place"] != key.place(stage):
                 continue
             content = file.read_bytes()
             if _checksum(content) == name["checksum"]:

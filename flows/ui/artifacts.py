@@ -16,7 +16,6 @@ from prefect.runtime import flow_run
 
 from flows.analysis.stragglers import Stragglers
 from flows.analysis.times import StepTimes
-from flows.launch.prepare import Prepared
 from flows.plan.render import as_json, as_text
 from flows.report.charts import charts
 from flows.report.heat_map import heat_map
@@ -24,6 +23,7 @@ from flows.report.observer import Observer
 from flows.report.sample_rows import extremes_by_prompt
 from flows.report.terminal import places
 from flows.report.timeline import TimeSpent
+from flows.runtime.inputs import Prepared
 from flows.store.samples import read_samples
 from flows.ui.markdown import as_code_block, as_picture, as_table
 

@@ -21,16 +21,17 @@ from conf.load import load_config, options
 from conf.overrides import quoted
 from conf.schema import Config
 from conf.secrets import scrub
-from flows.cluster.connect import adopt_ray_address
-from flows.launch.prepare import choose_directory, is_finished
-from flows.launch.session import how_to_resume, prepare_run, run_training, start_workers
+from flows.launch.prepare import choose_directory
+from flows.launch.resuming import resumed_config
+from flows.launch.session import how_to_resume, run_training, start_or_resume, start_workers
 from flows.process.errors import RunFailed, gist, printable
 from flows.process.signals import Watchdog
 from flows.report.terminal import headline, places
-from flows.resume import resumed_config
+from flows.runtime.inputs import Prepared
+from flows.store.directory import RunDirectory
 from flows.ui.artifacts import Artifacts
 from flows.ui.logs import logged_to_the_run, send_logs
-from flows.ui.tasks import run_on_prefect
+from flows.ui.tasks import in_prefect_task
 from stages.rewards.functions import BUILT_IN
 
 Experiment: Any = Literal[tuple(options("experiment"))]
@@ -144,7 +145,8 @@ def _run(settings: Callable[[], Config]) -> Any:
     try:
         config = settings()
         with logged_to_the_run(config), _watched() as watchdog:
-            _train(config, watchdog)
+            path = start_or_resume(config, watchdog, _train)
+            log.info("%s", "\n".join(places(RunDirectory(path))))
         return None
     except (Refusal, RunFailed) as error:
         with logged_to_the_run(config):
@@ -153,24 +155,17 @@ def _run(settings: Callable[[], Config]) -> Any:
         return Failed(message=printable(scrub(gist(error), config)))
 
 
-def _train(config: Config, watchdog: Watchdog) -> None:
-    adopt_ray_address(config.cluster)
-    if is_finished(config):
-        log.info("The run is already finished.\n%s", "\n".join(places(choose_directory(config))))
-        return
-    with prepare_run(config) as prepared, ExitStack() as slots:
+def _train(prepared: Prepared) -> None:
+    with ExitStack() as slots:
         try:
-            watchdog.advise(how_to_resume(prepared))
-            log.info("Run directory: %s", prepared.directory.path)
             workers = slots.enter_context(start_workers(prepared))
-            run_training(prepared, workers, run_on_prefect, [Artifacts(prepared)], slots.close)
+            run_training(prepared, workers, in_prefect_task, [Artifacts(prepared)], slots.close)
         except TerminationSignal:
             log.warning("Stopped. %s", how_to_resume(prepared))
             slots.close()
             send_logs()  # Prefect is about to end the process without it
             raise
     log.info("Finished: %s", headline(prepared.directory.metrics.read()[-1]))
-    log.info("%s", "\n".join(places(prepared.directory)))
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import numpy as np
 
 from conf.schema import Config, ModelConfig, SamplingConfig
 from stages.batch import Batch, Ragged
+from stages.engines.sync_policy import SyncPolicy
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -83,9 +84,13 @@ class ModelSpec:
         return self.kind in ("sampler", "sglang")
 
     @property
+    def sync_policy(self) -> SyncPolicy:
+        return SyncPolicy(self.settings.sync_frequency, self.trains, bool(self.source), self.generates, self.in_server)
+
+    @property
     def discards_weights(self) -> bool:
         """Whether only a sync undoes an offload. SGLang keeps no copy, unless it lags and so needs its own version."""
-        return self.kind == "sglang" and self.source is not None and self.settings.sync_frequency == 1
+        return self.in_server and self.source is not None and not self.sync_policy.lags
 
     @property
     def zero_stage(self) -> int:

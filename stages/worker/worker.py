@@ -47,6 +47,19 @@ class Report:
     device_bytes: int = 0  # on a GPU, what all its processes held
 
 
+@dataclass(frozen=True)
+class StageCall:
+    """What a rank needs to run a stage, beside its rows."""
+
+    stage: Binding
+    config: Config
+    episode: int
+    phase: str
+    versions: range  # of the weights that it may compute with
+    planned_episodes: int = 0  # where an update's learning-rate schedule ends
+    answers: Answers | None = None  # the rewards that a function or service gave before an outage
+
+
 class Worker:
     def __init__(self, rank_context: RankContext) -> None:
         self.rank_context = rank_context
@@ -56,14 +69,14 @@ class Worker:
         self._peak = PeakMemory(rank_context.device)
         self._traffic = Traffic()
 
-    def perform(self, action: str, model: str, *args: Any) -> Report:
+    def perform(self, method: Callable[..., Any], model: str, *args: Any) -> Report:
         """Calls one of the methods below, and measures it."""
-        computes = action not in ("onload", "offload", "write")  # those run beside the others
+        computes = method not in (Worker.onload, Worker.offload, Worker.write)  # those run beside the others
         if computes:
             self._peak.reset()
         start, value, failure = time.perf_counter(), None, None
         try:
-            value = getattr(self, action)(model, *args)
+            value = method(self, model, *args)
         except (Exception, SystemExit) as error:
             failure = describe(error)
         device_bytes = self._peak.read_device() if computes and not failure else 0
@@ -74,7 +87,7 @@ class Worker:
             engine = self.engines[model]
             meter, engine.meter = engine.meter, meter
         seconds = time.perf_counter() - start
-        traffic = self._traffic.news() if action in ("run", "receive") else {}
+        traffic = self._traffic.news() if method in (Worker.run, Worker.receive) else {}
         return Report(value, failure, seconds, meter, self._peak.read(), traffic, device_bytes)
 
     def load(self, model: str, spec: ModelSpec) -> list[str]:
@@ -92,31 +105,20 @@ class Worker:
     def offload(self, model: str, parts: Iterable[Part]) -> None:
         self.engines[model].offload(parts)
 
-    def run(
-        self,
-        model: str,
-        stage: Binding,
-        batch: Batch,
-        episode: int,
-        phase: str,
-        versions: range,
-        planned_episodes: int = 0,
-        answers: Answers | None = None,
-    ) -> Outcome | Outage:
-        """`answers` are the rewards that a function or service gave before an outage."""
-        engine = self.engines[model]
+    def run(self, model: str, call: StageCall, batch: Batch) -> Outcome | Outage:
+        engine, stage = self.engines[model], call.stage
         if stage.trains:
-            engine.planned_episodes = planned_episodes
-        if engine.version not in versions:
+            engine.planned_episodes = call.planned_episodes
+        if engine.version not in call.versions:
             raise StaleWeights(
                 f"'{model}' holds the weights of episode {engine.version}, "
-                f"but stage '{stage.name}' needs those of episode {versions[-1]}"
+                f"but stage '{stage.name}' needs those of episode {call.versions[-1]}"
             )
-        call = partial(call_stage, stage, batch, Context(self.rank_context.config, episode, phase, engine))
-        with profiled(engine, stage.name, episode, phase):
-            outcome: Outcome | Outage = call() if answers is None else engine.unless_away(call, answers)
+        compute = partial(call_stage, stage, batch, Context(call.config, call.episode, call.phase, engine))
+        with profiled(engine, stage.name, call.episode, call.phase):
+            outcome: Outcome | Outage = compute() if call.answers is None else engine.unless_away(compute, call.answers)
         if stage.trains:
-            engine.version = episode
+            engine.version = call.episode
         return outcome
 
     def measure_flops(self, model: str) -> float:

@@ -105,7 +105,7 @@ def test_steps_on_other_slots_run_at_once_and_prefect_has_the_plans_edges(laid_o
 
 
 def test_a_run_resumes_on_another_number_of_ranks(laid_out, plain, on_cluster, tmp_path):
-    """Pitfall 37, from 2 ranks to 1 and from 1 to 2."""
+    """From 2 ranks to 1 and from 1 to 2, with the optimizer's state."""
     more = ["runtime.num_episode=2"]
     expected = in_process.run(shutil.copytree(plain.path, tmp_path / "same"), *ONE_STEP, *more)
     shrunk = shutil.copytree(laid_out("colocated, 2 ranks, ZeRO 3 and 2").path, tmp_path / "shrunk")

@@ -303,7 +303,7 @@ def synced_by_ipc(calls_answered, **settings):
         worker = Worker(rank_context)
         worker.engines = {"trainer": trainer, "policy": SglangEngine(spec_of("sglang", **settings), rank_context)}
         worker.engines["policy"]._handoff._ipc = True
-        failure = worker.perform("take_from", "policy", "trainer").failure
+        failure = worker.perform(Worker.take_from, "policy", "trainer").failure
     return failure.kind, failure.message, offer.call_count
 
 

@@ -19,12 +19,12 @@ def estimated_and_measured(start):
     """For each model and each kind of tensor, from just before the export."""
     pairs = {}
 
-    def measure(phase, step):
-        if phase.name == "export":
-            for name, placed in phase.run.plan.models.items():
-                measured = phase.run.workers.workers[placed.worker_group].engines[name].measured_bytes()
+    def measure(schedule, step):
+        if schedule.name == "export":
+            for name, placed in schedule.resources.plan.models.items():
+                measured = schedule.resources.workers.workers[placed.worker_group].engines[name].measured_bytes()
                 for kind in set(measured) - {"kv_cache"}:
-                    pairs[f"{name} {kind}"] = phase.run.plan.estimate.models[name].get(kind, 0), measured[kind]
+                    pairs[f"{name} {kind}"] = schedule.resources.plan.estimate.models[name].get(kind, 0), measured[kind]
 
     return start(measure), pairs
 

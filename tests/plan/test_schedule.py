@@ -83,7 +83,9 @@ def run_in_random_order(plan, phase, memory, rng):
     waiting, running, done, peak = list(plan.phases[phase]), [], set(), 0.0
 
     def places(step):
-        return {slot for name in (step.model, step.source) if name for slot in plan.models[name].places}
+        return {
+            slot for name in (step.model, getattr(step, "source", None)) if name for slot in plan.models[name].places
+        }
 
     def trains(step):
         return step.kind == "run" and plan.graphs[phase][step.stage].stage.trains
@@ -95,7 +97,7 @@ def run_in_random_order(plan, phase, memory, rng):
         if step in running:
             running.remove(step)
             done.add(step.id)
-            resident -= {(step.model, part) for part in step.parts if step.kind == "offload"}
+            resident -= {(step.model, part) for part in (step.parts if step.kind == "offload" else ())}
         else:
             waiting.remove(step)
             running.append(step)
@@ -105,7 +107,7 @@ def run_in_random_order(plan, phase, memory, rng):
         assert sum(len(places(step)) for step in computing) == len(set().union(*map(places, computing)))
         for step in computing:
             assert plan.placement.needs(step.model, "weights", *["optimizer"] * trains(step)) <= resident
-            extra = sum(memory.transient(step, trains(step)).values())
+            extra = sum(memory.transient(step).values())
             peak = max(peak, *(memory.level(slot, resident) + extra for slot in places(step)))
     assert resident == plan.at_rest
     return peak
@@ -114,7 +116,7 @@ def run_in_random_order(plan, phase, memory, rng):
 @settings(max_examples=150)
 @given(random_configs())
 def test_random_graphs_and_placements_get_sound_plans(case):
-    """Pitfalls 18 and 29: no slot past the pool's end, and no order that overfills one, in any phase."""
+    """Rules out a slot past the pool's end, an order that overfills one, and a part that waits for a later one."""
     config, hardware = case
     plan = compile_plan(config, hardware)
     groups = [[config.models[name].num_gpu for name in group] for group in config.runtime.colocation if group]
@@ -126,6 +128,9 @@ def test_random_graphs_and_placements_get_sound_plans(case):
         assert len(placed.slots) == placed.spec.settings.num_gpu
         assert placed.slots[-1] < plan.placement.pools[placed.pool].size
         assert placed.slots[0] % placed.spec.tp_size == 0
+    in_parts = [step for part in plan.parts for step in part]
+    assert sorted(in_parts, key=plan.phases["train"].index) == list(plan.phases["train"])
+    assert all(set(step.after) <= {one.id for one in in_parts[:index]} for index, step in enumerate(in_parts))
     memory = memory_of(plan, config)
     for phase, peaks in plan.estimate.peaks.items():
         planned = max((peak.total for peak in peaks.values()), default=0)
@@ -148,6 +153,25 @@ def test_steps_on_disjoint_slots_do_not_wait_for_each_other():
     steps = steps_of("runtime.colocation=[]", "runtime.offload=auto")
     assert ancestors(steps, "reward") == ancestors(steps, "reference") == ancestors(steps, "value") == {"generation"}
     assert "policy_update" not in ancestors(steps, "value_update")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "rollout", "learn", "sync"),
+    [
+        ([], "generation reference reward", "value advantage policy_update sync.policy value_update", "sync.value"),
+        (
+            ["runtime.colocation=[]"],  # the critic has slots of its own, so it need not wait
+            "generation reference reward value",
+            "advantage policy_update value_update",
+            "sync.policy sync.value",
+        ),
+        (["workflow=grpo"], "generation reference reward advantage", "policy_update", "sync.policy"),
+        (["workflow=sft"], "", "policy_update", ""),
+    ],
+)
+def test_an_episode_divides_into_rollout_learn_and_sync(overrides, rollout, learn, sync):
+    parts = plan_for(load_config(["+experiment=tiny", "runtime.offload=never", *overrides])).parts
+    assert [" ".join(step.id for step in part) for part in parts] == [rollout, learn, sync]
 
 
 def test_auto_moves_nothing_that_fits_and_more_as_memory_shrinks():

@@ -280,9 +280,9 @@ def test_an_edited_file_of_the_export_is_kept(runs, warned):
 def test_a_directory_that_is_removed_in_mid_run_stays_removed(runs, step):
     folder = runs["stopped"].fresh()
 
-    def remove(phase, planned):
-        if planned.id == step and phase.episode == 5:
-            phase.run.checkpointer.wait()
+    def remove(schedule, planned):
+        if planned.id == step and schedule.episode == 5:
+            schedule.loop.checkpointer.wait()
             shutil.rmtree(folder)
 
     with pytest.raises(RunFailed, match="removed or moved"):

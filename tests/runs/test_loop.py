@@ -7,9 +7,10 @@ import pytest
 
 from flows.cluster.calls import Call
 from flows.process.errors import RunFailed
-from flows.runtime.steps import perform
+from flows.runtime.steps import models, sync
 from flows.runtime.steps.chunks import deal_chunks
 from stages import Batch, stage
+from stages.distributed import process_group
 from tests.support.in_process import InProcessWorkerGroups, Interrupted, resume, run, stop_at
 from tests.support.results import computed_twice, outcome_of, responses
 
@@ -48,7 +49,7 @@ def test_offload_and_sync_change_no_bit(colocated, tmp_path, change):
 
 @pytest.mark.parametrize("temperature", [1.0, 0.7])
 def test_the_sampler_is_never_stale_across_offloads_and_a_resume(tmp_path, temperature):
-    """Pitfall 24."""
+    """Rules out a sampler that keeps old weights or an old cache after an offload or a restart."""
     settings = [
         *SMALL,
         "models.ppo_policy.optimizer.lr=0.05",
@@ -63,12 +64,11 @@ def test_the_sampler_is_never_stale_across_offloads_and_a_resume(tmp_path, tempe
 
 
 def test_a_missed_sync_is_fatal_and_an_undeclared_one_shows_in_the_gap(tmp_path, monkeypatch, warned):
-    """Pitfall 24."""
     directory = run(tmp_path / "undeclared", *SMALL, "models.ppo_policy.optimizer.lr=0.05", "~workflow.sync.policy")
     assert directory.metrics.read()[1]["logprob_gap"] > 0.01
     assert "logprob_gap is" in warned()
-    sync = perform.ACTIONS["sync"]
-    monkeypatch.setitem(perform.ACTIONS, "sync", lambda turn: turn.phase.name == "start" and sync(turn))
+    real = sync.sync
+    monkeypatch.setattr(sync, "sync", lambda context, step: context.schedule == "start" and real(context, step))
     with pytest.raises(
         RunFailed, match="holds the weights of episode 0, but stage 'generation' needs those of episode 1"
     ):
@@ -76,29 +76,31 @@ def test_a_missed_sync_is_fatal_and_an_undeclared_one_shows_in_the_gap(tmp_path,
 
 
 def test_a_worker_refuses_to_compute_with_what_is_offloaded(tmp_path, monkeypatch):
-    monkeypatch.setitem(perform.ACTIONS, "onload", lambda turn: None)
+    real = models.transfer
+    monkeypatch.setattr(models, "transfer", lambda context, step: step.kind == "offload" and real(context, step))
     with pytest.raises(RunFailed, match="not resident"):
         run(tmp_path, *SMALL)
 
 
 def losing(*deaths):
-    """A crew whose workers die at the given (action, model, how many such calls have gone before)."""
+    """Workers that die at the given (method, model, how many such calls have gone before)."""
 
-    class Mortal(InProcessWorkerGroups):
+    class Dying(InProcessWorkerGroups):
         def __init__(self, prepared):
             super().__init__(prepared)
             self.calls = []
 
-        def submit(self, worker_group, rank, lane, action, model, *args):
-            death = (action, model, self.calls.count((action, model)))
-            self.calls.append((action, model))
+        def submit(self, worker_group, rank, lane, method, model, *args):
+            call = method.__name__, model
+            death = (*call, self.calls.count(call))
+            self.calls.append(call)
             if death not in deaths:
-                return super().submit(worker_group, rank, lane, action, model, *args)
+                return super().submit(worker_group, rank, lane, method, model, *args)
             gone = Future()
             gone.set_exception(ConnectionError("the process died"))
             return Call(worker_group, rank, model, gone)
 
-    return Mortal
+    return Dying
 
 
 @pytest.mark.parametrize(
@@ -115,27 +117,27 @@ def losing(*deaths):
         ("export", "ppo_policy", 0),
     ],
 )
-def test_a_loss_anywhere_heals_to_the_same_result(separate, tmp_path, warned, death):
+def test_a_loss_anywhere_recovers_to_the_same_result(separate, tmp_path, warned, death):
     all_workers = []
     directory = run(
         tmp_path,
         *APART,
         workers_class=losing(death),
-        before_step=lambda phase, step: all_workers.append(phase.run.workers),
+        before_step=lambda schedule, step: all_workers.append(schedule.resources.workers),
     )
     assert warned().count("Restarting what was lost") == 1
     assert outcome_of(directory) == outcome_of(separate)
     assert computed_twice(directory) == []
     assert not list(tmp_path.rglob("*.partial"))
-    loads = [model for action, model in all_workers[0].calls if action == "load"]
+    loads = [model for method, model in all_workers[0].calls if method == "load"]
     assert [model for model in set(loads) if loads.count(model) > 1] == [death[1]]
     if death[1] != "ppo_value":
         assert all_workers[0].calls.count(("run", "ppo_value")) == 4, "a survivor repeated an update"
 
 
 def test_a_survivor_closes_its_channel_to_a_lost_receiver(tmp_path):
-    def count(phase, step):
-        trainer = phase.run.workers.workers[phase.run.plan.models["ppo_policy"].worker_group]
+    def count(schedule, step):
+        trainer = schedule.resources.workers.workers[schedule.resources.plan.models["ppo_policy"].worker_group]
         held.append((len(trainer._channels), len(process_group._stores)))
 
     held = []
@@ -150,8 +152,8 @@ def test_a_lost_lagging_sampler_gets_its_old_weights_back(tmp_path):
         "runtime.save_episode_interval=9",
         "runtime.eval_episode_interval=0",
     ]
-    healed = run(tmp_path / "healed", *settings, workers_class=losing(("run", "policy", 3)))
-    assert outcome_of(healed) == outcome_of(run(tmp_path / "whole", *settings))
+    recovered = run(tmp_path / "recovered", *settings, workers_class=losing(("run", "policy", 3)))
+    assert outcome_of(recovered) == outcome_of(run(tmp_path / "whole", *settings))
 
 
 LAGGING = [*APART, "runtime.num_episode=5", "models.policy.sync_frequency=3", "models.ppo_policy.optimizer.lr=0.05"]
@@ -174,7 +176,7 @@ def test_a_lagging_sampler_is_evaluated_with_the_saved_weights_and_trains_with_i
 @pytest.mark.parametrize(
     "death", [("set_aside", "policy", 1), ("put_back", "policy", 0), ("run", "reward", 3), ("send", "ppo_policy", 1)]
 )
-def test_a_loss_while_a_samplers_weights_are_set_aside_heals(lagging, tmp_path, warned, death):
+def test_a_loss_while_a_samplers_weights_are_set_aside_is_recovered(lagging, tmp_path, warned, death):
     assert outcome_of(run(tmp_path, *LAGGING, workers_class=losing(death))) == outcome_of(lagging)
     assert warned().count("Restarting what was lost") == 1
 
@@ -225,7 +227,7 @@ def score_by_number(batch, context):
 
 @pytest.mark.parametrize("rows", [7, 1])
 def test_evaluation_counts_every_row_once(tmp_path, rows):
-    """Pitfall 40."""
+    """Rules out rows that are repeated or dropped to fill the last chunk."""
     settings = ["workflow=evaluate", f"workflow.eval.reward.op={__name__}:score_by_number", f"data.eval_limit={rows}"]
     directory = run(tmp_path, *settings, "runtime.chunk_size=4")
     (metrics,) = directory.metrics.read()
@@ -236,7 +238,6 @@ def test_evaluation_counts_every_row_once(tmp_path, rows):
 @pytest.mark.parametrize("rows", [7, 1, 40])
 @pytest.mark.parametrize("sharded_forward", [False, True])
 def test_chunks_cover_each_row_once_in_whole_groups(rows, sharded_forward):
-    """Pitfall 40, on 2 ranks."""
     batch = Batch({"group_id": np.arange(rows) // 2})
     dealt = deal_chunks(batch, np.ones(rows, bool), 2, 4, sharded_forward)
     chunks = [chunk for replica in dealt for chunk in replica]

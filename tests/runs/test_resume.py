@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -34,19 +35,31 @@ def copy_of(directory, target):
 
 
 def test_a_kill_at_any_step_boundary_or_write_loses_nothing(tmp_path, monkeypatch, unbroken):
-    """Pitfalls 32, 33, 34 and 35. A copy of the folder at some moment is what SIGKILL at that moment leaves."""
-    folder, moments = tmp_path / "run", {}
+    """Rules out a resume that loses the data's position, a schedule, a seed or a stage's state, or trusts half a write.
 
-    def freeze(*_):
-        files = frozenset((file, file.stat().st_size) for file in folder.rglob("*") if file.is_file())
-        if files not in moments and (folder / "config.yaml").exists():
-            moments[files] = shutil.copytree(folder, tmp_path / f"killed-{len(moments)}")
+    A copy of the folder at some moment is what SIGKILL at that moment leaves. Each model has its own slots, so several
+    steps are in progress at many of those moments.
+    """
+    folder, moments, no_other_write = tmp_path / "run", {}, threading.RLock()
+    together = threading.Barrier(4, timeout=120)
+
+    def freeze():
+        with no_other_write:
+            files = frozenset((file, file.stat().st_size) for file in folder.rglob("*") if file.is_file())
+            if files not in moments and (folder / "config.yaml").exists():
+                moments[files] = shutil.copytree(folder, tmp_path / f"killed-{len(moments)}")
+
+    def before_step(schedule, step):
+        if schedule.name == "train" and step.id in ("generation", "reference", "reward", "value"):
+            together.wait()  # it breaks unless all four are in progress at once
+        freeze()
 
     def frozen_around(function):
         def wrapper(*args):
-            freeze()
-            result = function(*args)
-            freeze()
+            with no_other_write:
+                freeze()
+                result = function(*args)
+                freeze()
             return result
 
         return wrapper
@@ -56,7 +69,7 @@ def test_a_kill_at_any_step_boundary_or_write_loses_nothing(tmp_path, monkeypatc
         patch.setattr(JsonLines, "append", frozen_around(JsonLines.append))
         save = Checkpointer.save_if_due
         patch.setattr(Checkpointer, "save_if_due", lambda self, *args: (save(self, *args), self.wait()))
-        run(folder, *DEMANDING, "runtime.keep_checkpoints=1", before_step=freeze)
+        run(folder, *DEMANDING, "runtime.keep_checkpoints=1", "runtime.colocation=[]", before_step=before_step)
 
     assert len(moments) > 100
     expected = outcome_of(unbroken)
@@ -89,7 +102,6 @@ def test_49_unsaved_episodes_resume_without_generating(tmp_path):
 
 
 def test_the_seed_decides_the_samples_and_no_two_share_their_draws(tmp_path):
-    """Pitfall 34."""
     settings = ["workflow=grpo", "runtime.num_episode=1", "sampling.max_new_tokens=16", "runtime.chunk_size=8"]
     first, second = (responses(run(tmp_path / str(seed), *settings, f"runtime.seed={seed}"), 1) for seed in (0, 1))
     assert len({tuple(ids) for ids in first + second}) == 32

@@ -9,7 +9,7 @@ import pytest
 from conf.errors import Refusal
 from flows.process.errors import RunFailed
 from flows.store.directory import RunDirectory
-from flows.store.journal import Journal
+from flows.store.journal import Journal, Round
 from stages import Batch, Ragged, stage
 from stages.ops.call import Outcome
 from tests.support.in_process import Interrupted, resume, run, stop_at
@@ -35,8 +35,11 @@ def test_a_record_comes_back_as_it_was_written(tmp_path):
         "text/with slash": ("\ud800\u2028", [{"role": "user"}]),
     }
     journal = Journal(tmp_path)
-    journal.write(3, "train", "a", np.array([4, 7]), Outcome(Batch(columns), {"m": (0.1, None)}, ["w"], {"k": 0.1}))
-    (record,) = journal.read(3, "train", "a")
+    journal.write(
+        Round("train", 3), "a", np.array([4, 7]), Outcome(Batch(columns), {"m": (0.1, None)}, ["w"], {"k": 0.1})
+    )
+    (record,) = journal.read(Round("train", 3), "a")
+    assert journal.read(Round("train", 3, 1), "a") == journal.read(Round("eval", 3), "a") == []
     batch = record.outcome.batch
     assert (record.rows.tolist(), batch["tokens"].tolist(), batch["tokens"].values.dtype) == (
         [4, 7],

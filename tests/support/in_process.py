@@ -1,19 +1,22 @@
-"""The real loop, steps, store and engines in this process, with neither Ray nor Prefect. Each model has one rank."""
+"""The real loop, scheduler, store and engines in this process, with no Ray or Prefect. Each model has one rank."""
 
 import os
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import nullcontext
 from pathlib import Path
-from threading import Event
+from threading import Event, Lock
+from unittest.mock import patch
 
 from conf.load import load_config
 from flows.cluster.calls import Call
 from flows.launch.prepare import is_finished, prepare
+from flows.launch.resuming import resumed_config
 from flows.launch.session import run_training
 from flows.plan.hardware import embedded_hardware
-from flows.resume import resumed_config
-from flows.runtime.steps.perform import perform
+from flows.runtime.loop import Loop
+from flows.runtime.schedule_run import ScheduleRun
+from flows.runtime.scheduler import in_thread
 from flows.store.directory import RunDirectory
 from stages.engines.base import RankContext
 from stages.worker.worker import Worker
@@ -23,6 +26,7 @@ class InProcessWorkerGroups:
     def __init__(self, prepared):
         self.halt, self.workers = Event(), {}
         self._prepared, self._scratch = prepared, tempfile.TemporaryDirectory()
+        self._one_at_a_time = Lock()
         self._threads = {worker_group: ThreadPoolExecutor(1) for worker_group in prepared.plan.placement.worker_groups}
 
     def wait_until_ready(self):
@@ -42,13 +46,14 @@ class InProcessWorkerGroups:
         for worker_group in list(worker_groups):
             self.workers.pop(worker_group).close()
 
-    def submit(self, worker_group, rank, lane, action, model, *args):
-        return Call(
-            worker_group,
-            rank,
-            model,
-            self._threads[worker_group].submit(self.workers[worker_group].perform, action, model, *args),
-        )
+    def submit(self, worker_group, rank, lane, method, model, *args):
+        future = self._threads[worker_group].submit(self._perform, self.workers[worker_group], method, model, *args)
+        return Call(worker_group, rank, model, future)
+
+    def _perform(self, worker, method, model, *args):
+        """Steps run at once, but torch's and DeepSpeed's globals are shared here. Only a broadcast's ends overlap."""
+        with nullcontext() if method in (Worker.send, Worker.receive) else self._one_at_a_time:
+            return worker.perform(method, model, *args)
 
     def share(self, value):
         return value
@@ -72,20 +77,28 @@ class InProcessWorkerGroups:
         self._scratch.cleanup()
 
 
-def in_order(phase, before_step=lambda phase, step: None):
-    for step in phase.steps:
-        before_step(phase, step)
-        with suppress(Exception):
-            perform(phase, step)
-        phase.raise_errors()
+def run_config(config, before_step=lambda schedule, step: None, workers_class=InProcessWorkerGroups):
+    """`before_step` is called on the step's own thread. Its schedule has the run's `loop`."""
+    loops, train, perform_step = [], Loop.train, ScheduleRun.perform_step
 
+    def watched_train(loop):
+        loops.append(loop)
+        train(loop)
 
-def run_config(config, before_step=lambda phase, step: None, workers_class=InProcessWorkerGroups):
+    def watched_step(schedule, step):
+        schedule.loop = loops[0]
+        before_step(schedule, step)
+        perform_step(schedule, step)
+
     if not is_finished(config):
-        with prepare(config, embedded_hardware(config)) as prepared:
+        with (
+            prepare(config, embedded_hardware(config)) as prepared,
+            patch.object(Loop, "train", watched_train),
+            patch.object(ScheduleRun, "perform_step", watched_step),
+        ):
             workers = workers_class(prepared)
             try:
-                run_training(prepared, workers, lambda phase: in_order(phase, before_step))
+                run_training(prepared, workers, in_thread)
             finally:
                 workers.close()
     return RunDirectory(config.runtime.output_dir)
@@ -108,10 +121,10 @@ class Interrupted(BaseException):
     pass
 
 
-def stop_at(episode, step_id, schedule="train"):
-    def before_step(phase, step):
-        if (phase.name, phase.episode, step.id) == (schedule, episode, step_id):
-            phase.run.checkpointer.wait()
+def stop_at(episode, step_id, name="train"):
+    def before_step(schedule, step):
+        if (schedule.name, schedule.episode, step.id) == (name, episode, step_id):
+            schedule.loop.checkpointer.wait()
             raise Interrupted
 
     return before_step

@@ -1,105 +1,99 @@
-"""One pass through one of the plan's schedules."""
-
-from __future__ import annotations
+"""What a step is given: the run's resources, its own place in the run, and a way to call its ranks."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from threading import Event
+from typing import Any, TypeVar, TypeVarTuple
 
-from flows.cluster.calls import Call, Lane, Waiter
-from flows.plan.types import Step
+from conf.schema import Config
+from flows.cluster.calls import Call, Lane, Waiter, WorkerGroups
+from flows.plan.steps import Step
+from flows.plan.types import Plan
 from flows.process.errors import Halted, WorkerLost
 from flows.runtime.experience import Experience
-from flows.runtime.metrics import stage_metrics
-from stages.batch import Batch
-from stages.worker.worker import Report
+from flows.runtime.worker_state import WorkerState
+from flows.store.directory import RunDirectory
+from stages.worker.worker import Report, Worker
 
-if TYPE_CHECKING:
-    from flows.runtime.run import Run
-
+Arguments = TypeVarTuple("Arguments")
+Result = TypeVar("Result")
 RECORDED_AS = {"set_aside": "sync", "put_back": "sync"}  # reports count their time with the sync that needs them
 
 
+@dataclass(frozen=True)
+class Resources:
+    """What all the steps of a run share. It knows nothing of the loop."""
+
+    config: Config
+    plan: Plan
+    directory: RunDirectory
+    code: dict[str, str]  # from each `file.py:name` to the copy that workers import
+    workers: WorkerGroups
+    state: WorkerState
+
+    def submit(
+        self,
+        model: str,
+        rank: int,
+        method: Callable[[Worker, str, *Arguments], Result],
+        *args: *Arguments,
+        lane: Lane = "compute",
+    ) -> Call[Result]:
+        return self.workers.submit(self.plan.models[model].worker_group, rank, lane, method, model, *args)
+
+    def submit_to_all(
+        self, model: str, method: Callable[[Worker, str, *Arguments], Result], *args: *Arguments, lane: Lane = "compute"
+    ) -> list[Call[Result]]:
+        return [self.submit(model, rank, method, *args, lane=lane) for rank in range(self.plan.models[model].ranks)]
+
+
 @dataclass
-class ScheduleRun:
-    run: Run
-    name: str  # a key of the plan's `phases`
+class StepContext:
+    """One step in progress. It waits for the step's calls, and adds up what each rank reports."""
+
+    resources: Resources
+    step: Step
+    title: str
+    schedule: str  # a key of the plan's `phases`
     episode: int
     experience: Experience
-    folder: Path | None = None  # what `save` and `export` write to
-    records: list[dict[str, Any]] = field(default_factory=list)  # of its finished steps, as in steps.jsonl
-    errors: list[BaseException] = field(default_factory=list)
+    folder: Path | None  # what `save` and `export` write to
+    peer_failed: Event  # set once another step of this schedule has failed
+    notes: dict[str, Any] = field(default_factory=lambda: {"source": "computed"})  # for its line of steps.jsonl
 
-    @property
-    def steps(self) -> tuple[Step, ...]:
-        return self.run.plan.phases[self.name]
-
-    def title(self, step: Step) -> str:
-        return f"{self.heading} / {step.label}"
-
-    @property
-    def heading(self) -> str:
-        if self.name in ("start", "export"):
-            return self.name
-        return f"episode {self.episode}" + ("" if self.name == "train" else f" {self.name}")
+    def __post_init__(self) -> None:
+        self.waiter = self._new_waiter()
+        self._ranks: dict[int, dict[str, Any]] = {}
+        self._start = time.time()
 
     @property
     def data_note(self) -> str:
         """For a stage's errors and warnings: held-out rows may lack what the training rows have."""
-        path = self.run.config.runtime.eval_data_path
-        return (
-            f"\nThese are the held-out rows of {path} (runtime.eval_data_path)." if self.name == "eval" and path else ""
-        )
+        path = self.resources.config.runtime.eval_data_path
+        is_held_out = self.schedule == "eval" and path
+        return f"\nThese are the held-out rows of {path} (runtime.eval_data_path)." if is_held_out else ""
 
-    def raise_errors(self) -> None:
-        """The first fault, or else all the losses as one. A step that was only halted is not the cause."""
-        losses = [error for error in self.errors if isinstance(error, WorkerLost)]
-        faults = [error for error in self.errors if not isinstance(error, WorkerLost | Halted)]
-        if self.errors:
-            raise faults[0] if faults else WorkerLost.merged(losses) if losses else self.errors[0]
+    def call_all(
+        self, model: str, method: Callable[[Worker, str, *Arguments], Result], *args: *Arguments, lane: Lane = "compute"
+    ) -> list[Result]:
+        """Runs a method of `Worker` on every rank of `model`, and gives their results."""
+        return self.wait(self.resources.submit_to_all(model, method, *args, lane=lane))
 
-    def metrics(self) -> dict[str, float]:
-        return stage_metrics(self.experience)
-
-    def batch(self) -> Batch:
-        return self.experience.everything()
-
-
-class Turn:
-    """One step in progress: sends its calls, and adds up what each rank reports."""
-
-    def __init__(self, phase: ScheduleRun, step: Step) -> None:
-        self.phase, self.step, self.run = phase, step, phase.run
-        self.waiter = self._new_waiter()
-        self.metadata: dict[str, Any] = {"source": "computed"}
-        self._ranks: dict[int, dict[str, Any]] = {}
-        self._start = time.time()
-
-    def pause(self, seconds: float) -> None:
-        """For a wait with a limit of its own. The step's deadline starts anew after it."""
-        if self.run.workers.halt.wait(seconds):
-            raise Halted("the run is ending")
-        self.waiter = self._new_waiter()
-
-    def _new_waiter(self) -> Waiter:
-        setting = "start_timeout_s" if self.phase.name == "start" else "step_timeout_s"
-        timeout_s = getattr(self.run.config.runtime, setting)
-        return Waiter(self.run.workers, self.phase.title(self.step), timeout_s, f"runtime.{setting}")
-
-    def submit(self, model: str, rank: int, action: str, *args: Any, lane: Lane = "compute") -> Call:
-        return self.run.workers.submit(self.run.plan.models[model].worker_group, rank, lane, action, model, *args)
-
-    def to_all(self, model: str, action: str, *args: Any, lane: Lane = "compute") -> list[Call]:
-        return [self.submit(model, rank, action, *args, lane=lane) for rank in range(self.run.plan.models[model].ranks)]
-
-    def finish(self, calls: list[Call]) -> list[Any]:
+    def wait(self, calls: list[Call[Result]]) -> list[Result]:
         try:
             return [report.value for report in self.waiter.all(calls, self.count)]
         except WorkerLost as lost:
             if lost.worker_groups:  # the others are left inside a collective with it
                 lost.worker_groups |= {call.worker_group for call in calls}
             raise
+
+    def pause(self, seconds: float) -> None:
+        """For a wait with a limit of its own. The step's deadline starts anew after it."""
+        if self.resources.workers.halt.wait(seconds):
+            raise Halted("the run is ending")
+        self.waiter = self._new_waiter()
 
     def count(self, call: Call, report: Report) -> None:
         if call.model != self.step.model:
@@ -118,30 +112,36 @@ class Turn:
         if report.device_bytes:
             entry["device_bytes"] = max(entry.get("device_bytes", 0), report.device_bytes)
         entry.update({name: entry.get(name, 0) + packets for name, packets in report.traffic.items()})
-        self.metadata |= {"profiled": True} if meter.profiled else {}
+        if meter.profiled:
+            self.notes["profiled"] = True
 
     def record(self) -> dict[str, Any]:
-        step, phase = self.step, self.phase
-        placed = self.run.plan.models.get(step.model or "")
-        peak = self.run.plan.estimate.peaks.get(phase.name, {}).get(step.id)
+        step, plan = self.step, self.resources.plan
+        placed = plan.models.get(step.model or "")
+        peak = plan.estimate.peaks.get(self.schedule, {}).get(step.id)
         ranks = [
-            {"rank": rank, "host": self.run.workers.host(placed.worker_group, rank), **entry}
+            {"rank": rank, "host": self.resources.workers.host(placed.worker_group, rank), **entry}
             for rank, entry in sorted(self._ranks.items())
             if placed
         ]
         return {
-            "episode": phase.episode,
-            "phase": "eval" if phase.name == "eval" else "train",
-            "schedule": phase.name,
+            "episode": self.episode,
+            "phase": "eval" if self.schedule == "eval" else "train",
+            "schedule": self.schedule,
             "id": step.id,
             "kind": RECORDED_AS.get(step.kind, step.kind),
-            "stage": step.stage,
+            "stage": step.stage if step.kind == "run" else None,
             "model": step.model,
             "pool": placed and placed.pool,
             "slots": placed.slots if placed else (),
             "estimated_peak_bytes": round(peak.total) if peak else None,
             "start": self._start,
             "end": time.time(),
-            **self.metadata,
+            **self.notes,
             "ranks": ranks,
         }
+
+    def _new_waiter(self) -> Waiter:
+        setting = "start_timeout_s" if self.schedule == "start" else "step_timeout_s"
+        timeout_s = getattr(self.resources.config.runtime, setting)
+        return Waiter(self.resources.workers, self.title, timeout_s, f"runtime.{setting}")

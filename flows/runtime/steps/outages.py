@@ -7,10 +7,12 @@ from collections.abc import Callable
 import numpy as np
 from tenacity import RetryCallState, Retrying, retry_if_result, stop_after_delay, wait_exponential
 
+from flows.plan.steps import RunStep
 from flows.process.errors import RunFailed
 from flows.runtime.experience import Experience
-from flows.runtime.steps.context import Turn
-from flows.store.journal import Journal, Record
+from flows.runtime.steps.context import StepContext
+from flows.runtime.steps.inference import Inference
+from flows.store.journal import Journal, Record, Round
 from stages.batch import Batch
 from stages.ops.call import Outcome
 from stages.rewards.outage import Answers, Outage, samples_of
@@ -21,11 +23,27 @@ REMINDER_S = 60
 log = logging.getLogger("rota")
 
 
+def score_through_outages(context: StepContext, step: RunStep) -> None:
+    """Each attempt begins at another chunk, in case one of them is the cause."""
+    kept = KeptAnswers(context.resources.directory.journal, context.experience.round, step.stage)
+
+    def attempt(earlier_attempts: int) -> Outage | None:
+        outages = Inference(context, step, kept.answers, first_chunk=earlier_attempts).run()
+        for outage in outages:
+            kept.add(outage.answers)
+        return outages[0] if outages else None
+
+    def done() -> int:
+        return len(kept.answers) + len(context.experience.records(step.stage))
+
+    OutageWait(context, step.model, attempt, done).run()
+
+
 class KeptAnswers:
     """They are journalled beside the stage's chunks, so that a chunk is the same whether or not it was interrupted."""
 
-    def __init__(self, journal: Journal, episode: int, phase: str, stage: str) -> None:
-        self._journal, self._place = journal, (episode, phase, f"{stage}-answers")
+    def __init__(self, journal: Journal, key: Round, stage: str) -> None:
+        self._journal, self._place = journal, (key, f"{stage}-answers")
         self.answers: Answers = {}
         for record in journal.read(*self._place):
             self.answers |= record.outcome.state
@@ -40,10 +58,10 @@ class OutageWait:
     """Calls `attempt` with the number of attempts before it, until one meets no outage."""
 
     def __init__(
-        self, turn: Turn, model: str, attempt: Callable[[int], Outage | None], done: Callable[[], int]
+        self, context: StepContext, model: str, attempt: Callable[[int], Outage | None], done: Callable[[], int]
     ) -> None:
-        self._turn, self._model, self._attempt, self._done = turn, model, attempt, done
-        self._settings = turn.run.plan.models[model].spec.settings
+        self._context, self._model, self._attempt, self._done = context, model, attempt, done
+        self._settings = context.resources.config.models[model]
         self._attempts, self._told_at = 0, 0.0
 
     def run(self) -> None:
@@ -53,7 +71,7 @@ class OutageWait:
         while outage:
             outage = self._until_progress(outage)
         seconds = time.monotonic() - began
-        log.info("%s: '%s' answers again, after %.0f s.", self._turn.waiter.what, self._model, seconds)
+        log.info("%s: '%s' answers again, after %.0f s.", self._context.title, self._model, seconds)
 
     def _until_progress(self, outage: Outage) -> Outage | None:
         """The time limit starts anew with each answer, since a service that is only overloaded gets there."""
@@ -64,7 +82,7 @@ class OutageWait:
             wait=self._pause,
             stop=lambda state: _outage_of(state).denied or stop_after_delay(limit_s)(state),
             before_sleep=self._tell,
-            sleep=self._turn.pause,
+            sleep=self._context.pause,
             retry_error_callback=self._give_up,
         )
         return retrying(lambda: pending.pop() if pending else self._try())
@@ -84,14 +102,14 @@ class OutageWait:
             log.warning(
                 "%s: '%s' is away or overloaded. Waiting for it and retrying for up to %.0f s more "
                 "(models.%s.call.outage_wait_s). %s",
-                *(self._turn.waiter.what, self._model, left_s, self._model, _outage_of(state).reason),
+                *(self._context.title, self._model, left_s, self._model, _outage_of(state).reason),
             )
 
     def _give_up(self, state: RetryCallState) -> None:
         outage, limit_s = _outage_of(state), self._settings.call.outage_wait_s
         what = f"gave no answer for {limit_s:g} s (models.{self._model}.call.outage_wait_s)"
         lines = [
-            f"{self._turn.waiter.what}: '{self._model}' {'was denied access' if outage.denied else what}.",
+            f"{self._context.title}: '{self._model}' {'was denied access' if outage.denied else what}.",
             outage.reason,
             "No sample counts as failed for this, and a resume scores those that are missing.",
         ]
@@ -106,7 +124,7 @@ def _outage_of(state: RetryCallState) -> Outage:
     return outage
 
 
-def reopen_failures(experience: Experience, journal: Journal, episode: int, phase: str, stages: list[Binding]) -> bool:
+def reopen_failures(experience: Experience, journal: Journal, stages: list[Binding]) -> bool:
     """Drops the journalled chunks in which a reward is missing, and keeps their other answers. True if it did."""
     failed = [(stage, record) for stage in stages for record in experience.records(stage.name) if _has_failures(record)]
     for stage, record in failed:
@@ -115,7 +133,7 @@ def reopen_failures(experience: Experience, journal: Journal, episode: int, phas
             samples = samples_of(Batch({own: inputs[column] for own, column in stage.reads.items()}))
             scores = zip(samples, record.outcome.batch[stage.writes["score"]], strict=True)
             answers = {key: float(score) for (key, _), score in scores if np.isfinite(score)}
-            KeptAnswers(journal, episode, phase, stage.name).add(answers)
+            KeptAnswers(journal, experience.round, stage.name).add(answers)
         record.file.unlink()
     return bool(failed)
 

@@ -1,42 +1,32 @@
-"""Does one planned step, and records it."""
+"""From each kind of step in `flows/plan/steps.py` to the function that does it."""
 
 from collections.abc import Callable
+from typing import assert_never
 
-from conf.secrets import scrub
-from flows.plan.types import Step, StepKind
-from flows.process.errors import RunFailed, WorkerLost
-from flows.runtime.steps import weights
-from flows.runtime.steps.context import ScheduleRun, Turn
-from flows.runtime.steps.stage import run_stage
+from flows.plan.steps import DriverStep, ModelStep, ModelStepKind, RunStep, Step, SyncStep, TransferStep
+from flows.runtime.steps import models, stages, sync
+from flows.runtime.steps.context import StepContext
 
-ACTIONS: dict[StepKind, Callable[[Turn], None]] = {
-    "load": weights.load,
-    "restore": weights.restore,
-    "onload": weights.transfer,
-    "offload": weights.transfer,
-    "run": run_stage,
-    "sync": weights.sync,
-    "set_aside": weights.set_aside,
-    "put_back": weights.put_back,
-    "save": weights.save,
-    "rewind": weights.rewind,
-    "export": weights.export,
+MODEL_STEPS: dict[ModelStepKind, Callable[[StepContext, str], None]] = {
+    "load": models.load,
+    "restore": models.restore,
+    "save": models.save,
+    "rewind": models.rewind,
+    "export": models.export,
+    "set_aside": sync.set_aside,
+    "put_back": sync.put_back,
 }
 
 
-def perform(phase: ScheduleRun, step: Step) -> None:
-    run = phase.run
-    try:
-        run.directory.require_still_there()
-        run.observers.step_started(phase.title(step))
-        turn = Turn(phase, step)
-        ACTIONS[step.kind](turn)
-        record = turn.record()
-        run.directory.steps.append(record)
-        phase.records.append(record)
-    except BaseException as error:
-        if isinstance(error, WorkerLost | RunFailed):
-            note = phase.data_note if step.kind == "run" and isinstance(error, RunFailed) else ""
-            error.args = (scrub(f"{error}{note}", run.config),)
-        phase.errors.append(error)
-        raise
+def perform(context: StepContext, step: Step) -> None:
+    match step:
+        case DriverStep() | RunStep():
+            stages.run_stage(context, step)
+        case TransferStep():
+            models.transfer(context, step)
+        case SyncStep():
+            sync.sync(context, step)
+        case ModelStep():
+            MODEL_STEPS[step.kind](context, step.model)
+        case _:
+            assert_never(step)

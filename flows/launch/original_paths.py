@@ -4,24 +4,22 @@ import logging
 from importlib.util import find_spec
 from pathlib import Path
 
-from flows.runtime.run import Run
+from flows.runtime.inputs import Prepared
 
 
 class OriginalPaths(logging.Filter):
-    def __init__(self, run: Run) -> None:
-        stages = [node.stage for graph in run.plan.graphs.values() for node in graph.values()]
-        specs = [placed.spec for placed in run.plan.models.values() if placed.spec.settings.function]
-        references = {stage.op: run.shipped(stage).op for stage in stages}
-        references |= {str(spec.settings.function): str(run.shipped_model(spec).settings.function) for spec in specs}
+    def __init__(self, prepared: Prepared) -> None:
+        stages = [node.stage for graph in prepared.plan.graphs.values() for node in graph.values()]
+        functions = [placed.spec.settings.function for placed in prepared.plan.models.values()]
         self._originals: dict[str, str] = {}
-        for original, shipped in references.items():
-            place, copy = original.rpartition(":")[0], shipped.rpartition(":")[0]
+        for original in [*(stage.op for stage in stages), *filter(None, functions)]:
+            place, copy = original.rpartition(":")[0], prepared.code.get(original, original).rpartition(":")[0]
             package = place.split(".")[0]
             if place.endswith(".py"):
                 self._originals[f"{Path(copy).parent}/"] = f"{Path(place).parent}/"
             elif package and (found := find_spec(package)) and found.origin:
                 source = Path(found.origin).parent if found.submodule_search_locations else Path(found.origin)
-                self._originals[str(run.directory.path / "code" / source.name)] = str(source)
+                self._originals[str(prepared.directory.path / "code" / source.name)] = str(source)
 
     def restore(self, text: str) -> str:
         for copy, original in self._originals.items():

@@ -1,0 +1,24 @@
+"""What a launch hands to the loop."""
+
+from dataclasses import dataclass, field
+
+from conf.schema import Config
+from flows.plan.types import Plan
+from flows.store.directory import RunDirectory
+from stages.data.dataset import Dataset
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A run that has passed every check, and holds the lock of its directory."""
+
+    config: Config
+    plan: Plan
+    directory: RunDirectory
+    data: Dataset | None
+    held_out: Dataset | None
+    code: dict[str, str] = field(default_factory=dict)  # from each `file.py:name` to its copy in the run directory
+
+    @property
+    def last_episode(self) -> int:
+        return self.config.runtime.num_episode if self.plan.trains else 1

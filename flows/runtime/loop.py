@@ -1,0 +1,59 @@
+"""The only training loop.
+
+A new run, a resumed one and one that has just lost a worker all enter `train` from the top. A stage that the journal
+has is not computed again, and an update that the weights hold is skipped.
+"""
+
+from flows.cluster.calls import WorkerGroups
+from flows.report.observer import Observer
+from flows.runtime.checkpointing import Checkpointer
+from flows.runtime.evaluation import Evaluator
+from flows.runtime.inputs import Prepared
+from flows.runtime.results import Results
+from flows.runtime.rollouts import Rollouts
+from flows.runtime.schedule_run import ScheduleRun, Schedules
+from flows.runtime.scheduler import Submit
+from flows.runtime.steps.context import Resources
+from flows.runtime.worker_state import WorkerState
+
+
+class Loop:
+    def __init__(self, prepared: Prepared, workers: WorkerGroups, submit: Submit, observer: Observer) -> None:
+        config, plan, directory = prepared.config, prepared.plan, prepared.directory
+        restored = directory.checkpoints.newest_whole()
+        self.episode = restored.episode + 1 if restored else 1  # the furthest that it has begun
+        self.last_episode = prepared.last_episode
+        directory.drop_what_cannot_be_replayed(self.episode - 1)
+        state = WorkerState(plan, restored.states if restored else {})
+        self.resources = Resources(config, plan, directory, prepared.code, workers, state)
+        self.schedules = Schedules(self.resources, submit, observer)
+        self.results = Results(self.schedules)
+        self.rollouts = Rollouts(prepared, restored, len(self.results.history))
+        self.evaluator = Evaluator(prepared, self.schedules, self.rollouts, self.results)
+        self.checkpointer = Checkpointer(self.schedules)
+
+    def train(self) -> None:
+        self.resources.workers.wait_until_ready()
+        self.schedules.perform("start", self.episode - 1)  # load, restore the last checkpoint, sync
+        self.evaluator.evaluate_baseline_if_due()
+        self.results.start_clock()
+        for episode in self._episodes():
+            self.episode = max(self.episode, episode)
+            trained = self.schedules.open("train", episode, self.rollouts.for_training(episode))
+            trained.in_task(self._rollout_learn_sync)
+            evaluated = self.evaluator.evaluate_if_due(episode)
+            metrics = self.results.record_episode(trained, evaluated)
+            self.checkpointer.save_if_due(episode, metrics, self.rollouts.position_after(episode))
+        self.checkpointer.wait()
+        self.results.finish(self.last_episode)
+
+    def _rollout_learn_sync(self, episode: ScheduleRun) -> None:
+        parts = self.resources.plan.parts
+        episode.perform(parts.rollout)  # generate and score
+        episode.perform(parts.learn)  # estimate advantages and update
+        episode.perform(parts.sync)  # publish the new weights
+
+    def _episodes(self) -> range:
+        """From the first that some trainer lacks. After a lost trainer, that is where the replay starts."""
+        first = min([self.episode, *(episode + 1 for episode in self.resources.state.applied.values())])
+        return range(first, self.last_episode + 1)

@@ -1,0 +1,88 @@
+"""One run of one of the plan's schedules, as an episode, an evaluation, the start, a save or the export."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from conf.secrets import scrub
+from flows.plan.steps import Step
+from flows.process.errors import RunFailed, WorkerLost
+from flows.report.observer import Observer
+from flows.runtime.experience import Experience
+from flows.runtime.scheduler import Scheduler, Submit
+from flows.runtime.steps.context import Resources, StepContext
+from flows.runtime.steps.perform import perform
+
+
+@dataclass
+class ScheduleRun:
+    resources: Resources
+    scheduler: Scheduler
+    observer: Observer
+    name: str  # a key of the plan's `phases`
+    episode: int
+    experience: Experience
+    folder: Path | None  # what `save` and `export` write to
+    records: list[dict[str, Any]] = field(default_factory=list)  # of its finished steps, as in steps.jsonl
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return self.resources.plan.phases[self.name]
+
+    @property
+    def heading(self) -> str:
+        if self.name in ("start", "export"):
+            return self.name
+        return f"episode {self.episode}" if self.name == "train" else f"episode {self.episode} {self.name}"
+
+    def title(self, step: Step) -> str:
+        return f"{self.heading} / {step.label}"
+
+    def in_task(self, work: Callable[["ScheduleRun"], None]) -> None:
+        """A UI shows the steps that `work` performs under one heading."""
+        if self.steps:
+            self.scheduler.in_task(self.heading, lambda: work(self))
+
+    def perform(self, steps: Iterable[Step] | None = None) -> None:
+        self.scheduler.run(self.steps if steps is None else steps, self.perform_step, self.title)
+
+    def perform_step(self, step: Step) -> None:
+        directory, title = self.resources.directory, self.title(step)
+        context = StepContext(
+            self.resources, step, title, self.name, self.episode, self.experience, self.folder, self.scheduler.failed
+        )
+        try:
+            directory.require_still_there()
+            self.observer.step_started(title)
+            perform(context, step)
+        except (WorkerLost, RunFailed) as error:
+            note = context.data_note if step.kind == "run" and isinstance(error, RunFailed) else ""
+            error.args = (scrub(f"{error}{note}", self.resources.config),)
+            raise
+        record = context.record()
+        directory.steps.append(record)
+        self.records.append(record)
+
+
+@dataclass(frozen=True)
+class Schedules:
+    """Makes the runs of a plan's schedules."""
+
+    resources: Resources
+    submit: Submit
+    observer: Observer
+
+    def open(
+        self, name: str, episode: int, experience: Experience | None = None, folder: Path | None = None
+    ) -> ScheduleRun:
+        scheduler = Scheduler(self.submit, self.resources.workers.halt)
+        experience = experience or Experience.empty()
+        return ScheduleRun(self.resources, scheduler, self.observer, name, episode, experience, folder)
+
+    def perform(
+        self, name: str, episode: int, experience: Experience | None = None, folder: Path | None = None
+    ) -> ScheduleRun:
+        schedule = self.open(name, episode, experience, folder)
+        schedule.in_task(ScheduleRun.perform)
+        return schedule

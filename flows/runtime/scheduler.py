@@ -1,0 +1,120 @@
+"""Starts each step as soon as its edges allow. Where a step runs is up to `submit`: in a Prefect task, or a thread."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from contextlib import suppress
+from functools import partial
+from queue import Empty, SimpleQueue
+from threading import Event, Thread
+from typing import Any, Protocol
+
+from flows.plan.steps import Step
+from flows.process.errors import Halted, WorkerLost
+
+HALT_S = 3  # for the steps to notice that the run is ending
+
+
+class Task(Protocol):
+    """Prefect's futures and the standard library's both fit."""
+
+    def add_done_callback(self, fn: Callable[[Any], Any], /) -> None: ...
+
+    def result(self) -> Any: ...
+
+
+# Starts work under a title, and returns at once. The tasks that it follows have finished; a UI draws them as edges.
+Submit = Callable[[str, Callable[[], None], list[Task]], Task]
+
+
+def in_thread(title: str, work: Callable[[], Any], after: Iterable[Task] = ()) -> Future[Any]:
+    """A daemon thread, so that work that hangs cannot keep the process from ending."""
+    future: Future[Any] = Future()
+
+    def call() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    Thread(target=call, name=title, daemon=True).start()
+    return future
+
+
+class Scheduler:
+    """For one run of one schedule. After a step's error no other step starts."""
+
+    def __init__(self, submit: Submit, halt: Event) -> None:
+        self.failed = Event()
+        self._submit, self._halt = submit, halt
+        self._errors: list[BaseException] = []
+        self._tasks: dict[str, Task] = {}
+        self._finished: set[str] = set()
+        self._begun: set[str] = set()
+        self._ended: SimpleQueue[str] = SimpleQueue()
+
+    def in_task(self, title: str, work: Callable[[], None]) -> None:
+        """Runs `work` in a task of its own. A signal's exception is then raised here, and is no crash of a task."""
+        ended = Event()
+        task = self._submit(title, partial(self._attempt, title, work), [])
+        task.add_done_callback(lambda _: ended.set())
+        try:
+            ended.wait()
+        except BaseException:
+            self._halt.set()
+            ended.wait(HALT_S)
+            raise
+        self._raise_errors()
+        task.result()
+
+    def run(self, steps: Iterable[Step], perform: Callable[[Step], None], title: Callable[[Step], str]) -> None:
+        """Returns when `steps` have finished. They may wait for the steps of an earlier call."""
+        waiting = list(steps)
+        try:
+            while (waiting and not self._errors) or len(self._finished) < len(self._tasks):
+                for step in list(waiting):
+                    if self._can_start(step):
+                        waiting.remove(step)
+                        self._start(step, partial(perform, step), title(step))
+                with suppress(Empty):
+                    self._finish(self._ended.get(timeout=1))
+        except BaseException:
+            self._halt.set()
+            raise
+        self._raise_errors()
+
+    def _can_start(self, step: Step) -> bool:
+        is_ready = all(name in (self._tasks if name in step.streams else self._finished) for name in step.after)
+        return is_ready and not self._errors
+
+    def _start(self, step: Step, work: Callable[[], None], title: str) -> None:
+        edges = [self._tasks[name] for name in step.after if name in self._finished]
+        self._tasks[step.id] = self._submit(title, partial(self._attempt, step.id, work), edges)
+        self._tasks[step.id].add_done_callback(lambda _: self._ended.put(step.id))
+
+    def _finish(self, name: str) -> None:
+        self._finished.add(name)
+        if name not in self._begun:
+            self._tasks[name].result()  # the task itself failed
+        # After a lost worker the other steps go on, since their work will be kept. Any other error ends them.
+        if not all(isinstance(error, WorkerLost | Halted) for error in self._errors):
+            self._halt.set()
+
+    def _attempt(self, name: str, work: Callable[[], None]) -> None:
+        self._begun.add(name)
+        try:
+            work()
+        except BaseException as error:
+            self._errors.append(error)
+            self.failed.set()
+            raise
+
+    def _raise_errors(self) -> None:
+        """The first fault, or else all the losses as one. A step that was only halted is not the cause."""
+        losses = [error for error in self._errors if isinstance(error, WorkerLost)]
+        faults = [error for error in self._errors if not isinstance(error, WorkerLost | Halted)]
+        if faults:
+            raise faults[0]
+        if losses:
+            raise WorkerLost.merged(losses)
+        if self._errors:
+            raise self._errors[0]

@@ -1,0 +1,125 @@
+"""Runs a stage chunk by chunk on a model's replicas, and journals each chunk as it finishes."""
+
+import logging
+from collections import deque
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from flows.cluster.calls import Call, Lane
+from flows.plan.steps import RunStep
+from flows.process.errors import Halted, RunFailed, WorkerLost
+from flows.runtime.steps.chunks import deal_chunks
+from flows.runtime.steps.context import StepContext
+from stages.ops.call import Outcome
+from stages.rewards.outage import Answers, Outage
+from stages.worker.worker import StageCall, Worker
+
+log = logging.getLogger("rota")
+
+
+def stage_call(context: StepContext, step: RunStep, versions: range) -> StageCall:
+    stage, resources = context.experience.graph[step.stage].stage, context.resources
+    shipped = replace(stage, op=resources.code.get(stage.op, stage.op))
+    return StageCall(shipped, resources.config, context.episode, context.schedule, versions)
+
+
+def journal_outcome(context: StepContext, stage: str, rows: np.ndarray, outcome: Outcome) -> None:
+    """Durable first: only then may another stage build on it."""
+    directory = context.resources.directory
+    directory.require_still_there()  # or the journal would make a folder in its place
+    try:
+        record = directory.journal.write(context.experience.round, stage, rows, outcome)
+    except TypeError as error:
+        raise RunFailed(f"{context.title} failed: {error}") from error
+    context.experience.add(stage, record)
+    for warning in dict.fromkeys(outcome.warnings):
+        log.warning("%s: %s%s", context.title, warning, context.data_note.replace("\n", " "))
+
+
+@dataclass
+class _Replica:
+    ranks: range
+    chunks: deque[np.ndarray]
+    in_flight: list[tuple[np.ndarray, list[Call]]] = field(default_factory=list)
+
+
+class Inference:
+    """`answers` are the rewards that were given before an outage. Each replica begins at its chunk `first_chunk`."""
+
+    def __init__(
+        self, context: StepContext, step: RunStep, answers: Answers | None = None, first_chunk: int = 0
+    ) -> None:
+        self._context, self._step, self._experience = context, step, context.experience
+        placed = context.resources.plan.models[step.model]
+        self._spec = spec = placed.spec
+        versions = spec.sync_policy.to_read(context.schedule, context.episode)
+        self._call = replace(stage_call(context, step, versions), answers=answers)
+        width = spec.tp_size if placed.slots else 1
+        missing, size = self._experience.missing(step.stage), context.resources.config.runtime.chunk_size
+        dealt = deal_chunks(self._experience.data, missing, placed.ranks // width, size, spec.sharded_forward)
+        called = 1 if spec.in_server else width  # of a replica's ranks
+        self._replicas = [
+            _Replica(range(index * width, index * width + called), deque(chunks)) for index, chunks in enumerate(dealt)
+        ]
+        for replica in self._replicas:
+            replica.chunks.rotate(-first_chunk)
+
+    def run(self) -> list[Outage]:
+        """A replica stops at an outage, or when it is lost. The others finish their chunks before a loss is raised."""
+        losses: list[WorkerLost] = []
+        outages: list[Outage] = []
+        while busy := [replica for replica in self._replicas if replica.chunks or replica.in_flight]:
+            if not self._spec.sharded_forward or self._all_can_start(busy):
+                for replica in busy:
+                    self._send_chunks(replica)
+            calls = [call for replica in busy for _, sent in replica.in_flight for call in sent]
+            if not calls and self._context.peer_failed.is_set():
+                raise Halted("the stage that it streams from has failed")
+            self._context.waiter.some([call for call in calls if not call.future.done()] or calls)
+            for replica in busy:
+                try:
+                    outages += self._collect_chunks(replica)
+                except WorkerLost as lost:
+                    if self._spec.sharded_forward:
+                        raise
+                    losses.append(lost)
+                    replica.chunks.clear()
+                    replica.in_flight.clear()
+        if losses:
+            raise WorkerLost.merged(losses)
+        return outages
+
+    def _all_can_start(self, replicas: list[_Replica]) -> bool:
+        """A sharded forward is a collective, in which a replica would wait for a chunk that may never come."""
+        return all(not replica.in_flight and self._has_ready_chunk(replica) for replica in replicas)
+
+    def _has_ready_chunk(self, replica: _Replica) -> bool:
+        return bool(replica.chunks) and self._experience.ready(self._step.stage, replica.chunks[0])
+
+    def _send_chunks(self, replica: _Replica) -> None:
+        """A server batches for itself, so it gets all its chunks at once. Other engines get one at a time, in order."""
+        at_once, submit = self._spec.in_server, self._context.resources.submit
+        lane: Lane = "parallel" if at_once else "compute"
+        while self._has_ready_chunk(replica) and (at_once or not replica.in_flight):
+            rows = replica.chunks.popleft()
+            batch = self._experience.inputs(self._step.stage, rows)
+            calls = [submit(self._step.model, rank, Worker.run, self._call, batch, lane=lane) for rank in replica.ranks]
+            replica.in_flight.append((rows, calls))
+
+    def _collect_chunks(self, replica: _Replica) -> list[Outage]:
+        outages = []
+        for entry in list(replica.in_flight):
+            rows, calls = entry
+            reports = [self._context.waiter.report(call) for call in calls if call.future.done()]
+            if len(reports) < len(calls):
+                continue
+            replica.in_flight = [other for other in replica.in_flight if other is not entry]
+            for call, report in zip(calls, reports, strict=True):
+                self._context.count(call, report)
+            if isinstance(reports[0].value, Outage):
+                outages.append(reports[0].value)
+                replica.chunks.clear()
+            elif len(rows):
+                journal_outcome(self._context, self._step.stage, rows, reports[0].value)
+        return outages

@@ -1,0 +1,109 @@
+"""`run` steps: a stage in the driver, an update on a trainer, or inference on a model's replicas."""
+
+import copy
+import sys
+import threading
+import traceback
+from concurrent.futures import wait
+from dataclasses import replace
+
+import numpy as np
+
+from conf.errors import Refusal
+from flows.plan.steps import DriverStep, RunStep
+from flows.process.errors import RunFailed, WorkerLost
+from flows.runtime.scheduler import in_thread
+from flows.runtime.steps.context import StepContext
+from flows.runtime.steps.inference import Inference, journal_outcome, stage_call
+from flows.runtime.steps.outages import score_through_outages
+from stages.ops.call import Outcome, call_stage
+from stages.stage import Context
+from stages.worker.worker import Worker
+
+
+def run_stage(context: StepContext, step: RunStep | DriverStep) -> None:
+    experience, state = context.experience, context.resources.state
+    missing = experience.missing(step.stage)
+    if isinstance(step, DriverStep):
+        _in_driver(context, step)
+    elif step.trains and state.applied[step.stage] < context.episode:
+        _update(context, step)  # it is done only when the weights hold it, whatever the journal says
+    elif step.trains or not missing.any():
+        context.notes["source"] = "journal"
+    else:
+        if not missing.all():
+            context.notes["rows_from_journal"] = int((~missing).sum())
+        if context.resources.plan.models[step.model].spec.is_callable:
+            score_through_outages(context, step)
+        else:
+            Inference(context, step).run()
+    writes_scores = "score" in experience.graph[step.stage].stage.writes.values()
+    if context.schedule == "eval" and writes_scores and missing.any():
+        _require_some_score(context, step.stage)
+
+
+def _in_driver(context: StepContext, step: DriverStep) -> None:
+    experience, states = context.experience, context.resources.state.stage_states
+    key = f"{context.schedule}.{step.stage}"
+    if experience.missing(step.stage).any():
+        state = copy.deepcopy(states.get(key, {}))
+        outcome = _call_here(
+            context, step, Context(context.resources.config, context.episode, context.schedule, state=state)
+        )
+        journal_outcome(context, step.stage, experience.all_rows, outcome)
+    else:
+        context.notes["source"] = "journal"
+    states[key] = experience.state_after(step.stage)
+
+
+def _call_here(context: StepContext, step: DriverStep, stage_context: Context) -> Outcome:
+    """On a thread of its own, so that a stage that hangs meets the step's deadline."""
+    experience, threads = context.experience, []
+
+    def call() -> Outcome:
+        threads.append(threading.get_ident())
+        batch = experience.inputs(step.stage, experience.all_rows)
+        return call_stage(experience.graph[step.stage].stage, batch, stage_context)
+
+    result = in_thread(step.stage, call)
+    try:
+        while not wait([result], timeout=0.1).done:
+            context.waiter.some([])
+    except WorkerLost as late:
+        stack = traceback.format_stack(sys._current_frames().get(threads[0]))
+        raise RunFailed(f"{late}\n{''.join(stack)}") from None
+    if error := result.exception():
+        trace = "" if isinstance(error, Refusal) else "".join(traceback.format_exception(error))
+        raise RunFailed(f"{trace}\n{context.title} failed in the driver: {type(error).__name__}: {error}")
+    outcome: Outcome = result.result()
+    return outcome
+
+
+def _update(context: StepContext, step: RunStep) -> None:
+    resources, experience = context.resources, context.experience
+    batch = resources.workers.share(experience.inputs(step.stage, experience.all_rows))
+    is_replay = bool(experience.records(step.stage))
+    if is_replay:  # it keeps the learning rates that it had, even if the run has been made longer since
+        context.notes["replayed"] = True
+        horizon = experience.state_after(step.stage)
+    else:
+        horizon = {"planned_episodes": resources.config.runtime.num_episode}
+    versions = resources.plan.models[step.model].spec.sync_policy.to_update(context.episode)
+    call = replace(stage_call(context, step, versions), planned_episodes=horizon["planned_episodes"])
+    outcome, *_ = context.call_all(step.model, Worker.run, call, batch)
+    resources.state.applied[step.stage] = resources.state.versions[step.model] = context.episode
+    if not is_replay:
+        assert isinstance(outcome, Outcome)
+        journal_outcome(context, step.stage, experience.all_rows, replace(outcome, state=horizon))
+
+
+def _require_some_score(context: StepContext, stage: str) -> None:
+    """As in training, one prompt may defeat a reward, but not all of them."""
+    experience = context.experience
+    scores = [record.outcome.batch["score"] for record in experience.records(stage)]
+    all_missing = all(isinstance(chunk, np.ndarray) and np.isnan(chunk).all() for chunk in scores)
+    if all_missing and len(experience.data.groups()) > 1:
+        records = [record for name in experience.graph for record in experience.records(name)]
+        warnings = [text for record in records for text in record.outcome.warnings]
+        problem = f"{context.title} failed: the reward is missing for all {len(experience.data)} samples."
+        raise RunFailed("\n".join([problem, *warnings[-1:]]))

@@ -1,0 +1,55 @@
+"""Every rule about which weights a model must hold, and when it gets new ones.
+
+Version `v` is the weights with the updates of episodes 1 to `v`. Version 0 is the model as it was loaded.
+"""
+
+from dataclasses import dataclass
+
+
+def version_before(episode: int) -> int:
+    """What a trainer holds when the episode begins."""
+    return episode - 1
+
+
+@dataclass(frozen=True)
+class SyncPolicy:
+    """Of one model. With `frequency=2`, a generator samples episodes 1 to 5 with versions 0, 0, 2, 2 and 4."""
+
+    frequency: int = 1
+    trains: bool = False
+    receives: bool = True  # it is synced from a trainer
+    generates: bool = False
+    in_server: bool = False
+
+    @property
+    def lags(self) -> bool:
+        """Whether it may hold an older version than its trainer."""
+        return self.receives and self.frequency > 1
+
+    @property
+    def is_checkpointed(self) -> bool:
+        """An older version exists nowhere else. A server's cannot be read back, so it restarts with the newest."""
+        return self.lags and not self.in_server
+
+    @property
+    def is_synced_for_evaluation(self) -> bool:
+        """An evaluation's score is credited to the trainer's weights, so a generator that lags borrows them."""
+        return self.lags and self.generates
+
+    def is_due(self, phase: str, version: int) -> bool:
+        """Whether a sync step copies the trainer's `version`."""
+        return phase == "eval" or version % self.frequency == 0
+
+    def to_read(self, phase: str, episode: int) -> range:
+        """The versions that it may compute with. They follow from the episode alone, so a missed sync shows."""
+        if not (self.trains or self.receives):
+            return range(1)
+        newest = version_before(episode) if phase == "train" else episode
+        if phase == "eval" and self.is_synced_for_evaluation:
+            return range(newest, newest + 1)
+        last_synced = newest - newest % self.frequency if self.lags else newest
+        return range(last_synced, newest + 1)
+
+    def to_update(self, episode: int) -> range:
+        """The versions that an update may start from. An episode's second update follows its first."""
+        return range(version_before(episode), episode + 1)
