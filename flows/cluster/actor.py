@@ -25,7 +25,7 @@ MOST_PARALLEL_CALLS = 256
 
 @dataclass(frozen=True)
 class WorkerConfig:
-    """All that an actor is told about its place."""
+    """What an actor needs to set itself up as one rank of a worker group."""
 
     config: Config
     run_path: Path

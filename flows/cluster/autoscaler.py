@@ -1,7 +1,8 @@
 """Whether a cluster adds nodes on demand. Ray has no public call for that, so this reads what `ray status` reads."""
 
 import json
-import time
+
+from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
 
 from conf.schema import ClusterConfig
 from flows.cluster.link import ask
@@ -15,10 +16,13 @@ def can_grow(cluster: ClusterConfig, patience_s: float = 0) -> bool:
         return False
     if cluster.autoscaling is not None:
         return cluster.autoscaling
-    deadline = time.monotonic() + patience_s
-    while not (types := ask(_node_types)) and time.monotonic() < deadline:
-        time.sleep(0.5)
-    return any(not _is_made_up(name) for name in types)
+    until_reported = Retrying(
+        retry=retry_if_result(lambda types: not types),
+        wait=wait_fixed(0.5),
+        stop=stop_after_delay(patience_s),
+        retry_error_callback=lambda _: [],
+    )
+    return any(not _is_made_up(name) for name in until_reported(ask, _node_types))
 
 
 def slot_timeout_s(cluster: ClusterConfig) -> float:

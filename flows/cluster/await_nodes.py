@@ -1,7 +1,8 @@
 """Waits until a starting Ray cluster has all its nodes: `python -m flows.cluster.await_nodes HOST:PORT COUNT`."""
 
 import sys
-import time
+
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
 from conf.errors import Refusal
 from conf.schema import ClusterConfig
@@ -12,18 +13,20 @@ TIMEOUT_S = 900  # a container's image may have to be unpacked first
 
 
 def await_nodes(address: str, count: int) -> None:
-    deadline = time.monotonic() + TIMEOUT_S
-    while True:
-        try:
-            with joined_cluster(ClusterConfig(address, device="cpu")) as hardware:
-                if len(hardware.nodes or ()) >= count:
-                    return
-                problem = f"{len(hardware.nodes or ())} of {count} nodes have joined."
-        except Refusal as refusal:
-            problem = str(refusal)
-        if time.monotonic() > deadline:
-            raise Refusal(f"The Ray cluster is not complete after {TIMEOUT_S} s. {problem}")
-        time.sleep(2)
+    retrying = Retrying(
+        retry=retry_if_exception_type(Refusal), wait=wait_fixed(2), stop=stop_after_delay(TIMEOUT_S), reraise=True
+    )
+    try:
+        retrying(_require_nodes, address, count)
+    except Refusal as refusal:
+        raise Refusal(f"The Ray cluster is not complete after {TIMEOUT_S} s. {refusal}") from None
+
+
+def _require_nodes(address: str, count: int) -> None:
+    with joined_cluster(ClusterConfig(address, device="cpu")) as hardware:
+        joined = len(hardware.nodes or ())
+    if joined < count:
+        raise Refusal(f"{joined} of {count} nodes have joined.")
 
 
 if __name__ == "__main__":

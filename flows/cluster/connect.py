@@ -99,7 +99,7 @@ def survey(device: str) -> Hardware:
 
 @contextmanager
 def _head(cpus: int, gpus: int, folder: Path) -> Iterator[str]:
-    """Gives its address. All of Ray descends from one tethered process, so it ends with this one at any moment."""
+    """Gives its address. All of Ray descends from one managed process, so it ends with this one at any moment."""
     script, output = Path(__file__).with_name("head.py"), folder / "head.log"
     reading, writing = os.pipe()
     with ExitStack() as stack:

@@ -14,9 +14,11 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 from flows.process.errors import ClusterLost
+from flows.process.threads import in_thread
 
 POLL_S = 0.1
 HEARTBEAT_S = 3
@@ -35,7 +37,7 @@ class _Link:
 
     def start(self, call: Callable[..., T], *args: Any, **options: Any) -> Future[T]:
         self.require()
-        answer = _in_thread(call, *args, **options)
+        answer = in_thread("ray call", partial(call, *args, **options))
         self.in_flight.add(answer)
         answer.add_done_callback(self.in_flight.discard)
         return answer
@@ -76,7 +78,7 @@ def connected(address: str, timeout_s: float, **options: Any) -> Iterator[None]:
         yield
     finally:
         _link, link.failure = None, "The run has left its Ray cluster."
-        _disconnection = _in_thread(_disconnect, link)
+        _disconnection = in_thread("ray disconnect", partial(_disconnect, link))
         if not wait([_disconnection], DISCONNECT_S).done:
             atexit.unregister(ray.shutdown)
             atexit.register(_limit_the_exit)
@@ -134,20 +136,6 @@ def once_disconnected(action: Callable[[], None]) -> None:
         _disconnection.add_done_callback(lambda _: action())
     else:
         action()
-
-
-def _in_thread(call: Callable[..., T], *args: Any, **options: Any) -> Future[T]:
-    """An executor would not do: Python waits for its threads at exit."""
-    answer: Future[T] = Future()
-
-    def work() -> None:
-        try:
-            answer.set_result(call(*args, **options))
-        except BaseException as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=work, name="ray call", daemon=True).start()
-    return answer
 
 
 def _heartbeat(link: _Link, own_node: str) -> None:

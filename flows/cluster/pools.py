@@ -7,6 +7,7 @@ from typing import Any
 import ray
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from tenacity import Retrying, retry_if_result, stop_after_delay, wait_exponential
 
 from conf.errors import Refusal
 from flows.cluster.link import ask, live_nodes, results, send, tidy
@@ -19,8 +20,6 @@ PROBE_TIMEOUT_S = 600
 
 @dataclass(frozen=True)
 class SlotLocation:
-    """Where a slot is."""
-
     bundle: int
     node: str
     gpu: str  # as CUDA_VISIBLE_DEVICES names it on that node; empty on a CPU
@@ -37,15 +36,16 @@ class Reservation:
         self.group = ask(placement_group, self.bundles, strategy="PACK")
         self.locations: list[SlotLocation] = []
 
-    def locate(self, deadline: float, alive: set[str]) -> bool:
+    def locate(self, deadline: float) -> bool:
         """False if the pool is not placed by the deadline. After a loss, the surviving slots keep their numbers."""
-        pause_s = 0.02
-        while (nodes := self._nodes()) is None or not set(nodes) <= alive:
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(pause_s)
-            pause_s = min(2 * pause_s, 1.0)
-            alive = alive_nodes()
+        until_placed = Retrying(
+            retry=retry_if_result(lambda nodes: nodes is None),
+            wait=wait_exponential(multiplier=0.02, max=1),
+            stop=stop_after_delay(deadline - time.monotonic()),
+            retry_error_callback=lambda _: None,
+        )
+        if (nodes := until_placed(self._nodes)) is None:
+            return False
         known = {location.bundle: location.node for location in self.locations}
         moved = [bundle for bundle, node in enumerate(nodes) if known.get(bundle) != node]
         found = {
@@ -68,8 +68,10 @@ class Reservation:
 
     def _nodes(self) -> list[str] | None:
         table = ask(placement_group_table, self.group)
-        placed = table["bundles_to_node_id"]
-        return [placed[bundle] for bundle in range(len(self.bundles))] if table["state"] == "CREATED" else None
+        if table["state"] != "CREATED":
+            return None
+        nodes = [table["bundles_to_node_id"][bundle] for bundle in range(len(self.bundles))]
+        return nodes if {node["NodeID"] for node in live_nodes()}.issuperset(nodes) else None
 
     def _gpus_of(self, bundles: list[int]) -> list[list[str]]:
         if self._device != "cuda" or not self._sizes:
@@ -97,10 +99,6 @@ def slot_locations(plan: Plan, pools: dict[str, Reservation]) -> list[SlotLocati
     return [location for name, pool in plan.placement.pools.items() if pool.size for location in pools[name].locations]
 
 
-def alive_nodes() -> set[str]:
-    return {node["NodeID"] for node in live_nodes()}
-
-
 def reserve(plan: Plan, timeout_s: float, can_grow: bool = False) -> dict[str, Reservation]:
     """Refuses at once what the cluster could never give, and after `timeout_s` what others hold."""
     if not can_grow:
@@ -112,7 +110,7 @@ def reserve(plan: Plan, timeout_s: float, can_grow: bool = False) -> dict[str, R
             reservations[name] = Reservation(name, pools[name], plan.hardware.device, cpus[name])
         deadline = time.monotonic() + timeout_s
         for reservation in reservations.values():
-            if not reservation.locate(deadline, alive_nodes()):
+            if not reservation.locate(deadline):
                 raise Refusal(unplaced(reservation, timeout_s, can_grow))
     except BaseException:
         for reservation in reservations.values():

@@ -18,7 +18,7 @@ from flows.cluster.autoscaler import can_grow, slot_timeout_s
 from flows.cluster.calls import Call, Lane, Waiter
 from flows.cluster.devices import library_options
 from flows.cluster.link import ask, send, tidy
-from flows.cluster.pools import SlotLocation, alive_nodes, reserve, slot_locations, unplaced
+from flows.cluster.pools import SlotLocation, reserve, slot_locations, unplaced
 from flows.plan.types import Plan
 from flows.process.errors import ClusterLost, RunFailed
 
@@ -45,7 +45,7 @@ class RayWorkerGroups:
     def start(self) -> None:
         """Starts the actors that are missing, and returns while they import their libraries."""
         for pool in self._pools.values():
-            if not pool.locate(time.monotonic() + self._slot_timeout_s, alive_nodes()):
+            if not pool.locate(time.monotonic() + self._slot_timeout_s):
                 raise RunFailed(unplaced(pool, self._slot_timeout_s, self._can_grow))
         for worker_group in self._plan.placement.worker_groups:
             if worker_group not in self._actors:

@@ -4,9 +4,8 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import wait
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from prefect import flow, get_run_logger
@@ -25,6 +24,7 @@ from flows.runtime.inputs import Prepared
 from flows.ui.api import Api, answers
 from flows.ui.artifacts import Artifacts
 from flows.ui.logs import logged_to_the_run
+from flows.ui.prefect_internals import drop_what_is_unsent, prefect_kept_off_the_terminal
 from flows.ui.tasks import in_prefect_task
 
 FLUSH_S = 10
@@ -65,7 +65,7 @@ def run_as_flow(
         settings[PREFECT_API_AUTH_STRING] = api.password
     with (
         temporary_settings(settings, restore_defaults=[PREFECT_API_KEY] if api.own else []),
-        _prefect_kept_off_the_terminal(),
+        prefect_kept_off_the_terminal(),
     ):
         try:
             rota(prepared.config.workflow.name, str(prepared.directory.path))
@@ -81,19 +81,6 @@ def run_as_flow(
         raise ending[0]
 
 
-@contextmanager
-def _prefect_kept_off_the_terminal() -> Iterator[None]:
-    """Its lines still reach the run's log in the UI. Of an absent server, `Artifacts` warns once."""
-    prefect_log, services = logging.getLogger("prefect"), logging.getLogger("prefect._internal")
-    before = prefect_log.propagate, services.handlers, logging.raiseExceptions
-    prefect_log.addHandler(logging.NullHandler())
-    prefect_log.propagate, services.handlers, logging.raiseExceptions = False, [logging.NullHandler()], False
-    try:
-        yield
-    finally:
-        prefect_log.propagate, services.handlers, logging.raiseExceptions = before
-
-
 def _flush(api: Api) -> None:
     """Task states travel as events, which a server records a moment after it gets them."""
     patience_s = FLUSH_S if answers(api.url) else 0
@@ -101,18 +88,6 @@ def _flush(api: Api) -> None:
         with suppress(Exception):
             worker.drain_all(timeout=patience_s)
     with suppress(ImportError, AttributeError):
-        _drop_what_is_unsent()
+        drop_what_is_unsent()
     if api.own:
         time.sleep(1)
-
-
-def _drop_what_is_unsent() -> None:
-    """At exit Prefect would spend 7 s on each event for a server that is gone. It has no public way to give up."""
-    from prefect._internal.concurrency.services import _active_services
-
-    stopped = [service for service in list(_active_services) if service._stopped]
-    for service in stopped:
-        with service._queue.mutex:
-            service._queue.queue.clear()
-        service._queue.put(None)  # its signal to end
-    wait([service._drain() for service in stopped], 2 * FLUSH_S)  # for the item that each is busy with

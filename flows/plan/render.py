@@ -1,8 +1,11 @@
 """A plan as text, as JSON and as a Mermaid graph."""
 
+import textwrap
 from dataclasses import asdict
 from itertools import groupby
 from typing import Any
+
+from tabulate import tabulate
 
 from flows.plan.estimate import gib
 from flows.plan.nodes import slots_in_words
@@ -167,8 +170,4 @@ def _totals(plan: Plan) -> list[list[str]]:
 
 
 def _table(rows: list[list[str]]) -> list[str]:
-    columns = max(map(len, rows))
-    widths = [max(len(row[column]) for row in rows if len(row) > column) for column in range(columns)]
-    return [
-        "  " + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=False)).rstrip() for row in rows
-    ]
+    return textwrap.indent(tabulate(rows, tablefmt="plain", disable_numparse=True), "  ").splitlines()

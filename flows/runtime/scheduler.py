@@ -1,11 +1,10 @@
 """Starts each step as soon as its edges allow. Where a step runs is up to `submit`: in a Prefect task, or a thread."""
 
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
-from threading import Event, Thread
+from threading import Event
 from typing import Any, Protocol
 
 from flows.plan.steps import Step
@@ -24,20 +23,6 @@ class Task(Protocol):
 
 # Starts work under a title, and returns at once. The tasks that it follows have finished; a UI draws them as edges.
 Submit = Callable[[str, Callable[[], None], list[Task]], Task]
-
-
-def in_thread(title: str, work: Callable[[], Any], after: Iterable[Task] = ()) -> Future[Any]:
-    """A daemon thread, so that work that hangs cannot keep the process from ending."""
-    future: Future[Any] = Future()
-
-    def call() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    Thread(target=call, name=title, daemon=True).start()
-    return future
 
 
 class Scheduler:

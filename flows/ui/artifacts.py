@@ -104,9 +104,9 @@ class Artifacts(Observer):
                 self._sent[key] = content
 
     def _contents(self) -> dict[str, Content]:
-        config, plan, directory = self._prepared.config, self._prepared.plan, self._prepared.directory
+        plan, directory = self._prepared.plan, self._prepared.directory
         metrics = directory.metrics.read()
-        total = config.runtime.num_episode if plan.graphs["train"] else 1
+        total = self._prepared.last_episode
         contents: dict[str, Content] = {
             "plan": ("markdown", "The slots, and the steps of an episode", as_code_block(as_text(plan))),
             "results": ("markdown", "Where the results are", as_code_block("\n".join(places(directory)))),
@@ -116,7 +116,7 @@ class Artifacts(Observer):
             return contents
         for title, picture in charts(metrics, directory.metadata().get("baseline", {}), only=PICTURES).items():
             contents[PICTURES[title]] = "markdown", title, as_picture(title, picture)
-        samples = read_samples(directory.path, "train" if plan.graphs["train"] else "eval", len(metrics))
+        samples = read_samples(directory.path, "train" if plan.trains else "eval", len(metrics))
         table = as_table(extremes_by_prompt(samples, LONGEST_TEXT)[:PROMPTS_SHOWN])
         contents["samples"] = "markdown", f"Samples of episode {len(metrics)}", table
         with self._lock:

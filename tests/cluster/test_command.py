@@ -28,7 +28,7 @@ def outside_addresses(processes):
 
 
 def test_a_run_is_stopped_and_killed_and_resumed_and_leaves_nothing_behind(alone, tmp_path):
-    """Pitfall 23 too: the run directory and TMPDIR are 150 characters long."""
+    """The run directory and TMPDIR are 150 characters long, which is too long for the paths of Ray's sockets."""
     home, options = alone
     folder, temporary = (tmp_path / name.ljust(150, "x") for name in ("run", "tmp"))
     temporary.mkdir()

@@ -54,7 +54,7 @@ def five_megabytes(batch, context):
 
 
 def test_nothing_grows_over_200_episodes(tmp_path):
-    """Pitfall 44, in the driver and the worker."""
+    """Rules out memory, files and threads that the driver or the worker keeps from each episode."""
     directory = RunDirectory(tmp_path / "run")
     settings = [*DEMANDING, "runtime.num_episode=210", "runtime.save_episode_interval=5", "runtime.chunk_size=6"]
     settings += [
@@ -130,7 +130,7 @@ def test_training_goes_on_while_the_server_is_away(tmp_path, returns):
 
 
 def test_two_runs_started_together_both_finish_with_their_own_weights(tmp_path):
-    """Pitfall 22. They also share a Prefect database that does not exist yet."""
+    """Rules out a clash of ports. They also share a Prefect database that does not exist yet."""
     env = {"PREFECT_HOME": str(tmp_path / "prefect")}
     settings = [
         ["runtime.colocation=[[reference,reward,value,ppo_policy,ppo_value]]", f"runtime.seed={seed}"]

@@ -35,14 +35,13 @@ def placement_groups(address):
     ],
 )
 def test_an_impossible_request_is_refused_and_leaves_nothing_pending(cluster, on_cluster, tmp_path, overrides, words):
-    """Pitfall 19."""
+    """Rules out a placement group that waits for ever."""
     with pytest.raises(Refusal, match=words):
         on_cluster(tmp_path, *overrides)
     assert placement_groups(cluster.address) == []
 
 
 def test_slots_that_others_hold_are_waited_for_only_so_long(cluster):
-    """Pitfall 19."""
     from flows.cluster.pools import reserve
 
     config = load_config(["+experiment=tiny", f"cluster.address={cluster.address}", "models.policy.num_gpu=4"])
@@ -69,12 +68,11 @@ def test_no_cluster_at_the_address_is_refused(tmp_path):
     [("4,6", "6", 1), ("5", "5", 0), (None, "3", 3), ("GPU-aa, GPU-bb", "GPU-bb", 1), ("MIG-1/2", "MIG-1/2", 0)],
 )
 def test_device_numbers_are_local(visible, assigned, local):
-    """Pitfall 20."""
+    """Rules out taking Ray's number for a GPU as CUDA's."""
     assert local_device(visible, assigned) == local
 
 
 def test_a_worker_sees_only_its_own_gpu_unless_the_site_says_otherwise():
-    """Pitfall 20."""
     with environment({"CUDA_VISIBLE_DEVICES": "4,6"}):
         with environment({"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}):
             assert claim_gpu("6") == 1
@@ -114,7 +112,7 @@ def test_a_profile_reaches_the_workers_of_the_cluster(on_cluster, tmp_path):
 
 @pytest.mark.long
 def test_llama70b_is_placed_on_4_nodes_of_8_logical_gpus(tmp_path):
-    """Pitfalls 20 and 21. Torch is left out of the actors: there is no CUDA here, and 32 copies would not fit."""
+    """Rules out a host or device that is guessed from a rank. The actors have no torch: 32 copies would not fit."""
     from dataclasses import replace
 
     from flows.cluster.worker_groups import RayWorkerGroups

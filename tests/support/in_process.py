@@ -14,9 +14,9 @@ from flows.launch.prepare import is_finished, prepare
 from flows.launch.resuming import resumed_config
 from flows.launch.session import run_training
 from flows.plan.hardware import embedded_hardware
+from flows.process.threads import in_thread
 from flows.runtime.loop import Loop
 from flows.runtime.schedule_run import ScheduleRun
-from flows.runtime.scheduler import in_thread
 from flows.store.directory import RunDirectory
 from stages.engines.base import RankContext
 from stages.worker.worker import Worker
@@ -98,7 +98,7 @@ def run_config(config, before_step=lambda schedule, step: None, workers_class=In
         ):
             workers = workers_class(prepared)
             try:
-                run_training(prepared, workers, in_thread)
+                run_training(prepared, workers, lambda title, work, after: in_thread(title, work))
             finally:
                 workers.close()
     return RunDirectory(config.runtime.output_dir)

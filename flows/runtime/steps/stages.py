@@ -12,7 +12,7 @@ import numpy as np
 from conf.errors import Refusal
 from flows.plan.steps import DriverStep, RunStep
 from flows.process.errors import RunFailed, WorkerLost
-from flows.runtime.scheduler import in_thread
+from flows.process.threads import in_thread
 from flows.runtime.steps.context import StepContext
 from flows.runtime.steps.inference import Inference, journal_outcome, stage_call
 from flows.runtime.steps.outages import score_through_outages

@@ -50,7 +50,7 @@ def test_a_dead_trainer_rank_is_restored_and_replayed(on_cluster, tmp_path, warn
 
 
 def test_an_error_on_one_rank_stops_the_run_while_its_peer_waits(on_cluster, tmp_path, warned):
-    """Pitfall 43. The peer is in a collective whose own deadline is an hour."""
+    """Rules out a hang: the peer is in a collective whose own deadline is an hour."""
     harm = harming("policy_update", "policy_update", tmp_path, "raise", rank=1)
     with pytest.raises(
         RunFailed,
@@ -61,7 +61,7 @@ def test_an_error_on_one_rank_stops_the_run_while_its_peer_waits(on_cluster, tmp
     wait_for(lambda: not psutil.pid_exists(int((tmp_path / "policy_update").read_text())), "the worker's end")
 
 
-def test_a_hang_is_reported_with_stacks_and_healed(on_cluster, tmp_path, warned):
+def test_a_hang_is_reported_with_stacks_and_recovered(on_cluster, tmp_path, warned):
     directory = on_cluster(
         tmp_path / "run", *GRPO, "runtime.step_timeout_s=8", *harming("reward", "score", tmp_path, "hang")
     )
@@ -95,7 +95,7 @@ def test_a_dead_node_is_replaced_by_the_room_on_others(cluster, on_cluster, tmp_
 
 
 def test_a_spinning_reward_is_killed_and_counted_inside_an_actor(on_cluster, tmp_path):
-    """Pitfall 41, with a function from a file outside the package."""
+    """Rules out a time limit that works only on a main thread. The function is from a file outside the package."""
     data = tmp_path / "prompts.jsonl"
     data.write_text("".join(json.dumps({"prompt": "Hi", "number": number}) + "\n" for number in range(4)))
     reward = [
