@@ -96,6 +96,7 @@ def test_includes_that_fan_out_are_read_once(tmp_path):
         lambda parts: "x" + "".join(parts)
     )
 )
+@pytest.mark.slow
 def test_a_variable_stays_text_through_loading_and_storage(tmp_path, text):
     (tmp_path / "entry.yaml").write_text(ONE_MODEL + "    load: ${name}\nruntime:\n  exp_name: ${name}")
     with mock.patch.dict(os.environ, name=text):

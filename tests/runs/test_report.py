@@ -105,6 +105,7 @@ def test_any_figures_make_a_chart(values):
     assert heights[values.index(max(values))] == min(heights)
 
 
+@pytest.mark.slow
 def test_the_report_shows_parts_extremes_a_before_and_after_and_the_ground_truth(tmp_path):
     data = tmp_path / "sums.jsonl"
     rows = [{"prompt": f"{n}+{n}=", "tests": "x" * 10**5, "reward_model": {"ground_truth": 2 * n}} for n in range(8)]

@@ -9,6 +9,7 @@ from flows.store.continuity import check_no_secret_is_missing
 
 
 @pytest.mark.parametrize("group", ["experiment", "workflow", "cluster", "network"])
+@pytest.mark.slow
 def test_every_shipped_file_loads_plans_and_survives_storage(group):
     for name in options(group):
         config = load_config(

@@ -9,6 +9,7 @@ from tests.support import public_surface
 from tests.support.public_surface import STORED, broken, surface
 
 
+@pytest.mark.slow
 def test_nothing_public_is_removed_renamed_or_given_another_default():
     """To record what is new: python -m tests.support.public_surface"""
     lines = broken(json.loads(STORED.read_text()), surface(with_imported=True))
