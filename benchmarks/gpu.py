@@ -120,11 +120,9 @@ def main() -> int:
         parser.error("there is no GPU here. --tiny runs the same steps on a CPU.")
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder), args.tiny)
-        tflops, (decoding, generate), (offload, copy) = (
-            bench.update_tflops(),
-            bench.decoding_seconds(),
-            bench.offload_seconds(),
-        )
+        tflops = bench.update_tflops()
+        decoding, generate = bench.decoding_seconds()
+        offload, copy = bench.offload_seconds()
     figures = [
         ("update: FLOP utilisation", tflops / args.peak_tflops, 0.4, f"{tflops:.3g} TFLOP/s"),
         ("decoding: speed against generate", generate / decoding, 3.0, f"{decoding:.3g} s against {generate:.3g}"),
@@ -133,7 +131,8 @@ def main() -> int:
     print("A toy model on a CPU" if args.tiny else torch.cuda.get_device_name())
     for name, value, target, detail in figures:
         print(f"{name:38}{value:6.2f}   target {target:.2f}   {detail}")
-    return int(not args.tiny and any(value < target for _, value, target, _ in figures))
+    missed = any(value < target for _, value, target, _ in figures)
+    return 1 if missed and not args.tiny else 0
 
 
 if __name__ == "__main__":

@@ -7,13 +7,13 @@ import numpy as np
 
 from conf.schema import Config
 from stages.batch import Batch
-from stages.engines.base import LossFunction, StepResult
+from stages.engines.base import LossFunction, StepResult, Trainable
 from stages.estimators import row_sums
 from stages.seeds import derive_seed
 from stages.stage import Context
 
 
-def mini_batches(batch: Batch, context: Context) -> Iterator[Batch]:
+def mini_batches(batch: Batch, context: Context[Trainable]) -> Iterator[Batch]:
     """Each epoch's mini-batches. Groups are shuffled whole, so that a shared prompt is computed once."""
     runtime = context.config.runtime
     group_ids, group_of_row = np.unique(batch["group_id"], return_inverse=True)
@@ -27,7 +27,12 @@ def mini_batches(batch: Batch, context: Context) -> Iterator[Batch]:
 
 
 def optimize(
-    batch: Batch, context: Context, name: str, loss: LossFunction, weigh: Callable[[Batch], Batch], **options: Any
+    batch: Batch,
+    context: Context[Trainable],
+    name: str,
+    loss: LossFunction,
+    weigh: Callable[[Batch], Batch],
+    **options: Any,
 ) -> list[StepResult]:
     """Takes a step on the `usable` rows of each mini-batch, logs under `name`, and gives the steps that were made.
 
@@ -60,7 +65,7 @@ def optimize(
     return made
 
 
-def log_means(context: Context, results: list[StepResult], *names: str, per: str) -> None:
+def log_means(context: Context[Trainable], results: list[StepResult], *names: str, per: str) -> None:
     for result in results:
         for name in names:
             context.log(name, result.sums[name], count=result.sums[per])

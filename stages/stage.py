@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Generic, Literal, cast
 
 import numpy as np
+from typing_extensions import TypeVar
 
 from conf.schema import Config
 from stages.batch import Batch
 
 Needs = Literal["sampling", "logprobs", "values", "scores"]
 StageFunction = Callable[..., Mapping[str, Any] | None]
+Capability = TypeVar("Capability", covariant=True, default=Any)
 
 
 @dataclass(frozen=True)
@@ -63,13 +65,16 @@ class Binding:
 
 
 @dataclass
-class Context:
-    """What a stage knows beyond its batch, and where it reports."""
+class Context(Generic[Capability]):
+    """What a stage knows beyond its batch, and where it reports.
+
+    `Context[Generator]` has a type checker hold the calls of `model` to that protocol of stages/engines/base.py.
+    """
 
     config: Config
     episode: int = 1
     phase: str = "train"
-    model: Any = None  # the engine of the stage's model: see stages/engines/base.py
+    model: Capability = cast(Any, None)  # noqa: RUF009 (the engine of the stage's model, if it has one)
     # JSON values that a stage with no model keeps from episode to episode. Checkpoints hold them.
     state: dict[str, Any] = field(default_factory=dict)
     # From a metric's name to (sum, count); a count of None marks a total. Chunks and episodes add up.

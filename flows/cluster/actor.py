@@ -82,9 +82,8 @@ class RankActor:
     @ray.method(concurrency_group="control")
     def close(self) -> None:
         """Ends the servers and removes the files that would outlive the process."""
-        for engine in list(self._worker.engines.values()) if self._worker else ():
-            if engine.spec.kind in ("sglang", "callable"):
-                engine.close()
+        if self._worker:
+            self._worker.close()
         if self._scratch:
             self._scratch.close()
 

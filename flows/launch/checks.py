@@ -17,9 +17,9 @@ from flows.report.trackers import check_trackers
 from stages.chat.loading import template_options
 from stages.data.sources import check_source
 from stages.engines.base import ModelSpec
-from stages.engines.checks import check_architectures, check_lengths, check_model, check_vocabularies
 from stages.engines.sglang import check_compilers, check_sglang
-from stages.metrics.profiler import ON_TORCH, check_profile
+from stages.metrics.profiler import check_profile
+from stages.models.checks import check_architectures, check_lengths, check_model, check_vocabularies
 from stages.rewards.engine import check_callable
 
 
@@ -31,11 +31,8 @@ def check_run(config: Config, plan: Plan, weights: Literal["skip", "as_stored", 
     specs = [placed.spec for placed in plan.models.values()]
     check_profile(config, _stages_on_torch(plan))
     template_options(replace(config.data, chat_template=None))  # a resumed run has its own copy of the file
-    if (
-        config.runtime.export_best
-        and plan.graphs["train"]
-        and not (evaluates(config, plan) and config.runtime.keep_best)
-    ):
+    runtime = config.runtime
+    if runtime.export_best and plan.graphs["train"] and not (evaluates(config, plan) and runtime.keep_best):
         raise Refusal("runtime.export_best needs runtime.keep_best, and evaluations on runtime.eval_data_path.")
     for spec in specs:
         with naming(spec):
@@ -55,14 +52,14 @@ def lacking(config: Config, plan: Plan) -> Iterator[str]:
     yield from config.workflow.blockers
     runtime, specs = config.runtime, [placed.spec for placed in plan.models.values()]
     for spec in specs:
-        if spec.kind != "callable" and not spec.settings.path:
-            also = ", or its `function` or `url`" if spec.head == "score" and spec.kind == "frozen" else ""
+        if not spec.is_callable and not spec.settings.path:
+            also = "" if spec.gets_tokens else ", or its `function` or `url`"
             yield f"Set models.{spec.name}.path to a hub name or a folder{also}, or pick a +experiment=NAME."
     if not runtime.data_path and (plan.graphs["train"] or not runtime.eval_data_path):
         yield "Set runtime.data_path to a file, a folder or a hub data set."
     script = profile_script(config.network, single_node=True)
     if script and not config.cluster.address and not Path(script).is_file():  # on a cluster, each worker looks
-        yield f"network.profile_script is '{script}', which is not a file here. Is the profile this site's?"
+        yield f"network.profile_script is '{script}', which is not a file here. Is the profile meant for this cluster?"
     held_out = runtime.eval_data_path if evaluates(config, plan) else None
     training = runtime.data_path if plan.graphs["train"] or not held_out else None
     checks: list[Callable[[], None]] = [partial(check_trackers, config)]
@@ -95,7 +92,7 @@ def _check_environment(spec: ModelSpec, config: Config, plan: Plan) -> None:
     with naming(spec):
         if spec.settings.url:
             check_callable(spec.settings)
-        if spec.kind == "sglang":
+        if spec.in_server:
             check_sglang(spec.settings)
             if plan.hardware.device == "cuda" and not config.cluster.address:
                 check_compilers(os.environ | {name: str(value) for name, value in config.network.env.items()})
@@ -104,7 +101,7 @@ def _check_environment(spec: ModelSpec, config: Config, plan: Plan) -> None:
 def _stages_on_torch(plan: Plan) -> dict[str, int]:
     stages = [node.stage for graph in plan.graphs.values() for node in graph.values()]
     placed = {stage.name: plan.models[stage.model] for stage in stages if stage.model}
-    return {name: model.ranks for name, model in placed.items() if model.spec.kind in ON_TORCH}
+    return {name: model.ranks for name, model in placed.items() if model.spec.on_torch}
 
 
 def _check_same_shape(spec: ModelSpec, source: ModelSpec) -> None:

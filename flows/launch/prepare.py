@@ -171,4 +171,4 @@ def tokenizer_owner(plan: Plan) -> ModelConfig:
     specs = [placed.spec for placed in plan.models.values() if placed.slots]
     if not specs:
         raise Refusal("The workflow has no model with a tokenizer, so its data cannot be read.")
-    return min(specs, key=lambda spec: (spec.kind, spec.head) == ("frozen", "score")).settings
+    return min(specs, key=lambda spec: not spec.gets_tokens).settings

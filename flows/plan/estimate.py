@@ -9,6 +9,7 @@ from flows.plan.memory import GIB, SNAPSHOT_BYTES, USABLE_HOST_SHARE, Memory
 from flows.plan.nodes import assign_nodes
 from flows.plan.steps import Step, TransferStep
 from flows.plan.types import Estimate, Hardware, Peak
+from stages.engines.kinds import offloads_to_host
 
 
 def estimate(
@@ -34,9 +35,9 @@ def estimate(
         for part in step.parts
         if part == "optimizer" or (part == "weights" and not memory.placement.models[step.model].spec.discards_weights)
     }
-    parked = {slot: memory.level(slot, offloaded) - memory.level(slot, ()) for slot in node_of}
-    to_host = config.runtime.offload_to == "host" or (config.runtime.offload_to == "auto" and hardware.device == "cuda")
-    host = host_bytes_by_use(node_of, parked if to_host else {}, phases["eval"], memory, hardware)
+    offloaded_bytes = {slot: memory.level(slot, offloaded) - memory.level(slot, ()) for slot in node_of}
+    to_host = offloads_to_host(config, hardware.device)
+    host = host_bytes_by_use(node_of, offloaded_bytes if to_host else {}, phases["eval"], memory, hardware)
     shortfalls += _server_shortfalls(memory)
     shortfalls += _slot_shortfall(phases, peaks, hardware)
     shortfalls += _host_shortfall(host, hardware)
@@ -50,7 +51,7 @@ def estimate(
             name: {
                 "parameters": footprint.parameters,
                 "gradients": footprint.gradients,
-                **{part: getattr(footprint, part) for part in footprint.placed.spec.parts},
+                **{part: getattr(footprint, part) for part in footprint.spec.parts},
             }
             for name, footprint in memory.footprints.items()
         },
@@ -59,7 +60,7 @@ def estimate(
             "checkpoint": checkpoint,
             # The one being written stands beside those that are kept.
             "checkpoints_kept": checkpoint * (config.runtime.keep_checkpoints + config.runtime.keep_best + 1),
-            "offload": 0.0 if to_host else sum(parked.values()),
+            "offload": 0.0 if to_host else sum(offloaded_bytes.values()),
         },
         shortfalls=tuple(shortfalls),
         unknown=tuple(unknown),
@@ -72,7 +73,7 @@ def gib(size: float) -> str:
 
 def _server_shortfalls(memory: Memory) -> Iterator[str]:
     for name, footprint in memory.footprints.items():
-        least = footprint.least_memory_fraction(footprint.placed.spec.tp_size)
+        least = footprint.least_memory_fraction(footprint.spec.tp_size)
         if least and least > footprint.server.memory_fraction:
             yield (
                 f"SGLang cannot start '{name}': {gib(footprint.weights)} of weights and the cache of one sample take "

@@ -5,7 +5,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce
-from itertools import combinations
+from itertools import combinations, islice
+from operator import or_
 from typing import Any
 
 from conf.errors import Refusal
@@ -16,12 +17,12 @@ from flows.plan.shapes import find_shape
 from flows.plan.types import Hardware, Plan
 
 Change = dict[str, Any]
-MOST_SUGGESTIONS = 3
+MOST_FIXES = 3
 MOST_DOUBLINGS = 6
 
 
 def find_fixes(plan: Plan, config: Config) -> list[str]:
-    """Each is a line of overrides that was compiled and found to fit."""
+    """Each fix is a line of overrides, made of suggestions, that was compiled and found to fit."""
     hardware = plan.hardware
     if hardware.device == "cpu" and not config.cluster.gpu_memory_gb:
         hardware = replace(hardware, slot_bytes=None)
@@ -29,16 +30,11 @@ def find_fixes(plan: Plan, config: Config) -> list[str]:
     if hardware.nodes is None or plan.placement.total_gpus <= sum(hardware.nodes):
         suggestions = list(_suggestions(plan, config))
         for count in (1, 2, len(suggestions)):
-            merged = (
-                {key: value for suggestion in chosen for key, value in suggestion.items()}
-                for chosen in combinations(suggestions, count)
-            )
-            if found := [change for change in merged if _fits(config, change, hardware)][:MOST_SUGGESTIONS]:
+            merged: Iterator[Change] = (reduce(or_, chosen, {}) for chosen in combinations(suggestions, count))
+            if found := [change for change in merged if _fits(config, change, hardware)][:MOST_FIXES]:
                 break
-    if resized := next(
-        (change for change, on in _resizings(plan, config, hardware) if _fits(config, change, on)), None
-    ):
-        found.append(resized)
+    resized = (change for change, on in _resizings(plan, config, hardware) if _fits(config, change, on))
+    found += islice(resized, 1)
     return [" ".join(f"{key}={_shown(value)}" for key, value in change.items()) for change in found]
 
 
@@ -50,7 +46,7 @@ def why_it_does_not_fit(plan: Plan, config: Config) -> list[str]:
 def _suggestions(plan: Plan, config: Config) -> Iterator[Change]:
     """Settings that save memory and leave the result as it is."""
     specs = [placed.spec for placed in plan.models.values()]
-    trainers = [spec for spec in specs if spec.kind == "trainer"]
+    trainers = [spec for spec in specs if spec.trains]
     runtime = config.runtime
     suggestions: list[Change] = [
         _wider_servers(plan, config),
@@ -60,16 +56,14 @@ def _suggestions(plan: Plan, config: Config) -> Iterator[Change]:
         {
             f"models.{spec.name}.zero_stage": 3
             for spec in specs
-            if spec.kind in ("trainer", "frozen") and spec.settings.num_gpu > 1 and spec.tp_size == 1
+            if spec.can_shard and spec.settings.num_gpu > 1 and spec.tp_size == 1
         },
         {"runtime.max_tokens_per_pass": max(runtime.max_tokens_per_pass // 4, 1)},
         {"runtime.generation_batch_size": max(runtime.generation_batch_size // 4, 1)},
     ]
     if plan.hardware.device == "cuda":
         suggestions.append({"runtime.offload_to": "disk"})
-        suggestions.append(
-            {f"models.{spec.name}.optimizer.offload": True for spec in trainers if spec.settings.zero_stage}
-        )
+        suggestions.append({f"models.{spec.name}.optimizer.offload": True for spec in trainers if spec.zero_stage})
     for suggestion in suggestions:
         if change := {key: value for key, value in suggestion.items() if getattr(*_owner(config, key)) != value}:
             yield change
@@ -79,7 +73,7 @@ def _servers(plan: Plan, config: Config) -> dict[str, Footprint]:
     return {
         name: Footprint(placed, shape, config, plan.hardware)
         for name, placed in plan.models.items()
-        if placed.spec.kind == "sglang" and (shape := find_shape(placed.spec.settings))
+        if placed.spec.in_server and (shape := find_shape(placed.spec.settings))
     }
 
 
@@ -87,7 +81,7 @@ def _wider_servers(plan: Plan, config: Config) -> Change:
     """For SGLang servers that are too large for their share of a GPU, the least tensor parallelism that is not."""
     change: Change = {}
     for name, footprint in _servers(plan, config).items():
-        shape, now = footprint.shape, footprint.placed.spec.tp_size
+        shape, now = footprint.shape, footprint.spec.tp_size
         for size in range(now, shape.heads + 1):
             heads_split = not shape.heads % size and not max(shape.kv_heads, size) % min(shape.kv_heads, size)
             if heads_split and footprint.least_memory_fraction(size) <= footprint.server.memory_fraction:
@@ -100,7 +94,7 @@ def _least_memory_fractions(plan: Plan, config: Config) -> Change:
     """Each SGLang server's least share with a little to spare, which may be above or below its own."""
     change: Change = {}
     for name, footprint in _servers(plan, config).items():
-        least = footprint.least_memory_fraction(footprint.placed.spec.tp_size)
+        least = footprint.least_memory_fraction(footprint.spec.tp_size)
         if 0 < least <= 0.9:
             change[f"models.{name}.sglang.memory_fraction"] = math.ceil(20 * least + 0.5) / 20
     return change

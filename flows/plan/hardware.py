@@ -2,7 +2,6 @@
 
 import math
 import os
-import shutil
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -70,8 +69,6 @@ def local_hardware(device: str) -> Hardware:
 
 def gpu_memory(visible: str | None) -> list[float]:
     """The bytes of each visible GPU. Asking `nvidia-smi` spares the driver a CUDA context."""
-    if not shutil.which("nvidia-smi"):
-        return []
     query = ["nvidia-smi", "--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits"]
     try:
         rows = [line.split(", ") for line in subprocess.check_output(query, text=True, timeout=20).splitlines()]

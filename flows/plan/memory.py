@@ -8,8 +8,9 @@ from conf.schema import Config
 from flows.plan.shapes import Shape
 from flows.plan.steps import RunStep, Step, TransferStep
 from flows.plan.types import Hardware, Holding, Placed, Placement, Slot
-from stages.engines.base import Part
+from stages.engines.base import ModelSpec, Part
 from stages.engines.sglang.sizes import ServerSizes, server_sizes
+from stages.models.micro_batches import LOGIT_CHUNK, LOGITS_KEPT
 
 GIB = 2**30
 ADAM_BYTES = 8  # two fp32 moments
@@ -17,9 +18,6 @@ ADAM_BYTES = 8  # two fp32 moments
 # and copies those in bf16 again to fp32. In bf16, stage 2 has them flat and in fp32 already.
 STEP_BYTES = {"fp32": {1: 4, 2: 4}, "bf16": {1: 6, 2: 2}}
 SNAPSHOT_BYTES = 12  # fp32 weights and both moments
-# As in stages/models/logprobs.py, which imports torch: the logits in a chunk, and those kept for the backward pass.
-LOGIT_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
-LOGITS_KEPT = {"cpu": 1 << 25, "cuda": 1 << 29}
 USABLE_HOST_SHARE = 0.95  # of a node's memory: beyond it, Ray kills workers
 SGLANG_WORKING_SHARE = 0.1
 SGLANG_PROCESSES = 2  # its server is a process beside the actor, and keeps as much again in CUDA graphs
@@ -36,21 +34,24 @@ class Footprint:
     hardware: Hardware
 
     @property
+    def spec(self) -> ModelSpec:
+        return self.placed.spec
+
+    @property
     def width(self) -> int:
-        return 2 if self.placed.spec.dtype == "bf16" else 4
+        return 2 if self.spec.dtype == "bf16" else 4
 
     @property
     def adapters(self) -> int:
-        spec = self.placed.spec
-        return self.shape.adapter_parameters(spec.settings.lora.rank) if spec.kind == "trainer" else 0
+        return self.shape.adapter_parameters(self.spec.lora_rank)
 
     @property
     def parameters(self) -> int:
-        return self.shape.parameters(self.placed.spec.head)
+        return self.shape.parameters(self.spec.head)
 
     @property
     def trained(self) -> int:
-        return (self.adapters or self.parameters) if self.placed.spec.kind == "trainer" else 0
+        return (self.adapters or self.parameters) if self.spec.trains else 0
 
     @property
     def weights(self) -> float:
@@ -58,30 +59,30 @@ class Footprint:
 
     @property
     def gradients(self) -> float:
-        return self._share(self.trained, from_stage=2) * (4 if self._zero_stage >= 2 else self.width)
+        return self._share(self.trained, from_stage=2) * (4 if self.spec.zero_stage >= 2 else self.width)
 
     @property
     def optimizer(self) -> float:
         """Wherever it lives: with `optimizer.offload` that is host memory. In fp32, stages 0 and 3 step in place."""
-        in_place = self.width == 4 and self._zero_stage in (0, 3)
+        in_place = self.width == 4 and self.spec.zero_stage in (0, 3)
         return self._share(self.trained, from_stage=1) * (ADAM_BYTES + (0 if in_place else 4))
 
     @property
     def kv_cache(self) -> float:
-        spec, length = self.placed.spec, self._sample_tokens
+        spec, length = self.spec, self._sample_tokens
         per_token = self._cache_per_token(spec.tp_size)
-        if spec.kind == "sglang" and self.hardware.device == "cuda" and self.hardware.slot_bytes:
+        if spec.in_server and self.hardware.device == "cuda" and self.hardware.slot_bytes:
             room = self.server.memory_fraction * self._free_for_server - self.weights
             return max(min(room, self.server.tokens * per_token), length * per_token)
         return self._rows(self._inference_rows) * length * per_token
 
     @property
     def server(self) -> ServerSizes:
-        return server_sizes(self.placed.spec, self.config, self._replicas)
+        return server_sizes(self.spec, self.config, self._replicas)
 
     def least_memory_fraction(self, tp_size: int) -> float:
         """What SGLang needs for its weights and one sample's cache."""
-        if self.placed.spec.kind != "sglang" or self.hardware.device != "cuda" or not self.hardware.slot_bytes:
+        if not self.spec.in_server or self.hardware.device != "cuda" or not self.hardware.slot_bytes:
             return 0.0
         least = self.parameters * self.width / tp_size + self._sample_tokens * self._cache_per_token(tp_size)
         return least / self._free_for_server
@@ -89,39 +90,38 @@ class Footprint:
     def part(self, part: Part) -> float:
         if part != "optimizer":
             return float(getattr(self, part))
+        if self.spec.settings.optimizer.offload:
+            return 0.0
         # ZeRO-3 keeps its gradient buffer between steps, and it leaves the slot with the optimizer.
-        return (
-            0.0
-            if self.placed.spec.settings.optimizer.offload
-            else self.optimizer + self.gradients * (self._zero_stage == 3)
-        )
+        return self.optimizer + (self.gradients if self.spec.zero_stage == 3 else 0.0)
 
     def computing(self, trains: bool) -> dict[str, float]:
         """What a stage needs beyond the resident parts."""
-        spec, shape, device = self.placed.spec, self.shape, self.hardware.device
-        if spec.kind == "sglang":  # it sizes its own passes, in the share of the GPU that it leaves free
-            return {"activations": SGLANG_WORKING_SHARE * (self.hardware.slot_bytes or 0) * (device == "cuda")}
+        spec, shape, device = self.spec, self.shape, self.hardware.device
+        if spec.in_server:  # it sizes its own batches, in the share of the GPU that it leaves free
+            return {"activations": SGLANG_WORKING_SHARE * (self.hardware.slot_bytes or 0) if device == "cuda" else 0.0}
         rows, tokens, outputs = self._largest_micro_batch(trains)
         attention = 2 * (shape.query_width + shape.kv_width)
         layer = 6 * shape.hidden + (attention + (3 if shape.gated else 2) * shape.inner) / spec.tp_size
-        kept = layer + trains * shape.layers * (shape.hidden if spec.settings.gradient_checkpointing else layer)
+        for_backward = shape.layers * (shape.hidden if spec.settings.gradient_checkpointing else layer)
+        kept = layer + (for_backward if trains else 0)
         held = {"activations": tokens * kept * self.width, "buffers": 0.0}
         if not self._packed:  # the padding's mask, over each row's pairs of positions
             held["activations"] += tokens * tokens / rows * self.width
         if spec.head == "lm":
             held["logits"] = self._logits(tokens, outputs, trains)
         if trains:
-            held["gradients"] = self.gradients * (self._zero_stage < 3)
+            held["gradients"] = self.gradients if spec.zero_stage < 3 else 0.0
             # The embedding's gradient is made whole and in fp32 before it is added or shared out.
-            held["buffers"] += 4 * shape.embedding_parameters * (not self.adapters)
-        if trains and self._zero_stage in (1, 2) and not spec.settings.optimizer.offload:
-            copies = STEP_BYTES[spec.dtype][self._zero_stage]  # made once the passes' memory is free
-            micro_batches = sum(held.values()) - held["gradients"]
-            held["buffers"] += max(0.0, copies * self._share(self.trained, from_stage=1) - micro_batches)
-        if spec.kind == "sampler" and device == "cpu" and self._packed:  # a prepacked copy of the weights
+            held["buffers"] += 0 if self.adapters else 4 * shape.embedding_parameters
+        if trains and spec.zero_stage in (1, 2) and not spec.settings.optimizer.offload:
+            copies = STEP_BYTES[spec.dtype][spec.zero_stage]  # made once the micro-batches' memory is free
+            freed = sum(held.values()) - held["gradients"]
+            held["buffers"] += max(0.0, copies * self._share(self.trained, from_stage=1) - freed)
+        if spec.generates and device == "cpu" and self._packed:  # a prepacked copy of the weights
             held["buffers"] += self.weights
         if spec.sharded_forward:  # the layer at work and the next are whole
-            held["buffers"] += 2 * self._largest_unit * self.width
+            held["buffers"] += 2 * max(shape.layer_parameters, shape.embedding_parameters) * self.width
         return held
 
     @property
@@ -136,26 +136,26 @@ class Footprint:
 
     def _largest_micro_batch(self, trains: bool) -> tuple[int, int, int]:
         """Its rows, its tokens, and the positions whose outputs are wanted."""
-        spec, runtime, workflow = self.placed.spec, self.config.runtime, self.config.workflow
+        spec, runtime, workflow = self.spec, self.config.runtime, self.config.workflow
         sides = 2 if workflow.data == "pairs" else 1
         rows = sides * self._rows(runtime.train_micro_batch_size if trains else self._inference_rows)
         prompt = self._sample_tokens - self._response_tokens
-        scored = 0 if spec.kind == "sampler" else self._response_tokens  # a sampler's largest pass is its prompts
-        together = sides if trains else 1  # rows that no limit parts
+        scored = 0 if spec.generates else self._response_tokens  # a sampler's largest batch is its prompts
+        indivisible = sides if trains else 1  # a pair's rows share a micro-batch, whatever the limits
         if self._packed:
             prompts = math.ceil(rows / workflow.samples_per_prompt)  # a group's prompt is computed once
-            limit = max(runtime.max_tokens_per_pass, prompt + together * self._response_tokens)
+            limit = max(runtime.max_tokens_per_pass, prompt + indivisible * self._response_tokens)
             tokens = min(prompts * prompt + rows * scored, limit)
         else:
-            if spec.kind != "sampler":
-                rows = min(rows, max(runtime.max_tokens_per_pass // self._sample_tokens, together))
+            if not spec.generates:
+                rows = min(rows, max(runtime.max_tokens_per_pass // self._sample_tokens, indivisible))
             tokens = rows * (prompt + scored)
         return rows, tokens, min(tokens, rows * max(scored, 1))
 
     def _logits(self, tokens: int, outputs: int, trains: bool) -> float:
         device, vocab = self.hardware.device, self.shape.vocab
-        if self._packed or self.placed.spec.kind == "sampler":
-            return 4 * min(outputs * vocab, LOGIT_CHUNK[device] + trains * LOGITS_KEPT[device])
+        if self._packed or self.spec.generates:
+            return 4 * min(outputs * vocab, LOGIT_CHUNK[device] + (LOGITS_KEPT[device] if trains else 0))
         # First every position's logits, beside the wanted rows of them. Then those rows, and fp32 copies of them.
         per_output = 3 * 4 if trains else self.width + 2 * 4
         if trains and self.config.algorithm.entropy_coef:
@@ -176,24 +176,16 @@ class Footprint:
         return self.config.runtime.fast_paths and self.shape.packable
 
     @property
-    def _largest_unit(self) -> int:
-        return max(self.shape.layer_parameters, self.shape.embedding_parameters)
-
-    @property
-    def _zero_stage(self) -> int:
-        return self.placed.spec.zero_stage
-
-    @property
     def _response_tokens(self) -> int:
         return min(self.config.sampling.max_new_tokens, self._sample_tokens)
 
     @property
     def _replicas(self) -> int:
-        return self.placed.ranks // self.placed.spec.tp_size
+        return self.placed.ranks // self.spec.tp_size
 
     @property
     def _inference_rows(self) -> int:
-        return self.placed.spec.settings.generation_batch_size or self.config.runtime.generation_batch_size
+        return self.spec.settings.generation_batch_size or self.config.runtime.generation_batch_size
 
     @property
     def _sample_tokens(self) -> int:
@@ -205,10 +197,9 @@ class Footprint:
 
     def _share(self, parameters: int, from_stage: int) -> float:
         """Tensor parallelism splits the layers; ZeRO, from the given stage on, splits what is left."""
-        spec = self.placed.spec
-        whole = 0 if spec.kind == "sglang" else max(0, parameters - self.shape.layers * self.shape.layer_parameters)
-        sharded = spec.kind in ("trainer", "frozen") and self._zero_stage >= from_stage
-        return (whole + (parameters - whole) / spec.tp_size) / (self._replicas if sharded else 1)
+        whole = 0 if self.spec.in_server else max(0, parameters - self.shape.layers * self.shape.layer_parameters)
+        shards = self._replicas if self.spec.zero_stage >= from_stage else 1
+        return (whole + (parameters - whole) / self.spec.tp_size) / shards
 
 
 class Memory:
@@ -220,25 +211,24 @@ class Memory:
         self._process = PROCESS_BYTES[hardware.device]
         self.footprints = {name: Footprint(placement.models[name], shapes[name], config, hardware) for name in shapes}
         self.unknown = [name for name, placed in placement.models.items() if placed.slots and name not in shapes]
-        self._tenants: dict[Slot, frozenset[str]] = {}
+        self._models_on: dict[Slot, frozenset[str]] = {}
         for name, placed in placement.models.items():
             for slot in placed.places:
-                self._tenants[slot] = self._tenants.get(slot, frozenset()) | {name}
-        self._distinct = {tenants: slot for slot, tenants in sorted(self._tenants.items(), reverse=True)}.values()
+                self._models_on[slot] = self._models_on.get(slot, frozenset()) | {name}
+        self._distinct = {names: slot for slot, names in sorted(self._models_on.items(), reverse=True)}.values()
 
     def distinct(self, places: frozenset[Slot]) -> list[Slot]:
         """Slots with the same models are alike, so one of each sort stands for all."""
         return sorted(slot for slot in self._distinct if slot in places)
 
     def breakdown(self, slot: Slot, resident: Iterable[Holding]) -> dict[str, float]:
-        tenants = self._tenants[slot]
-        models = [self.placement.models[name] for name in tenants]
-        servers = sum(placed.spec.kind == "sglang" for placed in models)
-        held = {
-            "process": self._process * (len({placed.worker_group for placed in models}) + SGLANG_PROCESSES * servers)
-        }
+        names = self._models_on[slot]
+        models = [self.placement.models[name] for name in names]
+        servers = sum(placed.spec.in_server for placed in models)
+        processes = len({placed.worker_group for placed in models}) + SGLANG_PROCESSES * servers
+        held = {"process": self._process * processes}
         for model, part in sorted(resident):
-            if model in tenants:
+            if model in names:
                 held[part] = held.get(part, 0.0) + self.size((model, part))
         return held
 
@@ -255,4 +245,4 @@ class Memory:
             return {}
         if isinstance(step, RunStep):
             return footprint.computing(step.trains)
-        return {} if footprint.placed.spec.shares else {"buffers": 2 * footprint.bucket}
+        return {} if footprint.spec.shares else {"buffers": 2 * footprint.bucket}

@@ -1,12 +1,11 @@
 """Decides what each model is, from how the workflow uses it."""
 
-from typing import Literal
-
 from conf.errors import Refusal, suggest
 from conf.schema import Config, ModelConfig
 from flows.plan.binding import bind_stages, check_name
-from stages.engines.base import Head, Kind, ModelSpec
+from stages.engines.kinds import KINDS, Head, Kind, ModelSpec, resolve_dtype
 from stages.engines.sglang.sizes import check_flags
+from stages.engines.sync_policy import SyncPolicy
 from stages.stage import Binding
 
 HEADS: dict[str | None, Head] = {"sampling": "lm", "logprobs": "lm", "values": "value", "scores": "score"}
@@ -17,7 +16,7 @@ def resolve_models(stages: list[Binding], config: Config, device: str) -> dict[s
     uses = {name: [stage for stage in stages if stage.model == name] for name in config.models}
     specs = {name: _spec(name, used, config, device) for name, used in uses.items() if used}
     for spec in specs.values():
-        if spec.kind == "sglang":
+        if spec.in_server:
             check_flags(spec)
     for receiver, source in config.workflow.sync.items():
         for name in (receiver, source):
@@ -34,19 +33,18 @@ def sampler_differs(config: Config, device: str) -> bool:
         return config.algorithm.recompute_logprobs == "always"
     stages = bind_stages(config.workflow.stages, config, sampler_differs=False)
     generators = {stage.model for stage in stages if stage.needs == "sampling"}
+    trainers = {config.workflow.sync.get(str(generator)) for generator in generators}
     return any(
-        _generator_kind(model, device) == "sglang" or _dtype(model, device) == "bf16" or model.sync_frequency > 1
+        KINDS[_generator_kind(model, device)].in_server
+        or resolve_dtype(model, device) == "bf16"
+        or SyncPolicy(model.sync_frequency).lags
         for name, model in config.models.items()
-        if name in generators or name in {config.workflow.sync.get(str(generator)) for generator in generators}
+        if name in generators | trainers
     )
 
 
 def _generator_kind(model: ModelConfig, device: str) -> Kind:
     return "sglang" if model.engine == "sglang" or (model.engine == "auto" and device == "cuda") else "sampler"
-
-
-def _dtype(model: ModelConfig, device: str) -> Literal["fp32", "bf16"]:
-    return "bf16" if model.dtype == "bf16" or (model.dtype == "auto" and device == "cuda") else "fp32"
 
 
 def _spec(name: str, uses: list[Binding], config: Config, device: str) -> ModelSpec:
@@ -72,14 +70,15 @@ def _spec(name: str, uses: list[Binding], config: Config, device: str) -> ModelS
             f"models.{name}.num_gpu ({model.num_gpu}) must be a positive multiple of its "
             f"tensor_model_parallel_size ({model.tensor_model_parallel_size})."
         )
-    return ModelSpec(name, model, kind, HEADS[uses[0].needs], _dtype(model, device), config.workflow.sync.get(name))
+    head, source = HEADS[uses[0].needs], config.workflow.sync.get(name)
+    return ModelSpec(name, model, kind, head, resolve_dtype(model, device), source)
 
 
 def _check_sync(receiver: ModelSpec, source: ModelSpec | None, source_name: str) -> None:
     pair = f"workflow.sync has '{receiver.name}: {source_name}'"
-    if source is None or source.kind != "trainer":
+    if source is None or not source.trains:
         raise Refusal(f"{pair}, but no stage updates '{source_name}'. An entry reads `receiver: source`.")
-    if receiver.kind in ("trainer", "callable"):
+    if receiver.trains or receiver.is_callable:
         raise Refusal(f"{pair}, but '{receiver.name}' is a {receiver.kind} and takes no weights from another.")
     if receiver.head != source.head:
         raise Refusal(f"{pair}, but one has a {receiver.head} head and the other a {source.head} head.")

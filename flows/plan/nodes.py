@@ -12,7 +12,7 @@ def blocks(pool: Pool) -> list[range]:
 
 
 def slots_in_words(count: int, device: str) -> str:
-    return f"{count} {'GPU' if device == 'cuda' else 'CPU slot'}{'s' * (count != 1)}"
+    return f"{count} {'GPU' if device == 'cuda' else 'CPU slot'}{'' if count == 1 else 's'}"
 
 
 def assign_nodes(pools: dict[str, Pool], nodes: Sequence[int], device: str) -> dict[Slot, int]:

@@ -20,15 +20,9 @@ def place(specs: dict[str, ModelSpec], config: Config) -> Placement:
         pools[pool] = Pool(size, math.lcm(*(spec.tp_size for spec in members)))
         ranges |= {name: (pool, slots) for name, slots in _lay_out(members, size).items()}
     worker_groups = _form_worker_groups(specs, ranges)
-    worker_group_of = {model: name for name, worker_group in worker_groups.items() for model in worker_group.models}
-    models = {
-        name: Placed(
-            replace(spec, shares=_shared_trainer(spec, specs, worker_group_of, config)),
-            *ranges[name],
-            worker_group_of[name],
-        )
-        for name, spec in specs.items()
-    }
+    group_of = {model: name for name, group in worker_groups.items() for model in group.models}
+    sharing = [replace(spec, shares=_shared_trainer(spec, specs, group_of, config)) for spec in specs.values()]
+    models = {spec.name: Placed(spec, *ranges[spec.name], group_of[spec.name]) for spec in sharing}
     return Placement(pools, worker_groups, models)
 
 
@@ -61,7 +55,7 @@ def colocation_groups(config: Config) -> list[list[str]]:
 
 
 def _size(spec: ModelSpec) -> int:
-    return 0 if spec.kind == "callable" else spec.settings.num_gpu
+    return 0 if spec.is_callable else spec.settings.num_gpu
 
 
 def _pool_members(specs: dict[str, ModelSpec], config: Config) -> list[list[ModelSpec]]:
@@ -72,20 +66,20 @@ def _pool_members(specs: dict[str, ModelSpec], config: Config) -> list[list[Mode
 
 def _lay_out(members: list[ModelSpec], size: int) -> dict[str, tuple[int, ...]]:
     """Large models first, each where the slots are emptiest. A receiver goes with its source, where sync is cheap."""
-    burden = [0] * size
+    load = [0] * size
     ranges: dict[str, tuple[int, ...]] = {}
-    for spec in sorted(members, key=lambda spec: (-_size(spec), spec.kind != "trainer", spec.source is None)):
+    for spec in sorted(members, key=lambda spec: (-_size(spec), not spec.trains, spec.source is None)):
         count = _size(spec)
         starts = range(0, size - count + 1, spec.tp_size)
         beside = ranges.get(spec.source or "", ())
         if beside and len(beside) == count and beside[0] in starts:
             start = beside[0]
         else:
-            before = [0, *accumulate(burden)]
+            before = [0, *accumulate(load)]
             start = min(starts, key=lambda start: (before[start + count] - before[start], start % (count or 1)))
         ranges[spec.name] = tuple(range(start, start + count))
         for slot in ranges[spec.name]:
-            burden[slot] += 4 if spec.kind == "trainer" else 1  # the optimizer's state outweighs the weights
+            load[slot] += 4 if spec.trains else 1  # the optimizer's state outweighs the weights
     return ranges
 
 
@@ -94,9 +88,9 @@ def _form_worker_groups(
 ) -> dict[str, WorkerGroup]:
     """A process has one tensor-parallel size. SGLang's is its server's own, so it joins any worker group."""
     members: dict[tuple[str, tuple[int, ...], int], list[str]] = {}
-    for spec in sorted(specs.values(), key=lambda spec: spec.kind == "sglang"):
+    for spec in sorted(specs.values(), key=lambda spec: spec.in_server):
         key = (*ranges[spec.name], spec.tp_size)
-        if spec.kind == "sglang":
+        if spec.in_server:
             hosts = [other for other in members if other[:2] == key[:2]]
             key = max(hosts, key=lambda other: spec.source in members[other], default=key)
         members.setdefault(key, []).append(spec.name)
@@ -104,19 +98,19 @@ def _form_worker_groups(
 
 
 def _shared_trainer(
-    spec: ModelSpec, specs: dict[str, ModelSpec], worker_group_of: dict[str, str], config: Config
+    spec: ModelSpec, specs: dict[str, ModelSpec], group_of: dict[str, str], config: Config
 ) -> str | None:
     """The trainer whose weights a model can use in place: its source, or for a reference the base under LoRA."""
-    if config.runtime.weight_sync != "auto" or spec.kind not in ("frozen", "sampler"):
+    if config.runtime.weight_sync != "auto" or spec.trains or not spec.on_torch:
         return None
     for trainer in specs.values():
-        same_process = trainer.kind == "trainer" and worker_group_of[trainer.name] == worker_group_of[spec.name]
+        same_process = trainer.trains and group_of[trainer.name] == group_of[spec.name]
         if not same_process or (trainer.dtype, trainer.head) != (spec.dtype, spec.head):
             continue
-        adapters = trainer.settings.lora.rank > 0
+        adapters = trainer.lora_rank > 0
         if spec.source == trainer.name:
             unsharded = not trainer.sharded_forward and not spec.sharded_forward and trainer.tp_size == 1
-            if unsharded and not adapters and spec.settings.sync_frequency == 1:
+            if unsharded and not adapters and not spec.sync_policy.lags:
                 return trainer.name
         elif adapters and not spec.source and _is_base_of(spec, trainer):
             return trainer.name
@@ -125,4 +119,4 @@ def _shared_trainer(
 
 def _is_base_of(spec: ModelSpec, trainer: ModelSpec) -> bool:
     same_files = spec.settings.path == trainer.settings.path
-    return same_files and (spec.kind, spec.head) == ("frozen", "lm") and spec.sharded_forward == trainer.sharded_forward
+    return same_files and spec.head == "lm" and not spec.generates and spec.sharded_forward == trainer.sharded_forward

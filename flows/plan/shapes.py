@@ -1,17 +1,14 @@
 """A model's dimensions and parameter count, from its `config.json`. Nothing is downloaded."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from conf.errors import Refusal
 from conf.schema import ModelConfig
 from stages.model_files.folders import config_at_hand
+from stages.model_files.metadata import is_packable
 
 GATED = ("llama", "mistral", "qwen2", "qwen3")  # three matrices in the MLP, and norms without a bias
 UNGATED = ("gpt2", "gpt_neox", "bert", "distilbert", "roberta")
-# As in stages/models/attention.py, which imports torch.
-PACKABLE = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
-PACKABLE_ROPE = ("default", "linear", "llama3", "yarn")
 ALIASES = {
     "hidden": ("hidden_size", "n_embd", "dim"),
     "layers": ("num_hidden_layers", "n_layer", "n_layers"),
@@ -102,14 +99,5 @@ def find_shape(model: str | ModelConfig) -> Shape | None:
         positions=size["positions"],
         tied=config.get("tie_word_embeddings", config["model_type"] == "gpt2"),
         labels=len(config.get("id2label") or "1"),
-        packable=_is_packable(config),
+        packable=is_packable(config),
     )
-
-
-def _is_packable(config: dict[str, Any]) -> bool:
-    family = config["model_type"]
-    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    window = config.get("sliding_window", family in ("mistral", "qwen2", "qwen3"))  # these have one by default
-    if family.startswith("qwen") and not config.get("use_sliding_window"):
-        window = None
-    return family in PACKABLE and not window and rope.get("rope_type", rope.get("type", "default")) in PACKABLE_ROPE

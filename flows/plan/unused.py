@@ -41,7 +41,12 @@ def unused_models(config: Config, plan: Plan) -> list[str]:
     """A sentence for each model that is set and not used, and for each group of settings that nothing reads."""
     own = _own_settings(config)
     sentences = list(_models_left_out(config, plan, own))
-    for reason, prefixes in [*_idle_model_settings(plan), *_idle_workflow_settings(config, plan)]:
+    of_models = [
+        (f"'{name}' {reason}", [f"models.{name}.{setting}" for setting in settings])
+        for name, placed in plan.models.items()
+        for reason, settings in _idle_for(placed.spec)
+    ]
+    for reason, prefixes in [*of_models, *_idle_workflow_settings(config, plan)]:
         if keys := [key for key in own if any(f"{key}.".startswith(f"{prefix}.") for prefix in prefixes)]:
             sentences.append(f"{', '.join(keys)} {'has' if len(keys) == 1 else 'have'} no effect: {reason}.")
             own = [key for key in own if key not in keys]
@@ -65,15 +70,9 @@ def _models_left_out(config: Config, plan: Plan, own: list[str]) -> Iterator[str
             yield f"The model '{name}' is not used: no stage runs on it, so {', '.join(keys)} can have no effect.{hint}"
 
 
-def _idle_model_settings(plan: Plan) -> Iterator[tuple[str, list[str]]]:
-    for name, placed in plan.models.items():
-        for reason, settings in _idle_for(placed.spec):
-            yield f"'{name}' {reason}", [f"models.{name}.{setting}" for setting in settings]
-
-
 def _idle_for(spec: ModelSpec) -> Iterator[tuple[str, tuple[str, ...]]]:
     settings = spec.settings
-    if spec.kind == "callable":
+    if spec.is_callable:
         yield "is a function or service", (*OF_NETWORKS, "num_gpu") if settings.num_gpu else OF_NETWORKS
         if settings.function:
             yield "is a function", ("url", "call.retries", "call.headers_from_env")
@@ -81,17 +80,17 @@ def _idle_for(spec: ModelSpec) -> Iterator[tuple[str, tuple[str, ...]]]:
     yield "is neither a function nor a service", ("call", "num_cpu")
     if not spec.generates:
         yield "does not generate", ("engine", "sglang")
-    elif spec.kind == "sglang":
+    elif spec.in_server:
         yield "runs on SGLang, which takes a whole episode at once", ("generation_batch_size",)
     else:
         yield "does not run on SGLang here", ("sglang",)
     if not spec.source:
         yield "takes no weights from a trainer", ("sync_frequency",)
-    if (spec.kind, spec.head) != ("frozen", "score"):
+    if spec.gets_tokens:
         yield "is not a frozen classifier", ("label",)
-    if spec.kind != "trainer":
+    if not spec.trains:
         yield "is not trained in this workflow", ("optimizer", "lora", "gradient_checkpointing")
-        if settings.zero_stage and not spec.sharded_forward:
+        if settings.zero_stage and not spec.zero_stage:
             yield "is not trained, and only stage 3 shards a frozen model", ("zero_stage",)
     if not settings.lora.rank:
         yield "has lora.rank=0", ("lora",)

@@ -5,12 +5,12 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from stages.engines.base import RankContext
+from stages.engines.kinds import offloads_to_host
 
 STAGING_BYTES = 1 << 28  # of host memory, between a GPU and the disk
 # Freeing or registering memory while another thread captures a CUDA graph would spoil the graph.
@@ -47,9 +47,8 @@ class OffloadBuffer:
     """Where one part waits. The copy stays after `fetch`, so a part that has not `changed` is written only once."""
 
     def __init__(self, rank_context: RankContext, name: str) -> None:
-        place = rank_context.config.runtime.offload_to
-        on_disk = place == "disk" or (place == "auto" and rank_context.device == "cpu")
-        self.file: Path | None = rank_context.scratch / f"{name.replace('/', '_')}.bin" if on_disk else None
+        file = rank_context.scratch / f"{name.replace('/', '_')}.bin"
+        self.file = None if offloads_to_host(rank_context.config, rank_context.device) else file
         self.device = rank_context.device
         self.stream = torch.cuda.Stream() if rank_context.device == "cuda" else None
         self.changed = True

@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 from stages.distributed.offload import reuse_freed_memory
-from stages.distributed.timing import time_collectives
+from stages.distributed.timing import timed
+from stages.internals.deepspeed import attach, intercept_collectives
 
 _stores: dict[int, dist.TCPStore] = {}  # by port
 
@@ -50,7 +51,7 @@ def join_process_group(host: str, port: int, rank: int, world_size: int, device:
         return
     dist.init_process_group(
         "nccl" if device == "cuda" else "gloo",
-        store=connect(host, port, "team", timeout_s),
+        store=connect(host, port, "worker_group", timeout_s),
         rank=rank,
         world_size=world_size,
         timeout=timedelta(seconds=timeout_s),
@@ -62,16 +63,10 @@ def join_process_group(host: str, port: int, rank: int, world_size: int, device:
 def load_deepspeed() -> Any:
     """DeepSpeed, attached to the worker group, with its collectives timed."""
     if not dist.is_initialized():
-        raise RuntimeError("a trainer or a sharded model needs join_team first, on one rank too")
-    import deepspeed
-
-    # On a CPU it would otherwise spend minutes compiling a shared-memory all-reduce.
-    deepspeed.ops.__compatible_ops__.pop("deepspeed_shm_comm", None)
-    deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
-    # It would make a second group of all ranks, with buffers of its own and without the worker group's deadline.
-    deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
+        raise RuntimeError("a trainer or a sharded model needs join_process_group first, on one rank too")
+    deepspeed = attach()
     if dist.get_world_size() > 1:
-        time_collectives(deepspeed.comm.comm.cdb)
+        intercept_collectives(timed)
     return deepspeed
 
 

@@ -17,11 +17,6 @@ import torch.distributed as dist
 
 from stages.engines.base import Meter
 
-# The methods of DeepSpeed's backend. It passes `group` by name, and to the all-reduces in third place.
-COLLECTIVES = (
-    *("all_reduce", "all_reduce_coalesced", "broadcast", "reduce", "barrier", "all_to_all_single"),
-    *("all_gather", "all_gather_into_tensor", "all_gather_object", "reduce_scatter", "reduce_scatter_tensor"),
-)
 SMALL_BYTES = {"gloo": 1 << 16, "nccl": 1 << 20}  # all latency: never probed, and on CUDA not timed either
 BYTES_BETWEEN_PROBES = {"gloo": 1 << 24, "nccl": 1 << 28}
 
@@ -53,13 +48,7 @@ def metered(meter: Meter) -> Iterator[None]:
         meter.transmit_s += transmit
 
 
-def time_collectives(backend: Any) -> None:
-    for name in COLLECTIVES:
-        setattr(backend, name, partial(_timed, getattr(backend, name)))
-
-
-def _timed(collective: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    group = args[2] if len(args) > 2 else kwargs.get("group")
+def timed(collective: Callable[..., Any], group: Any, /, *args: Any, **kwargs: Any) -> Any:
     run = partial(collective, *args, **kwargs)
     if not _records or dist.get_world_size(group) == 1:
         return run()

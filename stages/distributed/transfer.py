@@ -13,7 +13,8 @@ from torch import Tensor
 
 from stages.distributed.process_group import connect
 from stages.engines.base import Bucket, StaleWeights
-from stages.model_files.tensors import read_tensor, write_tensors
+from stages.internals.torch import nccl_group
+from stages.model_files.tensors import dtype_name, read_tensor, write_tensors
 
 INDEX = "buckets.json"
 WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -36,12 +37,7 @@ def checksums(bucket: Bucket) -> list[int]:
 
 def _describe(bucket: Bucket) -> list[dict[str, Any]]:
     return [
-        {
-            "name": name,
-            "shape": list(tensor.shape),
-            "dtype": str(tensor.dtype).removeprefix("torch."),
-            "checksum": total,
-        }
+        {"name": name, "shape": list(tensor.shape), "dtype": dtype_name(tensor.dtype), "checksum": total}
         for (name, tensor), total in zip(bucket, checksums(bucket), strict=True)
     ]
 
@@ -56,20 +52,14 @@ class Channel:
     def __init__(self, host: str, port: int, rank: int, size: int, device: str, timeout_s: float) -> None:
         store, timeout = connect(host, port, "channel", timeout_s), timedelta(seconds=timeout_s)
         self.device = device
-        self.group: Any
-        if device == "cuda":
-            options = dist.ProcessGroupNCCL.Options()
-            options._timeout = timeout
-            self.group = dist.ProcessGroupNCCL(store, rank, size, options)
-        else:
-            self.group = dist.ProcessGroupGloo(store, rank, size, timeout)
+        self.group: Any = (nccl_group if device == "cuda" else dist.ProcessGroupGloo)(store, rank, size, timeout)
 
     def send(self, buckets: Iterable[Bucket]) -> None:
         for bucket in filter(None, buckets):
             header = torch.frombuffer(bytearray(json.dumps(_describe(bucket)).encode()), dtype=torch.uint8)
             for tensor in (torch.tensor([len(header)]), header, *(tensor for _, tensor in bucket)):
-                self._broadcast(tensor.to(self.device).contiguous())
-        self._broadcast(torch.tensor([0], device=self.device)).item()  # on CUDA, reading it waits for all before it
+                self.broadcast(tensor.to(self.device).contiguous())
+        self.broadcast(torch.tensor([0], device=self.device)).item()  # on CUDA, reading it waits for all before it
 
     def receive(self) -> Iterator[Bucket]:
         """After a damaged bucket it takes the rest unseen, so that the sender ends, and then raises."""
@@ -95,11 +85,11 @@ class Channel:
             self.group = None
 
     def _take(self, shape: list[int], dtype: torch.dtype) -> Tensor:
-        return self._broadcast(torch.empty(shape, dtype=dtype, device=self.device))
+        return self.broadcast(torch.empty(shape, dtype=dtype, device=self.device))
 
-    def _broadcast(self, tensor: Tensor) -> Tensor:
+    def broadcast(self, tensor: Tensor, root: int = 0) -> Tensor:
         options = dist.BroadcastOptions()
-        options.rootRank = 0
+        options.rootRank = root
         self.group.broadcast([tensor], options).wait()
         return tensor
 

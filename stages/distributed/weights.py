@@ -1,21 +1,23 @@
 """A model's parameters under transformers' names, as whole tensors, however they are sharded or adapted."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
 
 from stages.distributed.process_group import load_deepspeed
-from stages.engines.base import Bucket, RankContext
+from stages.engines.base import Bucket, RankContext, StaleWeights
+from stages.internals.deepspeed import shard_of, tp_group, whole_size
+from stages.internals.peft import plain_name
 
 
 @dataclass(frozen=True, eq=False)
 class Weight:
     """One parameter. Tensor parallelism leaves a rank a block of it; ZeRO-3 leaves it a flat range of that."""
 
-    parameter: Any
+    parameter: Tensor
     shape: tuple[int, ...]  # of the whole tensor
     rank_context: RankContext
     tp_dim: int | None = None
@@ -28,23 +30,23 @@ class Weight:
     @property
     def held(self) -> Tensor:
         """What this rank keeps in memory."""
-        tensor: Tensor = getattr(self.parameter, "ds_tensor", self.parameter).data
-        return tensor
+        shard = shard_of(self.parameter)
+        return (self.parameter if shard is None else shard).data
 
     @property
     def held_range(self) -> tuple[int, int]:
         """Where `held` lies in the flattened block. ZeRO-3 pads it beyond that."""
         size = self.held.numel()
-        if not hasattr(self.parameter, "ds_tensor"):
+        if shard_of(self.parameter) is None:
             return 0, size
-        total = self.parameter.ds_numel
+        total = whole_size(self.parameter)
         return min(self.rank_context.rank * size, total), min((self.rank_context.rank + 1) * size, total)
 
     def block_of(self, whole: Tensor) -> Tensor:
         return whole if self.tp_dim is None else whole.chunk(self.tp_size, self.tp_dim)[self.tp_rank]
 
     def assign(self, whole: Tensor) -> None:
-        if hasattr(self.parameter, "ds_tensor"):
+        if shard_of(self.parameter) is not None:
             start, stop = self.held_range
             self.held[: stop - start].copy_(whole.reshape(-1)[start:stop])
         else:
@@ -53,14 +55,13 @@ class Weight:
     def whole(self) -> Tensor:
         """A collective where it is sharded, and the live tensor where it is not."""
         if self.tp_dim is not None:
-            deepspeed = load_deepspeed()
             blocks = [torch.empty_like(self.held) for _ in range(self.tp_size)]
-            deepspeed.comm.all_gather(blocks, self.held, group=deepspeed.utils.groups.get_tensor_model_parallel_group())
+            load_deepspeed().comm.all_gather(blocks, self.held, group=tp_group())
             return torch.cat(blocks, self.tp_dim)
-        if hasattr(self.parameter, "ds_tensor"):
+        if shard_of(self.parameter) is not None:
             flat = self.held.new_empty(self.held.numel() * self.rank_context.world_size)
             load_deepspeed().comm.all_gather_into_tensor(flat, self.held)
-            return flat[: self.parameter.ds_numel].view(self.shape)
+            return flat[: whole_size(self.parameter)].view(self.shape)
         return self.held
 
 
@@ -86,24 +87,23 @@ class Weights(dict[str, Weight]):
             yield name, _merge(whole, down.whole(), up.whole(), lora_scale, transposed) if down and up else whole
 
     def receive(self, buckets: Iterable[Bucket]) -> None:
-        """Drains `buckets` whatever they hold, so that a sender is never left waiting."""
-        missing, faults = set(self), []
-        for bucket in buckets:
-            for name, tensor in bucket:
-                missing.discard(name)
-                if name not in self:
-                    faults.append(f"'{name}' is unknown")
-                elif tuple(tensor.shape) != self[name].shape:
-                    faults.append(f"'{name}' is {tuple(tensor.shape)}, not {self[name].shape}")
-                else:
-                    self[name].assign(tensor)
-        if faults := faults + [f"'{name}' is missing" for name in sorted(missing)]:
-            raise ValueError(f"the weights are not this model's ({len(faults)} faults): {'; '.join(faults[:4])}")
+        for name, tensor in checked(buckets, {name: weight.shape for name, weight in self.items()}):
+            self[name].assign(tensor)
 
 
-def plain_name(name: str) -> str:
-    """Without the levels that peft's layers add."""
-    return name.replace(".base_layer.", ".").replace(".default.", ".")
+def checked(buckets: Iterable[Bucket], shapes: Mapping[str, tuple[int, ...]]) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor of `shapes`, once. A fault raises only after `buckets` is drained, since peers wait on it."""
+    pending, faults = dict(shapes), []
+    for name, tensor in chain.from_iterable(buckets):
+        expected = pending.pop(name, None)
+        if expected is None:
+            faults.append(f"'{name}' is unknown, or came twice")
+        elif expected != tensor.shape:
+            faults.append(f"'{name}' has shape {list(tensor.shape)}, not {list(expected)}")
+        if not faults:
+            yield name, tensor
+    if faults := faults + [f"'{name}' is missing" for name in pending]:
+        raise StaleWeights(f"the weights are not this model's ({len(faults)} faults): {'; '.join(faults[:4])}")
 
 
 def _merge(weight: Tensor, down: Tensor, up: Tensor, scale: float, transposed: bool) -> Tensor:

@@ -1,1 +1,1 @@
-"""The engines that hold models. `base.py` says what they offer; `create.py` picks one."""
+"""The engines that hold models. `kinds.py` lists them, and `base.py` says what they can do."""

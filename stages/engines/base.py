@@ -1,33 +1,28 @@
-"""What every engine offers to stages and to the worker. This file does not import torch."""
+"""`Engine`, and a protocol for each thing that an engine can do. This file does not import torch."""
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
 
 import numpy as np
 
-from conf.schema import Config, ModelConfig, SamplingConfig
+from conf.schema import Config, SamplingConfig
 from stages.batch import Batch, Ragged
-from stages.engines.sync_policy import SyncPolicy
+from stages.engines.kinds import PARTS, Head, Kind, ModelSpec, Part  # noqa: F401 (they are public here)
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Kind = Literal["trainer", "frozen", "sampler", "sglang", "callable"]
-Head = Literal["lm", "value", "score"]
-Part = Literal["weights", "optimizer", "kv_cache"]
 Bucket = list[tuple[str, "Tensor"]]  # whole tensors under transformers' names; a tied weight comes once
 
-PARTS: dict[Kind, tuple[Part, ...]] = {
-    "trainer": ("weights", "optimizer"),
-    "frozen": ("weights",),
-    "sampler": ("weights", "kv_cache"),
-    "sglang": ("weights", "kv_cache"),
-    "callable": (),
-}
+
+def drain(buckets: Iterator[Bucket]) -> None:
+    """Buckets come from collectives, so a rank that has no use for the rest must still take them."""
+    deque(buckets, maxlen=0)
 
 
 class NotResident(RuntimeError):
@@ -40,70 +35,6 @@ class StaleWeights(RuntimeError):
 
 class EngineLost(RuntimeError):
     """A process that an engine owns has died. Loading the model again may fix it."""
-
-
-@dataclass(frozen=True)
-class ModelSpec:
-    """A model's settings, with what the plan decided for it."""
-
-    name: str
-    settings: ModelConfig
-    kind: Kind
-    head: Head = "lm"
-    dtype: Literal["fp32", "bf16"] = "fp32"
-    source: str | None = None  # the trainer that it is synced from
-    # The trainer in this process whose weights it uses in place of a copy: as they are if that is its
-    # `source`, else without their LoRA adapters. Such a model has no `weights` part of its own.
-    shares: str | None = None
-
-    @property
-    def parts(self) -> tuple[Part, ...]:
-        return tuple(part for part in PARTS[self.kind] if not (self.shares and part == "weights"))
-
-    @property
-    def tp_size(self) -> int:
-        """Consecutive ranks, this many at a time, form one replica and are given the same rows."""
-        return self.settings.tensor_model_parallel_size
-
-    @property
-    def trains(self) -> bool:
-        return self.kind == "trainer"
-
-    @property
-    def is_callable(self) -> bool:
-        """Whether it is a function or a service, which has no weights and takes no slot."""
-        return self.kind == "callable"
-
-    @property
-    def in_server(self) -> bool:
-        """Whether it lives in a server that the first rank of each replica owns, and that batches for itself."""
-        return self.kind == "sglang"
-
-    @property
-    def generates(self) -> bool:
-        return self.kind in ("sampler", "sglang")
-
-    @property
-    def sync_policy(self) -> SyncPolicy:
-        return SyncPolicy(self.settings.sync_frequency, self.trains, bool(self.source), self.generates, self.in_server)
-
-    @property
-    def discards_weights(self) -> bool:
-        """Whether only a sync undoes an offload. SGLang keeps no copy, unless it lags and so needs its own version."""
-        return self.in_server and self.source is not None and not self.sync_policy.lags
-
-    @property
-    def zero_stage(self) -> int:
-        """As it runs. In bf16 a trainer's stage 0 runs as 2, the lowest at which ZeRO adds gradients up in fp32."""
-        needs_fp32_sums = self.kind == "trainer" and self.dtype == "bf16"
-        return self.settings.zero_stage or (2 if needs_fp32_sums else 0)
-
-    @property
-    def sharded_forward(self) -> bool:
-        """Whether a forward pass is a collective of all replicas, so that each must get the same calls."""
-        return self.kind in ("trainer", "frozen") and self.settings.zero_stage == 3
-
-    lockstep = sharded_forward  # its first name
 
 
 @dataclass(frozen=True)
@@ -136,16 +67,13 @@ class Engine:
     """A loaded model. It starts with all its parts resident."""
 
     def __init__(self, spec: ModelSpec, site: RankContext) -> None:
-        self.spec, self.rank_context = spec, site
+        self.spec, self.config = spec, site.config
+        self.rank_context = self.site = site  # `site` is its first name
         self.resident: set[Part] = set(spec.parts)
         self.version = 0  # the episodes of updates that its weights hold
         self.meter = Meter()
         self.warnings: list[str] = []  # from loading; the driver logs the first rank's
-
-    @property
-    def site(self) -> RankContext:
-        """`rank_context` under its first name."""
-        return self.rank_context
+        self.last_error = "its score is not finite"  # the cause of the newest missing reward
 
     def onload(self, parts: Iterable[Part]) -> None:
         """Returns when the parts are back. A part that is resident already is left alone."""
@@ -187,7 +115,15 @@ class Generated:
     version: int
 
 
-class Generator(Protocol):
+class Model(Protocol):
+    """What a stage may read of any engine."""
+
+    spec: ModelSpec
+    rank_context: RankContext
+    version: int
+
+
+class Generator(Model, Protocol):
     """Kinds `sampler` and `sglang`, for a stage that needs `sampling`."""
 
     def generate(self, prompt_ids: Ragged, seeds: np.ndarray, sampling: SamplingConfig) -> Generated:
@@ -197,20 +133,26 @@ class Generator(Protocol):
         """Text without stop tokens, padding or the frame of a turn. An id that the tokenizer lacks gives no text."""
 
 
-class Predictor(Protocol):
-    """Kinds `frozen` and `trainer`, and `callable` for scores. All results are float32."""
+class Scorer(Model, Protocol):
+    """Kinds `frozen`, `trainer` and `callable`, for a stage that needs `scores`."""
+
+    last_error: str
+
+    def scores(self, batch: Batch) -> np.ndarray:
+        """One float32 for each row, from the text of `prompt` and `response`, by the model's own template.
+
+        A function also sees `row`. NaN marks a missing reward.
+        """
+
+
+class Predictor(Scorer, Protocol):
+    """Kinds `frozen` and `trainer`, for a stage that needs `logprobs` or `values`. Results are float32."""
 
     def logprobs(self, batch: Batch, temperature: float) -> Ragged:
         """Of each of `response_ids`, given `prompt_ids` and the response before it."""
 
     def values(self, batch: Batch) -> Ragged:
         """Of the state in which each of `response_ids` was chosen."""
-
-    def scores(self, batch: Batch) -> np.ndarray:
-        """One for each row, from the text of `prompt` and `response`, by the model's own tokenizer and template.
-
-        A function also sees `row`. NaN marks a missing reward.
-        """
 
 
 @dataclass(frozen=True)
@@ -236,8 +178,32 @@ class StepResult:
     sums: dict[str, float] = field(default_factory=dict)  # over all micro-batches and replicas
 
 
-class Trainable(Protocol):
-    """Kind `trainer`. Every method is a collective of the worker group."""
+@runtime_checkable
+class Checkpointed(Protocol):
+    """The kinds that run on torch. Every method is a collective of the worker group."""
+
+    def weight_buckets(self) -> Iterator[Bucket]:
+        """The weights, whole on every rank one bucket at a time, with LoRA merged."""
+
+    def write_weights(self, folder: Path) -> None:
+        """Rank 0 writes the buckets, for a receiver to read."""
+
+    def save(self, folder: Path) -> Callable[[], list[Path]]:
+        """Takes a snapshot that any rank count and ZeRO stage can restore, and returns what writes it.
+
+        The returned function uses no collective and no live tensor, so it may run beside later steps.
+        It gives the files that this rank wrote.
+        """
+
+    def restore(self, folder: Path) -> None:
+        """The weights, and a trainer's optimizer and learning-rate schedule."""
+
+
+@runtime_checkable
+class Trainable(Predictor, Checkpointed, Protocol):
+    """Kind `trainer`, for a stage that `trains`. Every method is a collective of the worker group."""
+
+    planned_episodes: int  # where a decay with no `decay_steps` ends
 
     def step(
         self,
@@ -248,28 +214,16 @@ class Trainable(Protocol):
         entropy: bool = False,
         whole_groups: bool = False,
     ) -> StepResult:
-        """One optimizer step. Every rank passes the same whole mini-batch, and takes its own share of it.
+        """One optimizer step. Every rank gives the same whole mini-batch, and takes its own share of it.
 
         Rows with one `sample_id`, or with `whole_groups` one `group_id`, stay in one micro-batch.
         """
-
-    def weight_buckets(self) -> Iterator[Bucket]:
-        """The weights, whole on every rank one bucket at a time, with LoRA merged."""
-
-    def save(self, folder: Path) -> Callable[[], list[Path]]:
-        """Takes a snapshot that any rank count and ZeRO stage can restore, and returns what writes it.
-
-        The returned function uses no collective and no live tensor, so it may run beside later steps.
-        It gives the files that this rank wrote.
-        """
-
-    def restore(self, folder: Path) -> None:
-        """Weights, optimizer and learning-rate schedule."""
 
     def export(self, folder: Path) -> None:
         """The model and its tokenizer, for transformers alone. It needs only `weights` resident."""
 
 
+@runtime_checkable
 class Receiver(Protocol):
     """Kinds `frozen`, `sampler` and `sglang`."""
 
@@ -278,3 +232,8 @@ class Receiver(Protocol):
 
         Every rank drains `buckets`. A missing or unknown name raises. A model that `shares` gets no buckets.
         """
+
+    def set_aside(self, folder: Path) -> None:
+        """Keeps a copy of its weights for `put_back`, in `folder` or in memory."""
+
+    def put_back(self, folder: Path, version: int) -> None: ...

@@ -4,15 +4,14 @@ import time
 
 import torch
 
+from stages.model_files.tensors import DTYPES
 from stages.models.kernels import product
 
 
 def measure_flops(device: str, dtype: str) -> float:
     size = 8192 if device == "cuda" else 1024  # a smaller product is over so soon that its launch would count
     generator = torch.Generator(device).manual_seed(0)
-    matrix = torch.randn(size, size, generator=generator, device=device).to(
-        torch.bfloat16 if dtype == "bf16" else torch.float32
-    )
+    matrix = torch.randn(size, size, generator=generator, device=device).to(DTYPES[dtype])
     seconds = []
     for _ in range(6):
         start = time.perf_counter()

@@ -50,8 +50,8 @@ def time_collective(name: str, count: int, repeats: int, device: str) -> tuple[f
     call, result, right = _prepared(name, count, device)
     call()
     wrong = int((result != right).sum())
-    dist.all_reduce(start_line := torch.zeros(1, device=device))
-    start_line.item()
+    dist.all_reduce(barrier := torch.zeros(1, device=device))
+    barrier.item()
     start = time.perf_counter()
     for _ in range(repeats):
         call()
@@ -85,9 +85,7 @@ def time_pair(host: str, port: int, side: int, size: int, device: str, timeout_s
         start = time.perf_counter()
         message[0] = float(last)
         for root in (0, 1):
-            options = dist.BroadcastOptions()
-            options.rootRank = root
-            channel.group.broadcast([message], options).wait()
+            channel.broadcast(message, root)
         message[0].item()
         return time.perf_counter() - start
 

@@ -9,8 +9,8 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
-from importlib import import_module
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from filelock import FileLock
@@ -46,7 +46,8 @@ def stamps(*folders: Path) -> list[Any]:
 def with_torch(function: str, *args: Any) -> None:
     """Calls `module:name`. The driver is spared torch, and on a rank other than 0 transformers would save nothing."""
     if "torch" in sys.modules and os.environ.get("RANK", "0") == "0":
-        return _call(function, args)
+        resolve_name(function)(*args)
+        return
     done = subprocess.run(
         [sys.executable, "-P", "-m", __name__],
         input=pickle.dumps((function, args)),
@@ -60,13 +61,9 @@ def with_torch(function: str, *args: Any) -> None:
         raise Refusal(message if refused else f"{function} ended with status {done.returncode}:\n{text[-2000:]}")
 
 
-def _call(function: str, args: tuple[Any, ...]) -> None:
-    module, _, name = function.partition(":")
-    getattr(import_module(module), name)(*args)
-
-
 if __name__ == "__main__":
     try:
-        _call(*pickle.load(sys.stdin.buffer))
+        function, args = pickle.load(sys.stdin.buffer)
+        resolve_name(function)(*args)
     except Refusal as refusal:
         sys.exit(f"\0{refusal}")

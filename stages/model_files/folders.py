@@ -10,7 +10,7 @@ from typing import Any
 from conf.catalog import shipped_configs
 from conf.errors import Refusal
 from conf.schema import ModelConfig
-from stages.model_files import hub
+from stages.model_files import hub, metadata
 from stages.model_files.built import built, stamps, with_torch
 from stages.model_files.metadata import ADAPTER_CONFIG, has_weights, read_json, side_files, text_config
 from stages.model_files.random_models import RANDOM_PREFIX, random_model, random_shape
@@ -108,7 +108,7 @@ def _dequantised(folder: Path, settings: ModelConfig, weights: bool) -> Path:
 
     def write(target: Path) -> None:
         copy_side_files(folder, target)
-        with_torch("stages.model_files.converting:dequantise", folder, target, settings.trust_remote_code)
+        with_torch("stages.models.converting:dequantise", folder, target, settings.trust_remote_code)
 
     return built("dequantised", stamps(folder), write) if weights else folder
 
@@ -132,12 +132,11 @@ def _merged(adapter: Path, settings: ModelConfig, weights: bool) -> Path:
         copy_side_files(base, target)
         copy_side_files(adapter, target)
         config = read_json(base / "config.json")
-        named = " ".join(config.get("architectures") or ())
-        if described.get("task_type") == "SEQ_CLS" and not named.endswith("ForSequenceClassification"):
-            head = re.sub("(For[A-Z][A-Za-z]*|LMHeadModel|Model)$", "", named) + "ForSequenceClassification"
-            config |= {"architectures": [head], "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+        if described.get("task_type") == "SEQ_CLS" and not metadata.is_classifier(config):
+            named = " ".join(config.get("architectures") or ())
+            config |= metadata.scalar_classifier(re.sub("(For[A-Z][A-Za-z]*|LMHeadModel|Model)$", "", named))
         (target / "config.json").write_text(json.dumps(config))
         if weights:
-            with_torch("stages.model_files.converting:merge_adapter", adapter, base, target, settings.trust_remote_code)
+            with_torch("stages.models.converting:merge_adapter", adapter, base, target, settings.trust_remote_code)
 
     return built("merged", [weights, stamps(base, adapter)], write)

@@ -15,7 +15,14 @@ from torch import Tensor
 
 from conf.errors import Refusal
 from stages.engines.base import Bucket
+from stages.engines.kinds import TORCH_DTYPE_NAMES
 from stages.model_files.metadata import pickled_weight_files, stored_shapes, weight_files
+
+DTYPES: dict[str, torch.dtype] = {name: getattr(torch, own) for name, own in TORCH_DTYPE_NAMES.items()}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def in_buckets(tensors: Iterable[tuple[str, Tensor]], bucket_mb: float) -> Iterator[Bucket]:
@@ -89,9 +96,6 @@ class StoredModel:
 
     def read(self, name: str) -> Tensor:
         return self._pickled[name] if name in self._pickled else read_tensor(self._files[name], name)
-
-    def dtype(self, name: str) -> torch.dtype:
-        return self.read(name).dtype
 
 
 def _read_pickled(file: Path) -> dict[str, Tensor]:

@@ -57,9 +57,7 @@ def other_modalities(model: Any) -> set[str]:
     """The parameters that text never reaches, such as a vision tower's."""
     if model.config.get_text_config() is model.config:
         return set()
-    heads = [
-        module for module in (getattr(model, "score", None), getattr(model, "lm_head", None)) if module is not None
-    ]
+    heads = [head for name in ("score", "lm_head") if (head := getattr(model, name, None)) is not None]
     text = {id(parameter) for module in (model.get_decoder(), *heads) for parameter in module.parameters()}
     return {name for name, parameter in model.named_parameters() if id(parameter) not in text}
 
@@ -69,10 +67,8 @@ def _require_causal(config: Any) -> None:
     if config.is_encoder_decoder:
         raise Refusal(f"a {config.model_type} model is an encoder-decoder, not a causal language model")
     is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-    looks_ahead = getattr(text, "use_bidirectional_attention", None) in (True, "all") or not getattr(
-        text, "is_causal", True
-    )
-    if is_encoder or looks_ahead:
+    bidirectional = getattr(text, "use_bidirectional_attention", None) in (True, "all")
+    if is_encoder or bidirectional or not getattr(text, "is_causal", True):
         raise Refusal(
             f"this {config.model_type} model lets a token see the later ones. It can give rewards, "
             "but cannot generate, be trained or be a critic"

@@ -9,24 +9,13 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from stages.models.micro_batches import Row
+from stages.internals.torch import flash_attention
+from stages.models.micro_batches import Row, by_prompt
 
 ATTENTION = "rota"
-PACKABLE = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
 
 # From a layer's number, its query, key and value, each [tokens, heads, width], and the scale, to its output.
 Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
-
-
-def is_packable(config: Any) -> bool:
-    """Whether its attention is plainly causal, and a token's position all that the token knows of its row."""
-    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type", "default")
-    return (
-        config.model_type in PACKABLE
-        and getattr(config, "is_causal", True)
-        and not getattr(config, "sliding_window", None)
-        and rope in ("default", "linear", "llama3", "yarn")
-    )
 
 
 def _delegate(layer: Any, *states: Tensor, attend: Attend, scaling: float, **_: Any) -> tuple[Tensor, None]:
@@ -44,15 +33,12 @@ class Pack:
     """
 
     def __init__(self, rows: Sequence[Row], device: str) -> None:
-        families: dict[bytes, list[int]] = {}
-        for number, row in enumerate(rows):
-            families.setdefault(row.prompt_key, []).append(number)
         self.places: list[np.ndarray] = [np.empty(0)] * len(rows)  # of each row's tokens in the pack
         # Each as the places of its tokens, and of those that they attend to.
         self.trunks: list[tuple[np.ndarray, np.ndarray]] = []
         self.branches: list[tuple[np.ndarray, np.ndarray]] = []
         self.size = 0
-        for members in families.values():
+        for members in by_prompt(row.prompt for row in rows):
             prompt = self._take(len(rows[members[0]].prompt))
             for number in members:
                 response = self._take(len(rows[number].response))
@@ -97,12 +83,7 @@ class FlashAttention:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         if self.keys is not None:
             key, value = key.index_select(0, self.keys), value.index_select(0, self.keys)
-        states = (state.contiguous() for state in (query, key, value))
-        result = torch.ops.aten._flash_attention_forward(
-            *states, *self.bounds, *self.longest, 0.0, True, False, scale=scale
-        )
-        output: Tensor = result[0]
-        return output
+        return flash_attention([state.contiguous() for state in (query, key, value)], self.bounds, self.longest, scale)
 
 
 class PaddedAttention:

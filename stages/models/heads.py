@@ -5,12 +5,14 @@ from typing import Any
 
 from conf.errors import Refusal, suggest
 from stages.engines.base import ModelSpec
-from stages.model_files.metadata import stored_shapes, weight_files
+from stages.model_files.metadata import is_classifier, stored_shapes, weight_files
+
+HEAD_PREFIXES = ("score.", "classif", "pre_classifier.")
 
 
 def reads_classes(spec: ModelSpec) -> bool:
     """Whether the stored head is used as it is. Any other scalar head has one output, and may be new."""
-    return spec.kind == "frozen" and spec.head == "score" and not spec.source
+    return spec.on_torch and not spec.gets_tokens and not spec.source
 
 
 def head_renames(config: dict[str, Any], spec: ModelSpec) -> dict[str, str]:
@@ -19,19 +21,23 @@ def head_renames(config: dict[str, Any], spec: ModelSpec) -> dict[str, str]:
     return {f"{prefix}.weight": "score.weight"} if prefix not in (None, "score") and spec.head != "lm" else {}
 
 
+def head_rows(config: dict[str, Any], spec: ModelSpec, shapes: dict[str, tuple[int, ...]]) -> int | None:
+    """The outputs of the linear head among the stored `shapes`, if there is one."""
+    return next((shapes[name][0] for name in ("score.weight", *head_renames(config, spec)) if name in shapes), None)
+
+
 def check_head(spec: ModelSpec, config: dict[str, Any], folder: Path | None) -> None:
     """From the files' headers where the weights are here, and else from what the configuration says."""
     shapes = {
         name: shape for file in (weight_files(folder) if folder else ()) for name, shape in stored_shapes(file).items()
     }
-    rows = [shapes[name][0] for name in ("score.weight", *head_renames(config, spec)) if name in shapes]
-    classifies = any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or ())
-    if shapes and not (rows or any(name.startswith(("score.", "classif")) for name in shapes)):
+    rows = head_rows(config, spec, shapes)
+    is_stored = rows or any(name.startswith(HEAD_PREFIXES) for name in shapes)
+    is_declared = is_classifier(config) or config.get("value_head_prefix")
+    if not (is_stored if shapes else is_declared):
         raise no_head(spec, "score.weight")
-    if not (shapes or classifies or config.get("value_head_prefix")):
-        raise no_head(spec, "score.weight")
-    if rows and rows[0] != len(config.get("id2label") or ()):
-        config = {"num_labels": rows[0]}
+    if rows and rows != len(config.get("id2label") or ()):
+        config = {"num_labels": rows}
     if shapes or config.get("id2label") or config.get("num_labels"):  # otherwise only the weights can tell
         label_index(spec, config)
 

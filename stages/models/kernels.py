@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from stages.internals.torch import onednn_linear, onednn_weight
+
 LINEAR = (nn.Linear, Conv1D)
 ONEDNN_ABOVE = 1 << 16  # weights; below, choosing a kernel costs more than it saves
 
@@ -30,7 +32,7 @@ def replace_layers(model: nn.Module, fast: bool, known: bool, sharded: bool) -> 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None, fast: bool = True) -> Tensor:
     """`left @ right.T + bias`."""
     if fast and _suits_onednn(right) and left.numel() and _onednn_is_faster():
-        return _onednn(left, right, bias)
+        return onednn_linear(left, right, bias)
     return nn.functional.linear(left, right, bias)
 
 
@@ -42,7 +44,7 @@ def prepacked(model: nn.Module, rows: int) -> Iterator[None]:
     try:
         for layer in layers:
             weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-            layer.packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
+            layer.packed = onednn_weight(weight, rows)
         yield
     finally:
         for layer in layers:
@@ -55,7 +57,7 @@ def _suits_onednn(weight: Tensor) -> bool:
 
 @cache
 def _has_onednn() -> bool:
-    # It keeps half a megabyte of code for each shape, and nearly every pass has a new one. Its own limit is 1024.
+    # It keeps half a megabyte of code for each shape, and most micro-batches have a new one. Its limit is 1024.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "256")
     return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
@@ -68,14 +70,9 @@ def _onednn_is_faster() -> bool:
     return description.exists() and "GenuineIntel" not in description.read_text()
 
 
-def _onednn(left: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
-    return result
-
-
 def _linear(layer: Any, fast: bool, inputs: Tensor) -> Tensor:
     if getattr(layer, "packed", None) is not None:
-        return _onednn(inputs, layer.packed, layer.bias)
+        return onednn_linear(inputs, layer.packed, layer.bias)
     result: Tensor = _Linear.apply(inputs, layer.weight, layer.bias, isinstance(layer, Conv1D), fast)
     return result
 
@@ -87,8 +84,8 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, fast: bool) -> Tensor:
         ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
         ctx.transposed, ctx.fast = transposed, fast
-        result = product(inputs, weight.T if transposed else weight, bias, fast)
-        return result.detach() if result._is_view() else result
+        # Detached, since a view that a custom function returns cannot be changed in place.
+        return product(inputs, weight.T if transposed else weight, bias, fast).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

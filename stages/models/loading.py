@@ -10,10 +10,12 @@ from stages.distributed.tensor_parallel import split_layers
 from stages.distributed.weights import Weights
 from stages.distributed.zero import shard_parameter
 from stages.engines.base import ModelSpec, RankContext
-from stages.engines.checks import check_model
+from stages.internals.transformers import kept_in_fp32
 from stages.model_files.folders import model_folder
+from stages.model_files.tensors import DTYPES
+from stages.models.checks import check_model
 from stages.models.network import Network
-from stages.models.skeleton import DTYPES, Skeleton, build_skeleton
+from stages.models.skeleton import Skeleton, build_skeleton
 from stages.seeds import derive_seed
 
 
@@ -22,12 +24,12 @@ def load_network(spec: ModelSpec, rank_context: RankContext) -> Network:
     check_model(spec)
     skeleton = build_skeleton(spec, folder, rank_context.config.runtime.fast_paths)
     model = skeleton.model  # in eval mode for good: dropout would make one policy's ratio to itself differ from 1
-    splitter, tp_dims = split_layers(model, spec) if spec.tp_size > 1 else (None, {})
+    add_gradient_hooks, tp_dims = split_layers(model, spec) if spec.tp_size > 1 else (None, {})
     weights = Weights(model, rank_context, tp_dims, spec.tp_size)
     _fill_parameters(skeleton, weights, spec, rank_context)
     _fill_buffers(skeleton, rank_context)
-    if splitter:
-        splitter.register_replicated_grad_hooks(model)
+    if add_gradient_hooks:
+        add_gradient_hooks()
     return Network(skeleton, weights, spec, rank_context)
 
 
@@ -39,9 +41,8 @@ def _fill_parameters(skeleton: Skeleton, weights: Weights, spec: ModelSpec, rank
             if stored := skeleton.stored_as.get(name):
                 whole = skeleton.layout.read(stored[0])
             else:
-                whole = _new_tensor(
-                    name, weight.shape, derive_seed(rank_context.config.runtime.seed, str(spec.settings.path), name)
-                )
+                seed = derive_seed(rank_context.config.runtime.seed, str(spec.settings.path), name)
+                whole = _new_tensor(name, weight.shape, seed)
             data.copy_(weight.block_of(whole))
             del whole
         filled = nn.Parameter(data, parameter.requires_grad)
@@ -54,9 +55,8 @@ def _fill_parameters(skeleton: Skeleton, weights: Weights, spec: ModelSpec, rank
 
 
 def _fill_buffers(skeleton: Skeleton, rank_context: RankContext) -> None:
-    model, layout = skeleton.model, skeleton.layout
-    in_fp32 = getattr(model, "_keep_in_fp32_modules_strict", None) or ()  # such as the bias that chooses experts
-    for name, buffer in model.named_buffers():
+    layout, in_fp32 = skeleton.layout, kept_in_fp32(skeleton.model)
+    for name, buffer in skeleton.model.named_buffers():
         if name in layout:
             dtype = torch.float32 if any(re.search(pattern, name) for pattern in in_fp32) else buffer.dtype
             buffer.data = layout.read(name).to(dtype, copy=True)

@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 
 from stages.models.kernels import product
+from stages.models.micro_batches import LOGIT_CHUNK, LOGITS_KEPT
 
-# In logits: the size of a chunk, and how many stay for the backward pass. The rest are computed again there.
-CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
-KEPT = {"cpu": 1 << 25, "cuda": 1 << 29}
 BAND = 4096  # of the vocabulary: a CPU adds that much of the gradient up while it is still in cache
 
 
@@ -28,7 +26,7 @@ def plain_logprobs(logits: Tensor, targets: Tensor, temperature: float, entropy:
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    count = -(-len(hidden) // max(1, CHUNK[hidden.device.type] // len(weight)))
+    count = -(-len(hidden) // max(1, LOGIT_CHUNK[hidden.device.type] // len(weight)))
     return [slice(len(hidden) * number // count, len(hidden) * (number + 1) // count) for number in range(count)]
 
 
@@ -51,7 +49,7 @@ class _ChosenLogprobs(torch.autograd.Function):
             result[0, rows] = logprobs.gather(1, targets[rows, None])[:, 0]
             if entropy:
                 result[1, rows] = -logprobs.exp().mul_(logprobs).sum(-1)
-            if keep and rows.stop * len(weight) <= KEPT[hidden.device.type]:
+            if keep and rows.stop * len(weight) <= LOGITS_KEPT[hidden.device.type]:
                 ctx.kept[rows.start] = logprobs
         ctx.save_for_backward(hidden, weight, targets, result)
         return result

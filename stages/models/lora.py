@@ -1,7 +1,6 @@
 """Low-rank adapters, through peft."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from stages.models.architectures import body_of
 MAMBA_FAMILIES, MAMBA_LAYERS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"), ("out_proj",)
 
 
-def add_adapters(model: Any, spec: ModelSpec, set_aside: Collection[str]) -> Any:
+def add_adapters(model: Any, spec: ModelSpec, non_text: Collection[str]) -> Any:
     """Leaves only the adapters and a scalar head trainable. Gives peft's configuration."""
     import peft
 
@@ -25,7 +24,7 @@ def add_adapters(model: Any, spec: ModelSpec, set_aside: Collection[str]) -> Any
     layers = {
         name: layer
         for name, layer in model.named_modules()
-        if id(layer) in body and _is_linear(layer) and f"{name}.weight" not in set_aside
+        if id(layer) in body and _is_linear(layer) and f"{name}.weight" not in non_text
     }
     if model.config.model_type in MAMBA_FAMILIES:
         layers = {name: layer for name, layer in layers.items() if not name.endswith(MAMBA_LAYERS)}
@@ -74,17 +73,3 @@ def write_adapter_config(config: Any, spec: ModelSpec, folder: Path) -> None:
         inference_mode=True,
         revision=spec.settings.revision,
     ).save_pretrained(folder)
-
-
-@contextmanager
-def adapters_off(model: nn.Module) -> Iterator[None]:
-    from peft.tuners.lora import LoraLayer
-
-    layers = [layer for layer in model.modules() if isinstance(layer, LoraLayer)]
-    for layer in layers:
-        layer.enable_adapters(False)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            layer.enable_adapters(True)

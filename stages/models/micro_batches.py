@@ -1,11 +1,15 @@
 """Which rows go through the model together, and on which replica. A function of the data and the settings alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from stages.batch import Batch
+
+# By device, in logits: how many exist at a time, and how many stay for the backward pass, which recomputes the rest.
+LOGIT_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
+LOGITS_KEPT = {"cpu": 1 << 25, "cuda": 1 << 29}
 
 
 @dataclass(frozen=True)
@@ -13,9 +17,13 @@ class Row:
     prompt: np.ndarray
     response: np.ndarray
 
-    @property
-    def prompt_key(self) -> bytes:
-        return self.prompt.tobytes()
+
+def by_prompt(prompts: Iterable[np.ndarray]) -> list[list[int]]:
+    """The row numbers of each distinct prompt, in order of first appearance."""
+    members: dict[bytes, list[int]] = {}
+    for row, prompt in enumerate(prompts):
+        members.setdefault(prompt.tobytes(), []).append(row)
+    return list(members.values())
 
 
 def rows_of(batch: Batch) -> list[Row]:
@@ -26,27 +34,27 @@ def rows_of(batch: Batch) -> list[Row]:
 
 
 class Splitter:
-    """Cuts rows into passes of at most `max_rows` and `max_tokens`. What may not be parted goes over the limits."""
+    """Cuts rows into micro-batches. One exceeds `max_rows` or `max_tokens` only if it is a single set of `together`."""
 
     def __init__(self, rows: Sequence[Row], max_rows: int, max_tokens: int, packed: bool) -> None:
         self.max_rows, self.max_tokens, self.packed = max_rows, max_tokens, packed
         numbers: dict[bytes, int] = {}
-        self.prompts = [numbers.setdefault(row.prompt_key, len(numbers)) for row in rows]
+        self.prompts = [numbers.setdefault(row.prompt.tobytes(), len(numbers)) for row in rows]
         self.lengths = [(len(row.prompt), len(row.response)) for row in rows]
 
     def tokens(self, members: list[int]) -> int:
-        """What a pass computes: packed, a shared prompt once; else every row as long as the longest."""
+        """What a micro-batch computes: packed, a shared prompt once; else every row as long as the longest."""
         if not self.packed:
             return len(members) * max((sum(self.lengths[row]) for row in members), default=0)
         prompts = {self.prompts[row]: self.lengths[row][0] for row in members}
         return sum(prompts.values()) + sum(self.lengths[row][1] for row in members)
 
-    def split(self, indivisibles: Sequence[Sequence[int]] | None = None, replicas: int = 1) -> list[list[list[int]]]:
-        """For each replica, its passes. The rows of an atom stay together; by default each row is one."""
-        indivisibles = [[row] for row in range(len(self.prompts))] if indivisibles is None else indivisibles
+    def split(self, together: Sequence[Sequence[int]] | None = None, replicas: int = 1) -> list[list[list[int]]]:
+        """For each replica, its micro-batches. Each set of rows in `together` is indivisible; by default, each row."""
+        together = [[row] for row in range(len(self.prompts))] if together is None else together
         families: dict[int, list[list[int]]] = {}
-        for number, indivisible in enumerate(indivisibles):
-            families.setdefault(self.prompts[indivisible[0]] if self.packed else number, []).append(list(indivisible))
+        for number, rows in enumerate(together):
+            families.setdefault(self.prompts[rows[0]] if self.packed else number, []).append(list(rows))
         # A prompt's rows stay together too, but not beyond one replica's share.
         share = min(self.max_rows, -(-len(self.prompts) // replicas))
         units = [unit for family in families.values() for unit in self._fill(family, share)]

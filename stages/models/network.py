@@ -14,13 +14,14 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from stages.distributed.weights import Weights
 from stages.engines.base import Meter, ModelSpec, RankContext
 from stages.model_files.metadata import rope_switch
+from stages.model_files.tensors import DTYPES
 from stages.models.architectures import body_of
-from stages.models.attention import ATTENTION, Attend, Pack
+from stages.models.attention import Attend, Pack
 from stages.models.heads import reads_classes
 from stages.models.kernels import replace_layers
 from stages.models.logprobs import chosen_logprobs, plain_logprobs
 from stages.models.micro_batches import Row
-from stages.models.skeleton import DTYPES, Skeleton
+from stages.models.skeleton import Skeleton
 
 
 class Network(nn.Module):
@@ -30,7 +31,7 @@ class Network(nn.Module):
         self.model: Any = model
         self.weights, self.lora, self.head, self.device = weights, skeleton.lora, spec.head, rank_context.device
         config = model.config.get_text_config()
-        self.packed = config._attn_implementation == ATTENTION
+        self.packed = skeleton.packed
         # Learned positions end at the table's last row. Rotary ones go on.
         self.context = _context(model)
         self.max_length = math.inf if getattr(config, "rope_parameters", None) or not self.context else self.context
@@ -42,29 +43,26 @@ class Network(nn.Module):
         has_score = isinstance(getattr(model, "score", None), nn.Linear)
         self._pools_itself = spec.head != "lm" and (not has_score or (reads_classes(spec) and model.is_custom_code()))
         self.pad = None if self._pools_itself else self._pad  # that a score is never read at
-        self._router_coefficient = _router_coefficient(model) if spec.kind == "trainer" and spec.head == "lm" else 0.0
-        self.router_loss: Tensor | None = None  # of the last pass, where the configuration asks for it
+        self._router_coefficient = _router_coefficient(model) if spec.trains and spec.head == "lm" else 0.0
+        self.router_loss: Tensor | None = None  # of the last micro-batch, where the configuration asks for it
 
         embeddings = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Embedding)}
         body = {id(parameter) for parameter in body_of(model).parameters()} - embeddings
-        counted = [w for name, w in weights.items() if id(w.parameter) in body and name not in skeleton.set_aside]
+        counted = [w for name, w in weights.items() if id(w.parameter) in body and name not in skeleton.non_text]
         self.token_flops = 2 * sum(math.prod(weight.shape) for weight in counted) / spec.tp_size
         layers, width = getattr(config, "num_hidden_layers", 0), getattr(config, "hidden_size", 0)
         self.pair_flops = 4 * layers * width / spec.tp_size
         self.output_flops = 2 * width * (config.vocab_size if spec.head == "lm" else 1)
 
-        fast = self.packed or (
-            rank_context.config.runtime.fast_paths and spec.head == "score"
-        )  # an encoder's layers too
+        fast = self.packed or (rank_context.config.runtime.fast_paths and spec.head == "score")  # an encoder too
         replace_layers(model, fast, self.packed, spec.sharded_forward)
         if self.packed and spec.head == "lm":
             model.lm_head.forward = partial(_lm_head, model.lm_head, model.lm_head.forward)
             # Tied, the embedding's few rows of gradient are added to the head's, with no second table of zeros.
             embedding = model.get_input_embeddings()
-            embedding.sparse = (
-                rank_context.device == "cpu" and embedding.weight is model.lm_head.weight and not spec.sharded_forward
-            )
-        if spec.kind == "trainer" and spec.settings.gradient_checkpointing:
+            tied = embedding.weight is model.lm_head.weight
+            embedding.sparse = tied and self.device == "cpu" and not spec.sharded_forward
+        if spec.trains and spec.settings.gradient_checkpointing:
             # transformers' own switch works only in training mode, which would bring dropout back.
             for layer in model.modules():
                 if isinstance(layer, GradientCheckpointingLayer):
@@ -156,9 +154,8 @@ def _router_coefficient(model: Any) -> float:
     if not getattr(config, "output_router_logits", False):
         return 0.0
     names = ("router_aux_loss_coef", "aux_loss_coef")
-    return float(
-        next((getattr(owner, name) for owner in (model, config) for name in names if hasattr(owner, name)), 0.0)
-    )
+    found = (getattr(owner, name) for owner in (model, config) for name in names if hasattr(owner, name))
+    return float(next(found, 0.0))
 
 
 def _lm_head(layer: Any, logits: Callable[[Tensor], Tensor], hidden: Tensor, *request: Any) -> Tensor:

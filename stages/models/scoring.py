@@ -72,7 +72,7 @@ def _shortened(ids: list[int], limit: int, tokenizer: Any) -> list[int]:
     """The response is what is judged, so the start goes. A leading BOS or CLS token stays."""
     if len(ids) <= limit:
         return ids
-    lead = int(ids[0] in (tokenizer.bos_token_id, tokenizer.cls_token_id))
+    lead = 1 if ids[0] in (tokenizer.bos_token_id, tokenizer.cls_token_id) else 0
     return ids[:lead] + ids[lead - limit :]
 
 

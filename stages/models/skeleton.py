@@ -1,4 +1,4 @@
-"""A model with no data yet, held against its files: every tensor is used, known to be harmless, or refused by name."""
+"""A model with no data yet, compared with its files: every tensor is used, known to be harmless, or refused by name."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -15,15 +15,15 @@ from stages.chat.loading import load_chat
 from stages.chat.template import TemplateOptions
 from stages.distributed.tensor_parallel import split_plan
 from stages.engines.base import ModelSpec
-from stages.model_files.metadata import has_weights, read_json, text_config
-from stages.model_files.tensors import StoredModel
+from stages.internals.transformers import Layout
+from stages.model_files.metadata import has_weights, is_packable, read_json, text_config
+from stages.model_files.tensors import DTYPES, StoredModel
 from stages.models.architectures import language_model, other_modalities, read_config, scalar_model
-from stages.models.attention import ATTENTION, is_packable
-from stages.models.heads import head_renames, no_head, reads_classes
-from stages.models.layout import Layout, is_harmless
+from stages.models.attention import ATTENTION
+from stages.models.heads import HEAD_PREFIXES, head_renames, head_rows, no_head, reads_classes
 from stages.models.lora import add_adapters
+from stages.models.unused_tensors import is_harmless
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 PLAIN_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -33,14 +33,15 @@ class Skeleton:
     layout: Layout
     # For each parameter, those of its names that the files hold: several if it is tied, none if it is new.
     stored_as: dict[str, list[str]]
-    set_aside: set[str]  # the parameters of other modalities, which are never trained
+    non_text: set[str]  # the parameters of other modalities, which are never trained
     lora: Any  # peft's configuration
+    packed: bool  # its attention is ours, and takes rows that lie end to end
 
     def trained_as_stored(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """A trainer's weights, named and cut as in the model's files, less those that it never changes."""
 
         def with_tied() -> Iterator[tuple[str, Tensor]]:
-            for name, tensor in (entry for entry in tensors if entry[0] not in self.set_aside):
+            for name, tensor in (entry for entry in tensors if entry[0] not in self.non_text):
                 first, *tied = self.stored_as.get(name) or [name]
                 yield first, tensor
                 yield from ((other, tensor.clone()) for other in tied)
@@ -49,7 +50,7 @@ class Skeleton:
 
     def untrained_keys(self) -> list[str]:
         """The stored tensors behind the model's buffers and its other modalities."""
-        names = (*sorted(self.set_aside), *dict(self.model.named_buffers()))
+        names = (*sorted(self.non_text), *dict(self.model.named_buffers()))
         return list(dict.fromkeys(key for name in names if name in self.layout for key in self.layout.keys(name)))
 
 
@@ -60,9 +61,10 @@ def build_skeleton(spec: ModelSpec, folder: Path, fast_paths: bool) -> Skeleton:
         layout = Layout(model, stored, head_renames(model.config.to_dict(), spec))
     except (RuntimeError, ValueError) as error:
         raise _refusal(spec, f"has tensors that transformers cannot put together: {error}") from error
-    stored_as, set_aside = _untied_where_they_differ(model, layout), other_modalities(model)
-    _check_tensors(spec, model, layout, stored_as, set_aside)
-    return Skeleton(model, layout, stored_as, set_aside, _make_trainable(spec, model))
+    stored_as, non_text = _untied_where_they_differ(model, layout), other_modalities(model)
+    _check_tensors(spec, model, layout, stored_as, non_text)
+    packed = fast_paths and is_packable(model.config.to_dict())
+    return Skeleton(model, layout, stored_as, non_text, _make_trainable(spec, model), packed)
 
 
 def inspect_models(models: list[tuple[ModelSpec, Path]]) -> None:
@@ -80,19 +82,15 @@ def _model(spec: ModelSpec, folder: Path, fast_paths: bool, stored: StoredModel 
     try:
         config = read_config(folder, trusted)
         options = {"dtype": DTYPES[spec.dtype], "trust_remote_code": trusted}
-        if fast_paths and is_packable(config):
+        if fast_paths and is_packable(config.to_dict()):
             options["attn_implementation"] = ATTENTION
         if spec.head == "lm":
             return language_model(config, **options)
-        rows = [
-            stored.shapes[key][0]
-            for key in ("score.weight", *head_renames(config.to_dict(), spec))
-            if stored and key in stored.shapes
-        ]
-        if not reads_classes(spec) or rows == [1]:
+        rows = head_rows(config.to_dict(), spec, stored.shapes if stored else {})
+        if not reads_classes(spec) or rows == 1:
             config.num_labels, config.problem_type = 1, None
-        elif rows and rows[0] != config.num_labels:
-            config.num_labels = rows[0]
+        elif rows and rows != config.num_labels:
+            config.num_labels = rows
         return scalar_model(config, reads_classes(spec) and not rows, **options)
     except Exception as error:  # a model's own code may raise anything
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
@@ -102,12 +100,12 @@ def _model(spec: ModelSpec, folder: Path, fast_paths: bool, stored: StoredModel 
 
 
 def _make_trainable(spec: ModelSpec, model: Any) -> Any:
-    set_aside = other_modalities(model)
+    non_text = other_modalities(model)
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(spec.kind == "trainer" and name not in set_aside)
-    if spec.tp_size > 1 and spec.kind != "sglang":
+        parameter.requires_grad_(spec.trains and name not in non_text)
+    if spec.tp_size > 1 and spec.on_torch:
         split_plan(model, spec)
-    return add_adapters(model, spec, set_aside) if spec.kind == "trainer" and spec.settings.lora.rank else None
+    return add_adapters(model, spec, non_text) if spec.lora_rank else None
 
 
 def _untied_where_they_differ(model: Any, layout: Layout) -> dict[str, list[str]]:
@@ -121,27 +119,26 @@ def _untied_where_they_differ(model: Any, layout: Layout) -> dict[str, list[str]
         for name in found[1:]:
             if not torch.equal(layout.read(name), layout.read(found[0])):
                 owner, _, attribute = name.rpartition(".")
-                setattr(
-                    model.get_submodule(owner), attribute, nn.Parameter(torch.empty_like(model.get_parameter(name)))
-                )
+                own = nn.Parameter(torch.empty_like(model.get_parameter(name)))
+                setattr(model.get_submodule(owner), attribute, own)
                 found.remove(name)
                 stored_as[name] = [name]
     return stored_as
 
 
 def _check_tensors(
-    spec: ModelSpec, model: Any, layout: Layout, stored_as: dict[str, list[str]], set_aside: set[str]
+    spec: ModelSpec, model: Any, layout: Layout, stored_as: dict[str, list[str]], non_text: set[str]
 ) -> None:
     for name, parameter in model.named_parameters():
         source = next(iter(stored_as[name]), None)
-        in_head = spec.head != "lm" and name.startswith(("score.", "classif", "pre_classifier."))
+        in_head = spec.head != "lm" and name.startswith(HEAD_PREFIXES)
         if source and layout.shape(source) == parameter.shape:
             for key in layout.keys(source):
-                if (dtype := layout.stored.dtype(key)) not in PLAIN_DTYPES:
+                if (dtype := layout.stored.read(key).dtype) not in PLAIN_DTYPES:
                     raise _refusal(spec, f"holds '{key}' quantised, as {dtype}, and has no quantization_config")
         elif in_head and reads_classes(spec):
             raise no_head(spec, name)
-        elif in_head or (name in set_aside and not source):
+        elif in_head or (name in non_text and not source):
             stored_as[name] = []
         else:
             found = f"is {layout.shape(source)}, not {tuple(parameter.shape)}" if source else "is missing"

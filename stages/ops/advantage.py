@@ -29,7 +29,7 @@ def needs_groups(config: Config) -> None:
 
 
 @stage(reads=[*READS, "values"], optional=OPTIONAL, writes=[*WRITES, "returns"])
-def gae(batch: Batch, context: Context) -> dict[str, Any]:
+def gae(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """PPO: generalised advantage estimation against a critic's values."""
     algorithm, values = context.config.algorithm, batch["values"]
     experience = _Experience(batch, context)
@@ -46,7 +46,7 @@ def gae(batch: Batch, context: Context) -> dict[str, Any]:
 
 
 @stage(reads=READS, optional=OPTIONAL, writes=WRITES)
-def discounted_returns(batch: Batch, context: Context) -> dict[str, Any]:
+def discounted_returns(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """REINFORCE++: the reward still to come, with no critic. In a group, the group's mean score is the baseline."""
     algorithm = context.config.algorithm
     experience = _Experience(batch, context)
@@ -61,7 +61,7 @@ def discounted_returns(batch: Batch, context: Context) -> dict[str, Any]:
 
 
 @stage(reads=READS, optional=OPTIONAL, writes=WRITES, check=needs_groups)
-def group_advantage(batch: Batch, context: Context) -> dict[str, Any]:
+def group_advantage(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """GRPO: each response against its group."""
     experience, groups = _Experience(batch, context), batch.groups()
     experience.compare_within(groups)
@@ -71,14 +71,14 @@ def group_advantage(batch: Batch, context: Context) -> dict[str, Any]:
 
 
 @stage(reads=READS, optional=OPTIONAL, writes=WRITES, check=needs_groups)
-def leave_one_out(batch: Batch, context: Context) -> dict[str, Any]:
+def leave_one_out(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """RLOO: each response against the others of its group."""
     experience, groups = _Experience(batch, context), batch.groups()
     experience.compare_within(groups)
     return experience.columns(estimators.minus_others_mean(experience.response_rewards(), groups))
 
 
-def measure_kl(batch: Batch, context: Context) -> Ragged:
+def measure_kl(batch: Batch, context: Context[None]) -> Ragged:
     """Each token's log-ratio of policy to reference; 0 with no reference. Logs `kl`, in nats a response."""
     mask = batch["loss_mask"]
     log_ratio = mask.like(np.zeros(len(mask.values)))
@@ -89,7 +89,7 @@ def measure_kl(batch: Batch, context: Context) -> Ragged:
     return log_ratio
 
 
-def usable_rows(batch: Batch, context: Context) -> np.ndarray:
+def usable_rows(batch: Batch, context: Context[None]) -> np.ndarray:
     require_some_score(batch)
     usable = np.isfinite(batch["score"])
     if context.config.algorithm.drop_truncated:
@@ -97,11 +97,11 @@ def usable_rows(batch: Batch, context: Context) -> np.ndarray:
     return usable
 
 
-def truncation_penalties(batch: Batch, context: Context) -> np.ndarray:
+def truncation_penalties(batch: Batch, context: Context[None]) -> np.ndarray:
     return np.where(np.array(batch["finish_reason"]) == "length", context.config.algorithm.truncation_penalty, 0.0)
 
 
-def warn_of_ties(scores: np.ndarray, groups: list[np.ndarray], context: Context) -> None:
+def warn_of_ties(scores: np.ndarray, groups: list[np.ndarray], context: Context[None]) -> None:
     """`groups` are the rows whose scores are compared. It warns again each time that the stretch has doubled."""
     compared = [scores[rows] for rows in estimators.scored_groups(scores, groups)]
     if not compared or any(np.ptp(group) > 0 for group in compared):
@@ -121,7 +121,7 @@ def warn_of_ties(scores: np.ndarray, groups: list[np.ndarray], context: Context)
 class _Experience:
     """What all the estimators start from: scores, KL penalties, and the rows that may be trained on."""
 
-    def __init__(self, batch: Batch, context: Context) -> None:
+    def __init__(self, batch: Batch, context: Context[None]) -> None:
         algorithm = context.config.algorithm
         self.context, self.mask = context, batch["loss_mask"]
         self.usable = usable_rows(batch, context)
@@ -159,7 +159,7 @@ class _Experience:
         }
 
 
-def _take_kl_coef(context: Context, kl: np.ndarray) -> float:
+def _take_kl_coef(context: Context[None], kl: np.ndarray) -> float:
     """This episode's coefficient. With a target, Ziegler et al.'s controller then sets the next one's."""
     algorithm = context.config.algorithm
     coef = float(context.state.get("kl_coef", algorithm.kl_coef))

@@ -19,7 +19,7 @@ class Outcome:
     state: dict[str, Any] = field(default_factory=dict)
 
 
-def call_stage(stage: Binding, batch: Batch, context: Context) -> Outcome:
+def call_stage(stage: Binding, batch: Batch, context: Context[object]) -> Outcome:
     given = Batch({own: batch[column] for own, column in stage.reads.items()})
     written = find_op(stage.op)(given, context, **stage.args) or {}
     if not isinstance(written, Mapping) or set(written) != set(stage.writes):

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from stages.batch import Batch
+from stages.engines.base import Generator
+from stages.engines.sync_policy import version_before
 from stages.seeds import derive_seed
 from stages.stage import Context, stage
 
@@ -15,7 +17,7 @@ from stages.stage import Context, stage
     writes=["response_ids", "response", "loss_mask", "sampler_logprobs", "finish_reason", "weight_version"],
     needs="sampling",
 )
-def generate(batch: Batch, context: Context) -> dict[str, Any]:
+def generate(batch: Batch, context: Context[Generator]) -> dict[str, Any]:
     sampling, training = context.config.sampling, context.phase == "train"
     if not training and sampling.eval_temperature is not None:
         sampling = replace(sampling, temperature=sampling.eval_temperature)
@@ -31,7 +33,7 @@ def generate(batch: Batch, context: Context) -> dict[str, Any]:
     context.log("response_length", ids.lengths)
     context.log("truncated_fraction", [reason == "length" for reason in generated.finish_reason])
     if training:
-        context.log("staleness", context.episode - 1 - versions)
+        context.log("staleness", version_before(context.episode) - versions)
     return {
         "response_ids": ids,
         "response": context.model.decode(ids),

@@ -2,6 +2,7 @@
 
 from conf.schema import Config
 from stages.batch import Batch, Ragged
+from stages.engines.base import Predictor
 from stages.stage import Context, stage
 
 
@@ -11,10 +12,10 @@ def policy_temperature(config: Config) -> float:
 
 
 @stage(reads=["prompt_ids", "response_ids"], writes=["logprobs"], needs="logprobs")
-def logprobs(batch: Batch, context: Context) -> dict[str, Ragged]:
+def logprobs(batch: Batch, context: Context[Predictor]) -> dict[str, Ragged]:
     return {"logprobs": context.model.logprobs(batch, policy_temperature(context.config))}
 
 
 @stage(reads=["prompt_ids", "response_ids"], writes=["values"], needs="values")
-def values(batch: Batch, context: Context) -> dict[str, Ragged]:
+def values(batch: Batch, context: Context[Predictor]) -> dict[str, Ragged]:
     return {"values": context.model.values(batch)}

@@ -7,6 +7,7 @@ import numpy as np
 from conf.errors import Refusal
 from conf.schema import Config
 from stages.batch import Batch
+from stages.engines.base import Trainable
 from stages.epochs import log_means, optimize, pair_rows, weigh_pairs
 from stages.estimators import row_sums, scored_groups
 from stages.ops.advantage import measure_kl, needs_groups, truncation_penalties, usable_rows, warn_of_ties
@@ -32,7 +33,7 @@ def _check_pick_pairs(config: Config) -> None:
     writes=["chosen", "usable"],
     check=_check_pick_pairs,
 )
-def pick_pairs(batch: Batch, context: Context) -> dict[str, np.ndarray]:
+def pick_pairs(batch: Batch, context: Context[None]) -> dict[str, np.ndarray]:
     """Each group's best and worst response become a pair. A tie is no preference."""
     measure_kl(batch, context)
     scores = np.where(usable_rows(batch, context), batch["score"] - truncation_penalties(batch, context), np.nan)
@@ -52,7 +53,7 @@ def pick_pairs(batch: Batch, context: Context) -> dict[str, np.ndarray]:
     needs="logprobs",
     trains=True,
 )
-def dpo_update(batch: Batch, context: Context) -> None:
+def dpo_update(batch: Batch, context: Context[Trainable]) -> None:
     from stages.losses import dpo_loss
 
     loss, temperature = partial(dpo_loss, context.config.algorithm), policy_temperature(context.config)
@@ -63,7 +64,7 @@ def dpo_update(batch: Batch, context: Context) -> None:
 
 
 @stage(reads=["prompt", "response", "prompt_ids", "response_ids", "chosen"], needs="scores", trains=True)
-def reward_update(batch: Batch, context: Context) -> None:
+def reward_update(batch: Batch, context: Context[Trainable]) -> None:
     from stages.losses import ranking_loss
 
     loss = partial(ranking_loss, context.config.algorithm)
@@ -72,7 +73,7 @@ def reward_update(batch: Batch, context: Context) -> None:
 
 
 @stage(reads=["logprobs", "ref_logprobs", "loss_mask"], writes=["score"])
-def implicit_reward(batch: Batch, context: Context) -> dict[str, np.ndarray]:
+def implicit_reward(batch: Batch, context: Context[None]) -> dict[str, np.ndarray]:
     """The reward that DPO's policy stands for: beta times its log-ratio to the reference (per token, for IPO)."""
     algorithm, mask = context.config.algorithm, batch["loss_mask"]
     log_ratio = row_sums(mask.like(batch["logprobs"].values - batch["ref_logprobs"].values), mask)
@@ -82,7 +83,7 @@ def implicit_reward(batch: Batch, context: Context) -> dict[str, np.ndarray]:
 
 
 @stage(reads=["score", "chosen"])
-def pair_accuracy(batch: Batch, context: Context) -> None:
+def pair_accuracy(batch: Batch, context: Context[None]) -> None:
     """Logs how often the chosen row has the higher score. A tie counts half."""
     chosen, rejected = pair_rows(batch)
     margins = batch["score"][chosen] - batch["score"][rejected]

@@ -9,22 +9,15 @@ from types import ModuleType
 from typing import Any
 
 from conf.errors import Refusal, suggest
+from stages import supervised
 from stages.stage import Stage
 
-BUILT_IN_MODULES = (
-    "ops.generate",
-    "ops.infer",
-    "ops.reward",
-    "ops.advantage",
-    "ops.update",
-    "ops.preference",
-    "supervised",
-)
+OP_MODULES = ("generate", "infer", "reward", "advantage", "update", "preference")
 
 
 @cache
 def built_in_ops() -> dict[str, Stage]:
-    modules = [importlib.import_module(f"stages.{name}") for name in BUILT_IN_MODULES]
+    modules = [importlib.import_module(f"stages.ops.{name}") for name in OP_MODULES] + [supervised]
     return {name: value for module in modules for name, value in vars(module).items() if isinstance(value, Stage)}
 
 

@@ -5,16 +5,17 @@ from math import comb
 import numpy as np
 
 from stages.batch import Batch
+from stages.engines.base import Scorer
 from stages.stage import Context, stage
 
 
 @stage(reads=["prompt", "response"], optional=["row", "open_reasoning"], writes=["score"], needs="scores")
-def score(batch: Batch, context: Context) -> dict[str, np.ndarray]:
+def score(batch: Batch, context: Context[Scorer]) -> dict[str, np.ndarray]:
     scores = np.asarray(context.model.scores(batch), dtype=np.float32)
     scores = np.where(np.isfinite(scores), scores, np.float32("nan"))
     name = context.model.spec.name
     if np.isnan(scores).any():
-        cause = getattr(context.model, "last_error", "its score is not finite")
+        cause = context.model.last_error
         context.warn(f"'{name}' gave no reward for {np.isnan(scores).sum()} of {len(scores)} samples: {cause}")
     if not _is_only_summed(name, context):  # `weighted_sum` logs the parts and their sum
         _log_scores(scores, context)
@@ -22,7 +23,7 @@ def score(batch: Batch, context: Context) -> dict[str, np.ndarray]:
 
 
 @stage(writes=["score"])
-def weighted_sum(batch: Batch, context: Context, weights: dict[str, float]) -> dict[str, np.ndarray]:
+def weighted_sum(batch: Batch, context: Context[None], weights: dict[str, float]) -> dict[str, np.ndarray]:
     """The sum is missing wherever one of its parts is, unless that part has weight 0 and is only watched."""
     total = np.zeros(len(batch))
     for column, weight in weights.items():
@@ -35,7 +36,7 @@ def weighted_sum(batch: Batch, context: Context, weights: dict[str, float]) -> d
 
 
 @stage(reads=["score"])
-def pass_at_k(batch: Batch, context: Context) -> None:
+def pass_at_k(batch: Batch, context: Context[None]) -> None:
     """The unbiased chance that one of k responses passes, for k = 1, 2, 4, ... and the whole group."""
     require_some_score(batch)
     size = context.config.workflow.samples_per_prompt
@@ -54,14 +55,14 @@ def require_some_score(batch: Batch) -> None:
         raise RuntimeError(f"The reward is missing for all {len(batch)} samples. The warnings above give the cause.")
 
 
-def _is_only_summed(model: str, context: Context) -> bool:
+def _is_only_summed(model: str, context: Context[Scorer]) -> bool:
     workflow = context.config.workflow
     stages = (workflow.eval if context.phase == "eval" and workflow.eval else workflow.stages).values()
     alone = any(entry.model == model and not entry.sum_of for entry in stages)
     return not alone and any(model in entry.sum_of for entry in stages if entry.sum_of)
 
 
-def _log_scores(scores: np.ndarray, context: Context) -> None:
+def _log_scores(scores: np.ndarray, context: Context[object]) -> None:
     present = np.isfinite(scores)
     context.log("reward_mean", scores[present])
     context.count("reward_failures", int((~present).sum()))

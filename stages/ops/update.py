@@ -7,7 +7,9 @@ import numpy as np
 from conf.errors import Refusal
 from conf.schema import Config
 from stages.batch import Batch
-from stages.engines.base import StepResult
+from stages.engines.base import StepResult, Trainable
+from stages.engines.kinds import resolve_dtype
+from stages.engines.sync_policy import SyncPolicy, version_before
 from stages.epochs import log_means, mini_batches, optimize, weigh_tokens
 from stages.ops.infer import policy_temperature
 from stages.stage import Context, stage
@@ -37,7 +39,7 @@ def _check_policy_update(config: Config) -> None:
     trains=True,
     check=_check_policy_update,
 )
-def ppo_policy_update(batch: Batch, context: Context) -> None:
+def ppo_policy_update(batch: Batch, context: Context[Trainable]) -> None:
     """The clipped policy gradient. `advantages` may be per token or per row."""
     from stages.losses import policy_loss
 
@@ -56,7 +58,7 @@ def ppo_policy_update(batch: Batch, context: Context) -> None:
 
 
 @stage(reads=[*TOKENS, "values", "returns"], optional=["usable"], needs="values", trains=True)
-def ppo_value_update(batch: Batch, context: Context) -> None:
+def ppo_value_update(batch: Batch, context: Context[Trainable]) -> None:
     from stages.losses import value_loss
 
     config = context.config
@@ -64,7 +66,7 @@ def ppo_value_update(batch: Batch, context: Context) -> None:
     log_means(context, results, "value_clip_fraction", "value_mean", per="tokens")
 
 
-def check_logprob_gap(batch: Batch, context: Context, results: list[StepResult]) -> None:
+def check_logprob_gap(batch: Batch, context: Context[Trainable], results: list[StepResult]) -> None:
     """Logs how far the sampler's log-probabilities are from the trainer's before its first step, and warns."""
     if results and "old_logprobs" not in batch:
         total, count = results[0].sums["logprob_gap"], results[0].sums["tokens"]
@@ -78,11 +80,11 @@ def check_logprob_gap(batch: Batch, context: Context, results: list[StepResult])
 
     config, trainer = context.config, context.model
     samplers = [config.models[name] for name, source in config.workflow.sync.items() if source == trainer.spec.name]
-    lagging = "weight_version" in batch and (batch["weight_version"] < context.episode - 1).any()
-    if lagging and any(sampler.sync_frequency > 1 for sampler in samplers):
+    lagging = "weight_version" in batch and (batch["weight_version"] < version_before(context.episode)).any()
+    if lagging and any(SyncPolicy(sampler.sync_frequency).lags for sampler in samplers):
         return
-    dtypes = {trainer.spec.dtype, *(sampler.dtype for sampler in samplers)}
-    dtype = "bf16" if "bf16" in dtypes or ("auto" in dtypes and trainer.rank_context.device == "cuda") else "fp32"
+    dtypes = {trainer.spec.dtype, *(resolve_dtype(sampler, trainer.rank_context.device) for sampler in samplers)}
+    dtype = "bf16" if "bf16" in dtypes else "fp32"
     if total > GAP_TOLERANCE[dtype] * count:
         context.warn(
             f"logprob_gap is {total / count:.2g}, where {dtype} should stay under {GAP_TOLERANCE[dtype]}: the sampler "

@@ -45,7 +45,7 @@ class ManagedProcess:
             self._status.set_result(-signal.SIGKILL)
             self.kill()
             raise
-        Thread(target=self._await_status, name="tether", daemon=True).start()
+        Thread(target=self._await_status, name="managed-process", daemon=True).start()
 
     def exit_status(self, wait_s: float = 0.0) -> int | None:
         """None while it runs."""

@@ -1,30 +1,50 @@
 """One rank of a worker group: holds its models' engines, and does what the plan's steps ask of them."""
 
+# `Worker._engine` takes protocols, which mypy refuses for a `type[...]` though `isinstance` accepts them.
+# mypy: disable-error-code="type-abstract"
+
 import hashlib
 import os
 import time
 import traceback
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from conf.errors import Refusal
 from conf.schema import Config
 from stages.batch import Batch
-from stages.engines.base import Bucket, EngineLost, Meter, ModelSpec, Part, RankContext, StaleWeights
+from stages.engines.base import (
+    Bucket,
+    Checkpointed,
+    Engine,
+    EngineLost,
+    Meter,
+    ModelSpec,
+    Part,
+    RankContext,
+    Receiver,
+    StaleWeights,
+    Trainable,
+    drain,
+)
 from stages.engines.create import create_engine
 from stages.metrics.counters import Traffic
 from stages.metrics.peak_memory import PeakMemory
 from stages.metrics.profiler import profiled
 from stages.ops.call import Outcome, call_stage
+from stages.rewards.engine import CallableEngine
 from stages.rewards.outage import Answers, Outage
 from stages.stage import Binding, Context
 
+if TYPE_CHECKING:
+    from stages.distributed.transfer import Channel
+
 Address = tuple[str, int]
 FileEntry = tuple[str, int, str]  # path, size and SHA-256
+Capability = TypeVar("Capability")
 
 
 @dataclass(frozen=True)
@@ -63,9 +83,9 @@ class StageCall:
 class Worker:
     def __init__(self, rank_context: RankContext) -> None:
         self.rank_context = rank_context
-        self.engines: dict[str, Any] = {}
+        self.engines: dict[str, Engine] = {}
         self._writers: dict[str, Callable[[], list[Path]]] = {}
-        self._channels: dict[Address, Any] = {}
+        self._channels: dict[Address, Channel] = {}
         self._peak = PeakMemory(rank_context.device)
         self._traffic = Traffic()
 
@@ -80,8 +100,10 @@ class Worker:
         except (Exception, SystemExit) as error:
             failure = describe(error)
         device_bytes = self._peak.read_device() if computes and not failure else 0
-        if computes and not failure:  # the plan counts a step's working memory as free once the step has ended
-            self._make_room()
+        if computes and not failure and self.rank_context.device == "cuda":
+            from stages.distributed.offload import release_memory
+
+            release_memory("cuda")  # the plan counts a step's working memory as free once the step has ended
         meter = Meter()
         if computes and model in self.engines:
             engine = self.engines[model]
@@ -98,8 +120,6 @@ class Worker:
         return list(self.engines[model].warnings)
 
     def onload(self, model: str, parts: Iterable[Part]) -> None:
-        if self.engines[model].spec.kind == "sglang":
-            self._make_room()
         self.engines[model].onload(parts)
 
     def offload(self, model: str, parts: Iterable[Part]) -> None:
@@ -108,7 +128,7 @@ class Worker:
     def run(self, model: str, call: StageCall, batch: Batch) -> Outcome | Outage:
         engine, stage = self.engines[model], call.stage
         if stage.trains:
-            engine.planned_episodes = call.planned_episodes
+            self._engine(model, Trainable).planned_episodes = call.planned_episodes
         if engine.version not in call.versions:
             raise StaleWeights(
                 f"'{model}' holds the weights of episode {engine.version}, "
@@ -116,7 +136,10 @@ class Worker:
             )
         compute = partial(call_stage, stage, batch, Context(call.config, call.episode, call.phase, engine))
         with profiled(engine, stage.name, call.episode, call.phase):
-            outcome: Outcome | Outage = compute() if call.answers is None else engine.unless_away(compute, call.answers)
+            if call.answers is None:
+                outcome: Outcome | Outage = compute()
+            else:
+                outcome = self._engine(model, CallableEngine).unless_away(compute, call.answers)
         if stage.trains:
             engine.version = call.episode
         return outcome
@@ -128,8 +151,8 @@ class Worker:
 
     def take_from(self, model: str, source: str) -> None:
         """A sync within the worker group."""
-        receiver, trainer = self.engines[model], self.engines[source]
-        self._receive(model, iter(()) if receiver.spec.shares else trainer.weight_buckets(), trainer.version)
+        trainer = self._engine(source, Trainable)
+        self._receive(model, iter(()) if self.engines[model].spec.shares else trainer.weight_buckets(), trainer.version)
 
     def open_store(self, model: str, host: str) -> Address:
         from stages.distributed.process_group import open_store
@@ -137,10 +160,10 @@ class Worker:
         return host, open_store(host)
 
     def send(self, model: str, address: Address, size: int, device: str) -> None:
-        buckets = self.engines[model].weight_buckets()
+        buckets = self._engine(model, Checkpointed).weight_buckets()
         if self.rank_context.rank == 0:
             self._channel(address, 0, size, device).send(buckets)
-        _drain(buckets)
+        drain(buckets)
 
     def receive(self, model: str, address: Address, size: int, device: str, version: int) -> None:
         self._receive(model, self._channel(address, 1 + self.rank_context.rank, size, device).receive(), version)
@@ -155,12 +178,7 @@ class Worker:
             close_store(address[1])
 
     def write_weights(self, model: str, folder: Path) -> None:
-        from stages.distributed.transfer import write_buckets
-
-        buckets = self.engines[model].weight_buckets()
-        if self.rank_context.rank == 0:
-            write_buckets(buckets, folder)
-        _drain(buckets)
+        self._engine(model, Checkpointed).write_weights(folder)
 
     def read_weights(self, model: str, folder: Path, version: int) -> None:
         from stages.distributed.transfer import read_buckets
@@ -168,66 +186,48 @@ class Worker:
         self._receive(model, read_buckets(folder), version)
 
     def set_aside(self, model: str, folder: Path) -> None:
-        """Keeps a receiver's own weights for `put_back`. Those of SGLang stay in its server."""
-        if self.engines[model].spec.kind == "sglang":
-            self.engines[model].set_aside()
-        else:
-            self.write_weights(model, folder)
+        self._engine(model, Receiver).set_aside(folder)
 
     def put_back(self, model: str, folder: Path, version: int) -> None:
-        if self.engines[model].spec.kind == "sglang":
-            self.engines[model].put_back(version)
-        else:
-            self.read_weights(model, folder, version)
+        self._engine(model, Receiver).put_back(folder, version)
 
     def snapshot(self, model: str, folder: Path) -> None:
-        engine = self.engines[model]
-        if engine.spec.kind == "trainer":
-            self._writers[model] = engine.save(folder)
-        else:
-            self.write_weights(model, folder)
-            self._writers[model] = lambda: sorted(folder.iterdir()) if self.rank_context.rank == 0 else []
+        self._writers[model] = self._engine(model, Checkpointed).save(folder)
 
     def write(self, model: str) -> list[FileEntry]:
         """Writes the last snapshot, and returns when its files are on the disk."""
         return [_sealed(file) for file in self._writers.pop(model)()]
 
     def restore(self, model: str, folder: Path, version: int) -> None:
-        engine = self.engines[model]
-        if engine.spec.kind == "trainer":
-            engine.restore(folder)
-            engine.version = version
-        else:
-            self.read_weights(model, folder, version)
+        self._engine(model, Checkpointed).restore(folder)
+        self.engines[model].version = version
 
     def export(self, model: str, folder: Path) -> None:
-        self.engines[model].export(folder)
+        self._engine(model, Trainable).export(folder)
 
     def close(self) -> None:
         while self.engines:
             self.engines.popitem()[1].close()
 
-    def _make_room(self) -> None:
-        """What torch has cached on a GPU is of no use to another process there."""
-        if self.rank_context.device == "cuda":
-            from stages.distributed.offload import release_memory
-
-            release_memory("cuda")
+    def _engine(self, model: str, capability: type[Capability]) -> Capability:
+        engine = self.engines[model]
+        if not isinstance(engine, capability):
+            raise TypeError(f"'{model}' is a {engine.spec.kind} model, which is no {capability.__name__}")
+        return engine
 
     def _receive(self, model: str, buckets: Iterator[Bucket], version: int) -> None:
         try:
-            self.engines[model].receive_weights(buckets, version)
+            self._engine(model, Receiver).receive_weights(buckets, version)
         except EngineLost:
-            _drain(buckets)  # the peers are in these collectives, and they are not lost
+            drain(buckets)  # the peers are in these collectives, and they are not lost
             raise
 
-    def _channel(self, address: Address, rank: int, size: int, device: str) -> Any:
+    def _channel(self, address: Address, rank: int, size: int, device: str) -> "Channel":
         from stages.distributed.transfer import Channel
 
         if address not in self._channels:
-            self._channels[address] = Channel(
-                *address, rank, size, device, collective_timeout_s(self.rank_context.config)
-            )
+            timeout_s = collective_timeout_s(self.rank_context.config)
+            self._channels[address] = Channel(*address, rank, size, device, timeout_s)
         return self._channels[address]
 
 
@@ -240,13 +240,8 @@ def describe(error: BaseException) -> Failure:
     trace = "".join(traceback.format_exception(error))
     if isinstance(error, Refusal):
         return Failure("refusal", str(error), trace)
-    return Failure(
-        "engine_lost" if isinstance(error, EngineLost) else "error", f"{type(error).__name__}: {error}", trace
-    )
-
-
-def _drain(buckets: Iterator[Bucket]) -> None:
-    deque(buckets, maxlen=0)
+    message = f"{type(error).__name__}: {error}"
+    return Failure("engine_lost" if isinstance(error, EngineLost) else "error", message, trace)
 
 
 def _sealed(file: Path) -> FileEntry:

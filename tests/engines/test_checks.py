@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from conf.errors import Refusal
-from stages.engines.checks import check_model, check_vocabularies
 from stages.model_files.folders import model_folder
+from stages.models.checks import check_model, check_vocabularies
 from stages.models.micro_batches import Row, Splitter
 from tests.engines.support import save_model, spec_of
 
@@ -48,7 +48,7 @@ def test_a_classifier_needs_one_of_its_labels(tmp_path):
 
 
 def test_a_critic_with_another_vocabulary_is_refused(tmp_path):
-    """Pitfall 12."""
+    """A model with another vocabulary would misread the policy's token ids."""
     policy, critic = spec_of("sampler"), spec_of("trainer", save_model(tmp_path), "value")
     check_vocabularies([policy, critic])
     stored = json.loads((tmp_path / "tokenizer.json").read_text())
@@ -63,7 +63,8 @@ def test_the_checks_import_no_torch(tmp_path):
     code = f"""
 import sys
 from conf.schema import ModelConfig
-from stages.engines import base, checks, create
+from stages.engines import base, create
+from stages.models import checks
 for path in ("random:reward", {str(save_model(tmp_path, head="score", num_labels=1))!r}):
     checks.check_model(base.ModelSpec("reward", ModelConfig(path=path), "frozen", "score"))
 assert not {{"torch", "transformers"}} & set(sys.modules)
@@ -77,7 +78,7 @@ assert not {{"torch", "transformers"}} & set(sys.modules)
     *(st.integers(1, most) for most in (8, 40, 4)),
     st.booleans(),
 )
-def test_passes_hold_each_row_once_within_the_limits(lengths, max_rows, max_tokens, replicas, packed):
+def test_micro_batches_hold_each_row_once_within_the_limits(lengths, max_rows, max_tokens, replicas, packed):
     splitter = Splitter([Row(np.ones(a), np.ones(b)) for a, b in lengths], max_rows, max_tokens, packed)
     micro_batches = [members for share in splitter.split(replicas=replicas) for members in share]
     assert sorted(row for members in micro_batches for row in members) == list(range(len(lengths)))

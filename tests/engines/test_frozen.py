@@ -33,7 +33,7 @@ def scored_directly(folder, rows):
 
 @pytest.mark.parametrize("fast", [True, False])
 def test_a_pad_id_is_a_token_like_any_other(tmp_path, fast):
-    """Pitfall 1."""
+    """Padding told by its id would mask real tokens where the pad id is also the EOS id."""
     batch, found = batch_of([[5, 0, 6], [9] * 8], [[7, 8, 0], [9] * 5]), []
     for pad in (0, 3):
         path = save_model(tmp_path / str(pad), "gpt2", pad_token_id=pad, eos_token_id=0)
@@ -46,7 +46,7 @@ def test_a_pad_id_is_a_token_like_any_other(tmp_path, fast):
 
 @pytest.mark.parametrize("fast", [True, False])
 def test_a_longer_neighbour_changes_nothing(fast):
-    """Pitfall 2."""
+    """Padding that shifts positions would make a row's result depend on its neighbours."""
     batch = batch_of([[5, 6], [9] * 9], [[7, 8], [9] * 2], prompt=("ab", "c" * 9), response=("de", "fg"))
     policy, critic, reward = (
         make("frozen", "random:reward", head, runtime={"fast_paths": fast}) for head in ("lm", "value", "score")
@@ -71,7 +71,7 @@ def test_a_new_head_is_seeded():
 
 @pytest.mark.parametrize("kind", ["llama", "gpt_neox"])
 def test_a_reward_model_reads_with_its_own_tokenizer(tmp_path, kind):
-    """Pitfall 12."""
+    """A model with another vocabulary would misread the policy's token ids."""
     path = save_model(tmp_path, kind, "score", num_labels=1, initializer_range=0.2)
     stored = json.loads((path / "tokenizer.json").read_text())
     stored["model"]["vocab"] = {token: 263 - at if at > 3 else at for token, at in stored["model"]["vocab"].items()}
@@ -85,7 +85,7 @@ def test_a_reward_model_reads_with_its_own_tokenizer(tmp_path, kind):
 
 @pytest.mark.parametrize("at_eos", [False, True])
 def test_there_is_one_bos_however_long_the_text(at_eos):
-    """Pitfall 14."""
+    """A template and a tokenizer that each add BOS would give two."""
     tokenizer = load_tokenizer("random:llama")
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     tokenizer.chat_template = "<s>" + tokenizer.chat_template
@@ -111,7 +111,7 @@ def test_a_classifier_gives_its_labels_log_odds(tmp_path, kind):
 
 
 def test_a_language_model_is_not_a_reward_model(tmp_path):
-    """Pitfall 16."""
+    """A reward head that is not loaded would give random rewards in silence."""
     for path in ("random:llama", save_model(tmp_path)):
         with pytest.raises(Refusal, match=r"'score\.weight' is missing"):
             make("frozen", path, "score")
@@ -119,7 +119,7 @@ def test_a_language_model_is_not_a_reward_model(tmp_path):
 
 @pytest.mark.parametrize("lora", [{}, {"rank": 2}, {"rank": 2, "export": "adapter"}], ids=str)
 def test_a_trained_reward_model_scores_the_same_from_text(tmp_path, lora):
-    """Pitfall 16."""
+    """A reward head that is not loaded would give random rewards in silence."""
     trainer, texts, seen = make("trainer", head="score", lora=lora), TEXTS.select([0, 1, 2, 4]), {}
     train(trainer), train(trainer)
     trainer.export(tmp_path)
@@ -141,7 +141,7 @@ def test_a_trained_reward_model_scores_the_same_from_text(tmp_path, lora):
     ("kind", "tied"), [("gpt2", True), ("llama", True), ("llama", False), ("gpt_neox", False), ("mixtral", False)]
 )
 def test_every_weight_arrives(tmp_path, kind, tied):
-    """Pitfall 25."""
+    """A weight that a sync leaves out, such as a tied head, would stay stale in silence."""
     path = save_model(tmp_path / "model", kind, tie_word_embeddings=tied)
     trainer, receiver, batch = make("trainer", path), make("frozen", path), sample_batch()
     before = weights_of(receiver)
@@ -162,10 +162,10 @@ def test_every_weight_arrives(tmp_path, kind, tied):
     faults = {
         "missing": rest,
         "unknown": [first, *rest, ("x", first[1])],
-        r"\(1,\), not": [(first[0], torch.ones(1)), *rest],
+        r"shape \[1\], not": [(first[0], torch.ones(1)), *rest],
     }
     for message, bucket in faults.items():
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises(StaleWeights, match=message):
             receiver.receive_weights(iter([bucket]), 4)
         with pytest.raises(StaleWeights):
             receiver.logprobs(batch, 1.0)
@@ -181,8 +181,8 @@ def test_a_flipped_bit_on_disk_is_noticed(tmp_path):
 
 
 def test_no_temporary_is_larger_than_a_chunk(tmp_path, monkeypatch):
-    """Pitfall 31."""
-    monkeypatch.setitem(logprobs.CHUNK, "cpu", 64 * 32000)
+    """Logits for all tokens at once would take more memory than the model."""
+    monkeypatch.setitem(logprobs.LOGIT_CHUNK, "cpu", 64 * 32000)
     path, sizes = save_model(tmp_path, vocab_size=32000), []
     batch = batch_of([[5]], [np.arange(512) * 60])
 

@@ -84,13 +84,13 @@ def test_no_rank_ever_holds_the_whole_model(tmp_path, settings):
 
 
 @pytest.mark.long
-def test_a_team_under_torchrun(tmp_path):
+def test_a_worker_group_under_torchrun(tmp_path):
     (tmp_path / "script.py").write_text("""
 from os import environ as env
-from stages.distributed.process_group import join_team
+from stages.distributed.process_group import join_process_group
 from stages.processes.ports import free_port
 from tests.engines.support import make, train
-join_team(env["MASTER_ADDR"], int(env["MASTER_PORT"]), int(env["RANK"]), int(env["WORLD_SIZE"]), "cpu", 60)
+join_process_group(env["MASTER_ADDR"], int(env["MASTER_PORT"]), int(env["RANK"]), int(env["WORLD_SIZE"]), "cpu", 60)
 assert train(make("trainer", zero_stage=2)).sums["rows"] == 7
 """)
     options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]

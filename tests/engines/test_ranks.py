@@ -73,8 +73,8 @@ def assert_same_step(found, expected):
 
 @pytest.mark.parametrize("micro", [1, 2, 4])
 @pytest.mark.parametrize("stage", range(4))
-def test_gradients_depend_on_neither_ranks_nor_passes(on_pair, stage, micro):
-    """Pitfall 8."""
+def test_gradients_depend_on_neither_ranks_nor_micro_batches(on_pair, stage, micro):
+    """A mean of micro-batches' means would weigh tokens by how the rows were split."""
     path = {1: "random:gpt2", 2: "random:llama", 4: "random:qwen2"}[micro]
     settings = {"zero_stage": stage, "runtime": {"train_micro_batch_size": micro, "bucket_mb": 0.05}}
     found = [*on_pair(stepped, sample_batch(), path, **settings), stepped(sample_batch(), path, **settings)]
@@ -82,8 +82,8 @@ def test_gradients_depend_on_neither_ranks_nor_passes(on_pair, stage, micro):
 
 
 @pytest.mark.parametrize("stage", range(4))
-def test_unequal_pass_counts_and_an_idle_rank(on_pair, stage):
-    """Pitfall 43. One long row balances five short ones."""
+def test_unequal_micro_batch_counts_and_an_idle_rank(on_pair, stage):
+    """Ranks with unequal numbers of micro-batches would hang in a collective. One long row balances five short ones."""
     uneven = batch_of([[9] * 40, *([row] for row in range(5))], [[7] * 20, *[[8, 9]] * 5])
     for batch in (uneven, uneven.select([0])):
         found = on_pair(stepped, batch, zero_stage=stage, runtime={"train_micro_batch_size": 1})
@@ -126,7 +126,7 @@ def exported(folder, path, **settings):
 
 @pytest.mark.parametrize("settings", [{"zero_stage": 3}, TP], ids=str)
 def test_shards_leave_as_whole_tensors(on_pair, tmp_path, settings):
-    """Pitfall 27."""
+    """ZeRO-3 must send whole tensors, not its shards."""
     expected, sizes = exported(tmp_path / "one", "random:qwen2")
     assert len(sizes) > 2
     assert all(sum(bucket) <= 0.1 * 2**20 for bucket in sizes)
@@ -158,7 +158,7 @@ def with_and_without_offload(place, **settings):
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 @pytest.mark.parametrize("stage", range(4))
 def test_offload_between_steps_changes_nothing(on_pair, stage, dtype):
-    """Pitfall 30."""
+    """Each ZeRO stage keeps its state elsewhere, and an offload must bring all of it back."""
     on_pair(with_and_without_offload, "disk", zero_stage=stage, dtype=dtype)
     with_and_without_offload("host", zero_stage=stage, dtype=dtype)
 
@@ -180,7 +180,7 @@ def resumed(folder, **settings):
     "settings", [*({"zero_stage": stage} for stage in range(4)), TP, {"zero_stage": 2, **TP}], ids=str
 )
 def test_a_checkpoint_restores_on_any_layout(on_pair, settings):
-    """Pitfall 37."""
+    """A checkpoint tied to its rank count would lose the optimizer on another layout."""
     (of_two, expected), _ = on_pair(resumed, None, **settings)
     assert_close(on_pair(resumed, of_two, **settings)[0][1], expected, 0)
     assert_close(resumed(of_two, zero_stage=3 - settings.get("zero_stage", 3))[1], expected)
@@ -231,7 +231,7 @@ def prefetched(size):
     with mock.patch.object(zero, "_config", config):
         trainer = make("trainer", "random:qwen2", zero_stage=3, gradient_checkpointing=True)
     logprobs = []
-    for seed in range(4):  # DeepSpeed prefetches once it has traced a whole pass
+    for seed in range(4):  # DeepSpeed prefetches once it has traced a whole micro-batch
         train(trainer, seed)
         train(trainer, seed)
         logprobs.append(trainer.logprobs(sample_batch(), 1.0).values.tolist())
@@ -244,7 +244,7 @@ def test_prefetching_as_on_cuda_changes_nothing_and_leaves_nothing_gathered(on_p
 
 
 def as_the_llama_experiments(prefetch_size):
-    """bf16, ZeRO-3 and recomputation, with a rank that runs out of rows. Prefetching starts after the first pass."""
+    """bf16, ZeRO-3 and recomputation, with a rank that runs out of rows. Prefetching starts at the second batch."""
     plain = zero._config
 
     def config(*args):
@@ -267,7 +267,7 @@ def moments_after_uneven_steps(trainer):
     return torch.cat([moment.flatten() for _, moment in sorted(first_gradients(trainer).items())])
 
 
-def test_bf16_zero3_recomputation_prefetch_and_an_idle_pass_give_the_gradients_of_fp32(on_pair):
+def test_bf16_zero3_recomputation_prefetch_and_an_idle_rank_give_the_gradients_of_fp32(on_pair):
     """The prefetch size is the one that a GPU gets. bf16 has 8 bits, so each operation is off by up to 0.4%."""
     on_cuda = zero._config(spec_of("trainer", zero_stage=3), RankContext(Config(), Path(), "cuda"))["zero_optimization"]
     found = on_pair(as_the_llama_experiments, on_cuda["stage3_prefetch_bucket_size"])[0]
@@ -277,7 +277,7 @@ def test_bf16_zero3_recomputation_prefetch_and_an_idle_pass_give_the_gradients_o
 
 
 @pytest.mark.parametrize(("stage", "in_fp32"), [(0, True), (1, False)])
-def test_in_bf16_the_gradients_of_many_passes_add_up_in_fp32(stage, in_fp32):
+def test_in_bf16_the_gradients_of_many_micro_batches_add_up_in_fp32(stage, in_fp32):
     """128 equal terms of 8 bits each have an exact sum in fp32. In bf16 each addition rounds."""
     batch = batch_of([[9]] * 128, [[7]] * 128)
     settings = {"dtype": "bf16", "zero_stage": stage, "runtime": {"train_micro_batch_size": 1}}
@@ -298,7 +298,7 @@ def synced_by_ipc(calls_answered, **settings):
         patches.enter_context(mock.patch("stages.engines.sglang.engine.check_sglang"))
         patches.enter_context(mock.patch("stages.engines.sglang.engine.Server", return_value=server))
         patches.enter_context(mock.patch("torch.cuda.ipc_collect"))
-        offer = patches.enter_context(mock.patch("stages.engines.sglang.handoff.reduce_tensor"))
+        offer = patches.enter_context(mock.patch("stages.internals.torch.reduce_tensor"))
         offer.return_value = None, [0] * 15
         worker = Worker(rank_context)
         worker.engines = {"trainer": trainer, "policy": SglangEngine(spec_of("sglang", **settings), rank_context)}

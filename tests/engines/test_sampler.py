@@ -77,7 +77,7 @@ def test_draws_follow_the_distribution(sampling, shares):
 
 
 def test_temperature_is_in_every_logprob():
-    """Pitfall 3."""
+    """Log-probabilities that leave the temperature out are not those of the distribution sampled."""
     logits, first = torch.tensor([[2.0, 0.0]]), torch.tensor([0])
     found = [
         draw(logits, torch.tensor([0.5]), SamplingConfig(temperature=0.5))[1],
@@ -105,7 +105,7 @@ def test_a_shared_prompt_is_computed_once():
 
 
 def test_ids_outside_the_tokenizer(tmp_path):
-    """Pitfall 15."""
+    """The embedding table may have more rows than the tokenizer has tokens."""
     path = save_model(tmp_path, vocab_size=2000)
     sampler = make("sampler", path)
     generated = sample(sampler, PROMPTS)

@@ -98,7 +98,7 @@ def engine(shared):
 @needs_sglang
 class TestOneServer:
     def test_a_taken_port_is_passed_over(self, shared):
-        """Pitfall 22."""
+        """A port that was free when chosen may be taken when the server binds."""
         assert shared.taken_port not in (None, httpx.URL(shared.server.url).port)
         assert gap(shared, model()) < 1e-5
 
@@ -139,26 +139,32 @@ class TestOneServer:
         assert len(generate(engine, []).response_ids) == 0
 
     def test_a_sync_drops_the_prefix_cache(self, engine):
-        """Pitfall 26. The first generation leaves the prompts in SGLang's own cache."""
+        """A cached prefix from the old weights must not outlive a sync.
+
+        The first generation leaves the prompts in SGLang's own cache.
+        """
         changed = model(seed=1)
         assert gap(engine, changed) > 1e-2
         engine.receive_weights(buckets(changed), 7)
         assert gap(engine, changed) < 1e-5
         assert generate(engine).version == 7
 
-    def test_weights_that_were_set_aside_come_back_with_their_version_and_no_stale_cache(self, engine):
+    def test_weights_that_were_set_aside_come_back_with_their_version_and_no_stale_cache(self, engine, tmp_path):
         engine.receive_weights(buckets(model(seed=1)), 3)
-        engine.set_aside()
+        engine.set_aside(tmp_path)
         engine.receive_weights(buckets(model(seed=2)), 5)
         assert gap(engine, model(seed=2)) < 1e-5
         engine.offload(["kv_cache"])
-        engine.put_back(3)
+        engine.put_back(tmp_path, 3)
         engine.onload(["kv_cache"])
         assert gap(engine, model(seed=1)) < 1e-5
         assert generate(engine).version == 3
 
     def test_a_refused_flush_is_an_error(self, engine, monkeypatch):
-        """Pitfall 26. The real server refuses to flush while a request runs."""
+        """A cached prefix from the old weights must not outlive a sync.
+
+        The real server refuses to flush while a request runs.
+        """
         monkeypatch.setattr("stages.engines.sglang.engine.FLUSH_WAIT_S", 0)
         body = {"input_ids": [5], "sampling_params": {"max_new_tokens": 2000, "ignore_eos": True}, "stream": True}
         with engine.server._client.stream("POST", f"{engine.server.url}/generate", json=body) as running:
@@ -170,7 +176,10 @@ class TestOneServer:
         assert engine.resident == {"weights", "kv_cache"}
 
     def test_released_weights_are_refused_until_a_sync(self, engine):
-        """Pitfall 28. On a CPU a release keeps the weights, so only the guard can refuse."""
+        """Memory that SGLang gets back holds garbage until it is refilled.
+
+        On a CPU a release keeps the weights, so only the guard can refuse.
+        """
         engine.offload(["weights", "kv_cache"])
         with pytest.raises(NotResident):
             engine.receive_weights(buckets(model()), 1)
@@ -185,7 +194,10 @@ class TestOneServer:
         assert gap(engine, model(seed=2)) < 1e-5
 
     def test_a_model_with_no_source_reloads_its_own_weights(self, engine, monkeypatch):
-        """Pitfall 28. Other weights stand for the garbage that a GPU would hold."""
+        """Memory that SGLang gets back holds garbage until it is refilled.
+
+        Other weights stand for the garbage that a GPU would hold.
+        """
         engine.receive_weights(buckets(model(seed=3)), 0)
         monkeypatch.setattr(engine, "spec", replace(engine.spec, source=None))
         engine.offload(["weights", "kv_cache"])
@@ -202,7 +214,7 @@ class TestOneServer:
         ],
     )
     def test_wrong_weights_raise_and_leave_the_server_alive(self, engine, change, cause):
-        """Pitfall 25."""
+        """A weight that a sync leaves out, such as a tied head, would stay stale in silence."""
         weights = {
             name: value for name, value in (dict(model().named_parameters()) | change).items() if value is not None
         }
@@ -239,7 +251,10 @@ class TestOneServer:
 
 @needs_sglang
 def test_two_replicas_keep_their_own_weights_and_their_deaths_leave_nothing(tmp_path):
-    """Pitfall 22. They start together: one here, whose scheduler is killed, and one in an owner that is killed."""
+    """A port that was free when chosen may be taken when the server binds.
+
+    They start together: one here, whose scheduler is killed, and one in an owner that is killed.
+    """
     path = "random:qwen2"  # its head is tied
     program = (
         f"import runpy; test = runpy.run_path({__file__!r}); globals().update(test)\n"
@@ -274,7 +289,10 @@ def test_two_replicas_keep_their_own_weights_and_their_deaths_leave_nothing(tmp_
 @needs_sglang
 @pytest.mark.long
 def test_a_port_that_is_taken_while_the_model_loads_costs_a_second_start(tmp_path, monkeypatch):
-    """Pitfall 22. On GPT-2, whose matrices SGLang transposes, and in bf16."""
+    """A port that was free when chosen may be taken when the server binds.
+
+    On GPT-2, whose matrices SGLang transposes, and in bf16.
+    """
     holders, process = [], server.ManagedProcess
 
     def take_the_port_first(command, **options):
@@ -313,7 +331,7 @@ def test_ipc_needs_one_torch_release_and_plain_segments(monkeypatch, release, al
     monkeypatch.setattr(handoff, "server_torch_version", lambda _: release)
     monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF", raising=False)
     monkeypatch.setenv("PYTORCH_ALLOC_CONF", allocator)
-    assert handoff._ipc_works(ModelSpec("policy", ModelConfig(), "sglang")) == works
+    assert (handoff.ipc_obstacle(ModelSpec("policy", ModelConfig(), "sglang")) is None) == works
 
 
 def test_on_cuda_a_server_sees_the_gpus_of_its_replica_alone(monkeypatch):

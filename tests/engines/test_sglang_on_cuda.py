@@ -64,10 +64,10 @@ def test_the_servers_library_path_ends_with_its_interpreters_cuda_runtime(tmp_pa
     folder = next(tmp_path.glob("lib/*/site-packages")) / "nvidia" / "cu13" / "lib"
     folder.mkdir(parents=True)
     (folder / "libcudart.so.13").touch()
-    monkeypatch.setenv("LD_LIBRARY_PATH", "/the/sites/own")
+    monkeypatch.setenv("LD_LIBRARY_PATH", "/the/users/own")
     spec = ModelSpec("policy", ModelConfig(sglang=SglangConfig(str(tmp_path / "bin" / "python"))), "sglang")
     assert (
-        server_environment(spec, RankContext(Config(), Path(), "cuda"))["LD_LIBRARY_PATH"] == f"/the/sites/own:{folder}"
+        server_environment(spec, RankContext(Config(), Path(), "cuda"))["LD_LIBRARY_PATH"] == f"/the/users/own:{folder}"
     )
 
 

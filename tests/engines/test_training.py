@@ -46,8 +46,8 @@ def reference_gradients(path, batch, temperature):
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "qwen2", "qwen3", "mistral", "gpt_neox", "gemma2"])
 def test_logprobs_and_gradients_equal_transformers(kind, fast, tmp_path, monkeypatch):
     monkeypatch.setattr(kernels, "ONEDNN_ABOVE", 0)
-    monkeypatch.setitem(logprobs.CHUNK, "cpu", 260 * 5)
-    monkeypatch.setitem(logprobs.KEPT, "cpu", 260 * 12)
+    monkeypatch.setitem(logprobs.LOGIT_CHUNK, "cpu", 260 * 5)
+    monkeypatch.setitem(logprobs.LOGITS_KEPT, "cpu", 260 * 12)
     extra = {"mistral": {"sliding_window": None}, "gemma2": {"final_logit_softcapping": 0.5}}.get(kind, {})
     path = save_model(tmp_path, kind, initializer_range=0.1, **extra)
     trainer, batch = make("trainer", path, runtime={"fast_paths": fast}), sample_batch()
@@ -104,7 +104,7 @@ def test_a_restored_trainer_repeats_bit_for_bit_on_several_threads(tmp_path, kin
 
 
 def test_dropout_is_off(tmp_path):
-    """Pitfall 4."""
+    """With dropout on, a policy's ratio to itself would not be 1."""
     path = save_model(tmp_path, "gpt2", attn_pdrop=0.5, resid_pdrop=0.5, embd_pdrop=0.5)
     old, seen = make("frozen", path).logprobs(sample_batch(), 1.0), {}
 
@@ -123,7 +123,7 @@ def test_dropout_is_off(tmp_path):
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 @pytest.mark.parametrize("stage", range(4))
 def test_a_nan_gradient_changes_nothing(stage, dtype):
-    """Pitfall 11."""
+    """A gradient that overflows must never reach the weights."""
     trainer, untouched = (make("trainer", zero_stage=stage, dtype=dtype, optimizer={"warmup_steps": 5}) for _ in "ab")
     train(trainer), train(untouched)
     assert trainer.step(sample_batch(), lambda _, outputs: (outputs.logprobs.sum() * math.nan, {})).skipped
@@ -134,7 +134,10 @@ def test_a_nan_gradient_changes_nothing(stage, dtype):
 
 @pytest.mark.parametrize("stage", [0, 3])
 def test_bf16_keeps_small_updates(stage):
-    """Pitfall 17. The final norm's weights start at 1, where bf16 cannot tell 1 - 1e-4 from 1."""
+    """Without fp32 masters, bf16 rounds small updates away.
+
+    The final norm's weights start at 1, where bf16 cannot tell 1 - 1e-4 from 1.
+    """
     trainer = make("trainer", dtype="bf16", zero_stage=stage, optimizer={"lr": 1e-4})
     trainer.network.weights["model.norm.weight"].parameter.register_hook(torch.ones_like)
     for _ in range(100):
@@ -178,7 +181,7 @@ def test_empty_batches_and_responses():
 
 
 @pytest.mark.parametrize(("whole_groups", "column"), [(True, "group_id"), (False, "sample_id")])
-def test_what_belongs_together_stays_in_one_pass(whole_groups, column):
+def test_what_belongs_together_stays_in_one_micro_batch(whole_groups, column):
     batch, seen = sample_batch().with_columns(sample_id=np.array([0, 0, 1, 1, 2, 2, 3])), []
 
     def loss(part, outputs):

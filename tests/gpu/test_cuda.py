@@ -129,7 +129,7 @@ def offloaded(path, place, **settings):
 
 @pytest.mark.parametrize(("stage", "place"), [(0, "host"), (2, "disk"), (3, "host")])
 def test_offload_frees_the_gpu(tmp_path, stage, place):
-    """Pitfall 30."""
+    """Each ZeRO stage keeps its state elsewhere, and an offload must bring all of it back."""
     run(offloaded, save_model(tmp_path, hidden_size=1024), place, zero_stage=stage)
 
 

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from conf.errors import Refusal
-from stages.engines.checks import check_architectures
+from stages.models.checks import check_architectures
 from tests.engines.support import assert_close, batch_of, make, spec_of
 from tests.models import sweep
 from tests.models.tiny import save_tiny

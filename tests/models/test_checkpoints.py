@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from conf.errors import Refusal
 from stages.batch import Batch
-from stages.engines.checks import check_architectures
 from stages.engines.sglang.handoff import Handoff
 from stages.model_files.metadata import read_json
+from stages.models.checks import check_architectures
 from tests.chat.support import PLAIN, say, tokenizer_for
 from tests.engines.support import assert_close, batch_of, make, spec_of, train
 from tests.models.sweep import PROMPTS, RESPONSES, TOLERANCE, logprobs_by_transformers, tensor_names

@@ -167,12 +167,13 @@ def test_the_plain_paths_logits_can_decide_the_fit():
     ],
 )
 def test_the_planner_knows_which_models_the_engines_pack(tmp_path, settings):
+    """The planner reads config.json as it is; an engine reads it with transformers' defaults filled in."""
     from transformers import AutoConfig
 
-    from stages.models.attention import is_packable
+    from stages.model_files.metadata import is_packable
 
     (tmp_path / "config.json").write_text(json.dumps(settings))
-    assert find_shape(str(tmp_path)).packable == is_packable(AutoConfig.from_pretrained(tmp_path))
+    assert find_shape(str(tmp_path)).packable == is_packable(AutoConfig.from_pretrained(tmp_path).to_dict())
 
 
 @pytest.mark.parametrize("experiment", ["llama8b", "llama70b"])

@@ -16,7 +16,7 @@ def plan(*overrides, **sizes):
 
 
 def test_a_colocated_critic_needs_no_slots_of_its_own():
-    """Pitfall 18."""
+    """Slots counted in two ways would leave a rank past its pool's end."""
     compiled = plan(**dict.fromkeys(SIX, 4))
     assert compiled.placement.total_gpus == 4
     assert {placed.slots for placed in compiled.models.values()} == {(0, 1, 2, 3)}
@@ -66,7 +66,7 @@ def test_under_lora_the_reference_is_the_trainers_base():
 
 
 def test_nodes_come_from_the_topology_not_from_ranks():
-    """Pitfall 21."""
+    """A node computed from the rank alone is wrong for models of unequal size."""
     node_of = assign_nodes({"trainer": Pool(4, 4), "engines": Pool(12, 4)}, [8, 8], "cuda")
     assert [node_of["engines", slot] for slot in (0, 4, 8)] == [0, 1, 1]
 

@@ -23,7 +23,7 @@ def context_for(model=None, group=1, **algorithm):
 
 def named(name, **methods):
     """An engine for a stage that only passes on what the engine gives."""
-    return SimpleNamespace(spec=SimpleNamespace(name=name), **methods)
+    return SimpleNamespace(spec=SimpleNamespace(name=name), **{"last_error": "its score is not finite", **methods})
 
 
 def metric(context, name):

@@ -13,7 +13,10 @@ NAN = float("nan")
 
 
 def test_the_reward_lands_on_the_last_real_token():
-    """Pitfall 5. Every token of responses of length 1, 3 and the maximum has return 1; a masked one has 0."""
+    """A reward one token late would be lost.
+
+    Every token of responses of length 1, 3 and the maximum has return 1; a masked one has 0.
+    """
     mask = ragged([[1], [1, 1, 1, 0], [1] * 8], bool)
     written = gae(episode([1, 1, 1], [1, 4, 8], loss_mask=mask), context_for(gamma=1.0, gae_lambda=1.0))
     assert written["returns"].tolist() == [[1], [1, 1, 1, 0], [1] * 8]
@@ -21,7 +24,7 @@ def test_the_reward_lands_on_the_last_real_token():
 
 @pytest.mark.parametrize("hidden", [0, 100, NAN])
 def test_a_masked_value_does_not_leak_into_gae(hidden):
-    """Pitfall 6."""
+    """A masked value must not reach other tokens' advantages, even as 0 times NaN."""
     batch = episode([1], [3], loss_mask=ragged([[1, 1, 0]], bool), values=ragged([[0, 0, hidden]]))
     written = gae(batch, context_for(gamma=1.0, gae_lambda=0.95, whiten_advantages=False))
     assert_allclose(written["advantages"].values, [0.95, 1, 0])
@@ -29,7 +32,10 @@ def test_a_masked_value_does_not_leak_into_gae(hidden):
 
 
 def test_whitening_uses_the_whole_episode():
-    """Pitfall 7. The stage has no model, so it is called once with the rows of all ranks, a masked row included."""
+    """Whitening by one rank's rows would give other statistics.
+
+    The stage has no model, so it is called once with the rows of all ranks, a masked row included.
+    """
     assert gae.needs is None
     mask = ragged([[1, 1, 1], [0], [1]], bool)
     batch = episode([0, 0, 0], [3, 1, 1], loss_mask=mask, values=ragged([[-1, -2, -3], [NAN], [-10]]))
@@ -52,14 +58,14 @@ def test_gae_is_the_weighted_sum_of_td_errors(seed):
 
 @pytest.mark.parametrize("op", [group_advantage, leave_one_out, discounted_returns])
 def test_equal_rewards_give_exactly_zero(op):
-    """Pitfall 9. Eight rewards of 0.7, and a group of one."""
+    """Rounding in a mean must not give tied rewards an advantage. Eight rewards of 0.7, and a group of one."""
     advantages = op(episode([0.7] * 8 + [3], groups=[0] * 8 + [1]), context_for(group=8))["advantages"]
     assert np.ravel(advantages.tolist()).tolist() == [0] * 9
 
 
 @pytest.mark.parametrize("op", [group_advantage, leave_one_out])
 def test_groups_come_from_ids_not_positions(op):
-    """Pitfall 10."""
+    """Groups told by position would mix prompts once rows are shuffled or dropped."""
     batch = episode([1, 2, 3, 9, 5, 5, 5, -1, 0, 4, 2], groups=[7] * 4 + [2] * 3 + [5] * 4)
     batch = batch.select(np.random.default_rng(0).permutation(11))
     advantages = op(batch, context_for(group=4))["advantages"]
@@ -71,7 +77,7 @@ def test_groups_come_from_ids_not_positions(op):
 
 @pytest.mark.parametrize("missing", [NAN, np.inf, -np.inf])
 def test_a_missing_reward_is_left_out_not_zero(missing):
-    """Pitfall 42."""
+    """A missing reward must count as neither 0 nor NaN."""
     batch = episode([1, missing, 3], groups=[0, 0, 0])
     written = group_advantage(batch, context_for(advantage_scale="none", score_clip=10.0))
     assert written["advantages"].tolist() == [-1, 0, 1]

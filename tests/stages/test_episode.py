@@ -128,12 +128,15 @@ def worker():
 
 @pytest.mark.parametrize("path", ["random:gpt2", "random:llama"])
 def test_an_episode_equals_plain_torch(worker, path, tmp_path):
-    """Pitfall 11, too: a NaN gradient is reported and changes nothing."""
+    """A NaN gradient is reported and changes nothing."""
     worker.submit(compare_with_reference, path, tmp_path).result()
 
 
 def test_the_trainer_gets_the_sampled_ids_not_their_text():
-    """Pitfall 13. The vocabulary has a=4, b=5 and ab=6, so the text would come back as [6]."""
+    """Encoding a response's text again may give other ids than were sampled.
+
+    The vocabulary has a=4, b=5 and ab=6, so the text would come back as [6].
+    """
     sampled, seen = Generated(ragged([[4, 5, 2]], np.int32), ragged([[0, 0, 0]]), ("stop",), 0), []
 
     def step(batch, loss, **options):

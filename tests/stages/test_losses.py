@@ -194,7 +194,7 @@ def test_reward_model_loss():
 
 @pytest.mark.parametrize("log_ratio", [100.0, -100.0])
 def test_a_huge_log_ratio_has_a_finite_value_and_gradient(log_ratio):
-    """Pitfall 11."""
+    """A gradient that overflows must never reach the weights."""
     logprobs = torch.zeros(1, requires_grad=True)
     kl = kl_estimate(logprobs, torch.tensor([log_ratio]))
     kl.backward()
@@ -210,7 +210,7 @@ def test_a_huge_log_ratio_has_a_finite_value_and_gradient(log_ratio):
 
 
 def test_a_skipped_step_is_reported_and_all_of_them_stop_the_run():
-    """Pitfall 11."""
+    """A gradient that overflows must never reach the weights."""
     batch = sample_batch()
     context = context_for(TableTrainer(batch, skips={2, 4, 5, 6}))
     context.config.runtime.train_global_batch_size = 2

@@ -84,7 +84,7 @@ def test_training_draws_anew_and_evaluation_repeats_its_draws():
 
 @pytest.mark.parametrize("missing", [np.nan, np.inf])
 def test_a_missing_score_is_counted_and_left_out_of_the_mean(missing):
-    """Pitfall 42."""
+    """A missing reward must count as neither 0 nor NaN."""
     context = context_for(named("reward", scores=lambda batch: np.array([1, missing, 3])))
     assert np.isnan(score(episode([0, 0, 0]), context)["score"]).tolist() == [False, True, False]
     assert (metric(context, "reward_mean"), metric(context, "reward_failures")) == (2, 1)

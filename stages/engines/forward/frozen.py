@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stages.batch import Batch, Ragged
 from stages.distributed.process_group import gather_objects
-from stages.engines.forward.torch_engine import LoadedModel
+from stages.engines.forward.torch_engine import TorchEngine
 from stages.models.heads import label_index
 from stages.models.micro_batches import Row, Splitter, rows_of
 from stages.models.scoring import label_score, scored_rows
@@ -17,7 +17,7 @@ from stages.models.scoring import label_score, scored_rows
 IDLE_MICRO_BATCH = [Row(np.zeros(1, np.int32), np.zeros(1, np.int32))]
 
 
-class FrozenModel(LoadedModel):
+class FrozenModel(TorchEngine):
     def logprobs(self, batch: Batch, temperature: float) -> Ragged:
         return Ragged.from_rows(self._predict("lm", rows_of(batch), temperature), np.float32)
 
@@ -38,7 +38,7 @@ class FrozenModel(LoadedModel):
     def splitter(self, rows: Sequence[Row], max_rows: int) -> Splitter:
         if self.network.must_go_alone(rows):
             max_rows = 1
-        return Splitter(rows, max_rows, self.rank_context.config.runtime.max_tokens_per_pass, self.network.packed)
+        return Splitter(rows, max_rows, self.config.runtime.max_tokens_per_pass, self.network.packed)
 
     def _predict(self, head: str, rows: list[Row], temperature: float = 1.0) -> list[np.ndarray]:
         if head != self.network.head:
@@ -50,9 +50,8 @@ class FrozenModel(LoadedModel):
         with self.inferring():
             micro_batches = self.splitter(rows, self.batch_size).split()[0]
             if sharded := self.owner.spec.sharded_forward:
-                micro_batches += [[]] * (
-                    max(gather_objects(len(micro_batches), self.rank_context.world_size)) - len(micro_batches)
-                )
+                needed = max(gather_objects(len(micro_batches), self.rank_context.world_size))
+                micro_batches += [[]] * (needed - len(micro_batches))
             for members in micro_batches:
                 chosen = [rows[row] for row in members] or IDLE_MICRO_BATCH
                 output: Tensor = (self.deepspeed if sharded else self.network)(chosen, self.meter, temperature)

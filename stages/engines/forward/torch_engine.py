@@ -1,8 +1,9 @@
 """What the torch engines have in common: a network, its residency, and its weights going in and out."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,33 +16,34 @@ from stages.chat.tokens import Chat
 from stages.distributed import zero
 from stages.distributed.offload import OffloadBuffer, release_memory
 from stages.distributed.timing import metered
-from stages.engines.base import Bucket, Engine, Meter, ModelSpec, Part, RankContext, StaleWeights
+from stages.distributed.transfer import read_buckets, write_buckets
+from stages.engines.base import Bucket, Engine, Meter, ModelSpec, Part, RankContext, StaleWeights, drain
+from stages.internals.deepspeed import release_gathered
+from stages.internals.peft import adapters_off
 from stages.model_files.folders import model_folder
 from stages.model_files.tensors import in_buckets
 from stages.models.heads import reads_classes
 from stages.models.loading import load_network
-from stages.models.lora import adapters_off
 from stages.models.micro_batches import Row
 from stages.models.network import Network
 from stages.models.scoring import Scoring, read_scoring_note
 
 
-class LoadedModel(Engine):
-    def __init__(self, spec: ModelSpec, rank_context: RankContext, shared: "LoadedModel | None" = None) -> None:
+class TorchEngine(Engine):
+    def __init__(self, spec: ModelSpec, rank_context: RankContext, shared: "TorchEngine | None" = None) -> None:
         super().__init__(spec, rank_context)
         self.owner = shared or self  # of the weights
-        self.buffers: dict[Part, OffloadBuffer] = {
-            part: OffloadBuffer(rank_context, f"{spec.name}-{part}") for part in spec.parts if part != "kv_cache"
-        }
+        stored: list[Part] = [part for part in spec.parts if part != "kv_cache"]  # a cache is dropped, not stored
+        self.buffers = {part: OffloadBuffer(rank_context, f"{spec.name}-{part}") for part in stored}
         self.network: Network = shared.network if shared else load_network(spec, rank_context)
         self.deepspeed: Any = shared.deepspeed if shared else None
-        if not shared and (spec.kind == "trainer" or spec.sharded_forward):
+        if not shared and (spec.trains or spec.sharded_forward):
             self.deepspeed = zero.wrap(self.network, spec, rank_context)
         self.is_base_model = bool(shared) and spec.shares != spec.source
         if self.is_base_model and not self.network.lora:
             raise ValueError(f"'{spec.name}' cannot share '{spec.shares}', which has no adapters to leave out")
-        self.batch_size = spec.settings.generation_batch_size or rank_context.config.runtime.generation_batch_size
-        self._torn = False  # by a sync that failed halfway
+        self.batch_size = spec.settings.generation_batch_size or self.config.runtime.generation_batch_size
+        self._sync_failed = False
         if not (shared or self.network.packed):
             self._try_forward()
         release_memory(rank_context.device)
@@ -55,7 +57,7 @@ class LoadedModel(Engine):
     @cached_property
     def chat(self) -> Chat:
         """A frozen reward model keeps its own template. The others were handed ids by the data's."""
-        data = self.rank_context.config.data
+        data = self.config.data
         own = TemplateOptions(None, self.scoring.template_args, data.template_time)
         return load_chat(self.spec.settings, own if reads_classes(self.spec) else template_options(data))
 
@@ -66,7 +68,7 @@ class LoadedModel(Engine):
     @contextmanager
     def inferring(self) -> Iterator[None]:
         self.owner.require("weights")
-        if self._torn:
+        if self._sync_failed:
             raise StaleWeights(f"'{self.spec.name}' cannot compute: its last sync failed, and left a mix of weights")
         with torch.no_grad(), metered(self.meter), adapters_off(self.network) if self.is_base_model else nullcontext():
             yield
@@ -77,7 +79,7 @@ class LoadedModel(Engine):
         lora = self.network.lora
         scale = lora.lora_alpha / lora.r if lora and not self.is_base_model else 0.0
         tensors = self.network.weights.merged(scale, bool(lora and lora.fan_in_fan_out))
-        buckets = in_buckets(tensors, self.rank_context.config.runtime.bucket_mb)
+        buckets = in_buckets(tensors, self.config.runtime.bucket_mb)
         while True:
             with metered(self.meter):
                 bucket = next(buckets, None)
@@ -91,13 +93,32 @@ class LoadedModel(Engine):
         if self.owner is self:
             self.require("weights")
             self._before_change()
-            self._torn = True
+            self._sync_failed = True
             self.network.weights.receive(buckets)
-            self._torn = False
+            self._sync_failed = False
         self.version = version
 
+    def write_weights(self, folder: Path) -> None:
+        buckets = self.weight_buckets()
+        if self.rank_context.rank == 0:
+            write_buckets(buckets, folder)
+        drain(buckets)
+
+    set_aside = write_weights
+
+    def put_back(self, folder: Path, version: int) -> None:
+        self.receive_weights(read_buckets(folder), version)
+
+    def save(self, folder: Path) -> Callable[[], list[Path]]:
+        self.write_weights(folder)
+        return lambda: sorted(folder.iterdir()) if self.rank_context.rank == 0 else []
+
+    def restore(self, folder: Path) -> None:
+        self.put_back(folder, self.version)
+
     def measured_bytes(self) -> dict[str, int]:
-        return {"weights": sum(weight.held.nbytes for weight in self.network.weights.values()) * (self.owner is self)}
+        own = self.network.weights.values() if self.owner is self else ()
+        return {"weights": sum(weight.held.nbytes for weight in own)}
 
     def close(self) -> None:
         for buffer in self.buffers.values():
@@ -129,7 +150,7 @@ class LoadedModel(Engine):
 
     def _release_gathered(self) -> None:
         if self.deepspeed is not None:
-            zero.release_gathered(self.deepspeed)
+            release_gathered(self.deepspeed)
 
     def _onload(self, part: Part) -> None:
         self.buffers[part].fetch()

@@ -12,7 +12,7 @@ from stages.engines.base import Meter
 from stages.engines.sampling.kv_cache import KVCache
 from stages.models.attention import Pack
 from stages.models.kernels import prepacked
-from stages.models.micro_batches import Row
+from stages.models.micro_batches import Row, by_prompt
 
 
 class Decoder(ExitStack):
@@ -42,10 +42,7 @@ class PackedDecoder(Decoder):
         super().__init__()
         self.cache, self.network, self.meter = cache, cache.network, meter
         self.prompts, self.slots, self.longest, self.max_tokens = prompts, slots, longest, max_tokens
-        families: dict[bytes, list[int]] = {}
-        for row, prompt in enumerate(prompts):
-            families.setdefault(prompt.tobytes(), []).append(row)
-        self.waiting = deque(families.values())
+        self.waiting = deque(by_prompt(prompts))
         self.ready: deque[tuple[int, Prefilled]] = deque()
         self.rows = self.positions = self.tokens = np.zeros(0, np.int64)
         if prompts and self.network.device == "cpu":
@@ -78,7 +75,7 @@ class PackedDecoder(Decoder):
         self.rows, self.positions, self.tokens = self.rows[order], self.positions[order], tokens[order]
 
     def _prefill(self) -> None:
-        """A whole pass of the next prompts, each once. Those that find no slot yet wait in `ready`."""
+        """One micro-batch of the next distinct prompts. Their rows wait in `ready` until a slot is free."""
         families: list[list[int]] = []
         size = 0
         while self.waiting and len(families) < self.slots:

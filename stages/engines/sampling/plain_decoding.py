@@ -32,11 +32,8 @@ class PlainDecoder(Decoder):
         self.cache_name = next((name for name in CACHE_NAMES if name in self.accepts), CACHE_NAMES[0])
         lengths = np.array([len(prompt) for prompt in prompts])
         by_length = np.argsort(lengths, kind="stable")
-        alike = (
-            [by_length]
-            if batching == "padded"
-            else np.split(by_length, np.flatnonzero(np.diff(lengths[by_length])) + 1)
-        )
+        cuts = [] if batching == "padded" else (np.flatnonzero(np.diff(lengths[by_length])) + 1).tolist()
+        alike = np.split(by_length, cuts)
         self.waiting = deque(rows[start : start + slots] for rows in alike for start in range(0, len(rows), slots))
         self.rows = np.zeros(0, np.int64)
         self.cache: Any = None

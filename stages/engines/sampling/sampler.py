@@ -8,7 +8,7 @@ from conf.schema import SamplingConfig
 from stages.batch import Ragged
 from stages.distributed.offload import release_memory
 from stages.engines.base import Generated, ModelSpec, Part, RankContext
-from stages.engines.forward.torch_engine import LoadedModel
+from stages.engines.forward.torch_engine import TorchEngine
 from stages.engines.sampling.decoding import Decoder, PackedDecoder
 from stages.engines.sampling.kv_cache import KVCache
 from stages.engines.sampling.plain_decoding import Batching, PlainDecoder, choose_batching
@@ -41,8 +41,8 @@ def _truncated(probabilities: Tensor, sampling: SamplingConfig) -> Tensor:
     return torch.zeros_like(probabilities).scatter_(1, tokens, top)
 
 
-class Sampler(LoadedModel):
-    def __init__(self, spec: ModelSpec, rank_context: RankContext, shared: LoadedModel | None = None) -> None:
+class Sampler(TorchEngine):
+    def __init__(self, spec: ModelSpec, rank_context: RankContext, shared: TorchEngine | None = None) -> None:
         super().__init__(spec, rank_context, shared)
         if self.owner.spec.sharded_forward:
             raise ValueError(f"'{spec.name}' cannot sample from '{spec.shares}', whose weights ZeRO-3 has sharded")
@@ -64,9 +64,8 @@ class Sampler(LoadedModel):
                 f"a prompt must have 1 token or more, and fewer than the model's {self.network.max_length}"
             )
         shape = (len(prompts), sampling.max_new_tokens)
-        uniforms = np.array([np.random.default_rng(int(seed)).random(shape[1], np.float32) for seed in seeds]).reshape(
-            shape
-        )
+        draws = [np.random.default_rng(int(seed)).random(shape[1], np.float32) for seed in seeds]
+        uniforms = np.array(draws).reshape(shape)
         tokens, logprobs = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
         lengths, stopped = np.zeros(len(prompts), np.int64), np.zeros(len(prompts), bool)
         ends = np.zeros(0) if sampling.ignore_eos else np.array(self.chat.stop_ids)
@@ -92,7 +91,7 @@ class Sampler(LoadedModel):
         if self.batching:
             return PlainDecoder(self.network, self.meter, prompts, self.batch_size, self.batching)
         longest = max((len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True)), default=0)
-        budget = self.rank_context.config.runtime.max_tokens_per_pass
+        budget = self.config.runtime.max_tokens_per_pass
         return PackedDecoder(self.cache, self.meter, prompts, min(self.batch_size, len(prompts)), int(longest), budget)
 
     def decode(self, token_ids: Ragged) -> tuple[str, ...]:

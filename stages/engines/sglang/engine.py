@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from stages.batch import Ragged
 from stages.chat.loading import load_chat, template_options
 from stages.engines.base import Bucket, Engine, Generated, ModelSpec, NotResident, Part, RankContext, StaleWeights
 from stages.engines.sglang.interpreter import check_compilers, check_sglang, sglang_python
-from stages.engines.sglang.launch import keeps_released_weights, server_environment, server_flags
+from stages.engines.sglang.launch import server_environment, server_flags
 from stages.engines.sglang.server import Server
 from stages.model_files.folders import model_folder
 
@@ -30,14 +31,13 @@ class SglangEngine(Engine):
         if rank_context.device == "cuda":
             check_compilers(os.environ)
         self._folder = model_folder(spec.settings)
-        self.chat = load_chat(spec.settings, template_options(rank_context.config.data))
+        self.chat = load_chat(spec.settings, template_options(self.config.data))
         self._weights_are_whole = True
         self.server: Server | None = None
         if rank_context.rank % spec.tp_size == 0:
             flags, environment = server_flags(spec, rank_context, self._folder), server_environment(spec, rank_context)
-            self.server = Server(
-                sglang_python(spec.settings), flags, environment, rank_context.scratch, rank_context.config.runtime
-            )
+            python = sglang_python(spec.settings)
+            self.server = Server(python, flags, environment, rank_context.scratch, self.config.runtime)
         self._handoff = Handoff(spec, rank_context, self._folder, self.server)
         self.warnings += self._handoff.warnings
         self._token_flops = 2 * sum(shape.numel() for shape in self._handoff.shapes.values())  # for the whole replica
@@ -73,18 +73,22 @@ class SglangEngine(Engine):
             self._call("/end_weight_update", {})
         self._take_version(version)
 
-    def set_aside(self) -> None:
-        """Has the server copy its weights to host memory, for `put_back`."""
+    def set_aside(self, folder: Path) -> None:
+        """Has the server copy its weights to host memory, so `folder` stays empty."""
         self.require("weights")
         self._carry_out("set_aside")
 
-    def put_back(self, version: int) -> None:
+    def put_back(self, folder: Path, version: int) -> None:
         self.require("weights")
         self._weights_are_whole = False
         self._carry_out("put_back")
         self._take_version(version)
 
     def onload(self, parts: Iterable[Part]) -> None:
+        if self.rank_context.device == "cuda":
+            from stages.distributed.offload import release_memory
+
+            release_memory("cuda")  # the server cannot use what torch has cached in this process
         super().onload(sorted(parts, key=lambda part: part != "weights"))
 
     def offload(self, parts: Iterable[Part]) -> None:
@@ -104,15 +108,13 @@ class SglangEngine(Engine):
             self._weights_are_whole = True
 
     def _offload(self, part: Part) -> None:
-        if part == "weights" and not keeps_released_weights(self.spec):
+        if part == "weights" and not self.spec.sync_policy.lags:
             self._weights_are_whole = False
         self._call("/release_memory_occupation", {"tags": MEMORY_TAGS[part]})
 
     def _request(self, prompt_ids: Ragged, seeds: np.ndarray, sampling: SamplingConfig) -> list[dict[str, Any]]:
         if not self.server:
-            raise ValueError(
-                f"rank {self.rank_context.rank} of '{self.spec.name}' has no server, so it can be given no rows"
-            )
+            raise ValueError(f"rank {self.rank_context.rank} of '{self.spec.name}' has no server, so it takes no rows")
         shared = {
             "max_new_tokens": sampling.max_new_tokens,
             "temperature": sampling.temperature,

@@ -12,18 +12,18 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
+from stages.distributed.weights import checked
 from stages.engines.base import Bucket, EngineLost, ModelSpec, RankContext, StaleWeights
 from stages.engines.sglang.interpreter import server_torch_version
 from stages.engines.sglang.server import LOADER, Server
 from stages.engines.sglang.weight_loader import checksum, views
-from stages.model_files.tensors import in_buckets
-from stages.models.layout import OTHER_MODALITIES
+from stages.internals.torch import IpcTensor, ipc_handle
+from stages.model_files.tensors import DTYPES, dtype_name, in_buckets
 from stages.models.skeleton import build_skeleton
+from stages.models.unused_tensors import OTHER_MODALITIES
 
 ALIGNMENT = 256
-DEVICE_ARGUMENT = 6  # of torch's `rebuild_cuda_tensor`
 
 
 class Handoff:
@@ -31,13 +31,11 @@ class Handoff:
 
     def __init__(self, spec: ModelSpec, rank_context: RankContext, model: Path, server: Server | None) -> None:
         self._spec, self._rank_context, self._server = spec, rank_context, server
-        self._dtype = torch.bfloat16 if spec.dtype == "bf16" else torch.float32
-        self._ipc = rank_context.device == "cuda" and _ipc_works(spec)
-        self.warnings: list[str] = []
-        if rank_context.device == "cuda" and not self._ipc:
-            self.warnings.append(
-                f"Weights go to SGLang through host memory, which is slower than CUDA IPC: {_ipc_obstacle(spec)}."
-            )
+        self._dtype = DTYPES[spec.dtype]
+        obstacle = ipc_obstacle(spec) if rank_context.device == "cuda" else None
+        self._ipc = rank_context.device == "cuda" and not obstacle
+        slower = f"Weights go to SGLang through host memory, which is slower than CUDA IPC: {obstacle}."
+        self.warnings = [slower] if obstacle else []
         self._skeleton = build_skeleton(spec, model, fast_paths=False)
         self.shapes = {name: weight.shape for name, weight in self._skeleton.model.named_parameters()}
 
@@ -58,25 +56,10 @@ class Handoff:
             raise EngineLost(max(losses))
 
     def send(self, buckets: Iterator[Bucket]) -> None:
-        """Every weight, once. A wrong name or shape raises only when `buckets` is drained, since peers wait on it."""
-        pending, problems = dict(self.shapes), []
-
-        def checked() -> Iterator[tuple[str, torch.Tensor]]:
-            for name, tensor in (entry for bucket in buckets for entry in bucket):
-                expected = pending.pop(name, None)
-                if expected is None:
-                    problems.append(f"'{name}' is unknown, or came twice")
-                elif expected != tensor.shape:
-                    problems.append(f"'{name}' has shape {list(tensor.shape)}, not {list(expected)}")
-                if not problems:
-                    yield name, tensor
-
         with self.together():
             self.order({"action": "erase"})
         # The server knows the tensors as its files have them: an expert at a time, for one.
-        self._send_all(self._skeleton.trained_as_stored(checked()), self._dtype)
-        if problems := problems + [f"'{name}' is missing" for name in pending]:
-            raise StaleWeights(f"'{self._spec.name}' did not get its weights: {'; '.join(problems[:3])}")
+        self._send_all(self._skeleton.trained_as_stored(checked(buckets, self.shapes)), self._dtype)
         self._send_all(self._untrained(), torch.float32)
         self.order({"action": "check"})
 
@@ -108,13 +91,12 @@ class Handoff:
         flat = torch.zeros(size, dtype=torch.uint8, device=self._rank_context.device)
         order = self._pack(bucket, layout, flat, dtype)
         rank, tp_size = self._rank_context.rank, self._spec.tp_size
-        handle = list(reduce_tensor(flat)[1])
-        handle[DEVICE_ARGUMENT] = rank % tp_size  # as the server counts its GPUs
+        handle = ipc_handle(flat, device=rank % tp_size)
         handles = [handle] * self._rank_context.world_size
         if tp_size > 1:
             dist.all_gather_object(handles, handle)
         with self.together():  # no rank frees its copy before the server has read it
-            self.order(order, [_IpcTensor(tuple(handle)) for handle in handles[rank : rank + tp_size]])
+            self.order(order, [IpcTensor(handle) for handle in handles[rank : rank + tp_size]])
         del flat
         torch.cuda.ipc_collect()
 
@@ -129,8 +111,7 @@ class Handoff:
     def _pack(self, bucket: Bucket, layout: list[Any], flat: torch.Tensor, dtype: torch.dtype) -> dict[str, Any]:
         for (_, view), (_, tensor) in zip(views(flat, layout, dtype), bucket, strict=True):
             view.copy_(tensor.detach())
-        name = str(dtype).removeprefix("torch.")
-        return {"action": "load", "layout": layout, "dtype": name, "checksum": checksum(flat)}
+        return {"action": "load", "layout": layout, "dtype": dtype_name(dtype), "checksum": checksum(flat)}
 
     def order(self, order: dict[str, Any], tensors: list[Any] | None = None) -> None:
         """Has weight_loader.py carry out an order on every rank of the server. It travels as a tensor's name."""
@@ -148,29 +129,11 @@ class Handoff:
             raise StaleWeights(f"The SGLang server of '{self._spec.name}' did not take its weights: {problem}")
 
 
-class _IpcTensor:
-    """Unpickles as the tensor that a CUDA IPC handle points to."""
-
-    def __init__(self, arguments: tuple[Any, ...]) -> None:
-        self.arguments = arguments
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return rebuild_cuda_tensor, self.arguments
-
-
-def _ipc_works(spec: ModelSpec) -> bool:
-    return _ipc_obstacle(spec) is None
-
-
-def _ipc_obstacle(spec: ModelSpec) -> str | None:
+def ipc_obstacle(spec: ModelSpec) -> str | None:
     # To open an expandable segment, the server needs the right to trace this process, which it seldom has.
     allocator = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") + os.environ.get("PYTORCH_ALLOC_CONF", "")
     if "expandable_segments:True" in allocator.replace(" ", ""):
         return "torch's allocator is set to expandable_segments:True"
     # The format of an IPC handle is torch's own, and may change between its releases.
-    theirs, ours = _release(server_torch_version(spec.settings)), _release(torch.__version__)
+    theirs, ours = (version.partition("+")[0] for version in (server_torch_version(spec.settings), torch.__version__))
     return None if theirs == ours else f"the server has torch {theirs}, and the worker {ours}"
-
-
-def _release(version: str) -> str:
-    return version.partition("+")[0]

@@ -21,7 +21,7 @@ package = importlib.util.find_spec("nvidia")
 print(*(package.submodule_search_locations if package else ()), sep="\\n")
 """
 DEFAULT_NVCC = "/usr/local/cuda/bin/nvcc"
-FIX = (
+ADVICE = (
     "Install it with `pip install 'rota-rlhf[sglang]'`, or name an interpreter that has it in the model's\n"
     "sglang.python or in $ROTA_SGLANG_PYTHON, or set the model's engine=torch."
 )
@@ -31,7 +31,7 @@ def sglang_python(settings: ModelConfig) -> str:
     name = settings.sglang.python or os.environ.get("ROTA_SGLANG_PYTHON") or sys.executable
     found = shutil.which(os.path.expanduser(name))
     if not found:
-        raise Refusal(f"SGLang's interpreter '{name}' is not a program here.\n{FIX}")
+        raise Refusal(f"SGLang's interpreter '{name}' is not a program here.\n{ADVICE}")
     return os.path.abspath(found)  # not resolved: a virtual environment's interpreter is a link
 
 
@@ -41,7 +41,7 @@ def server_torch_version(settings: ModelConfig) -> str:
     probe = _run(python, PROBE)
     words = probe.stdout.split()
     if probe.returncode or words[-2:-1] != ["torch"]:
-        raise Refusal(f"'{python}' has no SGLang.\n{FIX}")
+        raise Refusal(f"'{python}' has no SGLang.\n{ADVICE}")
     return words[-1]
 
 
@@ -79,4 +79,4 @@ def _run(python: str, program: str) -> subprocess.CompletedProcess[str]:
             [python, "-c", program], capture_output=True, text=True, timeout=60, stdin=subprocess.DEVNULL
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise Refusal(f"SGLang's interpreter '{python}' does not run ({type(error).__name__}).\n{FIX}") from None
+        raise Refusal(f"SGLang's interpreter '{python}' does not run ({type(error).__name__}).\n{ADVICE}") from None

@@ -4,11 +4,12 @@ import os
 from pathlib import Path
 
 from stages.engines.base import ModelSpec, RankContext
+from stages.engines.kinds import TORCH_DTYPE_NAMES
 from stages.engines.sglang.interpreter import cuda_runtime_folders
 from stages.engines.sglang.sizes import server_sizes
 from stages.seeds import derive_seed
 
-# They describe the worker's worker group or its allocator. SGLang makes a group of its own, and its memory saver
+# They describe the worker's process group or its allocator. SGLang makes a group of its own, and its memory saver
 # cannot work with expandable segments.
 NOT_INHERITED = {
     *("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"),
@@ -16,16 +17,11 @@ NOT_INHERITED = {
 }
 
 
-def keeps_released_weights(spec: ModelSpec) -> bool:
-    """A model that lags its source cannot get its own version back by a sync, so SGLang keeps a host copy."""
-    return spec.settings.sync_frequency > 1
-
-
 def server_flags(spec: ModelSpec, rank_context: RankContext, model: Path) -> list[str]:
     config = rank_context.config
     flags = [
         f"--model-path={model.absolute()}",
-        f"--dtype={'bfloat16' if spec.dtype == 'bf16' else 'float32'}",
+        f"--dtype={TORCH_DTYPE_NAMES[spec.dtype]}",
         f"--tp-size={spec.tp_size}",
         f"--random-seed={derive_seed(config.runtime.seed, spec.name, rank_context.rank) % 2**31}",
         "--weight-version=0",
@@ -48,25 +44,24 @@ def server_flags(spec: ModelSpec, rank_context: RankContext, model: Path) -> lis
             f"--max-running-requests={sizes.requests}",
             f"--cuda-graph-max-bs-decode={sizes.requests}",  # a larger batch would decode without a graph
         ]
-        if _releases_memory(rank_context):
+        if config.runtime.offload != "never":
             # SGLang's prefill graphs refuse to start where graphs can be released.
             flags += ["--enable-memory-saver", "--disable-prefill-cuda-graph"]
-            if keeps_released_weights(spec):
+            if spec.sync_policy.lags:  # no sync can bring its own version back
                 flags.append("--enable-weights-cpu-backup")
     return flags + list(spec.settings.sglang.args)
 
 
 def server_environment(spec: ModelSpec, rank_context: RankContext) -> dict[str, str]:
+    ranks = range(rank_context.rank, rank_context.rank + spec.tp_size)
     environment = {name: value for name, value in os.environ.items() if name not in NOT_INHERITED}
     environment |= {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}  # a replica stays on one node
     direct = environment.get("no_proxy") or environment.get("NO_PROXY")
     environment["no_proxy"] = f"{direct},127.0.0.1" if direct else "127.0.0.1"  # it warms up by calling itself
     if rank_context.device == "cuda":
         if rank_context.device_ids:
-            environment["CUDA_VISIBLE_DEVICES"] = ",".join(
-                rank_context.device_ids[rank_context.rank : rank_context.rank + spec.tp_size]
-            )
-        if _releases_memory(rank_context):
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(rank_context.device_ids[ranks.start : ranks.stop])
+        if rank_context.config.runtime.offload != "never":
             environment["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] = "1"  # or releasing the tag `cuda_graph` frees nothing
         # The library that SGLang preloads needs libcudart before torch has loaded it, and has no path of its own.
         folders = [environment.get("LD_LIBRARY_PATH"), *cuda_runtime_folders(spec.settings)]
@@ -74,17 +69,10 @@ def server_environment(spec: ModelSpec, rank_context: RankContext) -> dict[str, 
         return environment
     cores = sorted(os.sched_getaffinity(0))
     share = max(len(cores) // rank_context.world_size, 1)
-    shares = [
-        [cores[(rank * share + offset) % len(cores)] for offset in range(share)]
-        for rank in range(rank_context.rank, rank_context.rank + spec.tp_size)
-    ]
+    shares = [[cores[(rank * share + offset) % len(cores)] for offset in range(share)] for rank in ranks]
     return environment | {
         "SGLANG_USE_CPU_ENGINE": "1",
         "SGLANG_CPU_OMP_THREADS_BIND": "|".join(",".join(map(str, own)) for own in shares),
         "TORCHDYNAMO_DISABLE": "1",
         "CUDA_VISIBLE_DEVICES": "",
     }
-
-
-def _releases_memory(rank_context: RankContext) -> bool:
-    return rank_context.config.runtime.offload != "never"

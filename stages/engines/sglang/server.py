@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
 from conf.schema.runtime import RuntimeConfig
 from stages.engines.base import EngineLost
@@ -21,6 +22,10 @@ HOST = "127.0.0.1"
 PORT_ATTEMPTS = 5
 LOADER = "rota_weight_loader.load"
 LOG_TAIL_BYTES = 4000
+
+
+class PortTaken(RuntimeError):
+    """Another process bound the chosen port first."""
 
 
 class Server:
@@ -49,10 +54,9 @@ class Server:
             "PYTHONPATH": _prepend(self.folder, environment.get("PYTHONPATH")),
             "TMPDIR": environment.get("TMPDIR", "/tmp") if len(environment.get("TMPDIR", "")) < 80 else "/tmp",
         }  # its sockets lie in TMPDIR, and a socket's path has 107 bytes
+        retry = Retrying(stop=stop_after_attempt(PORT_ATTEMPTS), retry=retry_if_exception_type(PortTaken), reraise=True)
         try:
-            deadline = time.monotonic() + runtime.start_timeout_s
-            if not any(self._start(command, environment, attempt, deadline) for attempt in range(PORT_ATTEMPTS)):
-                raise RuntimeError(f"SGLang found its port taken {PORT_ATTEMPTS} times.")
+            retry(self._start, command, environment, time.monotonic() + runtime.start_timeout_s)
         except BaseException:
             self.close()
             raise
@@ -85,10 +89,11 @@ class Server:
         self._client.close()
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def _start(self, command: list[str], environment: dict[str, str], attempt: int, deadline: float) -> bool:
-        """False if the port was taken."""
+    def _start(self, command: list[str], environment: dict[str, str], deadline: float) -> None:
         port = free_port(HOST)
         self.url = f"http://{HOST}:{port}"
+        taken = PortTaken(f"SGLang found its port taken {PORT_ATTEMPTS} times.")
+        rendezvous = Path(tempfile.mkdtemp(dir=self.folder), "ranks")
         # SGLang binds only once the model is loaded. Until then this socket, which never listens, keeps the
         # kernel from giving the port away. Its ranks meet in a file, since their TCP store listens everywhere.
         with socket.socket() as reservation, self._log.open("wb") as log:
@@ -96,22 +101,22 @@ class Server:
             try:
                 reservation.bind((HOST, port))
             except OSError:
-                return False
+                raise taken from None
             self._process = ManagedProcess(
                 [*command, f"--port={port}"],
-                env=environment | {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self.folder}/ranks-{attempt}"},
+                env=environment | {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{rendezvous}"},
                 stdout=log,
                 stderr=subprocess.STDOUT,
             )
             # After a failed bind it does not exit, so its log is watched too.
             while self._process.exit_status(wait_s=0.2) is None and not self._port_was_taken():
                 if self._is_ready():
-                    return True
+                    return
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"SGLang did not start within runtime.start_timeout_s.\n{self._log_tail()}")
         self._process.kill()
         if self._port_was_taken():
-            return False
+            raise taken
         raise RuntimeError(
             f"SGLang ended as it started, with status {self._process.exit_status()}.\n{self._log_tail()}"
         )

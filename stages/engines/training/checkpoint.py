@@ -9,6 +9,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,9 @@ import torch
 from torch import Tensor
 
 from conf.errors import Refusal
-from stages.distributed import zero
 from stages.distributed.weights import Weight, Weights
 from stages.engines.base import Bucket, RankContext
+from stages.internals.deepspeed import adamw, fragment, masters
 from stages.model_files.tensors import in_buckets, read_tensor, write_tensors
 
 FORMAT = 1
@@ -28,56 +29,45 @@ Piece = dict[str, Any]
 def save(
     engine: Any, weights: Weights, steps: int, rank_context: RankContext, folder: Path
 ) -> Callable[[], list[Path]]:
+    rank, ranks = rank_context.rank, rank_context.world_size
     tensors: Bucket = []
     pieces: dict[str, Piece] = {}
     for number, (name, weight) in enumerate(weights.trainable().items()):
-        replica, replicas = rank_context.rank // weight.tp_size, rank_context.world_size // weight.tp_size
+        replica, replicas = rank // weight.tp_size, ranks // weight.tp_size
         # Where ranks hold the same range, one of them writes it.
-        copied = (weight.tp_rank and weight.tp_dim is None) or (
-            not engine.zero_optimization() and number % replicas != replica
-        )
-        if copied or not (part := zero.fragment(engine, weight)):
+        tp_copy = weight.tp_rank and weight.tp_dim is None
+        replica_copy = not engine.zero_optimization() and number % replicas != replica
+        if tp_copy or replica_copy or not (part := fragment(engine, weight.parameter, weight.held_range)):
             continue
-        block = {"dim": weight.tp_dim, "of": weight.tp_size} if weight.tp_dim is not None else None
+        place = {"shape": weight.shape, "split": _split(weight), "block": weight.tp_rank}
         for state, tensor in part.states.items():
             tensors.append((f"{state}/{name}", tensor))
-            place = {"shape": weight.shape, "split": block, "block": weight.tp_rank, "range": [part.start, part.stop]}
-            pieces[f"{state}/{name}"] = place
+            pieces[f"{state}/{name}"] = place | {"range": [part.start, part.stop]}
 
     def write(snapshot: Bucket) -> list[Path]:
         folder.mkdir(parents=True, exist_ok=True)
         files = []
         for number, bucket in enumerate(in_buckets(snapshot, rank_context.config.runtime.bucket_mb)):
-            files.append(write_tensors(bucket, folder / f"rank-{rank_context.rank}-{number}.safetensors"))
+            files.append(write_tensors(bucket, folder / f"rank-{rank}-{number}.safetensors"))
             for key, _ in bucket:
                 pieces[key]["file"] = files[-1].name
-        index = folder / f"rank-{rank_context.rank}.json"
-        index.write_text(
-            json.dumps({"format": FORMAT, "ranks": rank_context.world_size, "steps": steps, "pieces": pieces})
-        )
+        index = folder / f"rank-{rank}.json"
+        index.write_text(json.dumps({"format": FORMAT, "ranks": ranks, "steps": steps, "pieces": pieces}))
         return [*files, index]
 
     if rank_context.device == "cuda":
         snapshot = [(key, tensor.to("cpu", copy=True)) for key, tensor in tensors]
         return lambda: write(snapshot)
     # On a CPU the page cache is the snapshot: writing to it is as quick as a copy, and takes no memory of ours.
+    written: Future[list[Path]] = Future()
     try:
-        files = write(tensors)
-    except OSError as error:
-        return _raising(error)
-    return lambda: files
+        written.set_result(write(tensors))
+    except OSError as error:  # raised by the writer on every device, so that no peer is left in a collective
+        written.set_exception(error)
+    return written.result
 
 
-def _raising(error: OSError) -> Callable[[], list[Path]]:
-    """A failed write is the writer's error on every device, and never leaves peers waiting in a collective."""
-
-    def fail() -> list[Path]:
-        raise error
-
-    return fail
-
-
-def restore(engine: Any, weights: Weights, folder: Path, set_aside: Collection[str]) -> int:
+def restore(engine: Any, weights: Weights, folder: Path, non_text: Collection[str]) -> int:
     """Gives the optimizer steps done. A rank reads only what it holds, unless the TP size has changed."""
     first = _index(folder, 0)
     pieces: dict[str, list[Piece]] = defaultdict(list)
@@ -86,7 +76,7 @@ def restore(engine: Any, weights: Weights, folder: Path, set_aside: Collection[s
             pieces[key].append(piece)
     stored = {key.partition("/")[2]: tuple(found[0]["shape"]) for key, found in pieces.items()}
     # An older checkpoint also holds a vision tower, or adapters on it, which text never changed.
-    stored = {name: shape for name, shape in stored.items() if re.sub(r"\.lora_[AB]\.", ".", name) not in set_aside}
+    stored = {name: shape for name, shape in stored.items() if re.sub(r"\.lora_[AB]\.", ".", name) not in non_text}
     trained = weights.trainable()
     if differing := sorted(stored.items() ^ {(name, weight.shape) for name, weight in trained.items()}):
         raise Refusal(
@@ -96,12 +86,16 @@ def restore(engine: Any, weights: Weights, folder: Path, set_aside: Collection[s
     for name, weight in trained.items():
         start, stop = weight.held_range
         _read(folder, f"master/{name}", pieces[f"master/{name}"], weight, start, weight.held.view(-1)[: stop - start])
-        if part := zero.fragment(engine, weight):
+        if part := fragment(engine, weight.parameter, weight.held_range):
             for state, tensor in part.states.items():
                 _read(folder, f"{state}/{name}", pieces[f"{state}/{name}"], weight, part.start, tensor)
-    for master in zero.masters(engine):
-        engine.basic_optimizer.state[master]["step"].fill_(first["steps"])
+    for master in masters(engine):
+        adamw(engine).state[master]["step"].fill_(first["steps"])
     return int(first["steps"])
+
+
+def _split(weight: Weight) -> dict[str, int] | None:
+    return None if weight.tp_dim is None else {"dim": weight.tp_dim, "of": weight.tp_size}
 
 
 def _index(folder: Path, rank: int) -> dict[str, Any]:
@@ -116,7 +110,7 @@ def _index(folder: Path, rank: int) -> dict[str, Any]:
 def _read(folder: Path, key: str, pieces: list[Piece], weight: Weight, start: int, target: Tensor) -> None:
     """Fills `target` from `start` on in this rank's flattened block of the tensor."""
     split = pieces[0]["split"]
-    if split == ({"dim": weight.tp_dim, "of": weight.tp_size} if weight.tp_dim is not None else None):
+    if split == _split(weight):
         _copy(folder, key, (p for p in pieces if not split or p["block"] == weight.tp_rank), start, target)
         return
     dim, count = (split["dim"], split["of"]) if split else (0, 1)

@@ -1,24 +1,24 @@
 """Writes a trainer's model as it was stored, or its adapters for peft."""
 
 import json
-from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
 from torch import Tensor
 
 from stages.distributed.process_group import gather_objects
-from stages.engines.base import Bucket
-from stages.engines.forward.torch_engine import LoadedModel
+from stages.engines.base import Bucket, drain
+from stages.engines.forward.torch_engine import TorchEngine
+from stages.engines.kinds import TORCH_DTYPE_NAMES
 from stages.model_files.folders import copy_side_files, model_folder
-from stages.model_files.metadata import ADAPTER_WEIGHTS, read_json
+from stages.model_files.metadata import ADAPTER_WEIGHTS, read_json, scalar_classifier
 from stages.model_files.tensors import in_buckets, write_model, write_tensors
-from stages.models.layout import is_harmless
 from stages.models.lora import write_adapter_config
 from stages.models.scoring import NOTE, write_scoring_note
+from stages.models.unused_tensors import is_harmless
 
 
-def export_model(engine: LoadedModel, folder: Path) -> None:
+def export_model(engine: TorchEngine, folder: Path) -> None:
     """Every rank gathers, and rank 0 writes. All return once the files are there."""
     spec, network = engine.spec, engine.network
     as_adapter = network.lora is not None and spec.settings.lora.export == "adapter"
@@ -36,15 +36,13 @@ def export_model(engine: LoadedModel, folder: Path) -> None:
                 write_tensors(next(buckets), folder / ADAPTER_WEIGHTS)
                 write_adapter_config(network.lora, spec, folder)
             else:
-                write_model(
-                    in_buckets(_as_stored(engine, buckets), engine.rank_context.config.runtime.bucket_mb), folder
-                )
+                write_model(in_buckets(_as_stored(engine, buckets), engine.config.runtime.bucket_mb), folder)
     finally:
-        deque(buckets, maxlen=0)  # after a failed write too, or the other ranks would wait in their gathers
+        drain(buckets)  # after a failed write too, or the other ranks would wait in their gathers
         gather_objects(None, engine.rank_context.world_size)
 
 
-def _as_stored(engine: LoadedModel, buckets: Iterator[Bucket]) -> Iterator[tuple[str, Tensor]]:
+def _as_stored(engine: TorchEngine, buckets: Iterator[Bucket]) -> Iterator[tuple[str, Tensor]]:
     """The trained tensors under their stored names. What training never touches is copied from the model's files."""
     skeleton = engine.network.skeleton
     yield from skeleton.trained_as_stored(entry for bucket in buckets for entry in bucket)
@@ -53,7 +51,7 @@ def _as_stored(engine: LoadedModel, buckets: Iterator[Bucket]) -> Iterator[tuple
     yield from ((key, skeleton.layout.stored.read(key).clone()) for key in (*skeleton.untrained_keys(), *extras))
 
 
-def _write_side_files(engine: LoadedModel, folder: Path) -> None:
+def _write_side_files(engine: TorchEngine, folder: Path) -> None:
     copy_side_files(model_folder(engine.spec.settings), folder)
     (folder / NOTE).unlink(missing_ok=True)
     if template := engine.chat.options.text:
@@ -63,7 +61,7 @@ def _write_side_files(engine: LoadedModel, folder: Path) -> None:
                 _write_json(folder / name, stored | {"chat_template": template})
 
     config = read_json(folder / "config.json")
-    dtype = {"fp32": "float32", "bf16": "bfloat16"}[engine.spec.dtype]
+    dtype = TORCH_DTYPE_NAMES[engine.spec.dtype]
     sections = [config, *([config["text_config"]] if config.get("text_config") else [])]
     for section in sections:
         section |= {key: dtype for key in ("dtype", "torch_dtype") if key in section}
@@ -72,8 +70,7 @@ def _write_side_files(engine: LoadedModel, folder: Path) -> None:
         _write_stop_tokens(engine, folder)
     else:
         family = type(engine.network.model).__name__.rpartition("For")[0] or type(engine.network.model).__name__
-        config |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
-        config["architectures"] = [f"{family}ForSequenceClassification"]
+        config |= scalar_classifier(family)
         for key in ("problem_type", "num_labels", "_num_labels"):
             config.pop(key, None)
         # transformers scores at the last token that is not padding, and this model was trained at a stop token.
@@ -86,7 +83,7 @@ def _write_side_files(engine: LoadedModel, folder: Path) -> None:
     _write_json(folder / "config.json", config)
 
 
-def _write_stop_tokens(engine: LoadedModel, folder: Path) -> None:
+def _write_stop_tokens(engine: TorchEngine, folder: Path) -> None:
     """A server stops only at what `generation_config.json` names, or without that file `config.json`."""
     file = folder / "generation_config.json"
     generation = read_json(file if file.is_file() else folder / "config.json")

@@ -11,7 +11,6 @@ from torch import Tensor
 from conf.schema import Config
 from conf.schema.optimizer import OptimizerConfig
 from stages.batch import Batch
-from stages.distributed import zero
 from stages.distributed.offload import bytes_of
 from stages.distributed.process_group import gather_objects
 from stages.distributed.timing import metered
@@ -19,6 +18,8 @@ from stages.engines.base import LossFunction, ModelSpec, Outputs, Part, RankCont
 from stages.engines.forward.frozen import IDLE_MICRO_BATCH, FrozenModel, check_temperature
 from stages.engines.training import checkpoint
 from stages.engines.training.export import export_model
+from stages.internals.deepspeed import MOMENTS, adamw, create_moments, gradients, masters, working_space
+from stages.model_files.metadata import CLASSIFIER_SUFFIX
 from stages.models.micro_batches import rows_of
 
 
@@ -39,12 +40,12 @@ def learning_rate(settings: OptimizerConfig, config: Config, episodes: int, done
 class Trainer(FrozenModel):
     def __init__(self, spec: ModelSpec, rank_context: RankContext) -> None:
         super().__init__(spec, rank_context)
-        zero.create_moments(self.deepspeed)
+        create_moments(self.deepspeed)
         self.steps = 0  # that were applied: the one counter behind AdamW's bias correction and the schedule
-        self.planned_episodes = rank_context.config.runtime.num_episode  # where a decay with no `decay_steps` ends
+        self.planned_episodes = self.config.runtime.num_episode
         self._gradient_bytes = 0
         model = self.network.model
-        if spec.head == "score" and not type(model).__name__.endswith("ForSequenceClassification"):
+        if spec.head == "score" and not type(model).__name__.endswith(CLASSIFIER_SUFFIX):
             self.warnings.append(
                 f"transformers has no {model.config.model_type} class with this head: only Rota reads its export."
             )
@@ -60,19 +61,20 @@ class Trainer(FrozenModel):
     ) -> StepResult:
         self.require("weights", "optimizer")
         check_temperature(temperature)
-        lr = learning_rate(self.spec.settings.optimizer, self.rank_context.config, self.planned_episodes, self.steps)
+        lr = learning_rate(self.spec.settings.optimizer, self.config, self.planned_episodes, self.steps)
         if not len(batch):
             return StepResult(0.0, 0.0, lr, skipped=False)
         for buffer in self.buffers.values():
             buffer.changed = True
         with torch.enable_grad(), metered(self.meter):
             total, sums = self._accumulate(batch, loss, temperature, entropy, whole_groups)
-            self._gradient_bytes = bytes_of(zero.gradients(self.deepspeed))
-            self.deepspeed.basic_optimizer.param_groups[0]["lr"] = lr
+            self._gradient_bytes = bytes_of(gradients(self.deepspeed))
+            adamw(self.deepspeed).param_groups[0]["lr"] = lr
             self.deepspeed.step()
             reports = gather_objects((total, sums), self.rank_context.world_size)[:: self.spec.tp_size]
         applied = self.deepspeed.was_step_applied()
-        self.steps += applied
+        if applied:
+            self.steps += 1
         added: Counter[str] = Counter()
         for _, part in reports:
             added.update(part)
@@ -83,20 +85,17 @@ class Trainer(FrozenModel):
         self, batch: Batch, loss: LossFunction, temperature: float, entropy: bool, whole_groups: bool
     ) -> tuple[float, dict[str, float]]:
         """The forward and backward passes of this rank's share. Gives its loss and its sums."""
-        rows, together = rows_of(batch), "group_id" if whole_groups else "sample_id"
-        indivisibles = [members.tolist() for members in batch.groups(together)] if together in batch else None
+        rows, key = rows_of(batch), "group_id" if whole_groups else "sample_id"
+        together = [members.tolist() for members in batch.groups(key)] if key in batch else None
         replicas = self.rank_context.world_size // self.spec.tp_size
-        shares = self.splitter(rows, self.rank_context.config.runtime.train_micro_batch_size).split(
-            indivisibles, replicas
-        )
+        shares = self.splitter(rows, self.config.runtime.train_micro_batch_size).split(together, replicas)
         micro_batches = shares[self.rank_context.rank // self.spec.tp_size]
         needed = max(map(len, shares)) if self.spec.zero_stage else 1  # ZeRO communicates in each backward pass
         losses, reported = [], []
         for members in micro_batches + [[]] * (needed - len(micro_batches)):
-            output = self.deepspeed(
-                [rows[row] for row in members] or IDLE_MICRO_BATCH, self.meter, temperature, entropy
-            )
-            objective = output.sum() * 0  # every pass reaches every parameter, whatever the loss leaves out
+            chosen = [rows[row] for row in members] or IDLE_MICRO_BATCH
+            output = self.deepspeed(chosen, self.meter, temperature, entropy)
+            objective = output.sum() * 0  # each micro-batch reaches every parameter, whatever the loss leaves out
             if members:
                 share, sums = loss(batch.select(members), self._outputs(output, entropy))
                 if self.network.router_loss is not None:
@@ -107,7 +106,7 @@ class Trainer(FrozenModel):
             self.deepspeed.backward(objective, scale_wrt_gas=False)
             self.network.router_loss = None
         totals: dict[str, float] = {}
-        for name, value in reported:  # only now, so that the host never waits for a GPU between passes
+        for name, value in reported:  # only now, so that the host never waits for a GPU between micro-batches
             totals[name] = totals.get(name, 0.0) + float(value)
         return sum(map(float, losses)), totals
 
@@ -123,7 +122,7 @@ class Trainer(FrozenModel):
     def restore(self, folder: Path) -> None:
         self.require("weights", "optimizer")
         self._before_change()
-        self.steps = checkpoint.restore(self.deepspeed, self.network.weights, folder, self.network.skeleton.set_aside)
+        self.steps = checkpoint.restore(self.deepspeed, self.network.weights, folder, self.network.skeleton.non_text)
 
     def export(self, folder: Path) -> None:
         self.require("weights")
@@ -137,12 +136,12 @@ class Trainer(FrozenModel):
     def _optimizer_state(self) -> list[Tensor]:
         """In fp32 a master may be the weight itself, and then it goes with the weights."""
         weights = {weight.held.untyped_storage() for weight in self.network.weights.values()}
-        masters, state = zero.masters(self.deepspeed), self.deepspeed.basic_optimizer.state
-        own = [master for master in masters if master.untyped_storage() not in weights]
-        return own + [state[master][name] for master in masters for name in zero.MOMENTS]
+        stepped, state = masters(self.deepspeed), adamw(self.deepspeed).state
+        own = [master for master in stepped if master.untyped_storage() not in weights]
+        return own + [state[master][name] for master in stepped for name in MOMENTS]
 
     def _offload(self, part: Part) -> None:
         if part == "optimizer":
-            self.buffers[part].put(self._optimizer_state(), drop=zero.working_space(self.deepspeed))
+            self.buffers[part].put(self._optimizer_state(), drop=working_space(self.deepspeed))
         else:
             super()._offload(part)

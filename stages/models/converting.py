@@ -16,10 +16,11 @@ import transformers
 from torch import nn
 
 from conf.errors import Refusal
-from stages.model_files.metadata import ADAPTER_CONFIG, read_json
+from stages.internals.transformers import Layout
+from stages.model_files.metadata import ADAPTER_CONFIG, is_classifier, read_json
 from stages.model_files.tensors import StoredModel, in_buckets, write_model
 from stages.models.architectures import causal_class, read_config
-from stages.models.layout import Layout, is_harmless
+from stages.models.unused_tensors import is_harmless
 
 FILE_MB = 4096
 MERGE_TOLERANCE = 1e-3  # of the largest logit; merging in fp32 is good to 1e-5
@@ -31,7 +32,7 @@ def dequantise(source: Path, target: Path, trust_remote_code: bool) -> None:
         holder = config if getattr(config, "quantization_config", None) else config.get_text_config()
         on_loading = holder.quantization_config["quant_method"] != "bitsandbytes"
         holder.quantization_config |= {"dequantize": True} if on_loading else {}
-        model = _load(source, config, _is_classifier(config), trust_remote_code, dtype="auto")
+        model = _load(source, config, is_classifier(config.to_dict()), trust_remote_code, dtype="auto")
         model = model if on_loading else model.dequantize()
     _save(model, source, target, {})
 
@@ -43,7 +44,8 @@ def merge_adapter(adapter: Path, base: Path, target: Path, trust_remote_code: bo
     with _refusing(f"peft cannot merge the adapter '{adapter}'"):
         stored = peft.load_peft_weights(str(adapter), device="cpu")
         config = read_config(base, trust_remote_code)
-        classifies = read_json(adapter / ADAPTER_CONFIG).get("task_type") == "SEQ_CLS" or _is_classifier(config)
+        task = read_json(adapter / ADAPTER_CONFIG).get("task_type")
+        classifies = task == "SEQ_CLS" or is_classifier(config.to_dict())
         heads = [tensor for name, tensor in stored.items() if name.endswith((".score.weight", ".classifier.weight"))]
         if classifies and heads and len(heads[0]) != config.num_labels:
             config.num_labels = len(heads[0])
@@ -90,10 +92,6 @@ def _load(folder: Path, config: Any, classifies: bool, trust_remote_code: bool, 
     return model
 
 
-def _is_classifier(config: Any) -> bool:
-    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-
-
 def _fit_vocabulary(model: Any, stored: dict[str, torch.Tensor]) -> None:
     """An adapter that was trained with added tokens holds the larger embedding."""
     table = model.get_input_embeddings()
@@ -114,11 +112,11 @@ def _untie(model: nn.Module) -> None:
 
 
 def _save(model: Any, source: Path, target: Path, changes: dict[str, Any]) -> None:
-    """Under the source's tensor names, with what the class that loaded it left aside, such as a vision tower."""
+    """Under the source's tensor names, with what the class that loaded it left out, such as a vision tower."""
     layout, state = Layout(model, StoredModel(source), {}), model.state_dict()
     names = [*dict(model.named_parameters()), *(name for name, _ in model.named_buffers() if name in state)]
-    temporary = ((key, layout.stored.read(key)) for key in layout.unused if is_harmless(key, model, None))
-    write_model(in_buckets(chain(layout.as_stored((name, state[name]) for name in names), temporary), FILE_MB), target)
+    unused = ((key, layout.stored.read(key)) for key in layout.unused if is_harmless(key, model, None))
+    write_model(in_buckets(chain(layout.as_stored((name, state[name]) for name in names), unused), FILE_MB), target)
     config = read_json(target / "config.json") | changes
     if text := config.get("text_config"):
         text |= {key: changes[key] for key in ("vocab_size", "tie_word_embeddings") if key in changes}

@@ -1,11 +1,10 @@
-"""How a model's tensors lie in its files, by transformers' own rules, in both directions.
+"""transformers' private rules for how a model's tensors lie in its files, applied in both directions.
 
 A stored tensor may have another name than in the model, or be one of many that make one, as an expert's is. Each
 group is converted alone, so no more than a layer's experts are in memory at once.
 """
 
 import copy
-import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,30 +22,16 @@ from transformers.core_model_loading import (
 
 from stages.model_files.tensors import StoredModel
 
-# Stored by older releases of transformers, and computed from the configuration now.
-DERIVED = r"rotary_emb\.inv_freq$|(^|\.)position_ids$|\.(attn|attention)\.(masked_)?bias$|\.causal_mask$"
-OTHER_MODALITIES = r"(^|\.)(visual|(vision|audio)_(tower|model)|multi_modal_projector|embed_(vision|audio))\."
-DRAFT_LAYERS = r"(^|\.)(mtp|mtp_layers)\."  # which guess further tokens for speculative decoding
-LANGUAGE_HEADS = (
-    r"(^|\.)(lm_head|embed_out|pooler)\.|^(head|cls|output_projection|vocab_[a-z_]+)\.|^decoder\.(weight|bias)$"
-)
-VALUE_HEADS = r"^(v_head|value_head|score)\."  # such as PPO leaves beside a policy
+
+def ignored_on_load(model: Any) -> list[str]:
+    """Patterns of the stored tensors that transformers itself would drop in silence."""
+    found = (getattr(module, "_keys_to_ignore_on_load_unexpected", None) for module in model.modules())
+    return [pattern for patterns in found for pattern in patterns or ()]
 
 
-def is_harmless(name: str, model: Any, head: str | None) -> bool:
-    """Whether a stored tensor that the model lacks has no part in the outputs of its `head`, or with None of any."""
-    patterns = [
-        DERIVED,
-        OTHER_MODALITIES,
-        DRAFT_LAYERS,
-        *([] if head is None else [VALUE_HEADS if head == "lm" else LANGUAGE_HEADS]),
-    ]
-    for module in model.modules():
-        patterns += getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
-    config = model.config.get_text_config()
-    first = config.num_hidden_layers if (drafts := getattr(config, "num_nextn_predict_layers", 0)) else 0
-    patterns += [rf"\.layers\.{number}\." for number in range(first, first + (drafts or 0))]
-    return any(re.search(pattern, name) for pattern in patterns)
+def kept_in_fp32(model: Any) -> Iterable[str]:
+    """Patterns of the tensors that stay in fp32 in any dtype, such as the bias that chooses experts."""
+    return getattr(model, "_keep_in_fp32_modules_strict", None) or ()
 
 
 @dataclass

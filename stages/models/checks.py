@@ -19,7 +19,7 @@ from stages.models.heads import check_head, reads_classes
 
 def check_model(spec: ModelSpec) -> None:
     """From what is at hand, with no download."""
-    if spec.kind == "callable":
+    if spec.is_callable:
         return
     _check_options(spec)
     if spec.settings.revision and spec.settings.path and not is_on_hub(spec.settings):
@@ -39,7 +39,7 @@ def check_model(spec: ModelSpec) -> None:
 def check_lengths(spec: ModelSpec, config: Config) -> None:
     """For a model that is handed generated tokens."""
     stored = config_at_hand(spec.settings) if spec.settings.path else None
-    if stored is None or spec.kind == "callable" or reads_classes(spec) or config.workflow.data != "prompts":
+    if stored is None or spec.is_callable or reads_classes(spec) or config.workflow.data != "prompts":
         return
     new, path = config.sampling.max_new_tokens, spec.settings.path
     if new >= positions(stored):
@@ -58,10 +58,8 @@ def check_lengths(spec: ModelSpec, config: Config) -> None:
 
 
 def check_vocabularies(specs: Iterable[ModelSpec]) -> None:
-    """Models that are handed token ids must agree on them. A frozen reward model gets text, and need not."""
-    users = [
-        s for s in specs if s.kind != "callable" and s.settings.path and not (s.kind == "frozen" and s.head == "score")
-    ]
+    """Models that are handed token ids must agree on them."""
+    users = [spec for spec in specs if spec.gets_tokens and spec.settings.path]
     _check_table_sizes(users)
     by_path = {str(spec.settings.path): spec for spec in reversed(users)}
     if len(by_path) < 2:
@@ -77,21 +75,21 @@ def check_vocabularies(specs: Iterable[ModelSpec]) -> None:
 
 
 def check_architectures(specs: Iterable[ModelSpec], convert: bool) -> None:
-    """Builds each model that is at hand without its data, and holds it against its files. A pass is remembered.
+    """Builds each model at hand without its data, and compares it with its files. A success is remembered.
 
     With `convert`, adapters are merged and quantised weights dequantised first. Otherwise those are left for later.
     """
     models: dict[str, tuple[ModelSpec, Path]] = {}
     for spec in specs:
-        stored = folder_at_hand(spec.settings) if spec.kind != "callable" and spec.settings.path else None
+        stored = folder_at_hand(spec.settings) if not spec.is_callable and spec.settings.path else None
         if stored is None:
             continue
         config = config_at_hand(spec.settings) or {}
         if (stored / ADAPTER_CONFIG).is_file() or config.get("quantization_config"):
             stored = model_folder(spec.settings) if convert else None
         if stored is not None and (has_weights(stored) or (stored / "config.json").is_file()):
-            adapters = asdict(spec.settings.lora) if spec.kind == "trainer" and spec.settings.lora.rank else None
-            splits = spec.tp_size > 1 and spec.kind != "sglang"
+            adapters = asdict(spec.settings.lora) if spec.lora_rank else None
+            splits = spec.tp_size > 1 and spec.on_torch
             use = [spec.head, reads_classes(spec), adapters, splits, spec.settings.trust_remote_code, stamps(stored)]
             models.setdefault(json.dumps(use), (spec, stored))
     if models:
@@ -111,20 +109,19 @@ def _check_table_sizes(specs: list[ModelSpec]) -> None:
 
 
 def _check_options(spec: ModelSpec) -> None:
-    settings, trains, split = spec.settings, spec.kind == "trainer", spec.tp_size > 1
+    optimizer, split = spec.settings.optimizer, spec.tp_size > 1
     unsupported = {
-        "optimizer.min_lr is above optimizer.lr": trains and settings.optimizer.min_lr > settings.optimizer.lr,
         "tensor parallelism does not combine with zero_stage=3. Choose one, or a lower stage": split
         and spec.sharded_forward,
-        "tensor parallelism does not combine with LoRA. Shard it by zero_stage=3": split
-        and trains
-        and settings.lora.rank,
-        "optimizer.offload needs a zero_stage of 1 to 3": trains
-        and settings.optimizer.offload
-        and not settings.zero_stage,
-        "optimizer.betas must be two numbers, each from 0 to below 1": trains
-        and not (len(settings.optimizer.betas) == 2 and all(0 <= beta < 1 for beta in settings.optimizer.betas)),
+        "tensor parallelism does not combine with LoRA. Shard it by zero_stage=3": split and spec.lora_rank > 0,
     }
+    if spec.trains:
+        valid_betas = len(optimizer.betas) == 2 and all(0 <= beta < 1 for beta in optimizer.betas)
+        unsupported |= {
+            "optimizer.min_lr is above optimizer.lr": optimizer.min_lr > optimizer.lr,
+            "optimizer.offload needs a zero_stage of 1 to 3": optimizer.offload and not spec.zero_stage,
+            "optimizer.betas must be two numbers, each from 0 to below 1": not valid_betas,
+        }
     for message, applies in unsupported.items():
         if applies:
             raise Refusal(f"models.{spec.name}: {message}.")
@@ -133,7 +130,7 @@ def _check_options(spec: ModelSpec) -> None:
 def _check_split(spec: ModelSpec, config: dict[str, Any]) -> None:
     key = f"models.{spec.name}.tensor_model_parallel_size"
     sizes = {"attention heads": config.get("num_attention_heads", config.get("n_head"))}
-    if spec.kind != "sglang":  # SGLang copies key-value heads where there are too few
+    if spec.on_torch:  # SGLang copies key-value heads where there are too few
         if "num_key_value_heads" not in config:
             raise Refusal(
                 f"{key}: a {config.get('model_type')} model cannot be split. Set it to 1; zero_stage=3 shards."

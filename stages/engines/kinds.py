@@ -1,0 +1,126 @@
+"""The kinds of engine, and `ModelSpec`, which answers every question about a model that depends on its kind."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from conf.schema import Config, ModelConfig
+from stages.engines.sync_policy import SyncPolicy
+
+Kind = Literal["trainer", "frozen", "sampler", "sglang", "callable"]
+Head = Literal["lm", "value", "score"]
+Part = Literal["weights", "optimizer", "kv_cache"]
+Dtype = Literal["fp32", "bf16"]
+TORCH_DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16"}
+
+
+@dataclass(frozen=True)
+class EngineKind:
+    engine: str  # `module:class`, imported only when it is loaded, so that a reward function never pays for torch
+    parts: tuple[Part, ...]  # what it holds on a slot
+    trains: bool = False
+    generates: bool = False
+    in_server: bool = False
+
+
+# A new engine is a subclass of `Engine` and a row here. flows/plan/models.py gives each model its kind.
+KINDS: dict[Kind, EngineKind] = {
+    "trainer": EngineKind("stages.engines.training.trainer:Trainer", ("weights", "optimizer"), trains=True),
+    "frozen": EngineKind("stages.engines.forward.frozen:FrozenModel", ("weights",)),
+    "sampler": EngineKind("stages.engines.sampling.sampler:Sampler", ("weights", "kv_cache"), generates=True),
+    "sglang": EngineKind("stages.engines.sglang:SglangEngine", ("weights", "kv_cache"), generates=True, in_server=True),
+    "callable": EngineKind("stages.rewards.engine:CallableEngine", ()),
+}
+PARTS = {name: kind.parts for name, kind in KINDS.items()}
+
+
+def resolve_dtype(settings: ModelConfig, device: str) -> Dtype:
+    return "bf16" if settings.dtype == "bf16" or (settings.dtype == "auto" and device == "cuda") else "fp32"
+
+
+def offloads_to_host(config: Config, device: str) -> bool:
+    """Otherwise offloaded parts go to the disk."""
+    return config.runtime.offload_to == "host" or (config.runtime.offload_to == "auto" and device == "cuda")
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """A model's settings, with what the plan decided for it."""
+
+    name: str
+    settings: ModelConfig
+    kind: Kind
+    head: Head = "lm"
+    dtype: Dtype = "fp32"
+    source: str | None = None  # the trainer that it is synced from
+    # The trainer in this process whose weights it uses in place of a copy: as they are if that is its
+    # `source`, else without their LoRA adapters. Such a model has no `weights` part of its own.
+    shares: str | None = None
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return tuple(part for part in KINDS[self.kind].parts if not (self.shares and part == "weights"))
+
+    @property
+    def tp_size(self) -> int:
+        """Consecutive ranks, this many at a time, form one replica and are given the same rows."""
+        return self.settings.tensor_model_parallel_size
+
+    @property
+    def trains(self) -> bool:
+        return KINDS[self.kind].trains
+
+    @property
+    def generates(self) -> bool:
+        return KINDS[self.kind].generates
+
+    @property
+    def is_callable(self) -> bool:
+        """Whether it is a function or a service, which has no weights and takes no slot."""
+        return not KINDS[self.kind].parts
+
+    @property
+    def in_server(self) -> bool:
+        """Whether it lives in a server that the first rank of each replica owns, and that batches for itself."""
+        return KINDS[self.kind].in_server
+
+    @property
+    def on_torch(self) -> bool:
+        """Whether it computes in the worker's own process."""
+        return not (self.is_callable or self.in_server)
+
+    @property
+    def gets_tokens(self) -> bool:
+        """Whether it is handed the data's token ids. A reward that is not trained is handed text."""
+        return not self.is_callable and (self.trains or self.head != "score")
+
+    @property
+    def lora_rank(self) -> int:
+        return self.settings.lora.rank if self.trains else 0
+
+    @property
+    def sync_policy(self) -> SyncPolicy:
+        return SyncPolicy(self.settings.sync_frequency, self.trains, bool(self.source), self.generates, self.in_server)
+
+    @property
+    def discards_weights(self) -> bool:
+        """Whether only a sync undoes an offload. SGLang keeps no copy, unless it lags and so needs its own version."""
+        return self.in_server and self.source is not None and not self.sync_policy.lags
+
+    @property
+    def can_shard(self) -> bool:
+        return self.on_torch and not self.generates
+
+    @property
+    def zero_stage(self) -> int:
+        """The stage that runs, which may not be the one that is set."""
+        stage = self.settings.zero_stage
+        if not self.trains:  # lower stages shard only gradients and the optimizer
+            return 3 if stage == 3 and self.can_shard else 0
+        return stage or (2 if self.dtype == "bf16" else 0)  # below 2, ZeRO would add gradients up in bf16
+
+    @property
+    def sharded_forward(self) -> bool:
+        """Whether a forward pass is a collective of all replicas, so that each must get the same calls."""
+        return self.zero_stage == 3
+
+    lockstep = sharded_forward  # its first name

@@ -1,0 +1,199 @@
+"""DeepSpeed's private API: its process groups, AutoTP, and where each ZeRO stage keeps its tensors.
+
+DeepSpeed itself is imported on use, since it picks its accelerator as it is imported.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from stages.internals.torch import divide_gradients
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+# The methods of DeepSpeed's backend. It passes `group` by name, and to the all-reduces in third place.
+COLLECTIVES = (
+    *("all_reduce", "all_reduce_coalesced", "broadcast", "reduce", "barrier", "all_to_all_single"),
+    *("all_gather", "all_gather_into_tensor", "all_gather_object", "reduce_scatter", "reduce_scatter_tensor"),
+)
+
+
+def attach() -> Any:
+    """The module `deepspeed`, on torch's default process group."""
+    import deepspeed
+
+    # On a CPU it would otherwise spend minutes compiling a shared-memory all-reduce.
+    deepspeed.ops.__compatible_ops__.pop("deepspeed_shm_comm", None)
+    deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
+    # It would make a second group of all ranks, with buffers of its own and without the worker group's deadline.
+    deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD
+    return deepspeed
+
+
+def intercept_collectives(call: Callable[..., Any]) -> None:
+    """From now on, each of its collectives goes through `call(collective, group, *args, **kwargs)`."""
+    from deepspeed.comm.comm import cdb
+
+    def intercepted(collective: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return call(collective, args[2] if len(args) > 2 else kwargs.get("group"), *args, **kwargs)
+
+    for name in COLLECTIVES:
+        setattr(cdb, name, partial(intercepted, getattr(cdb, name)))
+
+
+def tp_group() -> Any:
+    from deepspeed.utils import groups
+
+    return groups.get_tensor_model_parallel_group()
+
+
+def apply_autotp(model: Any, plan: dict[str, str], tp_size: int) -> Callable[[], None]:
+    """Gives what adds the hooks that sum the gradients of unsplit parameters."""
+    from deepspeed.module_inject.auto_tp import AutoTP
+    from deepspeed.module_inject.autotp_config import AutoTPConfig
+    from deepspeed.module_inject.layers import set_autotp_mode
+    from deepspeed.module_inject.tp_plan_converter import TPPlanConverter
+    from deepspeed.utils import groups
+
+    groups._init_tp_mesh_device(tensor_model_parallel_size=tp_size)
+    set_autotp_mode(training=True)
+    splitter = AutoTP(
+        module=model,
+        all_reduce_linears=(),
+        prefix="",
+        state_dict=None,
+        linear_layer_setting=(nn.Linear, nn.Embedding),
+        orig_layer_impl=None,
+        partition_config=AutoTPConfig(tp_size=tp_size, layer_specs=TPPlanConverter.convert(plan, model)),
+        model_config=model.config,
+        tp_grain_size=1,
+        training_mode=True,
+    )
+    splitter.set_tensor_parallel_config(tp_size, tp_group())
+    splitter.update_linear_policies()
+    splitter._replace_module(model)
+    model.ds_autotp_parsed = True  # deepspeed.initialize would split it again
+    return partial(splitter.register_replicated_grad_hooks, model)
+
+
+def initialize(network: Any, optimizer: Any, config: dict[str, Any], tp_size: int) -> Any:
+    import deepspeed
+
+    network.ds_autotp_parsed = tp_size > 1
+    engine = deepspeed.initialize(model=network, optimizer=optimizer, config=config)[0]
+    if tp_size > 1:
+        engine.first_dataloader_check.remove()  # it would compare the ranks' meters
+    if isinstance(optimizer, ClippedAdamW):
+        optimizer.tp_group = tp_group() if tp_size > 1 else None
+        engine.enable_backward_allreduce = dist.get_world_size() > tp_size  # one replica would only copy them twice
+    return engine
+
+
+class ClippedAdamW(torch.optim.AdamW):
+    """For stage 0, where DeepSpeed would apply a gradient that is not finite. It reads the two results by name."""
+
+    max_norm, overflow, _global_grad_norm = 0.0, False, 0.0
+    tp_group: Any = None
+
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        parameters = [parameter for parameter in self.param_groups[0]["params"] if parameter.grad is not None]
+        counted = parameters
+        if self.tp_group is not None and self.tp_group.rank():
+            counted = [parameter for parameter in parameters if getattr(parameter, "tensor_model_parallel", False)]
+        square = torch.stack([_square(parameter.grad) for parameter in counted]).sum()
+        if self.tp_group is not None:
+            import deepspeed
+
+            deepspeed.comm.all_reduce(square, group=self.tp_group)
+        self._global_grad_norm = math.sqrt(square.item())
+        self.overflow = not math.isfinite(self._global_grad_norm)
+        if not self.overflow:
+            excess = (self._global_grad_norm + 1e-6) / self.max_norm if self.max_norm else 0.0
+            divide_gradients(self, square.new_tensor(excess) if excess > 1 else None)
+            super().step()
+
+
+def _square(grad: Tensor) -> Tensor:
+    """By rows first: a CPU adds one long vector up in fp32, and loses the third digit."""
+    return torch.linalg.vector_norm(grad, dim=-1).square().sum()
+
+
+def shard_of(parameter: Tensor) -> Tensor | None:
+    """This rank's flat, padded range of a parameter that ZeRO-3 has sharded."""
+    return getattr(parameter, "ds_tensor", None)
+
+
+def whole_size(parameter: Tensor) -> int:
+    return getattr(parameter, "ds_numel", parameter.numel())
+
+
+def release_gathered(engine: Any) -> None:
+    """ZeRO-3 keeps small parameters gathered between micro-batches. They must go before a shard changes or moves."""
+    if engine.zero_optimization_partition_weights():
+        engine.optimizer.empty_partition_cache()
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """The range of a weight's flattened block that this rank's optimizer steps."""
+
+    start: int
+    stop: int
+    states: dict[str, Tensor]  # flat views: `master`, and each of MOMENTS
+
+
+def adamw(engine: Any) -> Any:
+    """torch's optimizer, inside whatever ZeRO has wrapped around it."""
+    return engine.basic_optimizer
+
+
+def masters(engine: Any) -> list[Tensor]:
+    """The fp32 tensors that AdamW steps."""
+    if engine.zero_optimization_partition_weights():
+        return list(engine.optimizer.fp32_partitioned_groups_flat)
+    return list(adamw(engine).param_groups[0]["params"])
+
+
+def create_moments(engine: Any) -> None:
+    """Now and not at the first step, so that a trainer's size is the same from the start."""
+    for master in masters(engine):
+        state = {name: torch.zeros_like(master) for name in MOMENTS}
+        adamw(engine).state[master] = {"step": master.new_zeros(()), **state}
+
+
+def fragment(engine: Any, parameter: Any, held_range: tuple[int, int]) -> Fragment | None:
+    start, stop = held_range
+    master, offset, stage = parameter, 0, engine.zero_optimization_stage()
+    if stage == 3:
+        group, offset, _ = engine.optimizer.grad_position[engine.optimizer.get_param_id(parameter)]
+        master = engine.optimizer.fp32_partitioned_groups_flat[group]
+    elif stage:
+        if (mapping := parameter._hp_mapping) is None:
+            return None
+        master, offset = masters(engine)[0], mapping.hp_fragment_address.start
+        start = mapping.lp_fragment_address.start
+        stop = start + mapping.lp_fragment_address.numel
+    states = {"master": master, **{name: adamw(engine).state[master][name] for name in MOMENTS}}
+    views = {name: state.data.view(-1)[offset : offset + stop - start] for name, state in states.items()}
+    return Fragment(start, stop, views) if stop > start else None
+
+
+def gradients(engine: Any) -> Iterator[Tensor]:
+    """Every tensor that holds gradients now, whatever the stage."""
+    optimizer = engine.optimizer
+    yield from (parameter.grad for parameter in engine.module.parameters() if parameter.grad is not None)
+    yield from getattr(optimizer, "grad_partitions_flat_buffers", {}).values()
+    for name in ("averaged_gradients", "all_grad_tensors"):
+        yield from (tensor for group in getattr(optimizer, name, {}).values() for tensor in group or ())
+
+
+def working_space(engine: Any) -> Iterator[Tensor]:
+    """The buffers that ZeRO keeps between steps, whose contents do not matter then."""
+    yield from getattr(engine.optimizer, "grad_partitions_flat_buffers", {}).values()
+    for bucket in getattr(engine.optimizer, "ipg_buckets", {}).values():
+        yield from [bucket.buffer] if isinstance(bucket.buffer, Tensor) else bucket.buffer or ()

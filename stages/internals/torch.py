@@ -1,0 +1,53 @@
+"""torch's private operators, NCCL's deadline, and the handles of CUDA IPC."""
+
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
+
+DEVICE_ARGUMENT = 6  # of `rebuild_cuda_tensor`
+
+
+def flash_attention(states: list[Tensor], bounds: list[Tensor], longest: list[int], scale: float) -> Tensor:
+    """Causal, over query, key and value `states`. `bounds` and `longest` are of the queries, then of the keys."""
+    output: Tensor
+    output, *_ = torch.ops.aten._flash_attention_forward(*states, *bounds, *longest, 0.0, True, False, scale=scale)
+    return output
+
+
+def onednn_weight(weight: Tensor, rows: int) -> Any:
+    """A copy in the layout that suits products with so many rows."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+    return result
+
+
+def divide_gradients(optimizer: Any, divisor: Tensor | None) -> None:
+    """Has a fused optimizer's kernel divide each gradient as it reads it."""
+    optimizer.grad_scale = divisor
+
+
+def nccl_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return dist.ProcessGroupNCCL(store, rank, size, options)
+
+
+def ipc_handle(tensor: Tensor, device: int) -> list[Any]:
+    """For a process that counts the tensor's GPU as `device`."""
+    handle = list(reduce_tensor(tensor)[1])
+    handle[DEVICE_ARGUMENT] = device
+    return handle
+
+
+class IpcTensor(list[Any]):
+    """An `ipc_handle` that unpickles as the tensor that it points to."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return rebuild_cuda_tensor, tuple(self)
