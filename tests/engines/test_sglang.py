@@ -96,6 +96,7 @@ def engine(shared):
 
 
 @needs_sglang
+@pytest.mark.slow
 class TestOneServer:
     def test_a_taken_port_is_passed_over(self, shared):
         """A port that was free when chosen may be taken when the server binds."""
@@ -250,6 +251,7 @@ class TestOneServer:
 
 
 @needs_sglang
+@pytest.mark.slow
 def test_two_replicas_keep_their_own_weights_and_their_deaths_leave_nothing(tmp_path):
     """A port that was free when chosen may be taken when the server binds.
 

@@ -38,6 +38,7 @@ def policy_of(experiment, *overrides):
 
 
 @needs_sglang
+@pytest.mark.slow
 def test_sglangs_parser_takes_the_flags_of_the_gpu_experiments():
     cases = [["gsm8k"], ["llama8b"], ["llama70b"], ["gsm8k", "models.policy.sync_frequency=2"]]
     flags = [server_flags(*policy_of(*case), Path("model")) for case in cases]
