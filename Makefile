@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: setup demo test test-long lint sglang bench
+.PHONY: setup demo test test-slow test-long lint sglang bench
 
 setup: .venv/installed
 
@@ -17,7 +17,10 @@ demo: setup
 	$(BIN)/python -m flows.ppo +experiment=sentiment
 
 test: setup
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest -m 'not slow and not long'
+
+test-slow: setup
+	$(BIN)/python -m pytest -m 'slow and not long'
 
 test-long: setup
 	$(BIN)/python -m pytest -m long --timeout 3600

@@ -1,12 +1,14 @@
 """Users' text files: their encoding, and YAML within limits."""
 
 import re
+import unicodedata
 from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from io import BytesIO
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import yaml
 
@@ -20,7 +22,7 @@ CODE_PAGES = (
 )
 SAMPLE_BYTES, CONTEXT_BYTES = 2**16, 20
 LONG_ASCII = re.compile(rb"[\x01-\x7f]{%d,}" % (2 * CONTEXT_BYTES + 2))
-TIE = 0.995  # of the best confidence
+NEAR = 0.95  # of the best confidence
 MAX_YAML_BYTES, MAX_YAML_NESTING = 2**20, 32
 
 
@@ -50,10 +52,16 @@ def detect_encoding(sample: bytes, candidates: tuple[str, ...]) -> str:
     guesses = chardet.detect_all(
         sample, max_bytes=SAMPLE_BYTES, include_encodings=candidates, no_match_encoding="utf-8", compat_names=False
     )
-    best = [guess["encoding"] for guess in guesses if guess["confidence"] >= TIE * guesses[0]["confidence"]]
-    # English with a few accents scores alike in all Western code pages, and Windows-1252 is by far the commonest.
-    name = "cp1252" if "cp1252" in best else best[0] or "utf-8"
+    near = [guess for guess in guesses if guess["encoding"] and guess["confidence"] >= NEAR * guesses[0]["confidence"]]
+    name = min(near, key=partial(_unlikeliness, sample))["encoding"] if near else "utf-8"
     return "cp950" if name == "big5hkscs" else name  # chardet has one name for all kinds of Big5
+
+
+def _unlikeliness(sample: bytes, guess: Any) -> tuple[int, float]:
+    """English with a few accents scores alike in all Western pages. A wrong one puts capitals or symbols into words."""
+    in_words = re.findall(r"(?<=[a-z])[^\0-\x7f]", sample.decode(guess["encoding"], "replace"))
+    odd = sum(unicodedata.category(char) not in ("Ll", "Pf", "Pd", "Po", "Zs") for char in in_words)
+    return odd, -guess["confidence"] * (1.005 if guess["encoding"] == "cp1252" else 1)  # it is by far the commonest
 
 
 def read_yaml_text(file: Path) -> str:

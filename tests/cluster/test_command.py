@@ -27,6 +27,14 @@ def outside_addresses(processes):
     return found
 
 
+def test_tiny_runs_through_prefect_and_ray(alone, tmp_path):
+    settings = ["+experiment=tiny", f"runtime.output_dir={tmp_path}/run"]
+    with rota("ppo", *settings, log=tmp_path / "log", **alone[1]) as command:
+        assert command.status() == 0, command.output
+    assert outcome_of(RunDirectory(tmp_path / "run")) == outcome_of(in_process.run(tmp_path / "in process"))
+
+
+@pytest.mark.slow
 def test_a_run_is_stopped_and_killed_and_resumed_and_leaves_nothing_behind(alone, tmp_path):
     """The run directory and TMPDIR are 150 characters long, which is too long for the paths of Ray's sockets."""
     home, options = alone

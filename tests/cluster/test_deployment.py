@@ -18,6 +18,8 @@ from conf.load import load_config, options
 from flows.store.directory import RunDirectory
 from tests.support.processes import BIN, ROOT, Command, wait_for
 
+pytestmark = pytest.mark.slow
+
 PACKAGES = ("conf", "flows", "stages")
 
 

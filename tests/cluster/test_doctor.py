@@ -5,6 +5,8 @@ import pytest
 from conf.errors import Refusal
 from tests.support.processes import rota
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_doctor_finds_two_healthy_nodes_well(cluster, tmp_path):
     settings = [f"cluster.address={cluster.address}", "doctor.format=json", "network=roce"]

@@ -11,6 +11,8 @@ from tests.support import in_process
 from tests.support.processes import wait_for
 from tests.support.results import responses
 
+pytestmark = pytest.mark.slow
+
 SIX = ("policy", "reference", "reward", "value", "ppo_policy", "ppo_value")
 ONE_STEP = [
     "runtime.num_episode=1",

@@ -13,6 +13,8 @@ from tests.support import in_process
 from tests.support.processes import wait_for
 from tests.support.results import computed_twice, metrics_of, outcome_of
 
+pytestmark = pytest.mark.slow
+
 GRPO = [
     "workflow=grpo",
     "workflow.samples_per_prompt=4",

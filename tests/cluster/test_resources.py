@@ -14,6 +14,8 @@ from flows.process.environment import environment
 from flows.store.directory import RunDirectory
 from tests.support.ray_cluster import RayCluster
 
+pytestmark = pytest.mark.slow
+
 
 def placement_groups(address):
     import ray

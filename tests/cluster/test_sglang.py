@@ -7,6 +7,8 @@ from flows.store.directory import RunDirectory
 from tests.cluster.faults import harming
 from tests.support.results import computed_twice
 
+pytestmark = pytest.mark.slow
+
 FAST_LEARNING = [
     "models.ppo_policy.optimizer.lr=0.02",
     "runtime.sample_per_episode=8",

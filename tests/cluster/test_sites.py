@@ -24,6 +24,8 @@ from stages.processes.ports import free_port
 from tests.support.in_process import tiny
 from tests.support.processes import BIN, Command, rota
 
+pytestmark = pytest.mark.slow
+
 NO_PROXY = dict.fromkeys(("no_proxy", "NO_PROXY"))
 
 

@@ -15,6 +15,8 @@ from tests.cluster.faults import harming
 from tests.support.processes import running, wait_for
 from tests.support.results import computed_twice
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "**bold** <img src=x onerror=alert(1)> [link](/x) `code`\n# title ![image](/x.png)"
 ENDED = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
 

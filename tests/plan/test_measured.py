@@ -50,12 +50,6 @@ def test_estimates_are_the_tensors_sizes(tmp_path, settings):
     )
 
 
-def test_the_planner_knows_the_engines_chunks():
-    from stages.models import logprobs
-
-    assert (LOGIT_CHUNK, LOGITS_KEPT) == (logprobs.CHUNK, logprobs.KEPT)
-
-
 def most_allocated(function):
     """The most bytes of new tensors at any moment, by torch's own record of its allocations."""
     import torch

@@ -103,6 +103,7 @@ def losing(*deaths):
     return Dying
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "death",
     [
@@ -173,6 +174,7 @@ def test_a_lagging_sampler_is_evaluated_with_the_saved_weights_and_trains_with_i
     assert not list(lagging.path.glob("sync.*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "death", [("set_aside", "policy", 1), ("put_back", "policy", 0), ("run", "reward", 3), ("send", "ppo_policy", 1)]
 )

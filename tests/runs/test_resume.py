@@ -34,6 +34,7 @@ def copy_of(directory, target):
     return shutil.copytree(directory.path, target / "moved run")
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_step_boundary_or_write_loses_nothing(tmp_path, monkeypatch, unbroken):
     """Rules out a resume that loses the data's position, a schedule, a seed or a stage's state, or trusts half a write.
 
@@ -89,6 +90,7 @@ def test_a_kill_at_any_step_boundary_or_write_loses_nothing(tmp_path, monkeypatc
         assert computed_twice(directory) == [], killed
 
 
+@pytest.mark.slow
 def test_49_unsaved_episodes_resume_without_generating(tmp_path):
     settings = [*DEMANDING, "workflow=rloo", "workflow.samples_per_prompt=2", "runtime.train_global_batch_size=6"]
     settings += ["runtime.num_episode=50", "runtime.save_episode_interval=50", "runtime.eval_episode_interval=0"]
@@ -101,12 +103,14 @@ def test_49_unsaved_episodes_resume_without_generating(tmp_path):
     assert [row["episode"] for row in directory.metrics.read()] == list(range(1, 51))
 
 
+@pytest.mark.slow
 def test_the_seed_decides_the_samples_and_no_two_share_their_draws(tmp_path):
     settings = ["workflow=grpo", "runtime.num_episode=1", "sampling.max_new_tokens=16", "runtime.chunk_size=8"]
     first, second = (responses(run(tmp_path / str(seed), *settings, f"runtime.seed={seed}"), 1) for seed in (0, 1))
     assert len({tuple(ids) for ids in first + second}) == 32
 
 
+@pytest.mark.slow
 def test_a_lagging_sampler_resumes_with_the_weights_that_it_had(tmp_path):
     settings = [*DEMANDING, "models.policy.sync_frequency=3", "runtime.num_episode=5", "runtime.offload=always"]
     whole = run(tmp_path / "whole", *settings)
@@ -162,6 +166,7 @@ def flip_a_byte(file):
     file.write_bytes(content)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [flip_a_byte, Path.unlink])
 @pytest.mark.parametrize("victim", ["ppo_value/*.safetensors", "manifest.json"])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(unbroken, tmp_path, warned, damage, victim):

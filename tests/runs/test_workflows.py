@@ -29,6 +29,7 @@ def letters(prompt, response, row):
     return len(re.findall("[A-Za-z]", response)) / 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "metric", "least_gain"),
     [
@@ -52,6 +53,7 @@ def test_it_learns_on_held_out_prompts(tmp_path, settings, metric, least_gain):
     assert (after - before) / least_gain > 1, (before, after)
 
 
+@pytest.mark.slow
 def test_adapters_alone_learn(tmp_path):
     """The head is frozen under LoRA, so this model's is wide enough to tell tokens apart."""
     model = save_model(tmp_path / "model", initializer_range=0.3)
@@ -67,6 +69,7 @@ def test_adapters_alone_learn(tmp_path):
     assert directory.metrics.read()[-1]["eval_reward_mean"] > directory.metadata()["baseline"]["eval_reward_mean"] + 0.2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
