@@ -22,6 +22,7 @@ from conf.check import check_ranges, check_reach
 from conf.errors import Refusal, suggest
 from conf.explain import explained
 from conf.interpolations import check_interpolations
+from conf.links import find_links, with_links
 from conf.overrides import Override, apply_override, parse_override, quoted
 from conf.paths import anchor_paths
 from conf.schema import Config
@@ -60,7 +61,7 @@ def reload_config(stored: dict[str, Any], overrides: Sequence[str] = ()) -> Conf
         kept = {"address": stored[group]["address"]} if group == "cluster" else {}
         stored = {**stored, group: OmegaConf.merge(kept, OmegaConf.load(CONF_DIR / group / f"{name}.yaml"))}
     with explained():
-        return _checked(_merged([stored], values))
+        return _checked(_merged([with_links(stored)], values))
 
 
 def options(group: str, config_dir: str | None = None) -> list[str]:
@@ -141,13 +142,19 @@ def _merged(layers: list[dict[str, Any]], overrides: list[Override]) -> DictConf
     for override in overrides:
         with explained(override.key):
             apply_override(tree, override)
+    if any(override.key == "runtime.num_episode" for override in overrides):
+        if any(override.key == "runtime.num_data_epochs" and override.value for override in overrides):
+            raise Refusal("runtime.num_episode and runtime.num_data_epochs both say how long to train. Give one.")
+        tree.runtime.num_data_epochs = None  # that of a file, or of the stored run, gives way
     return tree
 
 
 def _checked(tree: DictConfig) -> Config:
-    check_interpolations(OmegaConf.to_container(tree))
+    unresolved: Any = OmegaConf.to_container(tree)
+    check_interpolations(unresolved)
     config = OmegaConf.to_object(tree)
     assert isinstance(config, Config)
+    config.workflow.links = dict(find_links(unresolved["workflow"], "workflow"))
     check_ranges(config)
     anchor_paths(config)
     _share_sources(config)

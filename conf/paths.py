@@ -11,6 +11,7 @@ def anchor_paths(config: Config) -> None:
     runtime = config.runtime
     runtime.data_path = _anchored_data(runtime.data_path)
     runtime.eval_data_path = _anchored_data(runtime.eval_data_path)
+    runtime.eval_sets = {name: _anchored_data(path) for name, path in runtime.eval_sets.items()}
     runtime.output_dir = runtime.output_dir and _absolute(runtime.output_dir)
     runtime.scratch_dir = runtime.scratch_dir and _absolute(runtime.scratch_dir)
     config.data.chat_template = _anchored_file(config.data.chat_template)

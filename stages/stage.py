@@ -80,6 +80,8 @@ class Context(Generic[Capability]):
     # From a metric's name to (sum, count); a count of None marks a total. Chunks and episodes add up.
     metrics: dict[str, tuple[float, float | None]] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    # In a stage with no model: the settings that a resume or a fork has changed from this episode on.
+    changed: frozenset[str] = frozenset()
 
     def log(self, name: str, values: Any, count: float | None = None) -> None:
         """Adds to a mean: all of `values`, or a sum with its `count`."""

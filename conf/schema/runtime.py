@@ -68,3 +68,12 @@ class RuntimeConfig:
     step_timeout_s: float = setting(3600.0, "The deadline of one step.", above=0, changeable=True)
     start_timeout_s: float = setting(3600.0, "The deadline for loading one model.", above=0, changeable=True)
     max_restarts: int = setting(3, "Restarts of lost workers within one episode.", at_least=0, changeable=True)
+
+    # New settings go last, since a program may pass the others by position.
+    eval_sets: dict[str, Any] = setting({}, "From names to further held-out sets, each as a path.", changeable=True)
+    num_data_epochs: float | None = setting(
+        None, "Passes over the training data. It decides `num_episode`, rounded up.", above=0, changeable=True
+    )
+    allow_changes: bool = setting(
+        False, "Let a stored run go on with other settings. `flows.resume` sets it.", changeable=True
+    )

@@ -28,3 +28,6 @@ class WorkflowConfig:
     export: str | None = setting(None, "The trainer written to `export/`. Default: the first one.", changeable=True)
     best: str = setting("eval_reward_mean", "The metric that picks the best checkpoint; `-name` for lower is better.")
     blockers: list[str] = setting([], "What imported settings lack: they are planned, but not run.", changeable=True)
+    links: dict[str, str] = setting(
+        {}, "Set to the workflow's `${...}`, which a resumed run goes on following.", changeable=True
+    )

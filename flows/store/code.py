@@ -20,6 +20,7 @@ from flows.store.directory import RunDirectory
 
 INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
 OWN_PACKAGES = ("conf", "flows", "stages")
+LOGS = (".log", ".out", ".err")  # they change all the time, and no code reads them
 LINK = "link"  # in the list, in place of a checksum
 log = logging.getLogger("rota")
 
@@ -41,6 +42,15 @@ class Shipment:
             self._add(reference)
         for target, source in self._copies.items():
             self._refuse_an_edit(target, source)
+
+    def edited(self) -> list[Path]:
+        """The originals that differ from what the run copied at its last start."""
+        known = {source: self._listed.get(self._name(target)) for target, source in self._copies.items()}
+        return [
+            source
+            for source, digest in known.items()
+            if digest not in (None, LINK) and source.suffix not in LOGS and checksums.digest(source) != digest
+        ]
 
     def ship(self) -> None:
         listed = dict(self._listed)
