@@ -20,6 +20,7 @@ def anchor_paths(config: Config) -> None:
         model.function = model.function and _anchored_code(model.function)
     for stage in (*config.workflow.stages.values(), *config.workflow.eval.values()):
         stage.op = _anchored_code(stage.op)
+    config.algorithm.loss = _anchored_code(config.algorithm.loss)
 
 
 def _absolute(path: str) -> str:

@@ -12,6 +12,8 @@ from stages.estimators import row_sums
 from stages.seeds import derive_seed
 from stages.stage import Context
 
+OWN_METRIC = "loss_"  # the prefix of a metric of the user's loss
+
 
 def mini_batches(batch: Batch, context: Context[Trainable]) -> Iterator[Batch]:
     """Each epoch's mini-batches. Groups are shuffled whole, so that a shared prompt is computed once."""
@@ -69,6 +71,12 @@ def log_means(context: Context[Trainable], results: list[StepResult], *names: st
     for result in results:
         for name in names:
             context.log(name, result.sums[name], count=result.sums[per])
+
+
+def log_own_metrics(context: Context[Trainable], results: list[StepResult], per: str) -> None:
+    """What a user's loss has returned beside its terms."""
+    for result in results:
+        log_means(context, [result], *(name for name in result.sums if name.startswith(OWN_METRIC)), per=per)
 
 
 def weigh_tokens(config: Config, mini_batch: Batch) -> Batch:

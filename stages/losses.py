@@ -1,7 +1,10 @@
 """The losses. Each gives a micro-batch's share of its mini-batch's loss, and sums to report.
 
 The shares add up because `token_weight` and `pair_weight` were set on the whole mini-batch (see epochs.py).
+The updates in ops/ hand them to a trainer, with the user's `own` loss if there is one (own_loss.py).
 """
+
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -14,6 +17,9 @@ from stages.engines.base import Outputs
 from stages.epochs import pair_rows
 
 Loss = tuple[Tensor, dict[str, Tensor]]
+# From the inputs on offer, and a tensor of the shape that is due, to the terms and the sums to report.
+OwnLoss = Callable[[dict[str, Tensor], Tensor], Loss]
+NOT_INPUTS = ("sample_id", "group_id", "prompt_ids", "response_ids", "loss_mask", "token_weight", "usable")
 MAX_LOG_RATIO = 20.0  # clamped before exp: clamping after it leaves 0 * inf in the gradient
 
 
@@ -52,20 +58,35 @@ def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
     return log_ratio.expm1() - log_ratio
 
 
-def policy_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs) -> Loss:
-    """-w min(r A, clip(r) A) + beta KL - c H, where w corrects for a sampler that differs from the trainer."""
+def policy_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs, own: OwnLoss | None = None) -> Loss:
+    """w L + beta KL - c H, where w corrects for a sampler that differs from the trainer.
+
+    L is -min(r A, clip(r) A), or CISPO's -stopgrad(min(r, cap)) A log p, or the user's `own`.
+    """
     tokens = CountedTokens(batch, outputs.logprobs)
     logprobs, sampled, advantages = tokens.output, tokens["sampler_logprobs"], tokens["advantages"]
     old = tokens["old_logprobs"] if "old_logprobs" in batch else sampled
 
-    log_ratio = logprobs - old
-    if algorithm.ratio != "token":
-        over_row = tokens.row_sums if algorithm.ratio == "product" else tokens.row_means
-        log_ratio = over_row(log_ratio)[tokens.row]
-    ratio = log_ratio.clamp(max=MAX_LOG_RATIO).exp()
-    clipped = ratio.clamp(1 - algorithm.clip_ratio, 1 + (algorithm.clip_ratio_high or algorithm.clip_ratio))
-    importance = (old - sampled).exp().clamp(max=algorithm.importance_cap)
-    terms = -importance * torch.minimum(ratio * advantages, clipped * advantages)
+    ratio = _ratio(tokens, logprobs - old, algorithm.ratio)
+    if own:
+        terms, sums = own(_token_inputs(tokens, batch, outputs) | {"old_logprobs": old, "ratio": ratio}, logprobs)
+    elif algorithm.loss == "cispo":
+        terms = -ratio.detach().clamp(max=algorithm.cispo_cap) * advantages * logprobs
+        sums = _sums(clip_fraction=ratio > algorithm.cispo_cap)
+    else:
+        clipped = ratio.clamp(1 - algorithm.clip_ratio, 1 + (algorithm.clip_ratio_high or algorithm.clip_ratio))
+        terms = -torch.minimum(ratio * advantages, clipped * advantages)
+        sums = _sums(clip_fraction=clipped * advantages < ratio * advantages)
+
+    importance = _ratio(tokens, old - sampled, algorithm.importance_level)
+    if algorithm.importance_mask:
+        low, high = algorithm.importance_mask
+        outside = (importance < low) | (importance > high)
+        importance = importance.masked_fill(outside, 0)
+        sums |= _sums(importance_masked_fraction=outside)
+    else:
+        importance = importance.clamp(max=algorithm.importance_cap)
+    terms = importance * terms
 
     if algorithm.kl_in == "loss" and "ref_logprobs" in batch:
         kl_coef = tokens["kl_coef"] if "kl_coef" in batch else algorithm.kl_coef
@@ -77,9 +98,8 @@ def policy_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs) -> L
         entropy = tokens.pick(outputs.entropy)
         terms = terms - algorithm.entropy_coef * entropy
 
-    return (terms * tokens["token_weight"]).sum(), _sums(
+    return (terms * tokens["token_weight"]).sum(), sums | _sums(
         tokens=tokens.count,
-        clip_fraction=clipped * advantages < ratio * advantages,
         entropy=entropy,
         approx_kl=kl_estimate(old, logprobs),
         importance_weight=importance,
@@ -97,12 +117,15 @@ def value_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs) -> Lo
     return loss, _sums(tokens=tokens.count, value_clip_fraction=clipped_error > error, value_mean=values)
 
 
-def likelihood_loss(batch: Batch, outputs: Outputs) -> Loss:
+def likelihood_loss(batch: Batch, outputs: Outputs, own: OwnLoss | None = None) -> Loss:
     tokens = CountedTokens(batch, outputs.logprobs)
+    if own:
+        terms, sums = own(_token_inputs(tokens, batch, outputs), tokens.output)
+        return (terms * tokens["token_weight"]).sum(), sums | _sums(tokens=tokens.count)
     return -(tokens.output * tokens["token_weight"]).sum(), {}
 
 
-def dpo_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs) -> Loss:
+def dpo_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs, own: OwnLoss | None = None) -> Loss:
     """With h the chosen log-ratio to the reference minus the rejected one:
 
     DPO is -log sigmoid(beta h). IPO is (h - 1 / (2 beta))^2, with log-ratios averaged over their tokens.
@@ -112,21 +135,59 @@ def dpo_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs) -> Loss
     log_ratios = (tokens.row_means if ipo else tokens.row_sums)(tokens.output - tokens["ref_logprobs"])
     chosen, rejected = pair_rows(batch)
     gap = log_ratios[chosen] - log_ratios[rejected]
-    terms = (gap - 1 / (2 * beta)) ** 2 if ipo else _bradley_terry(beta * gap, algorithm.label_smoothing)
+    if own:
+        per_row = {
+            "logprobs": tokens.row_sums(tokens.output),
+            "ref_logprobs": tokens.row_sums(tokens["ref_logprobs"]),
+            "lengths": tokens.row_sums(torch.ones_like(tokens.output)),
+        }
+        terms, logged = own(_pair_inputs(per_row, chosen, rejected), gap)
+    elif ipo:
+        terms, logged = (gap - 1 / (2 * beta)) ** 2, {}
+    else:
+        terms, logged = _bradley_terry(beta * gap, algorithm.label_smoothing), {}
     loss, sums = _over_pairs(terms, beta * gap, batch["pair_weight"][chosen])
+    sums |= logged
     if "sampler_logprobs" in batch:
         sums |= _sums(tokens=tokens.count, logprob_gap=(tokens.output - tokens["sampler_logprobs"]).abs())
     return loss, sums
 
 
-def ranking_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs) -> Loss:
+def ranking_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs, own: OwnLoss | None = None) -> Loss:
     """-log sigmoid(chosen - rejected) + c (chosen + rejected)^2."""
     assert outputs.scores is not None, "a reward model needs a score head"
     chosen, rejected = pair_rows(batch)
     better, worse = outputs.scores[chosen], outputs.scores[rejected]
-    terms = _bradley_terry(better - worse, algorithm.label_smoothing)
+    if own:
+        terms, logged = own(_pair_inputs({"scores": outputs.scores}, chosen, rejected), better)
+    else:
+        terms, logged = _bradley_terry(better - worse, algorithm.label_smoothing), {}
     terms = terms + algorithm.center_scores_coef * (better + worse) ** 2
-    return _over_pairs(terms, better - worse, batch["pair_weight"][chosen])
+    loss, sums = _over_pairs(terms, better - worse, batch["pair_weight"][chosen])
+    return loss, sums | logged
+
+
+def _ratio(tokens: CountedTokens, log_ratio: Tensor, level: str) -> Tensor:
+    """At each token: its own ratio, or the product or geometric mean of its response's."""
+    if level != "token":
+        over_row = tokens.row_sums if level == "product" else tokens.row_means
+        log_ratio = over_row(log_ratio)[tokens.row]
+    return log_ratio.clamp(max=MAX_LOG_RATIO).exp()
+
+
+def _token_inputs(tokens: CountedTokens, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
+    """Each column of numbers at the tokens that count, and the model's outputs there."""
+    numbers = [name for name, column in batch.columns.items() if not isinstance(column, tuple)]
+    inputs = {name: tokens[name] for name in numbers if name not in NOT_INPUTS}
+    inputs |= {"logprobs": tokens.output, "response_index": tokens.row}
+    if outputs.entropy is not None:
+        inputs["entropy"] = tokens.pick(outputs.entropy)
+    return inputs
+
+
+def _pair_inputs(per_row: dict[str, Tensor], chosen: np.ndarray, rejected: np.ndarray) -> dict[str, Tensor]:
+    sides = {"chosen": chosen, "rejected": rejected}
+    return {f"{side}_{name}": values[rows] for side, rows in sides.items() for name, values in per_row.items()}
 
 
 def _bradley_terry(margins: Tensor, smoothing: float) -> Tensor:

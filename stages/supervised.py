@@ -2,17 +2,32 @@
 
 from functools import partial
 
+from conf.schema import Config
 from stages.batch import Batch
 from stages.engines.base import Trainable
-from stages.epochs import optimize, weigh_tokens
+from stages.epochs import log_own_metrics, optimize, weigh_tokens
+from stages.own_loss import check_loss, own_loss
 from stages.stage import Context, stage
 
 
-@stage(reads=["prompt_ids", "response_ids", "loss_mask"], optional=["usable"], needs="logprobs", trains=True)
+def _check_sft_update(config: Config) -> None:
+    check_loss(config, "sft_update", ["logprobs", "entropy", "response_index"])
+
+
+@stage(
+    reads=["prompt_ids", "response_ids", "loss_mask"],
+    optional=["usable"],
+    needs="logprobs",
+    trains=True,
+    check=_check_sft_update,
+)
 def sft_update(batch: Batch, context: Context[Trainable]) -> None:
     from stages.losses import likelihood_loss
 
-    optimize(batch, context, "policy", likelihood_loss, partial(weigh_tokens, context.config))
+    own = own_loss(context.config.algorithm)
+    loss, weigh = partial(likelihood_loss, own=own), partial(weigh_tokens, context.config)
+    results = optimize(batch, context, "policy", loss, weigh, entropy=bool(own and own.asks_for("entropy")))
+    log_own_metrics(context, results, per="tokens")
 
 
 @stage(reads=["logprobs", "loss_mask"])

@@ -5,6 +5,7 @@ models:
   reward: {path: "random:reward", optimizer: {lr: 1e-3}}
   ppo_policy: {optimizer: {lr: 1e-3}}
   ppo_value: {optimizer: {lr: 1e-3}}
+  teacher: {path: "random:gpt2"}
 runtime:
   data_path: builtin:tiny_train
   eval_data_path: builtin:tiny_eval

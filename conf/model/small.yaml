@@ -1,6 +1,8 @@
 # The dimensions of the models in the small experiments.
 - paths: [distilbert/distilgpt2]
   config: {model_type: gpt2, vocab_size: 50257, n_embd: 768, n_layer: 6, n_head: 12, n_positions: 1024}
+- paths: [openai-community/gpt2]
+  config: {model_type: gpt2, vocab_size: 50257, n_embd: 768, n_layer: 12, n_head: 12, n_positions: 1024}
 - paths: [distilbert/distilbert-base-uncased-finetuned-sst-2-english]
   config:
     model_type: distilbert

@@ -1,6 +1,7 @@
 """Hyperparameters of sampling, advantages and losses."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from conf.schema.setting import setting
 
@@ -13,6 +14,7 @@ class SamplingConfig:
     top_k: int = setting(0, "Sample from this many tokens. 0 is all.", at_least=0)
     ignore_eos: bool = setting(False, "Always generate `max_new_tokens`.")
     eval_temperature: float | None = setting(None, "For evaluation; 0 is greedy. Default: as in training.", at_least=0)
+    stop: list[str] = setting([], "A response ends with the token that completes one of these. `\\n` is a line break.")
 
 
 @dataclass
@@ -31,9 +33,11 @@ class AlgorithmConfig:
     kl_horizon: int = setting(10000, "Samples over which an adaptive `kl_coef` changes by about 20%.", at_least=1)
 
     # Advantages
-    gamma: float = setting(1.0, "The discount per token (PPO, REINFORCE++).", at_least=0, at_most=1)
+    gamma: float = setting(1.0, "The discount per token (PPO, REINFORCE++, distillation).", at_least=0, at_most=1)
     gae_lambda: float = setting(0.95, "GAE's trade of bias against variance (PPO).", at_least=0, at_most=1)
-    whiten_advantages: bool = setting(True, "Give an episode's advantages mean 0 and variance 1 (PPO, REINFORCE++).")
+    whiten_advantages: bool = setting(
+        True, "Give an episode's advantages mean 0 and variance 1 (PPO, REINFORCE++, distillation)."
+    )
     advantage_scale: str = setting(
         "group", "Whose standard deviation divides GRPO's advantages.", choices=("group", "batch", "none")
     )
@@ -71,3 +75,19 @@ class AlgorithmConfig:
 
     # New settings go last, since a program may pass the others by position.
     truncation_penalty: float = setting(0.0, "Taken off a cut-off response's score, after `score_clip`.", at_least=0)
+    loss: str = setting("default", "The workflow's own loss, `cispo`, or yours: `file.py:name` or `module:name`.")
+    loss_args: dict[str, Any] = setting({}, "Keyword arguments for your own loss.")
+    cispo_cap: float = setting(5.0, "The largest ratio that weighs a token under `loss=cispo`.", at_least=1)
+    importance_level: str = setting(
+        "token",
+        "An importance weight for each token, or one for the response: its tokens' `product` or `geometric_mean`.",
+        choices=("token", "geometric_mean", "product"),
+    )
+    importance_mask: list[float] = setting(
+        [], "`[low, high]`: an importance weight outside this band becomes 0, in place of `importance_cap`."
+    )
+    overlong_buffer: int = setting(
+        0, "Over these last tokens of `max_new_tokens`, a response's penalty rises from 0. 0 is no penalty.", at_least=0
+    )
+    overlong_penalty: float = setting(1.0, "That penalty at `max_new_tokens`, on the reward's scale.", at_least=0)
+    critic_warmup_episodes: int = setting(0, "In this many first episodes, only the critic is trained.", at_least=0)

@@ -12,7 +12,7 @@ class OriginalPaths(logging.Filter):
         stages = [node.stage for graph in prepared.plan.graphs.values() for node in graph.values()]
         functions = [placed.spec.settings.function for placed in prepared.plan.models.values()]
         self._originals: dict[str, str] = {}
-        for original in [*(stage.op for stage in stages), *filter(None, functions)]:
+        for original in [*(stage.op for stage in stages), *filter(None, functions), prepared.config.algorithm.loss]:
             place, copy = original.rpartition(":")[0], prepared.code.get(original, original).rpartition(":")[0]
             package = place.split(".")[0]
             if place.endswith(".py"):

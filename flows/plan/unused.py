@@ -8,7 +8,7 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from conf.load import CONF_DIR, options
-from conf.schema import Config, ModelConfig
+from conf.schema import AlgorithmConfig, Config, ModelConfig
 from conf.schema.setting import walk
 from flows.plan.types import Plan
 from stages.engines.base import ModelSpec
@@ -17,19 +17,21 @@ POLICY_GRADIENTS = ("gae", "discounted_returns", "group_advantage", "leave_one_o
 # For each group of settings, the built-in ops that read them.
 READERS: dict[tuple[str, ...], tuple[str, ...]] = {
     ("score_clip", "kl_coef", "kl_in", "kl_target", "kl_horizon"): POLICY_GRADIENTS,
-    ("drop_truncated", "truncation_penalty"): (*POLICY_GRADIENTS, "pick_pairs"),
-    ("gamma", "whiten_advantages"): ("gae", "discounted_returns"),
+    ("drop_truncated", "truncation_penalty", "overlong_buffer", "overlong_penalty"): (*POLICY_GRADIENTS, "pick_pairs"),
+    ("gamma", "whiten_advantages"): ("gae", "discounted_returns", "teacher_advantage"),
     ("gae_lambda",): ("gae",),
     ("advantage_scale",): ("group_advantage",),
     ("drop_uniform_groups",): ("group_advantage", "leave_one_out"),
     ("clip_ratio", "clip_ratio_high", "ratio", "entropy_coef"): ("ppo_policy_update",),
-    ("kl_times_ratio", "importance_cap"): ("ppo_policy_update",),
+    ("kl_times_ratio", "importance_cap", "importance_level", "importance_mask"): ("ppo_policy_update",),
+    ("cispo_cap", "critic_warmup_episodes"): ("ppo_policy_update",),
+    ("loss", "loss_args"): ("ppo_policy_update", "sft_update", "dpo_update", "reward_update"),
     ("value_clip",): ("ppo_value_update",),
     ("dpo_beta", "dpo_loss"): ("dpo_update", "implicit_reward"),
     ("label_smoothing",): ("dpo_update", "reward_update"),
     ("center_scores_coef",): ("reward_update",),
     ("pass_score",): ("pass_at_k",),
-    ("temperature", "top_p", "top_k", "ignore_eos", "eval_temperature"): ("generate",),
+    ("temperature", "top_p", "top_k", "ignore_eos", "eval_temperature", "stop"): ("generate",),
 }
 OF_NETWORKS = (
     *("path", "label", "engine", "dtype", "zero_stage", "tensor_model_parallel_size", "gradient_checkpointing"),
@@ -107,6 +109,23 @@ def _idle_workflow_settings(config: Config, plan: Plan) -> Iterator[tuple[str, l
         idle = [name for names, readers in READERS.items() if not ops.intersection(readers) for name in names]
         keys = [f"{section}.{name}" for section in ("algorithm", "sampling") for name in idle]
         yield f"no stage of the workflow '{plan.workflow}' reads that", keys
+        for reason, names in _displaced(config.algorithm, plan):
+            yield reason, [f"algorithm.{name}" for name in names]
+
+
+def _displaced(algorithm: AlgorithmConfig, plan: Plan) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """The settings that another setting switches off."""
+    if algorithm.loss != "cispo":
+        yield "algorithm.loss is not cispo", ("cispo_cap",)
+    if algorithm.loss != "default":
+        yield "algorithm.loss replaces the loss that reads that", ("clip_ratio", "clip_ratio_high", "label_smoothing")
+    if algorithm.importance_mask:
+        yield "algorithm.importance_mask takes its place", ("importance_cap",)
+    if not any("old_logprobs" in node.stage.writes.values() for node in plan.graphs["train"].values()):
+        reason = "no stage recomputes log-probabilities (see algorithm.recompute_logprobs), so every weight is 1"
+        yield reason, ("importance_level", "importance_mask")
+    if not algorithm.overlong_buffer:
+        yield "algorithm.overlong_buffer is 0", ("overlong_penalty",)
 
 
 def _own_settings(config: Config) -> list[str]:

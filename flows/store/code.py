@@ -172,6 +172,7 @@ def code_references(config: Config) -> dict[str, str]:
     references = {f"workflow.stages.{name}.op": stage.op for name, stage in workflow.stages.items()}
     references |= {f"workflow.eval.{name}.op": stage.op for name, stage in workflow.eval.items()}
     references |= {f"models.{name}.function": model.function or "" for name, model in config.models.items()}
+    references["algorithm.loss"] = config.algorithm.loss
     return {key: reference for key, reference in references.items() if _place(reference)}
 
 

@@ -1,6 +1,8 @@
 """What can be refused from a model's settings and files, before launch. torch is imported only in another process."""
 
 import json
+import math
+import re
 from collections.abc import Iterable
 from dataclasses import asdict
 from importlib import metadata
@@ -13,8 +15,11 @@ from stages.engines.base import ModelSpec
 from stages.model_files.built import built, stamps, with_torch
 from stages.model_files.folders import config_at_hand, folder_at_hand, is_on_hub, model_folder
 from stages.model_files.metadata import ADAPTER_CONFIG, has_weights, positions, read_json, rope_switch, text_config
-from stages.model_files.random_models import RANDOM_PREFIX, random_vocabulary
+from stages.model_files.random_models import RANDOM_PREFIX, SPECIAL_TOKENS, random_vocabulary
 from stages.models.heads import check_head, reads_classes
+
+TEACHER = "teacher"  # its op copes with a student whose table has more padding
+PLACEHOLDER = re.compile(r"reserved|unused|place.?holder|extra_|special_\d", re.IGNORECASE)
 
 
 def check_model(spec: ModelSpec) -> None:
@@ -60,7 +65,10 @@ def check_lengths(spec: ModelSpec, config: Config) -> None:
 def check_vocabularies(specs: Iterable[ModelSpec]) -> None:
     """Models that are handed token ids must agree on them."""
     users = [spec for spec in specs if spec.gets_tokens and spec.settings.path]
-    _check_table_sizes(users)
+    _check_table_sizes([spec for spec in users if spec.name != TEACHER])
+    for teacher in (spec for spec in users if spec.name == TEACHER):
+        for student in (spec for spec in users if spec.generates):
+            _check_teacher(teacher, student)
     by_path = {str(spec.settings.path): spec for spec in reversed(users)}
     if len(by_path) < 2:
         return
@@ -106,6 +114,33 @@ def _check_table_sizes(specs: list[ModelSpec]) -> None:
                     f"models.{spec.name} has a vocab_size of {sizes[spec.name]}, so it has no probability for some of "
                     f"the {sizes[generator.name]} tokens that models.{generator.name} may sample."
                 )
+
+
+def _check_teacher(teacher: ModelSpec, student: ModelSpec) -> None:
+    """Added tokens count too: they frame the turns, and two families may give one id to different markers."""
+    theirs, ours = _added_tokens(teacher), _added_tokens(student)
+    if theirs is None or ours is None or _vocabulary(teacher) != _vocabulary(student):
+        return  # not at hand yet, or refused for the rest of its vocabulary
+    width = text_config(config_at_hand(teacher.settings) or {}).get("vocab_size") or math.inf
+    for index, token in ours.items():
+        other = theirs.get(index)
+        is_misread = other not in (None, token) and not PLACEHOLDER.search(f"{token} {other}")
+        if is_misread or (index >= width and not PLACEHOLDER.search(token)):
+            reading = f"reads it as {other!r}" if is_misread else f"has a vocab_size of only {width}"
+            raise Refusal(
+                f"models.{teacher.name} ('{teacher.settings.path}') has another tokenizer than models.{student.name} "
+                f"('{student.settings.path}'): id {index} is {token!r} to the student, and the teacher {reading}. "
+                "Name a teacher with the same tokenizer."
+            )
+
+
+def _added_tokens(spec: ModelSpec) -> dict[int, str] | None:
+    if str(spec.settings.path).startswith(RANDOM_PREFIX):
+        return dict(enumerate(SPECIAL_TOKENS))
+    folder = folder_at_hand(spec.settings)
+    if not (folder and (folder / "tokenizer.json").is_file()):
+        return None
+    return {token["id"]: token["content"] for token in read_json(folder / "tokenizer.json").get("added_tokens", ())}
 
 
 def _check_options(spec: ModelSpec) -> None:

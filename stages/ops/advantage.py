@@ -28,6 +28,15 @@ def needs_groups(config: Config) -> None:
         )
 
 
+def check_overlong(config: Config) -> None:
+    buffer, longest = config.algorithm.overlong_buffer, config.sampling.max_new_tokens
+    if buffer > longest:
+        raise Refusal(
+            f"algorithm.overlong_buffer ({buffer}) counts the last tokens of sampling.max_new_tokens ({longest}), "
+            "so it cannot be larger."
+        )
+
+
 @stage(reads=[*READS, "values"], optional=OPTIONAL, writes=[*WRITES, "returns"])
 def gae(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """PPO: generalised advantage estimation against a critic's values."""
@@ -97,8 +106,16 @@ def usable_rows(batch: Batch, context: Context[None]) -> np.ndarray:
     return usable
 
 
-def truncation_penalties(batch: Batch, context: Context[None]) -> np.ndarray:
-    return np.where(np.array(batch["finish_reason"]) == "length", context.config.algorithm.truncation_penalty, 0.0)
+def length_penalties(batch: Batch, context: Context[None]) -> np.ndarray:
+    """For being cut off, and DAPO's soft penalty for coming near it."""
+    algorithm, longest = context.config.algorithm, context.config.sampling.max_new_tokens
+    penalties = np.where(np.array(batch["finish_reason"]) == "length", algorithm.truncation_penalty, 0.0)
+    if algorithm.overlong_buffer:
+        excess = batch["loss_mask"].lengths - (longest - algorithm.overlong_buffer)
+        soft = algorithm.overlong_penalty * np.clip(excess / algorithm.overlong_buffer, 0, 1)
+        context.log("overlong_penalty", soft)
+        penalties = penalties + soft
+    return penalties
 
 
 def warn_of_ties(scores: np.ndarray, groups: list[np.ndarray], context: Context[None]) -> None:
@@ -128,7 +145,7 @@ class _Experience:
         limit = algorithm.score_clip or np.inf
         scores = batch["score"].astype(np.float64)
         self.scores = np.where(np.isfinite(scores), scores, np.nan).clip(-limit, limit)
-        self.scores -= truncation_penalties(batch, context)
+        self.scores -= length_penalties(batch, context)
         log_ratio = measure_kl(batch, context)
         self.kl_coef = _take_kl_coef(context, estimators.row_sums(log_ratio, self.mask))
         self.penalties = log_ratio.like(log_ratio.values * (self.kl_coef if algorithm.kl_in == "reward" else 0.0))
@@ -162,8 +179,11 @@ class _Experience:
 def _take_kl_coef(context: Context[None], kl: np.ndarray) -> float:
     """This episode's coefficient. With a target, Ziegler et al.'s controller then sets the next one's."""
     algorithm = context.config.algorithm
+    if algorithm.kl_target is None or "algorithm.kl_coef" in context.changed:
+        context.state.pop("kl_coef", None)
     coef = float(context.state.get("kl_coef", algorithm.kl_coef))
-    if algorithm.kl_target is not None and np.isfinite(kl).all():
+    policy_trains = context.episode > algorithm.critic_warmup_episodes  # until then no coefficient moves the KL
+    if algorithm.kl_target is not None and policy_trains and np.isfinite(kl).all():
         error = np.clip(kl.mean() / algorithm.kl_target - 1, -0.2, 0.2)
         context.state["kl_coef"] = float(coef * (1 + error * min(1.0, len(kl) / algorithm.kl_horizon)))
     context.log("kl_coef", coef)

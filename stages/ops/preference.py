@@ -8,23 +8,37 @@ from conf.errors import Refusal
 from conf.schema import Config
 from stages.batch import Batch
 from stages.engines.base import Trainable
-from stages.epochs import log_means, optimize, pair_rows, weigh_pairs
+from stages.epochs import log_means, log_own_metrics, optimize, pair_rows, weigh_pairs
 from stages.estimators import row_sums, scored_groups
-from stages.ops.advantage import measure_kl, needs_groups, truncation_penalties, usable_rows, warn_of_ties
+from stages.ops.advantage import check_overlong, length_penalties, measure_kl, needs_groups, usable_rows, warn_of_ties
 from stages.ops.infer import policy_temperature
 from stages.ops.update import TOKENS, check_logprob_gap, needs_randomness
+from stages.own_loss import check_loss, own_loss
 from stages.stage import Context, stage
 
 
 def _check_pick_pairs(config: Config) -> None:
     needs_groups(config)
     needs_randomness(config)
+    check_overlong(config)
     size, group = config.runtime.train_global_batch_size, config.workflow.samples_per_prompt
     if size and size % group:
         raise Refusal(
             f"runtime.train_global_batch_size={size} would split a pair between two steps.\n"
             f"Make it a multiple of workflow.samples_per_prompt={group}."
         )
+
+
+def _check_dpo_update(config: Config) -> None:
+    check_loss(config, "dpo_update", _of_both("logprobs", "ref_logprobs", "lengths"))
+
+
+def _check_reward_update(config: Config) -> None:
+    check_loss(config, "reward_update", _of_both("scores"))
+
+
+def _of_both(*names: str) -> list[str]:
+    return [f"{side}_{name}" for side in ("chosen", "rejected") for name in names]
 
 
 @stage(
@@ -36,7 +50,7 @@ def _check_pick_pairs(config: Config) -> None:
 def pick_pairs(batch: Batch, context: Context[None]) -> dict[str, np.ndarray]:
     """Each group's best and worst response become a pair. A tie is no preference."""
     measure_kl(batch, context)
-    scores = np.where(usable_rows(batch, context), batch["score"] - truncation_penalties(batch, context), np.nan)
+    scores = np.where(usable_rows(batch, context), batch["score"] - length_penalties(batch, context), np.nan)
     warn_of_ties(scores, batch.groups(), context)
     chosen, usable = np.zeros(len(batch), dtype=bool), np.zeros(len(batch), dtype=bool)
     for rows in scored_groups(scores, batch.groups()):
@@ -52,24 +66,33 @@ def pick_pairs(batch: Batch, context: Context[None]) -> dict[str, np.ndarray]:
     optional=["usable", "sampler_logprobs", "weight_version"],
     needs="logprobs",
     trains=True,
+    check=_check_dpo_update,
 )
 def dpo_update(batch: Batch, context: Context[Trainable]) -> None:
     from stages.losses import dpo_loss
 
-    loss, temperature = partial(dpo_loss, context.config.algorithm), policy_temperature(context.config)
+    algorithm, temperature = context.config.algorithm, policy_temperature(context.config)
+    loss = partial(dpo_loss, algorithm, own=own_loss(algorithm))
     results = optimize(batch, context, "policy", loss, weigh_pairs, temperature=temperature, whole_groups=True)
     log_means(context, results, "accuracy", "margin", per="pairs")
+    log_own_metrics(context, results, per="pairs")
     if "sampler_logprobs" in batch:
         check_logprob_gap(batch, context, results)
 
 
-@stage(reads=["prompt", "response", "prompt_ids", "response_ids", "chosen"], needs="scores", trains=True)
+@stage(
+    reads=["prompt", "response", "prompt_ids", "response_ids", "chosen"],
+    needs="scores",
+    trains=True,
+    check=_check_reward_update,
+)
 def reward_update(batch: Batch, context: Context[Trainable]) -> None:
     from stages.losses import ranking_loss
 
-    loss = partial(ranking_loss, context.config.algorithm)
+    loss = partial(ranking_loss, context.config.algorithm, own=own_loss(context.config.algorithm))
     results = optimize(batch, context, "reward", loss, weigh_pairs, whole_groups=True)
     log_means(context, results, "accuracy", "margin", per="pairs")
+    log_own_metrics(context, results, per="pairs")
 
 
 @stage(reads=["logprobs", "ref_logprobs", "loss_mask"], writes=["score"])

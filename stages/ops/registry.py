@@ -1,18 +1,14 @@
-"""Finds the stage or function that a name in the settings stands for."""
+"""Finds the stage that a name in the settings stands for."""
 
 import importlib
-import importlib.util
-import sys
 from functools import cache
-from pathlib import Path
-from types import ModuleType
-from typing import Any
 
 from conf.errors import Refusal, suggest
 from stages import supervised
 from stages.stage import Stage
+from stages.user_code import import_object
 
-OP_MODULES = ("generate", "infer", "reward", "advantage", "update", "preference")
+OP_MODULES = ("generate", "infer", "reward", "advantage", "update", "preference", "distill")
 
 
 @cache
@@ -30,27 +26,3 @@ def find_op(name: str) -> Stage:
     if not isinstance(found, Stage):
         raise Refusal(f"'{name}' is not a stage. Decorate it with @stages.stage(reads=..., writes=...).")
     return found
-
-
-def import_object(reference: str) -> Any:
-    """The object named by `package.module:name` or `path/file.py:name`."""
-    place, _, name = reference.rpartition(":")
-    try:
-        module = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
-    except Exception as error:
-        raise Refusal(f"Cannot import '{place}' for '{reference}': {type(error).__name__}: {error}") from error
-    if not hasattr(module, name):
-        public = [key for key in vars(module) if not key.startswith("_")]
-        raise Refusal(f"'{place}' has no '{name}'. {suggest(name, public)}")
-    return getattr(module, name)
-
-
-@cache
-def _import_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"rota_user_{path.stem}", path)
-    if not (spec and spec.loader):
-        raise ImportError(f"{path} is not a Python file")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    sys.path.append(str(path.resolve().parent))  # the file may import its neighbours
-    spec.loader.exec_module(module)
-    return module

@@ -10,11 +10,14 @@ from stages.batch import Batch
 from stages.engines.base import StepResult, Trainable
 from stages.engines.kinds import resolve_dtype
 from stages.engines.sync_policy import SyncPolicy, version_before
-from stages.epochs import log_means, mini_batches, optimize, weigh_tokens
+from stages.epochs import log_means, log_own_metrics, mini_batches, optimize, weigh_tokens
+from stages.ops.advantage import check_overlong
 from stages.ops.infer import policy_temperature
+from stages.own_loss import check_loss, own_loss
 from stages.stage import Context, stage
 
 TOKENS = ["prompt_ids", "response_ids", "loss_mask"]
+LOSS_INPUTS = ["logprobs", "old_logprobs", "sampler_logprobs", "ratio", "advantages", "entropy", "response_index"]
 GAP_TOLERANCE = {"fp32": 1e-3, "bf16": 0.05}
 
 
@@ -28,7 +31,19 @@ def needs_randomness(config: Config) -> None:
 
 def _check_policy_update(config: Config) -> None:
     needs_randomness(config)
-    if config.algorithm.kl_target is not None and not config.algorithm.kl_coef:
+    check_overlong(config)
+    algorithm, stages = config.algorithm, [stage for stage in config.workflow.stages.values() if stage.when]
+    has_own_op = any(":" in stage.op for stage in stages)  # which may write any column, or be a critic
+    has_reference = has_own_op or any("ref_logprobs" in stage.rename.values() for stage in stages)
+    check_loss(config, "ppo_policy_update", [*LOSS_INPUTS, "ref_logprobs"] if has_reference else LOSS_INPUTS)
+    if (band := algorithm.importance_mask) and not (len(band) == 2 and 0 <= band[0] < 1 < band[1]):
+        raise Refusal(f"algorithm.importance_mask is {band}; it must be [low, high] around 1, such as [0.5,2].")
+    if algorithm.critic_warmup_episodes and not (has_own_op or any(stage.op == "ppo_value_update" for stage in stages)):
+        raise Refusal(
+            f"algorithm.critic_warmup_episodes is set, but the workflow '{config.workflow.name}' has no critic, so "
+            "those episodes would train nothing. For the learning rate, set models.ppo_policy.optimizer.warmup_steps."
+        )
+    if algorithm.kl_target is not None and not algorithm.kl_coef:
         raise Refusal("algorithm.kl_target scales algorithm.kl_coef, which is 0. Give it a first value, such as 0.05.")
 
 
@@ -40,20 +55,32 @@ def _check_policy_update(config: Config) -> None:
     check=_check_policy_update,
 )
 def ppo_policy_update(batch: Batch, context: Context[Trainable]) -> None:
-    """The clipped policy gradient. `advantages` may be per token or per row."""
+    """The policy gradient, by `algorithm.loss`. `advantages` may be per token or per row."""
     from stages.losses import policy_loss
 
-    config = context.config
+    config, algorithm = context.config, context.config.algorithm
+    if warm_up := algorithm.critic_warmup_episodes:
+        if context.episode <= warm_up:
+            context.count("policy_steps", 0)
+            return
+        context.model.planned_episodes -= warm_up  # its learning rate decays over the episodes that train it
+    own = own_loss(algorithm)
     results = optimize(
         batch,
         context,
         "policy",
-        partial(policy_loss, config.algorithm),
+        partial(policy_loss, algorithm, own=own),
         partial(weigh_tokens, config),
         temperature=policy_temperature(config),
-        entropy=config.algorithm.entropy_coef > 0,
+        entropy=algorithm.entropy_coef > 0 or bool(own and own.asks_for("entropy")),
     )
-    log_means(context, results, "clip_fraction", "entropy", "approx_kl", "importance_weight", per="tokens")
+    log_means(context, results, "entropy", "approx_kl", "importance_weight", per="tokens")
+    if own:
+        log_own_metrics(context, results, per="tokens")
+    else:
+        log_means(context, results, "clip_fraction", per="tokens")
+    if algorithm.importance_mask:
+        log_means(context, results, "importance_masked_fraction", per="tokens")
     check_logprob_gap(batch, context, results)
 
 

@@ -1,4 +1,5 @@
 import math
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -51,6 +52,21 @@ def test_the_fixed_sizes_of_cuda_graphs_change_no_sample(tmp_path, monkeypatch):
     expected = sample(sampler, PROMPTS * 5)
     sampler.cache.use_graphs = True
     assert_close(sample(sampler, PROMPTS * 5).logprobs, expected.logprobs)
+
+
+@pytest.mark.parametrize("fast_paths", [True, False])
+def test_a_stop_string_ends_a_response_where_transformers_ends_it(tmp_path, fast_paths):
+    path = save_model(tmp_path, initializer_range=0.3)
+    sampler = make("sampler", path, runtime={"fast_paths": fast_paths}, generation_batch_size=2)
+    whole, tokenizer = sample(sampler, PROMPTS, temperature=0, max_new_tokens=30), sampler.chat.tokenizer
+    stop = [re.search("[!-~]{2}", text[3:])[0] for text in sampler.decode(whole.response_ids)[:2]]
+    cut = sample(sampler, PROMPTS, temperature=0, max_new_tokens=30, stop=stop)
+    assert set(cut.finish_reason) == {"stop", "length"}
+    model = AutoModelForCausalLM.from_pretrained(path)
+    for row, prompt in enumerate(PROMPTS):
+        expected = model.generate(torch.tensor(prompt)[None], max_new_tokens=30, stop_strings=stop, tokenizer=tokenizer)
+        assert cut.response_ids[row].tolist() == expected[0, len(prompt) :].tolist()
+        assert np.allclose(cut.logprobs[row], whole.logprobs[row][: len(cut.logprobs[row])], atol=1e-4)
 
 
 def test_greedy_equals_transformers(tmp_path):

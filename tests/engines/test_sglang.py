@@ -1,6 +1,7 @@
 """The SGLang engine against the real server, which tests/sglang_env/build.sh installs."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from stages.engines.base import EngineLost, ModelSpec, NotResident, RankContext,
 from stages.engines.sglang import SglangEngine, check_sglang, handoff, server
 from stages.engines.sglang.launch import server_environment, server_flags
 from stages.model_files.folders import model_folder
+from tests.engines.support import make
 from tests.stages.helpers import ragged, survivors
 
 ROOT = Path(__file__).parents[2]
@@ -33,10 +35,10 @@ PROMPTS = [list(range(10, 50)), [5, 0, 6], [9]]
 SAMPLING = SamplingConfig(max_new_tokens=6, temperature=0.7)
 
 
-def start(scratch, path="random:llama", tp=1, rank=0, world_size=None, args=(), dtype="fp32"):
+def start(scratch, path="random:llama", tp=1, rank=0, world_size=None, args=(), dtype="fp32", config=None):
     settings = ModelConfig(path=path, tensor_model_parallel_size=tp, sglang=SglangConfig(PYTHON, args=list(args)))
     spec = ModelSpec("policy", settings, "sglang", dtype=dtype, source="ppo_policy")
-    return SglangEngine(spec, RankContext(Config(), Path(scratch), rank=rank, world_size=world_size or tp))
+    return SglangEngine(spec, RankContext(config or Config(), Path(scratch), rank=rank, world_size=world_size or tp))
 
 
 def model(seed=None, path="random:llama"):
@@ -72,6 +74,34 @@ def gap(engine, network, prompts=PROMPTS, sampling=SAMPLING):
 
 def tree_of(engine):
     return [psutil.Process(engine.server.pid), *psutil.Process(engine.server.pid).children(recursive=True)]
+
+
+def stopping_samples():
+    """Greedy settings under which some responses end at a string, and what the built-in sampler gives with them."""
+    sampler, greedy = make("sampler"), SamplingConfig(max_new_tokens=40, temperature=0)
+    text = "".join(sampler.decode(generate(sampler, sampling=greedy).response_ids)[0][2:])
+    sampling = replace(greedy, stop=["never", re.search("[!-~]{2}", text)[0]])
+    expected = generate(sampler, sampling=sampling)
+    assert set(expected.finish_reason) == {"stop", "length"}
+    return sampling, expected
+
+
+def assert_same_samples(found, expected):
+    assert (found.response_ids.tolist(), found.finish_reason) == (
+        expected.response_ids.tolist(),
+        expected.finish_reason,
+    )
+    assert np.allclose(found.logprobs.values, expected.logprobs.values, atol=1e-4)
+
+
+@needs_sglang
+@pytest.mark.slow
+@pytest.mark.usefixtures("alone")
+def test_the_server_itself_stops_at_a_string_where_the_built_in_sampler_does(tmp_path):
+    sampling, expected = stopping_samples()
+    with closing(start(tmp_path, config=Config(sampling=sampling))) as engine:
+        assert_same_samples(generate(engine, sampling=sampling), expected)
+        assert engine.meter.tokens <= sum(map(len, PROMPTS)) + len(expected.response_ids.values)
 
 
 @pytest.fixture(scope="module")
@@ -123,6 +153,11 @@ class TestOneServer:
         engine.receive_weights(buckets(network), 1)
         monkeypatch.setattr(engine.chat, "stop_ids", [2, 3])
         assert generate(engine).response_ids.tolist() == [[3]] * 3
+
+    @pytest.mark.usefixtures("alone")
+    def test_a_stage_may_give_stop_strings_that_the_server_was_not_started_for(self, engine):
+        sampling, expected = stopping_samples()
+        assert_same_samples(generate(engine, sampling=sampling), expected)
 
     def test_a_response_ends_with_its_eos_unless_that_is_ignored(self, engine):
         network = model()

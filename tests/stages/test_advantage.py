@@ -124,6 +124,25 @@ def test_an_adaptive_coefficient_moves_towards_its_target_from_the_next_episode(
     assert_allclose(gae(batch, context)["kl_coef"], 0.1 * factor)
 
 
+@pytest.mark.parametrize(
+    ("target", "changed", "expected"),
+    [(1.0, "algorithm.kl_horizon", 0.7), (1.0, "algorithm.kl_coef", 0.1), (None, "algorithm.kl_target", 0.1)],
+)
+def test_an_adapted_coefficient_gives_way_to_a_new_setting(target, changed, expected):
+    batch = episode([1, 2], ref_logprobs=ragged([[-1], [-1]]))  # on target
+    context = context_for(kl_coef=0.1, kl_target=target)
+    context.state, context.changed = {"kl_coef": 0.7}, frozenset([changed])
+    assert gae(batch, context)["kl_coef"].tolist() == [expected] * 2
+    assert context.state.get("kl_coef") == (expected if target else None)
+
+
+def test_the_overlong_penalty_follows_the_clip_and_adds_to_that_for_truncation():
+    batch = episode([9, 9, 9], [2, 3, 4], groups=[0, 0, 0], finish_reason=["stop", "stop", "length"])
+    context = context_for(overlong_buffer=2, truncation_penalty=3.0, score_clip=1.0, advantage_scale="none")
+    context.config.sampling.max_new_tokens = 4
+    assert group_advantage(batch, context)["advantages"].tolist() == [1.5, 1.0, -2.5]
+
+
 def test_uniform_groups_and_truncated_responses_can_be_dropped():
     batch = episode([1, 1, 0, 1, 9], groups=[0, 0, 1, 1, 1], finish_reason=["stop"] * 4 + ["length"])
     context = context_for(drop_uniform_groups=True, drop_truncated=True, score_clip=2.0, advantage_scale="none")

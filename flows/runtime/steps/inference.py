@@ -21,7 +21,9 @@ log = logging.getLogger("rota")
 def stage_call(context: StepContext, step: RunStep, versions: range) -> StageCall:
     stage, resources = context.experience.graph[step.stage].stage, context.resources
     shipped = replace(stage, op=resources.code.get(stage.op, stage.op))
-    return StageCall(shipped, resources.config, context.episode, context.schedule, versions)
+    config, loss = resources.config, resources.config.algorithm.loss
+    config = replace(config, algorithm=replace(config.algorithm, loss=resources.code.get(loss, loss)))
+    return StageCall(shipped, config, context.episode, context.schedule, versions)
 
 
 def journal_outcome(context: StepContext, stage: str, rows: np.ndarray, outcome: Outcome) -> None:

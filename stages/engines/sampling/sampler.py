@@ -6,6 +6,7 @@ from torch import Tensor
 
 from conf.schema import SamplingConfig
 from stages.batch import Ragged
+from stages.chat.stop_strings import StopStrings
 from stages.distributed.offload import release_memory
 from stages.engines.base import Generated, ModelSpec, Part, RankContext
 from stages.engines.forward.torch_engine import TorchEngine
@@ -69,6 +70,7 @@ class Sampler(TorchEngine):
         tokens, logprobs = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
         lengths, stopped = np.zeros(len(prompts), np.int64), np.zeros(len(prompts), bool)
         ends = np.zeros(0) if sampling.ignore_eos else np.array(self.chat.stop_ids)
+        stop = StopStrings(self.chat.tokenizer, sampling.stop) if sampling.stop else None
 
         with self.inferring(), self._decoder(prompts, limits) as decoder:
             while (logits := decoder.next_logits()) is not None:
@@ -82,6 +84,8 @@ class Sampler(TorchEngine):
                     )
                 stopped[rows] = np.isin(tokens[at], ends)
                 lengths[rows] += 1
+                if stop:
+                    stopped[rows] |= [stop.ends(tokens[row, : lengths[row]]) for row in rows]
                 decoder.advance(tokens[at], ~stopped[rows] & (lengths[rows] < limits[rows]))
         real = np.arange(shape[1]) < lengths[:, None]
         reasons = tuple("stop" if done else "length" for done in stopped)

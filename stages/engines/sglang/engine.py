@@ -10,6 +10,7 @@ import numpy as np
 from conf.schema import SamplingConfig
 from stages.batch import Ragged
 from stages.chat.loading import load_chat, template_options
+from stages.chat.stop_strings import StopStrings
 from stages.engines.base import Bucket, Engine, Generated, ModelSpec, NotResident, Part, RankContext, StaleWeights
 from stages.engines.sglang.interpreter import check_compilers, check_sglang, sglang_python
 from stages.engines.sglang.launch import server_environment, server_flags
@@ -36,6 +37,7 @@ class SglangEngine(Engine):
         self.server: Server | None = None
         if rank_context.rank % spec.tp_size == 0:
             flags, environment = server_flags(spec, rank_context, self._folder), server_environment(spec, rank_context)
+            self._has_tokenizer = "--skip-tokenizer-init" not in flags
             python = sglang_python(spec.settings)
             self.server = Server(python, flags, environment, rank_context.scratch, self.config.runtime)
         self._handoff = Handoff(spec, rank_context, self._folder, self.server)
@@ -47,15 +49,21 @@ class SglangEngine(Engine):
         self.require("weights", "kv_cache")
         if not self._weights_are_whole:
             raise NotResident(f"'{self.spec.name}' cannot generate before a sync: SGLang's weights were discarded")
-        replies = self._request(prompt_ids, seeds, sampling) if len(prompt_ids) else []
+        stop = StopStrings(self.chat.tokenizer, sampling.stop)
+        replies = self._request(prompt_ids, seeds, sampling, stop) if len(prompt_ids) else []
         tokens = [reply["output_token_logprobs"] for reply in replies]
         computed = len(prompt_ids.values) + sum(map(len, tokens)) - sum(reply["cached_tokens"] for reply in replies)
         self.meter.tokens += computed
         self.meter.flops += computed * self._token_flops
+        reasons = [reply["finish_reason"]["type"] for reply in replies]
+        if stop.strings:  # SGLang misses a string that the model has spelt in more tokens than the tokenizer would
+            for row, sampled in enumerate(tokens):
+                if length := stop.length(np.array([token for _, token, *_ in sampled], dtype=np.int64)):
+                    tokens[row], reasons[row] = sampled[:length], "stop"
         return Generated(
             Ragged.from_rows(([token for _, token, *_ in row] for row in tokens), np.int32),
             Ragged.from_rows(([logprob for logprob, *_ in row] for row in tokens), np.float32),
-            tuple(reply["finish_reason"]["type"] for reply in replies),
+            tuple(reasons),
             self.version,
         )
 
@@ -112,10 +120,12 @@ class SglangEngine(Engine):
             self._weights_are_whole = False
         self._call("/release_memory_occupation", {"tags": MEMORY_TAGS[part]})
 
-    def _request(self, prompt_ids: Ragged, seeds: np.ndarray, sampling: SamplingConfig) -> list[dict[str, Any]]:
+    def _request(
+        self, prompt_ids: Ragged, seeds: np.ndarray, sampling: SamplingConfig, stop: StopStrings
+    ) -> list[dict[str, Any]]:
         if not self.server:
             raise ValueError(f"rank {self.rank_context.rank} of '{self.spec.name}' has no server, so it takes no rows")
-        shared = {
+        shared: dict[str, Any] = {
             "max_new_tokens": sampling.max_new_tokens,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
@@ -123,6 +133,8 @@ class SglangEngine(Engine):
             "ignore_eos": sampling.ignore_eos,
             "stop_token_ids": self.chat.stop_ids,
         }
+        if stop.strings and self._has_tokenizer:
+            shared["stop"] = stop.strings
         parameters = [shared | {"sampling_seed": int(seed) % 2**31} for seed in seeds]
         body = {"input_ids": prompt_ids.tolist(), "sampling_params": parameters, "return_logprob": True}
         replies = [reply["meta_info"] for reply in self.server.call("/generate", body)]

@@ -25,11 +25,12 @@ def server_flags(spec: ModelSpec, rank_context: RankContext, model: Path) -> lis
         f"--tp-size={spec.tp_size}",
         f"--random-seed={derive_seed(config.runtime.seed, spec.name, rank_context.rank) % 2**31}",
         "--weight-version=0",
-        "--skip-tokenizer-init",
         "--grammar-backend=none",
         "--log-level=warning",  # at `info` it prints its API key
         "--sleep-on-idle",
     ]
+    if not config.sampling.stop:  # it is handed token ids, and needs text only to stop at a string
+        flags.append("--skip-tokenizer-init")
     if spec.settings.trust_remote_code:
         flags.append("--trust-remote-code")
     if rank_context.device == "cpu":

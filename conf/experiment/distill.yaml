@@ -1,0 +1,21 @@
+# @package _global_
+# distilgpt2 learns to write reviews from a teacher: docs/distillation.md makes one, for models.teacher.path.
+defaults:
+  - override /workflow: distill
+
+models:
+  policy: {path: distilbert/distilgpt2}
+  ppo_policy: {optimizer: {lr: 1e-4}}
+runtime:
+  data_path: builtin:reviews_train
+  eval_data_path: builtin:reviews_eval
+  num_episode: 16
+  sample_per_episode: 32
+  train_global_batch_size: 16
+  train_micro_batch_size: 16
+  eval_episode_interval: 8
+  keep_best: false
+sampling:
+  max_new_tokens: 16
+data:
+  max_prompt_tokens: 64
