@@ -6,12 +6,16 @@ from itertools import groupby
 from conf.schema import Config, ModelConfig
 from conf.schema.setting import walk
 from conf.schema.workflow import StageConfig
+from conf.steering import Topic, topic_of
 
 INTRODUCTION = """# Settings
 
-Every setting, with its default. [Configuration](configuration.md) says how to give them. A resumed run may change
-those that are marked. This page is made from `conf/schema/` by `python -m conf.reference`.
+Every setting, with its default. [Configuration](configuration.md) says how to give them. Under "On resume", `yes` marks
+what any launch of a stored run may change, `change` what `flows.resume` takes as a [change of course](steering.md), and
+`fork` what only a fork may change. A model's `path` and `dtype` can change only if it is frozen. This page is made from
+`conf/schema/` by `python -m conf.reference`.
 """
+ON_RESUME: dict[Topic | None, str] = {None: "", "data": "fork"}
 
 
 def reference() -> str:
@@ -22,7 +26,7 @@ def reference() -> str:
         lines += [f"## {section}", "", "| Setting | Default | Meaning | On resume |", "|---|---|---|---|"]
         for key, default, rules in settings:
             choices = f" One of {', '.join(f'`{choice}`' for choice in rules.choices)}." if rules.choices else ""
-            on_resume = "yes" if rules.changeable else ""
+            on_resume = "yes" if rules.changeable else ON_RESUME.get(topic_of(key), "change")
             lines.append(f"| `{key}` | `{json.dumps(default)}` | {rules.doc}{choices} | {on_resume} |")
         lines.append("")
     return "\n".join(lines)

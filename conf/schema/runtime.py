@@ -77,3 +77,5 @@ class RuntimeConfig:
     allow_changes: bool = setting(
         False, "Let a stored run go on with other settings. `flows.resume` sets it.", changeable=True
     )
+    fork_from: str | None = setting(None, "The run that this one begins from. `flows.fork` sets it.")
+    fork_episode: int | None = setting(None, "The checkpoint that it begins from. Default: the newest.", at_least=1)

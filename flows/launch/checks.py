@@ -11,6 +11,7 @@ from typing import Literal
 from conf.errors import Refusal
 from conf.schema import Config
 from flows.cluster.devices import profile_script
+from flows.launch.run_data import check_set_names, evaluated_paths, held_out_paths
 from flows.plan.shapes import find_shape
 from flows.plan.types import Plan
 from flows.report.trackers import check_trackers
@@ -32,8 +33,15 @@ def check_run(config: Config, plan: Plan, weights: Literal["skip", "as_stored", 
     check_profile(config, _stages_on_torch(plan))
     template_options(replace(config.data, chat_template=None))  # a resumed run has its own copy of the file
     runtime = config.runtime
-    if runtime.export_best and plan.graphs["train"] and not (evaluates(config, plan) and runtime.keep_best):
+    check_set_names(config)
+    if runtime.export_best and plan.trains and not (evaluated_paths(config, plan) and runtime.keep_best):
         raise Refusal("runtime.export_best needs runtime.keep_best, and evaluations on runtime.eval_data_path.")
+    if runtime.eval_sets and not plan.graphs["eval"]:
+        raise Refusal(f"runtime.eval_sets would do nothing: the workflow '{plan.workflow}' has no evaluation.")
+    if runtime.num_data_epochs and not plan.trains:
+        raise Refusal(f"runtime.num_data_epochs would do nothing: the workflow '{plan.workflow}' does not train.")
+    if runtime.fork_episode and not runtime.fork_from:
+        raise Refusal("runtime.fork_episode needs runtime.fork_from. Use `python -m flows.fork`, which sets both.")
     for spec in specs:
         with naming(spec):
             check_model(spec)
@@ -55,28 +63,21 @@ def lacking(config: Config, plan: Plan) -> Iterator[str]:
         if not spec.is_callable and not spec.settings.path:
             also = "" if spec.gets_tokens else ", or its `function` or `url`"
             yield f"Set models.{spec.name}.path to a hub name or a folder{also}, or pick a +experiment=NAME."
-    if not runtime.data_path and (plan.graphs["train"] or not runtime.eval_data_path):
+    if not runtime.data_path and (plan.graphs["train"] or not held_out_paths(config)):
         yield "Set runtime.data_path to a file, a folder or a hub data set."
     script = profile_script(config.network, single_node=True)
     if script and not config.cluster.address and not Path(script).is_file():  # on a cluster, each worker looks
         yield f"network.profile_script is '{script}', which is not a file here. Is the profile meant for this cluster?"
-    held_out = runtime.eval_data_path if evaluates(config, plan) else None
+    held_out = evaluated_paths(config, plan).values()
     training = runtime.data_path if plan.graphs["train"] or not held_out else None
     checks: list[Callable[[], None]] = [partial(check_trackers, config)]
-    checks += [partial(check_source, source) for source in (training, held_out)]
+    checks += [partial(check_source, source) for source in (training, *held_out)]
     checks += [partial(_check_environment, spec, config, plan) for spec in specs]
     for check in checks:
         try:
             check()
         except Refusal as refusal:
             yield str(refusal)
-
-
-def evaluates(config: Config, plan: Plan) -> bool:
-    runtime = config.runtime
-    return bool(
-        plan.graphs["eval"] and runtime.eval_data_path and (runtime.eval_episode_interval or not plan.graphs["train"])
-    )
 
 
 @contextmanager

@@ -5,31 +5,29 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from conf.errors import Refusal
-from conf.schema import Config, ModelConfig
+from conf.schema import Config
 from flows.cluster.scratch import Scratch
-from flows.launch.checks import check_run, evaluates, lacking, naming
+from flows.launch.checks import check_run, lacking, naming
 from flows.launch.pinning import chat_digests, pin_revisions, with_pinned_template
+from flows.launch.run_data import RunData, episodes_for, load_run_data
+from flows.launch.steering import Steering
 from flows.plan.fixes import why_it_does_not_fit
 from flows.plan.hardware import plan_for
 from flows.plan.nodes import assign_nodes
 from flows.plan.render import as_json
 from flows.plan.types import Hardware, Plan
 from flows.plan.unused import unused_models
-from flows.runtime.inputs import Prepared
+from flows.runtime.inputs import Prepared, last_episode
 from flows.store import durable
+from flows.store.changes import read_changes
 from flows.store.code import Shipment
-from flows.store.continuity import check_data, check_settings, export_settings, model_identities
+from flows.store.continuity import Past, export_settings, model_identities
 from flows.store.directory import RunDirectory
 from flows.store.exported import export_damage
-from stages.chat.template import TemplateOptions
-from stages.data.dataset import Dataset, load_dataset
-from stages.data.messages import Content
-from stages.data.templating import refused_form
-from stages.data.tokenizer import Tokenizer
 from stages.model_files.folders import model_folder
-from stages.models.heads import reads_classes
 
 log = logging.getLogger("rota")
 
@@ -46,12 +44,16 @@ def is_finished(config: Config) -> bool:
     """Also refuses, with no cluster at hand, what the settings alone show to be wrong."""
     plan, directory = plan_for(config), choose_directory(config)
     directory.require_free()
-    if not directory.has_work:
+    if not (steering := _steering(config, plan, directory)):
         return False
-    check_settings(directory, config, plan)
-    last_episode = config.runtime.num_episode if plan.trains else 1
-    metadata, wanted = directory.metadata(), export_settings(plan)
-    is_complete = metadata.get("finished") == last_episode == directory.finished_episodes() and directory.has_plan()
+    metadata, wanted = steering.past.metadata, export_settings(plan)
+    if config.runtime.num_data_epochs:
+        if steering.past.fork or "rows" not in metadata:
+            return False  # only the data can tell
+        config.runtime.num_episode = episodes_for(config, metadata["rows"], metadata.get("first_position", 0))
+    steering.require_an_effect(last := last_episode(config, plan))
+    is_complete = directory.has_work and metadata.get("finished") == last == steering.past.finished
+    is_complete = is_complete and directory.has_plan()
     if not is_complete or (wanted and metadata.get("export") != wanted):
         return False
     if wanted and (damage := export_damage(directory)):
@@ -79,37 +81,77 @@ def prepare(config: Config, hardware: Hardware) -> Iterator[Prepared]:
     for sentence in unused_models(config, plan):
         log.warning("%s", sentence)
 
-    before = directory.metadata().get("pinned", {}) if directory.has_work else {}
-    pinned, pins = with_pinned_template(config, before)
+    steering = _steering(config, plan, directory)
+    before = steering.pins() if steering else {}
+    pinned, pins = with_pinned_template(config, before, may_change=bool(steering and steering.past.fork))
     pins |= pin_revisions(pinned, plan, before)
     plan = _plan_that_fits(pinned, hardware)  # the models' configurations are at hand now
     check_run(pinned, plan, weights="skip")
-    data, held_out = _load_data(pinned, plan)
+    data = load_run_data(pinned, plan)
     if not config.cluster.address:  # on a cluster, each node fetches for itself
         for placed in (placed for placed in plan.models.values() if placed.slots):
             with naming(placed.spec):
                 model_folder(placed.spec.settings)
     check_run(pinned, plan, weights="as_stored" if config.cluster.address else "converted")
 
-    datasets = {name: rows for name, rows in (("data_path", data), ("eval_data_path", held_out)) if rows}
-    fingerprints = {name: rows.fingerprint for name, rows in datasets.items()}
     with directory.locked():
         with directory.writing():
             directory.require_free()  # again, since the models may have taken an hour to fetch
-            if directory.has_work:
-                check_settings(directory, config, plan)
-                check_data(directory, fingerprints)
-                # What was stored of held-out data still counts after a time without it.
-                fingerprints = directory.metadata().get("data", {}) | fingerprints
-            pins |= chat_digests(datasets, before)
-            shipment = Shipment(config, directory)
-            if directory.has_work:
-                directory.repair()
-            metadata = {"data": fingerprints, "models": model_identities(plan), "export": export_settings(plan)}
-            directory.record_settings(config, **metadata, pinned=pins, finished=None)
-            durable.write_json(directory.path / "plan.json", as_json(plan))
-            shipment.ship()
-        yield Prepared(pinned, plan, directory, data, held_out, shipment.references)
+            shipment = _take_directory(config, plan, directory, data, pins)
+        pinned.runtime.num_episode = config.runtime.num_episode
+        pinned.runtime.fork_episode = config.runtime.fork_episode
+        yield Prepared(
+            pinned, plan, directory, data.training, data.held_out, shipment.references, read_changes(directory)
+        )
+
+
+def _steering(config: Config, plan: Plan, directory: RunDirectory) -> Steering | None:
+    """None for a run that starts from nothing."""
+    past = Past.find(config, directory)
+    if past and past.fork:
+        config.runtime.fork_episode = past.finished  # its parent may go on and take newer checkpoints
+    return Steering(past, config, plan) if past else None
+
+
+def _take_directory(
+    config: Config, plan: Plan, directory: RunDirectory, data: RunData, pins: dict[str, Any]
+) -> Shipment:
+    """The last refusals, and then the first writes. One write stores the settings and their changes together."""
+    datasets, shipment = data.by_setting(), Shipment(config, directory)
+    fingerprints = {setting: rows.fingerprint for setting, rows in datasets.items()}
+    metadata: dict[str, Any] = {"models": model_identities(plan), "export": export_settings(plan), "finished": None}
+    metadata["rows"] = len(data.training or ())
+    steering = _steering(config, plan, directory)
+    past = steering.past if steering else None
+    fork = past.fork if past else None
+    before = steering.pins() if steering else {}
+    other_rows = steering.compare_data(fingerprints) if steering else set()
+    metadata["pinned"] = pins | chat_digests(datasets, {} if fork else before, other_rows)
+    # What was stored of held-out data still counts after a time without it.
+    metadata["data"] = (past.metadata.get("data", {}) if past else {}) | fingerprints
+    metadata["first_position"] = steering.first_position() if steering else 0
+    if config.runtime.num_data_epochs:
+        config.runtime.num_episode = episodes_for(config, metadata["rows"], metadata["first_position"])
+        log.info(
+            "runtime.num_data_epochs=%g ends with episode %d.",
+            config.runtime.num_data_epochs,
+            config.runtime.num_episode,
+        )
+    if steering:
+        if before.get("chat_template", pins["chat_template"]) != pins["chat_template"]:
+            steering.note("data.chat_template is another template")
+        steering.compare_code(Shipment(config, fork.parent).edited() if fork else shipment.edited())
+        steering.require_an_effect(last_episode(config, plan))
+        if directory.has_work:
+            directory.repair()
+        metadata |= steering.apply()
+    directory.record_settings(config, **metadata, forking=bool(fork))
+    durable.write_json(directory.path / "plan.json", as_json(plan))
+    if steering and fork:
+        with_best = config.runtime.keep_best and not steering.rescales
+        fork.copy_to(directory, metadata["first_position"], with_best)
+    shipment.ship()
+    return shipment
 
 
 def _plan_that_fits(config: Config, hardware: Hardware) -> Plan:
@@ -127,48 +169,3 @@ def _plan_that_fits(config: Config, hardware: Hardware) -> Plan:
         ]
         raise Refusal("\n".join(lines))
     return plan
-
-
-def _load_data(config: Config, plan: Plan) -> tuple[Dataset | None, Dataset | None]:
-    trains, owner = plan.trains, tokenizer_owner(plan)
-    held_out = load_dataset(config, owner, held_out=True) if evaluates(config, plan) else None
-    tokenizer = held_out.tokenizer if held_out else None
-    data = load_dataset(config, owner, tokenizer=tokenizer) if trains or held_out is None else None
-    datasets = [rows for rows in (data, held_out) if rows]
-    for note in dict.fromkeys(note for rows in datasets for note in rows.notes):
-        log.warning("%s", note)
-    if held_out:
-        _say_what_is_held_out(config, data, held_out)
-    _check_reward_templates(plan, [form for rows in datasets for form in rows.forms])
-    return (data, held_out) if trains else (None, held_out or data)
-
-
-def _say_what_is_held_out(config: Config, data: Dataset | None, held_out: Dataset) -> None:
-    """An experiment's held-out data stays when the user names other training data."""
-    runtime = config.runtime
-    notice = f"The held-out data is {runtime.eval_data_path} ({len(held_out):,} rows), from runtime.eval_data_path."
-    lacks = sorted(set(data.examples([0])[0].row) - set(held_out.examples([0])[0].row)) if data else []
-    is_shipped = [str(path).startswith("builtin:") for path in (runtime.data_path, runtime.eval_data_path)]
-    if runtime.data_path and is_shipped == [False, True]:
-        log.warning("%s It is the experiment's, not yours. Name your own, or set it to null.", notice)
-    elif data and data.fingerprint == held_out.fingerprint:
-        log.warning("%s It holds the same rows as the training data.", notice)
-    elif lacks:
-        log.warning("%s It lacks the column %r, which the training data has.", notice, lacks[0])
-    else:
-        log.info("%s", notice)
-
-
-def _check_reward_templates(plan: Plan, forms: list[Content]) -> None:
-    dialogues = [form for form in forms if not isinstance(form, str)]
-    for spec in (placed.spec for placed in plan.models.values() if placed.slots and reads_classes(placed.spec)):
-        if dialogues and (cause := Tokenizer(spec.settings, TemplateOptions()).apply(refused_form, dialogues)):
-            raise Refusal(f"models.{spec.name} ('{spec.settings.path}') cannot read a prompt of the data: {cause}.")
-
-
-def tokenizer_owner(plan: Plan) -> ModelConfig:
-    """The first model that is handed token ids. A frozen reward model gets text, so it comes last."""
-    specs = [placed.spec for placed in plan.models.values() if placed.slots]
-    if not specs:
-        raise Refusal("The workflow has no model with a tokenizer, so its data cannot be read.")
-    return min(specs, key=lambda spec: not spec.gets_tokens).settings

@@ -1,19 +1,60 @@
-"""The settings with which a stored run goes on."""
+"""The settings with which a stored run goes on, in its own directory or as a fork."""
 
+import logging
 from collections.abc import Sequence
 
+from conf.errors import Refusal
 from conf.load import reload_config
+from conf.overrides import parse_override
 from conf.schema import Config
+from conf.secrets import public_settings
+from flows.store.changes import config_at, read_changes
 from flows.store.code import check_originals
-from flows.store.continuity import check_no_secret_is_missing
+from flows.store.continuity import check_no_secret_is_missing, stored_config
 from flows.store.directory import RunDirectory
+from flows.store.forks import ForkPoint
+
+log = logging.getLogger("rota")
 
 
 def resumed_config(run_dir: str, overrides: Sequence[str] = ()) -> Config:
     directory = RunDirectory(run_dir)
     directory.require_marker()
-    config = reload_config(directory.settings(), overrides)
+    config = reload_config(directory.settings(), ["runtime.allow_changes=true", *overrides])
     config.runtime.output_dir = str(directory.path)  # it may have moved
     check_no_secret_is_missing(config)
     check_originals(config, directory)
     return config
+
+
+def forked_config(
+    run_dir: str, new_dir: str, episode: int | str | None = None, overrides: Sequence[str] = ()
+) -> Config:
+    """The settings that the parent had in the episode after the checkpoint, with `overrides` on top."""
+    directory, parent = RunDirectory(new_dir), RunDirectory(run_dir)
+    for override in map(parse_override, overrides):
+        if override.key in ("runtime.output_dir", "runtime.fork_from", "runtime.fork_episode"):
+            raise Refusal(f"{override.key} is set by the fork's own arguments. Leave it out.")
+    if directory.has_work:
+        _require_the_same_fork(directory, parent, episode)
+        return resumed_config(new_dir, ["runtime.allow_changes=false", *overrides])
+    first = ForkPoint.find(run_dir, episode).checkpoint.episode + 1
+    changes, settings = read_changes(parent), parent.settings()
+    if later := [change for change in changes if change.episode > first and change.settings]:
+        settings = public_settings(config_at(reload_config(settings), changes, first))
+    for change in later:
+        log.warning("The fork leaves out what its parent changed at episode %d: %s", change.episode, change.describe())
+    config = reload_config(settings, overrides)
+    config.runtime.output_dir, config.runtime.allow_changes = str(directory.path), False
+    config.runtime.fork_from, config.runtime.fork_episode = str(parent.path), first - 1
+    check_no_secret_is_missing(config)
+    check_originals(config, parent)
+    return config
+
+
+def _require_the_same_fork(directory: RunDirectory, parent: RunDirectory, episode: int | str | None) -> None:
+    """The same command again goes on with the fork, as when a job is put back in its queue."""
+    stored = stored_config(directory).runtime
+    is_same_episode = not isinstance(episode, int) or episode == stored.fork_episode
+    if stored.fork_from != str(parent.path) or not is_same_episode:
+        raise Refusal(f"'{directory.path}' holds another run already. Give the fork a new folder.")

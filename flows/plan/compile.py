@@ -20,7 +20,7 @@ from stages.ops.registry import find_op
 
 
 def compile_plan(config: Config, hardware: Hardware) -> Plan:
-    graphs = _graphs(config, hardware.device)
+    graphs = stage_graphs(config, hardware.device)
     stages = [node.stage for graph in graphs.values() for node in graph.values()]
     placement = place(resolve_models(stages, config, hardware.device), config)
     shapes = {
@@ -40,7 +40,7 @@ def compile_plan(config: Config, hardware: Hardware) -> Plan:
     return Plan(config.workflow.name, hardware, placement, graphs, phases, parts, at_rest, totals)
 
 
-def _graphs(config: Config, device: str) -> dict[str, Graph]:
+def stage_graphs(config: Config, device: str) -> dict[str, Graph]:
     workflow, differs = config.workflow, sampler_differs(config, device)
     train = build_graph(bind_stages(workflow.stages, config, differs), workflow.data, workflow.sync)
     held_out = build_graph(bind_stages(workflow.eval, config, differs), workflow.data, workflow.sync)

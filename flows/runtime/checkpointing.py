@@ -25,7 +25,7 @@ class Checkpointer:
         self._runtime, self._store = self._resources.config.runtime, self._resources.directory.checkpoints
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
-        self._newest_best_metric: float | None = None  # of the one that is being written
+        self._being_written: list[Manifest] = []
         self._last_time = time.monotonic()
         self._warned = False
 
@@ -50,12 +50,12 @@ class Checkpointer:
         versions = {step.model: state.versions[step.model] for step in saved.steps if step.kind == "save"}
         best = self._store.best_with(best_metric, episode) if self._runtime.keep_best else None
         manifest = Manifest(episode, versions, deepcopy(state.stage_states), best_metric, best=best, position=position)
-        self._newest_best_metric, self._last_time = best_metric, time.monotonic()
+        self._being_written, self._last_time = [manifest], time.monotonic()
         self._writing = self._thread.submit(self._write, temporary, manifest)
 
     def wait(self) -> None:
         """Raises what kept the last checkpoint from being committed."""
-        writing, self._writing, self._newest_best_metric = self._writing, None, None
+        writing, self._writing, self._being_written = self._writing, None, []
         if writing:
             limit_s = 2 * self._runtime.step_timeout_s  # one for the workers, and one for the commit
             if not wait([writing], limit_s).done:
@@ -78,7 +78,8 @@ class Checkpointer:
             return True
         if not runtime.keep_best or best_metric is None:
             return False
-        rivals = [self._newest_best_metric, *(manifest.best_metric for manifest in self._store.manifests())]
+        manifests = [*self._being_written, *self._store.manifests()]
+        rivals = [one.best_metric for one in manifests if self._store.is_comparable(one.episode, episode)]
         return all(best_metric > rival for rival in rivals if rival is not None)
 
     def _best_metric(self, metrics: dict[str, Any]) -> float | None:

@@ -1,4 +1,4 @@
-"""When the held-out data is evaluated."""
+"""When the held-out sets are evaluated."""
 
 from flows.runtime.inputs import Prepared
 from flows.runtime.results import Results
@@ -7,9 +7,16 @@ from flows.runtime.schedule_run import ScheduleRun, Schedules
 
 
 class Evaluator:
-    def __init__(self, prepared: Prepared, schedules: Schedules, rollouts: Rollouts, results: Results) -> None:
+    def __init__(
+        self, prepared: Prepared, schedules: Schedules, rollouts: Rollouts, results: Results, restored: int
+    ) -> None:
         self._prepared, self._schedules, self._rollouts, self._results = prepared, schedules, rollouts, results
         self._runtime, self._state = prepared.config.runtime, schedules.resources.state
+        # Before this episode, evaluations had other stages or rows. They are not replayed, and their state is void.
+        self._since = prepared.directory.metadata().get("evaluated_since", 0)
+        if restored < self._since:
+            states = self._state.stage_states
+            self._state.stage_states = {key: state for key, state in states.items() if key.startswith("train.")}
 
     def evaluate_baseline_if_due(self) -> None:
         applied = self._state.applied
@@ -17,32 +24,36 @@ class Evaluator:
             return
         is_recorded = "baseline" in self._prepared.directory.metadata()
         is_final = is_recorded and self._results.history  # until an episode has ended, missing rewards may be filled in
-        if self._runtime.eval_at_start and not is_final:
+        if self._runtime.eval_at_start and not is_final and not self._since:
             self._results.record_baseline(self._evaluate(0))
         elif is_recorded:
             self._replay(0)
 
-    def evaluate_if_due(self, episode: int) -> ScheduleRun | None:
-        """None also where the episode's figures are recorded already."""
+    def evaluate_if_due(self, episode: int) -> list[ScheduleRun]:
+        """One for each set. None where the episode's figures are recorded already."""
         if not self._prepared.held_out:
-            return None
+            return []
         if recorded := self._results.history.get(episode):
             if any(name.startswith("eval_") for name in recorded):
                 self._replay(episode)
-            return None
+            return []
         is_due = episode == self._prepared.last_episode or episode % self._runtime.eval_episode_interval == 0
-        return self._evaluate(episode) if is_due else None
+        return self._evaluate(episode) if is_due else []
 
-    def _evaluate(self, episode: int) -> ScheduleRun:
-        return self._schedules.perform("eval", episode, self._rollouts.for_evaluation(episode))
+    def _evaluate(self, episode: int) -> list[ScheduleRun]:
+        return [
+            self._schedules.perform("eval", episode, self._rollouts.for_evaluation(phase, episode))
+            for phase in self._prepared.held_out
+        ]
 
     def _replay(self, episode: int) -> None:
         """Brings back the `state` that the stages in the driver had after that evaluation."""
         in_driver = [name for name, node in self._prepared.plan.graphs["eval"].items() if node.stage.model is None]
-        if not in_driver:
+        if not in_driver or episode < self._since:
             return
-        experience = self._rollouts.for_evaluation(episode)
-        if any(experience.missing(name).any() for name in in_driver):
-            self._schedules.perform("eval", episode, experience)
-        else:
-            self._state.stage_states |= {f"eval.{name}": experience.state_after(name) for name in in_driver}
+        for phase in self._prepared.held_out:
+            experience = self._rollouts.for_evaluation(phase, episode)
+            if any(experience.missing(name).any() for name in in_driver):
+                self._schedules.perform("eval", episode, experience)
+            else:
+                self._state.stage_states |= {f"{phase}.{name}": experience.state_after(name) for name in in_driver}

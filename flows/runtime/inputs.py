@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from conf.schema import Config
 from flows.plan.types import Plan
+from flows.store.changes import Change
 from flows.store.directory import RunDirectory
 from stages.data.dataset import Dataset
 
@@ -16,9 +17,14 @@ class Prepared:
     plan: Plan
     directory: RunDirectory
     data: Dataset | None
-    held_out: Dataset | None
+    held_out: dict[str, Dataset]  # by phase: `eval`, or `eval_NAME` for a named set
     code: dict[str, str] = field(default_factory=dict)  # from each `file.py:name` to its copy in the run directory
+    changes: list[Change] = field(default_factory=list)
 
     @property
     def last_episode(self) -> int:
-        return self.config.runtime.num_episode if self.plan.trains else 1
+        return last_episode(self.config, self.plan)
+
+
+def last_episode(config: Config, plan: Plan) -> int:
+    return config.runtime.num_episode if plan.trains else 1

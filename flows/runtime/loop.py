@@ -4,10 +4,12 @@ A new run, a resumed one and one that has just lost a worker all enter `train` f
 has is not computed again, and an update that the weights hold is skipped.
 """
 
+from conf.errors import Refusal
 from flows.cluster.calls import WorkerGroups
 from flows.report.observer import Observer
 from flows.runtime.checkpointing import Checkpointer
 from flows.runtime.evaluation import Evaluator
+from flows.runtime.in_force import InForce
 from flows.runtime.inputs import Prepared
 from flows.runtime.results import Results
 from flows.runtime.rollouts import Rollouts
@@ -23,13 +25,15 @@ class Loop:
         restored = directory.checkpoints.newest_whole()
         self.episode = restored.episode + 1 if restored else 1  # the furthest that it has begun
         self.last_episode = prepared.last_episode
+        _require_the_fork_point(prepared, self.episode - 1)
         directory.drop_what_cannot_be_replayed(self.episode - 1)
         state = WorkerState(plan, restored.states if restored else {})
         self.resources = Resources(config, plan, directory, prepared.code, workers, state)
-        self.schedules = Schedules(self.resources, submit, observer)
+        in_force = InForce(config, plan, prepared.changes)
+        self.schedules = Schedules(self.resources, in_force, submit, observer)
         self.results = Results(self.schedules)
-        self.rollouts = Rollouts(prepared, restored, len(self.results.history))
-        self.evaluator = Evaluator(prepared, self.schedules, self.rollouts, self.results)
+        self.rollouts = Rollouts(prepared, in_force, restored, len(self.results.history))
+        self.evaluator = Evaluator(prepared, self.schedules, self.rollouts, self.results, self.episode - 1)
         self.checkpointer = Checkpointer(self.schedules)
 
     def train(self) -> None:
@@ -57,3 +61,13 @@ class Loop:
         """From the first that some trainer lacks. After a lost trainer, that is where the replay starts."""
         first = min([self.episode, *(episode + 1 for episode in self.resources.state.applied.values())])
         return range(first, self.last_episode + 1)
+
+
+def _require_the_fork_point(prepared: Prepared, restored: int) -> None:
+    """What came before it was its parent's work, with its parent's data."""
+    runtime = prepared.config.runtime
+    if restored < (runtime.fork_episode or 0):
+        raise Refusal(
+            f"This fork has no whole checkpoint of episode {runtime.fork_episode}, where it began, or of a later one. "
+            f"Fork '{runtime.fork_from}' again, into a new folder."
+        )

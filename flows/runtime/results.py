@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from statistics import fmean
 from typing import Any
 
 from flows.runtime.metrics import stage_metrics
@@ -22,29 +23,30 @@ class Results:
     def start_clock(self) -> None:
         self._began = time.monotonic()
 
-    def record_baseline(self, evaluated: ScheduleRun) -> None:
-        self._write_samples(evaluated)
-        self._directory.copies.keep(0, None)
-        self._directory.record_metadata(baseline=_held_out_metrics(evaluated))
+    def record_baseline(self, evaluated: list[ScheduleRun]) -> None:
+        for schedule in evaluated:
+            self._write_samples(schedule)
+        self._directory.copies.keep(0, None, [schedule.phase for schedule in evaluated])
+        self._directory.record_metadata(baseline=self._held_out_metrics(evaluated))
 
-    def record_episode(self, trained: ScheduleRun, evaluated: ScheduleRun | None) -> dict[str, Any]:
+    def record_episode(self, trained: ScheduleRun, evaluated: list[ScheduleRun]) -> dict[str, Any]:
         """An episode's line is written last, and once: with it, the episode counts as done."""
         episode = trained.episode
         if episode in self.history:
             return self.history[episode]
-        performed = [schedule for schedule in (trained, evaluated) if schedule and schedule.steps]
+        performed = [schedule for schedule in (trained, *evaluated) if schedule.steps]
         for schedule in performed:
             self._write_samples(schedule)
         seconds = time.monotonic() - self._began
         self.start_clock()
         metrics: dict[str, Any] = {"episode": episode, **stage_metrics(trained.experience)}
-        metrics |= _held_out_metrics(evaluated) if evaluated else {}
+        metrics |= self._held_out_metrics(evaluated)
         steps = [record for schedule in performed for record in schedule.records]
         metrics["seconds"] = seconds
         metrics |= throughput(self._resources.plan, steps, seconds, self._resources.state.slot_flops)
         self._directory.metrics.append(metrics)
         self.history[episode] = durable.finite(metrics)
-        self._directory.copies.keep(episode, self.history[episode])
+        self._directory.copies.keep(episode, self.history[episode], [schedule.phase for schedule in performed])
         self._schedules.observer.episode_finished(self.history[episode], steps)
         return self.history[episode]
 
@@ -67,8 +69,14 @@ class Results:
     def _write_samples(self, schedule: ScheduleRun) -> None:
         self._directory.require_still_there()
         count = self._resources.config.report.samples_per_episode
-        write_samples(self._directory.path, schedule.name, schedule.episode, schedule.experience.everything(), count)
+        write_samples(self._directory.path, schedule.phase, schedule.episode, schedule.experience.everything(), count)
 
-
-def _held_out_metrics(evaluated: ScheduleRun) -> dict[str, float]:
-    return {f"eval_{name}": value for name, value in stage_metrics(evaluated.experience).items()}
+    def _held_out_metrics(self, evaluated: list[ScheduleRun]) -> dict[str, float]:
+        """Where all sets have names, the metric that picks the best checkpoint is their mean."""
+        by_phase = {schedule.phase: stage_metrics(schedule.experience) for schedule in evaluated}
+        metrics = {f"{phase}_{name}": value for phase, own in by_phase.items() for name, value in own.items()}
+        best = self._resources.config.workflow.best.removeprefix("-")
+        name = best.removeprefix("eval_")
+        if name != best and "eval" not in by_phase and by_phase and all(name in own for own in by_phase.values()):
+            metrics.setdefault(best, fmean(own[name] for own in by_phase.values()))
+        return metrics

@@ -1,7 +1,7 @@
 """One run of one of the plan's schedules, as an episode, an evaluation, the start, a save or the export."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from flows.plan.steps import Step
 from flows.process.errors import RunFailed, WorkerLost
 from flows.report.observer import Observer
 from flows.runtime.experience import Experience
+from flows.runtime.in_force import InForce
 from flows.runtime.scheduler import Scheduler, Submit
 from flows.runtime.steps.context import Resources, StepContext
 from flows.runtime.steps.perform import perform
@@ -31,10 +32,15 @@ class ScheduleRun:
         return self.resources.plan.phases[self.name]
 
     @property
+    def phase(self) -> str:
+        """Its name, and for a named held-out set `eval_NAME`."""
+        return self.experience.round.phase if self.name == "eval" else self.name
+
+    @property
     def heading(self) -> str:
         if self.name in ("start", "export"):
             return self.name
-        return f"episode {self.episode}" if self.name == "train" else f"episode {self.episode} {self.name}"
+        return f"episode {self.episode}" if self.name == "train" else f"episode {self.episode} {self.phase}"
 
     def title(self, step: Step) -> str:
         return f"{self.heading} / {step.label}"
@@ -70,6 +76,7 @@ class Schedules:
     """Makes the runs of a plan's schedules."""
 
     resources: Resources
+    in_force: InForce
     submit: Submit
     observer: Observer
 
@@ -78,7 +85,11 @@ class Schedules:
     ) -> ScheduleRun:
         scheduler = Scheduler(self.submit, self.resources.workers.halt)
         experience = experience or Experience.empty()
-        return ScheduleRun(self.resources, scheduler, self.observer, name, episode, experience, folder)
+        resources = self.resources
+        if name == "train":  # a replay has the settings of its own time
+            config, changed = self.in_force.config(episode), self.in_force.just_changed(episode)
+            resources = replace(resources, config=config, changed=changed)
+        return ScheduleRun(resources, scheduler, self.observer, name, episode, experience, folder)
 
     def perform(
         self, name: str, episode: int, experience: Experience | None = None, folder: Path | None = None

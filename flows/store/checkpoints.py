@@ -4,11 +4,14 @@ import logging
 import re
 import shutil
 import time
+from bisect import bisect_right
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from threading import Lock
 from typing import Any
 
+from conf.errors import Refusal
 from flows.store import checksums, durable
 from stages.worker.worker import FileEntry
 
@@ -33,8 +36,10 @@ class Manifest:
 
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    """`rescaled` gives the episodes from which evaluations measure something else. No rating spans one of them."""
+
+    def __init__(self, folder: Path, rescaled: Callable[[], list[int]] = list) -> None:
+        self.folder, self._rescaled = folder, rescaled
         self._known_whole: set[int] = set()
         self._lock = Lock()  # trainers on other pools restore at the same time
 
@@ -59,14 +64,41 @@ class Checkpoints:
                 log.warning("Checkpoint %s is damaged (%s). Falling back to %s.", folder.name, damage, fallback)
         return None
 
-    def best(self) -> Manifest | None:
-        rated = [manifest for manifest in self.manifests() if manifest.best_metric is not None]
-        return max(rated, key=lambda manifest: manifest.best_metric or 0.0, default=None)
+    def find(self, episode: int | str | None) -> Manifest:
+        """The one that a user asks for: by its episode, as `best`, or with None the newest."""
+        manifests = self.manifests()
+        if not manifests:
+            raise Refusal(
+                f"'{self.folder.parent}' has no checkpoint. A run takes one every runtime.save_episode_interval "
+                "episodes, and at its end."
+            )
+        if episode is None:
+            return manifests[-1]
+        found = self.best() if episode == "best" else next((one for one in manifests if one.episode == episode), None)
+        if found:
+            return found
+        wanted = "with an evaluation" if episode == "best" else f"of episode {episode}"
+        kept = ", ".join(str(manifest.episode) for manifest in manifests)
+        raise Refusal(
+            f"'{self.folder.parent}' has no checkpoint {wanted}. The episodes that it keeps: {kept} "
+            "(see runtime.keep_checkpoints)."
+        )
+
+    def best(self, through: int | None = None) -> Manifest | None:
+        """As it stood after the episode `through`. Default: now."""
+        return _best_of(one for one in self.manifests() if self.is_comparable(one.episode, through))
+
+    def is_comparable(self, episode: int, later: int | None = None) -> bool:
+        """Whether an evaluation can be compared with that of the episode `later`. Default: with new ones."""
+        rescaled = sorted(self._rescaled())
+        if later is None:
+            return episode >= max(rescaled, default=0)
+        return episode <= later and bisect_right(rescaled, episode) == bisect_right(rescaled, later)
 
     def why_not_the_best(self) -> str:
         """Empty if `best` is whole, and no better one has been lost."""
         best, manifests = self.best(), self.manifests()
-        if manifests and (noted := manifests[-1].best):
+        if manifests and (noted := manifests[-1].best) and self.is_comparable(noted[1]):
             lost = [self.path(noted[1])] if best is None or noted[0] > (best.best_metric or 0.0) else []
         else:
             lost = [folder for folder in self.folders() if not _read_manifest(folder)]
@@ -82,6 +114,7 @@ class Checkpoints:
         manifests = self.manifests()
         candidates = [(one.best_metric, one.episode) for one in manifests]
         candidates += [one.best for one in manifests[-1:] if one.best]
+        candidates = [(value, number) for value, number in candidates if self.is_comparable(number, episode)]
         rated = [(value, number) for value, number in [*candidates, (best_metric, episode)] if value is not None]
         return max(rated, key=lambda candidate: candidate[0], default=None)
 
@@ -108,10 +141,16 @@ class Checkpoints:
         self._known_whole = {manifest.episode}
 
     def retain(self, newest: int, best: bool) -> None:
-        best_kept = self.best() if best else None
+        """With `best`, the best before each change of the evaluation stays too."""
+        ends = [None, *(episode - 1 for episode in self._rescaled())] if best else []
+        kept = [self.best(through=end) for end in ends]
         for manifest in self.manifests()[:-newest]:
-            if manifest != best_kept:
+            if manifest not in kept:
                 self._remove(manifest)
+
+    def remove_all(self) -> None:
+        for manifest in self.manifests():
+            self._remove(manifest)
 
     def abandon(self, temporary: Path) -> None:
         shutil.rmtree(temporary, ignore_errors=True)
@@ -129,6 +168,11 @@ class Checkpoints:
             file.unlink(missing_ok=True)
         for parent in sorted({file.parent for file in files}, reverse=True):
             durable.remove_if_empty(parent)
+
+
+def _best_of(manifests: Iterable[Manifest]) -> Manifest | None:
+    rated = [manifest for manifest in manifests if manifest.best_metric is not None]
+    return max(rated, key=lambda manifest: manifest.best_metric or 0.0, default=None)
 
 
 def _read_manifest(folder: Path) -> Manifest | None:

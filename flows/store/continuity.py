@@ -1,71 +1,102 @@
-"""Whether stored work still means the same under the settings and data that would continue it."""
+"""What a launch continues from, and how its settings differ from those."""
 
 import hashlib
 import json
 import os
 import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from conf.errors import Refusal
 from conf.load import reload_config
-from conf.schema import Config
+from conf.schema import Config, ModelConfig
 from conf.schema.setting import walk
+from conf.schema.workflow import StageConfig
 from conf.secrets import REDACTED, public_settings
+from conf.steering import NOTED
 from flows.plan.steps import ModelStep
 from flows.plan.types import Plan
+from flows.store.changes import Change, config_at, read_changes
 from flows.store.directory import RunDirectory
+from flows.store.forks import ForkPoint
+
+NO_WEIGHTS = "a function or service"
+CODE_SETTINGS = (".op", ".function", "algorithm.loss")
 
 
-def check_settings(directory: RunDirectory, config: Config, plan: Plan) -> None:
-    stored, given = _without_variables(directory.settings()), _without_variables(public_settings(config))
-    before, now = (_comparable(config if given == stored else reload_config(one), plan) for one in (stored, given))
-    was = directory.metadata().get("models", {})
+@dataclass(frozen=True)
+class Past:
+    """The run's own stored work, or for a fork that has not begun, its parent's up to the checkpoint."""
+
+    directory: RunDirectory
+    config: Config  # with no secrets
+    metadata: dict[str, Any]
+    changes: list[Change]
+    finished: int  # episodes
+    fork: ForkPoint | None = None
+
+    @classmethod
+    def find(cls, config: Config, directory: RunDirectory) -> "Past | None":
+        if directory.has_work:
+            stored = stored_config(directory)
+            return cls(directory, stored, directory.metadata(), read_changes(directory), directory.finished_episodes())
+        if not config.runtime.fork_from:
+            return None
+        fork = ForkPoint.find(config.runtime.fork_from, config.runtime.fork_episode)
+        episode, changes = fork.checkpoint.episode, read_changes(fork.parent)
+        in_force = config_at(stored_config(fork.parent), changes, episode + 1)
+        metadata = fork.parent.metadata()
+        for change in reversed(changes):
+            if change.episode > episode + 1:  # what the parent noted since is of models that the fork does not have
+                metadata = _without_models_of(change, metadata)
+        metadata["rescaled"] = [first for first in metadata.get("rescaled", []) if first <= episode + 1]
+        earlier = [change for change in changes if change.episode <= episode + 1]
+        return cls(fork.parent, in_force, metadata, earlier, episode, fork)
+
+
+def stored_config(directory: RunDirectory, overrides: Sequence[str] = ()) -> Config:
+    """With no secrets."""
+    return reload_config(_without_variables(directory.settings()), overrides)
+
+
+def comparable_config(config: Config) -> Config:
+    """As it would be read back from a run directory."""
+    return reload_config(_without_variables(public_settings(config)))
+
+
+def differences(past: Past, config: Config, plan: Plan) -> dict[str, tuple[Any, Any]]:
+    """The settings that change what is computed, each before and after. Other weights at one path count too."""
+    before, now = _values(past.config, config), _values(config, past.config)
+    was = past.metadata.get("models", {})
+    unused = tuple(f"models.{name}." for name in config.models if name not in {*plan.models, *was})
+    found = {
+        key: (before[key], now[key])
+        for key in now
+        if not key.startswith(unused) and _wherever_it_lies(key, before[key]) != _wherever_it_lies(key, now[key])
+    }
     for name, identity in model_identities(plan).items():
-        key, path = f"models.{name}.path", config.models[name].path
-        if was.get(name) == identity:  # it has only moved
-            before[key] = now[key]
-        elif before[key] == now[key] and was.get(name, identity) != identity and identity != path:
-            now[key] = "other weights than the run began with" if plan.models[name].slots else identity
-    changes = [
-        f"  {key}: {before.get(key)!r} -> {now.get(key)!r}"
-        for key in {**before, **now}
-        if before.get(key) != now.get(key)
-    ]
-    if changes:
-        raise Refusal(
-            "\n".join(
-                [
-                    f"'{directory.path}' holds a run whose stored work would mean something else with:",
-                    *changes[:10],
-                    "Resume it without these changes, or start a new run in another runtime.output_dir.",
-                ]
-            )
-        )
-    done = directory.finished_episodes()
-    if plan.graphs["train"] and config.runtime.num_episode < done:
-        raise Refusal(f"runtime.num_episode is {config.runtime.num_episode}, but the run has finished {done} already.")
+        key = f"models.{name}.path"
+        if was.get(name) == identity:  # it has only moved, or is not used
+            found.pop(key, None)
+        elif was.get(name, identity) != identity and identity != now[key]:
+            found[key] = before[key], now[key]
+    return found
 
 
 def model_identities(plan: Plan) -> dict[str, str]:
     paths = {
-        name: str(placed.spec.settings.path) if placed.slots else "a function or service"
-        for name, placed in plan.models.items()
+        name: str(placed.spec.settings.path) if placed.slots else NO_WEIGHTS for name, placed in plan.models.items()
     }
-    identities = {path: _identity(path) for path in set(paths.values())}  # most models share the policy's folder
+    identities = {path: identity_of(path) for path in set(paths.values())}  # most models share the policy's folder
     return {name: identities[path] for name, path in paths.items()}
 
 
-def _identity(path: str) -> str:
+def identity_of(path: str) -> str:
     """A folder is known by samples of its weights, since hashing them all would take minutes. Others, by their name."""
     files = sorted(Path(path).glob("*.safetensors")) + sorted(Path(path).glob("pytorch_model*.bin"))
     return hashlib.sha256(b"".join(map(_sampled, files))).hexdigest() if files else path
-
-
-def _sampled(file: Path) -> bytes:
-    size = file.stat().st_size
-    with open(file, "rb") as stream:
-        return b"".join(os.pread(stream.fileno(), 4096, size * index // 64) for index in range(64))
 
 
 def export_settings(plan: Plan) -> list[str]:
@@ -77,31 +108,45 @@ def export_settings(plan: Plan) -> list[str]:
     ]
 
 
-def check_data(directory: RunDirectory, fingerprints: dict[str, str]) -> None:
-    for setting, stored in directory.metadata().get("data", {}).items():
-        if fingerprints.get(setting, stored) != stored:
-            raise Refusal(
-                f"The data in runtime.{setting} has changed since the run in '{directory.path}' began, so its "
-                "episodes would not go on where they stopped.\nPoint it at the original data, or start a new run."
-                " If the file is the same and is not UTF-8, name its data.encoding."
-                + (" With runtime.eval_data_path=null it goes on unevaluated." if setting == "eval_data_path" else "")
-            )
-
-
 def check_no_secret_is_missing(config: Config) -> None:
     for key, value, _ in walk(config):
         if REDACTED in str(value):
             raise Refusal(f"{key} held a secret, which was not stored. Give it again: {key}=...")
 
 
-def _comparable(config: Config, plan: Plan) -> dict[str, object]:
-    unused = tuple(f"models.{name}." for name in config.models if name not in plan.models)
-    fixed = {key: value for key, value, rules in walk(config) if not rules.changeable and not key.startswith(unused)}
-    # A file of code may move, and may be fixed.
-    return {
-        key: os.path.basename(value) if key.endswith((".op", ".function")) and value else value
-        for key, value in fixed.items()
-    }
+def _sampled(file: Path) -> bytes:
+    size = file.stat().st_size
+    with open(file, "rb") as stream:
+        return b"".join(os.pread(stream.fileno(), 4096, size * index // 64) for index in range(64))
+
+
+def _values(config: Config, other: Config) -> dict[str, Any]:
+    """A model or stage that only `other` has counts with its defaults."""
+    workflow = replace(
+        config.workflow,
+        stages={name: StageConfig() for name in other.workflow.stages} | config.workflow.stages,
+        eval={name: StageConfig() for name in other.workflow.eval} | config.workflow.eval,
+    )
+    padded = replace(config, workflow=workflow, models={name: ModelConfig() for name in other.models} | config.models)
+    return {key: value for key, value, rules in walk(padded) if not rules.changeable or NOTED.fullmatch(key)}
+
+
+def _wherever_it_lies(key: str, value: Any) -> Any:
+    """A file of code may move."""
+    return os.path.basename(value) if key.endswith(CODE_SETTINGS) and value else value
+
+
+def _without_models_of(change: Change, metadata: dict[str, Any]) -> dict[str, Any]:
+    names = {key.split(".")[1] for key in change.settings if re.fullmatch(r"models\.\w+\.path", key)}
+    return forget_models(names, metadata)
+
+
+def forget_models(names: set[str], metadata: dict[str, Any]) -> dict[str, Any]:
+    """The marker's content without the identities and the hub's commits of these models."""
+    pinned = metadata.get("pinned", {})
+    revisions = {name: pin for name, pin in pinned.get("revisions", {}).items() if name not in names}
+    models = {name: identity for name, identity in metadata.get("models", {}).items() if name not in names}
+    return metadata | {"models": models, "pinned": pinned | {"revisions": revisions}}
 
 
 def _without_variables(settings: dict[str, Any]) -> Any:

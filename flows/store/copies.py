@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,9 @@ class Copies:
     def __init__(self, folder: Path, metrics: durable.JsonLines) -> None:
         self.folder, self._metrics = folder, metrics
 
-    def keep(self, episode: int, metrics: dict[str, Any] | None) -> None:
+    def keep(self, episode: int, metrics: dict[str, Any] | None, phases: Iterable[str]) -> None:
         """Episode 0 has samples and no metrics."""
-        files = [sample_file(self.folder.parent, phase, episode) for phase in ("train", "eval")]
+        files = [sample_file(self.folder.parent, phase, episode) for phase in phases]
         samples = {file.name: file.read_bytes().decode(errors="replace") for file in files if file.is_file()}
         checksums.write_json(self.folder / f"episode-{episode:06d}.json", {"metrics": metrics, "samples": samples})
 

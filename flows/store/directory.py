@@ -39,7 +39,7 @@ class RunDirectory:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
         self.journal = Journal(self.path / "journal")
-        self.checkpoints = Checkpoints(self.path / "checkpoints")
+        self.checkpoints = Checkpoints(self.path / "checkpoints", lambda: self.metadata().get("rescaled", []))
         self.metrics = durable.JsonLines(self.path / "metrics.jsonl")
         self.steps = durable.JsonLines(self.path / "steps.jsonl", durable=False)
         self.copies = Copies(self.path / COPIES, self.metrics)
@@ -54,7 +54,7 @@ class RunDirectory:
     @property
     def has_work(self) -> bool:
         """Any one kind of stored work is enough, since the others may have been left out of a copy."""
-        if not self.exists:
+        if not self.exists or self.metadata().get("forking"):  # a copy that was cut off is made again
             return False
         traces = (self.journal.episodes(), self.checkpoints.folders(), self.metrics.path.exists(), self.copies.files())
         return any(traces) or any(self.metadata().get(key) for key in ("baseline", "finished", "export_files"))
@@ -130,7 +130,11 @@ class RunDirectory:
         durable.write_file(file, text)
 
     def finished_episodes(self) -> int:
-        return len(self._compare_with_copies()[0])
+        return len(self.finished_rows())
+
+    def finished_rows(self) -> list[dict[str, Any]]:
+        """The metrics of the finished episodes, from the copies where `metrics.jsonl` is damaged."""
+        return self._compare_with_copies()[0]
 
     def needs_repair(self) -> bool:
         return bool(self._repairs()[1])

@@ -24,13 +24,14 @@ FORMAT_VERSION = 1
 EPISODE = re.compile(r"[0-9]{6,}")
 RECORD = re.compile(r"(?P<place>\w+\.[\w-]+)\.[0-9]{6,}\.(?P<checksum>[0-9a-f]{16})\.safetensors")
 WRITTEN = re.compile(rf"{RECORD.pattern}((\.rota)?\.partial)?")
+ANSWERS = "-answers"  # after a stage's name: the rewards that it was given for unfinished chunks
 log = logging.getLogger("rota")
 
 
 class Round(NamedTuple):
     """One pass of a schedule over a batch of prompts. It is the key of that pass's records."""
 
-    phase: str  # `train` or `eval`
+    phase: str  # `train`, `eval`, or `eval_NAME` for a named held-out set
     episode: int
     number: int = 0  # within the episode
 
@@ -70,6 +71,11 @@ class Journal:
                 log.warning("The journal record %s is damaged. Its rows are computed again.", file)
                 file.unlink()
         return records
+
+    def files(self, episode: int) -> dict[Path, tuple[str, str]]:
+        """Each record of an episode, with its phase and its stage."""
+        places = {file: name["place"].partition(".") for file, name in durable.named(self.path(episode), RECORD)}
+        return {file: (phase, stage.removesuffix(ANSWERS)) for file, (phase, _, stage) in places.items()}
 
     def episodes(self) -> list[int]:
         """Those that have a record."""

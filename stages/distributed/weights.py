@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,10 @@ from stages.distributed.process_group import load_deepspeed
 from stages.engines.base import Bucket, RankContext, StaleWeights
 from stages.internals.deepspeed import shard_of, tp_group, whole_size
 from stages.internals.peft import plain_name
+
+
+class HasWhole(Protocol):
+    def whole(self) -> Tensor: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,17 +83,20 @@ class Weights(dict[str, Weight]):
     def trainable(self) -> dict[str, Weight]:
         return {name: weight for name, weight in self.items() if weight.parameter.requires_grad}
 
-    def merged(self, lora_scale: float, transposed: bool) -> Iterator[tuple[str, Tensor]]:
-        for name, weight in self.items():
-            if ".lora_" in name:
-                continue
-            down, up = (self.get(name.removesuffix("weight") + f"lora_{side}.weight") for side in "AB")
-            whole = weight.whole()
-            yield name, _merge(whole, down.whole(), up.whole(), lora_scale, transposed) if down and up else whole
-
     def receive(self, buckets: Iterable[Bucket]) -> None:
         for name, tensor in checked(buckets, {name: weight.shape for name, weight in self.items()}):
             self[name].assign(tensor)
+
+
+def merged(weights: Mapping[str, HasWhole], lora: Any, with_adapters: bool = True) -> Iterator[tuple[str, Tensor]]:
+    """Each weight with its adapter added in. `lora` is peft's configuration, or None."""
+    scale = lora.lora_alpha / lora.r if lora and with_adapters else 0.0
+    for name, weight in weights.items():
+        if ".lora_" in name:
+            continue
+        down, up = (weights.get(name.removesuffix("weight") + f"lora_{side}.weight") for side in "AB")
+        whole = weight.whole()
+        yield name, _merge(whole, down.whole(), up.whole(), scale, lora.fan_in_fan_out) if down and up else whole
 
 
 def checked(buckets: Iterable[Bucket], shapes: Mapping[str, tuple[int, ...]]) -> Iterator[tuple[str, Tensor]]:
@@ -107,6 +115,6 @@ def checked(buckets: Iterable[Bucket], shapes: Mapping[str, tuple[int, ...]]) ->
 
 
 def _merge(weight: Tensor, down: Tensor, up: Tensor, scale: float, transposed: bool) -> Tensor:
-    """A weight with its adapter added in. GPT-2's layers keep theirs `transposed`."""
+    """GPT-2's layers keep their weights `transposed`."""
     left, right = (down.T, up.T) if transposed else (up, down)
     return torch.addmm(weight.float(), left.float(), right.float(), alpha=scale).to(weight.dtype)

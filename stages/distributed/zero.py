@@ -45,19 +45,9 @@ def shard_parameter(parameter: Tensor, spec: ModelSpec, rank_context: RankContex
 
 def wrap(network: nn.Module, spec: ModelSpec, rank_context: RankContext) -> Any:
     """DeepSpeed's engine around a trainer's network, or around a frozen one that ZeRO-3 shards."""
-    settings, optimizer = spec.settings.optimizer, None
     parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
-    if parameters:
-        optimizer = (torch.optim.AdamW if spec.zero_stage else ClippedAdamW)(
-            parameters,
-            betas=(settings.betas[0], settings.betas[1]),
-            eps=settings.eps,
-            weight_decay=settings.weight_decay,
-            fused=True,
-        )
+    adamw = torch.optim.AdamW if spec.zero_stage else ClippedAdamW
+    optimizer = adamw(parameters, fused=True) if parameters else None  # each step sets its hyperparameters
     trainable = sum(map(whole_size, parameters))
     load_deepspeed()
-    engine = initialize(network, optimizer, _config(spec, rank_context, trainable), spec.tp_size)
-    if isinstance(optimizer, ClippedAdamW):
-        optimizer.max_norm = settings.clip_grad
-    return engine
+    return initialize(network, optimizer, _config(spec, rank_context, trainable), spec.tp_size)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
 
@@ -74,6 +74,11 @@ class Engine:
         self.meter = Meter()
         self.warnings: list[str] = []  # from loading; the driver logs the first rank's
         self.last_error = "its score is not finite"  # the cause of the newest missing reward
+
+    def use_settings(self, config: Config) -> None:
+        """Those of the update that follows. In a replay they may be older than the ones that it was loaded with."""
+        optimizer = config.models[self.spec.name].optimizer
+        self.config, self.spec = config, replace(self.spec, settings=replace(self.spec.settings, optimizer=optimizer))
 
     def onload(self, parts: Iterable[Part]) -> None:
         """Returns when the parts are back. A part that is resident already is left alone."""

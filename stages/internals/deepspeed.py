@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from conf.schema.optimizer import OptimizerConfig
 from stages.internals.torch import divide_gradients
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -150,6 +151,17 @@ class Fragment:
 def adamw(engine: Any) -> Any:
     """torch's optimizer, inside whatever ZeRO has wrapped around it."""
     return engine.basic_optimizer
+
+
+def tune(engine: Any, settings: OptimizerConfig, lr: float) -> None:
+    """For the next step. A resume may change any of these, and a replay changes them back."""
+    optimizer = adamw(engine)
+    betas = (settings.betas[0], settings.betas[1])
+    optimizer.param_groups[0].update(lr=lr, betas=betas, eps=settings.eps, weight_decay=settings.weight_decay)
+    if isinstance(optimizer, ClippedAdamW):
+        optimizer.max_norm = settings.clip_grad
+    else:
+        engine.optimizer.clip_grad = settings.clip_grad
 
 
 def masters(engine: Any) -> list[Tensor]:

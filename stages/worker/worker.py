@@ -129,6 +129,7 @@ class Worker:
         engine, stage = self.engines[model], call.stage
         if stage.trains:
             self._engine(model, Trainable).planned_episodes = call.planned_episodes
+            engine.use_settings(call.config)
         if engine.version not in call.versions:
             raise StaleWeights(
                 f"'{model}' holds the weights of episode {engine.version}, "

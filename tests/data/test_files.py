@@ -75,7 +75,10 @@ PUNCTUATED = "Don\u2019t pay “5 €” \u2013 it is 20° here…"
     [
         *((text, encoding) for text in WESTERN for encoding in ("cp1252", "mac_roman", "cp850", "cp437")),
         (PUNCTUATED, "cp1252"),
-        *(("The plot is one cliché after another, and his fiancée sleeps", page) for page in ("cp1252", "mac_roman", "cp850")),
+        *(
+            ("The plot is one cliché after another, and his fiancée sleeps", page)
+            for page in ("cp1252", "mac_roman", "cp850")
+        ),
         ("Zażółć gęślą jaźń, proszę", "cp1250"),
         ("Příliš žluťoučký kůň úpěl", "cp1250"),
         ("Öğrenci kaç kitap aldı? Şimdi söyle", "cp1254"),  # noqa: RUF001
@@ -93,9 +96,7 @@ def test_excels_code_pages(tmp_path, text, encoding):
     assert "not UTF-8" in data.notes[0]
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding"), [("мир", "cp1251"), (PUNCTUATED, "mac_roman")]
-)
+@pytest.mark.parametrize(("text", "encoding"), [("мир", "cp1251"), (PUNCTUATED, "mac_roman")])
 def test_a_guess_from_a_few_words_is_quoted_and_the_setting_overrules_it(tmp_path, text, encoding):
     file = saved(tmp_path / "a.csv", f"prompt\n{text}".encode(encoding))
     guessed, named = load(file), load(file, f"data.encoding={encoding}")

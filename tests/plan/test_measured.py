@@ -7,7 +7,6 @@ from itertools import accumulate
 
 import pytest
 
-from flows.plan.memory import LOGIT_CHUNK, LOGITS_KEPT
 from tests.engines.conftest import alone  # noqa: F401
 from tests.support.in_process import run, tiny
 from tests.support.processes import ROOT

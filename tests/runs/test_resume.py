@@ -1,7 +1,6 @@
 """A run that is stopped anywhere and resumed ends as an unbroken one does, bit for bit."""
 
 import json
-import os
 import shutil
 import threading
 from pathlib import Path
@@ -9,11 +8,10 @@ from pathlib import Path
 import pytest
 
 from conf.errors import Refusal
-from flows.runtime.checkpointing import Checkpointer
 from flows.store.directory import RunDirectory
-from flows.store.durable import JsonLines
 from stages import stage
 from tests.support.in_process import Interrupted, resume, run, stop_at
+from tests.support.kills import states_left_by_a_kill
 from tests.support.results import computed_twice, outcome_of, responses
 
 # Changing rates, three steps an episode, a KL controller, two chunks, and data that ends with episode 2.
@@ -38,53 +36,26 @@ def copy_of(directory, target):
 def test_a_kill_at_any_step_boundary_or_write_loses_nothing(tmp_path, monkeypatch, unbroken):
     """Rules out a resume that loses the data's position, a schedule, a seed or a stage's state, or trusts half a write.
 
-    A copy of the folder at some moment is what SIGKILL at that moment leaves. Each model has its own slots, so several
-    steps are in progress at many of those moments.
+    Each model has its own slots, so several steps are in progress at many of those moments.
     """
-    folder, moments, no_other_write = tmp_path / "run", {}, threading.RLock()
-    together = threading.Barrier(4, timeout=120)
-
-    def freeze():
-        with no_other_write:
-            files = frozenset((file, file.stat().st_size) for file in folder.rglob("*") if file.is_file())
-            if files not in moments and (folder / "config.yaml").exists():
-                moments[files] = shutil.copytree(folder, tmp_path / f"killed-{len(moments)}")
+    folder, together = tmp_path / "run", threading.Barrier(4, timeout=120)
 
     def before_step(schedule, step):
         if schedule.name == "train" and step.id in ("generation", "reference", "reward", "value"):
             together.wait()  # it breaks unless all four are in progress at once
-        freeze()
+        kills.freeze()
 
-    def frozen_around(function):
-        def wrapper(*args):
-            with no_other_write:
-                freeze()
-                result = function(*args)
-                freeze()
-            return result
-
-        return wrapper
-
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "replace", frozen_around(os.replace))
-        patch.setattr(JsonLines, "append", frozen_around(JsonLines.append))
-        save = Checkpointer.save_if_due
-        patch.setattr(Checkpointer, "save_if_due", lambda self, *args: (save(self, *args), self.wait()))
+    with states_left_by_a_kill(folder, tmp_path, monkeypatch) as kills:
         run(folder, *DEMANDING, "runtime.keep_checkpoints=1", "runtime.colocation=[]", before_step=before_step)
 
-    assert len(moments) > 100
+    assert len(kills.moments) > 100
     expected = outcome_of(unbroken)
     assert (
         len({row["policy_lr"] for row in expected["metrics"]})
         == len({row["kl_coef"] for row in expected["metrics"]})
         == 3
     )
-    # Moments that differ only in the log of steps, or in a file that is not yet renamed, resume alike.
-    resumed = {}
-    for files, killed in moments.items():
-        stored = frozenset(entry for entry in files if entry[0].name != "steps.jsonl" and entry[0].suffix != ".partial")
-        resumed[stored] = killed
-    for killed in resumed.values():
+    for killed in kills.distinct():
         directory = resume(killed)
         assert outcome_of(directory) == expected, killed
         assert computed_twice(directory) == [], killed
@@ -246,7 +217,7 @@ def test_a_model_may_move_but_not_change(unbroken, tmp_path):
     with pytest.raises(Refusal, match=r"models\.reference\.path.*other weights"):
         resume(tmp_path / "run", "runtime.num_episode=2")
     with pytest.raises(Refusal, match=r"models\.reward.*service"):
-        resume(unbroken.path, "models.reward.url=http://127.0.0.1/score")
+        run(unbroken.path, *DEMANDING, "models.reward.url=http://127.0.0.1/score")
     directory = run(tmp_path / "run", *DEMANDING, f"models.policy.path={moved}", "runtime.num_episode=2")
     assert len(directory.metrics.read()) == 2
 

@@ -11,7 +11,7 @@ from unittest.mock import patch
 from conf.load import load_config
 from flows.cluster.calls import Call
 from flows.launch.prepare import is_finished, prepare
-from flows.launch.resuming import resumed_config
+from flows.launch.resuming import forked_config, resumed_config
 from flows.launch.session import run_training
 from flows.plan.hardware import embedded_hardware
 from flows.process.threads import in_thread
@@ -115,6 +115,10 @@ def run(folder, *overrides, **options):
 
 def resume(folder, *overrides, **options):
     return run_config(resumed_config(str(folder), overrides), **options)
+
+
+def fork(parent, folder, episode, *overrides, **options):
+    return run_config(forked_config(str(parent), str(folder), episode, overrides), **options)
 
 
 class Interrupted(BaseException):

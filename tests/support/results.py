@@ -22,7 +22,7 @@ def outcome_of(directory):
 def computed_twice(directory):
     """Stages other than updates, which a replay repeats by design."""
     counts = Counter(
-        (step["episode"], step["phase"], step["stage"])
+        (step["episode"], step["phase"], step.get("eval_set"), step["stage"])
         for step in directory.steps.read()
         if step["kind"] == "run" and step["source"] == "computed" and not step["stage"].endswith("update")
     )

@@ -32,6 +32,7 @@ class Resources:
     code: dict[str, str]  # from each `file.py:name` to the copy that workers import
     workers: WorkerGroups
     state: WorkerState
+    changed: frozenset[str] = frozenset()  # the settings that a resume has changed from this episode on
 
     def submit(
         self,
@@ -71,9 +72,17 @@ class StepContext:
     @property
     def data_note(self) -> str:
         """For a stage's errors and warnings: held-out rows may lack what the training rows have."""
-        path = self.resources.config.runtime.eval_data_path
+        runtime, name = self.resources.config.runtime, self.eval_set
+        setting, path = (
+            (f"eval_sets.{name}", runtime.eval_sets[name]) if name else ("eval_data_path", runtime.eval_data_path)
+        )
         is_held_out = self.schedule == "eval" and path
-        return f"\nThese are the held-out rows of {path} (runtime.eval_data_path)." if is_held_out else ""
+        return f"\nThese are the held-out rows of {path} (runtime.{setting})." if is_held_out else ""
+
+    @property
+    def eval_set(self) -> str:
+        """Empty unless the rows are those of a named held-out set."""
+        return self.experience.round.phase.partition("_")[2] if self.schedule == "eval" else ""
 
     def call_all(
         self, model: str, method: Callable[[Worker, str, *Arguments], Result], *args: *Arguments, lane: Lane = "compute"
@@ -137,6 +146,7 @@ class StepContext:
             "estimated_peak_bytes": round(peak.total) if peak else None,
             "start": self._start,
             "end": time.time(),
+            **({"eval_set": self.eval_set} if self.eval_set else {}),
             **self.notes,
             "ranks": ranks,
         }

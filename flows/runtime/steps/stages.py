@@ -23,6 +23,9 @@ from stages.worker.worker import Worker
 
 def run_stage(context: StepContext, step: RunStep | DriverStep) -> None:
     experience, state = context.experience, context.resources.state
+    if step.stage not in experience.graph:  # the replay of an episode from before the stage was added
+        context.notes["source"] = "journal"
+        return
     missing = experience.missing(step.stage)
     if isinstance(step, DriverStep):
         _in_driver(context, step)
@@ -44,12 +47,13 @@ def run_stage(context: StepContext, step: RunStep | DriverStep) -> None:
 
 def _in_driver(context: StepContext, step: DriverStep) -> None:
     experience, states = context.experience, context.resources.state.stage_states
-    key = f"{context.schedule}.{step.stage}"
+    key = f"{experience.round.phase}.{step.stage}"
     if experience.missing(step.stage).any():
-        state = copy.deepcopy(states.get(key, {}))
-        outcome = _call_here(
-            context, step, Context(context.resources.config, context.episode, context.schedule, state=state)
+        resources, state = context.resources, copy.deepcopy(states.get(key, {}))
+        given: Context = Context(
+            resources.config, context.episode, context.schedule, state=state, changed=resources.changed
         )
+        outcome = _call_here(context, step, given)
         journal_outcome(context, step.stage, experience.all_rows, outcome)
     else:
         context.notes["source"] = "journal"

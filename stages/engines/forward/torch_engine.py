@@ -17,6 +17,7 @@ from stages.distributed import zero
 from stages.distributed.offload import OffloadBuffer, release_memory
 from stages.distributed.timing import metered
 from stages.distributed.transfer import read_buckets, write_buckets
+from stages.distributed.weights import merged
 from stages.engines.base import Bucket, Engine, Meter, ModelSpec, Part, RankContext, StaleWeights, drain
 from stages.internals.deepspeed import release_gathered
 from stages.internals.peft import adapters_off
@@ -76,9 +77,7 @@ class TorchEngine(Engine):
     def weight_buckets(self) -> Iterator[Bucket]:
         """Unsharded tensors are the live ones: copy what must outlast the next update or offload."""
         self.owner.require("weights")
-        lora = self.network.lora
-        scale = lora.lora_alpha / lora.r if lora and not self.is_base_model else 0.0
-        tensors = self.network.weights.merged(scale, bool(lora and lora.fan_in_fan_out))
+        tensors = merged(self.network.weights, self.network.lora, with_adapters=not self.is_base_model)
         buckets = in_buckets(tensors, self.config.runtime.bucket_mb)
         while True:
             with metered(self.meter):

@@ -69,29 +69,45 @@ def save(
 
 def restore(engine: Any, weights: Weights, folder: Path, non_text: Collection[str]) -> int:
     """Gives the optimizer steps done. A rank reads only what it holds, unless the TP size has changed."""
-    first = _index(folder, 0)
-    pieces: dict[str, list[Piece]] = defaultdict(list)
-    for rank in range(first["ranks"]):
-        for key, piece in _index(folder, rank)["pieces"].items():
-            pieces[key].append(piece)
-    stored = {key.partition("/")[2]: tuple(found[0]["shape"]) for key, found in pieces.items()}
-    # An older checkpoint also holds a vision tower, or adapters on it, which text never changed.
-    stored = {name: shape for name, shape in stored.items() if re.sub(r"\.lora_[AB]\.", ".", name) not in non_text}
     trained = weights.trainable()
-    if differing := sorted(stored.items() ^ {(name, weight.shape) for name, weight in trained.items()}):
-        raise Refusal(
-            f"The checkpoint '{folder}' is of another model or other LoRA settings, as to '{differing[0][0]}'."
-        )
-
+    pieces = read_pieces(folder, {name: weight.shape for name, weight in trained.items()}, non_text)
     for name, weight in trained.items():
         start, stop = weight.held_range
         _read(folder, f"master/{name}", pieces[f"master/{name}"], weight, start, weight.held.view(-1)[: stop - start])
         if part := fragment(engine, weight.parameter, weight.held_range):
             for state, tensor in part.states.items():
                 _read(folder, f"{state}/{name}", pieces[f"{state}/{name}"], weight, part.start, tensor)
+    steps = int(_index(folder, 0)["steps"])
     for master in masters(engine):
-        adamw(engine).state[master]["step"].fill_(first["steps"])
-    return int(first["steps"])
+        adamw(engine).state[master]["step"].fill_(steps)
+    return steps
+
+
+def read_pieces(folder: Path, trained: dict[str, tuple[int, ...]], non_text: Collection[str]) -> dict[str, list[Piece]]:
+    """Where the ranges of each `STATE/PARAMETER` lie. `trained` has the names and shapes that are due."""
+    pieces: dict[str, list[Piece]] = defaultdict(list)
+    for rank in range(_index(folder, 0)["ranks"]):
+        for key, piece in _index(folder, rank)["pieces"].items():
+            pieces[key].append(piece)
+    stored = {key.partition("/")[2]: tuple(found[0]["shape"]) for key, found in pieces.items()}
+    # An older checkpoint also holds a vision tower, or adapters on it, which text never changed.
+    stored = {name: shape for name, shape in stored.items() if re.sub(r"\.lora_[AB]\.", ".", name) not in non_text}
+    if differing := sorted(stored.items() ^ trained.items()):
+        raise Refusal(
+            f"The checkpoint '{folder}' is of another model or other LoRA settings, as to '{differing[0][0]}'."
+        )
+    return pieces
+
+
+def read_whole(folder: Path, key: str, pieces: list[Piece]) -> Tensor:
+    """One tensor in fp32, from the ranges of all the ranks that wrote it."""
+    split = pieces[0]["split"]
+    dim, count = (split["dim"], split["of"]) if split else (0, 1)
+    shape = [size // count if axis == dim else size for axis, size in enumerate(pieces[0]["shape"])]
+    blocks = torch.empty(count, math.prod(shape))
+    for number, block in enumerate(blocks):
+        _copy(folder, key, (p for p in pieces if p["block"] == number), 0, block)
+    return torch.cat([block.view(shape) for block in blocks], dim) if split else blocks.view(shape)
 
 
 def _split(weight: Weight) -> dict[str, int] | None:
@@ -113,12 +129,7 @@ def _read(folder: Path, key: str, pieces: list[Piece], weight: Weight, start: in
     if split == _split(weight):
         _copy(folder, key, (p for p in pieces if not split or p["block"] == weight.tp_rank), start, target)
         return
-    dim, count = (split["dim"], split["of"]) if split else (0, 1)
-    shape = [size // count if axis == dim else size for axis, size in enumerate(weight.shape)]
-    blocks = torch.empty(count, math.prod(shape))
-    for number, block in enumerate(blocks):
-        _copy(folder, key, (p for p in pieces if p["block"] == number), 0, block)
-    whole = torch.cat([block.view(shape) for block in blocks], dim)
+    whole = read_whole(folder, key, pieces)
     target.copy_(weight.block_of(whole).reshape(-1)[start : start + len(target)])
 
 

@@ -18,7 +18,7 @@ from stages.engines.base import LossFunction, ModelSpec, Outputs, Part, RankCont
 from stages.engines.forward.frozen import IDLE_MICRO_BATCH, FrozenModel, check_temperature
 from stages.engines.training import checkpoint
 from stages.engines.training.export import export_model
-from stages.internals.deepspeed import MOMENTS, adamw, create_moments, gradients, masters, working_space
+from stages.internals.deepspeed import MOMENTS, adamw, create_moments, gradients, masters, tune, working_space
 from stages.model_files.metadata import CLASSIFIER_SUFFIX
 from stages.models.micro_batches import rows_of
 
@@ -69,7 +69,7 @@ class Trainer(FrozenModel):
         with torch.enable_grad(), metered(self.meter):
             total, sums = self._accumulate(batch, loss, temperature, entropy, whole_groups)
             self._gradient_bytes = bytes_of(gradients(self.deepspeed))
-            adamw(self.deepspeed).param_groups[0]["lr"] = lr
+            tune(self.deepspeed, self.spec.settings.optimizer, lr)
             self.deepspeed.step()
             reports = gather_objects((total, sums), self.rank_context.world_size)[:: self.spec.tp_size]
         applied = self.deepspeed.was_step_applied()

@@ -1,0 +1,38 @@
+"""Which settings a resume or a fork may change, although they change what is computed."""
+
+import re
+from typing import Any, Literal
+
+from conf.schema import Config, ModelConfig
+from conf.schema.workflow import StageConfig
+
+Topic = Literal["evaluation", "rewards", "optimizer", "sampling", "algorithm", "data"]
+# The first that matches holds. Only a fork may change `data`, and a frozen model that is no reward.
+TOPICS: dict[Topic, str] = {
+    "evaluation": r"workflow\.(eval\..+|best)|data\.eval_limit|sampling\.eval_temperature",
+    "rewards": r"algorithm\.rewards|workflow\.stages\.\w+\.sum_of"
+    r"|models\.\w+\.(path|function|label|dtype|(call|judge)\..+)",
+    "optimizer": r"models\.\w+\.optimizer\..+",
+    "sampling": r"sampling\..+",
+    "algorithm": r"algorithm\..+|runtime\.(num_training_epoch|train_global_batch_size)"
+    r"|workflow\.stages\.\w+\.(when|args)",
+    "data": r"data\..+|runtime\.(seed|sample_per_episode)|workflow\.samples_per_prompt",
+}
+# Any launch may change these, since stored work stays valid. They are recorded because they show in the curves.
+NOTED = re.compile(r"models\.\w+\.(judge\.)?url|algorithm\.pass_score|runtime\.eval_episode_interval")
+
+
+def topic_of(key: str) -> Topic | None:
+    return next((topic for topic, pattern in TOPICS.items() if re.fullmatch(pattern, key)), None)
+
+
+def assign(config: Config, key: str, value: Any) -> None:
+    """Sets one setting by its dotted key. A model or stage that is not there is added."""
+    *parents, name = key.split(".")
+    section: Any = config
+    for parent in parents:
+        if isinstance(section, dict):
+            section = section.setdefault(parent, ModelConfig() if section is config.models else StageConfig())
+        else:
+            section = getattr(section, parent)
+    setattr(section, name, value)

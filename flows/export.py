@@ -1,0 +1,28 @@
+"""Writes a checkpoint of a run, stopped or running, as a folder for transformers. Needs no cluster and no GPU."""
+
+import argparse
+import logging
+
+from flows.launch.arguments import run_command
+from flows.launch.checkpoint_argument import add_episode_argument
+from flows.launch.exporting import export_run
+from flows.process.errors import printable
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m flows.export", description=__doc__)
+    parser.add_argument("run_dir", metavar="RUN_DIR")
+    parser.add_argument("out_dir", metavar="OUT_DIR", help="a new or empty folder")
+    add_episode_argument(parser)
+    parser.add_argument("--model", metavar="NAME", help="another trainer than the run exports, such as the critic")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as models.policy.lora.export=adapter")
+    given = parser.parse_intermixed_args()
+    log = logging.getLogger("rota")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    episode = export_run(given.run_dir, given.out_dir, given.episode, given.model, given.overrides)
+    print(printable(f"The model of episode {episode} is in {given.out_dir}"))
+
+
+if __name__ == "__main__":
+    run_command(main)

@@ -1,0 +1,119 @@
+"""Exports a checkpoint of a run. The run's directory is only read, so the run may be going on."""
+
+import json
+import logging
+import os
+import re
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from conf.errors import Refusal, suggest
+from conf.overrides import parse_override
+from conf.schema import Config
+from flows.launch.checks import naming
+from flows.launch.pinning import pin_revision
+from flows.plan.compile import stage_graphs
+from flows.plan.models import resolve_models
+from flows.store import durable
+from flows.store.checkpoints import Manifest
+from flows.store.code import check_originals
+from flows.store.continuity import identity_of, stored_config
+from flows.store.directory import RunDirectory
+from flows.store.exported import CONFIGS
+from stages.chat.loading import template_text
+from stages.engines.base import ModelSpec
+from stages.model_files.folders import is_on_hub
+
+# What has an effect on an export: its form, and where things lie now.
+SETTINGS = re.compile(
+    r"models\.\w+\.(path|dtype|lora\.export|trust_remote_code)|runtime\.bucket_mb|workflow\.(export|\w+\.\w+\.op)"
+)
+LEFTOVER = re.compile(r"export\.\d{19}\.partial")
+log = logging.getLogger("rota")
+
+
+def export_run(
+    run_dir: str,
+    out_dir: str,
+    episode: int | str | None = None,
+    model: str | None = None,
+    overrides: Sequence[str] = (),
+) -> int:
+    """Gives the checkpoint's episode."""
+    directory, target = RunDirectory(run_dir), Path(out_dir).expanduser().absolute()
+    directory.require_marker()
+    checkpoint = directory.checkpoints.find(episode)
+    _require_empty(target)
+    config = _settings(directory, overrides)
+    spec = _trainer(directory, config, model or config.workflow.export)
+    _require_whole(directory, checkpoint, spec.name)
+
+    from stages.engines.training.checkpoint_export import export_checkpoint  # torch, after all that can refuse
+
+    source, temporary = directory.checkpoints.path(checkpoint.episode), target / f"export.{time.time_ns()}.partial"
+    log.info("Exporting '%s' from %s.", spec.name, source)
+    try:
+        durable.make_folder(temporary)
+        export_checkpoint(spec, config, source / spec.name, temporary)
+        for file in temporary.rglob("*"):
+            durable.sync(file)
+        durable.move_into(temporary, target, last=CONFIGS)
+    except OSError as error:
+        if not directory.checkpoints.has(checkpoint.episode) or str(error.filename).startswith(str(source)):
+            raise Refusal(f"'{source}' was removed while it was read. Export a newer checkpoint.") from error
+        raise Refusal(f"'{target}' cannot be written: {error}.") from error
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+    return checkpoint.episode
+
+
+def _require_empty(target: Path) -> None:
+    if os.path.lexists(target) and not target.is_dir():
+        raise Refusal(f"'{target}' is a file. Name a new or empty folder.")
+    names = sorted(os.listdir(target)) if target.is_dir() else []
+    if taken := [name for name in names if not LEFTOVER.fullmatch(name) and not name.startswith(".")]:
+        raise Refusal(f"'{target}' already holds {taken[0]}, and nothing is overwritten. Name a new or empty folder.")
+    for name in filter(LEFTOVER.fullmatch, names):  # of an export that was killed
+        shutil.rmtree(target / name, ignore_errors=True)
+
+
+def _settings(directory: RunDirectory, overrides: Sequence[str]) -> Config:
+    for override in map(parse_override, overrides):
+        if not SETTINGS.fullmatch(override.key):
+            raise Refusal(
+                f"{override.key} has no effect on an export. It takes models.NAME.lora.export, .dtype and .path, "
+                "and runtime.bucket_mb."
+            )
+    config = stored_config(directory, overrides)
+    check_originals(Config(workflow=config.workflow), directory)  # the stages say what each model is
+    pinned = directory.metadata().get("pinned", {})
+    config.data.chat_template = pinned.get("chat_template") or template_text(config.data.chat_template)
+    return config
+
+
+def _trainer(directory: RunDirectory, config: Config, name: str | None) -> ModelSpec:
+    """As on the device that the run had, which decides an automatic dtype. It is put together on one rank."""
+    device = json.loads((directory.path / "plan.json").read_bytes())["device"] if directory.has_plan() else "cpu"
+    stages = [node.stage for node in stage_graphs(config, device)["train"].values()]
+    trainers = {name: spec for name, spec in resolve_models(stages, config, device).items() if spec.trains}
+    name = config.workflow.sync.get(name, name) if name else next(iter(trainers))
+    if name not in trainers:
+        raise Refusal(f"The run trains no model '{name}'. {suggest(name, trainers)}")
+    spec, metadata = trainers[name], directory.metadata()
+    path, began_with = str(spec.settings.path), metadata.get("models", {}).get(name)
+    if began_with not in (None, identity_of(path)):
+        problem = "holds other weights than the run began with" if os.path.exists(path) else "is not where it was"
+        raise Refusal(f"'{path}' {problem}, and the export needs that model's files. Add models.{name}.path=FOLDER.")
+    if is_on_hub(spec.settings):
+        with naming(spec):
+            pin_revision(name, spec.settings, metadata.get("pinned", {}))
+    return replace(spec, settings=replace(spec.settings, tensor_model_parallel_size=1))
+
+
+def _require_whole(directory: RunDirectory, checkpoint: Manifest, model: str) -> None:
+    files = {name: entry for name, entry in checkpoint.files.items() if name.startswith(f"{model}/")}
+    if damage := directory.checkpoints.damage(replace(checkpoint, files=files)):
+        raise Refusal(f"'{directory.checkpoints.path(checkpoint.episode)}' is damaged: {damage}. Export another one.")

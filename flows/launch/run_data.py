@@ -1,0 +1,121 @@
+"""A run's training data and its held-out sets."""
+
+import logging
+import math
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+from conf.errors import Refusal
+from conf.schema import Config, ModelConfig
+from flows.plan.types import Plan
+from stages.chat.template import TemplateOptions
+from stages.data.dataset import Dataset, load_dataset
+from stages.data.messages import Content
+from stages.data.templating import refused_form
+from stages.data.tokenizer import Tokenizer
+from stages.models.heads import reads_classes
+
+SET_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")  # it becomes a part of file names and metrics
+log = logging.getLogger("rota")
+
+
+@dataclass(frozen=True)
+class RunData:
+    training: Dataset | None
+    held_out: dict[str, Dataset]  # by phase
+
+    def by_setting(self) -> dict[str, Dataset]:
+        training = {"data_path": self.training} if self.training else {}
+        return training | {setting_of(phase): rows for phase, rows in self.held_out.items()}
+
+
+def held_out_paths(config: Config) -> dict[str, Any]:
+    """By phase: `eval` for `runtime.eval_data_path`, and `eval_NAME` for each of `runtime.eval_sets`."""
+    runtime = config.runtime
+    paths = {"eval": runtime.eval_data_path} | {f"eval_{name}": path for name, path in runtime.eval_sets.items()}
+    return {phase: path for phase, path in paths.items() if path}
+
+
+def setting_of(phase: str) -> str:
+    """The key under `runtime` that names a phase's held-out data."""
+    return "eval_data_path" if phase == "eval" else f"eval_sets.{phase.removeprefix('eval_')}"
+
+
+def evaluated_paths(config: Config, plan: Plan) -> dict[str, Any]:
+    evaluates = plan.graphs["eval"] and (config.runtime.eval_episode_interval or not plan.trains)
+    return held_out_paths(config) if evaluates else {}
+
+
+def check_set_names(config: Config) -> None:
+    for name in config.runtime.eval_sets:
+        if not SET_NAME.fullmatch(name):
+            raise Refusal(
+                f"runtime.eval_sets names a set '{name}'. Use up to 64 letters, digits and underscores, "
+                "with a letter first."
+            )
+
+
+def load_run_data(config: Config, plan: Plan) -> RunData:
+    owner, tokenizer, held_out = tokenizer_owner(plan), None, {}
+    for phase, path in evaluated_paths(config, plan).items():
+        held_out[phase] = _load_held_out(config, phase, path, owner, tokenizer)
+        tokenizer = held_out[phase].tokenizer
+    data = load_dataset(config, owner, tokenizer=tokenizer) if plan.trains or not held_out else None
+    datasets = [rows for rows in (data, *held_out.values()) if rows]
+    for note in dict.fromkeys(note for rows in datasets for note in rows.notes):
+        log.warning("%s", note)
+    for phase, rows in held_out.items():
+        _say_what_is_held_out(config, phase, rows, data)
+    _check_reward_templates(plan, [form for rows in datasets for form in rows.forms])
+    if plan.trains:
+        return RunData(data, held_out)
+    return RunData(None, {"eval": data} if data else held_out)
+
+
+def episodes_for(config: Config, rows: int, first_position: int) -> int:
+    """Where `runtime.num_data_epochs` ends. A fork's first episode takes the prompt at `first_position`."""
+    runtime = config.runtime
+    assert runtime.num_data_epochs
+    prompts = runtime.sample_per_episode // config.workflow.samples_per_prompt
+    left = round(runtime.num_data_epochs * rows) - first_position
+    return max((runtime.fork_episode or 0) + max(math.ceil(left / prompts), 0), 1)
+
+
+def tokenizer_owner(plan: Plan) -> ModelConfig:
+    """The first model that is handed token ids. A frozen reward model gets text, so it comes last."""
+    specs = [placed.spec for placed in plan.models.values() if placed.slots]
+    if not specs:
+        raise Refusal("The workflow has no model with a tokenizer, so its data cannot be read.")
+    return min(specs, key=lambda spec: not spec.gets_tokens).settings
+
+
+def _load_held_out(config: Config, phase: str, path: Any, owner: ModelConfig, tokenizer: Tokenizer | None) -> Dataset:
+    as_the_only_set = replace(config, runtime=replace(config.runtime, eval_data_path=path))
+    try:
+        return load_dataset(as_the_only_set, owner, held_out=True, tokenizer=tokenizer)
+    except Refusal as refusal:
+        raise Refusal(str(refusal).replace("runtime.eval_data_path", f"runtime.{setting_of(phase)}")) from refusal
+
+
+def _say_what_is_held_out(config: Config, phase: str, held_out: Dataset, data: Dataset | None) -> None:
+    """An experiment's held-out data stays when the user names other training data."""
+    runtime, path = config.runtime, held_out_paths(config)[phase]
+    notice = f"The held-out data is {path} ({len(held_out):,} rows), from runtime.{setting_of(phase)}."
+    lacks = sorted(set(data.examples([0])[0].row) - set(held_out.examples([0])[0].row)) if data else []
+    is_shipped = [str(given).startswith("builtin:") for given in (runtime.data_path, path)]
+    if runtime.data_path and phase == "eval" and is_shipped == [False, True]:
+        log.warning("%s It is the experiment's, not yours. Name your own, or set it to null.", notice)
+    elif data and data.fingerprint == held_out.fingerprint:
+        log.warning("%s It holds the same rows as the training data.", notice)
+    elif lacks:
+        log.warning("%s It lacks the column %r, which the training data has.", notice, lacks[0])
+    else:
+        log.info("%s", notice)
+
+
+def _check_reward_templates(plan: Plan, forms: list[Content]) -> None:
+    dialogues = [form for form in forms if not isinstance(form, str)]
+    for spec in (placed.spec for placed in plan.models.values() if placed.slots and reads_classes(placed.spec)):
+        if dialogues and (cause := Tokenizer(spec.settings, TemplateOptions()).apply(refused_form, dialogues)):
+            raise Refusal(f"models.{spec.name} ('{spec.settings.path}') cannot read a prompt of the data: {cause}.")

@@ -1,0 +1,219 @@
+"""Decides whether a stored run may go on with what a launch changes, and from which episode each change holds."""
+
+import logging
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from conf.errors import Refusal
+from conf.schema import Config
+from conf.steering import NOTED, Topic, topic_of
+from flows.launch.outdated import OpenEpisode
+from flows.launch.run_data import held_out_paths
+from flows.plan.types import Plan
+from flows.store.changes import Change
+from flows.store.code import code_references
+from flows.store.continuity import Past, comparable_config, differences, forget_models
+
+OF_THE_FORK = ("runtime.fork_from", "runtime.fork_episode")
+log = logging.getLogger("rota")
+
+
+class Steering:
+    """`__init__` refuses what the settings alone rule out. Data and code are looked at later, when they are at hand."""
+
+    def __init__(self, past: Past, config: Config, plan: Plan) -> None:
+        self.past, self._plan, self._config = past, plan, comparable_config(config)
+        self._allowed = bool(past.fork) or config.runtime.allow_changes
+        self._settings = differences(past, self._config, plan)
+        for key in OF_THE_FORK if past.fork else ():
+            self._settings.pop(key, None)
+        self._notes = [f"{key} holds other weights" for key, (old, new) in self._settings.items() if old == new]
+        self._edited: set[str] = set()  # the settings whose code was edited
+        self._other_rows: set[str] = set()  # the settings whose data has changed
+        self._refuse_what_may_not_change()
+        self._open = OpenEpisode(past, self._config, plan)
+        if self._steered:
+            self._open.require_the_same_updates()
+
+    @property
+    def rescales(self) -> bool:
+        """Whether new evaluations cannot be compared with the stored ones."""
+        rated = {"eval_data_path"} if self._config.runtime.eval_data_path else self._other_rows - {"data_path"}
+        topics = {topic_of(key) for key in self._steered}
+        names = [set(held_out_paths(config)) for config in (self.past.config, self._config)]
+        other_sets = all(names) and names[0] != names[1] and "eval" not in names[0] & names[1]
+        return bool(topics & {"rewards", "evaluation"} or rated & self._other_rows or other_sets)
+
+    def pins(self) -> dict[str, Any]:
+        """What the run had pinned, less the commits of the models that are replaced."""
+        replaced = {key.split(".")[1] for key in self._settings if key.endswith(".path")}
+        pins: dict[str, Any] = forget_models(replaced, self.past.metadata)["pinned"]
+        return pins
+
+    def first_position(self) -> int:
+        """Of a fork's first prompt in the stream. Other data starts at its beginning."""
+        past = self.past
+        if not past.fork:
+            return int(past.metadata.get("first_position", 0))
+        if "data_path" in self._other_rows:
+            return 0
+        prompts = past.config.runtime.sample_per_episode // past.config.workflow.samples_per_prompt
+        stored = past.fork.checkpoint.position
+        return past.finished * prompts if stored is None else stored
+
+    def note(self, text: str) -> None:
+        self._notes.append(text)
+
+    def compare_data(self, fingerprints: dict[str, str]) -> set[str]:
+        """Gives the settings whose rows have changed."""
+        for setting, stored in self.past.metadata.get("data", {}).items():
+            if fingerprints.get(setting, stored) == stored:
+                continue
+            if not self.past.fork and (setting == "data_path" or not self._allowed or not self._plan.trains):
+                raise Refusal(self._why_not_other_rows(setting))
+            self._other_rows.add(setting)
+            self.note(f"runtime.{setting} holds other rows")
+        before, now = (held_out_paths(config) for config in (self.past.config, self._config))
+        self._notes += [f"held-out set {phase} added" for phase in now if phase not in before]
+        self._notes += [f"held-out set {phase} removed" for phase in before if phase not in now]
+        return self._other_rows
+
+    def compare_code(self, edited: list[Path]) -> None:
+        self._notes += [f"{file} was edited" for file in edited]
+        for key, reference in code_references(self._config).items():
+            if any(_holds(file, reference) for file in edited):
+                self._edited.add(key)
+
+    def require_an_effect(self, last_episode: int) -> None:
+        if self.past.finished > last_episode and self._plan.trains:
+            raise Refusal(
+                f"runtime.num_episode is {last_episode}, but the run has finished {self.past.finished} already."
+            )
+        still_evaluates = self.past.finished < last_episode and self._plan.graphs["eval"]
+        for key in self._steered:
+            is_evaluated = still_evaluates and (topic_of(key) in ("evaluation", "rewards") or not self._plan.trains)
+            if (episode := self._first_episode(key)) > last_episode and not is_evaluated:
+                advice = "Raise runtime.num_episode too." if self._plan.trains else "Choose a new runtime.output_dir."
+                raise Refusal(
+                    f"{key} would have no effect: it would hold from episode {episode}, and the run in "
+                    f"'{self.past.directory.path}' ends with episode {last_episode}. {advice}"
+                )
+
+    def apply(self) -> dict[str, Any]:
+        """Announces the changes and moves away the records that they outdate. Gives what to store with the settings.
+
+        The records go first: if the launch dies in between, the old settings compute them again.
+        """
+        changes, stored = self._changes(), self.past.metadata
+        for change in changes:
+            log.warning("Changed from episode %d: %s", change.episode, change.describe())
+        if not self.past.fork:
+            at_once = {key for key in self._steered if self._first_episode(key) == self._open.number}
+            self._open.supersede_outdated(at_once | self._edited, {*self._steered, *self._edited}, self._other_rows)
+            self._open.warn_of_a_replay({*self._steered, *self._edited})
+        known = self.past.changes
+        changes = [*known, *(change for change in changes if change.settings or change not in known)]
+        metadata: dict[str, Any] = {"changes": [asdict(change) for change in changes]}
+        next_evaluation = self.past.finished + 1
+        metadata["rescaled"] = stored.get("rescaled", [])
+        if self.rescales and self.past.finished and self._plan.trains:
+            metadata["rescaled"] = sorted({*metadata["rescaled"], next_evaluation})
+            log.info("Earlier evaluations measured something else, so the best checkpoint is chosen anew from here.")
+        is_replayable = not (self._other_rows - {"data_path"} or self._open.evaluates_otherwise())
+        since = min(stored.get("evaluated_since", 0), next_evaluation) if is_replayable else next_evaluation
+        return metadata | {"evaluated_since": since if self.past.finished else 0}
+
+    @property
+    def _steered(self) -> list[str]:
+        return [key for key in self._settings if not NOTED.fullmatch(key)]
+
+    def _changes(self) -> list[Change]:
+        """One for each episode from which some hold."""
+        changes = {self._open.number: Change(self._open.number, notes=list(self._notes))}
+        for key, values in self._settings.items():
+            episode = self._first_episode(key)
+            change = changes.setdefault(episode, Change(episode))
+            change.settings[key] = list(values)
+            if self._config.workflow.links.get(key) in self._settings:
+                change.linked.append(key)
+        return [change for change in changes.values() if change.settings or change.notes]
+
+    def _first_episode(self, key: str) -> int:
+        """Finished samples are never thrown away, so new sampling may have to wait an episode."""
+        waits = topic_of(key) == "sampling" and self._open.is_sampled
+        earlier = [change.episode for change in self.past.changes if key in change.settings]
+        return max([self._open.number + 1 if waits else self._open.number, *earlier])
+
+    def _refuse_what_may_not_change(self) -> None:
+        for key in self._steered:
+            if topic_of(key) == "optimizer":
+                self._require_a_trainer(key)
+        topics = {key: self._topic(key) for key in self._steered}
+        fixed = [key for key, topic in topics.items() if topic is None]
+        for_a_fork = [key for key, topic in topics.items() if topic == "data" and not self.past.fork]
+        path = shlex.quote(str(self.past.directory.path))
+        if fixed:
+            keys, advice = fixed, "Go on without these changes, or start a new run in another runtime.output_dir."
+        elif for_a_fork:
+            keys, advice = for_a_fork, f"A fork may change these: python -m flows.fork {path} NEW_DIR KEY=VALUE"
+        elif topics and not self._allowed:
+            keys = [key for key in topics if self._config.workflow.links.get(key) not in topics]
+            advice = (
+                f"To go on with them: python -m flows.resume {path} KEY=VALUE, or add runtime.allow_changes=true.\n"
+                "For a new run, choose another runtime.output_dir."
+            )
+        else:
+            return
+        problem = f"'{self.past.directory.path}' holds a run whose stored work would mean something else with:"
+        raise Refusal("\n".join([problem, *(self._line(key) for key in keys[:10]), advice]))
+
+    def _topic(self, key: str) -> Topic | None:
+        """Of a model's own settings, it depends on what the model is for."""
+        topic, name = topic_of(key), key.split(".")[1]
+        if not key.startswith("models.") or topic == "optimizer":
+            return topic
+        placed, was_used = self._plan.models.get(name), name in self.past.metadata.get("models", {})
+        if placed and (placed.spec.trains or placed.spec.source or placed.spec.generates):
+            return None
+        if not placed or not was_used or not placed.spec.gets_tokens:
+            return "rewards"
+        return topic and "data"  # a reference or a teacher
+
+    def _require_a_trainer(self, key: str) -> None:
+        name = key.split(".")[1]
+        trainers = [other for other, placed in self._plan.models.items() if placed.spec.trains]
+        if name not in trainers:
+            meant = self._config.workflow.sync.get(name) or next(iter(trainers), None)
+            advice = f" Set {key.replace(name, meant, 1)}." if meant else ""
+            raise Refusal(f"{key} would do nothing: '{name}' is not trained in this workflow.{advice}")
+
+    def _line(self, key: str) -> str:
+        before, after = self._settings[key]
+        if before == after:
+            has_slots = self._plan.models[key.split(".")[1]].slots
+            after = "other weights than the run began with" if has_slots else "a function or service"
+        return f"  {key}: {before!r} -> {after!r}"
+
+    def _why_not_other_rows(self, setting: str) -> str:
+        path = shlex.quote(str(self.past.directory.path))
+        lines = [
+            f"The data in runtime.{setting} has changed since the run in '{self.past.directory.path}' began, so its "
+            "episodes would not go on where they stopped.",
+            "Point it at the original data, or start a new run. "
+            "If the file is the same and is not UTF-8, name its data.encoding.",
+        ]
+        if self._plan.trains:
+            command = f"flows.fork {path} NEW_DIR" if setting == "data_path" else f"flows.resume {path}"
+            lines.append(f"To go on with the new rows: python -m {command}")
+        return "\n".join(lines)
+
+
+def _holds(file: Path, reference: str) -> bool:
+    """Whether `file.py:name` or `module:name` lies in this file."""
+    place = reference.rpartition(":")[0]
+    if place.endswith(".py"):
+        return file == Path(place)
+    module = place.replace(".", "/")
+    return file.match(f"{module}.py") or file.match(f"{module}/__init__.py")

@@ -1,0 +1,50 @@
+"""The settings and the stages of each episode, in a run that was changed on the way."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from conf.schema import Config
+from flows.plan.compile import stage_graphs
+from flows.plan.types import Graph, Plan
+from flows.store.changes import Change, config_at
+
+
+class InForce:
+    """`config` and `plan` are the newest. An earlier episode is only ever replayed, so it needs no plan of its own."""
+
+    def __init__(self, config: Config, plan: Plan, changes: Sequence[Change]) -> None:
+        self._config, self._plan, self._changes = config, plan, changes
+
+    def config(self, episode: int) -> Config:
+        return config_at(self._config, self._changes, episode)
+
+    def graph(self, episode: int) -> Graph:
+        config = self.config(episode)
+        if config is self._config:
+            return self._plan.graphs["train"]
+        # The stages of the evaluation may be in a file that is gone.
+        config = replace(config, workflow=replace(config.workflow, eval={}))
+        return stage_graphs(config, self._plan.hardware.device)["train"]
+
+    def just_changed(self, episode: int) -> frozenset[str]:
+        return frozenset(key for change in self._changes if change.episode == episode for key in change.settings)
+
+    def beyond_repeating(self, episode: int) -> set[str]:
+        """The episode's stages whose model or step the run no longer has."""
+        later = [key for change in self._changes if change.episode > episode for key in change.settings]
+        then, now = self.graph(episode), self._plan.graphs["train"]
+        gone = {name for name, node in then.items() if name not in now or node.stage.model != now[name].stage.model}
+        return gone | _on_changed_models(then, [key for key in later if not key.endswith("url")])
+
+
+def replaced_stages(before: Graph, now: Graph, keys: Iterable[str]) -> set[str]:
+    """Those of `before` that are gone or are bound otherwise, or whose model or code is among the changed `keys`."""
+    keys = set(keys)
+    rebound = {name for name, node in before.items() if name not in now or node.stage != now[name].stage}
+    edited = {name for name in before if keys & {f"workflow.stages.{name}.op", f"workflow.eval.{name}.op"}}
+    return rebound | edited | _on_changed_models(before, keys)
+
+
+def _on_changed_models(graph: Graph, keys: Iterable[str]) -> set[str]:
+    models = {key.split(".")[1] for key in keys if key.startswith("models.") and ".optimizer." not in key}
+    return {name for name, node in graph.items() if node.stage.model in models}

@@ -1,0 +1,225 @@
+"""A resume that changes course: from which episode, what is replayed, what is kept, and what is refused."""
+
+import shutil
+
+import pytest
+
+from conf.errors import Refusal
+from flows.process.errors import RunFailed
+from flows.store.changes import read_changes
+from flows.store.directory import RunDirectory
+from flows.store.samples import read_samples
+from tests.support.in_process import Interrupted, resume, run, stop_at
+from tests.support.kills import states_left_by_a_kill
+from tests.support.results import computed_twice, metrics_of, outcome_of, responses
+
+# No checkpoint before the last episode, so a resume replays all that came before it.
+UNSAVED = [
+    *("workflow=grpo", "workflow.samples_per_prompt=2", "runtime.sample_per_episode=4", "runtime.chunk_size=2"),
+    *("runtime.train_global_batch_size=2", "sampling.max_new_tokens=4", "data.eval_limit=2", "runtime.num_episode=4"),
+    *("runtime.save_episode_interval=9", "runtime.keep_best=false", "runtime.offload=never"),
+]
+LR_AND_KL = ["models.ppo_policy.optimizer.lr=3e-3", "algorithm.kl_coef=0.5"]
+LENGTH = "def score(prompt, response, row):\n    return {} + len(response) / 100\n"
+
+
+def stopped(folder, episode, step, *settings, name="train"):
+    with pytest.raises(Interrupted):
+        run(folder, *UNSAVED, *settings, before_step=stop_at(episode, step, name))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def after_two(tmp_path_factory):
+    return stopped(tmp_path_factory.mktemp("after_two"), 3, "generation")
+
+
+@pytest.fixture(scope="module")
+def unchanged(after_two, tmp_path_factory):
+    return resume(copy(after_two, tmp_path_factory.mktemp("unchanged")))
+
+
+@pytest.fixture(scope="module")
+def steered(after_two, tmp_path_factory):
+    return resume(copy(after_two, tmp_path_factory.mktemp("steered")), *LR_AND_KL)
+
+
+@pytest.fixture
+def reward_file(tmp_path):
+    (tmp_path / "mine").mkdir()
+    (file := tmp_path / "mine" / "rw.py").write_text(LENGTH.format(0))
+    return file
+
+
+def copy(folder, parent, name="run"):
+    return shutil.copytree(folder, parent / name)
+
+
+def column(directory, name):
+    return [row.get(name) for row in directory.metrics.read()]
+
+
+def test_a_change_holds_from_the_first_new_episode_and_the_replay_has_the_old_settings(steered, unchanged):
+    assert column(steered, "policy_lr") == [1e-3, 1e-3, 3e-3, 3e-3]
+    assert column(steered, "kl_coef") == pytest.approx([0.04, 0.04, 0.5, 0.5])
+    assert responses(steered, 3) == responses(unchanged, 3)
+    assert column(steered, "kl")[2] == column(unchanged, "kl")[2]  # which the replayed weights decide
+    assert outcome_of(steered)["export"] != outcome_of(unchanged)["export"]
+    (change,) = read_changes(steered)
+    assert change.episode == 3
+    assert change.describe() == "models.ppo_policy.optimizer.lr: 0.001 -> 0.003; algorithm.kl_coef: 0.04 -> 0.5"
+
+
+@pytest.mark.parametrize(
+    ("change", "before"),
+    [
+        ("models.ppo_policy.optimizer={betas:[0.5,0.6],eps:0.1,weight_decay:0.3,clip_grad:0.001}", "policy_lr"),
+        ("algorithm.kl_coef=0", "kl"),
+        ("runtime.num_training_epoch=2", "kl"),
+    ],
+)
+@pytest.mark.parametrize("zero_stage", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_replay_gives_the_weights_that_a_checkpoint_would(tmp_path, change, before, zero_stage):
+    settings = [f"models.ppo_policy.zero_stage={zero_stage}", "runtime.num_episode=2"]
+    saved = run(tmp_path / "saved", *UNSAVED, *settings, "runtime.num_episode=1")
+    replayed = resume(stopped(tmp_path / "replayed", 2, "generation", *settings), change)
+    assert column(replayed, before)[0] is not None
+    assert outcome_of(replayed)["export"] == outcome_of(resume(saved.path, change, "runtime.num_episode=2"))["export"]
+    assert outcome_of(replayed)["export"] != outcome_of(run(tmp_path / "same", *UNSAVED, *settings))["export"]
+
+
+def test_a_change_in_mid_episode_keeps_its_samples_and_equals_one_at_its_start(tmp_path, steered, warned):
+    directory = resume(stopped(tmp_path, 3, "policy_update"), *LR_AND_KL)
+    assert "Changed from episode 3: models.ppo_policy.optimizer.lr: 0.001 -> 0.003" in warned()
+    assert outcome_of(directory) == outcome_of(steered)
+    assert computed_twice(directory) == [(3, "train", None, "advantage")]
+    assert len(list(tmp_path.glob("superseded-*/journal/000003/train.advantage.*"))) == 1
+
+
+@pytest.mark.slow
+def test_a_changed_run_that_is_killed_anywhere_equals_one_that_never_was(after_two, steered, tmp_path, monkeypatch):
+    folder = copy(after_two, tmp_path)
+    with states_left_by_a_kill(folder, tmp_path, monkeypatch) as kills:
+        resume(folder, *LR_AND_KL, before_step=kills.freeze)
+    assert len(kills.distinct()) > 30
+    for killed in kills.distinct():
+        is_stored = read_changes(RunDirectory(killed))
+        directory = resume(killed, *([] if is_stored else LR_AND_KL))
+        assert outcome_of(directory) == outcome_of(steered), killed
+        assert read_changes(directory) == read_changes(steered), killed
+        assert computed_twice(directory) == [], killed
+
+
+def test_the_same_overrides_again_are_no_second_change(after_two, steered, tmp_path):
+    folder = copy(after_two, tmp_path)
+    with pytest.raises(Interrupted):
+        resume(folder, *LR_AND_KL, before_step=stop_at(4, "reward"))
+    directory = resume(folder, *LR_AND_KL)
+    assert (outcome_of(directory), read_changes(directory)) == (outcome_of(steered), read_changes(steered))
+
+
+def test_a_kl_that_was_off_brings_in_the_reference(tmp_path):
+    directory = resume(stopped(tmp_path, 3, "generation", "algorithm.kl_coef=0"), "algorithm.kl_coef=0.1")
+    assert [kl is not None for kl in column(directory, "kl")] == [False, False, True, True]
+    assert computed_twice(directory) == []
+
+
+def test_a_new_kl_weight_replaces_the_adapted_one(tmp_path):
+    folder = stopped(tmp_path, 3, "generation", "algorithm.kl_target=0.01", "algorithm.kl_horizon=10")
+    first, second, third, fourth = column(resume(folder, "algorithm.kl_coef=0.5"), "kl_coef")
+    assert first != second
+    assert third == pytest.approx(0.5) != fourth
+
+
+@pytest.mark.parametrize(("step", "first"), [("generation", 3), ("reward", 4)])
+def test_new_sampling_waits_for_an_episode_whose_samples_are_there(tmp_path, step, first):
+    folder = stopped(tmp_path, 3, step, "sampling.ignore_eos=true", "runtime.offload=always")
+    directory = resume(folder, "sampling.max_new_tokens=6", "sampling.temperature=0.5")
+    assert [len(responses(directory, episode)[0]) for episode in (1, 2, 3, 4)] == [4] * (first - 1) + [6] * (5 - first)
+    assert max(column(directory, "logprob_gap")) < 1e-4  # each update had its own episode's temperature
+    assert [change.episode for change in read_changes(directory)] == [first]
+    assert computed_twice(directory) == []
+
+
+def test_rewards_are_replaced_and_added_and_earlier_ones_are_not_asked_again(
+    after_two, unchanged, tmp_path, reward_file
+):
+    folder = copy(after_two, tmp_path)
+    reward_file.write_text(LENGTH.format(100))
+    with pytest.raises(Interrupted):
+        resume(folder, f"models.reward.function={reward_file}:score", before_step=stop_at(4, "policy_update"))
+    second = [f"+models.bonus.function={reward_file}:score", "+algorithm.rewards={reward:1,bonus:2}"]
+    directory = resume(folder, *second)
+    assert metrics_of(directory)[:2] == metrics_of(unchanged)[:2]
+    assert [round(mean, -1) for mean in column(directory, "reward_mean")[2:]] == [100, 300]
+    assert responses(directory, 3) == responses(unchanged, 3)
+    assert [change.episode for change in read_changes(directory)] == [3, 4]
+
+
+def test_a_lost_record_of_a_replaced_reward_is_not_computed_by_the_new_one(after_two, tmp_path, reward_file):
+    folder = copy(after_two, tmp_path)
+    next(folder.glob("journal/000002/train.reward.*")).unlink()
+    with pytest.raises(RunFailed, match="stage 'reward' of episode 2"):
+        resume(folder, f"models.reward.function={reward_file}:score")
+
+
+def test_an_edited_reward_is_announced_and_scores_the_whole_open_episode(tmp_path, reward_file, warned):
+    folder = stopped(tmp_path / "run", 2, "policy_update", f"models.reward.function={reward_file}:score")
+    reward_file.write_text(LENGTH.format(100))
+    directory = resume(folder)
+    assert f"Changed from episode 2: {reward_file} was edited" in warned()
+    assert [round(mean, -1) for mean in column(directory, "reward_mean")] == [0, 100, 100, 100]
+    assert [(change.episode, change.notes) for change in read_changes(directory)] == [
+        (2, [f"{reward_file} was edited"])
+    ]
+
+
+def test_the_best_checkpoint_is_chosen_anew_on_a_new_scale_and_the_old_best_stays(tmp_path, reward_file):
+    (lower := reward_file.with_name("lower.py")).write_text(LENGTH.format(-100))
+    settings = ["runtime.keep_best=true", "runtime.keep_checkpoints=1", "runtime.eval_episode_interval=1"]
+    first = run(tmp_path / "run", *UNSAVED, *settings, f"models.reward.function={reward_file}:score")
+    old_best = first.checkpoints.best().episode
+    directory = resume(first.path, f"models.reward.function={lower}:score", "runtime.num_episode=6")
+    assert directory.checkpoints.best().episode in (5, 6)
+    assert directory.checkpoints.why_not_the_best() == ""
+    assert directory.checkpoints.has(old_best)
+
+
+def test_other_held_out_rows_replace_an_evaluation_that_was_under_way(tmp_path, warned):
+    folder = stopped(tmp_path / "run", 4, "reward", "runtime.offload=always", name="eval")
+    (other := tmp_path / "other.jsonl").write_text('{"prompt": "one"}\n{"prompt": "two"}\n')
+    with pytest.raises(Refusal, match=r"eval_data_path has changed(?s:.*)flows\.resume"):
+        run(folder, *UNSAVED, f"runtime.eval_data_path={other}")
+    directory = resume(folder, f"runtime.eval_data_path={other}")
+    assert "runtime.eval_data_path holds other rows" in warned()
+    assert {sample["prompt"] for sample in read_samples(directory.path, "eval", 4)} == {"one", "two"}
+    assert (4, "eval", None, "generation") in computed_twice(directory)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("models.policy.optimizer.lr=1", r"'policy' is not trained.*models\.ppo_policy\.optimizer\.lr"),
+        ("models.ppo_policy.lora.rank=2", r"lora\.rank: 0 -> 2\n.*start a new run"),
+        ("models.policy.path=random:gpt2", r"models\.policy\.path"),
+        ("models.reference.path=random:gpt2", r"models\.reference\.path.*\n.*flows\.fork"),
+        ("data.shuffle=false", r"data\.shuffle.*\n.*flows\.fork"),
+        ("runtime.data_path=builtin:tiny_eval", r"data_path has changed(?s:.*)flows\.fork"),
+        ("runtime.fork_episode=1", r"fork_episode"),
+    ],
+)
+def test_what_a_resume_cannot_change_is_refused_by_name_and_touches_nothing(after_two, change, message):
+    marker = (after_two / "run.json").read_bytes()
+    with pytest.raises(Refusal, match=message):
+        resume(after_two, change)
+    assert (after_two / "run.json").read_bytes() == marker
+
+
+def test_the_first_command_with_other_settings_does_not_change_a_run_by_accident(after_two):
+    with pytest.raises(Refusal, match=r"algorithm\.kl_coef: 0.04 -> 0.5\n.*flows\.resume"):
+        run(after_two, *UNSAVED, *LR_AND_KL)
+
+
+def test_a_change_with_no_episode_left_is_refused(unchanged):
+    with pytest.raises(Refusal, match=r"kl_coef would have no effect.*Raise runtime\.num_episode"):
+        resume(unchanged.path, "algorithm.kl_coef=0.5")
