@@ -53,8 +53,8 @@ def detect_encoding(sample: bytes, candidates: tuple[str, ...]) -> str:
         sample, max_bytes=SAMPLE_BYTES, include_encodings=candidates, no_match_encoding="utf-8", compat_names=False
     )
     near = [guess for guess in guesses if guess["encoding"] and guess["confidence"] >= NEAR * guesses[0]["confidence"]]
-    name = min(near, key=partial(_unlikeliness, sample))["encoding"] if near else "utf-8"
-    return "cp950" if name == "big5hkscs" else name  # chardet has one name for all kinds of Big5
+    name = min(near, key=partial(_unlikeliness, sample))["encoding"] if near else None
+    return "cp950" if name == "big5hkscs" else name or "utf-8"  # chardet has one name for all kinds of Big5
 
 
 def _unlikeliness(sample: bytes, guess: Any) -> tuple[int, float]:

@@ -96,7 +96,9 @@ def _settings(directory: RunDirectory, overrides: Sequence[str]) -> Config:
 
 def _trainer(directory: RunDirectory, config: Config, name: str | None) -> ModelSpec:
     """As on the device that the run had, which decides an automatic dtype. It is put together on one rank."""
-    device = json.loads((directory.path / "plan.json").read_bytes())["device"] if directory.has_plan() else "cpu"
+    if not directory.has_plan():
+        raise Refusal(f"'{directory.path / 'plan.json'}' cannot be read. Resuming the run writes it again.")
+    device = json.loads((directory.path / "plan.json").read_bytes())["hardware"]["device"]
     stages = [node.stage for node in stage_graphs(config, device)["train"].values()]
     trainers = {name: spec for name, spec in resolve_models(stages, config, device).items() if spec.trains}
     name = config.workflow.sync.get(name, name) if name else next(iter(trainers))

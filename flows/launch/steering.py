@@ -127,7 +127,11 @@ class Steering:
 
     @property
     def _steered(self) -> list[str]:
-        return [key for key in self._settings if not NOTED.fullmatch(key)]
+        """Those that the user gave come first, since a message names the first."""
+        return sorted((key for key in self._settings if not NOTED.fullmatch(key)), key=self._is_linked)
+
+    def _is_linked(self, key: str) -> bool:
+        return self._config.workflow.links.get(key) in self._settings
 
     def _changes(self) -> list[Change]:
         """One for each episode from which some hold."""
@@ -136,7 +140,7 @@ class Steering:
             episode = self._first_episode(key)
             change = changes.setdefault(episode, Change(episode))
             change.settings[key] = list(values)
-            if self._config.workflow.links.get(key) in self._settings:
+            if self._is_linked(key):
                 change.linked.append(key)
         return [change for change in changes.values() if change.settings or change.notes]
 
@@ -159,7 +163,7 @@ class Steering:
         elif for_a_fork:
             keys, advice = for_a_fork, f"A fork may change these: python -m flows.fork {path} NEW_DIR KEY=VALUE"
         elif topics and not self._allowed:
-            keys = [key for key in topics if self._config.workflow.links.get(key) not in topics]
+            keys = [key for key in topics if not self._is_linked(key)]
             advice = (
                 f"To go on with them: python -m flows.resume {path} KEY=VALUE, or add runtime.allow_changes=true.\n"
                 "For a new run, choose another runtime.output_dir."

@@ -66,7 +66,7 @@ def test_an_evaluation_alone_takes_named_sets(tmp_path, sets):
     [
         ("+runtime.eval_sets.a/b=builtin:tiny_eval", "names a set 'a/b'"),
         ("+runtime.eval_sets.gone=gone.jsonl", r"gone\.jsonl"),
-        ("+runtime.eval_sets.odd={a:b}", r"runtime\.eval_sets\.odd"),
+        ("+runtime.eval_sets.odd=['']", r"runtime\.eval_sets\.odd"),
     ],
 )
 def test_a_bad_set_is_refused_by_name(tmp_path, setting, message):
@@ -77,7 +77,7 @@ def test_a_bad_set_is_refused_by_name(tmp_path, setting, message):
 def test_epochs_show_each_row_that_often_and_more_can_follow(tmp_path):
     settings = ["workflow=sft", "data.limit=6", "runtime.sample_per_episode=4", "runtime.train_global_batch_size=4"]
     directory = run(tmp_path, *settings, "runtime.num_data_epochs=2")
-    seen = Counter(str(sample["row"]) for episode in (1, 2, 3) for sample in read_samples(tmp_path, "train", episode))
+    seen = Counter(sample["prompt"] for episode in (1, 2, 3) for sample in read_samples(tmp_path, "train", episode))
     assert (len(directory.metrics.read()), list(seen.values())) == (3, [2] * 6)
     steps = directory.steps.read()
     assert run(tmp_path, *settings, "runtime.num_data_epochs=2").steps.read() == steps

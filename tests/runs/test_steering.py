@@ -120,7 +120,7 @@ def test_the_same_overrides_again_are_no_second_change(after_two, steered, tmp_p
 
 def test_a_kl_that_was_off_brings_in_the_reference(tmp_path):
     directory = resume(stopped(tmp_path, 3, "generation", "algorithm.kl_coef=0"), "algorithm.kl_coef=0.1")
-    assert [kl is not None for kl in column(directory, "kl")] == [False, False, True, True]
+    assert [bool(kl) for kl in column(directory, "kl")] == [False, False, True, True]
     assert computed_twice(directory) == []
 
 
