@@ -14,7 +14,7 @@ LIMITS: dict[str, float] = {
     **dict.fromkeys(("num_gpu", "tensor_model_parallel_size", "num_nodes", "gpus_per_node"), 2**14),
     **dict.fromkeys(("num_cpu", "rank", "samples_per_prompt", "num_training_epoch", "rounds"), 2**16),
     **dict.fromkeys(("sample_per_episode", "train_global_batch_size", "train_micro_batch_size"), 2**24),
-    **dict.fromkeys(("generation_batch_size", "chunk_size", "max_new_tokens", "bucket_mb"), 2**24),
+    **dict.fromkeys(("generation_batch_size", "chunk_size", "max_new_tokens", "max_tokens", "bucket_mb"), 2**24),
     **dict.fromkeys(("timeout_s", "step_timeout_s", "start_timeout_s", "placement_timeout_s"), 10**9),
     **dict.fromkeys(("rewards", "sum_of", "mix", "save_minutes"), 10**9),
     "seed": 2**64,
@@ -73,6 +73,17 @@ def check_reach(config: Config, keys: Iterable[str]) -> None:
                 f"{key} would do nothing: in this workflow '{trainer}' is trained, and '{name}' takes its weights.\n"
                 f"Set {key.replace(name, trainer, 1)}."
             )
+
+
+def check_given_responses(config: Config) -> None:
+    kind, workflow = config.workflow.data, f"the workflow '{config.workflow.name}'"
+    if config.data.train_on == "all" and kind != "completions":
+        raise Refusal(f"data.train_on=all is for completions, as under workflow=sft, but {workflow} reads {kind}.")
+    if config.data.max_tokens and kind == "prompts":
+        raise Refusal(
+            f"data.max_tokens limits given responses, but {workflow} samples its own.\n"
+            "Set data.max_prompt_tokens and sampling.max_new_tokens."
+        )
 
 
 def check_batch_sizes(config: Config) -> None:

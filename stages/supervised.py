@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import numpy as np
+
 from conf.schema import Config
 from stages.batch import Batch
 from stages.engines.base import Trainable
@@ -25,9 +27,15 @@ def sft_update(batch: Batch, context: Context[Trainable]) -> None:
     from stages.losses import likelihood_loss
 
     own = own_loss(context.config.algorithm)
-    loss, weigh = partial(likelihood_loss, own=own), partial(weigh_tokens, context.config)
+    loss, weigh = partial(likelihood_loss, own=own), partial(_weigh_rows_apart, context.config)
     results = optimize(batch, context, "policy", loss, weigh, entropy=bool(own and own.asks_for("entropy")))
     log_own_metrics(context, results, per="tokens")
+
+
+def _weigh_rows_apart(config: Config, mini_batch: Batch) -> Batch:
+    """A dialogue's sequences are one sample of a step, but too many for one micro-batch."""
+    weighed = weigh_tokens(config, mini_batch)
+    return weighed.with_columns(sample_id=np.arange(len(weighed))) if config.data.train_on == "all" else weighed
 
 
 @stage(reads=["logprobs", "loss_mask"])

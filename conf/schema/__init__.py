@@ -26,3 +26,8 @@ class Config:
     report: ReportConfig = field(default_factory=ReportConfig)
     doctor: DoctorConfig = field(default_factory=DoctorConfig)
     profile: ProfileConfig = field(default_factory=ProfileConfig)
+
+    @property
+    def longest_sample(self) -> int:
+        """In tokens, a prompt with its response. A model's positions may allow fewer."""
+        return self.data.max_tokens or self.data.max_prompt_tokens + self.sampling.max_new_tokens

@@ -53,3 +53,11 @@ class DataConfig:
     template_time: str | None = setting(
         None, "What a template takes for now, such as 2025-01-31. Default: when the run began."
     )
+
+    # Given responses
+    train_on: str = setting("last", "Which of a dialogue's assistant turns SFT trains on.", choices=("last", "all"))
+    max_tokens: int | None = setting(
+        None,
+        "The longest prompt with its given response. Default: `max_prompt_tokens` plus `sampling.max_new_tokens`.",
+        at_least=3,
+    )

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from conf.check import check_ranges
+from conf.check import check_given_responses, check_ranges
 from conf.schema import Config
 from flows.plan.compile import compile_plan
 from flows.plan.memory import GIB, USABLE_HOST_SHARE
@@ -18,6 +18,7 @@ from flows.plan.types import Hardware, Plan
 def plan_for(config: Config, found: Hardware | None = None) -> Plan:
     """The plan for the hardware that was `found`, or without it for what the settings describe."""
     check_ranges(config)  # a program may have changed them since they were loaded
+    check_given_responses(config)
     cluster = config.cluster
     hardware = found or described_hardware(config)
 

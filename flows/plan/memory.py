@@ -177,6 +177,8 @@ class Footprint:
 
     @property
     def _response_tokens(self) -> int:
+        if self.config.data.max_tokens or self.config.data.train_on == "all":  # nearly all of a sample may be scored
+            return self._sample_tokens
         return min(self.config.sampling.max_new_tokens, self._sample_tokens)
 
     @property
@@ -189,7 +191,7 @@ class Footprint:
 
     @property
     def _sample_tokens(self) -> int:
-        longest = self.config.data.max_prompt_tokens + self.config.sampling.max_new_tokens
+        longest = self.config.longest_sample
         return min(longest, self.shape.positions or longest)
 
     def _rows(self, limit: int) -> int:

@@ -109,6 +109,8 @@ def _idle_workflow_settings(config: Config, plan: Plan) -> Iterator[tuple[str, l
         idle = [name for names, readers in READERS.items() if not ops.intersection(readers) for name in names]
         keys = [f"{section}.{name}" for section in ("algorithm", "sampling") for name in idle]
         yield f"no stage of the workflow '{plan.workflow}' reads that", keys
+        if config.data.max_tokens and "generate" not in ops and config.algorithm.loss_normalization != "constant":
+            yield "data.max_tokens takes its place", ["sampling.max_new_tokens"]
         for reason, names in _displaced(config.algorithm, plan):
             yield reason, [f"algorithm.{name}" for name in names]
 

@@ -9,6 +9,7 @@ Response = str | Message  # a message where the assistant's turn holds more than
 
 # A row's tools and template arguments are stored on its first message.
 ROW_FIELDS = ("tools", "chat_template_kwargs")
+LOSS_SWITCHES = ("weight", "train", "training", "loss")  # of one turn, in OpenAI's, Axolotl's and Swift's files
 
 
 class Unrenderable(ValueError):
@@ -27,6 +28,11 @@ def as_response(text: str) -> Response:
 
 def as_turn(response: Response) -> Message:
     return {"role": "assistant", "content": response} if isinstance(response, str) else response
+
+
+def is_switched_off(response: Response) -> str | None:
+    """The field by which a turn asks not to be learnt."""
+    return next((name for name in LOSS_SWITCHES if isinstance(response, dict) and response.get(name) == 0), None)
 
 
 def content_of(response: Response) -> str:

@@ -59,6 +59,17 @@ class Template:
     def finished(self, messages: Sequence[Message]) -> str:
         return self._render(messages, False, self._dialect)
 
+    @cached_property
+    def marks_turns(self) -> bool:
+        """Whether transformers can tell the assistant's tokens, which takes the offsets of a fast tokenizer."""
+        return bool(re.search(r"\{%-?\s*generation\s*-?%\}", self.source) and self._tokenizer.is_fast)
+
+    def marked(self, messages: Sequence[Message]) -> tuple[list[int], list[int]]:
+        """The finished dialogue's ids, and transformers' assistant mask."""
+        options = {"return_dict": True, "return_assistant_tokens_mask": True, "tokenizer_kwargs": {"verbose": False}}
+        encoded = self._apply(messages, self._dialect, tokenize=True, **options)
+        return encoded["input_ids"], encoded["assistant_masks"]
+
     def probe(self, render: Callable[[Sequence[Message]], str], messages: Sequence[Message]) -> str:
         """Empty where the template refuses the messages."""
         try:
@@ -83,18 +94,19 @@ class Template:
         return Dialect(in_parts)
 
     def _render(self, messages: Sequence[Message], to_generate: bool, dialect: Dialect) -> str:
+        return str(self._apply(messages, dialect, tokenize=False, add_generation_prompt=to_generate))
+
+    def _apply(self, messages: Sequence[Message], dialect: Dialect, **options: Any) -> Any:
         try:
-            text = self._tokenizer.apply_chat_template(
+            return self._tokenizer.apply_chat_template(
                 [_in_dialect(message, dialect) for message in messages],
                 tools=messages[0].get("tools"),
-                tokenize=False,
-                add_generation_prompt=to_generate,
                 strftime_now=self._now.strftime,
+                **options,
                 **self.args | messages[0].get("chat_template_kwargs", {}),
             )
         except (TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
             raise Unrenderable(f"the model's chat template refuses it: {error}") from None
-        return str(text)
 
 
 def _in_dialect(message: Message, dialect: Dialect) -> Message:

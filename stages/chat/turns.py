@@ -7,7 +7,7 @@ turn in another way for generation. So the finished exchange is used only where 
 import json
 from collections.abc import Iterator, Sequence
 
-from stages.chat import ROW_FIELDS, Message, Unrenderable
+from stages.chat import LOSS_SWITCHES, ROW_FIELDS, Message, Unrenderable
 from stages.chat.endings import Endings
 from stages.chat.reasoning import FIELDS, TAGS, has_reasoning, left_open, reasoning_field, split_reasoning
 from stages.chat.template import ANSWER, ASKED, CALL, Template, called_function
@@ -60,7 +60,7 @@ class Turns:
             raise _no_place_for("tools")
 
     def note_unread_fields(self, messages: Sequence[Message]) -> None:
-        known = ("role", "content", "tool_calls", "tool_call_id", "id", "weight", *FIELDS, *ROW_FIELDS)
+        known = ("role", "content", "tool_calls", "tool_call_id", "id", *LOSS_SWITCHES, *FIELDS, *ROW_FIELDS)
         for name in {name for message in messages for name in message if name not in known}:
             if not self._template.reads(name):
                 self._notes.add(f"Messages have the field {name[:40]!r}, which the chat template does not read.")
@@ -137,6 +137,11 @@ def lost_part(turn: Message, text: str) -> bool:
     parts = [*split_reasoning(turn["content"]), turn[name] if (name := reasoning_field(turn)) else ""]
     parts += [called_function(call)["name"] for call in turn.get("tool_calls") or ()]
     return not all(part.strip() in text for part in parts)
+
+
+def require_calls(turn: Message, text: str) -> None:
+    if not all(called_function(call)["name"] in text for call in turn.get("tool_calls") or ()):
+        raise _no_place_for("tool_calls")
 
 
 def _lost_arguments(turn: Message, text: str) -> bool:

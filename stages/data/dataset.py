@@ -3,21 +3,24 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from conf.check import check_given_responses
 from conf.errors import Refusal
 from conf.schema import Config, ModelConfig
 from stages.batch import Batch, Ragged
 from stages.chat import Prompt, Response, TurnText
+from stages.chat.dialogues import TokenSequence, encode_dialogue
 from stages.chat.loading import template_options
 from stages.chat.reasoning import left_open, reasons_or_calls
 from stages.chat.tokens import Chat, Exchange
 from stages.data.intake import Intake
 from stages.data.layouts import Example, column_names, read_examples
 from stages.data.lengths import find_limits
-from stages.data.messages import Content
+from stages.data.messages import Content, without_answer
 from stages.data.rows import Origin
 from stages.data.sources import open_source
 from stages.data.store import Store
@@ -39,6 +42,7 @@ class Dataset:
     notes: list[str]  # what the user should know, such as rows that were dropped
     forms: list[Content]  # a prompt for each order of roles, and one that is text
     scored: bool  # whether responses are encoded for a reward model
+    all_turns: bool = False  # then a dialogue may give several rows of a batch, which share their ids
 
     def __len__(self) -> int:
         return len(self.order)
@@ -50,6 +54,8 @@ class Dataset:
         """The rows as a batch, each prompt `repeats` times. Sample and group ids count from 0."""
         assert self.tokenizer, "a batch holds token ids"
         examples = self.examples(indices)
+        if self.all_turns:
+            return _dialogue_batch(self.tokenizer, examples)
         size = {"prompts": repeats, "completions": 1, "pairs": 2}[self.kind]
         groups = np.repeat(np.arange(len(examples)), size)
         prompts = tuple(examples[group].prompt for group in groups)
@@ -69,6 +75,38 @@ class Dataset:
         return batch.with_columns(chosen=np.tile([True, False], len(examples))) if self.kind == "pairs" else batch
 
 
+def _dialogue_batch(tokenizer: Tokenizer, examples: list[Example]) -> Batch:
+    """A row's `prompt` and `response` are those of its last turn."""
+    encoded = tokenizer.apply(_encoded_dialogues, [example._replace(row={}) for example in examples])
+    groups = np.array([group for group, *_ in encoded], dtype=np.int64)
+    sequences = [sequence for _, sequence, *_ in encoded]
+    return Batch(
+        {
+            "sample_id": groups,
+            "group_id": groups,
+            "prompt": tuple(prompt for *_, prompt, _ in encoded),
+            "row": tuple(examples[group].row for group in groups),
+            "open_reasoning": ("",) * len(groups),
+            "prompt_ids": Ragged.from_rows([sequence.prompt_ids for sequence in sequences], np.int32),
+            "response": tuple(text for *_, text in encoded),
+            "response_ids": Ragged.from_rows([sequence.response_ids for sequence in sequences], np.int32),
+            "loss_mask": Ragged.from_rows([sequence.loss_mask for sequence in sequences], bool),
+        }
+    )
+
+
+def _encoded_dialogues(chat: Chat, examples: list[Example]) -> list[tuple[int, TokenSequence, Prompt, str]]:
+    """Each sequence, with the number of its example, and its last turn's prompt and text."""
+    encoded: list[tuple[int, TokenSequence, Prompt, str]] = []
+    for number, (prompt, (response,), _) in enumerate(examples):
+        *earlier, last = encode_dialogue(chat, prompt, response)
+        for sequence in earlier:
+            before, answer = without_answer(prompt[: sequence.last_turn + 1])
+            encoded.append((number, sequence, before, _as_text(chat, before, answer or "")))
+        encoded.append((number, last, prompt, _as_text(chat, prompt, response)))
+    return encoded
+
+
 def _encoded_prompts(chat: Chat, prompts: list[Prompt]) -> tuple[list[list[int]], list[str]]:
     """Each prompt's ids, and the reasoning tag that it leaves open, if any."""
     texts = [chat.prompt_text(prompt) for prompt in prompts]
@@ -78,21 +116,23 @@ def _encoded_prompts(chat: Chat, prompts: list[Prompt]) -> tuple[list[list[int]]
 def _encoded(
     chat: Chat, prompts: Sequence[Prompt], responses: list[Response], scored: bool
 ) -> tuple[list[Exchange], tuple[str, ...]]:
-    def as_text(prompt: Prompt, response: Response) -> str:
-        if isinstance(response, str):
-            return response
-        text = TurnText(chat.response_text(prompt, response)[0] if reasons_or_calls(response) else response["content"])
-        text.turn = response
-        return text
-
     encode = chat.encode_scored if scored else chat.encode_exchanges
-    return encode(prompts, responses), tuple(map(as_text, prompts, responses))
+    return encode(prompts, responses), tuple(map(partial(_as_text, chat), prompts, responses))
+
+
+def _as_text(chat: Chat, prompt: Prompt, response: Response) -> str:
+    if isinstance(response, str):
+        return response
+    text = TurnText(chat.response_text(prompt, response)[0] if reasons_or_calls(response) else response["content"])
+    text.turn = response
+    return text
 
 
 def load_dataset(
     config: Config, model: Model | None, held_out: bool = False, tokenizer: Tokenizer | None = None
 ) -> Dataset:
     """With no `model`, lengths are not checked and there are no batches. `tokenizer` is the model's own."""
+    check_given_responses(config)
     settings, kind = config.data, config.workflow.data
     sources, weights = _sources(config, held_out)
     limit = settings.eval_limit if held_out else settings.limit
@@ -120,6 +160,12 @@ def load_dataset(
                 notes.append(f"{origin.name} has no rows.")
         sizes.append(len(intake.store) - start)
     notes += intake.notes()
+    all_turns = settings.train_on == "all"
+    if kind == "completions" and intake.earlier_turns and not (all_turns or held_out):
+        notes.append(
+            f"{intake.earlier_turns:,} of {intake.earlier_turns + len(intake.store):,} turns of the assistant are not "
+            "trained on, since only a dialogue's last is. To train on them all, set data.train_on=all."
+        )
     for at, source in enumerate(sources):
         is_needed = weights[at] > 0 if weights else not any(sizes)
         if is_needed and not sizes[at]:
@@ -130,9 +176,8 @@ def load_dataset(
     if owner and intake.tokenizer:
         is_main_data = not (held_out and config.runtime.data_path and config.workflow.stages)
         notes += intake.tokenizer.apply(template_notes, forms, str(owner.path), is_main_data)
-    return Dataset(
-        kind, intake.store, order, intake.tokenizer, fingerprint, origins, notes, forms, bool(limits and limits.scored)
-    )
+    scored = bool(limits and limits.scored)
+    return Dataset(kind, intake.store, order, intake.tokenizer, fingerprint, origins, notes, forms, scored, all_turns)
 
 
 def _sources(config: Config, held_out: bool) -> tuple[list[str], list[float]]:

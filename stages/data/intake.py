@@ -7,6 +7,7 @@ from typing import Any
 
 from conf.errors import Refusal
 from conf.schema.data import DataConfig
+from stages.chat.dialogues import trained_turns
 from stages.data.layouts import Example
 from stages.data.lengths import Limits, Screen, shortened, token_counts
 from stages.data.messages import Content
@@ -24,6 +25,7 @@ class Intake:
     def __init__(self, settings: DataConfig, tokenizer: Tokenizer | None, limits: Limits | None) -> None:
         self.settings, self.tokenizer, self.limits = settings, tokenizer, limits
         self.store, self.read = Store(), 0
+        self.earlier_turns = 0  # of the assistant, in the stored prompts
         self._screen = Screen(tokenizer, limits) if tokenizer and limits else None
         self.forms: dict[tuple[str, ...], Content] = {}  # a prompt for each order of roles; () is text
         self._counts: Counter[str] = Counter()
@@ -73,6 +75,8 @@ class Intake:
                 self._bad(origin.at(line), fitted)
             elif fitted:
                 self._note_form(fitted.prompt)
+                if fitted.responses and not isinstance(fitted.prompt, str):
+                    self.earlier_turns += len(trained_turns(fitted.prompt))
                 self.store.append(fitted, content if fitted is example else canonical(fitted))
 
     def _fitted(self, example: Example, counts: tuple[int, int] | BadRow, place: str) -> Example | BadRow | None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from conf.errors import Refusal
 from conf.schema.data import DataConfig
-from stages.chat import Response, content_of
+from stages.chat import Response, content_of, is_switched_off
 from stages.data import messages
 from stages.data.messages import Content, as_content, as_text
 from stages.data.rows import BadRow, Origin, Rows, folded
@@ -97,6 +97,8 @@ class Layout:
             prompt, *sides = messages.split_pair(messages.without_answer(prompt)[0], *self._sides(row))
             responses = tuple(sides) if self.kind == "pairs" else ()
         else:
+            if self.response in (None, self.prompt):
+                prompt = self._dialogue(prompt)
             prompt, answer = messages.without_answer(prompt)
             if self.kind == "completions":
                 prompt, completion = self._completion(prompt, answer, row)
@@ -144,6 +146,9 @@ class Layout:
         turns = [as_text(text, "history") for text in chain(*history)] + [asked]
         return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(turns)]
 
+    def _dialogue(self, content: Content) -> Content:
+        return messages.up_to_last_trained_turn(content) if self.settings.train_on == "all" else content
+
     def _sides(self, row: dict[str, Any]) -> tuple[Content, Content]:
         if self.ranked:
             texts, scores = row.get("response"), row.get("score")
@@ -166,12 +171,13 @@ class Layout:
         if row.get("label") in (0, "0") and "completion" in row and ZERO_LABEL not in self.origin.notes:
             self.origin.notes.append(ZERO_LABEL)
         if self.response and (answer is None or self.settings.response_key):
-            prompt, answer = messages.split_exchange(prompt, as_content(_get(row, self.response), self.response))
+            response = self._dialogue(as_content(_get(row, self.response), self.response))
+            prompt, answer = messages.split_exchange(prompt, response)
         elif self.prompt == "text" and isinstance(prompt, str):
             prompt, answer = "", prompt
         if not answer:
             raise BadRow(f"it has no completion in {self.response or self.prompt!r}")
-        if switch := messages.is_switched_off(answer):
+        if switch := is_switched_off(answer):
             raise BadRow(f"its last turn has {switch!r} off, which marks a turn not to learn")
         return prompt, answer
 

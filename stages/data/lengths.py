@@ -2,15 +2,17 @@
 
 import math
 import unicodedata
+from bisect import bisect_left
 from dataclasses import dataclass
 
 from conf.errors import Refusal
-from conf.schema import Config, ModelConfig
-from stages.chat import ROW_FIELDS, Response, Unrenderable, as_turn
+from conf.schema import Config, DataConfig, ModelConfig
+from stages.chat import ROW_FIELDS, Message, Response, Unrenderable, as_turn
+from stages.chat.dialogues import encode_dialogue, trained_turns
 from stages.chat.reasoning import has_reasoning, reasoning_field
-from stages.chat.tokens import Chat
+from stages.chat.tokens import Chat, Exchange
 from stages.data.layouts import Example
-from stages.data.messages import Content
+from stages.data.messages import Content, without_answer
 from stages.data.rows import BadRow
 from stages.data.tokenizer import Tokenizer
 from stages.model_files.folders import model_config
@@ -27,6 +29,7 @@ class Limits:
     origin: str  # for messages
     vocabulary: float  # the rows of the smallest embedding table
     scored: bool  # whether responses are encoded for a reward model
+    all_turns: bool = False  # then `prompt` limits what comes before the first turn that is trained on
 
 
 def token_models(config: Config) -> list[ModelConfig]:
@@ -45,10 +48,16 @@ def find_limits(config: Config, owner: ModelConfig) -> Limits:
     updates = [op for stage in config.workflow.stages.values() if stage.when and (op := find_op(stage.op)).trains]
     encoding = vocabulary, bool(updates) and all(op.needs == "scores" for op in updates)
     if config.workflow.data != "prompts":
-        whole = int(min(longest + new, most))
-        cause = f"the positions of '{path}'" if whole == most else "that plus sampling.max_new_tokens"
-        origin = f"data.max_prompt_tokens={longest}, or with a response {whole} tokens ({cause})"
-        return Limits(min(longest, whole - 2), whole, origin, *encoding)
+        whole = int(min(config.longest_sample, most))
+        cause = "data.max_tokens" if config.data.max_tokens else "set data.max_tokens for another limit"
+        if whole == most:
+            cause = f"the positions of '{path}'"
+        origin = f"{whole} tokens ({cause})"
+        if config.data.max_tokens and longest == DataConfig.max_prompt_tokens:  # only the whole is limited
+            longest = whole
+        else:
+            origin = f"data.max_prompt_tokens={longest}, or with a response {origin}"
+        return Limits(min(longest, whole - 2), whole, origin, *encoding, all_turns=config.data.train_on == "all")
     if new >= most:
         raise Refusal(
             f"sampling.max_new_tokens={new} leaves no room for a prompt in the {most} positions of '{path}'. Lower it."
@@ -78,7 +87,7 @@ class Screen:
         size: float
         if isinstance(prompt, str):
             texts, size = [prompt], 0
-        elif any(len(message) > 2 for message in prompt) or any(map(has_reasoning, responses)):
+        elif not self._is_plain(prompt, responses):
             return False
         else:
             roles = tuple(message["role"] for message in prompt)
@@ -92,6 +101,10 @@ class Screen:
         size += sum(_bytes(text) + SLACK for text in texts)
         response = max(map(_bytes, responses), default=0)
         return size <= self._limits.prompt and (not response or size + response + SLACK <= self._limits.whole)
+
+    def _is_plain(self, prompt: list[Message], responses: list[str]) -> bool:
+        earlier = [message["content"] for message in prompt] if self._limits.all_turns else []
+        return all(len(message) <= 2 for message in prompt) and not any(map(has_reasoning, responses + earlier))
 
 
 def _bytes(text: str) -> int:
@@ -109,7 +122,7 @@ def template_overhead(chat: Chat, roles: tuple[str, ...], finished: bool, limits
         if isinstance(token_counts(chat, [Example(turns, (text,) if finished else (), {})], limits)[0], BadRow):
             return math.inf
         whole = chat.prompt_text(turns) + ("".join(chat.response_text(turns, text)) if finished else "")
-        longest = max(whole, chat.finished_text(turns, text), key=len) if limits.scored else whole
+        longest = max(whole, chat.finished_text(turns, text), key=len) if limits.scored or limits.all_turns else whole
         texts = len(roles) + 1 if finished else len(roles)
         return len(longest.encode()) - len(text) * texts
 
@@ -118,31 +131,42 @@ def template_overhead(chat: Chat, roles: tuple[str, ...], finished: bool, limits
 
 def token_counts(chat: Chat, examples: list[Example], limits: Limits) -> list[tuple[int, int] | BadRow]:
     """The tokens of each prompt, and of the prompt with its longer response. Or why the model cannot take it."""
-    prompts = [example.prompt for example in examples]
-    encode = chat.encode_scored if limits.scored else chat.encode_exchanges
     try:
         for example in examples:
             chat.check(example.prompt, example.responses)
-        sides = [encode(prompts, side) for side in zip(*(one.responses for one in examples), strict=True)]
-        sides = sides or [[(ids, []) for ids in chat.encode_prompts(prompts)]]
+        rows = _exchanges(chat, examples, limits)
     except Unrenderable as error:
         if len(examples) == 1:
             return [BadRow(error)]
         return [token_counts(chat, [example], limits)[0] for example in examples]
     counts: list[tuple[int, int] | BadRow] = []
-    for row in zip(*sides, strict=True):
+    for row in rows:
         if (highest := max(max((*start, *end), default=0) for start, end in row)) >= limits.vocabulary:
             token = chat.tokenizer.convert_ids_to_tokens(highest)
             counts.append(
                 BadRow(f"its token {token!r} has id {highest}, and the model's vocab_size is {limits.vocabulary}")
             )
         else:
-            counts.append((max(len(start) for start, _ in row), max(len(start) + len(end) for start, end in row)))
+            prompt = len(row[0][0]) if limits.all_turns else max(len(start) for start, _ in row)
+            counts.append((prompt, max(len(start) + len(end) for start, end in row)))
     return counts
+
+
+def _exchanges(chat: Chat, examples: list[Example], limits: Limits) -> list[list[Exchange]]:
+    """For each example: its prompt alone, each side of its pair, or each sequence of its dialogue."""
+    if limits.all_turns:
+        return [[sequence[:2] for sequence in encode_dialogue(chat, one.prompt, *one.responses)] for one in examples]
+    prompts = [example.prompt for example in examples]
+    encode = chat.encode_scored if limits.scored else chat.encode_exchanges
+    sides = [encode(prompts, side) for side in zip(*(one.responses for one in examples), strict=True)]
+    sides = sides or [[(ids, []) for ids in chat.encode_prompts(prompts)]]
+    return [list(row) for row in zip(*sides, strict=True)]
 
 
 def shortened(chat: Chat, example: Example, limits: Limits) -> Example | BadRow:
     """A prompt loses its start and a response its end. The text is cut, so the template stays whole."""
+    if limits.all_turns:
+        example = _first_turns(chat, example, limits)
     while not isinstance(counts := token_counts(chat, [example], limits)[0], BadRow):
         excess, overall = counts[0] - limits.prompt, counts[1] - limits.whole
         if excess <= 0 and overall <= 0:
@@ -158,6 +182,25 @@ def shortened(chat: Chat, example: Example, limits: Limits) -> Example | BadRow:
             return BadRow(f"no text of it is left within {limits.origin}")
         example = example._replace(prompt=prompt)
     return counts
+
+
+def _first_turns(chat: Chat, example: Example, limits: Limits) -> Example:
+    """As many turns as fit, and at least one. So each that is trained on keeps all that led to it."""
+    if isinstance(example.prompt, str):
+        return example
+    messages = [*example.prompt, as_turn(example.responses[0])]
+
+    def up_to(turn: int) -> Example:
+        prompt, answer = without_answer(messages[: turn + 1])
+        return example._replace(prompt=prompt, responses=(answer or "",))
+
+    def is_too_long(turn: int) -> bool:
+        counts = token_counts(chat, [up_to(turn)], limits)[0]
+        return not isinstance(counts, BadRow) and counts[1] > limits.whole
+
+    asked = next((at for at, message in enumerate(messages) if message["role"] == "user"), 0)
+    turns = [turn for turn in trained_turns(messages) if turn > asked]
+    return up_to(turns[max(bisect_left(turns, True, key=is_too_long) - 1, 0)]) if turns else example
 
 
 def _texts(response: Response) -> dict[str, str]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from conf.schema.data import DataConfig
 from stages.chat import Message, Response
+from stages.chat.dialogues import trained_turns
 from stages.chat.reasoning import FIELDS, reasoning_field
 from stages.chat.template import RESERVED, called_function
 from stages.data.rows import BadRow
@@ -19,7 +20,6 @@ ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
 )
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 TEXT_PARTS, REASONING_PARTS = (None, "text", "input_text", "output_text"), ("thinking", "reasoning")
-LOSS_SWITCHES = ("weight", "train", "training", "loss")  # of one turn, in OpenAI's, Axolotl's and Swift's files
 DECOMPOSED = re.compile("[\u0300-\u036f\u1160-\u11ff\u3099\u309a]")  # accents and syllables, as macOS stores them
 TEMPLATED = re.compile(r"<\||<\uff5c|<s>|<bos>|<start_of_turn>|\[INST\]")
 TRANSCRIPT_TURN = "\n\nAssistant:"
@@ -57,9 +57,10 @@ def without_answer(content: Content) -> tuple[Content, Response | None]:
     return content[:-1] or "", turn if len(turn) > 2 else turn["content"]
 
 
-def is_switched_off(response: Response) -> str | None:
-    """The field by which a turn asks not to be learnt."""
-    return next((name for name in LOSS_SWITCHES if isinstance(response, dict) and response.get(name) == 0), None)
+def up_to_last_trained_turn(content: Content) -> Content:
+    """What follows it could teach nothing."""
+    turns = [] if isinstance(content, str) else trained_turns(content)
+    return content[: turns[-1] + 1] if turns else content
 
 
 def require_text_only(fields: dict[str, Any], owner: str) -> None:

@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from stages.data.lengths import token_models
 
 RESPONSES = {"prompts": (), "completions": ("completion",), "pairs": ("chosen", "rejected")}
 ID_COLUMNS = {"prompts": (), "completions": ("response_ids",), "pairs": ("chosen_ids", "rejected_ids")}
+SEQUENCE = ("prompt_ids", "response_ids", "loss_mask")
 TOKENS_SHOWN = 200
 ROWS_SHOWN, FILES_SHOWN, ROWS_MEASURED, CHARACTERS_SHOWN, BLOCK = 3, 10, 10_000, 1000, 1024
 
@@ -34,19 +36,25 @@ def print_preview(config: Config) -> None:
 def as_json_lines(data: Dataset) -> Iterator[str]:
     for start in range(0, len(data), BLOCK):
         indices = range(start, min(start + BLOCK, len(data)))
-        batch = data.batch(indices) if data.tokenizer else None
-        for at, example in enumerate(data.examples(indices)):
+        for example, ids in zip(data.examples(indices), _ids(data, indices), strict=True):
             read = {"prompt": example.prompt, **dict(zip(RESPONSES[data.kind], example.responses, strict=True))}
-            row = {**read, **dict(sorted(example.row.items())), **read, **(_ids(batch, data.kind, at) if batch else {})}
+            row = {**read, **dict(sorted(example.row.items())), **read, **ids}
             yield json.dumps(json.loads(json.dumps(row), parse_constant=lambda _: None))  # NaN is not JSON
 
 
-def _ids(batch: Batch, kind: str, example: int) -> dict[str, list[int]]:
-    first = example * max(len(RESPONSES[kind]), 1)
-    ids = {"prompt_ids": batch["prompt_ids"][first].tolist()}
-    for side, name in enumerate(ID_COLUMNS[kind]):
-        ids[name] = batch["response_ids"][first + side].tolist()
-    return ids
+def _ids(data: Dataset, indices: range) -> Iterator[dict[str, Any]]:
+    if not data.tokenizer:
+        yield from [{}] * len(indices)
+        return
+    batch = data.batch(indices)
+    for rows in batch.groups():
+        if data.all_turns:
+            *earlier, last = ({name: batch[name][row].astype(int).tolist() for name in SEQUENCE} for row in rows)
+            yield last | {"earlier_sequences": earlier}
+        else:
+            sides = zip(ID_COLUMNS[data.kind], rows, strict=False)
+            responses = {name: batch["response_ids"][row].tolist() for name, row in sides}
+            yield {"prompt_ids": batch["prompt_ids"][rows[0]].tolist(), **responses}
 
 
 def summary(data: Dataset, tokenizer: str | None) -> Iterator[str]:
@@ -60,9 +68,8 @@ def summary(data: Dataset, tokenizer: str | None) -> Iterator[str]:
     measured = f", in {len(indices):,} evenly spaced rows" if len(indices) < len(data) else ""
     if data.tokenizer:
         batch = data.batch(indices)
-        for name in ("prompt", "response"):
-            if f"{name}_ids" in batch:
-                yield f"Tokens of a {name} for {tokenizer}{measured}: {_spread(batch[f'{name}_ids'].lengths)}"
+        for name, lengths in _lengths(batch, data.all_turns).items():
+            yield f"Tokens of a {name} for {tokenizer}{measured}: {_spread(lengths)}"
         yield f"Generation stops at: {_pieces_shown(data.tokenizer.apply(Chat.stop_texts))}"
     else:
         yield f"Characters of a prompt{measured}: {_spread([_characters(example) for example in examples])}"
@@ -73,9 +80,32 @@ def summary(data: Dataset, tokenizer: str | None) -> Iterator[str]:
         yield f"  prompt: {_shown(prompt)}"
         yield from (f"  {n}: {_shown(text)}" for n, text in zip(RESPONSES[data.kind], example.responses, strict=True))
         if data.tokenizer:
-            labels = ["prompt tokens", *(f"{name} tokens, trained on" for name in RESPONSES[data.kind])]
-            for label, ids in zip(labels, _ids(data.batch([number - 1]), data.kind, 0).values(), strict=True):
+            for label, ids in _stretches(data, number - 1):
                 yield f"  {label}: {_pieces_shown(data.tokenizer.apply(Chat.token_texts, ids))}"
+
+
+def _lengths(batch: Batch, all_turns: bool) -> dict[str, np.ndarray]:
+    if all_turns:
+        mask = batch["loss_mask"]
+        trained = np.bincount(batch["sample_id"][mask.row_index], mask.values)
+        return {"sequence": batch["prompt_ids"].lengths + mask.lengths, "dialogue that are trained on": trained}
+    return {name: batch[f"{name}_ids"].lengths for name in ("prompt", "response") if f"{name}_ids" in batch}
+
+
+def _stretches(data: Dataset, index: int) -> Iterator[tuple[str, list[int]]]:
+    """An example's tokens, with what each stretch of them is."""
+    ids = next(_ids(data, range(index, index + 1)))
+    if not data.all_turns:
+        labels = ["prompt tokens", *(f"{name} tokens, trained on" for name in RESPONSES[data.kind])]
+        yield from zip(labels, ids.values(), strict=True)
+        return
+    sequences = [*ids["earlier_sequences"], ids]
+    for number, sequence in enumerate(sequences, 1):
+        place = f"sequence {number} of {len(sequences)}, " if len(sequences) > 1 else ""
+        yield f"{place}prompt tokens", sequence["prompt_ids"]
+        tokens = zip(sequence["loss_mask"], sequence["response_ids"], strict=True)
+        for counts, run in groupby(tokens, key=lambda token: token[0]):
+            yield f"{place}tokens, {'trained on' if counts else 'not trained on'}", [token for _, token in run]
 
 
 def _pieces_shown(pieces: list[str]) -> str:

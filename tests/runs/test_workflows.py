@@ -75,7 +75,7 @@ def test_adapters_alone_learn(tmp_path):
     [
         *(
             ["workflow=" + name]
-            for name in ("grpo", "rloo", "reinforce_pp", "online_dpo", "dpo", "sft", "reward_model")
+            for name in ("grpo", "rloo", "reinforce_pp", "online_dpo", "dpo", "sft", "reward_model", "distill")
         ),
         ["workflow=ppo", *LORA],
     ],

@@ -1,0 +1,101 @@
+"""A dialogue in which every turn of the assistant is trained on (`data.train_on=all`).
+
+A template that marks those turns says itself which tokens count. With any other, each turn is encoded as generation
+would give it, after the prompt that generation would see. Turns share a sequence for as long as each prompt continues
+the tokens before it, so a template that rewrites earlier turns gives several sequences.
+"""
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from stages.chat import Message, Prompt, Response, Unrenderable, as_turn, is_switched_off
+from stages.chat.tokens import Chat
+from stages.chat.turns import lost_part, require_calls
+
+SPLIT = (
+    "A later prompt does not always continue the tokens of an earlier turn, as when the chat template drops earlier "
+    "reasoning. Such a dialogue is trained on as several sequences, which takes longer; flows.data shows them."
+)
+UNPROMPTED = "Some dialogues open with a turn of the assistant that no prompt leads to. It is not trained on."
+HIDDEN = (
+    "The chat template marks the assistant's turns, but leaves out a part of some, such as earlier reasoning. "
+    "That part is not trained on; flows.data shows what is."
+)
+NO_STOP = (
+    "The chat template marks the assistant's turns, but some of them without a stop token, so those do not teach the "
+    "model to stop; flows.data shows them."
+)
+
+
+class TokenSequence(NamedTuple):
+    prompt_ids: list[int]  # up to the first token that counts
+    response_ids: list[int]
+    loss_mask: list[bool]  # for `response_ids`
+    last_turn: int  # its place in the dialogue
+
+
+def trained_turns(messages: Sequence[Message]) -> list[int]:
+    return [at for at, one in enumerate(messages) if one["role"] == "assistant" and not is_switched_off(one)]
+
+
+def encode_dialogue(chat: Chat, prompt: Prompt, response: Response) -> list[TokenSequence]:
+    if isinstance(prompt, str):
+        ((start, end),) = chat.encode_exchanges([prompt], [response])
+        return [TokenSequence(start, end, [True] * len(end), 0)]
+    messages = [*prompt, as_turn(response)]
+    marked = _as_marked(chat, messages) if chat.template and chat.template.marks_turns else None
+    return [marked] if marked else _turn_by_turn(chat, messages)
+
+
+def _as_marked(chat: Chat, messages: list[Message]) -> TokenSequence | None:
+    """None where the marks cannot tell a turn that is switched off from the others."""
+    assert chat.template
+    ids, mask = chat.template.marked(messages)
+    runs = [list(run) for counts, run in groupby(range(len(ids)), mask.__getitem__) if counts]
+    turns = [message for message in messages if message["role"] == "assistant"]
+    if any(map(is_switched_off, turns)):
+        if len(runs) != len(turns):
+            return None
+        runs = [run for run, turn in zip(runs, turns, strict=True) if not is_switched_off(turn)]
+    counted = {at for run in runs for at in run} - {0}  # nothing predicts the first token
+    if not counted:
+        return None
+    text = chat.template.finished(messages)
+    require_calls(messages[-1], text)  # those of earlier turns were checked with the prompt
+    if any(lost_part(turn, text) for turn in turns if not is_switched_off(turn)):
+        chat.notes.add(HIDDEN)
+    if not all(any(ids[at] in chat.stop_ids for at in run) for run in runs):
+        chat.notes.add(NO_STOP)
+    first = min(counted)
+    return TokenSequence(ids[:first], ids[first:], [at in counted for at in range(first, len(ids))], len(messages) - 1)
+
+
+def _turn_by_turn(chat: Chat, messages: list[Message]) -> list[TokenSequence]:
+    turns = trained_turns(messages)
+    if len(turns) > 1 and not _is_prompted(chat, messages[: turns[0]]):
+        chat.notes.add(UNPROMPTED)
+        turns = turns[1:]
+    exchanges = chat.encode_exchanges([messages[:at] for at in turns], [messages[at] for at in turns])
+    sequences: list[TokenSequence] = []
+    for at, (start, end) in zip(turns, exchanges, strict=True):
+        so_far = sequences[-1].prompt_ids + sequences[-1].response_ids if sequences else []
+        if so_far and start[: len(so_far)] == so_far:
+            earlier, between = sequences.pop(), start[len(so_far) :]
+            mask = earlier.loss_mask + [False] * len(between) + [True] * len(end)
+            sequences.append(TokenSequence(earlier.prompt_ids, earlier.response_ids + between + end, mask, at))
+        else:
+            sequences.append(TokenSequence(start, end, [True] * len(end), at))
+    if len(sequences) > 1:
+        chat.notes.add(SPLIT)
+    return sequences
+
+
+def _is_prompted(chat: Chat, before: list[Message]) -> bool:
+    """A greeting may come before any question, and some templates want one."""
+    if any(message["role"] == "user" for message in before):
+        return True
+    try:
+        return bool(before and chat.prompt_text(before))
+    except Unrenderable:
+        return False
