@@ -19,6 +19,7 @@ definitions:
 
 deployments:
   - {name: resume, entrypoint: flows.ui.deployed.resume, work_pool: *pool}
+  - {<<: *train, name: fork, entrypoint: flows.ui.deployed.fork}
   - {<<: *train, name: bench_grpo, parameters: {experiment: bench_grpo}}
   - {<<: *train, name: bench_ppo, parameters: {experiment: bench_ppo}}
   - {<<: *train, name: dpo, parameters: {experiment: dpo}}

@@ -12,7 +12,8 @@ from flows.launch.run_data import held_out_paths, setting_of
 from flows.plan.compile import stage_graphs
 from flows.plan.types import Graph, Plan
 from flows.runtime.in_force import replaced_stages
-from flows.store.changes import config_at
+from flows.store.changes import config_at, keep_earlier_code
+from flows.store.code import code_references
 from flows.store.continuity import Past
 from flows.store.journal import Round
 
@@ -70,17 +71,21 @@ class OpenEpisode:
                 if is_outdated:
                     self._past.directory.supersede(file)
 
-    def warn_of_a_replay(self, keys: set[str]) -> None:
-        """Only the newest copy of a user's code is on the workers."""
+    def keep_code_for_a_replay(self, keys: set[str]) -> dict[str, str]:
+        """Of the updates whose code changes with `keys`. The other stages are replayed from the journal."""
         updates = [name for name, node in self._plan.graphs["train"].items() if node.stage.trains]
         in_updates = {"algorithm.loss", *(f"workflow.stages.{name}.op" for name in updates)}
-        saved = max((manifest.episode for manifest in self._past.directory.checkpoints.manifests()), default=0)
-        if keys & in_updates and saved + 1 < self.number:
-            log.warning(
-                "The updates of episodes %d to %d are in no checkpoint, and are repeated with your files as they are "
-                "now. To change an update's code at an exact episode, give it a new name.",
-                *(saved + 1, self.number - 1),
-            )
+        references, kept = code_references(self._past.config), {}
+        for key in sorted(keys & in_updates & set(references)):
+            if copied := keep_earlier_code(self._past.directory, references[key], self.number):
+                kept[key] = copied
+            else:
+                log.warning(
+                    "Updates since the last checkpoint are repeated with %s as it is now. Only code that is named as "
+                    "file.py:name is kept as it was.",
+                    references[key],
+                )
+        return kept
 
     @cached_property
     def _before(self) -> dict[str, Graph]:

@@ -44,6 +44,8 @@ def forked_config(
         settings = public_settings(config_at(reload_config(settings), changes, first))
     for change in later:
         log.warning("The fork leaves out what its parent changed at episode %d: %s", change.episode, change.describe())
+    for change in (change for change in changes if change.episode > first and change.notes):
+        log.warning("The fork reads your files as they are now. Its parent noted later: %s", "; ".join(change.notes))
     config = reload_config(settings, overrides)
     config.runtime.output_dir, config.runtime.allow_changes = str(directory.path), False
     config.runtime.fork_from, config.runtime.fork_episode = str(parent.path), first - 1

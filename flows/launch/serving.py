@@ -48,7 +48,7 @@ def _run_deployments(url: str, runs_folder: str, limit: int) -> None:
     from prefect.settings import get_current_settings
     from prefect.types.entrypoint import EntrypointType
 
-    from flows.ui.deployed import resume, train
+    from flows.ui.deployed import fork, resume, train
 
     runner = Runner(name="rota", limit=limit, query_seconds=POLL_S, pause_on_shutdown=False)
     # The form sends null for an empty field, which only the flow's own check of its parameters accepts.
@@ -57,6 +57,7 @@ def _run_deployments(url: str, runs_folder: str, limit: int) -> None:
         parameters = {"experiment": name, "runs_folder": runs_folder}
         runner.add_flow(train, name, parameters=parameters, description=_about(name), **common)
     runner.add_flow(resume, "resume", **common)
+    runner.add_flow(fork, "fork", **common)
     print(f"Rota is ready at {get_current_settings().ui_url or url.removesuffix('/api')} (see Deployments)", flush=True)
     asyncio.run(runner.start())
 

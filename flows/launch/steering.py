@@ -112,7 +112,8 @@ class Steering:
         if not self.past.fork:
             at_once = {key for key in self._steered if self._first_episode(key) == self._open.number}
             self._open.supersede_outdated(at_once | self._edited, {*self._steered, *self._edited}, self._other_rows)
-            self._open.warn_of_a_replay({*self._steered, *self._edited})
+            if earlier_code := self._open.keep_code_for_a_replay({*self._steered, *self._edited}):
+                changes[0].earlier_code.update(earlier_code)
         known = self.past.changes
         changes = [*known, *(change for change in changes if change.settings or change not in known)]
         metadata: dict[str, Any] = {"changes": [asdict(change) for change in changes]}

@@ -1,9 +1,12 @@
 """The settings and the stages of each episode, in a run that was changed on the way."""
 
 from collections.abc import Iterable, Sequence
+from copy import deepcopy
 from dataclasses import replace
+from pathlib import Path
 
 from conf.schema import Config
+from conf.steering import assign
 from flows.plan.compile import stage_graphs
 from flows.plan.types import Graph, Plan
 from flows.store.changes import Change, config_at
@@ -12,11 +15,17 @@ from flows.store.changes import Change, config_at
 class InForce:
     """`config` and `plan` are the newest. An earlier episode is only ever replayed, so it needs no plan of its own."""
 
-    def __init__(self, config: Config, plan: Plan, changes: Sequence[Change]) -> None:
-        self._config, self._plan, self._changes = config, plan, changes
+    def __init__(self, config: Config, plan: Plan, changes: Sequence[Change], run_path: Path) -> None:
+        self._config, self._plan, self._changes, self._run_path = config, plan, changes, run_path
 
     def config(self, episode: int) -> Config:
-        return config_at(self._config, self._changes, episode)
+        config = config_at(self._config, self._changes, episode)
+        later = [change for change in reversed(self._changes) if change.episode > episode]
+        if earlier_code := {key: copy for change in later for key, copy in change.earlier_code.items()}:
+            config = deepcopy(config)
+            for key, copy in earlier_code.items():
+                assign(config, key, str(self._run_path / copy))
+        return config
 
     def graph(self, episode: int) -> Graph:
         config = self.config(episode)

@@ -29,7 +29,7 @@ class Loop:
         directory.drop_what_cannot_be_replayed(self.episode - 1)
         state = WorkerState(plan, restored.states if restored else {})
         self.resources = Resources(config, plan, directory, prepared.code, workers, state)
-        in_force = InForce(config, plan, prepared.changes)
+        in_force = InForce(config, plan, prepared.changes, directory.path)
         self.schedules = Schedules(self.resources, in_force, submit, observer)
         self.results = Results(self.schedules)
         self.rollouts = Rollouts(prepared, in_force, restored, len(self.results.history))

@@ -2,12 +2,15 @@
 
 import copy
 import json
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from conf.schema import Config
 from conf.steering import assign
+from flows.store import durable
 from flows.store.directory import RunDirectory
 
 
@@ -17,6 +20,8 @@ class Change:
     settings: dict[str, Sequence[Any]] = field(default_factory=dict)  # each key's value before and after
     notes: list[str] = field(default_factory=list)  # what no setting shows, such as an edited file
     linked: list[str] = field(default_factory=list)  # those of `settings` that only followed another one
+    # For a setting that named an update's code: the copy of that code as it was, from the run directory.
+    earlier_code: dict[str, str] = field(default_factory=dict)
 
     def describe(self) -> str:
         settings = [
@@ -43,6 +48,21 @@ def config_at(newest: Config, changes: Sequence[Change], episode: int) -> Config
             assign(config, key, copy.deepcopy(before))
     config.workflow.eval = {name: stage for name, stage in config.workflow.eval.items() if stage.op}  # added later
     return config
+
+
+def keep_earlier_code(directory: RunDirectory, reference: str, episode: int) -> str | None:
+    """Copies the run's present copy of `file.py:name`, with the files beside it. None if it has no one such copy."""
+    place, _, name = reference.rpartition(":")
+    homes = [home for home in directory.path.glob("code/files-*") if (home / Path(place).name).is_file()]
+    if not place.endswith(".py") or len(homes) != 1:
+        return None
+    kept = directory.path / "code" / f"before-{episode:06d}-{homes[0].name}"
+    if not kept.exists():  # an earlier change at this episode has the older code
+        temporary = kept.with_suffix(durable.TEMPORARY)
+        shutil.rmtree(temporary, ignore_errors=True)
+        shutil.copytree(homes[0], temporary, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+        durable.rename(temporary, kept)
+    return f"{kept.relative_to(directory.path) / Path(place).name}:{name}"
 
 
 def _shown(value: Any) -> str:

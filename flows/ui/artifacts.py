@@ -116,7 +116,9 @@ class Artifacts(Observer):
             return contents
         for title, picture in charts(metrics, directory.metadata().get("baseline", {}), only=PICTURES).items():
             contents[PICTURES[title]] = "markdown", title, as_picture(title, picture)
-        samples = read_samples(directory.path, "train" if plan.trains else "eval", len(metrics))
+        samples = read_samples(
+            directory.path, "train" if plan.trains else next(iter(self._prepared.held_out)), len(metrics)
+        )
         table = as_table(extremes_by_prompt(samples, LONGEST_TEXT)[:PROMPTS_SHOWN])
         contents["samples"] = "markdown", f"Samples of episode {len(metrics)}", table
         with self._lock:

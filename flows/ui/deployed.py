@@ -22,7 +22,7 @@ from conf.overrides import quoted
 from conf.schema import Config
 from conf.secrets import scrub
 from flows.launch.prepare import choose_directory
-from flows.launch.resuming import resumed_config
+from flows.launch.resuming import forked_config, resumed_config
 from flows.launch.session import how_to_resume, run_training, start_or_resume, start_workers
 from flows.process.errors import RunFailed, gist, printable
 from flows.process.signals import Watchdog
@@ -106,9 +106,23 @@ def resume(run_dir: str, overrides: list[str] = []) -> Any:  # noqa: B006
 
     Args:
         run_dir: The run directory, which the first lines of the run's log name.
-        overrides: Settings to change, one key=value each, such as runtime.num_episode=200.
+        overrides: Settings to change, one key=value each, such as runtime.num_episode=200 or algorithm.kl_coef=0.1.
     """
     return _run(lambda: resumed_config(lasting(run_dir.strip(), RUNS_FOLDER), _filled(overrides)))
+
+
+@flow(name="rota-fork", persist_result=False)
+def fork(run_dir: str, new_dir: str, episode: int | Blank = None, overrides: list[str] = []) -> Any:  # noqa: B006
+    """Starts a new run from a checkpoint of another, with its optimizers. Retry continues the new run.
+
+    Args:
+        run_dir: The run to begin from. It is only read.
+        new_dir: The new run's directory.
+        episode: The checkpoint's episode. Default: the newest.
+        overrides: Settings to change, one key=value each, the data's too.
+    """
+    parent, child = (lasting(folder.strip(), RUNS_FOLDER) for folder in (run_dir, new_dir))
+    return _run(lambda: forked_config(parent, child, episode, _filled(overrides)))
 
 
 def reward_overrides(reward: str) -> list[str]:

@@ -27,6 +27,7 @@ def test_the_teams_file_has_a_deployment_for_each_experiment():
     deployments = yaml.safe_load((ROOT / "deployments" / "prefect.yaml").read_text())["deployments"]
     assert {entry["name"]: entry.get("parameters") for entry in deployments} == {
         "resume": None,
+        "fork": None,
         **{name: {"experiment": name} for name in options("experiment")},
     }
 

@@ -223,3 +223,15 @@ def test_the_first_command_with_other_settings_does_not_change_a_run_by_accident
 def test_a_change_with_no_episode_left_is_refused(unchanged):
     with pytest.raises(Refusal, match=r"kl_coef would have no effect.*Raise runtime\.num_episode"):
         resume(unchanged.path, "algorithm.kl_coef=0.5")
+
+
+def test_a_replay_has_the_loss_as_it_was_before_an_edit(tmp_path, reward_file):
+    loss, own = reward_file.with_name("loss.py"), f"algorithm.loss={reward_file.with_name('loss.py')}:loss"
+    loss.write_text("def loss(logprobs, advantages):\n    return -logprobs * advantages\n")
+    saved = run(tmp_path / "saved", *UNSAVED, own, "runtime.num_episode=1")
+    unsaved = stopped(tmp_path / "unsaved", 2, "generation", own, "runtime.num_episode=2")
+    loss.write_text("def loss(logprobs, advantages):\n    return logprobs * advantages\n")
+    # Moved, since this one process has imported the copies in their first places.
+    expected = outcome_of(resume(shutil.move(saved.path, tmp_path / "a"), "runtime.num_episode=2"))["export"]
+    assert outcome_of(resume(shutil.move(unsaved, tmp_path / "b")))["export"] == expected
+    assert outcome_of(run(tmp_path / "edited", *UNSAVED, own, "runtime.num_episode=2"))["export"] != expected

@@ -27,7 +27,7 @@ from stages.ops.registry import built_in_ops
 STORED = Path(__file__).parents[1] / "fixtures" / "public-surface.json"
 COMMANDS = (
     *("ppo", "grpo", "dpo", "online_dpo", "sft", "reward_model", "evaluate", "train"),
-    *("resume", "data", "serve", "plan", "doctor", "report"),
+    *("resume", "fork", "export", "data", "serve", "plan", "doctor", "report"),
 )
 MODULES = (
     *("flows", "stages", "stages.stage", "stages.batch", "stages.losses", "stages.estimators", "stages.epochs"),
