@@ -7,10 +7,12 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 setup: .venv/installed
 
 # torch goes first and alone, so that no other package chooses its build.
+# verl is for the tests of its rewards. It lies apart, since it brings a package named `tests` and wants other versions.
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) torch
 	$(PIP) --editable '.[dev]' --config-settings editable_mode=compat
+	$(PIP) --no-deps --upgrade --target .venv/peers verl tensordict pyvers
 	touch $@
 
 demo: setup

@@ -22,6 +22,7 @@ from conf.check import check_ranges, check_reach
 from conf.errors import Refusal, suggest
 from conf.explain import explained
 from conf.interpolations import check_interpolations
+from conf.judges import settle_judges
 from conf.links import find_links, with_links
 from conf.overrides import Override, apply_override, parse_override, quoted
 from conf.paths import anchor_paths
@@ -157,6 +158,7 @@ def _checked(tree: DictConfig) -> Config:
     config.workflow.links = dict(find_links(unresolved["workflow"], "workflow"))
     check_ranges(config)
     anchor_paths(config)
+    settle_judges(config)
     _share_sources(config)
     return config
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from conf.schema.optimizer import LoraConfig, OptimizerConfig
-from conf.schema.reward import CallConfig
+from conf.schema.reward import CallConfig, JudgeConfig
 from conf.schema.setting import setting
 from conf.schema.sglang import SglangConfig
 
@@ -12,7 +12,7 @@ from conf.schema.sglang import SglangConfig
 class ModelConfig:
     path: str | None = setting(None, "A hub name, a folder, or `random:NAME` for a small offline model.")
     function: str | None = setting(None, "A reward function in place of `path`: built in, or `module_or_file:name`.")
-    url: str | None = setting(None, "A reward service in place of `path`.", changeable=True)
+    url: str | None = setting(None, "A reward service or a judge's endpoint, in place of `path`.", changeable=True)
     label: str | None = setting(None, "The class whose log-odds a classifier gives as its reward.")
     trainable: bool | None = setting(None, "Whether it takes updates. Default: as the workflow uses it.")
     num_gpu: int = setting(1, "Its slots. A function or service takes none.", at_least=0, changeable=True)
@@ -42,6 +42,7 @@ class ModelConfig:
     trust_remote_code: bool = setting(
         False, "Run the Python code that comes with the model, for all models with this `path`.", changeable=True
     )
+    judge: JudgeConfig = field(default_factory=JudgeConfig)
 
     @property
     def is_callable(self) -> bool:

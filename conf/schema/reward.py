@@ -1,4 +1,4 @@
-"""A reward that is a function or a service instead of a model."""
+"""A reward that is a function, a service or a judge instead of a reward model."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,4 +19,36 @@ class CallConfig:
     )
     headers_from_env: dict[str, str] = setting(
         {}, "From a service's HTTP headers to the environment variables that hold their values.", changeable=True
+    )
+    style: str = setting(
+        "auto",
+        "Whose way of calling a function follows. `auto` tells it from the parameters.",
+        choices=("auto", "rota", "trl", "verl", "verl_batch", "openrlhf"),
+    )
+    columns: dict[str, str] = setting(
+        {}, "From a parameter of another system's function to the data's column for it, with dots for nested keys."
+    )
+    batch_size: int = setting(32, "The most samples in one call of a batch function. A group stays whole.", at_least=1)
+    concurrency: int = setting(
+        32,
+        "The most calls of an async function or a service in flight in each process.",
+        at_least=1,
+        at_most=1024,
+        changeable=True,
+    )
+
+
+@dataclass
+class JudgeConfig:
+    rubric: str | None = setting(
+        None, "What to judge by, as text or a file. With it, the model at `url` or `path` is an LLM that judges."
+    )
+    model: str | None = setting(
+        None, "With `url`, the endpoint's name for its model. Without, a model of the run whose `path` to take."
+    )
+    min_score: int = setting(0, "The verdict for the worst response.")
+    max_score: int = setting(10, "The verdict for the best response.")
+    columns: list[str] = setting([], "The data's columns that the judge sees too, such as a reference answer.")
+    api_key_env: str = setting(
+        "OPENAI_API_KEY", "The environment variable that holds the endpoint's key, if it needs one.", changeable=True
     )

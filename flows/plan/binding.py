@@ -70,6 +70,7 @@ def _bind(name: str, stage: StageConfig, config: Config) -> Binding:
         if column not in (*reads, *op.writes):
             known = suggest(column, (*reads, *op.writes))
             raise Refusal(f"Stage '{name}' renames the column '{column}', which {stage.op} does not use. {known}")
+    reads = tuple(column for column in reads if not _is_of_another_text(column, stage))
     return Binding(
         name,
         stage.op,
@@ -80,3 +81,9 @@ def _bind(name: str, stage: StageConfig, config: Config) -> Binding:
         needs=op.needs,
         trains=op.trains,
     )
+
+
+def _is_of_another_text(column: str, stage: StageConfig) -> bool:
+    """A reward that is pointed at another `response` must not get the first one's token ids."""
+    is_left_behind = column.removesuffix("_ids") in stage.rename and column not in (*stage.rename, *stage.reads)
+    return stage.op == "score" and is_left_behind

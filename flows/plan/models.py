@@ -71,6 +71,10 @@ def _spec(name: str, uses: list[Binding], config: Config, device: str) -> ModelS
             f"tensor_model_parallel_size ({model.tensor_model_parallel_size})."
         )
     head, source = HEADS[uses[0].needs], config.workflow.sync.get(name)
+    if model.judge.rubric and not model.is_callable:
+        if set(needs) != {"scores"} or updates or source:
+            raise Refusal(f"'{name}' is a judge, so it stays frozen and gives scores only. The workflow asks more.")
+        kind, head = "judge", "lm"
     return ModelSpec(name, model, kind, head, resolve_dtype(model, device), source)
 
 

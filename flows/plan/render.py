@@ -122,7 +122,8 @@ def _slot_map(plan: Plan) -> list[str]:
 def _model_row(plan: Plan, placed: Placed) -> list[str]:
     spec, sizes = placed.spec, plan.estimate.models.get(placed.spec.name, {})
     if not placed.slots:
-        return [spec.name, "function" if spec.settings.function else "service", f"{spec.settings.num_cpu} processes"]
+        kind = "function" if spec.settings.function else "judge" if spec.settings.judge.rubric else "service"
+        return [spec.name, kind, f"{spec.settings.num_cpu} processes"]
     layout = [f"{placed.ranks // spec.tp_size} x TP {spec.tp_size}" if spec.tp_size > 1 else f"{placed.ranks} x"]
     layout += [f"ZeRO-{spec.zero_stage}"] if spec.trains or spec.sharded_forward else []
     parts = [gib(sizes[part]) if part in sizes else "" for part in ("weights", "optimizer", "kv_cache")]

@@ -78,6 +78,8 @@ def _idle_for(spec: ModelSpec) -> Iterator[tuple[str, tuple[str, ...]]]:
         yield "is a function or service", (*OF_NETWORKS, "num_gpu") if settings.num_gpu else OF_NETWORKS
         if settings.function:
             yield "is a function", ("url", "call.retries", "call.headers_from_env")
+        else:
+            yield "is a service", ("call.style", "call.columns", "call.batch_size")
         return
     yield "is neither a function nor a service", ("call", "num_cpu")
     if not spec.generates:
@@ -88,7 +90,9 @@ def _idle_for(spec: ModelSpec) -> Iterator[tuple[str, tuple[str, ...]]]:
         yield "does not run on SGLang here", ("sglang",)
     if not spec.source:
         yield "takes no weights from a trainer", ("sync_frequency",)
-    if spec.gets_tokens:
+    if spec.kind == "judge":
+        yield "judges with a model of the run", ("judge.api_key_env",)
+    if spec.gets_tokens or spec.kind == "judge":
         yield "is not a frozen classifier", ("label",)
     if not spec.trains:
         yield "is not trained in this workflow", ("optimizer", "lora", "gradient_checkpointing")

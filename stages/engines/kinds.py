@@ -6,7 +6,7 @@ from typing import Literal
 from conf.schema import Config, ModelConfig
 from stages.engines.sync_policy import SyncPolicy
 
-Kind = Literal["trainer", "frozen", "sampler", "sglang", "callable"]
+Kind = Literal["trainer", "frozen", "sampler", "sglang", "callable", "judge"]
 Head = Literal["lm", "value", "score"]
 Part = Literal["weights", "optimizer", "kv_cache"]
 Dtype = Literal["fp32", "bf16"]
@@ -29,6 +29,7 @@ KINDS: dict[Kind, EngineKind] = {
     "sampler": EngineKind("stages.engines.sampling.sampler:Sampler", ("weights", "kv_cache"), generates=True),
     "sglang": EngineKind("stages.engines.sglang:SglangEngine", ("weights", "kv_cache"), generates=True, in_server=True),
     "callable": EngineKind("stages.rewards.engine:CallableEngine", ()),
+    "judge": EngineKind("stages.engines.judge:JudgeModel", ("weights",)),
 }
 PARTS = {name: kind.parts for name, kind in KINDS.items()}
 
@@ -91,7 +92,7 @@ class ModelSpec:
     @property
     def gets_tokens(self) -> bool:
         """Whether it is handed the data's token ids. A reward that is not trained is handed text."""
-        return not self.is_callable and (self.trains or self.head != "score")
+        return not self.is_callable and self.kind != "judge" and (self.trains or self.head != "score")
 
     @property
     def lora_rank(self) -> int:

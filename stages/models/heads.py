@@ -12,7 +12,7 @@ HEAD_PREFIXES = ("score.", "classif", "pre_classifier.")
 
 def reads_classes(spec: ModelSpec) -> bool:
     """Whether the stored head is used as it is. Any other scalar head has one output, and may be new."""
-    return spec.on_torch and not spec.gets_tokens and not spec.source
+    return spec.on_torch and spec.head == "score" and not spec.gets_tokens and not spec.source
 
 
 def head_renames(config: dict[str, Any], spec: ModelSpec) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Scores: from a model, a function or a service; their weighted sum; and pass@k."""
 
 from math import comb
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -8,15 +9,35 @@ from stages.batch import Batch
 from stages.engines.base import Scorer
 from stages.stage import Context, stage
 
+# The score of a row that a reward does not apply to. As with R's NA, it is a NaN with a bit of its own: every stage
+# takes it for missing, and only a sum and the count of failures tell it from a failure.
+NOT_APPLICABLE_BITS = np.uint32(0x7FC00001)
+NOT_APPLICABLE = NOT_APPLICABLE_BITS.view(np.float32)
+Extras = dict[str, Any]  # what a reward says of a sample beside its score
 
-@stage(reads=["prompt", "response"], optional=["row", "open_reasoning"], writes=["score"], needs="scores")
+
+@runtime_checkable
+class ScorerWithExtras(Protocol):
+    def scores_and_extras(self, batch: Batch, context: Context[Any]) -> tuple[np.ndarray, list[Extras]]: ...
+
+
+@stage(
+    reads=["prompt", "response"],
+    optional=["row", "open_reasoning", "prompt_ids", "response_ids"],
+    writes=["score"],
+    needs="scores",
+)
 def score(batch: Batch, context: Context[Scorer]) -> dict[str, np.ndarray]:
-    scores = np.asarray(context.model.scores(batch), dtype=np.float32)
-    scores = np.where(np.isfinite(scores), scores, np.float32("nan"))
-    name = context.model.spec.name
-    if np.isnan(scores).any():
-        cause = context.model.last_error
-        context.warn(f"'{name}' gave no reward for {np.isnan(scores).sum()} of {len(scores)} samples: {cause}")
+    model, name = context.model, context.model.spec.name
+    if isinstance(model, ScorerWithExtras):
+        scores, extras = model.scores_and_extras(batch, context)
+        _log_extras(name, extras, context)
+    else:
+        scores = np.asarray(model.scores(batch), dtype=np.float32)
+    failed = is_failure(scores)
+    scores = np.where(failed, np.float32("nan"), scores)
+    if failed.any():
+        context.warn(f"'{name}' gave no reward for {failed.sum()} of {len(scores)} samples: {model.last_error}")
     if not _is_only_summed(name, context):  # `weighted_sum` logs the parts and their sum
         _log_scores(scores, context)
     return {"score": scores}
@@ -24,15 +45,19 @@ def score(batch: Batch, context: Context[Scorer]) -> dict[str, np.ndarray]:
 
 @stage(writes=["score"])
 def weighted_sum(batch: Batch, context: Context[None], weights: dict[str, float]) -> dict[str, np.ndarray]:
-    """The sum is missing wherever one of its parts is, unless that part has weight 0 and is only watched."""
+    """A part that does not apply is left out. One that failed makes the sum missing, unless its weight is 0."""
     total = np.zeros(len(batch))
+    none_applies = np.full(len(batch), any(weights.values()))
     for column, weight in weights.items():
         part = batch[column]
         context.log(f"reward_{column.removeprefix('score_')}_mean", part[np.isfinite(part)])
         if weight:
-            total += weight * part.astype(np.float64)
-    _log_scores(total, context)
-    return {"score": total.astype(np.float32)}
+            left_out = is_not_applicable(part)
+            total += weight * np.where(left_out, 0.0, part.astype(np.float64))
+            none_applies &= left_out
+    total[none_applies] = np.nan
+    _log_scores(total, context, none_applies)
+    return {"score": np.where(none_applies, NOT_APPLICABLE, total.astype(np.float32))}
 
 
 @stage(reads=["score"])
@@ -51,18 +76,46 @@ def pass_at_k(batch: Batch, context: Context[None]) -> None:
 
 def require_some_score(batch: Batch) -> None:
     """One prompt may defeat a reward; all the prompts of an episode may not."""
-    if len(batch.groups()) > 1 and not np.isfinite(batch["score"]).any():
+    if len(batch.groups()) > 1 and is_failure(batch["score"]).all():
         raise RuntimeError(f"The reward is missing for all {len(batch)} samples. The warnings above give the cause.")
+
+
+def is_not_applicable(scores: np.ndarray) -> np.ndarray:
+    if scores.dtype != np.float32:
+        return np.zeros(scores.shape, bool)
+    marked: np.ndarray = scores.view(np.uint32) == NOT_APPLICABLE_BITS
+    return marked
+
+
+def is_failure(scores: np.ndarray) -> np.ndarray:
+    failed: np.ndarray = ~np.isfinite(scores) & ~is_not_applicable(scores)
+    return failed
 
 
 def _is_only_summed(model: str, context: Context[Scorer]) -> bool:
     workflow = context.config.workflow
-    stages = (workflow.eval if context.phase == "eval" and workflow.eval else workflow.stages).values()
+    stages = (workflow.eval if context.phase != "train" and workflow.eval else workflow.stages).values()
     alone = any(entry.model == model and not entry.sum_of for entry in stages)
     return not alone and any(model in entry.sum_of for entry in stages if entry.sum_of)
 
 
-def _log_scores(scores: np.ndarray, context: Context[object]) -> None:
+def _log_scores(scores: np.ndarray, context: Context[object], not_applicable: np.ndarray | None = None) -> None:
     present = np.isfinite(scores)
+    unscored = is_not_applicable(scores) if not_applicable is None else not_applicable
     context.log("reward_mean", scores[present])
-    context.count("reward_failures", int((~present).sum()))
+    context.count("reward_failures", int((~present & ~unscored).sum()))
+    if unscored.any():
+        context.count("reward_not_applicable", int(unscored.sum()))
+        context.warn(f"No reward applies to {unscored.sum()} of {len(scores)} samples, which are left out.")
+
+
+def _log_extras(model: str, extras: list[Extras], context: Context[object]) -> None:
+    """Numbers become metrics. All extras are journalled with the chunk, for the samples."""
+    if any(extras):
+        context.state["extras"] = extras
+    for of_sample in extras:
+        for key, value in of_sample.items():
+            if isinstance(value, int | float):
+                name = f"{model}_{key}"
+                is_taken = name in ("reward_mean", "reward_failures", "reward_not_applicable")
+                context.log(f"{model}_extra_{key}" if is_taken else name, value)

@@ -1,24 +1,25 @@
 """The engine of a reward that is a function or a service."""
 
-import math
 import random
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from queue import SimpleQueue
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Any, TypeVar
 
 import numpy as np
 
 from conf.schema import ModelConfig
 from stages.batch import Batch
 from stages.engines.base import Engine, ModelSpec, RankContext
+from stages.ops.reward import NOT_APPLICABLE, Extras
 from stages.rewards.functions import load_reward
-from stages.rewards.outage import Answers, Outage, Sample, samples_of
-from stages.rewards.process import Outcome, RewardProcess
+from stages.rewards.outage import Answers, Outage
+from stages.rewards.pool import NOT_SENT, RewardPool
+from stages.rewards.samples import Answer, Sample, TrainerState, samples_of
+from stages.stage import Context
 
 PROMPTS_TO_GIVE_UP = 16  # for a reward that has not worked once
-NOT_SENT = Outcome(math.nan, "it was not sent", "away")
 Result = TypeVar("Result")
+Groups = list[list[int]]  # the rows of one call, group by group
 
 
 class RewardAlwaysFails(RuntimeError):
@@ -38,19 +39,8 @@ class CallableEngine(Engine):
         self._known: Answers = {}
         self._new: Answers = {}
         self._outage: Outage | None = None
-        self._unreached_in_a_row = 0
-        self._control: Sample | None = None  # one that was answered, to find out whether the reward still answers
-        count, start_timeout_s = spec.settings.num_cpu, rank_context.config.runtime.start_timeout_s
-        self._threads = ThreadPoolExecutor(count, thread_name_prefix=f"reward-{spec.name}")
-        self._processes = [RewardProcess(spec.settings, start_timeout_s) for _ in range(count)]
-        self._idle: SimpleQueue[RewardProcess] = SimpleQueue()
-        try:
-            for process in self._processes:
-                process.wait_until_loaded()
-                self._idle.put(process)
-        except BaseException:
-            self.close()
-            raise
+        self._state = TrainerState()
+        self._pool = RewardPool(spec.name, spec.settings, rank_context.config)
 
     def unless_away(self, stage: Callable[[], Result], known: Answers) -> Result | Outage:
         """Calls a stage that uses `scores`. Its result counts only if the reward was reached for every sample."""
@@ -66,68 +56,75 @@ class CallableEngine(Engine):
         return self._outage or result
 
     def scores(self, batch: Batch) -> np.ndarray:
-        samples = samples_of(batch)
-        outcomes = {key: Outcome(self._known[key]) for key, _ in samples if key in self._known}
-        self._control = self._control or next((sample for key, sample in samples if key in outcomes), None)
-        wanted = [(key, sample) for key, sample in samples if key not in outcomes]
-        if self._unreached_in_a_row:  # the first samples may be what the service fails on
-            random.Random().shuffle(wanted)
-        self._unreached_in_a_row = 0
-        futures = {key: self._threads.submit(self._answer, sample) for key, sample in wanted}
-        try:
-            for key, _ in samples:
-                outcomes[key] = outcome = outcomes.get(key) or futures[key].result()
-                self._note(key, outcome)
-                if not self._outage:
-                    self._count(outcome)
-        finally:
-            for future in futures.values():
-                future.cancel()
-        return np.array([outcomes[key].score for key, _ in samples], dtype=np.float32)
+        return _as_scores(self._answers(batch))
+
+    def scores_and_extras(self, batch: Batch, context: Context[Any]) -> tuple[np.ndarray, list[Extras]]:
+        self._state = TrainerState.at(context.config, context.episode, context.phase)
+        answers = self._answers(batch)
+        return _as_scores(answers), [answer.extras for answer in answers]
 
     def close(self) -> None:
-        for process in self._processes:
-            process.close()
-        self._threads.shutdown(cancel_futures=True)
+        self._pool.close()
 
-    def _answer(self, sample: Sample) -> Outcome:
-        if self._unreached_in_a_row > len(self._processes):  # each would take its time to fail the same way
-            return NOT_SENT
-        outcome = self._call(sample)
-        if outcome.cause == "unclear" and self._answers_the_control():
-            outcome = self._call(sample)  # an outage may have just ended
-            if outcome.cause == "unclear" and self._answers_the_control():
-                outcome = outcome._replace(cause="sample")
-        self._unreached_in_a_row = 0 if outcome.cause == "sample" else self._unreached_in_a_row + 1
-        if not outcome.error:
-            self._control = sample
-        return outcome
+    def _answers(self, batch: Batch) -> list[Answer]:
+        keyed = samples_of(batch)
+        keys, samples = [key for key, _ in keyed], [sample for _, sample in keyed]
+        answers = {row: Answer.from_stored(self._known[key]) for row, key in enumerate(keys) if key in self._known}
+        wanted = []
+        for groups in self._calls(batch):
+            if not all(row in answers for row in _rows(groups)):
+                wanted.append(groups)
+            elif not self._pool.control:
+                self._pool.control = [samples[row] for row in groups[0]]
+        if answers:
+            self._failures_in_a_row, self._has_worked = 0, True
+        if self._pool.was_unreached:  # the first samples may be what the service fails on
+            random.Random().shuffle(wanted)
+        for row, answer in self._ask(wanted, samples):
+            if row not in answers:
+                answers[row] = answer
+                self._note(keys[row], answer)
+                if not self._outage:
+                    self._count(answer)
+        return [answers[row] for row in range(len(batch))]
 
-    def _answers_the_control(self) -> bool:
-        return self._control is not None and not self._call(self._control).error
+    def _calls(self, batch: Batch) -> list[Groups]:
+        """A batch function gets as many whole groups as `call.batch_size` allows, and any other a sample."""
+        singles = [[row] for row in range(len(batch))]
+        if not self._pool.batched:
+            return [[group] for group in singles]
+        groups = [rows.tolist() for rows in batch.groups()] if "group_id" in batch else singles
+        count = max(self.spec.settings.call.batch_size // max(map(len, groups), default=1), 1)
+        return [groups[start : start + count] for start in range(0, len(groups), count)]
 
-    def _call(self, sample: Sample) -> Outcome:
-        process = self._idle.get()  # there are as many as threads
-        try:
-            return process.call(*sample)
-        finally:
-            self._idle.put(process)
+    def _ask(self, calls: list[Groups], samples: list[Sample]) -> Iterator[tuple[int, Answer]]:
+        """A batch that fails as a whole is asked again group by group, so that one bad row costs only its group."""
+        again: list[Groups] = []
+        asked = [[samples[row] for row in _rows(groups)] for groups in calls]
+        with closing(self._pool.answers(asked, self._state)) as replies:
+            for groups, answers in zip(calls, replies, strict=True):
+                if len(groups) > 1 and all(answer.error and answer.cause == "sample" for answer in answers):
+                    again += [[group] for group in groups]
+                else:
+                    yield from zip(_rows(groups), answers, strict=True)
+        if again:
+            yield from self._ask(again, samples)
 
-    def _note(self, key: str, outcome: Outcome) -> None:
-        if outcome.error and outcome is not NOT_SENT:
-            self.last_error = outcome.error.strip().splitlines()[-1]
-        if not outcome.error and key not in self._known:
-            self._new[key] = outcome.score
-        if outcome.cause != "sample":
+    def _note(self, key: str, answer: Answer) -> None:
+        if not answer.error:
+            self._new[key] = answer.stored()
+        elif answer is not NOT_SENT:
+            self.last_error = answer.error.strip().splitlines()[-1]
+        if answer.cause != "sample":
             self._outage = self._outage or Outage("", self._new)
-            self._outage.retry_after_s = max(self._outage.retry_after_s, outcome.retry_after_s)
-            self._outage.denied |= outcome.cause == "denied"
-            if outcome is not NOT_SENT:
+            self._outage.retry_after_s = max(self._outage.retry_after_s, answer.retry_after_s)
+            self._outage.denied |= answer.cause == "denied"
+            if answer is not NOT_SENT:
                 self._outage.reason = self.last_error
 
-    def _count(self, outcome: Outcome) -> None:
+    def _count(self, answer: Answer) -> None:
         """Failures are counted across calls, because a chunk may hold a single row."""
-        if not outcome.error:
+        if not answer.error:
             self._failures_in_a_row, self._has_worked = 0, True
             return
         self._failures_in_a_row += 1
@@ -137,6 +134,14 @@ class CallableEngine(Engine):
             limit = min(limit, PROMPTS_TO_GIVE_UP * group)
         if self._failures_in_a_row >= max(limit, 2 * group):
             count, self._failures_in_a_row = self._failures_in_a_row, 0
-            raise RewardAlwaysFails(
-                f"'{self.spec.name}' failed on {count} samples in a row. The last:\n{outcome.error}"
-            )
+            raise RewardAlwaysFails(f"'{self.spec.name}' failed on {count} samples in a row. The last:\n{answer.error}")
+
+
+def _rows(groups: Groups) -> list[int]:
+    return [row for group in groups for row in group]
+
+
+def _as_scores(answers: list[Answer]) -> np.ndarray:
+    scores = np.array([answer.score for answer in answers], dtype=np.float32)
+    has_no_error = np.array([not answer.error for answer in answers], dtype=bool)
+    return np.where(np.isnan(scores) & has_no_error, NOT_APPLICABLE, scores)

@@ -1,11 +1,8 @@
 """Tells a reward that cannot be reached from one that fails on a sample. Only the second gives NaN."""
 
-import hashlib
 from dataclasses import dataclass, field
 from typing import Any, Literal
 from urllib.error import URLError
-
-from stages.batch import Batch
 
 # `away` and `denied` say nothing of the sample. `unclear` is the sample's fault only if others are answered meanwhile.
 Cause = Literal["sample", "away", "unclear", "denied"]
@@ -32,8 +29,7 @@ CLASS_CAUSES: dict[str, Cause] = {
         "unclear",
     ),
 }
-Answers = dict[str, float]  # rewards, by `sample_key`
-Sample = tuple[Any, str, Any, str]  # prompt, response, row and open reasoning
+Answers = dict[str, Any]  # each `Answer.stored()`, by its sample's key
 
 
 class ServiceError(Exception):
@@ -63,19 +59,6 @@ def cause_of(error: BaseException) -> Cause:
     known = (CLASS_CAUSES[kind.__name__] for kind in type(error).__mro__ if kind.__name__ in CLASS_CAUSES)
     cause = next(known, None)
     return cause or (cause_of(error.__cause__) if error.__cause__ else "sample")
-
-
-def samples_of(batch: Batch) -> list[tuple[str, Sample]]:
-    """Each with a key that stays the same across a resume, unless the sample was generated anew and differs."""
-    ids = [int(number) for number in batch["sample_id"]] if "sample_id" in batch else range(len(batch))
-    rows = batch["row"] if "row" in batch else [{}] * len(batch)
-    opened = batch["open_reasoning"] if "open_reasoning" in batch else [""] * len(batch)
-    samples = zip(batch["prompt"], batch["response"], rows, opened, strict=True)
-    return [(sample_key(number, sample), sample) for number, sample in zip(ids, samples, strict=True)]
-
-
-def sample_key(sample_id: int, sample: Sample) -> str:
-    return hashlib.sha256(ascii((sample_id, sample)).encode()).hexdigest()[:32]
 
 
 def _http_status(error: BaseException) -> object:

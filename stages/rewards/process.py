@@ -1,87 +1,102 @@
-"""One process that calls a reward function, and its owner's handle on it."""
+"""The owner's handle on one process that calls a reward. `serve.py` is the other end."""
 
-import asyncio
-import inspect
 import math
 import os
 import sys
 import threading
 import time
-import traceback
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import Pipe
-from multiprocessing.connection import Connection
-from typing import Any, NamedTuple
+from multiprocessing.reduction import ForkingPickler
+from typing import NamedTuple
 
-from conf.schema import ModelConfig
+from conf.schema import Config, ModelConfig
 from stages.processes.managed import ManagedProcess
-from stages.rewards.functions import load_reward
-from stages.rewards.outage import Cause, ServiceError, cause_of
+from stages.rewards.outage import Cause
+from stages.rewards.samples import Answer, Sample, TrainerState
 
 
-class Outcome(NamedTuple):
-    score: float
-    error: str = ""  # why the score is NaN: a traceback or a sentence
-    cause: Cause = "sample"
-    retry_after_s: float = 0.0
+class _Request(NamedTuple):
+    ticket: int
+    size: int
+    deadline: float
 
 
 class RewardProcess:
-    """Starts at once and loads in the background. After a crash or a time-out it starts again."""
+    """Starts at once and loads in the background. After a crash or a time-out it starts again.
 
-    def __init__(self, settings: ModelConfig, start_timeout_s: float) -> None:
-        self._settings, self._start_timeout_s = settings, start_timeout_s
+    One thread at a time may use it, and any may close it.
+    """
+
+    def __init__(self, settings: ModelConfig, config: Config) -> None:
+        self._settings, self._config = settings, config
         self._lock = threading.Lock()
         self._closed = self._loaded = False
-        self._request = 0  # the id that the next reply must carry. Loading is request 0
+        self.batched = self.concurrent = False  # known once it has loaded
+        self._last_id = 0  # loading is request 0
+        self.in_flight: dict[int, _Request] = {}
         self._start()
 
     def wait_until_loaded(self) -> None:
         """The function's imports do not count against a sample's time limit."""
-        if not self._loaded:
-            error = self._receive(self._start_timeout_s, "loading").error
-            if error:
-                raise RuntimeError(f"The reward did not load:\n{error}")
-            self._loaded = True
+        if self._loaded:
+            return
+        limit_s = self._config.runtime.start_timeout_s
+        try:
+            is_in_time = self._connection.poll(limit_s)
+            reply = self._connection.recv()[1] if is_in_time else f"it passed the limit of {limit_s:g} s for loading"
+        except (EOFError, OSError):
+            reply = f"its process ended with status {self._process.exit_status(wait_s=1)}"
+        if isinstance(reply, str):
+            self._restart()
+            raise RuntimeError(f"The reward did not load:\n{reply}")
+        self._loaded, (self.batched, self.concurrent) = True, reply
 
-    def call(self, *sample: Any) -> Outcome:
-        if self._process.exit_status() is not None:
+    def call(self, samples: list[Sample], state: TrainerState) -> list[Answer]:
+        self.send(0, samples, state)
+        return self.receive()[0]
+
+    def send(self, ticket: int, samples: list[Sample], state: TrainerState) -> None:
+        """Never blocks: a process that is stuck reads nothing, and its deadline must still be kept."""
+        if not self.in_flight and self._process.exit_status() is not None:
             self._restart()
         self.wait_until_loaded()
-        self._request += 1
+        self._last_id += 1
+        self._sender.submit(self._connection.send_bytes, ForkingPickler.dumps((self._last_id, samples, state)))
+        deadline = time.monotonic() + self._settings.call.timeout_s * len(samples)
+        self.in_flight[self._last_id] = _Request(ticket, len(samples), deadline)
+
+    def receive(self) -> dict[int, list[Answer]]:
+        """The next reply, by its ticket. A crash or a time-out fails every request in flight."""
+        first = min(self.in_flight.values(), key=lambda request: request.deadline)
         try:
-            self._connection.send((self._request, *sample))
-        except OSError:
-            return self._lost()
-        return self._receive(self._settings.call.timeout_s, "one sample (call.timeout_s)")
+            while self._connection.poll(max(first.deadline - time.monotonic(), 0)):
+                request_id, answers = self._connection.recv()
+                if request := self.in_flight.pop(request_id, None):
+                    return {request.ticket: answers}
+        except (EOFError, OSError):
+            return self._fail_all(f"its process ended with status {self._process.exit_status(wait_s=1)}", "sample")
+        limit = f"{self._settings.call.timeout_s:g} s for {'one' if first.size == 1 else 'each'} sample"
+        cause: Cause = "unclear" if self._settings.url else "sample"
+        return self._fail_all(f"it was killed at the limit of {limit} (call.timeout_s)", cause)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             self._process.kill()
+            self._sender.shutdown(cancel_futures=True)
 
-    def _receive(self, timeout_s: float, what: str) -> Outcome:
-        deadline = time.monotonic() + timeout_s
-        try:
-            while self._connection.poll(max(deadline - time.monotonic(), 0)):
-                request, reply = self._connection.recv()
-                if request == self._request:
-                    return Outcome(*reply)
-        except (EOFError, OSError):
-            return self._lost()
+    def _fail_all(self, error: str, cause: Cause) -> dict[int, list[Answer]]:
+        requests, self.in_flight = self.in_flight.values(), {}
         self._restart()
-        cause: Cause = "unclear" if self._settings.url else "sample"
-        return Outcome(math.nan, f"it was killed at the limit of {timeout_s:g} s for {what}", cause)
-
-    def _lost(self) -> Outcome:
-        status = self._process.exit_status(wait_s=1)
-        self._restart()
-        return Outcome(math.nan, f"its process ended with status {status}")
+        return {request.ticket: [Answer(math.nan, error, cause, killed=True)] * request.size for request in requests}
 
     def _restart(self) -> None:
         with self._lock:
             if self._closed:
                 raise RuntimeError("the reward's process was closed")
             self._process.kill()
+            self._sender.shutdown(cancel_futures=True)
             self._connection.close()
             self._start()
 
@@ -89,49 +104,10 @@ class RewardProcess:
         self._connection, theirs = Pipe()
         with theirs:
             self._process = ManagedProcess(
-                [sys.executable, "-P", "-u", "-m", __name__, str(theirs.fileno())],
+                [sys.executable, "-P", "-u", "-m", "stages.rewards.serve", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
             )
-        self._connection.send(self._settings)
-        self._loaded, self._request = False, 0
-
-
-def serve(connection: Connection) -> None:
-    """The first reply says whether the function loaded, and each later one answers the sample with its id."""
-    pid = os.getpid()
-    os.register_at_fork(after_in_child=connection.close)
-
-    def reply(request: int, outcome: Outcome) -> None:
-        if os.getpid() != pid:  # the function has forked, and its child has returned or raised
-            print(outcome.error, end="", file=sys.stderr)
-            os._exit(1 if outcome.error else 0)
-        connection.send((request, tuple(outcome)))
-
-    try:
-        reward = load_reward(connection.recv())
-    except Exception:
-        return reply(0, Outcome(math.nan, traceback.format_exc()))
-    reply(0, Outcome(0.0))
-    with asyncio.Runner() as runner:
-        while True:
-            request, *sample, open_reasoning = connection.recv()
-            try:
-                result = reward(*sample, open_reasoning=open_reasoning)
-                outcome = Outcome(_as_score(runner.run(result) if inspect.iscoroutine(result) else result))
-            except ServiceError as error:
-                outcome = Outcome(math.nan, str(error), error.cause, error.retry_after_s)
-            except Exception as error:
-                outcome = Outcome(math.nan, traceback.format_exc(), cause_of(error))
-            reply(request, outcome)
-
-
-def _as_score(result: Any) -> float:
-    if not hasattr(result, "__float__") or not abs(float(result)) < 3.4e38:  # scores are float32
-        raise ValueError(f"the reward is {result!r:.200}, which is not a finite number")
-    return float(result)
-
-
-if __name__ == "__main__":
-    os.set_inheritable(int(sys.argv[1]), False)  # a program that the function runs must not hold the pipe open
-    serve(Connection(int(sys.argv[1])))
+        self._sender = ThreadPoolExecutor(1, thread_name_prefix="reward-sender")
+        self._sender.submit(self._connection.send, (self._settings, self._config))
+        self._loaded = False

@@ -1,101 +1,88 @@
-"""A reward from an HTTP service."""
+"""Rewards over HTTP: a service in Rota's own protocol, and a judge behind OpenAI's chat completions."""
 
-import json
+import math
 import os
-import time
-import zlib
+from functools import partial
 from typing import Any
 
-import httpx
-from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt, stop_before_delay
-from tenacity.wait import wait_exponential
-
 from conf.errors import Refusal
-from conf.schema.reward import CallConfig
-from stages.chat import Prompt
-from stages.rewards.outage import STATUS_CAUSES, ServiceError, cause_of
+from conf.schema import ModelConfig
+from conf.schema.reward import JudgeConfig
+from stages.rewards import judging
+from stages.rewards.endpoint import Endpoint, secret_in
+from stages.rewards.reward import Call, Need, Reward
+from stages.rewards.samples import Answer, Sample, TrainerState, answer_of
 
-BACK_OFF = wait_exponential(multiplier=0.25)
-LARGEST_REPLY = 4 * 2**20
-GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+ROUTE = "/chat/completions"
 
 
-class Service:
+def load_service(settings: ModelConfig) -> Reward:
+    return JudgeService(settings) if settings.judge.rubric else Service(settings)
+
+
+class Service(Reward):
     """Posts `{prompt, response, row}` as JSON, and takes a number or `{"score": number}` back."""
 
-    def __init__(self, url: str, call: CallConfig) -> None:
+    runs = "in_threads"
+
+    def __init__(self, settings: ModelConfig) -> None:
+        self._endpoint, self._fields = Endpoint(str(settings.url), settings.call), settings.call.args
+
+    def call(self, samples: list[Sample], state: TrainerState) -> Call:
+        (sample,) = samples
+        body = {**self._fields, "prompt": sample.prompt, "response": sample.response, "row": sample.row}
+        return Call(partial(self._endpoint.ask, body), self._answers)
+
+    def _answers(self, reply: Any) -> list[Answer]:
+        return [answer_of(reply["score"] if isinstance(reply, dict) and "score" in reply else reply)]
+
+
+class JudgeService(Reward):
+    runs = "in_threads"
+
+    def __init__(self, settings: ModelConfig) -> None:
+        self._judge, call = settings.judge, settings.call
+        if not self._judge.model:
+            raise Refusal("Set judge.model to the name that the endpoint has for its model.")
+        if taken := next((name for name in ("model", "messages", "stream") if name in call.args), None):
+            raise Refusal(f"call.args.{taken} cannot be set for a judge, since Rota decides that field of the request.")
+        has_own_key = any(header.lower() == "authorization" for header in call.headers_from_env)
+        base, mark, query = str(settings.url).partition("?")
+        url = base.rstrip("/").removesuffix(ROUTE) + ROUTE + mark + query
+        self._endpoint = Endpoint(url, call, {} if has_own_key else _authorization(self._judge))
+        fields = {"model": self._judge.model, "temperature": 0, **call.args}
+        self._fields = {name: value for name, value in fields.items() if value is not None}
+
+    def needs(self) -> list[Need]:
+        return judging.needs(self._judge)
+
+    def call(self, samples: list[Sample], state: TrainerState) -> Call:
+        (sample,) = samples
+        messages = [
+            {"role": "system", "content": judging.instructions(self._judge, judging.WITH_REASONS)},
+            {"role": "user", "content": judging.quoted_case(sample, self._judge)},
+        ]
+        return Call(partial(self._endpoint.ask, {**self._fields, "messages": messages}), self._answers)
+
+    def _answers(self, reply: Any) -> list[Answer]:
         try:
-            self.url = httpx.URL(url)
-        except httpx.InvalidURL as error:
-            raise Refusal(f"The reward service's url is not valid: {error}.") from None
-        if self.url.scheme not in ("http", "https") or not self.url.host:
-            raise Refusal("A reward service's url must start with http:// or https:// and a host.")
-        self.call = call
-        self.headers = {header: _header_value(header, name) for header, name in call.headers_from_env.items()}
-        local = self.url.host in ("localhost", "127.0.0.1", "::1")  # a proxy cannot reach these
-        self.client = httpx.Client(headers={"Accept-Encoding": "gzip", **self.headers}, trust_env=not local)
-
-    def __call__(self, prompt: Prompt, response: str, row: dict[str, Any], **fields: Any) -> Any:
-        body = {**fields, "prompt": prompt, "response": response, "row": row}
-        budget_s = 0.9 * self.call.timeout_s  # in time to say why, before this process is killed
-        retrying = Retrying(
-            retry=retry_if_exception(lambda error: cause_of(error) in ("away", "unclear")),
-            wait=_pause,
-            stop=stop_after_attempt(self.call.retries + 1) | stop_before_delay(budget_s),
-            reraise=True,
-        )
-        answer = retrying(self._post, body, time.monotonic() + budget_s)
-        return answer["score"] if isinstance(answer, dict) and "score" in answer else answer
-
-    def _post(self, body: dict[str, Any], deadline: float) -> Any:
-        failed = f"the service at {self.url.host} failed"
-        try:
-            timeout_s = max(deadline - time.monotonic(), 0.01)
-            with self.client.stream("POST", self.url, json=body, timeout=timeout_s) as reply:
-                content = _start_of(reply, LARGEST_REPLY + 1)
-        except httpx.TransportError as error:
-            raise ServiceError(f"{failed}: {type(error).__name__}: {error}", cause_of(error)) from None
-        if not reply.is_success:
-            text = self._without_secrets(content.decode(errors="replace"))
-            retry_after = reply.headers.get("Retry-After", "")
-            raise ServiceError(
-                f"{failed}: HTTP {reply.status_code}: {text[:200]!r}",
-                STATUS_CAUSES.get(reply.status_code, "sample"),
-                float(retry_after) if retry_after.isdecimal() else 0.0,
-            )
-        if len(content) > LARGEST_REPLY:
-            raise ServiceError(f"{failed}: its reply is larger than the limit of {LARGEST_REPLY >> 20} MiB", "sample")
-        return json.loads(content)
-
-    def _without_secrets(self, text: str) -> str:
-        for value in self.headers.values():
-            text = text.replace(value.split()[-1], "<redacted>")
-        return text
+            choice = reply["choices"][0]
+            text = self._endpoint.without_secrets(choice["message"].get("content") or "")
+            was_cut = choice.get("finish_reason") in ("length", "content_filter")
+        except (LookupError, TypeError, AttributeError):
+            shown = self._endpoint.without_secrets(repr(reply))[:200]
+            return [Answer(math.nan, f"the judge's reply is not a chat completion: {shown}")]
+        if was_cut:
+            return [Answer(math.nan, f"the judge's reply was cut, with the finish_reason {choice['finish_reason']!r}")]
+        score = judging.read_verdict(text, self._judge)
+        if score is None:
+            scale = f"from {self._judge.min_score} to {self._judge.max_score}"
+            return [Answer(math.nan, f"the judge gave no score {scale}. Its reply ends: {text[-200:]!r}")]
+        return [answer_of(score, {"verdict": text})]
 
 
-def _pause(state: RetryCallState) -> float:
-    error = state.outcome.exception() if state.outcome else None
-    return max(BACK_OFF(state), getattr(error, "retry_after_s", 0.0))
-
-
-def _start_of(reply: httpx.Response, size: int) -> bytes:
-    """Reads no further, and unpacks no further: httpx would unpack each piece whole, whatever it grows to."""
-    content = bytearray()
-    for piece in reply.iter_raw():
-        content += piece
-        if len(content) >= size:
-            return bytes(content[:size])
-    if content and reply.headers.get("Content-Encoding", "identity").lower() != "identity":
-        return zlib.decompressobj(GZIP_OR_ZLIB).decompress(content, size)
-    return bytes(content)
-
-
-def _header_value(header: str, variable: str) -> str:
-    value = os.environ.get(variable, "").strip()
-    if not (value and value.isascii() and value.isprintable()):
-        # The variable is not named: a user who put the token itself here would see it printed.
-        raise Refusal(
-            f"call.headers_from_env.{header} must name an environment variable that holds one line of text.\n"
-            "Export that variable here, and wherever the run's workers start."
-        )
-    return value
+def _authorization(judge: JudgeConfig) -> dict[str, str]:
+    """A local server needs no key, so only a variable that the user has named must be set."""
+    if judge.api_key_env == JudgeConfig().api_key_env and not os.environ.get(judge.api_key_env, "").strip():
+        return {}
+    return {"Authorization": f"Bearer {secret_in(judge.api_key_env, 'judge.api_key_env')}"}

@@ -72,10 +72,8 @@ def test_format_knows_where_the_prompt_has_opened_the_reasoning(response, opened
 @pytest.mark.parametrize(
     ("parameters", "misread"),
     [
-        ("data_source, solution_str, ground_truth, extra_info=None", "data_source"),
-        ("solution_str, ground_truth, method='strict'", "solution_str"),
-        ("queries, prompts, labels, **more", "queries"),
-        ("prompts, completions, answer, **more", "prompts"),
+        ("completion, test_cases, continuous=False", "completion"),
+        ("args, sample, more=None", "args"),
         ("response, prompt, row", "response"),
         ("prompt, response, ground_truth", "ground_truth"),
     ],

@@ -180,7 +180,9 @@ def service():
 def test_a_service_is_retried_within_bounds_and_its_token_is_never_shown(start, service, monkeypatch):
     url, requests = service
     monkeypatch.setenv("JUDGE_KEY", "Bearer made-up-token")
-    engine = start(url=url, retries=2, args={"rubric": "r"}, headers_from_env={"Authorization": "JUDGE_KEY"})
+    engine = start(
+        url=url, retries=2, concurrency=1, args={"rubric": "r"}, headers_from_env={"Authorization": "JUDGE_KEY"}
+    )
     assert_array_equal(scores(engine, "bare", "flaky", "down", "denied"), [0.5, 2, NAN, NAN])
     assert [request["response"] for request in requests] == ["bare", *["flaky"] * 3, *["down"] * 3, "denied"]
     sent = {"prompt": "why?", "response": "bare", "row": {"bonus": 12}, "rubric": "r", "key": "Bearer made-up-token"}
@@ -205,7 +207,7 @@ def test_a_reply_of_300_mb_is_refused_unread(start, compressed):
         engine = start(url=url)
         assert_array_equal(scores(engine, "huge", "small"), [NAN, 1])
     assert "limit of 4 MiB" in engine.last_error
-    status = Path(f"/proc/{engine._processes[0]._process.pid}/status").read_text()
+    status = Path(f"/proc/{engine._pool._processes[0]._process.pid}/status").read_text()
     assert int(status.partition("VmHWM:")[2].split()[0]) < 250_000
 
 

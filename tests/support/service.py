@@ -23,6 +23,10 @@ class Judge:
         self.trouble = lambda body: None
 
 
+class Server(ThreadingHTTPServer):
+    request_queue_size = 256  # with Python's 5, the kernel drops a burst of connections
+
+
 @contextmanager
 def serving(handler):
     class Quiet(BaseHTTPRequestHandler):
@@ -32,7 +36,7 @@ def serving(handler):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Quiet) as server:
+    with Server(("127.0.0.1", 0), Quiet) as server:
         threading.Thread(target=server.serve_forever, args=[0.02]).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}/score"
@@ -56,3 +60,27 @@ def judge():
 
     with serving(handle) as state.url:
         yield state
+
+
+@contextmanager
+def chat_endpoint(reply):
+    """Gives its base URL and its requests. `reply(body)` is the text, or a status and an error's message."""
+    requests = []
+
+    def handle(request, body):
+        requests.append({**body, "path": request.path, "authorization": request.headers["Authorization"]})
+        answer = reply(requests[-1])
+        if isinstance(answer, tuple):
+            status, content = answer[0], {"error": {"message": answer[1], "type": "invalid_request_error"}}
+        else:
+            message = {"role": "assistant", "content": answer.removesuffix("<cut>")}
+            choice = {"index": 0, "message": message, "finish_reason": "length" if "<cut>" in answer else "stop"}
+            status, content = 200, {"id": "1", "object": "chat.completion", "created": 0, "choices": [choice]}
+            content["model"] = body["model"]
+        request.send_response(status)
+        request.send_header("Content-Type", "application/json")
+        request.end_headers()
+        request.wfile.write(json.dumps(content).encode())
+
+    with serving(handle) as url:
+        yield url.replace("/score", "/v1"), requests

@@ -12,10 +12,12 @@ from flows.process.errors import RunFailed
 from flows.runtime.experience import Experience
 from flows.runtime.steps.context import StepContext
 from flows.runtime.steps.inference import Inference
-from flows.store.journal import Journal, Record, Round
+from flows.store.journal import ANSWERS, Journal, Record, Round
 from stages.batch import Batch
 from stages.ops.call import Outcome
-from stages.rewards.outage import Answers, Outage, samples_of
+from stages.ops.reward import is_failure
+from stages.rewards.outage import Answers, Outage
+from stages.rewards.samples import Answer, samples_of
 from stages.stage import Binding
 
 BACK_OFF = wait_exponential(multiplier=0.5, max=10)
@@ -43,7 +45,7 @@ class KeptAnswers:
     """They are journalled beside the stage's chunks, so that a chunk is the same whether or not it was interrupted."""
 
     def __init__(self, journal: Journal, key: Round, stage: str) -> None:
-        self._journal, self._place = journal, (key, f"{stage}-answers")
+        self._journal, self._place = journal, (key, f"{stage}{ANSWERS}")
         self.answers: Answers = {}
         for record in journal.read(*self._place):
             self.answers |= record.outcome.state
@@ -131,8 +133,12 @@ def reopen_failures(experience: Experience, journal: Journal, stages: list[Bindi
         if stage.op == "score":  # another op may write something else than the reward's answer
             inputs = experience.inputs(stage.name, record.rows)
             samples = samples_of(Batch({own: inputs[column] for own, column in stage.reads.items()}))
-            scores = zip(samples, record.outcome.batch[stage.writes["score"]], strict=True)
-            answers = {key: float(score) for (key, _), score in scores if np.isfinite(score)}
+            scores = record.outcome.batch[stage.writes["score"]]
+            extras = record.outcome.state.get("extras") or [{}] * len(samples)
+            answers = {
+                samples[row][0]: Answer(float(scores[row]), extras=extras[row]).stored()
+                for row in np.flatnonzero(~is_failure(scores))
+            }
             KeptAnswers(journal, experience.round, stage.name).add(answers)
         record.file.unlink()
     return bool(failed)
@@ -140,4 +146,4 @@ def reopen_failures(experience: Experience, journal: Journal, stages: list[Bindi
 
 def _has_failures(record: Record) -> bool:
     columns = [column for column in record.outcome.batch.columns.values() if isinstance(column, np.ndarray)]
-    return any(column.dtype.kind == "f" and np.isnan(column).any() for column in columns)
+    return any(column.dtype.kind == "f" and (np.isnan(column) & is_failure(column)).any() for column in columns)

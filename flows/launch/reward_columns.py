@@ -1,0 +1,20 @@
+"""Refuses, before launch, a reward with a parameter that the data cannot fill."""
+
+import logging
+
+from flows.plan.types import Plan
+from stages.data.dataset import Dataset
+from stages.rewards.columns import check_columns
+
+log = logging.getLogger("rota")
+
+
+def check_reward_columns(plan: Plan, datasets: dict[str, Dataset]) -> None:
+    """`datasets` are by their keys under `runtime`. Only the rewards that score a set are held against it."""
+    for setting, data in datasets.items():
+        graph = plan.graphs["train" if setting == "data_path" else "eval"]
+        models = dict.fromkeys(str(node.stage.model) for node in graph.values() if node.stage.op == "score")
+        for name in models:
+            rows = (data.examples([index])[0].row for index in range(len(data)))
+            for warning in check_columns(name, plan.models[name].spec.settings, rows, f"the data in runtime.{setting}"):
+                log.warning("%s", warning)

@@ -1,0 +1,104 @@
+"""Requests to a reward's HTTP endpoint: retried within a deadline, bounded in size, and with no secret in an error."""
+
+import json
+import os
+import time
+import zlib
+from typing import Any
+
+import httpx
+from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt, stop_before_delay
+from tenacity.wait import wait_exponential
+
+from conf.errors import Refusal
+from conf.schema.reward import CallConfig
+from stages.rewards.outage import STATUS_CAUSES, ServiceError, cause_of
+
+BACK_OFF = wait_exponential(multiplier=0.25)
+LARGEST_REPLY = 4 * 2**20
+GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
+
+
+class Endpoint:
+    """Posts JSON and takes JSON back, with retries. Any number of threads may use it."""
+
+    def __init__(self, url: str, call: CallConfig, headers: dict[str, str] | None = None) -> None:
+        try:
+            self.url = httpx.URL(url)
+        except httpx.InvalidURL as error:
+            raise Refusal(f"The reward service's url is not valid: {error}.") from None
+        if self.url.scheme not in ("http", "https") or not self.url.host:
+            raise Refusal("A reward service's url must start with http:// or https:// and a host.")
+        self.call = call
+        self.headers = dict(headers or {})
+        for header, variable in call.headers_from_env.items():
+            self.headers[header] = secret_in(variable, f"call.headers_from_env.{header}")
+        local = self.url.host in ("localhost", "127.0.0.1", "::1")  # a proxy cannot reach these
+        self.client = httpx.Client(
+            headers={"Accept-Encoding": "gzip", **self.headers},
+            trust_env=not local,
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=call.concurrency),
+        )
+
+    def ask(self, body: dict[str, Any]) -> Any:
+        budget_s = 0.9 * self.call.timeout_s  # in time to say why, before this process is killed
+        retrying = Retrying(
+            retry=retry_if_exception(lambda error: cause_of(error) in ("away", "unclear")),
+            wait=_pause,
+            stop=stop_after_attempt(self.call.retries + 1) | stop_before_delay(budget_s),
+            reraise=True,
+        )
+        return retrying(self._post, body, time.monotonic() + budget_s)
+
+    def _post(self, body: dict[str, Any], deadline: float) -> Any:
+        failed = f"the service at {self.url.host} failed"
+        try:
+            timeout_s = max(deadline - time.monotonic(), 0.01)
+            with self.client.stream("POST", self.url, json=body, timeout=timeout_s) as reply:
+                content = _start_of(reply, LARGEST_REPLY + 1)
+        except httpx.TransportError as error:
+            raise ServiceError(f"{failed}: {type(error).__name__}: {error}", cause_of(error)) from None
+        if not reply.is_success:
+            text = self.without_secrets(content.decode(errors="replace"))
+            retry_after = reply.headers.get("Retry-After", "")
+            raise ServiceError(
+                f"{failed}: HTTP {reply.status_code}: {text[:200]!r}",
+                STATUS_CAUSES.get(reply.status_code, "sample"),
+                float(retry_after) if retry_after.isdecimal() else 0.0,
+            )
+        if len(content) > LARGEST_REPLY:
+            raise ServiceError(f"{failed}: its reply is larger than the limit of {LARGEST_REPLY >> 20} MiB", "sample")
+        return json.loads(content)
+
+    def without_secrets(self, text: str) -> str:
+        for value in self.headers.values():
+            text = text.replace(value.split()[-1], "<redacted>")
+        return text
+
+
+def _pause(state: RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    return max(BACK_OFF(state), getattr(error, "retry_after_s", 0.0))
+
+
+def _start_of(reply: httpx.Response, size: int) -> bytes:
+    """Reads no further, and unpacks no further: httpx would unpack each piece whole, whatever it grows to."""
+    content = bytearray()
+    for piece in reply.iter_raw():
+        content += piece
+        if len(content) >= size:
+            return bytes(content[:size])
+    if content and reply.headers.get("Content-Encoding", "identity").lower() != "identity":
+        return zlib.decompressobj(GZIP_OR_ZLIB).decompress(content, size)
+    return bytes(content)
+
+
+def secret_in(variable: str, setting: str) -> str:
+    value = os.environ.get(variable, "").strip()
+    if not (value and value.isascii() and value.isprintable()):
+        # The variable is not named: a user who put the token itself here would see it printed.
+        raise Refusal(
+            f"{setting} must name an environment variable that holds one line of text.\n"
+            "Export that variable here, and wherever the run's workers start."
+        )
+    return value

@@ -1,0 +1,70 @@
+"""`Reward`, which the process that calls a reward sees of it, and Rota's own style."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from conf.schema import Config
+from stages.rewards.samples import Answer, Sample, TrainerState, answer_of
+
+Runs = Literal["in_turn", "as_tasks", "in_threads"]  # one call at a time in the main thread, or many in flight
+
+
+class Call(NamedTuple):
+    """`run` calls the user's code, and `answers` reads its result, once that is awaited if it must be."""
+
+    run: Callable[[], Any | Awaitable[Any]]
+    answers: Callable[[Any], list[Answer]]
+
+
+class Need(NamedTuple):
+    """Something that a reward takes from the data: from the first of `columns` that a row has."""
+
+    what: str
+    columns: tuple[str, ...]
+    fix: str
+    required: bool = True
+
+
+class Reward:
+    batched = False  # whether a call takes several samples
+    runs: Runs = "in_turn"
+
+    def call(self, samples: list[Sample], state: TrainerState) -> Call:
+        raise NotImplementedError
+
+    def needs(self) -> list[Need]:
+        return []
+
+    def load(self, config: Config) -> None:
+        """What is too slow for the checks before launch."""
+
+    def hint(self, samples: list[Sample], error: Exception) -> str:
+        """A sentence to go with an error that the function raised."""
+        return ""
+
+
+class RotaReward(Reward):
+    """`function(prompt, response, row)` gives a number."""
+
+    def __init__(self, function: Callable[..., Any], args: dict[str, Any], sees_open_reasoning: bool = False) -> None:
+        self._function, self._sees_open_reasoning = partial(function, **args), sees_open_reasoning
+        self.runs = how_it_runs(function)
+
+    def __call__(self, prompt: Any, response: str, row: dict[str, Any], open_reasoning: str = "") -> Any:
+        if self._sees_open_reasoning:
+            return self._function(prompt, response, row, open_reasoning=open_reasoning)
+        return self._function(prompt, response, row)
+
+    def call(self, samples: list[Sample], state: TrainerState) -> Call:
+        (sample,) = samples
+        return Call(partial(self, *sample[:4]), lambda result: [answer_of(result)])
+
+
+def how_it_runs(function: Any) -> Runs:
+    """Only the outermost function counts: a plain wrapper around an async one may start a loop of its own."""
+    while isinstance(function, partial):
+        function = function.func
+    is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+    return "as_tasks" if is_async else "in_turn"

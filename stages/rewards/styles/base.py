@@ -1,0 +1,74 @@
+"""What the styles share: filling a function's parameters from the settings, the samples and the data's columns."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+from conf.errors import Refusal, suggest
+from conf.schema.reward import CallConfig
+from stages.rewards.reward import Need, Reward, how_it_runs
+from stages.rewards.samples import Sample, has_column, look_up
+
+VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+class StyledReward(Reward):
+    system = ""
+
+    def __init__(self, function: Callable[..., Any], signature: inspect.Signature, call: CallConfig) -> None:
+        self.function, self.signature, self.settings = function, signature, call
+        self.runs = how_it_runs(function)
+        self.named = named_parameters(signature)
+        self.takes_any = any(one.kind is one.VAR_KEYWORD for one in signature.parameters.values())
+        for setting, names in (("args", call.args), ("columns", call.columns)):
+            if unknown := next((name for name in names if not self.takes(name)), None):
+                hint = suggest(unknown, self.named)
+                raise Refusal(f"has no parameter '{unknown}', which call.{setting} gives it. {hint}")
+
+    def takes(self, name: str) -> bool:
+        return self.takes_any or name in self.named
+
+    def unfilled(self, given: Iterable[str]) -> list[str]:
+        """The parameters with no default that neither `given` nor `call.args` fills."""
+        filled = {*given, *self.settings.args}
+        return [name for name, one in self.named.items() if one.default is one.empty and name not in filled]
+
+    def require_filled(self, given: Iterable[str]) -> None:
+        if unfilled := self.unfilled([*given, *self.settings.columns]):
+            raise Refusal(
+                f"is in {self.system}'s style, and nothing fills its parameter '{unfilled[0]}'.\n{_fix(unfilled[0])}"
+            )
+
+    def need(self, parameter: str, *columns: str, required: bool = True) -> Need:
+        """`call.columns` replaces the usual columns."""
+        if parameter in self.settings.columns:
+            columns, required = (self.settings.columns[parameter],), True
+        return Need(f"its parameter '{parameter}'", columns or (parameter,), _fix(parameter), required)
+
+    def bound(self, keywords: dict[str, Any], *positional: Any) -> Callable[[], Any]:
+        """`call.args` wins, as verl's `reward_kwargs` does."""
+        taken = {name: value for name, value in keywords.items() if self.takes(name)}
+        return partial(self.function, *positional, **(taken | self.settings.args))
+
+
+def named_parameters(signature: inspect.Signature) -> dict[str, inspect.Parameter]:
+    return {name: one for name, one in signature.parameters.items() if one.kind not in VARIADIC}
+
+
+def value_of(sample: Sample, columns: Iterable[str], default: Any = None) -> Any:
+    return next((look_up(sample.row, column) for column in columns if has_column(sample.row, column)), default)
+
+
+def one_each(result: Any, count: int) -> list[Any]:
+    """A batch function's result as a list, be it a tensor, an array or a generator."""
+    values = result.tolist() if hasattr(result, "tolist") else result
+    if not isinstance(values, Iterable) or isinstance(values, str | bytes | dict):
+        raise ValueError(f"the function gave {result!r:.200}, where a list of {count} rewards should be")
+    if len(values := list(values)) != count:
+        raise ValueError(f"the function gave {len(values)} rewards for {count} samples")
+    return [value[0] if isinstance(value, list) and len(value) == 1 else value for value in values]
+
+
+def _fix(parameter: str) -> str:
+    return f"Name its column with call.columns.{parameter}=COLUMN, or give it one value with call.args.{parameter}."

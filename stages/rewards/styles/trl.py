@@ -1,0 +1,86 @@
+"""TRL: `function(prompts=, completions=, completion_ids=, **columns)` gives a list, in which None does not apply."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from stages.chat import ROW_FIELDS, Prompt, as_turn
+from stages.rewards.reward import Call, Need
+from stages.rewards.samples import Answer, Sample, TrainerState, answer_of, has_column, plain_extras
+from stages.rewards.styles.base import StyledReward, one_each, value_of
+
+GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+NOT_COLUMNS = ("prompt", "completion")  # TRL leaves these out of `**kwargs`
+
+
+class TrlReward(StyledReward):
+    system, batched = "TRL", True
+
+    def needs(self) -> list[Need]:
+        return [self.need(name) for name in dict.fromkeys([*self.unfilled(GIVEN), *self.settings.columns])]
+
+    def call(self, samples: list[Sample], state: TrainerState) -> Call:
+        logs = _Logs(len(samples))
+        given: dict[str, Any] = {
+            "prompts": [_as_read(sample.prompt) for sample in samples],
+            "completions": [_completion(sample) for sample in samples],
+            "trainer_state": state,
+            "log_metric": logs.log_metric,
+            "log_extra": logs.log_extra,
+        }
+        if samples[0].response_ids is not None:
+            given["completion_ids"] = [sample.response_ids for sample in samples]
+        return Call(self.bound(self._columns(samples) | given), partial(_answers, logs))
+
+    def hint(self, samples: list[Sample], error: Exception) -> str:
+        if isinstance(samples[0].prompt, str) and "string indices must be integers" in str(error):
+            return "As in TRL, completions are messages only where prompts are: data.as_chat=true makes them so."
+        return ""
+
+    def _columns(self, samples: list[Sample]) -> dict[str, list[Any]]:
+        """A row that lacks a column has None there, as in a `Dataset`."""
+        columns = {name: name for sample in samples for name in sample.row if name not in NOT_COLUMNS}
+        columns |= {name: name for name in self.named if any(has_column(sample.row, name) for sample in samples)}
+        columns |= {name: name for name in self.unfilled(GIVEN)} | self.settings.columns
+        return {name: [value_of(sample, [column]) for sample in samples] for name, column in columns.items()}
+
+
+class _Logs:
+    """What a function logs during one call, as extras of its samples."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._metrics: dict[str, list[float]] = defaultdict(list)
+        self._columns: dict[str, list[Any]] = defaultdict(list)
+
+    def log_metric(self, name: str, value: float) -> None:
+        self._metrics[name].append(float(value))
+
+    def log_extra(self, column: str, values: Iterable[Any]) -> None:
+        self._columns[column].extend(values)
+
+    def extras(self, row: int) -> dict[str, Any]:
+        of_row = {name: values[row] for name, values in self._columns.items() if row < len(values)}
+        return of_row | {name: fmean(values) for name, values in self._metrics.items()}
+
+
+def _answers(logs: _Logs, result: Any) -> list[Answer]:
+    return [
+        Answer(math.nan, extras=plain_extras(logs.extras(row)))
+        if value is None or value != value  # TRL itself turns None into NaN
+        else answer_of(value, logs.extras(row))
+        for row, value in enumerate(one_each(result, logs.count))
+    ]
+
+
+def _as_read(prompt: Prompt) -> Prompt:
+    if isinstance(prompt, str):
+        return prompt
+    return [{name: value for name, value in message.items() if name not in ROW_FIELDS} for message in prompt]
+
+
+def _completion(sample: Sample) -> Prompt:
+    return sample.response if isinstance(sample.prompt, str) else [as_turn(sample.response)]

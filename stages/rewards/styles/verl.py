@@ -1,0 +1,75 @@
+"""verl: `function(data_source=, solution_str=, ground_truth=, extra_info=)` gives a number, or a dict with `score`.
+
+Its batch form has these names in the plural, and gives a list.
+"""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+from conf.schema.reward import CallConfig
+from stages.rewards.reward import Call, Need
+from stages.rewards.samples import Answer, Sample, TrainerState, answer_of
+from stages.rewards.styles.base import StyledReward, one_each, value_of
+
+COLUMNS = {
+    "data_source": ("data_source",),
+    "ground_truth": ("reward_model.ground_truth", "ground_truth"),
+    "extra_info": ("extra_info",),
+}
+ADDED_INFO = {"num_turns": 2}  # verl counts the prompt and the response
+
+
+class VerlReward(StyledReward):
+    system, ending = "verl", ""
+
+    def __init__(self, function: Callable[..., Any], signature: inspect.Signature, call: CallConfig) -> None:
+        super().__init__(function, signature, call)
+        self._response = response_parameter(list(self.named)) or f"solution_str{self.ending}"
+        self._info = f"extra_info{self.ending}"
+        self._usual = {name + self.ending: columns for name, columns in COLUMNS.items()}
+        self.require_filled([self._response, *self._usual])
+        self._columns = self._usual | {name: (column,) for name, column in call.columns.items()}
+
+    def needs(self) -> list[Need]:
+        wanted = [*self.unfilled([self._response, self._info]), *self.settings.columns]
+        return [self.need(name, *self._columns[name]) for name in dict.fromkeys(wanted)]
+
+    def call(self, samples: list[Sample], state: TrainerState) -> Call:
+        (sample,) = samples
+        return Call(self.bound(self._keywords(sample)), lambda result: [_answer(result)])
+
+    def _keywords(self, sample: Sample) -> dict[str, Any]:
+        keywords = {name: value_of(sample, columns) for name, columns in self._columns.items()}
+        if isinstance(info := keywords[self._info] or {}, dict):
+            keywords[self._info] = {**ADDED_INFO, "rollout_reward_scores": {}, **info}
+        for name, one in self.named.items():
+            if keywords.get(name, "") is None and one.default is not one.empty and not self.batched:
+                del keywords[name]
+        return keywords | {self._response: sample.response}
+
+
+class VerlBatchReward(VerlReward):
+    batched, ending = True, "s"
+
+    def call(self, samples: list[Sample], state: TrainerState) -> Call:
+        rows = [self._keywords(sample) for sample in samples]
+        lists = {name: [row[name] for row in rows] for name in rows[0]}
+        return Call(self.bound(lists), lambda result: list(map(_answer, one_each(result, len(samples)))))
+
+
+def response_parameter(names: list[str]) -> str | None:
+    """verl's functions for single data sets take (response, ground_truth), and name the first as they like."""
+    is_own_name = names[1:2] == ["ground_truth"] and names[0] not in ("prompt", *COLUMNS)
+    return names[0] if is_own_name and "solution_str" not in names else None
+
+
+def _answer(result: Any) -> Answer:
+    if isinstance(result, tuple) and result:  # as verl's default_compute_score reads one
+        return answer_of(result[0])
+    if not isinstance(result, dict):
+        return answer_of(result)
+    if "score" not in result:
+        return Answer(math.nan, f"KeyError: the function gave a dict with no 'score': {result!r:.200}")
+    return answer_of(result["score"], {name: value for name, value in result.items() if name != "score"})
