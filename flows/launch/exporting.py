@@ -27,10 +27,7 @@ from stages.chat.loading import template_text
 from stages.engines.base import ModelSpec
 from stages.model_files.folders import is_on_hub
 
-# What has an effect on an export: its form, and where things lie now.
-SETTINGS = re.compile(
-    r"models\.\w+\.(path|dtype|lora\.export|trust_remote_code)|runtime\.bucket_mb|workflow\.(export|\w+\.\w+\.op)"
-)
+MOVED_STAGE = re.compile(r"workflow\.(stages|eval)\.\w+\.op")
 LEFTOVER = re.compile(r"export\.\d{19}\.partial")
 log = logging.getLogger("rota")
 
@@ -49,6 +46,7 @@ def export_run(
     _require_empty(target)
     config = _settings(directory, overrides)
     spec = _trainer(directory, config, model or config.workflow.export)
+    _require_an_effect(overrides, spec)
     _require_whole(directory, checkpoint, spec.name)
 
     from stages.engines.training.checkpoint_export import export_checkpoint  # torch, after all that can refuse
@@ -81,12 +79,6 @@ def _require_empty(target: Path) -> None:
 
 
 def _settings(directory: RunDirectory, overrides: Sequence[str]) -> Config:
-    for override in map(parse_override, overrides):
-        if not SETTINGS.fullmatch(override.key):
-            raise Refusal(
-                f"{override.key} has no effect on an export. It takes models.NAME.lora.export, .dtype and .path, "
-                "and runtime.bucket_mb."
-            )
     config = stored_config(directory, overrides)
     check_originals(Config(workflow=config.workflow), directory)  # the stages say what each model is
     pinned = directory.metadata().get("pinned", {})
@@ -113,6 +105,14 @@ def _trainer(directory: RunDirectory, config: Config, name: str | None) -> Model
         with naming(spec):
             pin_revision(name, spec.settings, metadata.get("pinned", {}))
     return replace(spec, settings=replace(spec.settings, tensor_model_parallel_size=1))
+
+
+def _require_an_effect(overrides: Sequence[str], spec: ModelSpec) -> None:
+    settings = ["dtype", "path", "trust_remote_code", *(["lora.export"] if spec.lora_rank else [])]
+    keys = [*(f"models.{spec.name}.{setting}" for setting in settings), "runtime.bucket_mb"]
+    for override in map(parse_override, overrides):
+        if override.key not in keys and not MOVED_STAGE.fullmatch(override.key):
+            raise Refusal(f"{override.key} has no effect on the export of '{spec.name}'. It takes {', '.join(keys)}.")
 
 
 def _require_whole(directory: RunDirectory, checkpoint: Manifest, model: str) -> None:

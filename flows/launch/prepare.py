@@ -110,6 +110,8 @@ def _steering(config: Config, plan: Plan, directory: RunDirectory) -> Steering |
     past = Past.find(config, directory)
     if past and past.fork:
         config.runtime.fork_episode = past.finished  # its parent may go on and take newer checkpoints
+    elif past and config.runtime.fork_from:
+        config.runtime.fork_episode = config.runtime.fork_episode or past.config.runtime.fork_episode
     return Steering(past, config, plan) if past else None
 
 

@@ -14,9 +14,10 @@ from flows.launch.run_data import held_out_paths
 from flows.plan.types import Plan
 from flows.store.changes import Change
 from flows.store.code import code_references
-from flows.store.continuity import Past, comparable_config, differences, forget_models
+from flows.store.continuity import NO_WEIGHTS, Past, comparable_config, differences, forget_models
 
 OF_THE_FORK = ("runtime.fork_from", "runtime.fork_episode")
+FILES_NAMED = 5
 log = logging.getLogger("rota")
 
 
@@ -29,7 +30,7 @@ class Steering:
         self._settings = differences(past, self._config, plan)
         for key in OF_THE_FORK if past.fork else ():
             self._settings.pop(key, None)
-        self._notes = [f"{key} holds other weights" for key, (old, new) in self._settings.items() if old == new]
+        self._notes = [f"{key} holds other weights" for key in self._settings if self._has_other_weights(key)]
         self._edited: set[str] = set()  # the settings whose code was edited
         self._other_rows: set[str] = set()  # the settings whose data has changed
         self._refuse_what_may_not_change()
@@ -81,7 +82,9 @@ class Steering:
         return self._other_rows
 
     def compare_code(self, edited: list[Path]) -> None:
-        self._notes += [f"{file} was edited" for file in edited]
+        self._notes += [f"{file} was edited" for file in edited[:FILES_NAMED]]
+        if len(edited) > FILES_NAMED:
+            self.note(f"{len(edited) - FILES_NAMED} more files were edited")
         for key, reference in code_references(self._config).items():
             if any(_holds(file, reference) for file in edited):
                 self._edited.add(key)
@@ -196,10 +199,17 @@ class Steering:
 
     def _line(self, key: str) -> str:
         before, after = self._settings[key]
-        if before == after:
-            has_slots = self._plan.models[key.split(".")[1]].slots
-            after = "other weights than the run began with" if has_slots else "a function or service"
+        if self._has_other_weights(key):
+            after = "other weights than the run began with"
+        elif before == after:
+            return f"  {key.removesuffix('.path')}: a model in place of a function or service, or the reverse"
         return f"  {key}: {before!r} -> {after!r}"
+
+    def _has_other_weights(self, key: str) -> bool:
+        """At the same path."""
+        (before, after), name = self._settings[key], key.split(".")[1]
+        had_weights = self.past.metadata.get("models", {}).get(name) != NO_WEIGHTS
+        return before == after and had_weights and bool(self._plan.models[name].slots)
 
     def _why_not_other_rows(self, setting: str) -> str:
         path = shlex.quote(str(self.past.directory.path))

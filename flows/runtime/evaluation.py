@@ -24,7 +24,7 @@ class Evaluator:
             return
         is_recorded = "baseline" in self._prepared.directory.metadata()
         is_final = is_recorded and self._results.history  # until an episode has ended, missing rewards may be filled in
-        if self._runtime.eval_at_start and not is_final and not self._since:
+        if self._runtime.eval_at_start and not is_final:
             self._results.record_baseline(self._evaluate(0))
         elif is_recorded:
             self._replay(0)

@@ -78,9 +78,10 @@ def differences(past: Past, config: Config, plan: Plan) -> dict[str, tuple[Any, 
     }
     for name, identity in model_identities(plan).items():
         key = f"models.{name}.path"
+        earlier = was.get(name, identity)
         if was.get(name) == identity:  # it has only moved, or is not used
             found.pop(key, None)
-        elif was.get(name, identity) != identity and identity != now[key]:
+        elif earlier != identity and (identity != now[key] or earlier == NO_WEIGHTS):
             found[key] = before[key], now[key]
     return found
 

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 
+from flows.launch.exporting import export_run
 from stages.model_files.tensors import read_tensor
 from tests.support import in_process
 from tests.support.processes import wait_for
@@ -83,6 +84,13 @@ def test_samples_and_gradients_do_not_depend_on_the_layout(laid_out, plain, layo
     assert responses(directory, 1) == responses(plain, 1)
     torch.testing.assert_close(first_gradients(directory), first_gradients(plain), atol=1e-5, rtol=0)
     assert directory.metrics.read()[0]["logprob_gap"] < 1e-4
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_shards_of_a_checkpoint_give_the_export_that_the_ranks_gathered(laid_out, layout, tmp_path):
+    directory = laid_out(layout)
+    export_run(directory.path, tmp_path)
+    assert (tmp_path / "model.safetensors").read_bytes() == (directory.export / "model.safetensors").read_bytes()
 
 
 def test_steps_on_other_slots_run_at_once_and_prefect_has_the_plans_edges(laid_out, server):

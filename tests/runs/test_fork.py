@@ -1,6 +1,7 @@
 """A new run from another's checkpoint, and a checkpoint as a model's folder."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from conf.errors import Refusal
 from flows.launch.exporting import export_run
+from flows.process.errors import RunFailed
 from flows.store.changes import read_changes
 from flows.store.directory import RunDirectory
 from flows.store.samples import read_samples
@@ -109,7 +111,7 @@ def test_a_fork_overwrites_no_run_and_trusts_no_damaged_checkpoint(parent, tmp_p
 def test_a_fork_that_has_lost_its_checkpoints_does_not_start_from_the_beginning(parent, tmp_path):
     child = fork(parent.path, tmp_path, 2)
     shutil.rmtree(tmp_path / "checkpoints")
-    with pytest.raises(Exception, match="no whole checkpoint of episode 2"):
+    with pytest.raises(RunFailed, match="no whole checkpoint of episode 2"):
         resume(child.path, "runtime.num_episode=4")
 
 
@@ -165,7 +167,8 @@ def test_an_export_is_refused_by_its_cause_and_overwrites_nothing(parent, tmp_pa
         ((tmp_path / "out", 9), "keeps: 1, 2, 3"),
         ((tmp_path / "out", 1), "does not match its checksum"),
         ((tmp_path / "out", 2, "reward"), "trains no model 'reward'"),
-        ((tmp_path / "out", 2, None, ["algorithm.kl_coef=1"]), "no effect on an export"),
+        ((tmp_path / "out", 2, None, ["algorithm.kl_coef=1"]), "no effect on the export"),
+        ((tmp_path / "out", 2, None, ["models.policy.dtype=bf16"]), r"takes models\.ppo_policy\.dtype"),
         ((tmp_path / "out", 2, None, [f"models.ppo_policy.path={source.export}"]), "other weights"),
     ]:
         with pytest.raises(Refusal, match=message):
@@ -173,3 +176,13 @@ def test_an_export_is_refused_by_its_cause_and_overwrites_nothing(parent, tmp_pa
     assert not (tmp_path / "out").exists()
     assert contents(source.export) == contents(parent.export)
     assert export_run(source.path, tmp_path / "out", "best", "ppo_value") == source.checkpoints.best().episode
+
+
+def test_a_run_of_format_1_is_forked_exported_and_changed(tmp_path):
+    """The fixture was stopped in episode 2, with a checkpoint of episode 1."""
+    stored = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "run-format-1", tmp_path / "run")
+    assert export_run(stored, tmp_path / "model") == 1
+    ended = fork(stored, tmp_path / "ended", 1, "runtime.num_episode=1")
+    assert contents(tmp_path / "model") == contents(ended.export)
+    steered = resume(stored, "algorithm.kl_coef=0", "algorithm.kl_target=null")
+    assert (metrics_of(steered)[0], metrics_of(steered)[-1]["kl"]) == (metrics_of(ended)[0], 0)
