@@ -22,6 +22,7 @@ deployments:
   - {<<: *train, name: fork, entrypoint: flows.ui.deployed.fork}
   - {<<: *train, name: bench_grpo, parameters: {experiment: bench_grpo}}
   - {<<: *train, name: bench_ppo, parameters: {experiment: bench_ppo}}
+  - {<<: *train, name: distill, parameters: {experiment: distill}}
   - {<<: *train, name: dpo, parameters: {experiment: dpo}}
   - {<<: *train, name: evaluate, parameters: {experiment: evaluate}}
   - {<<: *train, name: grpo, parameters: {experiment: grpo}}

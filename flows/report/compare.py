@@ -1,4 +1,4 @@
-"""Two runs side by side: how well the second scales, and which steps, kind of time and rank explain the loss.
+"""The speed of two runs: how well the second scales, and which steps, kind of time and rank explain the loss.
 
 The ideal is that work divides evenly over the slots. So the first run's times are scaled by the ratio of the work
 in an episode, and by the inverse ratio of the slots. That holds for a larger batch as well as for the same one.
@@ -79,13 +79,13 @@ class Comparison:
         return "\n".join([*self.summary(), "", table])
 
 
-def compare(first: History, second: History) -> Comparison:
+def compare(first: History, second: History, names: tuple[str, str] = ("", "")) -> Comparison:
     if first.plan["workflow"] != second.plan["workflow"]:
         raise Refusal(
             f"'{first.directory.path}' is a run of {first.plan['workflow']}, and '{second.directory.path}' of "
             f"{second.plan['workflow']}. Compare two runs of one workflow."
         )
-    one, other = _pace(first), _pace(second)
+    one, other = _pace(first, names[0]), _pace(second, names[1])
     scale = (other.samples / one.samples) * (one.slots / other.slots)
     lost = {
         name: {
@@ -98,7 +98,7 @@ def compare(first: History, second: History) -> Comparison:
     return Comparison(one, other, scale * one.seconds / other.seconds, lost, _rank(second, next(iter(lost), "")))
 
 
-def _pace(run: History) -> Pace:
+def _pace(run: History, label: str) -> Pace:
     steps = episode_steps(run.steps)
     whole = {step["episode"] for step in steps} - {step["episode"] for step in run.steps if _distorts(step)}
     rows = [row for row in run.metrics if row["episode"] in whole]
@@ -117,7 +117,7 @@ def _pace(run: History) -> Pace:
             spent[times.name].update({kind: seconds, OTHER: -seconds})
     slots = max(run.plan["total_gpus"], 1)
     return Pace(
-        run.directory.path.name,
+        label or run.directory.path.name,
         slots,
         slots_in_words(slots, run.plan["hardware"]["device"]),
         sum(row["seconds"] for row in rows) / len(rows),

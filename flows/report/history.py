@@ -1,10 +1,14 @@
 """What a run directory says of its run, read once for the report and for a comparison."""
 
 import json
+from functools import cached_property
+from typing import Any
 
 from conf.errors import Refusal
 from flows.analysis.stragglers import Stragglers
+from flows.store.changes import read_changes
 from flows.store.directory import RunDirectory
+from flows.store.samples import evaluated_phases
 
 
 class History:
@@ -18,3 +22,27 @@ class History:
             raise Refusal(f"The plan, metrics or steps in '{directory.path}' cannot be read: {error}") from error
         self.stragglers = Stragglers(self.plan)
         self.times = self.stragglers.add_run(self.steps)
+        self.baseline, self.changes = directory.metadata().get("baseline", {}), read_changes(directory)
+
+    @cached_property
+    def phases(self) -> list[str]:
+        """`eval` for the unnamed held-out set and `eval_NAME` for each named one, also if a resume has dropped it."""
+        runtime = self.settings["runtime"]
+        phases = ["eval"] if runtime.get("eval_data_path") else []
+        phases += [f"eval_{name}" for name in runtime.get("eval_sets") or ()]
+        return list(dict.fromkeys(phases + evaluated_phases(self.directory.path))) or ["eval"]
+
+    def curve(self, metric: str) -> list[tuple[int, float]]:
+        return curve(self.metrics, self.baseline, metric)
+
+    def changes_in_words(self) -> list[str]:
+        return [f"From episode {change.episode}: {text}" for change in self.changes if (text := change.describe())]
+
+    def change_episodes(self) -> list[int]:
+        return sorted({change.episode for change in self.changes if change.describe()})
+
+
+def curve(metrics: list[dict[str, Any]], baseline: dict[str, Any], name: str) -> list[tuple[int, float]]:
+    """A metric's (episode, value) points. The evaluation before training is episode 0."""
+    rows = [{**baseline, "episode": 0}, *metrics]
+    return [(row["episode"], row[name]) for row in rows if row.get(name) is not None]

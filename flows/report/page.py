@@ -10,11 +10,11 @@ from conf.errors import Refusal
 from flows.analysis.times import episode_steps
 from flows.plan.nodes import slots_in_words
 from flows.report.charts import charts
-from flows.report.compare import Comparison
 from flows.report.heat_map import heat_map
 from flows.report.history import History
 from flows.report.observer import Observer
 from flows.report.sample_rows import Exchange, before_and_after, best_and_worst, by_prompt
+from flows.report.side_by_side import SideBySide
 from flows.report.terminal import headline
 from flows.report.timeline import TimeSpent, timeline
 from flows.report.trace import trace
@@ -37,7 +37,7 @@ class ReportAtTheEnd(Observer):
         write_report(History(self._directory))
 
 
-def write_report(run: History, comparison: Comparison | None = None) -> Path:
+def write_report(run: History, comparison: SideBySide | None = None) -> Path:
     directory, metrics, steps, plan, settings = run.directory, run.metrics, run.steps, run.plan, run.settings
     metadata, timed = directory.metadata(), episode_steps(steps)
     last = max((step["episode"] for step in timed), default=0)
@@ -55,13 +55,14 @@ def write_report(run: History, comparison: Comparison | None = None) -> Path:
         all_clear=run.stragglers.all_clear(),
         heat_map=heat_map(run.times),
         comparison=comparison,
-        charts=charts(metrics, metadata.get("baseline", {})).values(),
+        charts=charts(metrics, run.baseline, phases=run.phases, changes=run.change_episodes()).values(),
+        changes=run.changes_in_words(),
         timeline=timeline([step for step in timed if step["episode"] > last - TIMELINE_EPISODES]),
         time_spent=TimeSpent().add(steps).rows(),
         memory=_memory(timed),
         on_cpu=plan["hardware"]["device"] == "cpu",
-        highlights=_highlights(directory),
-        sample_sets=_sample_sets(directory),
+        highlights=_highlights(directory, run.phases),
+        sample_sets=_sample_sets(directory, run.phases),
         settings=(directory.path / "config.yaml").read_text(encoding="utf-8"),
     )
     try:
@@ -89,24 +90,25 @@ def _memory(steps: list[dict[str, Any]]) -> list[dict[str, str]]:
     return rows
 
 
-def _highlights(directory: RunDirectory) -> dict[str, list[Exchange]]:
-    held_out, trained = (sample_episodes(directory.path, phase) for phase in ("eval", "train"))
+def _highlights(directory: RunDirectory, phases: list[str]) -> dict[str, list[Exchange]]:
+    episodes = {phase: sample_episodes(directory.path, phase) for phase in ("train", *phases)}
     sets = {}
-    if len(held_out) > 1:
-        first, last = (read_samples(directory.path, "eval", episode) for episode in (held_out[0], held_out[-1]))
-        title = f"Before and after: held out, {_when(held_out[0])} and {_when(held_out[-1])}"
+    for phase in (phase for phase in phases if len(episodes[phase]) > 1):
+        ends = episodes[phase][0], episodes[phase][-1]
+        first, last = (read_samples(directory.path, phase, episode) for episode in ends)
+        title = f"Before and after: held out{_set_name(phase)}, {_when(ends[0])} and {_when(ends[1])}"
         sets[title] = before_and_after(first, last, LONGEST_TEXT)[:PROMPTS_COMPARED]
-    phase, episodes = ("train", trained) if trained else ("eval", held_out)
-    if episodes:
-        samples = read_samples(directory.path, phase, episodes[-1])
-        among = f"of the {len(samples)} samples kept, {_when(episodes[-1])}"
+    for phase in ["train"] if episodes["train"] else filter(episodes.get, phases):
+        samples = read_samples(directory.path, phase, episodes[phase][-1])
+        among = f"of the {len(samples)} samples kept{_set_name(phase)}, {_when(episodes[phase][-1])}"
         sets[f"Best {among}"], sets[f"Worst {among}"] = best_and_worst(samples, EXTREMES, LONGEST_TEXT)
     return {title: exchanges for title, exchanges in sets.items() if exchanges}
 
 
-def _sample_sets(directory: RunDirectory) -> dict[str, list[Exchange]]:
+def _sample_sets(directory: RunDirectory, phases: list[str]) -> dict[str, list[Exchange]]:
     sets = {}
-    for phase, title in (("eval", "Held out"), ("train", "Training")):
+    for phase in (*phases, "train"):
+        title = "Training" if phase == "train" else f"Held out{_set_name(phase)}"
         episodes = sample_episodes(directory.path, phase)
         spread = {
             episodes[round(index * (len(episodes) - 1) / (SAMPLE_SETS - 1))] for index in range(SAMPLE_SETS) if episodes
@@ -114,6 +116,10 @@ def _sample_sets(directory: RunDirectory) -> dict[str, list[Exchange]]:
         for episode in sorted(spread, reverse=True):
             sets[f"{title}, {_when(episode)}"] = by_prompt(read_samples(directory.path, phase, episode), LONGEST_TEXT)
     return sets
+
+
+def _set_name(phase: str) -> str:
+    return f" ({phase.removeprefix('eval_')})" if phase.startswith("eval_") else ""
 
 
 def _when(episode: int) -> str:

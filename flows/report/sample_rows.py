@@ -8,6 +8,7 @@ from typing import Any
 Sample = dict[str, Any]
 LONGEST_FIELD = 300
 MOST_FIELDS = 8
+NOT_VALUES = ("sample_id", "group_id", "chosen", "prompt", "response")
 ANSWER_WORDS = ("ground_truth", "answer", "label", "solution", "completion")
 
 
@@ -95,6 +96,9 @@ def _notes(sample: Sample) -> Iterator[str]:
     for name in sorted(name for name in sample if name.startswith("score")):
         label = "reward" if name == "score" else f"from {name.removeprefix('score_')}"
         yield f"{label} {sample[name]:.3f}" if isinstance(sample[name], int | float) else f"{label} missing"
+    for name, value in sample.items():
+        if isinstance(value, int | float) and not name.startswith("score") and name not in NOT_VALUES:
+            yield f"{name} {value:.4g}"
 
 
 def _fields(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from flows.store import durable
+from flows.store.row_scores import token_totals, write_row_scores
 from stages.batch import Batch
 
 SHOWN = ("sample_id", "group_id", "prompt", "response", "chosen", "finish_reason")
@@ -23,6 +24,9 @@ def write_samples(run_path: Path, phase: str, episode: int, batch: Batch, limit:
     kept = batch.select(np.arange(min(limit, len(batch))))
     columns = {name: kept[name] for name in (*SHOWN, *scores, "response_ids") if name in kept}
     values = {name: column if isinstance(column, tuple) else column.tolist() for name, column in columns.items()}
+    if phase != "train":
+        values |= {name: own for name, own in _row_values(kept).items() if name not in values}
+        write_row_scores(run_path, phase, episode, batch)
     if "row" in kept:
         values["row"] = [_shortened(row) for row in kept["row"]]
     rows = [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
@@ -37,8 +41,20 @@ def sample_episodes(run_path: Path, phase: str) -> list[int]:
     return sorted(int(match[1]) for name in names if (match := re.fullmatch(rf"{phase}-([0-9]{{6,9}})\.jsonl", name)))
 
 
+def evaluated_phases(run_path: Path) -> list[str]:
+    names = (file.name for file in (run_path / "samples").glob("eval*"))
+    return sorted({match[1] for name in names if (match := re.match(r"(eval(_\w+)?)-[0-9]{6,9}\.", name))})
+
+
 def read_samples(run_path: Path, phase: str, episode: int) -> list[dict[str, Any]]:
     return durable.JsonLines(sample_file(run_path, phase, episode)).read()
+
+
+def _row_values(batch: Batch) -> dict[str, list[Any]]:
+    """Each number that a stage has written for a row, and the row's own mean of each metric over tokens."""
+    numbers = {name: column for name, column in batch.columns.items() if isinstance(column, np.ndarray)}
+    numbers |= {name: sums / np.maximum(counts, 1) for name, (sums, counts) in token_totals(batch).items()}
+    return {name: column.tolist() for name, column in numbers.items() if column.ndim == 1 and name != "weight_version"}
 
 
 def _shortened(value: Any) -> Any:

@@ -24,6 +24,7 @@ from flows.report.sample_rows import extremes_by_prompt
 from flows.report.terminal import places
 from flows.report.timeline import TimeSpent
 from flows.runtime.inputs import Prepared
+from flows.store.changes import read_changes
 from flows.store.samples import read_samples
 from flows.ui.markdown import as_code_block, as_picture, as_table
 
@@ -31,6 +32,7 @@ PICTURES = {
     "Reward": "reward",
     "Reward parts": "reward-parts",
     "KL to the reference": "kl",
+    "Reverse KL to the teacher": "reverse-kl",
     "Accuracy": "accuracy",
     "Loss": "loss",
 }
@@ -114,7 +116,9 @@ class Artifacts(Observer):
         }
         if not metrics:
             return contents
-        for title, picture in charts(metrics, directory.metadata().get("baseline", {}), only=PICTURES).items():
+        baseline = directory.metadata().get("baseline", {})
+        changes = [change.episode for change in read_changes(directory) if change.describe()]
+        for title, picture in charts(metrics, baseline, only=PICTURES, changes=changes).items():
             contents[PICTURES[title]] = "markdown", title, as_picture(title, picture)
         samples = read_samples(
             directory.path, "train" if plan.trains else next(iter(self._prepared.held_out)), len(metrics)

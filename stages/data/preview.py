@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -25,7 +26,9 @@ ROWS_SHOWN, FILES_SHOWN, ROWS_MEASURED, CHARACTERS_SHOWN, BLOCK = 3, 10, 10_000,
 def print_preview(config: Config) -> None:
     runtime, model = config.runtime, next(iter(token_models(config)), None)
     tokenizer = model.path if model else None
-    data = load_dataset(config, model, held_out=bool(runtime.eval_data_path and not runtime.data_path))
+    held_out = runtime.eval_data_path or next(iter(runtime.eval_sets.values()), None)
+    config = replace(config, runtime=replace(runtime, eval_data_path=held_out))
+    data = load_dataset(config, model, held_out=bool(held_out and not runtime.data_path))
     for note in data.notes:
         print(note, file=sys.stderr)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

@@ -1,0 +1,161 @@
+"""Which of several runs scores better on each held-out set, and whether that is more than noise."""
+
+import math
+from dataclasses import dataclass
+from statistics import mean
+
+from flows.report.history import History
+from flows.report.paired import FEWEST_ROWS, LEVEL, Difference, difference_of, paired_difference, shared_rows
+from flows.store.row_scores import RowScores, read_row_scores, row_scores_of_samples
+from flows.store.samples import read_samples
+
+WORDS = {"reward_mean": "reward", "reverse_kl": "reverse KL"}
+IN_TRAINING = {"loss": "policy_loss"}  # where a held-out metric has another name there
+LAST_EPISODES = 5  # that a training score is the mean of
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str  # without the prefix of a held-out set
+    sign: int  # -1 where lower is better
+
+    @property
+    def words(self) -> str:
+        return WORDS.get(self.name, self.name)
+
+
+@dataclass(frozen=True)
+class Score:
+    run: str
+    value: float
+    episode: int
+    baseline: float | None = None
+    rows: RowScores | None = None
+
+
+@dataclass(frozen=True)
+class Standing:
+    """The runs on one held-out set, or in training."""
+
+    title: str
+    metric: str  # as in metrics.jsonl
+    scores: list[Score]  # the best first
+    verdicts: list[str]
+
+    def rows(self) -> list[dict[str, str]]:
+        return [
+            {
+                "run": score.run,
+                "score": f"{score.value:.4g}",
+                "at episode": str(score.episode),
+                "before training": "" if score.baseline is None else f"{score.baseline:.4g}",
+            }
+            for score in self.scores
+        ]
+
+
+def common_metric(runs: list[History]) -> Metric | None:
+    """What `workflow.best` names in the first run, if the others measure that on the same kind of data."""
+    workflows = [run.settings.get("workflow", {}) for run in runs]
+    if len({workflow.get("data") for workflow in workflows}) > 1:
+        return None
+    for run, workflow in zip(runs, workflows, strict=True):
+        best = workflow.get("best", "")
+        name = best.removeprefix("-")
+        prefixes = [f"{phase}_" for phase in {"eval", *run.phases} if name.startswith(f"{phase}_")]
+        metric = Metric(name.removeprefix(max(prefixes, key=len, default="")), -1 if best.startswith("-") else 1)
+        if sum(_measures(other, metric) for other in runs) > 1:
+            return metric
+    return None
+
+
+def standings(runs: dict[str, History], metric: Metric) -> list[Standing]:
+    """One for each held-out set that two runs have. With none, one of the training scores."""
+    direction = "higher is better" if metric.sign > 0 else "lower is better"
+    found = []
+    for phase in dict.fromkeys(phase for run in runs.values() for phase in run.phases):
+        scores = [score for name, run in runs.items() if (score := _held_out(name, run, phase, metric))]
+        if len(scores) > 1:
+            ranked = _ranked(scores, metric)
+            verdicts = [_verdict(ranked[0], other, metric) for other in ranked[1:]]
+            where = "" if phase == "eval" else f" on {phase.removeprefix('eval_')}"
+            title = f"Held-out {metric.words}{where} ({direction})"
+            found.append(Standing(title, f"{phase}_{metric.name}", ranked, verdicts + _absent(runs, scores)))
+    scores = [score for name, run in runs.items() if (score := _in_training(name, run, metric))]
+    if found or len(scores) < 2:
+        return found
+    ranked = _ranked(scores, metric)
+    verdicts = [_unpaired(ranked[0], other, "they have no held-out set in common") for other in ranked[1:]]
+    title = f"Training {metric.words}, over the last {LAST_EPISODES} episodes ({direction})"
+    return [Standing(title, IN_TRAINING.get(metric.name, metric.name), ranked, verdicts + _absent(runs, scores))]
+
+
+def _measures(run: History, metric: Metric) -> bool:
+    names = [IN_TRAINING.get(metric.name, metric.name), *(f"{phase}_{metric.name}" for phase in run.phases)]
+    return any(map(run.curve, names))
+
+
+def _held_out(name: str, run: History, phase: str, metric: Metric) -> Score | None:
+    """The run's last evaluation."""
+    if phase not in run.phases or not (curve := run.curve(f"{phase}_{metric.name}")):
+        return None
+    (episode, value), path = curve[-1], run.directory.path
+    rows = read_row_scores(path, phase, episode, metric.name)
+    if rows:
+        total, count = map(sum, zip(*rows.values(), strict=True))
+        if not math.isclose(total / count, value, rel_tol=1e-3, abs_tol=1e-5):  # a user's stage logs this name
+            rows = {}
+    else:
+        rows = row_scores_of_samples(read_samples(path, phase, episode), metric.name)
+    return Score(name, value, episode, dict(curve).get(0), rows)
+
+
+def _in_training(name: str, run: History, metric: Metric) -> Score | None:
+    last = run.curve(IN_TRAINING.get(metric.name, metric.name))[-LAST_EPISODES:]
+    return Score(name, mean(value for _, value in last), last[-1][0]) if last else None
+
+
+def _ranked(scores: list[Score], metric: Metric) -> list[Score]:
+    """Where the runs' rows differ, the shared ones say who leads."""
+    ranked = sorted(scores, key=lambda score: -metric.sign * score.value)
+    leader = ranked[0]
+    for other in ranked[1:]:
+        rows = shared_rows(other.rows or {}, leader.rows or {})
+        if len(rows) >= FEWEST_ROWS and metric.sign * difference_of(rows) > 0:
+            leader = other
+    return [leader, *(score for score in ranked if score is not leader)]
+
+
+def _verdict(leader: Score, other: Score, metric: Metric) -> str:
+    if lacking := [score.run for score in (leader, other) if not score.rows]:
+        return _unpaired(leader, other, f"{lacking[0]} has no {metric.words} for single rows")
+    rows = shared_rows(leader.rows or {}, other.rows or {})
+    if len(rows) < FEWEST_ROWS:
+        shared = f"only {len(rows)} held-out row(s), and it takes {FEWEST_ROWS}" if len(rows) else "no held-out row"
+        return _unpaired(leader, other, f"they share {shared}")
+    difference = paired_difference(rows)
+    if difference.low == difference.high == 0:
+        return f"{leader.run} and {other.run} score the same on all {difference.rows:,} shared prompts."
+    if difference.is_noise:
+        claim = "ahead of" if difference.value else "level with"
+        return f"{leader.run} is {claim} {other.run}, but the difference is within noise: {_in_figures(difference)}."
+    better, worse = (leader, other) if metric.sign * difference.value > 0 else (other, leader)
+    figures = difference if better is leader else paired_difference(rows[:, [2, 3, 0, 1]])
+    return f"{better.run} is better than {worse.run}: {_in_figures(figures)}."
+
+
+def _in_figures(difference: Difference) -> str:
+    interval = f"{LEVEL:.0%} confidence interval {difference.low:+.3g} to {difference.high:+.3g}"
+    return f"{difference.value:+.3g} ({interval}, paired over {difference.rows:,} prompts)"
+
+
+def _unpaired(leader: Score, other: Score, reason: str) -> str:
+    gap = leader.value - other.value
+    claim = (
+        f"{leader.run} is ahead of {other.run} by {abs(gap):.3g}" if gap else f"{leader.run} is level with {other.run}"
+    )
+    return f"{claim}. No pairing is possible, since {reason}, so this may be noise."
+
+
+def _absent(runs: dict[str, History], scores: list[Score]) -> list[str]:
+    return [f"{name} has no such score." for name in runs if name not in {score.run for score in scores}]

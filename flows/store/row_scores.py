@@ -1,0 +1,106 @@
+"""What each held-out row gave to an evaluation's metrics, so that two runs can be compared row by row."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flows.store import checksums, durable
+from stages.batch import Batch, Ragged
+from stages.estimators import row_sums
+
+Totals = tuple[np.ndarray, np.ndarray]  # for each row of a batch, a sum and the count that it is over
+RowKey = tuple[str, str]  # digests of a row's prompt and of its other columns
+RowScores = dict[RowKey, tuple[float, float]]  # one metric's sum and count
+
+
+def scores_file(run_path: Path, phase: str, episode: int) -> Path:
+    return run_path / "samples" / f"{phase}-{episode:06d}.scores.json"
+
+
+def write_row_scores(run_path: Path, phase: str, episode: int, batch: Batch) -> None:
+    """For all rows, however few samples are kept."""
+    groups = batch.groups()
+    totals = _score_totals(batch) | token_totals(batch)
+    metrics = {
+        name: [[float(sums[rows].sum()), float(counts[rows].sum())] for rows in groups]
+        for name, (sums, counts) in totals.items()
+    }
+    content = {"rows": [row_key(batch, rows) for rows in groups], "metrics": durable.finite(metrics)}
+    checksums.write_json(scores_file(run_path, phase, episode), content)
+
+
+def read_row_scores(run_path: Path, phase: str, episode: int, metric: str) -> RowScores:
+    """Empty if the file is missing or damaged, or the metric is no mean over rows."""
+    try:
+        stored = checksums.read_json(scores_file(run_path, phase, episode))
+    except checksums.Damaged:
+        return {}
+    keys = [(prompt, columns) for prompt, columns in stored.get("rows", ())]
+    return added_up(zip(keys, stored.get("metrics", {}).get(metric, ()), strict=False))
+
+
+def row_scores_of_samples(samples: list[dict[str, Any]], metric: str) -> RowScores:
+    """For a run that has no such file. Samples are the first rows only, and their columns may be cut."""
+    if not samples or not all({"group_id", "prompt", "response", "score"} <= sample.keys() for sample in samples):
+        return {}
+    columns = {name: [sample.get(name) for sample in samples] for name in samples[0] if name != "row"}
+    batch = Batch({**columns, "score": np.array(columns["score"], dtype=float)})
+    sums, counts = _score_totals(batch).get(metric, (np.zeros(len(batch)),) * 2)
+    return added_up((row_key(batch, rows), (sums[rows].sum(), counts[rows].sum())) for rows in batch.groups())
+
+
+def added_up(rows: Iterable[tuple[RowKey, Sequence[Any]]]) -> RowScores:
+    """Equal rows become one, and rows with no value are left out."""
+    scores: RowScores = {}
+    for key, (total, count) in rows:
+        if count and total is not None:
+            before = scores.get(key, (0.0, 0.0))
+            scores[key] = before[0] + total, before[1] + count
+    return scores
+
+
+def row_key(batch: Batch, rows: np.ndarray) -> RowKey:
+    """The same under another system message or chat template. A given response is a part of its row."""
+    prompt = batch["prompt"][rows[-1]]
+    texts = [prompt] if isinstance(prompt, str) else [one["content"] for one in prompt if one["role"] != "system"]
+    if "response" in batch and "finish_reason" not in batch:
+        given = rows if "chosen" in batch else rows[-1:]
+        texts += [batch["response"][row] for row in given]
+    return _digest(texts), _digest(batch["row"][rows[0]]) if "row" in batch else ""
+
+
+def token_totals(batch: Batch) -> dict[str, Totals]:
+    """The metrics that are means over tokens."""
+    ragged = {name: column for name, column in batch.columns.items() if isinstance(column, Ragged)}
+    if (mask := ragged.get("loss_mask")) is None:
+        return {}
+    tokens = {name: column for name, column in ragged.items() if np.array_equal(column.lengths, mask.lengths)}
+    per_token = {}
+    if "logprobs" in tokens and "chosen" not in batch:
+        per_token["loss"] = -tokens["logprobs"].values
+    if {"sampler_logprobs", "teacher_logprobs"} <= tokens.keys():
+        per_token["reverse_kl"] = tokens["sampler_logprobs"].values - tokens["teacher_logprobs"].values
+    return {name: (row_sums(mask.like(values), mask), row_sums(mask, mask)) for name, values in per_token.items()}
+
+
+def _score_totals(batch: Batch) -> dict[str, Totals]:
+    numbers = {name: column for name, column in batch.columns.items() if isinstance(column, np.ndarray)}
+    values = {
+        f"reward{name.removeprefix('score')}_mean": column.astype(float)
+        for name, column in numbers.items()
+        if name.startswith("score") and column.ndim == 1
+    }
+    if "chosen" in numbers and "reward_mean" in values:
+        scores, values["accuracy"] = values["reward_mean"], np.full(len(batch), np.nan)
+        for rows in (rows for rows in batch.groups() if len(rows) == 2):
+            chosen, rejected = rows if numbers["chosen"][rows[0]] else rows[::-1]
+            values["accuracy"][chosen] = (np.sign(scores[chosen] - scores[rejected]) + 1) / 2
+    return {name: (np.where(np.isfinite(column), column, 0), np.isfinite(column)) for name, column in values.items()}
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:16]
