@@ -1,0 +1,29 @@
+"""The commands of docs/walkthrough.md, as they stand there, with a small offline model."""
+
+import os
+import re
+
+import pytest
+
+from flows.store.changes import read_changes
+from flows.store.directory import RunDirectory
+from tests.support.processes import BIN, ROOT, Command
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_the_walk_through_goes_from_the_plan_to_an_export(cluster, server, tmp_path):
+    blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "docs" / "walkthrough.md").read_text(), re.S)
+    (work := tmp_path / "work").mkdir()
+    env = {"MODEL": "random:gpt2", "PATH": f"{BIN}:{os.environ['PATH']}", "RAY_ADDRESS": cluster.address}
+    script = "\n".join(f"{block}echo 'block {number} is done'" for number, block in enumerate(blocks))
+    with Command(["bash", "-euc", script], tmp_path / "log", env, work) as command:
+        for number in range(len(blocks)):
+            command.until_it_says(f"block {number} is done")
+        assert command.status() == 0, command.output
+
+    first, second = (RunDirectory(work / name) for name in ("first", "second"))
+    assert [row["policy_lr"] for row in first.metrics.read()] == [3e-5] * 4 + [1e-5] * 2
+    assert [row["policy_lr"] for row in second.metrics.read()] == [3e-5] * 2 + [1e-4] * 4
+    assert [[change.episode for change in read_changes(run)] for run in (first, second)] == [[5], [3]]
+    assert "The concert was" in command.output.rpartition("The model of episode 4 is in model")[2]
