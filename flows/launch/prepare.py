@@ -119,41 +119,50 @@ def _take_directory(
     config: Config, plan: Plan, directory: RunDirectory, data: RunData, pins: dict[str, Any]
 ) -> Shipment:
     """The last refusals, and then the first writes. One write stores the settings and their changes together."""
-    datasets, shipment = data.by_setting(), Shipment(config, directory)
-    fingerprints = {setting: rows.fingerprint for setting, rows in datasets.items()}
+    shipment = Shipment(config, directory)
     metadata: dict[str, Any] = {"models": model_identities(plan), "export": export_settings(plan), "finished": None}
-    metadata["rows"] = len(data.training or ())
+    metadata |= {"rows": len(data.training or ()), "data": data.fingerprints()}
     steering = _steering(config, plan, directory)
-    past = steering.past if steering else None
-    fork = past.fork if past else None
-    before = steering.pins() if steering else {}
-    other_rows = steering.compare_data(fingerprints) if steering else set()
-    metadata["pinned"] = pins | chat_digests(datasets, {} if fork else before, other_rows)
-    # What was stored of held-out data still counts after a time without it.
-    metadata["data"] = (past.metadata.get("data", {}) if past else {}) | fingerprints
-    metadata["first_position"] = steering.first_position() if steering else 0
-    if config.runtime.num_data_epochs:
-        config.runtime.num_episode = episodes_for(config, metadata["rows"], metadata["first_position"])
-        log.info(
-            "runtime.num_data_epochs=%g ends with episode %d.",
-            config.runtime.num_data_epochs,
-            config.runtime.num_episode,
-        )
     if steering:
-        if before.get("chat_template", pins["chat_template"]) != pins["chat_template"]:
-            steering.note("data.chat_template is another template")
-        steering.compare_code(Shipment(config, fork.parent).edited() if fork else shipment.edited())
-        steering.require_an_effect(last_episode(config, plan))
-        if directory.has_work:
-            directory.repair()
-        metadata |= steering.apply()
+        metadata |= _go_on(steering, config, plan, data, pins, shipment)
+    else:
+        metadata["pinned"] = pins | chat_digests(data.by_setting(), {}, set())
+        _end_after_the_epochs(config, data, first_position=0)
+    fork = steering.past.fork if steering else None
     directory.record_settings(config, **metadata, forking=bool(fork))
     durable.write_json(directory.path / "plan.json", as_json(plan))
     if steering and fork:
-        with_best = config.runtime.keep_best and not steering.rescales
-        fork.copy_to(directory, metadata["first_position"], with_best)
+        fork.copy_to(directory, metadata["first_position"], config.runtime.keep_best and not steering.rescales)
     shipment.ship()
     return shipment
+
+
+def _go_on(
+    steering: Steering, config: Config, plan: Plan, data: RunData, pins: dict[str, Any], shipment: Shipment
+) -> dict[str, Any]:
+    """Holds the data and the code against the stored work. Gives what to store."""
+    past, before = steering.past, steering.pins()
+    other_rows = steering.compare_data(data.fingerprints())
+    chats = chat_digests(data.by_setting(), {} if past.fork else before, other_rows)
+    if before.get("chat_template", pins["chat_template"]) != pins["chat_template"]:
+        steering.note("data.chat_template is another template")
+    steering.compare_code((Shipment(config, past.directory) if past.fork else shipment).edited())
+    _end_after_the_epochs(config, data, steering.first_position())
+    steering.require_an_effect(last_episode(config, plan))
+    if not past.fork:
+        past.directory.repair()
+    return steering.apply() | {
+        "pinned": pins | chats,
+        "data": past.metadata.get("data", {}) | data.fingerprints(),  # a held-out set may come back
+        "first_position": steering.first_position(),
+    }
+
+
+def _end_after_the_epochs(config: Config, data: RunData, first_position: int) -> None:
+    runtime = config.runtime
+    if runtime.num_data_epochs and data.training:
+        runtime.num_episode = episodes_for(config, len(data.training), first_position)
+        log.info("runtime.num_data_epochs=%g ends with episode %d.", runtime.num_data_epochs, runtime.num_episode)
 
 
 def _plan_that_fits(config: Config, hardware: Hardware) -> Plan:

@@ -29,6 +29,9 @@ class RunData:
         training = {"data_path": self.training} if self.training else {}
         return training | {setting_of(phase): rows for phase, rows in self.held_out.items()}
 
+    def fingerprints(self) -> dict[str, str]:
+        return {setting: rows.fingerprint for setting, rows in self.by_setting().items()}
+
 
 def held_out_paths(config: Config) -> dict[str, Any]:
     """By phase: `eval` for `runtime.eval_data_path`, and `eval_NAME` for each of `runtime.eval_sets`."""

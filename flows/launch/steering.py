@@ -1,4 +1,4 @@
-"""Decides whether a stored run may go on with what a launch changes, and from which episode each change holds."""
+"""What a launch changes in a stored run: in its settings, data and code. It decides from which episode each holds."""
 
 import logging
 import shlex
@@ -8,15 +8,15 @@ from typing import Any
 
 from conf.errors import Refusal
 from conf.schema import Config
-from conf.steering import NOTED, Topic, topic_of
+from conf.steering import topic_of
+from flows.launch.differences import Differences
 from flows.launch.outdated import OpenEpisode
 from flows.launch.run_data import held_out_paths
 from flows.plan.types import Plan
 from flows.store.changes import Change
 from flows.store.code import code_references
-from flows.store.continuity import NO_WEIGHTS, Past, comparable_config, differences, forget_models
+from flows.store.continuity import Past, comparable_config, forget_models
 
-OF_THE_FORK = ("runtime.fork_from", "runtime.fork_episode")
 FILES_NAMED = 5
 log = logging.getLogger("rota")
 
@@ -27,13 +27,12 @@ class Steering:
     def __init__(self, past: Past, config: Config, plan: Plan) -> None:
         self.past, self._plan, self._config = past, plan, comparable_config(config)
         self._allowed = bool(past.fork) or config.runtime.allow_changes
-        self._settings = differences(past, self._config, plan)
-        for key in OF_THE_FORK if past.fork else ():
-            self._settings.pop(key, None)
-        self._notes = [f"{key} holds other weights" for key in self._settings if self._has_other_weights(key)]
+        self._differences = differences = Differences(past, self._config, plan)
+        differences.refuse_what_may_not_change(self._allowed)
+        self._steered = differences.steered
+        self._notes = [f"{key} holds other weights" for key in self._steered if differences.has_other_weights(key)]
         self._edited: set[str] = set()  # the settings whose code was edited
         self._other_rows: set[str] = set()  # the settings whose data has changed
-        self._refuse_what_may_not_change()
         self._open = OpenEpisode(past, self._config, plan)
         if self._steered:
             self._open.require_the_same_updates()
@@ -41,15 +40,19 @@ class Steering:
     @property
     def rescales(self) -> bool:
         """Whether new evaluations cannot be compared with the stored ones."""
-        rated = {"eval_data_path"} if self._config.runtime.eval_data_path else self._other_rows - {"data_path"}
-        topics = {topic_of(key) for key in self._steered}
-        names = [set(held_out_paths(config)) for config in (self.past.config, self._config)]
-        other_sets = all(names) and names[0] != names[1] and "eval" not in names[0] & names[1]
-        return bool(topics & {"rewards", "evaluation"} or rated & self._other_rows or other_sets)
+        evaluating = {node.stage.model for node in self._plan.graphs["eval"].values()}
+        unrated = tuple(f"models.{name}." for name in self._plan.models if name not in evaluating)
+        topics = {topic_of(key) for key in self._steered if not key.startswith(unrated)}
+        before, now = (set(held_out_paths(config)) for config in (self.past.config, self._config))
+        if "eval" in before & now:
+            other_data = "eval_data_path" in self._other_rows
+        else:  # the rating is a mean over the named sets
+            other_data = bool(before and now) and (before != now or bool(self._other_rows - {"data_path"}))
+        return other_data or bool(topics & {"rewards", "evaluation"})
 
     def pins(self) -> dict[str, Any]:
         """What the run had pinned, less the commits of the models that are replaced."""
-        replaced = {key.split(".")[1] for key in self._settings if key.endswith(".path")}
+        replaced = {key.split(".")[1] for key in self._steered if key.endswith(".path")}
         pins: dict[str, Any] = forget_models(replaced, self.past.metadata)["pinned"]
         return pins
 
@@ -129,22 +132,14 @@ class Steering:
         since = min(stored.get("evaluated_since", 0), next_evaluation) if is_replayable else next_evaluation
         return metadata | {"evaluated_since": since if self.past.finished else 0}
 
-    @property
-    def _steered(self) -> list[str]:
-        """Those that the user gave come first, since a message names the first."""
-        return sorted((key for key in self._settings if not NOTED.fullmatch(key)), key=self._is_linked)
-
-    def _is_linked(self, key: str) -> bool:
-        return self._config.workflow.links.get(key) in self._settings
-
     def _changes(self) -> list[Change]:
         """One for each episode from which some hold."""
         changes = {self._open.number: Change(self._open.number, notes=list(self._notes))}
-        for key, values in self._settings.items():
+        for key, values in self._differences.values.items():
             episode = self._first_episode(key)
             change = changes.setdefault(episode, Change(episode))
             change.settings[key] = list(values)
-            if self._is_linked(key):
+            if self._differences.is_linked(key):
                 change.linked.append(key)
         return [change for change in changes.values() if change.settings or change.notes]
 
@@ -153,63 +148,6 @@ class Steering:
         waits = topic_of(key) == "sampling" and self._open.is_sampled
         earlier = [change.episode for change in self.past.changes if key in change.settings]
         return max([self._open.number + 1 if waits else self._open.number, *earlier])
-
-    def _refuse_what_may_not_change(self) -> None:
-        for key in self._steered:
-            if topic_of(key) == "optimizer":
-                self._require_a_trainer(key)
-        topics = {key: self._topic(key) for key in self._steered}
-        fixed = [key for key, topic in topics.items() if topic is None]
-        for_a_fork = [key for key, topic in topics.items() if topic == "data" and not self.past.fork]
-        path = shlex.quote(str(self.past.directory.path))
-        if fixed:
-            keys, advice = fixed, "Go on without these changes, or start a new run in another runtime.output_dir."
-        elif for_a_fork:
-            keys, advice = for_a_fork, f"A fork may change these: python -m flows.fork {path} NEW_DIR KEY=VALUE"
-        elif topics and not self._allowed:
-            keys = [key for key in topics if not self._is_linked(key)]
-            advice = (
-                f"To go on with them: python -m flows.resume {path} KEY=VALUE, or add runtime.allow_changes=true.\n"
-                "For a new run, choose another runtime.output_dir."
-            )
-        else:
-            return
-        problem = f"'{self.past.directory.path}' holds a run whose stored work would mean something else with:"
-        raise Refusal("\n".join([problem, *(self._line(key) for key in keys[:10]), advice]))
-
-    def _topic(self, key: str) -> Topic | None:
-        """Of a model's own settings, it depends on what the model is for."""
-        topic, name = topic_of(key), key.split(".")[1]
-        if not key.startswith("models.") or topic == "optimizer":
-            return topic
-        placed, was_used = self._plan.models.get(name), name in self.past.metadata.get("models", {})
-        if placed and (placed.spec.trains or placed.spec.source or placed.spec.generates):
-            return None
-        if not placed or not was_used or not placed.spec.gets_tokens:
-            return "rewards"
-        return topic and "data"  # a reference or a teacher
-
-    def _require_a_trainer(self, key: str) -> None:
-        name = key.split(".")[1]
-        trainers = [other for other, placed in self._plan.models.items() if placed.spec.trains]
-        if name not in trainers:
-            meant = self._config.workflow.sync.get(name) or next(iter(trainers), None)
-            advice = f" Set {key.replace(name, meant, 1)}." if meant else ""
-            raise Refusal(f"{key} would do nothing: '{name}' is not trained in this workflow.{advice}")
-
-    def _line(self, key: str) -> str:
-        before, after = self._settings[key]
-        if self._has_other_weights(key):
-            after = "other weights than the run began with"
-        elif before == after:
-            return f"  {key.removesuffix('.path')}: a model in place of a function or service, or the reverse"
-        return f"  {key}: {before!r} -> {after!r}"
-
-    def _has_other_weights(self, key: str) -> bool:
-        """At the same path."""
-        (before, after), name = self._settings[key], key.split(".")[1]
-        had_weights = self.past.metadata.get("models", {}).get(name) != NO_WEIGHTS
-        return before == after and had_weights and bool(self._plan.models[name].slots)
 
     def _why_not_other_rows(self, setting: str) -> str:
         path = shlex.quote(str(self.past.directory.path))

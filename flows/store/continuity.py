@@ -1,21 +1,19 @@
-"""What a launch continues from, and how its settings differ from those."""
+"""What a launch continues from, and what the models and the export of that work are known by."""
 
 import hashlib
 import json
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from conf.errors import Refusal
 from conf.load import reload_config
-from conf.schema import Config, ModelConfig
+from conf.schema import Config
 from conf.schema.setting import walk
-from conf.schema.workflow import StageConfig
 from conf.secrets import REDACTED, public_settings
-from conf.steering import NOTED
 from flows.plan.steps import ModelStep
 from flows.plan.types import Plan
 from flows.store.changes import Change, config_at, read_changes
@@ -23,7 +21,6 @@ from flows.store.directory import RunDirectory
 from flows.store.forks import ForkPoint
 
 NO_WEIGHTS = "a function or service"
-CODE_SETTINGS = (".op", ".function", "algorithm.loss")
 
 
 @dataclass(frozen=True)
@@ -66,26 +63,6 @@ def comparable_config(config: Config) -> Config:
     return reload_config(_without_variables(public_settings(config)))
 
 
-def differences(past: Past, config: Config, plan: Plan) -> dict[str, tuple[Any, Any]]:
-    """The settings that change what is computed, each before and after. Other weights at one path count too."""
-    before, now = _values(past.config, config), _values(config, past.config)
-    was = past.metadata.get("models", {})
-    unused = tuple(f"models.{name}." for name in config.models if name not in {*plan.models, *was})
-    found = {
-        key: (before[key], now[key])
-        for key in now
-        if not key.startswith(unused) and _wherever_it_lies(key, before[key]) != _wherever_it_lies(key, now[key])
-    }
-    for name, identity in model_identities(plan).items():
-        key = f"models.{name}.path"
-        earlier = was.get(name, identity)
-        if was.get(name) == identity:  # it has only moved, or is not used
-            found.pop(key, None)
-        elif earlier != identity and (identity != now[key] or earlier == NO_WEIGHTS):
-            found[key] = before[key], now[key]
-    return found
-
-
 def model_identities(plan: Plan) -> dict[str, str]:
     paths = {
         name: str(placed.spec.settings.path) if placed.slots else NO_WEIGHTS for name, placed in plan.models.items()
@@ -119,22 +96,6 @@ def _sampled(file: Path) -> bytes:
     size = file.stat().st_size
     with open(file, "rb") as stream:
         return b"".join(os.pread(stream.fileno(), 4096, size * index // 64) for index in range(64))
-
-
-def _values(config: Config, other: Config) -> dict[str, Any]:
-    """A model or stage that only `other` has counts with its defaults."""
-    workflow = replace(
-        config.workflow,
-        stages={name: StageConfig() for name in other.workflow.stages} | config.workflow.stages,
-        eval={name: StageConfig() for name in other.workflow.eval} | config.workflow.eval,
-    )
-    padded = replace(config, workflow=workflow, models={name: ModelConfig() for name in other.models} | config.models)
-    return {key: value for key, value, rules in walk(padded) if not rules.changeable or NOTED.fullmatch(key)}
-
-
-def _wherever_it_lies(key: str, value: Any) -> Any:
-    """A file of code may move."""
-    return os.path.basename(value) if key.endswith(CODE_SETTINGS) and value else value
 
 
 def _without_models_of(change: Change, metadata: dict[str, Any]) -> dict[str, Any]:
