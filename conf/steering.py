@@ -19,7 +19,7 @@ TOPICS: dict[Topic, str] = {
     "data": r"data\..+|runtime\.(seed|sample_per_episode)|workflow\.samples_per_prompt",
 }
 # Any launch may change these, since stored work stays valid. They are recorded because they show in the curves.
-NOTED = re.compile(r"models\.\w+\.(judge\.)?url|algorithm\.pass_score|runtime\.eval_episode_interval")
+NOTED = re.compile(r"models\.\w+\.url|algorithm\.pass_score|runtime\.eval_episode_interval")
 
 
 def topic_of(key: str) -> Topic | None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from conf.errors import Refusal
 from conf.schema import Config, ModelConfig
+from flows.launch.reward_columns import check_reward_columns
 from flows.plan.types import Plan
 from stages.chat.template import TemplateOptions
 from stages.data.dataset import Dataset, load_dataset
@@ -71,9 +72,9 @@ def load_run_data(config: Config, plan: Plan) -> RunData:
     for phase, rows in held_out.items():
         _say_what_is_held_out(config, phase, rows, data)
     _check_reward_templates(plan, [form for rows in datasets for form in rows.forms])
-    if plan.trains:
-        return RunData(data, held_out)
-    return RunData(None, {"eval": data} if data else held_out)
+    run_data = RunData(data, held_out) if plan.trains else RunData(None, {"eval": data} if data else held_out)
+    check_reward_columns(plan, run_data.by_setting())
+    return run_data
 
 
 def episodes_for(config: Config, rows: int, first_position: int) -> int:

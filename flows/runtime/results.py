@@ -5,6 +5,7 @@ import time
 from statistics import fmean
 from typing import Any
 
+from flows.runtime.extras import with_extras
 from flows.runtime.metrics import stage_metrics
 from flows.runtime.schedule_run import ScheduleRun, Schedules
 from flows.runtime.throughput import throughput
@@ -69,7 +70,7 @@ class Results:
     def _write_samples(self, schedule: ScheduleRun) -> None:
         self._directory.require_still_there()
         count = self._resources.config.report.samples_per_episode
-        write_samples(self._directory.path, schedule.phase, schedule.episode, schedule.experience.everything(), count)
+        write_samples(self._directory.path, schedule.phase, schedule.episode, with_extras(schedule.experience), count)
 
     def _held_out_metrics(self, evaluated: list[ScheduleRun]) -> dict[str, float]:
         """Where all sets have names, the metric that picks the best checkpoint is their mean."""

@@ -17,6 +17,7 @@ from flows.runtime.steps.context import StepContext
 from flows.runtime.steps.inference import Inference, journal_outcome, stage_call
 from flows.runtime.steps.outages import score_through_outages
 from stages.ops.call import Outcome, call_stage
+from stages.ops.reward import is_failure
 from stages.stage import Context
 from stages.worker.worker import Worker
 
@@ -105,7 +106,7 @@ def _require_some_score(context: StepContext, stage: str) -> None:
     """As in training, one prompt may defeat a reward, but not all of them."""
     experience = context.experience
     scores = [record.outcome.batch["score"] for record in experience.records(stage)]
-    all_missing = all(isinstance(chunk, np.ndarray) and np.isnan(chunk).all() for chunk in scores)
+    all_missing = all(isinstance(chunk, np.ndarray) and is_failure(chunk).all() for chunk in scores)
     if all_missing and len(experience.data.groups()) > 1:
         records = [record for name in experience.graph for record in experience.records(name)]
         warnings = [text for record in records for text in record.outcome.warnings]
