@@ -6,12 +6,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from conf.errors import Refusal
 from conf.schema import Config
 from flows.cluster.devices import profile_script
-from flows.launch.run_data import check_set_names, evaluated_paths, held_out_paths
+from flows.launch.run_data import check_set_names, evaluated_paths, held_out_paths, setting_of
 from flows.plan.shapes import find_shape
 from flows.plan.types import Plan
 from flows.report.trackers import check_trackers
@@ -68,10 +68,10 @@ def lacking(config: Config, plan: Plan) -> Iterator[str]:
     script = profile_script(config.network, single_node=True)
     if script and not config.cluster.address and not Path(script).is_file():  # on a cluster, each worker looks
         yield f"network.profile_script is '{script}', which is not a file here. Is the profile meant for this cluster?"
-    held_out = evaluated_paths(config, plan).values()
+    held_out = evaluated_paths(config, plan)
     training = runtime.data_path if plan.graphs["train"] or not held_out else None
     checks: list[Callable[[], None]] = [partial(check_trackers, config)]
-    checks += [partial(check_source, source) for source in (training, *held_out)]
+    checks += [partial(check_source, training), *(partial(_check_held_out, *entry) for entry in held_out.items())]
     checks += [partial(_check_environment, spec, config, plan) for spec in specs]
     for check in checks:
         try:
@@ -87,6 +87,13 @@ def naming(spec: ModelSpec) -> Iterator[None]:
     except Refusal as refusal:
         named = f"models.{spec.name}" in str(refusal)
         raise Refusal(str(refusal) if named else f"models.{spec.name}: {refusal}") from refusal
+
+
+def _check_held_out(phase: str, source: Any) -> None:
+    try:
+        check_source(source)
+    except Refusal as refusal:
+        raise Refusal(f"runtime.{setting_of(phase)}: {refusal}") from refusal
 
 
 def _check_environment(spec: ModelSpec, config: Config, plan: Plan) -> None:
