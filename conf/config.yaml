@@ -18,3 +18,4 @@ runtime:
 
 hydra:
   run: {dir: ""}  # if an experiment sets it, it stands for runtime.output_dir
+  sweep: {dir: ""}  # the same, for --multirun

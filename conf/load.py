@@ -4,43 +4,54 @@ Hydra composes the files. The result is laid over the schema, then a ChatLearn f
 the command line's values over that.
 """
 
-import re
 import sys
-import time
-import warnings
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from hydra import compose, initialize_config_dir
-from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 
 from conf.chatlearn.experiment import save_experiment
 from conf.chatlearn.importer import Importer, is_option
 from conf.check import check_ranges, check_reach
+from conf.compose import CONF_DIR, GROUPS, Sources, compose, run_directory, with_time
 from conf.errors import Refusal, suggest
 from conf.explain import explained
 from conf.interpolations import check_interpolations
 from conf.judges import settle_judges
+from conf.keys import flattened
 from conf.links import find_links, with_links
-from conf.overrides import Override, apply_override, parse_override, quoted
+from conf.mappings import overrides_of
+from conf.other_names import refuse_other_names
+from conf.overrides import Override, apply_override, parse_override
+from conf.own_keys import find_own_keys, require_known, schema_with, without_own_keys
 from conf.paths import anchor_paths
 from conf.schema import Config
-from conf.user_files import SCHEME, SUFFIXES
 
-CONF_DIR = Path(__file__).parent
-DEFAULT_WORKFLOW = "ppo"
-GROUPS = ("workflow", "experiment", "cluster", "network")
+Settings = Sequence[str | Mapping[str, Any]] | Mapping[str, Any]
 
 
-def load_config(overrides: Sequence[str] = (), config_dir: str | None = None, workflow: str | None = None) -> Config:
-    """The settings for Hydra's `overrides`. An entry point that stands for one workflow names it in `workflow`."""
-    choices, values = _split(overrides, config_dir)
+def load_config(
+    overrides: Settings = (),
+    config_dir: str | None = None,
+    workflow: str | None = None,
+    *,
+    config_path: str | None = None,
+    config_name: str | None = None,
+) -> Config:
+    """The settings for Hydra's `overrides`, or for a dict of them, nested or with dotted keys.
+
+    An entry point that stands for one workflow names it in `workflow`. The others are Hydra's flags of those names.
+    """
+    return load_settings(overrides, Sources(config_dir, config_path, config_name), workflow)
+
+
+def load_settings(overrides: Settings, sources: Sources, workflow: str | None, sweeping: bool = False) -> Config:
+    choices, values = _split(overrides, sources, sweeping)
     with explained():
         if any(map(is_option, values)):
-            return _import(choices, values, config_dir, workflow)
-        config = _checked(_merged([_compose(choices, config_dir, workflow)], values))
+            return _import(choices, values, sources, workflow)
+        config = _checked(_merged([_composed(choices, sources, workflow, sweeping)], values))
     check_reach(config, (override.key for override in values))
     if workflow and "workflow" not in choices and config.workflow.name != workflow:
         raise Refusal(
@@ -52,81 +63,71 @@ def load_config(overrides: Sequence[str] = (), config_dir: str | None = None, wo
 
 def reload_config(stored: dict[str, Any], overrides: Sequence[str] = ()) -> Config:
     """A run's stored settings, with `overrides` on top. A setting that is newer than the run takes its default."""
-    choices, values = _split(overrides, None)
+    choices, values = _split(overrides, Sources())
     if any(map(is_option, values)):
         print("The run has stored the settings from its ChatLearn file, which is not read again.", file=sys.stderr)
         values = [override for override in values if not is_option(override)]
-    for group, name in choices.items():
+    for group, choice in choices.items():
         if group not in ("cluster", "network"):
             raise Refusal(f"A resumed run keeps its {group}. Give the settings that should change, one by one.")
         kept = {"address": stored[group]["address"]} if group == "cluster" else {}
-        stored = {**stored, group: OmegaConf.merge(kept, OmegaConf.load(CONF_DIR / group / f"{name}.yaml"))}
+        stored = {**stored, group: OmegaConf.merge(kept, OmegaConf.load(CONF_DIR / group / f"{choice.value}.yaml"))}
     with explained():
         return _checked(_merged([with_links(stored)], values))
 
 
+def swept_in_files(overrides: Sequence[str], sources: Sources, workflow: str | None) -> list[str]:
+    """`hydra.sweeper.params`, as overrides."""
+    with explained():
+        _, hydra = compose(list(_split(overrides, sources, sweeping=True)[0].values()), sources, workflow)
+    return [f"{key}={values}" for key, values in (hydra["sweeper"].get("params") or {}).items()]
+
+
 def options(group: str, config_dir: str | None = None) -> list[str]:
     """The names that a group offers, such as the shipped experiments."""
-    folders = [root / group for root in (CONF_DIR, *([Path(config_dir).expanduser()] if config_dir else []))]
-    files = [file.relative_to(folder) for folder in folders for file in folder.rglob("*") if file.suffix in SUFFIXES]
-    return sorted({str(file.with_suffix("")) for file in files})
+    return Sources(config_dir).options(group)
 
 
-def _split(overrides: Sequence[str], config_dir: str | None) -> tuple[dict[str, str], list[Override]]:
+def _split(overrides: Settings, sources: Sources, sweeping: bool = False) -> tuple[dict[str, Override], list[Override]]:
     """The choices among the groups' files, and the values."""
-    if config_dir and not Path(config_dir).expanduser().is_dir():
-        raise Refusal(f"--config-dir names '{config_dir}', which is not a folder.")
-    parsed = [parse_override(text) for text in overrides]
-    parsed = [
-        Override("runtime.output_dir", _with_time(one.value)) if one.key == "hydra.run.dir" else one for one in parsed
-    ]
-    choices = {override.key: str(override.value) for override in parsed if override.key in GROUPS}
-    for group, name in choices.items():
-        if name not in (known := options(group, config_dir)):
+    sources.check()
+    parsed: list[Override] = []
+    for given in [overrides] if isinstance(overrides, Mapping | str) else overrides:
+        with explained():
+            parsed += overrides_of(given) if isinstance(given, Mapping) else [parse_override(given)]
+    choices, values = {}, []
+    for override in parsed:
+        if override.key in ("hydra.run.dir", *(["hydra.sweep.dir"] if sweeping else [])):
+            values.append(Override("runtime.output_dir", with_time(override.value)))
+        elif group := sources.group_of(override):
+            choices[override.key] = _checked_choice(override, group, sources.options(group))
+        else:
+            values.append(override)
+    return choices, values
+
+
+def _checked_choice(choice: Override, group: str, known: list[str]) -> Override:
+    is_own = group not in GROUPS
+    if is_own and (choice.removes or choice.value is None):
+        return replace(choice, removes=True)
+    for name in map(str, choice.value if is_own and isinstance(choice.value, list) else [choice.value]):
+        if name not in known:
             raise Refusal(f"There is no {group} '{name}'. {suggest(name, known)}")
-    return choices, [override for override in parsed if override.key not in GROUPS]
+    return choice
 
 
-def _compose(choices: dict[str, str], config_dir: str | None, workflow: str | None) -> dict[Any, Any]:
-    overrides = [f"{'+' if group == 'experiment' else ''}{group}={quoted(name)}" for group, name in choices.items()]
-    if config_dir:
-        overrides.append(f"hydra.searchpath=[{quoted(f'{SCHEME}://{Path(config_dir).expanduser().resolve()}')}]")
-    ConfigStore.instance().store(
-        "entry", {"defaults": ["config", {"workflow": workflow or DEFAULT_WORKFLOW}, "_self_"]}
-    )
-    with warnings.catch_warnings(), initialize_config_dir(str(CONF_DIR), version_base="1.3"):
-        warnings.simplefilter("ignore")
-        tree: Any = OmegaConf.to_container(compose("entry", overrides, return_hydra_config=True))
-    hydra = tree.pop("hydra")
-    chosen = hydra["runtime"]["choices"]
-    if folder := _run_directory(hydra):
+def _composed(
+    choices: dict[str, Override], sources: Sources, workflow: str | None, sweeping: bool = False
+) -> dict[Any, Any]:
+    tree, hydra = compose(list(choices.values()), sources, workflow)
+    if folder := run_directory(hydra, sweeping):
         tree["runtime"].setdefault("output_dir", folder)
-    if "experiment" in tree:
-        raise Refusal(f"The experiment '{chosen['experiment']}' must start with the line `# @package _global_`.")
-    if chosen["workflow"]:  # an experiment may hold its own
-        tree.setdefault("workflow", {})["name"] = chosen["workflow"]
-    if experiment := chosen.get("experiment"):
-        tree["runtime"].setdefault("exp_name", experiment)
-    return dict(tree)
+    return tree
 
 
-def _run_directory(hydra: dict[str, Any]) -> str:
-    """`hydra.run.dir` is the one setting of Hydra's own that means something here."""
-    idle = {f"job.{key}": hydra["job"][key] for key in ("chdir", "env_set", "env_copy")}
-    idle |= {"sweeper.params": hydra["sweeper"].get("params"), "callbacks": hydra["callbacks"]}
-    if name := next((name for name, value in idle.items() if value), None):
-        raise Refusal(f"hydra.{name} would do nothing: Hydra composes the settings, and runs no job. Remove it.")
-    return _with_time(hydra["run"]["dir"])
-
-
-def _with_time(folder: str) -> str:
-    """Hydra's `${now:FORMAT}` exists only while it runs a job."""
-    return re.sub(r"\$\{now:([^}]*)\}", lambda match: time.strftime(match[1]), str(folder))
-
-
-def _import(choices: dict[str, str], values: list[Override], config_dir: str | None, workflow: str | None) -> Config:
-    importer = Importer(values, choices.get("workflow", workflow))
-    below = _compose({**choices, "workflow": importer.workflow_file}, config_dir, None)
+def _import(choices: dict[str, Override], values: list[Override], sources: Sources, workflow: str | None) -> Config:
+    importer = Importer(values, choices["workflow"].value if "workflow" in choices else workflow)
+    below = _composed({**choices, "workflow": Override("workflow", importer.workflow_file)}, sources, None)
     layer = importer.settings_over(below)
     tree = _merged([below, layer], [override for override in values if not is_option(override)])
     config = _checked(tree)
@@ -138,10 +139,16 @@ def _import(choices: dict[str, str], values: list[Override], config_dir: str | N
 
 
 def _merged(layers: list[dict[str, Any]], overrides: list[Override]) -> DictConfig:
-    tree: DictConfig = OmegaConf.structured(Config)
+    own_keys = find_own_keys(layers, overrides)
+    given = [key for layer in (*layers, *({one.key: one.value} for one in overrides)) for key, _ in flattened(layer)]
+    workflow = layers[0].get("workflow", {}).get("name")
+    refuse_other_names((key for key in given if key.split(".")[0] not in own_keys), workflow)
+    tree = schema_with(own_keys)
     tree.merge_with(*layers)
     for override in overrides:
         with explained(override.key):
+            if override.key.split(".")[0] in own_keys:
+                require_known(tree, override)
             apply_override(tree, override)
     if any(override.key == "runtime.num_episode" for override in overrides):
         if any(override.key == "runtime.num_data_epochs" and override.value for override in overrides):
@@ -153,8 +160,7 @@ def _merged(layers: list[dict[str, Any]], overrides: list[Override]) -> DictConf
 def _checked(tree: DictConfig) -> Config:
     unresolved: Any = OmegaConf.to_container(tree)
     check_interpolations(unresolved)
-    config = OmegaConf.to_object(tree)
-    assert isinstance(config, Config)
+    config = without_own_keys(OmegaConf.to_object(tree))
     config.workflow.links = dict(find_links(unresolved["workflow"], "workflow"))
     check_ranges(config)
     anchor_paths(config)

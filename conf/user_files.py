@@ -1,4 +1,4 @@
-"""Hands Hydra the files of `--config-dir`, as people save them, and within limits."""
+"""Hands Hydra the user's own files of settings, as people save them, and within limits."""
 
 import re
 from dataclasses import fields, is_dataclass
@@ -16,6 +16,8 @@ from conf.schema import Config
 from conf.text_files import MAX_YAML_NESTING, read_yaml_text, refusing_bad_yaml, require_decoded
 
 SCHEME, SUFFIXES = "rota", (".yaml", ".yml")
+GROUPS = ("workflow", "experiment", "cluster", "network")
+PRIMARY = "rota_primary"  # the name by which Hydra asks for the file of `--config-name`
 MAX_VALUES = 10_000
 PACKAGE = re.compile(r"^\s*#\s*@package\s+(\S+)", re.MULTILINE)
 PASTED_SPACES = re.compile(r"^[ \xa0-]*([\w./ ]+:\xa0+)?", re.MULTILINE)  # a web page indents with no-break spaces
@@ -39,7 +41,9 @@ class UserFiles(FileConfigSource):
         text = PASTED_SPACES.sub(lambda found: found[0].replace("\xa0", " "), text)
         package = PACKAGE.search(text)
         tree = _parse(text, file)
-        if package and package[1] == "_global_":
+        if "/" not in config_path:
+            tree = _as_a_primary(tree, file)
+        if "/" not in config_path or (package and package[1] == "_global_"):
             tree = _without_empty_sections(tree, Config)
         header = {"package": package[1] if package else None}
         return ConfigResult(self.provider, f"{SCHEME}://{self.path}", OmegaConf.create(tree), header)
@@ -49,7 +53,42 @@ class UserFiles(FileConfigSource):
         return next((file for file in files if file.suffix in SUFFIXES and file.is_file()), None)
 
 
+class PrimaryFile(UserFiles):
+    """The one file that its path names."""
+
+    @staticmethod
+    def scheme() -> str:
+        return f"{SCHEME}-primary"
+
+    def available(self) -> bool:
+        return True
+
+    def _file(self, config_path: str) -> Path | None:
+        return Path(self.path) if config_path == PRIMARY else None
+
+
 SourcesRegistry.instance().register(UserFiles)
+SourcesRegistry.instance().register(PrimaryFile)
+
+
+def _as_a_primary(tree: dict[Any, Any], file: Path) -> dict[Any, Any]:
+    """Rota's own defaults always lie below it. So it need not name them, and its choice in their groups overrides."""
+    defaults, workflow = tree.get("defaults", []), tree.get("workflow")
+    if not isinstance(defaults, list):
+        raise Refusal(f"{file}: `defaults` must be a list.")
+    if isinstance(workflow, str):
+        raise Refusal(f"{file}: a workflow is chosen in the defaults list. Write `defaults: [workflow: {workflow}]`.")
+    is_whole = isinstance(workflow, dict) and workflow.get("name") and {"stages", "eval"} & set(workflow)
+    kept, overriding = [], [{"override workflow": None}] if is_whole else []  # as `--cfg job` prints it
+    for entry in defaults:
+        group = str(next(iter(entry), "")) if isinstance(entry, dict) else ""
+        if group.lstrip("/") in set(GROUPS) - {"experiment"}:
+            overriding.append({f"override {group}": entry[group]})
+        elif group.startswith("override "):
+            overriding.append(entry)
+        elif entry not in ("config", "/config") or any(file.parent.glob("config.y*ml")):
+            kept.append(entry)
+    return tree | {"defaults": kept + overriding}
 
 
 def _parse(text: str, file: Path) -> dict[Any, Any]:

@@ -24,6 +24,10 @@ def import_object(reference: str) -> Any:
     return getattr(module, name)
 
 
+def forget_imported_files() -> None:
+    _import_file.cache_clear()
+
+
 @cache
 def _import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"rota_user_{path.stem}", path)

@@ -6,23 +6,64 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
+from conf.compose import Sources
 from conf.errors import Refusal
-from conf.load import load_config, options
+from conf.load import load_settings, options
+from conf.other_names import refuse_other_names
 from conf.schema import Config
+from conf.shown import as_yaml
+from conf.sweep import Point, load_sweep
 from flows.process.errors import RunFailed, Stopped, printable
 
 
 def config_from_arguments(command: str, description: str | None, workflow: str | None = None) -> Config:
+    settings = settings_from_arguments(command, description, workflow)
+    if not isinstance(settings, Config):
+        raise Refusal(f"`python -m {command}` takes one set of settings. --multirun is for the commands that run.")
+    return settings
+
+
+def settings_from_arguments(command: str, description: str | None, workflow: str | None) -> Config | list[Point]:
+    """With `--multirun`, the sweep's points. With `--cfg`, it prints the settings and exits."""
+    parser = _parser(command, description)
+    arguments, unknown = parser.parse_known_intermixed_args()
+    if unknown:
+        flags = [text.lstrip("-").partition("=")[0].replace("-", "_") for text in unknown if text.startswith("--")]
+        refuse_other_names(flags, workflow)
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}. A setting is written KEY=VALUE.")
+    if not arguments.cfg and (arguments.resolve or arguments.package):
+        parser.error("--resolve and --package go with --cfg job.")
+    sources = Sources(arguments.config_dir, arguments.config_path, arguments.config_name)
+    if arguments.multirun:
+        points = load_sweep(arguments.overrides, sources, workflow)
+        shown = {f"---\n# {' '.join(point.swept)}\n": point.config for point in points}
+    else:
+        shown = {"": load_settings(arguments.overrides, sources, workflow)}
+    if arguments.cfg:
+        for heading, config in shown.items():
+            print(heading + as_yaml(config, arguments.resolve, arguments.package), end="", flush=True)
+        sys.exit(0)
+    return points if arguments.multirun else shown[""]
+
+
+def _parser(command: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         f"python -m {command}",
         description=description,
         epilog="\n".join(f"{group}: {', '.join(options(group))}" for group in ("experiment", "workflow", "cluster")),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as +experiment=tiny runtime.seed=1")
-    parser.add_argument("--config-dir", "-cd", help="a folder with your own workflow/ and experiment/ files")
-    arguments = parser.parse_intermixed_args()
-    return load_config(arguments.overrides, arguments.config_dir, workflow)
+    add = parser.add_argument
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="such as +experiment=tiny runtime.seed=1")
+    add("--config-dir", "-cd", help="a folder with your own workflow/, experiment/ or other groups")
+    add("--config", dest="config_dir", help=argparse.SUPPRESS)  # it was short for --config-dir, and no longer unique
+    add("--config-name", "-cn", help="a YAML file of your own settings")
+    add("--config-path", "-cp", help="the folder of that file and of its groups")
+    add("--multirun", "-m", action="store_true", help="a run for each combination, as in runtime.seed=1,2")
+    add("--cfg", "-c", choices=["job"], help="print the settings, and run nothing")
+    add("--resolve", action="store_true", help="with --cfg: values in place of ${...}")
+    add("--package", "-p", help="with --cfg: only this section, such as models.policy")
+    return parser
 
 
 def run_command(main: Callable[[], int | None]) -> NoReturn:

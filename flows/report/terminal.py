@@ -1,18 +1,16 @@
-"""What the terminal shows: a line for each episode, a live bar where there is a terminal, and a closing summary."""
+"""What the terminal shows: a line for each episode, and a closing summary."""
 
 import logging
+import re
 import statistics
 from datetime import timedelta
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
-
 from flows.analysis.stragglers import Stragglers
-from flows.process.errors import printable
 from flows.report.observer import Observer
+from flows.report.progress import activity
 from flows.store.directory import RunDirectory
-from flows.store.samples import read_samples
+from flows.store.samples import read_samples, sample_file
 
 HEADLINE = {
     "reward_mean": "reward",
@@ -20,58 +18,48 @@ HEADLINE = {
     "policy_loss": "loss",
     "reward_loss": "loss",
     "accuracy": "accuracy",
+    "reverse_kl": "reverse KL",
+    "eval_reverse_kl": "held-out reverse KL",
     "eval_reward_mean": "held-out reward",
     "eval_loss": "held-out loss",
     "eval_accuracy": "held-out accuracy",
 }
+NAMED_SET = re.compile(r"eval_(\w+)(?<!reward)_(reward_mean|loss|accuracy|reverse_kl)")
 SAMPLES_SHOWN = 4
 LONGEST_SAMPLE = 300
 
-console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 log = logging.getLogger("rota")
 
 
-class TerminalHandler(logging.Handler):
-    """Prints above the live bar."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        warns = record.levelno >= logging.WARNING
-        console.print(
-            printable(("Warning: " if warns else "") + record.getMessage()), style="yellow" if warns else None
-        )
-
-
 class EpisodeLines(Observer):
+    """Before the first episode, it also has a line for each model that loads and for the baseline."""
+
     def __init__(self, done: int, total: int) -> None:
         self._total = total
         self._seconds: list[float] = []
-        self._bar = Progress(
-            SpinnerColumn(),
-            BarColumn(),
-            TextColumn("{task.description}", markup=False),
-            TextColumn("{task.fields[figures]}", markup=False),
-            console=console,
-            transient=True,
-            refresh_per_second=4,
-            disable=not console.is_terminal,
-        )
-        self._task = self._bar.add_task("starting the workers", total=total, completed=done, figures="")
-        if console.is_terminal:
-            self._bar.start()
+        self._told: set[str] = set()
+        activity.update(total=total, completed=done)
 
     def step_started(self, title: str) -> None:
-        self._bar.update(self._task, description=title)
+        activity.update(title)
+        heading, _, step = title.partition(" / ")
+        if heading == "start" and step.startswith("load "):
+            self._tell_once(f"Loading {step.removeprefix('load ')}.")
+        elif heading.startswith("episode 0 "):
+            self._tell_once("Evaluating the model before training.")
 
     def episode_finished(self, metrics: dict[str, Any], steps: list[dict[str, Any]]) -> None:
         self._seconds = [*self._seconds[-9:], metrics["seconds"]]
         left = timedelta(seconds=round(statistics.median(self._seconds) * (self._total - metrics["episode"])))
         episode = f"{metrics['episode']}/{self._total}"
         log.info("episode %s  %s  %.1f s  %s left", episode, headline(metrics), metrics["seconds"], left)
-        self._bar.update(self._task, completed=metrics["episode"], figures=f"{headline(metrics)}  {left} left")
+        activity.update(completed=metrics["episode"], figures=f"{headline(metrics)}  {left} left")
+        activity.be_patient()
 
-    def close(self) -> None:
-        if console.is_terminal:
-            self._bar.stop()
+    def _tell_once(self, line: str) -> None:
+        if line not in self._told:
+            self._told.add(line)
+            log.info("%s", line)
 
 
 class StragglerWarnings(Observer):
@@ -88,11 +76,16 @@ class StragglerWarnings(Observer):
 def headline(metrics: dict[str, Any], separator: str = "  ") -> str:
     shown = {label: metrics[name] for name, label in HEADLINE.items() if metrics.get(name) is not None}
     shown |= {
+        f"held-out {found[1]} {found[2].removesuffix('_mean')}": value
+        for name, value in metrics.items()
+        if (found := NAMED_SET.fullmatch(name)) and value is not None
+    }
+    shown |= {
         name.removeprefix("eval_").replace("_at_", "@"): value
         for name, value in metrics.items()
         if name.startswith("eval_pass_at_") and value is not None
     }
-    if "KL" in shown:  # a policy gradient's loss says little
+    if "KL" in shown or "reverse KL" in shown:  # a policy gradient's loss says little
         shown.pop("loss", None)
     return separator.join(f"{label} {value:.3f}" for label, value in shown.items())
 
@@ -121,7 +114,9 @@ def _before_and_after(directory: RunDirectory, episode: int) -> list[str]:
         text = " ".join(str(value[-1]["content"] if isinstance(value, list) else value).split())
         return text if len(text) <= LONGEST_SAMPLE else text[:LONGEST_SAMPLE] + "..."
 
-    pairs = zip(read_samples(directory.path, "eval", 0), read_samples(directory.path, "eval", episode), strict=False)
+    phases = ["eval", *(f"eval_{name}" for name in directory.settings()["runtime"].get("eval_sets", ()))]
+    phase = next((phase for phase in phases if sample_file(directory.path, phase, episode).exists()), "eval")
+    pairs = zip(read_samples(directory.path, phase, 0), read_samples(directory.path, phase, episode), strict=False)
     by_prompt = {before["group_id"]: (before, after) for before, after in pairs if "finish_reason" in before}
     lines = []
     for before, after in list(by_prompt.values())[:SAMPLES_SHOWN]:

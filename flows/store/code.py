@@ -9,17 +9,16 @@ import itertools
 import logging
 import os
 import shutil
-import sysconfig
 from pathlib import Path
 
 from conf.errors import Refusal
+from conf.from_python import INSTALLED, OWN_PACKAGES
 from conf.schema import Config
 from flows.store import checksums, durable
 from flows.store.code_files import MOST_BYTES, MOST_FILES, select
 from flows.store.directory import RunDirectory
+from flows.store.handed_over import DATA_FOLDER, data_from_python, restore_from_python
 
-INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
-OWN_PACKAGES = ("conf", "flows", "stages")
 LOGS = (".log", ".out", ".err")  # they change all the time, and no code reads them
 LINK = "link"  # in the list, in place of a checksum
 log = logging.getLogger("rota")
@@ -40,6 +39,8 @@ class Shipment:
         self._in_use = {file.resolve().parent for file in files if self._is_a_copy(file)}
         for reference in references:
             self._add(reference)
+        for file in data_from_python(config):
+            self._copies[self._folder / DATA_FOLDER / file.parent.name / file.name] = file
         for target, source in self._copies.items():
             self._refuse_an_edit(target, source)
 
@@ -157,7 +158,7 @@ class Shipment:
 
     def _home_of(self, target: Path) -> Path:
         first = self._folder / target.relative_to(self._folder).parts[0]
-        return first if first in self._homes or first.name.startswith("files-") else self._folder
+        return first if first in self._homes or first.name.startswith(("files-", DATA_FOLDER)) else self._folder
 
     def _is_a_copy(self, path: Path) -> bool:
         return path.resolve().is_relative_to(self._folder.resolve())
@@ -177,7 +178,8 @@ def code_references(config: Config) -> dict[str, str]:
 
 
 def check_originals(config: Config, directory: RunDirectory) -> None:
-    """Points to the run's copy of a file that is gone."""
+    """Points to the run's copy of a file that is gone. What a program handed over is taken from that copy."""
+    restore_from_python(config, directory)
     for key, reference in code_references(config).items():
         place, _, name = reference.rpartition(":")
         copies = [home / Path(place).name for home in sorted(directory.path.glob("code/files-*"))]

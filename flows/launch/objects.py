@@ -1,0 +1,92 @@
+"""What `launch` takes beside a `Config`: a dict of settings, and data and rewards as Python objects."""
+
+import os
+import re
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+from conf.errors import Refusal
+from conf.from_python import as_setting, convert_objects, store_rows
+from conf.load import Settings, load_config
+from conf.paths import anchor_paths
+from conf.schema import Config, ModelConfig
+
+
+def config_for(settings: Config | Settings, data: Any, eval_data: Any, reward: Any) -> Config:
+    """The caller's own `Config` stays as it is."""
+    config = _without_objects(settings) if isinstance(settings, Config) else load_config(settings)
+    runtime = config.runtime
+    if data is not None:
+        runtime.data_path = _as_source("runtime.data_path", data)
+    if isinstance(eval_data, Mapping):
+        runtime.eval_data_path = None
+        runtime.eval_sets = {name: _as_source(f"runtime.eval_sets.{name}", rows) for name, rows in eval_data.items()}
+    elif eval_data is not None:
+        runtime.eval_data_path = _as_source("runtime.eval_data_path", eval_data)
+    elif data is not None and str(runtime.eval_data_path).startswith("builtin:"):
+        runtime.eval_data_path = None  # an experiment's, which says nothing of this data
+    if reward is not None:
+        _set_rewards(config, reward)
+    if any(given is not None for given in (data, eval_data, reward)):
+        anchor_paths(config)
+    return config
+
+
+def _without_objects(config: Config) -> Config:
+    """They go before the deep copy, which a data set or a function's state may not survive."""
+    workflow = config.workflow
+    stages, held_out = ({name: replace(one) for name, one in part.items()} for part in (workflow.stages, workflow.eval))
+    shallow = replace(
+        config,
+        runtime=replace(config.runtime),
+        algorithm=replace(config.algorithm),
+        models={name: replace(model) for name, model in config.models.items()},
+        workflow=replace(workflow, stages=stages, eval=held_out),
+    )
+    convert_objects(shallow, as_setting)
+    return deepcopy(shallow)
+
+
+def _as_source(key: str, data: Any) -> Any:
+    """Here a list of texts is a list of prompts, unless each is a file."""
+    is_texts = isinstance(data, list | tuple) and all(isinstance(row, str) for row in data)
+    if is_texts and not (data and all(map(os.path.isfile, data))):
+        return store_rows(key, data)
+    return as_setting(key, data)
+
+
+def _set_rewards(config: Config, reward: Any) -> None:
+    """Several are summed, with the weights that `algorithm.rewards` has for their names, or else 1."""
+    is_several = isinstance(reward, list | tuple | Mapping)
+    functions = dict(reward) if isinstance(reward, Mapping) else _by_name(reward) if is_several else {"reward": reward}
+    if not functions:
+        raise Refusal("`reward` is empty. Give a function, or a list or a dict of them.")
+    stages = [stage for part in (config.workflow.stages, config.workflow.eval) for stage in part.values()]
+    for name, function in functions.items():
+        if not (callable(function) or isinstance(function, str)) or hasattr(function, "save_pretrained"):
+            raise Refusal(f"A reward cannot be a {type(function).__name__}. For a model, set models.reward.path.")
+        model = config.models.setdefault(name, ModelConfig())
+        if any(stage.model == name and stage.op != "score" for stage in stages):
+            raise Refusal(f"A reward cannot be named '{name}', which is another model of the workflow.")
+        model.function, model.path, model.url = as_setting(f"models.{name}.function", function), None, None
+    if is_several:
+        config.algorithm.rewards = dict.fromkeys(functions, 1.0) | config.algorithm.rewards
+        if "reward" not in config.algorithm.rewards and "reward" in config.models:
+            config.models["reward"] = ModelConfig()  # an experiment's, which these replace
+        for key, source in config.workflow.links.items():
+            if source == "algorithm.rewards":
+                _, part, stage, _ = key.split(".")
+                getattr(config.workflow, part)[stage].sum_of = dict(config.algorithm.rewards)
+
+
+def _by_name(functions: Any) -> dict[str, Any]:
+    """As TRL names them. A lambda, or a second of one name, gets a number."""
+    named: dict[str, Any] = {}
+    for number, function in enumerate(functions, 1):
+        inner = getattr(function, "func", function)
+        name = function.rpartition(":")[2] if isinstance(function, str) else getattr(inner, "__name__", "")
+        is_usable = re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) and name not in named
+        named[name if is_usable else f"reward_{number}"] = function
+    return named

@@ -1,0 +1,109 @@
+"""`--multirun`: checks every point, runs them one after another, and says how to compare them."""
+
+import logging
+import shlex
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
+
+from conf.errors import Refusal
+from conf.schema import Config
+from conf.secrets import scrub
+from conf.sweep import Point
+from flows.cluster.connect import adopt_ray_address
+from flows.launch.checks import check_run, lacking
+from flows.launch.pinning import pin_revisions
+from flows.launch.prepare import _plan_that_fits, choose_directory, is_finished
+from flows.launch.run_data import load_run_data
+from flows.plan.hardware import embedded_hardware, plan_for
+from flows.process.errors import RunFailed, printable
+from flows.report.progress import activity, showing_progress
+from flows.report.terminal import headline
+from flows.store.directory import RunDirectory
+
+log = logging.getLogger("rota")
+
+
+def run_sweep(points: list[Point], run: Callable[[Config], None]) -> None:
+    """A point that fails does not stop the others. A signal does."""
+    _give_directories(points)
+    with showing_progress():
+        log.info("Checking the sweep's %d runs.", len(points))
+        for point in points:
+            activity.update(f"checking {point.name}")
+            _check(point)
+    failed = []
+    for number, point in enumerate(points, 1):
+        _say(point, f"\nRun {number} of {len(points)}: {' '.join(point.swept)}")
+        try:
+            run(point.config)
+        except (RunFailed, Refusal) as error:
+            failed.append(point)
+            _say(point, str(error))
+    print()
+    finished = [point for point in points if point not in failed]
+    for point in points:
+        outcome = headline(_directory(point).metrics.read()[-1]) if point in finished else "failed"
+        _say(point, f"{' '.join(point.swept) or point.name}: {outcome}")
+    paths = [shlex.quote(str(_directory(point).path)) for point in finished]
+    if len(paths) > 1:
+        print("To compare:", printable(f"python -m flows.report {' '.join(paths)}"), sep="\n")
+    if failed:
+        raise RunFailed(
+            f"{len(failed)} of {len(points)} runs failed. The same command with the same "
+            f"runtime.output_dir ({_directory(failed[0]).path.parent}) goes on with them."
+        )
+
+
+def _give_directories(points: list[Point]) -> None:
+    """`runtime.output_dir` is the folder of them all, unless it differs for each already."""
+    given = [point.config.runtime.output_dir for point in points]
+    if len(points) > 1 and all(given) and len(set(given)) == len(points):
+        return
+    shared = deepcopy(points[0].config)
+    shared.runtime.exp_name, shared.runtime.output_dir = f"{shared.runtime.exp_name}-sweep", None
+    default = choose_directory(shared).path
+    for point, folder in zip(points, given, strict=True):
+        if folder and RunDirectory(folder).exists:
+            raise Refusal(f"'{folder}' is a run directory. Give the sweep another runtime.output_dir for its runs.")
+        point.config.runtime.output_dir = str(Path(folder or default, point.name))
+
+
+def _check(point: Point) -> None:
+    """What a launch refuses, short of fetching weights or joining a cluster. Nothing is written."""
+    config = deepcopy(point.config)
+    adopt_ray_address(config.cluster)
+    try:
+        with _quietly():
+            if is_finished(config):
+                return
+            plan = plan_for(config) if config.cluster.address else _plan_that_fits(config, embedded_hardware(config))
+            check_run(config, plan, weights="skip")
+            if lack := next(lacking(config, plan), None):
+                raise Refusal(lack)
+            pin_revisions(config, plan, {})
+            plan = plan_for(config)
+            check_run(config, plan, weights="as_stored")
+            load_run_data(config, plan)
+    except Refusal as refusal:
+        raise Refusal(f"At {scrub(' '.join(point.swept), config) or point.name}: {refusal}") from None
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Each run gives its own notices when it starts."""
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
+def _directory(point: Point) -> RunDirectory:
+    return RunDirectory(str(point.config.runtime.output_dir))
+
+
+def _say(point: Point, text: str) -> None:
+    print(printable(scrub(text, point.config)), flush=True)
