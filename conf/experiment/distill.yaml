@@ -1,10 +1,11 @@
 # @package _global_
-# distilgpt2 learns to write reviews from a teacher: docs/distillation.md makes one, for models.teacher.path.
+# distilgpt2 learns from gpt2. docs/distillation.md first fine-tunes that teacher on reviews.
 defaults:
   - override /workflow: distill
 
 models:
   policy: {path: distilbert/distilgpt2}
+  teacher: {path: openai-community/gpt2}
   ppo_policy: {optimizer: {lr: 6e-5, schedule: linear}}
 runtime:
   data_path: builtin:reviews_train

@@ -99,6 +99,8 @@ def _notes(sample: Sample) -> Iterator[str]:
     for name, value in sample.items():
         if isinstance(value, int | float) and not name.startswith("score") and name not in NOT_VALUES:
             yield f"{name} {value:.4g}"
+    for name, value in list(_fields(sample.get("extras") or {}))[:MOST_FIELDS]:
+        yield _cut(f"{name}: {_as_text(value)}", LONGEST_FIELD)
 
 
 def _fields(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -29,7 +29,7 @@ from flows.store.marker import FORMAT_VERSION as FORMAT_VERSION
 OUR_FILES = (SETTINGS, "plan.json", "metrics.jsonl", "steps.jsonl", "report.html", "trace.json", "doctor.json")
 OUR_FOLDERS = ("journal", "checkpoints", "export", "samples", "code", "profiles", COPIES)
 OUR_NAMES = (*OUR_FILES, *OUR_FOLDERS)
-SHARED_FOLDERS = ("logs", "tensorboard", "wandb")  # a run only adds to these
+SHARED_FOLDERS = ("logs", "scores", "tensorboard", "wandb")  # a run only adds to these
 # Folders that were being filled or removed. The long number is the time at which one was made.
 LEFTOVER = re.compile(r"(export|probe|sync\.\w+|episode-\d{6,}|\d{6,})\.(\d{19}|own|removed)\.partial")
 log = logging.getLogger("rota")

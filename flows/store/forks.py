@@ -1,10 +1,10 @@
 """Where a fork begins, and the copy of its parent's checkpoint and history into its own directory."""
 
 import logging
-import re
 import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 
 from conf.errors import Refusal
@@ -12,9 +12,9 @@ from flows.store import checksums, durable
 from flows.store.checkpoints import Manifest
 from flows.store.copies import as_lines
 from flows.store.directory import RunDirectory
-from flows.store.samples import sample_file
+from flows.store.row_scores import scores_file
+from flows.store.samples import evaluated_phases, sample_file
 
-SAMPLES = re.compile(r"(train|eval\w*)-[0-9]{6,}\.jsonl")
 log = logging.getLogger("rota")
 
 
@@ -44,11 +44,11 @@ class ForkPoint:
         durable.write_file(fork.metrics.path, as_lines(rows))
         steps = [step for step in self.parent.steps.salvage()[0] if step.get("episode", 0) <= episode]
         durable.write_file(fork.steps.path, as_lines([step for step in steps if step.get("schedule") != "export"]))
-        phases = {match[1] for _, match in durable.named(self.parent.path / "samples", SAMPLES)}
+        phases = ["train", *evaluated_phases(self.parent.path)]
         for number, row in enumerate([None, *rows]):
-            for phase in phases:
-                if (file := sample_file(self.parent.path, phase, number)).is_file():
-                    durable.write_file(sample_file(fork.path, phase, number), file.read_bytes())
+            for phase, place in product(phases, (sample_file, scores_file)):
+                if (file := place(self.parent.path, phase, number)).is_file():
+                    durable.write_file(place(fork.path, phase, number), file.read_bytes())
             fork.copies.keep(number, row, sorted(phases))
         best = self.parent.checkpoints.best(through=episode) if with_best else None
         if best and best.episode < episode:

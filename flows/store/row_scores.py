@@ -1,4 +1,4 @@
-"""What each held-out row gave to an evaluation's metrics, so that two runs can be compared row by row."""
+"""`scores/`: what each held-out row gave to an evaluation's metrics, so that runs can be compared row by row."""
 
 import hashlib
 import json
@@ -18,7 +18,7 @@ RowScores = dict[RowKey, tuple[float, float]]  # one metric's sum and count
 
 
 def scores_file(run_path: Path, phase: str, episode: int) -> Path:
-    return run_path / "samples" / f"{phase}-{episode:06d}.scores.json"
+    return run_path / "scores" / f"{phase}-{episode:06d}.json"
 
 
 def write_row_scores(run_path: Path, phase: str, episode: int, batch: Batch) -> None:

@@ -11,7 +11,7 @@ from flows.store import durable
 from flows.store.row_scores import token_totals, write_row_scores
 from stages.batch import Batch
 
-SHOWN = ("sample_id", "group_id", "prompt", "response", "chosen", "finish_reason")
+SHOWN = ("sample_id", "group_id", "prompt", "response", "chosen", "finish_reason", "extras")
 LONGEST_VALUE = 2000  # characters of one of the data's columns, which may hold whole test suites
 
 
@@ -42,7 +42,7 @@ def sample_episodes(run_path: Path, phase: str) -> list[int]:
 
 
 def evaluated_phases(run_path: Path) -> list[str]:
-    names = (file.name for file in (run_path / "samples").glob("eval*"))
+    names = (file.name for folder in ("samples", "scores") for file in (run_path / folder).glob("eval*"))
     return sorted({match[1] for name in names if (match := re.match(r"(eval(_\w+)?)-[0-9]{6,9}\.", name))})
 
 

@@ -13,12 +13,13 @@ from conf.errors import Refusal
 from flows.report.__main__ import main
 from flows.report.paired import paired_difference
 from flows.store.directory import RunDirectory
-from flows.store.row_scores import read_row_scores
+from flows.store.row_scores import read_row_scores, scores_file
 from flows.store.samples import read_samples, write_samples
 from stages import Batch
+from tests.data.support import saved
 from tests.doctor import simulated
 from tests.doctor.test_report import stored
-from tests.support.in_process import resume, run
+from tests.support.in_process import fork, resume, run
 from tests.support.processes import ROOT
 
 EASE = np.random.default_rng(0).normal(size=40) * 10  # prompts differ far more than runs do
@@ -189,6 +190,31 @@ def test_two_learning_rates_on_two_named_sets_with_a_change_on_the_way(tmp_path,
     assert float(mark.get("d").split()[1]) == pytest.approx(float(third_episode.get("cx")), abs=0.1)
     page = (RunDirectory(tmp_path / "fast").path / "report.html").read_text()
     assert all(words in page for words in (change.replace(">", "&gt;"), "Held out (one), episode 4", "Held out (two)"))
+
+
+@pytest.mark.slow
+def test_a_fork_keeps_its_parents_scores_and_samples_show_a_rewards_extras(tmp_path):
+    (tmp_path / "mine").mkdir()
+    file = tmp_path / "mine" / "told.py"
+    file.write_text(
+        "def compute_score(data_source, solution_str, ground_truth, extra_info=None):\n"
+        "    return {'score': len(solution_str), 'why': '<long>'}\n"
+    )
+    data = saved(tmp_path / "rows.jsonl", [{"prompt": "a", "data_source": "s", "reward_model": {"ground_truth": "1"}}])
+    settings = [f"runtime.data_path={data}", f"runtime.eval_data_path={data}", "runtime.num_episode=1"]
+    run(
+        tmp_path / "a",
+        "workflow=rloo",
+        "runtime.offload=never",
+        f"models.reward.function={file}:compute_score",
+        *settings,
+    )
+    assert "<span>reward.why: &lt;long&gt;</span>" in (tmp_path / "a" / "report.html").read_text()
+    fork(tmp_path / "a", tmp_path / "b", 1, "runtime.num_episode=2")
+    parents, forks = (read_row_scores(tmp_path / name, "eval", 1, "reward_mean") for name in "ab")
+    assert parents == forks != {}
+    scores_file(tmp_path / "b", "eval", 1).write_text("{")
+    assert read_row_scores(tmp_path / "b", "eval", 1, "reward_mean") == {}
 
 
 def test_runs_with_no_held_out_data_are_ranked_by_training(tmp_path, report):
