@@ -1,5 +1,6 @@
 """Turns the errors of Hydra and OmegaConf into a few lines that name the setting and the fix."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
@@ -9,6 +10,8 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 from yaml import YAMLError
 
 from conf.errors import Refusal, suggest
+
+JUDGES_PLACE = re.compile(r"(models\.\w+)\.judge\.(url|base_url|api_base|endpoint|path)")
 
 
 @contextmanager
@@ -24,5 +27,7 @@ def explained(what: str = "The settings do not load") -> Iterator[None]:
 def _explain(error: OmegaConfBaseException, what: str) -> str:
     if isinstance(error, ConfigAttributeError | ConfigKeyError) and is_dataclass(error.object_type):
         siblings = [item.name for item in fields(error.object_type)]
+        if found := JUDGES_PLACE.fullmatch(str(error.full_key)):
+            return f"There is no setting '{error.full_key}'. A judge is the model at {found[1]}.url or {found[1]}.path."
         return f"There is no setting '{error.full_key}'. {suggest(str(error.key), siblings)}"
     return f"{error.full_key or what}: {str(error).splitlines()[0]}"

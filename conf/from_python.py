@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
-from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any
 
@@ -30,6 +29,7 @@ INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), sysco
 OWN_PACKAGES = ("conf", "flows", "stages")
 DATA_KEY = re.compile(r"runtime\.(data_path|eval_data_path|eval_sets\.[^.]+)")
 CODE_KEY = re.compile(r"models\.[^.]+\.function|algorithm\.loss|workflow\.(stages|eval)\.[^.]+\.op")
+PATH_LIKE = re.compile(r"(/|~/|\.\.?/|hub:|builtin:).*|.*(/\*+|\.(jsonl?|csv|tsv|txt|parquet|arrow|gz|bz2|xz))")
 LOADER = '''"""A function that a program handed to Rota, pickled by Python {version}."""
 
 import base64
@@ -97,6 +97,10 @@ def keep(source: Path, name: str) -> Path:
     return target if target.exists() else Path(shutil.copyfile(source, target))
 
 
+def is_like_a_path(text: str) -> bool:
+    return os.path.exists(text) or bool(PATH_LIKE.fullmatch(text))
+
+
 def came_from_python(path: Path) -> bool:
     return path.parent.parent.name.startswith(PREFIX)
 
@@ -111,12 +115,12 @@ def _folder() -> Path:
 
 
 def _names_files(value: Any) -> bool:
-    """A list of texts is a list of paths, unless they read as prompts: none is there, and some have spaces."""
+    """A list of texts is a list of paths, unless one reads as a prompt: it has a space, and is like no path."""
     if not isinstance(value, list | tuple):
         return isinstance(value, str | os.PathLike | int | None)
     if not all(isinstance(item, str | os.PathLike | int) for item in value):
         return False
-    return any(os.path.exists(str(item)) for item in value) or not any(" " in str(item) for item in value)
+    return all(" " not in str(item) or is_like_a_path(str(item)) for item in value)
 
 
 def _is_a_table(value: Any) -> bool:
@@ -166,7 +170,7 @@ def _reference(key: str, function: Any) -> str:
     module, name = sys.modules.get(getattr(function, "__module__", "")), getattr(function, "__name__", "")
     file = _file_of(module)
     if module and file and module.__name__ != "__main__" and getattr(module, name, None) is function:
-        if not _is_the_users(module) and resolve_name(f"{module.__name__}:{name}") is function:
+        if not _is_the_users(module):
             return f"{module.__name__}:{name}"
         if not module.__package__ and file.suffix == ".py":
             return f"{file}:{name}"

@@ -1,6 +1,7 @@
 """Settles each judge's settings as they load: its rubric as text, and the model that it stands for."""
 
 import os
+import unicodedata
 from pathlib import Path
 
 from conf.errors import Refusal, suggest
@@ -44,7 +45,7 @@ def _settle(key: str, model: ModelConfig, config: Config) -> None:
 def _rubric_text(given: str, key: str) -> str:
     """The run stores the text, so it needs the file no more."""
     file = Path(os.path.expanduser(given))
-    looks_like_a_file = given.lower().endswith(TEXT_SUFFIXES) and len(given.split()) == 1
+    looks_like_a_file = len(given.split()) == 1 and ("/" in given or given.lower().endswith(TEXT_SUFFIXES))
     if not (looks_like_a_file or os.path.isfile(file)):
         return given
     try:
@@ -56,4 +57,4 @@ def _rubric_text(given: str, key: str) -> str:
     text = content.decode(detect_encoding(content, UNICODE + CODE_PAGES), "replace").removeprefix("\ufeff")
     if "\0" in text:
         raise Refusal(f"{key}: '{file}' is not a text file.")
-    return "\n".join(text.splitlines()).strip()
+    return "\n".join(line.rstrip() for line in unicodedata.normalize("NFC", text).splitlines()).strip()

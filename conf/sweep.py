@@ -15,6 +15,7 @@ from conf.compose import Sources
 from conf.errors import Refusal
 from conf.load import load_settings, swept_in_files
 from conf.schema import Config
+from conf.secrets import scrub
 
 MOST_POINTS, LONGEST_NAME = 1000, 100
 
@@ -42,7 +43,7 @@ def load_sweep(overrides: list[str], sources: Sources, workflow: str | None) -> 
             config = load_settings(combination, sources, workflow, sweeping=True)
         except Refusal as refusal:
             raise Refusal(f"At {' '.join(swept)}: {refusal}" if swept else str(refusal)) from None
-        points.append(Point(_name(labels, swept), swept, config))
+        points.append(Point(_name(labels, swept, config), swept, config))
     return points
 
 
@@ -80,10 +81,10 @@ def _labels(keys: list[str]) -> list[str]:
     return [end if ends.count(end) == 1 else key for key, end in zip(keys, ends, strict=True)]
 
 
-def _name(labels: list[str], swept: list[str]) -> str:
+def _name(labels: list[str], swept: list[str], config: Config) -> str:
     """Without `=` and `,`, so that the directory can stand in a later override."""
     whole = "_".join(f"{label}-{text.partition('=')[2]}" for label, text in zip(labels, swept, strict=True))
-    safe = re.sub(r"[^\w.+-]+", "-", whole, flags=re.ASCII).strip("-")
+    safe = re.sub(r"[^\w.+-]+", "-", scrub(whole, config), flags=re.ASCII).strip("-")
     if safe == whole and len(safe) <= LONGEST_NAME:
         return safe or "run"
     return f"{safe[-LONGEST_NAME:].lstrip('-.')}-{hashlib.sha256(ascii(whole).encode()).hexdigest()[:6]}"

@@ -19,6 +19,7 @@ from conf.secrets import scrub
 from flows.cluster.calls import WorkerGroups
 from flows.launch.session import how_to_resume, run_training
 from flows.process.errors import RunFailed, Stopped, gist, printable
+from flows.process.threads import in_thread
 from flows.report.terminal import places
 from flows.runtime.inputs import Prepared
 from flows.ui.api import Api, answers
@@ -76,7 +77,7 @@ def run_as_flow(
             if ending == [None]:
                 log.warning("The run is complete, but Prefect's server could not be told: %s", error)
         finally:
-            _flush(api)
+            in_thread("flush", lambda: _flush(api)).result()  # under a notebook's event loop Prefect would not wait
     if ending[0]:
         raise ending[0]
 

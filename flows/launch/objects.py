@@ -1,6 +1,5 @@
 """What `launch` takes beside a `Config`: a dict of settings, and data and rewards as Python objects."""
 
-import os
 import re
 from collections.abc import Mapping
 from copy import deepcopy
@@ -8,10 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from conf.errors import Refusal
-from conf.from_python import as_setting, convert_objects, store_rows
+from conf.from_python import as_setting, convert_objects, is_like_a_path, store_rows
 from conf.load import Settings, load_config
 from conf.paths import anchor_paths
 from conf.schema import Config, ModelConfig
+from conf.schema.reward import JudgeConfig
 
 
 def config_for(settings: Config | Settings, data: Any, eval_data: Any, reward: Any) -> Config:
@@ -50,9 +50,9 @@ def _without_objects(config: Config) -> Config:
 
 
 def _as_source(key: str, data: Any) -> Any:
-    """Here a list of texts is a list of prompts, unless each is a file."""
+    """Here a list of texts is a list of prompts, unless each is like a path."""
     is_texts = isinstance(data, list | tuple) and all(isinstance(row, str) for row in data)
-    if is_texts and not (data and all(map(os.path.isfile, data))):
+    if is_texts and not (data and all(map(is_like_a_path, data))):
         return store_rows(key, data)
     return as_setting(key, data)
 
@@ -70,6 +70,9 @@ def _set_rewards(config: Config, reward: Any) -> None:
         model = config.models.setdefault(name, ModelConfig())
         if any(stage.model == name and stage.op != "score" for stage in stages):
             raise Refusal(f"A reward cannot be named '{name}', which is another model of the workflow.")
+        if model.is_callable:  # what it replaces takes its arguments with it
+            model.call.args = {}
+        model.judge = JudgeConfig()
         model.function, model.path, model.url = as_setting(f"models.{name}.function", function), None, None
     if is_several:
         config.algorithm.rewards = dict.fromkeys(functions, 1.0) | config.algorithm.rewards

@@ -4,13 +4,16 @@ import logging
 
 from flows.plan.types import Plan
 from stages.data.dataset import Dataset
-from stages.rewards.columns import check_columns
+from stages.rewards.columns import check_columns, idle_settings
 
 log = logging.getLogger("rota")
 
 
 def check_reward_columns(plan: Plan, datasets: dict[str, Dataset]) -> None:
     """`datasets` are by their keys under `runtime`. Only the rewards that score a set are held against it."""
+    for name, placed in plan.models.items():
+        for warning in idle_settings(name, placed.spec.settings):
+            log.warning("%s", warning)
     for setting, data in datasets.items():
         graph = plan.graphs["train" if setting == "data_path" else "eval"]
         models = dict.fromkeys(str(node.stage.model) for node in graph.values() if node.stage.op == "score")

@@ -5,10 +5,12 @@ import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from dataclasses import replace
 from pathlib import Path
 
 from conf.errors import Refusal
 from conf.schema import Config
+from conf.schema.optimizer import OptimizerConfig
 from conf.secrets import scrub
 from conf.sweep import Point
 from flows.cluster.connect import adopt_ray_address
@@ -30,9 +32,10 @@ def run_sweep(points: list[Point], run: Callable[[Config], None]) -> None:
     _give_directories(points)
     with showing_progress():
         log.info("Checking the sweep's %d runs.", len(points))
+        data_read: set[str] = set()
         for point in points:
             activity.update(f"checking {point.name}")
-            _check(point)
+            _check(point, data_read)
     failed = []
     for number, point in enumerate(points, 1):
         _say(point, f"\nRun {number} of {len(points)}: {' '.join(point.swept)}")
@@ -70,7 +73,7 @@ def _give_directories(points: list[Point]) -> None:
         point.config.runtime.output_dir = str(Path(folder or default, point.name))
 
 
-def _check(point: Point) -> None:
+def _check(point: Point, data_read: set[str]) -> None:
     """What a launch refuses, short of fetching weights or joining a cluster. Nothing is written."""
     config = deepcopy(point.config)
     adopt_ray_address(config.cluster)
@@ -85,9 +88,18 @@ def _check(point: Point) -> None:
             pin_revisions(config, plan, {})
             plan = plan_for(config)
             check_run(config, plan, weights="as_stored")
-            load_run_data(config, plan)
+            if (reading := _what_decides_the_data(config)) not in data_read:
+                load_run_data(config, plan)
+                data_read.add(reading)
     except Refusal as refusal:
         raise Refusal(f"At {scrub(' '.join(point.swept), config) or point.name}: {refusal}") from None
+
+
+def _what_decides_the_data(config: Config) -> str:
+    """So that a sweep of learning rates or seeds reads its data once."""
+    models = {name: replace(model, optimizer=OptimizerConfig()) for name, model in config.models.items()}
+    runtime = replace(config.runtime, seed=0, output_dir=None)
+    return repr((config.data, config.sampling, config.workflow, models, runtime))
 
 
 @contextmanager

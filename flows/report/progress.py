@@ -48,6 +48,7 @@ class Activity:
             transient=True,
             refresh_per_second=4,
             redirect_stdout=False,
+            redirect_stderr=False,  # it would make a line of each update of a download's own bar
         )
         self._reset()
 

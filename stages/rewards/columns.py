@@ -1,10 +1,11 @@
-"""Holds what a reward takes from the rows against the data, before launch."""
+"""Holds a reward against the data's columns and its own settings, before launch."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from conf.errors import Refusal
 from conf.schema import ModelConfig
+from conf.schema.reward import CallConfig
 from stages.rewards import judging
 from stages.rewards.functions import load_reward
 from stages.rewards.samples import has_column
@@ -32,3 +33,14 @@ def check_columns(name: str, settings: ModelConfig, rows: Iterable[dict[str, Any
         if need.required:
             raise Refusal(problem)
         yield problem
+
+
+def idle_settings(name: str, settings: ModelConfig) -> Iterator[str]:
+    """A warning for each that this kind of function has no use for."""
+    if not settings.function:
+        return
+    reward, call, default = load_reward(settings), settings.call, CallConfig()
+    if call.batch_size != default.batch_size and not reward.batched:
+        yield f"models.{name}.call.batch_size has no effect: the function takes one sample at a time."
+    if call.concurrency != default.concurrency and reward.runs == "in_turn":
+        yield f"models.{name}.call.concurrency has no effect: the function is not async. Raise its num_cpu instead."

@@ -11,12 +11,13 @@ import pytest
 
 from conf.errors import Refusal
 from conf.load import load_config
+from flows.launch import launcher
 from flows.launch.objects import config_for
 from flows.store.samples import read_samples
 from stages.data.dataset import load_dataset
 from stages.rewards.text import length_reward
 from stages.user_code import import_object
-from tests.support.in_process import resume
+from tests.support.in_process import resume, run_config
 from tests.support.processes import ROOT
 
 ROWS = [{"prompt": [{"role": "user", "content": f"Say {number}"}], "number": number} for number in range(4)]
@@ -66,6 +67,24 @@ def test_rows_a_dataset_and_a_data_frame_read_alike():
         assert rows_of(load_config({"runtime.data_path": data})) == expected
     assert rows_of(config_for({}, table.select([2, 0]), None, None)) == [expected[2], expected[0]]
     assert rows_of(config_for({}, ["Hi", "Ho"], None, None)) == [("Hi", {}), ("Ho", {})]
+
+
+def test_paths_with_spaces_are_not_taken_for_prompts():
+    paths = ["my data/*", "old data/a.jsonl"]
+    assert config_for({"runtime.data_path": paths}, None, paths, None).runtime.eval_data_path == paths
+    assert load_config({"runtime.data_path": paths}).runtime.data_path == paths
+    assert len(rows_of(load_config({"runtime.data_path": ["Open a.csv", "Say hello"]}))) == 2
+
+
+def test_the_example_of_the_docs_runs_and_shows_its_progress(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(launcher, "_launch", lambda config, watchdog: run_config(config).path)
+    names = {"__name__": "__main__"}
+    exec((ROOT / "docs" / "python.md").read_text().split("```")[1].removeprefix("python"), names)
+    samples = read_samples(names["run_dir"], "train", 2)
+    assert [one["score"] for one in samples] == pytest.approx([-len(one["response"]) / 100 for one in samples])
+    assert len(samples) == 16
+    assert "episode 2/2" in capsys.readouterr().err
 
 
 def test_a_config_may_hold_the_objects_and_stays_as_it_is():

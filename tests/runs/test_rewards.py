@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from conf.errors import Refusal
 from flows.process.errors import RunFailed
 from flows.store.samples import read_samples
 from stages.rewards.judging import VERDICT_ALONE, instructions, quoted_case
@@ -37,6 +38,12 @@ def test_each_row_is_scored_by_the_rewards_that_apply_to_it(tmp_path, topics):
     assert (len(samples), metrics["reward_failures"], metrics["usable_fraction"]) == (8, 0, 1)
 
 
+def test_a_column_that_the_held_out_data_lacks_is_refused_before_anything_is_stored(tmp_path, topics):
+    with pytest.raises(Refusal, match=r"parameter 'topic', since the data in runtime\.eval_data_path"):
+        run(tmp_path / "run", topics, f"models.reward.function={FILE}:trl_topic")
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_judges_outage_changes_nothing_and_its_key_is_stored_nowhere(tmp_path, monkeypatch, warned):
     key, answers_left = "made-up-key-0123456789", iter(range(8 + 3))
 
@@ -54,6 +61,8 @@ def test_a_judges_outage_changes_nothing_and_its_key_is_stored_nowhere(tmp_path,
             run(tmp_path / "run", *SMALL, *settings)
         answers_left, before = None, len(requests)
         assert outcome_of(resume(tmp_path / "run")) == undisturbed
+    for sample in read_samples(tmp_path / "run", "train", 1):
+        assert sample["extras"]["reward"]["verdict"].endswith(f"Score: {sample['score']:.0f}")
     assert len(requests) - before == 8 - 3
     assert key not in str(failure.value) + warned()
     assert [file for file in tmp_path.rglob("*") if file.is_file() and key.encode() in file.read_bytes()] == []

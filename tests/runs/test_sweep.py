@@ -9,6 +9,7 @@ import pytest
 from conf.compose import Sources
 from conf.errors import Refusal
 from conf.sweep import load_sweep
+from flows.launch import launcher
 from flows.launch.sweep import run_sweep
 from flows.process.errors import RunFailed
 from flows.report import __main__ as report
@@ -21,11 +22,15 @@ LR = "models.ppo_policy.optimizer.lr"
 SMALL = ["workflow=rloo", "runtime.num_episode=1", "sampling.max_new_tokens=2", "runtime.offload=never"]
 
 
+def settings(folder):
+    return ["+experiment=tiny", *SMALL, "report.tensorboard=false", f"runtime.output_dir={folder}"]
+
+
 def points(folder, *overrides):
-    settings = ["+experiment=tiny", *SMALL, "report.tensorboard=false", f"runtime.output_dir={folder}"]
-    return load_sweep([*settings, *overrides], Sources(), None)
+    return load_sweep([*settings(folder), *overrides], Sources(), None)
 
 
+@pytest.mark.slow
 def test_two_learning_rates_give_two_runs_and_the_command_that_compares_them(tmp_path, capsys, monkeypatch):
     def fails_once(config):
         if config.models["ppo_policy"].optimizer.lr == 0.01:
@@ -35,14 +40,17 @@ def test_two_learning_rates_give_two_runs_and_the_command_that_compares_them(tmp
     with pytest.raises(RunFailed, match="1 of 2 runs failed"):
         run_sweep(points(tmp_path, f"{LR}=0.01,0.001"), fails_once)
     assert [path.name for path in tmp_path.iterdir()] == ["lr-0.001"]
-    run_sweep(points(tmp_path, f"{LR}=0.01,0.001"), run_config)
+    monkeypatch.setattr(launcher, "_launch", lambda config, watchdog: run_config(config).path)
+    monkeypatch.setattr(sys, "argv", ["flows.train", "-m", *settings(tmp_path), f"{LR}=0.01,0.001"])
+    with pytest.raises(SystemExit, match="0"):
+        launcher.train_command("flows.train", None)
     for lr in (0.01, 0.001):
         assert RunDirectory(tmp_path / f"lr-{lr}").settings()["models"]["ppo_policy"]["optimizer"]["lr"] == lr
     command = shlex.split(capsys.readouterr().out.splitlines()[-1])
     assert command == ["python", "-m", "flows.report", f"{tmp_path}/lr-0.01", f"{tmp_path}/lr-0.001"]
     monkeypatch.setattr(sys, "argv", command[2:])
     report.main()
-    assert "lr-0.001" in capsys.readouterr().out
+    assert capsys.readouterr().out.startswith("Held-out reward (higher is better)")
 
 
 @pytest.mark.parametrize(

@@ -123,6 +123,7 @@ def test_a_rubric_may_be_a_file(tmp_path, content):
     [
         ("judge.rubric=null", "Set models.reward.judge.rubric"),
         ("judge.rubric=absent.txt", "'absent.txt' cannot be read"),
+        ("judge.base_url=x", "the model at models.reward.url"),
         ("judge.model=null", "Set judge.model"),
         ("judge.min_score=10", "below max_score"),
         (f"judge.api_key_env={KEY}", "^judge.api_key_env must name an environment variable"),

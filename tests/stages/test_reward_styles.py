@@ -1,6 +1,7 @@
 """Functions in the styles of TRL, verl and OpenRLHF, and many calls in flight."""
 
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from conf.schema.reward import CallConfig
 from stages import Batch, Context
 from stages.model_files.folders import load_tokenizer
 from stages.ops.reward import NOT_APPLICABLE, is_not_applicable, require_some_score, weighted_sum
-from stages.rewards.columns import check_columns
+from stages.rewards.columns import check_columns, idle_settings
 from stages.rewards.functions import load_reward
 from stages.rewards.samples import Answer
 from tests.stages.helpers import metric, ragged
@@ -137,6 +138,12 @@ def test_a_column_of_any_row_counts_and_a_missing_label_is_only_a_warning():
     assert "'labels'" in warning
 
 
+def test_a_setting_that_a_function_has_no_use_for_is_named():
+    assert list(idle_settings("r", settings_of("instance", batch_size=4, concurrency=4))) == []
+    warnings = idle_settings("r", settings_of("verl_dict", batch_size=4, concurrency=4))
+    assert [warning.split()[0] for warning in warnings] == ["models.r.call.batch_size", "models.r.call.concurrency"]
+
+
 def test_rotas_own_style_may_name_further_parameters_as_others_do(tmp_path):
     (tmp_path / "own.py").write_text("def own(prompt, response, row, completions=2): return completions")
     assert load_reward(ModelConfig(function=f"{tmp_path}/own.py:own"))("", "", {}) == 2
@@ -163,6 +170,25 @@ def test_one_process_keeps_many_requests_to_a_service_in_flight():
 
     with serving(handle) as url:
         assert_array_equal(scored(ModelConfig(url=url, num_cpu=1), list(map(str, range(24))))[0], range(24))
+
+
+def test_a_service_that_breaks_down_in_a_crowd_loses_no_sample():
+    alone, answered = threading.Lock(), []
+
+    def handle(request, body):
+        is_alone = alone.acquire(blocking=False)
+        if is_alone:
+            time.sleep(0.05)
+            answered.append(body["response"])
+            alone.release()
+        request.send_response(200 if is_alone else 500)
+        request.end_headers()
+        request.wfile.write(body["response"].encode())
+
+    with serving(handle) as url:
+        settings, numbers = ModelConfig(url=url, num_cpu=1, call=CallConfig(retries=0)), list(map(str, range(12)))
+        assert_array_equal(scored(settings, numbers)[0], range(12))
+    assert sorted(answered) == sorted(numbers)
 
 
 @pytest.mark.parametrize(("culprit", "timeout_s"), [("crash", 30), pytest.param("block", 3, marks=pytest.mark.slow)])
