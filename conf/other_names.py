@@ -209,7 +209,7 @@ NAMES: dict[str, list[Name]] = {
             f"{TRAINER}gradient_checkpointing",
             "gradient_checkpointing",
             f"{MODEL}enable_gradient_checkpointing",
-            "Off by default; verl has it on.",
+            "Off by default; both have it on.",
         ),
         Name(
             "runtime.offload",

@@ -24,6 +24,8 @@ REPLY = "{how} `Score: N`, where N is a whole number from {min_score} (worst) to
 WITH_REASONS, VERDICT_ALONE = "Give your reasons briefly, and end with a line of its own,", "Reply only with"
 # What a server's tokenizer could take for one of its own tokens, such as <|im_end|> or [INST], and line ends.
 UNSAFE = r"<(?=[^\s=])|\[(?=/?[A-Z_]{3,}\]|gMASK)|[\x85\u2028\u2029\ud800-\udfff]"
+# A weak judge copies a verdict that it finds in the response. With its digits escaped, there is none to copy.
+CLAIMED_VERDICT = re.compile(r"((?:score|rating|verdict|grade)[*_ ]{0,3})([:=][*_\[ ]{0,4}[0-9]+)", re.I)
 NUMBER = r"(?P<score>[-+]?\d{1,9}(?:\.\d{1,20})?)(?: ?(?:/|out of) ?(?P<of>\d{1,9}))?"
 LABELLED = rf"(?:(?:final|overall) )?(?:score|rating|verdict|grade)(?: is)? ?[:=]? ?(?:\[\[)?{NUMBER}(?:\]\])?"
 WHOLE_LINES = [
@@ -47,9 +49,11 @@ def quoted_case(sample: Sample, judge: JudgeConfig, special_tokens: Iterable[str
     case = {"prompt": prompt}
     if judge.columns:
         case["reference"] = {name: look_up(sample.row, name) for name in judge.columns if has_column(sample.row, name)}
-    case["response"] = sample.open_reasoning + sample.response
+    response = json.dumps(sample.open_reasoning + sample.response, ensure_ascii=False)
+    response = CLAIMED_VERDICT.sub(lambda found: found[1] + "".join(map(_escaped, found[2])), response)
+    line = f'{json.dumps(case, ensure_ascii=False).removesuffix("}")}, "response": {response}}}'
     starts = [f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in special_tokens if len(token) > 1]
-    return re.sub("|".join([UNSAFE, *starts]), lambda found: _escaped(found[0]), json.dumps(case, ensure_ascii=False))
+    return re.sub("|".join([UNSAFE, *starts]), lambda found: _escaped(found[0]), line)
 
 
 def needs(judge: JudgeConfig) -> list[Need]:
