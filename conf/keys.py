@@ -9,15 +9,22 @@ from conf.schema import Config
 
 def kind_of(key: str) -> Literal["section", "setting"] | None:
     """A key inside a setting that is a mapping, such as `call.args.scale`, counts as a setting."""
+    if (kind := type_of(key)) is None:
+        return None
+    return "section" if _is_a_section(kind) else "setting"
+
+
+def type_of(key: str) -> Any:
+    """None for a key that the schema lacks."""
     kind: Any = Config
     for name in key.split("."):
         if not _is_a_section(kind):
-            return "setting"
+            return Any
         members = {item.name: item.type for item in fields(kind)} if is_dataclass(kind) else {name: get_args(kind)[1]}
         if name not in members:
             return None
         kind = members[name]
-    return "section" if _is_a_section(kind) else "setting"
+    return kind
 
 
 def flattened(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

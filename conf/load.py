@@ -7,7 +7,7 @@ the command line's values over that.
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_origin
 
 from omegaconf import DictConfig, OmegaConf
 
@@ -19,7 +19,7 @@ from conf.errors import Refusal, suggest
 from conf.explain import explained
 from conf.interpolations import check_interpolations
 from conf.judges import settle_judges
-from conf.keys import flattened
+from conf.keys import flattened, type_of
 from conf.links import find_links, with_links
 from conf.mappings import overrides_of
 from conf.other_names import refuse_other_names
@@ -149,12 +149,24 @@ def _merged(layers: list[dict[str, Any]], overrides: list[Override]) -> DictConf
         with explained(override.key):
             if override.key.split(".")[0] in own_keys:
                 require_known(tree, override)
-            apply_override(tree, override)
+            apply_override(tree, _as_a_list_if_due(override))
     if any(override.key == "runtime.num_episode" for override in overrides):
         if any(override.key == "runtime.num_data_epochs" and override.value for override in overrides):
             raise Refusal("runtime.num_episode and runtime.num_data_epochs both say how long to train. Give one.")
         tree.runtime.num_data_epochs = None  # that of a file, or of the stored run, gives way
     return tree
+
+
+def _as_a_list_if_due(override: Override) -> Override:
+    """One text stands for a list of one. With a comma it might be one or several, so it must be spelt out."""
+    key, value = override.key, override.value
+    if get_origin(type_of(key)) is not list or override.removes or not isinstance(value, str | int | float):
+        return override
+    if str(value).startswith("${"):
+        return override
+    if type_of(key) != list[str] or value == "" or "," in str(value):
+        raise Refusal(f"{key} is a list. Write it as {key}=[A,B], with quotes around a text that has a comma.")
+    return replace(override, value=[value])
 
 
 def _checked(tree: DictConfig) -> Config:

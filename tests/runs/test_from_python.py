@@ -76,6 +76,7 @@ def test_paths_with_spaces_are_not_taken_for_prompts():
     assert len(rows_of(load_config({"runtime.data_path": ["Open a.csv", "Say hello"]}))) == 2
 
 
+@pytest.mark.slow
 def test_the_example_of_the_docs_runs_and_shows_its_progress(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(launcher, "_launch", lambda config, watchdog: run_config(config).path)

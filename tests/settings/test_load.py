@@ -36,6 +36,8 @@ def test_every_shipped_file_loads_plans_and_survives_storage(group):
         ("runtime.seed.x=1", ["runtime.seed"]),
         ("~runtime.seed", ["removes nothing"]),
         ("models.policy.lora.rank=8", ["would do nothing", "models.ppo_policy.lora.rank"]),
+        ("models.ppo_policy.lora.targets=q_proj,v_proj", ["is a list", "targets=[A,B]"]),
+        ("data.mix=1", ["is a list"]),
         ("runtime.seed", ["key=value"]),
         ("runtime.colocation=[a,", ["runtime.colocation", "well-formed"]),
         ("runtime.exp_name=${oc.env:ROTA_NOT_SET}", ["ROTA_NOT_SET"]),
@@ -51,6 +53,11 @@ def test_a_bad_setting_is_refused_with_cause_and_mend(override, words):
 @pytest.mark.parametrize("name", ["données d'été", "a=b,c (1)", "日本語", "run #2"])
 def test_a_path_needs_no_quoting_for_hydra(name, tmp_path):
     assert load_config([f"runtime.output_dir={tmp_path / name}"]).runtime.output_dir == str(tmp_path / name)
+
+
+def test_one_text_stands_for_a_list_of_one():
+    config = load_config(["sampling.stop=</answer>", "runtime.colocation=policy,reference"])
+    assert (config.sampling.stop, config.runtime.colocation) == (["</answer>"], "policy,reference")
 
 
 def test_entries_are_added_and_removed():
