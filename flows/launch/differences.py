@@ -41,7 +41,8 @@ class Differences:
         for_a_fork = [key for key, topic in topics.items() if topic == "data" and not self._past.fork]
         path = shlex.quote(str(self._past.directory.path))
         if fixed:
-            keys, advice = fixed, "Go on without these changes, or start a new run in another runtime.output_dir."
+            keys = [*fixed, *for_a_fork]
+            advice = "Go on without these changes, or start a new run in another runtime.output_dir."
         elif for_a_fork:
             keys, advice = for_a_fork, f"A fork may change these: python -m flows.fork {path} NEW_DIR KEY=VALUE"
         elif topics and not allowed:

@@ -70,7 +70,7 @@ def prepare(config: Config, hardware: Hardware) -> Iterator[Prepared]:
     """`Prepared.config` is a copy in which what could change under the run is pinned."""
     if config.workflow.blockers:
         raise Refusal("\n".join(config.workflow.blockers))
-    plan, directory = _plan_that_fits(config, hardware), choose_directory(config)
+    plan, directory = plan_that_fits(config, hardware), choose_directory(config)
     directory.require_free()
     check_run(config, plan, weights="skip")
     if lack := next(lacking(config, plan), None):
@@ -85,7 +85,7 @@ def prepare(config: Config, hardware: Hardware) -> Iterator[Prepared]:
     before = steering.pins() if steering else {}
     pinned, pins = with_pinned_template(config, before, may_change=bool(steering and steering.past.fork))
     pins |= pin_revisions(pinned, plan, before)
-    plan = _plan_that_fits(pinned, hardware)  # the models' configurations are at hand now
+    plan = plan_that_fits(pinned, hardware)  # the models' configurations are at hand now
     check_run(pinned, plan, weights="skip")
     data = load_run_data(pinned, plan)
     if not config.cluster.address:  # on a cluster, each node fetches for itself
@@ -165,7 +165,7 @@ def _end_after_the_epochs(config: Config, data: RunData, first_position: int) ->
         log.info("runtime.num_data_epochs=%g ends with episode %d.", runtime.num_data_epochs, runtime.num_episode)
 
 
-def _plan_that_fits(config: Config, hardware: Hardware) -> Plan:
+def plan_that_fits(config: Config, hardware: Hardware) -> Plan:
     plan = plan_for(config, hardware)
     try:
         assign_nodes(plan.placement.pools, hardware.nodes or (plan.placement.total_gpus,), hardware.device)

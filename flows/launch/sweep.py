@@ -16,7 +16,7 @@ from conf.sweep import Point
 from flows.cluster.connect import adopt_ray_address
 from flows.launch.checks import check_run, lacking
 from flows.launch.pinning import pin_revisions
-from flows.launch.prepare import _plan_that_fits, choose_directory, is_finished
+from flows.launch.prepare import choose_directory, is_finished, plan_that_fits
 from flows.launch.run_data import load_run_data
 from flows.plan.hardware import embedded_hardware, plan_for
 from flows.process.errors import RunFailed, printable
@@ -81,7 +81,7 @@ def _check(point: Point, data_read: set[str]) -> None:
         with _quietly():
             if is_finished(config):
                 return
-            plan = plan_for(config) if config.cluster.address else _plan_that_fits(config, embedded_hardware(config))
+            plan = plan_for(config) if config.cluster.address else plan_that_fits(config, embedded_hardware(config))
             check_run(config, plan, weights="skip")
             if lack := next(lacking(config, plan), None):
                 raise Refusal(lack)

@@ -1,11 +1,13 @@
 """What a launch continues from, and what the models and the export of that work are known by."""
 
+import copy
 import hashlib
 import json
 import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -55,12 +57,12 @@ class Past:
 
 def stored_config(directory: RunDirectory, overrides: Sequence[str] = ()) -> Config:
     """With no secrets."""
-    return reload_config(_without_variables(directory.settings()), overrides)
+    return _read_back(directory.settings(), overrides)
 
 
 def comparable_config(config: Config) -> Config:
     """As it would be read back from a run directory."""
-    return reload_config(_without_variables(public_settings(config)))
+    return _read_back(public_settings(config))
 
 
 def model_identities(plan: Plan) -> dict[str, str]:
@@ -111,6 +113,13 @@ def forget_models(names: set[str], metadata: dict[str, Any]) -> dict[str, Any]:
     return metadata | {"models": models, "pinned": pinned | {"revisions": revisions}}
 
 
-def _without_variables(settings: dict[str, Any]) -> Any:
+def _read_back(settings: dict[str, Any], overrides: Sequence[str] = ()) -> Config:
     """A secret may be rotated, or its variable unset by now."""
-    return json.loads(re.sub(r"(?<!\\)\$\{oc\.env:\w+\}", REDACTED, json.dumps(settings)))
+    text = re.sub(r"(?<!\\)\$\{oc\.env:\w+\}", REDACTED, json.dumps(settings))
+    return copy.deepcopy(_reloaded(text, tuple(overrides), Path.cwd()))
+
+
+@lru_cache(maxsize=4)
+def _reloaded(text: str, overrides: tuple[str, ...], cwd: Path) -> Config:
+    """A launch asks several times, and OmegaConf is slow. Relative paths are taken from `cwd`."""
+    return reload_config(json.loads(text), overrides)

@@ -1,6 +1,7 @@
 """How fast this process's device multiplies matrices: the yardstick for FLOP utilisation."""
 
 import time
+from functools import cache
 
 import torch
 
@@ -8,6 +9,7 @@ from stages.model_files.tensors import DTYPES
 from stages.models.kernels import product
 
 
+@cache
 def measure_flops(device: str, dtype: str) -> float:
     size = 8192 if device == "cuda" else 1024  # a smaller product is over so soon that its launch would count
     generator = torch.Generator(device).manual_seed(0)
