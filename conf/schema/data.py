@@ -30,7 +30,9 @@ class DataConfig:
     prompt_template: str | None = setting(None, "Text around each prompt, which stands in it as `{prompt}`.")
     as_chat: bool = setting(False, "Make a text prompt a user's message, so that it goes through the chat template.")
     system_prompt: str | None = setting(None, "A system message for prompts that have none. Implies `as_chat`.")
-    max_prompt_tokens: int = setting(1024, "The longest prompt, after the chat template.", at_least=1)
+    max_prompt_tokens: int = setting(
+        1024, "The longest prompt, after the chat template. Beside `max_tokens`, 1024 is no limit.", at_least=1
+    )
     overlong: str = setting("drop", "What happens to a longer one.", choices=("drop", "truncate", "refuse"))
 
     # Order and amount

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from conf.errors import Refusal, suggest
 from conf.overrides import parse_override
-from conf.schema import Config
+from conf.schema import AlgorithmConfig, Config
 from flows.launch.checks import naming
 from flows.launch.pinning import pin_revision
 from flows.plan.compile import stage_graphs
@@ -81,6 +81,7 @@ def _require_empty(target: Path) -> None:
 def _settings(directory: RunDirectory, overrides: Sequence[str]) -> Config:
     config = stored_config(directory, overrides)
     check_originals(Config(workflow=config.workflow), directory)  # the stages say what each model is
+    config.algorithm = replace(config.algorithm, loss=AlgorithmConfig.loss, loss_args={})  # its file may be gone
     pinned = directory.metadata().get("pinned", {})
     config.data.chat_template = pinned.get("chat_template") or template_text(config.data.chat_template)
     return config

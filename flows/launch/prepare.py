@@ -12,7 +12,7 @@ from conf.schema import Config
 from flows.cluster.scratch import Scratch
 from flows.launch.checks import check_run, lacking, naming
 from flows.launch.pinning import chat_digests, pin_revisions, with_pinned_template
-from flows.launch.run_data import RunData, episodes_for, load_run_data
+from flows.launch.run_data import RunData, episodes_for, held_out_paths, load_run_data
 from flows.launch.steering import Steering
 from flows.plan.fixes import why_it_does_not_fit
 from flows.plan.hardware import plan_for
@@ -62,6 +62,8 @@ def is_finished(config: Config) -> bool:
     if directory.needs_repair():
         with directory.locked(), directory.writing():
             directory.repair()
+    if any(held_out_paths(steering.past.config).get(phase) != path for phase, path in held_out_paths(config).items()):
+        log.warning("A finished run is not evaluated on other held-out data. For its model, use flows.evaluate.")
     return True
 
 
@@ -88,6 +90,9 @@ def prepare(config: Config, hardware: Hardware) -> Iterator[Prepared]:
     plan = plan_that_fits(pinned, hardware)  # the models' configurations are at hand now
     check_run(pinned, plan, weights="skip")
     data = load_run_data(pinned, plan)
+    if steering and steering.past.fork and not config.runtime.num_data_epochs:  # before its folder is made
+        steering.compare_data(data.fingerprints())
+        steering.require_an_effect(last_episode(config, plan))
     if not config.cluster.address:  # on a cluster, each node fetches for itself
         for placed in (placed for placed in plan.models.values() if placed.slots):
             with naming(placed.spec):
@@ -151,6 +156,8 @@ def _go_on(
     steering.require_an_effect(last_episode(config, plan))
     if not past.fork:
         past.directory.repair()
+    elif past.finished == last_episode(config, plan):
+        log.warning("The fork trains nothing: runtime.num_episode counts its parent's %d episodes too.", past.finished)
     return steering.apply() | {
         "pinned": pins | chats,
         "data": past.metadata.get("data", {}) | data.fingerprints(),  # a held-out set may come back

@@ -46,6 +46,14 @@ def setting_of(phase: str) -> str:
     return "eval_data_path" if phase == "eval" else f"eval_sets.{phase.removeprefix('eval_')}"
 
 
+def rating_sets(best: str, settings: set[str]) -> set[str]:
+    """Those among the held-out data's `settings` that the metric of `workflow.best` is taken on."""
+    metric, names = best.removeprefix("-"), {setting.removeprefix("eval_sets.") for setting in settings}
+    if named := [name for name in names if re.fullmatch(rf"eval_{re.escape(name)}_(?!mean$).+", metric)]:
+        return {f"eval_sets.{max(named, key=len)}"}
+    return settings & {"eval_data_path"} or settings
+
+
 def evaluated_paths(config: Config, plan: Plan) -> dict[str, Any]:
     evaluates = plan.graphs["eval"] and (config.runtime.eval_episode_interval or not plan.trains)
     return held_out_paths(config) if evaluates else {}

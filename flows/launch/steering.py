@@ -11,13 +11,14 @@ from conf.schema import Config
 from conf.steering import topic_of
 from flows.launch.differences import Differences
 from flows.launch.outdated import OpenEpisode
-from flows.launch.run_data import held_out_paths
+from flows.launch.run_data import held_out_paths, rating_sets, setting_of
 from flows.plan.types import Plan
 from flows.store.changes import Change
 from flows.store.code import code_references
 from flows.store.continuity import Past, comparable_config, forget_models
 
 FILES_NAMED = 5
+COUNTED_FROM = {"algorithm.overlong_buffer": "sampling.max_new_tokens"}  # so the two change in one episode
 log = logging.getLogger("rota")
 
 
@@ -36,6 +37,7 @@ class Steering:
         self._open = OpenEpisode(past, self._config, plan)
         if self._steered:
             self._open.require_the_same_updates()
+            self._require_a_warm_up_ahead()
 
     @property
     def rescales(self) -> bool:
@@ -43,12 +45,11 @@ class Steering:
         evaluating = {node.stage.model for node in self._plan.graphs["eval"].values()}
         unrated = tuple(f"models.{name}." for name in self._plan.models if name not in evaluating)
         topics = {topic_of(key) for key in self._steered if not key.startswith(unrated)}
-        before, now = (set(held_out_paths(config)) for config in (self.past.config, self._config))
-        if "eval" in before & now:
-            other_data = "eval_data_path" in self._other_rows
-        else:  # the rating is a mean over the named sets
-            other_data = bool(before and now) and (before != now or bool(self._other_rows - {"data_path"}))
-        return other_data or bool(topics & {"rewards", "evaluation"})
+        best, ever = self._config.workflow.best, set(self.past.metadata.get("data", {})) - {"data_path"}
+        before = rating_sets(best, set(map(setting_of, held_out_paths(self.past.config))) or ever)
+        now = rating_sets(best, set(map(setting_of, held_out_paths(self._config))))
+        other_data = bool(before and now) and (before != now or bool(self._other_rows & now))
+        return other_data or "data.train_on" in self._steered or bool(topics & {"rewards", "evaluation"})
 
     def pins(self) -> dict[str, Any]:
         """What the run had pinned, less the commits of the models that are replaced."""
@@ -88,14 +89,23 @@ class Steering:
         self._notes += [f"{file} was edited" for file in edited[:FILES_NAMED]]
         if len(edited) > FILES_NAMED:
             self.note(f"{len(edited) - FILES_NAMED} more files were edited")
-        for key, reference in code_references(self._config).items():
-            if any(_holds(file, reference) for file in edited):
-                self._edited.add(key)
+        references = code_references(self._config)
+        for file in edited:
+            keys = {key for key, reference in references.items() if _holds(file, reference)}
+            if not keys and file.suffix == ".py":  # any reward may import it
+                keys = {key for key in references if key.endswith(".function")}
+            self._edited |= keys
 
     def require_an_effect(self, last_episode: int) -> None:
         if self.past.finished > last_episode and self._plan.trains:
             raise Refusal(
                 f"runtime.num_episode is {last_episode}, but the run has finished {self.past.finished} already."
+            )
+        if "data_path" in self._other_rows and self.past.finished == last_episode:
+            raise Refusal(
+                f"The new rows of runtime.data_path would not be trained on: the fork begins after episode "
+                f"{last_episode}, and ends with it. Raise runtime.num_episode, which counts its parent's episodes too, "
+                "or set runtime.num_data_epochs."
             )
         still_evaluates = self.past.finished < last_episode and self._plan.graphs["eval"]
         for key in self._steered:
@@ -145,9 +155,19 @@ class Steering:
 
     def _first_episode(self, key: str) -> int:
         """Finished samples are never thrown away, so new sampling may have to wait an episode."""
-        waits = topic_of(key) == "sampling" and self._open.is_sampled
-        earlier = [change.episode for change in self.past.changes if key in change.settings]
+        keys = {key, COUNTED_FROM.get(key, key)}
+        waits = any(topic_of(one) == "sampling" for one in keys & set(self._steered)) and self._open.is_sampled
+        earlier = [change.episode for change in self.past.changes if keys & set(change.settings)]
         return max([self._open.number + 1 if waits else self._open.number, *earlier])
+
+    def _require_a_warm_up_ahead(self) -> None:
+        before, after = self._differences.values.get("algorithm.critic_warmup_episodes", (0, 0))
+        if max(before, after) < self._open.number and after > before:
+            raise Refusal(
+                f"algorithm.critic_warmup_episodes={after} would have no effect: it counts from episode 1, and the run "
+                f"goes on with episode {self._open.number}. To train only the critic in the next {after}, set it to "
+                f"{self._open.number - 1 + after}."
+            )
 
     def _why_not_other_rows(self, setting: str) -> str:
         path = shlex.quote(str(self.past.directory.path))
@@ -157,6 +177,8 @@ class Steering:
             "Point it at the original data, or start a new run. "
             "If the file is the same and is not UTF-8, name its data.encoding.",
         ]
+        if "sampling.max_new_tokens" in self._steered:
+            lines.append("A new sampling.max_new_tokens can change which rows fit the model's positions.")
         if self._plan.trains:
             command = f"flows.fork {path} NEW_DIR" if setting == "data_path" else f"flows.resume {path}"
             lines.append(f"To go on with the new rows: python -m {command}")

@@ -107,7 +107,8 @@ def _held_out(name: str, run: History, phase: str, metric: Metric) -> Score | No
             rows = {}
     else:
         rows = row_scores_of_samples(read_samples(path, phase, episode), metric.name)
-    return Score(name, value, episode, dict(curve).get(0), rows)
+    is_rescaled = any(first <= episode for first in run.directory.metadata().get("rescaled", []))
+    return Score(name, value, episode, None if is_rescaled else dict(curve).get(0), rows)
 
 
 def _in_training(name: str, run: History, metric: Metric) -> Score | None:

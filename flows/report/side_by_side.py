@@ -1,6 +1,8 @@
 """All that `flows.report` says of several runs: their scores, the settings in which they differ, and their speed."""
 
 from collections.abc import Iterator
+from glob import escape
+from pathlib import PurePath
 from typing import Any
 
 from tabulate import tabulate
@@ -105,7 +107,18 @@ def _of_the_scale(runs: list[History], metric: str, keys: list[str]) -> list[str
     prefixes = [f"models.{model}.{setting}" for model in models for setting in SCALE_SETTINGS]
     prefixes += ["algorithm.rewards"] if metric == "reward_mean" else []
     prefixes += ["data.train_on"] if metric == "loss" else []
-    return [key for key in keys if key.startswith(tuple(prefixes))]
+    edited = [model for model in sorted(models) if len({_code_digests(run, model) for run in runs} - {()}) > 1]
+    code = [f"the code of models.{model}.function" for model in edited if f"models.{model}.function" not in keys]
+    return [key for key in keys if key.startswith(tuple(prefixes))] + code
+
+
+def _code_digests(run: History, model: str) -> tuple[str, ...]:
+    """Of the run's copy of a reward's file, which may have been edited between two runs."""
+    function = run.settings.get("models", {}).get(model, {}).get("function") or ""
+    place = function.rpartition(":")[0]
+    name = f"files-*/{escape(PurePath(place).name)}" if place.endswith(".py") else f"{place.replace('.', '/')}.py"
+    copies = run.directory.metadata().get("code", {})
+    return tuple(sorted(digest for copy, digest in copies.items() if PurePath(copy).match(name)))
 
 
 def _shown(value: Any) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from conf.schema import Config
-from conf.steering import assign
+from conf.steering import STEPS_PER_EPISODE, assign
 from flows.plan.compile import stage_graphs
 from flows.plan.types import Graph, Plan
 from flows.store.changes import Change, config_at
@@ -37,6 +37,9 @@ class InForce:
 
     def just_changed(self, episode: int) -> frozenset[str]:
         return frozenset(key for change in self._changes if change.episode == episode for key in change.settings)
+
+    def steps_changed(self, episode: int) -> bool:
+        return any(STEPS_PER_EPISODE & set(change.settings) for change in self._changes if change.episode <= episode)
 
     def beyond_repeating(self, episode: int) -> set[str]:
         """The episode's stages whose model or step the run no longer has."""

@@ -88,7 +88,8 @@ class Schedules:
         resources = self.resources
         if name == "train":  # a replay has the settings of its own time
             config, changed = self.in_force.config(episode), self.in_force.just_changed(episode)
-            resources = replace(resources, config=config, changed=changed)
+            steps_changed = self.in_force.steps_changed(episode)
+            resources = replace(resources, config=config, changed=changed, steps_changed=steps_changed)
         return ScheduleRun(resources, scheduler, self.observer, name, episode, experience, folder)
 
     def perform(

@@ -80,6 +80,9 @@ class Engine:
         optimizer = config.models[self.spec.name].optimizer
         self.config, self.spec = config, replace(self.spec, settings=replace(self.spec.settings, optimizer=optimizer))
 
+    def count_decay_from_the_end(self, episodes_left: int | None) -> None:
+        """Once an episode has another number of steps, those done no longer say how far a trainer's decay is."""
+
     def onload(self, parts: Iterable[Part]) -> None:
         """Returns when the parts are back. A part that is resident already is left alone."""
         for part in parts:

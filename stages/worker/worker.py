@@ -78,6 +78,7 @@ class StageCall:
     versions: range  # of the weights that it may compute with
     planned_episodes: int = 0  # where an update's learning-rate schedule ends
     answers: Answers | None = None  # the rewards that a function or service gave before an outage
+    episodes_left: int | None = None  # with this one, if the run's episodes have not all had as many steps
 
 
 class Worker:
@@ -130,6 +131,7 @@ class Worker:
         if stage.trains:
             self._engine(model, Trainable).planned_episodes = call.planned_episodes
             engine.use_settings(call.config)
+            engine.count_decay_from_the_end(call.episodes_left)
         if engine.version not in call.versions:
             raise StaleWeights(
                 f"'{model}' holds the weights of episode {engine.version}, "

@@ -83,6 +83,15 @@ def test_pairing_finds_a_small_difference_among_unequal_prompts_in_any_order(tmp
     assert len(pictures(fast)["Held-out reward (higher is better)"].findall(".//*[@class='series lines']")) == 2
 
 
+def test_a_reward_that_was_edited_between_two_runs_is_pointed_out(tmp_path, report):
+    models = {"reward": {"function": "/mine/rw.py:score"}}
+    for name, digest in (("a", "1"), ("b", "1"), ("c", "2")):
+        folder = scored(tmp_path / name, EASE, models=models)
+        RunDirectory(folder).record_metadata(code={"files-0/rw.py": digest, "files-0/notes.txt": name})
+    assert "one scale" not in report(tmp_path / "a", tmp_path / "b")
+    assert "differ in the code of models.reward.function" in report(tmp_path / "a", tmp_path / "c")
+
+
 def test_responses_to_one_prompt_are_resampled_together(tmp_path, report):
     gains = np.tile([1.2, -1], 5)
     rows = np.repeat(np.arange(10), 200)

@@ -5,10 +5,12 @@ import shutil
 import pytest
 
 from conf.errors import Refusal
+from flows.launch.exporting import export_run
 from flows.process.errors import RunFailed
 from flows.store.changes import read_changes
 from flows.store.directory import RunDirectory
 from flows.store.samples import read_samples
+from stages.user_code import forget_imported_files
 from tests.support.in_process import Interrupted, resume, run, stop_at
 from tests.support.kills import states_left_by_a_kill
 from tests.support.results import computed_twice, metrics_of, outcome_of, responses
@@ -124,6 +126,35 @@ def test_a_kl_that_was_off_brings_in_the_reference(tmp_path):
     assert computed_twice(directory) == []
 
 
+def test_a_decay_still_ends_with_the_run_after_a_new_batch_size(tmp_path):
+    folder = stopped(tmp_path, 3, "generation", "models.ppo_policy.optimizer.schedule=linear")
+    rates = column(resume(folder, "runtime.train_global_batch_size=4"), "policy_lr")
+    assert rates == pytest.approx(
+        [15 / 16 * 1e-3, 11 / 16 * 1e-3, 1e-3 / 2, 1e-3 / 4]
+    )  # two steps an episode, then one
+
+
+def test_an_overlong_buffer_waits_for_the_length_that_it_counts_from(tmp_path):
+    folder = stopped(tmp_path, 1, "policy_update", "sampling.ignore_eos=true", "runtime.num_episode=2")
+    directory = resume(folder, "sampling.max_new_tokens=8", "algorithm.overlong_buffer=6")
+    assert column(directory, "overlong_penalty") == [None, 1]
+
+
+def test_a_warm_up_of_the_critic_that_lies_in_the_past_is_refused(tmp_path):
+    folder = stopped(tmp_path, 2, "generation", "workflow=ppo", "runtime.eval_data_path=null")
+    with pytest.raises(Refusal, match=r"counts from episode 1.*set it to 2"):
+        resume(folder, "algorithm.critic_warmup_episodes=1")
+
+
+def test_an_edit_of_a_module_beside_the_reward_scores_the_open_episode_again(tmp_path, reward_file):
+    (helper := reward_file.with_name("helper.py")).write_text("BONUS = 0\n")
+    folder = stopped(tmp_path / "run", 1, "policy_update", f"models.reward.function={reward_file}:score")
+    helper.write_text("BONUS = 1\n")
+    directory = resume(folder, "runtime.num_episode=1")
+    assert (1, "train", None, "reward") in computed_twice(directory)
+    assert (1, "train", None, "generation") not in computed_twice(directory)
+
+
 def test_a_new_kl_weight_replaces_the_adapted_one(tmp_path):
     folder = stopped(tmp_path, 3, "generation", "algorithm.kl_target=0.01", "algorithm.kl_horizon=10")
     first, second, third, fourth = column(resume(folder, "algorithm.kl_coef=0.5"), "kl_coef")
@@ -235,3 +266,6 @@ def test_a_replay_has_the_loss_as_it_was_before_an_edit(tmp_path, reward_file):
     expected = outcome_of(resume(shutil.move(saved.path, tmp_path / "a"), "runtime.num_episode=2"))["export"]
     assert outcome_of(resume(shutil.move(unsaved, tmp_path / "b")))["export"] == expected
     assert outcome_of(run(tmp_path / "edited", *UNSAVED, own, "runtime.num_episode=2"))["export"] != expected
+    loss.unlink()
+    forget_imported_files()
+    assert export_run(tmp_path / "edited", tmp_path / "model") == 2

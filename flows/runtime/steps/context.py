@@ -33,6 +33,7 @@ class Resources:
     workers: WorkerGroups
     state: WorkerState
     changed: frozenset[str] = frozenset()  # the settings that a resume has changed from this episode on
+    steps_changed: bool = False  # whether some earlier episode had another number of optimizer steps
 
     def submit(
         self,

@@ -95,6 +95,8 @@ def _update(context: StepContext, step: RunStep) -> None:
         horizon = {"planned_episodes": resources.config.runtime.num_episode}
     versions = resources.plan.models[step.model].spec.sync_policy.to_update(context.episode)
     call = replace(stage_call(context, step, versions), planned_episodes=horizon["planned_episodes"])
+    if resources.steps_changed:
+        call = replace(call, episodes_left=call.planned_episodes - context.episode + 1)
     outcome, *_ = context.call_all(step.model, Worker.run, call, batch)
     resources.state.applied[step.stage] = resources.state.versions[step.model] = context.episode
     if not is_replay:

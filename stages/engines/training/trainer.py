@@ -23,15 +23,23 @@ from stages.model_files.metadata import CLASSIFIER_SUFFIX
 from stages.models.micro_batches import rows_of
 
 
-def learning_rate(settings: OptimizerConfig, config: Config, episodes: int, done: int) -> float:
-    """For the optimizer step that follows `done` others."""
+def steps_per_episode(config: Config) -> int:
+    runtime = config.runtime
+    per_epoch = math.ceil(runtime.sample_per_episode / (runtime.train_global_batch_size or runtime.sample_per_episode))
+    return runtime.num_training_epoch * per_epoch
+
+
+def learning_rate(
+    settings: OptimizerConfig, config: Config, episodes: int, done: int, last_step: int | None = None
+) -> float:
+    """For the optimizer step that follows `done` others. With `last_step`, a decay counts back from there."""
     if done < settings.warmup_steps:
         return settings.lr * (done + 1) / settings.warmup_steps
     if settings.schedule == "constant":
         return settings.lr
-    runtime = config.runtime
-    per_epoch = math.ceil(runtime.sample_per_episode / (runtime.train_global_batch_size or runtime.sample_per_episode))
-    end = settings.decay_steps or episodes * runtime.num_training_epoch * per_epoch
+    end = settings.decay_steps or episodes * steps_per_episode(config)
+    if last_step is not None and not settings.decay_steps:
+        done = max(end - (last_step - done), settings.warmup_steps)
     progress = min(1.0, (done - settings.warmup_steps) / max(1, end - settings.warmup_steps))
     left = 1 - progress if settings.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
     return settings.min_lr + (settings.lr - settings.min_lr) * left
@@ -43,12 +51,16 @@ class Trainer(FrozenModel):
         create_moments(self.deepspeed)
         self.steps = 0  # that were applied: the one counter behind AdamW's bias correction and the schedule
         self.planned_episodes = self.config.runtime.num_episode
+        self._last_step: int | None = None
         self._gradient_bytes = 0
         model = self.network.model
         if spec.head == "score" and not type(model).__name__.endswith(CLASSIFIER_SUFFIX):
             self.warnings.append(
                 f"transformers has no {model.config.model_type} class with this head: only Rota reads its export."
             )
+
+    def count_decay_from_the_end(self, episodes_left: int | None) -> None:
+        self._last_step = episodes_left and self.steps + episodes_left * steps_per_episode(self.config)
 
     def step(
         self,
@@ -61,7 +73,9 @@ class Trainer(FrozenModel):
     ) -> StepResult:
         self.require("weights", "optimizer")
         check_temperature(temperature)
-        lr = learning_rate(self.spec.settings.optimizer, self.config, self.planned_episodes, self.steps)
+        lr = learning_rate(
+            self.spec.settings.optimizer, self.config, self.planned_episodes, self.steps, self._last_step
+        )
         if not len(batch):
             return StepResult(0.0, 0.0, lr, skipped=False)
         for buffer in self.buffers.values():
