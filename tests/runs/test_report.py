@@ -8,13 +8,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from flows.process.errors import RunFailed, gist
+from flows.process.errors import RunFailed, gist, printable
 from flows.report.history import History
 from flows.report.line_chart import line_chart
 from flows.report.observer import Observer, Observers
 from flows.report.page import write_report
 from flows.report.sample_rows import extremes_by_prompt
-from flows.report.terminal import printable
 from flows.report.trackers import TensorBoard, WeightsAndBiases
 from flows.store.directory import RunDirectory
 from flows.store.samples import read_samples, sample_file
