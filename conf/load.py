@@ -160,6 +160,8 @@ def _merged(layers: list[dict[str, Any]], overrides: list[Override]) -> DictConf
 def _as_a_list_if_due(override: Override) -> Override:
     """One text stands for a list of one. With a comma it might be one or several, so it must be spelt out."""
     key, value = override.key, override.value
+    if get_origin(type_of(key)) is dict and value and not isinstance(value, dict) and "${" not in str(value):
+        raise Refusal(f"{key} gives each entry a name. Write {key}.NAME=VALUE for each.")
     if get_origin(type_of(key)) is not list or override.removes or not isinstance(value, str | int | float):
         return override
     if str(value).startswith("${"):

@@ -35,7 +35,10 @@ def parse_override(text: str) -> Override:
             value = parsed.value()
     except (HydraException, RecursionError):
         if raw.startswith(("[", "{")):
-            raise Refusal(f"The value of '{key}' is not a well-formed list or mapping.") from None
+            raise Refusal(
+                f"The value of '{key}' is not a well-formed list or mapping. A text in it may need quotes, and the "
+                """whole another pair for the shell: 'KEY=["<a>","b c"]'."""
+            ) from None
     return Override(key, value, adds=text.startswith("+"), removes=text.startswith("~"))
 
 

@@ -25,6 +25,7 @@ HEADLINE = {
     "eval_accuracy": "held-out accuracy",
 }
 NAMED_SET = re.compile(r"eval_(\w+)(?<!reward)_(reward_mean|loss|accuracy|reverse_kl)")
+PASS_AT_K = re.compile(r"eval_(?:(\w+)_)?pass_at_(\w+)")
 SAMPLES_SHOWN = 4
 LONGEST_SAMPLE = 300
 
@@ -81,9 +82,9 @@ def headline(metrics: dict[str, Any], separator: str = "  ") -> str:
         if (found := NAMED_SET.fullmatch(name)) and value is not None
     }
     shown |= {
-        name.removeprefix("eval_").replace("_at_", "@"): value
+        f"{found[1] or ''} pass@{found[2]}".lstrip(): value
         for name, value in metrics.items()
-        if name.startswith("eval_pass_at_") and value is not None
+        if (found := PASS_AT_K.fullmatch(name)) and value is not None
     }
     if "KL" in shown or "reverse KL" in shown:  # a policy gradient's loss says little
         shown.pop("loss", None)
@@ -94,8 +95,11 @@ def summary(directory: RunDirectory) -> str:
     last = directory.metrics.read()[-1]
     lines = _before_and_after(directory, last["episode"])
     if baseline := directory.metadata().get("baseline"):
-        final = {name: value for name, value in last.items() if name in baseline}
-        lines += [f"Before: {headline(baseline)}", f"After:  {headline(final)}"]
+        before = headline(baseline)
+        if rescaled := directory.metadata().get("rescaled"):
+            before = f"not comparable, since the evaluation changed at episode {max(rescaled)}"
+        final = {name: value for name, value in last.items() if name.startswith("eval_")}
+        lines += [f"Before: {before}", f"After:  {headline(final)}"]
     return "\n".join(["", *lines, *places(directory)])
 
 
@@ -117,7 +121,11 @@ def _before_and_after(directory: RunDirectory, episode: int) -> list[str]:
     phases = ["eval", *(f"eval_{name}" for name in directory.settings()["runtime"].get("eval_sets", ()))]
     phase = next((phase for phase in phases if sample_file(directory.path, phase, episode).exists()), "eval")
     pairs = zip(read_samples(directory.path, phase, 0), read_samples(directory.path, phase, episode), strict=False)
-    by_prompt = {before["group_id"]: (before, after) for before, after in pairs if "finish_reason" in before}
+    by_prompt = {
+        before["group_id"]: (before, after)
+        for before, after in pairs
+        if "finish_reason" in before and before["prompt"] == after["prompt"]
+    }
     lines = []
     for before, after in list(by_prompt.values())[:SAMPLES_SHOWN]:
         lines += [

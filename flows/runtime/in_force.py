@@ -20,8 +20,12 @@ class InForce:
 
     def config(self, episode: int) -> Config:
         config = config_at(self._config, self._changes, episode)
-        later = [change for change in reversed(self._changes) if change.episode > episode]
-        if earlier_code := {key: copy for change in later for key, copy in change.earlier_code.items()}:
+        earlier_code: dict[str, str] = {}
+        for change in reversed(self._changes):
+            if change.episode > episode:  # a copy holds back to the change that named its code
+                earlier_code = {key: copy for key, copy in earlier_code.items() if key not in change.settings}
+                earlier_code |= change.earlier_code
+        if earlier_code:
             config = deepcopy(config)
             for key, copy in earlier_code.items():
                 assign(config, key, str(self._run_path / copy))

@@ -13,6 +13,8 @@ from conf.steering import assign
 from flows.store import durable
 from flows.store.directory import RunDirectory
 
+LONGEST_SHOWN = 200  # characters of a value, which may be a whole rubric
+
 
 @dataclass(frozen=True)
 class Change:
@@ -66,4 +68,6 @@ def keep_earlier_code(directory: RunDirectory, reference: str, episode: int) -> 
 
 
 def _shown(value: Any) -> str:
-    return value if isinstance(value, str) and value else json.dumps(value, ensure_ascii=False)
+    is_plain = isinstance(value, str) and value and value.isprintable()
+    text: str = value if is_plain else json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= LONGEST_SHOWN else f"{text[: LONGEST_SHOWN // 2]}...{text[-LONGEST_SHOWN // 2 :]}"

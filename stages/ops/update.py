@@ -62,6 +62,11 @@ def ppo_policy_update(batch: Batch, context: Context[Trainable]) -> None:
     if warm_up := algorithm.critic_warmup_episodes:
         if context.episode <= warm_up:
             context.count("policy_steps", 0)
+            if context.episode == context.model.planned_episodes:
+                context.warn(
+                    f"The run ends within algorithm.critic_warmup_episodes={warm_up}. To train the policy after it, "
+                    "raise runtime.num_episode."
+                )
             return
         context.model.planned_episodes -= warm_up  # its learning rate decays over the episodes that train it
     own = own_loss(algorithm)

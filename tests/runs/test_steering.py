@@ -7,11 +7,13 @@ import pytest
 from conf.errors import Refusal
 from flows.launch.exporting import export_run
 from flows.process.errors import RunFailed
-from flows.store.changes import read_changes
+from flows.report.terminal import summary
+from flows.runtime.in_force import InForce
+from flows.store.changes import Change, read_changes
 from flows.store.directory import RunDirectory
 from flows.store.samples import read_samples
 from stages.user_code import forget_imported_files
-from tests.support.in_process import Interrupted, resume, run, stop_at
+from tests.support.in_process import Interrupted, resume, run, stop_at, tiny
 from tests.support.kills import states_left_by_a_kill
 from tests.support.results import computed_twice, metrics_of, outcome_of, responses
 
@@ -140,10 +142,12 @@ def test_an_overlong_buffer_waits_for_the_length_that_it_counts_from(tmp_path):
     assert column(directory, "overlong_penalty") == [None, 1]
 
 
-def test_a_warm_up_of_the_critic_that_lies_in_the_past_is_refused(tmp_path):
-    folder = stopped(tmp_path, 2, "generation", "workflow=ppo", "runtime.eval_data_path=null")
+def test_a_warm_up_of_the_critic_counts_from_the_first_episode(tmp_path, warned):
+    folder = stopped(tmp_path, 2, "generation", "workflow=ppo", "runtime.eval_data_path=null", "runtime.num_episode=2")
     with pytest.raises(Refusal, match=r"counts from episode 1.*set it to 2"):
         resume(folder, "algorithm.critic_warmup_episodes=1")
+    assert column(resume(folder, "algorithm.critic_warmup_episodes=2"), "policy_steps") == [2, 0]
+    assert "ends within algorithm.critic_warmup_episodes=2" in warned()
 
 
 def test_an_edit_of_a_module_beside_the_reward_scores_the_open_episode_again(tmp_path, reward_file):
@@ -225,6 +229,8 @@ def test_other_held_out_rows_replace_an_evaluation_that_was_under_way(tmp_path, 
     assert "runtime.eval_data_path holds other rows" in warned()
     assert {sample["prompt"] for sample in read_samples(directory.path, "eval", 4)} == {"one", "two"}
     assert (4, "eval", None, "generation") in computed_twice(directory)
+    assert "before:" not in summary(directory)  # those were responses to other prompts
+    assert "Before: not comparable" in summary(directory)
 
 
 @pytest.mark.parametrize(
@@ -254,6 +260,23 @@ def test_the_first_command_with_other_settings_does_not_change_a_run_by_accident
 def test_a_change_with_no_episode_left_is_refused(unchanged):
     with pytest.raises(Refusal, match=r"kl_coef would have no effect.*Raise runtime\.num_episode"):
         resume(unchanged.path, "algorithm.kl_coef=0.5")
+
+
+def test_the_copy_of_an_edited_loss_is_not_for_the_episodes_before_that_loss(tmp_path):
+    config = tiny(tmp_path, "workflow=grpo")
+    config.algorithm.loss = "/mine/loss.py:loss"
+    changes = [
+        Change(3, {"algorithm.loss": ["default", config.algorithm.loss]}),
+        Change(5, notes=["/mine/loss.py was edited"], earlier_code={"algorithm.loss": "kept/loss.py:loss"}),
+    ]
+    losses = [InForce(config, None, changes, tmp_path).config(episode).algorithm.loss for episode in (2, 3, 4, 5)]
+    assert losses == ["default", *[f"{tmp_path}/kept/loss.py:loss"] * 2, "/mine/loss.py:loss"]
+
+
+def test_a_long_text_in_a_change_is_shown_on_one_short_line():
+    shown = Change(2, {"models.reward.judge.rubric": [None, "Be kind.\n" * 1000]}).describe()
+    assert shown.startswith('models.reward.judge.rubric: null -> "Be kind.\\nBe kind.')
+    assert len(shown) < 300
 
 
 def test_a_replay_has_the_loss_as_it_was_before_an_edit(tmp_path, reward_file):

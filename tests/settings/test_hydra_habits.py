@@ -148,3 +148,16 @@ def test_a_file_may_hold_the_sweep(tmp_path):
 def test_a_bad_sweep_is_refused(overrides, cause):
     with pytest.raises(Refusal, match=cause):
         load_sweep(overrides, Sources(), None)
+
+
+@pytest.mark.parametrize(
+    ("override", "advice"),
+    [
+        ("runtime.eval_sets=[a.jsonl]", r"eval_sets\.NAME=VALUE"),
+        ("runtime.eval_sets=a.jsonl", "NAME=VALUE"),
+        ("sampling.stop=[</answer>]", "quotes"),
+    ],
+)
+def test_a_list_or_mapping_in_the_wrong_form_is_answered_with_the_right_one(override, advice):
+    with pytest.raises(Refusal, match=advice):
+        load_config(["+experiment=tiny", override])
