@@ -60,7 +60,7 @@ def detect_encoding(sample: bytes, candidates: tuple[str, ...]) -> str:
 def _unlikeliness(sample: bytes, guess: Any) -> tuple[int, float]:
     """English with a few accents scores alike in all Western pages. A wrong one puts capitals or symbols into words."""
     in_words = re.findall(r"(?<=[a-z])[^\0-\x7f]", sample.decode(guess["encoding"], "replace"))
-    odd = sum(unicodedata.category(char) not in ("Ll", "Pf", "Pd", "Po", "Zs") for char in in_words)
+    odd = sum(unicodedata.category(char) not in ("Ll", "Pf", "Pd", "Zs") and char not in "…·" for char in in_words)
     return odd, -guess["confidence"] * (1.005 if guess["encoding"] == "cp1252" else 1)  # it is by far the commonest
 
 

@@ -14,7 +14,6 @@ PROGRAM = """
 import multiprocessing, signal, sqlite3, time
 from flows.process.signals import stopped_by
 
-pytestmark = pytest.mark.slow
 with stopped_by(signal.SIGTERM) as watchdog:
     watchdog.advise("Go on so.")
     print("ready", flush=True)
