@@ -12,6 +12,7 @@ The columns that the shipped stages share:
     response              the response as text
     chosen                per row of a pair: whether it is the preferred one
     sampler_logprobs, finish_reason, weight_version    written by generation
+    token_versions        per response token, with `sampling.tokens_per_round`: the weights that sampled it
     score                 per row; NaN where the reward is missing
 """
 
@@ -69,6 +70,11 @@ class Ragged:
         lengths = self.lengths[rows]
         shift = np.repeat(self.ends[rows] - np.cumsum(lengths), lengths)
         return Ragged(self.values[np.arange(lengths.sum()) + shift], lengths)
+
+    def extended(self, more: Ragged) -> Ragged:
+        """Each row, followed by that row of `more`."""
+        order = np.argsort(np.concatenate([self.row_index, more.row_index]), kind="stable")
+        return Ragged(np.concatenate([self.values, more.values])[order], self.lengths + more.lengths)
 
     def tolist(self) -> list[list[Any]]:
         return [row.tolist() for row in self]

@@ -28,6 +28,11 @@ class Config:
     profile: ProfileConfig = field(default_factory=ProfileConfig)
 
     @property
+    def samples_in_rounds(self) -> bool:
+        """Whether an episode may train on samples from earlier episodes' rounds, and so from older weights."""
+        return bool(self.runtime.max_staleness or self.runtime.refill or self.sampling.tokens_per_round)
+
+    @property
     def longest_sample(self) -> int:
         """In tokens, a prompt with its response. A model's positions may allow fewer."""
         return self.data.max_tokens or self.data.max_prompt_tokens + self.sampling.max_new_tokens

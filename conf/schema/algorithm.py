@@ -15,6 +15,9 @@ class SamplingConfig:
     ignore_eos: bool = setting(False, "Always generate `max_new_tokens`.")
     eval_temperature: float | None = setting(None, "For evaluation; 0 is greedy. Default: as in training.", at_least=0)
     stop: list[str] = setting([], "A response ends with the token that completes one of these. `\\n` is a line break.")
+    tokens_per_round: int | None = setting(
+        None, "The most new tokens that a response gets in one round. It goes on in the next.", at_least=1
+    )
 
 
 @dataclass
@@ -60,7 +63,7 @@ class AlgorithmConfig:
     value_clip: float | None = setting(0.2, "How far a value moves before its loss is clipped; null: never.", above=0)
     recompute_logprobs: str = setting(
         "auto",
-        "Recompute old log-probabilities on the trainer. `auto`: with SGLang, bf16 or a `sync_frequency`.",
+        "Recompute old log-probabilities on the trainer. `auto`: with SGLang, bf16 or any stale samples.",
         choices=("auto", "always", "never"),
     )
     importance_cap: float = setting(2.0, "The largest weight that corrects for the sampler's difference.", at_least=1)

@@ -16,9 +16,9 @@ class RuntimeConfig:
     data_path: Any = setting(None, "Training data: a file, folder, glob or hub name, or a list.", changeable=True)
     eval_data_path: Any = setting(None, "Held-out data, in the same forms.", changeable=True)
 
-    num_episode: int = setting(100, "Rounds of the workflow.", at_least=1, changeable=True)
-    sample_per_episode: int = setting(32, "Samples (not prompts) in a round. A pair is one sample.", at_least=1)
-    num_training_epoch: int = setting(1, "Passes over a round's samples.", at_least=1)
+    num_episode: int = setting(100, "Passes through the workflow.", at_least=1, changeable=True)
+    sample_per_episode: int = setting(32, "Samples (not prompts) in an episode. A pair is one sample.", at_least=1)
+    num_training_epoch: int = setting(1, "Passes over an episode's samples.", at_least=1)
     train_global_batch_size: int | None = setting(None, "Samples per optimizer step. Default: all.", at_least=1)
     train_micro_batch_size: int = setting(8, "The most samples per rank and pass.", at_least=1, changeable=True)
     generation_batch_size: int = setting(32, "The most samples per inference call.", at_least=1, changeable=True)
@@ -79,3 +79,8 @@ class RuntimeConfig:
     )
     fork_from: str | None = setting(None, "The run that this one begins from. `flows.fork` sets it.")
     fork_episode: int | None = setting(None, "The checkpoint that it begins from. Default: the newest.", at_least=1)
+    max_staleness: int = setting(0, "Episodes that the rollout runs ahead of learning, on its own slots.", at_least=0)
+    refill: bool = setting(False, "Sample further groups in place of those that are tied, cut or filtered out.")
+    max_rounds: int | None = setting(
+        None, "The most rounds of sampling in an episode. Default: 10 times those of the longest response.", at_least=1
+    )

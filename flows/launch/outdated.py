@@ -10,12 +10,15 @@ from conf.schema import Config
 from conf.steering import topic_of
 from flows.launch.run_data import held_out_paths, setting_of
 from flows.plan.compile import stage_graphs
+from flows.plan.graph import with_producers
+from flows.plan.rounds import KEEP
 from flows.plan.types import Graph, Plan
 from flows.runtime.in_force import replaced_stages
 from flows.store.changes import config_at, keep_earlier_code
 from flows.store.code import code_references
 from flows.store.continuity import Past
 from flows.store.journal import Round
+from flows.store.rollouts import PHASE, STAGE
 
 log = logging.getLogger("rota")
 
@@ -31,8 +34,27 @@ class OpenEpisode:
         self.number = max([past.finished, *updated]) + 1
 
     @cached_property
-    def is_sampled(self) -> bool:
-        """Whether all of its responses are journalled."""
+    def first_unsampled(self) -> int:
+        """The first episode whose responses are not all stored."""
+        if not self._plan.rounds:
+            return self.number + 1 if self._is_sampled() else self.number
+        checkpoints = [self._past.fork.checkpoint] if self._past.fork else self._past.directory.checkpoints.manifests()
+        sampled = [checkpoint.sampled_through or 0 for checkpoint in checkpoints]
+        sampled += [one for one in self._unfinished if (PHASE, STAGE) in self._journal.files(one).values()]
+        return max([self.number - 1, *sampled]) + 1
+
+    def rescores(self, keys: set[str]) -> bool:
+        """Whether these changes outdate the scores of the groups that rounds have finished."""
+        keys = {key for key in keys if topic_of(key) not in ("evaluation", "sampling", "optimizer")}
+        if not (self._plan.rounds and keys):
+            return False
+        now = self._plan.graphs["train"]
+        stages = [now[name].stage for name in self._plan.rounds.stages]
+        # A user's own op may read any setting. A filter has had its say on these groups.
+        has_own_op = any(":" in stage.op and set(stage.writes.values()) != {KEEP} for stage in stages)
+        return has_own_op or bool(replaced_stages(self._before["train"], now, keys))
+
+    def _is_sampled(self) -> bool:
         samplers = _samplers(self._plan.graphs["train"])
         if self.number not in self._unfinished or not samplers:
             return False
@@ -61,11 +83,14 @@ class OpenEpisode:
         outdated = {
             phase: self._outdated(phase, keys) for phase, keys in (("train", in_training), ("eval", in_evaluation))
         }
+        in_rounds = self._outdated("train", {key for key in in_evaluation if topic_of(key) != "evaluation"})
         baseline = [] if self._past.finished else [0]
         for episode in (*baseline, *self._unfinished):
             for file, (phase, stage) in self._journal.files(episode).items():
                 if phase == "train":
                     is_outdated = episode >= self.number and stage in outdated["train"]
+                elif phase.startswith(PHASE):
+                    is_outdated = episode >= self.first_unsampled and stage in in_rounds
                 else:
                     is_outdated = stage in outdated["eval"] or setting_of(phase) in other_rows
                 if is_outdated:
@@ -100,7 +125,7 @@ class OpenEpisode:
         if topics & {"algorithm", "sampling", "evaluation"}:
             # These may read any setting. A stage that the samples were made from stays.
             readers = {name for name, node in before.items() if not node.stage.model or ":" in node.stage.op}
-            outdated |= readers - _leading_to(before, _samplers(before))
+            outdated |= readers - with_producers(before, _samplers(before))
         for name, node in before.items():
             if outdated.intersection(node.producers):
                 outdated.add(name)
@@ -119,11 +144,3 @@ def _with_code_of(newest: Config, stored: Config) -> Config:
 
 def _samplers(graph: Graph) -> set[str]:
     return {name for name, node in graph.items() if node.stage.needs == "sampling"}
-
-
-def _leading_to(graph: Graph, stages: set[str]) -> set[str]:
-    leading = set(stages)
-    for name in reversed(graph):
-        if name in leading:
-            leading.update(graph[name].producers)
-    return leading

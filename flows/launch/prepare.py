@@ -137,7 +137,8 @@ def _take_directory(
     directory.record_settings(config, **metadata, forking=bool(fork))
     durable.write_json(directory.path / "plan.json", as_json(plan))
     if steering and fork:
-        fork.copy_to(directory, metadata["first_position"], config.runtime.keep_best and not steering.rescales)
+        with_best = config.runtime.keep_best and not steering.rescales
+        fork.copy_to(directory, metadata["first_position"], with_best, steering.keeps_pending)
     shipment.ship()
     return shipment
 

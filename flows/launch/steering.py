@@ -51,6 +51,12 @@ class Steering:
         other_data = bool(before and now) and (before != now or bool(self._other_rows & now))
         return other_data or "data.train_on" in self._steered or bool(topics & {"rewards", "evaluation"})
 
+    @property
+    def keeps_pending(self) -> bool:
+        """Whether the samples that wait for a later episode suit the new settings. In a fork they may not."""
+        resized = any(topic_of(key) == "data" for key in self._steered)
+        return not (resized or "data_path" in self._other_rows)
+
     def pins(self) -> dict[str, Any]:
         """What the run had pinned, less the commits of the models that are replaced."""
         replaced = {key.split(".")[1] for key in self._steered if key.endswith(".path")}
@@ -133,6 +139,9 @@ class Steering:
         known = self.past.changes
         changes = [*known, *(change for change in changes if change.settings or change not in known)]
         metadata: dict[str, Any] = {"changes": [asdict(change) for change in changes]}
+        rescored = [self._open.number] if self._open.rescores({*self._steered, *self._edited}) else []
+        if rescored := [*stored.get("rescored", []), *rescored]:
+            metadata["rescored"] = rescored
         next_evaluation = self.past.finished + 1
         metadata["rescaled"] = stored.get("rescaled", [])
         if self.rescales and self.past.finished and self._plan.trains:
@@ -156,9 +165,9 @@ class Steering:
     def _first_episode(self, key: str) -> int:
         """Finished samples are never thrown away, so new sampling may have to wait an episode."""
         keys = {key, COUNTED_FROM.get(key, key)}
-        waits = any(topic_of(one) == "sampling" for one in keys & set(self._steered)) and self._open.is_sampled
+        waits = any(topic_of(one) == "sampling" for one in keys & set(self._steered)) and self.keeps_pending
         earlier = [change.episode for change in self.past.changes if keys & set(change.settings)]
-        return max([self._open.number + 1 if waits else self._open.number, *earlier])
+        return max([self._open.first_unsampled if waits else self._open.number, *earlier])
 
     def _require_a_warm_up_ahead(self) -> None:
         before, after = self._differences.values.get("algorithm.critic_warmup_episodes", (0, 0))

@@ -5,17 +5,18 @@ from conf.errors import Refusal
 from conf.schema import Config
 from flows.plan.binding import bind_stages
 from flows.plan.estimate import estimate
-from flows.plan.graph import build_graph, leading_to
+from flows.plan.graph import TOKEN_VERSIONS, build_graph, leading_to
 from flows.plan.memory import Memory
 from flows.plan.models import resolve_models, sampler_differs
-from flows.plan.parts import divide_episode
+from flows.plan.parts import divide_after_a_round, divide_episode
 from flows.plan.placement import place
 from flows.plan.residency import sequence_phases
+from flows.plan.rounds import plan_rounds, rollout_first, with_correction
 from flows.plan.schedule import schedule
 from flows.plan.shapes import find_shape
-from flows.plan.types import Graph, Hardware, Plan
-from flows.plan.verify import verify
-from flows.plan.work import list_work
+from flows.plan.types import Graph, Hardware, Plan, Rounds
+from flows.plan.verify import verify, verify_rounds
+from flows.plan.work import Work, list_work
 from stages.ops.registry import find_op
 
 
@@ -23,26 +24,38 @@ def compile_plan(config: Config, hardware: Hardware) -> Plan:
     graphs = stage_graphs(config, hardware.device)
     stages = [node.stage for graph in graphs.values() for node in graph.values()]
     placement = place(resolve_models(stages, config, hardware.device), config)
+    if rounds := plan_rounds(graphs["train"], placement, config):
+        graphs["train"] = rollout_first(graphs["train"], rounds)
     shapes = {
         name: shape
         for name, placed in placement.models.items()
         if placed.slots and (shape := find_shape(placed.spec.settings))
     }
     memory = Memory(placement, shapes, config, hardware)
-    sequences, at_rest = sequence_phases(list_work(graphs, placement, config), memory, config)
+    works = list_work(graphs, placement, config)
+    sequences, at_rest, round_steps = sequence_phases(works, memory, config, len(rounds.stages) if rounds else 0)
     phases, peaks = {}, {}
     for phase, sequence in sequences.items():
         graph, before = graphs.get(phase, {}), frozenset() if phase == "start" else at_rest
-        phases[phase] = schedule(sequence, before, memory, graph, config)
+        cuts = _cuts(sequence, rounds, round_steps) if rounds and phase == "train" else []
+        phases[phase] = schedule(sequence, before, memory, graph, config, cuts)
         peaks[phase] = verify(phases[phase], graph, memory, before, at_rest)
     totals = estimate(phases, peaks, memory, config, hardware)
-    parts = divide_episode(phases["train"], graphs["train"], placement)
-    return Plan(config.workflow.name, hardware, placement, graphs, phases, parts, at_rest, totals)
+    if rounds:
+        parts = divide_after_a_round(phases["train"], round_steps)
+        verify_rounds(parts, rounds, graphs["train"], memory, at_rest)
+    else:
+        parts = divide_episode(phases["train"], graphs["train"], placement)
+    return Plan(config.workflow.name, hardware, placement, graphs, phases, parts, at_rest, totals, rounds)
 
 
 def stage_graphs(config: Config, device: str) -> dict[str, Graph]:
     workflow, differs = config.workflow, sampler_differs(config, device)
-    train = build_graph(bind_stages(workflow.stages, config, differs), workflow.data, workflow.sync)
+    stages = bind_stages(workflow.stages, config, differs)
+    if config.samples_in_rounds:
+        stages = bind_stages(with_correction(workflow.stages, stages), config, differs)
+    given = (TOKEN_VERSIONS,) if config.sampling.tokens_per_round else ()
+    train = build_graph(stages, workflow.data, workflow.sync, given)
     held_out = build_graph(bind_stages(workflow.eval, config, differs), workflow.data, workflow.sync)
     if not train and not held_out:
         raise Refusal(
@@ -57,4 +70,17 @@ def stage_graphs(config: Config, device: str) -> dict[str, Graph]:
     for node in (*train.values(), *held_out.values()):
         if check := find_op(node.stage.op).check:
             check(config)
-    return {"train": train, "eval": held_out or leading_to(train, "score")}
+    held_out = held_out or leading_to(train, "score")
+    readers = [name for name, node in held_out.items() if set(given) & set(node.stage.reads.values())]
+    if readers and (config.runtime.eval_data_path or config.runtime.eval_sets):
+        raise Refusal(
+            f"Stage '{readers[0]}' reads '{TOKEN_VERSIONS}', which an evaluation lacks: it samples whole responses. "
+            "Give the evaluation stages of its own, in workflow.eval."
+        )
+    return {"train": train, "eval": held_out}
+
+
+def _cuts(sequence: list[Work], rounds: Rounds, round_steps: int) -> list[int]:
+    """Where the rows change: after a round, and around a generation that leaves some of them unfinished."""
+    generation = next(index for index, work in enumerate(sequence) if work.step.id == rounds.generation)
+    return [round_steps, generation, generation + 1] if rounds.tokens_per_round else [round_steps]

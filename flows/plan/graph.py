@@ -1,5 +1,6 @@
 """From bound stages to a graph. Edges follow from the columns, and from the weights."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 
@@ -12,10 +13,12 @@ PROMPT_COLUMNS = ("sample_id", "group_id", "prompt", "prompt_ids", "row", "open_
 COMPLETION_COLUMNS = (*PROMPT_COLUMNS, "response", "response_ids", "loss_mask")
 DATA_COLUMNS = {"prompts": PROMPT_COLUMNS, "completions": COMPLETION_COLUMNS, "pairs": (*COMPLETION_COLUMNS, "chosen")}
 DATA = "the data"
+TOKEN_VERSIONS = "token_versions"
 
 
-def build_graph(stages: list[Binding], data: str, sync: dict[str, str]) -> Graph:
-    producer = _producers(stages, data)
+def build_graph(stages: list[Binding], data: str, sync: dict[str, str], given: tuple[str, ...] = ()) -> Graph:
+    """`given` are the columns that the runtime adds to the data's."""
+    producer = _producers(stages, (*DATA_COLUMNS[data], *given))
     nodes: Graph = {}
     for index, stage in enumerate(stages):
         stage = replace(stage, reads=_available_reads(stage, producer))
@@ -27,17 +30,23 @@ def build_graph(stages: list[Binding], data: str, sync: dict[str, str]) -> Graph
 
 def leading_to(graph: Graph, column: str) -> Graph:
     """The stages that a column is made from, or none if an update is among them."""
-    wanted = {name for name, node in graph.items() if column in node.stage.writes.values()}
-    for name in reversed(graph):
-        if name in wanted:
-            wanted.update(graph[name].producers)
+    wanted = with_producers(graph, [name for name, node in graph.items() if column in node.stage.writes.values()])
     if any(graph[name].stage.trains for name in wanted):
         return {}
     return {name: node for name, node in graph.items() if name in wanted}
 
 
-def _producers(stages: list[Binding], data: str) -> dict[str, str]:
-    producer = dict.fromkeys(DATA_COLUMNS[data], DATA)
+def with_producers(graph: Graph, stages: Iterable[str]) -> set[str]:
+    """These stages, and all that their columns are made from."""
+    found = set(stages)
+    for name in reversed(graph):
+        if name in found:
+            found.update(graph[name].producers)
+    return found
+
+
+def _producers(stages: list[Binding], given: tuple[str, ...]) -> dict[str, str]:
+    producer = dict.fromkeys(given, DATA)
     for stage in stages:
         for column in stage.writes.values():
             if column in producer:

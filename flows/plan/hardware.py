@@ -9,9 +9,12 @@ from pathlib import Path
 import psutil
 
 from conf.check import check_given_responses, check_ranges
+from conf.errors import Refusal
 from conf.schema import Config
+from flows.plan.apart import how_to_place_apart
 from flows.plan.compile import compile_plan
 from flows.plan.memory import GIB, USABLE_HOST_SHARE
+from flows.plan.rounds import SharedSlots
 from flows.plan.types import Hardware, Plan
 
 
@@ -31,6 +34,14 @@ def plan_for(config: Config, found: Hardware | None = None) -> Plan:
         slot_bytes=size(cluster.gpu_memory_gb, hardware.slot_bytes),
         host_bytes=size(cluster.host_memory_gb, hardware.host_bytes),
     )
+    try:
+        return _compile_on(config, hardware)
+    except SharedSlots as shared:
+        advice = how_to_place_apart(shared, config, hardware, lambda changed: _compile_on(changed, hardware))
+        raise Refusal(f"{shared}\n{advice}") from None
+
+
+def _compile_on(config: Config, hardware: Hardware) -> Plan:
     plan = compile_plan(config, hardware)
     if hardware.device == "cpu" and hardware.slot_bytes is None and hardware.host_bytes:
         # CPU slots share their node's memory, so how much one has depends on how many there are.

@@ -141,9 +141,12 @@ class Footprint:
         rows = sides * self._rows(runtime.train_micro_batch_size if trains else self._inference_rows)
         prompt = self._sample_tokens - self._response_tokens
         scored = 0 if spec.generates else self._response_tokens  # a sampler's largest batch is its prompts
+        group_size = workflow.samples_per_prompt
+        if spec.generates and self.config.sampling.tokens_per_round:  # a begun response is its own prompt
+            prompt, group_size = self._sample_tokens, 1
         indivisible = sides if trains else 1  # a pair's rows share a micro-batch, whatever the limits
         if self._packed:
-            prompts = math.ceil(rows / workflow.samples_per_prompt)  # a group's prompt is computed once
+            prompts = math.ceil(rows / group_size)  # a group's prompt is computed once
             limit = max(runtime.max_tokens_per_pass, prompt + indivisible * self._response_tokens)
             tokens = min(prompts * prompt + rows * scored, limit)
         else:
@@ -195,7 +198,10 @@ class Footprint:
         return min(longest, self.shape.positions or longest)
 
     def _rows(self, limit: int) -> int:
-        return min(limit, math.ceil(self.config.runtime.sample_per_episode / self._replicas))
+        config, samples = self.config, self.config.runtime.sample_per_episode
+        if config.sampling.tokens_per_round and not (self.spec.generates or self.spec.trains):
+            samples *= config.workflow.samples_per_prompt  # each response that ends in a round may complete a group
+        return min(limit, math.ceil(samples / self._replicas))
 
     def _share(self, parameters: int, from_stage: int) -> float:
         """Tensor parallelism splits the layers; ZeRO, from the given stage on, splits what is left."""

@@ -31,6 +31,8 @@ def sampler_differs(config: Config, device: str) -> bool:
     """Whether the sampler's log-probabilities may not be the trainer's own."""
     if config.algorithm.recompute_logprobs != "auto":
         return config.algorithm.recompute_logprobs == "always"
+    if config.samples_in_rounds:
+        return True
     stages = bind_stages(config.workflow.stages, config, sampler_differs=False)
     generators = {stage.model for stage in stages if stage.needs == "sampling"}
     trainers = {config.workflow.sync.get(str(generator)) for generator in generators}
@@ -75,7 +77,9 @@ def _spec(name: str, uses: list[Binding], config: Config, device: str) -> ModelS
         if set(needs) != {"scores"} or updates or source:
             raise Refusal(f"'{name}' is a judge, so it stays frozen and gives scores only. The workflow asks more.")
         kind, head = "judge", "lm"
-    return ModelSpec(name, model, kind, head, resolve_dtype(model, device), source)
+    in_training = any(stage.model == name and stage.when for stage in config.workflow.stages.values())
+    staleness = config.runtime.max_staleness if source and "sampling" in needs and in_training else 0
+    return ModelSpec(name, model, kind, head, resolve_dtype(model, device), source, staleness=staleness)
 
 
 def _check_sync(receiver: ModelSpec, source: ModelSpec | None, source_name: str) -> None:

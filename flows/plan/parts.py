@@ -24,6 +24,18 @@ def divide_episode(steps: tuple[Step, ...], graph: Graph, placement: Placement) 
     return EpisodeParts(*(tuple(step for step in steps if step.id in part) for part in (rollout, learn, sync)))
 
 
+def divide_after_a_round(steps: tuple[Step, ...], round_steps: int) -> EpisodeParts:
+    """The first `round_steps` are the rollout. Learn is the other stages, with all that they wait for."""
+    rollout, rest = steps[:round_steps], steps[round_steps:]
+    learn = {step.id for step in rest if step.kind == "run"}
+    for step in reversed(rest):
+        if step.id in learn:
+            learn.update(step.after)
+    return EpisodeParts(
+        rollout, tuple(step for step in rest if step.id in learn), tuple(step for step in rest if step.id not in learn)
+    )
+
+
 def _rollout_stages(graph: Graph, placement: Placement) -> set[str]:
     stages: set[str] = set()
     for name, node in graph.items():

@@ -10,7 +10,7 @@ from tabulate import tabulate
 from flows.plan.estimate import gib
 from flows.plan.nodes import slots_in_words
 from flows.plan.steps import Step
-from flows.plan.types import Peak, Placed, Plan
+from flows.plan.types import Peak, Placed, Plan, Rounds
 
 FORMAT_VERSION = 1
 # Every step has all of these in the JSON, whatever its kind.
@@ -49,6 +49,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "steps": steps(_main_phase(plan)),
         **{f"{phase}_steps": steps(phase) for phase in plan.phases if phase != "train"},
         "parts": {name: [step.id for step in part] for name, part in plan.parts._asdict().items()},
+        "rounds": plan.rounds and asdict(plan.rounds),
         "at_rest": sorted(plan.at_rest),
         "host_bytes": plan.estimate.host,
         "disk_bytes": plan.estimate.disk,
@@ -66,6 +67,11 @@ def as_mermaid(plan: Plan) -> str:
         lines += [
             f"    {node[name]} {'-.->' if name in step.streams else '-->'} {node[step.id]}" for name in step.after
         ]
+    if rounds := plan.rounds:
+        ahead = f", {rounds.max_staleness} ahead of learning" if rounds.max_staleness else ""
+        repeated = ", until the batch is full" if rounds.drops or rounds.tokens_per_round else ""
+        members = [f"        {node[step.id]}" for step in plan.parts.rollout]
+        lines += [f'    subgraph rollout["rollout{ahead}{repeated}"]', *members, "    end"]
     return "\n".join(lines)
 
 
@@ -84,6 +90,8 @@ def as_text(plan: Plan) -> str:
         for step in plan.phases[phase]
     ]
     lines += ["", "An episode", *_table([["", "part", "step", "on", "after", "peak per slot", "moves"], *rows])]
+    if plan.rounds:
+        lines += ["", "Rollouts", *_table(_rounds_in_words(plan.rounds))]
     if estimate.peaks:
         lines += ["", "Memory and disk", *_table(_totals(plan))]
     return "\n".join(lines)
@@ -146,6 +154,22 @@ def _step_row(step: Step, part: str, number: dict[str, str], peak: Peak | None) 
         ", ".join(f"{number[name]} (streamed)" if name in step.streams else number[name] for name in step.after),
         gib(peak.total) if peak else "",
         gib(peak.moved) if peak and peak.moved else "",
+    ]
+
+
+def _rounds_in_words(rounds: Rounds) -> list[list[str]]:
+    rows = []
+    if ahead := rounds.max_staleness:
+        rows.append(["running ahead", f"the rollout of episode e + {ahead} runs while episode e learns"])
+    if rounds.tokens_per_round:
+        rows.append(["instalments", f"a response gets up to {rounds.tokens_per_round:,} new tokens in a round"])
+    if rounds.drops:
+        rows.append(["refill", f"replaces groups that are {', '.join(rounds.drops)}"])
+    if rounds.drops or rounds.tokens_per_round:
+        rows.append(["rounds", f"the rollout is repeated until the batch is full, at most {rounds.max_rounds} times"])
+    return [
+        *rows,
+        ["greatest lag", f"{rounds.greatest_lag}, in episodes between sampling a token and learning from it"],
     ]
 
 

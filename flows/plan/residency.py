@@ -14,21 +14,29 @@ Sequenced = list[Work]  # work and transfers, in one order that is safe
 
 
 def sequence_phases(
-    works: dict[str, list[Work]], memory: Memory, config: Config
-) -> tuple[dict[str, Sequenced], frozenset[Holding]]:
-    """Each phase's sequence, and what is resident between phases: whatever an episode naturally leaves behind."""
+    works: dict[str, list[Work]], memory: Memory, config: Config, round_stages: int
+) -> tuple[dict[str, Sequenced], frozenset[Holding], int]:
+    """Each phase's sequence, what is resident between phases, and how many steps a round has.
+
+    What is resident is whatever an episode naturally leaves behind. Where its first `round_stages` are a round,
+    which may be repeated, it is what a round leaves.
+    """
     episode = works["train"] or works["eval"]
     trial = Sequencer(memory, config, episode, frozenset())
-    trial.perform(works["start"] + episode + episode)
+    trial.perform(works["start"] + episode + episode + episode[:round_stages])
     trial.refill_discarded()
     at_rest = frozenset(trial.resident)
-    sequences = {}
+    sequences, round_steps = {}, 0
     for phase, work in works.items():
         sequencer = Sequencer(memory, config, episode, frozenset() if phase == "start" else at_rest)
+        if phase == "train" and round_stages:
+            sequencer.perform(work[:round_stages])
+            sequencer.return_to(at_rest)
+            work, round_steps = work[round_stages:], len(sequencer.sequence)
         sequencer.perform(work)
         sequencer.return_to(at_rest)
         sequences[phase] = sequencer.sequence
-    return sequences, at_rest
+    return sequences, at_rest, round_steps
 
 
 class Sequencer:

@@ -15,8 +15,9 @@ from flows.plan.work import Work
 
 
 def schedule(
-    sequence: list[Work], resident: frozenset[Holding], memory: Memory, graph: Graph, config: Config
+    sequence: list[Work], resident: frozenset[Holding], memory: Memory, graph: Graph, config: Config, cuts: list[int]
 ) -> tuple[Step, ...]:
+    """No chunk is streamed across one of `cuts`, which are places in `sequence`."""
     levels = _residency(sequence, resident)
     overlap = config.runtime.offload != "always" and memory.budget is not None and not memory.unknown
     steps: list[Step] = []
@@ -26,7 +27,8 @@ def schedule(
         for place, earlier in enumerate(sequence[:index]):
             if earlier.places & work.places and not (overlap and _may_overlap(place, index, sequence, levels, memory)):
                 waits.add(earlier.step.id)
-        streams = [step.id for step in steps if _streams(step, work, memory, graph, config)]
+        last_cut = max((cut for cut in cuts if cut <= index), default=0)
+        streams = [step.id for step in steps[last_cut:] if _streams(step, work, memory, graph, config)]
         # A stream starts before its producer ends, so no other edge is implied by it.
         firm = waits - set(streams)
         implied = {ancestor for name in firm for ancestor in ancestors[name]}

@@ -114,6 +114,19 @@ class Estimate:
 
 
 @dataclass(frozen=True)
+class Rounds:
+    """How a run samples whose episodes are not simply one batch of prompts each."""
+
+    stages: tuple[str, ...]  # that a round runs: those that `generation` reads, then it, then the others
+    generation: str  # the stage whose responses are trained on
+    max_staleness: int
+    tokens_per_round: int | None
+    drops: tuple[str, ...]  # the reasons for which a group is replaced
+    max_rounds: int
+    greatest_lag: int  # the most updates between the weights that sample a token and those that learn from it
+
+
+@dataclass(frozen=True)
 class Plan:
     workflow: str
     hardware: Hardware
@@ -124,6 +137,7 @@ class Plan:
     parts: EpisodeParts  # the steps of `train`, divided
     at_rest: frozenset[Holding]
     estimate: Estimate
+    rounds: Rounds | None = None  # with it, `parts.rollout` is one round, which begins and ends at rest
 
     @property
     def models(self) -> dict[str, Placed]:

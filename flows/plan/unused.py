@@ -10,6 +10,7 @@ from omegaconf import OmegaConf
 from conf.load import CONF_DIR, options
 from conf.schema import AlgorithmConfig, Config, ModelConfig
 from conf.schema.setting import walk
+from flows.plan.rounds import KEEP
 from flows.plan.types import Plan
 from stages.engines.base import ModelSpec
 
@@ -42,7 +43,7 @@ OF_NETWORKS = (
 def unused_models(config: Config, plan: Plan) -> list[str]:
     """A sentence for each model that is set and not used, and for each group of settings that nothing reads."""
     own = _own_settings(config)
-    sentences = list(_models_left_out(config, plan, own))
+    sentences = [*_models_left_out(config, plan, own), *_idle_filters(config, plan)]
     of_models = [
         (f"'{name}' {reason}", [f"models.{name}.{setting}" for setting in settings])
         for name, placed in plan.models.items()
@@ -70,6 +71,13 @@ def _models_left_out(config: Config, plan: Plan, own: list[str]) -> Iterator[str
         elif keys:
             hint = f" To count it in the reward, add +algorithm.rewards.{name}=WEIGHT." if model.is_callable else ""
             yield f"The model '{name}' is not used: no stage runs on it, so {', '.join(keys)} can have no effect.{hint}"
+
+
+def _idle_filters(config: Config, plan: Plan) -> Iterator[str]:
+    stages = [node.stage for node in plan.graphs["train"].values()]
+    if not config.runtime.refill and not any(KEEP in stage.reads.values() for stage in stages):
+        for stage in (stage for stage in stages if KEEP in stage.writes.values()):
+            yield f"The column '{KEEP}' of stage '{stage.name}' drops nothing without runtime.refill=true."
 
 
 def _idle_for(spec: ModelSpec) -> Iterator[tuple[str, tuple[str, ...]]]:
@@ -109,8 +117,17 @@ def _idle_workflow_settings(config: Config, plan: Plan) -> Iterator[tuple[str, l
     ops = {node.stage.op for graph in plan.graphs.values() for node in graph.values()}
     if not any(stage.sum_of == config.algorithm.rewards and stage.when for stage in stages):
         yield "no stage of this workflow has it as its `sum_of`", ["algorithm.rewards"]
+    if not plan.rounds:
+        keys = ["runtime.max_staleness", "runtime.refill", "sampling.tokens_per_round"]
+        yield f"the workflow '{plan.workflow}' trains on nothing that it samples", keys
+    if not (plan.rounds and (plan.rounds.drops or plan.rounds.tokens_per_round)):
+        yield "without runtime.refill or sampling.tokens_per_round an episode has one round", ["runtime.max_rounds"]
+    if (config.sampling.tokens_per_round or 0) >= config.sampling.max_new_tokens:
+        yield "no response is longer (sampling.max_new_tokens)", ["sampling.tokens_per_round"]
     if not any(":" in op for op in ops):  # a user's own op may read any setting
         idle = [name for names, readers in READERS.items() if not ops.intersection(readers) for name in names]
+        if plan.rounds and "tied" in plan.rounds.drops:
+            idle = [name for name in idle if name != "drop_uniform_groups"]
         keys = [f"{section}.{name}" for section in ("algorithm", "sampling") for name in idle]
         yield f"no stage of the workflow '{plan.workflow}' reads that", keys
         if config.data.max_tokens and "generate" not in ops and config.algorithm.loss_normalization != "constant":

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from flows.plan.memory import Memory
-from flows.plan.steps import ModelStep, RunStep, Step, SyncStep, TransferStep
-from flows.plan.types import Graph, Holding, Peak, Placement, Slot
+from flows.plan.steps import EpisodeParts, ModelStep, RunStep, Step, SyncStep, TransferStep
+from flows.plan.types import Graph, Holding, Peak, Placement, Rounds, Slot
 
 
 class UnsoundPlan(AssertionError):
@@ -26,6 +26,27 @@ def verify(
         if step.id not in peaks or sum(held.values()) > peaks[step.id].total:
             peaks[step.id] = Peak(slot, held, _moved(step, memory))
     return peaks
+
+
+def verify_rounds(
+    parts: EpisodeParts, rounds: Rounds, graph: Graph, memory: Memory, at_rest: frozenset[Holding]
+) -> None:
+    """A round can be repeated. One that runs ahead has its slots to itself, so each side's peaks stay true."""
+    stages = {name: graph[name] for name in rounds.stages}
+    _expect(not any(node.stage.trains for node in stages.values()), "a round updates a model")
+    verify(parts.rollout, stages, memory, at_rest, at_rest)
+    if not rounds.max_staleness:
+        return
+    for ahead in parts.rollout:
+        _expect(ahead.kind != "sync", f"{ahead.id} would take weights that are being updated")
+        for step in parts.learn:
+            shared = _places(ahead, memory.placement) & _places(step, memory.placement)
+            _expect(not shared, f"{ahead.id} of a later episode and {step.id} may run at once")
+
+
+def _places(step: Step, placement: Placement) -> frozenset[Slot]:
+    models = (step.model, step.source) if isinstance(step, SyncStep) else (step.model,)
+    return frozenset().union(*(placement.models[name].places for name in models if name))
 
 
 def _moved(step: Step, memory: Memory) -> float:
@@ -116,8 +137,7 @@ class _Replay:
         return first in self.finished_before[second]
 
     def _places(self, step: Step) -> frozenset[Slot]:
-        models = (step.model, step.source) if isinstance(step, SyncStep) else (step.model,)
-        return frozenset().union(*(self.placement.models[name].places for name in models if name))
+        return _places(step, self.placement)
 
     def _own(self, step: ModelStep) -> set[Holding]:
         return {(step.model, part) for part in self.placement.models[step.model].spec.parts}

@@ -59,7 +59,8 @@ def _episode(graph: Graph, placement: Placement, config: Config) -> list[Work]:
         updates = [index for index, work in enumerate(works) if is_update(work.step)]
         last = max(index for index in updates if works[index].step.model == receiver.spec.source)
         sync = sync_work(receiver, placement, config, (works[last].step.id,))
-        works.insert(len(works) if receiver.spec.in_server else last + 1, sync)
+        comes_last = receiver.spec.in_server or receiver.spec.staleness  # one that runs ahead is busy until then
+        works.insert(len(works) if comes_last else last + 1, sync)
     return works
 
 

@@ -18,6 +18,10 @@ CHARTS = {
     "Entropy": {"entropy": "nats a token"},
     "Gradient norm": {"policy_grad_norm": "policy", "value_grad_norm": "critic", "reward_grad_norm": "reward model"},
     "Log-probability gap": {"logprob_gap": "sampler to trainer"},
+    "Staleness": {"staleness_max": "episodes, of the oldest token"},
+    "Stale tokens": {"stale_token_fraction": "share of the batch"},
+    "Groups": {"groups_trained": "trained on", "groups_dropped": "dropped", "groups_pending": "pending"},
+    "Rounds an episode": {"rounds": "sampling"},
     "Seconds an episode": {"seconds": "wall"},
     "Tokens a second": {"tokens_per_second": "all models"},
 }

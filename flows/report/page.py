@@ -16,7 +16,7 @@ from flows.report.observer import Observer
 from flows.report.sample_rows import Exchange, before_and_after, best_and_worst, by_prompt
 from flows.report.side_by_side import SideBySide
 from flows.report.terminal import headline
-from flows.report.timeline import TimeSpent, timeline
+from flows.report.timeline import TimeSpent, last_episodes, timeline
 from flows.report.trace import trace
 from flows.store import durable
 from flows.store.directory import RunDirectory
@@ -40,7 +40,7 @@ class ReportAtTheEnd(Observer):
 def write_report(run: History, comparison: SideBySide | None = None) -> Path:
     directory, metrics, steps, plan, settings = run.directory, run.metrics, run.steps, run.plan, run.settings
     metadata, timed = directory.metadata(), episode_steps(steps)
-    last = max((step["episode"] for step in timed), default=0)
+    ahead = (plan.get("rounds") or {}).get("max_staleness", 0)
     page = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
     html = page.get_template("report.html.j2").render(
         name=directory.path.name,
@@ -57,7 +57,7 @@ def write_report(run: History, comparison: SideBySide | None = None) -> Path:
         comparison=comparison,
         charts=charts(metrics, run.baseline, phases=run.phases, changes=run.change_episodes()).values(),
         changes=run.changes_in_words(),
-        timeline=timeline([step for step in timed if step["episode"] > last - TIMELINE_EPISODES]),
+        timeline=timeline(last_episodes(timed, TIMELINE_EPISODES, ahead)),
         time_spent=TimeSpent().add(steps).rows(),
         memory=_memory(timed),
         on_cpu=plan["hardware"]["device"] == "cpu",
@@ -75,6 +75,7 @@ def write_report(run: History, comparison: SideBySide | None = None) -> Path:
 
 def _memory(steps: list[dict[str, Any]]) -> list[dict[str, str]]:
     runs = [step for step in steps if step["kind"] == "run" and step["slots"] and step["estimated_peak_bytes"]]
+    runs = [step for step in runs if step["ranks"]]  # a stage that had no rows called no rank
     rows = []
     for stage in dict.fromkeys(step["stage"] for step in runs):
         own = [step for step in runs if step["stage"] == stage]

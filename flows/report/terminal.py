@@ -53,7 +53,8 @@ class EpisodeLines(Observer):
         self._seconds = [*self._seconds[-9:], metrics["seconds"]]
         left = timedelta(seconds=round(statistics.median(self._seconds) * (self._total - metrics["episode"])))
         episode = f"{metrics['episode']}/{self._total}"
-        log.info("episode %s  %s  %.1f s  %s left", episode, headline(metrics), metrics["seconds"], left)
+        figures = headline(metrics) + (f"  {metrics['rounds']} rounds" if metrics.get("rounds", 1) > 1 else "")
+        log.info("episode %s  %s  %.1f s  %s left", episode, figures, metrics["seconds"], left)
         activity.update(completed=metrics["episode"], figures=f"{headline(metrics)}  {left} left")
         activity.be_patient()
 

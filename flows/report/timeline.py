@@ -7,7 +7,7 @@ from flows.analysis.times import Record, episode_steps, step_name
 from flows.report.svg import svg, text
 
 COLOURS = {"run": "#2563eb", "offload": "#ea580c", "onload": "#f59e0b", "sync": "#16a34a", "save": "#9333ea"}
-IDLE = "#eef0f3"
+ROLLOUT, IDLE = "#0891b2", "#eef0f3"
 WIDTH, LEFT, RIGHT, TOP = 1200, 130, 12, 34
 
 
@@ -35,6 +35,13 @@ class TimeSpent:
         ]
 
 
+def last_episodes(steps: list[Record], count: int, ahead: int) -> list[Record]:
+    """With the rounds that ran beside them, which are those of episodes `ahead` later."""
+    beside = [step["episode"] - (ahead if step.get("round") else 0) for step in steps]
+    first = max(beside, default=0) - count + 1
+    return [step for step, episode in zip(steps, beside, strict=True) if episode >= first]
+
+
 def timeline(steps: list[Record]) -> str:
     from leather import Linear
 
@@ -50,7 +57,9 @@ def timeline(steps: list[Record]) -> str:
         return round(LEFT + (moment - start) / (end - start or 1) * (WIDTH - LEFT - RIGHT), 1)
 
     parts = []
-    for index, (kind, colour) in enumerate({**COLOURS, "idle": IDLE}.items()):
+    in_rounds = any(step.get("round") for step in steps)
+    legend = ({"rollout": ROLLOUT} if in_rounds else {}) | COLOURS | {"idle": IDLE}
+    for index, (kind, colour) in enumerate(legend.items()):
         parts += [
             f'<rect x="{LEFT + 90 * index}" y="10" width="12" height="12" fill="{colour}"/>',
             text(LEFT + 90 * index + 17, 20, kind),
@@ -65,15 +74,18 @@ def timeline(steps: list[Record]) -> str:
         x, width = across(step["start"]), max(across(step["end"]) - across(step["start"]) - 0.6, 0.8)
         height = lane_height * (0.35 if step["kind"] in ("onload", "offload") else 1)  # a transfer may overlap a run
         name = step_name(step)
-        hint = escape(f"episode {step['episode']}: {name}, {step['end'] - step['start']:.3f} s")
+        when = f"episode {step['episode']}" + (f" round {step['round']}" if step.get("round") else "")
+        hint = escape(f"{when}: {name}, {step['end'] - step['start']:.3f} s")
+        colour = ROLLOUT if step.get("round") and step["kind"] == "run" else COLOURS[step["kind"]]
+        label = f"{name}, episode {step['episode']}" if in_rounds and width > 6.2 * (len(name) + 16) else name
         for slot in step["slots"]:
             y = top[step["pool"], slot] + lane_height - height
             parts.append(
                 f'<rect x="{x}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" '
-                f'fill="{COLOURS[step["kind"]]}"><title>{hint}</title></rect>'
+                f'fill="{colour}"><title>{hint}</title></rect>'
             )
             if height >= 14 and width > 6.2 * len(name) + 6:
-                parts.append(text(x + 4, y + height / 2 + 4, name, 'fill="#fff" pointer-events="none"'))
+                parts.append(text(x + 4, y + height / 2 + 4, label, 'fill="#fff" pointer-events="none"'))
     parts += [
         text(across(start + second), bottom + 16, f"{second:g} s", 'text-anchor="middle"')
         for second in map(float, Linear(0, end - start).ticks())

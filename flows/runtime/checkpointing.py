@@ -1,10 +1,13 @@
 """When to take a checkpoint, and writing it while training goes on."""
 
+import hashlib
 import logging
 import math
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +15,21 @@ from conf.errors import suggest
 from flows.cluster.calls import Waiter
 from flows.process.errors import RunFailed
 from flows.runtime.schedule_run import Schedules
+from flows.store import durable
 from flows.store.checkpoints import Manifest
 from stages.worker.worker import Worker
 
 CLOSING_S = 10
 log = logging.getLogger("rota")
+
+
+@dataclass(frozen=True)
+class StreamState:
+    """What a checkpoint holds of the prompt stream."""
+
+    position: int  # the prompts that were trained on or dropped
+    files: dict[str, bytes] = field(default_factory=dict)  # the samples that wait, by their path in the checkpoint
+    sampled_through: int | None = None
 
 
 class Checkpointer:
@@ -29,8 +42,7 @@ class Checkpointer:
         self._last_time = time.monotonic()
         self._warned = False
 
-    def save_if_due(self, episode: int, metrics: dict[str, Any], position: int) -> None:
-        """`position` is that of the prompt stream after the episode."""
+    def save_if_due(self, episode: int, metrics: dict[str, Any], stream_after: Callable[[int], StreamState]) -> None:
         if self._writing and self._writing.done():
             self.wait()
         state, best_metric = self._resources.state, self._best_metric(metrics)
@@ -49,9 +61,11 @@ class Checkpointer:
             raise
         versions = {step.model: state.versions[step.model] for step in saved.steps if step.kind == "save"}
         best = self._store.best_with(best_metric, episode) if self._runtime.keep_best else None
-        manifest = Manifest(episode, versions, deepcopy(state.stage_states), best_metric, best=best, position=position)
+        stream = stream_after(episode)
+        manifest = Manifest(episode, versions, deepcopy(state.stage_states), best_metric, best=best)
+        manifest = replace(manifest, position=stream.position, sampled_through=stream.sampled_through)
         self._being_written, self._last_time = [manifest], time.monotonic()
-        self._writing = self._thread.submit(self._write, temporary, manifest)
+        self._writing = self._thread.submit(self._write, temporary, manifest, stream.files)
 
     def wait(self) -> None:
         """Raises what kept the last checkpoint from being committed."""
@@ -97,7 +111,7 @@ class Checkpointer:
             return None
         return float(-value if best.startswith("-") else value)
 
-    def _write(self, temporary: Path, manifest: Manifest) -> None:
+    def _write(self, temporary: Path, manifest: Manifest, own_files: dict[str, bytes]) -> None:
         resources, runtime = self._resources, self._runtime
         try:
             calls = [
@@ -107,8 +121,12 @@ class Checkpointer:
             ]
             what = f"writing the checkpoint of episode {manifest.episode}"
             reports = Waiter(resources.workers, what, runtime.step_timeout_s).all(calls)
+            files = [file for report in reports for file in report.value]
+            for name, content in own_files.items():
+                durable.write_file(temporary / name, content)
+                files.append((str(temporary / name), len(content), hashlib.sha256(content).hexdigest()))
             earlier = self._store.manifests()
-            self._store.commit(temporary, manifest, [file for report in reports for file in report.value])
+            self._store.commit(temporary, manifest, files)
         except BaseException:
             self._store.abandon(temporary)
             raise

@@ -1,5 +1,6 @@
 """The columns of one round, as the stages finish them chunk by chunk."""
 
+from collections.abc import Mapping
 from threading import Lock
 from typing import Any
 
@@ -24,15 +25,23 @@ class Experience:
         """For a schedule that runs no stage."""
         return cls(Round("train", 0), {}, Batch({}))
 
-    def recall(self, journal: Journal) -> None:
-        """Takes what the journal has. A record whose inputs are gone is dropped, since new inputs may differ."""
-        for name in self.graph:
-            for record in journal.read(self.round, name):
+    def recall(self, journal: Journal, given: Mapping[str, Record] | None = None) -> None:
+        """Takes what the journal has. A record whose inputs are gone is dropped, since new inputs may differ.
+
+        `given` has what the stages wrote in earlier rounds. It stands unless it, or an input, was computed again.
+        """
+        standing: set[str] = set()
+        for name, node in self.graph.items():
+            records = journal.read(self.round, name)
+            if given and name in given and not records and standing.issuperset(node.producers):
+                standing.add(name)
+                self.add(name, given[name])
+            for record in records:
                 is_inside = record.rows.max() < len(self.data)
                 if is_inside and self.ready(name, record.rows) and not self._done[name][record.rows].any():
                     self.add(name, record)
                 else:
-                    record.file.unlink()
+                    record.discard()
 
     def add(self, stage: str, record: Record) -> None:
         with self._lock:
@@ -42,7 +51,7 @@ class Experience:
 
     def records(self, stage: str) -> list[Record]:
         """In the order of their rows, not of their arrival, so that sums never depend on timing."""
-        return sorted(self._records[stage], key=lambda record: record.rows[0])
+        return sorted(self._records[stage], key=lambda record: record.rows[:1].tolist())
 
     def state_after(self, stage: str) -> dict[str, Any]:
         """Of a stage that ran once, on all rows."""

@@ -13,6 +13,7 @@ from flows.runtime.in_force import InForce
 from flows.runtime.inputs import Prepared
 from flows.runtime.results import Results
 from flows.runtime.rollouts import Rollouts
+from flows.runtime.rounds.rollouts import RolloutsInRounds
 from flows.runtime.schedule_run import ScheduleRun, Schedules
 from flows.runtime.scheduler import Submit
 from flows.runtime.steps.context import Resources
@@ -32,29 +33,31 @@ class Loop:
         in_force = InForce(config, plan, prepared.changes, directory.path)
         self.schedules = Schedules(self.resources, in_force, submit, observer)
         self.results = Results(self.schedules)
-        self.rollouts = Rollouts(prepared, in_force, restored, len(self.results.history))
+        rollouts = RolloutsInRounds if plan.rounds else Rollouts
+        self.rollouts = rollouts(prepared, self.schedules, restored, len(self.results.history))
         self.evaluator = Evaluator(prepared, self.schedules, self.rollouts, self.results, self.episode - 1)
         self.checkpointer = Checkpointer(self.schedules)
 
     def train(self) -> None:
         self.resources.workers.wait_until_ready()
         self.schedules.perform("start", self.episode - 1)  # load, restore the last checkpoint, sync
+        self.rollouts.restore()
         self.evaluator.evaluate_baseline_if_due()
         self.results.start_clock()
         for episode in self._episodes():
             self.episode = max(self.episode, episode)
-            trained = self.schedules.open("train", episode, self.rollouts.for_training(episode))
+            trained = self.schedules.open("train", episode)
             trained.in_task(self._rollout_learn_sync)
             evaluated = self.evaluator.evaluate_if_due(episode)
             metrics = self.results.record_episode(trained, evaluated)
-            self.checkpointer.save_if_due(episode, metrics, self.rollouts.position_after(episode))
+            self.checkpointer.save_if_due(episode, metrics, self.rollouts.stream_after)
         self.checkpointer.wait()
         self.results.finish(self.last_episode)
 
     def _rollout_learn_sync(self, episode: ScheduleRun) -> None:
         parts = self.resources.plan.parts
-        episode.perform(parts.rollout)  # generate and score
-        episode.perform(parts.learn)  # estimate advantages and update
+        self.rollouts.collect(episode)  # generate and score, unless that was done ahead
+        episode.perform(parts.learn, beside=self.rollouts.ahead_of(episode))  # estimate advantages and update
         episode.perform(parts.sync)  # publish the new weights
 
     def _episodes(self) -> range:

@@ -4,7 +4,7 @@ from flows.runtime.experience import Experience
 from flows.store.journal import Record
 from stages.stage import Binding
 
-LOOP_METRICS = ("episode", "seconds", "tokens_per_second", "mfu", "idle_share", "slot_idle_share")
+LOOP_METRICS = ("episode", "seconds", "tokens_per_second", "mfu", "idle_share", "slot_idle_share", "pool_idle_share")
 
 
 def stage_metrics(experience: Experience) -> dict[str, float]:
@@ -30,12 +30,16 @@ def _precedence(stage: Binding) -> tuple[bool, bool, bool]:
 
 
 def _added_up(records: list[Record]) -> dict[str, float]:
+    return {name: _value(total, count) for name, (total, count) in summed(records).items()}
+
+
+def summed(records: list[Record]) -> dict[str, tuple[float, float | None]]:
     sums: dict[str, tuple[float, float | None]] = {}
     for record in records:
         for name, (total, count) in record.outcome.metrics.items():
             before, seen = sums.get(name, (0.0, 0.0))
             sums[name] = before + total, None if count is None else (seen or 0.0) + count
-    return {name: _value(total, count) for name, (total, count) in sums.items()}
+    return sums
 
 
 def _value(total: float, count: float | None) -> float:

@@ -4,6 +4,7 @@ import logging
 
 from flows.cluster.calls import Waiter
 from flows.plan.steps import TransferStep
+from flows.plan.types import Placed
 from flows.process.errors import RunFailed, WorkerLost
 from flows.runtime.loop import Loop
 from flows.runtime.steps.context import Resources
@@ -38,8 +39,8 @@ def _clean_up_after(lost: WorkerLost, loop: Loop) -> None:
     resources, placement = loop.resources, loop.resources.plan.placement
     groups = lost.worker_groups | resources.workers.dead_groups()
     # A lagging receiver's weights can be had again only by taking its trainer through those episodes.
-    lagging = [placed for placed in placement.models.values() if placed.spec.sync_policy.is_checkpointed]
-    groups |= {placement.source_of(placed).worker_group for placed in lagging if placed.worker_group in groups}
+    gone = [placed for name, placed in placement.models.items() if placed.worker_group in groups or name in lost.models]
+    groups |= {placement.source_of(placed).worker_group for placed in gone if _held_older_weights(placed, loop)}
     resources.workers.stop(groups)
     resources.state.forget(groups, lost.models)
     try:
@@ -48,6 +49,13 @@ def _clean_up_after(lost: WorkerLost, loop: Loop) -> None:
         log.warning("A checkpoint was abandoned: %s", loss)
     _close_broken_channels(resources)
     _empty_the_slots(resources)
+
+
+def _held_older_weights(lost: Placed, loop: Loop) -> bool:
+    """Than its trainer has now, and will need them again."""
+    policy, versions = lost.spec.sync_policy, loop.resources.state.versions
+    is_overtaken = policy.staleness > 0 and versions.get(str(lost.spec.source), 0) >= loop.episode
+    return policy.is_checkpointed or (is_overtaken and loop.rollouts.is_behind(loop.episode))
 
 
 def _close_broken_channels(resources: Resources) -> None:

@@ -69,6 +69,8 @@ class Results:
 
     def _write_samples(self, schedule: ScheduleRun) -> None:
         self._directory.require_still_there()
+        if not len(schedule.experience.data):  # every group was dropped, or is not finished
+            return
         count = self._resources.config.report.samples_per_episode
         write_samples(self._directory.path, schedule.phase, schedule.episode, with_extras(schedule.experience), count)
 

@@ -1,23 +1,30 @@
 """Which prompts each episode takes, and what the journal already has of its experience."""
 
+from collections.abc import Callable
+
 from flows.plan.types import Graph
 from flows.process.errors import RunFailed
+from flows.runtime.checkpointing import StreamState
 from flows.runtime.experience import Experience
-from flows.runtime.in_force import InForce
 from flows.runtime.inputs import Prepared
+from flows.runtime.schedule_run import ScheduleRun, Schedules
 from flows.runtime.steps.outages import reopen_failures
 from flows.store.checkpoints import Manifest
-from flows.store.journal import Round
+from flows.store.journal import Record, Round
 from stages.batch import Batch
 from stages.data.stream import PromptStream
 
 
 class Rollouts:
+    """Each episode is the next batch of prompts, sampled whole when its turn comes. `rounds/` has the other way."""
+
     def __init__(
-        self, prepared: Prepared, in_force: InForce, restored: Manifest | None, finished_episodes: int
+        self, prepared: Prepared, schedules: Schedules, restored: Manifest | None, finished_episodes: int
     ) -> None:
-        config, self._prepared, self._in_force = prepared.config, prepared, in_force
-        self._stream = prepared.data and PromptStream(prepared.data, config.runtime.seed, config.data.shuffle)
+        config, self._prepared = prepared.config, prepared
+        self._schedules, self._in_force = schedules, schedules.in_force
+        data = prepared.data
+        self._stream = PromptStream(data, config.runtime.seed, config.data.shuffle) if data else None
         self._group_size = config.workflow.samples_per_prompt
         self._prompts = config.runtime.sample_per_episode // self._group_size
         self._offset = 0  # of the stream from where whole episodes alone would have taken it
@@ -28,13 +35,38 @@ class Rollouts:
         if not finished_episodes:
             self._unfinished |= {Round(phase, 0) for phase in prepared.held_out}
 
+    def restore(self) -> None:
+        """Takes the samples that the newest checkpoint holds."""
+
+    def collect(self, episode: ScheduleRun) -> None:
+        """Gives the episode its experience, with all that the rollout's stages write."""
+        positions = range(self.position_after(episode.episode - 1), self.position_after(episode.episode))
+        prompts = self._stream.batch(positions, self._group_size) if self._stream else Batch({})
+        episode.experience = self._recall_training(episode.episode, prompts, {})
+        episode.perform(self._prepared.plan.parts.rollout)
+
+    def ahead_of(self, episode: ScheduleRun) -> dict[str, Callable[[], object]]:
+        """The work that goes on while the episode learns, by its title."""
+        return {}
+
+    def is_behind(self, episode: int) -> bool:
+        """Whether a rollout still needs the weights from before the episode's update."""
+        return False
+
+    def stream_after(self, episode: int) -> StreamState:
+        return StreamState(self.position_after(episode))
+
     def position_after(self, episode: int) -> int:
         return self._offset + episode * self._prompts
 
-    def for_training(self, episode: int) -> Experience:
-        positions = range(self.position_after(episode - 1), self.position_after(episode))
-        prompts = self._stream.batch(positions, self._group_size) if self._stream else Batch({})
-        experience = self._recall(Round("train", episode), self._in_force.graph(episode), prompts)
+    def for_evaluation(self, phase: str, episode: int) -> Experience:
+        held_out, key = self._prepared.held_out[phase], Round(phase, episode)
+        prompts = held_out.batch(range(len(held_out)), self._group_size)
+        return self._recall(key, self._prepared.plan.graphs["eval"], prompts, reopen=self._stopped_in(key))
+
+    def _recall_training(self, episode: int, rows: Batch, given: dict[str, Record]) -> Experience:
+        key = Round("train", episode)
+        experience = self._recall(key, self._in_force.graph(episode), rows, given, reopen=self._stopped_in(key))
         for stage in sorted(self._in_force.beyond_repeating(episode)):
             if experience.missing(stage).any():
                 raise RunFailed(
@@ -43,21 +75,24 @@ class Rollouts:
                 )
         return experience
 
-    def for_evaluation(self, phase: str, episode: int) -> Experience:
-        held_out = self._prepared.held_out[phase]
-        prompts = held_out.batch(range(len(held_out)), self._group_size)
-        return self._recall(Round(phase, episode), self._prepared.plan.graphs["eval"], prompts)
+    def _stopped_in(self, key: Round) -> bool:
+        """True only once."""
+        stopped = key in self._unfinished
+        self._unfinished.discard(key)
+        return stopped
 
-    def _recall(self, key: Round, graph: Graph, prompts: Batch) -> Experience:
-        """A missing reward that nothing was trained on yet is asked for again: its cause may have been fixed since."""
-        plan, journal = self._prepared.plan, self._prepared.directory.journal
-        experience = Experience(key, graph, prompts)
-        experience.recall(journal)
-        if key not in self._unfinished:
-            return experience
-        self._unfinished.remove(key)
-        stages = [node.stage for node in experience.graph.values()]
-        if any(stage.trains and experience.records(stage.name) for stage in stages):
+    def _recall(
+        self, key: Round, graph: Graph, rows: Batch, given: dict[str, Record] | None = None, *, reopen: bool
+    ) -> Experience:
+        """To `reopen` is to ask again for a missing reward that nothing was trained on: its cause may be fixed."""
+        plan, journal, given = self._prepared.plan, self._prepared.directory.journal, given or {}
+        experience = Experience(key, graph, rows)
+        experience.recall(journal, given)
+        stages = [node.stage for node in graph.values()]
+        if not reopen or any(stage.trains and experience.records(stage.name) for stage in stages):
             return experience
         rewards = [stage for stage in stages if stage.model and plan.models[stage.model].spec.is_callable]
-        return self._recall(key, graph, prompts) if reopen_failures(experience, journal, rewards) else experience
+        if reopened := reopen_failures(experience, journal, rewards):
+            given = {name: record for name, record in given.items() if name not in reopened}
+            return self._recall(key, graph, rows, given, reopen=False)
+        return experience

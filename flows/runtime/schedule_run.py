@@ -1,6 +1,6 @@
 """One run of one of the plan's schedules, as an episode, an evaluation, the start, a save or the export."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from flows.runtime.in_force import InForce
 from flows.runtime.scheduler import Scheduler, Submit
 from flows.runtime.steps.context import Resources, StepContext
 from flows.runtime.steps.perform import perform
+from flows.store.journal import Round
 
 
 @dataclass
@@ -26,6 +27,7 @@ class ScheduleRun:
     experience: Experience
     folder: Path | None  # what `save` and `export` write to
     records: list[dict[str, Any]] = field(default_factory=list)  # of its finished steps, as in steps.jsonl
+    round: int = 0  # its number, if it is one round of a rollout
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -40,6 +42,8 @@ class ScheduleRun:
     def heading(self) -> str:
         if self.name in ("start", "export"):
             return self.name
+        if self.round:
+            return f"episode {self.episode} round {self.round}"
         return f"episode {self.episode}" if self.name == "train" else f"episode {self.episode} {self.phase}"
 
     def title(self, step: Step) -> str:
@@ -50,7 +54,12 @@ class ScheduleRun:
         if self.steps:
             self.scheduler.in_task(self.heading, lambda: work(self))
 
-    def perform(self, steps: Iterable[Step] | None = None) -> None:
+    def perform(
+        self, steps: Iterable[Step] | None = None, beside: Mapping[str, Callable[[], object]] | None = None
+    ) -> None:
+        """`beside` is other work, by its title, that runs at the same time."""
+        for title, work in (beside or {}).items():
+            self.scheduler.start_beside(title, work)
         self.scheduler.run(self.steps if steps is None else steps, self.perform_step, self.title)
 
     def perform_step(self, step: Step) -> None:
@@ -66,7 +75,7 @@ class ScheduleRun:
             note = context.data_note if step.kind == "run" and isinstance(error, RunFailed) else ""
             error.args = (scrub(f"{error}{note}", self.resources.config),)
             raise
-        record = context.record()
+        record = context.record() | ({"round": self.round} if self.round else {})
         directory.steps.append(record)
         self.records.append(record)
 
@@ -91,6 +100,14 @@ class Schedules:
             steps_changed = self.in_force.steps_changed(episode)
             resources = replace(resources, config=config, changed=changed, steps_changed=steps_changed)
         return ScheduleRun(resources, scheduler, self.observer, name, episode, experience, folder)
+
+    def open_round(
+        self, key: Round, stage_states: dict[str, Any], first_version: int, records: list[dict[str, Any]]
+    ) -> ScheduleRun:
+        """Its stages' states are apart from the learning ones, which may be episodes behind."""
+        schedule = self.open("train", key.episode)
+        resources = replace(schedule.resources, round_states=stage_states, first_version=first_version)
+        return replace(schedule, resources=resources, records=records, round=key.number)
 
     def perform(
         self, name: str, episode: int, experience: Experience | None = None, folder: Path | None = None

@@ -34,6 +34,7 @@ class Scheduler:
         self._errors: list[BaseException] = []
         self._tasks: dict[str, Task] = {}
         self._finished: set[str] = set()
+        self._skipped: set[str] = set()
         self._begun: set[str] = set()
         self._ended: SimpleQueue[str] = SimpleQueue()
 
@@ -51,6 +52,14 @@ class Scheduler:
         self._raise_errors()
         task.result()
 
+    def skip(self, steps: Iterable[Step]) -> None:
+        """Their work was done elsewhere, so no step waits for them."""
+        self._skipped.update(step.id for step in steps)
+
+    def start_beside(self, title: str, work: Callable[[], object]) -> None:
+        """The next `run` waits for it too, and takes its error as a step's."""
+        self._start(title, work, title, [])
+
     def run(self, steps: Iterable[Step], perform: Callable[[Step], None], title: Callable[[Step], str]) -> None:
         """Returns when `steps` have finished. They may wait for the steps of an earlier call."""
         waiting = list(steps)
@@ -59,7 +68,8 @@ class Scheduler:
                 for step in list(waiting):
                     if self._can_start(step):
                         waiting.remove(step)
-                        self._start(step, partial(perform, step), title(step))
+                        edges = [self._tasks[name] for name in step.after if name in self._finished]
+                        self._start(step.id, partial(perform, step), title(step), edges)
                 with suppress(Empty):
                     self._finish(self._ended.get(timeout=1))
         except BaseException:
@@ -68,13 +78,13 @@ class Scheduler:
         self._raise_errors()
 
     def _can_start(self, step: Step) -> bool:
-        is_ready = all(name in (self._tasks if name in step.streams else self._finished) for name in step.after)
+        after = set(step.after) - self._skipped
+        is_ready = all(name in (self._tasks if name in step.streams else self._finished) for name in after)
         return is_ready and not self._errors
 
-    def _start(self, step: Step, work: Callable[[], None], title: str) -> None:
-        edges = [self._tasks[name] for name in step.after if name in self._finished]
-        self._tasks[step.id] = self._submit(title, partial(self._attempt, step.id, work), edges)
-        self._tasks[step.id].add_done_callback(lambda _: self._ended.put(step.id))
+    def _start(self, name: str, work: Callable[[], object], title: str, edges: list[Task]) -> None:
+        self._tasks[name] = self._submit(title, partial(self._attempt, name, work), edges)
+        self._tasks[name].add_done_callback(lambda _: self._ended.put(name))
 
     def _finish(self, name: str) -> None:
         self._finished.add(name)
@@ -84,7 +94,7 @@ class Scheduler:
         if not all(isinstance(error, WorkerLost | Halted) for error in self._errors):
             self._halt.set()
 
-    def _attempt(self, name: str, work: Callable[[], None]) -> None:
+    def _attempt(self, name: str, work: Callable[[], object]) -> None:
         self._begun.add(name)
         try:
             work()

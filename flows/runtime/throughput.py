@@ -1,5 +1,6 @@
 """An episode's speed: tokens a second, model FLOP utilisation, and how long each slot stood idle."""
 
+from statistics import fmean
 from typing import Any
 
 from flows.plan.types import Plan, Slot
@@ -26,9 +27,11 @@ def throughput(plan: Plan, steps: list[dict[str, Any]], seconds: float, slot_flo
         if pool.size
     }
     slots = max(plan.placement.total_gpus, 1)
+    by_pool = {"pool_idle_share": {name: round(fmean(shares), 4) for name, shares in idle.items()}}
     return {
         "tokens_per_second": tokens / seconds,
         "mfu": flops / (seconds * slots * slot_flops) if slot_flops else None,
         "idle_share": sum(map(sum, idle.values())) / slots,
         "slot_idle_share": idle,
+        **(by_pool if plan.rounds else {}),
     }

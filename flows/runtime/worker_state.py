@@ -9,10 +9,14 @@ from flows.plan.types import Plan
 from stages.worker.worker import Address
 
 
+def state_key(phase: str, stage: str) -> str:
+    return f"{phase}.{stage}"
+
+
 @dataclass
 class WorkerState:
     plan: Plan
-    stage_states: dict[str, Any]  # `context.state` of each stage in the driver, by `phase.stage`
+    stage_states: dict[str, Any]  # `context.state` of each stage in the driver, by `state_key`
     slot_flops: float | None = None  # what one slot can do in a second
     loaded: set[str] = field(default_factory=set)
     versions: dict[str, int] = field(default_factory=dict)  # trainers and receivers whose weights are good

@@ -33,6 +33,7 @@ class Manifest:
     format: int = FORMAT_VERSION
     best: tuple[float, int] | None = None  # the best kept checkpoint's metric and episode, to notice if it is lost
     position: int | None = None  # in the prompt stream. The first release stored none
+    sampled_through: int | None = None  # with rollouts in rounds: the last episode whose samples it holds
 
 
 class Checkpoints:

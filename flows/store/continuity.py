@@ -50,7 +50,8 @@ class Past:
         for change in reversed(changes):
             if change.episode > episode + 1:  # what the parent noted since is of models that the fork does not have
                 metadata = _without_models_of(change, metadata)
-        metadata["rescaled"] = [first for first in metadata.get("rescaled", []) if first <= episode + 1]
+        for key in ("rescaled", "rescored"):
+            metadata[key] = [first for first in metadata.get(key, []) if first <= episode + 1]
         earlier = [change for change in changes if change.episode <= episode + 1]
         return cls(fork.parent, in_force, metadata, earlier, episode, fork)
 

@@ -12,6 +12,7 @@ from flows.store import checksums, durable
 from flows.store.checkpoints import Manifest
 from flows.store.copies import as_lines
 from flows.store.directory import RunDirectory
+from flows.store.rollouts import rollout_files
 from flows.store.row_scores import scores_file
 from flows.store.samples import evaluated_phases, sample_file
 
@@ -35,7 +36,7 @@ class ForkPoint:
             )
         return cls(parent, checkpoint)
 
-    def copy_to(self, fork: RunDirectory, position: int, with_best: bool) -> None:
+    def copy_to(self, fork: RunDirectory, position: int, with_best: bool, with_pending: bool) -> None:
         """May be repeated after a crash. Files are copied, not linked, so that no damage reaches both runs."""
         episode = self.checkpoint.episode
         rows = self.parent.finished_rows()[:episode]
@@ -53,7 +54,8 @@ class ForkPoint:
         best = self.parent.checkpoints.best(through=episode) if with_best else None
         if best and best.episode < episode:
             self._copy_checkpoint(best, fork)
-        self._copy_checkpoint(replace(self.checkpoint, position=position), fork)
+        checkpoint = replace(self.checkpoint, position=position)
+        self._copy_checkpoint(checkpoint if with_pending else _without_pending(checkpoint), fork)
         baseline = {key: value for key, value in self.parent.metadata().items() if key == "baseline"}
         fork.record_metadata(**baseline, forking=False)
 
@@ -69,6 +71,18 @@ class ForkPoint:
             fork.checkpoints.commit(temporary, replace(manifest, best=None), files)
         finally:
             fork.checkpoints.abandon(temporary)
+
+
+def _without_pending(checkpoint: Manifest) -> Manifest:
+    pending = rollout_files(checkpoint)
+    if pending:
+        log.warning(
+            "The samples that wait in the checkpoint do not suit the fork's settings, and are left out. "
+            "It goes on with prompt %d of the stream, so a few prompts may come twice and as many not at all.",
+            (checkpoint.position or 0) + 1,
+        )
+    files = {name: entry for name, entry in checkpoint.files.items() if name not in pending}
+    return replace(checkpoint, files=files, sampled_through=None)
 
 
 def _copy_files(names: Iterable[str], source: Path, target: Path) -> None:

@@ -31,19 +31,24 @@ log = logging.getLogger("rota")
 class Round(NamedTuple):
     """One pass of a schedule over a batch of prompts. It is the key of that pass's records."""
 
-    phase: str  # `train`, `eval`, or `eval_NAME` for a named held-out set
+    phase: str  # `train`, `rollout`, `eval`, or `eval_NAME` for a named held-out set
     episode: int
-    number: int = 0  # within the episode
+    number: int = 0  # of a rollout's rounds, from 1
+    inputs: str = ""  # a digest of such a round's rows
 
     def place(self, stage: str) -> str:
-        return f"{self.phase}_{self.number}.{stage}" if self.number else f"{self.phase}.{stage}"
+        return f"{self.phase}_{self.number}_{self.inputs}.{stage}" if self.number else f"{self.phase}.{stage}"
 
 
 @dataclass(frozen=True)
 class Record:
     rows: np.ndarray  # which rows of the episode's batch it holds
     outcome: Outcome
-    file: Path
+    file: Path | None  # None if it was taken from a stored rollout
+
+    def discard(self) -> None:
+        if self.file:
+            self.file.unlink()
 
 
 class Journal:
@@ -54,10 +59,10 @@ class Journal:
         return self.folder / f"{episode:06d}"
 
     def write(self, key: Round, stage: str, rows: np.ndarray, outcome: Outcome) -> Record:
-        content = _encode(rows, outcome)
+        content = encode(rows, outcome)
         file = self.path(key.episode) / f"{key.place(stage)}.{rows[0]:06d}.{_checksum(content)}.safetensors"
         durable.write_file(file, content)
-        return Record(*_decode(content), file)  # as a resumed run would read it, so that the two cannot differ
+        return Record(*decode(content), file)  # as a resumed run would read it, so that the two cannot differ
 
     def read(self, key: Round, stage: str) -> list[Record]:
         records = []
@@ -66,7 +71,7 @@ class Journal:
                 continue
             content = file.read_bytes()
             if _checksum(content) == name["checksum"]:
-                records.append(Record(*_decode(content), file))
+                records.append(Record(*decode(content), file))
             else:
                 log.warning("The journal record %s is damaged. Its rows are computed again.", file)
                 file.unlink()
@@ -94,7 +99,7 @@ def _checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def _encode(rows: np.ndarray, outcome: Outcome) -> bytes:
+def encode(rows: np.ndarray, outcome: Outcome) -> bytes:
     arrays, others = {"rows": rows}, {}
     for name, column in outcome.batch.columns.items():
         if isinstance(column, Ragged):
@@ -120,7 +125,7 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"a stage may write numbers, arrays, token columns and JSON values, not a {type(value).__name__}")
 
 
-def _decode(content: bytes) -> tuple[np.ndarray, Outcome]:
+def decode(content: bytes) -> tuple[np.ndarray, Outcome]:
     arrays = safetensors.numpy.load(content)
     rest = json.loads(arrays["json"].tobytes())
     columns: dict[str, Any] = {name: tuple(values) for name, values in rest["columns"].items()}

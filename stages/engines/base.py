@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Bucket = list[tuple[str, "Tensor"]]  # whole tensors under transformers' names; a tied weight comes once
+UNFINISHED = "unfinished"
 
 
 def drain(buckets: Iterator[Bucket]) -> None:
@@ -119,8 +120,32 @@ class Engine:
 class Generated:
     response_ids: Ragged  # int32, with the EOS token if one was sampled
     logprobs: Ragged  # float32, at the temperature (1 when greedy), not renormalised for top-p or top-k
-    finish_reason: tuple[str, ...]  # `stop` or `length`
+    finish_reason: tuple[str, ...]  # `stop` or `length`; after an instalment, also `unfinished`
     version: int
+
+
+@dataclass(frozen=True)
+class Instalment:
+    """What a sampler is to add to each row. A whole response is the instalment that begins with nothing."""
+
+    begun: Ragged
+    contexts: list[np.ndarray]  # each prompt with its response so far
+    limits: np.ndarray  # the most new tokens
+    is_last: np.ndarray  # whether a response that takes them all has its greatest length
+
+    @classmethod
+    def of(cls, prompt_ids: Ragged, begun: Ragged | None, sampling: SamplingConfig, longest: Any) -> Instalment:
+        """`longest` is the limit of each whole response."""
+        budget = sampling.max_new_tokens if begun is None else sampling.tokens_per_round or sampling.max_new_tokens
+        if begun is None:
+            begun = Ragged(np.zeros(0, np.int32), np.zeros(len(prompt_ids)))
+        contexts = [np.concatenate(pair) for pair in zip(prompt_ids, begun, strict=True)]
+        left = np.maximum(longest - begun.lengths, 1)  # a resume may have lowered the limit under a begun response
+        return cls(begun, contexts, np.minimum(left, budget), left <= budget)
+
+    def reasons(self, stopped: np.ndarray, lengths: np.ndarray) -> tuple[str, ...]:
+        goes_on = ~self.is_last & (lengths == self.limits)
+        return tuple(np.select([stopped, goes_on], ["stop", UNFINISHED], "length").tolist())
 
 
 class Model(Protocol):
@@ -134,8 +159,13 @@ class Model(Protocol):
 class Generator(Model, Protocol):
     """Kinds `sampler` and `sglang`, for a stage that needs `sampling`."""
 
-    def generate(self, prompt_ids: Ragged, seeds: np.ndarray, sampling: SamplingConfig) -> Generated:
-        """One response for each row. A row's seed alone decides its random draws."""
+    def generate(
+        self, prompt_ids: Ragged, seeds: np.ndarray, sampling: SamplingConfig, begun: Ragged | None = None
+    ) -> Generated:
+        """One response for each row. A row's seed alone decides its random draws.
+
+        With `begun`, the responses so far, it gives only their next instalment of `sampling.tokens_per_round`.
+        """
 
     def decode(self, token_ids: Ragged) -> tuple[str, ...]:
         """Text without stop tokens, padding or the frame of a turn. An id that the tokenizer lacks gives no text."""

@@ -56,6 +56,7 @@ class ModelSpec:
     # The trainer in this process whose weights it uses in place of a copy: as they are if that is its
     # `source`, else without their LoRA adapters. Such a model has no `weights` part of its own.
     shares: str | None = None
+    staleness: int = 0  # of a generator: the episodes that it runs ahead of its `source`
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -100,7 +101,8 @@ class ModelSpec:
 
     @property
     def sync_policy(self) -> SyncPolicy:
-        return SyncPolicy(self.settings.sync_frequency, self.trains, bool(self.source), self.generates, self.in_server)
+        frequency, receives = self.settings.sync_frequency, bool(self.source)
+        return SyncPolicy(frequency, self.trains, receives, self.generates, self.in_server, self.staleness)
 
     @property
     def discards_weights(self) -> bool:

@@ -13,41 +13,54 @@ def version_before(episode: int) -> int:
 
 @dataclass(frozen=True)
 class SyncPolicy:
-    """Of one model. With `frequency=2`, a generator samples episodes 1 to 5 with versions 0, 0, 2, 2 and 4."""
+    """Of one model.
+
+    With `frequency=2`, a generator samples episodes 1 to 5 with versions 0, 0, 2, 2 and 4.
+    With `staleness=1`, it samples them with versions 0, 0, 1, 2 and 3.
+    """
 
     frequency: int = 1
     trains: bool = False
     receives: bool = True  # it is synced from a trainer
     generates: bool = False
     in_server: bool = False
+    staleness: int = 0  # the episodes that it works ahead of its trainer
 
     @property
     def lags(self) -> bool:
         """Whether it may hold an older version than its trainer."""
+        return self.skips_syncs or self.staleness > 0
+
+    @property
+    def skips_syncs(self) -> bool:
+        """One that only runs ahead has its trainer's version between two episodes, where saves and evaluations are."""
         return self.receives and self.frequency > 1
 
     @property
     def is_checkpointed(self) -> bool:
         """An older version exists nowhere else. A server's cannot be read back, so it restarts with the newest."""
-        return self.lags and not self.in_server
+        return self.skips_syncs and not self.in_server
 
     @property
     def is_synced_for_evaluation(self) -> bool:
         """An evaluation's score is credited to the trainer's weights, so a generator that lags borrows them."""
-        return self.lags and self.generates
+        return self.skips_syncs and self.generates
 
     def is_due(self, phase: str, version: int) -> bool:
         """Whether a sync step copies the trainer's `version`."""
         return phase == "eval" or version % self.frequency == 0
 
-    def to_read(self, phase: str, episode: int) -> range:
-        """The versions that it may compute with. They follow from the episode alone, so a missed sync shows."""
+    def to_read(self, phase: str, episode: int, first_version: int = 0) -> range:
+        """The versions that it may compute with. They follow from the episode alone, so a missed sync shows.
+
+        `first_version` is what the run began with. In a fork that is not 0.
+        """
         if not (self.trains or self.receives):
             return range(1)
-        newest = version_before(episode) if phase == "train" else episode
+        newest = max(version_before(episode) - self.staleness, first_version) if phase == "train" else episode
         if phase == "eval" and self.is_synced_for_evaluation:
             return range(newest, newest + 1)
-        last_synced = newest - newest % self.frequency if self.lags else newest
+        last_synced = newest - newest % self.frequency if self.skips_syncs else newest
         return range(last_synced, newest + 1)
 
     def to_update(self, episode: int) -> range:

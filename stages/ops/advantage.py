@@ -106,6 +106,13 @@ def usable_rows(batch: Batch, context: Context[None]) -> np.ndarray:
     return usable
 
 
+def shaped_scores(batch: Batch, context: Context[None]) -> np.ndarray:
+    """Clipped, less the penalties for length. NaN where the reward is missing."""
+    limit, scores = context.config.algorithm.score_clip or np.inf, batch["score"].astype(np.float64)
+    clipped: np.ndarray = np.where(np.isfinite(scores), scores, np.nan).clip(-limit, limit)
+    return clipped - length_penalties(batch, context)
+
+
 def length_penalties(batch: Batch, context: Context[None]) -> np.ndarray:
     """For being cut off, and DAPO's soft penalty for coming near it."""
     algorithm, longest = context.config.algorithm, context.config.sampling.max_new_tokens
@@ -142,10 +149,7 @@ class _Experience:
         algorithm = context.config.algorithm
         self.context, self.mask = context, batch["loss_mask"]
         self.usable = usable_rows(batch, context)
-        limit = algorithm.score_clip or np.inf
-        scores = batch["score"].astype(np.float64)
-        self.scores = np.where(np.isfinite(scores), scores, np.nan).clip(-limit, limit)
-        self.scores -= length_penalties(batch, context)
+        self.scores = shaped_scores(batch, context)
         log_ratio = measure_kl(batch, context)
         self.kl_coef = _take_kl_coef(context, estimators.row_sums(log_ratio, self.mask))
         self.penalties = log_ratio.like(log_ratio.values * (self.kl_coef if algorithm.kl_in == "reward" else 0.0))

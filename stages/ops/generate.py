@@ -8,10 +8,12 @@ import numpy as np
 from conf.schema import Config, SamplingConfig
 from stages.batch import Batch
 from stages.chat.stop_strings import check_stop_strings
-from stages.engines.base import Generator
+from stages.engines.base import UNFINISHED, Generator
 from stages.engines.sync_policy import version_before
 from stages.seeds import derive_seed
 from stages.stage import Context, stage
+
+BEGUN = "begun_ids"  # the column that a round of instalments adds to the stage's reads
 
 
 def phase_sampling(context: Context[object]) -> SamplingConfig:
@@ -32,25 +34,41 @@ def _check_generate(config: Config) -> None:
     check=_check_generate,
 )
 def generate(batch: Batch, context: Context[Generator]) -> dict[str, Any]:
-    sampling, training = phase_sampling(context), context.phase == "train"
-    # Every evaluation makes the same draws, so that two of them differ only by the weights.
-    origin = (context.config.runtime.seed, context.phase, context.episode if training else 0)
-    seeds = np.array([derive_seed(*origin, sample) for sample in batch["sample_id"].tolist()], dtype=np.int64)
+    """Given `begun_ids`, it writes only the new tokens, and the text of the responses that they finish."""
+    given = batch["prompt_ids"], _seeds(batch["sample_id"], context), phase_sampling(context)
+    if BEGUN in batch:
+        generated = context.model.generate(*given, batch[BEGUN])
+        whole = batch[BEGUN].extended(generated.response_ids)
+    else:
+        generated = context.model.generate(*given)
+        whole = generated.response_ids
 
-    generated = context.model.generate(batch["prompt_ids"], seeds, sampling)
-
-    ids = generated.response_ids
+    ids, reasons = generated.response_ids, np.array(generated.finish_reason, dtype=str)
+    is_finished = reasons != UNFINISHED
     versions = np.full(len(batch), generated.version, dtype=np.int64)
     context.count("response_tokens", len(ids.values))
-    context.log("response_length", ids.lengths)
-    context.log("truncated_fraction", [reason == "length" for reason in generated.finish_reason])
-    if training:
+    context.log("response_length", whole.lengths[is_finished])
+    context.log("truncated_fraction", reasons[is_finished] == "length")
+    if context.phase == "train":
         context.log("staleness", version_before(context.episode) - versions)
+    texts = iter(context.model.decode(whole.select(np.flatnonzero(is_finished))))
     return {
         "response_ids": ids,
-        "response": context.model.decode(ids),
+        "response": tuple(next(texts) if finished else "" for finished in is_finished),
         "loss_mask": ids.like(np.ones(len(ids.values), dtype=bool)),
         "sampler_logprobs": generated.logprobs,
         "finish_reason": generated.finish_reason,
         "weight_version": versions,
     }
+
+
+def _seeds(sample_ids: np.ndarray, context: Context[object]) -> np.ndarray:
+    runtime = context.config.runtime
+    if context.phase != "train":  # every evaluation makes the same draws, so that two differ only by the weights
+        origins = [(0, sample) for sample in sample_ids.tolist()]
+    elif context.config.samples_in_rounds:  # ids count through the run, and a sample draws as it would without rounds
+        places = (divmod(sample, runtime.sample_per_episode) for sample in sample_ids.tolist())
+        origins = [(episodes_before + 1, sample) for episodes_before, sample in places]
+    else:
+        origins = [(context.episode, sample) for sample in sample_ids.tolist()]
+    return np.array([derive_seed(runtime.seed, context.phase, *origin) for origin in origins], dtype=np.int64)

@@ -113,7 +113,7 @@ def check_logprob_gap(batch: Batch, context: Context[Trainable], results: list[S
     config, trainer = context.config, context.model
     samplers = [config.models[name] for name, source in config.workflow.sync.items() if source == trainer.spec.name]
     lagging = "weight_version" in batch and (batch["weight_version"] < version_before(context.episode)).any()
-    if lagging and any(SyncPolicy(sampler.sync_frequency).lags for sampler in samplers):
+    if lagging and (config.samples_in_rounds or any(SyncPolicy(sampler.sync_frequency).lags for sampler in samplers)):
         return
     dtypes = {trainer.spec.dtype, *(resolve_dtype(sampler, trainer.rank_context.device) for sampler in samplers)}
     dtype = "bf16" if "bf16" in dtypes else "fp32"

@@ -147,6 +147,10 @@ class Worker:
             engine.version = call.episode
         return outcome
 
+    def skip_update(self, model: str, episode: int) -> None:
+        """For an episode that has no samples."""
+        self.engines[model].version = episode
+
     def measure_flops(self, model: str) -> float:
         from stages.metrics.flops import measure_flops
 

@@ -40,6 +40,11 @@ score = _harmful(reward.score)
 policy_update = _harmful(update.ppo_policy_update)
 
 
+@stage(reads=["response_ids"], needs="sampling")
+def server_killer(batch, context, **harm):
+    _harm(context, batch=batch, **harm)
+
+
 def harming(stage_name, op, folder, harm, **options):
     """The overrides that put one of them into a workflow. The marker is `folder / stage_name`."""
     args = {"harm": harm, "marker": Path(folder) / stage_name, **options}

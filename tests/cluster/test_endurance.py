@@ -16,6 +16,7 @@ from tests.runs.test_resume import DEMANDING
 from tests.support import in_process
 from tests.support.processes import rota, running, wait_for
 from tests.support.results import computed_twice, outcome_of
+from tests.support.rounds import SMALL, WAYS
 
 pytestmark = pytest.mark.long
 
@@ -24,10 +25,11 @@ def lines_in(file):
     return file.read_bytes().count(b"\n") if file.exists() else 0
 
 
-def test_30_random_kills_of_the_whole_tree_change_no_bit(tmp_path):
+@pytest.mark.parametrize("workflow", [DEMANDING, [*SMALL, *WAYS["all"]]], ids=["plain", "in rounds"])
+def test_30_random_kills_of_the_whole_tree_change_no_bit(tmp_path, workflow):
     """Each kill lands at a random moment of the work that was left: in loading, a replay, an episode or a save."""
     settings = [
-        *DEMANDING,
+        *workflow,
         "runtime.num_episode=50",
         "runtime.save_episode_interval=3",
         "runtime.eval_episode_interval=4",

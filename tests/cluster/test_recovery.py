@@ -12,6 +12,7 @@ from tests.cluster.faults import harming
 from tests.support import in_process
 from tests.support.processes import wait_for
 from tests.support.results import computed_twice, metrics_of, outcome_of
+from tests.support.rounds import AHEAD, REFILL, SMALL
 
 pytestmark = pytest.mark.slow
 
@@ -49,6 +50,16 @@ def test_a_dead_trainer_rank_is_restored_and_replayed(on_cluster, tmp_path, warn
     assert computed_twice(directory) == []
     unbroken = in_process.run(tmp_path / "unbroken", *GRPO, "runtime.num_episode=4")
     assert metrics_of(directory)[-1] == pytest.approx(metrics_of(unbroken)[-1], abs=1e-3)
+
+
+def test_a_generator_and_a_trainer_die_while_the_rollout_runs_ahead(on_cluster, tmp_path, warned):
+    settings = [*SMALL, *AHEAD, *REFILL]
+    harms = harming("generation", "generation", tmp_path, "die", episode=3)
+    harms += harming("policy_update", "policy_update", tmp_path, "die", episode=4)
+    directory = on_cluster(tmp_path / "run", *settings, *harms)
+    assert warned().count("Restarting what was lost") == 2
+    assert outcome_of(directory) == outcome_of(in_process.run(tmp_path / "unbroken", *settings))
+    assert computed_twice(directory) == []
 
 
 def test_an_error_on_one_rank_stops_the_run_while_its_peer_waits(on_cluster, tmp_path, warned):

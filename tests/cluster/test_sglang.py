@@ -6,6 +6,7 @@ from flows import launch, load_config
 from flows.store.directory import RunDirectory
 from tests.cluster.faults import harming
 from tests.support.results import computed_twice
+from tests.support.rounds import SMALL, WAYS, trained_samples
 
 pytestmark = pytest.mark.slow
 
@@ -39,6 +40,21 @@ def test_without_a_sync_the_gap_check_fires(on_cluster, sglang, tmp_path, warned
     first, second = (row["logprob_gap"] for row in on_cluster(tmp_path, *settings).metrics.read())
     assert first < 1e-3 < second
     assert "episode 2 / policy_update: logprob_gap is" in warned()
+
+
+def test_sglang_runs_ahead_in_instalments_with_refill_and_its_server_is_killed(on_cluster, sglang, tmp_path, warned):
+    """SGLang's draws are not seeded. With no end token, every response takes three rounds."""
+    lengths = ["sampling.stop=[]", "sampling.ignore_eos=true", "runtime.eval_episode_interval=0"]
+    killer = harming("kill", "server_killer", tmp_path, "server", episode=3)
+    settings = [*SMALL, *WAYS["all"], *lengths, "+workflow.stages.kill={op:x,model:policy}", *killer]
+    directory = on_cluster(tmp_path / "run", *sglang, *settings)
+    metrics = directory.metrics.read()
+    assert metrics[0]["logprob_gap"] < 1e-3 < metrics[-1]["logprob_gap"]
+    assert (metrics[0]["rounds"], metrics[0]["groups_dropped"]) == (6, 2)
+    assert [len(sample["response_ids"]) for sample in trained_samples(directory)] == [9] * 24
+    assert [sample["group_id"] for sample in trained_samples(directory)][::2] == [g for g in range(18) if g % 3 != 1]
+    assert [row["staleness_max"] >= 1 for row in metrics] == [False, True, True, True]
+    assert warned().count("Restarting what was lost") == 1
 
 
 @pytest.mark.long

@@ -16,7 +16,7 @@ from conf.schema import Config, ModelConfig, RuntimeConfig, SamplingConfig
 from conf.schema.optimizer import LoraConfig, OptimizerConfig
 from stages.batch import Batch, Ragged
 from stages.distributed.process_group import join_process_group, open_store
-from stages.engines.base import ModelSpec, RankContext
+from stages.engines.base import UNFINISHED, Generated, ModelSpec, RankContext
 from stages.engines.create import create_engine
 from stages.model_files.folders import load_tokenizer
 from stages.model_files.tensors import read_tensor
@@ -135,6 +135,18 @@ def sample(sampler, prompts, seeds=None, **sampling):
     return sampler.generate(
         Ragged.from_rows(prompts, np.int32), seeds, SamplingConfig(**{"max_new_tokens": 12, **sampling})
     )
+
+
+def in_instalments(sampler, prompts, sampling):
+    """Asks again for each response that is not finished, and puts the pieces together."""
+    tokens, logprobs, reasons = [[] for _ in prompts], [[] for _ in prompts], [UNFINISHED] * len(prompts)
+    while rows := [row for row, reason in enumerate(reasons) if reason == UNFINISHED]:
+        given, begun = (Ragged.from_rows([column[row] for row in rows], np.int32) for column in (prompts, tokens))
+        piece = sampler.generate(given, np.array(rows), sampling, begun)
+        assert piece.response_ids.lengths.max() <= sampling.tokens_per_round
+        for row, ids, own, reason in zip(rows, piece.response_ids, piece.logprobs, piece.finish_reason, strict=True):
+            tokens[row], logprobs[row], reasons[row] = [*tokens[row], *ids], [*logprobs[row], *own], reason
+    return Generated(Ragged.from_rows(tokens, np.int32), Ragged.from_rows(logprobs, np.float32), tuple(reasons), 0)
 
 
 def assert_close(found, expected, tolerance=1e-5):

@@ -14,7 +14,7 @@ from stages.engines.sampling import kv_cache
 from stages.engines.sampling.sampler import draw
 from stages.models import kernels
 from stages.models.logprobs import chosen_logprobs, plain_logprobs
-from tests.engines.support import assert_close, batch_of, make, sample, sample_batch, save_model, train
+from tests.engines.support import assert_close, batch_of, in_instalments, make, sample, sample_batch, save_model, train
 
 pytestmark = pytest.mark.usefixtures("alone")
 PROMPTS = list(sample_batch()["prompt_ids"])
@@ -159,3 +159,17 @@ def test_an_alias_follows_its_trainer(monkeypatch):
     trainer.network.weights["model.norm.weight"].held.fill_(math.nan)
     with pytest.raises(FloatingPointError, match="diverged"):
         sample(alias, PROMPTS)
+
+
+@pytest.mark.parametrize("fast_paths", [True, False])
+@pytest.mark.parametrize("per_round", [1, 5])
+def test_instalments_equal_whole_responses(tmp_path, fast_paths, per_round):
+    path = save_model(tmp_path, initializer_range=0.2, eos_token_id=list(range(2, 260, 30)))
+    sampler = make("sampler", path, runtime={"fast_paths": fast_paths})
+    texts = sampler.decode(sample(sampler, PROMPTS).response_ids)
+    stop = [found[0] for text in texts if (found := re.search("[!-~]{2}", text))][:1]  # it spans two rounds
+    whole = sample(sampler, PROMPTS, stop=stop)
+    assert (len(stop), set(whole.finish_reason)) == (1, {"stop", "length"})
+    pieces = in_instalments(sampler, PROMPTS, SamplingConfig(max_new_tokens=12, stop=stop, tokens_per_round=per_round))
+    assert (pieces.response_ids.tolist(), pieces.finish_reason) == (whole.response_ids.tolist(), whole.finish_reason)
+    assert_close(pieces.logprobs, whole.logprobs)

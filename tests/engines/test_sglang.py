@@ -23,7 +23,7 @@ from stages.engines.base import EngineLost, ModelSpec, NotResident, RankContext,
 from stages.engines.sglang import SglangEngine, check_sglang, handoff, server
 from stages.engines.sglang.launch import server_environment, server_flags
 from stages.model_files.folders import model_folder
-from tests.engines.support import make
+from tests.engines.support import in_instalments, make
 from tests.stages.helpers import ragged, survivors
 
 ROOT = Path(__file__).parents[2]
@@ -158,6 +158,11 @@ class TestOneServer:
     def test_a_stage_may_give_stop_strings_that_the_server_was_not_started_for(self, engine):
         sampling, expected = stopping_samples()
         assert_same_samples(generate(engine, sampling=sampling), expected)
+
+    @pytest.mark.usefixtures("alone")
+    def test_greedy_instalments_equal_the_built_in_samplers_whole_responses(self, engine):
+        sampling, expected = stopping_samples()
+        assert_same_samples(in_instalments(engine, PROMPTS, replace(sampling, tokens_per_round=1)), expected)
 
     def test_a_response_ends_with_its_eos_unless_that_is_ignored(self, engine):
         network = model()

@@ -4,7 +4,7 @@ from collections import Counter
 
 from flows.store.samples import read_samples
 
-TIMING = ("seconds", "tokens_per_second", "mfu", "idle_share", "slot_idle_share")
+TIMING = ("seconds", "tokens_per_second", "mfu", "idle_share", "slot_idle_share", "pool_idle_share")
 
 
 def metrics_of(directory):
@@ -22,9 +22,10 @@ def outcome_of(directory):
 def computed_twice(directory):
     """Stages other than updates, which a replay repeats by design."""
     counts = Counter(
-        (step["episode"], step["phase"], step.get("eval_set"), step["stage"])
+        (step["episode"], step["phase"], step.get("eval_set") or step.get("round"), step["stage"])
         for step in directory.steps.read()
-        if step["kind"] == "run" and step["source"] == "computed" and not step["stage"].endswith("update")
+        if step["kind"] == "run" and step["source"] == "computed" and not step.get("skipped")
+        if not step["stage"].endswith("update")
     )
     return [key for key, count in counts.items() if count > 1]
 

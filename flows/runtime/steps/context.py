@@ -34,6 +34,12 @@ class Resources:
     state: WorkerState
     changed: frozenset[str] = frozenset()  # the settings that a resume has changed from this episode on
     steps_changed: bool = False  # whether some earlier episode had another number of optimizer steps
+    round_states: dict[str, Any] | None = None  # in a round of a rollout, in place of `state.stage_states`
+    first_version: int = 0  # in such a round: the oldest weights that the run has had
+
+    @property
+    def stage_states(self) -> dict[str, Any]:
+        return self.state.stage_states if self.round_states is None else self.round_states
 
     def submit(
         self,

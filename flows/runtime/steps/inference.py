@@ -55,7 +55,7 @@ class Inference:
         self._context, self._step, self._experience = context, step, context.experience
         placed = context.resources.plan.models[step.model]
         self._spec = spec = placed.spec
-        versions = spec.sync_policy.to_read(context.schedule, context.episode)
+        versions = spec.sync_policy.to_read(context.schedule, context.episode, context.resources.first_version)
         self._call = replace(stage_call(context, step, versions), answers=answers)
         width = spec.tp_size if placed.slots else 1
         missing, size = self._experience.missing(step.stage), context.resources.config.runtime.chunk_size

@@ -126,8 +126,8 @@ def _outage_of(state: RetryCallState) -> Outage:
     return outage
 
 
-def reopen_failures(experience: Experience, journal: Journal, stages: list[Binding]) -> bool:
-    """Drops the journalled chunks in which a reward is missing, and keeps their other answers. True if it did."""
+def reopen_failures(experience: Experience, journal: Journal, stages: list[Binding]) -> set[str]:
+    """Drops the chunks in which a reward is missing, and keeps their other answers. Gives those chunks' stages."""
     failed = [(stage, record) for stage in stages for record in experience.records(stage.name) if _has_failures(record)]
     for stage, record in failed:
         if stage.op == "score":  # another op may write something else than the reward's answer
@@ -140,8 +140,8 @@ def reopen_failures(experience: Experience, journal: Journal, stages: list[Bindi
                 for row in np.flatnonzero(~is_failure(scores))
             }
             KeptAnswers(journal, experience.round, stage.name).add(answers)
-        record.file.unlink()
-    return bool(failed)
+        record.discard()
+    return {stage.name for stage, _ in failed}
 
 
 def _has_failures(record: Record) -> bool:

@@ -16,6 +16,7 @@ from flows.process.threads import in_thread
 from flows.runtime.steps.context import StepContext
 from flows.runtime.steps.inference import Inference, journal_outcome, stage_call
 from flows.runtime.steps.outages import score_through_outages
+from flows.runtime.worker_state import state_key
 from stages.ops.call import Outcome, call_stage
 from stages.ops.reward import is_failure
 from stages.stage import Context
@@ -26,6 +27,9 @@ def run_stage(context: StepContext, step: RunStep | DriverStep) -> None:
     experience, state = context.experience, context.resources.state
     if step.stage not in experience.graph:  # the replay of an episode from before the stage was added
         context.notes["source"] = "journal"
+        return
+    if not len(experience.data):  # a round that finished no group, or an episode that kept none
+        _skip(context, step)
         return
     missing = experience.missing(step.stage)
     if isinstance(step, DriverStep):
@@ -46,9 +50,17 @@ def run_stage(context: StepContext, step: RunStep | DriverStep) -> None:
         _require_some_score(context, step.stage)
 
 
+def _skip(context: StepContext, step: RunStep | DriverStep) -> None:
+    context.notes["skipped"] = True
+    state = context.resources.state
+    if isinstance(step, RunStep) and step.trains and state.applied[step.stage] < context.episode:
+        context.call_all(step.model, Worker.skip_update, context.episode)
+        state.applied[step.stage] = state.versions[step.model] = context.episode
+
+
 def _in_driver(context: StepContext, step: DriverStep) -> None:
-    experience, states = context.experience, context.resources.state.stage_states
-    key = f"{experience.round.phase}.{step.stage}"
+    experience, states = context.experience, context.resources.stage_states
+    key = state_key("train" if context.schedule == "train" else experience.round.phase, step.stage)
     if experience.missing(step.stage).any():
         resources, state = context.resources, copy.deepcopy(states.get(key, {}))
         given: Context = Context(

@@ -8,7 +8,7 @@ from conf.schema import SamplingConfig
 from stages.batch import Ragged
 from stages.chat.stop_strings import StopStrings
 from stages.distributed.offload import release_memory
-from stages.engines.base import Generated, ModelSpec, Part, RankContext
+from stages.engines.base import Generated, Instalment, ModelSpec, Part, RankContext
 from stages.engines.forward.torch_engine import TorchEngine
 from stages.engines.sampling.decoding import Decoder, PackedDecoder
 from stages.engines.sampling.kv_cache import KVCache
@@ -56,23 +56,30 @@ class Sampler(TorchEngine):
                 f"A {family} model's cache gives other logits in a batch, so it generates without. That is slow."
             )
 
-    def generate(self, prompt_ids: Ragged, seeds: np.ndarray, sampling: SamplingConfig) -> Generated:
+    def generate(
+        self, prompt_ids: Ragged, seeds: np.ndarray, sampling: SamplingConfig, begun: Ragged | None = None
+    ) -> Generated:
         self.require("kv_cache")
-        prompts = list(prompt_ids)
-        limits = np.minimum(sampling.max_new_tokens, self.network.max_length - prompt_ids.lengths).astype(np.int64)
-        if len(prompts) and (limits.min() < 1 or prompt_ids.lengths.min() < 1):
+        longest = np.minimum(sampling.max_new_tokens, self.network.max_length - prompt_ids.lengths).astype(np.int64)
+        if len(prompt_ids) and (longest.min() < 1 or prompt_ids.lengths.min() < 1):
             raise ValueError(
                 f"a prompt must have 1 token or more, and fewer than the model's {self.network.max_length}"
             )
-        shape = (len(prompts), sampling.max_new_tokens)
+        instalment = Instalment.of(prompt_ids, begun, sampling, longest)
+        starts = instalment.begun.lengths
+        ends = starts + instalment.limits
+        shape = (len(prompt_ids), int(ends.max(initial=0)))
+        # A token's draw follows from its place in the response, in whichever instalment it comes.
         draws = [np.random.default_rng(int(seed)).random(shape[1], np.float32) for seed in seeds]
         uniforms = np.array(draws).reshape(shape)
         tokens, logprobs = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
-        lengths, stopped = np.zeros(len(prompts), np.int64), np.zeros(len(prompts), bool)
-        ends = np.zeros(0) if sampling.ignore_eos else np.array(self.chat.stop_ids)
+        is_begun = np.arange(shape[1]) < starts[:, None]
+        tokens[is_begun] = instalment.begun.values
+        lengths, stopped = starts.copy(), np.zeros(len(prompt_ids), bool)
+        stop_ids = np.zeros(0) if sampling.ignore_eos else np.array(self.chat.stop_ids)
         stop = StopStrings(self.chat.tokenizer, sampling.stop) if sampling.stop else None
 
-        with self.inferring(), self._decoder(prompts, limits) as decoder:
+        with self.inferring(), self._decoder(instalment.contexts, instalment.limits) as decoder:
             while (logits := decoder.next_logits()) is not None:
                 rows = decoder.rows
                 at = (rows, lengths[rows])
@@ -82,14 +89,14 @@ class Sampler(TorchEngine):
                     raise FloatingPointError(
                         f"the logits of '{self.spec.name}' are not finite: its weights have diverged"
                     )
-                stopped[rows] = np.isin(tokens[at], ends)
+                stopped[rows] = np.isin(tokens[at], stop_ids)
                 lengths[rows] += 1
                 if stop:
                     stopped[rows] |= [stop.ends(tokens[row, : lengths[row]]) for row in rows]
-                decoder.advance(tokens[at], ~stopped[rows] & (lengths[rows] < limits[rows]))
-        real = np.arange(shape[1]) < lengths[:, None]
-        reasons = tuple("stop" if done else "length" for done in stopped)
-        return Generated(Ragged(tokens[real], lengths), Ragged(logprobs[real], lengths), reasons, self.version)
+                decoder.advance(tokens[at], ~stopped[rows] & (lengths[rows] < ends[rows]))
+        is_new, counts = ~is_begun & (np.arange(shape[1]) < lengths[:, None]), lengths - starts
+        reasons = instalment.reasons(stopped, counts)
+        return Generated(Ragged(tokens[is_new], counts), Ragged(logprobs[is_new], counts), reasons, self.version)
 
     def _decoder(self, prompts: list[np.ndarray], limits: np.ndarray) -> Decoder:
         if self.batching:

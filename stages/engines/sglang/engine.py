@@ -11,7 +11,17 @@ from conf.schema import SamplingConfig
 from stages.batch import Ragged
 from stages.chat.loading import load_chat, template_options
 from stages.chat.stop_strings import StopStrings
-from stages.engines.base import Bucket, Engine, Generated, ModelSpec, NotResident, Part, RankContext, StaleWeights
+from stages.engines.base import (
+    Bucket,
+    Engine,
+    Generated,
+    Instalment,
+    ModelSpec,
+    NotResident,
+    Part,
+    RankContext,
+    StaleWeights,
+)
 from stages.engines.sglang.interpreter import check_compilers, check_sglang, sglang_python
 from stages.engines.sglang.launch import server_environment, server_flags
 from stages.engines.sglang.server import Server
@@ -44,26 +54,29 @@ class SglangEngine(Engine):
         self.warnings += self._handoff.warnings
         self._token_flops = 2 * sum(shape.numel() for shape in self._handoff.shapes.values())  # for the whole replica
 
-    def generate(self, prompt_ids: Ragged, seeds: np.ndarray, sampling: SamplingConfig) -> Generated:
+    def generate(
+        self, prompt_ids: Ragged, seeds: np.ndarray, sampling: SamplingConfig, begun: Ragged | None = None
+    ) -> Generated:
         """SGLang heeds `seeds` only with `--enable-deterministic-inference`; else each server has one random stream."""
         self.require("weights", "kv_cache")
         if not self._weights_are_whole:
             raise NotResident(f"'{self.spec.name}' cannot generate before a sync: SGLang's weights were discarded")
         stop = StopStrings(self.chat.tokenizer, sampling.stop)
-        replies = self._request(prompt_ids, seeds, sampling, stop) if len(prompt_ids) else []
+        instalment = Instalment.of(prompt_ids, begun, sampling, sampling.max_new_tokens)
+        replies = self._request(instalment, seeds, sampling, stop) if len(prompt_ids) else []
         tokens = [reply["output_token_logprobs"] for reply in replies]
-        computed = len(prompt_ids.values) + sum(map(len, tokens)) - sum(reply["cached_tokens"] for reply in replies)
+        computed = sum(map(len, [*instalment.contexts, *tokens])) - sum(reply["cached_tokens"] for reply in replies)
         self.meter.tokens += computed
         self.meter.flops += computed * self._token_flops
-        reasons = [reply["finish_reason"]["type"] for reply in replies]
-        if stop.strings:  # SGLang misses a string that the model has spelt in more tokens than the tokenizer would
-            for row, sampled in enumerate(tokens):
-                if length := stop.length(np.array([token for _, token, *_ in sampled], dtype=np.int64)):
-                    tokens[row], reasons[row] = sampled[:length], "stop"
+        stopped = np.array([reply["finish_reason"]["type"] == "stop" for reply in replies], bool)
+        # SGLang misses a string that is spelt in more tokens than the tokenizer would, or began in an earlier round.
+        for row, before in enumerate(instalment.begun if stop.strings else ()):
+            if length := stop.length(np.array([*before, *(token for _, token, *_ in tokens[row])], dtype=np.int64)):
+                tokens[row], stopped[row] = tokens[row][: max(length - len(before), 0)], True
         return Generated(
             Ragged.from_rows(([token for _, token, *_ in row] for row in tokens), np.int32),
             Ragged.from_rows(([logprob for logprob, *_ in row] for row in tokens), np.float32),
-            tuple(reasons),
+            instalment.reasons(stopped, np.array(list(map(len, tokens)))),
             self.version,
         )
 
@@ -121,12 +134,11 @@ class SglangEngine(Engine):
         self._call("/release_memory_occupation", {"tags": MEMORY_TAGS[part]})
 
     def _request(
-        self, prompt_ids: Ragged, seeds: np.ndarray, sampling: SamplingConfig, stop: StopStrings
+        self, instalment: Instalment, seeds: np.ndarray, sampling: SamplingConfig, stop: StopStrings
     ) -> list[dict[str, Any]]:
         if not self.server:
             raise ValueError(f"rank {self.rank_context.rank} of '{self.spec.name}' has no server, so it takes no rows")
         shared: dict[str, Any] = {
-            "max_new_tokens": sampling.max_new_tokens,
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "top_k": sampling.top_k or -1,
@@ -135,8 +147,12 @@ class SglangEngine(Engine):
         }
         if stop.strings and self._has_tokenizer:
             shared["stop"] = stop.strings
-        parameters = [shared | {"sampling_seed": int(seed) % 2**31} for seed in seeds]
-        body = {"input_ids": prompt_ids.tolist(), "sampling_params": parameters, "return_logprob": True}
+        parameters = [
+            shared | {"max_new_tokens": int(limit), "sampling_seed": int(seed) % 2**31}
+            for limit, seed in zip(instalment.limits, seeds, strict=True)
+        ]
+        contexts = [context.tolist() for context in instalment.contexts]
+        body = {"input_ids": contexts, "sampling_params": parameters, "return_logprob": True}
         replies = [reply["meta_info"] for reply in self.server.call("/generate", body)]
         for reply in replies:
             if reply["finish_reason"]["type"] not in ("stop", "length"):

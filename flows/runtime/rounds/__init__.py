@@ -1,0 +1,1 @@
+"""Sampling in rounds: running ahead of the trainer, long responses in instalments, and refill."""
