@@ -40,3 +40,4 @@ sglang:
 bench: setup
 	benchmarks/build_trl.sh
 	$(BIN)/python -m benchmarks.compare
+	$(BIN)/python -m benchmarks.rollouts
