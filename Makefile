@@ -15,13 +15,19 @@ setup: .venv/installed
 	$(PIP) --no-deps --upgrade --target .venv/peers verl tensordict pyvers
 	touch $@
 
+# For one slow test. It lies apart too, since it pins other versions of what Rota uses.
+.venv/gem/installed: .venv/installed
+	$(PIP) --no-deps --upgrade --target .venv/gem gem-llm reasoning-gym arckit bfi cellpylib magiccube pycosat pyfiglet \
+		zss drawsvg matplotlib contourpy cycler fonttools kiwisolver pyparsing
+	touch $@
+
 demo: setup
 	$(BIN)/python -m flows.ppo +experiment=sentiment
 
 test: setup
 	$(BIN)/python -m pytest -m 'not slow and not long'
 
-test-slow: setup
+test-slow: .venv/gem/installed
 	$(BIN)/python -m pytest -m 'slow and not long'
 
 test-long: setup
@@ -41,3 +47,4 @@ bench: setup
 	benchmarks/build_trl.sh
 	$(BIN)/python -m benchmarks.compare
 	$(BIN)/python -m benchmarks.rollouts
+	$(BIN)/python -m benchmarks.agents waiting

@@ -22,7 +22,7 @@ LIMITS: dict[str, float] = {
 }
 LARGEST_INTEGER, LARGEST_NUMBER = 2**31, 1e30  # in any other setting
 # Their numbers are for a user's own code, to which an infinite bound or a long id can make sense.
-HANDED_ON = ("args", "loss_args", "template_args", "env", "single_node_env")
+HANDED_ON = ("args", "loss_args", "template_args", "environment_args", "env", "single_node_env")
 
 
 def check_ranges(config: Config) -> None:

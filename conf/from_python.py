@@ -28,7 +28,9 @@ PREFIX = "rota-from-python-"
 INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), sysconfig.get_path("stdlib"))
 OWN_PACKAGES = ("conf", "flows", "stages")
 DATA_KEY = re.compile(r"runtime\.(data_path|eval_data_path|eval_sets\.[^.]+)")
-CODE_KEY = re.compile(r"models\.[^.]+\.function|algorithm\.loss|workflow\.(stages|eval)\.[^.]+\.op")
+CODE_KEY = re.compile(
+    r"models\.[^.]+\.function|algorithm\.loss|workflow\.(stages|eval)\.[^.]+\.op|rollout\.(tools|environment|agent)"
+)
 PATH_LIKE = re.compile(r"(/|~/|\.\.?/|hub:|builtin:).*|.*(/\*+|\.(jsonl?|csv|tsv|txt|parquet|arrow|gz|bz2|xz))")
 LOADER = '''"""A function that a program handed to Rota, pickled by Python {version}."""
 
@@ -67,6 +69,8 @@ def convert_objects(config: Config, convert: Callable[[str, Any], Any]) -> None:
     runtime.eval_data_path = convert("runtime.eval_data_path", runtime.eval_data_path)
     runtime.eval_sets = {name: convert(f"runtime.eval_sets.{name}", one) for name, one in runtime.eval_sets.items()}
     config.algorithm.loss = convert("algorithm.loss", config.algorithm.loss)
+    for name in ("tools", "environment", "agent"):
+        setattr(config.rollout, name, convert(f"rollout.{name}", getattr(config.rollout, name)))
     for name, model in config.models.items():
         model.function = convert(f"models.{name}.function", model.function)
     for section, stages in (("stages", workflow.stages), ("eval", workflow.eval)):

@@ -27,6 +27,7 @@ from conf.overrides import Override, apply_override, parse_override
 from conf.own_keys import find_own_keys, require_known, schema_with, without_own_keys
 from conf.paths import anchor_paths
 from conf.schema import Config
+from conf.schema.rollout import PROMPT_OF_THE_ENVIRONMENT
 
 Settings = Sequence[str | Mapping[str, Any]] | Mapping[str, Any]
 
@@ -177,6 +178,8 @@ def _checked(tree: DictConfig) -> Config:
     config = without_own_keys(OmegaConf.to_object(tree))
     config.workflow.links = dict(find_links(unresolved["workflow"], "workflow"))
     check_ranges(config)
+    if config.rollout.environment and not config.runtime.data_path and config.workflow.stages:
+        config.runtime.data_path = PROMPT_OF_THE_ENVIRONMENT
     anchor_paths(config)
     settle_judges(config)
     _share_sources(config)

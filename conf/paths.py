@@ -21,6 +21,13 @@ def anchor_paths(config: Config) -> None:
     for stage in (*config.workflow.stages.values(), *config.workflow.eval.values()):
         stage.op = _anchored_code(stage.op)
     config.algorithm.loss = _anchored_code(config.algorithm.loss)
+    rollout = config.rollout
+    rollout.tools = list(map(_anchored_code, rollout.tools))
+    rollout.environment = rollout.environment and _anchored_code(rollout.environment)
+    rollout.agent = rollout.agent and _anchored_code(rollout.agent)
+    for server in rollout.mcp_servers.values():
+        if isinstance(server, dict) and "command" in server:  # its `args` may name files
+            server["cwd"] = _absolute(str(server.get("cwd") or "."))
 
 
 def _absolute(path: str) -> str:

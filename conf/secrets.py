@@ -21,7 +21,7 @@ URL_QUERY = re.compile(r"[?&](?:[\w-]*(?:token|key|secret|password|sig|signature
 # Settings that name a file, a model or a part of the workflow. A word in one is no secret, unless it is a URL.
 NAMING = re.compile(
     r"runtime\.(?!exp_name).*|data\.chat_template|models\.\w+\.(path|function|sglang\.python)"
-    r"|network\.(profile_script|library_dir)|workflow\.(?!\w+\.\w+\.args\.).*"
+    r"|rollout\.(tools|environment|agent)|network\.(profile_script|library_dir)|workflow\.(?!\w+\.\w+\.args\.).*"
 )
 
 

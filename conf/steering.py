@@ -13,11 +13,11 @@ TOPICS: dict[Topic, str] = {
     "rewards": r"algorithm\.rewards|workflow\.stages\.\w+\.sum_of"
     r"|models\.\w+\.(path|function|label|dtype|(call|judge)\..+)",
     "optimizer": r"models\.\w+\.optimizer\..+",
-    "sampling": r"sampling\.(?!tokens_per_round).+|runtime\.max_rounds",
+    "sampling": r"sampling\.(?!tokens_per_round).+|runtime\.max_rounds|rollout\.(max_\w+|mcp_servers)",
     "algorithm": r"algorithm\..+|runtime\.(num_training_epoch|train_global_batch_size)"
     r"|workflow\.stages\.\w+\.(when|args)",
     "data": r"data\..+|runtime\.(seed|sample_per_episode)|workflow\.samples_per_prompt"
-    r"|runtime\.(max_staleness|refill)|sampling\.tokens_per_round",
+    r"|runtime\.(max_staleness|refill)|sampling\.tokens_per_round|rollout\..+",
 }
 # Any launch may change these, since stored work stays valid. They are recorded because they show in the curves.
 NOTED = re.compile(r"models\.\w+\.url|algorithm\.pass_score|runtime\.eval_episode_interval")

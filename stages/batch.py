@@ -13,6 +13,9 @@ The columns that the shipped stages share:
     chosen                per row of a pair: whether it is the preferred one
     sampler_logprobs, finish_reason, weight_version    written by generation
     token_versions        per response token, with `sampling.tokens_per_round`: the weights that sampled it
+    rollout_messages      after several turns: the messages from the assistant's first on. `response` is the last turn
+    transcript            the same as text, in pieces: {"row", "trained", "text"}
+    prompt_mask           per response token, with `rollout.agent`: whether it is of a later row's prompt
     score                 per row; NaN where the reward is missing
 """
 

@@ -19,7 +19,16 @@ from stages.epochs import pair_rows
 Loss = tuple[Tensor, dict[str, Tensor]]
 # From the inputs on offer, and a tensor of the shape that is due, to the terms and the sums to report.
 OwnLoss = Callable[[dict[str, Tensor], Tensor], Loss]
-NOT_INPUTS = ("sample_id", "group_id", "prompt_ids", "response_ids", "loss_mask", "token_weight", "usable")
+NOT_INPUTS = (
+    "sample_id",
+    "group_id",
+    "prompt_ids",
+    "response_ids",
+    "loss_mask",
+    "prompt_mask",
+    "token_weight",
+    "usable",
+)
 MAX_LOG_RATIO = 20.0  # clamped before exp: clamping after it leaves 0 * inf in the gradient
 
 

@@ -8,6 +8,7 @@ from conf.schema.data import DataConfig
 from conf.schema.doctor import DoctorConfig, ProfileConfig
 from conf.schema.model import ModelConfig
 from conf.schema.report import PlanConfig, ReportConfig
+from conf.schema.rollout import RolloutConfig
 from conf.schema.runtime import RuntimeConfig
 from conf.schema.workflow import WorkflowConfig
 
@@ -26,6 +27,7 @@ class Config:
     report: ReportConfig = field(default_factory=ReportConfig)
     doctor: DoctorConfig = field(default_factory=DoctorConfig)
     profile: ProfileConfig = field(default_factory=ProfileConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
 
     @property
     def samples_in_rounds(self) -> bool:

@@ -21,6 +21,7 @@ from stages.engines.base import ModelSpec
 from stages.engines.sglang import check_compilers, check_sglang
 from stages.metrics.profiler import check_profile
 from stages.models.checks import check_architectures, check_lengths, check_model, check_vocabularies
+from stages.ops.converse import CONVERSE
 from stages.rewards.engine import check_callable
 
 
@@ -108,7 +109,7 @@ def _check_environment(spec: ModelSpec, config: Config, plan: Plan) -> None:
 
 def _stages_on_torch(plan: Plan) -> dict[str, int]:
     stages = [node.stage for graph in plan.graphs.values() for node in graph.values()]
-    placed = {stage.name: plan.models[stage.model] for stage in stages if stage.model}
+    placed = {stage.name: plan.models[stage.model] for stage in stages if stage.model and stage.op != CONVERSE}
     return {name: model.ranks for name, model in placed.items() if model.spec.on_torch}
 
 

@@ -13,7 +13,7 @@ from conf.steering import NOTED, Topic, topic_of
 from flows.plan.types import Plan
 from flows.store.continuity import NO_WEIGHTS, Past, model_identities
 
-CODE_SETTINGS = (".op", ".function", "algorithm.loss")
+CODE_SETTINGS = (".op", ".function", "algorithm.loss", "rollout.tools", "rollout.environment", "rollout.agent")
 OF_THE_FORK = ("runtime.fork_from", "runtime.fork_episode")
 
 
@@ -124,4 +124,6 @@ def _values(config: Config, other: Config) -> dict[str, Any]:
 
 def _wherever_it_lies(key: str, value: Any) -> Any:
     """A file of code may move."""
-    return os.path.basename(value) if key.endswith(CODE_SETTINGS) and value else value
+    if not (key.endswith(CODE_SETTINGS) and value):
+        return value
+    return list(map(os.path.basename, value)) if isinstance(value, list) else os.path.basename(value)

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from flows.launch.checks import check_run, lacking, naming
 from flows.launch.pinning import chat_digests, pin_revisions, with_pinned_template
 from flows.launch.run_data import RunData, episodes_for, held_out_paths, load_run_data
 from flows.launch.steering import Steering
+from flows.launch.user_code import multi_turn
 from flows.plan.fixes import why_it_does_not_fit
 from flows.plan.hardware import plan_for
 from flows.plan.nodes import assign_nodes
@@ -70,6 +71,11 @@ def is_finished(config: Config) -> bool:
 @contextmanager
 def prepare(config: Config, hardware: Hardware) -> Iterator[Prepared]:
     """`Prepared.config` is a copy in which what could change under the run is pinned."""
+    with ExitStack() as stack:
+        yield _prepared(config, hardware, stack)
+
+
+def _prepared(config: Config, hardware: Hardware, stack: ExitStack) -> Prepared:
     if config.workflow.blockers:
         raise Refusal("\n".join(config.workflow.blockers))
     plan, directory = plan_that_fits(config, hardware), choose_directory(config)
@@ -90,6 +96,7 @@ def prepare(config: Config, hardware: Hardware) -> Iterator[Prepared]:
     plan = plan_that_fits(pinned, hardware)  # the models' configurations are at hand now
     check_run(pinned, plan, weights="skip")
     data = load_run_data(pinned, plan)
+    turns = stack.enter_context(multi_turn(pinned, plan, data))
     if steering and steering.past.fork and not config.runtime.num_data_epochs:  # before its folder is made
         steering.compare_data(data.fingerprints())
         steering.require_an_effect(last_episode(config, plan))
@@ -99,15 +106,14 @@ def prepare(config: Config, hardware: Hardware) -> Iterator[Prepared]:
                 model_folder(placed.spec.settings)
     check_run(pinned, plan, weights="as_stored" if config.cluster.address else "converted")
 
-    with directory.locked():
-        with directory.writing():
-            directory.require_free()  # again, since the models may have taken an hour to fetch
-            shipment = _take_directory(config, plan, directory, data, pins)
-        pinned.runtime.num_episode = config.runtime.num_episode
-        pinned.runtime.fork_episode = config.runtime.fork_episode
-        yield Prepared(
-            pinned, plan, directory, data.training, data.held_out, shipment.references, read_changes(directory)
-        )
+    stack.enter_context(directory.locked())
+    with directory.writing():
+        directory.require_free()  # again, since the models may have taken an hour to fetch
+        shipment = _take_directory(config, plan, directory, data, pins)
+    pinned.runtime.num_episode = config.runtime.num_episode
+    pinned.runtime.fork_episode = config.runtime.fork_episode
+    changes = read_changes(directory)
+    return Prepared(pinned, plan, directory, data.training, data.held_out, shipment.references, changes, turns)
 
 
 def _steering(config: Config, plan: Plan, directory: RunDirectory) -> Steering | None:

@@ -17,7 +17,9 @@ def check_reward_columns(plan: Plan, datasets: dict[str, Dataset]) -> None:
     for setting, data in datasets.items():
         graph = plan.graphs["train" if setting == "data_path" else "eval"]
         models = dict.fromkeys(str(node.stage.model) for node in graph.values() if node.stage.op == "score")
+        has_environment = any("rollout_environment" in node.stage.writes for node in graph.values())
+        given = {"environments": None} if has_environment else {}  # TRL's name for them
         for name in models:
-            rows = (data.examples([index])[0].row for index in range(len(data)))
+            rows = (data.examples([index])[0].row | given for index in range(len(data)))
             for warning in check_columns(name, plan.models[name].spec.settings, rows, f"the data in runtime.{setting}"):
                 log.warning("%s", warning)

@@ -6,6 +6,7 @@ from textwrap import indent
 
 from flows.launch.arguments import config_from_arguments, run_command
 from flows.launch.checks import check_run, lacking
+from flows.launch.user_code import check_user_code
 from flows.plan.fixes import find_fixes, why_it_does_not_fit
 from flows.plan.hardware import plan_for
 from flows.plan.render import as_json, as_mermaid, as_text
@@ -18,6 +19,7 @@ def main() -> None:
     plan = plan_for(config)
     check_run(config, plan, weights="as_stored")
     template_text(config.data.chat_template)  # a launch reads it as it pins it
+    check_user_code(config, plan)
     for sentence in unused_models(config, plan):
         print(sentence, file=sys.stderr)
     lacks = list(lacking(config, plan))

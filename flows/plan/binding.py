@@ -7,6 +7,8 @@ from dataclasses import replace
 from conf.errors import Refusal, suggest
 from conf.schema import Config
 from conf.schema.workflow import StageConfig
+from flows.plan.turns import with_turns
+from stages.ops.converse import CONVERSE, columns_written
 from stages.ops.registry import find_op
 from stages.stage import Binding
 
@@ -20,7 +22,7 @@ def bind_stages(declared: dict[str, StageConfig], config: Config, sampler_differ
     for name, stage in declared.items():
         if _is_on(name, stage, sampler_differs):
             kept |= _expand_sum(name, stage) if stage.sum_of else {name: stage}
-    return [_bind(name, stage, config) for name, stage in kept.items()]
+    return [_bind(name, stage, config) for name, stage in with_turns(kept, config).items()]
 
 
 def check_name(name: str, what: str) -> None:
@@ -71,12 +73,15 @@ def _bind(name: str, stage: StageConfig, config: Config) -> Binding:
             known = suggest(column, (*reads, *op.writes))
             raise Refusal(f"Stage '{name}' renames the column '{column}', which {stage.op} does not use. {known}")
     reads = tuple(column for column in reads if not _is_of_another_text(column, stage))
+    if config.rollout.agent and op.needs in ("logprobs", "values") and "response_ids" not in stage.rename:
+        reads += ("prompt_mask",)  # by which an engine parts a sample's rows
+    writes = columns_written(config) if stage.op == CONVERSE else op.writes
     return Binding(
         name,
         stage.op,
         stage.model,
         reads={column: stage.rename.get(column, column) for column in reads},
-        writes={column: stage.rename.get(column, column) for column in op.writes},
+        writes={column: stage.rename.get(column, column) for column in writes},
         args=stage.args,
         needs=op.needs,
         trains=op.trains,
@@ -84,6 +89,7 @@ def _bind(name: str, stage: StageConfig, config: Config) -> Binding:
 
 
 def _is_of_another_text(column: str, stage: StageConfig) -> bool:
-    """A reward that is pointed at another `response` must not get the first one's token ids."""
+    """A reward that is pointed at another `response` must not get the first one's token ids or messages."""
     is_left_behind = column.removesuffix("_ids") in stage.rename and column not in (*stage.rename, *stage.reads)
-    return stage.op == "score" and is_left_behind
+    is_of_the_turns = column == "rollout_messages" and "response" in stage.rename and column not in stage.reads
+    return stage.op == "score" and (is_left_behind or is_of_the_turns)

@@ -14,6 +14,7 @@ from flows.plan.residency import sequence_phases
 from flows.plan.rounds import plan_rounds, rollout_first, with_correction
 from flows.plan.schedule import schedule
 from flows.plan.shapes import find_shape
+from flows.plan.turns import require_turns
 from flows.plan.types import Graph, Hardware, Plan, Rounds
 from flows.plan.verify import verify, verify_rounds
 from flows.plan.work import Work, list_work
@@ -65,6 +66,7 @@ def stage_graphs(config: Config, device: str) -> dict[str, Graph]:
     for name, node in held_out.items():
         if node.stage.trains:
             raise Refusal(f"Stage '{name}' updates a model, so it cannot be part of the evaluation.")
+    require_turns({node.stage.op for node in (train or held_out).values()}, config)
     if train:
         check_batch_sizes(config)
     for node in (*train.values(), *held_out.values()):

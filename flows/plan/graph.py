@@ -6,6 +6,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from conf.errors import Refusal, suggest
 from flows.plan.types import Graph, Node
+from stages.ops.converse import CONVERSE
 from stages.ops.registry import find_op
 from stages.stage import Binding
 
@@ -18,7 +19,8 @@ TOKEN_VERSIONS = "token_versions"
 
 def build_graph(stages: list[Binding], data: str, sync: dict[str, str], given: tuple[str, ...] = ()) -> Graph:
     """`given` are the columns that the runtime adds to the data's."""
-    producer = _producers(stages, (*DATA_COLUMNS[data], *given))
+    replaced = {column for stage in stages if stage.op == CONVERSE for column in stage.writes.values()}
+    producer = _producers(stages, tuple(column for column in (*DATA_COLUMNS[data], *given) if column not in replaced))
     nodes: Graph = {}
     for index, stage in enumerate(stages):
         stage = replace(stage, reads=_available_reads(stage, producer))

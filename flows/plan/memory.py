@@ -74,7 +74,8 @@ class Footprint:
         if spec.in_server and self.hardware.device == "cuda" and self.hardware.slot_bytes:
             room = self.server.memory_fraction * self._free_for_server - self.weights
             return max(min(room, self.server.tokens * per_token), length * per_token)
-        return self._rows(self._inference_rows) * length * per_token
+        keeps_turns = self.config.rollout.is_multi_turn and self._packed and not spec.in_server  # as many tokens again
+        return self._rows(self._inference_rows) * length * per_token * (2 if keeps_turns else 1)
 
     @property
     def server(self) -> ServerSizes:
@@ -142,8 +143,11 @@ class Footprint:
         prompt = self._sample_tokens - self._response_tokens
         scored = 0 if spec.generates else self._response_tokens  # a sampler's largest batch is its prompts
         group_size = workflow.samples_per_prompt
-        if spec.generates and self.config.sampling.tokens_per_round:  # a begun response is its own prompt
+        goes_on = self.config.sampling.tokens_per_round or self.config.rollout.is_multi_turn
+        if spec.generates and goes_on:  # a begun response is its own prompt
             prompt, group_size = self._sample_tokens, 1
+        elif self.config.rollout.gives_rewards:  # an environment or an agent may give each rollout its own prompt
+            group_size = 1
         indivisible = sides if trains else 1  # a pair's rows share a micro-batch, whatever the limits
         if self._packed:
             prompts = math.ceil(rows / group_size)  # a group's prompt is computed once

@@ -32,7 +32,7 @@ READERS: dict[tuple[str, ...], tuple[str, ...]] = {
     ("label_smoothing",): ("dpo_update", "reward_update"),
     ("center_scores_coef",): ("reward_update",),
     ("pass_score",): ("pass_at_k",),
-    ("temperature", "top_p", "top_k", "ignore_eos", "eval_temperature", "stop"): ("generate",),
+    ("temperature", "top_p", "top_k", "ignore_eos", "eval_temperature", "stop"): ("generate", "converse"),
 }
 OF_NETWORKS = (
     *("path", "label", "engine", "dtype", "zero_stage", "tensor_model_parallel_size", "gradient_checkpointing"),
@@ -117,6 +117,14 @@ def _idle_workflow_settings(config: Config, plan: Plan) -> Iterator[tuple[str, l
     ops = {node.stage.op for graph in plan.graphs.values() for node in graph.values()}
     if not any(stage.sum_of == config.algorithm.rewards and stage.when for stage in stages):
         yield "no stage of this workflow has it as its `sum_of`", ["algorithm.rewards"]
+    if not config.rollout.is_multi_turn:
+        yield "the rollouts have no tools, environment or agent", ["rollout"]
+    if not config.rollout.environment:
+        yield "rollout.environment is not set", ["rollout.environment_args", "rollout.environment_style"]
+    if config.rollout.agent:
+        yield "an agent runs its own tools", ["rollout.max_result_chars"]
+    else:
+        yield "only rollout.agent has an endpoint", ["rollout.host"]
     if not plan.rounds:
         keys = ["runtime.max_staleness", "runtime.refill", "sampling.tokens_per_round"]
         yield f"the workflow '{plan.workflow}' trains on nothing that it samples", keys

@@ -15,6 +15,8 @@ CHARTS = {
     "Accuracy": {"accuracy": "training", "eval_accuracy": "held out"},
     "Loss": {"policy_loss": "policy", "value_loss": "critic", "reward_loss": "reward model", "eval_loss": "held out"},
     "Response length": {"response_length": "training", "eval_response_length": "held out"},
+    "Turns and calls": {"turns": "turns a rollout", "tool_calls": "tool calls", "tool_errors": "tool errors"},
+    "Time in tools": {"tool_seconds": "seconds a rollout"},
     "Entropy": {"entropy": "nats a token"},
     "Gradient norm": {"policy_grad_norm": "policy", "value_grad_norm": "critic", "reward_grad_norm": "reward model"},
     "Log-probability gap": {"logprob_gap": "sampler to trainer"},

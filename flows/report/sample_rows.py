@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 Sample = dict[str, Any]
@@ -16,6 +16,7 @@ ANSWER_WORDS = ("ground_truth", "answer", "label", "solution", "completion")
 class Response:
     text: str
     notes: list[str]  # its rewards, and whatever else is known of it
+    pieces: list[tuple[str, bool]] = field(default_factory=list)  # of several turns: each text, and if it is trained on
 
 
 @dataclass(frozen=True)
@@ -81,13 +82,17 @@ def _ranked(samples: list[Sample]) -> list[Sample]:
 
 
 def _exchange(samples: list[Sample], longest: int, labels: list[str] | None = None) -> Exchange:
-    fields = sorted(_fields(samples[0].get("row") or {}), key=lambda field: not field[0].endswith(ANSWER_WORDS))
-    responses = [
-        Response(_cut(_as_text(sample.get("response", "")), longest), [*filter(None, [label]), *_notes(sample)])
-        for sample, label in zip(samples, labels or [""] * len(samples), strict=True)
-    ]
+    fields = sorted(_fields(samples[0].get("row") or {}), key=lambda named: not named[0].endswith(ANSWER_WORDS))
+    responses = [_response(*pair, longest) for pair in zip(samples, labels or [""] * len(samples), strict=True)]
     data = [_cut(f"{name}: {_as_text(value)}", LONGEST_FIELD) for name, value in fields[:MOST_FIELDS]]
     return Exchange(_cut(prompt_text(samples[0].get("prompt", "")), longest), data, responses)
+
+
+def _response(sample: Sample, label: str, longest: int) -> Response:
+    pieces = [(_cut(str(piece["text"]), longest), bool(piece["trained"])) for piece in sample.get("transcript") or ()]
+    return Response(
+        _cut(_as_text(sample.get("response", "")), longest), [*filter(None, [label]), *_notes(sample)], pieces
+    )
 
 
 def _notes(sample: Sample) -> Iterator[str]:

@@ -7,6 +7,16 @@ from flows.plan.types import Plan
 from flows.store.changes import Change
 from flows.store.directory import RunDirectory
 from stages.data.dataset import Dataset
+from stages.data.tokenizer import Tokenizer
+from stages.rollout.processes import UserCode
+
+
+@dataclass(frozen=True)
+class MultiTurn:
+    """What rollouts of several turns need in the driver."""
+
+    code: UserCode
+    tokenizer: Tokenizer
 
 
 @dataclass(frozen=True)
@@ -20,6 +30,7 @@ class Prepared:
     held_out: dict[str, Dataset]  # by phase: `eval`, or `eval_NAME` for a named set
     code: dict[str, str] = field(default_factory=dict)  # from each `file.py:name` to its copy in the run directory
     changes: list[Change] = field(default_factory=list)
+    turns: MultiTurn | None = None
 
     @property
     def last_episode(self) -> int:

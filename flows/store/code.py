@@ -174,6 +174,8 @@ def code_references(config: Config) -> dict[str, str]:
     references |= {f"workflow.eval.{name}.op": stage.op for name, stage in workflow.eval.items()}
     references |= {f"models.{name}.function": model.function or "" for name, model in config.models.items()}
     references["algorithm.loss"] = config.algorithm.loss
+    references |= {f"rollout.tools[{index}]": tool for index, tool in enumerate(config.rollout.tools)}
+    references |= {"rollout.environment": config.rollout.environment or "", "rollout.agent": config.rollout.agent or ""}
     return {key: reference for key, reference in references.items() if _place(reference)}
 
 
@@ -184,7 +186,8 @@ def check_originals(config: Config, directory: RunDirectory) -> None:
         place, _, name = reference.rpartition(":")
         copies = [home / Path(place).name for home in sorted(directory.path.glob("code/files-*"))]
         if place.endswith(".py") and not Path(place).exists() and (copy := next(filter(Path.is_file, copies), None)):
-            raise Refusal(f"'{place}' is gone. Name its new place, or the run's copy of it: {key}={copy}:{name}")
+            setting = key.partition("[")[0]
+            raise Refusal(f"'{place}' is gone. Name its new place, or the run's copy of it: {setting}={copy}:{name}")
 
 
 def _place(reference: str) -> str:

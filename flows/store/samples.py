@@ -11,7 +11,18 @@ from flows.store import durable
 from flows.store.row_scores import token_totals, write_row_scores
 from stages.batch import Batch
 
-SHOWN = ("sample_id", "group_id", "prompt", "response", "chosen", "finish_reason", "extras")
+SHOWN = (
+    "sample_id",
+    "group_id",
+    "prompt",
+    "response",
+    "chosen",
+    "finish_reason",
+    "extras",
+    "rollout_messages",
+    "rollout_error",
+    "transcript",
+)
 LONGEST_VALUE = 2000  # characters of one of the data's columns, which may hold whole test suites
 
 

@@ -28,7 +28,11 @@ def as_table(exchanges: list[Exchange]) -> str:
         rows.append(f'<tr><td colspan="2"><b>{_html(exchange.prompt)}</b>{data}</td></tr>')
         for response in exchange.responses:
             notes = "<br>".join(map(_html, response.notes))
-            rows.append(f'<tr><td width="25%">{notes}</td><td>{_html(response.text)}</td></tr>')
+            turns = [
+                _html(text) if trained else f"<sub><i>{_html(text)}</i></sub>" for text, trained in response.pieces
+            ]
+            text = "<br>".join(turns[1:]) or _html(response.text)  # the first piece is the prompt
+            rows.append(f'<tr><td width="25%">{notes}</td><td>{text}</td></tr>')
     return f"<table>{''.join(rows)}</table>"
 
 

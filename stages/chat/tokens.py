@@ -26,13 +26,13 @@ class Chat:
         self._declared = {token for token in (tokenizer.eos_token_id, *declared_stops) if token is not None}
         self.template = Template(tokenizer, options) if tokenizer.chat_template else None
         if self.template:
-            self._endings = Endings(self.template, tokenizer, self._declared)
-            self._turns = Turns(self.template, self._endings, self.notes)
+            self.endings = Endings(self.template, tokenizer, self._declared)
+            self._turns = Turns(self.template, self.endings, self.notes)
 
     @cached_property
     def stop_ids(self) -> list[int]:
         """Every token that ends a response, in training and in generation."""
-        taught = [self._endings.of_answer.token, self._endings.of_calls.token] if self.template else []
+        taught = [self.endings.of_answer.token, self.endings.of_calls.token] if self.template else []
         return sorted(self._declared | {token for token in taught if token is not None})
 
     def check(self, prompt: Prompt, responses: Sequence[Response]) -> None:
@@ -122,11 +122,11 @@ class Chat:
 
     def decode(self, ids: Iterable[int]) -> str:
         """A response as rewards see it. An id that the tokenizer lacks gives no text."""
-        known, hidden = len(self.tokenizer), self._structure
+        known, hidden = len(self.tokenizer), self.structure
         return str(self.tokenizer.decode([index for index in ids if index < known and index not in hidden]))
 
     @cached_property
-    def _structure(self) -> set[int]:
+    def structure(self) -> set[int]:
         """The special tokens that only frame a turn. Others, such as a special `<think>`, are part of its text."""
         special = {index: token for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
         named = {getattr(self.tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad", "unk", "sep", "cls")}

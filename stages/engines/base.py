@@ -122,6 +122,25 @@ class Generated:
     logprobs: Ragged  # float32, at the temperature (1 when greedy), not renormalised for top-p or top-k
     finish_reason: tuple[str, ...]  # `stop` or `length`; after an instalment, also `unfinished`
     version: int
+    cached_tokens: int = 0  # of the prompts, where the generator counts them
+
+
+@dataclass(frozen=True)
+class TurnRequest:
+    context: np.ndarray  # int32: all the tokens before the turn
+    max_tokens: int
+    seed: int
+    stop: tuple[str, ...] = ()  # beside `sampling.stop`
+    is_later: bool = False  # whether its context begins with an earlier turn's
+
+
+@dataclass(frozen=True)
+class Completion:
+    ids: np.ndarray  # these two are as in `Generated`
+    logprobs: np.ndarray
+    stopped: bool  # at a stop token or string; else it was cut
+    cached_tokens: int  # of its context
+    version: int
 
 
 @dataclass(frozen=True)
@@ -169,6 +188,20 @@ class Generator(Model, Protocol):
 
     def decode(self, token_ids: Ragged) -> tuple[str, ...]:
         """Text without stop tokens, padding or the frame of a turn. An id that the tokenizer lacks gives no text."""
+
+
+@runtime_checkable
+class TurnGenerator(Protocol):
+    """Kinds `sampler` and `sglang`, for rollouts of several turns. The weights do not change until `end_turns`."""
+
+    def begin_turns(self, sampling: SamplingConfig, rows: int) -> float:
+        """For about so many rollouts. Gives the most tokens that one may have."""
+
+    def complete(self, requests: dict[int, TurnRequest]) -> dict[int, Completion]:
+        """Adds turns by their tickets, works for a moment on all that it has, and gives those that have ended."""
+
+    def end_turns(self) -> None:
+        """Drops the turns that have not ended."""
 
 
 class Scorer(Model, Protocol):

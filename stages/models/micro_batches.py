@@ -27,10 +27,28 @@ def by_prompt(prompts: Iterable[np.ndarray]) -> list[list[int]]:
 
 
 def rows_of(batch: Batch) -> list[Row]:
-    rows = [Row(*pair) for pair in zip(batch["prompt_ids"], batch["response_ids"], strict=True)] if len(batch) else []
+    """One for each sample, and one more for each prompt that `prompt_mask` marks inside a response."""
+    rows: list[Row] = []
+    for prompt, response, cuts in (
+        zip(batch["prompt_ids"], batch["response_ids"], _cuts(batch), strict=True) if len(batch) else ()
+    ):
+        parts = [prompt, *np.split(response, cuts)]
+        rows += map(Row, parts[::2], parts[1::2])
     if any(not len(row.prompt) for row in rows):
         raise ValueError("a prompt has no tokens, so nothing predicts the first token of its response")
     return rows
+
+
+def samples_of_rows(batch: Batch) -> np.ndarray:
+    """For each of `rows_of(batch)`, its sample's place in the batch."""
+    return np.repeat(np.arange(len(batch)), [1 + len(cuts) // 2 for cuts in _cuts(batch)])
+
+
+def _cuts(batch: Batch) -> list[np.ndarray]:
+    """Where each later prompt begins and ends."""
+    if "prompt_mask" not in batch:
+        return [np.zeros(0, np.int64)] * len(batch)
+    return [np.flatnonzero(np.diff(mask, prepend=False)) for mask in batch["prompt_mask"]]
 
 
 class Splitter:

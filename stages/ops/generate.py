@@ -35,7 +35,7 @@ def _check_generate(config: Config) -> None:
 )
 def generate(batch: Batch, context: Context[Generator]) -> dict[str, Any]:
     """Given `begun_ids`, it writes only the new tokens, and the text of the responses that they finish."""
-    given = batch["prompt_ids"], _seeds(batch["sample_id"], context), phase_sampling(context)
+    given = batch["prompt_ids"], sample_seeds(batch["sample_id"], context), phase_sampling(context)
     if BEGUN in batch:
         generated = context.model.generate(*given, batch[BEGUN])
         whole = batch[BEGUN].extended(generated.response_ids)
@@ -62,7 +62,7 @@ def generate(batch: Batch, context: Context[Generator]) -> dict[str, Any]:
     }
 
 
-def _seeds(sample_ids: np.ndarray, context: Context[object]) -> np.ndarray:
+def sample_seeds(sample_ids: np.ndarray, context: Context[object]) -> np.ndarray:
     runtime = context.config.runtime
     if context.phase != "train":  # every evaluation makes the same draws, so that two differ only by the weights
         origins = [(0, sample) for sample in sample_ids.tolist()]

@@ -8,7 +8,7 @@ from stages import supervised
 from stages.stage import Stage
 from stages.user_code import import_object
 
-OP_MODULES = ("generate", "infer", "reward", "advantage", "update", "preference", "distill")
+OP_MODULES = ("generate", "converse", "infer", "reward", "advantage", "update", "preference", "distill")
 
 
 @cache

@@ -14,6 +14,7 @@ from stages.stage import Context, stage
 NOT_APPLICABLE_BITS = np.uint32(0x7FC00001)
 NOT_APPLICABLE = NOT_APPLICABLE_BITS.view(np.float32)
 Extras = dict[str, Any]  # what a reward says of a sample beside its score
+OF_TURNS = ("rollout_messages", "rollout_environment", "rollout_error")
 
 
 @runtime_checkable
@@ -23,21 +24,25 @@ class ScorerWithExtras(Protocol):
 
 @stage(
     reads=["prompt", "response"],
-    optional=["row", "open_reasoning", "prompt_ids", "response_ids"],
+    optional=["row", "open_reasoning", "prompt_ids", "response_ids", *OF_TURNS],
     writes=["score"],
     needs="scores",
 )
 def score(batch: Batch, context: Context[Scorer]) -> dict[str, np.ndarray]:
+    """The reward is not asked about a rollout that failed, whose score is missing."""
     model, name = context.model, context.model.spec.name
+    errors = batch["rollout_error"] if "rollout_error" in batch else [""] * len(batch)
+    rows = np.flatnonzero([not error for error in errors])
+    asked, scores = batch.select(rows), np.full(len(batch), np.nan, np.float32)
     if isinstance(model, ScorerWithExtras):
-        scores, extras = model.scores_and_extras(batch, context)
-        _log_extras(name, extras, context)
+        scores[rows], extras = model.scores_and_extras(asked, context)
+        by_row = dict(zip(rows.tolist(), extras, strict=True))
+        _log_extras(name, [by_row.get(row, {}) for row in range(len(batch))], context)
     else:
-        scores = np.asarray(model.scores(batch), dtype=np.float32)
-    failed = is_failure(scores)
-    scores = np.where(failed, np.float32("nan"), scores)
-    if failed.any():
-        context.warn(f"'{name}' gave no reward for {failed.sum()} of {len(scores)} samples: {model.last_error}")
+        scores[rows] = np.reshape(model.scores(asked), len(rows))
+    scores[is_failure(scores)] = np.nan
+    if failed := is_failure(scores[rows]).sum():
+        context.warn(f"'{name}' gave no reward for {failed} of {len(scores)} samples: {model.last_error}")
     if not _is_only_summed(name, context):  # `weighted_sum` logs the parts and their sum
         _log_scores(scores, context)
     return {"score": scores}
@@ -95,7 +100,10 @@ def is_failure(scores: np.ndarray) -> np.ndarray:
 def _is_only_summed(model: str, context: Context[Scorer]) -> bool:
     workflow = context.config.workflow
     stages = (workflow.eval if context.phase != "train" and workflow.eval else workflow.stages).values()
-    alone = any(entry.model == model and not entry.sum_of for entry in stages)
+    own = [entry for entry in stages if entry.model == model and not entry.sum_of]
+    if own and context.config.rollout.gives_rewards:  # the plan adds the rollout's reward to `score`
+        return all(entry.rename.get("score", "score") == "score" for entry in own)
+    alone = bool(own)
     return not alone and any(model in entry.sum_of for entry in stages if entry.sum_of)
 
 

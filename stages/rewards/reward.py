@@ -46,11 +46,12 @@ class Reward:
 
 
 class RotaReward(Reward):
-    """`function(prompt, response, row)` gives a number."""
+    """`function(prompt, response, row)` gives a number. One with a parameter `messages` gets all turns."""
 
     def __init__(self, function: Callable[..., Any], args: dict[str, Any], sees_open_reasoning: bool = False) -> None:
         self._function, self._sees_open_reasoning = partial(function, **args), sees_open_reasoning
         self.runs = how_it_runs(function)
+        self._takes_messages = "messages" in list(inspect.signature(function).parameters)[3:] and "messages" not in args
 
     def __call__(self, prompt: Any, response: str, row: dict[str, Any], open_reasoning: str = "") -> Any:
         if self._sees_open_reasoning:
@@ -59,7 +60,10 @@ class RotaReward(Reward):
 
     def call(self, samples: list[Sample], state: TrainerState) -> Call:
         (sample,) = samples
-        return Call(partial(self, *sample[:4]), lambda result: [answer_of(result)])
+        run = partial(self, *sample[:4])
+        if self._takes_messages and sample.messages is not None:
+            run = partial(self._function, *sample[:3], messages=sample.messages)
+        return Call(run, lambda result: [answer_of(result)])
 
 
 def how_it_runs(function: Any) -> Runs:

@@ -9,7 +9,7 @@ import numpy as np
 
 from conf.schema import Config
 from stages.batch import Batch
-from stages.chat import Prompt
+from stages.chat import Message, Prompt
 from stages.ops.reward import Extras
 from stages.rewards.outage import Cause
 
@@ -23,6 +23,8 @@ class Sample(NamedTuple):
     open_reasoning: str = ""
     prompt_ids: list[int] | None = None
     response_ids: list[int] | None = None
+    messages: list[Message] | None = None  # of a rollout of several turns, from the assistant's first on
+    environment: dict[str, Any] | None = None  # its attributes at the end
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,8 @@ def samples_of(batch: Batch) -> list[tuple[str, Sample]]:
 
     ids = [int(number) for number in batch["sample_id"]] if "sample_id" in batch else range(len(batch))
     tokens = [batch[name].tolist() if name in batch else [None] * len(batch) for name in ("prompt_ids", "response_ids")]
-    samples = map(Sample, batch["prompt"], batch["response"], column("row", {}), column("open_reasoning", ""), *tokens)
+    texts = batch["prompt"], batch["response"], column("row", {}), column("open_reasoning", "")
+    samples = map(Sample, *texts, *tokens, column("rollout_messages", None), column("rollout_environment", None))
     return [(_key(number, sample), sample) for number, sample in zip(ids, samples, strict=True)]
 
 
@@ -127,4 +130,5 @@ def has_column(row: dict[str, Any], column: str) -> bool:
 
 
 def _key(sample_id: int, sample: Sample) -> str:
-    return hashlib.sha256(ascii((sample_id, sample[:4])).encode()).hexdigest()[:32]
+    of_turns = () if sample.messages is None else (sample.messages, sample.environment)
+    return hashlib.sha256(ascii((sample_id, sample[:4], *of_turns)).encode()).hexdigest()[:32]

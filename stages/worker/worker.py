@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from conf.errors import Refusal
-from conf.schema import Config
+from conf.schema import Config, SamplingConfig
 from stages.batch import Batch
 from stages.engines.base import (
     Bucket,
     Checkpointed,
+    Completion,
     Engine,
     EngineLost,
     Meter,
@@ -28,6 +29,8 @@ from stages.engines.base import (
     Receiver,
     StaleWeights,
     Trainable,
+    TurnGenerator,
+    TurnRequest,
     drain,
 )
 from stages.engines.create import create_engine
@@ -101,7 +104,7 @@ class Worker:
         except (Exception, SystemExit) as error:
             failure = describe(error)
         device_bytes = self._peak.read_device() if computes and not failure else 0
-        if computes and not failure and self.rank_context.device == "cuda":
+        if computes and not failure and self.rank_context.device == "cuda" and method is not Worker.complete:
             from stages.distributed.offload import release_memory
 
             release_memory("cuda")  # the plan counts a step's working memory as free once the step has ended
@@ -110,7 +113,7 @@ class Worker:
             engine = self.engines[model]
             meter, engine.meter = engine.meter, meter
         seconds = time.perf_counter() - start
-        traffic = self._traffic.news() if method in (Worker.run, Worker.receive) else {}
+        traffic = self._traffic.news() if method in (Worker.run, Worker.receive, Worker.end_turns) else {}
         return Report(value, failure, seconds, meter, self._peak.read(), traffic, device_bytes)
 
     def load(self, model: str, spec: ModelSpec) -> list[str]:
@@ -132,11 +135,7 @@ class Worker:
             self._engine(model, Trainable).planned_episodes = call.planned_episodes
             engine.use_settings(call.config)
             engine.count_decay_from_the_end(call.episodes_left)
-        if engine.version not in call.versions:
-            raise StaleWeights(
-                f"'{model}' holds the weights of episode {engine.version}, "
-                f"but stage '{stage.name}' needs those of episode {call.versions[-1]}"
-            )
+        self._require_version(model, call)
         compute = partial(call_stage, stage, batch, Context(call.config, call.episode, call.phase, engine))
         with profiled(engine, stage.name, call.episode, call.phase):
             if call.answers is None:
@@ -146,6 +145,16 @@ class Worker:
         if stage.trains:
             engine.version = call.episode
         return outcome
+
+    def begin_turns(self, model: str, call: StageCall, sampling: SamplingConfig, rows: int) -> float:
+        self._require_version(model, call)
+        return self._engine(model, TurnGenerator).begin_turns(sampling, rows)
+
+    def complete(self, model: str, requests: dict[int, TurnRequest]) -> dict[int, Completion]:
+        return self._engine(model, TurnGenerator).complete(requests)
+
+    def end_turns(self, model: str) -> None:
+        self._engine(model, TurnGenerator).end_turns()
 
     def skip_update(self, model: str, episode: int) -> None:
         """For an episode that has no samples."""
@@ -215,6 +224,13 @@ class Worker:
     def close(self) -> None:
         while self.engines:
             self.engines.popitem()[1].close()
+
+    def _require_version(self, model: str, call: StageCall) -> None:
+        if (version := self.engines[model].version) not in call.versions:
+            raise StaleWeights(
+                f"'{model}' holds the weights of episode {version}, "
+                f"but stage '{call.stage.name}' needs those of episode {call.versions[-1]}"
+            )
 
     def _engine(self, model: str, capability: type[Capability]) -> Capability:
         engine = self.engines[model]

@@ -5,6 +5,7 @@ import pytest
 from flows import launch, load_config
 from flows.store.directory import RunDirectory
 from tests.cluster.faults import harming
+from tests.rollout.support import FIVE_TURNS, save_caller, small_run
 from tests.support.results import computed_twice
 from tests.support.rounds import SMALL, WAYS, trained_samples
 
@@ -55,6 +56,13 @@ def test_sglang_runs_ahead_in_instalments_with_refill_and_its_server_is_killed(o
     assert [sample["group_id"] for sample in trained_samples(directory)][::2] == [g for g in range(18) if g % 3 != 1]
     assert [row["staleness_max"] >= 1 for row in metrics] == [False, True, True, True]
     assert warned().count("Restarting what was lost") == 1
+
+
+def test_five_turns_on_sglang_are_trained_on_as_they_were_sampled(on_cluster, sglang, tmp_path):
+    settings = [*small_run(save_caller(tmp_path / "model")), *FIVE_TURNS, "models.reward.path=null"]
+    for row in on_cluster(tmp_path / "run", *sglang, *settings).metrics.read():
+        assert (row["turns"], row["logprob_gap"] < 1e-3, row["policy_grad_norm"] > 0) == (5, True, True)
+        assert row["cached_token_fraction"] > 0.5
 
 
 @pytest.mark.long

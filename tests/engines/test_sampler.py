@@ -11,7 +11,7 @@ from conf.schema import SamplingConfig
 from stages.batch import Ragged
 from stages.engines.base import NotResident
 from stages.engines.sampling import kv_cache
-from stages.engines.sampling.sampler import draw
+from stages.engines.sampling.drawing import draw
 from stages.models import kernels
 from stages.models.logprobs import chosen_logprobs, plain_logprobs
 from tests.engines.support import assert_close, batch_of, in_instalments, make, sample, sample_batch, save_model, train

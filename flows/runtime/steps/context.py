@@ -13,6 +13,7 @@ from flows.plan.steps import Step
 from flows.plan.types import Plan
 from flows.process.errors import Halted, WorkerLost
 from flows.runtime.experience import Experience
+from flows.runtime.inputs import MultiTurn
 from flows.runtime.worker_state import WorkerState
 from flows.store.directory import RunDirectory
 from stages.worker.worker import Report, Worker
@@ -32,6 +33,7 @@ class Resources:
     code: dict[str, str]  # from each `file.py:name` to the copy that workers import
     workers: WorkerGroups
     state: WorkerState
+    turns: MultiTurn | None = None
     changed: frozenset[str] = frozenset()  # the settings that a resume has changed from this episode on
     steps_changed: bool = False  # whether some earlier episode had another number of optimizer steps
     round_states: dict[str, Any] | None = None  # in a round of a rollout, in place of `state.stage_states`

@@ -19,10 +19,10 @@ IDLE_MICRO_BATCH = [Row(np.zeros(1, np.int32), np.zeros(1, np.int32))]
 
 class FrozenModel(TorchEngine):
     def logprobs(self, batch: Batch, temperature: float) -> Ragged:
-        return Ragged.from_rows(self._predict("lm", rows_of(batch), temperature), np.float32)
+        return _by_sample(batch, self._predict("lm", rows_of(batch), temperature))
 
     def values(self, batch: Batch) -> Ragged:
-        return Ragged.from_rows(self._predict("value", rows_of(batch)), np.float32)
+        return _by_sample(batch, self._predict("value", rows_of(batch)))
 
     def scores(self, batch: Batch) -> np.ndarray:
         config = self.network.model.config
@@ -61,6 +61,17 @@ class FrozenModel(TorchEngine):
                     results[row] = part.numpy()
             self._release_gathered()  # on CUDA, ZeRO-3 has prefetched for a backward pass that does not come
         return results
+
+
+def _by_sample(batch: Batch, results: list[np.ndarray]) -> Ragged:
+    """The prompts of a sample's later rows get 0."""
+    by_row = Ragged.from_rows(results, np.float32)
+    if "prompt_mask" not in batch:
+        return by_row
+    mask: Ragged = batch["prompt_mask"]
+    values = np.zeros(len(mask.values), np.float32)
+    values[~mask.values] = by_row.values
+    return mask.like(values)
 
 
 def check_temperature(temperature: float) -> None:

@@ -17,6 +17,7 @@ from stages.models.micro_batches import Row, by_prompt
 
 class Decoder(ExitStack):
     rows: np.ndarray  # the rows in flight, in the order of the logits
+    meter: Meter
 
     def next_logits(self) -> Tensor | None:
         """[rows, vocabulary], or None when all rows have ended."""
@@ -41,11 +42,11 @@ class PackedDecoder(Decoder):
     ) -> None:
         super().__init__()
         self.cache, self.network, self.meter = cache, cache.network, meter
-        self.prompts, self.slots, self.longest, self.max_tokens = prompts, slots, longest, max_tokens
+        self.prompts, self.slots, self.longest, self.max_tokens = dict(enumerate(prompts)), slots, longest, max_tokens
         self.waiting = deque(by_prompt(prompts))
         self.ready: deque[tuple[int, Prefilled]] = deque()
         self.rows = self.positions = self.tokens = np.zeros(0, np.int64)
-        if prompts and self.network.device == "cpu":
+        if slots and self.network.device == "cpu":
             self.enter_context(prepacked(self.network, slots))
             self.callback(cache.free)  # it costs little to make again, and the update needs the room
 
@@ -83,6 +84,12 @@ class PackedDecoder(Decoder):
             if families and size > self.max_tokens:
                 break
             families.append(self.waiting.popleft())
+        prefilled = self._compute(families)
+        if not len(self.rows):
+            self.cache.reserve(prefilled[0].states, self.slots, self.longest)
+        self.ready.extend((row, prompt) for rows, prompt in zip(families, prefilled, strict=True) for row in rows)
+
+    def _compute(self, families: list[list[int]]) -> list[Prefilled]:
         prompts = [self.prompts[rows[0]] for rows in families]
         pack, layers = Pack([Row(prompt, prompt[:0]) for prompt in prompts], self.network.device), []
 
@@ -92,8 +99,4 @@ class PackedDecoder(Decoder):
 
         hidden, states = self.network.hidden(pack.ids, pack.positions, attend), torch.stack(layers)
         self.network.count(self.meter, pack.size, pack.attended, 0)
-        if not len(self.rows):
-            self.cache.reserve(states, self.slots, self.longest)
-        for rows, places in zip(families, pack.places, strict=True):
-            prompt = Prefilled(states[..., places[0] : places[-1] + 1, :], hidden[places[-1]])
-            self.ready.extend((row, prompt) for row in rows)
+        return [Prefilled(states[..., places[0] : places[-1] + 1, :], hidden[places[-1]]) for places in pack.places]

@@ -2,44 +2,20 @@
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from conf.schema import SamplingConfig
 from stages.batch import Ragged
 from stages.chat.stop_strings import StopStrings
 from stages.distributed.offload import release_memory
-from stages.engines.base import Generated, Instalment, ModelSpec, Part, RankContext
+from stages.engines.base import Completion, Generated, Instalment, ModelSpec, Part, RankContext, TurnRequest
 from stages.engines.forward.torch_engine import TorchEngine
 from stages.engines.sampling.decoding import Decoder, PackedDecoder
+from stages.engines.sampling.drawing import draw_checked
 from stages.engines.sampling.kv_cache import KVCache
 from stages.engines.sampling.plain_decoding import Batching, PlainDecoder, choose_batching
-
-
-def draw(logits: Tensor, uniforms: Tensor, sampling: SamplingConfig) -> tuple[Tensor, Tensor]:
-    """A token for each row, by inverting the cumulative distribution at its uniform number, and its log-probability."""
-    greedy = sampling.temperature == 0
-    logits = logits.float()
-    logprobs = torch.log_softmax(logits if greedy or sampling.temperature == 1 else logits / sampling.temperature, -1)
-    if greedy:
-        tokens = logprobs.argmax(-1, keepdim=True)
-    else:
-        # A GPU's fp32 running sum can step backwards. A CPU's is kept in double precision as it is.
-        sums = _truncated(logprobs.exp(), sampling).cumsum(-1, dtype=torch.float64 if logits.is_cuda else None)
-        tokens = torch.searchsorted(sums, uniforms[:, None] * sums[:, -1:], right=True).clamp_(max=sums.shape[1] - 1)
-    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
-
-
-def _truncated(probabilities: Tensor, sampling: SamplingConfig) -> Tensor:
-    """Zero outside the top k, and outside the top p of those."""
-    vocabulary = probabilities.shape[1]
-    count = min(sampling.top_k or vocabulary, vocabulary)
-    if count == vocabulary and sampling.top_p == 1:
-        return probabilities
-    top, tokens = probabilities.topk(count)
-    if sampling.top_p < 1:
-        sums = top.cumsum(-1)
-        top = top.masked_fill(sums - top >= sampling.top_p * sums[:, -1:], 0)
-    return torch.zeros_like(probabilities).scatter_(1, tokens, top)
+from stages.engines.sampling.turn_decoding import TurnDecoder
+from stages.engines.sampling.turns import Turns
+from stages.model_files.metadata import positions
 
 
 class Sampler(TorchEngine):
@@ -48,6 +24,7 @@ class Sampler(TorchEngine):
         if self.owner.spec.sharded_forward:
             raise ValueError(f"'{spec.name}' cannot sample from '{spec.shares}', whose weights ZeRO-3 has sharded")
         self.cache = KVCache(self.network, graphs=rank_context.device == "cuda" and spec.tp_size == 1)
+        self._turns: Turns | None = None
         with self.inferring():
             self.batching: Batching | None = None if self.network.packed else choose_batching(self.network)
         if self.batching == "uncached":
@@ -83,12 +60,8 @@ class Sampler(TorchEngine):
             while (logits := decoder.next_logits()) is not None:
                 rows = decoder.rows
                 at = (rows, lengths[rows])
-                drawn = draw(logits, torch.tensor(uniforms[at], device=logits.device), sampling)
-                tokens[at], logprobs[at] = (tensor.cpu().numpy() for tensor in drawn)
-                if np.isnan(logprobs[at]).any():
-                    raise FloatingPointError(
-                        f"the logits of '{self.spec.name}' are not finite: its weights have diverged"
-                    )
+                numbers = torch.tensor(uniforms[at], device=logits.device)
+                tokens[at], logprobs[at] = draw_checked(logits, numbers, sampling, self.spec.name)
                 stopped[rows] = np.isin(tokens[at], stop_ids)
                 lengths[rows] += 1
                 if stop:
@@ -98,9 +71,34 @@ class Sampler(TorchEngine):
         reasons = instalment.reasons(stopped, counts)
         return Generated(Ragged(tokens[is_new], counts), Ragged(logprobs[is_new], counts), reasons, self.version)
 
+    def begin_turns(self, sampling: SamplingConfig, rows: int) -> float:
+        self.end_turns()
+        self.require("kv_cache")
+        longest, packed = int(min(self.config.longest_sample, positions(self.network.model.config.to_dict()))), None
+        if not self.batching:
+            budget = self.config.runtime.max_tokens_per_pass
+            with self.inferring():
+                packed = TurnDecoder(self.cache, self.meter, min(self.batch_size, rows), longest, budget)
+        self._turns = Turns(self.spec.name, self.chat, sampling, packed, self._plain_decoder)
+        return longest
+
+    def complete(self, requests: dict[int, TurnRequest]) -> dict[int, Completion]:
+        assert self._turns
+        with self.inferring():
+            return self._turns.complete(requests, self.meter, self.version)
+
+    def end_turns(self) -> None:
+        if self._turns:
+            self._turns.close()
+        self._turns = None
+
+    def _plain_decoder(self, prompts: list[np.ndarray]) -> Decoder:
+        assert self.batching
+        return PlainDecoder(self.network, self.meter, prompts, self.batch_size, self.batching)
+
     def _decoder(self, prompts: list[np.ndarray], limits: np.ndarray) -> Decoder:
         if self.batching:
-            return PlainDecoder(self.network, self.meter, prompts, self.batch_size, self.batching)
+            return self._plain_decoder(prompts)
         longest = max((len(prompt) + limit for prompt, limit in zip(prompts, limits, strict=True)), default=0)
         budget = self.config.runtime.max_tokens_per_pass
         return PackedDecoder(self.cache, self.meter, prompts, min(self.batch_size, len(prompts)), int(longest), budget)

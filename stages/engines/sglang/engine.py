@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from stages.chat.loading import load_chat, template_options
 from stages.chat.stop_strings import StopStrings
 from stages.engines.base import (
     Bucket,
+    Completion,
     Engine,
     Generated,
     Instalment,
@@ -21,14 +24,18 @@ from stages.engines.base import (
     Part,
     RankContext,
     StaleWeights,
+    TurnRequest,
 )
 from stages.engines.sglang.interpreter import check_compilers, check_sglang, sglang_python
 from stages.engines.sglang.launch import server_environment, server_flags
 from stages.engines.sglang.server import Server
-from stages.model_files.folders import model_folder
+from stages.engines.sglang.turns import Turns
+from stages.model_files.folders import model_config, model_folder
+from stages.model_files.metadata import positions
 
 MEMORY_TAGS: dict[Part, list[str]] = {"weights": ["weights"], "kv_cache": ["kv_cache", "cuda_graph"]}
 FLUSH_WAIT_S = 10
+RESERVED_POSITIONS = 8
 
 
 class SglangEngine(Engine):
@@ -45,6 +52,7 @@ class SglangEngine(Engine):
         self.chat = load_chat(spec.settings, template_options(self.config.data))
         self._weights_are_whole = True
         self.server: Server | None = None
+        self._turns: Turns | None = None
         if rank_context.rank % spec.tp_size == 0:
             flags, environment = server_flags(spec, rank_context, self._folder), server_environment(spec, rank_context)
             self._has_tokenizer = "--skip-tokenizer-init" not in flags
@@ -65,7 +73,8 @@ class SglangEngine(Engine):
         instalment = Instalment.of(prompt_ids, begun, sampling, sampling.max_new_tokens)
         replies = self._request(instalment, seeds, sampling, stop) if len(prompt_ids) else []
         tokens = [reply["output_token_logprobs"] for reply in replies]
-        computed = sum(map(len, [*instalment.contexts, *tokens])) - sum(reply["cached_tokens"] for reply in replies)
+        cached = sum(reply["cached_tokens"] for reply in replies)
+        computed = sum(map(len, [*instalment.contexts, *tokens])) - cached
         self.meter.tokens += computed
         self.meter.flops += computed * self._token_flops
         stopped = np.array([reply["finish_reason"]["type"] == "stop" for reply in replies], bool)
@@ -78,7 +87,29 @@ class SglangEngine(Engine):
             Ragged.from_rows(([logprob for logprob, *_ in row] for row in tokens), np.float32),
             instalment.reasons(stopped, np.array(list(map(len, tokens)))),
             self.version,
+            cached,
         )
+
+    def begin_turns(self, sampling: SamplingConfig, rows: int) -> float:
+        self.end_turns()
+        self._turns = Turns(partial(self._complete_one, sampling), rows=self.config.rollout.concurrency)
+        # SGLang keeps a few positions to itself.
+        return positions(model_config(self.spec.settings)) - RESERVED_POSITIONS
+
+    def complete(self, requests: dict[int, TurnRequest]) -> dict[int, Completion]:
+        assert self._turns
+        return self._turns.complete(requests)
+
+    def end_turns(self) -> None:
+        turns, self._turns = self._turns, None
+        if turns:
+            turns.close(abort=partial(self._call, "/abort_request", {"abort_all": True}))
+
+    def _complete_one(self, sampling: SamplingConfig, request: TurnRequest) -> Completion:
+        sampling = replace(sampling, max_new_tokens=request.max_tokens, stop=[*sampling.stop, *request.stop])
+        one = self.generate(Ragged.from_rows([request.context], np.int32), np.array([request.seed]), sampling)
+        stopped = one.finish_reason[0] == "stop"
+        return Completion(one.response_ids[0], one.logprobs[0], stopped, one.cached_tokens, one.version)
 
     def decode(self, token_ids: Ragged) -> tuple[str, ...]:
         return tuple(map(self.chat.decode, token_ids.tolist()))

@@ -29,7 +29,7 @@ def server_flags(spec: ModelSpec, rank_context: RankContext, model: Path) -> lis
         "--log-level=warning",  # at `info` it prints its API key
         "--sleep-on-idle",
     ]
-    if not config.sampling.stop:  # it is handed token ids, and needs text only to stop at a string
+    if not (config.sampling.stop or config.rollout.agent):  # it gets token ids, and needs text only to stop at a string
         flags.append("--skip-tokenizer-init")
     if spec.settings.trust_remote_code:
         flags.append("--trust-remote-code")

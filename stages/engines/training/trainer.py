@@ -20,7 +20,7 @@ from stages.engines.training import checkpoint
 from stages.engines.training.export import export_model
 from stages.internals.deepspeed import MOMENTS, adamw, create_moments, gradients, masters, tune, working_space
 from stages.model_files.metadata import CLASSIFIER_SUFFIX
-from stages.models.micro_batches import rows_of
+from stages.models.micro_batches import rows_of, samples_of_rows
 
 
 def steps_per_episode(config: Config) -> int:
@@ -43,6 +43,14 @@ def learning_rate(
     progress = min(1.0, (done - settings.warmup_steps) / max(1, end - settings.warmup_steps))
     left = 1 - progress if settings.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
     return settings.min_lr + (settings.lr - settings.min_lr) * left
+
+
+def _by_sample(batch: Batch, output: Tensor) -> Tensor:
+    """The prompts of a sample's later rows get 0."""
+    if "prompt_mask" not in batch:
+        return output
+    predicted = torch.tensor(~batch["prompt_mask"].values, device=output.device)
+    return output.new_zeros((*output.shape[:-1], len(predicted))).masked_scatter(predicted, output)
 
 
 class Trainer(FrozenModel):
@@ -100,7 +108,9 @@ class Trainer(FrozenModel):
     ) -> tuple[float, dict[str, float]]:
         """The forward and backward passes of this rank's share. Gives its loss and its sums."""
         rows, key = rows_of(batch), "group_id" if whole_groups else "sample_id"
-        together = [members.tolist() for members in batch.groups(key)] if key in batch else None
+        samples = samples_of_rows(batch)
+        keys = batch[key][samples] if key in batch else samples
+        together = [members.tolist() for members in Batch({key: keys}).groups(key)]
         replicas = self.rank_context.world_size // self.spec.tp_size
         shares = self.splitter(rows, self.config.runtime.train_micro_batch_size).split(together, replicas)
         micro_batches = shares[self.rank_context.rank // self.spec.tp_size]
@@ -111,7 +121,8 @@ class Trainer(FrozenModel):
             output = self.deepspeed(chosen, self.meter, temperature, entropy)
             objective = output.sum() * 0  # each micro-batch reaches every parameter, whatever the loss leaves out
             if members:
-                share, sums = loss(batch.select(members), self._outputs(output, entropy))
+                micro_batch = batch.select(list(dict.fromkeys(samples[members].tolist())))
+                share, sums = loss(micro_batch, self._outputs(_by_sample(micro_batch, output), entropy))
                 if self.network.router_loss is not None:
                     share = share + self.network.router_loss * len(members) / len(rows)
                 objective = objective + share * replicas  # DeepSpeed takes the replicas' mean

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 from statistics import fmean
+from types import SimpleNamespace
 from typing import Any
 
 from stages.chat import ROW_FIELDS, Prompt, as_turn
@@ -33,6 +34,8 @@ class TrlReward(StyledReward):
         }
         if samples[0].response_ids is not None:
             given["completion_ids"] = [sample.response_ids for sample in samples]
+        if samples[0].environment is not None:
+            given["environments"] = [SimpleNamespace(**sample.environment or {}) for sample in samples]
         return Call(self.bound(self._columns(samples) | given), partial(_answers, logs))
 
     def hint(self, samples: list[Sample], error: Exception) -> str:
@@ -83,4 +86,6 @@ def _as_read(prompt: Prompt) -> Prompt:
 
 
 def _completion(sample: Sample) -> Prompt:
+    if sample.messages is not None:
+        return sample.messages or [as_turn("")]
     return sample.response if isinstance(sample.prompt, str) else [as_turn(sample.response)]

@@ -1,0 +1,48 @@
+"""Rollouts of several turns: tools, environments and agents."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from conf.schema.setting import setting
+
+PROMPT_OF_THE_ENVIRONMENT = "builtin:environment"  # the data of an environment that has none
+
+
+@dataclass
+class RolloutConfig:
+    tools: list[str] = setting([], "Functions that the policy may call, each as `file.py:name` or `module:name`.")
+    mcp_servers: dict[str, Any] = setting(
+        {}, "MCP servers whose tools it may call, by name: `{command, args, env, cwd}` or `{url, headers}`."
+    )
+    environment: str | None = setting(None, "A class, or a function that makes an environment for each rollout.")
+    environment_args: dict[str, Any] = setting({}, "Keyword arguments for it.")
+    environment_style: str = setting(
+        "auto",
+        "`auto` takes it for Gymnasium's if it has `step` and its `reset` takes a `seed`.",
+        choices=("auto", "trl", "gym"),
+    )
+    agent: str | None = setting(None, "`agent(row, base_url, api_key)`, which talks to the policy as to OpenAI.")
+
+    max_turns: int = setting(16, "The most turns of the assistant in one rollout.", at_least=1)
+    max_turn_tokens: int | None = setting(
+        None, "The most tokens of one turn. `sampling.max_new_tokens` bounds all turns and results.", at_least=1
+    )
+    max_result_chars: int = setting(16384, "A longer tool result or observation is cut.", at_least=1, at_most=2**22)
+    timeout_s: float = setting(
+        120.0,
+        "The limit for one call of a tool or an environment, and for an agent between two requests.",
+        above=0,
+        changeable=True,
+    )
+    concurrency: int = setting(
+        256, "The most rollouts in progress at once. Each has a process.", at_least=1, at_most=2**14, changeable=True
+    )
+    host: str = setting("127.0.0.1", "The address on which the endpoint for agents listens.", changeable=True)
+
+    @property
+    def is_multi_turn(self) -> bool:
+        return bool(self.tools or self.mcp_servers or self.gives_rewards)
+
+    @property
+    def gives_rewards(self) -> bool:
+        return bool(self.environment or self.agent)

@@ -1,0 +1,90 @@
+"""Loads a rollout's tools, environment or agent before launch, and holds them against the model and the workflow."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from conf.errors import Refusal
+from conf.schema import Config
+from flows.launch.run_data import RunData, tokenizer_owner
+from flows.plan.types import Plan
+from flows.process.environment import keep_off_the_proxy
+from flows.runtime.inputs import MultiTurn
+from stages.chat import Unrenderable
+from stages.chat.loading import template_options
+from stages.chat.template import ASKED
+from stages.data.tokenizer import Tokenizer
+from stages.model_files.folders import folder_at_hand, is_on_hub
+from stages.ops.converse import ROLLOUT_SCORE
+from stages.rollout import encoding
+from stages.rollout.processes import UserCode
+
+log = logging.getLogger("rota")
+
+
+@contextmanager
+def multi_turn(config: Config, plan: Plan, data: RunData) -> Iterator[MultiTurn | None]:
+    """None for rollouts of one turn."""
+    if not config.rollout.is_multi_turn:
+        yield None
+        return
+    tokenizer = next(iter(data.by_setting().values())).tokenizer
+    assert tokenizer
+    with _loaded(config, plan) as code:
+        _check_template(config, code, tokenizer)
+        yield MultiTurn(code, tokenizer)
+
+
+def check_user_code(config: Config, plan: Plan) -> None:
+    """For a plan. The template is checked too if the model's files are here."""
+    if not config.rollout.is_multi_turn:
+        return
+    owner = tokenizer_owner(plan)
+    with _loaded(config, plan) as code:
+        if owner.path and (not is_on_hub(owner) or folder_at_hand(owner)):
+            _check_template(config, code, Tokenizer(owner, template_options(config.data)))
+
+
+@contextmanager
+def _loaded(config: Config, plan: Plan) -> Iterator[UserCode]:
+    if config.rollout.agent:
+        _require_an_address(config.rollout.host)
+    with closing(UserCode(config)) as code:
+        if code.described.style == "gym" and code.described.tools:
+            raise Refusal(
+                "An environment in Gymnasium's style takes each turn as its action, so rollout.tools and "
+                "rollout.mcp_servers would do nothing."
+            )
+        stages = [node.stage for node in plan.graphs["train"].values()]
+        is_scored = any(stage.reads.get("score") == "score" for stage in stages)
+        alone = any(list(stage.args.get("weights", ())) == [ROLLOUT_SCORE] for stage in stages)
+        if is_scored and alone and not code.described.has_reward:
+            raise Refusal("Nothing gives a reward. Add `get_reward` to the environment, or set models.reward.function.")
+        yield code
+
+
+def _check_template(config: Config, code: UserCode, tokenizer: Tokenizer) -> None:
+    tools = code.described.tools
+    try:
+        bare = len(tokenizer.apply(encoding.prompt_ids, ASKED))
+        added = len(tokenizer.apply(encoding.prompt_ids, [{**ASKED[0], "tools": tools}])) - bare if tools else 0
+    except Unrenderable as error:
+        raise Refusal(f"The settings under `rollout` cannot work with this model: {error}.") from None
+    if added >= config.data.max_prompt_tokens:
+        raise Refusal(
+            f"The tools' descriptions take {added} tokens of each prompt, and data.max_prompt_tokens is "
+            f"{config.data.max_prompt_tokens}. Raise it by that much."
+        )
+    if tools:
+        names = ", ".join(tool["function"]["name"] for tool in tools)
+        log.info("Tools: %s. Their descriptions take %d tokens of each prompt.", names, added)
+
+
+def _require_an_address(host: str) -> None:
+    from stages.rollout.endpoint import listening_socket
+
+    try:
+        listening_socket(host).close()
+    except OSError as error:
+        raise Refusal(f"rollout.host is '{host}', on which this machine cannot listen: {error.strerror}.") from None
+    keep_off_the_proxy(host)

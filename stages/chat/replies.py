@@ -1,0 +1,103 @@
+"""From the tokens that a model sampled to its message: reasoning, text and tool calls."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from stages.chat import Message, Unrenderable
+from stages.chat.call_formats import MALFORMED, READERS, Parameters, Reader, ToolCall
+from stages.chat.reasoning import FIELDS, TAGS, left_open, reasoning_field
+from stages.chat.template import ASKED, CALL, TOOL, VALUE, called_function
+from stages.chat.tokens import Chat
+
+PROBE = ToolCall(TOOL, {"key": VALUE, "count": 7})
+_PROPERTIES = {"key": {"type": "string", "description": "A key."}, "count": {"type": "integer", "description": "N."}}
+_PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": list(_PROPERTIES)}
+PROBE_TOOLS = [{"type": "function", "function": {"name": TOOL, "description": "A tool.", "parameters": _PARAMETERS}}]
+PROMPT_TAIL = 64  # tokens, which hold all that a generation prompt has begun
+# One of the several messages in a turn of gpt-oss.
+CHANNEL = re.compile(r"<\|channel\|>(\w+)<\|message\|>(.*?)(?:<\|end\|>(?:<\|start\|>assistant)?|\Z)", re.DOTALL)
+
+
+class Replies:
+    """transformers reads them where the tokenizer has a `response_template`. Most have none."""
+
+    def __init__(self, chat: Chat) -> None:
+        assert chat.template
+        self._chat, self._tokenizer, self._template = chat, chat.tokenizer, chat.template
+        self._tags = [tags for tags in TAGS if tags.closing in chat.template.source]
+
+    def require_calls(self) -> None:
+        if not (getattr(self._tokenizer, "response_template", None) or self._reader):
+            raise Unrenderable(
+                f"the model's chat template writes tool calls in none of the ways of {', '.join(READERS)}. Name "
+                "another with data.chat_template, or add transformers' `response_template` to tokenizer_config.json"
+            )
+
+    def read(self, context: Sequence[int], sampled: Sequence[int], tools: Sequence[Any] | None) -> Message:
+        """With no `tools`, whatever looks like a call stays text. Its calls have no ids yet."""
+        sampled = [token for token in sampled if token < len(self._tokenizer)]
+        if tools and getattr(self._tokenizer, "response_template", None):
+            reasoning, content, calls = self._by_transformers(context, sampled, tools)
+        else:
+            body = sampled[:-1] if sampled and sampled[-1] in self._chat.stop_ids else sampled
+            tail = [token for token in context[-PROMPT_TAIL:] if token < len(self._tokenizer)]
+            prompt, text = self._tokenizer.decode(tail), self._tokenizer.decode(body)
+            reasoning, content, calls = self._split(prompt, text, self._reader if tools else None, tools or ())
+        for frame in self._frames:
+            content = content.replace(frame, "")
+        message: Message = {"role": "assistant", "content": content}
+        if reasoning:
+            message[FIELDS[0]] = reasoning
+        if calls:
+            message["tool_calls"] = [{"type": "function", "function": call._asdict()} for call in calls]
+        return message
+
+    def _split(
+        self, prompt: str, text: str, reader: Reader | None, tools: Sequence[Any]
+    ) -> tuple[str, str, list[ToolCall]]:
+        """A call inside the reasoning is only a thought."""
+        if "<|channel|>" in self._template.source:
+            text, calls = reader(text, _parameters(tools)) if reader else (text, [])
+            parts = CHANNEL.findall(text) or [("final", text)]
+            thoughts = "\n".join(body for channel, body in parts if channel == "analysis")
+            return thoughts, "\n".join(body for channel, body in parts if channel != "analysis"), calls
+        reasoning, opened = "", left_open(prompt)
+        if tags := opened or next((tags for tags in self._tags if text.lstrip().startswith(tags.opening)), None):
+            reasoning, _, text = text.lstrip().removeprefix(tags.opening).partition(tags.closing)
+            text = text.lstrip()
+        return reasoning.strip(), *(reader(text, _parameters(tools)) if reader else (text, []))
+
+    def _by_transformers(
+        self, context: Sequence[int], sampled: list[int], tools: Sequence[Any]
+    ) -> tuple[str, str, list[ToolCall]]:
+        try:
+            prefix = [token for token in context if token < len(self._tokenizer)]
+            parsed = self._tokenizer.parse_response(sampled, prefix=prefix, tools=list(tools))
+            functions = map(called_function, parsed.get("tool_calls") or ())
+            calls = [ToolCall(str(one["name"]), dict(one.get("arguments") or {})) for one in functions]
+            return parsed.get(reasoning_field(parsed), ""), parsed.get("content") or "", calls
+        except MALFORMED:
+            return "", self._chat.decode(sampled), []
+
+    @cached_property
+    def _reader(self) -> Reader | None:
+        """The first that reads back a call which the template has written."""
+        asked = [{**ASKED[0], "tools": PROBE_TOOLS}]
+        calling = {"role": "assistant", "content": "", "tool_calls": [{**CALL, "function": PROBE._asdict()}]}
+        try:
+            prompt, (text, _) = self._template.prompt(asked), self._chat.response_text(asked, calling)
+        except Unrenderable:
+            return None
+        suits = (reader for reader in READERS.values() if self._split(prompt, text, reader, PROBE_TOOLS)[2] == [PROBE])
+        return next(suits, None)
+
+    @cached_property
+    def _frames(self) -> list[str]:
+        return self._chat.token_texts(self._chat.structure)
+
+
+def _parameters(tools: Sequence[Any]) -> Parameters:
+    functions = map(called_function, tools)
+    return {function["name"]: (function.get("parameters") or {}).get("properties") or {} for function in functions}

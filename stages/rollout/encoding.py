@@ -1,0 +1,54 @@
+"""What a conversation asks of the tokenizer. Each function takes the `Chat`, since that may be in another process."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+
+from stages.chat import Message, Unrenderable
+from stages.chat.continuation import Continuation
+from stages.chat.replies import PROBE_TOOLS, Replies
+from stages.chat.template import ASKED, CALL, TOOL, called_function
+from stages.chat.tokens import Chat
+
+RESULT = "RotaResult"
+
+
+@lru_cache(maxsize=4)
+def _helpers(chat: Chat) -> tuple[Continuation, Replies]:
+    if not chat.template:
+        raise Unrenderable("the model has no chat template (data.chat_template names one)")
+    return Continuation(chat), Replies(chat)
+
+
+def prompt_ids(chat: Chat, messages: Sequence[Message]) -> list[int]:
+    if messages[0].get("tools"):
+        require_tools(chat)
+    return _helpers(chat)[0].prompt_ids(messages)
+
+
+def ids_after(chat: Chat, history: Sequence[Message], last_token: int, following: Sequence[Message]) -> list[int]:
+    stop_token = last_token if last_token in chat.stop_ids else None
+    return _helpers(chat)[0].ids_after(history, stop_token, following)
+
+
+def read_reply(chat: Chat, context: list[int], sampled: list[int], tools: list[Message] | None) -> tuple[Message, str]:
+    """The turn as a message, and as the text that a reward sees of a response."""
+    return _helpers(chat)[1].read(context, sampled, tools), chat.decode(sampled)
+
+
+def texts(chat: Chat, pieces: list[list[int]]) -> list[str]:
+    """With every special token."""
+    known = len(chat.tokenizer)
+    return [chat.tokenizer.decode([token for token in piece if token < known]) for piece in pieces]
+
+
+@lru_cache(maxsize=4)
+def require_tools(chat: Chat) -> None:
+    """Raises `Unrenderable` unless the template shows tools, their calls and their results."""
+    continuation, replies = _helpers(chat)
+    asked = {**ASKED[0], "tools": PROBE_TOOLS}
+    chat.check([asked], [])
+    replies.require_calls()
+    result = {"role": "tool", "name": TOOL, "tool_call_id": CALL["id"], "content": RESULT}
+    history = [asked, {"role": "assistant", "content": "", "tool_calls": [{**CALL, "function": called_function(CALL)}]}]
+    if RESULT not in chat.tokenizer.decode(continuation.ids_after(history, None, [result])):
+        raise Unrenderable("the model's chat template leaves out a tool's result (data.chat_template names another)")

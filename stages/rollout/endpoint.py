@@ -1,0 +1,151 @@
+"""The OpenAI-compatible endpoint through which agents talk to the policy. A key stands for one rollout."""
+
+import asyncio
+import json
+import secrets
+import socket
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+import uvicorn
+from pydantic import ValidationError
+from starlette.applications import Starlette
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from stages.rollout.conversation import Conversation, LimitReached, Turn
+from stages.rollout.openai_format import ChatRequest, completion, events
+
+LARGEST_REQUEST = 2**24  # bytes
+EMPTY_TURN = Turn({"role": "assistant", "content": ""}, "", True, 0, 0)
+OTHER_ROUTE = (
+    "Rota serves POST /v1/chat/completions. With openai-agents, use OpenAIChatCompletionsModel or call "
+    "set_default_openai_api('chat_completions')."
+)
+
+
+def listening_socket(host: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, 0), family=family, backlog=4096)
+
+
+class Session:
+    """An agent's requests are answered one at a time, in their order."""
+
+    def __init__(self, conversation: Conversation) -> None:
+        self.key, self.conversation = f"rota-{secrets.token_hex(24)}", conversation
+        self.refusal = ""  # the last
+        self.lock = asyncio.Lock()
+        self.is_open, self._was_at_a_limit, self._idle_since = True, False, time.monotonic()
+
+    @property
+    def idle_s(self) -> float:
+        return 0.0 if self.lock.locked() else time.monotonic() - self._idle_since
+
+    async def reply(self, request: ChatRequest) -> Turn:
+        """At a limit it first gives an empty turn, on which an agent's loop ends and the agent gives its reward."""
+        messages, stop = request.as_messages(), request.stop_strings()
+        async with self.lock:
+            if not self.is_open:
+                raise LimitReached("The rollout has ended.")
+            self.count_idle_time()
+            try:
+                return await self.conversation.reply(
+                    messages, request.max_completion_tokens or request.max_tokens, stop
+                )
+            except LimitReached:
+                if self._was_at_a_limit or not self.conversation.trajectory.turns:
+                    raise
+                self._was_at_a_limit = True
+                return EMPTY_TURN
+            finally:
+                self._idle_since = time.monotonic()
+
+    def count_idle_time(self) -> None:
+        self.conversation.trajectory.tool_seconds += time.monotonic() - self._idle_since
+
+
+class Endpoint:
+    def __init__(self, host: str, warn: Callable[[str], None]) -> None:
+        self._socket, self._warn = listening_socket(host), warn
+        self._sessions: dict[str, Session] = {}
+        self.base_url = f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}/v1"
+        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def serve(self) -> None:
+        """Until it is cancelled. A fault of Rota's own ends it, and is not taken for the agent's."""
+        routes = [Route("/{path:path}", self._handle, methods=["GET", "POST"])]
+        settings = uvicorn.Config(Starlette(routes=routes), log_config=None, lifespan="off", timeout_keep_alive=3600)
+        server = uvicorn.Server(settings)
+        serving = asyncio.create_task(server.serve([self._socket]))
+        try:
+            await self._failure
+        finally:
+            server.should_exit = server.force_exit = True
+            await serving
+            self._socket.close()
+
+    @asynccontextmanager
+    async def session(self, conversation: Conversation) -> AsyncIterator[Session]:
+        session = Session(conversation)
+        self._sessions[session.key] = session
+        try:
+            yield session
+        except Exception:
+            await self._end(session)
+            raise
+        await self._end(session)
+
+    async def _end(self, session: Session) -> None:
+        del self._sessions[session.key]
+        session.is_open = False
+        async with session.lock:  # a turn that the agent did not wait for is recorded first
+            session.count_idle_time()
+
+    async def _handle(self, request: Request) -> Response:
+        session = self._sessions.get(request.headers.get("authorization", "").removeprefix("Bearer "))
+        if not session:
+            return _error(401, "This key is of no rollout in progress.", "invalid_api_key")
+        if request.url.path == "/v1/models":
+            model = {"id": "policy", "object": "model", "created": 0, "owned_by": "rota"}
+            return JSONResponse({"object": "list", "data": [model]})
+        status, code = 400, "invalid_request"
+        try:
+            if request.url.path == "/v1/chat/completions":
+                return await self._chat(session, request)
+            status, session.refusal = 404, OTHER_ROUTE
+        except LimitReached as limit:
+            code, session.refusal = "context_length_exceeded", str(limit)
+        except ValidationError as invalid:
+            first = max(invalid.errors(), key=lambda error: len(error["loc"]))
+            session.refusal = f"The request's {'.'.join(map(str, first['loc']))} is not valid: {first['msg']}."
+        except (ValueError, RecursionError, ClientDisconnect) as error:
+            session.refusal = f"The request cannot be answered: {error}."
+        except asyncio.CancelledError:
+            status, session.refusal = 503, "The run is ending."
+        except Exception as error:
+            if not self._failure.done():
+                self._failure.set_exception(error)
+            status, session.refusal = 500, "The run has failed."
+        return _error(status, session.refusal, code)
+
+    async def _chat(self, session: Session, request: Request) -> Response:
+        body = bytearray()
+        async for part in request.stream():
+            body += part
+            if len(body) > LARGEST_REQUEST:
+                raise ValueError(f"it has over {LARGEST_REQUEST:,} bytes")
+        chat = ChatRequest.model_validate(json.loads(body))
+        for name in chat.ignored():
+            self._warn(f"The agent's requests set `{name[:40]}`, which has no effect: the run's `sampling` holds.")
+        turn = await session.reply(chat)
+        if chat.stream:
+            return Response("".join(events(chat, turn)), media_type="text/event-stream")
+        return Response(json.dumps(completion(chat, turn)), media_type="application/json")
+
+
+def _error(status: int, message: str, code: str) -> Response:
+    error = {"message": message, "type": "invalid_request_error", "param": None, "code": code}
+    return Response(json.dumps({"error": error}), status, media_type="application/json")

@@ -1,0 +1,98 @@
+"""Imports what the `rollout` settings name, and refuses what does not suit them."""
+
+import importlib
+import inspect
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from conf.errors import Refusal
+from conf.schema.rollout import RolloutConfig
+from stages.user_code import import_object
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    tools: list[Function]
+    make_environment: Function | None
+    agent: Function | None
+
+
+def load(settings: RolloutConfig) -> Loaded:
+    tools = [tool for reference in settings.tools for tool in _imported("tools", reference)]
+    for tool in tools:
+        if not (inspect.isfunction(tool) or inspect.ismethod(tool)):
+            raise Refusal(f"rollout.tools has a {type(tool).__name__}. A tool is a function, with a Google docstring.")
+    (make_environment,) = _imported("environment", settings.environment) if settings.environment else [None]
+    (agent,) = _imported("agent", settings.agent) if settings.agent else [None]
+    if make_environment:
+        _require_call(
+            make_environment, "rollout.environment", "with rollout.environment_args", **settings.environment_args
+        )
+    if agent:
+        _require_call(agent, "rollout.agent", "as agent(row, base_url, api_key)", {}, "", "")
+    if settings.mcp_servers:
+        try:
+            importlib.import_module("stages.rollout.user.mcp_tools")  # here, so that no child has to
+        except ImportError as error:
+            raise Refusal(f"rollout.mcp_servers needs `pip install 'mcp>=2'`: {error}.") from None
+    return Loaded(tools, make_environment, agent)
+
+
+def style_of(environment: Any, setting: str) -> str:
+    if not callable(getattr(environment, "reset", None)):
+        raise Refusal(f"rollout.environment gave a {type(environment).__name__}, which has no `reset`.")
+    has_step = callable(getattr(environment, "step", None))
+    if setting == "gym" and not has_step:
+        raise Refusal(f"rollout.environment_style is gym, but a {type(environment).__name__} has no `step`.")
+    if setting != "auto":
+        return setting
+    return "gym" if has_step and "seed" in inspect.signature(environment.reset).parameters else "trl"
+
+
+def methods_of(environment: Any) -> list[Function]:
+    """An environment's tools, in TRL's order."""
+    names = [name for name, _ in inspect.getmembers(type(environment), inspect.isfunction)]
+    own = ("reset", "get_reward")
+    return [getattr(environment, name) for name in names if not name.startswith("_") and name not in own]
+
+
+def schema_of(tool: Function) -> dict[str, Any]:
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # transformers would import it, for seconds
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # or it says that torch is missing
+    from transformers.utils import get_json_schema
+
+    try:
+        return dict(get_json_schema(tool))
+    except Exception as error:
+        raise Refusal(
+            f"The tool '{tool.__name__}' cannot be described to the model: {error}\n"
+            "As in TRL, it needs type hints, and a docstring with each parameter under `Args:`."
+        ) from None
+
+
+def require_distinct(names: list[str]) -> None:
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise Refusal(f"Two tools of the rollout are named '{twice[0]}', so a call could mean either.")
+
+
+def _imported(setting: str, reference: str) -> list[Any]:
+    if ":" not in reference:
+        raise Refusal(f"rollout.{setting} has '{reference}'. Write `file.py:name` or `module:name`.")
+    try:
+        found = import_object(reference)
+    except Refusal as refusal:
+        raise Refusal(f"rollout.{setting}: {refusal}") from None
+    return list(found) if setting == "tools" and isinstance(found, list | tuple) else [found]
+
+
+def _require_call(function: Any, setting: str, how: str, /, *arguments: Any, **keywords: Any) -> None:
+    try:
+        inspect.signature(function).bind(*arguments, **keywords)
+    except (TypeError, ValueError) as error:
+        raise Refusal(f"{setting} cannot be called {how}: {error}.") from None

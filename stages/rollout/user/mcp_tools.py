@@ -1,0 +1,45 @@
+"""One rollout's session with an MCP server."""
+
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from anyio.from_thread import start_blocking_portal
+from mcp import Client, StdioServerParameters
+from mcp.client.streamable_http import create_mcp_http_client, streamable_http_client
+
+
+class McpServer:
+    """The client is async and must end in the task that began it, so it has a thread until `stack` is closed."""
+
+    def __init__(self, settings: dict[str, Any], stack: ExitStack) -> None:
+        self._portal = portal = stack.enter_context(start_blocking_portal())
+        server: Any
+        if "url" in settings:
+            http = create_mcp_http_client(headers=settings.get("headers"))
+            server = streamable_http_client(settings["url"], http_client=http)
+        else:
+            server = StdioServerParameters(
+                command=settings["command"],
+                args=list(map(str, settings.get("args", ()))),
+                env={name: str(value) for name, value in settings.get("env", {}).items()},
+                cwd=settings.get("cwd"),
+            )
+        self._client = stack.enter_context(portal.wrap_async_context_manager(Client(server)))
+
+    def schemas(self) -> list[dict[str, Any]]:
+        schemas, cursor = [], None
+        while True:
+            page = self._portal.call(partial(self._client.list_tools, cursor=cursor))
+            for tool in page.tools:
+                function = {"name": tool.name, "description": tool.description or "", "parameters": tool.input_schema}
+                schemas.append({"type": "function", "function": function})
+            if not (cursor := page.next_cursor):
+                return schemas
+
+    def call(self, name: str, arguments: dict[str, Any]) -> str:
+        result = self._portal.call(self._client.call_tool, name, arguments)
+        text = "\n".join(part.text if part.type == "text" else f"[{part.type}]" for part in result.content)
+        if result.is_error:
+            raise RuntimeError(text)
+        return text or str(result.structured_content or "")

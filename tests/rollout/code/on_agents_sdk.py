@@ -1,0 +1,19 @@
+import openai.resources.chat  # noqa: F401 (the client would import it in each rollout)
+from agents import Agent, OpenAIChatCompletionsModel, Runner, function_tool, set_tracing_disabled
+from openai import AsyncOpenAI
+
+set_tracing_disabled(True)
+
+
+@function_tool
+def add(a: int, b: int) -> int:
+    """Adds two numbers."""
+    return a + b
+
+
+async def agent(row, base_url, api_key):
+    model = OpenAIChatCompletionsModel("policy", AsyncOpenAI(base_url=base_url, api_key=api_key))
+    result = Runner.run_streamed(Agent(name="adder", instructions="Add.", tools=[add], model=model), row["prompt"])
+    async for _ in result.stream_events():
+        pass
+    return sum(item.type == "tool_call_output_item" for item in result.new_items)

@@ -1,0 +1,97 @@
+"""Scripted replies for the core, and a small real model that calls tools by chance for whole runs."""
+
+import asyncio
+import json
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import numpy as np
+
+from conf.load import load_config
+from stages.engines.base import Completion
+from stages.rollout.adapters import Rollout, Task
+from stages.rollout.conversation import Conversation, Limits
+from stages.rollout.endpoint import Endpoint
+from stages.rollout.processes import UserCode
+
+CODE = Path(__file__).with_name("code")
+ROOMY = Limits(turns=16, turn_tokens=None, new_tokens=10**5, tokens=10**5)
+TEMPLATE = (
+    "{% for tool in tools or [] %}<turn>tool {{ tool.function.name }}</s>{% endfor %}"
+    "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}</s>\n"
+    "{% endfor %}{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
+)
+
+
+def called(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+def scripted(chat, replies, limits=ROOMY):
+    """A conversation whose policy gives these texts or ids in turn."""
+    left = iter(replies)
+
+    async def complete(request):
+        reply = next(left)
+        ids = (chat.ids(reply) if isinstance(reply, str) else reply)[: request.max_tokens]
+        return Completion(np.array(ids), np.full(len(ids), -0.5), ids[-1] in chat.stop_ids, 0, 0)
+
+    async def with_chat(function, *args):
+        return function(chat, *args)
+
+    return Conversation(complete, with_chat, limits, 0)
+
+
+def user_code(*overrides):
+    return UserCode(load_config(list(overrides)))
+
+
+async def rolled_out(code, conversation, row=None, group_seed=0, warnings=None):
+    async with AsyncExitStack() as stack:
+        endpoint = Endpoint("127.0.0.1", ([] if warnings is None else warnings).append) if code.settings.agent else None
+        if endpoint:
+            serving = asyncio.create_task(endpoint.serve())
+            stack.push_async_callback(asyncio.wait, [serving])
+            stack.callback(serving.cancel)
+        return await Rollout(code, None, endpoint, conversation, Task("Go.", row or {}, 0, group_seed)).run()
+
+
+def results_of(trajectory):
+    return [message["content"] for message in trajectory.messages if message["role"] == "tool"]
+
+
+def save_caller(folder):
+    """A Llama whose head favours a few tokens: a whole call, a whole guess, two letters and the end of a turn."""
+    import torch
+    import transformers
+
+    from stages.model_files.folders import load_tokenizer
+    from stages.model_files.random_models import random_shape
+
+    tokenizer = load_tokenizer("random:llama")
+    wholes = [called("add", a=1, b=2), "\\boxed{7}"]
+    tokenizer.add_tokens(wholes)
+    tokenizer.chat_template = TEMPLATE
+    torch.manual_seed(0)
+    shape = random_shape("random:llama") | {"vocab_size": len(tokenizer), "bos_token_id": 1, "eos_token_id": 2}
+    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**shape))
+    with torch.no_grad():
+        model.model.embed_tokens.weight[:, 0] = 0.5
+        for token, weight in zip([*wholes, "</s>", "a", "b"], (1.6, 1.5, 1.6, 1.4, 1.4), strict=True):
+            model.lm_head.weight[tokenizer.convert_tokens_to_ids(token), 0] = weight
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def small_run(model, workflow="grpo"):
+    return [
+        *(f"workflow={workflow}", f"models.policy.path={model}", f"models.teacher.path={model}"),
+        *("workflow.samples_per_prompt=4", "runtime.sample_per_episode=8", "runtime.train_global_batch_size=8"),
+        *("runtime.num_episode=2", "runtime.offload=never", "runtime.eval_episode_interval=0"),
+        *("sampling.max_new_tokens=256", "rollout.max_turns=5", "data.max_prompt_tokens=256"),
+    ]
+
+
+FIVE_TURNS = [f"rollout.environment={CODE}/environments.py:FiveSteps", "rollout.max_turn_tokens=6"]
