@@ -141,6 +141,18 @@ NAMES: dict[str, list[Name]] = {
             "By default as in training; verl evaluates greedily, which is 0.",
         ),
     ],
+    "Tools and agents": [
+        Name("rollout.tools", "tools", f"{ROLLOUT}multi_turn.function_tool_path", "Write `file.py:name`."),
+        Name("rollout.environment", "environment_factory"),
+        Name("rollout.agent", "", f"{ROLLOUT}agent.agent_loop_config_path", "A function on an OpenAI client."),
+        Name(
+            "rollout.max_turns",
+            "max_tool_calling_iterations",
+            f"{ROLLOUT}multi_turn.max_assistant_turns",
+            "One more than TRL's. 16 by default; both have no limit.",
+        ),
+        Name("rollout.max_result_chars", "", f"{ROLLOUT}multi_turn.max_tool_response_length"),
+    ],
     "Algorithm": [
         Name("workflow", "", "algorithm.adv_estimator", "`gae` is `ppo`; also `grpo`, `rloo` and `reinforce_pp`."),
         Name("algorithm.dpo_beta", "beta", "", "In DPO and online DPO.", ("dpo", "online_dpo")),

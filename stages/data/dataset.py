@@ -24,7 +24,7 @@ from stages.data.messages import Content, without_answer
 from stages.data.rows import Origin
 from stages.data.sources import open_source
 from stages.data.store import Store
-from stages.data.templating import check_template, template_notes
+from stages.data.templating import as_conversation, check_template, template_notes
 from stages.data.tokenizer import Tokenizer
 from stages.model_files.folders import Model
 
@@ -173,6 +173,8 @@ def load_dataset(
     order = (_mixed(sizes, weights) if weights else np.arange(len(intake.store)))[:limit]
     intake.store.digest.update(order.astype("<i8").tobytes())
     forms, fingerprint = list(intake.forms.values()), intake.store.digest.hexdigest()
+    if config.rollout.is_multi_turn:
+        forms = list(map(as_conversation, forms))
     if owner and intake.tokenizer:
         is_main_data = not (held_out and config.runtime.data_path and config.workflow.stages)
         notes += intake.tokenizer.apply(template_notes, forms, str(owner.path), is_main_data)

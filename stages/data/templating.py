@@ -25,6 +25,13 @@ def check_template(chat: Chat) -> None:
                 raise Refusal(f"data.chat_template does not render a single question: {error.__context__}") from None
 
 
+def as_conversation(form: Content) -> Content:
+    """A rollout of several turns takes a text prompt for the user's message."""
+    if isinstance(form, str) and TEMPLATED.match(form):
+        raise Refusal("The prompts are already in a chat template. For the settings under `rollout`, give messages.")
+    return [{"role": "user", "content": form}] if isinstance(form, str) else form
+
+
 def template_notes(chat: Chat, forms: list[Content], path: str, is_main_data: bool) -> list[str]:
     texts = [form for form in forms if isinstance(form, str)]
     has_messages = len(texts) < len(forms)

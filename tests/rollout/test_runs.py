@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from conf.load import CONF_DIR
+from conf.errors import Refusal
+from conf.load import CONF_DIR, load_config
 from flows.process.errors import RunFailed
 from flows.runtime.steps.conversations import Conversations
 from flows.store.samples import read_samples
+from stages.data.dataset import load_dataset
 from stages.rollout.adapters import NO_PROMPT
 from tests.rollout.support import CODE, FIVE_TURNS, small_run
 from tests.support.in_process import Interrupted, resume, run
@@ -144,6 +146,17 @@ def test_a_gem_environment_trains_with_no_data(caller, tmp_path, monkeypatch):
     samples = trained_samples(directory)
     assert all(sample["prompt"][0]["content"].startswith("You are playing Guess The Number.") for sample in samples)
     assert any("you guessed 7" in message["content"] for sample in samples for message in sample["rollout_messages"])
+
+
+def test_a_text_prompt_is_a_users_message_unless_it_is_templated_already(caller, tmp_path):
+    def notes(prompt):
+        (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": prompt}))
+        config = load_config([*small_run(caller), *COUNTER, f"runtime.data_path={tmp_path}/rows.jsonl"])
+        return load_dataset(config, str(caller)).notes
+
+    assert notes("Go.") == []
+    with pytest.raises(Refusal, match="already in a chat template"):
+        notes("<|im_start|>user\nGo.<|im_end|>\n<|im_start|>assistant\n")
 
 
 def test_the_prompt_of_an_environment_with_no_data_is_known_to_the_rollout():

@@ -16,7 +16,7 @@ from flows.store.directory import RunDirectory
 from flows.store.samples import read_samples
 from tests.runs.test_resume import DEMANDING, flip_a_byte
 from tests.support.in_process import Interrupted, fork, resume, run, stop_at
-from tests.support.kills import states_left_by_a_kill
+from tests.support.kills import EVERY, states_left_by_a_kill
 from tests.support.results import computed_twice, metrics_of, outcome_of
 
 EACH_KEPT = ["runtime.save_episode_interval=1", "runtime.keep_checkpoints=9"]
@@ -68,15 +68,15 @@ def test_a_fork_begins_other_data_at_its_first_row_and_outlives_its_parent(paren
     assert "runtime.data_path holds other rows" in read_changes(child)[0].describe()
 
 
-@pytest.mark.slow
-def test_a_fork_that_is_killed_while_it_is_made_goes_on_with_its_changes(parent, tmp_path, monkeypatch):
+@pytest.mark.parametrize("every", EVERY)
+def test_a_fork_that_is_killed_while_it_is_made_goes_on_with_its_changes(every, parent, tmp_path, monkeypatch):
     change = "algorithm.clip_ratio=0.001"
     with states_left_by_a_kill(tmp_path / "fork", tmp_path, monkeypatch) as kills, pytest.raises(Interrupted):
         fork(parent.path, tmp_path / "fork", 2, change, before_step=stop_at(2, "load.ppo_policy", "start"))
     expected = outcome_of(fork(parent.path, tmp_path / "fork", 2, change))  # the same command again
     assert expected != outcome_of(parent)
     assert len(kills.distinct()) > 10
-    for killed in kills.distinct():
+    for killed in kills.distinct()[::every]:
         assert outcome_of(resume(killed)) == expected, killed
 
 

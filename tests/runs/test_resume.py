@@ -11,7 +11,7 @@ from conf.errors import Refusal
 from flows.store.directory import RunDirectory
 from stages import stage
 from tests.support.in_process import Interrupted, resume, run, stop_at
-from tests.support.kills import states_left_by_a_kill
+from tests.support.kills import EVERY, states_left_by_a_kill
 from tests.support.results import computed_twice, outcome_of, responses
 
 # Changing rates, three steps an episode, a KL controller, two chunks, and data that ends with episode 2.
@@ -32,8 +32,8 @@ def copy_of(directory, target):
     return shutil.copytree(directory.path, target / "moved run")
 
 
-@pytest.mark.slow
-def test_a_kill_at_any_step_boundary_or_write_loses_nothing(tmp_path, monkeypatch, unbroken):
+@pytest.mark.parametrize("every", EVERY)
+def test_a_kill_at_any_step_boundary_or_write_loses_nothing(every, tmp_path, monkeypatch, unbroken):
     """Rules out a resume that loses the data's position, a schedule, a seed or a stage's state, or trusts half a write.
 
     Each model has its own slots, so several steps are in progress at many of those moments.
@@ -55,7 +55,7 @@ def test_a_kill_at_any_step_boundary_or_write_loses_nothing(tmp_path, monkeypatc
         == len({row["kl_coef"] for row in expected["metrics"]})
         == 3
     )
-    for killed in kills.distinct():
+    for killed in kills.distinct()[::every]:
         directory = resume(killed)
         assert outcome_of(directory) == expected, killed
         assert computed_twice(directory) == [], killed

@@ -38,7 +38,7 @@ def delayed(side):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", ["all", *(pytest.param(way, marks=pytest.mark.long) for way in list(WAYS)[:3])])
 @pytest.mark.parametrize("side", ["rollout", "learn"])
 def test_delays_change_nothing(tmp_path, unbroken, way, side):
     assert outcome_of(run(tmp_path, *SMALL, *WAYS[way], before_step=delayed(side))) == outcome_of(unbroken(way))

@@ -14,7 +14,7 @@ from flows.store.directory import RunDirectory
 from flows.store.samples import read_samples
 from stages.user_code import forget_imported_files
 from tests.support.in_process import Interrupted, resume, run, stop_at, tiny
-from tests.support.kills import states_left_by_a_kill
+from tests.support.kills import EVERY, states_left_by_a_kill
 from tests.support.results import computed_twice, metrics_of, outcome_of, responses
 
 # No checkpoint before the last episode, so a resume replays all that came before it.
@@ -100,13 +100,13 @@ def test_a_change_in_mid_episode_keeps_its_samples_and_equals_one_at_its_start(t
     assert len(list(tmp_path.glob("superseded-*/journal/000003/train.advantage.*"))) == 1
 
 
-@pytest.mark.slow
-def test_a_changed_run_that_is_killed_anywhere_equals_one_that_never_was(after_two, steered, tmp_path, monkeypatch):
+@pytest.mark.parametrize("every", EVERY)
+def test_a_changed_run_that_is_killed_anywhere_equals_one_that_never_was(every, after_two, steered, tmp_path, monkeypatch):
     folder = copy(after_two, tmp_path)
     with states_left_by_a_kill(folder, tmp_path, monkeypatch) as kills:
         resume(folder, *LR_AND_KL, before_step=kills.freeze)
     assert len(kills.distinct()) > 30
-    for killed in kills.distinct():
+    for killed in kills.distinct()[::every]:
         is_stored = read_changes(RunDirectory(killed))
         directory = resume(killed, *([] if is_stored else LR_AND_KL))
         assert outcome_of(directory) == outcome_of(steered), killed

@@ -1,5 +1,6 @@
 """TRL's and verl's names for settings: one source for the refusals and for docs/migrating.md."""
 
+import inspect
 import sys
 from dataclasses import fields
 from pathlib import Path
@@ -34,12 +35,13 @@ def test_verl_has_each_of_its_names():
 
 @pytest.mark.slow
 def test_trl_has_each_of_its_names():
-    from trl import DPOConfig, GRPOConfig, ModelConfig, ScriptArguments, SFTConfig
+    from trl import DPOConfig, GRPOConfig, GRPOTrainer, ModelConfig, ScriptArguments, SFTConfig
 
     known = {
         item.name for kind in (DPOConfig, GRPOConfig, ModelConfig, ScriptArguments, SFTConfig) for item in fields(kind)
     }
-    assert {name for row in ROWS for name in row.trl.split()} - known == {"reward_funcs"}  # an argument of the trainer
+    known |= set(inspect.signature(GRPOTrainer).parameters)
+    assert {name for row in ROWS for name in row.trl.split()} <= known
 
 
 @pytest.mark.parametrize(
