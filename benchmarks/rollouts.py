@@ -21,7 +21,7 @@ POLICY_ALONE = [
     *("models.reward.function=length", "models.reward.num_cpu=1", "models.ppo_policy.optimizer.lr=1e-7"),
     f"runtime.train_global_batch_size={SAMPLES}",
 ]
-EQUAL_WORK = [*POLICY_ALONE, "runtime.colocation=[]", "sampling.max_new_tokens=48", "runtime.generation_batch_size=8"]
+EQUAL_WORK = [*POLICY_ALONE, "runtime.colocation=[]", "sampling.max_new_tokens=24"]
 LONG_TAILED = [
     *(*POLICY_ALONE, "runtime.num_episode=20", "data.shuffle=false", "data.max_prompt_tokens=64"),
     *(f"sampling.max_new_tokens={LONGEST}", "sampling.ignore_eos=false", "sampling.stop=['.']"),
@@ -43,12 +43,21 @@ def sides(result: Result, steps: Steps) -> tuple[float, float]:
     return generating, learning
 
 
+def balanced_batch_size(folder: str) -> int:
+    """The sampler's batch size at which both sides take about as long. That differs from machine to machine."""
+    trial = 4
+    settings = [f"runtime.generation_batch_size={trial}", f"runtime.num_episode={WARM_UP + 1}"]
+    generating, learning = sides(*run_rota("bench_ppo", folder, *EQUAL_WORK, *settings))
+    return max(round(trial * generating / learning), 1)
+
+
+@patch.dict(os.environ, OMP_NUM_THREADS="1")
 def ahead(folder: str) -> None:
-    print("running ahead, on one core for each side")
+    batch_size = f"runtime.generation_batch_size={balanced_batch_size(folder)}"
+    print(f"running ahead, on one core for each side, with {batch_size}")
     seconds = []
     for staleness in (0, 1):
-        with patch.dict(os.environ, OMP_NUM_THREADS="1"):
-            result, steps = run_rota("bench_ppo", folder, *EQUAL_WORK, f"runtime.max_staleness={staleness}")
+        result, steps = run_rota("bench_ppo", folder, *EQUAL_WORK, batch_size, f"runtime.max_staleness={staleness}")
         generating, learning = sides(result, steps)
         seconds.append(result.seconds)
         print(f"  max_staleness={staleness}: {result.seconds:.2f} s an episode;", end=" ")

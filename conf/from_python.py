@@ -45,6 +45,8 @@ def as_setting(key: str, value: Any) -> Any:
     """A value as a file of settings could hold it."""
     if CODE_KEY.fullmatch(key) and callable(value):
         return _reference(key, value)
+    if key == "rollout.tools" and isinstance(value, list | tuple):
+        return _tool_references(key, list(value))
     if DATA_KEY.fullmatch(key) and not _names_files(value):
         is_mix = isinstance(value, list | tuple) and any(map(_is_a_table, value))
         return [as_setting(key, source) for source in value] if is_mix else store_rows(key, value)
@@ -171,15 +173,35 @@ def _json_lines(key: str, rows: Any) -> Iterator[bytes]:
 
 def _reference(key: str, function: Any) -> str:
     """A function that can be imported is named. Any other is pickled, with what it refers to."""
-    module, name = sys.modules.get(getattr(function, "__module__", "")), getattr(function, "__name__", "")
+    name = getattr(function, "__name__", "")
+    own_name = name if name.isidentifier() else "function"
+    return _importable_name(function) or _pickle_file(key, own_name, function, _module_of(function))
+
+
+def _tool_references(key: str, tools: list[Any]) -> list[Any]:
+    """Those that cannot be imported are pickled together, so that tools which share an object still do."""
+    unnamed = [tool for tool in tools if callable(tool) and not _importable_name(tool)]
+    named = [as_setting(key, tool) for tool in tools if tool not in unnamed]
+    return [*named, _pickle_file(key, "tools", unnamed, _module_of(unnamed[0]))] if unnamed else named
+
+
+def _module_of(function: Any) -> ModuleType | None:
+    return sys.modules.get(getattr(function, "__module__", ""))
+
+
+def _importable_name(function: Any) -> str | None:
+    module, name = _module_of(function), getattr(function, "__name__", "")
     file = _file_of(module)
     if module and file and module.__name__ != "__main__" and getattr(module, name, None) is function:
         if not _is_the_users(module):
             return f"{module.__name__}:{name}"
         if not module.__package__ and file.suffix == ".py":
             return f"{file}:{name}"
-    name = name if name.isidentifier() else "function"
-    version, content = sys.version.split()[0], base64.b64encode(_pickled(key, function, module)).decode()
+    return None
+
+
+def _pickle_file(key: str, name: str, value: Any, home: ModuleType | None) -> str:
+    version, content = sys.version.split()[0], base64.b64encode(_pickled(key, value, home)).decode()
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=_folder()) as loader:
         loader.write(LOADER.format(version=version, name=name, content=content))
         loader.flush()

@@ -93,7 +93,7 @@ def _secrets_in(value: Any, shortest_user: int, name: str = "") -> Iterator[str]
         flag, _, argument = value.partition("=")
         if _names_a_secret(name):
             if not (value.startswith("/") and os.path.exists(value)):  # the path of a file of credentials is none
-                yield value
+                yield value.removeprefix("Bearer ")
         elif flag.startswith("--") and _names_a_secret(flag):
             yield argument
         else:

@@ -27,6 +27,7 @@ class RolloutConfig:
     max_turn_tokens: int | None = setting(
         None, "The most tokens of one turn. `sampling.max_new_tokens` bounds all turns and results.", at_least=1
     )
+    limit_reward: float = setting(0.0, "The reward of an agent that raises once it has met a limit of turns or tokens.")
     max_result_chars: int = setting(16384, "A longer tool result or observation is cut.", at_least=1, at_most=2**22)
     timeout_s: float = setting(
         120.0,

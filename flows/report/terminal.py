@@ -125,7 +125,7 @@ def _before_and_after(directory: RunDirectory, episode: int) -> list[str]:
     by_prompt = {
         before["group_id"]: (before, after)
         for before, after in pairs
-        if "finish_reason" in before and before["prompt"] == after["prompt"]
+        if "finish_reason" in before and before["prompt"] and before["prompt"] == after["prompt"]
     }
     lines = []
     for before, after in list(by_prompt.values())[:SAMPLES_SHOWN]:

@@ -40,12 +40,13 @@ class Trajectory:
     messages: list[Message] = field(default_factory=list)  # from the first turn on
     rows: list[TokenRow] = field(default_factory=list)
     response: str = ""  # the last turn's text
+    open_reasoning: str = ""  # the tag with which its prompt had begun that turn's reasoning
     transcript: list[dict[str, Any]] = field(default_factory=list)  # the text of each of the rows' pieces
     version: int = 0  # of the weights that sampled it
     limit: str = ""  # the setting that ended it, if one did
 
     reward: float | None = None  # the environment's or the agent's
-    environment: dict[str, Any] = field(default_factory=dict)  # its attributes at the end, for TRL's rewards
+    environment: dict[str, str] = field(default_factory=dict)  # its attributes at the end, as Python literals
     error: str = ""  # why its reward is missing
 
     turns: int = 0

@@ -56,7 +56,7 @@ def columns_written(config: Config) -> list[str]:
     writes=[
         *generate.writes,
         *("prompt", "prompt_ids", "prompt_mask", "rollout_messages", "transcript", "rollout_environment"),
-        *("rollout_error", ROLLOUT_SCORE),
+        *("open_reasoning", "rollout_error", ROLLOUT_SCORE),
     ],
     needs="sampling",
     check=_check_converse,
@@ -74,7 +74,9 @@ def converse(batch: Batch, context: Context[None], trajectories: Sequence[Trajec
         for number, row in enumerate(trajectory.rows):
             prompt = row.prompt_ids if number else []
             tokens["ids"][-1] += prompt + row.response_ids
-            tokens["loss_mask"][-1] += [False] * len(prompt) + row.loss_mask
+            tokens["loss_mask"][-1] += [False] * len(prompt) + [
+                is_sampled and not trajectory.error for is_sampled in row.loss_mask
+            ]
             tokens["logprobs"][-1] += [0.0] * len(prompt) + row.logprobs
             tokens["prompt_mask"][-1] += [True] * len(prompt) + [False] * len(row.response_ids)
     _log(trajectories, context)
@@ -88,6 +90,7 @@ def converse(batch: Batch, context: Context[None], trajectories: Sequence[Trajec
         "sampler_logprobs": Ragged.from_rows(tokens["logprobs"], np.float32),
         "prompt_mask": Ragged.from_rows(tokens["prompt_mask"], bool),
         "response": tuple(one.response for one in trajectories),
+        "open_reasoning": tuple(one.open_reasoning for one in trajectories),
         "finish_reason": tuple("error" if one.error else "length" if one.limit else "stop" for one in trajectories),
         "weight_version": np.array([one.version for one in trajectories], np.int64),
         "rollout_messages": tuple(one.messages for one in trajectories),

@@ -24,7 +24,7 @@ class Sample(NamedTuple):
     prompt_ids: list[int] | None = None
     response_ids: list[int] | None = None
     messages: list[Message] | None = None  # of a rollout of several turns, from the assistant's first on
-    environment: dict[str, Any] | None = None  # its attributes at the end
+    environment: dict[str, str] | None = None  # its attributes at the end, as Python literals
 
 
 @dataclass(frozen=True)

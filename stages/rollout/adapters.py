@@ -76,6 +76,16 @@ class Rollout:
         await self._end_environment()
 
     async def _with_agent(self, endpoint: Endpoint) -> None:
+        """An agent that fails at a limit still counts, or a policy that never stops would go unpunished."""
+        try:
+            await self._run_agent(endpoint)
+        except UserCodeFailed:
+            if not (self._trajectory.limit and self._trajectory.turns):
+                raise
+            self._trajectory.reward = self._code.settings.limit_reward
+            endpoint.warn("An agent failed at a limit, and gets rollout.limit_reward. See logs/rollout.log.")
+
+    async def _run_agent(self, endpoint: Endpoint) -> None:
         limit_s = self._code.settings.timeout_s
         await self._program.start()
         async with endpoint.session(self._conversation) as session:

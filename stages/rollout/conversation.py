@@ -72,6 +72,7 @@ class Conversation:
         sampled = completion.ids.tolist()
         tools = messages[0].get("tools") if completion.stopped else None  # a call that was cut is none
         message, text = await self._with_chat(encoding.read_reply, context, sampled, tools)
+        trajectory.open_reasoning = await self._with_chat(encoding.open_reasoning, context)
         for string in stop:
             message["content"] = message["content"].partition(string)[0]
         for call in message.get("tool_calls", ()):

@@ -5,7 +5,8 @@ from functools import lru_cache
 
 from stages.chat import Message, Unrenderable
 from stages.chat.continuation import Continuation
-from stages.chat.replies import PROBE_TOOLS, Replies
+from stages.chat.reasoning import left_open
+from stages.chat.replies import PROBE_TOOLS, PROMPT_TAIL, Replies
 from stages.chat.template import ASKED, CALL, TOOL, called_function
 from stages.chat.tokens import Chat
 
@@ -33,6 +34,11 @@ def ids_after(chat: Chat, history: Sequence[Message], last_token: int, following
 def read_reply(chat: Chat, context: list[int], sampled: list[int], tools: list[Message] | None) -> tuple[Message, str]:
     """The turn as a message, and as the text that a reward sees of a response."""
     return _helpers(chat)[1].read(context, sampled, tools), chat.decode(sampled)
+
+
+def open_reasoning(chat: Chat, context: list[int]) -> str:
+    tags = left_open(texts(chat, [context[-PROMPT_TAIL:]])[0])
+    return tags.opening if tags else ""
 
 
 def texts(chat: Chat, pieces: list[list[int]]) -> list[str]:

@@ -19,7 +19,7 @@ from stages.rollout.conversation import Conversation, LimitReached, Turn
 from stages.rollout.openai_format import ChatRequest, completion, events
 
 LARGEST_REQUEST = 2**24  # bytes
-EMPTY_TURN = Turn({"role": "assistant", "content": ""}, "", True, 0, 0)
+LAST_TURN = Turn({"role": "assistant", "content": "[The rollout is at its limit.]"}, "", True, 0, 0)
 OTHER_ROUTE = (
     "Rota serves POST /v1/chat/completions. With openai-agents, use OpenAIChatCompletionsModel or call "
     "set_default_openai_api('chat_completions')."
@@ -39,29 +39,35 @@ class Session:
         self.refusal = ""  # the last
         self.lock = asyncio.Lock()
         self.is_open, self._was_at_a_limit, self._idle_since = True, False, time.monotonic()
+        self._last: tuple[ChatRequest, Turn] | None = None
 
     @property
     def idle_s(self) -> float:
         return 0.0 if self.lock.locked() else time.monotonic() - self._idle_since
 
-    async def reply(self, request: ChatRequest) -> Turn:
-        """At a limit it first gives an empty turn, on which an agent's loop ends and the agent gives its reward."""
-        messages, stop = request.as_messages(), request.stop_strings()
+    async def reply(self, request: ChatRequest, is_retry: bool) -> Turn:
+        """A refused request counts as none, so an agent that repeats it for ever meets its time limit."""
         async with self.lock:
             if not self.is_open:
                 raise LimitReached("The rollout has ended.")
-            self.count_idle_time()
-            try:
-                return await self.conversation.reply(
-                    messages, request.max_completion_tokens or request.max_tokens, stop
-                )
-            except LimitReached:
-                if self._was_at_a_limit or not self.conversation.trajectory.turns:
-                    raise
-                self._was_at_a_limit = True
-                return EMPTY_TURN
-            finally:
-                self._idle_since = time.monotonic()
+            if is_retry and self._last and self._last[0] == request:  # the client had stopped waiting for this turn
+                return self._last[1]
+            idle_s = time.monotonic() - self._idle_since
+            self._last = request, await self._next_turn(request)
+            self.conversation.trajectory.tool_seconds += idle_s
+            self._idle_since = time.monotonic()
+            return self._last[1]
+
+    async def _next_turn(self, request: ChatRequest) -> Turn:
+        """At a limit it first gives a turn with no call, on which an agent's loop ends and it gives its reward."""
+        max_tokens = request.max_completion_tokens or request.max_tokens
+        try:
+            return await self.conversation.reply(request.as_messages(), max_tokens, request.stop_strings())
+        except LimitReached:
+            if self._was_at_a_limit or not self.conversation.trajectory.turns:
+                raise
+            self._was_at_a_limit = True
+            return LAST_TURN
 
     def count_idle_time(self) -> None:
         self.conversation.trajectory.tool_seconds += time.monotonic() - self._idle_since
@@ -69,7 +75,7 @@ class Session:
 
 class Endpoint:
     def __init__(self, host: str, warn: Callable[[str], None]) -> None:
-        self._socket, self._warn = listening_socket(host), warn
+        self._socket, self.warn = listening_socket(host), warn
         self._sessions: dict[str, Session] = {}
         self.base_url = f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}/v1"
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -139,8 +145,8 @@ class Endpoint:
                 raise ValueError(f"it has over {LARGEST_REQUEST:,} bytes")
         chat = ChatRequest.model_validate(json.loads(body))
         for name in chat.ignored():
-            self._warn(f"The agent's requests set `{name[:40]}`, which has no effect: the run's `sampling` holds.")
-        turn = await session.reply(chat)
+            self.warn(f"The agent's requests set `{name[:40]}`, which has no effect: the run's `sampling` holds.")
+        turn = await session.reply(chat, is_retry=request.headers.get("x-stainless-retry-count", "0") != "0")
         if chat.stream:
             return Response("".join(events(chat, turn)), media_type="text/event-stream")
         return Response(json.dumps(completion(chat, turn)), media_type="application/json")

@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -51,11 +52,12 @@ class UserCode:
         self.described = Described([], [], {}, None, False)
         self._lock = threading.Lock()
         self._start()
-        try:
-            self.described = asyncio.run(self._describe())
-        except BaseException:
-            self.close()
-            raise
+        with ThreadPoolExecutor(1) as thread:  # in a notebook, this thread has a running loop
+            try:
+                self.described = thread.submit(asyncio.run, self._describe()).result()
+            except BaseException:
+                self.close()
+                raise
 
     def fork(self) -> socket.socket:
         """Gives the connection to a new child."""

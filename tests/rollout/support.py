@@ -28,11 +28,12 @@ def called(name, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
-def scripted(chat, replies, limits=ROOMY):
+def scripted(chat, replies, limits=ROOMY, delay_s=0):
     """A conversation whose policy gives these texts or ids in turn."""
     left = iter(replies)
 
     async def complete(request):
+        await asyncio.sleep(delay_s)
         reply = next(left)
         ids = (chat.ids(reply) if isinstance(reply, str) else reply)[: request.max_tokens]
         return Completion(np.array(ids), np.full(len(ids), -0.5), ids[-1] in chat.stop_ids, 0, 0)

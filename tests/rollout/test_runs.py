@@ -10,10 +10,15 @@ import pytest
 from conf.errors import Refusal
 from conf.load import CONF_DIR, load_config
 from flows.process.errors import RunFailed
+from flows.report.terminal import summary
 from flows.runtime.steps.conversations import Conversations
 from flows.store.samples import read_samples
+from stages.batch import Batch
+from stages.chat.trajectory import TokenRow, Trajectory
 from stages.data.dataset import load_dataset
+from stages.ops.converse import converse
 from stages.rollout.adapters import NO_PROMPT
+from stages.stage import Context
 from tests.rollout.support import CODE, FIVE_TURNS, small_run
 from tests.support.in_process import Interrupted, resume, run
 from tests.support.rounds import AHEAD, trained_samples
@@ -151,7 +156,7 @@ def test_a_gem_environment_trains_with_no_data(caller, tmp_path, monkeypatch):
 def test_a_text_prompt_is_a_users_message_unless_it_is_templated_already(caller, tmp_path):
     def notes(prompt):
         (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": prompt}))
-        config = load_config([*small_run(caller), *COUNTER, f"runtime.data_path={tmp_path}/rows.jsonl"])
+        config = load_config([*COUNTER, f"runtime.data_path={tmp_path}/rows.jsonl"])
         return load_dataset(config, str(caller)).notes
 
     assert notes("Go.") == []
@@ -178,10 +183,30 @@ def test_the_guides_code_runs(caller, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_reward_model_gets_a_chunk_of_failed_rollouts(caller, tmp_path):
-    rows = [{"prompt": "Go.", "breaks": breaks} for breaks in ("reset", "no")]
+def test_failed_rollouts_pass_a_reward_model_the_critic_and_the_summary(caller, tmp_path):
+    rows = [{"prompt": "Go.", "breaks": breaks} for breaks in ("reset", "reward", "no")]
     (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    data = [f"runtime.data_path={tmp_path}/rows.jsonl", "runtime.generation_batch_size=2", "runtime.num_episode=1"]
-    for sample in trained_samples(run(tmp_path / "run", *small_run(caller), COUNTER[0], *data)):
-        has_failed = sample["row"]["breaks"] == "reset"
-        assert ("no sandbox" in sample["rollout_error"], sample["score_reward"] is None) == (has_failed, has_failed)
+    data = [f"runtime.{name}={tmp_path}/rows.jsonl" for name in ("data_path", "eval_data_path")]
+    sizes = [f"runtime.{name}=12" for name in ("sample_per_episode", "train_global_batch_size")]
+    sizes += ["runtime.generation_batch_size=2", "runtime.num_episode=1", "runtime.eval_episode_interval=1"]
+    directory = run(tmp_path / "run", *small_run(caller, "ppo"), COUNTER[0], *data, *sizes)
+    for sample in trained_samples(directory):
+        has_failed = sample["row"]["breaks"] != "no"
+        assert (bool(sample["rollout_error"]), sample["score_reward"] is None) == (has_failed, has_failed)
+    assert directory.metrics.read()[0]["policy_grad_norm"] > 0
+    assert "before: " in summary(directory)
+
+
+def test_no_token_of_a_failed_rollout_carries_loss():
+    row = TokenRow([5])
+    row.add([6, 7], [-1.0, -1.0])
+    trajectories = [Trajectory(rows=[row]), Trajectory(rows=[row], error="It broke.")]
+    written = converse(Batch({}), Context(load_config(COUNTER), 1, "train"), trajectories=trajectories)
+    assert written["loss_mask"].tolist() == [[True, True], [False, False]]
+
+
+@pytest.mark.slow
+def test_an_environment_that_always_gives_one_prompt_is_named(caller, tmp_path, warned):
+    environment = f"rollout.environment={CODE}/environments.py:Unrewarded"
+    run(tmp_path, *small_run(caller), environment, "runtime.data_path=null", "runtime.num_episode=1")
+    assert "every group the same prompt" in warned()

@@ -187,8 +187,9 @@ def test_a_cut_turn_gets_its_end_token_untrained(name, end):
 def test_a_call_inside_reasoning_that_the_prompt_opened_is_only_a_thought():
     chat = chat_of("qwen3_5_think")
     thought = "<tool_call>\n<function=tide>\n</function>\n</tool_call>"
-    (turn,) = converse(chat, [f"{thought}\n</think>\n\nSix.<|im_end|>"]).messages
-    assert turn == say("assistant", "Six.", reasoning_content=thought)
+    trajectory = converse(chat, [f"{thought}\n</think>\n\nSix.<|im_end|>"])
+    assert trajectory.messages == [say("assistant", "Six.", reasoning_content=thought)]
+    assert trajectory.open_reasoning == "<think>"
 
 
 @pytest.mark.parametrize("role", ["tool", "user"])

@@ -3,22 +3,25 @@
 import asyncio
 import subprocess
 import sys
+from ast import literal_eval
 from contextlib import closing
 from dataclasses import replace
 
 import httpx
 import psutil
 import pytest
-from tenacity import Retrying, stop_after_delay, wait_fixed
+from tenacity import Retrying, retry, stop_after_delay, wait_fixed
 
 from conf.errors import Refusal
 from conf.load import load_config
 from conf.schema.rollout import RolloutConfig
+from conf.secrets import public_settings
 from flows.launch.user_code import check_user_code
 from flows.plan.hardware import plan_for
 from stages.processes.ports import free_port
 from stages.rollout.calculator import calculator
 from stages.rollout.openai_format import ChatRequest
+from stages.rollout.processes import UserCode
 from stages.rollout.user.loading import load
 from tests.chat.support import chat_for
 from tests.rollout.support import CODE, FIVE_TURNS, ROOMY, TEMPLATE, called, results_of, rolled_out, scripted, user_code
@@ -75,10 +78,41 @@ def test_a_tool_that_passes_its_limit_is_interrupted_or_killed_with_what_it_star
     with closing(user_code(f"rollout.tools={CODE}/tools.py:ALL", "rollout.timeout_s=1")) as code:
         results = results_of(roll(code, "".join(stuck), ADD))
         assert ["passed its limit of 1 s" in result for result in results] == [True, True, True, False]
-        pid = int((tmp_path / "pid").read_text())
-        for attempt in Retrying(stop=stop_after_delay(30), wait=wait_fixed(0.1), reraise=True):
-            with attempt:
-                assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        assert_ends(tmp_path / "pid")
+
+
+@retry(stop=stop_after_delay(30), wait=wait_fixed(0.1), reraise=True)
+def assert_ends(file):
+    pid = int(file.read_text())
+    assert not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
+def test_what_a_tool_started_ends_with_its_rollout(tools, tmp_path):
+    roll(tools, called("misbehave", how="raise", file=str(tmp_path / "pid")))
+    assert_ends(tmp_path / "pid")
+
+
+def test_tools_from_a_notebook_share_their_objects():
+    notes = []
+
+    def add(a: int, b: int) -> None:
+        """Notes a sum.
+
+        Args:
+            a: One.
+            b: Another.
+        """
+        notes.append(a + b)
+
+    def read() -> list:
+        """Reads the notes."""
+        return notes
+
+    async def in_a_cell():
+        with closing(UserCode(load_config({"rollout": {"tools": [add, read]}}))) as code:
+            return await rolled_out(code, policy(ADD, called("read")))
+
+    assert results_of(asyncio.run(in_a_cell())) == ["None", "[3]"]
 
 
 def test_no_tool_is_called_at_the_last_turn(tools, tmp_path):
@@ -98,7 +132,10 @@ def test_a_rollout_finishes_while_anothers_tool_blocks(tools, tmp_path):
 
 def test_an_environment_in_trls_style_has_its_own_state_prompt_and_reward(counter):
     first, same_group, other = (roll(counter, ADD, ADD, group_seed=seed) for seed in (1, 1, 2))
-    assert (results_of(first), first.reward, first.environment["total"]) == (["3", "6"], 6, 6)
+    assert (results_of(first), first.reward, first.environment["total"]) == (["3", "6"], 6, "6")
+    draws = [literal_eval(one.environment["draws"])[1] for one in (first, same_group, other)]
+    assert draws[0] == draws[1] == tuple(draws[0])
+    assert set(draws[0]).isdisjoint(draws[2])
     assert first.prompt[0]["content"].startswith("Go. Draw ")
     assert first.prompt == same_group.prompt != other.prompt
     assert [tool["function"]["name"] for tool in counter.described.tools] == ["add"]
@@ -138,6 +175,26 @@ def test_at_a_limit_an_agent_still_gives_its_reward(agent):
     assert (trajectory.reward, trajectory.limit, trajectory.error) == (2, "rollout.max_turns", "")
 
 
+def test_an_agent_that_asks_for_ever_after_a_limit_is_ended_and_counts(agent, monkeypatch):
+    monkeypatch.setattr(agent.settings, "timeout_s", 5)
+    monkeypatch.setattr(agent.settings, "limit_reward", -2)
+    trajectory = roll(agent, ADD, row={"does": "insist"}, limits=replace(ROOMY, turns=1))
+    assert (trajectory.reward, trajectory.limit, trajectory.error) == (-2, "rollout.max_turns", "")
+
+
+@pytest.mark.slow
+def test_openai_agents_gives_its_reward_at_a_limit():
+    with closing(user_code(f"rollout.agent={CODE}/on_agents_sdk.py:agent")) as code:
+        trajectory = roll(code, ADD, ADD, ADD, limits=replace(ROOMY, turns=2))
+    assert (trajectory.reward, trajectory.limit) == (2, "rollout.max_turns")
+
+
+def test_a_client_that_stopped_waiting_gets_the_turn_that_was_recorded(agent):
+    slowly = scripted(CHAT, ["One</s>", "Another</s>"], delay_s=1.5)
+    trajectory = asyncio.run(rolled_out(agent, slowly, row={"does": "hurry"}))
+    assert (trajectory.turns, trajectory.reward) == (1, len("One"))
+
+
 @pytest.mark.parametrize(
     ("does", "error"),
     [("guess", "AuthenticationError"), ("responses", "OpenAIChatCompletionsModel"), ("nothing", "without a request")],
@@ -167,10 +224,10 @@ def test_an_mcp_server_over_http_answers_and_its_errors_reach_the_model():
             url = f"http://127.0.0.1:{port}/mcp"
             Retrying(stop=stop_after_delay(120), wait=wait_fixed(0.2))(httpx.head, url, trust_env=False)
             with closing(user_code(f"+rollout.mcp_servers.sums.url={url}")) as code:
-                trajectory = roll(code, ADD, called("add", a="x"))
+                trajectory = roll(code, ADD, called("read"), called("add", a="x"))
         finally:
             server.kill()
-    assert (results_of(trajectory)[0], trajectory.tool_errors) == ("served 3", 1)
+    assert (results_of(trajectory)[:2], trajectory.tool_errors) == (["served 3", "Milk."], 1)
 
 
 @pytest.mark.parametrize(
@@ -216,6 +273,14 @@ def test_the_plan_refuses_what_could_not_run(settings, message):
     config = load_config(["+experiment=tiny", *settings])
     with pytest.raises(Refusal, match=message):
         check_user_code(config, plan_for(config))
+
+
+def test_a_servers_token_is_stored_as_its_variable(monkeypatch):
+    monkeypatch.setenv("SEARCH_TOKEN", "a long secret")
+    server = {"url": "http://127.0.0.1/mcp", "headers": {"Authorization": "Bearer ${oc.env:SEARCH_TOKEN}"}}
+    config = load_config({"rollout": {"mcp_servers": {"search": server}}})
+    assert config.rollout.mcp_servers["search"]["headers"] == {"Authorization": "Bearer a long secret"}
+    assert public_settings(config)["rollout"]["mcp_servers"]["search"] == server
 
 
 def test_the_calculator_does_arithmetic_and_nothing_else():

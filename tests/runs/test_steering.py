@@ -101,7 +101,9 @@ def test_a_change_in_mid_episode_keeps_its_samples_and_equals_one_at_its_start(t
 
 
 @pytest.mark.parametrize("every", EVERY)
-def test_a_changed_run_that_is_killed_anywhere_equals_one_that_never_was(every, after_two, steered, tmp_path, monkeypatch):
+def test_a_changed_run_that_is_killed_anywhere_equals_one_that_never_was(
+    every, after_two, steered, tmp_path, monkeypatch
+):
     folder = copy(after_two, tmp_path)
     with states_left_by_a_kill(folder, tmp_path, monkeypatch) as kills:
         resume(folder, *LR_AND_KL, before_step=kills.freeze)

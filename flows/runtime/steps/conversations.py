@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from conf.schema.rollout import PROMPT_OF_THE_ENVIRONMENT
 from flows.plan.steps import RunStep
 from flows.process.errors import Halted, RunFailed, WorkerLost
 from flows.runtime.steps.context import StepContext
@@ -50,6 +51,7 @@ class Conversations:
         self._versions = placed.spec.sync_policy.to_read(context.schedule, context.episode, resources.first_version)
         self._finished: dict[int, Trajectory] = {}  # by row, until they are journalled
         self._failed: dict[int, Trajectory] = {}
+        self._prompts: dict[int, int] = {}  # the hash of each row's
         self._has_worked = len(self._missing) < len(experience.data)
 
     def run(self) -> None:
@@ -70,6 +72,7 @@ class Conversations:
         if not self._has_worked and len(self._context.experience.data.groups()) > 1:
             self._give_up()
         self._journal(self._failed)
+        self._warn_of_one_problem()
 
     async def _run_all(self, limits: Limits) -> None:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(len(self._replicas) + 4))
@@ -111,10 +114,23 @@ class Conversations:
     def _note(self, row: int, trajectory: Trajectory) -> None:
         (self._failed if trajectory.error else self._finished)[row] = trajectory
         self._has_worked |= not trajectory.error
+        if trajectory.rows:
+            self._prompts[row] = hash(tuple(trajectory.rows[0].prompt_ids))
         # Failures are quick, so they would be the first to come even where most rollouts work.
         enough = self._config.rollout.concurrency + PROMPTS_TO_GIVE_UP * self._config.workflow.samples_per_prompt
         if not self._has_worked and len(self._failed) >= enough:
             self._give_up()
+
+    def _warn_of_one_problem(self) -> None:
+        groups = set(self._context.experience.data["group_id"][list(self._prompts)].tolist())
+        gives_prompts = (
+            self._code.described.style == "trl" and self._config.runtime.data_path == PROMPT_OF_THE_ENVIRONMENT
+        )
+        if gives_prompts and len(groups) > 1 and len(set(self._prompts.values())) == 1:
+            self._warn_once(
+                "The environment gave every group the same prompt. Each rollout has a new instance, so a counter "
+                "never advances. To vary the problem, draw it at random in `reset`, or take it from the data's row."
+            )
 
     def _give_up(self) -> None:
         first = self._failed[min(self._failed)].error

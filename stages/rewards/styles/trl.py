@@ -1,6 +1,7 @@
 """TRL: `function(prompts=, completions=, completion_ids=, **columns)` gives a list, in which None does not apply."""
 
 import math
+from ast import literal_eval
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
@@ -35,7 +36,7 @@ class TrlReward(StyledReward):
         if samples[0].response_ids is not None:
             given["completion_ids"] = [sample.response_ids for sample in samples]
         if samples[0].environment is not None:
-            given["environments"] = [SimpleNamespace(**sample.environment or {}) for sample in samples]
+            given["environments"] = [_instance(sample.environment or {}) for sample in samples]
         return Call(self.bound(self._columns(samples) | given), partial(_answers, logs))
 
     def hint(self, samples: list[Sample], error: Exception) -> str:
@@ -83,6 +84,10 @@ def _as_read(prompt: Prompt) -> Prompt:
     if isinstance(prompt, str):
         return prompt
     return [{name: value for name, value in message.items() if name not in ROW_FIELDS} for message in prompt]
+
+
+def _instance(attributes: dict[str, str]) -> SimpleNamespace:
+    return SimpleNamespace(**{name: literal_eval(text) for name, text in attributes.items()})
 
 
 def _completion(sample: Sample) -> Prompt:

@@ -39,7 +39,13 @@ class McpServer:
 
     def call(self, name: str, arguments: dict[str, Any]) -> str:
         result = self._portal.call(self._client.call_tool, name, arguments)
-        text = "\n".join(part.text if part.type == "text" else f"[{part.type}]" for part in result.content)
+        text = "\n".join(map(_text_of, result.content))
         if result.is_error:
             raise RuntimeError(text)
         return text or str(result.structured_content or "")
+
+
+def _text_of(part: Any) -> str:
+    """A resource has its text or its address. An image is only named."""
+    content = getattr(part, "resource", part)
+    return str(content.text if hasattr(content, "text") else f"[{getattr(content, 'uri', part.type)}]")

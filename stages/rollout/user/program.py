@@ -5,6 +5,7 @@ import inspect
 import os
 import random
 import signal
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -72,6 +73,7 @@ class Program:
         )
         if self._described["style"] == "trl":
             self._tools = {method.__name__: method for method in methods_of(environment)}
+            _reseed(self._seed, environment, sys.modules.get(type(environment).__module__))
             observation = self._limited(environment.reset, **row)
             return None if observation is None else as_text(observation)
         given = {"seed": self._seed} | {name: value for name, value in row.items() if value is not None}
@@ -90,7 +92,7 @@ class Program:
         self._return = (self._return or 0.0) + (as_reward(reward, "The environment's `step`") or 0.0)
         return None if terminated or truncated else self._text(observation)
 
-    def outcome(self) -> tuple[float | None, dict[str, Any]]:
+    def outcome(self) -> tuple[float | None, dict[str, str]]:
         if self._described["style"] == "gym":
             return self._return, {}
         reward = self._limited(getattr(self._environment, "get_reward", lambda: None))
@@ -145,6 +147,17 @@ class Program:
         finally:
             signal.setitimer(signal.ITIMER_REAL, 0)
         return self._runner.run(_awaited(result, limit_s, too_late)) if inspect.isawaitable(result) else result
+
+
+def _reseed(seed: int, *owners: Any) -> None:
+    """TRL resets one instance again and again. Each of ours is new, so its own generator would always draw the same."""
+    values = (value for owner in owners for value in getattr(owner, "__dict__", {}).values())
+    kinds = random.Random | np.random.RandomState | np.random.Generator
+    for offset, generator in enumerate(value for value in values if isinstance(value, kinds)):
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(seed + offset).state
+        else:
+            generator.seed(seed + offset)
 
 
 async def _awaited(result: Any, limit_s: float | None = None, too_late: str = "") -> Any:

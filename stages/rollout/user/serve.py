@@ -9,6 +9,8 @@ import traceback
 from contextlib import suppress
 from typing import Any, NoReturn
 
+import psutil
+
 from conf.errors import Refusal
 from conf.schema.rollout import RolloutConfig
 from stages.rollout.user.loading import Loaded, load
@@ -46,6 +48,11 @@ def _serve_one(connection: socket.socket, loaded: Loaded | Refusal, settings: Ro
                 os._exit(0)
             connection.sendall(json.dumps(reply).encode() + b"\n")
     finally:
+        with suppress(ChildProcessError, psutil.Error):
+            os.waitpid(-1, os.WNOHANG)  # it raises if there is no child, which saves the search
+            for descendant in psutil.Process().children(recursive=True):  # it may have left the group
+                with suppress(psutil.Error):
+                    descendant.kill()
         with suppress(OSError):
             os.killpg(pid, signal.SIGKILL)
         os._exit(1)

@@ -1,11 +1,11 @@
 """What the user's code returns, as bounded text or plain data."""
 
-import json
+import ast
 import math
 from contextlib import suppress
 from typing import Any
 
-LARGEST_ATTRIBUTES = 2**16  # characters of JSON, for each attribute of an environment
+LARGEST_ATTRIBUTES = 2**16  # characters, for each attribute of an environment
 
 
 def bounded(text: str, limit: int) -> str:
@@ -29,12 +29,22 @@ def as_reward(value: Any, giver: str) -> float | None:
     return reward
 
 
-def plain_attributes(instance: Any) -> dict[str, Any]:
-    """Those that are JSON, its properties among them."""
+def plain_attributes(instance: Any) -> dict[str, str]:
+    """Those that can be written as Python literals, its properties among them. JSON would make a tuple a list."""
     attributes = {}
     for name in (name for name in dir(instance) if not name.startswith("__")):
         with suppress(Exception):
-            text = json.dumps(getattr(instance, name), default=lambda value: value.tolist())
+            text = ascii(_plain(getattr(instance, name)))
             if len(text) <= LARGEST_ATTRIBUTES:
-                attributes[name] = json.loads(text)
+                ast.literal_eval(text)
+                attributes[name] = text
     return attributes
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    for kind in (list, tuple, set):
+        if isinstance(value, kind):
+            return kind(map(_plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value

@@ -2,14 +2,22 @@ import os
 import random
 import signal
 
+import numpy as np
+
+SHARED = np.random.default_rng()
+
 
 class Counter:
     """In TRL's style."""
+
+    def __init__(self):
+        self.own = random.Random(0)
 
     def reset(self, number=0, breaks=None, **_):
         if breaks == "reset" or os.environ.get("ALL_BREAK"):
             raise OSError("no sandbox")
         self.total, self._breaks = 0, breaks
+        self.draws = {1: (self.own.random(), SHARED.random())}
         return f" Draw {random.randrange(10**6)}."
 
     def add(self, a: int, b: int) -> int:
@@ -30,7 +38,7 @@ class Counter:
 
 class Unrewarded:
     def reset(self, **_):
-        pass
+        return "Always the same."
 
 
 class FiveSteps:

@@ -1,6 +1,7 @@
 import sys
 
 from mcp.server import MCPServer
+from mcp.types import EmbeddedResource, TextResourceContents
 
 server = MCPServer("sums")
 
@@ -9,6 +10,12 @@ server = MCPServer("sums")
 def add(a: int, b: int) -> str:
     """Adds two numbers."""
     return f"served {a + b}"
+
+
+@server.tool()
+def read() -> EmbeddedResource:
+    """Reads the notes."""
+    return EmbeddedResource(type="resource", resource=TextResourceContents(uri="file:///notes", text="Milk."))
 
 
 if __name__ == "__main__":

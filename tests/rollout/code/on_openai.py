@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import json
 import time
 
@@ -43,6 +44,14 @@ async def any_of_them(row, base_url, api_key):
         return 1
     if row.get("does") == "responses":
         await openai.AsyncOpenAI(base_url=base_url, api_key=api_key).responses.create(model="any", input="Hi")
+    if row.get("does") == "insist":
+        while True:
+            with contextlib.suppress(openai.APIError):
+                await calling(row, base_url, api_key)
+    if row.get("does") == "hurry":
+        client = openai.AsyncOpenAI(base_url=base_url, api_key=api_key, timeout=0.5, max_retries=9)
+        reply = await client.chat.completions.create(model="any", messages=[{"role": "user", "content": "Hi"}])
+        return len(reply.choices[0].message.content)
     if row.get("does") == "guess":
         api_key = "another"
     if row.get("does") == "forget":

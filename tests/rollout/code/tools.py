@@ -37,8 +37,9 @@ def misbehave(how: str, file: str = "") -> str:
         how: In which way.
         file: Where to put a process id.
     """
-    if how == "deaf":
+    if file:
         Path(file).write_text(str(subprocess.Popen(["sleep", "3600"], start_new_session=True).pid))
+    if how == "deaf":
         signal.signal(signal.SIGALRM, signal.SIG_IGN)
     if how in ("hang", "deaf"):
         time.sleep(3600)
