@@ -56,7 +56,8 @@ def test_mypy_rejects_a_call_that_the_engine_does_not_offer(tmp_path):
 @pytest.mark.parametrize("name", built_in_ops())
 def test_a_built_in_stage_is_typed_by_what_it_needs(name):
     op = built_in_ops()[name]
-    assert get_type_hints(op.function)["context"] == Context[Trainable if op.trains else NEEDED[op.needs]]
+    needs = None if name == "converse" else op.needs  # its step calls the generator, and it only lays out the rollouts
+    assert get_type_hints(op.function)["context"] == Context[Trainable if op.trains else NEEDED[needs]]
 
 
 def test_a_context_needs_no_type_and_no_model():
