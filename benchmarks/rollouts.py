@@ -14,7 +14,7 @@ from conf.load import CONF_DIR
 
 Steps = list[dict[str, Any]]
 COUNTING = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24, 25,"
-SAMPLES, LONGEST, TOKENS_PER_ROUND = 32, 256, 32
+SAMPLES, LONGEST, TOKENS_PER_ROUND = 32, 256, 64
 # Both workloads are `bench_ppo` with the policy alone: no reference, no critic, and a rule as the reward.
 POLICY_ALONE = [
     *("workflow=reinforce_pp", "algorithm.kl_coef=0", "algorithm.recompute_logprobs=always"),

@@ -38,12 +38,32 @@ def test_samples_depend_on_neither_the_path_nor_the_batch(kind, tmp_path, monkey
     assert set(sample(sampler, PROMPTS, ignore_eos=True).response_ids.lengths) == {12}
 
 
+def test_short_rows_are_not_padded_to_long_ones_and_sample_the_same(tmp_path, monkeypatch):
+    path = save_model(tmp_path, initializer_range=0.2, eos_token_id=list(range(2, 260, 15)))
+    prompts = [*PROMPTS * 3, np.arange(100) + 3, *PROMPTS, np.arange(70) + 5]
+    plain = sample(make("sampler", path, runtime={"fast_paths": False}), prompts)
+    attend, shapes = kv_cache.scaled_dot_product_attention, []
+
+    def recording(query, keys, *others, **options):
+        shapes.append((keys.shape[0], keys.shape[2]))
+        return attend(query, keys, *others, **options)
+
+    monkeypatch.setattr(kv_cache, "scaled_dot_product_attention", recording)
+    fast = sample(make("sampler", path, generation_batch_size=32), prompts)
+    assert fast.response_ids.tolist() == plain.response_ids.tolist()
+    assert_close(fast.logprobs, plain.logprobs)
+    (long_rows, long), (short_rows, short) = shapes[:2]
+    assert long_rows <= 2 < short_rows
+    assert short <= max(map(len, PROMPTS)) + 1 < long
+
+
 def test_the_fixed_sizes_of_cuda_graphs_change_no_sample(tmp_path, monkeypatch):
     """Capture needs a GPU. The stand-in, like a graph, reads and writes only the tensors that it was made with."""
 
     def capture(cache, inputs, length):
-        hidden = cache._step(inputs, length)
-        return SimpleNamespace(replay=lambda: hidden.copy_(cache._step(inputs, length))), inputs, hidden
+        spans = [kv_cache.Span(slice(None), length)]
+        hidden = cache._step(inputs, spans)
+        return SimpleNamespace(replay=lambda: hidden.copy_(cache._step(inputs, spans))), inputs, hidden
 
     monkeypatch.setattr(kv_cache.KVCache, "_capture", capture)
     monkeypatch.setattr(kv_cache, "GRAPH_LENGTH_STEP", 8)

@@ -14,6 +14,8 @@ from stages.models.attention import Pack
 from stages.models.kernels import prepacked
 from stages.models.micro_batches import Row, by_prompt
 
+LENGTH_CLASS = 64  # tokens; prompts of one class keep their order
+
 
 class Decoder(ExitStack):
     rows: np.ndarray  # the rows in flight, in the order of the logits
@@ -43,7 +45,8 @@ class PackedDecoder(Decoder):
         super().__init__()
         self.cache, self.network, self.meter = cache, cache.network, meter
         self.prompts, self.slots, self.longest, self.max_tokens = dict(enumerate(prompts)), slots, longest, max_tokens
-        self.waiting = deque(by_prompt(prompts))
+        # Long prompts take the first slots, so that attention need not pad the short ones to their length.
+        self.waiting = deque(sorted(by_prompt(prompts), key=lambda rows: -(len(prompts[rows[0]]) // LENGTH_CLASS)))
         self.ready: deque[tuple[int, Prefilled]] = deque()
         self.rows = self.positions = self.tokens = np.zeros(0, np.int64)
         if slots and self.network.device == "cpu":

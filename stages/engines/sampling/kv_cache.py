@@ -1,6 +1,6 @@
 """The sampler's preallocated keys and values, and one decoding step over them. On a GPU that step is a CUDA graph."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +11,14 @@ from stages.distributed.offload import CUDA_MEMORY_LOCK
 from stages.models.network import Network
 
 GRAPH_LENGTH_STEP = 256
+SPLIT_SAVES = 512  # tokens of padding; for fewer, a second call of attention costs more than it saves
+
+
+class Span(NamedTuple):
+    """Neighbouring slots that attention pads to one length."""
+
+    slots: slice
+    length: int
 
 
 class KVCache:
@@ -50,7 +58,7 @@ class KVCache:
         """The hidden states of one more token in each of the first slots."""
         inputs, length = torch.tensor(np.stack([tokens, positions]), dtype=torch.long), int(positions.max()) + 1
         if not self.use_graphs:
-            return self._step(inputs.to(self.network.device), length)
+            return self._step(inputs.to(self.network.device), _spans(positions + 1))
         # A few sizes stand for all. The extra rows write into slots that are free.
         rows = min(max(8, 1 << (len(tokens) - 1).bit_length()), self.states.shape[2])
         inputs = torch.nn.functional.pad(inputs, (0, rows - len(tokens)))
@@ -62,8 +70,8 @@ class KVCache:
         graph.replay()
         return hidden[: len(tokens)]
 
-    def _step(self, inputs: Tensor, length: int) -> Tensor:
-        tokens, positions = inputs
+    def _step(self, inputs: Tensor, spans: list[Span]) -> Tensor:
+        (tokens, positions), length = inputs, max(span.length for span in spans)
         slots = torch.arange(len(tokens), device=tokens.device)
         unseen = torch.arange(length, device=tokens.device) > positions[:, None]
         mask = self.states.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)[:, None, None]
@@ -73,17 +81,33 @@ class KVCache:
             keys[slots, :, positions], values[slots, :, positions] = key, value
             # The query heads of one key head stand in for a sequence, so that its keys are read once.
             grouped = query.unflatten(1, (key.shape[1], -1))
-            return scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).flatten(1, 2)
+            parts = [
+                scaled_dot_product_attention(
+                    grouped[rows], keys[rows, :, :seen], values[rows, :, :seen], mask[rows, ..., :seen], scale=scale
+                )
+                for rows, seen in spans
+            ]
+            return (torch.cat(parts) if len(parts) > 1 else parts[0]).flatten(1, 2)
 
         return self.network.hidden(tokens, positions, attend)
 
     def _capture(self, inputs: Tensor, length: int) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
-        self._step(inputs, length)  # lets the libraries set themselves up; the replay writes the same states again
+        spans = [Span(slice(None), length)]
+        self._step(inputs, spans)  # lets the libraries set themselves up; the replay writes the same states again
         graph = torch.cuda.CUDAGraph()
         with CUDA_MEMORY_LOCK, torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-            hidden = self._step(inputs, length)
+            hidden = self._step(inputs, spans)
         self._pool = graph.pool()
         return graph, inputs, hidden
+
+
+def _spans(lengths: np.ndarray) -> list[Span]:
+    """Parts the long rows in the first slots from the short ones after them, where that saves the most padding."""
+    longest_from = np.maximum.accumulate(lengths[::-1])[::-1]
+    saved = (longest_from[0] - longest_from) * np.arange(len(lengths), 0, -1)
+    if saved[cut := int(saved.argmax())] < SPLIT_SAVES:
+        return [Span(slice(None), int(longest_from[0]))]
+    return [Span(slice(cut), int(longest_from[0])), Span(slice(cut, None), int(longest_from[cut]))]
 
 
 def _round_up(size: int, step: int) -> int:
