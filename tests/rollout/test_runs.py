@@ -12,6 +12,8 @@ from conf.load import CONF_DIR, load_config
 from flows.process.errors import RunFailed
 from flows.report.terminal import summary
 from flows.runtime.steps.conversations import Conversations
+from flows.store.directory import RunDirectory
+from flows.store.journal import Round
 from flows.store.samples import read_samples
 from stages.batch import Batch
 from stages.chat.trajectory import TokenRow, Trajectory
@@ -21,6 +23,7 @@ from stages.rollout.adapters import NO_PROMPT
 from stages.stage import Context
 from tests.rollout.support import CODE, FIVE_TURNS, small_run
 from tests.support.in_process import Interrupted, resume, run
+from tests.support.processes import rota
 from tests.support.rounds import AHEAD, trained_samples
 
 RULE = ["models.reward.path=null", f"models.reward.function={CODE}/environments.py:count_results"]
@@ -81,6 +84,21 @@ def test_a_resume_calls_no_tool_of_a_journalled_rollout_again(caller, tmp_path, 
     assert [samples[row]["response_ids"] for row in kept] == [one.rows[0].response_ids for one in kept.values()]
     assert [sample["score"] for sample in samples] == list(calls.values())
     assert has_trained(directory)
+
+
+@pytest.mark.long
+def test_nor_after_a_kill_of_the_whole_tree(caller, tmp_path):
+    directory = RunDirectory(tmp_path / "run")
+    settings = [*small_run(caller), f"rollout.tools={CODE}/tools.py:add", *RULE, "runtime.num_episode=1"]
+    settings += ["rollout.concurrency=2", "runtime.sample_per_episode=512", f"runtime.output_dir={directory.path}"]
+    with rota("grpo", "+experiment=tiny", *settings, log=tmp_path / "log") as killed:
+        killed.until(lambda: len(directory.journal.files(1)) >= 10, "some rollouts")
+    kept = {row for record in directory.journal.read(Round("train", 1), "generate") for row in record.rows.tolist()}
+    with rota("resume", directory.path, log=tmp_path / "log", env={"CALLS_FILE": str(tmp_path / "calls")}) as resumed:
+        assert resumed.status() == 0, resumed.output
+    calls = {sample["sample_id"]: len(results(sample)) for sample in trained_samples(directory)}
+    assert 0 < sum(calls[row] for row in kept) < sum(calls.values())
+    assert len((tmp_path / "calls").read_text().split()) == sum(calls[row] for row in calls if row not in kept)
 
 
 @pytest.mark.slow
