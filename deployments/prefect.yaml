@@ -22,11 +22,14 @@ deployments:
   - {<<: *train, name: fork, entrypoint: flows.ui.deployed.fork}
   - {<<: *train, name: bench_grpo, parameters: {experiment: bench_grpo}}
   - {<<: *train, name: bench_ppo, parameters: {experiment: bench_ppo}}
+  - {<<: *train, name: calculator, parameters: {experiment: calculator}}
+  - {<<: *train, name: calculator_sft, parameters: {experiment: calculator_sft}}
   - {<<: *train, name: distill, parameters: {experiment: distill}}
   - {<<: *train, name: dpo, parameters: {experiment: dpo}}
   - {<<: *train, name: evaluate, parameters: {experiment: evaluate}}
   - {<<: *train, name: grpo, parameters: {experiment: grpo}}
   - {<<: *train, name: gsm8k, parameters: {experiment: gsm8k}}
+  - {<<: *train, name: gsm8k_calculator, parameters: {experiment: gsm8k_calculator}}
   - {<<: *train, name: llama70b, parameters: {experiment: llama70b}}
   - {<<: *train, name: llama8b, parameters: {experiment: llama8b}}
   - {<<: *train, name: online_dpo, parameters: {experiment: online_dpo}}

@@ -41,8 +41,8 @@ def test_the_declared_dependencies_are_those_that_are_imported():
     outside = {module.split(".")[0] for module in modules} - {*sys.stdlib_module_names, *PACKAGES}
     providers = packages_distributions()
     imported = {canonicalize_name(providers.get(module, [module])[0]) for module in outside}
-    declared = {canonicalize_name(Requirement(line).name) for line in project["dependencies"]}
-    assert imported - {"wandb", "sglang"} == declared
+    optional = [line for extra, lines in project["optional-dependencies"].items() if extra != "dev" for line in lines]
+    assert imported == {canonicalize_name(Requirement(line).name) for line in project["dependencies"] + optional}
 
 
 def test_the_rayjobs_command_plans_for_the_gpus_that_its_cluster_may_have():
