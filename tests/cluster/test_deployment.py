@@ -42,7 +42,8 @@ def test_the_declared_dependencies_are_those_that_are_imported():
     providers = packages_distributions()
     imported = {canonicalize_name(providers.get(module, [module])[0]) for module in outside}
     optional = [line for extra, lines in project["optional-dependencies"].items() if extra != "dev" for line in lines]
-    assert imported == {canonicalize_name(Requirement(line).name) for line in project["dependencies"] + optional}
+    declared = {canonicalize_name(Requirement(line).name) for line in project["dependencies"] + optional}
+    assert imported | {"sglang"} == declared  # SGLang runs as a server
 
 
 def test_the_rayjobs_command_plans_for_the_gpus_that_its_cluster_may_have():
