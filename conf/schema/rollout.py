@@ -27,7 +27,6 @@ class RolloutConfig:
     max_turn_tokens: int | None = setting(
         None, "The most tokens of one turn. `sampling.max_new_tokens` bounds all turns and results.", at_least=1
     )
-    limit_reward: float = setting(0.0, "The reward of an agent that raises once it has met a limit of turns or tokens.")
     max_result_chars: int = setting(16384, "A longer tool result or observation is cut.", at_least=1, at_most=2**22)
     timeout_s: float = setting(
         120.0,
@@ -39,6 +38,7 @@ class RolloutConfig:
         256, "The most rollouts in progress at once. Each has a process.", at_least=1, at_most=2**14, changeable=True
     )
     host: str = setting("127.0.0.1", "The address on which the endpoint for agents listens.", changeable=True)
+    limit_reward: float = setting(0.0, "The reward of an agent that raises once it has met a limit of turns or tokens.")
 
     @property
     def is_multi_turn(self) -> bool:

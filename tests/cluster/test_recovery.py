@@ -85,6 +85,7 @@ def test_a_hang_is_reported_with_stacks_and_recovered(on_cluster, tmp_path, warn
     assert len(directory.metrics.read()) == 3
 
 
+@pytest.mark.long
 def test_a_dead_node_is_replaced_by_the_room_on_others(cluster, on_cluster, tmp_path, warned):
     """The reward's pool asks for more CPUs on one node than any but the two new nodes have."""
     spare = [cluster.add_node(cpus=5), cluster.add_node(cpus=5)]

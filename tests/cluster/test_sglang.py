@@ -19,6 +19,7 @@ FAST_LEARNING = [
 ]
 
 
+@pytest.mark.long
 def test_ppo_stays_in_step_with_sglang_even_when_its_server_is_killed(on_cluster, sglang, tmp_path, warned):
     harm = harming("generation", "generation", tmp_path, "server", episode=3)
     directory = on_cluster(tmp_path / "run", *sglang, *FAST_LEARNING, *harm)
@@ -30,6 +31,7 @@ def test_ppo_stays_in_step_with_sglang_even_when_its_server_is_killed(on_cluster
     assert not any(step.get("replayed") for step in directory.steps.read()), "the trainers beside it were restarted too"
 
 
+@pytest.mark.long
 def test_without_a_sync_the_gap_check_fires(on_cluster, sglang, tmp_path, warned):
     settings = [
         *sglang,

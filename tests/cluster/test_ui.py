@@ -133,6 +133,7 @@ def test_a_failed_run_is_retried_from_the_stage_that_failed(page, server, cluste
         page.set_viewport_size({"width": 1400, "height": 1000})
 
 
+@pytest.mark.long
 def test_cancel_frees_the_slots_and_leaves_the_run_resumable(page, server, cluster, tmp_path):
     overrides = [
         f"cluster.address={cluster.address}",

@@ -10,7 +10,7 @@ from flows.store.directory import RunDirectory
 from tests.support.processes import BIN, ROOT, Command
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(1200)
 def test_the_walk_through_goes_from_the_plan_to_an_export(cluster, server, tmp_path):
     blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "docs" / "walkthrough.md").read_text(), re.S)

@@ -95,7 +95,7 @@ def assert_same_samples(found, expected):
 
 
 @needs_sglang
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.usefixtures("alone")
 def test_the_server_itself_stops_at_a_string_where_the_built_in_sampler_does(tmp_path):
     sampling, expected = stopping_samples()
@@ -291,7 +291,7 @@ class TestOneServer:
 
 
 @needs_sglang
-@pytest.mark.slow
+@pytest.mark.long
 def test_two_replicas_keep_their_own_weights_and_their_deaths_leave_nothing(tmp_path):
     """A port that was free when chosen may be taken when the server binds.
 

@@ -46,7 +46,7 @@ def test_delays_change_nothing(tmp_path, unbroken, way, side):
 
 @pytest.mark.parametrize(
     ("way", "every"),
-    [pytest.param("all", 7, marks=pytest.mark.slow), *(pytest.param(way, 1, marks=pytest.mark.long) for way in WAYS)],
+    [pytest.param("all", 19, marks=pytest.mark.slow), *(pytest.param(way, 1, marks=pytest.mark.long) for way in WAYS)],
 )
 def test_a_kill_at_any_write_loses_nothing(tmp_path, monkeypatch, way, every):
     settings = [*SMALL, *WAYS[way], "runtime.num_episode=3", "runtime.eval_episode_interval=0"]
@@ -100,7 +100,7 @@ def test_a_run_that_is_made_longer_and_a_fork_equal_a_straight_run(tmp_path, unb
     assert outcome_of(fork(unbroken(way).path, tmp_path / "fork", 2)) == outcome_of(unbroken(way))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_two_ahead_resumes_from_each_episode(tmp_path):
     settings = [*SMALL, *WAYS["all"], "runtime.max_staleness=2", "runtime.num_episode=5"]
     expected = outcome_of(run(tmp_path / "unbroken", *settings))

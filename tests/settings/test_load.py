@@ -12,10 +12,11 @@ from flows.store.continuity import check_no_secret_is_missing
 @pytest.mark.slow
 def test_every_shipped_file_loads_plans_and_survives_storage(group):
     for name in options(group):
-        config = load_config(
-            [f"+experiment={name}"] if group == "experiment" else ["+experiment=tiny", f"{group}={name}"]
-        )
-        assert plan_for(config).fits is (None if name == "gsm8k" else True), name  # that one takes the GPU it finds
+        settings = [f"+experiment={name}"] if group == "experiment" else ["+experiment=tiny", f"{group}={name}"]
+        if name == "calculator":  # its user names the export of the SFT
+            settings.append(f"models.policy.path={load_config(['+experiment=calculator_sft']).models['policy'].path}")
+        config = load_config(settings)
+        assert plan_for(config).fits is (None if name.startswith("gsm8k") else True), name  # on the GPU that it finds
         assert reload_config(yaml.safe_load(yaml.safe_dump(public_settings(config)))) == config
 
 

@@ -11,7 +11,7 @@ from flows.runtime.checkpointing import Checkpointer
 from flows.store.durable import JsonLines
 
 # A resume from each state takes minutes in all, so CI takes a sample of them.
-EVERY = [pytest.param(5, marks=pytest.mark.slow), pytest.param(1, marks=pytest.mark.long)]
+EVERY = [pytest.param(7, marks=pytest.mark.slow), pytest.param(1, marks=pytest.mark.long)]
 
 
 class Kills:
