@@ -90,10 +90,16 @@ def test_a_resume_calls_no_tool_of_a_journalled_rollout_again(caller, tmp_path, 
 def test_nor_after_a_kill_of_the_whole_tree(caller, tmp_path):
     directory = RunDirectory(tmp_path / "run")
     settings = [*small_run(caller), f"rollout.tools={CODE}/tools.py:add", *RULE, "runtime.num_episode=1"]
-    settings += ["rollout.concurrency=2", "runtime.sample_per_episode=512", f"runtime.output_dir={directory.path}"]
+    settings += [
+        "rollout.concurrency=2",
+        "runtime.sample_per_episode=256",
+        "report.samples_per_episode=256",
+        *("rollout.max_turns=2", "rollout.max_turn_tokens=8"),  # so that every result fits, and is in the sample
+        f"runtime.output_dir={directory.path}",
+    ]
     with rota("grpo", "+experiment=tiny", *settings, log=tmp_path / "log") as killed:
         killed.until(lambda: len(directory.journal.files(1)) >= 10, "some rollouts")
-    kept = {row for record in directory.journal.read(Round("train", 1), "generate") for row in record.rows.tolist()}
+    kept = {row for record in directory.journal.read(Round("train", 1), "generation") for row in record.rows.tolist()}
     with rota("resume", directory.path, log=tmp_path / "log", env={"CALLS_FILE": str(tmp_path / "calls")}) as resumed:
         assert resumed.status() == 0, resumed.output
     calls = {sample["sample_id"]: len(results(sample)) for sample in trained_samples(directory)}

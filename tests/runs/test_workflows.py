@@ -11,6 +11,7 @@ from tests.engines.support import save_model
 from tests.support.in_process import Interrupted, resume, run, run_config, stop_at
 from tests.support.processes import ROOT
 from tests.support.results import computed_twice, outcome_of
+from tests.support.rounds import AHEAD
 
 BRISK = ["runtime.offload=never", "runtime.keep_best=false", "runtime.save_episode_interval=100"]
 # A response is rewarded for each ASCII letter in it.
@@ -38,6 +39,7 @@ def letters(prompt, response, row):
             for name in ("ppo", "grpo", "rloo", "reinforce_pp", "online_dpo")
         ),
         (["workflow=grpo", *ONLINE, "models.policy.sync_frequency=2"], "reward_mean", 0.2),
+        (["workflow=grpo", *ONLINE, *AHEAD, "sampling.tokens_per_round=2", "runtime.refill=true"], "reward_mean", 0.2),
         (["workflow=dpo"], "accuracy", 0.3),
         (["workflow=dpo", "algorithm.dpo_loss=ipo"], "accuracy", 0.3),
         (["workflow=reward_model", "models.reward.path=random:llama"], "accuracy", 0.2),
