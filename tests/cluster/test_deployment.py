@@ -41,8 +41,10 @@ def test_the_declared_dependencies_are_those_that_are_imported():
     outside = {module.split(".")[0] for module in modules} - {*sys.stdlib_module_names, *PACKAGES}
     providers = packages_distributions()
     imported = {canonicalize_name(providers.get(module, [module])[0]) for module in outside}
+    required = {canonicalize_name(Requirement(line).name) for line in project["dependencies"]}
+    assert imported - {"wandb", "sglang", "mcp", "anyio"} == required
     optional = [line for extra, lines in project["optional-dependencies"].items() if extra != "dev" for line in lines]
-    declared = {canonicalize_name(Requirement(line).name) for line in project["dependencies"] + optional}
+    declared = required | {canonicalize_name(Requirement(line).name) for line in optional}
     assert imported | {"sglang"} == declared  # SGLang runs as a server
 
 

@@ -11,7 +11,7 @@ from stages.distributed.offload import CUDA_MEMORY_LOCK
 from stages.models.network import Network
 
 GRAPH_LENGTH_STEP = 256
-SPLIT_SAVES = 512  # tokens of padding; for fewer, a second call of attention costs more than it saves
+SPLIT_SAVES = 512  # the tokens of padding that a second call of attention must save, since a call has its own cost
 
 
 class Span(NamedTuple):
@@ -56,13 +56,13 @@ class KVCache:
 
     def decode(self, tokens: np.ndarray, positions: np.ndarray) -> Tensor:
         """The hidden states of one more token in each of the first slots."""
-        inputs, length = torch.tensor(np.stack([tokens, positions]), dtype=torch.long), int(positions.max()) + 1
+        inputs = torch.tensor(np.stack([tokens, positions]), dtype=torch.long)
         if not self.use_graphs:
             return self._step(inputs.to(self.network.device), _spans(positions + 1))
         # A few sizes stand for all. The extra rows write into slots that are free.
         rows = min(max(8, 1 << (len(tokens) - 1).bit_length()), self.states.shape[2])
         inputs = torch.nn.functional.pad(inputs, (0, rows - len(tokens)))
-        size = (rows, _round_up(length, GRAPH_LENGTH_STEP))
+        size = (rows, _round_up(int(positions.max()) + 1, GRAPH_LENGTH_STEP))
         if size not in self._graphs:
             self._graphs[size] = self._capture(inputs.to(self.network.device), size[1])
         graph, graph_inputs, hidden = self._graphs[size]
