@@ -12,6 +12,7 @@ TRAINING_SETTINGS = ("optimizer", "lora", "gradient_checkpointing")
 # The largest size of a number, by the last word of its setting. docs/planning.md states them.
 LIMITS: dict[str, float] = {
     **dict.fromkeys(("num_gpu", "tensor_model_parallel_size", "num_nodes", "gpus_per_node"), 2**14),
+    **dict.fromkeys(("sequence_parallel_size", "expert_model_parallel_size"), 2**14),
     **dict.fromkeys(("num_cpu", "rank", "samples_per_prompt", "num_training_epoch", "rounds"), 2**16),
     **dict.fromkeys(("sample_per_episode", "train_global_batch_size", "train_micro_batch_size"), 2**24),
     **dict.fromkeys(("generation_batch_size", "chunk_size", "max_new_tokens", "max_tokens", "bucket_mb"), 2**24),

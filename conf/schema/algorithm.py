@@ -94,3 +94,4 @@ class AlgorithmConfig:
     )
     overlong_penalty: float = setting(1.0, "That penalty at `max_new_tokens`, on the reward's scale.", at_least=0)
     critic_warmup_episodes: int = setting(0, "In this many first episodes, only the critic is trained.", at_least=0)
+    replay_routing: bool = setting(False, "The policy's trainer gives each token the experts that the sampler chose.")

@@ -7,6 +7,8 @@ from conf.schema.reward import CallConfig, JudgeConfig
 from conf.schema.setting import setting
 from conf.schema.sglang import SglangConfig
 
+PARALLEL_SIZES = ("tensor_model_parallel_size", "sequence_parallel_size", "expert_model_parallel_size")
+
 
 @dataclass
 class ModelConfig:
@@ -43,6 +45,14 @@ class ModelConfig:
         False, "Run the Python code that comes with the model, for all models with this `path`.", changeable=True
     )
     judge: JudgeConfig = field(default_factory=JudgeConfig)
+    sequence_parallel_size: int = setting(1, "Slots that share each row's tokens.", at_least=1, changeable=True)
+    expert_model_parallel_size: int = setting(1, "Slots that share each layer's experts.", at_least=1, changeable=True)
+    mlp_tile_tokens: int | None = setting(
+        None, "An MLP takes this many tokens at a time, and keeps only its input.", at_least=1, changeable=True
+    )
+    router_loss_coef: float | None = setting(
+        None, "The weight of the experts' balancing loss. Default: as its `config.json` asks.", at_least=0
+    )
 
     @property
     def is_callable(self) -> bool:

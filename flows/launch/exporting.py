@@ -9,10 +9,12 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from conf.errors import Refusal, suggest
 from conf.overrides import parse_override
 from conf.schema import AlgorithmConfig, Config
+from conf.schema.model import PARALLEL_SIZES
 from flows.launch.checks import naming
 from flows.launch.pinning import pin_revision
 from flows.plan.compile import stage_graphs
@@ -105,7 +107,8 @@ def _trainer(directory: RunDirectory, config: Config, name: str | None) -> Model
     if is_on_hub(spec.settings):
         with naming(spec):
             pin_revision(name, spec.settings, metadata.get("pinned", {}))
-    return replace(spec, settings=replace(spec.settings, tensor_model_parallel_size=1))
+    one_rank: dict[str, Any] = dict.fromkeys(PARALLEL_SIZES, 1)
+    return replace(spec, settings=replace(spec.settings, **one_rank))
 
 
 def _require_an_effect(overrides: Sequence[str], spec: ModelSpec) -> None:

@@ -42,7 +42,7 @@ def _resizings(shared: SharedSlots, sizes: dict[str, int], available: int) -> It
         resized = {}
         for side, slots in zip(shared.sides, room, strict=True):
             for name in side:
-                width = shared.placement.models[name].spec.tp_size
+                width = shared.placement.models[name].spec.rank_multiple
                 resized[name] = min(sizes[name], slots // width * width)
         if all(resized.values()):
             yield resized

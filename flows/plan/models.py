@@ -2,6 +2,7 @@
 
 from conf.errors import Refusal, suggest
 from conf.schema import Config, ModelConfig
+from conf.schema.model import PARALLEL_SIZES
 from flows.plan.binding import bind_stages, check_name
 from stages.engines.kinds import KINDS, Head, Kind, ModelSpec, resolve_dtype
 from stages.engines.sglang.sizes import check_flags
@@ -67,11 +68,8 @@ def _spec(name: str, uses: list[Binding], config: Config, device: str) -> ModelS
                 f"'{name}' is a function or service, so it gives scores only. Stage '{uses[0].name}' asks more."
             )
         kind = "callable"
-    elif model.num_gpu == 0 or model.num_gpu % model.tensor_model_parallel_size:
-        raise Refusal(
-            f"models.{name}.num_gpu ({model.num_gpu}) must be a positive multiple of its "
-            f"tensor_model_parallel_size ({model.tensor_model_parallel_size})."
-        )
+    else:
+        _check_slots(name, model)
     head, source = HEADS[uses[0].needs], config.workflow.sync.get(name)
     if model.judge.rubric and not model.is_callable:
         if set(needs) != {"scores"} or updates or source:
@@ -80,6 +78,15 @@ def _spec(name: str, uses: list[Binding], config: Config, device: str) -> ModelS
     in_training = any(stage.model == name and stage.when for stage in config.workflow.stages.values())
     staleness = config.runtime.max_staleness if source and "sampling" in needs and in_training else 0
     return ModelSpec(name, model, kind, head, resolve_dtype(model, device), source, staleness=staleness)
+
+
+def _check_slots(name: str, model: ModelConfig) -> None:
+    for key in PARALLEL_SIZES:
+        if model.num_gpu == 0 or model.num_gpu % getattr(model, key):
+            raise Refusal(
+                f"models.{name}.num_gpu ({model.num_gpu}) must be a positive multiple of its "
+                f"{key} ({getattr(model, key)})."
+            )
 
 
 def _check_sync(receiver: ModelSpec, source: ModelSpec | None, source_name: str) -> None:

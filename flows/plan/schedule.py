@@ -74,5 +74,5 @@ def _streams(producer: Step, work: Work, memory: Memory, graph: Graph, config: C
     source = memory.placement.models[producer.model]
     if source.places & work.places or producer.model == work.step.model:
         return False
-    replicas = source.ranks // source.spec.tp_size
+    replicas = source.ranks // source.spec.replica_size
     return math.ceil(config.runtime.sample_per_episode / replicas) > config.runtime.chunk_size

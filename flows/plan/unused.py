@@ -37,6 +37,7 @@ READERS: dict[tuple[str, ...], tuple[str, ...]] = {
 OF_NETWORKS = (
     *("path", "label", "engine", "dtype", "zero_stage", "tensor_model_parallel_size", "gradient_checkpointing"),
     *("generation_batch_size", "sync_frequency", "optimizer", "lora", "sglang"),
+    *("sequence_parallel_size", "expert_model_parallel_size", "mlp_tile_tokens", "router_loss_coef"),
 )
 
 
@@ -93,7 +94,7 @@ def _idle_for(spec: ModelSpec) -> Iterator[tuple[str, tuple[str, ...]]]:
     if not spec.generates:
         yield "does not generate", ("engine", "sglang")
     elif spec.in_server:
-        yield "runs on SGLang, which takes a whole episode at once", ("generation_batch_size",)
+        yield "runs on SGLang, which takes a whole episode at once", ("generation_batch_size", "mlp_tile_tokens")
     else:
         yield "does not run on SGLang here", ("sglang",)
     if not spec.source:
@@ -103,7 +104,7 @@ def _idle_for(spec: ModelSpec) -> Iterator[tuple[str, tuple[str, ...]]]:
     if spec.gets_tokens or spec.kind == "judge":
         yield "is not a frozen classifier", ("label",)
     if not spec.trains:
-        yield "is not trained in this workflow", ("optimizer", "lora", "gradient_checkpointing")
+        yield "is not trained in this workflow", ("optimizer", "lora", "gradient_checkpointing", "router_loss_coef")
         if settings.zero_stage and not spec.zero_stage:
             yield "is not trained, and only stage 3 shards a frozen model", ("zero_stage",)
     if not settings.lora.rank:

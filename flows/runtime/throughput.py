@@ -17,7 +17,7 @@ def throughput(plan: Plan, steps: list[dict[str, Any]], seconds: float, slot_flo
             spans = computing.setdefault((placed.pool, placed.slots[rank["rank"]]), [])
             spans.append((step["start"], min(step["end"], step["start"] + rank["seconds"] - rank["wait_s"])))
             flops += rank["flops"]
-            tokens += rank["tokens"] if rank["rank"] % placed.spec.tp_size == 0 else 0
+            tokens += rank["tokens"] if rank["rank"] % placed.spec.replica_size == 0 else 0
     idle = {
         name: [
             round(1 - sum(end - start for start, end in computing.get((name, slot), ())) / seconds, 4)

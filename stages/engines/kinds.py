@@ -1,5 +1,6 @@
 """The kinds of engine, and `ModelSpec`, which answers every question about a model that depends on its kind."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -64,8 +65,26 @@ class ModelSpec:
 
     @property
     def tp_size(self) -> int:
-        """Consecutive ranks, this many at a time, form one replica and are given the same rows."""
         return self.settings.tensor_model_parallel_size
+
+    @property
+    def sp_size(self) -> int:
+        return self.settings.sequence_parallel_size
+
+    @property
+    def ep_size(self) -> int:
+        """Consecutive ranks, this many at a time, hold all experts between them. On torch each has its own rows."""
+        return self.settings.expert_model_parallel_size
+
+    @property
+    def replica_size(self) -> int:
+        """Consecutive ranks, this many at a time, form one replica and are given the same rows."""
+        return self.tp_size * self.sp_size
+
+    @property
+    def rank_multiple(self) -> int:
+        """What its number of slots must be a multiple of."""
+        return math.lcm(self.replica_size, self.ep_size)
 
     @property
     def trains(self) -> bool:
@@ -122,8 +141,13 @@ class ModelSpec:
         return stage or (2 if self.dtype == "bf16" else 0)  # below 2, ZeRO would add gradients up in bf16
 
     @property
-    def sharded_forward(self) -> bool:
-        """Whether a forward pass is a collective of all replicas, so that each must get the same calls."""
+    def shards_weights(self) -> bool:
+        """Whether ZeRO gathers each layer for its turn."""
         return self.zero_stage == 3
+
+    @property
+    def sharded_forward(self) -> bool:
+        """Whether a forward pass is a collective of several replicas, so that each must get the same calls."""
+        return self.shards_weights or (self.on_torch and self.ep_size > 1)
 
     lockstep = sharded_forward  # its first name

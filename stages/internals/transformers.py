@@ -34,6 +34,23 @@ def kept_in_fp32(model: Any) -> Iterable[str]:
     return getattr(model, "_keep_in_fp32_modules_strict", None) or ()
 
 
+def carries_state(model: Any) -> bool:
+    return bool(model._is_stateful)
+
+
+def takes_any_attention(model: Any) -> bool:
+    """Whether its layers call the function that the configuration names, and pass their keywords on to it."""
+    return bool(model._supports_attention_backend)
+
+
+def attention_of(config: Any) -> str:
+    return str(config._attn_implementation)
+
+
+def use_attention(config: Any, name: str) -> None:
+    config._attn_implementation = name
+
+
 @dataclass
 class Group:
     """Stored tensors, and the model's tensors that they make."""

@@ -57,7 +57,7 @@ class Inference:
         self._spec = spec = placed.spec
         versions = spec.sync_policy.to_read(context.schedule, context.episode, context.resources.first_version)
         self._call = replace(stage_call(context, step, versions), answers=answers)
-        width = spec.tp_size if placed.slots else 1
+        width = spec.replica_size if placed.slots else 1
         missing, size = self._experience.missing(step.stage), context.resources.config.runtime.chunk_size
         dealt = deal_chunks(self._experience.data, missing, placed.ranks // width, size, spec.sharded_forward)
         called = 1 if spec.in_server else width  # of a replica's ranks

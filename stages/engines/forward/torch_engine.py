@@ -88,6 +88,12 @@ class TorchEngine(Engine):
             if self.owner.spec.sharded_forward or self.spec.tp_size > 1:
                 release_memory("cpu")  # of the buckets that were gathered before
 
+    def adapter_buckets(self) -> Iterator[Bucket]:
+        """A LoRA trainer's trained tensors alone, whole on every rank: `MODULE.lora_A.weight` and `lora_B`."""
+        self.owner.require("weights")
+        tensors = ((name, weight.whole()) for name, weight in self.network.weights.trainable().items())
+        return in_buckets(tensors, self.config.runtime.bucket_mb)
+
     def receive_weights(self, buckets: Iterator[Bucket], version: int) -> None:
         if self.owner is self:
             self.require("weights")
