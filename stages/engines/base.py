@@ -123,6 +123,9 @@ class Generated:
     finish_reason: tuple[str, ...]  # `stop` or `length`; after an instalment, also `unfinished`
     version: int
     cached_tokens: int = 0  # of the prompts, where the generator counts them
+    # With `algorithm.replay_routing`: int16 [positions, layers that have experts, experts per token]. A row has the
+    # input positions that no earlier instalment had, so a whole response has all but its last token's.
+    experts: Ragged | None = None
 
 
 @dataclass(frozen=True)
