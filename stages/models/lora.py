@@ -20,14 +20,7 @@ def add_adapters(model: Any, spec: ModelSpec, non_text: Collection[str]) -> Any:
     """Leaves only the adapters and a scalar head trainable. Gives peft's configuration."""
     import peft
 
-    lora, body = spec.settings.lora, {id(module) for module in body_of(model).modules()}
-    layers = {
-        name: layer
-        for name, layer in model.named_modules()
-        if id(layer) in body and _is_linear(layer) and f"{name}.weight" not in non_text
-    }
-    if model.config.model_type in MAMBA_FAMILIES:
-        layers = {name: layer for name, layer in layers.items() if not name.endswith(MAMBA_LAYERS)}
+    lora, layers = spec.settings.lora, adaptable_layers(model, non_text)
     kinds = {name.rpartition(".")[2] for name in layers}
     for target in lora.targets:
         if not any(_matches(name, target) for name in layers):
@@ -52,6 +45,18 @@ def add_adapters(model: Any, spec: ModelSpec, non_text: Collection[str]) -> Any:
     if spec.head != "lm":
         model.score.requires_grad_(True)
     return config
+
+
+def adaptable_layers(model: Any, non_text: Collection[str]) -> dict[str, Any]:
+    body = {id(module) for module in body_of(model).modules()}
+    layers = {
+        name: layer
+        for name, layer in model.named_modules()
+        if id(layer) in body and _is_linear(layer) and f"{name}.weight" not in non_text
+    }
+    if model.config.model_type in MAMBA_FAMILIES:
+        layers = {name: layer for name, layer in layers.items() if not name.endswith(MAMBA_LAYERS)}
+    return layers
 
 
 def _is_linear(layer: nn.Module) -> bool:
