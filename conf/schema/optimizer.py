@@ -25,3 +25,9 @@ class LoraConfig:
     alpha: float | None = setting(None, "The adapters' scale times their rank. Default: twice the rank.", above=0)
     targets: list[str] = setting([], "The modules to adapt. Default: every linear layer but the head.")
     export: str = setting("merged", "What `export/` holds.", choices=("merged", "adapter"), changeable=True)
+    sync: str = setting(
+        "auto",
+        "`auto`: a receiver uses the adapters themselves where it can. `merged`: it holds merged weights of its own.",
+        choices=("auto", "merged"),
+        changeable=True,
+    )

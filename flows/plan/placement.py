@@ -107,16 +107,29 @@ def _shared_trainer(
         same_process = trainer.trains and group_of[trainer.name] == group_of[spec.name]
         if not same_process or (trainer.dtype, trainer.head) != (spec.dtype, spec.head):
             continue
-        adapters = trainer.lora_rank > 0
-        if spec.source == trainer.name:
-            unsharded = not trainer.sharded_forward and not spec.sharded_forward and trainer.tp_size == 1
-            if unsharded and not adapters and not spec.sync_policy.lags:
-                return trainer.name
-        elif adapters and not spec.source and _is_base_of(spec, trainer):
+        if spec.settings.mlp_tile_tokens not in (None, trainer.settings.mlp_tile_tokens):
+            continue  # it would run the trainer's layers, and its own setting would do nothing
+        if _can_follow(spec, trainer) if spec.source else _is_base_of(spec, trainer):
             return trainer.name
     return None
 
 
+def _can_follow(spec: ModelSpec, trainer: ModelSpec) -> bool:
+    """Whether a receiver can compute with its trainer's live weights, and its adapters if it has any."""
+    wants_merged = trainer.lora_rank > 0 and trainer.settings.lora.sync == "merged"
+    if spec.source != trainer.name or spec.sync_policy.lags or wants_merged or trainer.tp_size > 1:
+        return False
+    if spec.generates:  # each rank decodes its own rows at its own pace, so no forward pass may be a collective
+        return not trainer.sharded_forward
+    return not trainer.shards_weights and _is_split_alike(spec, trainer)
+
+
 def _is_base_of(spec: ModelSpec, trainer: ModelSpec) -> bool:
-    same_files = spec.settings.path == trainer.settings.path
-    return same_files and spec.head == "lm" and not spec.generates and spec.sharded_forward == trainer.sharded_forward
+    is_reference = spec.settings.path == trainer.settings.path and spec.head == "lm" and not spec.generates
+    return trainer.lora_rank > 0 and is_reference and _is_split_alike(spec, trainer)
+
+
+def _is_split_alike(spec: ModelSpec, trainer: ModelSpec) -> bool:
+    """A model is handed rows by its own sizes, and the network that it shares computes by the trainer's."""
+    sizes = [(model.sp_size, model.ep_size, model.shards_weights) for model in (spec, trainer)]
+    return sizes[0] == sizes[1]

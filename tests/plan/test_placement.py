@@ -2,8 +2,11 @@ import pytest
 
 from conf.errors import Refusal
 from conf.load import load_config
+from flows.plan.compile import stage_graphs
 from flows.plan.hardware import plan_for
+from flows.plan.models import resolve_models
 from flows.plan.nodes import assign_nodes
+from flows.plan.placement import place
 from flows.plan.types import Pool
 
 SIX = ("policy", "reference", "reward", "value", "ppo_policy", "ppo_value")
@@ -48,7 +51,9 @@ def test_a_model_in_no_group_is_a_pool_of_its_own():
         (["models.ppo_policy.zero_stage=3"], "handoff"),
         (["models.policy.dtype=bf16"], "handoff"),
         (["models.policy.sync_frequency=2"], "handoff"),
-        (["models.ppo_policy.lora.rank=2"], "handoff"),
+        (["models.ppo_policy.lora.rank=2"], "alias"),
+        (["models.ppo_policy.lora={rank:2,sync:merged}"], "handoff"),
+        (["models.ppo_policy.lora.rank=2", "models.ppo_policy.zero_stage=3"], "handoff"),
         (["models.policy.engine=sglang"], "handoff"),
         (["runtime.weight_sync=copy"], "handoff"),
         (["runtime.colocation=[]"], "broadcast"),
@@ -63,6 +68,25 @@ def test_weights_are_shared_only_where_that_is_safe(overrides, transport):
 def test_under_lora_the_reference_is_the_trainers_base():
     assert plan("models.ppo_policy.lora.rank=2").models["reference"].spec.shares == "ppo_policy"
     assert plan().models["reference"].spec.shares is None
+
+
+@pytest.mark.parametrize(
+    ("split", "sharing"),
+    [
+        (["ppo_policy.sequence_parallel_size"], {"policy"}),
+        (["ppo_policy.sequence_parallel_size", "reference.sequence_parallel_size"], {"policy", "reference"}),
+        (["reference.sequence_parallel_size"], {"policy"}),
+        (["ppo_policy.expert_model_parallel_size"], set()),
+        (["ppo_policy.expert_model_parallel_size", "reference.expert_model_parallel_size"], {"reference"}),
+    ],
+)
+def test_a_model_shares_only_a_trainer_that_is_split_as_it_needs(split, sharing):
+    overrides = [f"models.{name}.num_gpu=2" for name in ("policy", "ppo_policy", "reference")]
+    overrides += ["workflow=grpo", "models.ppo_policy.lora.rank=2", *(f"models.{key}=2" for key in split)]
+    config = load_config(["+experiment=tiny", *overrides])
+    stages = [node.stage for node in stage_graphs(config, "cpu")["train"].values()]
+    placement = place(resolve_models(stages, config, "cpu"), config)
+    assert {name for name, placed in placement.models.items() if placed.spec.shares} == sharing
 
 
 def test_nodes_come_from_the_topology_not_from_ranks():
