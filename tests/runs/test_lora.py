@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from flows.store.samples import read_samples
-from stages.model_files.folders import model_folder
+from stages.model_files.folders import load_tokenizer, model_folder
 from tests.support.in_process import Interrupted, resume, run, stop_at
 from tests.support.results import responses
 
@@ -33,8 +33,9 @@ def assert_sampled_with_the_adapters(directory):
     base = AutoModelForCausalLM.from_pretrained(model_folder("random:llama"))
     trained = peft.PeftModel.from_pretrained(base, directory.export)
     for sample in read_samples(directory.path, "eval", 3):
-        logits = trained(torch.tensor([sample["prompt_ids"] + sample["response_ids"]])).logits
-        assert logits[0, len(sample["prompt_ids"]) - 1 : -1].argmax(-1).tolist() == sample["response_ids"]
+        prompt = load_tokenizer("random:llama")(sample["prompt"])["input_ids"]
+        logits = trained(torch.tensor([prompt + sample["response_ids"]])).logits
+        assert logits[0, len(prompt) - 1 : -1].argmax(-1).tolist() == sample["response_ids"]
     assert responses(directory, 3, "eval") != responses(directory, 0, "eval")
 
 
