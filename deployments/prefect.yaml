@@ -32,7 +32,10 @@ deployments:
   - {<<: *train, name: gsm8k_calculator, parameters: {experiment: gsm8k_calculator}}
   - {<<: *train, name: llama70b, parameters: {experiment: llama70b}}
   - {<<: *train, name: llama8b, parameters: {experiment: llama8b}}
+  - {<<: *train, name: long_context, parameters: {experiment: long_context}}
+  - {<<: *train, name: lora_24gb, parameters: {experiment: lora_24gb}}
   - {<<: *train, name: online_dpo, parameters: {experiment: online_dpo}}
+  - {<<: *train, name: qwen3_moe, parameters: {experiment: qwen3_moe}}
   - {<<: *train, name: reinforce_pp, parameters: {experiment: reinforce_pp}}
   - {<<: *train, name: reward_model, parameters: {experiment: reward_model}}
   - {<<: *train, name: rloo, parameters: {experiment: rloo}}

@@ -12,7 +12,7 @@ from conf.errors import Refusal
 from conf.schema import Config
 from flows.cluster.devices import profile_script
 from flows.launch.run_data import check_set_names, evaluated_paths, held_out_paths, setting_of
-from flows.plan.shapes import find_shape
+from flows.plan.shapes import find_shapes
 from flows.plan.types import Plan
 from flows.report.trackers import check_trackers
 from stages.chat.loading import template_options
@@ -114,8 +114,8 @@ def _stages_on_torch(plan: Plan) -> dict[str, int]:
 
 
 def _check_same_shape(spec: ModelSpec, source: ModelSpec) -> None:
-    shapes = [find_shape(model.settings) for model in (spec, source)]
-    if len({replace(shape, labels=1) for shape in shapes if shape}) > 1:
+    shapes = find_shapes([spec, source]).values()
+    if len({(shape.family, shape.vocab, shape.hidden, shape.heads, shape.layers) for shape in shapes}) > 1:
         raise Refusal(
             f"models.{spec.name} takes its weights from models.{source.name}, but '{spec.settings.path}' and "
             f"'{source.settings.path}' differ in shape. Give both the same path."

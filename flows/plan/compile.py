@@ -13,7 +13,7 @@ from flows.plan.placement import place
 from flows.plan.residency import sequence_phases
 from flows.plan.rounds import plan_rounds, rollout_first, with_correction
 from flows.plan.schedule import schedule
-from flows.plan.shapes import find_shape
+from flows.plan.shapes import find_shapes
 from flows.plan.turns import require_turns
 from flows.plan.types import Graph, Hardware, Plan, Rounds
 from flows.plan.verify import verify, verify_rounds
@@ -27,11 +27,7 @@ def compile_plan(config: Config, hardware: Hardware) -> Plan:
     placement = place(resolve_models(stages, config, hardware.device), config)
     if rounds := plan_rounds(graphs["train"], placement, config):
         graphs["train"] = rollout_first(graphs["train"], rounds)
-    shapes = {
-        name: shape
-        for name, placed in placement.models.items()
-        if placed.slots and (shape := find_shape(placed.spec.settings))
-    }
+    shapes = find_shapes(placed.spec for placed in placement.models.values())
     memory = Memory(placement, shapes, config, hardware)
     works = list_work(graphs, placement, config)
     sequences, at_rest, round_steps = sequence_phases(works, memory, config, len(rounds.stages) if rounds else 0)

@@ -50,6 +50,8 @@ def estimate(
         models={
             name: {
                 "parameters": footprint.parameters,
+                "active_parameters": footprint.shape.active_parameters,
+                "trained_parameters": footprint.trained,
                 "gradients": footprint.gradients,
                 **{part: getattr(footprint, part) for part in footprint.spec.parts},
             }

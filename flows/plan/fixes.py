@@ -13,12 +13,14 @@ from conf.errors import Refusal
 from conf.schema import Config
 from flows.plan.hardware import plan_for
 from flows.plan.memory import Footprint
-from flows.plan.shapes import find_shape
+from flows.plan.shapes import find_shape, find_shapes
 from flows.plan.types import Hardware, Plan
+from stages.models.checks import check_model
 
 Change = dict[str, Any]
 MOST_FIXES = 3
 MOST_DOUBLINGS = 6
+MLP_TILE = 4096  # tokens
 
 
 def find_fixes(plan: Plan, config: Config) -> list[str]:
@@ -58,6 +60,8 @@ def _suggestions(plan: Plan, config: Config) -> Iterator[Change]:
             for spec in specs
             if spec.can_shard and spec.settings.num_gpu > 1 and spec.tp_size == 1
         },
+        *_long_rows(plan, config),
+        _split_experts(plan),
         {"runtime.max_tokens_per_pass": max(runtime.max_tokens_per_pass // 4, 1)},
         {"runtime.generation_batch_size": max(runtime.generation_batch_size // 4, 1)},
     ]
@@ -69,11 +73,39 @@ def _suggestions(plan: Plan, config: Config) -> Iterator[Change]:
             yield change
 
 
+def _long_rows(plan: Plan, config: Config) -> Iterator[Change]:
+    """For samples that no limit of tokens can cut: a tiled MLP, or each on as many ranks as bring it to the limit."""
+    specs = [placed.spec for placed in plan.models.values() if placed.spec.can_shard and placed.spec.kind != "judge"]
+    if config.longest_sample <= config.runtime.max_tokens_per_pass:
+        return
+    yield {f"models.{spec.name}.mlp_tile_tokens": MLP_TILE for spec in specs if not spec.settings.mlp_tile_tokens}
+    change: Change = {}
+    for name, shape in find_shapes(spec for spec in specs if spec.tp_size == 1).items():
+        if shape.packable and config.runtime.fast_paths:
+            sizes = divisors(math.gcd(shape.heads, plan.models[name].ranks))
+            enough = (size for size in sizes if size * config.runtime.max_tokens_per_pass >= config.longest_sample)
+            change[f"models.{name}.sequence_parallel_size"] = next(enough, sizes[-1])
+    yield change
+
+
+def _split_experts(plan: Plan) -> Change:
+    specs = [placed.spec for placed in plan.models.values() if placed.spec.can_shard and placed.spec.tp_size == 1]
+    return {
+        f"models.{name}.expert_model_parallel_size": math.gcd(shape.experts, plan.models[name].ranks)
+        for name, shape in find_shapes(specs).items()
+        if shape.experts and plan.models[name].spec.kind != "judge"
+    }
+
+
+def divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if not number % size]
+
+
 def _servers(plan: Plan, config: Config) -> dict[str, Footprint]:
     return {
         name: Footprint(placed, shape, config, plan.hardware)
         for name, placed in plan.models.items()
-        if placed.spec.in_server and (shape := find_shape(placed.spec.settings))
+        if placed.spec.in_server and (shape := find_shape(placed.spec))
     }
 
 
@@ -122,9 +154,12 @@ def _fits(config: Config, change: Change, hardware: Hardware) -> bool:
     for key, value in change.items():
         setattr(*_owner(changed, key), value)
     try:
-        return bool(change) and plan_for(changed, hardware).fits is not False
+        plan = plan_for(changed, hardware)
+        for placed in plan.models.values():
+            check_model(placed.spec)
     except Refusal:
         return False
+    return bool(change) and plan.fits is not False
 
 
 def _owner(config: Config, key: str) -> tuple[Any, str]:

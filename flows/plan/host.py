@@ -45,5 +45,5 @@ def host_bytes_by_use(
         # the slots are host memory themselves, and mapped pages give way to the tensors.
         files = footprint.parameters * footprint.width if on_gpus else 0
         for node, ranks in ranks_by_node(name).items():
-            nodes[node]["loading"] = max(nodes[node]["loading"], files + ranks * 4 * footprint.largest_tensor)
+            nodes[node]["loading"] = max(nodes[node]["loading"], files + ranks * 4 * footprint.shape.largest_tensor)
     return nodes

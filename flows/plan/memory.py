@@ -3,20 +3,22 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from conf.schema import Config
-from flows.plan.shapes import Shape
 from flows.plan.steps import RunStep, Step, TransferStep
 from flows.plan.types import Hardware, Holding, Placed, Placement, Slot
 from stages.engines.base import ModelSpec, Part
 from stages.engines.sglang.sizes import ServerSizes, server_sizes
 from stages.models.micro_batches import LOGIT_CHUNK, LOGITS_KEPT
+from stages.models.shape import Shape
 
 GIB = 2**30
 ADAM_BYTES = 8  # two fp32 moments
 # What the optimizer's step adds for each element of its share, by dtype and ZeRO stage. It flattens the gradients,
 # and copies those in bf16 again to fp32. In bf16, stage 2 has them flat and in fp32 already.
 STEP_BYTES = {"fp32": {1: 4, 2: 4}, "bf16": {1: 6, 2: 2}}
+EXPERT_STATE_BYTES = 16  # under expert parallelism: the fp32 gradient, weights and both moments
 SNAPSHOT_BYTES = 12  # fp32 weights and both moments
 USABLE_HOST_SHARE = 0.95  # of a node's memory: beyond it, Ray kills workers
 SGLANG_WORKING_SHARE = 0.1
@@ -41,51 +43,75 @@ class Footprint:
     def width(self) -> int:
         return 2 if self.spec.dtype == "bf16" else 4
 
-    @property
+    @cached_property
     def adapters(self) -> int:
-        return self.shape.adapter_parameters(self.spec.lora_rank)
+        return self.shape.adapter_parameters(self.spec.lora_rank, self.spec.settings.lora.targets)
 
     @property
     def parameters(self) -> int:
-        return self.shape.parameters(self.spec.head)
+        return self.shape.parameters
 
-    @property
+    @cached_property
     def trained(self) -> int:
-        return (self.adapters or self.parameters) if self.spec.trains else 0
+        if not self.spec.trains:
+            return 0
+        if self.adapters:
+            return self.adapters + (0 if self.spec.head == "lm" else self.shape.head_parameters)
+        return self.parameters - self.shape.untrained_parameters
 
-    @property
+    @cached_property
+    def split_experts(self) -> int:
+        """The parameters that expert parallelism keeps outside DeepSpeed."""
+        return self.shape.expert_parameters if self.spec.on_torch and self.spec.ep_size > 1 else 0
+
+    @cached_property
     def weights(self) -> float:
-        return self._share(self.parameters + self.adapters, from_stage=3) * self.width
+        dense = self._share(self.parameters + self.adapters - self.split_experts, from_stage=3)
+        return (dense + self.split_experts / self.spec.ep_size) * self.width
 
-    @property
+    @cached_property
     def gradients(self) -> float:
-        return self._share(self.trained, from_stage=2) * (4 if self.spec.zero_stage >= 2 else self.width)
+        return self._share(self._trained_by_zero, from_stage=2) * (4 if self.spec.zero_stage >= 2 else self.width)
 
-    @property
+    @cached_property
     def optimizer(self) -> float:
         """Wherever it lives: with `optimizer.offload` that is host memory. In fp32, stages 0 and 3 step in place."""
         in_place = self.width == 4 and self.spec.zero_stage in (0, 3)
-        return self._share(self.trained, from_stage=1) * (ADAM_BYTES + (0 if in_place else 4))
+        dense = self._share(self._trained_by_zero, from_stage=1) * (ADAM_BYTES + (0 if in_place else 4))
+        return dense + (self.trained - self._trained_by_zero) * EXPERT_STATE_BYTES / self.placed.ranks
 
-    @property
+    @cached_property
     def kv_cache(self) -> float:
-        spec, length = self.spec, self._sample_tokens
-        per_token = self._cache_per_token(spec.tp_size)
+        spec, per_sample = self.spec, self.cache_bytes(self.sample_tokens, self.spec.tp_size)
         if spec.in_server and self.hardware.device == "cuda" and self.hardware.slot_bytes:
             room = self.server.memory_fraction * self._free_for_server - self.weights
-            return max(min(room, self.server.tokens * per_token), length * per_token)
-        keeps_turns = self.config.rollout.is_multi_turn and self._packed and not spec.in_server  # as many tokens again
-        return self._rows(self._inference_rows) * length * per_token * (2 if keeps_turns else 1)
+            states = (self.server.requests - 1) * self.cache_bytes(0, spec.tp_size)
+            return max(min(room, self.cache_bytes(self.server.tokens, spec.tp_size) + states), per_sample)
+        keeps_turns = self.config.rollout.is_multi_turn and self.packed and not spec.in_server  # as many tokens again
+        return self._rows(self.inference_rows) * per_sample * (2 if keeps_turns else 1)
+
+    def cache_bytes(self, tokens: float, tp_size: int) -> float:
+        """Of one row, on one rank. Only transformers' own cache is sure to drop what has left a window."""
+        in_server, total = self.spec.in_server, 0.0
+        drops = not (in_server or self.packed)
+        # Where there are fewer key-value heads than ranks, each rank has a whole one. A latent has no heads.
+        splits = min(tp_size, self.shape.kv_heads or 1)
+        for layer, count in self.shape.distinct_layers:
+            is_latent = layer.latent_width and (in_server or not self.packed)
+            per_token = layer.latent_width if is_latent else layer.kv_width / splits
+            length = layer.attended(tokens) if drops else tokens
+            total += count * (length * per_token * self.width + 4 * layer.state / tp_size)
+        return total
 
     @property
     def server(self) -> ServerSizes:
-        return server_sizes(self.spec, self.config, self._replicas)
+        return server_sizes(self.spec, self.config, self.replicas)
 
     def least_memory_fraction(self, tp_size: int) -> float:
         """What SGLang needs for its weights and one sample's cache."""
         if not self.spec.in_server or self.hardware.device != "cuda" or not self.hardware.slot_bytes:
             return 0.0
-        least = self.parameters * self.width / tp_size + self._sample_tokens * self._cache_per_token(tp_size)
+        least = self.parameters * self.width / tp_size + self.cache_bytes(self.sample_tokens, tp_size)
         return least / self._free_for_server
 
     def part(self, part: Part) -> float:
@@ -102,66 +128,86 @@ class Footprint:
         if spec.in_server:  # it sizes its own batches, in the share of the GPU that it leaves free
             return {"activations": SGLANG_WORKING_SHARE * (self.hardware.slot_bytes or 0) if device == "cuda" else 0.0}
         rows, tokens, outputs = self._largest_micro_batch(trains)
-        attention = 2 * (shape.query_width + shape.kv_width)
-        layer = 6 * shape.hidden + (attention + (3 if shape.gated else 2) * shape.inner) / spec.tp_size
-        for_backward = shape.layers * (shape.hidden if spec.settings.gradient_checkpointing else layer)
-        kept = layer + (for_backward if trains else 0)
-        held = {"activations": tokens * kept * self.width, "buffers": 0.0}
-        if not self._packed:  # the padding's mask, over each row's pairs of positions
+        held = {"activations": self._activations(tokens, trains), "buffers": 0.0}
+        if not self.packed:  # the padding's mask, over each row's pairs of positions
             held["activations"] += tokens * tokens / rows * self.width
         if spec.head == "lm":
             held["logits"] = self._logits(tokens, outputs, trains)
         if trains:
             held["gradients"] = self.gradients if spec.zero_stage < 3 else 0.0
-            # The embedding's gradient is made whole and in fp32 before it is added or shared out.
-            held["buffers"] += 0 if self.adapters else 4 * shape.embedding_parameters
+        if trains and not self.adapters:
+            # A tensor's gradient is made whole and in fp32 before it is added or shared out.
+            whole = 4 * (shape.largest_dense_tensor if self.split_experts else shape.largest_tensor)
+            experts = max(layer.expert_parameters for layer in shape.layers) if self.split_experts else 0
+            held["buffers"] += max(whole, (self.width + 4) * experts / spec.ep_size)
         if trains and spec.zero_stage in (1, 2) and not spec.settings.optimizer.offload:
             copies = STEP_BYTES[spec.dtype][spec.zero_stage]  # made once the micro-batches' memory is free
             freed = sum(held.values()) - held["gradients"]
-            held["buffers"] += max(0.0, copies * self._share(self.trained, from_stage=1) - freed)
-        if spec.generates and device == "cpu" and self._packed:  # a prepacked copy of the weights
+            held["buffers"] += max(0.0, copies * self._share(self._trained_by_zero, from_stage=1) - freed)
+        if spec.generates and device == "cpu" and self.packed:  # a prepacked copy of the weights
             held["buffers"] += self.weights
-        if spec.sharded_forward:  # the layer at work and the next are whole
-            held["buffers"] += 2 * max(shape.layer_parameters, shape.embedding_parameters) * self.width
+        if spec.shards_weights:  # the layer at work and the next are whole
+            held["buffers"] += 2 * max(self._gathered_layer, shape.embedding_parameters) * self.width
         return held
 
     @property
     def bucket(self) -> float:
-        """A tensor is never split, so a bucket is at least the largest one."""
+        """A tensor is never split, so a bucket is at least the largest one. A layer's experts are one."""
         limit = min(self.config.runtime.bucket_mb * 2**20, self.parameters * self.width)
-        return max(limit, self.shape.embedding_parameters * self.width)
+        return max(limit, self.shape.largest_tensor * self.width)
 
     @property
-    def largest_tensor(self) -> int:
-        return max(self.shape.embedding_parameters, *(rows * columns for rows, columns in self.shape.matrices))
+    def recomputes(self) -> bool:
+        return self.spec.settings.gradient_checkpointing and self.shape.recomputable
+
+    @property
+    def _gathered_layer(self) -> int:
+        layers = (layer for layer, _ in self.shape.distinct_layers)
+        return max(layer.parameters - (layer.expert_parameters if self.split_experts else 0) for layer in layers)
+
+    @property
+    def _trained_by_zero(self) -> int:
+        return self.trained - (self.split_experts if self.spec.trains and not self.adapters else 0)
+
+    def _activations(self, tokens: int, trains: bool) -> float:
+        """Those of the layer at work, and what all layers keep for the backward pass."""
+        hidden, tp_size, tile = self.shape.hidden, self.spec.tp_size, self.spec.settings.mlp_tile_tokens
+        working = kept = 0.0
+        for layer, count in self.shape.distinct_layers:
+            outside_mlp = tokens * (6 * hidden + layer.mixer_width / tp_size)
+            mlp = min(tokens, tile or tokens) * layer.mlp_width / tp_size
+            working = max(working, outside_mlp + mlp)
+            kept += count * (tokens * hidden if self.recomputes else outside_mlp + (0 if tile else mlp))
+        return (working + (kept if trains else 0)) * self.width
 
     def _largest_micro_batch(self, trains: bool) -> tuple[int, int, int]:
-        """Its rows, its tokens, and the positions whose outputs are wanted."""
+        """Its rows, and one rank's share of its tokens and of the positions whose outputs are wanted."""
         spec, runtime, workflow = self.spec, self.config.runtime, self.config.workflow
         sides = 2 if workflow.data == "pairs" else 1
-        rows = sides * self._rows(runtime.train_micro_batch_size if trains else self._inference_rows)
-        prompt = self._sample_tokens - self._response_tokens
+        rows = sides * self._rows(runtime.train_micro_batch_size if trains else self.inference_rows)
+        prompt = self.sample_tokens - self._response_tokens
         scored = 0 if spec.generates else self._response_tokens  # a sampler's largest batch is its prompts
         group_size = workflow.samples_per_prompt
         goes_on = self.config.sampling.tokens_per_round or self.config.rollout.is_multi_turn
         if spec.generates and goes_on:  # a begun response is its own prompt
-            prompt, group_size = self._sample_tokens, 1
+            prompt, group_size = self.sample_tokens, 1
         elif self.config.rollout.gives_rewards:  # an environment or an agent may give each rollout its own prompt
             group_size = 1
         indivisible = sides if trains else 1  # a pair's rows share a micro-batch, whatever the limits
-        if self._packed:
+        if self.packed:
             prompts = math.ceil(rows / group_size)  # a group's prompt is computed once
-            limit = max(runtime.max_tokens_per_pass, prompt + indivisible * self._response_tokens)
+            limit = max(runtime.max_tokens_per_pass * spec.sp_size, prompt + indivisible * self._response_tokens)
             tokens = min(prompts * prompt + rows * scored, limit)
         else:
             if not spec.generates:
-                rows = min(rows, max(runtime.max_tokens_per_pass // self._sample_tokens, indivisible))
+                rows = min(rows, max(runtime.max_tokens_per_pass // self.sample_tokens, indivisible))
             tokens = rows * (prompt + scored)
+        tokens = math.ceil(tokens / spec.sp_size)
         return rows, tokens, min(tokens, rows * max(scored, 1))
 
     def _logits(self, tokens: int, outputs: int, trains: bool) -> float:
         device, vocab = self.hardware.device, self.shape.vocab
-        if self._packed or self.spec.generates:
+        if self.shape.linear_head or self.spec.generates:
             return 4 * min(outputs * vocab, LOGIT_CHUNK[device] + (LOGITS_KEPT[device] if trains else 0))
         # First every position's logits, beside the wanted rows of them. Then those rows, and fp32 copies of them.
         per_output = 3 * 4 if trains else self.width + 2 * 4
@@ -169,35 +215,31 @@ class Footprint:
             per_output += 2 * 4
         return vocab * max((tokens + outputs) * self.width, outputs * per_output)
 
-    def _cache_per_token(self, tp_size: int) -> float:
-        """Where there are fewer key-value heads than ranks, each rank has a whole one."""
-        return 2 * self.shape.layers * self.shape.kv_width * self.width / min(tp_size, self.shape.kv_heads)
-
     @property
     def _free_for_server(self) -> float:
         """What SGLang takes its fraction of: the GPU, less the actor's process and its own."""
         return max((self.hardware.slot_bytes or 0) - 2 * PROCESS_BYTES["cuda"], 1.0)
 
     @property
-    def _packed(self) -> bool:
+    def packed(self) -> bool:
         return self.config.runtime.fast_paths and self.shape.packable
 
     @property
     def _response_tokens(self) -> int:
         if self.config.data.max_tokens or self.config.data.train_on == "all":  # nearly all of a sample may be scored
-            return self._sample_tokens
-        return min(self.config.sampling.max_new_tokens, self._sample_tokens)
+            return self.sample_tokens
+        return min(self.config.sampling.max_new_tokens, self.sample_tokens)
 
     @property
-    def _replicas(self) -> int:
-        return self.placed.ranks // self.spec.tp_size
+    def replicas(self) -> int:
+        return self.placed.ranks // self.spec.replica_size
 
     @property
-    def _inference_rows(self) -> int:
+    def inference_rows(self) -> int:
         return self.spec.settings.generation_batch_size or self.config.runtime.generation_batch_size
 
     @property
-    def _sample_tokens(self) -> int:
+    def sample_tokens(self) -> int:
         longest = self.config.longest_sample
         return min(longest, self.shape.positions or longest)
 
@@ -205,12 +247,12 @@ class Footprint:
         config, samples = self.config, self.config.runtime.sample_per_episode
         if config.sampling.tokens_per_round and not (self.spec.generates or self.spec.trains):
             samples *= config.workflow.samples_per_prompt  # each response that ends in a round may complete a group
-        return min(limit, math.ceil(samples / self._replicas))
+        return min(limit, math.ceil(samples / self.replicas))
 
     def _share(self, parameters: int, from_stage: int) -> float:
         """Tensor parallelism splits the layers; ZeRO, from the given stage on, splits what is left."""
-        whole = 0 if self.spec.in_server else max(0, parameters - self.shape.layers * self.shape.layer_parameters)
-        shards = self._replicas if self.spec.zero_stage >= from_stage else 1
+        whole = 0 if self.spec.in_server else max(0, parameters - self.shape.layer_parameters)
+        shards = self.placed.ranks // self.spec.tp_size if self.spec.zero_stage >= from_stage else 1
         return (whole + (parameters - whole) / self.spec.tp_size) / shards
 
 

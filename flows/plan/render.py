@@ -40,6 +40,8 @@ def as_json(plan: Plan) -> dict[str, Any]:
                 "engine": placed.spec.kind,
                 "dtype": placed.spec.dtype,
                 "tensor_model_parallel_size": placed.spec.tp_size,
+                "sequence_parallel_size": placed.spec.sp_size,
+                "expert_model_parallel_size": placed.spec.ep_size,
                 "source": placed.spec.source,
                 "shares": placed.spec.shares,
                 "estimate": plan.estimate.models.get(name),
@@ -132,17 +134,23 @@ def _model_row(plan: Plan, placed: Placed) -> list[str]:
     if not placed.slots:
         kind = "function" if spec.settings.function else "judge" if spec.settings.judge.rubric else "service"
         return [spec.name, kind, f"{spec.settings.num_cpu} processes"]
-    layout = [f"{placed.ranks // spec.tp_size} x TP {spec.tp_size}" if spec.tp_size > 1 else f"{placed.ranks} x"]
-    layout += [f"ZeRO-{spec.zero_stage}"] if spec.trains or spec.sharded_forward else []
     parts = [gib(sizes[part]) if part in sizes else "" for part in ("weights", "optimizer", "kv_cache")]
     return [
         spec.name,
         f"{spec.kind} {spec.dtype}",
-        " ".join(layout).removesuffix(" x"),
+        parallelism_in_words(placed),
         f"{sizes['parameters']:,}" if sizes else "unknown",
         f"{spec.shares}'s" if spec.shares else parts[0],
         *parts[1:],
     ]
+
+
+def parallelism_in_words(placed: Placed) -> str:
+    spec = placed.spec
+    sizes = {"TP": spec.tp_size, "SP": spec.sp_size, "EP": spec.ep_size}
+    layout = [f"{name} {size}" for name, size in sizes.items() if size > 1]
+    layout += [f"ZeRO-{spec.zero_stage}"] if spec.trains or spec.shards_weights else []
+    return f"{placed.ranks // spec.replica_size} x {', '.join(layout)}".removesuffix(" x ")
 
 
 def _step_row(step: Step, part: str, number: dict[str, str], peak: Peak | None) -> list[str]:

@@ -1,103 +1,104 @@
-"""A model's dimensions and parameter count, from its `config.json`. Nothing is downloaded."""
+"""Each model's `Shape`, from its `config.json`. Nothing is downloaded, and transformers is asked once for each."""
 
-from dataclasses import dataclass, field
+import hashlib
+import json
+import shutil
+import tempfile
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import stages.models
 from conf.errors import Refusal
 from conf.schema import ModelConfig
-from stages.model_files.folders import config_at_hand
-from stages.model_files.metadata import is_packable
+from stages.engines.base import ModelSpec
+from stages.model_files.built import built, stamps, with_torch
+from stages.model_files.folders import config_at_hand, folder_at_hand, model_folder
+from stages.models.heads import reads_classes
+from stages.models.shape import Layer, Shape
 
-GATED = ("llama", "mistral", "qwen2", "qwen3")  # three matrices in the MLP, and norms without a bias
-UNGATED = ("gpt2", "gpt_neox", "bert", "distilbert", "roberta")
-ALIASES = {
-    "hidden": ("hidden_size", "n_embd", "dim"),
-    "layers": ("num_hidden_layers", "n_layer", "n_layers"),
-    "heads": ("num_attention_heads", "n_head", "n_heads"),
-    "inner": ("intermediate_size", "n_inner", "hidden_dim"),
-    "positions": ("max_position_embeddings", "n_positions"),
-}
+DESCRIBING_FILES = ("describing.py", "shape.py", "architectures.py", "capabilities.py", "lora.py")
 
 
-@dataclass(frozen=True)
-class Shape:
-    family: str
-    vocab: int
-    hidden: int
-    layers: int
-    heads: int
-    inner: int
-    query_width: int
-    kv_width: int
-    positions: int
-    tied: bool
-    labels: int
-    packable: bool = field(default=True, compare=False)  # else its rows are padded, and its logits made whole
-
-    @property
-    def gated(self) -> bool:
-        return self.family in GATED
-
-    @property
-    def kv_heads(self) -> int:
-        return self.kv_width * self.heads // self.query_width
-
-    @property
-    def matrices(self) -> list[tuple[int, int]]:
-        """The linear maps of one layer."""
-        mlp = [(self.hidden, self.inner)] * (3 if self.gated else 2)
-        if self.family in ("gpt2", "gpt_neox"):
-            return [(self.hidden, 3 * self.hidden), (self.hidden, self.hidden), *mlp]
-        return [(self.hidden, self.query_width)] * 2 + [(self.hidden, self.kv_width)] * 2 + mlp
-
-    @property
-    def layer_parameters(self) -> int:
-        vectors = {
-            "qwen2": 2 * self.hidden + self.query_width + 2 * self.kv_width,
-            "qwen3": 2 * self.hidden + 2 * self.query_width // self.heads,
-        }.get(self.family, 2 * self.hidden if self.gated else 9 * self.hidden + self.inner)
-        return sum(rows * columns for rows, columns in self.matrices) + vectors
-
-    @property
-    def embedding_parameters(self) -> int:
-        return self.vocab * self.hidden
-
-    def parameters(self, head: str = "lm") -> int:
-        learnt_positions = 0 if self.gated or self.family == "gpt_neox" else self.positions * self.hidden
-        final_norm = self.hidden * (1 if self.gated else 2)
-        body = self.embedding_parameters + learnt_positions + self.layers * self.layer_parameters + final_norm
-        if head == "lm":
-            return body + (0 if self.tied else self.embedding_parameters)
-        pooler = self.hidden * (self.hidden + 1) if "bert" in self.family else 0
-        return body + pooler + self.hidden * (self.labels if head == "score" else 1)
-
-    def adapter_parameters(self, rank: int) -> int:
-        return self.layers * rank * sum(rows + columns for rows, columns in self.matrices)
+class Source(NamedTuple):
+    config: str  # as JSON
+    code: Path | None  # the folder with its own code, if that is trusted
+    version: str
 
 
-def find_shape(model: str | ModelConfig) -> Shape | None:
-    """None for a model that is not at hand, or of a family whose layout is not known."""
-    settings = ModelConfig(model) if isinstance(model, str) else model
+_known: dict[Source, dict[str, Shape]] = {}
+
+
+def find_shapes(specs: Iterable[ModelSpec]) -> dict[str, Shape]:
+    """A model that is not at hand, or that transformers cannot build, is left out."""
+    sources = {spec.name: (source, _use(spec)) for spec in specs if (source := _source(spec.settings))}
+    _describe({source for source, _ in sources.values()} - set(_known))
+    return {name: _known[source][use] for name, (source, use) in sources.items() if use in _known[source]}
+
+
+def find_shape(spec: ModelSpec) -> Shape | None:
+    return find_shapes([spec]).get(spec.name)
+
+
+def _use(spec: ModelSpec) -> str:
+    return "lm" if spec.head == "lm" else "classes" if reads_classes(spec) else "scalar"
+
+
+def _source(settings: ModelConfig) -> Source | None:
     try:
-        config = config_at_hand(settings) if settings.path else None
+        config = config_at_hand(settings) if settings.path and not settings.is_callable else None
+        trusted = config and config.get("auto_map") and settings.trust_remote_code and folder_at_hand(settings)
+        code = model_folder(settings, weights=False) if trusted else None
     except Refusal:  # the checks of a run say what is wrong with it
         return None
-    if not config or config.get("model_type") not in GATED + UNGATED:
+    if not config:
         return None
-    size = {name: next((config[key] for key in keys if config.get(key)), 0) for name, keys in ALIASES.items()}
-    if not (size["hidden"] and size["layers"] and size["heads"] and config.get("vocab_size")):
-        return None
-    head_width = config.get("head_dim") or size["hidden"] // size["heads"]
-    return Shape(
-        family=config["model_type"],
-        vocab=config["vocab_size"],
-        hidden=size["hidden"],
-        layers=size["layers"],
-        heads=size["heads"],
-        inner=size["inner"] or 4 * size["hidden"],
-        query_width=size["heads"] * head_width,
-        kv_width=(config.get("num_key_value_heads") or size["heads"]) * head_width,
-        positions=size["positions"],
-        tied=config.get("tie_word_embeddings", config["model_type"] == "gpt2"),
-        labels=len(config.get("id2label") or "1"),
-        packable=is_packable(config),
-    )
+    config = {key: value for key, value in config.items() if key != "quantization_config"}  # it is dequantised
+    return Source(json.dumps(config), code, _version() + json.dumps(stamps(code) if code else []))
+
+
+@cache
+def _version() -> str:
+    """Changes with whatever makes a description."""
+    code = b"".join((Path(stages.models.__file__).parent / name).read_bytes() for name in DESCRIBING_FILES)
+    return metadata.version("transformers") + hashlib.sha256(code).hexdigest()
+
+
+def _describe(sources: set[Source]) -> None:
+    """The first that is not stored has all of them described, since importing torch takes most of the time."""
+    with ExitStack() as stack:
+
+        @cache
+        def described() -> dict[Source, Path]:
+            folders = {source: Path(stack.enter_context(tempfile.TemporaryDirectory())) for source in sources}
+            for source, folder in folders.items():
+                (folder / "config.json").write_text(source.config)
+                for file in source.code.glob("*.py") if source.code else ():
+                    shutil.copyfile(file, folder / file.name)
+            trusted = [(folder, source.code is not None) for source, folder in folders.items()]
+            with_torch("stages.models.describing:write_shapes", trusted)
+            return folders
+
+        for source in sources:
+
+            def write(target: Path, source: Source = source) -> None:
+                if not _read(described()[source]):  # not stored: it may only lack a package
+                    raise LookupError
+                shutil.copyfile(described()[source] / "shapes.json", target / "shapes.json")
+
+            try:
+                _known[source] = _read(built("shape", [source.config, source.version], write))
+            except LookupError:
+                _known[source] = {}
+
+
+def _read(folder: Path) -> dict[str, Shape]:
+    def shape(fields: dict[str, Any]) -> Shape:
+        fields["layers"] = tuple(Layer(**layer) for layer in fields["layers"])
+        fields["adaptable"] = tuple(map(tuple, fields["adaptable"]))
+        return Shape(**fields)
+
+    return {use: shape(fields) for use, fields in json.loads((folder / "shapes.json").read_text()).items()}

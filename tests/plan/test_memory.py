@@ -4,49 +4,13 @@ import sys
 
 import pytest
 
-from conf.catalog import shipped_configs
 from conf.load import load_config
 from flows.plan.fixes import find_fixes
 from flows.plan.hardware import plan_for
 from flows.plan.memory import GIB
 from flows.plan.render import as_mermaid, as_text
-from flows.plan.shapes import find_shape
 
 ONE_NODE = ["+experiment=llama70b", "cluster.num_nodes=1", "models.policy.num_gpu=8"]
-OTHER_FAMILIES = [
-    {
-        "model_type": family,
-        "vocab_size": 99,
-        "hidden_size": 32,
-        "num_hidden_layers": 3,
-        "num_attention_heads": 4,
-        "intermediate_size": 48,
-        **more,
-    }
-    for family, more in [
-        ("gpt_neox", {}),
-        ("qwen3", {"head_dim": 16, "num_key_value_heads": 2}),
-        ("mistral", {"num_key_value_heads": 2}),
-    ]
-]
-
-
-def test_llama_70b_has_its_published_size():
-    assert find_shape("meta-llama/Meta-Llama-3-70B-Instruct").parameters() == 70_553_706_496
-
-
-def test_parameter_counts_are_those_of_transformers(tmp_path):
-    import torch
-    import transformers
-
-    for config in [*{json.dumps(config): config for config in shipped_configs().values()}.values(), *OTHER_FAMILIES]:
-        (tmp_path / "config.json").write_text(json.dumps(config))
-        scores = "num_labels" in config or "id2label" in config
-        auto = transformers.AutoModelForSequenceClassification if scores else transformers.AutoModelForCausalLM
-        with torch.device("meta"):
-            model = auto.from_config(transformers.AutoConfig.for_model(**config))
-        counted = find_shape(str(tmp_path)).parameters("score" if scores else "lm")
-        assert counted == pytest.approx(model.num_parameters(), abs=2), config
 
 
 def test_the_command_plans_llama70b_offline_and_without_the_heavy_libraries():
@@ -155,32 +119,11 @@ def test_the_plain_paths_logits_can_decide_the_fit():
     assert plan_for(load_config([*longer, "runtime.fast_paths=false"])).fits is False
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        *OTHER_FAMILIES,
-        {**OTHER_FAMILIES[1], "sliding_window": 64, "use_sliding_window": False},
-        {**OTHER_FAMILIES[1], "use_sliding_window": True},
-        {**OTHER_FAMILIES[2], "sliding_window": None},
-        {**OTHER_FAMILIES[1], "rope_scaling": {"type": "dynamic", "factor": 2.0}},
-        {**OTHER_FAMILIES[1], "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
-    ],
-)
-def test_the_planner_knows_which_models_the_engines_pack(tmp_path, settings):
-    """The planner reads config.json as it is; an engine reads it with transformers' defaults filled in."""
-    from transformers import AutoConfig
-
-    from stages.model_files.metadata import is_packable
-
-    (tmp_path / "config.json").write_text(json.dumps(settings))
-    assert find_shape(str(tmp_path)).packable == is_packable(AutoConfig.from_pretrained(tmp_path).to_dict())
-
-
 @pytest.mark.parametrize("experiment", ["llama8b", "llama70b"])
 def test_the_llama_experiments_hold_a_whole_episode_in_cache_and_warm_their_critic_up(experiment):
     config = load_config([f"+experiment={experiment}"])
     plan, critic = plan_for(config), config.models["ppo_value"]
-    policy, shape = plan.models["policy"], find_shape(config.models["policy"].path)
-    episode = config.runtime.sample_per_episode * 2048 * 2 * shape.layers * shape.kv_width * 2
+    policy, layers = plan.models["policy"], {"llama8b": 32, "llama70b": 80}[experiment]
+    episode = config.runtime.sample_per_episode * 2048 * 2 * layers * 1024 * 2
     assert plan.estimate.models["policy"]["kv_cache"] * policy.ranks == pytest.approx(episode, rel=0.1)
     assert (critic.path, critic.optimizer.warmup_steps) == (config.models["reward"].path, 10)

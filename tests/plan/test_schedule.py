@@ -13,7 +13,7 @@ from conf.schema.workflow import StageConfig
 from flows.plan.compile import compile_plan
 from flows.plan.hardware import plan_for
 from flows.plan.memory import GIB, Memory
-from flows.plan.shapes import find_shape
+from flows.plan.shapes import find_shapes
 from flows.plan.types import Hardware
 from flows.plan.verify import UnsoundPlan, verify
 from stages import stage
@@ -73,7 +73,7 @@ def random_configs(draw):
 
 
 def memory_of(plan, config):
-    shapes = {name: find_shape(placed.spec.settings.path) for name, placed in plan.models.items()}
+    shapes = find_shapes(placed.spec for placed in plan.models.values())
     return Memory(plan.placement, shapes, config, plan.hardware)
 
 

@@ -1,0 +1,35 @@
+# The dimensions of the Qwen models in the GPU experiments.
+- paths: [Qwen/Qwen2.5-7B-Instruct]
+  config:
+    model_type: qwen2
+    vocab_size: 152064
+    hidden_size: 3584
+    intermediate_size: 18944
+    num_hidden_layers: 28
+    num_attention_heads: 28
+    num_key_value_heads: 4
+    max_position_embeddings: 32768
+    tie_word_embeddings: false
+- paths: [Qwen/Qwen3-8B]
+  config: &qwen3
+    model_type: qwen3
+    vocab_size: 151936
+    hidden_size: 4096
+    intermediate_size: 12288
+    num_hidden_layers: 36
+    num_attention_heads: 32
+    num_key_value_heads: 8
+    head_dim: 128
+    max_position_embeddings: 40960
+    tie_word_embeddings: false
+- paths: [Qwen/Qwen3-30B-A3B]
+  config:
+    <<: *qwen3
+    model_type: qwen3_moe
+    hidden_size: 2048
+    intermediate_size: 6144
+    moe_intermediate_size: 768
+    num_experts: 128
+    num_experts_per_tok: 8
+    num_hidden_layers: 48
+    num_key_value_heads: 4

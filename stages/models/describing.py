@@ -1,0 +1,144 @@
+"""Builds a model from its configuration, with no data, and reads its `Shape` from the modules."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
+
+from stages.model_files.metadata import positions
+from stages.models.architectures import language_model, other_modalities, read_config, scalar_model
+from stages.models.capabilities import expert_modules, has_linear_head, packing_obstacle, windows
+from stages.models.heads import HEAD_PREFIXES
+from stages.models.lora import adaptable_layers
+from stages.models.shape import Layer, Shape
+
+MLP_NAME = re.compile(r"mlp|moe|ffn|feed_forward|expert|intermediate|^fc\d|^output|(gate|up|down)_proj")
+TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "moe_top_k")
+
+
+def write_shapes(folders: list[tuple[Path, bool]]) -> None:
+    """Into each folder, beside its `config.json`, its shape for each use that it can be put to."""
+    for folder, trusted in folders:
+        shapes = {}
+        for use in ("lm", "scalar", "classes"):
+            with suppress(Exception):  # the checks of a run say why it cannot be built
+                shapes[use] = asdict(_shape(_model(folder, trusted, use), use))
+        (folder / "shapes.json").write_text(json.dumps(shapes))
+
+
+def _model(folder: Path, trusted: bool, use: str) -> Any:
+    config, stated = read_config(folder, trusted), json.loads((folder / "config.json").read_text())
+    options = {"dtype": torch.float32, "trust_remote_code": trusted}
+    with torch.device("meta"):
+        if use == "lm":
+            return language_model(config, **options)
+        if use == "scalar" or not {"id2label", "num_labels"} & set(stated):
+            config.num_labels, config.problem_type = 1, None
+        return scalar_model(config, use == "classes", **options)
+
+
+def _shape(model: Any, use: str) -> Shape:
+    config, non_text = model.config.get_text_config(), other_modalities(model)
+    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
+    text = {id(parameter) for name, parameter in model.named_parameters() if name not in non_text}
+    stacks = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+    blocks = max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters() if id(p) in text))
+    experts = list(expert_modules(model).values())
+    in_experts = {id(parameter) for module in experts for parameter in module.parameters()}
+    count = experts[0].num_experts if experts else 0
+    top_k = next((value for key in TOP_K_KEYS if isinstance(value := getattr(config, key, None), int)), count)
+    embedding, heads = model.get_input_embeddings().weight, getattr(config, "num_attention_heads", 0) or 0
+    hidden = getattr(config, "hidden_size", embedding.shape[1])
+    limit, spans = positions(model.config.to_dict()), [*windows(config), *[None] * len(blocks)]
+    scalar_head = sum(size for name, size in sizes.items() if name.startswith(HEAD_PREFIXES))
+    return Shape(
+        family=model.config.model_type,
+        vocab=embedding.shape[0],
+        hidden=hidden,
+        heads=heads,
+        kv_heads=_kv_heads(config) if heads else 0,
+        positions=limit if isinstance(limit, int) else 0,
+        layers=tuple(_layer(block, config, hidden, top_k, span) for block, span in zip(blocks, spans, strict=False)),
+        parameters=sum(sizes.values()),
+        untrained_parameters=sum(sizes[name] for name in non_text),
+        embedding_parameters=embedding.numel(),
+        head_parameters=model.get_output_embeddings().weight.numel() if use == "lm" else scalar_head,
+        largest_dense_tensor=max(p.numel() for p in model.parameters() if id(p) not in in_experts),
+        largest_expert_tensor=max((p.numel() for p in model.parameters() if id(p) in in_experts), default=0),
+        experts=count,
+        experts_per_token=top_k if experts else 0,
+        adaptable=tuple((name, sum(layer.weight.shape)) for name, layer in adaptable_layers(model, non_text).items()),
+        packable=packing_obstacle(model) is None,
+        linear_head=use != "lm" or has_linear_head(model),
+        recomputable=isinstance(blocks[0], GradientCheckpointingLayer),
+    )
+
+
+def _layer(block: nn.Module, config: Any, hidden: int, top_k: int, window: int | None) -> Layer:
+    widths = {False: 0, True: 0}  # by whether it is in the MLP
+    for name, module in block.named_modules():
+        if isinstance(module, nn.Linear | Conv1D):
+            outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
+            widths[bool(MLP_NAME.search(name))] += inputs if outputs == hidden else outputs
+    expert_parameters = 0
+    for module in expert_modules(block).values():
+        size = sum(parameter.numel() for parameter in module.parameters())
+        expert_parameters += size
+        widths[True] += top_k * (size // module.num_experts // hidden + 2 * hidden)  # each takes a copy of the token
+    attention = next((module for module in block.modules() if _attends(module, config)), None)
+    query, kv, latent = _attention_widths(attention, config, hidden) if attention else (0, 0, 0)
+    return Layer(
+        parameters=sum(parameter.numel() for parameter in block.parameters()),
+        expert_parameters=expert_parameters,
+        mixer_width=widths[False],
+        mlp_width=widths[True],
+        query_width=query,
+        kv_width=kv,
+        latent_width=latent,
+        window=window if attention else None,
+        state=sum(map(_state, block.modules())),
+    )
+
+
+def _attends(module: nn.Module, config: Any) -> bool:
+    """RWKV has no heads, and calls its recurrence attention."""
+    kind = type(module).__name__
+    is_linear = "Linear" in kind or "Lightning" in kind or _state(module)
+    return "Attention" in kind and not is_linear and bool(getattr(config, "num_attention_heads", 0))
+
+
+def _kv_heads(config: Any) -> int:
+    if getattr(config, "multi_query", False) and not getattr(config, "new_decoder_architecture", False):
+        return 1
+    stated = getattr(config, "num_key_value_heads", None) or getattr(config, "num_kv_heads", None)
+    return int(stated or config.num_attention_heads)
+
+
+def _attention_widths(attention: Any, config: Any, hidden: int) -> tuple[int, int, int]:
+    heads = config.num_attention_heads
+    if hasattr(attention, "kv_a_proj_with_mqa"):
+        keys = heads * (config.qk_nope_head_dim + config.qk_rope_head_dim)
+        return keys, keys + heads * config.v_head_dim, attention.kv_a_proj_with_mqa.out_features
+    head_width = getattr(attention, "head_dim", None) or hidden // heads
+    if getattr(attention, "is_kv_shared_layer", False):  # it reads an earlier layer's cache
+        return heads * head_width, 0, 0
+    keys = getattr(getattr(attention, "k_proj", None), "out_features", _kv_heads(config) * head_width)
+    return heads * head_width, 2 * keys, 0
+
+
+def _state(module: Any) -> int:
+    """A convolution's last inputs, or the matrix of a delta rule or a state-space block."""
+    if isinstance(module, nn.Conv1d):
+        return module.in_channels * module.kernel_size[0]
+    if hasattr(module, "head_k_dim") and hasattr(module, "num_v_heads"):
+        return int(module.num_v_heads * module.head_k_dim * module.head_v_dim)
+    if hasattr(module, "A_log") and hasattr(module, "ssm_state_size"):
+        return int(module.intermediate_size * module.ssm_state_size)
+    return 0

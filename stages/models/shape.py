@@ -1,0 +1,80 @@
+"""A model's dimensions: all that the planner knows of it. `describing.py` reads them from its modules."""
+
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+
+
+@dataclass(frozen=True)
+class Layer:
+    """Sizes are in elements. A width is for one token."""
+
+    parameters: int
+    expert_parameters: int  # of those, in the tensors that expert parallelism splits
+    mixer_width: int  # the inner results of its attention or state-space block
+    mlp_width: int  # the same of its MLP, or of the experts that a token goes to
+    query_width: int  # 0 in a layer with no attention
+    kv_width: int  # keys and values together, as attention takes them
+    latent_width: int  # what SGLang and transformers cache in their place, under latent attention
+    window: int | None
+    state: int  # that a row carries from token to token
+
+    def attended(self, length: float) -> float:
+        """How many positions the last token of a row attends to."""
+        return min(length, self.window or length)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """With the head that a run gives the model."""
+
+    family: str
+    vocab: int
+    hidden: int
+    heads: int
+    kv_heads: int
+    positions: int  # 0 where there is no limit
+    layers: tuple[Layer, ...]
+    parameters: int
+    untrained_parameters: int  # of other modalities
+    embedding_parameters: int
+    head_parameters: int  # those that it shares with the embedding too
+    largest_dense_tensor: int
+    largest_expert_tensor: int
+    experts: int
+    experts_per_token: int
+    adaptable: tuple[tuple[str, int], ...]  # the layers that LoRA can adapt, each with its inputs plus outputs
+    packable: bool  # else its rows are padded
+    linear_head: bool  # else its logits are made whole
+    recomputable: bool  # whether `gradient_checkpointing` reaches its layers
+
+    @cached_property
+    def distinct_layers(self) -> list[tuple[Layer, int]]:
+        """Each with how many are like it."""
+        return list(Counter(self.layers).items())
+
+    @cached_property
+    def layer_parameters(self) -> int:
+        """Of all layers."""
+        return sum(layer.parameters for layer in self.layers)
+
+    @cached_property
+    def expert_parameters(self) -> int:
+        return sum(layer.expert_parameters for layer in self.layers)
+
+    @property
+    def idle_parameters(self) -> int:
+        """Of the experts that a token does not go to."""
+        return self.expert_parameters * (self.experts - self.experts_per_token) // max(self.experts, 1)
+
+    @property
+    def active_parameters(self) -> int:
+        return self.parameters - self.untrained_parameters - self.idle_parameters
+
+    @property
+    def largest_tensor(self) -> int:
+        return max(self.largest_dense_tensor, self.largest_expert_tensor)
+
+    def adapter_parameters(self, rank: int, targets: list[str]) -> int:
+        endings = tuple(f".{target}" for target in targets) or ""
+        return rank * sum(size for name, size in self.adaptable if f".{name}".endswith(endings)) if rank else 0
