@@ -207,7 +207,7 @@ class Footprint:
 
     def _logits(self, tokens: int, outputs: int, trains: bool) -> float:
         device, vocab = self.hardware.device, self.shape.vocab
-        if self.shape.linear_head or self.spec.generates:
+        if (self.packed and self.shape.linear_head) or self.spec.generates:
             return 4 * min(outputs * vocab, LOGIT_CHUNK[device] + (LOGITS_KEPT[device] if trains else 0))
         # First every position's logits, beside the wanted rows of them. Then those rows, and fp32 copies of them.
         per_output = 3 * 4 if trains else self.width + 2 * 4

@@ -127,3 +127,43 @@ def test_the_llama_experiments_hold_a_whole_episode_in_cache_and_warm_their_crit
     episode = config.runtime.sample_per_episode * 2048 * 2 * layers * 1024 * 2
     assert plan.estimate.models["policy"]["kv_cache"] * policy.ranks == pytest.approx(episode, rel=0.1)
     assert (critic.path, critic.optimizer.warmup_steps) == (config.models["reward"].path, 10)
+
+
+def planned(*overrides):
+    return plan_for(load_config(list(overrides)))
+
+
+def test_split_experts_stay_whole_on_their_ranks_and_their_state_is_sharded_over_all():
+    experts, dense = 48 * 128 * 3 * 2048 * 768, 1_541_093_376
+    sizes = planned("+experiment=qwen3_moe").estimate.models["ppo_policy"]
+    assert sizes["weights"] == 2 * (experts / 8 + dense / 16)
+    assert sizes["optimizer"] + sizes["gradients"] == 16 * (experts + dense) / 16
+    assert sizes["active_parameters"] == dense + experts * 8 // 128
+
+
+def test_without_expert_parallelism_whole_layers_of_experts_are_gathered():
+    peaks = planned("+experiment=qwen3_moe", "models.ppo_policy.expert_model_parallel_size=1").estimate.peaks["train"]
+    layer = 128 * 3 * 2048 * 768 * 2
+    assert peaks["old_logprobs"].held["buffers"] == pytest.approx(2 * layer, rel=0.05)
+    assert peaks["sync.policy"].held["buffers"] == 2 * (layer * 2 // 3)  # the fused gate and up
+
+
+def test_sequence_parallelism_and_tiles_shrink_a_long_rows_activations():
+    def activations(ranks, tile):
+        settings = f"models.ppo_policy={{sequence_parallel_size:{ranks},mlp_tile_tokens:{tile}}}"
+        plan = planned("+experiment=long_context", "runtime.max_tokens_per_pass=1024", settings)
+        return plan.estimate.peaks["train"]["policy_update"].held["activations"]
+
+    assert activations(4, "null") == activations(1, "null") / 4
+    assert activations(1, "null") - activations(1, 1024) == 32768 * 3 * 12288 * 2
+
+
+def test_rows_that_are_too_long_for_one_rank_are_advised_to_split():
+    alone = [f"models.{name}.sequence_parallel_size=1" for name in ("ppo_policy", "reference")]
+    config = load_config(["+experiment=long_context", "cluster.gpu_memory_gb=39", *alone])
+    assert any("ppo_policy.sequence_parallel_size=4" in fix for fix in find_fixes(plan_for(config), config))
+
+
+def test_lora_fits_24_gb_only_with_one_copy_of_the_weights():
+    assert planned("+experiment=lora_24gb").fits is True
+    assert planned("+experiment=lora_24gb", "runtime.weight_sync=copy").fits is False

@@ -86,7 +86,9 @@ def test_every_shipped_configuration_has_a_shape_with_its_head():
         shape = find_shape(spec_of(path, head="score" if scores else "lm"))
         if len(shape.layers) <= 12:  # building the large ones again takes seconds
             with torch.device("meta"):
-                assert shape.parameters == auto.from_config(transformers.AutoConfig.for_model(**config)).num_parameters()
+                assert (
+                    shape.parameters == auto.from_config(transformers.AutoConfig.for_model(**config)).num_parameters()
+                )
 
 
 def test_models_are_described_together_and_only_once(tmp_path, monkeypatch):
