@@ -16,6 +16,7 @@ The columns that the shipped stages share:
     rollout_messages      after several turns: the messages from the assistant's first on. `response` is the last turn
     transcript            the same as text, in pieces: {"row", "trained", "text"}
     prompt_mask           per response token, with `rollout.agent`: whether it is of a later row's prompt
+    routed_experts        with `algorithm.replay_routing`, per token of a sample but its last: [layers, top k]
     score                 per row; NaN where the reward is missing
 """
 
@@ -77,7 +78,7 @@ class Ragged:
     def extended(self, more: Ragged) -> Ragged:
         """Each row, followed by that row of `more`."""
         order = np.argsort(np.concatenate([self.row_index, more.row_index]), kind="stable")
-        return Ragged(np.concatenate([self.values, more.values])[order], self.lengths + more.lengths)
+        return Ragged(_end_to_end([self.values, more.values])[order], self.lengths + more.lengths)
 
     def tolist(self) -> list[list[Any]]:
         return [row.tolist() for row in self]
@@ -131,6 +132,12 @@ class Batch:
         return Batch({name: _concat([batch[name] for batch in batches]) for name in batches[0].columns})
 
 
+def _end_to_end(arrays: list[np.ndarray]) -> np.ndarray:
+    """A token's value may be an array, whose shape a column with no tokens does not know."""
+    shape = next((array.shape[1:] for array in arrays if len(array)), ())
+    return np.concatenate([array if len(array) else array.reshape(0, *shape) for array in arrays])
+
+
 def _frozen(array: np.ndarray) -> np.ndarray:
     view = np.asarray(array).view()
     view.flags.writeable = False
@@ -156,7 +163,7 @@ def _select(column: Column, rows: np.ndarray) -> Column:
 
 def _concat(parts: list[Any]) -> Column:
     if all(isinstance(part, Ragged) for part in parts):
-        return Ragged(np.concatenate([part.values for part in parts]), np.concatenate([part.lengths for part in parts]))
+        return Ragged(_end_to_end([part.values for part in parts]), np.concatenate([part.lengths for part in parts]))
     if all(isinstance(part, np.ndarray) for part in parts):
         return np.concatenate(parts)
     return tuple(item for part in parts for item in (part if isinstance(part, tuple) else part.tolist()))

@@ -64,6 +64,8 @@ def optimize(
         context.log(f"{name}_loss", result.loss)
         context.log(f"{name}_grad_norm", result.grad_norm)
         context.log(f"{name}_lr", result.lr)
+        if "router_loss" in result.sums:
+            context.log(f"{name}_router_loss", result.sums["router_loss"])
     return made
 
 

@@ -50,7 +50,7 @@ class RuntimeConfig:
     )
     bucket_mb: float = setting(512.0, "The size of a bucket in sync, checkpoint and export.", above=0, changeable=True)
     fast_paths: bool = setting(
-        True, "Pack sequences and share prompts for the architectures that Rota knows.", changeable=True
+        True, "Pack sequences and share prompts wherever a model's layers allow it.", changeable=True
     )
 
     save_episode_interval: int = setting(

@@ -20,7 +20,13 @@ from stages.data.sources import check_source
 from stages.engines.base import ModelSpec
 from stages.engines.sglang import check_compilers, check_sglang
 from stages.metrics.profiler import check_profile
-from stages.models.checks import check_architectures, check_lengths, check_model, check_vocabularies
+from stages.models.checks import (
+    check_architectures,
+    check_lengths,
+    check_model,
+    check_sequence_parallelism,
+    check_vocabularies,
+)
 from stages.ops.converse import CONVERSE
 from stages.rewards.engine import check_callable
 
@@ -47,6 +53,7 @@ def check_run(config: Config, plan: Plan, weights: Literal["skip", "as_stored", 
         with naming(spec):
             check_model(spec)
             check_lengths(spec, config)
+            check_sequence_parallelism(spec, config)
             if spec.settings.function:
                 check_callable(spec.settings)
     check_vocabularies(specs)

@@ -8,6 +8,7 @@ from conf.errors import Refusal, suggest
 from conf.schema import Config
 from conf.schema.workflow import StageConfig
 from flows.plan.turns import with_turns
+from stages.models.micro_batches import ROUTED_EXPERTS
 from stages.ops.converse import CONVERSE, columns_written
 from stages.ops.registry import find_op
 from stages.stage import Binding
@@ -22,7 +23,21 @@ def bind_stages(declared: dict[str, StageConfig], config: Config, sampler_differ
     for name, stage in declared.items():
         if _is_on(name, stage, sampler_differs):
             kept |= _expand_sum(name, stage) if stage.sum_of else {name: stage}
+    if config.algorithm.replay_routing:
+        _check_replay(config)
     return [_bind(name, stage, config) for name, stage in with_turns(kept, config).items()]
+
+
+def _check_replay(config: Config) -> None:
+    if config.rollout.is_multi_turn:
+        raise Refusal("algorithm.replay_routing does not combine with tools, an environment or an agent.")
+    if not any(
+        stage.op == "generate" and stage.model in config.workflow.sync for stage in config.workflow.stages.values()
+    ):
+        raise Refusal(
+            f"algorithm.replay_routing would do nothing: the workflow '{config.workflow.name}' trains on nothing that "
+            "the op `generate` samples."
+        )
 
 
 def check_name(name: str, what: str) -> None:
@@ -76,12 +91,20 @@ def _bind(name: str, stage: StageConfig, config: Config) -> Binding:
     if config.rollout.agent and op.needs in ("logprobs", "values") and "response_ids" not in stage.rename:
         reads += ("prompt_mask",)  # by which an engine parts a sample's rows
     writes = columns_written(config) if stage.op == CONVERSE else op.writes
+    rename = dict(stage.rename)
+    if config.algorithm.replay_routing:
+        if response := rename.get("response_ids"):
+            rename[ROUTED_EXPERTS] = f"{response}_{ROUTED_EXPERTS}"
+        if stage.op == "generate":
+            writes = (*writes, ROUTED_EXPERTS)
+        elif op.needs == "logprobs" and stage.model in config.workflow.sync.values():
+            reads += (ROUTED_EXPERTS,)
     return Binding(
         name,
         stage.op,
         stage.model,
-        reads={column: stage.rename.get(column, column) for column in reads},
-        writes={column: stage.rename.get(column, column) for column in writes},
+        reads={column: rename.get(column, column) for column in reads},
+        writes={column: rename.get(column, column) for column in writes},
         args=stage.args,
         needs=op.needs,
         trains=op.trains,

@@ -8,8 +8,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from stages.distributed.groups import consecutive_group
 from stages.distributed.process_group import load_deepspeed
-from stages.engines.base import Bucket, RankContext, StaleWeights
+from stages.engines.base import Bucket, ModelSpec, RankContext, StaleWeights
 from stages.internals.deepspeed import shard_of, tp_group, whole_size
 from stages.internals.peft import plain_name
 
@@ -20,17 +21,18 @@ class HasWhole(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """One parameter. Tensor parallelism leaves a rank a block of it; ZeRO-3 leaves it a flat range of that."""
+    """One parameter. Tensor or expert parallelism leaves a rank a block of it, and ZeRO-3 a flat range of that."""
 
     parameter: Tensor
     shape: tuple[int, ...]  # of the whole tensor
     rank_context: RankContext
-    tp_dim: int | None = None
-    tp_size: int = 1
+    split_dim: int | None = None
+    split_size: int = 1
+    is_expert: bool = False  # split by expert parallelism, and so kept from DeepSpeed
 
     @property
-    def tp_rank(self) -> int:
-        return self.rank_context.rank % self.tp_size
+    def block(self) -> int:
+        return self.rank_context.rank % self.split_size
 
     @property
     def held(self) -> Tensor:
@@ -48,7 +50,7 @@ class Weight:
         return min(self.rank_context.rank * size, total), min((self.rank_context.rank + 1) * size, total)
 
     def block_of(self, whole: Tensor) -> Tensor:
-        return whole if self.tp_dim is None else whole.chunk(self.tp_size, self.tp_dim)[self.tp_rank]
+        return whole if self.split_dim is None else whole.chunk(self.split_size, self.split_dim)[self.block]
 
     def assign(self, whole: Tensor) -> None:
         if shard_of(self.parameter) is not None:
@@ -59,10 +61,11 @@ class Weight:
 
     def whole(self) -> Tensor:
         """A collective where it is sharded, and the live tensor where it is not."""
-        if self.tp_dim is not None:
-            blocks = [torch.empty_like(self.held) for _ in range(self.tp_size)]
-            load_deepspeed().comm.all_gather(blocks, self.held, group=tp_group())
-            return torch.cat(blocks, self.tp_dim)
+        if self.split_dim is not None:
+            blocks = [torch.empty_like(self.held) for _ in range(self.split_size)]
+            group = consecutive_group(self.split_size) if self.is_expert else tp_group()
+            load_deepspeed().comm.all_gather(blocks, self.held, group=group)
+            return torch.cat(blocks, self.split_dim)
         if shard_of(self.parameter) is not None:
             flat = self.held.new_empty(self.held.numel() * self.rank_context.world_size)
             load_deepspeed().comm.all_gather_into_tensor(flat, self.held)
@@ -73,12 +76,16 @@ class Weight:
 class Weights(dict[str, Weight]):
     """A tied weight is here once, under its first name. An adapter's are `MODULE.lora_A.weight` and `lora_B`."""
 
-    def __init__(self, model: nn.Module, rank_context: RankContext, tp_dims: dict[str, int], tp_size: int) -> None:
+    def __init__(
+        self, model: nn.Module, spec: ModelSpec, rank_context: RankContext, split_dims: dict[str, int]
+    ) -> None:
         for name, parameter in model.named_parameters():
-            shape = list(parameter.shape)
-            if name in tp_dims:
-                shape[tp_dims[name]] *= tp_size
-            self[plain_name(name)] = Weight(parameter, tuple(shape), rank_context, tp_dims.get(name), tp_size)
+            shape, dim = list(parameter.shape), split_dims.get(name)
+            is_expert = dim is not None and spec.ep_size > 1  # the two kinds of split do not combine
+            size = spec.ep_size if is_expert else spec.tp_size
+            if dim is not None:
+                shape[dim] *= size
+            self[plain_name(name)] = Weight(parameter, tuple(shape), rank_context, dim, size, is_expert)
 
     def trainable(self) -> dict[str, Weight]:
         return {name: weight for name, weight in self.items() if weight.parameter.requires_grad}

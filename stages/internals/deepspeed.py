@@ -100,17 +100,20 @@ class ClippedAdamW(torch.optim.AdamW):
 
     max_norm, overflow, _global_grad_norm = 0.0, False, 0.0
     tp_group: Any = None
+    other_norm: Callable[[], Tensor] | None = None
 
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         parameters = [parameter for parameter in self.param_groups[0]["params"] if parameter.grad is not None]
         counted = parameters
         if self.tp_group is not None and self.tp_group.rank():
             counted = [parameter for parameter in parameters if getattr(parameter, "tensor_model_parallel", False)]
-        square = torch.stack([_square(parameter.grad) for parameter in counted]).sum()
+        square = torch.stack([squared_norm(parameter.grad) for parameter in counted]).sum()
         if self.tp_group is not None:
             import deepspeed
 
             deepspeed.comm.all_reduce(square, group=self.tp_group)
+        if self.other_norm:
+            square += self.other_norm().square()
         self._global_grad_norm = math.sqrt(square.item())
         self.overflow = not math.isfinite(self._global_grad_norm)
         if not self.overflow:
@@ -119,9 +122,36 @@ class ClippedAdamW(torch.optim.AdamW):
             super().step()
 
 
-def _square(grad: Tensor) -> Tensor:
+def squared_norm(grad: Tensor) -> Tensor:
     """By rows first: a CPU adds one long vector up in fp32, and loses the third digit."""
     return torch.linalg.vector_norm(grad, dim=-1).square().sum()
+
+
+def count_in_norm(engine: Any, other_norm: Callable[[], Tensor]) -> None:
+    """Has a step clip, and skip, by the norm of its own gradients together with others."""
+    optimizer, stage = engine.optimizer, engine.zero_optimization_stage()
+
+    def with_other(own: Tensor) -> Tensor:
+        """ZeRO marks a norm that is not finite by a negative one."""
+        return torch.where(own < 0, own, torch.hypot(own, other_norm().to(own)))
+
+    if stage == 0:
+        adamw(engine).other_norm = other_norm
+    elif stage < 3:
+        norm = optimizer.scaled_global_norm
+        optimizer.scaled_global_norm = lambda: with_other(norm())
+    else:
+        norms = optimizer._get_norm_groups
+        optimizer._get_norm_groups = lambda: [with_other((found := norms())[0]), *found[1:]]
+
+
+def gather_as_one(module: Any) -> None:
+    """Has ZeRO-3 gather all of a module's parameters for each call of it, whichever of them the call uses."""
+    module._z3_leaf = True
+    # Their gradients are reduced once the input has its own, so it needs one.
+    module.register_forward_pre_hook(
+        lambda _, inputs: (inputs[0].requires_grad_(), *inputs[1:]) if torch.is_grad_enabled() else None
+    )
 
 
 def shard_of(parameter: Tensor) -> Tensor | None:
@@ -156,12 +186,16 @@ def adamw(engine: Any) -> Any:
 def tune(engine: Any, settings: OptimizerConfig, lr: float) -> None:
     """For the next step. A resume may change any of these, and a replay changes them back."""
     optimizer = adamw(engine)
-    betas = (settings.betas[0], settings.betas[1])
-    optimizer.param_groups[0].update(lr=lr, betas=betas, eps=settings.eps, weight_decay=settings.weight_decay)
+    set_hyperparameters(optimizer, settings, lr)
     if isinstance(optimizer, ClippedAdamW):
         optimizer.max_norm = settings.clip_grad
     else:
         engine.optimizer.clip_grad = settings.clip_grad
+
+
+def set_hyperparameters(optimizer: Any, settings: OptimizerConfig, lr: float) -> None:
+    betas = (settings.betas[0], settings.betas[1])
+    optimizer.param_groups[0].update(lr=lr, betas=betas, eps=settings.eps, weight_decay=settings.weight_decay)
 
 
 def masters(engine: Any) -> list[Tensor]:

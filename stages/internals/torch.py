@@ -11,10 +11,13 @@ from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 DEVICE_ARGUMENT = 6  # of `rebuild_cuda_tensor`
 
 
-def flash_attention(states: list[Tensor], bounds: list[Tensor], longest: list[int], scale: float) -> Tensor:
+def flash_attention(
+    states: list[Tensor], bounds: list[Tensor], longest: list[int], scale: float, window: int | None = None
+) -> Tensor:
     """Causal, over query, key and value `states`. `bounds` and `longest` are of the queries, then of the keys."""
     output: Tensor
-    output, *_ = torch.ops.aten._flash_attention_forward(*states, *bounds, *longest, 0.0, True, False, scale=scale)
+    options = {"scale": scale} | ({"window_size_left": window - 1, "window_size_right": 0} if window else {})
+    output, *_ = torch.ops.aten._flash_attention_forward(*states, *bounds, *longest, 0.0, True, False, **options)
     return output
 
 
@@ -37,6 +40,14 @@ def nccl_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> A
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
     return dist.ProcessGroupNCCL(store, rank, size, options)
+
+
+def group_timeout() -> timedelta:
+    """The worker group's deadline, which a group made within it would not inherit."""
+    world: Any = dist.group.WORLD
+    device = torch.device("cuda" if dist.get_backend() == "nccl" else "cpu")
+    timeout: timedelta = world._get_backend(device).options._timeout
+    return timeout
 
 
 def ipc_handle(tensor: Tensor, device: int) -> list[Any]:

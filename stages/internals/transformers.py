@@ -43,6 +43,10 @@ def takes_any_attention(model: Any) -> bool:
     return bool(model._supports_attention_backend)
 
 
+def gives_router_logits(model: Any) -> bool:
+    return any("router_logits" in (getattr(module, "_can_record_outputs", None) or ()) for module in model.modules())
+
+
 def attention_of(config: Any) -> str:
     return str(config._attn_implementation)
 

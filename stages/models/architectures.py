@@ -53,6 +53,11 @@ def body_of(model: Any) -> Any:
     return next(child for child in model.children() if isinstance(child, transformers.PreTrainedModel))
 
 
+def decoder_of(model: Any) -> Any:
+    """The body, or of a multimodal model its part for text."""
+    return body_of(model) if model.config.get_text_config() is model.config else model.get_decoder()
+
+
 def other_modalities(model: Any) -> set[str]:
     """The parameters that text never reaches, such as a vision tower's."""
     if model.config.get_text_config() is model.config:

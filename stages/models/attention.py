@@ -1,122 +1,113 @@
-"""Attention over packed rows. transformers runs the layers, and hands each one's attention to the caller."""
+"""Attention for packed rows. transformers runs the layers, and hands each one's attention to the caller."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from stages.internals.torch import flash_attention
-from stages.models.micro_batches import Row, by_prompt
+from stages.models.recomputation import recomputed
 
 ATTENTION = "rota"
+SCORES_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 27}  # where no fused kernel serves
+POSITIONS = ("position_ids", "cache_position")  # tensors that a layer passes on, and that attention has no use for
 
-# From a layer's number, its query, key and value, each [tokens, heads, width], and the scale, to its output.
-Attend = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+
+@dataclass(frozen=True)
+class AttentionOptions:
+    scale: float
+    window: int | None = None  # how many tokens a query sees, its own included
+    cap: float | None = None  # of the scores, by tanh
+    sinks: Tensor | None = None  # [heads]: one more score in the softmax, which has no value
+
+    @property
+    def is_fused(self) -> bool:
+        """Whether torch's kernels compute these scores."""
+        return not self.cap and self.sinks is None
+
+    def hides_any_of(self, keys: int) -> bool:
+        return self.window is not None and keys > self.window
 
 
-def _delegate(layer: Any, *states: Tensor, attend: Attend, scaling: float, **_: Any) -> tuple[Tensor, None]:
-    query, key, value = (state[0].transpose(0, 1) for state in states[:3])
-    return attend(layer.layer_idx, query, key, value, scaling)[None], None
+# From a layer's number and its query, key and value, each [tokens, heads, width], to its output.
+Attend = Callable[[int, Tensor, Tensor, Tensor, AttentionOptions], Tensor]
+
+
+def _delegate(
+    layer: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    attend: Attend,
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    for name, given in (("attention_mask", attention_mask), *others.items()):
+        if torch.is_tensor(given) and name not in POSITIONS:
+            raise NotImplementedError(f"its attention takes '{name}'")
+    query, key, value = (state[0].transpose(0, 1) for state in (query, key, value))
+    width = value.shape[-1]
+    if width < key.shape[-1]:  # latent attention; the kernels and the cache want one width
+        value = pad(value, (0, key.shape[-1] - width))
+    sinks = None if s_aux is None else s_aux.clone()  # ZeRO-3 empties the parameter before the backward pass
+    options = AttentionOptions(scaling or key.shape[-1] ** -0.5, sliding_window or None, softcap, sinks)
+    return attend(layer.layer_idx, query, key, value, options)[None, ..., :width], None
 
 
 AttentionInterface.register(ATTENTION, _delegate)
 
 
-class Pack:
-    """Rows end to end with no padding, and each distinct prompt once.
+def visible(query_positions: Tensor, key_positions: Tensor, window: int | None) -> Tensor:
+    """[rows, 1, queries, keys], from positions of [rows, queries] and [keys]."""
+    behind = query_positions[:, None, :, None] - key_positions
+    return (behind >= 0) if window is None else (behind >= 0) & (behind < window)
 
-    A trunk is a prompt, with its response if it has just one. A branch is one of several responses to a trunk.
+
+def attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, firsts: list[int], options: AttentionOptions) -> Tensor:
+    """Causal attention with any options, a block of queries at a time, so that no step holds all the scores.
+
+    The states are [rows, heads, tokens, width]. In each row the first query has its place of `firsts` among the keys.
     """
+    rows, heads, queries, _ = query.shape
+    keys, device = key.shape[2], query.device
+    reach = min(keys, 2 * options.window + max(firsts) - min(firsts)) if options.window else keys
+    block = max(1, min(SCORES_AT_ONCE[device.type] // (rows * heads * reach), max(options.window or queries, 128)))
+    # A query that is padding stands at the last key, since one that sees nothing would give NaN.
+    positions = (torch.tensor(firsts, device=device)[:, None] + torch.arange(queries, device=device)).clamp(
+        max=keys - 1
+    )
 
-    def __init__(self, rows: Sequence[Row], device: str) -> None:
-        self.places: list[np.ndarray] = [np.empty(0)] * len(rows)  # of each row's tokens in the pack
-        # Each as the places of its tokens, and of those that they attend to.
-        self.trunks: list[tuple[np.ndarray, np.ndarray]] = []
-        self.branches: list[tuple[np.ndarray, np.ndarray]] = []
-        self.size = 0
-        for members in by_prompt(row.prompt for row in rows):
-            prompt = self._take(len(rows[members[0]].prompt))
-            for number in members:
-                response = self._take(len(rows[number].response))
-                self.places[number] = np.concatenate([prompt, response])
-                if len(members) > 1 and len(response):
-                    self.branches.append((response, self.places[number]))
-            trunk = prompt if len(members) > 1 else self.places[members[0]]
-            self.trunks.append((trunk, trunk))
+    def one_block(query: Tensor, start: int) -> Tensor:
+        first = max(0, min(min(firsts) + start, keys - 1) - (options.window or keys) + 1)
+        seen = slice(first, min(keys, max(firsts) + start + block))
+        key_positions = torch.arange(seen.start, seen.stop, device=device)
+        mask = visible(positions[:, start : start + block], key_positions, options.window)
+        return masked_attention(query, key[:, :, seen], value[:, :, seen], mask, options)
 
-        ids, positions = np.empty((2, self.size), np.int64)
-        for row, places in zip(rows, self.places, strict=True):
-            ids[places], positions[places] = np.concatenate([row.prompt, row.response]), np.arange(len(places))
-        self.ids, self.positions = torch.tensor(ids, device=device), torch.tensor(positions, device=device)
-        self.attended = int(positions.sum()) + self.size  # pairs of a query and a key
-        self._attention: Callable[..., Tensor] | None = None
-
-    def _take(self, count: int) -> np.ndarray:
-        self.size += count
-        return np.arange(self.size - count, self.size)
-
-    def attend(self, _layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        if self._attention is None:
-            self._attention = (FlashAttention if has_flash(query) else PaddedAttention)(self, query.device)
-        return self._attention(query, key, value, scale)
+    if queries <= block:
+        return one_block(query, 0)
+    blocks = enumerate(query.split(block, dim=2))
+    return torch.cat([recomputed(one_block, part, number * block) for number, part in blocks], dim=2)
 
 
-def has_flash(query: Tensor) -> bool:
-    suits = query.is_cuda and query.dtype == torch.bfloat16 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 192
-    return suits and torch.cuda.get_device_capability()[0] >= 8
-
-
-class FlashAttention:
-    """One call of the variable-length kernel. Its causal mask ends at the last key, which is what a branch needs."""
-
-    def __init__(self, pack: Pack, device: torch.device) -> None:
-        queries, keys = zip(*sorted(pack.trunks + pack.branches, key=lambda segment: segment[0][0]), strict=True)
-        self.keys = torch.tensor(np.concatenate(keys), device=device) if pack.branches else None
-        lengths = [[len(places) for places in side] for side in (queries, keys)]
-        self.bounds = [torch.tensor(np.cumsum([0, *side]), dtype=torch.int32, device=device) for side in lengths]
-        self.longest = [max(side) for side in lengths]
-
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        if self.keys is not None:
-            key, value = key.index_select(0, self.keys), value.index_select(0, self.keys)
-        return flash_attention([state.contiguous() for state in (query, key, value)], self.bounds, self.longest, scale)
-
-
-class PaddedAttention:
-    """For any device and dtype: trunks in one padded batch, branches in another. Only attention sees the padding."""
-
-    def __init__(self, pack: Pack, device: torch.device) -> None:
-        self.batches: list[tuple[Tensor, Tensor, Tensor | None]] = []
-        sources, offset = np.empty(pack.size, np.int64), 0
-        for segments in filter(None, (pack.trunks, pack.branches)):
-            queries, keys = (torch.tensor(_padded(side), device=device) for side in zip(*segments, strict=True))
-            # Places rise along a row, and padding repeats the last, so a mask needs the lengths as well.
-            lengths = torch.tensor([len(places) for _, places in segments], device=device)
-            real = torch.arange(keys.shape[1], device=device) < lengths[:, None]
-            mask = (keys[:, None, None] <= queries[:, None, :, None]) & real[:, None, None] if offset else None
-            self.batches.append((queries, keys, mask))
-            for places, _ in segments:
-                sources[places] = offset + np.arange(len(places))
-                offset += queries.shape[1]
-        self.sources = torch.tensor(sources, device=device)
-
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        outputs = []
-        for queries, keys, mask in self.batches:
-            states = _gather(query, queries), _gather(key, keys), _gather(value, keys)
-            output = scaled_dot_product_attention(*states, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
-            outputs.append(output.transpose(1, 2).flatten(0, 1))
-        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self.sources)
-
-
-def _gather(states: Tensor, places: Tensor) -> Tensor:
-    return states.index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)
-
-
-def _padded(rows: Sequence[np.ndarray]) -> np.ndarray:
-    width = max(map(len, rows))
-    return np.stack([row[np.minimum(np.arange(width), len(row) - 1)] for row in rows])
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: AttentionOptions) -> Tensor:
+    if options.is_fused:
+        return scaled_dot_product_attention(query, key, value, mask, scale=options.scale, enable_gqa=True)
+    # The query heads of one key head stand in for more queries, so that its keys are not copied.
+    grouped = query.reshape(*key.shape[:2], -1, query.shape[-1])
+    scores = (grouped @ key.mT).view(*query.shape[:3], -1).float() * options.scale
+    if options.cap:
+        scores = options.cap * torch.tanh(scores / options.cap)
+    scores = scores.masked_fill(~mask, -torch.inf)
+    if options.sinks is not None:
+        scores = torch.cat([scores, options.sinks.float()[:, None, None].expand(*scores.shape[:3], 1)], dim=-1)
+    weights = scores.softmax(-1)[..., : key.shape[2]].to(value.dtype)
+    return (weights.reshape(*grouped.shape[:3], -1) @ value).view(query.shape)

@@ -1,5 +1,6 @@
 """What a model's layers allow, read from its modules and configuration. It needs no weights."""
 
+import inspect
 from typing import Any
 
 from torch import nn
@@ -7,6 +8,7 @@ from torch import nn
 from stages.internals.transformers import carries_state, takes_any_attention
 
 PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
+TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk", "num_experts_per_token")
 
 
 def packing_obstacle(model: Any) -> str | None:
@@ -40,6 +42,33 @@ def expert_modules(model: nn.Module) -> dict[str, Any]:
     }
 
 
+def blocks_of_separate_experts(model: nn.Module) -> list[nn.Module]:
+    """The modules that keep a list of experts and call only the chosen ones, as a model's own code often does."""
+    return [module for module in model.modules() if isinstance(getattr(module, "experts", None), nn.ModuleList)]
+
+
 def has_linear_head(model: Any) -> bool:
     """Whether the logits may be made a chunk at a time."""
     return type(model.get_output_embeddings()) is nn.Linear
+
+
+def dense_mlps(model: nn.Module) -> dict[str, nn.Module]:
+    """The MLPs that are only linear layers and an activation, and so treat each token by itself."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if type(module).__name__.endswith("MLP")
+        and len(inspect.signature(type(module).forward).parameters) == 2
+        and all(parameter.dim() <= 2 for parameter in module.parameters())
+        and not any(map(_holds_experts, module.children()))
+        and ".experts." not in name
+    }
+
+
+def experts_per_token(model: Any) -> int | None:
+    owners = (model, model.config.get_text_config())
+    return next((count for owner in owners for name in TOP_K_NAMES if (count := getattr(owner, name, None))), None)
+
+
+def _holds_experts(module: nn.Module) -> bool:
+    return isinstance(module, nn.ModuleList) or type(module).__name__.endswith("Experts")

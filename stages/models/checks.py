@@ -41,6 +41,25 @@ def check_model(spec: ModelSpec) -> None:
             check_head(spec, config, folder)
 
 
+def replays_routing(spec: ModelSpec, config: Config) -> bool:
+    """Whether it is the trainer of a generator whose choice of experts it follows."""
+    return config.algorithm.replay_routing and spec.head == "lm" and spec.name in config.workflow.sync.values()
+
+
+def check_sequence_parallelism(spec: ModelSpec, config: Config) -> None:
+    key = f"models.{spec.name}.sequence_parallel_size"
+    if spec.sp_size == 1 or spec.is_callable:
+        return
+    if not config.runtime.fast_paths:
+        raise Refusal(f"{key} needs packed rows, which runtime.fast_paths=false turns off.")
+    switch = rope_switch((config_at_hand(spec.settings) if spec.settings.path else None) or {})
+    if config.longest_sample > switch:
+        raise Refusal(
+            f"{key}: beyond {switch:.0f} tokens '{spec.settings.path}' changes its RoPE scaling, which only the rank "
+            f"with a row's end would do. Samples here may have {config.longest_sample}."
+        )
+
+
 def check_lengths(spec: ModelSpec, config: Config) -> None:
     """For a model that is handed generated tokens."""
     stored = config_at_hand(spec.settings) if spec.settings.path else None
@@ -98,7 +117,18 @@ def check_architectures(specs: Iterable[ModelSpec], convert: bool) -> None:
         if stored is not None and (has_weights(stored) or (stored / "config.json").is_file()):
             adapters = asdict(spec.settings.lora) if spec.lora_rank else None
             splits = spec.tp_size > 1 and spec.on_torch
-            use = [spec.head, reads_classes(spec), adapters, splits, spec.settings.trust_remote_code, stamps(stored)]
+            layout = [spec.sp_size, spec.ep_size, bool(spec.settings.mlp_tile_tokens), spec.settings.router_loss_coef]
+            use = [
+                layout,
+                spec.on_torch,
+                spec.trains,
+                spec.head,
+                reads_classes(spec),
+                adapters,
+                splits,
+                spec.settings.trust_remote_code,
+                stamps(stored),
+            ]
             models.setdefault(json.dumps(use), (spec, stored))
     if models:
         recipe = [metadata.version("transformers"), sorted(models)]
@@ -147,7 +177,11 @@ def _check_options(spec: ModelSpec) -> None:
     optimizer, split = spec.settings.optimizer, spec.tp_size > 1
     unsupported = {
         "tensor parallelism does not combine with zero_stage=3. Choose one, or a lower stage": split
-        and spec.sharded_forward,
+        and spec.shards_weights,
+        "tensor parallelism does not combine with sequence_parallel_size": split and spec.sp_size > 1,
+        "tensor parallelism does not combine with expert_model_parallel_size, except on SGLang": split
+        and spec.on_torch
+        and spec.ep_size > 1,
         "tensor parallelism does not combine with LoRA. Shard it by zero_stage=3": split and spec.lora_rank > 0,
     }
     if spec.trains:

@@ -17,15 +17,14 @@ LINEAR = (nn.Linear, Conv1D)
 ONEDNN_ABOVE = 1 << 16  # weights; below, choosing a kernel costs more than it saves
 
 
-def replace_layers(model: nn.Module, fast: bool, known: bool, sharded: bool) -> None:
-    """Norms differ by architecture under one name, so only a `known` one's are replaced."""
+def replace_layers(model: nn.Module, fast: bool, norms: bool, sharded: bool) -> None:
     for layer in model.modules():
         kind = type(layer).__name__
         if type(layer) in LINEAR and (sharded or (fast and layer.weight.is_cpu)):
             layer.forward = partial(_linear, layer, fast)
         elif fast and kind == "NewGELUActivation":
             layer.forward = partial(nn.functional.gelu, approximate="tanh")
-        elif known and kind.endswith("RMSNorm"):
+        elif norms and kind.endswith("RMSNorm") and _is_plain_rms_norm(layer):
             layer.forward = partial(_rms_norm, layer)
 
 
@@ -100,6 +99,16 @@ class _Linear(torch.autograd.Function):
         if ctx.needs_input_grad[2]:
             grads[2] = flat.sum(0)
         return tuple(grads)
+
+
+def _is_plain_rms_norm(layer: Any) -> bool:
+    """Norms differ by architecture under one name, so it is tried on a few numbers."""
+    states, weight = torch.linspace(-1, 3, 16).view(2, 8), torch.linspace(0.5, 2, 8)
+    try:
+        found = torch.func.functional_call(layer, {"weight": weight}, states)
+        return torch.allclose(found, nn.functional.rms_norm(states, (8,), weight, layer.variance_epsilon), atol=1e-6)
+    except (AttributeError, RuntimeError, TypeError):
+        return False
 
 
 def _rms_norm(layer: Any, hidden: Tensor) -> Tensor:

@@ -1,20 +1,27 @@
 """Loads a model one tensor at a time, each straight into this rank's shard."""
 
 import re
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from stages.distributed.expert_parallel import distribute_experts, split_experts
 from stages.distributed.offload import release_memory
 from stages.distributed.tensor_parallel import split_layers
 from stages.distributed.weights import Weights
 from stages.distributed.zero import shard_parameter
 from stages.engines.base import ModelSpec, RankContext
+from stages.internals.deepspeed import gather_as_one
 from stages.internals.transformers import kept_in_fp32
 from stages.model_files.folders import model_folder
 from stages.model_files.tensors import DTYPES
-from stages.models.checks import check_model
+from stages.models.capabilities import blocks_of_separate_experts, expert_modules, has_linear_head, packing_obstacle
+from stages.models.checks import check_model, check_sequence_parallelism
+from stages.models.kernels import replace_layers
 from stages.models.network import Network
+from stages.models.recomputation import recompute_experts, recompute_layers, tile_mlps
+from stages.models.routing import Routing
 from stages.models.skeleton import Skeleton, build_skeleton
 from stages.seeds import derive_seed
 
@@ -22,22 +29,52 @@ from stages.seeds import derive_seed
 def load_network(spec: ModelSpec, rank_context: RankContext) -> Network:
     folder = model_folder(spec.settings)
     check_model(spec)
-    skeleton = build_skeleton(spec, folder, rank_context.config.runtime.fast_paths)
+    check_sequence_parallelism(spec, rank_context.config)
+    skeleton = build_skeleton(spec, folder)
     model = skeleton.model  # in eval mode for good: dropout would make one policy's ratio to itself differ from 1
-    add_gradient_hooks, tp_dims = split_layers(model, spec) if spec.tp_size > 1 else (None, {})
-    weights = Weights(model, rank_context, tp_dims, spec.tp_size)
+    add_gradient_hooks, split_dims = split_layers(model, spec) if spec.tp_size > 1 else (None, {})
+    if spec.ep_size > 1:
+        split_dims = split_experts(expert_modules(model), spec.ep_size)
+    weights = Weights(model, spec, rank_context, split_dims)
     _fill_parameters(skeleton, weights, spec, rank_context)
     _fill_buffers(skeleton, rank_context)
     if add_gradient_hooks:
         add_gradient_hooks()
-    return Network(skeleton, weights, spec, rank_context)
+    routing = Routing(model)
+    _adapt_layers(model, spec, rank_context)
+    return Network(skeleton, weights, routing, spec, rank_context)
+
+
+def _adapt_layers(model: Any, spec: ModelSpec, rank_context: RankContext) -> None:
+    """Each wraps a layer's `forward`, so the order is from the inside out."""
+    fast_paths = rank_context.config.runtime.fast_paths
+    packable = fast_paths and not packing_obstacle(model)
+    fast = packable or (fast_paths and spec.head == "score")  # an encoder too
+    replace_layers(model, fast, packable, spec.shards_weights)
+    if packable and spec.head == "lm" and has_linear_head(model):
+        # Tied, the embedding's few rows of gradient are added to the head's, with no second table of zeros.
+        embedding = model.get_input_embeddings()
+        tied = embedding.weight is model.get_output_embeddings().weight
+        embedding.sparse = tied and rank_context.device == "cpu" and not spec.shards_weights
+    recomputes_layers = spec.trains and spec.settings.gradient_checkpointing
+    if tile := spec.settings.mlp_tile_tokens:
+        tile_mlps(model, tile, spec.shards_weights)
+    elif spec.shards_weights and spec.ep_size == 1 and not recomputes_layers:
+        recompute_experts(model)
+    if spec.ep_size > 1:
+        distribute_experts(expert_modules(model).values(), spec.ep_size)
+    if spec.shards_weights:
+        for block in blocks_of_separate_experts(model):  # ranks choose different ones, and must gather the same
+            gather_as_one(block)
+    if recomputes_layers:
+        recompute_layers(model)
 
 
 def _fill_parameters(skeleton: Skeleton, weights: Weights, spec: ModelSpec, rank_context: RankContext) -> None:
     for name, weight in weights.items():
-        parameter = weight.parameter
+        parameter, is_sharded = weight.parameter, spec.shards_weights and not weight.is_expert
         data = torch.empty(parameter.shape, dtype=DTYPES[spec.dtype], device=rank_context.device)
-        if rank_context.rank == 0 or not spec.sharded_forward:  # ZeRO-3 sends rank 0's to the others
+        if rank_context.rank == 0 or not is_sharded:  # ZeRO-3 sends rank 0's to the others
             if stored := skeleton.stored_as.get(name):
                 whole = skeleton.layout.read(stored[0])
             else:
@@ -48,7 +85,7 @@ def _fill_parameters(skeleton: Skeleton, weights: Weights, spec: ModelSpec, rank
         filled = nn.Parameter(data, parameter.requires_grad)
         vars(filled).update(vars(parameter))
         torch.utils.swap_tensors(parameter, filled)  # in place, so tied weights stay tied
-        if spec.sharded_forward:
+        if is_sharded:
             del data, filled
             shard_parameter(parameter, spec, rank_context)
             release_memory("cpu")  # or the whole tensors stay resident as holes between the shards

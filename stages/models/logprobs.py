@@ -1,5 +1,6 @@
 """From hidden states to the log-probabilities of chosen tokens, with only a chunk of the logits at a time."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,10 +12,33 @@ from stages.models.micro_batches import LOGIT_CHUNK, LOGITS_KEPT
 BAND = 4096  # of the vocabulary: a CPU adds that much of the gradient up while it is still in cache
 
 
-def chosen_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does to its head's outputs: it scales them, and then caps them by tanh."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        """In fp32, and in place where `logits` is."""
+        logits = logits.float()
+        if self.cap:
+            return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)
+        return logits if self.scale == 1 else logits.mul_(self.scale)
+
+
+def chosen_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    temperature: float,
+    entropy: bool,
+    bias: Tensor | None = None,
+    transform: LogitTransform = LogitTransform(),
+) -> Tensor:
     """[2, tokens]: the targets' log-probabilities, and the entropies if they are asked for."""
     keep = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    result: Tensor = _ChosenLogprobs.apply(hidden, weight, targets, temperature, entropy, keep)
+    result: Tensor = _ChosenLogprobs.apply(hidden, weight, bias, targets, (transform, temperature), entropy, keep)
     return result
 
 
@@ -30,49 +54,60 @@ def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
     return [slice(len(hidden) * number // count, len(hidden) * (number + 1) // count) for number in range(count)]
 
 
-def _all_logprobs(hidden: Tensor, weight: Tensor, temperature: float) -> Tensor:
-    logits = product(hidden, weight).float()
+def _all_logprobs(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: LogitTransform, temperature: float
+) -> tuple[Tensor, Tensor]:
+    """With what log_softmax took off each row."""
+    logits = transform(product(hidden, weight, bias))
     if temperature != 1:
         logits.div_(temperature)
-    return torch.log_softmax(logits, -1, out=logits)
+    first = logits[:, :1].clone()
+    return torch.log_softmax(logits, -1, out=logits), first.sub_(logits[:, :1])
 
 
 class _ChosenLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, temperature: float, entropy: bool, keep: bool
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Tensor, scaling: Any, entropy: bool, keep: bool
     ) -> Tensor:
         result = hidden.new_zeros((2, len(hidden)), dtype=torch.float32)
-        ctx.kept, ctx.temperature, ctx.entropy = {}, temperature, entropy
+        ctx.kept, ctx.scaling, ctx.entropy = {}, scaling, entropy
         for rows in _chunks(hidden, weight):
-            logprobs = _all_logprobs(hidden[rows], weight, temperature)
+            logprobs, shift = _all_logprobs(hidden[rows], weight, bias, *scaling)
             result[0, rows] = logprobs.gather(1, targets[rows, None])[:, 0]
             if entropy:
                 result[1, rows] = -logprobs.exp().mul_(logprobs).sum(-1)
             if keep and rows.stop * len(weight) <= LOGITS_KEPT[hidden.device.type]:
-                ctx.kept[rows.start] = logprobs
-        ctx.save_for_backward(hidden, weight, targets, result)
+                ctx.kept[rows.start] = logprobs, shift
+        ctx.save_for_backward(hidden, weight, bias, targets, result)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, targets, result = ctx.saved_tensors
-        of_chosen, of_entropy = (grad / ctx.temperature)[:, :, None]
+        hidden, weight, bias, targets, result = ctx.saved_tensors
+        transform, temperature = ctx.scaling
+        of_chosen, of_entropy = (grad / (temperature / transform.scale))[:, :, None]
+        bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         hidden_grad = torch.empty_like(hidden)
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         for rows in _chunks(hidden, weight):
-            logprobs = ctx.kept.pop(rows.start, None)
-            if logprobs is None:
-                logprobs = _all_logprobs(hidden[rows], weight, ctx.temperature)
+            logprobs, shift = ctx.kept.pop(rows.start, None) or _all_logprobs(hidden[rows], weight, bias, *ctx.scaling)
+            # The cap's slope is 1 - tanh², and the capped logits give the tanh back.
+            slope = transform.cap and (logprobs + shift).mul_(temperature / transform.cap).square_().neg_().add_(1)
             # By a logit, the chosen log-probability changes by onehot - p, and the entropy H by -p (log p + H).
             factor = -of_chosen[rows]
             if ctx.entropy:
                 factor = (logprobs + result[1, rows, None]).mul_(-of_entropy[rows]).add_(factor)
             logit_grad = logprobs.exp_().mul_(factor).scatter_add_(1, targets[rows, None], of_chosen[rows])
+            if transform.cap:
+                logit_grad.mul_(slope)
+            if bias_grad is not None:
+                bias_grad.add_(logit_grad.sum(0))
             logit_grad = logit_grad.to(weight.dtype)
             hidden_grad[rows] = product(logit_grad, weight.T)
             if weight_grad is not None:
                 band = BAND if hidden.is_cpu else len(weight)
                 for total, columns in zip(weight_grad.split(band), logit_grad.split(band, 1), strict=True):
                     total.add_(product(columns.T, hidden[rows].T))
-        return hidden_grad, None if weight_grad is None else weight_grad.to(weight.dtype), None, None, None, None
+        of_head = (None if total is None else total.to(weight.dtype) for total in (weight_grad, bias_grad))
+        return hidden_grad, *of_head, None, None, None, None

@@ -1,12 +1,14 @@
 """Which rows go through the model together, and on which replica. A function of the data and the settings alone."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from stages.batch import Batch
 
+ROUTED_EXPERTS = "routed_experts"
 # By device, in logits: how many exist at a time, and how many stay for the backward pass, which recomputes the rest.
 LOGIT_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
 LOGITS_KEPT = {"cpu": 1 << 25, "cuda": 1 << 29}
@@ -16,14 +18,24 @@ LOGITS_KEPT = {"cpu": 1 << 25, "cuda": 1 << 29}
 class Row:
     prompt: np.ndarray
     response: np.ndarray
+    experts: np.ndarray | None = None  # that each token but the last is sent to, as in `Routing`
+
+    @cached_property
+    def prompt_key(self) -> bytes:
+        """Equal for rows whose prompt may be computed once."""
+        return self.prompt.tobytes() + (b"" if self.experts is None else self.experts[: len(self.prompt)].tobytes())
+
+
+def alike(keys: Iterable[bytes]) -> list[list[int]]:
+    """The row numbers of each distinct key, in order of first appearance."""
+    members: dict[bytes, list[int]] = {}
+    for row, key in enumerate(keys):
+        members.setdefault(key, []).append(row)
+    return list(members.values())
 
 
 def by_prompt(prompts: Iterable[np.ndarray]) -> list[list[int]]:
-    """The row numbers of each distinct prompt, in order of first appearance."""
-    members: dict[bytes, list[int]] = {}
-    for row, prompt in enumerate(prompts):
-        members.setdefault(prompt.tobytes(), []).append(row)
-    return list(members.values())
+    return alike(prompt.tobytes() for prompt in prompts)
 
 
 def rows_of(batch: Batch) -> list[Row]:
@@ -36,7 +48,15 @@ def rows_of(batch: Batch) -> list[Row]:
         rows += map(Row, parts[::2], parts[1::2])
     if any(not len(row.prompt) for row in rows):
         raise ValueError("a prompt has no tokens, so nothing predicts the first token of its response")
-    return rows
+    return _with_experts(rows, batch[ROUTED_EXPERTS]) if ROUTED_EXPERTS in batch else rows
+
+
+def _with_experts(rows: list[Row], routed: Iterable[np.ndarray]) -> list[Row]:
+    """A row that has none, as in an evaluation, leaves the choice to the routers."""
+    return [
+        replace(row, experts=experts[: len(row.prompt) + len(row.response) - 1]) if len(experts) else row
+        for row, experts in zip(rows, routed, strict=True)
+    ]
 
 
 def samples_of_rows(batch: Batch) -> np.ndarray:
@@ -57,7 +77,7 @@ class Splitter:
     def __init__(self, rows: Sequence[Row], max_rows: int, max_tokens: int, packed: bool) -> None:
         self.max_rows, self.max_tokens, self.packed = max_rows, max_tokens, packed
         numbers: dict[bytes, int] = {}
-        self.prompts = [numbers.setdefault(row.prompt.tobytes(), len(numbers)) for row in rows]
+        self.prompts = [numbers.setdefault(row.prompt_key, len(numbers)) for row in rows]
         self.lengths = [(len(row.prompt), len(row.response)) for row in rows]
 
     def tokens(self, members: list[int]) -> int:

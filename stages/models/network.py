@@ -2,142 +2,169 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
+from stages.distributed.sequence_parallel import TokenShare
 from stages.distributed.weights import Weights
 from stages.engines.base import Meter, ModelSpec, RankContext
+from stages.internals.transformers import attention_of, use_attention
 from stages.model_files.metadata import rope_switch
 from stages.model_files.tensors import DTYPES
-from stages.models.architectures import body_of
-from stages.models.attention import Attend, Pack
+from stages.models.architectures import body_of, decoder_of
+from stages.models.attention import ATTENTION, Attend
+from stages.models.balancing import balancing_coefficient, balancing_losses
+from stages.models.capabilities import experts_per_token
+from stages.models.flops import Flops
 from stages.models.heads import reads_classes
-from stages.models.kernels import replace_layers
-from stages.models.logprobs import chosen_logprobs, plain_logprobs
+from stages.models.logprobs import LogitTransform, chosen_logprobs, plain_logprobs
 from stages.models.micro_batches import Row
+from stages.models.packing import Pack, Padded
+from stages.models.routing import FREE, Routing, given_choices
 from stages.models.skeleton import Skeleton
 
 
 class Network(nn.Module):
-    def __init__(self, skeleton: Skeleton, weights: Weights, spec: ModelSpec, rank_context: RankContext) -> None:
+    """It starts on the plain path with whole logits. `stages.models.probe` then turns on what the model allows."""
+
+    def __init__(
+        self, skeleton: Skeleton, weights: Weights, routing: Routing, spec: ModelSpec, rank_context: RankContext
+    ) -> None:
         super().__init__()
         self.skeleton, model = skeleton, skeleton.model
         self.model: Any = model
         self.weights, self.lora, self.head, self.device = weights, skeleton.lora, spec.head, rank_context.device
+        self.routing, self.flops = routing, Flops(skeleton, weights, spec)
         config = model.config.get_text_config()
-        self.packed = skeleton.packed
+        self.packed = False
+        self.logit_transform: LogitTransform | None = None  # with one, the logits are made a chunk at a time
+        self.sp_size, self._rank = 1, rank_context.rank
+        self.has_even_layers = False  # whether each has keys and values of its own, and all of one shape
         # Learned positions end at the table's last row. Rotary ones go on.
         self.context = _context(model)
         self.max_length = math.inf if getattr(config, "rope_parameters", None) or not self.context else self.context
-        self._rope_switch = rope_switch(config.to_dict())
+        self.rope_switch = rope_switch(config.to_dict())
         self._dtype = DTYPES[spec.dtype]
-        self._vocabulary: int = config.vocab_size
+        self.vocabulary: int = config.vocab_size
         self._pad: int | None = getattr(config, "pad_token_id", None)
         # An encoder, or a model with its own code, pools its tokens in its own way.
         has_score = isinstance(getattr(model, "score", None), nn.Linear)
-        self._pools_itself = spec.head != "lm" and (not has_score or (reads_classes(spec) and model.is_custom_code()))
-        self.pad = None if self._pools_itself else self._pad  # that a score is never read at
-        self._router_coefficient = _router_coefficient(model) if spec.trains and spec.head == "lm" else 0.0
-        self.router_loss: Tensor | None = None  # of the last micro-batch, where the configuration asks for it
+        self.pools_itself = spec.head != "lm" and (not has_score or (reads_classes(spec) and model.is_custom_code()))
+        self.pad = None if self.pools_itself else self._pad  # that a score is never read at
+        self.router_loss_coef = balancing_coefficient(model, spec)
+        self.router_loss: Tensor | None = None  # the last micro-batch's, summed over its rows
+        # Looked up once, and in a tuple, so that torch does not count them as further submodules.
+        self._parts = (decoder_of(model), model.get_output_embeddings() if spec.head == "lm" else None)
+        self._own_attention = attention_of(self.decoder.config)
+        if type(layer := self._parts[1]) is nn.Linear:
+            layer.forward = partial(_lm_head, layer, layer.forward)
 
-        embeddings = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Embedding)}
-        body = {id(parameter) for parameter in body_of(model).parameters()} - embeddings
-        counted = [w for name, w in weights.items() if id(w.parameter) in body and name not in skeleton.non_text]
-        self.token_flops = 2 * sum(math.prod(weight.shape) for weight in counted) / spec.tp_size
-        layers, width = getattr(config, "num_hidden_layers", 0), getattr(config, "hidden_size", 0)
-        self.pair_flops = 4 * layers * width / spec.tp_size
-        self.output_flops = 2 * width * (config.vocab_size if spec.head == "lm" else 1)
+    @property
+    def decoder(self) -> Any:
+        return self._parts[0]
 
-        fast = self.packed or (rank_context.config.runtime.fast_paths and spec.head == "score")  # an encoder too
-        replace_layers(model, fast, self.packed, spec.sharded_forward)
-        if self.packed and spec.head == "lm":
-            model.lm_head.forward = partial(_lm_head, model.lm_head, model.lm_head.forward)
-            # Tied, the embedding's few rows of gradient are added to the head's, with no second table of zeros.
-            embedding = model.get_input_embeddings()
-            tied = embedding.weight is model.lm_head.weight
-            embedding.sparse = tied and self.device == "cpu" and not spec.sharded_forward
-        if spec.trains and spec.settings.gradient_checkpointing:
-            # transformers' own switch works only in training mode, which would bring dropout back.
-            for layer in model.modules():
-                if isinstance(layer, GradientCheckpointingLayer):
-                    layer.forward = partial(_recomputed, layer.forward)
+    @property
+    def head_layer(self) -> Any:
+        return self._parts[1] if self.head == "lm" else self.model.score
+
+    def use_packing(self, packed: bool) -> None:
+        self.packed = packed
+        use_attention(self.decoder.config, ATTENTION if packed else self._own_attention)
 
     def forward(self, rows: Sequence[Row], meter: Meter, temperature: float = 1.0, entropy: bool = False) -> Tensor:
         """In fp32. `lm`: as `chosen_logprobs`; `value`: [response tokens]; `score`: [rows, classes]."""
-        if (longest := max(len(row.prompt) + len(row.response) for row in rows)) > self.max_length:
-            raise ValueError(f"a sample of {longest} tokens is longer than the model's {self.max_length} positions")
-        targets = self._indices([row.response for row in rows])
-        if self.head != "lm":  # another model's table may have more spare rows, and sample one
-            rows = [Row(*(part.clip(max=self._vocabulary - 1) for part in (row.prompt, row.response))) for row in rows]
-        if self.head == "score":
-            wanted = [np.array([len(row.prompt) + len(row.response) - 1]) for row in rows]
-        else:
-            wanted = [len(row.prompt) - 1 + np.arange(len(row.response)) for row in rows]
-            if not (self._router_coefficient or longest > self._rope_switch):  # both count the last token
-                rows = [Row(row.prompt, row.response[:-1]) for row in rows]  # nothing follows it
-        if not self.packed:
-            return self._plain(rows, wanted, meter, (targets, temperature, entropy))
+        targets, (rows, wanted) = np.concatenate([row.response for row in rows]), self._inputs(rows)
+        pad = self._pad if self._pad is not None and self._pad in range(self.vocabulary) else 0
+        layout = Pack(rows, self.device) if self.packed else Padded(rows, self.device, pad)
+        self.flops.count(meter, layout.tokens, layout.attended, sum(map(len, wanted)))
+        if self.pools_itself and isinstance(layout, Padded):
+            scores: Tensor = self.model(**layout.inputs).logits
+            return scores.float()
 
-        pack = Pack(rows, self.device)
-        self.count(meter, pack.size, pack.attended, sum(map(len, wanted)))
-        places = self._indices([places[at] for places, at in zip(pack.places, wanted, strict=True)])
-        hidden = self.hidden(pack.ids, pack.positions, pack.attend).index_select(0, places)
-        return self.model.lm_head(hidden, targets, temperature, entropy) if self.head == "lm" else self._scalar(hidden)
+        share = TokenShare(layout.size, self._rank, self.sp_size)
+        places = np.concatenate([places[at] for places, at in zip(layout.places, wanted, strict=True)])
+        numbers, own = share.own(places)
+        states = self._states(rows, layout, share).flatten(0, 1).index_select(0, self._indices(own))
+        if self.head == "lm":
+            request = self._indices(targets[numbers]), temperature, entropy
+            if self.logit_transform is None:
+                return plain_logprobs(states, *request)
+            # Mamba keeps its states in fp32.
+            result = self.head_layer(states.to(self._dtype), *request, self.logit_transform)
+            return share.joined(result, self._indices(numbers), len(places), dim=1)
+        result = share.joined(self.head_layer(states.to(self._dtype)).float(), self._indices(numbers), len(places), 0)
+        return result[:, 0] if self.head == "value" else result
 
     def must_go_alone(self, rows: Sequence[Row]) -> bool:
         """Whether a row's result would depend on its neighbours."""
         longest = max((len(row.prompt) + len(row.response) for row in rows), default=0)
-        return longest > self._rope_switch or (self._pools_itself and self._pad is None)
+        return longest > self.rope_switch or (self.pools_itself and self._pad is None)
 
     def hidden(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """[tokens, width] for tokens that lie end to end."""
-        embedded = self.model.get_input_embeddings()(ids[None])  # given ids, GPT-2 searches them for padding
-        output = self.model.base_model(
-            inputs_embeds=embedded, position_ids=positions[None], use_cache=False, attend=attend
-        )
-        hidden: Tensor = output.last_hidden_state[0]
+        """For the sampler: [tokens, width] for tokens that lie end to end."""
+        self.routing.given = None
+        hidden: Tensor = self._decode(ids, positions, attend).last_hidden_state[0]
         return hidden
 
-    def count(self, meter: Meter, tokens: int, attended: int, outputs: int) -> None:
-        """Model FLOPs: neither padding nor recomputation counts, and a shared prompt counts once."""
-        forward = tokens * self.token_flops + attended * self.pair_flops + outputs * self.output_flops
-        meter.tokens += tokens
-        meter.flops += forward * (1 if not torch.is_grad_enabled() else 2 if self.lora else 3)
+    def logits(self, hidden: Tensor) -> Tensor:
+        assert self.logit_transform
+        return self.logit_transform(self.head_layer(hidden))
 
-    def _plain(self, rows: Sequence[Row], wanted: list[np.ndarray], meter: Meter, request: tuple[Any, ...]) -> Tensor:
-        """Padded on the right, where padding shifts no position."""
-        lengths = np.array([len(row.prompt) + len(row.response) for row in rows])
-        self.count(meter, int(lengths.sum()), int((lengths * (lengths + 1) // 2).sum()), sum(map(len, wanted)))
-        real = np.arange(lengths.max()) < lengths[:, None]
-        ids = np.full(real.shape, self._pad if self._pad in range(self._vocabulary) else 0)
-        ids[real] = np.concatenate([part for row in rows for part in (row.prompt, row.response)])
-        inputs = {"input_ids": self._indices([ids]), "attention_mask": self._indices([real])}
-        if self._pools_itself:
-            logits: Tensor = self.model(**inputs).logits
-            return logits.float()
-        places = self._indices([number * real.shape[1] + at for number, at in enumerate(wanted)])
-        if self.head == "lm":
-            output = self.model(**inputs, use_cache=False)
-            if self._router_coefficient and torch.is_grad_enabled() and torch.is_tensor(output.get("aux_loss")):
-                self.router_loss = self._router_coefficient * output.aux_loss
-            logits = output.logits.flatten(0, 1).index_select(0, places)
-            del output  # every position's logits would stay beside the copies made next
-            return plain_logprobs(logits, *request)
-        hidden = body_of(self.model)(**inputs, use_cache=False).last_hidden_state
-        return self._scalar(hidden.flatten(0, 1).index_select(0, places))
+    def as_published(self, **inputs: Any) -> Any:
+        """The model's own forward pass, with its own attention."""
+        packed, self.routing.given = self.packed, None
+        self.use_packing(False)
+        try:
+            return self.model(**inputs)
+        finally:
+            self.use_packing(packed)
 
-    def _scalar(self, hidden: Tensor) -> Tensor:
-        result: Tensor = self.model.score(hidden.to(self._dtype)).float()  # Mamba keeps its states in fp32
-        return result[:, 0] if self.head == "value" else result
+    def _inputs(self, rows: Sequence[Row]) -> tuple[Sequence[Row], list[np.ndarray]]:
+        """The rows as the model takes them, and in each the positions whose outputs are wanted."""
+        if (longest := max(len(row.prompt) + len(row.response) for row in rows)) > self.max_length:
+            raise ValueError(f"a sample of {longest} tokens is longer than the model's {self.max_length} positions")
+        if self.head != "lm":  # another model's table may have more spare rows, and sample one
+            last = self.vocabulary - 1
+            rows = [
+                replace(row, prompt=row.prompt.clip(max=last), response=row.response.clip(max=last)) for row in rows
+            ]
+        if self.head == "score":
+            return rows, [np.array([len(row.prompt) + len(row.response) - 1]) for row in rows]
+        wanted = [len(row.prompt) - 1 + np.arange(len(row.response)) for row in rows]
+        if self.router_loss_coef or longest > self.rope_switch:  # both count the last token
+            return rows, wanted
+        return [replace(row, response=row.response[:-1]) for row in rows], wanted  # nothing follows it
 
-    def _indices(self, parts: list[np.ndarray]) -> Tensor:
-        return torch.tensor(np.concatenate(parts), dtype=torch.long, device=self.device)
+    def _states(self, rows: Sequence[Row], layout: Pack | Padded, share: TokenShare) -> Tensor:
+        """For this rank's tokens: what the head takes, or the logits where they are made whole."""
+        given = given_choices(rows, layout.places, layout.size)
+        self.routing.given = None if given is None else share.of(torch.tensor(given, device=self.device), FREE)
+        balances = bool(self.router_loss_coef) and torch.is_grad_enabled()
+        options = {"output_router_logits": balances} if self.router_loss_coef else {}
+        whole_logits = self.head == "lm" and self.logit_transform is None
+        if isinstance(layout, Pack):
+            attend = share.attention(layout.attend)
+            output = self._decode(share.of(layout.ids), share.of(layout.positions), attend, **options)
+        else:
+            output = (self.model if whole_logits else body_of(self.model))(**layout.inputs, use_cache=False, **options)
+        if balances:
+            top_k = experts_per_token(self.model) or 1
+            self.router_loss = balancing_losses(output.router_logits, top_k, layout.places, share).sum()
+        states: Tensor = output.logits if whole_logits else output.last_hidden_state
+        return states
+
+    def _decode(self, ids: Tensor, positions: Tensor, attend: Attend, **options: Any) -> Any:
+        mask = torch.ones_like(ids)[None]  # without one, GPT-2 searches the ids for padding
+        inputs = {"input_ids": ids[None], "position_ids": positions[None], "attention_mask": mask}
+        return self.decoder(**inputs, use_cache=False, attend=attend, **options)
+
+    def _indices(self, array: np.ndarray) -> Tensor:
+        return torch.tensor(array, dtype=torch.long, device=self.device)
 
 
 def _context(model: Any) -> int | None:
@@ -148,23 +175,9 @@ def _context(model: Any) -> int | None:
     return stated - first if stated > 0 else None
 
 
-def _router_coefficient(model: Any) -> float:
-    """The weight of the experts' balancing loss, which transformers adds only with `output_router_logits`."""
-    config = model.config.get_text_config()
-    if not getattr(config, "output_router_logits", False):
-        return 0.0
-    names = ("router_aux_loss_coef", "aux_loss_coef")
-    found = (getattr(owner, name) for owner in (model, config) for name in names if hasattr(owner, name))
-    return float(next(found, 0.0))
-
-
 def _lm_head(layer: Any, logits: Callable[[Tensor], Tensor], hidden: Tensor, *request: Any) -> Tensor:
     """Inside the layer's own call, so that ZeRO-3 gathers its weight for the forward and the backward pass."""
-    return chosen_logprobs(hidden, layer.weight, *request) if request else logits(hidden)
-
-
-def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if not torch.is_grad_enabled():
-        return forward(*args, **kwargs)
-    # ZeRO-3 changes the shapes of parameters between the two runs, which torch's check would take for a fault.
-    return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, determinism_check="none", **kwargs)
+    if not request:
+        return logits(hidden)
+    targets, temperature, entropy, transform = request
+    return chosen_logprobs(hidden, layer.weight, targets, temperature, entropy, layer.bias, transform)

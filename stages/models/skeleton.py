@@ -16,12 +16,12 @@ from stages.chat.template import TemplateOptions
 from stages.distributed.tensor_parallel import split_plan
 from stages.engines.base import ModelSpec
 from stages.internals.transformers import Layout
-from stages.model_files.metadata import has_weights, is_packable, read_json, text_config
+from stages.model_files.metadata import has_weights, read_json, text_config
 from stages.model_files.tensors import DTYPES, StoredModel
 from stages.models.architectures import language_model, other_modalities, read_config, scalar_model
-from stages.models.attention import ATTENTION
 from stages.models.heads import HEAD_PREFIXES, head_renames, head_rows, no_head, reads_classes
 from stages.models.lora import add_adapters
+from stages.models.requirements import check_requirements
 from stages.models.unused_tensors import is_harmless
 
 PLAIN_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -35,7 +35,6 @@ class Skeleton:
     stored_as: dict[str, list[str]]
     non_text: set[str]  # the parameters of other modalities, which are never trained
     lora: Any  # peft's configuration
-    packed: bool  # its attention is ours, and takes rows that lie end to end
 
     def trained_as_stored(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """A trainer's weights, named and cut as in the model's files, less those that it never changes."""
@@ -54,36 +53,35 @@ class Skeleton:
         return list(dict.fromkeys(key for name in names if name in self.layout for key in self.layout.keys(name)))
 
 
-def build_skeleton(spec: ModelSpec, folder: Path, fast_paths: bool) -> Skeleton:
+def build_skeleton(spec: ModelSpec, folder: Path) -> Skeleton:
     stored = StoredModel(folder)
-    model = _model(spec, folder, fast_paths, stored)
+    model = _model(spec, folder, stored)
     try:
         layout = Layout(model, stored, head_renames(model.config.to_dict(), spec))
     except (RuntimeError, ValueError) as error:
         raise _refusal(spec, f"has tensors that transformers cannot put together: {error}") from error
     stored_as, non_text = _untied_where_they_differ(model, layout), other_modalities(model)
     _check_tensors(spec, model, layout, stored_as, non_text)
-    packed = fast_paths and is_packable(model.config.to_dict())
-    return Skeleton(model, layout, stored_as, non_text, _make_trainable(spec, model), packed)
+    return Skeleton(model, layout, stored_as, non_text, _make_trainable(spec, model))
 
 
 def inspect_models(models: list[tuple[ModelSpec, Path]]) -> None:
     """Refuses what loading would. Of a model whose weights are not here, only the architecture is looked at."""
     for spec, folder in models:
         if has_weights(folder):
-            build_skeleton(spec, folder, fast_paths=False)
+            build_skeleton(spec, folder)
             _check_tokenizer(spec, folder)
         else:
-            _make_trainable(spec, _model(spec, folder, False, None))
+            _make_trainable(spec, _model(spec, folder, None))
 
 
-def _model(spec: ModelSpec, folder: Path, fast_paths: bool, stored: StoredModel | None) -> Any:
+def _model(spec: ModelSpec, folder: Path, stored: StoredModel | None) -> Any:
     trusted = spec.settings.trust_remote_code
     try:
         config = read_config(folder, trusted)
         options = {"dtype": DTYPES[spec.dtype], "trust_remote_code": trusted}
-        if fast_paths and is_packable(config.to_dict()):
-            options["attn_implementation"] = ATTENTION
+        if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+            options["attn_implementation"] = "eager"  # torch's kernel would leave the cap out
         if spec.head == "lm":
             return language_model(config, **options)
         rows = head_rows(config.to_dict(), spec, stored.shapes if stored else {})
@@ -105,6 +103,7 @@ def _make_trainable(spec: ModelSpec, model: Any) -> Any:
         parameter.requires_grad_(spec.trains and name not in non_text)
     if spec.tp_size > 1 and spec.on_torch:
         split_plan(model, spec)
+    check_requirements(model, spec)
     return add_adapters(model, spec, non_text) if spec.lora_rank else None
 
 

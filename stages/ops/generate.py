@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from conf.schema import Config, SamplingConfig
-from stages.batch import Batch
+from stages.batch import Batch, Ragged
 from stages.chat.stop_strings import check_stop_strings
 from stages.engines.base import UNFINISHED, Generator
 from stages.engines.sync_policy import version_before
+from stages.models.micro_batches import ROUTED_EXPERTS
 from stages.seeds import derive_seed
 from stages.stage import Context, stage
 
@@ -52,7 +53,7 @@ def generate(batch: Batch, context: Context[Generator]) -> dict[str, Any]:
     if context.phase == "train":
         context.log("staleness", version_before(context.episode) - versions)
     texts = iter(context.model.decode(whole.select(np.flatnonzero(is_finished))))
-    return {
+    columns: dict[str, Any] = {
         "response_ids": ids,
         "response": tuple(next(texts) if finished else "" for finished in is_finished),
         "loss_mask": ids.like(np.ones(len(ids.values), dtype=bool)),
@@ -60,6 +61,10 @@ def generate(batch: Batch, context: Context[Generator]) -> dict[str, Any]:
         "finish_reason": generated.finish_reason,
         "weight_version": versions,
     }
+    if context.config.algorithm.replay_routing:  # an evaluation has no use for them, and they outweigh all the rest
+        none = Ragged(np.zeros(0, np.int16), np.zeros(len(batch)))
+        columns[ROUTED_EXPERTS] = generated.experts if context.phase == "train" and len(batch) else none
+    return columns
 
 
 def sample_seeds(sample_ids: np.ndarray, context: Context[object]) -> np.ndarray:

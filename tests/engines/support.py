@@ -9,10 +9,11 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 
-from conf.schema import Config, ModelConfig, RuntimeConfig, SamplingConfig
+from conf.schema import AlgorithmConfig, Config, ModelConfig, RuntimeConfig, SamplingConfig
 from conf.schema.optimizer import LoraConfig, OptimizerConfig
 from stages.batch import Batch, Ragged
 from stages.distributed.process_group import join_process_group, open_store
@@ -32,8 +33,9 @@ def spec_of(kind, path="random:llama", head="lm", dtype="fp32", source=None, sha
     return ModelSpec(kind, settings, kind, head, dtype, source, shares)
 
 
-def make(kind, *args, runtime=None, shared=None, device="cpu", **settings):
-    config = Config(runtime=RuntimeConfig(**(runtime or {})))
+def make(kind, *args, runtime=None, shared=None, device="cpu", algorithm=None, **settings):
+    config = Config(runtime=RuntimeConfig(**(runtime or {})), algorithm=AlgorithmConfig(**(algorithm or {})))
+    config.workflow.sync = {"sampler": "trainer"}
     rank_context = RankContext(
         config, Path(tempfile.mkdtemp(dir=SCRATCH.name)), device, dist.get_rank(), dist.get_world_size()
     )
@@ -152,6 +154,31 @@ def in_instalments(sampler, prompts, sampling):
 def assert_close(found, expected, tolerance=1e-5):
     found, expected = (item.values.copy() if isinstance(item, Ragged) else item for item in (found, expected))
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=tolerance)
+
+
+def stepped(batch, *args, **settings):
+    trainer = make("trainer", *args, **settings)
+    result = trainer.step(batch, loss_for(batch), entropy=True)
+    return first_gradients(trainer), [result.loss, result.grad_norm, *result.sums.values()]
+
+
+def assert_same_step(found, expected):
+    for gradients, figures in found:
+        assert_close(gradients, expected[0])
+        assert figures == pytest.approx(expected[1], rel=1e-5, abs=1e-6)
+
+
+def resumed(folder, **settings):
+    """Two steps and a checkpoint, or a restore; then a third step."""
+    trainer = make("trainer", optimizer={"eps": 1e-3, "warmup_steps": 9}, runtime={"bucket_mb": 0.2}, **settings)
+    if folder:
+        trainer.logprobs(sample_batch(), 1.0)
+        trainer.restore(folder)
+    else:
+        train(trainer, 0), train(trainer, 1)
+        folder = saved(trainer)
+    train(trainer, 2)
+    return folder, state_of(trainer)
 
 
 class WorkerGroup:

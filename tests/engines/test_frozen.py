@@ -15,7 +15,7 @@ from stages.chat.tokens import Chat
 from stages.distributed.transfer import read_buckets, write_buckets
 from stages.engines.base import StaleWeights
 from stages.model_files.folders import load_tokenizer, model_folder
-from stages.models import attention, logprobs
+from stages.models import logprobs, packing
 from stages.models.scoring import Scoring, scored_rows
 from tests.engines.support import assert_close, batch_of, make, sample_batch, save_model, train, weights_of
 
@@ -199,10 +199,11 @@ def test_no_temporary_is_larger_than_a_chunk(tmp_path, monkeypatch):
     assert_close(found, make("frozen", path, runtime={"fast_paths": False}).logprobs(batch, 0.8))
 
 
-def test_the_layout_for_flash_attention(monkeypatch):
+@pytest.mark.parametrize("window", [None, 5])
+def test_the_layout_for_flash_attention(monkeypatch, tmp_path, window):
     """The kernel needs a GPU. This one follows its contract: the causal mask of each segment ends at its last key."""
 
-    def kernel(query, key, value, query_bounds, key_bounds, longest_query, longest_key, *_, scale):
+    def kernel(query, key, value, query_bounds, key_bounds, longest_query, longest_key, *_, scale, **window):
         assert (query_bounds.diff().max(), key_bounds.diff().max()) == (longest_query, longest_key)
         parts = [
             state.tensor_split(bounds[1:-1].long())
@@ -211,15 +212,16 @@ def test_the_layout_for_flash_attention(monkeypatch):
         outputs = []
         for q, k, v in zip(*parts, strict=True):
             mask = torch.ones(len(q), len(k), dtype=torch.bool).tril(len(k) - len(q))
+            mask = mask.triu(len(k) - len(q) - window.get("window_size_left", len(k)))
             states = (state.transpose(0, 1) for state in (q, k, v))
             outputs.append(
-                attention.scaled_dot_product_attention(*states, mask, scale=scale, enable_gqa=True).transpose(0, 1)
+                packing.scaled_dot_product_attention(*states, mask, scale=scale, enable_gqa=True).transpose(0, 1)
             )
         return [torch.cat(outputs)]
 
-    model = make("frozen")
+    model = make("frozen", save_model(tmp_path, "mistral", sliding_window=window, initializer_range=0.2))
     expected = model.logprobs(sample_batch(), 1.0)
-    monkeypatch.setattr(attention, "has_flash", lambda _: True)
+    monkeypatch.setattr(packing, "has_flash", lambda _: True)
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", kernel, raising=False)
     assert_close(model.logprobs(sample_batch(), 1.0), expected)
 

@@ -35,6 +35,7 @@ def test_flash_attention_takes_its_arguments_in_our_order():
     names = [argument.name for argument in torch.ops.aten._flash_attention_forward.default._schema.arguments]
     bounds = ["cum_seq_q", "cum_seq_k", "max_q", "max_k"]
     assert names[:11] == ["query", "key", "value", *bounds, "dropout_p", "is_causal", "return_debug_mask", "scale"]
+    assert {"window_size_left", "window_size_right"} <= set(names)
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="oneDNN is not used")

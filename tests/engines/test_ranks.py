@@ -21,16 +21,18 @@ from stages.worker.worker import Worker
 from tests.engines.support import (
     WorkerGroup,
     assert_close,
+    assert_same_step,
     batch_of,
     first_gradients,
     loss_for,
     make,
+    resumed,
     sample,
     sample_batch,
     save_model,
-    saved,
     spec_of,
     state_of,
+    stepped,
     train,
     weights_of,
 )
@@ -57,18 +59,6 @@ def on_pair(worker_groups):
         return worker_groups[size].run(function, *args, **settings)
 
     return run
-
-
-def stepped(batch, *args, **settings):
-    trainer = make("trainer", *args, **settings)
-    result = trainer.step(batch, loss_for(batch), entropy=True)
-    return first_gradients(trainer), [result.loss, result.grad_norm, *result.sums.values()]
-
-
-def assert_same_step(found, expected):
-    for gradients, figures in found:
-        assert_close(gradients, expected[0])
-        assert figures == pytest.approx(expected[1], rel=1e-5, abs=1e-6)
 
 
 @pytest.mark.parametrize("micro", [1, 2, 4])
@@ -161,19 +151,6 @@ def test_offload_between_steps_changes_nothing(on_pair, stage, dtype):
     """Each ZeRO stage keeps its state elsewhere, and an offload must bring all of it back."""
     on_pair(with_and_without_offload, "disk", zero_stage=stage, dtype=dtype)
     with_and_without_offload("host", zero_stage=stage, dtype=dtype)
-
-
-def resumed(folder, **settings):
-    """Two steps and a checkpoint, or a restore; then a third step."""
-    trainer = make("trainer", optimizer={"eps": 1e-3, "warmup_steps": 9}, runtime={"bucket_mb": 0.2}, **settings)
-    if folder:
-        trainer.logprobs(sample_batch(), 1.0)
-        trainer.restore(folder)
-    else:
-        train(trainer, 0), train(trainer, 1)
-        folder = saved(trainer)
-    train(trainer, 2)
-    return folder, state_of(trainer)
 
 
 @pytest.mark.parametrize(

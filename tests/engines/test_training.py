@@ -24,22 +24,9 @@ from tests.engines.support import (
     train,
     weights_of,
 )
+from tests.models.sweep import reference_gradients
 
 pytestmark = pytest.mark.usefixtures("alone")
-
-
-def reference_gradients(path, batch, temperature):
-    """One row at a time, with no padding, packing or chunks."""
-    model = AutoModelForCausalLM.from_pretrained(model_folder(str(path))).eval()
-    chosen, entropies = [], []
-    for prompt, response in zip(batch["prompt_ids"], batch["response_ids"], strict=True):
-        logits = model(torch.tensor([[*prompt, *response]])).logits[0, len(prompt) - 1 : -1] / temperature
-        distribution = torch.distributions.Categorical(logits=logits)
-        chosen.append(distribution.log_prob(torch.tensor(response)))
-        entropies.append(distribution.entropy())
-    outputs = Outputs(torch.cat(chosen), torch.cat(entropies))
-    loss_for(batch)(batch, outputs)[0].backward()
-    return outputs.logprobs.detach().numpy(), {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
 @pytest.mark.parametrize("fast", [True, False])
@@ -51,7 +38,7 @@ def test_logprobs_and_gradients_equal_transformers(kind, fast, tmp_path, monkeyp
     extra = {"mistral": {"sliding_window": None}, "gemma2": {"final_logit_softcapping": 0.5}}.get(kind, {})
     path = save_model(tmp_path, kind, initializer_range=0.1, **extra)
     trainer, batch = make("trainer", path, runtime={"fast_paths": fast}), sample_batch()
-    assert trainer.network.packed == (fast and kind not in ("gpt_neox", "gemma2"))
+    assert trainer.network.packed == fast
     expected, gradients = reference_gradients(path, batch, 0.7)
     assert_close(trainer.logprobs(batch, 0.7), expected)
     result = train(trainer, temperature=0.7, entropy=True)

@@ -6,8 +6,10 @@ import transformers
 from safetensors.torch import load_file
 
 from stages.batch import Batch
-from tests.engines.support import assert_close, batch_of, make, sample, train, weights_of
-from tests.models.tiny import auto_class
+from stages.engines.base import Outputs
+from stages.model_files.folders import model_folder
+from tests.engines.support import assert_close, batch_of, loss_for, make, sample, train, weights_of
+from tests.models.tiny import load_whole
 
 TOLERANCE = 1e-4
 RANDOM = np.random.default_rng(0)
@@ -25,6 +27,23 @@ def logprobs_by_transformers(model, prompts, responses):
         logits = model(input_ids=ids, use_cache=False).logits[0, len(prompt) - 1 : -1].float()
         rows.append(logits.log_softmax(-1).gather(1, ids[0, len(prompt) :, None])[:, 0])
     return torch.cat(rows).numpy()
+
+
+def reference_gradients(path, batch, temperature):
+    """One row at a time, with no padding, packing or chunks."""
+    model = load_whole(model_folder(str(path)))
+    chosen, entropies = [], []
+    for prompt, response in zip(batch["prompt_ids"], batch["response_ids"], strict=True):
+        logits = (
+            model(input_ids=torch.tensor([[*prompt, *response]]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+            / temperature
+        )
+        distribution = torch.distributions.Categorical(logits=logits)
+        chosen.append(distribution.log_prob(torch.tensor(response)))
+        entropies.append(distribution.entropy())
+    outputs = Outputs(torch.cat(chosen), torch.cat(entropies))
+    loss_for(batch)(batch, outputs)[0].backward()
+    return outputs.logprobs.detach().numpy(), {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
 def sft_loss(trainer):
@@ -49,7 +68,7 @@ def check_policy(folder, model, lora):
     trainer.export(export)
     assert tensor_names(export) == tensor_names(folder)
     assert {file.name for file in export.iterdir()} >= {file.name for file in folder.iterdir()}
-    reloaded, report = auto_class(model.config).from_pretrained(export, output_loading_info=True)
+    reloaded, report = load_whole(export, output_loading_info=True)
     assert not report["missing_keys"]
     assert_close(trained.copy(), logprobs_by_transformers(reloaded.eval(), PROMPTS, RESPONSES), TOLERANCE)
     receiver = make("frozen", folder)
@@ -89,9 +108,9 @@ def check_reward(folder, model):
     rows = [torch.tensor([[*trainer.tokenizer(prompt + response)["input_ids"], 2]]) for prompt, response in pairs]
     with torch.no_grad():
         if type(model.config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-            classifier = transformers.AutoModelForSequenceClassification.from_pretrained(export)
+            classifier = load_whole(export, transformers.AutoModelForSequenceClassification)
             expected = [classifier(input_ids=ids, use_cache=False).logits.item() for ids in rows]
         else:  # transformers has no such class, so its body and the stored head stand for one
-            body, head = transformers.AutoModel.from_pretrained(export), weights_of(trainer)["score.weight"][0]
+            body, head = load_whole(export, transformers.AutoModel), weights_of(trainer)["score.weight"][0]
             expected = [float(body(input_ids=ids, use_cache=False).last_hidden_state[0, -1] @ head) for ids in rows]
     assert_close(scores, np.array(expected, np.float32), TOLERANCE)

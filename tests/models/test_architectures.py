@@ -1,7 +1,6 @@
 """Tiny random models of many architectures, in every role, against transformers. docs/models.md has the table."""
 
 import pytest
-import torch
 import transformers
 
 from conf.errors import Refusal
@@ -73,22 +72,6 @@ def test_an_encoder_decoder_is_refused_from_its_configuration(tmp_path):
     transformers.BartConfig().save_pretrained(tmp_path)
     with pytest.raises(Refusal, match="encoder-decoder"):
         check_architectures([spec_of("trainer", tmp_path)], convert=False)
-
-
-def test_the_routers_loss_is_added_as_in_transformers(tmp_path):
-    model = save_tiny(tmp_path, "qwen3_moe", output_router_logits=True, router_aux_loss_coef=0.5)
-    prompt, response = sweep.PROMPTS[0], sweep.RESPONSES[0]
-    labels = torch.tensor([[-100] * len(prompt) + list(response)])
-    expected = model(input_ids=torch.tensor([[*prompt, *response]]), labels=labels)
-    expected.loss.backward()
-    result = make("trainer", tmp_path).step(
-        batch_of([prompt], [response]), lambda _, outputs: (-outputs.logprobs.mean(), {})
-    )
-    assert expected.aux_loss > 1
-    assert result.loss == pytest.approx(expected.loss.item(), abs=sweep.TOLERANCE)
-    assert result.grad_norm == pytest.approx(
-        torch.nn.utils.get_total_norm([p.grad for p in model.parameters()]).item(), rel=1e-3
-    )
 
 
 def test_a_short_row_keeps_its_rope_factors_beside_a_long_one(tmp_path):

@@ -1,8 +1,11 @@
 """A tiny random model of any architecture, made by shrinking its default configuration."""
 # ruff: noqa: C408
 
+import json
+
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from stages.model_files.folders import load_tokenizer
 
@@ -34,7 +37,7 @@ PARTICULAR = {
     "bamba": dict(attn_layer_indices=[1]),
     "falcon": dict(head_dim=None),
     "falcon_h1": dict(mamba_d_ssm=64),
-    "gemma2": dict(final_logit_softcapping=2.0, attn_logit_softcapping=None),
+    "gemma2": dict(final_logit_softcapping=2.0, attn_logit_softcapping=0.5),
     "gemma3_text": dict(layer_types=["sliding_attention", "full_attention"] * 2),
     "gemma4_text": dict(global_head_dim=8, hidden_size_per_layer_input=4, vocab_size_per_layer_input=260),
     "granite": dict(logits_scaling=4.0, embedding_multiplier=3.0),
@@ -61,7 +64,7 @@ def _shrunk(default, sizes):
         settings |= {key: value for key, value in LATENT.items() if "kv_lora_rank" in known}
         settings |= {"head_dim": None} if "kv_lora_rank" in known else {}
         settings |= PARTICULAR.get(default.model_type, {})
-    return {key: value for key, value in settings.items() if value is not None or key == "attn_logit_softcapping"}
+    return {key: value for key, value in settings.items() if value is not None}
 
 
 def tiny_config(kind, **changes):
@@ -88,4 +91,58 @@ def save_tiny(folder, kind="llama", auto=None, tokenizer=None, **changes):
     torch.manual_seed(0)
     auto.from_config(config).save_pretrained(folder)
     (tokenizer or load_tokenizer("random:llama")).save_pretrained(folder)
-    return auto.from_pretrained(folder).eval()
+    return load_whole(folder, auto)
+
+
+def load_whole(folder, auto=None, **options):
+    """With transformers' own attention, since torch's kernel leaves a cap on the scores out."""
+    auto = auto or auto_class(transformers.AutoConfig.from_pretrained(folder))
+    return auto.from_pretrained(folder, attn_implementation="eager", **options)
+
+
+SEPARATE_EXPERTS = """
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+from transformers.models.llama.modeling_llama import LlamaMLP
+
+
+class SeparateConfig(LlamaConfig):
+    model_type = "separate"
+
+
+class Block(torch.nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.gate = torch.nn.Linear(config.hidden_size, 8, bias=False)
+        self.experts = torch.nn.ModuleList(LlamaMLP(config) for _ in range(8))
+
+    def forward(self, hidden):
+        weights, chosen = self.gate(hidden).softmax(-1).max(-1)
+        output = torch.zeros_like(hidden)
+        for expert in chosen.unique().tolist():
+            output[chosen == expert] = self.experts[expert](hidden[chosen == expert])
+        return output * weights[..., None]
+
+
+class SeparateForCausalLM(LlamaForCausalLM):
+    config_class = SeparateConfig
+
+    def __init__(self, config):
+        super().__init__(config)
+        for layer in self.model.layers:
+            layer.mlp = Block(config)
+        self.post_init()
+"""
+
+
+def save_separate_experts(folder):
+    """A model with its own code, which keeps its experts in a list and calls only the chosen ones."""
+    (folder / "separate.py").write_text(SEPARATE_EXPERTS)
+    classes = {"AutoConfig": "separate.SeparateConfig", "AutoModelForCausalLM": "separate.SeparateForCausalLM"}
+    settings = tiny_config("llama", num_hidden_layers=2).to_dict() | {"model_type": "separate", "auto_map": classes}
+    (folder / "config.json").write_text(json.dumps(settings))
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True)
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=True)
+    save_file(dict(model.named_parameters()), folder / "model.safetensors", {"format": "pt"})
+    load_tokenizer("random:llama").save_pretrained(folder)

@@ -6,9 +6,10 @@ from flows.plan.graph import TOKEN_VERSIONS
 from flows.process.errors import RunFailed
 from stages.batch import Batch, Ragged
 from stages.engines.base import UNFINISHED
+from stages.models.micro_batches import ROUTED_EXPERTS
 from stages.stage import Binding
 
-TOKEN_COLUMNS = {"response_ids": np.int32, "loss_mask": bool, "sampler_logprobs": np.float32}
+TOKEN_COLUMNS = {"response_ids": np.int32, "loss_mask": bool, "sampler_logprobs": np.float32, ROUTED_EXPERTS: np.int16}
 
 
 def joined(*batches: Batch) -> Batch:
@@ -45,7 +46,7 @@ def with_empty_responses(prompts: Batch, generation: Binding) -> Batch:
     def no_tokens(dtype: type) -> Ragged:
         return Ragged(np.zeros(0, dtype), np.zeros(rows))
 
-    own = {name: no_tokens(dtype) for name, dtype in TOKEN_COLUMNS.items()}
+    own = {name: no_tokens(dtype) for name, dtype in TOKEN_COLUMNS.items() if name in generation.writes}
     per_row = {"response": ("",) * rows, "finish_reason": (UNFINISHED,) * rows, "weight_version": np.zeros(rows, int)}
     columns = {generation.writes[name]: column for name, column in (own | per_row).items()}
     return prompts.with_columns(**columns, **{TOKEN_VERSIONS: no_tokens(np.int32)})
@@ -57,7 +58,7 @@ def with_instalment(begun: Batch, instalment: Batch, generation: Binding) -> Bat
     new_ids = instalment[name["response_ids"]]
     new_versions = new_ids.like(instalment[name["weight_version"]][new_ids.row_index].astype(np.int32))
     versions = begun[TOKEN_VERSIONS].extended(new_versions)
-    columns = {name[own]: begun[name[own]].extended(instalment[name[own]]) for own in TOKEN_COLUMNS}
+    columns = {name[own]: begun[name[own]].extended(instalment[name[own]]) for own in TOKEN_COLUMNS if own in name}
     columns |= {name[own]: instalment[name[own]] for own in ("response", "finish_reason")}
     columns[name["weight_version"]] = versions.values[versions.ends - versions.lengths].astype(np.int64)
     return begun.with_columns(**columns, **{TOKEN_VERSIONS: versions})

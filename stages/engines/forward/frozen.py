@@ -38,7 +38,8 @@ class FrozenModel(TorchEngine):
     def splitter(self, rows: Sequence[Row], max_rows: int) -> Splitter:
         if self.network.must_go_alone(rows):
             max_rows = 1
-        return Splitter(rows, max_rows, self.config.runtime.max_tokens_per_pass, self.network.packed)
+        max_tokens = self.config.runtime.max_tokens_per_pass * self.network.sp_size
+        return Splitter(rows, max_rows, max_tokens, self.network.packed)
 
     def _predict(self, head: str, rows: list[Row], temperature: float = 1.0) -> list[np.ndarray]:
         if head != self.network.head:
@@ -49,12 +50,13 @@ class FrozenModel(TorchEngine):
         results = [np.empty(0)] * len(rows)
         with self.inferring():
             micro_batches = self.splitter(rows, self.batch_size).split()[0]
-            if sharded := self.owner.spec.sharded_forward:
+            forward = self.deepspeed if self.owner.spec.shards_weights else self.network
+            if self.owner.spec.sharded_forward:
                 needed = max(gather_objects(len(micro_batches), self.rank_context.world_size))
                 micro_batches += [[]] * (needed - len(micro_batches))
             for members in micro_batches:
                 chosen = [rows[row] for row in members] or IDLE_MICRO_BATCH
-                output: Tensor = (self.deepspeed if sharded else self.network)(chosen, self.meter, temperature)
+                output: Tensor = forward(chosen, self.meter, temperature)
                 sizes = [1 if head == "score" else len(row.response) for row in chosen]
                 parts = torch.split((output[0] if head == "lm" else output).cpu(), sizes)
                 for row, part in zip(members, parts, strict=False):

@@ -6,15 +6,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 
-from conf.errors import Refusal
 from stages.chat.loading import load_chat, template_options
 from stages.chat.template import TemplateOptions
 from stages.chat.tokens import Chat
 from stages.distributed import zero
 from stages.distributed.offload import OffloadBuffer, release_memory
+from stages.distributed.process_group import gather_objects
 from stages.distributed.timing import metered
 from stages.distributed.transfer import read_buckets, write_buckets
 from stages.distributed.weights import merged
@@ -23,10 +23,12 @@ from stages.internals.deepspeed import release_gathered
 from stages.internals.peft import adapters_off
 from stages.model_files.folders import model_folder
 from stages.model_files.tensors import in_buckets
+from stages.models.checks import replays_routing
 from stages.models.heads import reads_classes
 from stages.models.loading import load_network
 from stages.models.micro_batches import Row
 from stages.models.network import Network
+from stages.models.probe import Probe
 from stages.models.scoring import Scoring, read_scoring_note
 
 
@@ -38,15 +40,15 @@ class TorchEngine(Engine):
         self.buffers = {part: OffloadBuffer(rank_context, f"{spec.name}-{part}") for part in stored}
         self.network: Network = shared.network if shared else load_network(spec, rank_context)
         self.deepspeed: Any = shared.deepspeed if shared else None
-        if not shared and (spec.trains or spec.sharded_forward):
+        if not shared and (spec.trains or spec.shards_weights):
             self.deepspeed = zero.wrap(self.network, spec, rank_context)
         self.is_base_model = bool(shared) and spec.shares != spec.source
         if self.is_base_model and not self.network.lora:
             raise ValueError(f"'{spec.name}' cannot share '{spec.shares}', which has no adapters to leave out")
         self.batch_size = spec.settings.generation_batch_size or self.config.runtime.generation_batch_size
         self._sync_failed = False
-        if not (shared or self.network.packed):
-            self._try_forward()
+        if not shared:
+            self.warnings += self._probe()
         release_memory(rank_context.device)
 
     @cached_property
@@ -129,23 +131,24 @@ class TorchEngine(Engine):
         for buffer in self.buffers.values():
             buffer.close()
 
-    def _try_forward(self) -> None:
-        """Any architecture may get here, and what it cannot do must show now, not in the first episode."""
-        name = f"models.{self.spec.name}: a {self.network.model.config.model_type} model"
-        forward, prompt = self.deepspeed if self.spec.sharded_forward else self.network, np.arange(5, 8)
-        try:
-            with self.inferring():
-                short, other = (
-                    forward([Row(prompt, np.array([8, 9, 10, *rest])), Row(prompt[:2], prompt[:1])], Meter())
-                    for rest in ([11, 12, 13], [21, 22, 23])
-                )
+    def _probe(self) -> list[str]:
+        forward = self.deepspeed if self.spec.shards_weights else self.network
+        works_alone = not (self.spec.trains or self.spec.sharded_forward or self.spec.replica_size > 1)
+        ranks = 1 if works_alone else self.rank_context.world_size
+
+        def agreed(objection: str | None) -> str | None:
+            return next(filter(None, gather_objects(objection, ranks)), None)
+
+        def run(rows: list[Row]) -> Tensor:
+            try:
+                output: Tensor = forward(rows, Meter())
+                return output
+            finally:
                 self._release_gathered()
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            raise Refusal(f"{name} fails on a batch of text: {type(error).__name__}: {error}") from error
-        if self.spec.head != "score" and self.spec.dtype == "fp32" and (short - other)[..., :3].abs().max() > 1e-4:
-            raise Refusal(f"{name} lets a token see the later ones, so it is not a causal language model.")
+
+        with torch.no_grad():
+            probe = Probe(self.network, self.spec, run, agreed)
+            return probe.choose_paths(self.config.runtime.fast_paths, replays_routing(self.spec, self.config))
 
     def _before_change(self) -> None:
         """Before anything writes to the weights."""

@@ -1,8 +1,10 @@
 """Keeps rows in flight for the sampler: which rows run at each step, and the logits of their next tokens."""
 
-from collections import deque
+from collections import defaultdict, deque
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,9 +12,11 @@ from torch import Tensor
 
 from stages.engines.base import Meter
 from stages.engines.sampling.kv_cache import KVCache
-from stages.models.attention import Pack
+from stages.models.attention import AttentionOptions
 from stages.models.kernels import prepacked
 from stages.models.micro_batches import Row, by_prompt
+from stages.models.network import Network
+from stages.models.packing import Pack
 
 LENGTH_CLASS = 64  # tokens; prompts of one class keep their order
 
@@ -20,6 +24,20 @@ LENGTH_CLASS = 64  # tokens; prompts of one class keep their order
 class Decoder(ExitStack):
     rows: np.ndarray  # the rows in flight, in the order of the logits
     meter: Meter
+    network: Network
+    experts: dict[int, list[np.ndarray]] | None = None  # for each row, those of the tokens that the model has taken
+
+    def record_experts(self) -> dict[int, list[np.ndarray]]:
+        self.enter_context(self.network.routing.recording())
+        self.experts = defaultdict(list)
+        return self.experts
+
+    def _keep_experts(self, tokens_of: Iterable[tuple[int, Any]]) -> None:
+        """After each forward pass, with where each row's tokens were in it."""
+        if self.experts is not None:
+            chosen = self.network.routing.take()
+            for row, places in tokens_of:
+                self.experts[row].append(chosen[places])
 
     def next_logits(self) -> Tensor | None:
         """[rows, vocabulary], or None when all rows have ended."""
@@ -57,8 +75,9 @@ class PackedDecoder(Decoder):
         hidden = []
         if len(self.rows):
             hidden.append(self.cache.decode(self.tokens, self.positions))
+            self._keep_experts((row, [slot]) for slot, row in enumerate(self.rows.tolist()))
             self.positions = self.positions + 1
-            self.network.count(self.meter, len(self.rows), int(self.positions.sum()), 0)
+            self.network.flops.count(self.meter, len(self.rows), int(self.positions.sum()), 0)
         while len(self.rows) < self.slots and (self.ready or self.waiting):
             if not self.ready:
                 self._prefill()
@@ -66,8 +85,8 @@ class PackedDecoder(Decoder):
             self.cache.start(len(self.rows), prompt.states)
             self.rows, self.positions = np.append(self.rows, row), np.append(self.positions, len(self.prompts[row]))
             hidden.append(prompt.hidden[None])
-        self.network.count(self.meter, 0, 0, len(self.rows))
-        logits: Tensor | None = self.network.model.lm_head(torch.cat(hidden)) if hidden else None
+        self.network.flops.count(self.meter, 0, 0, len(self.rows))
+        logits: Tensor | None = self.network.logits(torch.cat(hidden)) if hidden else None
         return logits
 
     def advance(self, tokens: np.ndarray, going_on: np.ndarray) -> None:
@@ -96,10 +115,11 @@ class PackedDecoder(Decoder):
         prompts = [self.prompts[rows[0]] for rows in families]
         pack, layers = Pack([Row(prompt, prompt[:0]) for prompt in prompts], self.network.device), []
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             layers.append(torch.stack([key, value]).transpose(1, 2))
-            return pack.attend(layer, query, key, value, scale)
+            return pack.attend(layer, query, key, value, options)
 
         hidden, states = self.network.hidden(pack.ids, pack.positions, attend), torch.stack(layers)
-        self.network.count(self.meter, pack.size, pack.attended, 0)
+        self._keep_experts((row, at) for rows, at in zip(families, pack.places, strict=True) for row in rows)
+        self.network.flops.count(self.meter, pack.size, pack.attended, 0)
         return [Prefilled(states[..., places[0] : places[-1] + 1, :], hidden[places[-1]]) for places in pack.places]

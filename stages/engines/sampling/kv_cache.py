@@ -1,5 +1,6 @@
 """The sampler's preallocated keys and values, and one decoding step over them. On a GPU that step is a CUDA graph."""
 
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from stages.distributed.offload import CUDA_MEMORY_LOCK
+from stages.models.attention import AttentionOptions, masked_attention, visible
 from stages.models.network import Network
 
 GRAPH_LENGTH_STEP = 256
@@ -73,17 +75,28 @@ class KVCache:
     def _step(self, inputs: Tensor, spans: list[Span]) -> Tensor:
         (tokens, positions), length = inputs, max(span.length for span in spans)
         slots = torch.arange(len(tokens), device=tokens.device)
-        unseen = torch.arange(length, device=tokens.device) > positions[:, None]
-        mask = self.states.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)[:, None, None]
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        @cache
+        def masks(window: int | None) -> tuple[Tensor, Tensor]:
+            """As booleans, and as the terms that torch's kernel would otherwise make of them in each layer."""
+            seen = visible(positions[:, None], torch.arange(length, device=tokens.device), window)
+            return seen, self.states.new_zeros(seen.shape).masked_fill_(~seen, -torch.inf)
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             keys, values = self.states[layer, :, : len(tokens), :, :length]
             keys[slots, :, positions], values[slots, :, positions] = key, value
+            is_seen, mask = masks(options.window)
+            if not options.is_fused:
+                return masked_attention(query[:, :, None], keys, values, is_seen, options)[:, :, 0]
             # The query heads of one key head stand in for a sequence, so that its keys are read once.
             grouped = query.unflatten(1, (key.shape[1], -1))
             parts = [
                 scaled_dot_product_attention(
-                    grouped[rows], keys[rows, :, :seen], values[rows, :, :seen], mask[rows, ..., :seen], scale=scale
+                    grouped[rows],
+                    keys[rows, :, :seen],
+                    values[rows, :, :seen],
+                    mask[rows, ..., :seen],
+                    scale=options.scale,
                 )
                 for rows, seen in spans
             ]

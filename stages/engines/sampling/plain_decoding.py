@@ -48,7 +48,7 @@ class PlainDecoder(Decoder):
             self._start(self.waiting.popleft())
         new = slice(-self.ids.shape[1], None)
         seen = self.real.cumsum(1)[:, new]
-        self.network.count(self.meter, int(self.real[:, new].sum()), int(seen.sum()), len(self.rows))
+        self.network.flops.count(self.meter, int(self.real[:, new].sum()), int(seen.sum()), len(self.rows))
         arrays = {"input_ids": self.ids}
         if self.batching == "padded":
             arrays["attention_mask"] = self.real
@@ -58,10 +58,11 @@ class PlainDecoder(Decoder):
         }
         inputs |= {"logits_to_keep": 1} if "logits_to_keep" in self.accepts else {}
         if self.batching == "uncached":
-            output = self.network.model(**inputs, use_cache=False)
+            output = self.network.as_published(**inputs, use_cache=False)
         else:
-            output = self.network.model(**inputs, **{self.cache_name: self.cache}, use_cache=True)
+            output = self.network.as_published(**inputs, **{self.cache_name: self.cache}, use_cache=True)
             self.cache = output[self.cache_name]
+        self._keep_experts(zip(self.rows.tolist(), map(self._new_tokens, self.places), strict=True))
         logits: Tensor = output.logits[self.places.tolist(), -1]
         return logits
 
@@ -77,11 +78,16 @@ class PlainDecoder(Decoder):
             self.cache.reorder_cache(torch.tensor(self.places, device=self.network.device))
         self.ids, self.real, self.places = self.ids[self.places], self.real[self.places], np.arange(len(self.rows))
 
+    def _new_tokens(self, place: int) -> np.ndarray:
+        """Where, among all the tokens given to the model, are those of a row that it had not seen."""
+        width, is_first = self.ids.shape[1], self.real.shape[1] == self.prompt_width
+        return place * width + (np.flatnonzero(self.real[place]) if is_first else np.array([width - 1]))
+
     def _start(self, rows: np.ndarray) -> None:
         self.rows, self.places, self.cache = rows, np.arange(len(rows)), None
         lengths = np.array([len(self.prompts[row]) for row in rows])
         self.real = np.arange(lengths.max())[::-1] < lengths[:, None]
-        self.ids = np.zeros(self.real.shape, np.int64)
+        self.ids, self.prompt_width = np.zeros(self.real.shape, np.int64), self.real.shape[1]
         self.ids[self.real] = np.concatenate([self.prompts[row] for row in rows])
 
 

@@ -1,5 +1,8 @@
 """The built-in generator."""
 
+import math
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -16,6 +19,7 @@ from stages.engines.sampling.plain_decoding import Batching, PlainDecoder, choos
 from stages.engines.sampling.turn_decoding import TurnDecoder
 from stages.engines.sampling.turns import Turns
 from stages.model_files.metadata import positions
+from stages.models.capabilities import experts_per_token
 
 
 class Sampler(TorchEngine):
@@ -23,10 +27,15 @@ class Sampler(TorchEngine):
         super().__init__(spec, rank_context, shared)
         if self.owner.spec.sharded_forward:
             raise ValueError(f"'{spec.name}' cannot sample from '{spec.shares}', whose weights ZeRO-3 has sharded")
-        self.cache = KVCache(self.network, graphs=rank_context.device == "cuda" and spec.tp_size == 1)
+        network = self.network
+        # A graph cannot hold a choice that the host makes from the data, as experts and a switching RoPE do.
+        is_static = not experts_per_token(network.model) and network.rope_switch == math.inf
+        self.cache = KVCache(network, graphs=rank_context.device == "cuda" and spec.tp_size == 1 and is_static)
         self._turns: Turns | None = None
         with self.inferring():
-            self.batching: Batching | None = None if self.network.packed else choose_batching(self.network)
+            self.batching: Batching | None = (
+                None if network.packed and network.has_even_layers else choose_batching(network)
+            )
         if self.batching == "uncached":
             family = self.network.model.config.model_type
             self.warnings.append(
@@ -57,6 +66,7 @@ class Sampler(TorchEngine):
         stop = StopStrings(self.chat.tokenizer, sampling.stop) if sampling.stop else None
 
         with self.inferring(), self._decoder(instalment.contexts, instalment.limits) as decoder:
+            experts = decoder.record_experts() if self.config.algorithm.replay_routing else None
             while (logits := decoder.next_logits()) is not None:
                 rows = decoder.rows
                 at = (rows, lengths[rows])
@@ -69,7 +79,12 @@ class Sampler(TorchEngine):
                 decoder.advance(tokens[at], ~stopped[rows] & (lengths[rows] < ends[rows]))
         is_new, counts = ~is_begun & (np.arange(shape[1]) < lengths[:, None]), lengths - starts
         reasons = instalment.reasons(stopped, counts)
-        return Generated(Ragged(tokens[is_new], counts), Ragged(logprobs[is_new], counts), reasons, self.version)
+        generated = Generated(Ragged(tokens[is_new], counts), Ragged(logprobs[is_new], counts), reasons, self.version)
+        if experts is None:
+            return generated
+        # A begun response has the experts of all its tokens but the last from its earlier instalments.
+        rows = [np.concatenate(experts[row])[-count if starts[row] else 0 :] for row, count in enumerate(counts)]
+        return replace(generated, experts=Ragged.from_rows(rows, np.int16))
 
     def begin_turns(self, sampling: SamplingConfig, rows: int) -> float:
         self.end_turns()

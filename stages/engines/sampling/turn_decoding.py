@@ -10,6 +10,7 @@ from stages.engines.base import Meter
 from stages.engines.sampling.decoding import PackedDecoder, Prefilled
 from stages.engines.sampling.kv_cache import KVCache
 from stages.engines.sampling.prefix_cache import PrefixCache
+from stages.models.attention import AttentionOptions, attend_in_blocks
 from stages.models.micro_batches import by_prompt
 
 
@@ -48,21 +49,18 @@ class TurnDecoder(PackedDecoder):
         places = [np.arange(start, len(context)) for start, context in zip(starts, contexts, strict=True)]
         sizes, layers = list(map(len, places)), [list[Tensor]() for _ in contexts]
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             outputs, news = [], torch.stack([key, value]).transpose(1, 2).split(sizes, dim=2)
             for queries, new, earlier, kept in zip(query.split(sizes), news, known, layers, strict=True):
                 kept.append(states := new if earlier is None else torch.cat([earlier[layer], new], dim=2))
-                mask = causal_lower_right(len(queries), states.shape[2])
-                heads = queries.transpose(0, 1)[None]
-                output = scaled_dot_product_attention(heads, states[:1], states[1:], mask, scale=scale, enable_gqa=True)
-                outputs.append(output[0].transpose(0, 1))
+                outputs.append(_attend(queries.transpose(0, 1)[None], *states.split(1), options)[0].transpose(0, 1))
             return torch.cat(outputs)
 
         positions = np.concatenate(places)
         ids = np.concatenate([context[at] for context, at in zip(contexts, places, strict=True)])
         inputs = torch.tensor(np.stack([ids, positions]), dtype=torch.long, device=self.network.device)
         hidden = self.network.hidden(inputs[0], inputs[1], attend)
-        self.network.count(self.meter, len(ids), int(positions.sum()) + len(ids), 0)
+        self.network.flops.count(self.meter, len(ids), int(positions.sum()) + len(ids), 0)
         prefilled = []
         for rows, context, start, end, kept in zip(families, contexts, starts, np.cumsum(sizes), layers, strict=True):
             prefilled.append(Prefilled(torch.stack(kept), hidden[end - 1]))
@@ -70,3 +68,12 @@ class TurnDecoder(PackedDecoder):
             self._prefixes.keep(context, prefilled[-1].states)
             self.cached |= dict.fromkeys(rows, len(context)) | {rows[0]: start}
         return prefilled
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+    """The queries are those of the last keys."""
+    queries, keys = query.shape[2], key.shape[2]
+    if not options.is_fused or options.hides_any_of(keys):
+        return attend_in_blocks(query, key, value, [keys - queries], options)
+    mask = causal_lower_right(queries, keys)
+    return scaled_dot_product_attention(query, key, value, mask, scale=options.scale, enable_gqa=True)

@@ -36,7 +36,7 @@ class Handoff:
         self._ipc = rank_context.device == "cuda" and not obstacle
         slower = f"Weights go to SGLang through host memory, which is slower than CUDA IPC: {obstacle}."
         self.warnings = [slower] if obstacle else []
-        self._skeleton = build_skeleton(spec, model, fast_paths=False)
+        self._skeleton = build_skeleton(spec, model)
         self.shapes = {name: weight.shape for name, weight in self._skeleton.model.named_parameters()}
 
     @contextmanager

@@ -19,27 +19,29 @@ from torch import Tensor
 from conf.errors import Refusal
 from stages.distributed.weights import Weight, Weights
 from stages.engines.base import Bucket, RankContext
-from stages.internals.deepspeed import adamw, fragment, masters
+from stages.internals.deepspeed import Fragment
 from stages.model_files.tensors import in_buckets, read_tensor, write_tensors
 
 FORMAT = 1
 Piece = dict[str, Any]
+FragmentOf = Callable[[Weight], Fragment | None]
 
 
 def save(
-    engine: Any, weights: Weights, steps: int, rank_context: RankContext, folder: Path
+    weights: Weights, fragment_of: FragmentOf, is_sharded: bool, steps: int, rank_context: RankContext, folder: Path
 ) -> Callable[[], list[Path]]:
+    """`is_sharded` is whether ZeRO shares the optimizer's state out. That of split experts always is."""
     rank, ranks = rank_context.rank, rank_context.world_size
     tensors: Bucket = []
     pieces: dict[str, Piece] = {}
     for number, (name, weight) in enumerate(weights.trainable().items()):
-        replica, replicas = rank // weight.tp_size, ranks // weight.tp_size
+        replica, replicas = rank // weight.split_size, ranks // weight.split_size
         # Where ranks hold the same range, one of them writes it.
-        tp_copy = weight.tp_rank and weight.tp_dim is None
-        replica_copy = not engine.zero_optimization() and number % replicas != replica
-        if tp_copy or replica_copy or not (part := fragment(engine, weight.parameter, weight.held_range)):
+        tp_copy = weight.block and weight.split_dim is None
+        replica_copy = not (is_sharded or weight.is_expert) and number % replicas != replica
+        if tp_copy or replica_copy or not (part := fragment_of(weight)):
             continue
-        place = {"shape": weight.shape, "split": _split(weight), "block": weight.tp_rank}
+        place = {"shape": weight.shape, "split": _split(weight), "block": weight.block}
         for state, tensor in part.states.items():
             tensors.append((f"{state}/{name}", tensor))
             pieces[f"{state}/{name}"] = place | {"range": [part.start, part.stop]}
@@ -67,20 +69,17 @@ def save(
     return written.result
 
 
-def restore(engine: Any, weights: Weights, folder: Path, non_text: Collection[str]) -> int:
-    """Gives the optimizer steps done. A rank reads only what it holds, unless the TP size has changed."""
+def restore(weights: Weights, fragment_of: FragmentOf, folder: Path, non_text: Collection[str]) -> int:
+    """Gives the optimizer steps done. A rank reads only what it holds, unless a weight is split in another way."""
     trained = weights.trainable()
     pieces = read_pieces(folder, {name: weight.shape for name, weight in trained.items()}, non_text)
     for name, weight in trained.items():
         start, stop = weight.held_range
         _read(folder, f"master/{name}", pieces[f"master/{name}"], weight, start, weight.held.view(-1)[: stop - start])
-        if part := fragment(engine, weight.parameter, weight.held_range):
+        if part := fragment_of(weight):
             for state, tensor in part.states.items():
                 _read(folder, f"{state}/{name}", pieces[f"{state}/{name}"], weight, part.start, tensor)
-    steps = int(_index(folder, 0)["steps"])
-    for master in masters(engine):
-        adamw(engine).state[master]["step"].fill_(steps)
-    return steps
+    return int(_index(folder, 0)["steps"])
 
 
 def read_pieces(folder: Path, trained: dict[str, tuple[int, ...]], non_text: Collection[str]) -> dict[str, list[Piece]]:
@@ -111,7 +110,7 @@ def read_whole(folder: Path, key: str, pieces: list[Piece]) -> Tensor:
 
 
 def _split(weight: Weight) -> dict[str, int] | None:
-    return None if weight.tp_dim is None else {"dim": weight.tp_dim, "of": weight.tp_size}
+    return None if weight.split_dim is None else {"dim": weight.split_dim, "of": weight.split_size}
 
 
 def _index(folder: Path, rank: int) -> dict[str, Any]:
@@ -127,7 +126,7 @@ def _read(folder: Path, key: str, pieces: list[Piece], weight: Weight, start: in
     """Fills `target` from `start` on in this rank's flattened block of the tensor."""
     split = pieces[0]["split"]
     if split == _split(weight):
-        _copy(folder, key, (p for p in pieces if not split or p["block"] == weight.tp_rank), start, target)
+        _copy(folder, key, (p for p in pieces if not split or p["block"] == weight.block), start, target)
         return
     whole = read_whole(folder, key, pieces)
     target.copy_(weight.block_of(whole).reshape(-1)[start : start + len(target)])

@@ -32,7 +32,7 @@ class StoredWeight:
 
 def export_checkpoint(spec: ModelSpec, config: Config, checkpoint: Path, folder: Path) -> None:
     """A checkpoint has the masters of what is trained. Frozen weights come from the model's own files."""
-    skeleton, dtype = build_skeleton(spec, model_folder(spec.settings), fast_paths=False), DTYPES[spec.dtype]
+    skeleton, dtype = build_skeleton(spec, model_folder(spec.settings)), DTYPES[spec.dtype]
     parameters = {plain_name(name): parameter for name, parameter in skeleton.model.named_parameters()}
     shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items() if parameter.requires_grad}
     pieces = read_pieces(checkpoint, shapes, skeleton.non_text)

@@ -14,11 +14,24 @@ from stages.batch import Batch
 from stages.distributed.offload import bytes_of
 from stages.distributed.process_group import gather_objects
 from stages.distributed.timing import metered
+from stages.distributed.weights import Weight
 from stages.engines.base import LossFunction, ModelSpec, Outputs, Part, RankContext, StepResult
 from stages.engines.forward.frozen import IDLE_MICRO_BATCH, FrozenModel, check_temperature
 from stages.engines.training import checkpoint
+from stages.engines.training.expert_optimizer import ExpertOptimizer
 from stages.engines.training.export import export_model
-from stages.internals.deepspeed import MOMENTS, adamw, create_moments, gradients, masters, tune, working_space
+from stages.internals.deepspeed import (
+    MOMENTS,
+    Fragment,
+    adamw,
+    count_in_norm,
+    create_moments,
+    fragment,
+    gradients,
+    masters,
+    tune,
+    working_space,
+)
 from stages.model_files.metadata import CLASSIFIER_SUFFIX
 from stages.models.micro_batches import rows_of, samples_of_rows
 
@@ -57,6 +70,10 @@ class Trainer(FrozenModel):
     def __init__(self, spec: ModelSpec, rank_context: RankContext) -> None:
         super().__init__(spec, rank_context)
         create_moments(self.deepspeed)
+        experts = [weight for weight in self.network.weights.trainable().values() if weight.is_expert]
+        self.experts = ExpertOptimizer(experts, spec, rank_context) if experts else None
+        if self.experts:
+            count_in_norm(self.deepspeed, self.experts.gradient_norm)
         self.steps = 0  # that were applied: the one counter behind AdamW's bias correction and the schedule
         self.planned_episodes = self.config.runtime.num_episode
         self._last_step: int | None = None
@@ -90,17 +107,19 @@ class Trainer(FrozenModel):
             buffer.changed = True
         with torch.enable_grad(), metered(self.meter):
             total, sums = self._accumulate(batch, loss, temperature, entropy, whole_groups)
-            self._gradient_bytes = bytes_of(gradients(self.deepspeed))
+            self._gradient_bytes = bytes_of([*gradients(self.deepspeed), *self._expert_gradients()])
             tune(self.deepspeed, self.spec.settings.optimizer, lr)
             self.deepspeed.step()
-            reports = gather_objects((total, sums), self.rank_context.world_size)[:: self.spec.tp_size]
-        applied = self.deepspeed.was_step_applied()
+            applied = self.deepspeed.was_step_applied()
+            norm = float(self.deepspeed.get_global_grad_norm()) if applied else math.nan
+            if self.experts:
+                self.experts.step(self.spec.settings.optimizer, lr, norm)
+            reports = gather_objects((total, sums), self.rank_context.world_size)[:: self.spec.replica_size]
         if applied:
             self.steps += 1
         added: Counter[str] = Counter()
         for _, part in reports:
             added.update(part)
-        norm = float(self.deepspeed.get_global_grad_norm()) if applied else math.nan
         return StepResult(sum(part for part, _ in reports), norm, lr, not applied, dict(added))
 
     def _accumulate(
@@ -111,25 +130,28 @@ class Trainer(FrozenModel):
         samples = samples_of_rows(batch)
         keys = batch[key][samples] if key in batch else samples
         together = [members.tolist() for members in Batch({key: keys}).groups(key)]
-        replicas = self.rank_context.world_size // self.spec.tp_size
+        replicas = self.rank_context.world_size // self.spec.replica_size
         shares = self.splitter(rows, self.config.runtime.train_micro_batch_size).split(together, replicas)
-        micro_batches = shares[self.rank_context.rank // self.spec.tp_size]
-        needed = max(map(len, shares)) if self.spec.zero_stage else 1  # ZeRO communicates in each backward pass
+        micro_batches = shares[self.rank_context.rank // self.spec.replica_size]
+        # ZeRO communicates in each backward pass, and split experts in each forward pass too.
+        needed = max(map(len, shares)) if self.spec.zero_stage or self.spec.sharded_forward else 1
         losses, reported = [], []
         for members in micro_batches + [[]] * (needed - len(micro_batches)):
             chosen = [rows[row] for row in members] or IDLE_MICRO_BATCH
             output = self.deepspeed(chosen, self.meter, temperature, entropy)
             objective = output.sum() * 0  # each micro-batch reaches every parameter, whatever the loss leaves out
+            router_loss, self.network.router_loss = self.network.router_loss, None
             if members:
                 micro_batch = batch.select(list(dict.fromkeys(samples[members].tolist())))
                 share, sums = loss(micro_batch, self._outputs(_by_sample(micro_batch, output), entropy))
-                if self.network.router_loss is not None:
-                    share = share + self.network.router_loss * len(members) / len(rows)
-                objective = objective + share * replicas  # DeepSpeed takes the replicas' mean
+                if router_loss is not None:
+                    share = share + self.network.router_loss_coef * router_loss / len(rows)
+                    sums = {**sums, "router_loss": router_loss / len(rows)}
+                # DeepSpeed takes the mean over ranks, and each of a sequence's ranks has a part of its gradient.
+                objective = objective + share * replicas * self.spec.sp_size
                 losses.append(share.detach())
                 reported += [(name, torch.as_tensor(value).detach()) for name, value in sums.items()]
             self.deepspeed.backward(objective, scale_wrt_gas=False)
-            self.network.router_loss = None
         totals: dict[str, float] = {}
         for name, value in reported:  # only now, so that the host never waits for a GPU between micro-batches
             totals[name] = totals.get(name, 0.0) + float(value)
@@ -142,12 +164,26 @@ class Trainer(FrozenModel):
 
     def save(self, folder: Path) -> Callable[[], list[Path]]:
         self.require("weights", "optimizer")
-        return checkpoint.save(self.deepspeed, self.network.weights, self.steps, self.rank_context, folder)
+        return checkpoint.save(
+            self.network.weights, self._fragment, bool(self.spec.zero_stage), self.steps, self.rank_context, folder
+        )
 
     def restore(self, folder: Path) -> None:
         self.require("weights", "optimizer")
         self._before_change()
-        self.steps = checkpoint.restore(self.deepspeed, self.network.weights, folder, self.network.skeleton.non_text)
+        self.steps = checkpoint.restore(self.network.weights, self._fragment, folder, self.network.skeleton.non_text)
+        for master in masters(self.deepspeed):
+            adamw(self.deepspeed).state[master]["step"].fill_(self.steps)
+        if self.experts:
+            self.experts.set_steps(self.steps)
+
+    def _fragment(self, weight: Weight) -> Fragment | None:
+        if self.experts and weight.is_expert:
+            return self.experts.fragment(weight)
+        return fragment(self.deepspeed, weight.parameter, weight.held_range)
+
+    def _expert_gradients(self) -> list[Tensor]:
+        return list(self.experts.gradients.values()) if self.experts else []
 
     def export(self, folder: Path) -> None:
         self.require("weights")
@@ -163,10 +199,12 @@ class Trainer(FrozenModel):
         weights = {weight.held.untyped_storage() for weight in self.network.weights.values()}
         stepped, state = masters(self.deepspeed), adamw(self.deepspeed).state
         own = [master for master in stepped if master.untyped_storage() not in weights]
-        return own + [state[master][name] for master in stepped for name in MOMENTS]
+        moments = [state[master][name] for master in stepped for name in MOMENTS]
+        return [*own, *moments, *(self.experts.state() if self.experts else ())]
 
     def _offload(self, part: Part) -> None:
         if part == "optimizer":
-            self.buffers[part].put(self._optimizer_state(), drop=working_space(self.deepspeed))
+            drop = [*working_space(self.deepspeed), *self._expert_gradients()]
+            self.buffers[part].put(self._optimizer_state(), drop)
         else:
             super()._offload(part)

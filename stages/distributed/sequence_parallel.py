@@ -1,0 +1,62 @@
+"""Sequence parallelism: each rank of a replica has a run of the tokens, and in attention all tokens of some heads."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stages.distributed.groups import all_sum, all_to_all, consecutive_group
+
+
+class TokenShare:
+    """One rank's run of a micro-batch's `tokens`. All runs are as long, so the last ones may end in padding."""
+
+    def __init__(self, tokens: int, rank: int, ranks: int) -> None:
+        self.tokens, self.rank, self.ranks = tokens, rank % ranks, ranks
+        self.length = math.ceil(tokens / ranks)
+        self.start = self.rank * self.length
+        self.group = consecutive_group(ranks) if ranks > 1 else None
+
+    def of(self, values: Tensor, padding: int = 0) -> Tensor:
+        return self._padded(values, padding)[self.start : self.start + self.length]
+
+    def own(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Which of `places` lie in this run, and where in it."""
+        numbers = np.flatnonzero((places >= self.start) & (places < self.start + self.length))
+        return numbers, places[numbers] - self.start
+
+    def summed(self, tensor: Tensor) -> Tensor:
+        return tensor if self.group is None else all_sum(tensor, self.group)
+
+    def joined(self, part: Tensor, numbers: Tensor, count: int, dim: int) -> Tensor:
+        """All ranks' results. This rank's `part` has those at `numbers`, of `count` along `dim`."""
+        if self.group is None:
+            return part
+        shape = [count if axis == dim else size for axis, size in enumerate(part.shape)]
+        return self.summed(part.new_zeros(shape).index_copy(dim, numbers, part))
+
+    def attention(self, attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        """From attention over all the tokens, that over this rank's."""
+        return attend if self.group is None else partial(self._attend, attend)
+
+    def _attend(
+        self, attend: Callable[..., Tensor], layer: int, query: Tensor, key: Tensor, value: Tensor, options: Any
+    ) -> Tensor:
+        if (copies := math.lcm(key.shape[1], self.ranks) // key.shape[1]) > 1:  # so that each rank gets whole heads
+            key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
+        by_rank = [state.unflatten(1, (self.ranks, -1)).transpose(0, 1) for state in (query, key, value)]
+        whole = all_to_all(torch.cat(by_rank, dim=2), self.group).flatten(0, 1)[: self.tokens]
+        if options.sinks is not None:
+            options = replace(options, sinks=options.sinks.chunk(self.ranks)[self.rank])
+        output = attend(layer, *whole.split([state.shape[2] for state in by_rank], dim=1), options)
+        by_head = all_to_all(self._padded(output).unflatten(0, (self.ranks, -1)), self.group)
+        return by_head.transpose(0, 1).flatten(1, 2)
+
+    def _padded(self, values: Tensor, padding: int = 0) -> Tensor:
+        missing = self.length * self.ranks - self.tokens
+        return torch.cat([values, values.new_full((missing, *values.shape[1:]), padding)]) if missing else values

@@ -1,0 +1,150 @@
+"""How a micro-batch's rows lie in one sequence of tokens: end to end, or padded to one length."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from stages.internals.torch import flash_attention
+from stages.models.attention import AttentionOptions, attend_in_blocks
+from stages.models.micro_batches import Row, alike
+
+Segment = tuple[np.ndarray, np.ndarray]  # the places of some tokens, and of those that they attend to
+
+
+class Padded:
+    """Padded on the right, where padding shifts no position."""
+
+    def __init__(self, rows: Sequence[Row], device: str, pad: int) -> None:
+        lengths = np.array([len(row.prompt) + len(row.response) for row in rows])
+        real = np.arange(lengths.max()) < lengths[:, None]
+        ids = np.full(real.shape, pad)
+        ids[real] = np.concatenate([part for row in rows for part in (row.prompt, row.response)])
+        arrays = {"input_ids": ids, "attention_mask": real}
+        self.inputs = {name: torch.tensor(array, dtype=torch.long, device=device) for name, array in arrays.items()}
+        self.places = [number * real.shape[1] + np.arange(length) for number, length in enumerate(lengths)]
+        self.size, self.tokens = real.size, int(lengths.sum())
+        self.attended = int((lengths * (lengths + 1) // 2).sum())
+
+
+class Pack:
+    """Rows end to end with no padding, and each distinct prompt once.
+
+    A trunk is a prompt, with its response if it has just one. A branch is one of several responses to a trunk.
+    """
+
+    def __init__(self, rows: Sequence[Row], device: str) -> None:
+        self.places: list[np.ndarray] = [np.empty(0)] * len(rows)  # of each row's tokens in the pack
+        self.trunks: list[Segment] = []
+        self.branches: list[Segment] = []
+        self.size = 0
+        for members in alike(row.prompt_key for row in rows):
+            prompt = self._take(len(rows[members[0]].prompt))
+            for number in members:
+                response = self._take(len(rows[number].response))
+                self.places[number] = np.concatenate([prompt, response])
+                if len(members) > 1 and len(response):
+                    self.branches.append((response, self.places[number]))
+            trunk = prompt if len(members) > 1 else self.places[members[0]]
+            self.trunks.append((trunk, trunk))
+
+        ids, positions = np.empty((2, self.size), np.int64)
+        for row, places in zip(rows, self.places, strict=True):
+            ids[places], positions[places] = np.concatenate([row.prompt, row.response]), np.arange(len(places))
+        self.ids, self.positions = torch.tensor(ids, device=device), torch.tensor(positions, device=device)
+        self.tokens = self.size
+        self.attended = int(positions.sum()) + self.size  # pairs of a query and a key
+
+    def _take(self, count: int) -> np.ndarray:
+        self.size += count
+        return np.arange(self.size - count, self.size)
+
+    def attend(self, _layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        return (self._flash if options.is_fused and has_flash(query) else self._padded)(query, key, value, options)
+
+    @cached_property
+    def _flash(self) -> "FlashAttention":
+        return FlashAttention(self.trunks, self.branches, self.ids.device)
+
+    @cached_property
+    def _padded(self) -> "PaddedAttention":
+        return PaddedAttention(self.trunks, self.branches, self.ids.device)
+
+
+def has_flash(query: Tensor) -> bool:
+    if not (query.is_cuda and query.dtype == torch.bfloat16 and query.shape[-1] % 8 == 0):
+        return False
+    capability = torch.cuda.get_device_capability()
+    widest = 256 if capability in ((8, 0), (9, 0)) else 192  # the backward pass needs their shared memory beyond 192
+    return capability[0] >= 8 and query.shape[-1] <= widest
+
+
+class FlashAttention:
+    """One call of the variable-length kernel. Its causal mask ends at the last key, which is what a branch needs."""
+
+    def __init__(self, trunks: list[Segment], branches: list[Segment], device: torch.device) -> None:
+        queries, keys = zip(*sorted(trunks + branches, key=lambda segment: segment[0][0]), strict=True)
+        self.keys = torch.tensor(np.concatenate(keys), device=device) if branches else None
+        lengths = [[len(places) for places in side] for side in (queries, keys)]
+        self.bounds = [torch.tensor(np.cumsum([0, *side]), dtype=torch.int32, device=device) for side in lengths]
+        self.longest = [max(side) for side in lengths]
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        if self.keys is not None:
+            key, value = key.index_select(0, self.keys), value.index_select(0, self.keys)
+        window = options.window if options.hides_any_of(self.longest[1]) else None
+        states = [state.contiguous() for state in (query, key, value)]
+        return flash_attention(states, self.bounds, self.longest, options.scale, window)
+
+
+class PaddedAttention:
+    """For any device and dtype: trunks in one padded batch, branches in another. Only attention sees the padding."""
+
+    def __init__(self, trunks: list[Segment], branches: list[Segment], device: torch.device) -> None:
+        self.batches = [_Batch(segments, device) for segments in (trunks, branches) if segments]
+        sources, offset = np.empty(sum(len(places) for places, _ in trunks + branches), np.int64), 0
+        for segments, batch in zip((trunks, branches), self.batches, strict=False):
+            for places, _ in segments:
+                sources[places] = offset + np.arange(len(places))
+                offset += batch.queries.shape[1]
+        self.sources = torch.tensor(sources, device=device)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        outputs = [batch.attend(query, key, value, options).transpose(1, 2).flatten(0, 1) for batch in self.batches]
+        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self.sources)
+
+
+class _Batch:
+    """Segments padded to one length by repeating their last token."""
+
+    def __init__(self, segments: list[Segment], device: torch.device) -> None:
+        self.queries, self.keys = (torch.tensor(_padded(side), device=device) for side in zip(*segments, strict=True))
+        self.firsts = [len(keys) - len(queries) for queries, keys in segments]
+        self.lengths = torch.tensor([len(keys) for _, keys in segments], device=device)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        query, key, value = _gather(query, self.queries), _gather(key, self.keys), _gather(value, self.keys)
+        if not options.is_fused or options.hides_any_of(key.shape[2]):
+            return attend_in_blocks(query, key, value, self.firsts, options)
+        mask = self._mask if any(self.firsts) else None
+        return scaled_dot_product_attention(
+            query, key, value, mask, is_causal=mask is None, scale=options.scale, enable_gqa=True
+        )
+
+    @cached_property
+    def _mask(self) -> Tensor:
+        """Places rise along a row, and padding repeats the last, so it needs the lengths as well."""
+        real = torch.arange(self.keys.shape[1], device=self.keys.device) < self.lengths[:, None]
+        return (self.keys[:, None, None] <= self.queries[:, None, :, None]) & real[:, None, None]
+
+
+def _gather(states: Tensor, places: Tensor) -> Tensor:
+    return states.index_select(0, places.flatten()).unflatten(0, places.shape).transpose(1, 2)
+
+
+def _padded(rows: Sequence[np.ndarray]) -> np.ndarray:
+    width = max(map(len, rows))
+    return np.stack([row[np.minimum(np.arange(width), len(row) - 1)] for row in rows])

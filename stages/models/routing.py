@@ -1,0 +1,82 @@
+"""Records which experts each token is sent to, or sends it to given ones."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from stages.models.capabilities import expert_modules
+from stages.models.micro_batches import Row
+
+FREE = -1  # in place of an expert: the router chooses
+
+
+class Routing:
+    """Choices are [tokens, layers with experts, experts per token]."""
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = expert_modules(model)
+        self.layers = list(modules.values())
+        # It stays until the next micro-batch, so a layer that is recomputed finds its own choices again.
+        self.given: Tensor | None = None
+        self._recorded: list[Tensor] = []
+        for number, (name, experts) in enumerate(modules.items()):
+            block = model.get_submodule(name.rpartition(".")[0])  # which holds the router too
+            block.forward = partial(self._replaying, block.forward, number, experts.num_experts)
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for experts in self.layers:
+                hooks.enter_context(experts.register_forward_pre_hook(self._record, with_kwargs=True))
+            hooks.callback(self._recorded.clear)
+            yield
+
+    def take(self) -> np.ndarray:
+        """The choices of the one forward pass since the last call."""
+        chosen = torch.stack(self._recorded, dim=1).to(torch.int16).cpu().numpy()
+        self._recorded.clear()
+        return chosen
+
+    def _record(self, _experts: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+        self._recorded.append((*args, *kwargs.values())[1])
+
+    def _replaying(self, forward: Callable[..., Any], layer: int, experts: int, *args: Any, **kwargs: Any) -> Any:
+        if self.given is None:
+            return forward(*args, **kwargs)
+        with _GivenTopK(self.given[:, layer].long(), experts):
+            return forward(*args, **kwargs)
+
+
+def given_choices(rows: Sequence[Row], places: list[np.ndarray], size: int) -> np.ndarray | None:
+    """For each token of a micro-batch, if its rows bring their experts."""
+    given = [(row.experts, at) for row, at in zip(rows, places, strict=True) if row.experts is not None]
+    if not given:
+        return None
+    choices = np.full((size, *given[0][0].shape[1:]), FREE, np.int16)
+    for experts, at in given:
+        choices[at[: len(experts)]] = experts
+    return choices
+
+
+class _GivenTopK(TorchFunctionMode):
+    """Answers a router's `topk` over the experts. The router then weighs them by its own formula, with gradients."""
+
+    def __init__(self, given: Tensor, experts: int) -> None:
+        super().__init__()
+        self.given, self.experts = given, experts
+
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if function not in (torch.topk, Tensor.topk):
+            return result
+        scores = args[0]
+        if scores.shape[-1] != self.experts or result.indices.shape != self.given.shape:
+            return result  # a choice among groups of experts, or within one
+        indices = torch.where(self.given == FREE, result.indices, self.given)
+        return type(result)((scores.gather(-1, indices), indices))
