@@ -224,6 +224,9 @@ NAMES: dict[str, list[Name]] = {
             f"{MODEL}enable_gradient_checkpointing",
             "Off by default; both have it on.",
         ),
+        Name(f"{TRAINER}sequence_parallel_size", "", f"{ACTOR}ulysses_sequence_parallel_size"),
+        Name(f"{TRAINER}router_loss_coef", "router_aux_loss_coef"),
+        Name("algorithm.replay_routing", "", f"{ROLLOUT}enable_rollout_routing_replay"),
         Name(
             "runtime.offload",
             "",

@@ -12,7 +12,7 @@ from conf.errors import Refusal
 from conf.schema import Config
 from flows.cluster.devices import profile_script
 from flows.launch.run_data import check_set_names, evaluated_paths, held_out_paths, setting_of
-from flows.plan.shapes import find_shapes
+from flows.plan.shapes import find_shape, find_shapes
 from flows.plan.types import Plan
 from flows.report.trackers import check_trackers
 from stages.chat.loading import template_options
@@ -26,6 +26,7 @@ from stages.models.checks import (
     check_model,
     check_sequence_parallelism,
     check_vocabularies,
+    replays_routing,
 )
 from stages.ops.converse import CONVERSE
 from stages.rewards.engine import check_callable
@@ -57,6 +58,8 @@ def check_run(config: Config, plan: Plan, weights: Literal["skip", "as_stored", 
             if spec.settings.function:
                 check_callable(spec.settings)
     check_vocabularies(specs)
+    for spec in (spec for spec in specs if replays_routing(spec, config)):
+        _check_has_experts(spec)
     for spec in (spec for spec in specs if spec.source):
         _check_same_shape(spec, plan.models[str(spec.source)].spec)
     if weights != "skip":
@@ -118,6 +121,11 @@ def _stages_on_torch(plan: Plan) -> dict[str, int]:
     stages = [node.stage for graph in plan.graphs.values() for node in graph.values()]
     placed = {stage.name: plan.models[stage.model] for stage in stages if stage.model and stage.op != CONVERSE}
     return {name: model.ranks for name, model in placed.items() if model.spec.on_torch}
+
+
+def _check_has_experts(spec: ModelSpec) -> None:
+    if (shape := find_shape(spec)) and not shape.experts:
+        raise Refusal(f"algorithm.replay_routing would do nothing: '{spec.settings.path}' has no experts.")
 
 
 def _check_same_shape(spec: ModelSpec, source: ModelSpec) -> None:

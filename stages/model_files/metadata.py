@@ -16,8 +16,6 @@ NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 NOT_SIDE_FILES = ("*.index.json", ADAPTER_CONFIG, "trainer_state.json", "*_results.json")
 POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "context_length")
 CLASSIFIER_SUFFIX = "ForSequenceClassification"
-PACKABLE = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
-PACKABLE_ROPE = ("default", "linear", "llama3", "yarn")
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -71,16 +69,6 @@ def is_classifier(config: dict[str, Any]) -> bool:
 def scalar_classifier(family: str) -> dict[str, Any]:
     """The entries of `config.json` that make a model of `family`, such as `Llama`, a classifier with one output."""
     return {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}, "architectures": [family + CLASSIFIER_SUFFIX]}
-
-
-def is_packable(config: dict[str, Any]) -> bool:
-    """Whether attention is plainly causal and positions are per token, so that rows can lie end to end."""
-    family, rope = config["model_type"], _rope(config)
-    window = config.get("sliding_window", family in ("mistral", "qwen2", "qwen3"))  # these have one by default
-    if family.startswith("qwen") and not config.get("use_sliding_window"):
-        window = None
-    plain_rope = rope.get("rope_type", rope.get("type", "default")) in PACKABLE_ROPE
-    return family in PACKABLE and config.get("is_causal", True) and not window and plain_rope
 
 
 def positions(config: dict[str, Any]) -> float:

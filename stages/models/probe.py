@@ -59,7 +59,7 @@ class Probe:
         return notices
 
     def _require_replay(self) -> None:
-        """Every token is sent to the first experts, and must arrive there."""
+        """Sends every token to the first experts, and looks whether it arrives there."""
         routing, row = self._network.routing, self._rows[0]
         if not routing.layers:
             raise Refusal(f"{self._name} has no experts whose choice algorithm.replay_routing could replay.")

@@ -218,7 +218,7 @@ def test_a_tiled_mlp_holds_less(tiny):
 
 
 def peaks_of_a_mixture(path, folder, **settings):
-    """In loading a frozen model, in a sync to it, and in an export: the most that a rank held, its own share included."""
+    """The most that a rank held, with its own share: in loading a frozen model, in a sync to it, and in an export."""
     trainer = make("trainer", path, runtime={"bucket_mb": 0.05}, **settings)
     with LiveTensors() as loading:
         frozen = make("frozen", path, **settings)

@@ -140,7 +140,7 @@ def test_a_run_hands_the_experts_to_every_update_and_resumes(tmp_path, rounds, m
 
 
 def test_replay_is_refused_where_it_could_do_nothing(tmp_path):
-    with pytest.raises(Refusal, match="no experts"):
+    with pytest.raises(Refusal, match=r"would do nothing.*has no experts"):
         run(tmp_path, "algorithm.replay_routing=true")
     with pytest.raises(Refusal, match="trains on nothing"):
         stage_graphs(load_config(["workflow=sft", "algorithm.replay_routing=true"]), "cpu")

@@ -1,4 +1,4 @@
-"""Which architectures are packed, that they then compute what transformers does, and that the probe keeps others out."""
+"""Which architectures are packed, that they compute what transformers does, and that the probe keeps others out."""
 
 import numpy as np
 import pytest
@@ -30,7 +30,7 @@ def assert_equals_transformers(folder, **settings):
         {name.replace("language_model.", ""): grad for name, grad in side.items() if grad is not None}
         for side in (gradients, first_gradients(trainer))
     )
-    assert_close(found, gradients)
+    assert_close(found, gradients, 1e-5 if trainer.network.packed else sweep.TOLERANCE)
     return trainer
 
 
