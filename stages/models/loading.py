@@ -22,6 +22,7 @@ from stages.models.kernels import replace_layers
 from stages.models.network import Network
 from stages.models.recomputation import recompute_experts, recompute_layers, tile_mlps
 from stages.models.routing import Routing
+from stages.models.separate_experts import give_gradients_to_all
 from stages.models.skeleton import Skeleton, build_skeleton
 from stages.seeds import derive_seed
 
@@ -63,8 +64,13 @@ def _adapt_layers(model: Any, spec: ModelSpec, rank_context: RankContext) -> Non
         recompute_experts(model)
     if spec.ep_size > 1:
         distribute_experts(expert_modules(model).values(), spec.ep_size)
-    if spec.shards_weights:
-        for block in blocks_of_separate_experts(model):  # ranks choose different ones, and must gather the same
+    if spec.shards_weights:  # ZeRO-3 requires all ranks to call the same modules, and tiles are as many as the tokens
+        for experts in expert_modules(model).values():
+            gather_as_one(experts)
+    for block in blocks_of_separate_experts(model):  # ranks choose different ones, and must communicate the same
+        if spec.trains:
+            give_gradients_to_all(block)
+        if spec.shards_weights:
             gather_as_one(block)
     if recomputes_layers:
         recompute_layers(model)

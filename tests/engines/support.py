@@ -200,7 +200,10 @@ class WorkerGroup:
         results = {}
         while len(results) < len(self.pipes):
             for pipe in wait([pipe for pipe in self.pipes if pipe not in results], timeout=self.timeout_s) or [None]:
-                error, result = pickle.loads(pipe.recv_bytes()) if pipe else ("no answer in time", None)
+                try:
+                    error, result = pickle.loads(pipe.recv_bytes()) if pipe else ("no answer in time", None)
+                except (EOFError, ConnectionError):
+                    error = "a rank has died"
                 if error:
                     self.close(patience=0)
                     raise AssertionError(error)

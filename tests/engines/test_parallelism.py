@@ -232,6 +232,7 @@ def peaks_of_a_mixture(path, folder, **settings):
 
 @pytest.mark.parametrize("layout", [EP, {"zero_stage": 3}], ids=str)
 def test_no_rank_holds_a_whole_mixture(on_ranks, tiny, tmp_path, layout):
-    path = tiny("qwen3_moe", num_hidden_layers=12, moe_intermediate_size=512)
+    # As at a real size, a layer's experts are above the 100,000 numbers that ZeRO-3 would keep gathered.
+    path = tiny("qwen3_moe", num_hidden_layers=12, moe_intermediate_size=1024)
     whole = (path / "model.safetensors").stat().st_size
     assert np.max(on_ranks(2, peaks_of_a_mixture, path, tmp_path, **layout)) < 0.85 * whole
