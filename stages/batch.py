@@ -24,7 +24,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from itertools import groupby
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -51,15 +53,24 @@ class Ragged:
         return len(self.lengths)
 
     def __iter__(self) -> Iterator[np.ndarray]:
-        return (self.values[end - length : end] for end, length in zip(self.ends, self.lengths, strict=True))
+        return self.read_rows(np.arange(len(self)))
 
     def __getitem__(self, row: int) -> np.ndarray:
         end = self.ends[row]
         return self.values[end - self.lengths[row] : end]
 
-    @property
+    def read_rows(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        ends, lengths = self.ends[rows].tolist(), self.lengths[rows].tolist()
+        return (self.values[end - length : end] for end, length in zip(ends, lengths, strict=True))
+
+    @cached_property
     def ends(self) -> np.ndarray:
-        return np.cumsum(self.lengths)
+        return _frozen(np.cumsum(self.lengths))
+
+    @property
+    def empty(self) -> np.ndarray:
+        """No values, of this column's type and shape."""
+        return self.values[:0]
 
     @property
     def row_index(self) -> np.ndarray:
@@ -71,9 +82,7 @@ class Ragged:
         return Ragged(values, self.lengths)
 
     def select(self, rows: np.ndarray) -> Ragged:
-        lengths = self.lengths[rows]
-        shift = np.repeat(self.ends[rows] - np.cumsum(lengths), lengths)
-        return Ragged(self.values[np.arange(lengths.sum()) + shift], lengths)
+        return Ragged(np.concatenate([self.empty, *self.read_rows(rows)]), self.lengths[rows])
 
     def extended(self, more: Ragged) -> Ragged:
         """Each row, followed by that row of `more`."""
@@ -82,6 +91,70 @@ class Ragged:
 
     def tolist(self) -> list[list[Any]]:
         return [row.tolist() for row in self]
+
+
+class RowSource(Protocol):
+    def read_rows(self, rows: np.ndarray) -> Iterator[np.ndarray]: ...
+
+
+class LazyRagged(Ragged):
+    """A `Ragged` that only knows where its rows are. Iterating reads one at a time, and `values` reads them all.
+
+    `select`, `Batch.concat` and pickling read nothing, so a rank that is given a whole batch reads only its share.
+    """
+
+    def __init__(
+        self, sources: Sequence[RowSource], places: np.ndarray, lengths: np.ndarray, empty: np.ndarray
+    ) -> None:
+        """For each row, its source and its number there."""
+        self._sources, self._places, self._empty = sources, places, empty
+        object.__setattr__(self, "lengths", _frozen(lengths))
+
+    @classmethod
+    def of(cls, source: RowSource, lengths: np.ndarray, empty: np.ndarray) -> LazyRagged:
+        return cls([source] * len(lengths), np.arange(len(lengths)), lengths, empty)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Ragged]) -> LazyRagged:
+        lazy = [part if isinstance(part, LazyRagged) else cls.of(part, part.lengths, part.empty) for part in parts]
+        shape = next((part.empty.shape for part in parts if part.lengths.any()), (0,))
+        return cls(
+            [source for part in lazy for source in part._sources],
+            np.concatenate([part._places for part in lazy]),
+            np.concatenate([part.lengths for part in lazy]),
+            np.zeros(shape, np.result_type(*{part.empty.dtype for part in parts})),
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LazyRagged, (self._sources, self._places, self.lengths, self._empty)
+
+    def __repr__(self) -> str:
+        return f"LazyRagged({len(self)} rows of {self.lengths.sum()} {self._empty.dtype} values)"
+
+    def __getitem__(self, row: int) -> np.ndarray:
+        (values,) = self.read_rows(np.array([row]))
+        return values
+
+    @cached_property
+    def values(self) -> np.ndarray:  # type: ignore[override]
+        values = np.empty((self.lengths.sum(), *self._empty.shape[1:]), self._empty.dtype)
+        for end, row in zip(self.ends.tolist(), self, strict=True):
+            values[end - len(row) : end] = row
+        return _frozen(values)
+
+    @property
+    def empty(self) -> np.ndarray:
+        return self._empty
+
+    def read_rows(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        for source, run in groupby(rows.tolist(), self._sources.__getitem__):
+            for values in source.read_rows(self._places[list(run)]):
+                yield values.astype(self._empty.dtype, copy=False) if len(values) else self._empty
+
+    def select(self, rows: np.ndarray) -> Ragged:
+        rows = np.arange(len(self))[rows]
+        sources = [self._sources[row] for row in rows.tolist()]
+        return LazyRagged(sources, self._places[rows], self.lengths[rows], self._empty)
 
 
 # Numbers are arrays, tokens are Ragged, and anything else (text, messages, rows) is a tuple of JSON values.
@@ -119,6 +192,11 @@ class Batch:
     def select(self, rows: Sequence[int] | np.ndarray) -> Batch:
         index = np.asarray(rows, dtype=np.int64)
         return Batch({name: _select(column, index) for name, column in self._columns.items()})
+
+    def loaded(self) -> Batch:
+        """With every column in memory, so that it outlives the journal's files."""
+        lazy = {name: column for name, column in self._columns.items() if isinstance(column, LazyRagged)}
+        return self.with_columns(**{name: column.like(column.values) for name, column in lazy.items()})
 
     def groups(self, by: str = "group_id") -> list[np.ndarray]:
         """The row numbers of each distinct value of a column, in order of first appearance."""
@@ -163,6 +241,8 @@ def _select(column: Column, rows: np.ndarray) -> Column:
 
 def _concat(parts: list[Any]) -> Column:
     if all(isinstance(part, Ragged) for part in parts):
+        if any(isinstance(part, LazyRagged) for part in parts):
+            return LazyRagged.joined(parts)
         return Ragged(_end_to_end([part.values for part in parts]), np.concatenate([part.lengths for part in parts]))
     if all(isinstance(part, np.ndarray) for part in parts):
         return np.concatenate(parts)

@@ -1,14 +1,15 @@
 """The loop that every update shares: epochs, mini-batches, and what each token weighs in its mini-batch."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from conf.schema import Config
-from stages.batch import Batch
+from stages.batch import Batch, LazyRagged, Ragged
 from stages.engines.base import LossFunction, StepResult, Trainable
-from stages.estimators import row_sums
+from stages.estimators import row_counts
 from stages.seeds import derive_seed
 from stages.stage import Context
 
@@ -21,11 +22,11 @@ def mini_batches(batch: Batch, context: Context[Trainable]) -> Iterator[Batch]:
     group_ids, group_of_row = np.unique(batch["group_id"], return_inverse=True)
     for epoch in range(runtime.num_training_epoch):
         random = np.random.default_rng(derive_seed(runtime.seed, "mini-batches", context.episode, epoch))
-        shuffled = batch.select(np.lexsort((batch["sample_id"], random.permutation(len(group_ids))[group_of_row])))
-        samples = shuffled.groups("sample_id")
+        order = np.lexsort((batch["sample_id"], random.permutation(len(group_ids))[group_of_row]))
+        samples = Batch({"sample_id": batch["sample_id"][order]}).groups("sample_id")
         size = runtime.train_global_batch_size or max(len(samples), 1)
         for start in range(0, len(samples), size):
-            yield shuffled.select(np.concatenate(samples[start : start + size]))
+            yield batch.select(order[np.concatenate(samples[start : start + size])])
 
 
 def optimize(
@@ -84,15 +85,26 @@ def log_own_metrics(context: Context[Trainable], results: list[StepResult], per:
 def weigh_tokens(config: Config, mini_batch: Batch) -> Batch:
     """Adds `token_weight`: the loss is the sum of each token's term times its weight."""
     mask = mini_batch["loss_mask"]
-    counts = row_sums(mask, mask)
+    counts = row_counts(mask)
     rows = np.count_nonzero(counts)
     divisors = {
         "token": np.full(len(mask), counts.sum()),
         "sequence": rows * counts,
         "constant": np.full(len(mask), rows * config.sampling.max_new_tokens),
     }[config.algorithm.loss_normalization]
-    weights = mask.values / np.maximum(divisors, 1)[mask.row_index]
-    return mini_batch.with_columns(token_weight=mask.like(weights.astype(np.float32)))
+    weights = _TokenWeights(mask, np.maximum(divisors, 1))
+    return mini_batch.with_columns(token_weight=LazyRagged.of(weights, mask.lengths, np.zeros(0, np.float32)))
+
+
+@dataclass(frozen=True, eq=False)
+class _TokenWeights:
+    """Made on demand, since a rank needs only those of its own rows."""
+
+    mask: Ragged
+    divisors: np.ndarray
+
+    def read_rows(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        return map(np.divide, self.mask.read_rows(rows), self.divisors[rows])
 
 
 def weigh_pairs(mini_batch: Batch) -> Batch:

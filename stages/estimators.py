@@ -1,46 +1,74 @@
 """The arithmetic of advantages, on numpy arrays. A missing reward is NaN going in, and has advantage 0 coming out."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from stages.batch import Ragged
 
 
 def row_sums(tokens: Ragged, mask: Ragged) -> np.ndarray:
-    counted = mask.values
-    return np.bincount(tokens.row_index[counted], tokens.values[counted], minlength=len(tokens)).astype(np.float64)
+    return np.array([row[counted].sum(dtype=np.float64) for row, counted in zip(tokens, mask, strict=True)], np.float64)
+
+
+def row_counts(mask: Ragged) -> np.ndarray:
+    return np.array([np.count_nonzero(row) for row in mask], np.int64)
 
 
 def token_rewards(scores: np.ndarray, penalties: Ragged, mask: Ragged) -> Ragged:
     """Minus the penalty on every token that counts, plus the score on the last of them."""
     rewards = np.where(mask.values, -penalties.values, 0.0)
-    counts = row_sums(mask, mask).astype(np.int64)
-    last = np.flatnonzero(mask.values)[np.cumsum(counts)[counts > 0] - 1]
-    rewards[last] += scores[counts > 0]
+    for score, end, counted in zip(scores, mask.ends, mask, strict=True):
+        if counted.any():
+            rewards[end - 1 - counted[::-1].argmax()] += score
     return mask.like(rewards)
 
 
 def generalized_advantages(rewards: Ragged, values: Ragged, mask: Ragged, gamma: float, lam: float) -> Ragged:
     """A_t = r_t + gamma V_{t+1} - V_t + gamma lambda A_{t+1}. Masked tokens are stepped over, and get 0."""
-    counted = np.flatnonzero(mask.values)
-    counts = row_sums(mask, mask).astype(np.int64)
-    ends = np.cumsum(counts)
     advantages = np.zeros(len(mask.values))
-    next_value, next_advantage = np.zeros(len(mask)), np.zeros(len(mask))
-    for from_end in range(counts.max(initial=0)):
-        rows = np.flatnonzero(counts > from_end)
-        here = counted[ends[rows] - 1 - from_end]
-        delta = rewards.values[here] + gamma * next_value[rows] - values.values[here]
-        advantages[here] = delta + gamma * lam * next_advantage[rows]
-        next_value[rows], next_advantage[rows] = values.values[here], advantages[here]
+    for end, reward, value, counted in zip(mask.ends, rewards, values, mask, strict=True):
+        value = value[counted].astype(np.float64)
+        deltas = reward[counted] + gamma * np.append(value[1:], 0.0) - value
+        advantages[end - len(counted) : end][counted] = _discounted_sums(deltas, gamma * lam)
     return mask.like(advantages)
 
 
-def whitened(tokens: Ragged, mask: Ragged) -> Ragged:
-    """Mean 0 and population variance 1 over all the tokens that count."""
+def _discounted_sums(terms: np.ndarray, factor: float) -> np.ndarray:
+    """In place. Each pass doubles how many later terms a sum holds, so 8,000 tokens take 13 passes."""
+    reach = 1
+    while reach < len(terms):
+        terms[:-reach] += factor**reach * terms[reach:]
+        reach *= 2
+    return terms
+
+
+class Moments(NamedTuple):
+    """Of numbers that come a block at a time."""
+
+    size: int = 0
+    first: float = 0.0  # the mean is kept apart from it, so that equal numbers deviate by exactly 0
+    mean: float = 0.0
+    variance: float = 0.0  # of the population
+
+    def with_more(self, numbers: np.ndarray) -> "Moments":
+        if not len(numbers):
+            return self
+        first, size = self.first if self.size else float(numbers[0]), self.size + len(numbers)
+        shifted = np.subtract(numbers, first, dtype=np.float64)
+        mean, share = shifted.mean(), len(numbers) / size
+        shifted -= mean
+        within = (1 - share) * self.variance + share * np.square(shifted, out=shifted).mean()
+        between = share * (1 - share) * (mean - self.mean) ** 2
+        return Moments(size, first, self.mean + share * (mean - self.mean), within + between)
+
+
+def whitened(tokens: Ragged, mask: Ragged, moments: Moments | None = None) -> Ragged:
+    """Mean 0 and population variance 1 over the tokens that count. For a part of them, give the whole's `moments`."""
+    moments = moments or Moments().with_more(tokens.values[mask.values])
     result = np.zeros(len(mask.values))
-    if mask.values.any():
-        deviations = _deviations(tokens.values[mask.values])
-        result[mask.values] = deviations / np.sqrt(np.mean(deviations**2) + 1e-8)
+    counted = np.subtract(tokens.values[mask.values], moments.first, dtype=np.float64)
+    result[mask.values] = (counted - moments.mean) / np.sqrt(moments.variance + 1e-8)
     return mask.like(result)
 
 

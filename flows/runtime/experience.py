@@ -17,7 +17,8 @@ class Experience:
         self.all_rows = np.arange(len(data))
         self._records: dict[str, list[Record]] = {name: [] for name in graph}
         self._done = {name: np.zeros(len(data), bool) for name in graph}
-        self._merged: dict[str, tuple[np.ndarray, Batch]] = {}
+        # For each stage and row: which of the stage's records has it, and where.
+        self._places = {name: np.zeros((2, len(data)), np.int64) for name in graph}
         self._lock = Lock()
 
     @classmethod
@@ -45,8 +46,9 @@ class Experience:
 
     def add(self, stage: str, record: Record) -> None:
         with self._lock:
+            numbers, places = self._places[stage]
+            numbers[record.rows], places[record.rows] = len(self._records[stage]), np.arange(len(record.rows))
             self._records[stage].append(record)
-            self._merged.pop(stage, None)
             self._done[stage][record.rows] = True
 
     def records(self, stage: str) -> list[Record]:
@@ -71,19 +73,19 @@ class Experience:
         return self._take(None, tuple(self.graph), self.all_rows)
 
     def _take(self, wanted: set[str] | None, producers: tuple[str, ...], rows: np.ndarray) -> Batch:
-        columns: dict[str, Column] = {}
-        for place, batch in [(self.all_rows, self.data), *map(self._merge, producers)]:
-            chosen = Batch({name: column for name, column in batch.columns.items() if wanted is None or name in wanted})
-            columns |= chosen.select(place[rows]).columns
+        columns: dict[str, Column] = _only(wanted, self.data).select(rows).columns
+        for stage in producers:
+            columns |= self._written(stage, wanted, rows).columns
         return Batch(columns)
 
-    def _merge(self, stage: str) -> tuple[np.ndarray, Batch]:
-        """A stage's chunks as one batch, and where each of the episode's rows is in it."""
+    def _written(self, stage: str, wanted: set[str] | None, rows: np.ndarray) -> Batch:
+        """It touches only the records that have these rows."""
         with self._lock:
-            if stage not in self._merged:
-                records = self.records(stage)
-                rows = np.concatenate([record.rows for record in records])
-                place = np.zeros(len(self.data), np.int64)
-                place[rows] = np.arange(len(rows))
-                self._merged[stage] = place, Batch.concat([record.outcome.batch for record in records])
-            return self._merged[stage]
+            records, (numbers, places) = list(self._records[stage]), self._places[stage][:, rows]
+        members = {number: np.flatnonzero(numbers == number) for number in dict.fromkeys(numbers.tolist() or [0])}
+        parts = [_only(wanted, records[number].outcome.batch).select(places[own]) for number, own in members.items()]
+        return Batch.concat(parts).select(np.argsort(np.concatenate(list(members.values()))))
+
+
+def _only(wanted: set[str] | None, batch: Batch) -> Batch:
+    return Batch({name: column for name, column in batch.columns.items() if wanted is None or name in wanted})

@@ -4,11 +4,14 @@ A new run, a resumed one and one that has just lost a worker all enter `train` f
 has is not computed again, and an update that the weights hold is skipped.
 """
 
+from functools import partial
+
 from conf.errors import Refusal
 from flows.cluster.calls import WorkerGroups
 from flows.report.observer import Observer
 from flows.runtime.checkpointing import Checkpointer
 from flows.runtime.evaluation import Evaluator
+from flows.runtime.hashing import confirmed_by_ranks
 from flows.runtime.in_force import InForce
 from flows.runtime.inputs import Prepared
 from flows.runtime.results import Results
@@ -23,7 +26,7 @@ from flows.runtime.worker_state import WorkerState
 class Loop:
     def __init__(self, prepared: Prepared, workers: WorkerGroups, submit: Submit, observer: Observer) -> None:
         config, plan, directory = prepared.config, prepared.plan, prepared.directory
-        restored = directory.checkpoints.newest_whole()
+        restored = directory.checkpoints.newest_whole(partial(confirmed_by_ranks, prepared, workers))
         self.episode = restored.episode + 1 if restored else 1  # the furthest that it has begun
         self.last_episode = prepared.last_episode
         _require_the_fork_point(prepared, self.episode - 1)

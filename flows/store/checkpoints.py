@@ -36,6 +36,9 @@ class Manifest:
     sampled_through: int | None = None  # with rollouts in rounds: the last episode whose samples it holds
 
 
+Confirm = Callable[[Path, Manifest], set[str]]  # gives those of a checkpoint's files that others have found whole
+
+
 class Checkpoints:
     """`rescaled` gives the episodes from which evaluations measure something else. No rating spans one of them."""
 
@@ -51,12 +54,12 @@ class Checkpoints:
         """Oldest first. One that cannot be read is left out."""
         return [manifest for folder in self.folders() if (manifest := _read_manifest(folder))]
 
-    def newest_whole(self) -> Manifest | None:
+    def newest_whole(self, confirm: Confirm | None = None) -> Manifest | None:
         """Checks every byte, once. A damaged checkpoint is renamed, not removed, and the one before is tried."""
         with self._lock:
             for folder in reversed(self.folders()):
                 manifest = _read_manifest(folder)
-                damage = self.damage(manifest) if manifest else f"{MANIFEST} cannot be read"
+                damage = self.damage(manifest, confirm) if manifest else f"{MANIFEST} cannot be read"
                 if manifest and not damage:
                     self._known_whole.add(manifest.episode)
                     return manifest
@@ -122,9 +125,11 @@ class Checkpoints:
     def has(self, episode: int) -> bool:
         return _read_manifest(self.path(episode)) is not None
 
-    def damage(self, manifest: Manifest) -> str:
-        """Empty if there is none."""
-        return "" if manifest.episode in self._known_whole else _find_damage(self.path(manifest.episode), manifest)
+    def damage(self, manifest: Manifest, confirm: Confirm | None = None) -> str:
+        """Empty if there is none. This process hashes the files that `confirm` has not found whole."""
+        if manifest.episode in self._known_whole:
+            return ""
+        return _find_damage(self.path(manifest.episode), manifest, confirm)
 
     def begin(self, episode: int) -> Path:
         # A name of its own: a worker of an abandoned save may still be writing to the last one.
@@ -187,9 +192,10 @@ def _read_manifest(folder: Path) -> Manifest | None:
         return None
 
 
-def _find_damage(folder: Path, manifest: Manifest) -> str:
+def _find_damage(folder: Path, manifest: Manifest, confirm: Confirm | None) -> str:
     log.info("Checking %s (%.1f GB).", folder.name, sum(size for size, _ in manifest.files.values()) / 1e9)
-    for name, found in checksums.digests(folder, manifest.files).items():
+    whole = confirm(folder, manifest) if confirm else set()
+    for name, found in checksums.digests(folder, (name for name in manifest.files if name not in whole)).items():
         if found != manifest.files[name][1]:
             return f"{name} does not match its checksum" if found else f"{name} is missing"
     return ""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from flows.store import durable
+from stages.worker.digests import digest as digest
 
 KEY = "checksum"
 
@@ -43,14 +44,6 @@ def parse_json(path: Path) -> dict[str, Any]:
 def verify(content: dict[str, Any]) -> None:
     if KEY in content and content[KEY] != _checksum(content):
         raise Damaged("it does not match its checksum")
-
-
-def digest(file: Path) -> str | None:
-    """None if there is no such file."""
-    if not file.is_file():
-        return None
-    with open(file, "rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def digests(folder: Path, names: Iterable[str]) -> dict[str, str | None]:

@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,11 +21,15 @@ def temporary_of(path: Path) -> Path:
 
 
 def write_file(path: Path, content: bytes | str) -> None:
+    write_parts(path, [content.encode(errors="backslashreplace") if isinstance(content, str) else content])
+
+
+def write_parts(path: Path, parts: Iterable[bytes | memoryview]) -> None:
     temporary = temporary_of(path)
     make_folder(path.parent)
     try:
         with open(temporary, "wb") as stream:
-            stream.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+            stream.writelines(parts)
             stream.flush()
             os.fsync(stream.fileno())
         rename(temporary, path)

@@ -6,21 +6,19 @@ The path holds the episode, the phase, the stage, the chunk's first row and the 
 """
 
 import hashlib
-import json
 import logging
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import safetensors.numpy
 
 from flows.store import durable
-from stages.batch import Batch, Ragged
+from flows.store.record_format import decode, decode_parts, encode_parts
 from stages.ops.call import Outcome
 
-FORMAT_VERSION = 1
 EPISODE = re.compile(r"[0-9]{6,}")
 RECORD = re.compile(r"(?P<place>\w+\.[\w-]+)\.[0-9]{6,}\.(?P<checksum>[0-9a-f]{16})\.safetensors")
 WRITTEN = re.compile(rf"{RECORD.pattern}((\.rota)?\.partial)?")
@@ -59,10 +57,10 @@ class Journal:
         return self.folder / f"{episode:06d}"
 
     def write(self, key: Round, stage: str, rows: np.ndarray, outcome: Outcome) -> Record:
-        content = encode(rows, outcome)
-        file = self.path(key.episode) / f"{key.place(stage)}.{rows[0]:06d}.{_checksum(content)}.safetensors"
-        durable.write_file(file, content)
-        return Record(*decode(content), file)  # as a resumed run would read it, so that the two cannot differ
+        parts = encode_parts(rows, outcome)
+        file = self.path(key.episode) / f"{key.place(stage)}.{rows[0]:06d}.{_checksum(parts)}.safetensors"
+        durable.write_parts(file, parts)
+        return Record(*decode_parts(parts, file), file)  # as a resumed run would read it, so that the two cannot differ
 
     def read(self, key: Round, stage: str) -> list[Record]:
         records = []
@@ -70,8 +68,8 @@ class Journal:
             if name["place"] != key.place(stage):
                 continue
             content = file.read_bytes()
-            if _checksum(content) == name["checksum"]:
-                records.append(Record(*decode(content), file))
+            if _checksum([content]) == name["checksum"]:
+                records.append(Record(*decode(content, file), file))
             else:
                 log.warning("The journal record %s is damaged. Its rows are computed again.", file)
                 file.unlink()
@@ -95,43 +93,8 @@ class Journal:
                 durable.remove_if_empty(self.path(episode))
 
 
-def _checksum(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
-
-
-def encode(rows: np.ndarray, outcome: Outcome) -> bytes:
-    arrays, others = {"rows": rows}, {}
-    for name, column in outcome.batch.columns.items():
-        if isinstance(column, Ragged):
-            arrays |= {f"values/{name}": column.values, f"lengths/{name}": column.lengths}
-        elif isinstance(column, np.ndarray):
-            arrays[f"array/{name}"] = column
-        else:
-            others[name] = column
-    rest = {
-        "format": FORMAT_VERSION,
-        "columns": others,
-        "metrics": outcome.metrics,
-        "warnings": outcome.warnings,
-        "state": outcome.state,
-    }
-    arrays["json"] = np.frombuffer(json.dumps(rest, default=_plain).encode(), np.uint8)
-    return safetensors.numpy.save({name: np.ascontiguousarray(array) for name, array in arrays.items()})
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.generic):
-        return value.item()
-    raise TypeError(f"a stage may write numbers, arrays, token columns and JSON values, not a {type(value).__name__}")
-
-
-def decode(content: bytes) -> tuple[np.ndarray, Outcome]:
-    arrays = safetensors.numpy.load(content)
-    rest = json.loads(arrays["json"].tobytes())
-    columns: dict[str, Any] = {name: tuple(values) for name, values in rest["columns"].items()}
-    for key, array in arrays.items():
-        kind, _, name = key.partition("/")
-        if kind in ("array", "values"):
-            columns[name] = array if kind == "array" else Ragged(array, arrays[f"lengths/{name}"])
-    metrics = {name: (total, count) for name, (total, count) in rest["metrics"].items()}
-    return arrays["rows"], Outcome(Batch(columns), metrics, rest["warnings"], rest["state"])
+def _checksum(parts: Iterable[bytes | memoryview]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()[:16]

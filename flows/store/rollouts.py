@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from flows.store.checkpoints import Manifest
-from flows.store.journal import Journal, Round, decode, encode
+from flows.store.journal import Journal, Round
+from flows.store.record_format import decode, encode
 from stages.batch import Batch, Ragged
 from stages.ops.call import Outcome
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from stages.distributed.process_group import load_deepspeed
 from stages.engines.base import ModelSpec, RankContext
-from stages.internals.deepspeed import ClippedAdamW, initialize, whole_size
+from stages.internals.deepspeed import ClippedAdamW, init_without_broadcast, initialize, whole_size
 
 
 def _config(spec: ModelSpec, rank_context: RankContext, trainable: int = 0) -> dict[str, Any]:
@@ -38,9 +38,11 @@ def _config(spec: ModelSpec, rank_context: RankContext, trainable: int = 0) -> d
     }
 
 
-def shard_parameter(parameter: Tensor, spec: ModelSpec, rank_context: RankContext) -> None:
-    holder = nn.ParameterList([parameter])
-    load_deepspeed().zero.Init(module=holder, config_dict_or_path=_config(spec, rank_context), dtype=parameter.dtype)
+def shard_parameter(parameter: Tensor, spec: ModelSpec, rank_context: RankContext, from_rank_0: bool) -> None:
+    """Without `from_rank_0` nothing is sent, and each rank keeps its range of what it has."""
+    deepspeed = load_deepspeed()
+    shard = deepspeed.zero.Init if from_rank_0 else init_without_broadcast()
+    shard(module=nn.ParameterList([parameter]), config_dict_or_path=_config(spec, rank_context), dtype=parameter.dtype)
 
 
 def wrap(network: nn.Module, spec: ModelSpec, rank_context: RankContext) -> Any:

@@ -6,7 +6,7 @@ DeepSpeed itself is imported on use, since it picks its accelerator as it is imp
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -152,6 +152,19 @@ def gather_as_one(module: Any) -> None:
     module.register_forward_pre_hook(
         lambda _, inputs: (inputs[0].requires_grad_(), *inputs[1:]) if torch.is_grad_enabled() else None
     )
+
+
+@cache
+def init_without_broadcast() -> Any:
+    """`zero.Init` first sends each parameter from rank 0 to all the others. This one leaves that out."""
+    from deepspeed import zero
+
+    class Init(zero.Init):  # type: ignore[misc]
+        def _zero_init_param(self, param: Any) -> None:
+            self._convert_to_deepspeed_param(param)
+            param.partition()
+
+    return Init
 
 
 def shard_of(parameter: Tensor) -> Tensor | None:

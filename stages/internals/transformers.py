@@ -102,6 +102,10 @@ class Layout:
         """The stored tensors that it is made from."""
         return list(self._groups[name].keys)
 
+    def is_converted(self, name: str) -> bool:
+        """Whether `read` computes it from stored tensors, and does not just map one."""
+        return self._groups[name].converter is not None
+
     def read(self, name: str) -> Tensor:
         if name not in self._last:
             group = self._groups[name]

@@ -79,22 +79,27 @@ def _adapt_layers(model: Any, spec: ModelSpec, rank_context: RankContext) -> Non
 def _fill_parameters(skeleton: Skeleton, weights: Weights, spec: ModelSpec, rank_context: RankContext) -> None:
     for name, weight in weights.items():
         parameter, is_sharded = weight.parameter, spec.shards_weights and not weight.is_expert
-        data = torch.empty(parameter.shape, dtype=DTYPES[spec.dtype], device=rank_context.device)
-        if rank_context.rank == 0 or not is_sharded:  # ZeRO-3 sends rank 0's to the others
-            if stored := skeleton.stored_as.get(name):
-                whole = skeleton.layout.read(stored[0])
-            else:
-                seed = derive_seed(rank_context.config.runtime.seed, str(spec.settings.path), name)
-                whole = _new_tensor(name, weight.shape, seed)
-            data.copy_(weight.block_of(whole))
-            del whole
-        filled = nn.Parameter(data, parameter.requires_grad)
-        vars(filled).update(vars(parameter))
-        torch.utils.swap_tensors(parameter, filled)  # in place, so tied weights stay tied
+        _allocate(parameter, spec, rank_context)
+        stored = skeleton.stored_as.get(name)
+        if is_sharded and stored and skeleton.layout.is_converted(stored[0]):  # each rank would have to read it all
+            if rank_context.rank == 0:
+                weight.assign(skeleton.layout.read(stored[0]))
+            shard_parameter(parameter, spec, rank_context, from_rank_0=True)
+        else:
+            if is_sharded:
+                shard_parameter(parameter, spec, rank_context, from_rank_0=False)
+            seed = derive_seed(rank_context.config.runtime.seed, str(spec.settings.path), name)
+            # The file is mapped, so a rank reads only its shard.
+            weight.assign(skeleton.layout.read(stored[0]) if stored else _new_tensor(name, weight.shape, seed))
         if is_sharded:
-            del data, filled
-            shard_parameter(parameter, spec, rank_context)
             release_memory("cpu")  # or the whole tensors stay resident as holes between the shards
+
+
+def _allocate(parameter: Tensor, spec: ModelSpec, rank_context: RankContext) -> None:
+    data = torch.empty(parameter.shape, dtype=DTYPES[spec.dtype], device=rank_context.device)
+    allocated = nn.Parameter(data, parameter.requires_grad)
+    vars(allocated).update(vars(parameter))
+    torch.utils.swap_tensors(parameter, allocated)  # in place, so tied weights stay tied
 
 
 def _fill_buffers(skeleton: Skeleton, rank_context: RankContext) -> None:

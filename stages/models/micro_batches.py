@@ -51,6 +51,17 @@ def rows_of(batch: Batch) -> list[Row]:
     return _with_experts(rows, batch[ROUTED_EXPERTS]) if ROUTED_EXPERTS in batch else rows
 
 
+def outlines_of(batch: Batch) -> list[Row]:
+    """What a `Splitter` needs of `rows_of(batch)`. It reads a response only for the prompts inside it."""
+    if "prompt_mask" in batch:
+        return rows_of(batch)
+    routed = batch[ROUTED_EXPERTS] if ROUTED_EXPERTS in batch else [np.zeros(0)] * len(batch)
+    return [
+        Row(prompt, np.broadcast_to(0, length), experts[: len(prompt)].copy() if len(experts) else None)
+        for prompt, length, experts in zip(batch["prompt_ids"], batch["response_ids"].lengths, routed, strict=True)
+    ]
+
+
 def _with_experts(rows: list[Row], routed: Iterable[np.ndarray]) -> list[Row]:
     """A row that has none, as in an evaluation, leaves the choice to the routers."""
     return [

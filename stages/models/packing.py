@@ -12,6 +12,7 @@ from stages.internals.torch import flash_attention
 from stages.models.attention import AttentionOptions, attend_in_blocks
 from stages.models.micro_batches import Row, alike
 
+SHARED_PREFIX_SAVES = 0.02  # of a pack's tokens, at least: the prompts then need a mask, which costs more than none
 Segment = tuple[np.ndarray, np.ndarray]  # the places of some tokens, and of those that they attend to
 
 
@@ -31,9 +32,10 @@ class Padded:
 
 
 class Pack:
-    """Rows end to end with no padding, and each distinct prompt once.
+    """Rows end to end with no padding. Each distinct prompt is there once, and so is a prefix that all of them share.
 
-    A trunk is a prompt, with its response if it has just one. A branch is one of several responses to a trunk.
+    A trunk is that prefix, or the rest of a prompt, with its response if it has just one. A branch is one of several
+    responses to a prompt.
     """
 
     def __init__(self, rows: Sequence[Row], device: str) -> None:
@@ -41,15 +43,19 @@ class Pack:
         self.trunks: list[Segment] = []
         self.branches: list[Segment] = []
         self.size = 0
-        for members in alike(row.prompt_key for row in rows):
-            prompt = self._take(len(rows[members[0]].prompt))
+        families = alike(row.prompt_key for row in rows)
+        prefix = self._take(_shared_prefix(rows, [rows[members[0]].prompt for members in families]))
+        if len(prefix):
+            self.trunks.append((prefix, prefix))
+        for members in families:
+            prompt = np.concatenate([prefix, self._take(len(rows[members[0]].prompt) - len(prefix))])
             for number in members:
                 response = self._take(len(rows[number].response))
                 self.places[number] = np.concatenate([prompt, response])
                 if len(members) > 1 and len(response):
                     self.branches.append((response, self.places[number]))
             trunk = prompt if len(members) > 1 else self.places[members[0]]
-            self.trunks.append((trunk, trunk))
+            self.trunks.append((trunk[len(prefix) :], trunk))
 
         ids, positions = np.empty((2, self.size), np.int64)
         for row, places in zip(rows, self.places, strict=True):
@@ -72,6 +78,17 @@ class Pack:
     @cached_property
     def _padded(self) -> "PaddedAttention":
         return PaddedAttention(self.trunks, self.branches, self.ids.device)
+
+
+def _shared_prefix(rows: Sequence[Row], prompts: list[np.ndarray]) -> int:
+    """The length of what the distinct `prompts` begin with, such as a system message. Each keeps a token of its own."""
+    if any(row.experts is not None for row in rows):  # the same tokens may have been sent to other experts
+        return 0
+    longest = max(min(map(len, prompts)) - 1, 0)
+    differs = np.ptp([prompt[:longest] for prompt in prompts], axis=0) > 0
+    length = int(np.append(differs, True).argmax())
+    tokens = sum(map(len, prompts)) + sum(len(row.response) for row in rows)
+    return length if (len(prompts) - 1) * length >= SHARED_PREFIX_SAVES * tokens else 0
 
 
 def has_flash(query: Tensor) -> bool:

@@ -3,7 +3,8 @@
 Each also writes `usable`, the rows to train on, and `kl_coef`, the episode's coefficient.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,12 +12,14 @@ from conf.errors import Refusal
 from conf.schema import Config
 from stages import estimators
 from stages.batch import Batch, Ragged
+from stages.estimators import Moments
 from stages.ops.reward import require_some_score
 from stages.stage import Context, stage
 
 READS = ["score", "loss_mask", "sampler_logprobs", "finish_reason"]
 OPTIONAL = ["old_logprobs", "ref_logprobs"]
 WRITES = ["advantages", "usable", "kl_coef"]
+BLOCK_TOKENS = 1 << 17  # about so many are worked on at a time, which a processor's cache holds
 TIED_EPISODES = 3  # in a row, before a warning
 
 
@@ -40,18 +43,21 @@ def check_overlong(config: Config) -> None:
 @stage(reads=[*READS, "values"], optional=OPTIONAL, writes=[*WRITES, "returns"])
 def gae(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """PPO: generalised advantage estimation against a critic's values."""
-    algorithm, values = context.config.algorithm, batch["values"]
+    algorithm = context.config.algorithm
     experience = _Experience(batch, context)
     warn_of_ties(experience.scores, [np.arange(len(batch))], context)
-    mask = experience.token_mask()
-    rewards = estimators.token_rewards(experience.scores, experience.penalties, mask)
-    advantages = estimators.generalized_advantages(rewards, values, mask, algorithm.gamma, algorithm.gae_lambda)
-    returns = np.where(mask.values, advantages.values + values.values, 0.0)
-    if mask.values.any() and (spread := returns[mask.values].var()):
-        context.log("value_explained_variance", 1 - advantages.values[mask.values].var() / spread)
-    if algorithm.whiten_advantages:
-        advantages = estimators.whitened(advantages, mask)
-    return {**experience.columns(advantages), "returns": mask.like(returns.astype(np.float32))}
+    advantages, of_returns = _TokenAdvantages(batch["loss_mask"]), Moments()
+    returns = np.zeros(batch["loss_mask"].lengths.sum(), np.float32)
+    for block in experience.blocks(experience.scores):
+        mask, values = block.mask, block.mask.like(block.batch["values"].values)
+        found = estimators.generalized_advantages(block.rewards, values, mask, algorithm.gamma, algorithm.gae_lambda)
+        advantages.add(block, found)
+        counted = (found.values + values.values)[mask.values]
+        returns[block.tokens][mask.values], of_returns = counted, of_returns.with_more(counted)
+    if of_returns.variance:
+        context.log("value_explained_variance", 1 - advantages.moments.variance / of_returns.variance)
+    columns = experience.columns(advantages.finish(algorithm.whiten_advantages))
+    return {**columns, "returns": batch["loss_mask"].like(returns)}
 
 
 @stage(reads=READS, optional=OPTIONAL, writes=WRITES)
@@ -59,14 +65,16 @@ def discounted_returns(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """REINFORCE++: the reward still to come, with no critic. In a group, the group's mean score is the baseline."""
     algorithm = context.config.algorithm
     experience = _Experience(batch, context)
-    mask, scores = experience.token_mask(), experience.scores
+    scores = experience.scores
     in_groups = context.config.workflow.samples_per_prompt > 1
     warn_of_ties(scores, batch.groups() if in_groups else [np.arange(len(batch))], context)
     if in_groups:
         scores = estimators.centred(scores, batch.groups())
-    rewards = estimators.token_rewards(scores, experience.penalties, mask)
-    returns = estimators.generalized_advantages(rewards, mask.like(0.0 * mask.values), mask, algorithm.gamma, lam=1.0)
-    return experience.columns(estimators.whitened(returns, mask) if algorithm.whiten_advantages else returns)
+    advantages = _TokenAdvantages(batch["loss_mask"])
+    for block in experience.blocks(scores):
+        zeros = block.mask.like(np.zeros(len(block.mask.values)))
+        advantages.add(block, estimators.generalized_advantages(block.rewards, zeros, block.mask, algorithm.gamma, 1.0))
+    return experience.columns(advantages.finish(algorithm.whiten_advantages))
 
 
 @stage(reads=READS, optional=OPTIONAL, writes=WRITES, check=needs_groups)
@@ -87,15 +95,34 @@ def leave_one_out(batch: Batch, context: Context[None]) -> dict[str, Any]:
     return experience.columns(estimators.minus_others_mean(experience.response_rewards(), groups))
 
 
+def log_ratios(batch: Batch) -> Ragged:
+    """Each token's log-ratio of policy to reference; 0 with no reference."""
+    mask: Ragged = batch["loss_mask"]
+    if "ref_logprobs" not in batch:
+        return mask.like(np.zeros(mask.lengths.sum()))
+    policy = batch["old_logprobs" if "old_logprobs" in batch else "sampler_logprobs"]
+    return mask.like(np.subtract(policy.values, batch["ref_logprobs"].values, dtype=np.float64))
+
+
+def log_kl(batch: Batch, context: Context[None]) -> np.ndarray:
+    """Logs and gives `kl`, in nats a response."""
+    kl = np.zeros(len(batch))
+    for rows in _block_rows(batch):
+        block = batch.select(rows)
+        kl[rows] = estimators.row_sums(log_ratios(block), block["loss_mask"])
+    context.log("kl", kl)
+    return kl
+
+
 def measure_kl(batch: Batch, context: Context[None]) -> Ragged:
-    """Each token's log-ratio of policy to reference; 0 with no reference. Logs `kl`, in nats a response."""
-    mask = batch["loss_mask"]
-    log_ratio = mask.like(np.zeros(len(mask.values)))
-    if "ref_logprobs" in batch:
-        policy = batch["old_logprobs" if "old_logprobs" in batch else "sampler_logprobs"]
-        log_ratio = mask.like(policy.values.astype(np.float64) - batch["ref_logprobs"].values)
-    context.log("kl", estimators.row_sums(log_ratio, mask))
-    return log_ratio
+    """`log_kl` and `log_ratios` in one, for a stage of your own."""
+    log_kl(batch, context)
+    return log_ratios(batch)
+
+
+def _block_rows(batch: Batch) -> list[np.ndarray]:
+    numbers = batch["loss_mask"].ends // BLOCK_TOKENS
+    return np.split(np.arange(len(batch)), np.flatnonzero(np.diff(numbers)) + 1) if len(batch) else []
 
 
 def usable_rows(batch: Batch, context: Context[None]) -> np.ndarray:
@@ -142,23 +169,60 @@ def warn_of_ties(scores: np.ndarray, groups: list[np.ndarray], context: Context[
         )
 
 
+class _Block(NamedTuple):
+    """Neighbouring rows."""
+
+    batch: Batch
+    tokens: slice  # where theirs lie in the episode's
+    mask: Ragged  # of the tokens that count, in the rows that are usable
+    rewards: Ragged
+
+
+class _TokenAdvantages:
+    """Keeps each block in float64 until the episode's moments are known."""
+
+    def __init__(self, mask: Ragged) -> None:
+        self._lengths, self.moments = mask.lengths, Moments()
+        self._blocks: list[tuple[slice, Ragged, Ragged]] = []
+
+    def add(self, block: _Block, advantages: Ragged) -> None:
+        self._blocks.append((block.tokens, advantages, block.mask))
+        self.moments = self.moments.with_more(advantages.values[block.mask.values])
+
+    def finish(self, whiten: bool) -> Ragged:
+        values = np.zeros(self._lengths.sum(), np.float32)
+        while self._blocks:
+            tokens, advantages, mask = self._blocks.pop()
+            values[tokens] = (estimators.whitened(advantages, mask, self.moments) if whiten else advantages).values
+        return Ragged(values, self._lengths)
+
+
 class _Experience:
     """What all the estimators start from: scores, KL penalties, and the rows that may be trained on."""
 
     def __init__(self, batch: Batch, context: Context[None]) -> None:
         algorithm = context.config.algorithm
-        self.context, self.mask = context, batch["loss_mask"]
+        self.context, self._batch = context, batch
         self.usable = usable_rows(batch, context)
         self.scores = shaped_scores(batch, context)
-        log_ratio = measure_kl(batch, context)
-        self.kl_coef = _take_kl_coef(context, estimators.row_sums(log_ratio, self.mask))
-        self.penalties = log_ratio.like(log_ratio.values * (self.kl_coef if algorithm.kl_in == "reward" else 0.0))
+        self._kl = log_kl(batch, context)
+        self.kl_coef = _take_kl_coef(context, self._kl)
+        self._penalty_coef = self.kl_coef if algorithm.kl_in == "reward" else 0.0
 
-    def token_mask(self) -> Ragged:
-        return self.mask.like(self.mask.values & self.usable[self.mask.row_index])
+    def blocks(self, scores: np.ndarray) -> Iterator[_Block]:
+        """One at a time, so that the episode's token columns are never in memory together."""
+        start = 0
+        for rows in _block_rows(self._batch):
+            batch = self._batch.select(rows)
+            mask = batch["loss_mask"]
+            mask = mask.like(mask.values & np.repeat(self.usable[rows], mask.lengths))
+            penalties = mask.like(log_ratios(batch).values * self._penalty_coef)
+            tokens = slice(start, start + len(mask.values))
+            start = tokens.stop
+            yield _Block(batch, tokens, mask, estimators.token_rewards(scores[rows], penalties, mask))
 
     def response_rewards(self) -> np.ndarray:
-        return self.scores - estimators.row_sums(self.penalties, self.mask)
+        return self.scores - self._kl * self._penalty_coef
 
     def compare_within(self, groups: list[np.ndarray]) -> None:
         has_signal = np.zeros(len(self.scores), dtype=bool)
@@ -172,9 +236,7 @@ class _Experience:
     def columns(self, advantages: Ragged | np.ndarray) -> dict[str, Any]:
         self.context.log("usable_fraction", self.usable)
         return {
-            "advantages": advantages.like(advantages.values.astype(np.float32))
-            if isinstance(advantages, Ragged)
-            else advantages.astype(np.float32),
+            "advantages": advantages if isinstance(advantages, Ragged) else advantages.astype(np.float32),
             "usable": self.usable,
             "kl_coef": np.full(len(self.usable), self.kl_coef),
         }

@@ -10,7 +10,7 @@ from stages.batch import Batch
 from stages.engines.base import Trainable
 from stages.epochs import log_means, log_own_metrics, optimize, pair_rows, weigh_pairs
 from stages.estimators import row_sums, scored_groups
-from stages.ops.advantage import check_overlong, length_penalties, measure_kl, needs_groups, usable_rows, warn_of_ties
+from stages.ops.advantage import check_overlong, length_penalties, log_kl, needs_groups, usable_rows, warn_of_ties
 from stages.ops.infer import policy_temperature
 from stages.ops.update import TOKENS, check_logprob_gap, needs_randomness
 from stages.own_loss import check_loss, own_loss
@@ -49,7 +49,7 @@ def _of_both(*names: str) -> list[str]:
 )
 def pick_pairs(batch: Batch, context: Context[None]) -> dict[str, np.ndarray]:
     """Each group's best and worst response become a pair. A tie is no preference."""
-    measure_kl(batch, context)
+    log_kl(batch, context)
     scores = np.where(usable_rows(batch, context), batch["score"] - length_penalties(batch, context), np.nan)
     warn_of_ties(scores, batch.groups(), context)
     chosen, usable = np.zeros(len(batch), dtype=bool), np.zeros(len(batch), dtype=bool)

@@ -106,8 +106,14 @@ def check_logprob_gap(batch: Batch, context: Context[Trainable], results: list[S
         if "old_logprobs" not in batch:  # no step was made, so the weights are still those that sampled
             batch = next(mini_batches(batch, context))
             batch = batch.with_columns(old_logprobs=context.model.logprobs(batch, policy_temperature(context.config)))
-        gaps = np.abs(batch["old_logprobs"].values - batch["sampler_logprobs"].values)[batch["loss_mask"].values]
-        total, count = float(gaps.sum(dtype=np.float64)), len(gaps)
+        if context.model.rank_context.rank:  # only the first reports, and the others need not read these columns
+            return
+        total, count = 0.0, 0
+        for old, sampled, counted in zip(
+            batch["old_logprobs"], batch["sampler_logprobs"], batch["loss_mask"], strict=True
+        ):
+            gaps = np.abs(old - sampled)[counted]
+            total, count = total + float(gaps.sum(dtype=np.float64)), count + len(gaps)
     context.log("logprob_gap", total, count=count)
 
     config, trainer = context.config, context.model

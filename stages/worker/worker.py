@@ -8,6 +8,7 @@ import os
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -41,6 +42,7 @@ from stages.ops.call import Outcome, call_stage
 from stages.rewards.engine import CallableEngine
 from stages.rewards.outage import Answers, Outage
 from stages.stage import Binding, Context
+from stages.worker.digests import digest
 
 if TYPE_CHECKING:
     from stages.distributed.transfer import Channel
@@ -48,6 +50,7 @@ if TYPE_CHECKING:
 Address = tuple[str, int]
 FileEntry = tuple[str, int, str]  # path, size and SHA-256
 Capability = TypeVar("Capability")
+HASHING_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -136,6 +139,7 @@ class Worker:
             engine.use_settings(call.config)
             engine.count_decay_from_the_end(call.episodes_left)
         self._require_version(model, call)
+        batch = batch if stage.trains else batch.loaded()  # an update reads only this rank's share
         compute = partial(call_stage, stage, batch, Context(call.config, call.episode, call.phase, engine))
         with profiled(engine, stage.name, call.episode, call.phase):
             if call.answers is None:
@@ -213,6 +217,10 @@ class Worker:
     def write(self, model: str) -> list[FileEntry]:
         """Writes the last snapshot, and returns when its files are on the disk."""
         return [_sealed(file) for file in self._writers.pop(model)()]
+
+    def hash_files(self, model: str, files: list[Path]) -> list[str | None]:
+        with ThreadPoolExecutor(HASHING_THREADS) as threads:
+            return list(threads.map(digest, files))
 
     def restore(self, model: str, folder: Path, version: int) -> None:
         self._engine(model, Checkpointed).restore(folder)

@@ -55,7 +55,9 @@ class RoundRun:
         self._schedule.experience = experience
         self._schedule.perform(steps)
         self.records |= {name: experience.records(name) for name in graph}
-        return experience.everything().with_columns(**extras_as_columns(experience)) if len(rows) else rows
+        if not len(rows):
+            return rows
+        return experience.everything().loaded().with_columns(**extras_as_columns(experience))
 
 
 def _digest(rows: Batch) -> str:

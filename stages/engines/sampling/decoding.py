@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,7 @@ class Decoder(ExitStack):
 class Prefilled:
     states: Tensor  # [layers, key or value, heads, tokens, width]
     hidden: Tensor  # of the last token
+    places: np.ndarray | slice = field(default_factory=lambda: slice(None))  # of the prompt's tokens in `states`
 
 
 class PackedDecoder(Decoder):
@@ -82,7 +83,7 @@ class PackedDecoder(Decoder):
             if not self.ready:
                 self._prefill()
             row, prompt = self.ready.popleft()
-            self.cache.start(len(self.rows), prompt.states)
+            self.cache.start(len(self.rows), prompt.states[..., prompt.places, :])
             self.rows, self.positions = np.append(self.rows, row), np.append(self.positions, len(self.prompts[row]))
             hidden.append(prompt.hidden[None])
         self.network.flops.count(self.meter, 0, 0, len(self.rows))
@@ -122,4 +123,4 @@ class PackedDecoder(Decoder):
         hidden, states = self.network.hidden(pack.ids, pack.positions, attend), torch.stack(layers)
         self._keep_experts((row, at) for rows, at in zip(families, pack.places, strict=True) for row in rows)
         self.network.flops.count(self.meter, pack.size, pack.attended, 0)
-        return [Prefilled(states[..., places[0] : places[-1] + 1, :], hidden[places[-1]]) for places in pack.places]
+        return [Prefilled(states, hidden[places[-1]], places) for places in pack.places]

@@ -33,7 +33,7 @@ from stages.internals.deepspeed import (
     working_space,
 )
 from stages.model_files.metadata import CLASSIFIER_SUFFIX
-from stages.models.micro_batches import rows_of, samples_of_rows
+from stages.models.micro_batches import outlines_of, rows_of, samples_of_rows
 
 
 def steps_per_episode(config: Config) -> int:
@@ -126,7 +126,7 @@ class Trainer(FrozenModel):
         self, batch: Batch, loss: LossFunction, temperature: float, entropy: bool, whole_groups: bool
     ) -> tuple[float, dict[str, float]]:
         """The forward and backward passes of this rank's share. Gives its loss and its sums."""
-        rows, key = rows_of(batch), "group_id" if whole_groups else "sample_id"
+        rows, key = outlines_of(batch), "group_id" if whole_groups else "sample_id"
         samples = samples_of_rows(batch)
         keys = batch[key][samples] if key in batch else samples
         together = [members.tolist() for members in Batch({key: keys}).groups(key)]
@@ -137,12 +137,11 @@ class Trainer(FrozenModel):
         needed = max(map(len, shares)) if self.spec.zero_stage or self.spec.sharded_forward else 1
         losses, reported = [], []
         for members in micro_batches + [[]] * (needed - len(micro_batches)):
-            chosen = [rows[row] for row in members] or IDLE_MICRO_BATCH
-            output = self.deepspeed(chosen, self.meter, temperature, entropy)
+            micro_batch = batch.select(list(dict.fromkeys(samples[members].tolist()))).loaded()
+            output = self.deepspeed(rows_of(micro_batch) or IDLE_MICRO_BATCH, self.meter, temperature, entropy)
             objective = output.sum() * 0  # each micro-batch reaches every parameter, whatever the loss leaves out
             router_loss, self.network.router_loss = self.network.router_loss, None
             if members:
-                micro_batch = batch.select(list(dict.fromkeys(samples[members].tolist())))
                 share, sums = loss(micro_batch, self._outputs(_by_sample(micro_batch, output), entropy))
                 if router_loss is not None:
                     share = share + self.network.router_loss_coef * router_loss / len(rows)

@@ -1,0 +1,108 @@
+"""A stage's outcome in the safetensors format.
+
+Rota lays the file out itself: it must know where each row lies, and the library would copy every column twice.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stages.batch import Batch, Ragged
+from stages.ops.call import Outcome
+from stages.worker.stored_rows import stored_rows
+
+FORMAT_VERSION = 1
+SIZE_BYTES = 8  # at the start of the file: the length of its header
+LAZY_FROM_BYTES = 1 << 16  # a record's token column of this size stays in its file
+DTYPES = {"BOOL": np.dtype(bool), "C64": np.dtype("<c8")} | {
+    f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")
+    for kind, sizes in {"i": (1, 2, 4, 8), "u": (1, 2, 4, 8), "f": (2, 4, 8)}.items()
+    for size in sizes
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def encode(rows: np.ndarray, outcome: Outcome) -> bytes:
+    return b"".join(encode_parts(rows, outcome))
+
+
+def encode_parts(rows: np.ndarray, outcome: Outcome) -> list[memoryview]:
+    """The header, and then each array's own memory. The widest come first, which keeps them all aligned."""
+    arrays = dict(sorted(_arrays(rows, outcome), key=lambda item: (-item[1].itemsize, item[0])))
+    ends = accumulate(array.nbytes for array in arrays.values())
+    entries = {
+        name: {"dtype": DTYPE_NAMES[array.dtype], "shape": array.shape, "data_offsets": [end - array.nbytes, end]}
+        for (name, array), end in zip(arrays.items(), ends, strict=True)
+    }
+    header = json.dumps(entries, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % SIZE_BYTES)
+    data = [array.reshape(-1).view(np.uint8).data for array in arrays.values()]
+    return [memoryview(len(header).to_bytes(SIZE_BYTES, "little") + header), *data]
+
+
+def decode(content: bytes, file: Path | None = None) -> tuple[np.ndarray, Outcome]:
+    """Given the `file` that holds `content`, large token columns refer to it."""
+    start = SIZE_BYTES + int.from_bytes(content[:SIZE_BYTES], "little")
+    header, data = memoryview(content)[:start], memoryview(content)[start:]
+    parts = [data[slice(*entry["data_offsets"])] for entry in _entries(header).values()]
+    return decode_parts([header, *parts], file)
+
+
+def decode_parts(parts: Sequence[memoryview], file: Path | None) -> tuple[np.ndarray, Outcome]:
+    header, *data = parts
+    entries = _entries(header)
+    arrays = {
+        key: np.frombuffer(part, DTYPES[entry["dtype"]]).reshape(entry["shape"])
+        for (key, entry), part in zip(entries.items(), data, strict=True)
+    }
+    rest = json.loads(arrays["json"].tobytes())
+    columns: dict[str, Any] = {name: tuple(values) for name, values in rest["columns"].items()}
+    for key, array in arrays.items():  # what stays in memory is copied, or it would keep all the parts there
+        kind, _, name = key.partition("/")
+        if kind == "array":
+            columns[name] = array.copy()
+        elif kind == "values":
+            tokens = Ragged(array, arrays[f"lengths/{name}"].copy())
+            if file and array.nbytes >= LAZY_FROM_BYTES:
+                columns[name] = stored_rows(tokens, file, len(header) + entries[key]["data_offsets"][0])
+            else:
+                columns[name] = tokens.like(array.copy())
+    metrics = {name: (total, count) for name, (total, count) in rest["metrics"].items()}
+    return arrays["rows"].copy(), Outcome(Batch(columns), metrics, rest["warnings"], rest["state"])
+
+
+def _entries(header: memoryview) -> dict[str, Any]:
+    return dict(json.loads(bytes(header[SIZE_BYTES:])))
+
+
+def _arrays(rows: np.ndarray, outcome: Outcome) -> Iterator[tuple[str, np.ndarray]]:
+    arrays, others = {"rows": rows}, {}
+    for name, column in outcome.batch.columns.items():
+        if isinstance(column, Ragged):
+            arrays |= {f"values/{name}": column.values, f"lengths/{name}": column.lengths}
+        elif isinstance(column, np.ndarray):
+            arrays[f"array/{name}"] = column
+        else:
+            others[name] = column
+    rest = {
+        "format": FORMAT_VERSION,
+        "columns": others,
+        "metrics": outcome.metrics,
+        "warnings": outcome.warnings,
+        "state": outcome.state,
+    }
+    arrays["json"] = np.frombuffer(json.dumps(rest, default=_plain).encode(), np.uint8)
+    for name, array in arrays.items():
+        if (dtype := array.dtype.newbyteorder("<")) not in DTYPE_NAMES:
+            raise TypeError(f"the column '{name.partition('/')[2]}' holds {array.dtype} values, which cannot be stored")
+        yield name, np.ascontiguousarray(array, dtype)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    raise TypeError(f"a stage may write numbers, arrays, token columns and JSON values, not a {type(value).__name__}")
