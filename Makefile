@@ -46,5 +46,7 @@ sglang:
 bench: setup
 	benchmarks/build_trl.sh
 	$(BIN)/python -m benchmarks.compare
+	$(BIN)/python -m benchmarks.driver
+	$(BIN)/python -m benchmarks.fast_paths
 	$(BIN)/python -m benchmarks.rollouts
 	$(BIN)/python -m benchmarks.agents waiting

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -14,14 +15,16 @@ from typing import Any
 
 import psutil
 
+from flows.cluster.connect import ALLOCATOR
 from flows.report.timeline import TimeSpent
 from flows.store.directory import RunDirectory
 
 ROOT = Path(__file__).parents[1]
 WARM_UP = 1  # episodes that are not counted
-TRL_EPISODES = 4
+EPISODES = 3
+PAIRS = 3
 # For each experiment: the ratio to reach, and the TRL releases and micro-batch sizes, of which the fastest counts.
-WORKLOADS = {"bench_ppo": (1.4, [("1.12.0", 16)]), "bench_grpo": (4.0, [("1.12.0", 8), ("1.20.0", 8)])}
+WORKLOADS = {"bench_ppo": (1.25, [("1.12.0", 16)]), "bench_grpo": (4.5, [("1.12.0", 8), ("1.20.0", 8)])}
 GB = 1e9
 
 
@@ -47,11 +50,11 @@ class Result:
         )
 
 
-def watch(command: list[Any]) -> tuple[str, int]:
+def watch(command: list[Any], variables: dict[str, str] | None = None) -> tuple[str, int]:
     """Its output, and the peak of its processes' proportional set sizes together, which counts a shared page once."""
     with tempfile.TemporaryFile("w+") as output:
-        process, peak = subprocess.Popen(command, stdout=output, stderr=output, cwd=ROOT), 0
-        most_resident = 0
+        process = subprocess.Popen(command, stdout=output, stderr=output, cwd=ROOT, env=os.environ | (variables or {}))
+        peak = most_resident = 0
         while process.poll() is None:
             with suppress(psutil.Error):
                 tree = [root := psutil.Process(process.pid), *root.children(recursive=True)]
@@ -76,19 +79,10 @@ def run_rota(experiment: str, folder: str, *overrides: str) -> tuple[Result, lis
 
 def run_trl(experiment: str, version: str, micro_batch: int) -> Result:
     python = ROOT / f".venv-trl-{version}" / "bin" / "python"
-    text, peak = watch(
-        [
-            python,
-            "-m",
-            "benchmarks.trl_run",
-            str(micro_batch),
-            f"+experiment={experiment}",
-            f"runtime.num_episode={TRL_EPISODES}",
-        ]
-    )
-    return Result(
-        f"TRL {version}", [json.loads(line) for line in text.splitlines() if line.startswith('{"seconds"')], peak
-    )
+    settings = [f"+experiment={experiment}", f"runtime.num_episode={EPISODES}"]
+    text, peak = watch([python, "-m", "benchmarks.trl_run", str(micro_batch), *settings], ALLOCATOR)
+    episodes = [json.loads(line) for line in text.splitlines() if line.startswith('{"seconds"')]
+    return Result(f"TRL {version}", episodes, peak)
 
 
 def overhead(rota: Result, steps: list[dict[str, Any]]) -> float:
@@ -106,16 +100,24 @@ def overhead(rota: Result, steps: list[dict[str, Any]]) -> float:
     return float(median(shares))
 
 
-def compare(experiment: str, folder: str, with_trl: bool) -> None:
+def compare(experiment: str, folder: str, pairs: int, with_trl: bool) -> None:
+    """The two alternate, so that a machine whose speed drifts favours neither. The first pair picks TRL's release."""
     target, rivals = WORKLOADS[experiment]
-    rota, steps = run_rota(experiment, folder)
-    print(experiment, rota, sep="\n", flush=True)
+    ratios, extra_bytes = [], []
+    print(experiment)
+    for _ in range(pairs):
+        rota, steps = run_rota(experiment, folder, f"runtime.num_episode={EPISODES}")
+        print(rota, flush=True)
+        if with_trl:
+            results = {rival: run_trl(experiment, *rival) for rival in rivals}
+            print(*results.values(), sep="\n", flush=True)
+            fastest, trl = min(results.items(), key=lambda item: item[1].seconds)
+            rivals = [fastest]
+            ratios.append(trl.seconds / rota.seconds)
+            extra_bytes.append(rota.peak_bytes - trl.peak_bytes)
     if with_trl:
-        results = [run_trl(experiment, *rival) for rival in rivals]
-        best = min(results, key=lambda result: result.seconds)
-        print(*results, sep="\n")
-        print(f"  ratio: {best.seconds / rota.seconds:.2f} (target {target})")
-        print(f"  memory beyond TRL's: {(rota.peak_bytes - best.peak_bytes) / GB:+.2f} GB (target +1.5)")
+        print(f"  ratio: {median(ratios):.2f}, from {min(ratios):.2f} to {max(ratios):.2f} (target {target})")
+        print(f"  memory beyond TRL's: {median(extra_bytes) / GB:+.2f} GB (target +0.5)")
     print(f"  outside the stages: {overhead(rota, steps):.1%} (target 3%)")
     counted = [step for step in steps if step["episode"] > WARM_UP and step["schedule"] == "train"]
     for row in TimeSpent().add(counted).rows():
@@ -123,20 +125,15 @@ def compare(experiment: str, folder: str, with_trl: bool) -> None:
 
 
 def scaling(folder: str) -> None:
-    """Ten times the samples and the optimizer steps."""
-    figures = []
-    for samples in (32, 320):
-        result, steps = run_rota(
-            "bench_ppo",
-            folder,
-            f"runtime.sample_per_episode={samples}",
-            f"runtime.num_episode={4 if samples == 32 else 2}",
+    """Ten times the samples."""
+    for experiment in WORKLOADS:
+        few, many = (
+            run_rota(experiment, folder, f"runtime.sample_per_episode={samples}", "runtime.num_episode=2")[0]
+            for samples in (32, 320)
         )
-        peak = max(rank["peak_bytes"] for step in steps if step["kind"] == "run" for rank in step["ranks"])
-        figures.append((result.seconds / samples, peak))
-    (time_1, peak_1), (time_10, peak_10) = figures
-    print(f"bench_ppo at 10 times the samples\n  time per sample: {time_10 / time_1 - 1:+.1%} (target +10%)")
-    print(f"  the steps' peak: {peak_1 / GB:.2f} GB, then {peak_10 / GB:.2f} GB")
+        print(f"{experiment} at 10 times the samples")
+        print(f"  time per sample: {many.seconds / 10 / few.seconds - 1:+.1%} (target +10%)")
+        print(f"  peak memory: {few.peak_bytes / GB:.2f} GB, then {many.peak_bytes / GB:.2f} GB", flush=True)
 
 
 def start_up(folder: str) -> None:
@@ -150,12 +147,13 @@ def main() -> None:
     parts = [*WORKLOADS, "scaling", "start_up"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=parts, help=f"of: {', '.join(parts)}")
+    parser.add_argument("--pairs", type=int, default=PAIRS)
     parser.add_argument("--rota-only", action="store_true")
     arguments = parser.parse_args()
     for part in arguments.parts:
         with tempfile.TemporaryDirectory() as folder:
             if part in WORKLOADS:
-                compare(part, folder, not arguments.rota_only)
+                compare(part, folder, arguments.pairs, not arguments.rota_only)
             else:
                 {"scaling": scaling, "start_up": start_up}[part](folder)
 

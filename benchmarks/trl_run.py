@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from conf.load import CONF_DIR, load_config
 from conf.schema import Config
+from stages.distributed.offload import reuse_freed_memory
 from stages.rewards.maths import math_reward
 
 # Its fastest settings on a CPU: no recomputation, a fused optimizer, and nothing saved or reported.
@@ -125,6 +126,7 @@ def grpo(config: Config, folder: str, micro_batch: int) -> Any:
 def main() -> None:
     micro_batch, *overrides = sys.argv[1:]
     config = load_config(overrides)
+    reuse_freed_memory()  # as Rota's workers do
     with tempfile.TemporaryDirectory() as folder:
         trainer = {"ppo": ppo, "grpo": grpo}[config.workflow.name](config, folder, int(micro_batch))
         trainer.add_callback(Stopwatch())

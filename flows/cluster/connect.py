@@ -28,15 +28,18 @@ START_TIMEOUT_S = 120
 LONGEST_TEMP_FOLDER = 16  # Ray's sockets lie 90 characters below it, and a socket's path may have 107
 CONNECT_TIMEOUT_S = 10
 PROBE_TIMEOUT_S = 60
+ALLOCATOR = {
+    "MALLOC_ARENA_MAX": "1",  # so that the workers' threads reuse freed tensors' memory: see `reuse_freed_memory`
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # huge pages for those tensors, where the kernel waits to be asked
+}
 EMBEDDED = {
+    **ALLOCATOR,
     "RAY_worker_niceness": "0",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
-    "MALLOC_ARENA_MAX": "1",  # so that the workers' threads reuse freed tensors' memory: see `reuse_freed_memory`
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # huge pages for those tensors, where the kernel waits to be asked
     "RAY_AUTH_MODE": "token",  # loopback is open to every user of the machine
 }
 _TOKEN = secrets.token_hex(32)  # Ray reads it once in a process
