@@ -4,7 +4,7 @@ import tempfile
 
 from benchmarks.compare import EPISODES, run_rota
 
-# `bench_grpo` has groups of 8. Pythia has no chat template of its own.
+# `bench_grpo` has groups of 8.
 SETTINGS = ["models.policy.path=EleutherAI/pythia-70m", f"runtime.num_episode={EPISODES}"]
 
 

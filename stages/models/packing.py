@@ -104,7 +104,8 @@ class FlashAttention:
 
     def __init__(self, trunks: list[Segment], branches: list[Segment], device: torch.device) -> None:
         queries, keys = zip(*sorted(trunks + branches, key=lambda segment: segment[0][0]), strict=True)
-        self.keys = torch.tensor(np.concatenate(keys), device=device) if branches else None
+        is_any_shared = sum(map(len, keys)) > sum(map(len, queries))
+        self.keys = torch.tensor(np.concatenate(keys), device=device) if is_any_shared else None
         lengths = [[len(places) for places in side] for side in (queries, keys)]
         self.bounds = [torch.tensor(np.cumsum([0, *side]), dtype=torch.int32, device=device) for side in lengths]
         self.longest = [max(side) for side in lengths]

@@ -179,22 +179,22 @@ class _Block(NamedTuple):
 
 
 class _TokenAdvantages:
-    """Keeps each block in float64 until the episode's moments are known."""
+    """Collects the blocks, and whitens them in place once the episode's moments are known."""
 
     def __init__(self, mask: Ragged) -> None:
         self._lengths, self.moments = mask.lengths, Moments()
-        self._blocks: list[tuple[slice, Ragged, Ragged]] = []
+        self._values = np.zeros(mask.lengths.sum(), np.float32)
+        self._blocks: list[tuple[slice, Ragged]] = []
 
     def add(self, block: _Block, advantages: Ragged) -> None:
-        self._blocks.append((block.tokens, advantages, block.mask))
-        self.moments = self.moments.with_more(advantages.values[block.mask.values])
+        self._blocks.append((block.tokens, block.mask))
+        self._values[block.tokens] = advantages.values
+        self.moments = self.moments.with_more(self._values[block.tokens][block.mask.values])
 
     def finish(self, whiten: bool) -> Ragged:
-        values = np.zeros(self._lengths.sum(), np.float32)
-        while self._blocks:
-            tokens, advantages, mask = self._blocks.pop()
-            values[tokens] = (estimators.whitened(advantages, mask, self.moments) if whiten else advantages).values
-        return Ragged(values, self._lengths)
+        for tokens, mask in self._blocks if whiten else ():
+            self._values[tokens] = estimators.whitened(mask.like(self._values[tokens]), mask, self.moments).values
+        return Ragged(self._values, self._lengths)
 
 
 class _Experience:

@@ -72,6 +72,14 @@ def sample_batch(seed=0):
     return batch_of([prompts[group] for group in groups], responses, group_id=groups)
 
 
+def with_a_system_message(groups):
+    """Prompts that begin with the same 20 tokens. The first is nothing else."""
+    rng = np.random.default_rng(0)
+    start = rng.integers(4, 260, 20)
+    prompts = [np.append(start, rng.integers(4, 260, length)) for length in (0, 4, 1, 13)]
+    return batch_of([prompts[group] for group in groups], [rng.integers(4, 260, 2 + group) for group in groups])
+
+
 def loss_for(whole):
     """Touches every output, with another weight for each token."""
     count = len(whole["response_ids"].values)

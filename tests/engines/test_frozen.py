@@ -17,7 +17,16 @@ from stages.engines.base import StaleWeights
 from stages.model_files.folders import load_tokenizer, model_folder
 from stages.models import logprobs, packing
 from stages.models.scoring import Scoring, scored_rows
-from tests.engines.support import assert_close, batch_of, make, sample_batch, save_model, train, weights_of
+from tests.engines.support import (
+    assert_close,
+    batch_of,
+    make,
+    sample_batch,
+    save_model,
+    train,
+    weights_of,
+    with_a_system_message,
+)
 
 pytestmark = pytest.mark.usefixtures("alone")
 CHAT = [{"role": "user", "content": "Well?"}]
@@ -220,10 +229,11 @@ def test_the_layout_for_flash_attention(monkeypatch, tmp_path, window):
         return [torch.cat(outputs)]
 
     model = make("frozen", save_model(tmp_path, "mistral", sliding_window=window, initializer_range=0.2))
-    expected = model.logprobs(sample_batch(), 1.0)
+    batches = [sample_batch(), with_a_system_message([0, 1, 2, 3]), with_a_system_message([0, 1, 1, 2])]
+    expected = [model.logprobs(batch, 1.0).values.copy() for batch in batches]
     monkeypatch.setattr(packing, "has_flash", lambda _: True)
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", kernel, raising=False)
-    assert_close(model.logprobs(sample_batch(), 1.0), expected)
+    assert_close([model.logprobs(batch, 1.0).values.copy() for batch in batches], expected)
 
 
 def test_a_model_with_a_tensor_missing_is_refused(tmp_path):

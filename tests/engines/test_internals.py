@@ -86,6 +86,14 @@ def test_each_zero_stage_keeps_its_tensors_where_we_look(stage):
     assert stage < 3 or list(in_deepspeed.working_space(trainer.deepspeed))
 
 
+@pytest.mark.usefixtures("alone")
+def test_zero_init_sends_a_parameter_in_the_one_method_that_we_replace():
+    original = load_deepspeed().zero.Init
+    assert "broadcast" in inspect.getsource(original._zero_init_param)
+    assert "_zero_init_param" in inspect.getsource(original._convert_to_zero_parameters)
+    assert issubclass(in_deepspeed.init_without_broadcast(), original)
+
+
 def test_transformers_says_what_it_ignores_and_what_stays_in_fp32():
     import transformers
 

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from conf.schema import Config
+from stages.batch import LazyRagged
 from stages.distributed import transfer, zero
 from stages.distributed.process_group import open_store
 from stages.distributed.transfer import Channel
@@ -69,6 +70,20 @@ def test_gradients_depend_on_neither_ranks_nor_micro_batches(on_pair, stage, mic
     settings = {"zero_stage": stage, "runtime": {"train_micro_batch_size": micro, "bucket_mb": 0.05}}
     found = [*on_pair(stepped, sample_batch(), path, **settings), stepped(sample_batch(), path, **settings)]
     assert_same_step(found, stepped(sample_batch(), path))
+
+
+def responses_read():
+    batch, read = sample_batch(), set()
+    responses = batch["response_ids"]
+    source = mock.Mock(read_rows=lambda rows: read.update(rows.tolist()) or responses.read_rows(rows))
+    lazy = batch.with_columns(response_ids=LazyRagged.of(source, responses.lengths, responses.empty))
+    make("trainer").step(lazy, loss_for(batch))
+    return read
+
+
+def test_a_rank_reads_only_its_share_of_the_responses(on_pair):
+    one, other = on_pair(responses_read)
+    assert sorted([*one, *other]) == list(range(len(sample_batch())))
 
 
 @pytest.mark.parametrize("stage", range(4))

@@ -7,7 +7,19 @@ from transformers.models.llama import modeling_llama as llama
 
 from conf.errors import Refusal
 from stages.models import attention, logprobs, probe
-from tests.engines.support import assert_close, batch_of, first_gradients, make, sample_batch, train
+from stages.models.micro_batches import rows_of
+from stages.models.packing import Pack
+from tests.engines.support import (
+    assert_close,
+    batch_of,
+    first_gradients,
+    loss_for,
+    make,
+    sample,
+    sample_batch,
+    train,
+    with_a_system_message,
+)
 from tests.models import sweep
 from tests.models.test_architectures import ARCHITECTURES, QUICK
 from tests.models.tiny import save_tiny
@@ -63,6 +75,22 @@ def test_attention_in_blocks_and_a_head_in_chunks(tmp_path, kind, monkeypatch):
         torch.nn.init.normal_(model.lm_head.bias)
         model.save_pretrained(tmp_path)
     assert assert_equals_transformers(tmp_path, gradient_checkpointing=True).network.packed
+
+
+@pytest.mark.parametrize("groups", [[0, 1, 2, 3], [1, 0, 1, 3, 3, 2]], ids=["alone", "in groups"])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gpt_oss"])
+def test_a_prefix_that_all_prompts_share_is_computed_once(tmp_path, kind, groups):
+    model = save_tiny(tmp_path, kind, initializer_range=0.1)
+    trainer, batch = make("trainer", tmp_path), with_a_system_message(groups)
+    expected, gradients = sweep.reference_gradients(tmp_path, batch, 0.7)
+    assert_close(trainer.logprobs(batch, 0.7), expected)
+    trainer.step(batch, loss_for(batch), temperature=0.7, entropy=True)
+    assert_close(first_gradients(trainer), gradients)
+    assert Pack(rows_of(batch), "cpu").size == 19 + (1 + 5 + 2 + 14) + batch["response_ids"].lengths.sum()
+
+    prompts = list(batch["prompt_ids"])
+    generated = sample(make("sampler", tmp_path), prompts, max_new_tokens=4)
+    assert_close(generated.logprobs, sweep.logprobs_by_transformers(model, prompts, list(generated.response_ids)))
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt_neox", "qwen2_moe", "gpt_oss", "qwen3_5"])

@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from stages import estimators
+from stages.ops import advantage
 from stages.ops.advantage import discounted_returns, gae, group_advantage, leave_one_out
 from stages.ops.preference import pick_pairs
 from tests.stages.helpers import context_for, episode, metric, ragged
@@ -177,3 +178,20 @@ def test_a_cut_response_loses_the_penalty_after_the_clip():
     options = {"truncation_penalty": 10.0, "score_clip": 5.0, "kl_coef": 0.0}
     assert leave_one_out(batch, context_for(group=2, **options))["advantages"].tolist() == [-6, 6]
     assert pick_pairs(batch, context_for(group=2, **options))["chosen"].tolist() == [False, True]
+
+
+@pytest.mark.parametrize("estimator", [gae, discounted_returns])
+def test_blocks_of_tokens_give_what_one_block_does(estimator, monkeypatch):
+    random = np.random.default_rng(0)
+    lengths = [*random.integers(1, 30, 20).tolist(), 0, 70]
+    columns = {name: ragged([random.normal(size=n) for n in lengths]) for name in ("values", "ref_logprobs")}
+    mask = ragged([random.random(n) < 0.8 for n in lengths], bool)
+    batch = episode([NAN, *random.normal(size=21)], lengths, loss_mask=mask, **columns)
+    found = []
+    for block_tokens in (10_000, 40):
+        monkeypatch.setattr(advantage, "BLOCK_TOKENS", block_tokens)
+        context = context_for(gamma=0.9, gae_lambda=0.8, kl_coef=0.1)
+        written = estimator(batch, context)
+        tokens = [written[name].values for name in ("advantages", "returns") if name in written]
+        found.append(np.concatenate([*tokens, [metric(context, name) for name in context.metrics]]))
+    assert_allclose(*found, atol=1e-5)
