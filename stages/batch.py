@@ -136,7 +136,7 @@ class LazyRagged(Ragged):
         return values
 
     @cached_property
-    def values(self) -> np.ndarray:  # type: ignore[override]
+    def values(self) -> np.ndarray:
         values = np.empty((self.lengths.sum(), *self._empty.shape[1:]), self._empty.dtype)
         for end, row in zip(self.ends.tolist(), self, strict=True):
             values[end - len(row) : end] = row

@@ -159,7 +159,7 @@ def init_without_broadcast() -> Any:
     """`zero.Init` first sends each parameter from rank 0 to all the others. This one leaves that out."""
     from deepspeed import zero
 
-    class Init(zero.Init):  # type: ignore[misc]
+    class Init(zero.Init):
         def _zero_init_param(self, param: Any) -> None:
             self._convert_to_deepspeed_param(param)
             param.partition()

@@ -61,8 +61,8 @@ class Network(nn.Module):
         # Looked up once, and in a tuple, so that torch does not count them as further submodules.
         self._parts = (decoder_of(model), model.get_output_embeddings() if spec.head == "lm" else None)
         self._own_attention = attention_of(self.decoder.config)
-        if type(layer := self._parts[1]) is nn.Linear:
-            layer.forward = partial(_lm_head, layer, layer.forward)
+        if type(self._parts[1]) is nn.Linear:
+            self.head_layer.forward = partial(_lm_head, self.head_layer, self.head_layer.forward)
 
     @property
     def decoder(self) -> Any:

@@ -16,7 +16,7 @@ from tests.support.in_process import Interrupted, resume, run, stop_at
 from tests.support.results import computed_twice, outcome_of
 
 SMALL = [
-    *("runtime.sample_per_episode=6", "runtime.train_global_batch_size=4", "runtime.chunk_size=3"),
+    *("runtime.sample_per_episode=6", "runtime.train_global_batch_size=3", "runtime.chunk_size=3"),
     *("sampling.max_new_tokens=4", "data.eval_limit=2", "runtime.offload=never", "runtime.save_episode_interval=1"),
 ]
 ROWS = [[1, 2, 3], [], [4], [5, 6]]

@@ -83,8 +83,8 @@ class Sampler(TorchEngine):
         if experts is None:
             return generated
         # A begun response has the experts of all its tokens but the last from its earlier instalments.
-        rows = [np.concatenate(experts[row])[-count if starts[row] else 0 :] for row, count in enumerate(counts)]
-        return replace(generated, experts=Ragged.from_rows(rows, np.int16))
+        routed = [np.concatenate(experts[row])[-count if starts[row] else 0 :] for row, count in enumerate(counts)]
+        return replace(generated, experts=Ragged.from_rows(routed, np.int16))
 
     def begin_turns(self, sampling: SamplingConfig, rows: int) -> float:
         self.end_turns()

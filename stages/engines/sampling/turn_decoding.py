@@ -53,7 +53,8 @@ class TurnDecoder(PackedDecoder):
             outputs, news = [], torch.stack([key, value]).transpose(1, 2).split(sizes, dim=2)
             for queries, new, earlier, kept in zip(query.split(sizes), news, known, layers, strict=True):
                 kept.append(states := new if earlier is None else torch.cat([earlier[layer], new], dim=2))
-                outputs.append(_attend(queries.transpose(0, 1)[None], *states.split(1), options)[0].transpose(0, 1))
+                attended = _attend(queries.transpose(0, 1)[None], states[:1], states[1:], options)
+                outputs.append(attended[0].transpose(0, 1))
             return torch.cat(outputs)
 
         positions = np.concatenate(places)
