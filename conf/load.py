@@ -17,6 +17,7 @@ from conf.check import check_ranges, check_reach
 from conf.compose import CONF_DIR, GROUPS, Sources, compose, run_directory, with_time
 from conf.errors import Refusal, suggest
 from conf.explain import explained
+from conf.given import note_given
 from conf.interpolations import check_interpolations
 from conf.judges import settle_judges
 from conf.keys import flattened, type_of
@@ -52,7 +53,9 @@ def load_settings(overrides: Settings, sources: Sources, workflow: str | None, s
     with explained():
         if any(map(is_option, values)):
             return _import(choices, values, sources, workflow)
-        config = _checked(_merged([_composed(choices, sources, workflow, sweeping)], values))
+        composed = _composed(choices, sources, workflow, sweeping)
+        config = _checked(_merged([composed], values))
+    note_given(config, values, composed)
     check_reach(config, (override.key for override in values))
     if workflow and "workflow" not in choices and config.workflow.name != workflow:
         raise Refusal(
@@ -74,7 +77,9 @@ def reload_config(stored: dict[str, Any], overrides: Sequence[str] = ()) -> Conf
         kept = {"address": stored[group]["address"]} if group == "cluster" else {}
         stored = {**stored, group: OmegaConf.merge(kept, OmegaConf.load(CONF_DIR / group / f"{choice.value}.yaml"))}
     with explained():
-        return _checked(_merged([with_links(stored)], values))
+        config = _checked(_merged([with_links(stored)], values))
+    note_given(config, values)
+    return config
 
 
 def swept_in_files(overrides: Sequence[str], sources: Sources, workflow: str | None) -> list[str]:
@@ -133,6 +138,7 @@ def _import(choices: dict[str, Override], values: list[Override], sources: Sourc
     tree = _merged([below, layer], [override for override in values if not is_option(override)])
     config = _checked(tree)
     importer.finish(config)
+    note_given(config, [override for override in values if not is_option(override)], layer)
     if importer.save_as:
         names = [model.name for model in importer.models]
         print(save_experiment(OmegaConf.to_container(tree), config, names, importer.save_as), file=sys.stderr)

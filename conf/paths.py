@@ -14,6 +14,7 @@ def anchor_paths(config: Config) -> None:
     runtime.eval_sets = {name: _anchored_data(path) for name, path in runtime.eval_sets.items()}
     runtime.output_dir = runtime.output_dir and _absolute(runtime.output_dir)
     runtime.scratch_dir = runtime.scratch_dir and _absolute(runtime.scratch_dir)
+    config.plan.calibrate_from = config.plan.calibrate_from and _absolute(config.plan.calibrate_from)
     config.data.chat_template = _anchored_file(config.data.chat_template)
     for model in config.models.values():
         model.path = _anchored(model.path)

@@ -29,6 +29,18 @@ class ClusterConfig:
     answer_timeout_s: float = setting(
         45.0, "How long Ray itself may stay silent before the run stops.", at_least=5, changeable=True
     )
+    gpu: str | None = setting(
+        None,
+        "The profile that times are predicted from. Default: the one with the nearest memory.",
+        choices=("h100", "h200", "b200", "h20", "a100", "a100_40gb", "l40s", "l4", "rtx4090"),
+        changeable=True,
+    )
+    link_gb_per_s: float | None = setting(
+        None, "GB/s from a slot to the others of its node. Default: the profile's.", above=0, changeable=True
+    )
+    network_gb_per_s: float | None = setting(
+        None, "GB/s from a slot to other nodes: 50 for 400 Gbit/s. Default: the profile's.", above=0, changeable=True
+    )
 
 
 @dataclass

@@ -12,6 +12,13 @@ class PlanConfig:
     headroom: float = setting(
         0.1, "The share of a slot that `offload=auto` keeps free if it can.", at_least=0, at_most=1, changeable=True
     )
+    search: bool = setting(False, "Choose the fastest layout that fits the cluster.", changeable=True)
+    keep: list[str] = setting([], "Settings that a search leaves alone. Those that you set are added.", changeable=True)
+    calibrate_from: str | None = setting(None, "A run directory whose times the rates are fitted to.", changeable=True)
+    response_tokens: float | None = setting(
+        None, "The expected mean of a response. Default: as calibrated, or half its limit.", at_least=1, changeable=True
+    )
+    prompt_tokens: float | None = setting(None, "The same for a prompt.", at_least=1, changeable=True)
 
 
 @dataclass

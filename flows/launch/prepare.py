@@ -1,24 +1,32 @@
 """Everything that can refuse a run, cheapest first: settings, slots, models, data. Then the run directory is taken."""
 
+import copy
 import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from conf.errors import Refusal
 from conf.schema import Config
 from flows.cluster.scratch import Scratch
+from flows.launch.calibration import calibrate
 from flows.launch.checks import check_run, lacking, naming
+from flows.launch.layout import choose_layout, restore_layout
 from flows.launch.pinning import chat_digests, pin_revisions, with_pinned_template
 from flows.launch.run_data import RunData, episodes_for, held_out_paths, load_run_data
 from flows.launch.steering import Steering
 from flows.launch.user_code import multi_turn
+from flows.plan.advice import idle_gpus
+from flows.plan.changes import Change, as_overrides
 from flows.plan.fixes import why_it_does_not_fit
 from flows.plan.hardware import plan_for
 from flows.plan.nodes import assign_nodes
 from flows.plan.render import as_json
+from flows.plan.render_time import deadline_warnings
+from flows.plan.timing import with_timing
 from flows.plan.types import Hardware, Plan
 from flows.plan.unused import unused_models
 from flows.runtime.inputs import Prepared, last_episode
@@ -43,7 +51,12 @@ def choose_directory(config: Config, parent: str = "outputs", suffix: str | None
 
 def is_finished(config: Config) -> bool:
     """Also refuses, with no cluster at hand, what the settings alone show to be wrong."""
-    plan, directory = plan_for(config), choose_directory(config)
+    directory = choose_directory(config)
+    restore_layout(config, directory)
+    if config.plan.search and not directory.has_work:  # it has no plan until the cluster is known
+        directory.require_free()
+        return False
+    plan = plan_for(config)
     directory.require_free()
     if not (steering := _steering(config, plan, directory)):
         return False
@@ -69,16 +82,21 @@ def is_finished(config: Config) -> bool:
 
 
 @contextmanager
-def prepare(config: Config, hardware: Hardware) -> Iterator[Prepared]:
-    """`Prepared.config` is a copy in which what could change under the run is pinned."""
+def prepare(config: Config, hardware: Hardware, layout: Change | None = None) -> Iterator[Prepared]:
+    """`Prepared.config` is a copy in which what could change under the run is pinned.
+
+    `layout` is what `choose_layout` gave, if the caller had to search earlier.
+    """
     with ExitStack() as stack:
-        yield _prepared(config, hardware, stack)
+        yield _prepared(config, hardware, layout, stack)
 
 
-def _prepared(config: Config, hardware: Hardware, stack: ExitStack) -> Prepared:
+def _prepared(config: Config, hardware: Hardware, layout: Change | None, stack: ExitStack) -> Prepared:
     if config.workflow.blockers:
         raise Refusal("\n".join(config.workflow.blockers))
-    plan, directory = plan_that_fits(config, hardware), choose_directory(config)
+    directory, given = choose_directory(config), copy.deepcopy(config)
+    layout = choose_layout(config, hardware, directory) if config.plan.search else layout
+    plan = plan_that_fits(config, hardware)
     directory.require_free()
     check_run(config, plan, weights="skip")
     if lack := next(lacking(config, plan), None):
@@ -86,7 +104,7 @@ def _prepared(config: Config, hardware: Hardware, stack: ExitStack) -> Prepared:
     if not config.cluster.address:  # on a cluster, each worker checks for its own node
         Scratch(config.runtime.scratch_dir).close()
 
-    for sentence in unused_models(config, plan):
+    for sentence in unused_models(given, plan):
         log.warning("%s", sentence)
 
     steering = _steering(config, plan, directory)
@@ -95,6 +113,10 @@ def _prepared(config: Config, hardware: Hardware, stack: ExitStack) -> Prepared:
     pins |= pin_revisions(pinned, plan, before)
     plan = plan_that_fits(pinned, hardware)  # the models' configurations are at hand now
     check_run(pinned, plan, weights="skip")
+    calibration = calibrate(config, plan.hardware, steering and steering.past.metadata.get("calibration"))
+    plan = with_timing(plan, pinned, calibration)
+    _warn_of_time(plan, searched=layout is not None)
+    planning = {"calibration": calibration and asdict(calibration)} | ({} if layout is None else {"layout": layout})
     data = load_run_data(pinned, plan)
     turns = stack.enter_context(multi_turn(pinned, plan, data))
     if steering and steering.past.fork and not config.runtime.num_data_epochs:  # before its folder is made
@@ -109,11 +131,18 @@ def _prepared(config: Config, hardware: Hardware, stack: ExitStack) -> Prepared:
     stack.enter_context(directory.locked())
     with directory.writing():
         directory.require_free()  # again, since the models may have taken an hour to fetch
-        shipment = _take_directory(config, plan, directory, data, pins)
+        shipment = _take_directory(config, plan, directory, data, pins, planning)
     pinned.runtime.num_episode = config.runtime.num_episode
     pinned.runtime.fork_episode = config.runtime.fork_episode
     changes = read_changes(directory)
     return Prepared(pinned, plan, directory, data.training, data.held_out, shipment.references, changes, turns)
+
+
+def _warn_of_time(plan: Plan, searched: bool) -> None:
+    for warning in deadline_warnings(plan, only_expected=True):
+        log.warning("%s", warning)
+    if not searched and (idle := idle_gpus(plan)):
+        log.warning("%s `python -m flows.plan` with these settings and plan.search=true shows other layouts.", idle)
 
 
 def _steering(config: Config, plan: Plan, directory: RunDirectory) -> Steering | None:
@@ -127,12 +156,13 @@ def _steering(config: Config, plan: Plan, directory: RunDirectory) -> Steering |
 
 
 def _take_directory(
-    config: Config, plan: Plan, directory: RunDirectory, data: RunData, pins: dict[str, Any]
+    config: Config, plan: Plan, directory: RunDirectory, data: RunData, pins: dict[str, Any], planning: dict[str, Any]
 ) -> Shipment:
     """The last refusals, and then the first writes. One write stores the settings and their changes together."""
     shipment = Shipment(config, directory)
     metadata: dict[str, Any] = {"models": model_identities(plan), "export": export_settings(plan), "finished": None}
     metadata |= {"rows": len(data.training or ()), "data": data.fingerprints()}
+    metadata |= {name: value for name, value in planning.items() if value is not None}
     steering = _steering(config, plan, directory)
     if steering:
         metadata |= _go_on(steering, config, plan, data, pins, shipment)
@@ -141,7 +171,9 @@ def _take_directory(
         _end_after_the_epochs(config, data, first_position=0)
     fork = steering.past.fork if steering else None
     directory.record_settings(config, **metadata, forking=bool(fork))
-    durable.write_json(directory.path / "plan.json", as_json(plan))
+    chosen = directory.metadata().get("layout")
+    overrides = {} if chosen is None else {"overrides": as_overrides(chosen)}
+    durable.write_json(directory.path / "plan.json", as_json(plan) | overrides)
     if steering and fork:
         with_best = config.runtime.keep_best and not steering.rescales
         fork.copy_to(directory, metadata["first_position"], with_best, steering.keeps_pending)
@@ -190,6 +222,7 @@ def plan_that_fits(config: Config, hardware: Hardware) -> Plan:
         lines = [
             "The plan does not fit.",
             *why_it_does_not_fit(plan, config),
+            "To have a layout chosen: plan.search=true",
             "To run it all the same: plan.require_fit=false",
         ]
         raise Refusal("\n".join(lines))

@@ -13,6 +13,7 @@ from flows.cluster.calls import WorkerGroups
 from flows.cluster.connect import adopt_ray_address, embedded_cluster, joined_cluster
 from flows.cluster.growth import grown
 from flows.doctor.health_check import check_before_run
+from flows.launch.layout import choose_layout
 from flows.launch.original_paths import OriginalPaths
 from flows.launch.prepare import choose_directory, is_finished, prepare
 from flows.plan.hardware import embedded_hardware
@@ -57,8 +58,10 @@ def prepare_run(config: Config) -> Iterator[Prepared]:
     """A cluster that exists is joined first, so that its size can refuse the run. An embedded one starts later."""
     with ExitStack() as stack:
         if config.cluster.address:
-            with grown(config, stack.enter_context(joined_cluster(config.cluster))) as hardware:
-                prepared = stack.enter_context(prepare(config, hardware))
+            found = stack.enter_context(joined_cluster(config.cluster))
+            layout = choose_layout(config, found, choose_directory(config))  # it says what to ask an autoscaler for
+            with grown(config, found) as hardware:
+                prepared = stack.enter_context(prepare(config, hardware, layout))
         else:
             prepared = stack.enter_context(prepare(config, embedded_hardware(config)))
         yield prepared

@@ -15,6 +15,7 @@ from conf.secrets import scrub
 from conf.sweep import Point
 from flows.cluster.connect import adopt_ray_address
 from flows.launch.checks import check_run, lacking
+from flows.launch.layout import choose_layout
 from flows.launch.pinning import pin_revisions
 from flows.launch.prepare import choose_directory, is_finished, plan_that_fits
 from flows.launch.run_data import load_run_data
@@ -81,6 +82,9 @@ def _check(point: Point, data_read: set[str]) -> None:
         with _quietly():
             if is_finished(config):
                 return
+            if config.cluster.address and config.plan.search:
+                return  # it has no plan until the cluster is joined
+            choose_layout(config, embedded_hardware(config), _directory(point))
             plan = plan_for(config) if config.cluster.address else plan_that_fits(config, embedded_hardware(config))
             check_run(config, plan, weights="skip")
             if lack := next(lacking(config, plan), None):

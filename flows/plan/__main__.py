@@ -1,39 +1,69 @@
-"""Prints the plan for a run: its slots, its steps and whether it fits. Needs no cluster and no weights."""
+"""Prints the plan for a run: its slots, its steps, whether it fits and its time. Needs no cluster and no weights."""
 
 import json
 import sys
 from textwrap import indent
 
+from conf.errors import Refusal
 from flows.launch.arguments import config_from_arguments, run_command
+from flows.launch.calibration import calibrate
 from flows.launch.checks import check_run, lacking
+from flows.launch.layout import chooser_for
 from flows.launch.user_code import check_user_code
+from flows.plan.advice import SearchResults, advise, idle_gpus, what_holds_it_back
+from flows.plan.fetching import fetch_configs
 from flows.plan.fixes import find_fixes, why_it_does_not_fit
-from flows.plan.hardware import plan_for
+from flows.plan.hardware import hardware_for, plan_for
 from flows.plan.render import as_json, as_mermaid, as_text
+from flows.plan.timing import with_timing
 from flows.plan.unused import unused_models
 from stages.chat.loading import template_text
 
 
 def main() -> None:
-    config = config_from_arguments("flows.plan", __doc__)
-    plan = plan_for(config)
+    given = config_from_arguments("flows.plan", __doc__)
+    not_fetched = fetch_configs(given)
+    if not_fetched and given.plan.search:
+        raise Refusal(not_fetched[0])
+    hardware = hardware_for(given)
+    calibration = calibrate(given, hardware)
+    chooser = chooser_for(given, hardware, calibration)
+    found = chooser.search() if given.plan.search else None
+    searched = SearchResults(chooser, found, chooser.running_ahead()) if found and found.candidates else None
+    config = searched.found.candidates[0].config if searched else given
+    why_none = chooser.why_none() if found and not searched else []
+    try:
+        plan = with_timing(plan_for(config), config, calibration)
+    except Refusal as refusal:
+        raise Refusal("\n".join([str(refusal), *why_none])) from None
     check_run(config, plan, weights="as_stored")
     template_text(config.data.chat_template)  # a launch reads it as it pins it
     check_user_code(config, plan)
-    for sentence in unused_models(config, plan):
+    for sentence in (*not_fetched, *unused_models(given, plan)):
         print(sentence, file=sys.stderr)
+    if config.plan.format == "mermaid":
+        print(as_mermaid(plan))
+        return
+
     lacks = list(lacking(config, plan))
+    if searched:
+        advice = [idle, *what_holds_it_back(plan, chooser)] if (idle := idle_gpus(plan)) else []
+    else:
+        advice = why_none or advise(plan, chooser)
     if config.plan.format == "json":
         fixes = find_fixes(plan, config) if plan.fits is False else []
-        print(json.dumps({**as_json(plan), "would_fit_with": fixes, "launch_needs": lacks}, indent=2))
-    elif config.plan.format == "mermaid":
-        print(as_mermaid(plan))
-    else:
-        print(as_text(plan))
-        if plan.fits is False:
-            print("", *why_it_does_not_fit(plan, config), sep="\n")
-        if lacks:
-            print("", "Before a launch on this machine", *(indent(lack, "  ") for lack in lacks), sep="\n")
+        extras = {"would_fit_with": fixes, "advice": advice, "launch_needs": lacks}
+        print(json.dumps(as_json(plan) | extras | (searched.as_json() if searched else {}), indent=2))
+        return
+    print(as_text(plan))
+    if searched:
+        print("", searched.as_text(), sep="\n")
+    if plan.fits is False:
+        print("", *why_it_does_not_fit(plan, config), sep="\n")
+    if advice:
+        print("", *advice, sep="\n")
+    if lacks:
+        print("", "Before a launch on this machine", *(indent(lack, "  ") for lack in lacks), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,26 +1,24 @@
 """For a plan that does not fit: the smallest changes of the settings that would."""
 
-import copy
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce
 from itertools import combinations, islice
 from operator import or_
-from typing import Any
 
 from conf.errors import Refusal
 from conf.schema import Config
+from flows.plan.changes import Change, as_line, changed, value_of
 from flows.plan.hardware import plan_for
+from flows.plan.layouts import MLP_TILE, divisors
 from flows.plan.memory import Footprint
 from flows.plan.shapes import find_shape, find_shapes
 from flows.plan.types import Hardware, Plan
 from stages.models.checks import check_model
 
-Change = dict[str, Any]
 MOST_FIXES = 3
 MOST_DOUBLINGS = 6
-MLP_TILE = 4096  # tokens
 
 
 def find_fixes(plan: Plan, config: Config) -> list[str]:
@@ -37,7 +35,7 @@ def find_fixes(plan: Plan, config: Config) -> list[str]:
                 break
     resized = (change for change, on in _resizings(plan, config, hardware) if _fits(config, change, on))
     found += islice(resized, 1)
-    return [" ".join(f"{key}={_shown(value)}" for key, value in change.items()) for change in found]
+    return list(map(as_line, found))
 
 
 def why_it_does_not_fit(plan: Plan, config: Config) -> list[str]:
@@ -69,7 +67,7 @@ def _suggestions(plan: Plan, config: Config) -> Iterator[Change]:
         suggestions.append({"runtime.offload_to": "disk"})
         suggestions.append({f"models.{spec.name}.optimizer.offload": True for spec in trainers if spec.zero_stage})
     for suggestion in suggestions:
-        if change := {key: value for key, value in suggestion.items() if getattr(*_owner(config, key)) != value}:
+        if change := {key: value for key, value in suggestion.items() if value_of(config, key) != value}:
             yield change
 
 
@@ -95,10 +93,6 @@ def _split_experts(plan: Plan) -> Change:
         for name, shape in find_shapes(specs).items()
         if shape.experts and plan.models[name].spec.kind != "judge"
     }
-
-
-def divisors(number: int) -> list[int]:
-    return [size for size in range(1, number + 1) if not number % size]
 
 
 def _servers(plan: Plan, config: Config) -> dict[str, Footprint]:
@@ -150,22 +144,10 @@ def _resizings(plan: Plan, config: Config, hardware: Hardware) -> Iterator[tuple
 
 
 def _fits(config: Config, change: Change, hardware: Hardware) -> bool:
-    changed = copy.deepcopy(config)
-    for key, value in change.items():
-        setattr(*_owner(changed, key), value)
     try:
-        plan = plan_for(changed, hardware)
+        plan = plan_for(changed(config, change), hardware)
         for placed in plan.models.values():
             check_model(placed.spec)
     except Refusal:
         return False
     return bool(change) and plan.fits is not False
-
-
-def _owner(config: Config, key: str) -> tuple[Any, str]:
-    *path, name = key.split(".")
-    return reduce(lambda at, step: at[step] if isinstance(at, dict) else getattr(at, step), path, config), name
-
-
-def _shown(value: Any) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -20,6 +20,15 @@ from flows.plan.types import Hardware, Plan
 
 def plan_for(config: Config, found: Hardware | None = None) -> Plan:
     """The plan for the hardware that was `found`, or without it for what the settings describe."""
+    hardware = hardware_for(config, found)
+    try:
+        return compile_on(config, hardware)
+    except SharedSlots as shared:
+        advice = how_to_place_apart(shared, config, hardware, lambda changed: compile_on(changed, hardware))
+        raise Refusal(f"{shared}\n{advice}") from None
+
+
+def hardware_for(config: Config, found: Hardware | None = None) -> Hardware:
     check_ranges(config)  # a program may have changed them since they were loaded
     check_given_responses(config)
     cluster = config.cluster
@@ -29,19 +38,14 @@ def plan_for(config: Config, found: Hardware | None = None) -> Plan:
         """A setting may hold a run to less than was found, but cannot give it more."""
         return min(setting_gb * GIB, (found and known) or math.inf) if setting_gb else known
 
-    hardware = replace(
+    return replace(
         hardware,
         slot_bytes=size(cluster.gpu_memory_gb, hardware.slot_bytes),
         host_bytes=size(cluster.host_memory_gb, hardware.host_bytes),
     )
-    try:
-        return _compile_on(config, hardware)
-    except SharedSlots as shared:
-        advice = how_to_place_apart(shared, config, hardware, lambda changed: _compile_on(changed, hardware))
-        raise Refusal(f"{shared}\n{advice}") from None
 
 
-def _compile_on(config: Config, hardware: Hardware) -> Plan:
+def compile_on(config: Config, hardware: Hardware) -> Plan:
     plan = compile_plan(config, hardware)
     if hardware.device == "cpu" and hardware.slot_bytes is None and hardware.host_bytes:
         # CPU slots share their node's memory, so how much one has depends on how many there are.

@@ -9,8 +9,9 @@ from tabulate import tabulate
 
 from flows.plan.estimate import gib
 from flows.plan.nodes import slots_in_words
+from flows.plan.render_time import duration, time_json, time_rows
 from flows.plan.steps import Step
-from flows.plan.types import Peak, Placed, Plan, Rounds
+from flows.plan.types import Peak, Placed, Plan, Rounds, Timing
 
 FORMAT_VERSION = 1
 # Every step has all of these in the JSON, whatever its kind.
@@ -21,7 +22,8 @@ STEP_FIELDS |= dict.fromkeys(["after", "streams", "parts"], ())
 def as_json(plan: Plan) -> dict[str, Any]:
     def steps(phase: str) -> list[dict[str, Any]]:
         peaks = plan.estimate.peaks.get(phase, {})
-        return [_step_json(step, peaks.get(step.id)) for step in plan.phases[phase]]
+        timing = plan.timing if phase == _main_phase(plan) else None
+        return [_step_json(step, peaks.get(step.id), timing) for step in plan.phases[phase]]
 
     return {
         "format": FORMAT_VERSION,
@@ -55,6 +57,8 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "at_rest": sorted(plan.at_rest),
         "host_bytes": plan.estimate.host,
         "disk_bytes": plan.estimate.disk,
+        "seconds_per_episode": plan.timing and plan.timing.episode,
+        "time": plan.timing and time_json(plan, plan.timing),
     }
 
 
@@ -83,19 +87,25 @@ def as_text(plan: Plan) -> str:
     verdict = {True: "fits", False: "does not fit", None: f"fit unknown without {', '.join(estimate.unknown)}"}
     lines = [f"{plan.workflow} on {slots}: {verdict[plan.fits]}", "", "Slots", *_slot_map(plan), "", "Models"]
     header = ["model", "engine", "parallelism", "parameters", "weights", "optimizer", "kv cache"]
-    lines += _table([header, *(_model_row(plan, placed) for placed in plan.models.values())])
+    lines += table([header, *(_model_row(plan, placed) for placed in plan.models.values())])
     phase = _main_phase(plan)
     number = {step.id: str(index) for index, step in enumerate(plan.phases[phase], 1)}
     part_of = {step.id: name for name, part in plan.parts._asdict().items() for step in part}
     rows = [
-        _step_row(step, part_of.get(step.id, phase), number, estimate.peaks.get(phase, {}).get(step.id))
+        [
+            *_step_row(step, part_of.get(step.id, phase), number, estimate.peaks.get(phase, {}).get(step.id)),
+            duration(plan.timing.seconds(step.id)) if plan.timing else "",
+        ]
         for step in plan.phases[phase]
     ]
-    lines += ["", "An episode", *_table([["", "part", "step", "on", "after", "peak per slot", "moves"], *rows])]
+    header = ["", "part", "step", "on", "after", "peak per slot", "moves", "takes" if plan.timing else ""]
+    lines += ["", "An episode", *table([header, *rows])]
     if plan.rounds:
-        lines += ["", "Rollouts", *_table(_rounds_in_words(plan.rounds))]
+        lines += ["", "Rollouts", *table(_rounds_in_words(plan.rounds))]
     if estimate.peaks:
-        lines += ["", "Memory and disk", *_table(_totals(plan))]
+        lines += ["", "Memory and disk", *table(_totals(plan))]
+    if plan.timing:
+        lines += ["", "Time, as predicted", *table(time_rows(plan, plan.timing))]
     return "\n".join(lines)
 
 
@@ -103,8 +113,13 @@ def _main_phase(plan: Plan) -> str:
     return "train" if plan.trains else "eval"
 
 
-def _step_json(step: Step, peak: Peak | None) -> dict[str, Any]:
-    return {name: getattr(step, name, absent) for name, absent in STEP_FIELDS.items()} | {"memory": _peak_json(peak)}
+def _step_json(step: Step, peak: Peak | None, timing: Timing | None) -> dict[str, Any]:
+    return {
+        **{name: getattr(step, name, absent) for name, absent in STEP_FIELDS.items()},
+        "memory": _peak_json(peak),
+        "seconds": timing and timing.seconds(step.id),
+        "seconds_by_cause": timing and timing.steps[step.id],
+    }
 
 
 def _peak_json(peak: Peak | None) -> dict[str, Any] | None:
@@ -126,7 +141,7 @@ def _slot_map(plan: Plan) -> list[str]:
             rows.append([name, f"{slots[0]}-{slots[-1]}" if len(slots) > 1 else str(slots[0]), models])
         if not pool.size:
             rows.append([name, "none", ", ".join(members)])
-    return _table([["pool", "slots", "models"], *rows])
+    return table([["pool", "slots", "models"], *rows])
 
 
 def _model_row(plan: Plan, placed: Placed) -> list[str]:
@@ -202,5 +217,5 @@ def _totals(plan: Plan) -> list[list[str]]:
     return rows + ([["offload files", gib(disk["offload"])]] if disk["offload"] else [])
 
 
-def _table(rows: list[list[str]]) -> list[str]:
+def table(rows: list[list[str]]) -> list[str]:
     return textwrap.indent(tabulate(rows, tablefmt="plain", disable_numparse=True), "  ").splitlines()

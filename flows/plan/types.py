@@ -127,6 +127,30 @@ class Rounds:
 
 
 @dataclass(frozen=True)
+class Timing:
+    """The predicted seconds of an episode, and what they rest on."""
+
+    steps: dict[str, dict[str, float]]  # by step and cause
+    episode: float
+    low: float
+    high: float
+    episodes: int | None  # None where the data decides
+    idle: dict[str, float]  # by pool, the share of an episode in which a slot runs no stage
+    bottleneck: str  # the longest step
+    deadline: float
+    profile: str
+    calibrated_on: str | None
+    prompt_tokens: float
+    response_tokens: float
+    longest_response: float
+    assumed: tuple[str, ...]  # the settings that would replace a guessed length
+    left_out: tuple[str, ...]
+
+    def seconds(self, step: str) -> float:
+        return sum(self.steps[step].values())
+
+
+@dataclass(frozen=True)
 class Plan:
     workflow: str
     hardware: Hardware
@@ -138,6 +162,12 @@ class Plan:
     at_rest: frozenset[Holding]
     estimate: Estimate
     rounds: Rounds | None = None  # with it, `parts.rollout` is one round, which begins and ends at rest
+    timing: Timing | None = None  # `timing.with_timing` adds it. Nothing that runs depends on it
+
+    @property
+    def episode(self) -> tuple[Step, ...]:
+        """Its steps. A workflow that trains nothing has one, its evaluation."""
+        return self.phases["train" if self.trains else "eval"]
 
     @property
     def models(self) -> dict[str, Placed]:

@@ -1,15 +1,9 @@
 """What a user has set that can have no effect on this plan."""
 
 from collections.abc import Iterator
-from functools import reduce
-from pathlib import Path
-from typing import Any
 
-from omegaconf import OmegaConf
-
-from conf.load import CONF_DIR, options
-from conf.schema import AlgorithmConfig, Config, ModelConfig
-from conf.schema.setting import walk
+from conf.given import own_settings
+from conf.schema import AlgorithmConfig, Config
 from flows.plan.rounds import KEEP
 from flows.plan.types import Plan
 from stages.engines.base import ModelSpec
@@ -43,7 +37,7 @@ OF_NETWORKS = (
 
 def unused_models(config: Config, plan: Plan) -> list[str]:
     """A sentence for each model that is set and not used, and for each group of settings that nothing reads."""
-    own = _own_settings(config)
+    own = own_settings(config)
     sentences = [*_models_left_out(config, plan, own), *_idle_filters(config, plan)]
     of_models = [
         (f"'{name}' {reason}", [f"models.{name}.{setting}" for setting in settings])
@@ -126,6 +120,8 @@ def _idle_workflow_settings(config: Config, plan: Plan) -> Iterator[tuple[str, l
         yield "an agent runs its own tools", ["rollout.max_result_chars"]
     else:
         yield "only rollout.agent has an endpoint", ["rollout.host"]
+    if plan.hardware.device != "cuda":
+        yield "the slots are CPUs", ["cluster.gpu"]
     if not plan.rounds:
         keys = ["runtime.max_staleness", "runtime.refill", "sampling.tokens_per_round"]
         yield f"the workflow '{plan.workflow}' trains on nothing that it samples", keys
@@ -158,31 +154,3 @@ def _displaced(algorithm: AlgorithmConfig, plan: Plan) -> Iterator[tuple[str, tu
         yield reason, ("importance_level", "importance_mask")
     if not algorithm.overlong_buffer:
         yield "algorithm.overlong_buffer is 0", ("overlong_penalty",)
-
-
-def _own_settings(config: Config) -> list[str]:
-    """The keys whose values are neither the defaults, nor what the shipped workflow and experiment say."""
-    defaults = {key: value for key, value, _ in walk(Config(models={name: ModelConfig() for name in config.models}))}
-    values = {key: value for key, value, _ in walk(config)}
-    layers = _layers(CONF_DIR / "config.yaml")
-    for group, name in (("workflow", config.workflow.name), ("experiment", config.runtime.exp_name)):
-        if name in options(group):
-            layers += _layers(CONF_DIR / group / f"{name}.yaml")
-
-    def is_shipped(key: str, value: Any) -> bool:
-        given = [_look_up(layer, key) for layer in layers]
-        followed = [values.get(text[2:-1]) for text in given if isinstance(text, str) and text.startswith("${")]
-        return value == defaults[key] or value in given + followed
-
-    return [key for key, value in values.items() if key in defaults and not is_shipped(key, value)]
-
-
-def _layers(file: Path) -> list[Any]:
-    """A shipped file as it is written, and the files beside it that it builds on."""
-    tree: Any = OmegaConf.to_container(OmegaConf.load(file))
-    bases = [name for name in tree.get("defaults", ()) if isinstance(name, str) and name != "_self_"]
-    return [tree, *(layer for name in bases for layer in _layers(file.with_stem(name)))]
-
-
-def _look_up(tree: Any, key: str) -> Any:
-    return reduce(lambda at, name: at.get(name) if isinstance(at, dict) else None, key.split("."), tree)

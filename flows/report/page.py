@@ -13,6 +13,7 @@ from flows.report.charts import charts
 from flows.report.heat_map import heat_map
 from flows.report.history import History
 from flows.report.observer import Observer
+from flows.report.predicted import predicted_and_measured, what_it_assumed
 from flows.report.sample_rows import Exchange, before_and_after, best_and_worst, by_prompt
 from flows.report.side_by_side import SideBySide
 from flows.report.terminal import headline
@@ -60,6 +61,8 @@ def write_report(run: History, comparison: SideBySide | None = None) -> Path:
         timeline=timeline(last_episodes(timed, TIMELINE_EPISODES, ahead)),
         time_spent=TimeSpent().add(steps).rows(),
         memory=_memory(timed),
+        predicted=predicted_and_measured(plan, metrics, steps),
+        assumed=what_it_assumed(plan, metrics),
         on_cpu=plan["hardware"]["device"] == "cpu",
         highlights=_highlights(directory, run.phases),
         sample_sets=_sample_sets(directory, run.phases),

@@ -1,0 +1,63 @@
+"""Tells what a user has set from what Rota's defaults and shipped files say."""
+
+from collections.abc import Iterable
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from conf.compose import CONF_DIR
+from conf.interpolations import REFERENCE
+from conf.keys import flattened, kind_of
+from conf.overrides import Override
+from conf.schema import Config, ModelConfig
+from conf.schema.setting import walk
+
+
+def own_settings(config: Config) -> list[str]:
+    """The keys whose values are neither the defaults, nor what the shipped workflow and experiment say."""
+    defaults = {key: value for key, value, _ in walk(Config(models={name: ModelConfig() for name in config.models}))}
+    values = {key: value for key, value, _ in walk(config)}
+    layers = _shipped_layers(config)
+
+    def is_shipped(key: str, value: Any) -> bool:
+        given = [_look_up(layer, key) for layer in layers]
+        followed = [values.get(text[2:-1]) for text in given if isinstance(text, str) and text.startswith("${")]
+        return value == defaults[key] or value in given + followed
+
+    return [key for key, value in values.items() if key in defaults and not is_shipped(key, value)]
+
+
+def note_given(config: Config, overrides: Iterable[Override], composed: dict[str, Any] | None = None) -> None:
+    """Adds to `plan.keep` what was typed, or stands in the user's files: also where that is the default.
+
+    A setting that one of these follows by `${...}` is added too, since a change of it would change them.
+    """
+    if not config.plan.search:
+        return
+    layers = _shipped_layers(config)
+    given = [pair for pair in flattened(composed or {}) if all(_look_up(one, pair[0]) != pair[1] for one in layers)]
+    given += [pair for override in overrides for pair in flattened({override.key: override.value})]
+    followed = [key for _, value in given for dots, key in REFERENCE.findall(str(value)) if not dots]
+    keys = [key for key in (*(key for key, _ in given), *followed) if kind_of(key) == "setting"]
+    config.plan.keep = sorted({*config.plan.keep, *(key for key in keys if key.startswith(("models.", "runtime.")))})
+
+
+def _shipped_layers(config: Config) -> list[Any]:
+    layers = _layers(CONF_DIR / "config.yaml")
+    for group, name in (("workflow", config.workflow.name), ("experiment", config.runtime.exp_name)):
+        for file in (file for file in (CONF_DIR / group).glob("*.yaml") if file.stem == name):
+            layers += _layers(file)
+    return layers
+
+
+def _layers(file: Path) -> list[Any]:
+    """A shipped file as it is written, and the files beside it that it builds on."""
+    tree: Any = OmegaConf.to_container(OmegaConf.load(file))
+    bases = [name for name in tree.get("defaults", ()) if isinstance(name, str) and name != "_self_"]
+    return [tree, *(layer for name in bases for layer in _layers(file.with_stem(name)))]
+
+
+def _look_up(tree: Any, key: str) -> Any:
+    return reduce(lambda at, name: at.get(name) if isinstance(at, dict) else None, key.split("."), tree)
