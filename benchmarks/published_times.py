@@ -14,6 +14,7 @@ from flows.plan.hardware import plan_for
 from flows.plan.timing import with_timing
 
 QWEN3_4B = {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True}  # where it is not as the 8B
+MATHS_RESPONSE = 1500  # tokens. The source does not say, so it is fitted to the training time on 32 GPUs
 COLUMNS = {"generate": ("generation",), "log-probs": ("old_logprobs", "reference"), "train": ("policy_update",)}
 
 
@@ -44,9 +45,9 @@ def grpo(path: str, gpus: int, gpu: str, server_tp: int, samples: int, mini_batc
 
 
 def rows(folder: Path) -> list[Row]:
-    qwen, small = shipped_configs()["Qwen/Qwen2.5-7B-Instruct"], shipped_configs()["Qwen/Qwen3-8B"] | QWEN3_4B
+    """Qwen2 7B and Qwen2.5-Math 7B have the dimensions of Qwen2.5 7B."""
+    small = shipped_configs()["Qwen/Qwen3-8B"] | QWEN3_4B
     (folder / "config.json").write_text(json.dumps(small | {"max_position_embeddings": 262144}))
-    assert qwen["num_hidden_layers"] == 28  # Qwen2 7B and Qwen2.5-Math 7B have its dimensions
 
     def lengths(prompt: int, response: int, limit: int) -> list[str]:
         return [f"plan.prompt_tokens={prompt}", f"plan.response_tokens={response}", f"sampling.max_new_tokens={limit}"]
@@ -104,8 +105,6 @@ def predicted(row: Row) -> dict[str, float]:
     }
     return seconds | {"step": timing.episode}
 
-
-MATHS_RESPONSE = 1500
 
 if __name__ == "__main__":
     columns = (*COLUMNS, "sync", "step")

@@ -26,7 +26,7 @@ def calibrate(config: Config, hardware: Hardware, stored: Record | None = None) 
     if not path:
         return None
     if stored and stored["run"] == path:
-        return Calibration(**stored | {"seen": Seen(**stored["seen"])})
+        return replace(Calibration(**stored), seen=Seen(**stored["seen"]))
     try:
         return _read(RunDirectory(path), hardware.device)
     except Refusal as refusal:

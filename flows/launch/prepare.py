@@ -113,7 +113,7 @@ def _prepared(config: Config, hardware: Hardware, layout: Change | None, stack: 
     pins |= pin_revisions(pinned, plan, before)
     plan = plan_that_fits(pinned, hardware)  # the models' configurations are at hand now
     check_run(pinned, plan, weights="skip")
-    calibration = calibrate(config, plan.hardware, steering and steering.past.metadata.get("calibration"))
+    calibration = calibrate(config, plan.hardware, steering.past.metadata.get("calibration") if steering else None)
     plan = with_timing(plan, pinned, calibration)
     _warn_of_time(plan, searched=layout is not None)
     planning = {"calibration": calibration and asdict(calibration)} | ({} if layout is None else {"layout": layout})

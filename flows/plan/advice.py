@@ -126,7 +126,7 @@ def _rows(number: str, candidate: Candidate) -> list[list[str]]:
     peaks = plan.estimate.peaks["train" if plan.trains else "eval"]
     moved = sum(peaks[step.id].moved for step in plan.episode if step.kind == "offload")
     figures = [number, duration(candidate.seconds), gib(candidate.peak), gib(moved) if moved else "none"]
-    rows = []
+    rows: list[list[str]] = []
     for name, pool in plan.placement.pools.items():
         models = [
             f"{placed.spec.name} {parallelism_in_words(placed)}"

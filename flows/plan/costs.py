@@ -69,7 +69,8 @@ class Cost:
             "disk": 2 * size / rates.disk,
         }[step.transport]
         due = 1 / self.footprint.spec.sync_policy.frequency
-        return {"collectives": due * (gathering + sending), "memory traffic": due * 4 * size / rates.memory}
+        taking = self.footprint.weights / rates.intake if self.footprint.spec.in_server else 2 * size / rates.memory
+        return {"collectives": due * (gathering + sending), "transfers": due * taking}
 
     def _inference(self) -> Seconds:
         own = self.footprint

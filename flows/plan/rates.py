@@ -53,6 +53,7 @@ class Rates:
     network: float
     host: float
     disk: float
+    intake: float  # of weights by a rank of an SGLang server
     layer_s: float  # to launch one layer's kernels from Python
     decoding_layer_s: float  # the same in a decoding step, which a GPU replays as a graph
     collective_s: float  # the latency of one
@@ -81,14 +82,15 @@ def _of_a_gpu(config: Config, hardware: Hardware) -> Rates:
         name=name,
         flops=flops,
         training_flops=flops,
-        decoding_flops=flops,
+        decoding_flops=0.65 * flops,
         memory=MEMORY_SHARE * gpu.memory * GB,
         link=LINK_SHARE * gpu.link * GB,
         network=LINK_SHARE * gpu.network * GB,
         host=LINK_SHARE * gpu.host * GB / 2,  # two GPUs usually share a switch
         disk=0.5 * GB,
+        intake=4 * GB,
         layer_s=4e-4,
-        decoding_layer_s=6e-5,
+        decoding_layer_s=1e-4,
         collective_s=2e-5,
         step_s=0.1,
         reward_s=2e-3,
@@ -111,6 +113,7 @@ def _of_cpu_cores(config: Config, hardware: Hardware, slots: int) -> Rates:
         network=1 * GB,
         host=5 * GB,
         disk=1.5 * GB,
+        intake=1 * GB,
         layer_s=4e-4,
         decoding_layer_s=3e-4,
         collective_s=3e-4,

@@ -18,7 +18,7 @@ def hours(timing: Timing) -> float | None:
 
 
 def gpu_hours(plan: Plan) -> float | None:
-    run = plan.timing and hours(plan.timing)
+    run = hours(plan.timing) if plan.timing else None
     return run and run * plan.placement.total_gpus
 
 

@@ -91,7 +91,7 @@ class Search:
             raise Refusal(
                 f"plan.search needs the shape of models.{unknown[0]}. Set its path to a folder or a hub name."
             )
-        self.lengths = expected_lengths(config, calibration and calibration.seen)
+        self.lengths = expected_lengths(config, calibration.seen if calibration else None)
         rates = rates_for(config, hardware, self.layouts.slots)
         self.rates = rates.faster_by(calibration.factors) if calibration else rates
         self._graph = self.layouts.graphs["train"] or self.layouts.graphs["eval"]

@@ -31,14 +31,14 @@ class Calibration:
 
 def with_timing(plan: Plan, config: Config, calibration: Calibration | None = None) -> Plan:
     """A plan with a model of unknown shape stays without."""
-    lengths = expected_lengths(config, calibration and calibration.seen)
+    lengths = expected_lengths(config, calibration.seen if calibration else None)
     memory = memory_of(plan, config)
     if memory.unknown:
         return plan
     rates = calibrated_rates(config, plan, calibration)
 
     def predict(share: float) -> float:
-        other = expected_lengths(config, calibration and calibration.seen, share)
+        other = expected_lengths(config, calibration.seen if calibration else None, share)
         return episode_seconds(plan, config, totals(causes_by_step(plan, memory, config, other, rates)), calibration)
 
     causes = causes_by_step(plan, memory, config, lengths, rates)
@@ -57,7 +57,7 @@ def with_timing(plan: Plan, config: Config, calibration: Calibration | None = No
         bottleneck=max(in_episode, key=in_episode.__getitem__),
         deadline=config.runtime.step_timeout_s,
         profile=rates.name,
-        calibrated_on=calibration and calibration.run,
+        calibrated_on=calibration.run if calibration else None,
         prompt_tokens=lengths.prompt,
         response_tokens=lengths.response,
         longest_response=lengths.longest(config.runtime.sample_per_episode),
