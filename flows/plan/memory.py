@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 from conf.schema import Config
 from flows.plan.steps import RunStep, Step, TransferStep
@@ -270,6 +270,9 @@ class Memory:
             for slot in placed.places:
                 self._models_on[slot] = self._models_on.get(slot, frozenset()) | {name}
         self._distinct = {names: slot for slot, names in sorted(self._models_on.items(), reverse=True)}.values()
+        # A search compiles hundreds of plans, and each asks for these a thousand times.
+        self._levels: dict[tuple[Slot, frozenset[Holding]], float] = {}
+        self._computing = cache(lambda model, trains: self.footprints[model].computing(trains))
 
     def distinct(self, places: frozenset[Slot]) -> list[Slot]:
         """Slots with the same models are alike, so one of each sort stands for all."""
@@ -287,7 +290,9 @@ class Memory:
         return held
 
     def level(self, slot: Slot, resident: Iterable[Holding]) -> float:
-        return sum(self.breakdown(slot, resident).values())
+        if (key := (slot, frozenset(resident))) not in self._levels:
+            self._levels[key] = sum(self.breakdown(*key).values())
+        return self._levels[key]
 
     def size(self, holding: Holding) -> float:
         model, part = holding
@@ -298,5 +303,5 @@ class Memory:
         if footprint is None or isinstance(step, TransferStep) or (step.kind == "sync" and step.transport == "alias"):
             return {}
         if isinstance(step, RunStep):
-            return footprint.computing(step.trains)
+            return dict(self._computing(step.model, step.trains))
         return {} if footprint.spec.shares else {"buffers": 2 * footprint.bucket}

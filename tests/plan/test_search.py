@@ -28,8 +28,8 @@ EIGHT_B, MIXTURE = "Qwen/Qwen3-8B", "Qwen/Qwen3-30B-A3B"
 DENSE_32B = {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "num_attention_heads": 64}
 
 
-def chooser_of(overrides):
-    config = load_config([*overrides, SEARCH])
+def chooser_of(overrides, **sources):
+    config = load_config([*overrides, SEARCH], **sources)
     return chooser_for(config, hardware_for(config), None)
 
 
@@ -143,17 +143,19 @@ def test_the_best_is_that_of_an_exhaustive_search(overrides):
 
 
 def test_a_default_that_is_typed_or_stands_in_a_users_file_is_kept(tmp_path):
-    (tmp_path / "mine.yaml").write_text("# @package _global_\nmodels: {ppo_policy: {gradient_checkpointing: false}}\n")
+    (tmp_path / "experiment").mkdir()
+    text = "# @package _global_\nmodels: {ppo_policy: {gradient_checkpointing: false}}\n"
+    (tmp_path / "experiment" / "mine.yaml").write_text(text)
     key = "models.ppo_policy.gradient_checkpointing"
     assert key not in chooser_of(grpo(EIGHT_B, "cluster=1x8")).kept
-    for way in (f"{key}=false", f"+experiment={tmp_path}/mine.yaml", f"plan.keep=[{key}]"):
-        assert key in chooser_of(grpo(EIGHT_B, "cluster=1x8", way)).kept
+    for way in (f"{key}=false", "+experiment=mine", f"plan.keep=[{key}]"):
+        assert key in chooser_of(grpo(EIGHT_B, "cluster=1x8", way), config_dir=str(tmp_path)).kept
 
 
 def test_a_shipped_experiments_layout_is_free_and_the_search_is_no_slower():
-    chooser = chooser_of(["+experiment=gsm8k"])
+    chooser = chooser_of(["+experiment=qwen3_moe"])
     assert not any(map(is_searched, chooser.kept))
-    assert chooser.search().candidates[0].seconds <= planned("+experiment=gsm8k")["seconds_per_episode"]
+    assert chooser.search(16).candidates[0].seconds <= planned("+experiment=qwen3_moe")["seconds_per_episode"]
 
 
 @pytest.mark.parametrize(

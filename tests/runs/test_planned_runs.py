@@ -58,16 +58,15 @@ def rewritten(directory, folder, factor):
     seconds = {step["id"]: factor * step["seconds"] for step in plan["steps"]}
     for step in (step for step in directory.steps.read() if step["schedule"] == "train"):
         steps.append(step | {"start": clock, "end": (clock := clock + seconds[step["id"]])})
-    metrics = [row | {"seconds": factor * plan["seconds_per_episode"]} for row in directory.metrics.read()]
-    for name, rows in (("steps.jsonl", steps), ("metrics.jsonl", metrics)):
-        (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "steps.jsonl").write_text("".join(json.dumps(step) + "\n" for step in steps))
     return f"plan.calibrate_from={folder}"
 
 
 @pytest.mark.parametrize("factor", [0.3, 5])
 def test_a_calibrated_plan_has_the_times_and_lengths_of_its_run(tmp_path, plain, factor):
     plan = planned(*TINY, rewritten(plain, tmp_path / "run", factor))
-    assert plan["seconds_per_episode"] == pytest.approx(factor * stored_plan(plain)["seconds_per_episode"], rel=0.15)
+    fitted, before = (sum(step["seconds"] for step in one["steps"]) for one in (plan, stored_plan(plain)))
+    assert fitted == pytest.approx(factor * before, rel=0.15)
     assert plan["time"]["response_tokens"] == pytest.approx(plain.metrics.read()[1]["response_length"])
     assert (plan["time"]["assumed"], plan["time"]["calibrated_on"]) == ([], str(tmp_path / "run"))
 
