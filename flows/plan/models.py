@@ -1,10 +1,13 @@
 """Decides what each model is, from how the workflow uses it."""
 
+from dataclasses import replace
+
 from conf.errors import Refusal, suggest
 from conf.schema import Config, ModelConfig
 from conf.schema.model import PARALLEL_SIZES
 from flows.plan.binding import bind_stages, check_name
 from stages.engines.kinds import KINDS, Head, Kind, ModelSpec, resolve_dtype
+from stages.engines.sglang.lora_support import adapter_obstacle
 from stages.engines.sglang.sizes import check_flags
 from stages.engines.sync_policy import SyncPolicy
 from stages.stage import Binding
@@ -17,6 +20,8 @@ def resolve_models(stages: list[Binding], config: Config, device: str) -> dict[s
     uses = {name: [stage for stage in stages if stage.model == name] for name in config.models}
     specs = {name: _spec(name, used, config, device) for name, used in uses.items() if used}
     for spec in specs.values():
+        if spec.generates:
+            _check_generator(spec)
         if spec.in_server:
             check_flags(spec)
     for receiver, source in config.workflow.sync.items():
@@ -25,6 +30,7 @@ def resolve_models(stages: list[Binding], config: Config, device: str) -> dict[s
                 raise Refusal(f"workflow.sync names the model '{name}'. {suggest(name, config.models)}")
         if receiver in specs:
             _check_sync(specs[receiver], specs.get(source), source)
+            specs[receiver] = _with_adapters(specs[receiver], specs[source])
     return specs
 
 
@@ -87,6 +93,33 @@ def _check_slots(name: str, model: ModelConfig) -> None:
                 f"models.{name}.num_gpu ({model.num_gpu}) must be a positive multiple of its "
                 f"{key} ({getattr(model, key)})."
             )
+
+
+def _check_generator(spec: ModelSpec) -> None:
+    key = f"models.{spec.name}"
+    if spec.sp_size > 1:
+        raise Refusal(
+            f"{key}.sequence_parallel_size is for trainers and frozen models, and '{spec.name}' generates. "
+            "Set it to 1: tensor_model_parallel_size splits a generator's KV cache."
+        )
+    if spec.ep_size > 1 and not spec.in_server:
+        raise Refusal(
+            f"{key}.expert_model_parallel_size: the built-in sampler holds every expert on each slot. "
+            f"Set it to 1, or {key}.engine=sglang."
+        )
+    if spec.tp_size % spec.ep_size:
+        raise Refusal(
+            f"{key}.expert_model_parallel_size ({spec.ep_size}) must divide its tensor_model_parallel_size "
+            f"({spec.tp_size}): SGLang deals the experts out among the slots of one replica."
+        )
+
+
+def _with_adapters(receiver: ModelSpec, source: ModelSpec) -> ModelSpec:
+    """Decides whether a server is sent its trainer's adapters, or weights with them merged in."""
+    if not (receiver.in_server and source.lora_rank) or source.settings.lora.sync == "merged":
+        return receiver
+    obstacle = adapter_obstacle(receiver, source)
+    return replace(receiver, why_merged=obstacle) if obstacle else replace(receiver, adapters=source.settings.lora)
 
 
 def _check_sync(receiver: ModelSpec, source: ModelSpec | None, source_name: str) -> None:

@@ -298,13 +298,22 @@ class Trainable(Predictor, Checkpointed, Protocol):
 
 
 @runtime_checkable
+class Adapted(Protocol):
+    """Kind `trainer`, with LoRA."""
+
+    def adapter_buckets(self) -> Iterator[Bucket]:
+        """The trained tensors alone, whole on every rank. A collective of the worker group."""
+
+
+@runtime_checkable
 class Receiver(Protocol):
     """Kinds `frozen`, `sampler` and `sglang`."""
 
     def receive_weights(self, buckets: Iterator[Bucket], version: int) -> None:
         """Takes every weight, checks that it arrived, and drops all caches. It needs only `weights` resident.
 
-        Every rank drains `buckets`. A missing or unknown name raises. A model that `shares` gets no buckets.
+        Every rank drains `buckets`. A missing or unknown name raises. A model that `shares` gets no buckets,
+        and one with `adapters` gets only those.
         """
 
     def set_aside(self, folder: Path) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from conf.schema import Config, ModelConfig
+from conf.schema.optimizer import LoraConfig
 from stages.engines.sync_policy import SyncPolicy
 
 Kind = Literal["trainer", "frozen", "sampler", "sglang", "callable", "judge"]
@@ -58,6 +59,8 @@ class ModelSpec:
     # `source`, else without their LoRA adapters. Such a model has no `weights` part of its own.
     shares: str | None = None
     staleness: int = 0  # of a generator: the episodes that it runs ahead of its `source`
+    adapters: LoraConfig | None = None  # those of its `source`, if it keeps its own base and a sync sends only them
+    why_merged: str | None = None  # why a server gets merged weights, though `lora.sync` asks for the adapters
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -125,8 +128,13 @@ class ModelSpec:
 
     @property
     def discards_weights(self) -> bool:
-        """Whether only a sync undoes an offload. SGLang keeps no copy, unless it lags and so needs its own version."""
-        return self.in_server and self.source is not None and not self.sync_policy.lags
+        """Whether only a sync undoes an offload."""
+        return self.in_server and self.source is not None and not self.backs_up_weights
+
+    @property
+    def backs_up_weights(self) -> bool:
+        """Whether SGLang keeps in host memory what it releases. No sync brings back an older version, or a base."""
+        return self.in_server and (self.sync_policy.lags or self.adapters is not None)
 
     @property
     def can_shard(self) -> bool:

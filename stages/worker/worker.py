@@ -18,6 +18,7 @@ from conf.errors import Refusal
 from conf.schema import Config, SamplingConfig
 from stages.batch import Batch
 from stages.engines.base import (
+    Adapted,
     Bucket,
     Checkpointed,
     Completion,
@@ -171,16 +172,17 @@ class Worker:
 
     def take_from(self, model: str, source: str) -> None:
         """A sync within the worker group."""
-        trainer = self._engine(source, Trainable)
-        self._receive(model, iter(()) if self.engines[model].spec.shares else trainer.weight_buckets(), trainer.version)
+        spec = self.engines[model].spec
+        buckets = iter(()) if spec.shares else self._buckets(source, adapters_only=spec.adapters is not None)
+        self._receive(model, buckets, self.engines[source].version)
 
     def open_store(self, model: str, host: str) -> Address:
         from stages.distributed.process_group import open_store
 
         return host, open_store(host)
 
-    def send(self, model: str, address: Address, size: int, device: str) -> None:
-        buckets = self._engine(model, Checkpointed).weight_buckets()
+    def send(self, model: str, address: Address, size: int, device: str, adapters_only: bool = False) -> None:
+        buckets = self._buckets(model, adapters_only)
         if self.rank_context.rank == 0:
             self._channel(address, 0, size, device).send(buckets)
         drain(buckets)
@@ -197,8 +199,13 @@ class Worker:
         if serves_its_store:
             close_store(address[1])
 
-    def write_weights(self, model: str, folder: Path) -> None:
-        self._engine(model, Checkpointed).write_weights(folder)
+    def write_weights(self, model: str, folder: Path, adapters_only: bool = False) -> None:
+        from stages.distributed.transfer import write_buckets
+
+        buckets = self._buckets(model, adapters_only)
+        if self.rank_context.rank == 0:
+            write_buckets(buckets, folder)
+        drain(buckets)
 
     def read_weights(self, model: str, folder: Path, version: int) -> None:
         from stages.distributed.transfer import read_buckets
@@ -245,6 +252,11 @@ class Worker:
         if not isinstance(engine, capability):
             raise TypeError(f"'{model}' is a {engine.spec.kind} model, which is no {capability.__name__}")
         return engine
+
+    def _buckets(self, model: str, adapters_only: bool) -> Iterator[Bucket]:
+        if adapters_only:
+            return self._engine(model, Adapted).adapter_buckets()
+        return self._engine(model, Checkpointed).weight_buckets()
 
     def _receive(self, model: str, buckets: Iterator[Bucket], version: int) -> None:
         try:

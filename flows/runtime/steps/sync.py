@@ -62,15 +62,16 @@ def _broadcast(context: StepContext, step: SyncStep) -> None:
     # NCCL refuses two ranks on one GPU.
     device = "cpu" if (trainer.pool, trainer.slots[0]) in receiver.places else resources.plan.hardware.device
     channel = state.channels[ends], 1 + receiver.ranks, device
-    sending = resources.submit_to_all(step.source, Worker.send, *channel)
+    sending = resources.submit_to_all(step.source, Worker.send, *channel, receiver.spec.adapters is not None)
     receiving = resources.submit_to_all(step.model, Worker.receive, *channel, state.versions[step.source])
     context.wait(sending + receiving)
 
 
 def _through_disk(context: StepContext, step: SyncStep) -> None:
     folder = context.resources.directory.path / f"sync.{step.model}.{time.time_ns()}{durable.TEMPORARY}"
+    adapters_only = context.resources.plan.models[step.model].spec.adapters is not None
     try:
-        context.call_all(step.source, Worker.write_weights, folder)
+        context.call_all(step.source, Worker.write_weights, folder, adapters_only)
         context.call_all(step.model, Worker.read_weights, folder, context.resources.state.versions[step.source])
     finally:
         shutil.rmtree(folder, ignore_errors=True)

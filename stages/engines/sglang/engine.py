@@ -2,8 +2,10 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +44,9 @@ class SglangEngine(Engine):
     """The first rank of each replica owns its server. The others hold nothing, and are given no rows."""
 
     def __init__(self, spec: ModelSpec, rank_context: RankContext) -> None:
+        from stages.engines.sglang.adapters import Adapters
         from stages.engines.sglang.handoff import Handoff
+        from stages.engines.sglang.routing import Routing
 
         super().__init__(spec, rank_context)
         check_sglang(spec.settings)
@@ -53,13 +57,20 @@ class SglangEngine(Engine):
         self._weights_are_whole = True
         self.server: Server | None = None
         self._turns: Turns | None = None
+        replays = self.config.algorithm.replay_routing
         if rank_context.rank % spec.tp_size == 0:
             flags, environment = server_flags(spec, rank_context, self._folder), server_environment(spec, rank_context)
             self._has_tokenizer = "--skip-tokenizer-init" not in flags
             python = sglang_python(spec.settings)
-            self.server = Server(python, flags, environment, rank_context.scratch, self.config.runtime)
+            cpu_plugin = rank_context.device == "cpu" and (replays or spec.adapters is not None)
+            self.server = Server(python, flags, environment, rank_context.scratch, self.config.runtime, cpu_plugin)
         self._handoff = Handoff(spec, rank_context, self._folder, self.server)
         self.warnings += self._handoff.warnings
+        if spec.why_merged:
+            self.warnings.append(f"Each sync sends merged weights, and not the adapters alone: {spec.why_merged}.")
+        self._adapters = Adapters(spec, self._handoff, self.server) if spec.adapters else None
+        self._adapters_set_aside: dict[str, Any] = {}
+        self._routing = Routing(spec.name, self._handoff.model) if replays else None
         self._token_flops = 2 * sum(shape.numel() for shape in self._handoff.shapes.values())  # for the whole replica
 
     def generate(
@@ -82,12 +93,14 @@ class SglangEngine(Engine):
         for row, before in enumerate(instalment.begun if stop.strings else ()):
             if length := stop.length(np.array([*before, *(token for _, token, *_ in tokens[row])], dtype=np.int64)):
                 tokens[row], stopped[row] = tokens[row][: max(length - len(before), 0)], True
+        lengths = np.array(list(map(len, tokens)), np.int64)
         return Generated(
             Ragged.from_rows(([token for _, token, *_ in row] for row in tokens), np.int32),
             Ragged.from_rows(([logprob for logprob, *_ in row] for row in tokens), np.float32),
-            instalment.reasons(stopped, np.array(list(map(len, tokens)))),
+            instalment.reasons(stopped, lengths),
             self.version,
             cached,
+            self._routing.read(replies, instalment, lengths) if self._routing else None,
         )
 
     def begin_turns(self, sampling: SamplingConfig, rows: int) -> float:
@@ -117,23 +130,28 @@ class SglangEngine(Engine):
     def receive_weights(self, buckets: Iterator[Bucket], version: int) -> None:
         self.require("weights")
         self._weights_are_whole = False
-        with self._handoff.together():
-            self._call("/begin_weight_update", {})
-        try:
-            self._handoff.send(buckets)
-        finally:
-            self._call("/end_weight_update", {})
+        if self._adapters:
+            self._adapters.receive(buckets)
+        else:
+            self._send_weights(buckets)
         self._take_version(version)
 
     def set_aside(self, folder: Path) -> None:
-        """Has the server copy its weights to host memory, so `folder` stays empty."""
+        """The copy is in host memory, so `folder` stays empty."""
         self.require("weights")
-        self._carry_out("set_aside")
+        if self._adapters:
+            self._adapters_set_aside = self._adapters.held
+        else:
+            self._carry_out("set_aside")
 
     def put_back(self, folder: Path, version: int) -> None:
         self.require("weights")
         self._weights_are_whole = False
-        self._carry_out("put_back")
+        if self._adapters:
+            self._adapters.load(self._adapters_set_aside)
+            self._adapters_set_aside = {}
+        else:
+            self._carry_out("put_back")
         self._take_version(version)
 
     def onload(self, parts: Iterable[Part]) -> None:
@@ -160,7 +178,7 @@ class SglangEngine(Engine):
             self._weights_are_whole = True
 
     def _offload(self, part: Part) -> None:
-        if part == "weights" and not self.spec.sync_policy.lags:
+        if part == "weights" and not self.spec.backs_up_weights:
             self._weights_are_whole = False
         self._call("/release_memory_occupation", {"tags": MEMORY_TAGS[part]})
 
@@ -183,13 +201,48 @@ class SglangEngine(Engine):
             for limit, seed in zip(instalment.limits, seeds, strict=True)
         ]
         contexts = [context.tolist() for context in instalment.contexts]
-        body = {"input_ids": contexts, "sampling_params": parameters, "return_logprob": True}
-        replies = [reply["meta_info"] for reply in self.server.call("/generate", body)]
+        fields: dict[str, Any] = {"return_logprob": True}
+        if self._adapters:
+            self._adapters.check_once()
+            fields |= self._adapters.request_fields
+        if self._routing:
+            replies = self._generate_with_routing(contexts, parameters, fields, self._routing.first_positions(instalment))
+        else:
+            replies = self._generate(contexts, parameters, fields)
         for reply in replies:
             if reply["finish_reason"]["type"] not in ("stop", "length"):
                 raise RuntimeError(f"SGLang gave up a response of '{self.spec.name}': {reply['finish_reason']}")
             self._check_version(reply)
         return replies
+
+    def _generate(self, contexts: list[Any], parameters: list[Any], fields: dict[str, Any]) -> list[dict[str, Any]]:
+        assert self.server
+        replies = self.server.call("/generate", {"input_ids": contexts, "sampling_params": parameters} | fields)
+        return [reply["meta_info"] for reply in replies]
+
+    def _generate_with_routing(
+        self, contexts: list[Any], parameters: list[Any], fields: dict[str, Any], first_positions: np.ndarray
+    ) -> list[dict[str, Any]]:
+        """A request reports the routing of all its rows from one position on, so there is one for each position."""
+
+        def generate_from(position: int) -> Iterator[tuple[int, dict[str, Any]]]:
+            rows = np.flatnonzero(first_positions == position).tolist()
+            routing = {"return_routed_experts": True, "routed_experts_start_len": position}
+            own = [contexts[row] for row in rows], [parameters[row] for row in rows]
+            return zip(rows, self._generate(*own, fields | routing), strict=True)
+
+        distinct = set(first_positions.tolist())
+        with ThreadPoolExecutor(len(distinct)) as threads:
+            replies = dict(chain.from_iterable(threads.map(generate_from, distinct)))
+        return [replies[row] for row in range(len(contexts))]
+
+    def _send_weights(self, buckets: Iterator[Bucket]) -> None:
+        with self._handoff.together():
+            self._call("/begin_weight_update", {})
+        try:
+            self._handoff.send(buckets)
+        finally:
+            self._call("/end_weight_update", {})
 
     def _carry_out(self, action: str) -> None:
         self._call("/begin_weight_update", {})

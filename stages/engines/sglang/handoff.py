@@ -37,7 +37,8 @@ class Handoff:
         slower = f"Weights go to SGLang through host memory, which is slower than CUDA IPC: {obstacle}."
         self.warnings = [slower] if obstacle else []
         self._skeleton = build_skeleton(spec, model)
-        self.shapes = {name: weight.shape for name, weight in self._skeleton.model.named_parameters()}
+        self.model = self._skeleton.model  # with no data
+        self.shapes = {name: weight.shape for name, weight in self.model.named_parameters()}
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -63,6 +64,11 @@ class Handoff:
         self._send_all(self._untrained(), torch.float32)
         self.order({"action": "check"})
 
+    def compare_adapters(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
+        """Raises unless the server's layers hold these. No other rank takes part."""
+        for bucket in in_buckets(tensors, self._rank_context.config.runtime.bucket_mb):
+            self._send_by_shared_memory(bucket, self._dtype, action="compare_adapters")
+
     def _untrained(self) -> Iterator[tuple[str, torch.Tensor]]:
         """The server holds these as weights too, so they were erased with the rest."""
         layout = self._skeleton.layout
@@ -76,14 +82,14 @@ class Handoff:
             elif self._server:
                 self._send_by_shared_memory(bucket, dtype)
 
-    def _send_by_shared_memory(self, bucket: Bucket, dtype: torch.dtype) -> None:
+    def _send_by_shared_memory(self, bucket: Bucket, dtype: torch.dtype, action: str = "load") -> None:
         """An anonymous file: it takes no room in /dev/shm, and no kill can leave it behind."""
         layout, size = self._layout(bucket, dtype)
         with open(os.memfd_create("rota-bucket"), "rb+") as memory:
             memory.truncate(size)
             file = f"/proc/{os.getpid()}/fd/{memory.fileno()}"
             flat = torch.from_file(file, shared=True, size=size, dtype=torch.uint8)
-            self.order(self._pack(bucket, layout, flat, dtype) | {"file": file, "size": size})
+            self.order(self._pack(bucket, layout, flat, dtype) | {"action": action, "file": file, "size": size})
 
     def _send_by_ipc(self, bucket: Bucket, dtype: torch.dtype) -> None:
         """Each rank offers its copy to the server's rank on its own GPU, so that none opens another's."""

@@ -6,7 +6,9 @@ from pathlib import Path
 from stages.engines.base import ModelSpec, RankContext
 from stages.engines.kinds import TORCH_DTYPE_NAMES
 from stages.engines.sglang.interpreter import cuda_runtime_folders
+from stages.engines.sglang.lora_support import adapted_stacks
 from stages.engines.sglang.sizes import server_sizes
+from stages.model_files.folders import config_at_hand
 from stages.seeds import derive_seed
 
 # They describe the worker's process group or its allocator. SGLang makes a group of its own, and its memory saver
@@ -23,6 +25,7 @@ def server_flags(spec: ModelSpec, rank_context: RankContext, model: Path) -> lis
         f"--model-path={model.absolute()}",
         f"--dtype={TORCH_DTYPE_NAMES[spec.dtype]}",
         f"--tp-size={spec.tp_size}",
+        f"--ep-size={spec.ep_size}",
         f"--random-seed={derive_seed(config.runtime.seed, spec.name, rank_context.rank) % 2**31}",
         "--weight-version=0",
         "--grammar-backend=none",
@@ -33,6 +36,14 @@ def server_flags(spec: ModelSpec, rank_context: RankContext, model: Path) -> lis
         flags.append("--skip-tokenizer-init")
     if spec.settings.trust_remote_code:
         flags.append("--trust-remote-code")
+    if config.algorithm.replay_routing:
+        flags.append("--enable-return-routed-experts")
+    if spec.adapters:
+        stacks = adapted_stacks(spec.adapters, config_at_hand(spec.settings) or {})
+        flags += ["--lora-target-modules", *stacks, "--enable-lora", f"--max-lora-rank={spec.adapters.rank}"]
+        flags.append("--max-loras-per-batch=1")
+        if rank_context.device == "cpu":
+            flags.append("--lora-backend=torch_native")
     if rank_context.device == "cpu":
         longest = config.data.max_prompt_tokens + config.sampling.max_new_tokens
         flags += ["--device=cpu", "--attention-backend=torch_native", "--disable-overlap-schedule"]
@@ -48,7 +59,7 @@ def server_flags(spec: ModelSpec, rank_context: RankContext, model: Path) -> lis
         if config.runtime.offload != "never":
             # SGLang's prefill graphs refuse to start where graphs can be released.
             flags += ["--enable-memory-saver", "--disable-prefill-cuda-graph"]
-            if spec.sync_policy.lags:  # no sync can bring its own version back
+            if spec.backs_up_weights:
                 flags.append("--enable-weights-cpu-backup")
     return flags + list(spec.settings.sglang.args)
 

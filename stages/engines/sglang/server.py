@@ -32,7 +32,13 @@ class Server:
     """Any number of threads may call it."""
 
     def __init__(
-        self, python: str, flags: list[str], environment: dict[str, str], scratch: Path, runtime: RuntimeConfig
+        self,
+        python: str,
+        flags: list[str],
+        environment: dict[str, str],
+        scratch: Path,
+        runtime: RuntimeConfig,
+        cpu_plugin: bool = False,
     ) -> None:
         scratch.mkdir(parents=True, exist_ok=True)
         self.folder = Path(tempfile.mkdtemp(prefix="sglang-", dir=scratch)).absolute()  # only this user can enter it
@@ -47,6 +53,8 @@ class Server:
         )
         (self.folder / "key.yaml").write_text(f"api-key: {self._key}\n")  # a command line is public
         shutil.copy(Path(__file__).with_name("weight_loader.py"), self.folder / "rota_weight_loader.py")
+        if cpu_plugin:
+            _install_cpu_plugin(self.folder)
         command = [python, "-m", "sglang.launch_server", "--config", str(self.folder / "key.yaml"), *flags]
         command += ["--custom-weight-loader", LOADER, f"--host={HOST}"]
         environment = environment | {
@@ -144,6 +152,15 @@ class Server:
             log.seek(max(0, self._log.stat().st_size - 2 * LOG_TAIL_BYTES))
             text = log.read().decode(errors="replace").replace(self._key, "<redacted>")
         return f"The end of its log:\n{text[-LOG_TAIL_BYTES:]}"
+
+
+def _install_cpu_plugin(folder: Path) -> None:
+    """SGLang finds plugins by the entry points of the packages on its path."""
+    shutil.copy(Path(__file__).with_name("cpu_plugin.py"), folder / "rota_cpu_plugin.py")
+    package = folder / "rota_cpu_plugin-0.dist-info"
+    package.mkdir()
+    (package / "METADATA").write_text("Name: rota_cpu_plugin\nVersion: 0\n")
+    (package / "entry_points.txt").write_text("[sglang.srt.plugins]\nrota = rota_cpu_plugin:leave_memory_unpinned\n")
 
 
 def _prepend(folder: Path, search_path: str | None) -> str:

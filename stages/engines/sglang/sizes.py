@@ -13,6 +13,7 @@ MOST_REQUESTS = 512  # the largest batch that SGLang itself captures a CUDA grap
 OWN_FLAGS = (
     *("--tp", "--tp-size", "--tensor-parallel-size", "--dp", "--dp-size", "--data-parallel-size", "--pp-size"),
     *("--pipeline-parallel-size", "--model", "--model-path", "--host", "--port", "--api-key"),
+    *("--ep", "--ep-size", "--expert-parallel-size"),
 )
 
 
@@ -40,7 +41,8 @@ def check_flags(spec: ModelSpec) -> None:
         if flag in OWN_FLAGS:
             raise Refusal(
                 f"models.{spec.name}.sglang.args has {flag}, which Rota decides. Leave it out: the model's path, "
-                "num_gpu and tensor_model_parallel_size say what is served, and on how many GPUs."
+                "num_gpu, tensor_model_parallel_size and expert_model_parallel_size say what is served, and on how "
+                "many GPUs."
             )
 
 

@@ -37,12 +37,16 @@ def load(model: torch.nn.Module, named_tensors: list[tuple[str, torch.Tensor]]) 
 
 
 def _carry_out(order: dict[str, Any], model: Any, flat: torch.Tensor) -> str:
-    if order["action"] == "load":
+    if order["action"] in ("load", "compare_adapters"):
         if "file" in order:
             flat = torch.from_file(order["file"], shared=True, size=order["size"], dtype=torch.uint8)
         if checksum(flat) != order["checksum"]:
             return f"the bucket that starts with {order['layout'][0][0]} arrived with another checksum"
-        model.load_weights(views(flat, order["layout"], getattr(torch, order["dtype"])))
+        tensors = views(flat, order["layout"], getattr(torch, order["dtype"]))
+        if order["action"] == "compare_adapters":
+            others = [name for name, tensor in tensors if not _holds_adapter(model, name, tensor)]
+            return f"{len(others)} adapters are not as they were sent, such as {others[0]}" if others else ""
+        model.load_weights(tensors)
         return ""
     # A parameter of one element is a scale of SGLang's own, which no trainer sends.
     weights = {name: p for name, p in model.named_parameters() if p.is_floating_point() and p.numel() > 1}
@@ -59,3 +63,14 @@ def _carry_out(order: dict[str, Any], model: Any, flat: torch.Tensor) -> str:
         return ""
     unset = [name for name, weight in weights.items() if weight.max().isnan()]
     return f"{len(unset)} weights were not set or are NaN, such as {', '.join(unset[:3])}" if unset else ""
+
+
+def _holds_adapter(model: Any, name: str, whole: torch.Tensor) -> bool:
+    """Whether this rank's part of it is in the one place that the server has for an adapter."""
+    module, side, _ = name.rsplit(".", 2)
+    layer = model.get_submodule(module)
+    if side == "lora_A":
+        held, expected = layer.lora_a, layer.slice_lora_a_weights(whole)
+    else:
+        held, expected = layer.lora_b, layer.slice_lora_b_weights(whole)
+    return torch.equal(held[0].cpu(), expected.cpu())
