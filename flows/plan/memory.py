@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from conf.schema import Config
-from flows.plan.steps import RunStep, Step, TransferStep
+from flows.plan.steps import RunStep, Step, SyncStep, TransferStep
 from flows.plan.types import Hardware, Holding, Placed, Placement, Slot
 from stages.engines.base import ModelSpec, Part
 from stages.engines.sglang.sizes import ServerSizes, server_sizes
@@ -297,6 +297,12 @@ class Memory:
     def size(self, holding: Holding) -> float:
         model, part = holding
         return self.footprints[model].part(part) if model in self.footprints else 0.0
+
+    def synced(self, step: SyncStep) -> float:
+        """What each of the receiver's slots takes."""
+        if self.placement.models[step.model].spec.adapters and (source := self.footprints.get(step.source)):
+            return source.adapters * source.width
+        return self.size((step.model, "weights"))
 
     def transient(self, step: Step) -> dict[str, float]:
         footprint = self.footprints.get(step.model or "")

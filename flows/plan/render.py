@@ -88,6 +88,8 @@ def as_text(plan: Plan) -> str:
     lines = [f"{plan.workflow} on {slots}: {verdict[plan.fits]}", "", "Slots", *_slot_map(plan), "", "Models"]
     header = ["model", "engine", "parallelism", "parameters", "weights", "optimizer", "kv cache"]
     lines += table([header, *(_model_row(plan, placed) for placed in plan.models.values())])
+    for spec in (placed.spec for placed in plan.models.values() if placed.spec.why_merged):
+        lines.append(f"  '{spec.name}' is sent merged weights, and not the adapters alone: {spec.why_merged}.")
     phase = _main_phase(plan)
     number = {step.id: str(index) for index, step in enumerate(plan.phases[phase], 1)}
     part_of = {step.id: name for name, part in plan.parts._asdict().items() for step in part}

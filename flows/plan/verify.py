@@ -53,7 +53,7 @@ def _moved(step: Step, memory: Memory) -> float:
     if isinstance(step, TransferStep):
         size = sum(memory.size((step.model, part)) for part in step.parts if part != "kv_cache")
     elif isinstance(step, SyncStep) and step.transport != "alias":
-        size = memory.size((step.model, "weights"))
+        size = memory.synced(step)
     else:
         return 0
     return size * memory.placement.models[step.model].ranks

@@ -68,7 +68,9 @@ def assert_routed_as(network, generated):
 @needs_sglang
 @pytest.mark.long
 @pytest.mark.usefixtures("alone")
-@pytest.mark.parametrize(("family", "tp", "ep"), [("qwen3_moe", 2, 1), ("qwen3_moe", 2, 2), ("mixtral", 1, 1), ("glm4_moe", 1, 1)])
+@pytest.mark.parametrize(
+    ("family", "tp", "ep"), [("qwen3_moe", 2, 1), ("qwen3_moe", 2, 2), ("mixtral", 1, 1), ("glm4_moe", 1, 1)]
+)
 def test_it_takes_a_trainers_experts_and_reports_its_routing(tmp_path, family, tp, ep):
     with closing(start(tmp_path, family, tp, ep)) as engine:
         trained = synced_from_a_trainer(engine, tmp_path / "export")
@@ -82,7 +84,9 @@ def test_it_takes_a_trainers_experts_and_reports_its_routing(tmp_path, family, t
         begun = [[7, 8, 9], [], [4]]
         piece = engine.generate(ragged(PROMPTS, np.int32), np.arange(3), sampling, ragged(begun, np.int32))
         assert piece.experts.lengths.tolist() == [2, len(PROMPTS[1]) + 1, 2]
-        for prompt, before, new, experts in zip(PROMPTS, begun, piece.response_ids.tolist(), piece.experts, strict=True):
+        for prompt, before, new, experts in zip(
+            PROMPTS, begun, piece.response_ids.tolist(), piece.experts, strict=True
+        ):
             expected = routing_of(trained, prompt + before + new[:-1])
             np.testing.assert_array_equal(np.sort(experts), expected[-len(experts) :])
 

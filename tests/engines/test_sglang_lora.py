@@ -123,10 +123,11 @@ def test_the_plan_sends_adapters_and_no_sync_after_an_onload():
         plan = plan_for(load_config(["+experiment=tiny", *ON_SGLANG, *overrides]))
         spec = plan.models["policy"].spec
         assert not spec.why_merged
-        return spec.adapters and spec.adapters.rank, spec.discards_weights
+        return spec.discards_weights, plan.estimate.peaks["train"]["sync.policy"].moved
 
-    assert syncs() == (4, False)
-    assert syncs("models.ppo_policy.lora.sync=merged") == (None, True)
+    _, tensors = adapted(1, LoraConfig(rank=4), targets=EVERY_LAYER)
+    assert syncs() == (False, sum(tensor.nbytes for tensor in tensors.values()))
+    assert syncs("models.ppo_policy.lora.sync=merged") == (True, sum(weight.nbytes for weight in model().parameters()))
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,8 @@ def policy_of(experiment, *overrides):
 @pytest.mark.slow
 def test_sglangs_parser_takes_the_flags_of_the_gpu_experiments():
     cases = [["gsm8k"], ["llama8b"], ["llama70b"], ["gsm8k", "models.policy.sync_frequency=2"]]
+    cases += [["gsm8k", "models.ppo_policy.lora.rank=8"], ["qwen3_moe", "algorithm.replay_routing=true"]]
+    cases += [["long_context"]]
     flags = [server_flags(*policy_of(*case), Path("model")) for case in cases]
     parsed = json.loads(subprocess.check_output([PYTHON, "-c", PARSE, json.dumps(flags)]).splitlines()[-1])
     names = ("tp_size", "max_running_requests", "cuda_graph_max_bs_decode", "max_total_tokens", "mem_fraction_static")
@@ -50,7 +52,11 @@ def test_sglangs_parser_takes_the_flags_of_the_gpu_experiments():
         [8, 256, 256, 256 * 2048, 0.5],
     ]
     assert all(arguments["enable_memory_saver"] and arguments["disable_prefill_cuda_graph"] for arguments in parsed)
-    assert [arguments["enable_weights_cpu_backup"] for arguments in parsed] == [False, False, False, True]
+    backs_up = [arguments["enable_weights_cpu_backup"] for arguments in parsed]
+    assert backs_up == [False, False, False, True, True, False, False]
+    adapters, experts = parsed[4:6]
+    assert (adapters["enable_lora"], adapters["max_lora_rank"], len(adapters["lora_target_modules"])) == (True, 8, 4)
+    assert (experts["tp_size"], experts["ep_size"], experts["enable_return_routed_experts"]) == (4, 4, True)
 
 
 @pytest.mark.parametrize(("offload", "released"), [("auto", True), ("never", False)])

@@ -5,7 +5,6 @@ SGLang's LoRA layers and its record of routing pin host memory for a GPU's sake,
 
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any
 
 import torch
 

@@ -206,7 +206,9 @@ class SglangEngine(Engine):
             self._adapters.check_once()
             fields |= self._adapters.request_fields
         if self._routing:
-            replies = self._generate_with_routing(contexts, parameters, fields, self._routing.first_positions(instalment))
+            replies = self._generate_with_routing(
+                contexts, parameters, fields, self._routing.first_positions(instalment)
+            )
         else:
             replies = self._generate(contexts, parameters, fields)
         for reply in replies:
