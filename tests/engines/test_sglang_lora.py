@@ -135,7 +135,7 @@ def test_the_plan_sends_adapters_and_no_sync_after_an_onload():
     [
         (["models.policy.path=random:gpt2"], "a gpt2 model"),
         (["models.ppo_policy.path=random:qwen2"], "another base"),
-        (["models.policy.sglang.args=[--quantization=fp8]"], "--quantization"),
+        (["models.policy.sglang.args=['--quantization=fp8']"], "--quantization"),
         (["models.policy.path={folder}"], "adapts only k_proj, o_proj, q_proj, v_proj"),
     ],
 )
