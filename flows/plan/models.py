@@ -30,7 +30,7 @@ def resolve_models(stages: list[Binding], config: Config, device: str) -> dict[s
                 raise Refusal(f"workflow.sync names the model '{name}'. {suggest(name, config.models)}")
         if receiver in specs:
             _check_sync(specs[receiver], specs.get(source), source)
-            specs[receiver] = _with_adapters(specs[receiver], specs[source])
+            specs[receiver] = _with_adapters(specs[receiver], specs[source], device)
     return specs
 
 
@@ -114,11 +114,11 @@ def _check_generator(spec: ModelSpec) -> None:
         )
 
 
-def _with_adapters(receiver: ModelSpec, source: ModelSpec) -> ModelSpec:
+def _with_adapters(receiver: ModelSpec, source: ModelSpec, device: str) -> ModelSpec:
     """Decides whether a server is sent its trainer's adapters, or weights with them merged in."""
     if not (receiver.in_server and source.lora_rank) or source.settings.lora.sync == "merged":
         return receiver
-    obstacle = adapter_obstacle(receiver, source)
+    obstacle = adapter_obstacle(receiver, source, device)
     return replace(receiver, why_merged=obstacle) if obstacle else replace(receiver, adapters=source.settings.lora)
 
 

@@ -90,7 +90,7 @@ class TestOneServer:
         write = adapters.write_tensors
 
         def misname(bucket, file):
-            write([(name.replace("1.mlp.down_proj", "1.mlp.down"), tensor) for name, tensor in bucket], file)
+            write([(name.replace("layers.1.mlp.down", "blocks.1.mlp.down"), tensor) for name, tensor in bucket], file)
 
         monkeypatch.setattr(adapters, "write_tensors", misname)
         shared.receive_weights(buckets(adapted(7)[1]), 7)
@@ -107,12 +107,12 @@ class TestOneServer:
 @pytest.mark.long
 @pytest.mark.parametrize("family", ["mistral", "qwen2", "qwen3", "qwen3_moe"])
 def test_each_family_takes_the_default_targets(tmp_path, family):
-    """Two ranks share one key-value head, and the heads are wider than the model."""
-    shape = {"num_key_value_heads": 1, "initializer_range": 0.1} | ({} if family == "qwen2" else {"head_dim": 16})
+    """Where the family allows it, the heads are wider than the model."""
+    shape = {"initializer_range": 0.1} | ({} if family == "qwen2" else {"head_dim": 16})
     path = save_model(tmp_path / "model", family, **shape, **(EXPERTS if family == "qwen3_moe" else {}))
     lora = LoraConfig(rank=4)
     network, tensors = adapted(1, lora, path, EVERY_LAYER[:4] if family == "qwen3_moe" else EVERY_LAYER)
-    with closing(start(tmp_path, lora, path, tp=2)) as engine:
+    with closing(start(tmp_path, lora, path)) as engine:
         assert gap(engine, model(path=str(path))) < 1e-5
         engine.receive_weights(buckets(tensors), 1)
         assert gap(engine, network) < 1e-5
@@ -136,6 +136,7 @@ def test_the_plan_sends_adapters_and_no_sync_after_an_onload():
         (["models.policy.path=random:gpt2"], "a gpt2 model"),
         (["models.ppo_policy.path=random:qwen2"], "another base"),
         (["models.policy.sglang.args=['--quantization=fp8']"], "--quantization"),
+        (["models.policy.num_gpu=4", "models.policy.tensor_model_parallel_size=4"], "SGLang pads its layers"),
         (["models.policy.path={folder}"], "adapts only k_proj, o_proj, q_proj, v_proj"),
     ],
 )

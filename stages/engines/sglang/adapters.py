@@ -32,14 +32,14 @@ class Adapters:
         self._stacks = adapted_stacks(self._lora, model_config(spec.settings))
         kinds, rank = [kind for stack in self._stacks.values() for kind in stack], self._lora.rank
         self._served: dict[str, tuple[int, int]] = {}  # the shapes of what SGLang stacks, trained or not
-        self._trained: dict[str, tuple[int, int]] = {}
+        self.trained: dict[str, tuple[int, int]] = {}
         for name, shape in handoff.shapes.items():
             layer = name.removesuffix(".weight")
             if layer.rpartition(".")[2] in kinds:
                 shapes = {f"{layer}.{SIDES[0]}": (rank, shape[1]), f"{layer}.{SIDES[1]}": (shape[0], rank)}
                 self._served |= shapes
                 if any(f".{layer}".endswith(f".{target}") for target in self._lora.targets or kinds):
-                    self._trained |= shapes
+                    self.trained |= shapes
         self.held: dict[str, Tensor] = {}  # what the server has loaded, in host memory
         self._is_checked, self._checking = True, Lock()
 
@@ -49,12 +49,12 @@ class Adapters:
         return {"lora_path": NAME} if self.held else {}
 
     def receive(self, buckets: Iterator[Bucket]) -> None:
-        arrived = checked(buckets, self._trained)
+        arrived = checked(buckets, self.trained)
         tensors = {name: tensor.detach().to("cpu", self._dtype, copy=True) for name, tensor in arrived if self._server}
         if broken := [name for name, tensor in tensors.items() if tensor.isnan().any()]:
             raise StaleWeights(f"{len(broken)} adapters for '{self._name}' are NaN, such as {broken[0]}")
         # SGLang drops or rejects a stack that lacks a member, such as k_proj without q_proj.
-        absent = self._served.keys() - self._trained.keys()
+        absent = self._served.keys() - self.trained.keys()
         self.load(tensors | {name: torch.zeros(self._served[name], dtype=self._dtype) for name in absent})
 
     def load(self, tensors: dict[str, Tensor]) -> None:
