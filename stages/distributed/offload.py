@@ -19,7 +19,7 @@ CUDA_MEMORY_LOCK = threading.Lock()
 
 def storages_of(tensors: Iterable[Tensor]) -> list[torch.UntypedStorage]:
     found = (tensor.untyped_storage() for tensor in tensors)
-    return list({storage.data_ptr(): storage for storage in found if storage.nbytes()}.values())
+    return list(dict.fromkeys(storage for storage in found if storage.nbytes()))
 
 
 def bytes_of(tensors: Iterable[Tensor]) -> int:

@@ -17,10 +17,10 @@ def _config(spec: ModelSpec, rank_context: RankContext, trainable: int = 0) -> d
         "stage": stage,
         "reduce_bucket_size": max(1024, min(bucket, trainable)),
         "allgather_bucket_size": bucket,
-        "overlap_comm": stage == 3 and rank_context.device == "cuda",
+        "overlap_comm": stage == 3 and rank_context.device != "cpu",
         "sub_group_size": bucket,
         "stage3_max_reuse_distance": 0,  # a gathered layer goes as soon as it has run
-        "stage3_prefetch_bucket_size": bucket if rank_context.device == "cuda" else 0,
+        "stage3_prefetch_bucket_size": 0 if rank_context.device == "cpu" else bucket,
     }
     if optimizer.offload and trainable:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": rank_context.device == "cuda"}

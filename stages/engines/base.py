@@ -44,7 +44,7 @@ class RankContext:
 
     config: Config
     scratch: Path  # node-local, this process's own, removed when it ends
-    device: Literal["cpu", "cuda"] = "cpu"  # on CUDA, the process's current device
+    device: Literal["cpu", "cuda", "meta"] = "cpu"  # on CUDA, the process's current device; `meta` rehearses it
     rank: int = 0
     world_size: int = 1
     device_ids: tuple[str, ...] = ()  # for each rank, its GPU as CUDA_VISIBLE_DEVICES names it on its own node

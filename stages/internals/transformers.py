@@ -55,6 +55,13 @@ def use_attention(config: Any, name: str) -> None:
     config._attn_implementation = name
 
 
+def stored_shapes_of(model: Any) -> dict[str, tuple[int, ...]]:
+    """The tensors that transformers would save for a model, which need have no data. A tied one is saved once."""
+    tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
+    state = {name: tensor.to("meta") for name, tensor in model.state_dict().items() if name not in tied}
+    return {name: tuple(tensor.shape) for name, tensor in revert_weight_conversion(model, state).items()}
+
+
 @dataclass
 class Group:
     """Stored tensors, and the model's tensors that they make."""

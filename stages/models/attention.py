@@ -12,7 +12,7 @@ from transformers import AttentionInterface
 from stages.models.recomputation import recomputed
 
 ATTENTION = "rota"
-SCORES_AT_ONCE = {"cpu": 1 << 22, "cuda": 1 << 27}  # where no fused kernel serves
+SCORES_AT_ONCE = {"cpu": 1 << 22} | dict.fromkeys(["cuda", "meta"], 1 << 27)  # where no fused kernel serves
 POSITIONS = ("position_ids", "cache_position")  # tensors that a layer passes on, and that attention has no use for
 
 

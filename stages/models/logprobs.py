@@ -79,6 +79,7 @@ class _ChosenLogprobs(torch.autograd.Function):
                 result[1, rows] = -logprobs.exp().mul_(logprobs).sum(-1)
             if keep and rows.stop * len(weight) <= LOGITS_KEPT[hidden.device.type]:
                 ctx.kept[rows.start] = logprobs, shift
+            del logprobs  # or two chunks would exist while the next is made
         ctx.save_for_backward(hidden, weight, bias, targets, result)
         return result
 

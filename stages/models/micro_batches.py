@@ -10,8 +10,8 @@ from stages.batch import Batch
 
 ROUTED_EXPERTS = "routed_experts"
 # By device, in logits: how many exist at a time, and how many stay for the backward pass, which recomputes the rest.
-LOGIT_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 27}
-LOGITS_KEPT = {"cpu": 1 << 25, "cuda": 1 << 29}
+LOGIT_CHUNK = {"cpu": 1 << 24} | dict.fromkeys(["cuda", "meta"], 1 << 27)
+LOGITS_KEPT = {"cpu": 1 << 25} | dict.fromkeys(["cuda", "meta"], 1 << 29)
 
 
 @dataclass(frozen=True)

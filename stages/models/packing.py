@@ -92,9 +92,9 @@ def _shared_prefix(rows: Sequence[Row], prompts: list[np.ndarray]) -> int:
 
 
 def has_flash(query: Tensor) -> bool:
-    if not (query.is_cuda and query.dtype == torch.bfloat16 and query.shape[-1] % 8 == 0):
+    if query.is_cpu or query.dtype != torch.bfloat16 or query.shape[-1] % 8:
         return False
-    capability = torch.cuda.get_device_capability()
+    capability = (9, 0) if query.is_meta else torch.cuda.get_device_capability()
     widest = 256 if capability in ((8, 0), (9, 0)) else 192  # the backward pass needs their shared memory beyond 192
     return capability[0] >= 8 and query.shape[-1] <= widest
 

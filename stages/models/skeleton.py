@@ -53,9 +53,9 @@ class Skeleton:
         return list(dict.fromkeys(key for name in names if name in self.layout for key in self.layout.keys(name)))
 
 
-def build_skeleton(spec: ModelSpec, folder: Path) -> Skeleton:
-    stored = StoredModel(folder)
-    model = _model(spec, folder, stored)
+def build_skeleton(spec: ModelSpec, folder: Path, stored: StoredModel | None = None) -> Skeleton:
+    stored = stored or StoredModel(folder)
+    model = model_without_data(spec, folder, stored)
     try:
         layout = Layout(model, stored, head_renames(model.config.to_dict(), spec))
     except (RuntimeError, ValueError) as error:
@@ -72,10 +72,10 @@ def inspect_models(models: list[tuple[ModelSpec, Path]]) -> None:
             build_skeleton(spec, folder)
             _check_tokenizer(spec, folder)
         else:
-            _make_trainable(spec, _model(spec, folder, None))
+            _make_trainable(spec, model_without_data(spec, folder, None))
 
 
-def _model(spec: ModelSpec, folder: Path, stored: StoredModel | None) -> Any:
+def model_without_data(spec: ModelSpec, folder: Path, stored: StoredModel | None) -> Any:
     trusted = spec.settings.trust_remote_code
     try:
         config = read_config(folder, trusted)

@@ -25,7 +25,7 @@ def draw(logits: Tensor, uniforms: Tensor, sampling: SamplingConfig) -> tuple[Te
         tokens = logprobs.argmax(-1, keepdim=True)
     else:
         # A GPU's fp32 running sum can step backwards. A CPU's is kept in double precision as it is.
-        sums = _truncated(logprobs.exp(), sampling).cumsum(-1, dtype=torch.float64 if logits.is_cuda else None)
+        sums = _truncated(logprobs.exp(), sampling).cumsum(-1, dtype=None if logits.is_cpu else torch.float64)
         tokens = torch.searchsorted(sums, uniforms[:, None] * sums[:, -1:], right=True).clamp_(max=sums.shape[1] - 1)
     return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
 

@@ -33,7 +33,7 @@ class Handoff:
         self._spec, self._rank_context, self._server = spec, rank_context, server
         self._dtype = DTYPES[spec.dtype]
         obstacle = ipc_obstacle(spec) if rank_context.device == "cuda" else None
-        self._ipc = rank_context.device == "cuda" and not obstacle
+        self._ipc = rank_context.device != "cpu" and not obstacle
         slower = f"Weights go to SGLang through host memory, which is slower than CUDA IPC: {obstacle}."
         self.warnings = [slower] if obstacle else []
         self._skeleton = build_skeleton(spec, model)

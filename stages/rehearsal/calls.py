@@ -1,0 +1,42 @@
+"""What the planner asks of a rehearsed rank, and what it gets back. This file does not import torch."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from conf.schema import Config
+
+
+@dataclass(frozen=True)
+class Call:
+    method: Literal["load", "onload", "offload", "run", "take_from", "send", "receive"]  # of `RehearsedRank`
+    model: str
+    args: tuple[Any, ...] = ()
+
+
+@dataclass(frozen=True)
+class Script:
+    """For the first rank of one worker group."""
+
+    config: Config
+    world_size: int
+    calls: dict[str, Call]  # in order, each under the name that an error gives it
+
+
+@dataclass(frozen=True)
+class Collective:
+    """All the calls of one kind on groups of one size. A call's bytes are those of its larger side."""
+
+    name: str
+    ranks: int
+    calls: int
+    total_bytes: int
+    largest_bytes: int
+
+
+@dataclass(frozen=True)
+class Measurement:
+    peak_bytes: int
+    where: str  # the code that made the peak's last tensor
+    held: dict[str, int]  # the peak's bytes, by the code that made them
+    collectives: tuple[Collective, ...]
+    work: str  # what was run, in words

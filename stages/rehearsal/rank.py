@@ -1,0 +1,146 @@
+"""One rank of a worker group, whose device is the meta device. It changes torch and DeepSpeed for its process."""
+
+import gc
+import os
+import pickle
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stages.batch import Batch
+from stages.engines.base import ModelSpec, Outputs, Part, RankContext, drain
+from stages.internals import meta_device
+from stages.model_files.tensors import DTYPES, in_buckets
+from stages.rehearsal.batches import fullest_micro_batch, longest_rows, most_rows, tokens_in
+from stages.rehearsal.calls import Measurement, Script
+from stages.rehearsal.counting import Tally
+from stages.rehearsal.stand_ins import AbsentServer, CountedChannel, stand_ins, without_weights
+from stages.worker.worker import Worker
+
+MICRO_BATCHES = 3  # ZeRO-3 drops its last order of layers in the first, records in the second, and then prefetches
+
+
+class RehearsedRank:
+    """Each method is one step, and says what it ran."""
+
+    def __init__(self, rank_context: RankContext, tally: Tally) -> None:
+        self._context, self._tally, self._worker = rank_context, tally, Worker(rank_context)
+        self._engines: dict[str, Any] = self._worker.engines
+
+    def load(self, model: str, spec: ModelSpec) -> str:
+        spec = without_weights(spec, self._context.scratch / model)
+        if spec.in_server:
+            self._engines[model] = AbsentServer(spec, self._context)
+            return ""
+        return " ".join(self._worker.load(model, spec))
+
+    def onload(self, model: str, parts: tuple[Part, ...]) -> str:
+        self._worker.onload(model, parts)
+        return ""
+
+    def offload(self, model: str, parts: tuple[Part, ...]) -> str:
+        self._worker.offload(model, parts)
+        return ""
+
+    def run(self, model: str, trains: bool) -> str:
+        engine = self._engines[model]
+        if engine.spec.generates:
+            return self._generate(engine)
+        rows = fullest_micro_batch(engine, trains)
+        if trains:
+            replicas = self._context.world_size // engine.spec.replica_size
+            entropy, pairs = engine.config.algorithm.entropy_coef > 0, engine.config.workflow.data == "pairs"
+            batch = rows.batch(MICRO_BATCHES * replicas)
+            batch = batch.with_columns(group_id=np.arange(len(batch)) // rows.count)  # each is one micro-batch
+            if engine.step(batch, _loss, entropy=entropy, whole_groups=True).skipped:
+                raise RuntimeError("the optimizer skipped its step")
+        else:
+            batch = rows.batch(MICRO_BATCHES)
+            engine.batch_size = rows.count
+            if engine.spec.head == "lm":
+                engine.logprobs(batch, 1.0)
+            elif engine.spec.head == "value":
+                engine.values(batch)
+            else:
+                engine.scores(batch)
+        return f"{MICRO_BATCHES} x {rows.count} rows, {tokens_in(rows, engine)[0]:,} tokens"
+
+    def take_from(self, model: str, source: str) -> str:
+        self._worker.take_from(model, source)
+        return ""
+
+    def send(self, model: str, adapters_only: bool, channel_size: int | None) -> str:
+        """To another worker group. With no channel the buckets go to the disk."""
+        engine = self._engines[model]
+        buckets = engine.adapter_buckets() if adapters_only else engine.weight_buckets()
+        if channel_size:
+            CountedChannel(channel_size, self._tally).send(buckets)
+        drain(buckets)
+        return ""
+
+    def receive(self, model: str, channel_size: int | None) -> str:
+        engine = self._engines[model]
+        if isinstance(engine, AbsentServer):
+            shapes: dict[str, Any] = engine.adapters.trained if engine.adapters else engine.handoff.shapes
+        else:
+            shapes = {name: weight.shape for name, weight in engine.network.weights.items()}
+
+        def arriving() -> Iterator[tuple[str, Tensor]]:
+            for name, shape in shapes.items():
+                with self._tally.off_the_device():
+                    tensor = torch.empty(shape, dtype=DTYPES[engine.spec.dtype], device="meta")
+                yield name, tensor
+
+        buckets = in_buckets(arriving(), self._context.config.runtime.bucket_mb)
+        if channel_size:
+            channel = CountedChannel(channel_size, self._tally)
+            buckets = ([(name, channel.broadcast(sent.clone())) for name, sent in bucket] for bucket in buckets)
+        engine.receive_weights(buckets, 0)
+        return ""
+
+    def _generate(self, engine: Any) -> str:
+        """Fills the cache at its full size and stops. Then it decodes a few tokens, which take what any others do."""
+        rows, sampling = longest_rows(engine, most_rows(engine, trains=False)), engine.config.sampling
+        prompts, seeds = rows.batch()["prompt_ids"], np.arange(rows.count)
+        engine.generate(prompts, seeds, replace(sampling, stop=[], ignore_eos=False))
+        engine.generate(prompts, seeds, replace(sampling, stop=[], ignore_eos=True, max_new_tokens=3))
+        return f"{rows.count} rows, {rows.count * (rows.prompt + rows.response):,} tokens of cache"
+
+
+def _loss(batch: Batch, outputs: Outputs) -> tuple[Tensor, dict[str, Tensor]]:
+    """A real one holds a few numbers more for each token."""
+    return torch.stack([output.sum() for output in vars(outputs).values() if output is not None]).sum(), {}
+
+
+def perform(script: Script, scratch: Path) -> dict[str, Measurement]:
+    os.environ.update(RANK="0", WORLD_SIZE=str(script.world_size), LOCAL_RANK="0", DS_ACCELERATOR="cpu")
+    torch.set_num_threads(1)
+    meta_device.join_fake_group(script.world_size)
+    meta_device.use_meta_accelerator()
+    meta_device.use_cuda_kernels()
+    meta_device.allow_fused_adamw()
+    tally, measurements = Tally(), {}
+    rank = RehearsedRank(RankContext(script.config, scratch, "meta", 0, script.world_size), tally)
+    with stand_ins(tally), meta_device.MetaDevice(tally.add_tensor, tally.add_collective):
+        for name, call in script.calls.items():
+            tally.reset()
+            try:
+                work = getattr(rank, call.method)(call.model, *call.args)
+            except Exception as error:
+                error.add_note(f"in the step '{name}'")
+                raise
+            tally.recount()
+            measurements[name] = tally.measurement(work)
+    return measurements
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    measured = perform(pickle.loads((folder / "script").read_bytes()), folder)
+    (folder / "measurements").write_bytes(pickle.dumps(measured))

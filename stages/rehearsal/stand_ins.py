@@ -1,0 +1,129 @@
+"""What a rehearsal replaces in the engines: all that needs files, values, CUDA's runtime or a server."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from stages.distributed.offload import OffloadBuffer
+from stages.distributed.transfer import Channel
+from stages.engines.base import Bucket, Engine, ModelSpec, RankContext
+from stages.engines.forward.torch_engine import TorchEngine
+from stages.engines.sglang.adapters import Adapters
+from stages.engines.sglang.handoff import Handoff
+from stages.internals.transformers import Layout, stored_shapes_of
+from stages.model_files.folders import config_at_hand, folder_at_hand
+from stages.model_files.metadata import is_classifier, scalar_classifier
+from stages.model_files.tensors import DTYPES
+from stages.models import skeleton
+from stages.models.heads import reads_classes
+from stages.models.micro_batches import rows_of
+from stages.models.probe import RAW_LOGITS, Probe
+from stages.rehearsal.counting import Tally
+
+
+def without_weights(spec: ModelSpec, folder: Path) -> ModelSpec:
+    """The same model, from a new `folder` that has only its configuration and its code."""
+    config = dict(config_at_hand(spec.settings) or {})
+    config.pop("quantization_config", None)  # a run dequantises it
+    if reads_classes(spec) and not is_classifier(config):  # the dimensions that ship with Rota leave the head out
+        labels = {key: config[key] for key in ("id2label", "label2id") if key in config}
+        config |= scalar_classifier("") | labels
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    own = folder_at_hand(spec.settings)
+    for code in own.glob("*.py") if own else ():
+        (folder / code.name).write_bytes(code.read_bytes())
+    return replace(spec, settings=replace(spec.settings, path=str(folder), revision=None))
+
+
+class AbsentWeights:
+    """In place of `StoredModel`: the tensors that transformers would save for a model."""
+
+    def __init__(self, model: Any, dtype: torch.dtype) -> None:
+        self.shapes, self._dtype = stored_shapes_of(model), dtype
+
+    def read(self, name: str) -> Tensor:
+        return torch.empty(self.shapes[name], dtype=self._dtype, device="meta")
+
+
+class AbsentServer(Engine):
+    """The worker's side of an SGLang engine, which packs each sync's tensors for a server that is not there."""
+
+    def __init__(self, spec: ModelSpec, rank_context: RankContext) -> None:
+        super().__init__(spec, rank_context)
+        self.handoff = Handoff(spec, rank_context, Path(str(spec.settings.path)), None)
+        self.adapters = Adapters(spec, self.handoff, None) if spec.adapters else None
+
+    def receive_weights(self, buckets: Iterator[Bucket], version: int) -> None:
+        if self.adapters:
+            self.adapters.receive(buckets)
+        else:
+            self.handoff.send(buckets)
+
+    def set_aside(self, folder: Path) -> None:
+        raise NotImplementedError
+
+    def put_back(self, folder: Path, version: int) -> None:
+        raise NotImplementedError
+
+
+class CountedChannel(Channel):
+    """The sending end, with no peers."""
+
+    def __init__(self, size: int, tally: Tally) -> None:
+        self.device, self._size, self._tally = "meta", size, tally
+
+    def broadcast(self, tensor: Tensor, root: int = 0) -> Tensor:
+        self._tally.add_collective("broadcast", self._size, tensor.nbytes)
+        return tensor
+
+
+@contextmanager
+def stand_ins(tally: Tally) -> Iterator[None]:
+    read = Layout.read
+
+    def build_skeleton(spec: ModelSpec, folder: Path) -> skeleton.Skeleton:
+        with tally.off_the_device():
+            stored: Any = AbsentWeights(skeleton.model_without_data(spec, folder, None), DTYPES[spec.dtype])
+            built = skeleton.build_skeleton(spec, folder, stored)
+        for module in built.model.modules():  # a tensor's `data` cannot move from the CPU to the meta device
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to("meta"))
+        return built
+
+    def read_in_host_memory(layout: Layout, name: str) -> Tensor:
+        with tally.off_the_device():
+            return read(layout, name)
+
+    def nothing(*args: Any, **kwargs: Any) -> None:
+        return None
+
+    replacements = [
+        mock.patch("stages.models.loading.build_skeleton", build_skeleton),
+        mock.patch("stages.engines.sglang.handoff.build_skeleton", build_skeleton),
+        mock.patch.object(Layout, "read", read_in_host_memory),
+        # With every value 0, the probe finds no difference between the fast paths and the plain one.
+        mock.patch.object(Probe, "_final_logits", lambda _: torch.tensor(RAW_LOGITS)),
+        mock.patch.object(Probe, "_require_replay", nothing),
+        # There is no tokenizer: a reward model is given ids, and the sampler stops at its first token, which is 0.
+        mock.patch.object(TorchEngine, "chat", SimpleNamespace(stop_ids=[0])),
+        mock.patch("stages.engines.forward.frozen.scored_rows", lambda _, batch, *others: rows_of(batch)),
+        mock.patch.object(OffloadBuffer, "_write", nothing),
+        mock.patch.object(OffloadBuffer, "_read", nothing),
+        mock.patch("stages.distributed.process_group.intercept_collectives", nothing),
+        mock.patch("stages.distributed.groups.group_timeout", nothing),
+        mock.patch("stages.engines.sglang.handoff.ipc_handle", lambda *_, device: []),
+        mock.patch("torch.cuda.ipc_collect", nothing),
+    ]
+    with ExitStack() as stack:
+        for replacement in replacements:
+            stack.enter_context(replacement)
+        yield
