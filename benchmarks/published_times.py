@@ -14,7 +14,7 @@ from flows.plan.hardware import plan_for
 from flows.plan.timing import with_timing
 
 QWEN3_4B = {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True}  # where it is not as the 8B
-MATHS_RESPONSE = 1500  # tokens. The source does not say, so it is fitted to the training time on 32 GPUs
+MATHS_RESPONSE = 2000  # tokens. The source does not say, so it is fitted to the training time on 32 GPUs
 COLUMNS = {"generate": ("generation",), "log-probs": ("old_logprobs", "reference"), "train": ("policy_update",)}
 
 

@@ -19,6 +19,7 @@ class PlanConfig:
         None, "The expected mean of a response. Default: as calibrated, or half its limit.", at_least=1, changeable=True
     )
     prompt_tokens: float | None = setting(None, "The same for a prompt.", at_least=1, changeable=True)
+    rehearse: bool = setting(False, "First run the engines as one rank, on tensors with no data.", changeable=True)
 
 
 @dataclass

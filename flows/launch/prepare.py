@@ -24,7 +24,9 @@ from flows.plan.changes import Change, as_overrides
 from flows.plan.fixes import why_it_does_not_fit
 from flows.plan.hardware import plan_for
 from flows.plan.nodes import assign_nodes
+from flows.plan.rehearsal import overflows, rehearse
 from flows.plan.render import as_json
+from flows.plan.render_rehearsal import rehearsal_text
 from flows.plan.render_time import deadline_warnings
 from flows.plan.timing import with_timing
 from flows.plan.types import Hardware, Plan
@@ -116,6 +118,8 @@ def _prepared(config: Config, hardware: Hardware, layout: Change | None, stack: 
     calibration = calibrate(config, plan.hardware, steering.past.metadata.get("calibration") if steering else None)
     plan = with_timing(plan, pinned, calibration)
     _warn_of_time(plan, searched=layout is not None)
+    if config.plan.rehearse and not directory.has_work:
+        _rehearse(plan, pinned)
     planning = {"calibration": calibration and asdict(calibration)} | ({} if layout is None else {"layout": layout})
     data = load_run_data(pinned, plan)
     turns = stack.enter_context(multi_turn(pinned, plan, data))
@@ -143,6 +147,13 @@ def _warn_of_time(plan: Plan, searched: bool) -> None:
         log.warning("%s", warning)
     if not searched and (idle := idle_gpus(plan)):
         log.warning("%s `python -m flows.plan` with these settings and plan.search=true shows other layouts.", idle)
+
+
+def _rehearse(plan: Plan, config: Config) -> None:
+    steps = rehearse(plan, config)
+    log.info("%s", rehearsal_text(steps))
+    if config.plan.require_fit and (too_large := list(overflows(plan, steps))):
+        raise Refusal("\n".join([*too_large, "To run it all the same: plan.require_fit=false"]))
 
 
 def _steering(config: Config, plan: Plan, directory: RunDirectory) -> Steering | None:

@@ -14,7 +14,9 @@ from flows.plan.advice import SearchResults, advise, idle_gpus, what_holds_it_ba
 from flows.plan.fetching import fetch_configs
 from flows.plan.fixes import find_fixes, why_it_does_not_fit
 from flows.plan.hardware import hardware_for, plan_for
+from flows.plan.rehearsal import overflows, rehearse
 from flows.plan.render import as_json, as_mermaid, as_text
+from flows.plan.render_rehearsal import rehearsal_json, rehearsal_text
 from flows.plan.timing import with_timing
 from flows.plan.unused import unused_models
 from stages.chat.loading import template_text
@@ -42,6 +44,8 @@ def main() -> None:
     for sentence in (*not_fetched, *unused_models(given, plan)):
         print(sentence, file=sys.stderr)
     if config.plan.format == "mermaid":
+        if config.plan.rehearse:
+            raise Refusal("plan.format=mermaid has no place for what plan.rehearse finds. Use text or json.")
         print(as_mermaid(plan))
         return
 
@@ -50,12 +54,17 @@ def main() -> None:
         advice = [idle, *what_holds_it_back(plan, chooser)] if (idle := idle_gpus(plan)) else []
     else:
         advice = why_none or advise(plan, chooser)
+    rehearsed = rehearse(plan, config) if config.plan.rehearse else None
+    advice += overflows(plan, rehearsed or [])
     if config.plan.format == "json":
         fixes = find_fixes(plan, config) if plan.fits is False else []
-        extras = {"would_fit_with": fixes, "advice": advice, "launch_needs": lacks}
+        extras: dict[str, object] = {"would_fit_with": fixes, "advice": advice, "launch_needs": lacks}
+        extras |= {} if rehearsed is None else {"rehearsal": rehearsal_json(rehearsed)}
         print(json.dumps(as_json(plan) | extras | (searched.as_json() if searched else {}), indent=2))
         return
     print(as_text(plan))
+    if rehearsed is not None:
+        print("", rehearsal_text(rehearsed), sep="\n")
     if searched:
         print("", searched.as_text(), sep="\n")
     if plan.fits is False:

@@ -8,6 +8,7 @@ from functools import cache, cached_property
 from conf.schema import Config
 from flows.plan.steps import RunStep, Step, SyncStep, TransferStep
 from flows.plan.types import Hardware, Holding, Placed, Placement, Slot
+from stages.distributed.zero_sizes import MAX_LIVE_PARAMETERS, bucket_elements
 from stages.engines.base import ModelSpec, Part
 from stages.engines.sglang.sizes import ServerSizes, server_sizes
 from stages.models.micro_batches import LOGIT_CHUNK, LOGITS_KEPT
@@ -20,6 +21,8 @@ ADAM_BYTES = 8  # two fp32 moments
 STEP_BYTES = {"fp32": {1: 4, 2: 4}, "bf16": {1: 6, 2: 2}}
 EXPERT_STATE_BYTES = 16  # under expert parallelism: the fp32 gradient, weights and both moments
 SNAPSHOT_BYTES = 12  # fp32 weights and both moments
+SMALL_TENSORS = {"cuda": 4 * 2**20, "cpu": 0}  # beside a model's weights: its buffers, and the allocator's rounding
+PROBE_LOGITS = 256  # rows of them, in bytes for each word, that the probe at load may hold
 USABLE_HOST_SHARE = 0.95  # of a node's memory: beyond it, Ray kills workers
 SGLANG_WORKING_SHARE = 0.1
 SGLANG_PROCESSES = 2  # its server is a process beside the actor, and keeps as much again in CUDA graphs
@@ -115,12 +118,16 @@ class Footprint:
         return least / self._free_for_server
 
     def part(self, part: Part) -> float:
-        if part != "optimizer":
-            return float(getattr(self, part))
+        if part == "weights":
+            return self.weights + SMALL_TENSORS[self.hardware.device]
+        if part == "kv_cache":
+            return self.kv_cache
         if self.spec.settings.optimizer.offload:
             return 0.0
-        # ZeRO-3 keeps its gradient buffer between steps, and it leaves the slot with the optimizer.
-        return self.optimizer + (self.gradients if self.spec.zero_stage == 3 else 0.0)
+        if self.spec.zero_stage < 3:
+            return self.optimizer
+        # ZeRO-3 keeps its gradients and the bucket that reduces them between steps. They leave with the optimizer.
+        return self.optimizer + self.gradients + min(self._zero_bucket, self._trained_by_zero) * self.width
 
     def computing(self, trains: bool) -> dict[str, float]:
         """What a stage needs beyond the resident parts."""
@@ -133,6 +140,11 @@ class Footprint:
             held["activations"] += tokens * tokens / rows * self.width
         if spec.head == "lm":
             held["logits"] = self._logits(tokens, outputs, trains)
+        if spec.head == "lm" and self._chunks_logits and not trains:  # by then only the last hidden states are left
+            freed = held["activations"] - 2 * tokens * shape.hidden * self.width
+            held["logits"] = max(held["logits"] - freed, 0.0)
+        if spec.generates and self.packed:  # the prompts' keys and values, layer by layer and then stacked
+            held["buffers"] += 2 * self.cache_bytes(tokens, spec.tp_size)
         if trains:
             held["gradients"] = self.gradients if spec.zero_stage < 3 else 0.0
         if trains and not self.adapters:
@@ -146,15 +158,58 @@ class Footprint:
             held["buffers"] += max(0.0, copies * self._share(self._trained_by_zero, from_stage=1) - freed)
         if spec.generates and device == "cpu" and self.packed:  # a prepacked copy of the weights
             held["buffers"] += self.weights
-        if spec.shards_weights:  # the layer at work and the next are whole
-            held["buffers"] += 2 * max(self._gathered_layer, shape.embedding_parameters) * self.width
+        held["buffers"] += self._gathered_weights
         return held
+
+    @property
+    def loading(self) -> float:
+        """Beyond its resident parts. A GPU takes each tensor straight into its place, and then runs the probe."""
+        spec = self.spec
+        if self.hardware.device == "cpu" or spec.in_server or (spec.trains and spec.settings.optimizer.offload):
+            return max(2 * self.bucket, self._gathered_weights)
+        probe = self._gathered_weights + PROBE_LOGITS * self.shape.vocab
+        moments = self._share(self._trained_by_zero, from_stage=1) * ADAM_BYTES  # which are made after it
+        return max(probe - moments, 0.0)
+
+    @property
+    def sending(self) -> float:
+        """To hand out its weights whole: the bucket that is in use, the one that fills, and the tensor after that."""
+        spec, shape = self.spec, self.shape
+        if not (spec.sharded_forward or spec.tp_size > 1 or self.adapters):
+            return 0.0
+        dense = shape.largest_dense_tensor * self.width + 2 * self._bucket_limit
+        return max(dense, 4 * shape.largest_expert_tensor * self.width)  # experts are gathered, and then joined
+
+    @property
+    def packing(self) -> float:
+        """For SGLang, which takes a bucket as one tensor, and experts as they are stored."""
+        return max(self.bucket, 2 * self.shape.largest_expert_tensor * self.width) if self.spec.in_server else 0.0
 
     @property
     def bucket(self) -> float:
         """A tensor is never split, so a bucket is at least the largest one. A layer's experts are one."""
-        limit = min(self.config.runtime.bucket_mb * 2**20, self.parameters * self.width)
-        return max(limit, self.shape.largest_tensor * self.width)
+        return max(self._bucket_limit, self.shape.largest_tensor * self.width)
+
+    @property
+    def _bucket_limit(self) -> float:
+        return min(self.config.runtime.bucket_mb * 2**20, self.parameters * self.width)
+
+    @property
+    def _zero_bucket(self) -> int:
+        return bucket_elements(self.config.runtime.bucket_mb)
+
+    @property
+    def _gathered_weights(self) -> float:
+        """Under ZeRO-3 the layer at work and the next are whole, and on a GPU whatever it has fetched ahead."""
+        if not self.spec.shards_weights:
+            return 0.0
+        largest = max(self._gathered_layer, self.shape.embedding_parameters)
+        ahead = min(MAX_LIVE_PARAMETERS + largest, self.parameters - self.split_experts) + self._zero_bucket
+        return max(2 * largest, ahead if self.hardware.device == "cuda" else 0) * self.width
+
+    @property
+    def _chunks_logits(self) -> bool:
+        return self.shape.linear_head or self.spec.generates
 
     @property
     def recomputes(self) -> bool:
@@ -175,6 +230,8 @@ class Footprint:
         working = kept = 0.0
         for layer, count in self.shape.distinct_layers:
             outside_mlp = tokens * (6 * hidden + layer.mixer_width / tp_size)
+            if layer.expert_parameters and self.split_experts:  # each token's copies, as sent and as received
+                outside_mlp += tokens * 2 * self.shape.experts_per_token * hidden
             mlp = min(tokens, tile or tokens) * layer.mlp_width / tp_size
             working = max(working, outside_mlp + mlp)
             kept += count * (tokens * hidden if self.recomputes else outside_mlp + (0 if tile else mlp))
@@ -207,8 +264,9 @@ class Footprint:
 
     def _logits(self, tokens: int, outputs: int, trains: bool) -> float:
         device, vocab = self.hardware.device, self.shape.vocab
-        if (self.packed and self.shape.linear_head) or self.spec.generates:
-            return 4 * min(outputs * vocab, LOGIT_CHUNK[device] + (LOGITS_KEPT[device] if trains else 0))
+        if self._chunks_logits:
+            in_fp32 = 4 * min(outputs * vocab, LOGIT_CHUNK[device] + (LOGITS_KEPT[device] if trains else 0))
+            return in_fp32 + (2 * min(outputs * vocab, LOGIT_CHUNK[device]) if self.spec.dtype == "bf16" else 0)
         # First every position's logits, beside the wanted rows of them. Then those rows, and fp32 copies of them.
         per_output = 3 * 4 if trains else self.width + 2 * 4
         if trains and self.config.algorithm.entropy_coef:
@@ -310,4 +368,18 @@ class Memory:
             return {}
         if isinstance(step, RunStep):
             return dict(self._computing(step.model, step.trains))
-        return {} if footprint.spec.shares else {"buffers": 2 * footprint.bucket}
+        if footprint.spec.shares:
+            return {}
+        if isinstance(step, SyncStep):
+            return {"buffers": self._syncing(step, footprint)}
+        return {"buffers": footprint.loading if step.kind == "load" else max(2 * footprint.bucket, footprint.sending)}
+
+    def _syncing(self, step: SyncStep, receiver: Footprint) -> float:
+        """On the fuller side, where the two have slots of their own."""
+        source = self.footprints.get(step.source)
+        if source and receiver.spec.adapters:
+            return 3 * self.synced(step)  # as gathered, as converted and as packed
+        sending = source.sending if source else 0.0
+        if step.transport == "handoff":
+            return sending + receiver.packing
+        return max(sending, 2 * receiver.bucket + receiver.packing)

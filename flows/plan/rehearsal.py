@@ -11,6 +11,7 @@ from pathlib import Path
 
 from conf.errors import Refusal
 from conf.schema import Config
+from flows.plan.estimate import gib
 from flows.plan.memory import Memory
 from flows.plan.shapes import find_shapes
 from flows.plan.steps import RunStep, Step, SyncStep, TransferStep
@@ -47,6 +48,20 @@ def rehearse(plan: Plan, config: Config) -> list[RehearsedStep]:
     return sorted(rehearsed, key=lambda one: order.index((one.phase, one.step.id)))
 
 
+def overflows(plan: Plan, steps: list[RehearsedStep]) -> Iterator[str]:
+    """A sentence for each step that fits its slot as planned, and would not with the tensors that were rehearsed."""
+    capacity = plan.hardware.slot_bytes
+    for one in steps:
+        peak = plan.estimate.peaks[one.phase].get(one.step.id)
+        beyond = one.measured.peak_bytes - one.planned_bytes
+        if peak and capacity and peak.total <= capacity < peak.total + beyond:
+            yield (
+                f"Step '{one.step.label}' rehearsed {gib(beyond)} more than was planned, and so needs "
+                f"{gib(peak.total + beyond)} of a slot's {gib(capacity)}. Raise plan.headroom, or lower "
+                "runtime.max_tokens_per_pass."
+            )
+
+
 def _check(plan: Plan) -> None:
     if plan.hardware.device != "cuda":
         raise Refusal("plan.rehearse stands in for GPUs, and this plan is for CPU slots. Add cluster.device=cuda.")
@@ -61,7 +76,9 @@ def _check(plan: Plan) -> None:
 
 
 def _planned(plan: Plan, group: WorkerGroup, memory: Memory) -> Iterator[tuple[str, Step, float]]:
+    """The plan has room for a cache from its onload. The sampler only makes it as it generates."""
     resident: set[Holding] = set()
+    filled: set[Holding] = set()
     for phase in ("start", "train" if plan.trains else "eval"):
         for step in plan.phases[phase]:
             moved: set[Holding] = set()
@@ -69,9 +86,11 @@ def _planned(plan: Plan, group: WorkerGroup, memory: Memory) -> Iterator[tuple[s
                 loaded = plan.models[step.model].spec.parts if step.kind == "load" else ()
                 moved = {(step.model, part) for part in (step.parts if isinstance(step, TransferStep) else loaded)}
             resident |= moved
-            yield phase, step, sum(map(memory.size, resident)) + sum(memory.transient(step).values())
+            filled |= {(step.model, "kv_cache")} if isinstance(step, RunStep) and step.model else set()
+            held = (holding for holding in resident if holding[1] != "kv_cache" or holding in filled)
+            yield phase, step, sum(map(memory.size, held)) + sum(memory.transient(step).values())
             if step.kind == "offload":
-                resident -= moved
+                resident, filled = resident - moved, filled - moved
 
 
 def _call(step: Step, plan: Plan, group: WorkerGroup) -> Call | None:
@@ -102,7 +121,7 @@ def _perform(script: Script) -> dict[str, Measurement]:
     with tempfile.TemporaryDirectory(prefix="rota-rehearsal-") as folder:
         Path(folder, "script").write_bytes(pickle.dumps(script))
         done = subprocess.run(
-            [sys.executable, "-P", "-m", "stages.rehearsal.rank", folder],
+            [sys.executable, "-P", "-Wignore", "-m", "stages.rehearsal.rank", folder],
             capture_output=True,
             text=True,
             errors="replace",

@@ -6,19 +6,21 @@ import torch
 from torch import Tensor, nn
 
 from stages.distributed.process_group import load_deepspeed
+from stages.distributed.zero_sizes import MAX_LIVE_PARAMETERS, bucket_elements
 from stages.engines.base import ModelSpec, RankContext
 from stages.internals.deepspeed import ClippedAdamW, init_without_broadcast, initialize, whole_size
 
 
 def _config(spec: ModelSpec, rank_context: RankContext, trainable: int = 0) -> dict[str, Any]:
     stage, optimizer = spec.zero_stage, spec.settings.optimizer
-    bucket = max(1024, int(rank_context.config.runtime.bucket_mb * 2**20) // 4096 * 1024)
+    bucket = bucket_elements(rank_context.config.runtime.bucket_mb)
     zero: dict[str, Any] = {
         "stage": stage,
         "reduce_bucket_size": max(1024, min(bucket, trainable)),
         "allgather_bucket_size": bucket,
         "overlap_comm": stage == 3 and rank_context.device != "cpu",
         "sub_group_size": bucket,
+        "stage3_max_live_parameters": MAX_LIVE_PARAMETERS,
         "stage3_max_reuse_distance": 0,  # a gathered layer goes as soon as it has run
         "stage3_prefetch_bucket_size": 0 if rank_context.device == "cpu" else bucket,
     }

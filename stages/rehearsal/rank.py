@@ -1,6 +1,5 @@
 """One rank of a worker group, whose device is the meta device. It changes torch and DeepSpeed for its process."""
 
-import gc
 import os
 import pickle
 import sys

@@ -13,7 +13,7 @@ from conf.schema.sglang import SglangConfig
 from stages.distributed.process_group import open_store
 from stages.distributed.transfer import Channel, checksums
 from stages.engines.sglang import check_sglang
-from stages.models import attention
+from stages.models.packing import has_flash
 from tests.engines.support import (
     WorkerGroup,
     assert_close,
@@ -69,7 +69,7 @@ def test_tensor_parallel_gradients_equal_the_cpus(on_cpu):
 
 
 def through_flash_attention(**settings):
-    assert attention.has_flash(torch.zeros(16, dtype=torch.bfloat16, device="cuda"))
+    assert has_flash(torch.zeros(16, dtype=torch.bfloat16, device="cuda"))
     return gradients(dtype="bf16", **settings)[0]
 
 

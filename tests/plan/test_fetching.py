@@ -29,7 +29,9 @@ class Hub(BaseHTTPRequestHandler):
             headers["ETag"] = hashlib.sha1(body).hexdigest()
         elif "/tree/" in path:
             files = [(name, hashlib.sha1(data).hexdigest(), len(data)) for name, data in FILES.items()]
-            body = json.dumps([{"type": "file", "path": n, "oid": oid, "size": size} for n, oid, size in files]).encode()
+            body = json.dumps(
+                [{"type": "file", "path": n, "oid": oid, "size": size} for n, oid, size in files]
+            ).encode()
         else:
             siblings = [{"rfilename": name} for name in FILES]
             body = json.dumps({"id": "someone/model", "sha": COMMIT, "siblings": siblings}).encode()
