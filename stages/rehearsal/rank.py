@@ -54,7 +54,7 @@ class RehearsedRank:
         rows = fullest_micro_batch(engine, trains)
         if trains:
             replicas = self._context.world_size // engine.spec.replica_size
-            entropy, pairs = engine.config.algorithm.entropy_coef > 0, engine.config.workflow.data == "pairs"
+            entropy = engine.config.algorithm.entropy_coef > 0
             batch = rows.batch(MICRO_BATCHES * replicas)
             batch = batch.with_columns(group_id=np.arange(len(batch)) // rows.count)  # each is one micro-batch
             if engine.step(batch, _loss, entropy=entropy, whole_groups=True).skipped:

@@ -106,12 +106,15 @@ def stand_ins(tally: Tally) -> Iterator[None]:
     def nothing(*args: Any, **kwargs: Any) -> None:
         return None
 
+    def no_handle(tensor: Tensor, device: int) -> list[Any]:  # a mock would keep the tensor alive
+        return []
+
     replacements = [
         mock.patch("stages.models.loading.build_skeleton", build_skeleton),
         mock.patch("stages.engines.sglang.handoff.build_skeleton", build_skeleton),
         mock.patch.object(Layout, "read", read_in_host_memory),
         # With every value 0, the probe finds no difference between the fast paths and the plain one.
-        mock.patch.object(Probe, "_final_logits", lambda _: torch.tensor(RAW_LOGITS)),
+        mock.patch.object(Probe, "_final_logits", return_value=torch.tensor(RAW_LOGITS)),
         mock.patch.object(Probe, "_require_replay", nothing),
         # There is no tokenizer: a reward model is given ids, and the sampler stops at its first token, which is 0.
         mock.patch.object(TorchEngine, "chat", SimpleNamespace(stop_ids=[0])),
@@ -120,7 +123,7 @@ def stand_ins(tally: Tally) -> Iterator[None]:
         mock.patch.object(OffloadBuffer, "_read", nothing),
         mock.patch("stages.distributed.process_group.intercept_collectives", nothing),
         mock.patch("stages.distributed.groups.group_timeout", nothing),
-        mock.patch("stages.engines.sglang.handoff.ipc_handle", lambda *_, device: []),
+        mock.patch("stages.engines.sglang.handoff.ipc_handle", no_handle),
         mock.patch("torch.cuda.ipc_collect", nothing),
     ]
     with ExitStack() as stack:
