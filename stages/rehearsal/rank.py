@@ -29,22 +29,22 @@ class RehearsedRank:
     """Each method is one step, and says what it ran."""
 
     def __init__(self, rank_context: RankContext, tally: Tally) -> None:
-        self._context, self._tally, self._worker = rank_context, tally, Worker(rank_context)
-        self._engines: dict[str, Any] = self._worker.engines
+        self._context, self._tally, self.worker = rank_context, tally, Worker(rank_context)
+        self._engines: dict[str, Any] = self.worker.engines
 
     def load(self, model: str, spec: ModelSpec) -> str:
         spec = without_weights(spec, self._context.scratch / model)
         if spec.in_server:
             self._engines[model] = AbsentServer(spec, self._context)
             return ""
-        return " ".join(self._worker.load(model, spec))
+        return " ".join(self.worker.load(model, spec))
 
     def onload(self, model: str, parts: tuple[Part, ...]) -> str:
-        self._worker.onload(model, parts)
+        self.worker.onload(model, parts)
         return ""
 
     def offload(self, model: str, parts: tuple[Part, ...]) -> str:
-        self._worker.offload(model, parts)
+        self.worker.offload(model, parts)
         return ""
 
     def run(self, model: str, trains: bool) -> str:
@@ -71,7 +71,7 @@ class RehearsedRank:
         return f"{MICRO_BATCHES} x {rows.count} rows, {tokens_in(rows, engine)[0]:,} tokens"
 
     def take_from(self, model: str, source: str) -> str:
-        self._worker.take_from(model, source)
+        self.worker.take_from(model, source)
         return ""
 
     def send(self, model: str, adapters_only: bool, channel_size: int | None) -> str:

@@ -3,11 +3,11 @@
 import json
 import subprocess
 import sys
-from itertools import accumulate
 
 import pytest
 
 from tests.engines.conftest import alone  # noqa: F401
+from tests.support.allocations import most_allocated
 from tests.support.in_process import run, tiny
 from tests.support.processes import ROOT
 
@@ -47,16 +47,6 @@ def test_estimates_are_the_tensors_sizes(tmp_path, settings):
     assert {name: pair[0] for name, pair in pairs.items()} == pytest.approx(
         {name: pair[1] for name, pair in pairs.items()}, rel=0.02
     )
-
-
-def most_allocated(function):
-    """The most bytes of new tensors at any moment, by torch's own record of its allocations."""
-    import torch
-
-    with torch.profiler.profile(profile_memory=True) as profile:
-        function()
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
 
 @pytest.mark.parametrize(

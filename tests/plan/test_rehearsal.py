@@ -15,11 +15,11 @@ from flows.plan.rehearsal import RehearsedStep, overflows, rehearse
 from flows.plan.render_rehearsal import rehearsal_text
 from stages.rehearsal.calls import Measurement
 from tests.engines.conftest import alone  # noqa: F401
-from tests.plan.test_measured import most_allocated
+from tests.support.allocations import live_bytes, most_allocated
 from tests.support.planning import planned
 from tests.support.processes import ROOT
 
-GPU_EXPERIMENTS = ["gsm8k", "gsm8k_calculator", "llama8b", "llama70b", "long_context", "lora_24gb", "qwen3_moe"]
+GPU_EXPERIMENTS = ["gsm8k", "gsm8k_calculator", "llama70b", "llama8b", "long_context", "lora_24gb", "qwen3_moe"]
 
 
 def beyond_the_margin(steps):
@@ -59,18 +59,13 @@ def test_zero_3_reduces_each_gradient_once_in_each_micro_batch(rehearsed):
     assert sent["reduce-scatter"]["total_bytes"] == pytest.approx(3 * 2 * parameters, rel=0.01)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
-    "settings",
-    [
-        {"zero_stage": 2},
-        pytest.param({"zero_stage": 3, "gradient_checkpointing": True}, marks=pytest.mark.long),
-        pytest.param({"zero_stage": 0}, marks=pytest.mark.long),
-    ],
-    ids=str,
+    "settings", [{"zero_stage": 0}, {"zero_stage": 2}, {"zero_stage": 3, "gradient_checkpointing": True}], ids=str
 )
 @pytest.mark.usefixtures("alone")
 def test_a_rehearsed_update_has_the_peak_of_a_real_one(tmp_path, settings):
-    """In fp32 with a key head for each query head, a CPU and a GPU take the same path through attention."""
+    """In fp32, with LayerNorm and a key head for each query head, a CPU's kernels keep what a GPU's do."""
     from stages.engines.base import RankContext
     from stages.rehearsal.rank import RehearsedRank
     from tests.engines.support import save_model
@@ -78,7 +73,7 @@ def test_a_rehearsed_update_has_the_peak_of_a_real_one(tmp_path, settings):
     shape = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 4, "num_key_value_heads": 4}
     config = load_config(
         [
-            *("workflow=sft", f"models.policy.path={save_model(tmp_path, vocab_size=2000, **shape)}"),
+            *("workflow=sft", f"models.policy.path={save_model(tmp_path, 'gpt_neox', vocab_size=2000, **shape)}"),
             *("cluster.device=cuda", "models.policy.dtype=fp32", "runtime.bucket_mb=1"),
             *("data.max_prompt_tokens=64", "sampling.max_new_tokens=128", "runtime.train_micro_batch_size=4"),
             *(f"models.policy.{name}={value}" for name, value in settings.items()),
@@ -87,13 +82,9 @@ def test_a_rehearsed_update_has_the_peak_of_a_real_one(tmp_path, settings):
     plan = plan_for(config)
     (update,) = (one for one in rehearse(plan, config) if one.step.id == "policy_update")
     rank = RehearsedRank(RankContext(config, tmp_path), tally=None)
-
-    def load_and_update():
-        rank._worker.load("policy", plan.models["policy"].spec)
-        rank.run("policy", trains=True)
-
-    real = most_allocated(load_and_update)
-    print(update.measured.peak_bytes / real)
+    before = live_bytes()
+    rank.worker.load("policy", plan.models["policy"].spec)
+    real = live_bytes() - before + most_allocated(lambda: rank.run("policy", trains=True))
     assert update.measured.peak_bytes == pytest.approx(real, rel=0.05)
 
 
@@ -120,6 +111,7 @@ def test_what_cannot_be_rehearsed_is_refused(overrides, reason):
         planned(*overrides, "plan.rehearse=true")
 
 
+@pytest.mark.long
 def test_every_shipped_gpu_experiment_is_listed():
     names = sorted(file.stem for file in (CONF_DIR / "experiment").glob("*.yaml"))
     assert [name for name in names if load_config([f"+experiment={name}"]).cluster.device == "cuda"] == GPU_EXPERIMENTS
