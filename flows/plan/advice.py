@@ -131,6 +131,7 @@ def _rows(number: str, candidate: Candidate) -> list[list[str]]:
         models = [
             f"{placed.spec.name} {parallelism_in_words(placed)}"
             + (", recomputing" if placed.spec.trains and placed.spec.settings.gradient_checkpointing else "")
+            + (", optimizer on the host" if placed.spec.trains and placed.spec.settings.optimizer.offload else "")
             for placed in plan.models.values()
             if placed.pool == name
         ]

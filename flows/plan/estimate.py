@@ -106,7 +106,7 @@ def _host_shortfall(host: list[dict[str, float]], hardware: Hardware) -> Iterato
     usable = USABLE_HOST_SHARE * (hardware.host_bytes or 0)
     if hardware.host_bytes and totals and max(totals) > usable:
         node = totals.index(max(totals))
-        held = ", ".join(f"{name} {gib(size)}" for name, size in host[node].items() if size)
+        held = ", ".join(f"{name.replace('_', ' ')} {gib(size)}" for name, size in host[node].items() if size)
         yield (
             f"Node {node} needs {gib(totals[node])} of host memory and has {gib(hardware.host_bytes)}, of which Ray "
             f"lets workers fill {USABLE_HOST_SHARE:.0%}: {gib(totals[node] - usable)} short ({held})."
