@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: setup demo test test-slow test-long lint sglang bench
+.PHONY: setup bytecode demo test test-slow test-long lint sglang bench
 
 setup: .venv/installed
 
@@ -24,13 +24,17 @@ setup: .venv/installed
 demo: setup
 	$(BIN)/python -m flows.ppo +experiment=sentiment
 
-test: setup
+# The tests start many processes. Where Python may not write bytecode, each would compile the source again.
+bytecode: setup
+	$(BIN)/python -m compileall -q conf flows stages tests
+
+test: bytecode
 	$(BIN)/python -m pytest -m 'not slow and not long'
 
-test-slow: .venv/gem/installed
+test-slow: bytecode .venv/gem/installed
 	$(BIN)/python -m pytest -m 'slow and not long'
 
-test-long: setup
+test-long: bytecode
 	$(BIN)/python -m pytest -m long --timeout 3600
 
 lint: setup
@@ -46,6 +50,8 @@ sglang:
 bench: setup
 	benchmarks/build_trl.sh
 	$(BIN)/python -m benchmarks.compare
+	$(BIN)/python -m benchmarks.driver
+	$(BIN)/python -m benchmarks.fast_paths
 	$(BIN)/python -m benchmarks.driver
 	$(BIN)/python -m benchmarks.fast_paths
 	$(BIN)/python -m benchmarks.rollouts

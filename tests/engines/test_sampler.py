@@ -152,11 +152,11 @@ def test_ids_outside_the_tokenizer(tmp_path):
 
 
 def test_learned_positions_end_a_response(tmp_path):
-    sampler = make("sampler", save_model(tmp_path, "gpt2", n_positions=10))
-    generated = sample(sampler, [[5] * 9, [5] * 4], ignore_eos=True)
+    sampler = make("sampler", save_model(tmp_path, "gpt2", n_positions=40))
+    generated = sample(sampler, [[5] * 39, [5] * 34], ignore_eos=True)
     assert (generated.response_ids.lengths.tolist(), generated.finish_reason) == ([1, 6], ("length", "length"))
-    with pytest.raises(ValueError, match="fewer than the model's 10"):
-        sample(sampler, [[5] * 10])
+    with pytest.raises(ValueError, match="fewer than the model's 40"):
+        sample(sampler, [[5] * 40])
 
 
 def test_an_alias_follows_its_trainer(monkeypatch):

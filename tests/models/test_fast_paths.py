@@ -30,6 +30,7 @@ PLAIN = {
     *("bloom", "falcon", "llama4_text", "jamba", "bamba", "falcon_h1", "nemotron_h", "granitemoehybrid", "lfm2"),
     *("qwen3_next", "qwen3_5", "qwen3_5_moe", "recurrent_gemma", "rwkv", "mamba", "mamba2", "falcon_mamba"),
 }
+COMMON = {"qwen3_moe", "mixtral", "gpt_oss", "gemma3_text", "glm4", "phi3", "olmo2", "gpt_neox"}
 
 
 def assert_equals_transformers(folder, **settings):
@@ -42,11 +43,15 @@ def assert_equals_transformers(folder, **settings):
         {name.replace("language_model.", ""): grad for name, grad in side.items() if grad is not None}
         for side in (gradients, first_gradients(trainer))
     )
-    assert_close(found, gradients, 1e-5 if trainer.network.packed else sweep.TOLERANCE)
+    # Gemma 4 does not scale its attention's scores. transformers' own gradients are 2e-5 apart in fp32 and in fp64.
+    is_exact = trainer.network.packed and trainer.network.model.config.model_type != "gemma4_text"
+    assert_close(found, gradients, 1e-5 if is_exact else sweep.TOLERANCE)
     return trainer
 
 
-@pytest.mark.parametrize("kind", [*QUICK, *ARCHITECTURES])
+@pytest.mark.parametrize(
+    "kind", [*QUICK, *(pytest.param(kind, marks=() if kind in COMMON else pytest.mark.long) for kind in ARCHITECTURES)]
+)
 def test_gradients_equal_transformers_and_rows_do_not_see_each_other(tmp_path, kind):
     save_tiny(tmp_path, kind, initializer_range=0.1)
     trainer = assert_equals_transformers(tmp_path)
