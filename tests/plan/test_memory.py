@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
@@ -9,6 +10,7 @@ from flows.plan.fixes import find_fixes
 from flows.plan.hardware import plan_for
 from flows.plan.memory import GIB
 from flows.plan.render import as_mermaid, as_text
+from flows.plan.timing import memory_of
 
 ONE_NODE = ["+experiment=llama70b", "cluster.num_nodes=1", "models.policy.num_gpu=8"]
 
@@ -112,11 +114,15 @@ def test_a_node_may_be_filled_to_where_ray_kills_and_no_further():
     assert (fits(0.94), fits(0.96)) == (True, False)
 
 
-def test_the_plain_paths_logits_can_decide_the_fit():
-    gsm8k = ["+experiment=gsm8k", "cluster.gpus_per_node=1", "cluster.gpu_memory_gb=44.5"]
-    longer = [*gsm8k, "runtime.max_tokens_per_pass=32768", "runtime.train_micro_batch_size=32"]
-    assert plan_for(load_config(gsm8k)).fits is plan_for(load_config(longer)).fits is True
-    assert plan_for(load_config([*longer, "runtime.fast_paths=false"])).fits is False
+def test_only_a_head_that_is_not_linear_makes_whole_logits():
+    longer = ["+experiment=gsm8k", "runtime.max_tokens_per_pass=32768", "runtime.train_micro_batch_size=32"]
+    packed, plain = (
+        memory_of(plan_for(config), config).footprints["ppo_policy"]
+        for config in (load_config(longer), load_config([*longer, "runtime.fast_paths=false"]))
+    )
+    whole = replace(plain, shape=replace(plain.shape, linear_head=False))
+    assert packed.computing(True)["logits"] == plain.computing(True)["logits"] < 3 * 2**30
+    assert whole.computing(True)["logits"] == 32 * 512 * 151936 * 3 * 4
 
 
 @pytest.mark.parametrize("experiment", ["llama8b", "llama70b"])
@@ -144,8 +150,9 @@ def test_split_experts_stay_whole_on_their_ranks_and_their_state_is_sharded_over
 def test_without_expert_parallelism_whole_layers_of_experts_are_gathered():
     peaks = planned("+experiment=qwen3_moe", "models.ppo_policy.expert_model_parallel_size=1").estimate.peaks["train"]
     layer = 128 * 3 * 2048 * 768 * 2
-    assert peaks["old_logprobs"].held["buffers"] == pytest.approx(2 * layer, rel=0.05)
-    assert peaks["sync.policy"].held["buffers"] == 2 * (layer * 2 // 3)  # the fused gate and up
+    fetched_ahead = 2 * (10**9 + 2**27)  # DeepSpeed's limit, and one bucket
+    assert peaks["old_logprobs"].held["buffers"] == pytest.approx(layer + fetched_ahead, rel=0.05)
+    assert peaks["sync.policy"].held["buffers"] == 6 * (layer * 2 // 3)  # the fused gate and up
 
 
 def test_sequence_parallelism_and_tiles_shrink_a_long_rows_activations():

@@ -40,12 +40,12 @@ def test_parameters_adapters_and_caches_are_those_of_the_real_model(tmp_path, ki
     stored = save_tiny(tmp_path, kind)
     for head in ("lm", "value", "score"):
         spec = spec_of(tmp_path, "trainer", head)
-        shape, model = find_shape(spec), build_skeleton(spec, tmp_path, fast_paths=False).model
+        shape, model = find_shape(spec), build_skeleton(spec, tmp_path).model
         assert shape.parameters == model.num_parameters()
         assert shape.parameters - shape.untrained_parameters == model.num_parameters(only_trainable=True)
         for targets in ([], [shape.adaptable[0][0].rpartition(".")[2]]):
             spec = replace(spec, settings=replace(spec.settings, lora=LoraConfig(rank=3, targets=targets)))
-            adapted = build_skeleton(spec, tmp_path, fast_paths=False).model
+            adapted = build_skeleton(spec, tmp_path).model
             assert shape.adapter_parameters(3, targets) == adapted.num_parameters() - model.num_parameters() > 0
     shape = find_shape(spec_of(tmp_path))
     if type(stored.config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
