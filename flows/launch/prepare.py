@@ -115,7 +115,8 @@ def _prepared(config: Config, hardware: Hardware, layout: Change | None, stack: 
     pins |= pin_revisions(pinned, plan, before)
     plan = plan_that_fits(pinned, hardware)  # the models' configurations are at hand now
     check_run(pinned, plan, weights="skip")
-    calibration = calibrate(config, plan.hardware, steering.past.metadata.get("calibration") if steering else None)
+    stored = steering.past.metadata if steering else directory.metadata()  # a start may have ended before any work
+    calibration = calibrate(config, plan.hardware, stored.get("calibration"))
     plan = with_timing(plan, pinned, calibration)
     _warn_of_time(plan, searched=layout is not None)
     if config.plan.rehearse and not directory.has_work:

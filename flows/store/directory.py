@@ -1,5 +1,6 @@
 """The files of one run, and who may write them."""
 
+import copy
 import errno
 import logging
 import os
@@ -9,6 +10,7 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -117,7 +119,7 @@ class RunDirectory:
         marker.write_metadata(self.path, durable.finite({**stored, **metadata}))
 
     def settings(self) -> dict[str, Any]:
-        return dict(yaml.safe_load(marker.settings_text(self.path, self.metadata())))
+        return copy.deepcopy(_parsed(marker.settings_text(self.path, self.metadata())))
 
     def record_settings(self, config: Config, **metadata: Any) -> None:
         """At each moment `config.yaml` is either absent or what the marker says."""
@@ -248,3 +250,9 @@ class RunDirectory:
         finally:
             for folder in (first, second):
                 shutil.rmtree(folder, ignore_errors=True)
+
+
+@lru_cache(maxsize=4)
+def _parsed(settings: str) -> dict[str, Any]:
+    """A launch asks several times, and PyYAML is slow."""
+    return dict(yaml.safe_load(settings))

@@ -24,7 +24,7 @@ class TableTrainer:
     """A trainer whose outputs are its parameters, so that a test sees the gradient of the loss itself."""
 
     spec = SimpleNamespace(name="trainer", dtype="fp32")
-    rank_context = SimpleNamespace(device="cpu")
+    rank_context = SimpleNamespace(device="cpu", rank=0)
 
     def __init__(self, batch, groups_per_pass=1, skips=()):
         self.tokens = [torch.tensor(row, requires_grad=True) for row in batch["output"]]
