@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from conf.schema import Config
+from flows.plan.footprint import Footprint
 from flows.plan.lengths import Lengths
-from flows.plan.memory import Footprint, Memory
+from flows.plan.memory import Memory
 from flows.plan.rates import FP32_SHARE, Rates
 from flows.plan.steps import RunStep, Step, SyncStep, TransferStep
 from stages.engines.kinds import offloads_to_host

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from conf.errors import Refusal
 from conf.schema import Config
+from flows.plan.footprint import GIB, SNAPSHOT_BYTES, USABLE_HOST_SHARE
 from flows.plan.host import host_bytes_by_use
-from flows.plan.memory import GIB, SNAPSHOT_BYTES, USABLE_HOST_SHARE, Memory
+from flows.plan.memory import Memory
 from flows.plan.nodes import assign_nodes
 from flows.plan.steps import Step, TransferStep
 from flows.plan.types import Estimate, Hardware, Peak

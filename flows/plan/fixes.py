@@ -10,9 +10,9 @@ from operator import or_
 from conf.errors import Refusal
 from conf.schema import Config
 from flows.plan.changes import Change, as_line, changed, value_of
+from flows.plan.footprint import Footprint
 from flows.plan.hardware import plan_for
 from flows.plan.layouts import MLP_TILE, divisors
-from flows.plan.memory import Footprint
 from flows.plan.shapes import find_shape, find_shapes
 from flows.plan.types import Hardware, Plan
 from stages.models.checks import check_model

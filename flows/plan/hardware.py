@@ -13,7 +13,7 @@ from conf.errors import Refusal
 from conf.schema import Config
 from flows.plan.apart import how_to_place_apart
 from flows.plan.compile import compile_plan
-from flows.plan.memory import GIB, USABLE_HOST_SHARE
+from flows.plan.footprint import GIB, USABLE_HOST_SHARE
 from flows.plan.rounds import SharedSlots
 from flows.plan.types import Hardware, Plan
 

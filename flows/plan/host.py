@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from flows.plan.memory import GIB, PROCESS_BYTES, SNAPSHOT_BYTES, Memory
+from flows.plan.footprint import GIB, PROCESS_BYTES, SNAPSHOT_BYTES
+from flows.plan.memory import Memory
 from flows.plan.steps import Step
 from flows.plan.types import Hardware, Slot
 

@@ -17,10 +17,10 @@ from conf.errors import Refusal
 from conf.schema import Config
 from flows.plan.changes import Change, changed, value_of
 from flows.plan.costs import Cost
+from flows.plan.footprint import PROCESS_BYTES, SGLANG_PROCESSES, Footprint
 from flows.plan.hardware import compile_on
 from flows.plan.layouts import Layouts
 from flows.plan.lengths import expected_lengths
-from flows.plan.memory import PROCESS_BYTES, SGLANG_PROCESSES, Footprint
 from flows.plan.rates import rates_for
 from flows.plan.timing import Calibration, causes_by_step, episode_seconds, memory_of, totals
 from flows.plan.types import Hardware, Placed, Plan

@@ -33,7 +33,7 @@ class MetaDevice(TorchDispatchMode):
     """
 
     def __init__(self, on_result: Callable[[Tensor, bool], None], on_collective: Callable[[str, int, int], None]):
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._on_result, self._on_collective = on_result, on_collective
         self._layouts: dict[Any, Any] = {}
 
@@ -138,15 +138,15 @@ def _from_layout(layout: Any) -> Any:
 def backward_node() -> str | None:
     """The name of what autograd is differentiating now."""
     node = torch._C._current_autograd_node()
-    return node and str(node.name())
+    return str(node.name()) if node else None
 
 
 @cache
 def use_cuda_kernels() -> Any:
     """On the meta device torch would spell these two out, with intermediate results that CUDA's kernels never hold."""
-    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
-    library.impl("rms_norm", _rms_norm, "AutogradMeta")  # type: ignore[no-untyped-call]
-    library.impl("scaled_dot_product_attention", _attention, "AutogradMeta")  # type: ignore[no-untyped-call]
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("rms_norm", _rms_norm, "AutogradMeta")
+    library.impl("scaled_dot_product_attention", _attention, "AutogradMeta")
     return library
 
 
@@ -204,7 +204,7 @@ def use_meta_accelerator() -> None:
     from deepspeed.accelerator import set_accelerator
     from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
 
-    class MetaAccelerator(CPU_Accelerator):  # type: ignore[misc]
+    class MetaAccelerator(CPU_Accelerator):
         def device_name(self, device_index: int | None = None) -> str:
             return "meta"
 

@@ -109,7 +109,7 @@ def stand_ins(tally: Tally) -> Iterator[None]:
     def no_handle(tensor: Tensor, device: int) -> list[Any]:  # a mock would keep the tensor alive
         return []
 
-    replacements = [
+    replacements: list[Any] = [
         mock.patch("stages.models.loading.build_skeleton", build_skeleton),
         mock.patch("stages.engines.sglang.handoff.build_skeleton", build_skeleton),
         mock.patch.object(Layout, "read", read_in_host_memory),

@@ -7,8 +7,8 @@ import pytest
 
 from conf.load import load_config
 from flows.plan.fixes import find_fixes
+from flows.plan.footprint import GIB
 from flows.plan.hardware import plan_for
-from flows.plan.memory import GIB
 from flows.plan.render import as_mermaid, as_text
 from flows.plan.timing import memory_of
 

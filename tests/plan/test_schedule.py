@@ -11,8 +11,9 @@ from conf.load import load_config
 from conf.schema import Config, ModelConfig
 from conf.schema.workflow import StageConfig
 from flows.plan.compile import compile_plan
+from flows.plan.footprint import GIB
 from flows.plan.hardware import plan_for
-from flows.plan.memory import GIB, Memory
+from flows.plan.memory import Memory
 from flows.plan.shapes import find_shapes
 from flows.plan.types import Hardware
 from flows.plan.verify import UnsoundPlan, verify
