@@ -9,7 +9,7 @@ from tests.models.tiny import load_whole, save_tiny
 from tests.support import in_process
 from tests.support.results import computed_twice, responses
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 GRPO = [
     *("workflow=grpo", "workflow.samples_per_prompt=4", "algorithm.replay_routing=true", "algorithm.kl_coef=0.01"),
@@ -26,10 +26,7 @@ def split(size, ranks, zero_stage):
     return [*slots, *sizes, f"models.ppo_policy.zero_stage={zero_stage}"]
 
 
-@pytest.mark.parametrize(
-    ("ranks", "first", "second"),
-    [(2, EP, SP), *(pytest.param(*case, marks=pytest.mark.long) for case in [(2, SP, EP), (4, EP, SP), (4, SP, EP)])],
-)
+@pytest.mark.parametrize(("ranks", "first", "second"), [(2, EP, SP), (2, SP, EP), (4, EP, SP), (4, SP, EP)])
 def test_a_run_survives_a_kill_resumes_on_another_layout_and_is_exported(
     on_cluster, tmp_path, warned, ranks, first, second
 ):

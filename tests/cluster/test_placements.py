@@ -114,6 +114,7 @@ def test_steps_on_other_slots_run_at_once_and_prefect_has_the_plans_edges(laid_o
     assert before == {"generation", "reference", "reward", "value"}
 
 
+@pytest.mark.long
 def test_a_run_resumes_on_another_number_of_ranks(laid_out, plain, on_cluster, tmp_path):
     """From 2 ranks to 1 and from 1 to 2, with the optimizer's state."""
     more = ["runtime.num_episode=2"]

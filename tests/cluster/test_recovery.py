@@ -52,6 +52,7 @@ def test_a_dead_trainer_rank_is_restored_and_replayed(on_cluster, tmp_path, warn
     assert metrics_of(directory)[-1] == pytest.approx(metrics_of(unbroken)[-1], abs=1e-3)
 
 
+@pytest.mark.long
 def test_a_generator_and_a_trainer_die_while_the_rollout_runs_ahead(on_cluster, tmp_path, warned):
     settings = [*SMALL, *AHEAD, *REFILL]
     harms = harming("generation", "generation", tmp_path, "die", episode=3)

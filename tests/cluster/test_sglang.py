@@ -45,6 +45,7 @@ def test_without_a_sync_the_gap_check_fires(on_cluster, sglang, tmp_path, warned
     assert "episode 2 / policy_update: logprob_gap is" in warned()
 
 
+@pytest.mark.long
 def test_sglang_runs_ahead_in_instalments_with_refill_and_its_server_is_killed(on_cluster, sglang, tmp_path, warned):
     """SGLang's draws are not seeded. With no end token, every response takes three rounds."""
     lengths = ["sampling.stop=[]", "sampling.ignore_eos=true", "runtime.eval_episode_interval=0"]

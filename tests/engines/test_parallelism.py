@@ -31,7 +31,7 @@ from tests.models.tiny import load_whole, save_separate_experts, save_tiny
 
 pytestmark = pytest.mark.usefixtures("alone")
 SP, EP = {"sequence_parallel_size": 2}, {"expert_model_parallel_size": 2}
-RANKS = [2, pytest.param(4, marks=pytest.mark.slow)]
+RANKS = [2, pytest.param(4, marks=pytest.mark.long)]
 RESULT_SETTINGS = ("head", "lora", "router_loss_coef", "trust_remote_code")
 UNEVEN = batch_of([[9] * 40, *([row] for row in range(5))], [[7] * 20, *[[8, 9]] * 5])
 

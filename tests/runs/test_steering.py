@@ -82,7 +82,7 @@ def test_a_change_holds_from_the_first_new_episode_and_the_replay_has_the_old_se
         ("runtime.num_training_epoch=2", "kl"),
     ],
 )
-@pytest.mark.parametrize("zero_stage", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("zero_stage", [0, pytest.param(2, marks=pytest.mark.long)])
 def test_a_replay_gives_the_weights_that_a_checkpoint_would(tmp_path, change, before, zero_stage):
     settings = [f"models.ppo_policy.zero_stage={zero_stage}", "runtime.num_episode=2"]
     saved = run(tmp_path / "saved", *UNSAVED, *settings, "runtime.num_episode=1")
