@@ -201,9 +201,13 @@ class Footprint:
         """Under ZeRO-3 the layer at work and the next are whole, and on a GPU whatever it has fetched ahead."""
         if not self.spec.shards_weights:
             return 0.0
-        largest = max(self._gathered_layer, self.shape.embedding_parameters)
-        ahead = min(MAX_LIVE_PARAMETERS + largest, self.parameters - self.split_experts) + self._zero_bucket
-        return max(2 * largest, ahead if self.hardware.device == "cuda" else 0) * self.width
+        shape, layer = self.shape, self._gathered_layer
+        if self.hardware.device == "cpu":
+            return 2 * max(layer, shape.embedding_parameters) * self.width
+        # The last fetch may pass the limit, by one matrix. A layer's experts come as one, and so does a tiled MLP.
+        at_once = layer if shape.experts or self.spec.settings.mlp_tile_tokens else layer / 2
+        ahead = min(MAX_LIVE_PARAMETERS + max(at_once, shape.head_parameters), self.parameters - self.split_experts)
+        return (max(ahead, 2 * at_once, shape.embedding_parameters) + self._zero_bucket) * self.width
 
     @property
     def _chunks_logits(self) -> bool:
@@ -227,11 +231,13 @@ class Footprint:
         hidden, tp_size, tile = self.shape.hidden, self.spec.tp_size, self.spec.settings.mlp_tile_tokens
         working = kept = 0.0
         for layer, count in self.shape.distinct_layers:
-            outside_mlp = tokens * (6 * hidden + layer.mixer_width / tp_size)
+            mixer = tokens * layer.mixer_width / tp_size
+            outside_mlp = tokens * 6 * hidden + mixer
             if layer.expert_parameters and self.split_experts:  # each token's copies, as sent and as received
                 outside_mlp += tokens * 2 * self.shape.experts_per_token * hidden
             mlp = min(tokens, tile or tokens) * layer.mlp_width / tp_size
-            working = max(working, outside_mlp + mlp)
+            freed = 0 if trains else min(mixer, mlp)  # with no backward pass, the two are never there together
+            working = max(working, outside_mlp + mlp - freed)
             kept += count * (tokens * hidden if self.recomputes else outside_mlp + (0 if tile else mlp))
         return (working + (kept if trains else 0)) * self.width
 
