@@ -12,7 +12,6 @@ models:
     engine: sglang
     dtype: bf16
     tensor_model_parallel_size: 4  # one key-value head a GPU
-    expert_model_parallel_size: 4
     sglang: {memory_fraction: 0.5}
   reference: &split
     num_gpu: ${models.policy.num_gpu}

@@ -21,7 +21,7 @@ def resolve_models(stages: list[Binding], config: Config, device: str) -> dict[s
     specs = {name: _spec(name, used, config, device) for name, used in uses.items() if used}
     for spec in specs.values():
         if spec.generates:
-            _check_generator(spec)
+            _check_generator(spec, device)
         if spec.in_server:
             check_flags(spec)
     for receiver, source in config.workflow.sync.items():
@@ -95,7 +95,7 @@ def _check_slots(name: str, model: ModelConfig) -> None:
             )
 
 
-def _check_generator(spec: ModelSpec) -> None:
+def _check_generator(spec: ModelSpec, device: str) -> None:
     key = f"models.{spec.name}"
     if spec.sp_size > 1:
         raise Refusal(
@@ -112,6 +112,8 @@ def _check_generator(spec: ModelSpec) -> None:
             f"{key}.expert_model_parallel_size ({spec.ep_size}) must divide its tensor_model_parallel_size "
             f"({spec.tp_size}): SGLang deals the experts out among the slots of one replica."
         )
+    if spec.ep_size > 1 and device == "cpu":
+        raise Refusal(f"{key}.expert_model_parallel_size: on a CPU, SGLang cannot split by expert. Set it to 1.")
 
 
 def _with_adapters(receiver: ModelSpec, source: ModelSpec, device: str) -> ModelSpec:

@@ -29,10 +29,10 @@ FAMILIES = {
 }
 
 
-def start(folder, family, tp=1, ep=1):
+def start(folder, family, tp=1):
     path, config = str(save_model(folder / "model", family, **SHAPE, **FAMILIES[family])), Config()
     config.algorithm.replay_routing = True
-    sizes = {"tensor_model_parallel_size": tp, "expert_model_parallel_size": ep}
+    sizes = {"tensor_model_parallel_size": tp}
     spec = ModelSpec("policy", ModelConfig(path, sglang=SglangConfig(PYTHON), **sizes), "sglang", source="ppo_policy")
     return SglangEngine(spec, RankContext(config, Path(folder), world_size=tp))
 
@@ -68,11 +68,9 @@ def assert_routed_as(network, generated):
 @needs_sglang
 @pytest.mark.long
 @pytest.mark.usefixtures("alone")
-@pytest.mark.parametrize(
-    ("family", "tp", "ep"), [("qwen3_moe", 2, 1), ("qwen3_moe", 2, 2), ("mixtral", 1, 1), ("glm4_moe", 1, 1)]
-)
-def test_it_takes_a_trainers_experts_and_reports_its_routing(tmp_path, family, tp, ep):
-    with closing(start(tmp_path, family, tp, ep)) as engine:
+@pytest.mark.parametrize(("family", "tp"), [("qwen3_moe", 2), ("mixtral", 1), ("glm4_moe", 1)])
+def test_it_takes_a_trainers_experts_and_reports_its_routing(tmp_path, family, tp):
+    with closing(start(tmp_path, family, tp)) as engine:
         trained = synced_from_a_trainer(engine, tmp_path / "export")
         assert gap(engine, trained) < 1e-4
         again = generate(engine)
@@ -98,6 +96,7 @@ def test_it_takes_a_trainers_experts_and_reports_its_routing(tmp_path, family, t
         ("sequence_parallel_size:2,engine:sglang", "sequence_parallel_size is for trainers"),
         ("expert_model_parallel_size:2", "expert_model_parallel_size: the built-in sampler"),
         ("expert_model_parallel_size:2,engine:sglang", r"expert_model_parallel_size \(2\) must divide"),
+        ("expert_model_parallel_size:2,tensor_model_parallel_size:2,engine:sglang", "on a CPU, SGLang cannot"),
         ("engine:sglang,sglang:{args:[--ep-size,'2']}", "--ep-size, which Rota decides"),
     ],
 )

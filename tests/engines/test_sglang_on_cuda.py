@@ -41,7 +41,10 @@ def policy_of(experiment, *overrides):
 @pytest.mark.slow
 def test_sglangs_parser_takes_the_flags_of_the_gpu_experiments():
     cases = [["gsm8k"], ["llama8b"], ["llama70b"], ["gsm8k", "models.policy.sync_frequency=2"]]
-    cases += [["gsm8k", "models.ppo_policy.lora.rank=8"], ["qwen3_moe", "algorithm.replay_routing=true"]]
+    cases += [
+        ["gsm8k", "models.ppo_policy.lora.rank=8"],
+        ["qwen3_moe", "algorithm.replay_routing=true", "models.policy.expert_model_parallel_size=4"],
+    ]
     cases += [["long_context"]]
     flags = [server_flags(*policy_of(*case), Path("model")) for case in cases]
     parsed = json.loads(subprocess.check_output([PYTHON, "-c", PARSE, json.dumps(flags)]).splitlines()[-1])
