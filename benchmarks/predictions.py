@@ -1,4 +1,4 @@
-"""Calibrates on one run, and predicts four others before they run: `python -m benchmarks.predictions [FOLDER]`.
+"""Calibrates on one run, and predicts the others before they run: `python -m benchmarks.predictions [FOLDER]`.
 
 The runs stay in FOLDER, if one is given, and those that are there already are not run again.
 """
@@ -24,6 +24,10 @@ RUNS = {
     "another batch size: 48": ["runtime.sample_per_episode=48"],
     "another length: 96 tokens": ["sampling.max_new_tokens=96"],
     "another placement: 2 slots": ["runtime.colocation=[[policy,reference],[ppo_policy]]"],
+    "another placement: 2 ranks": [
+        *(f"models.{name}.num_gpu=2" for name in ("policy", "reference", "ppo_policy")),
+        "runtime.sample_per_episode=32",
+    ],
 }
 
 

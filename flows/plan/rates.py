@@ -11,6 +11,7 @@ from flows.plan.types import Hardware
 GB, TERA = 1e9, 1e12
 MEMORY_SHARE = 0.8  # of a stated bandwidth, what kernels reach
 LINK_SHARE = 0.7  # and what collectives and copies reach
+THREAD_SCALING = 0.7  # n threads are only n to this power as fast as one, since they share caches and memory
 FP32_SHARE = 1 / 15  # of a GPU's bf16 speed, since fp32 products do not use its tensor cores
 
 
@@ -102,13 +103,14 @@ def _of_cpu_cores(config: Config, hardware: Hardware, slots: int) -> Rates:
     neighbours = max(min(slots, max(hardware.nodes or (slots,))), 1)
     given = os.environ.get("OMP_NUM_THREADS", "")
     cores = int(given) if given.isdigit() and int(given) else max(len(os.sched_getaffinity(0)) // neighbours, 1)
-    flops = 0.8 * config.cluster.peak_tflops * TERA if config.cluster.peak_tflops else 0.1 * TERA * cores
+    speedup = cores**THREAD_SCALING
+    flops = 0.8 * config.cluster.peak_tflops * TERA if config.cluster.peak_tflops else 0.1 * TERA * speedup
     return Rates(
         name=f"{cores} CPU core{'s' if cores > 1 else ''}",
         flops=flops,
         training_flops=flops,
         decoding_flops=flops,
-        memory=15 * GB * cores,
+        memory=15 * GB * speedup,
         link=1.5 * GB,
         network=1 * GB,
         host=5 * GB,
