@@ -1,4 +1,4 @@
-"""What the fast paths gain on an architecture that Rota has no code for: `python -m benchmarks.fast_paths [PROMPTS]`."""
+"""What the fast paths gain on a model that Rota has no code for: `python -m benchmarks.fast_paths [PROMPTS]`."""
 
 import sys
 import tempfile
