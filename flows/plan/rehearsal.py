@@ -13,8 +13,8 @@ from conf.errors import Refusal
 from conf.schema import Config
 from flows.plan.estimate import gib
 from flows.plan.memory import Memory
-from flows.plan.shapes import find_shapes
 from flows.plan.steps import RunStep, Step, SyncStep, TransferStep
+from flows.plan.timing import memory_of
 from flows.plan.types import Holding, Plan, WorkerGroup
 from stages.rehearsal.calls import Call, Measurement, Script
 
@@ -34,8 +34,7 @@ class RehearsedStep:
 
 def rehearse(plan: Plan, config: Config) -> list[RehearsedStep]:
     _check(plan)
-    shapes = find_shapes(placed.spec for placed in plan.models.values())
-    memory, rehearsed = Memory(plan.placement, shapes, config, plan.hardware), []
+    memory, rehearsed = memory_of(plan, config), []
     for name, group in plan.placement.worker_groups.items():
         steps = {f"{phase} {step.id}": (phase, step, size) for phase, step, size in _planned(plan, group, memory)}
         calls = {key: call for key, (_, step, _) in steps.items() if (call := _call(step, plan, group))}

@@ -4,10 +4,10 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
-from functools import cache
 
 import pytest
 
+from conf.catalog import shipped_configs
 from conf.errors import Refusal
 from conf.load import CONF_DIR, load_config
 from flows.plan.hardware import plan_for
@@ -27,19 +27,14 @@ def beyond_the_margin(steps):
     return {name: (plan, peak) for name, (plan, peak) in sizes.items() if not peak <= plan <= 1.1 * peak}
 
 
-@cache
-def llama8b_of_two_layers(folder):
-    from conf.catalog import shipped_configs
-
+@pytest.fixture(scope="module")
+def rehearsed(tmp_path_factory):
+    """`llama8b` with two layers."""
+    folder = tmp_path_factory.mktemp("llama")
     config = shipped_configs()["meta-llama/Meta-Llama-3-8B-Instruct"] | {"num_hidden_layers": 2}
     (folder / "config.json").write_text(json.dumps(config))
     settings = ["+experiment=llama8b", "workflow=grpo", "models.reward.function=math", f"models.policy.path={folder}"]
     return planned(*settings, "plan.rehearse=true")
-
-
-@pytest.fixture
-def rehearsed(tmp_path_factory):
-    return llama8b_of_two_layers(tmp_path_factory.getbasetemp())
 
 
 def test_a_rehearsal_goes_through_load_inference_update_and_sync_within_the_plan(rehearsed):
