@@ -52,7 +52,5 @@ bench: setup
 	$(BIN)/python -m benchmarks.compare
 	$(BIN)/python -m benchmarks.driver
 	$(BIN)/python -m benchmarks.fast_paths
-	$(BIN)/python -m benchmarks.driver
-	$(BIN)/python -m benchmarks.fast_paths
 	$(BIN)/python -m benchmarks.rollouts
 	$(BIN)/python -m benchmarks.agents waiting

@@ -15,6 +15,8 @@ from stages.internals.torch import onednn_linear, onednn_weight
 
 LINEAR = (nn.Linear, Conv1D)
 ONEDNN_ABOVE = 1 << 16  # weights; below, choosing a kernel costs more than it saves
+WIDE_FROM = 1 << 14  # outputs, as a head has
+BAND = 4096  # rows of a sum: a CPU adds that much of a product up while it is still in cache
 
 
 def replace_layers(model: nn.Module, fast: bool, norms: bool, sharded: bool) -> None:
@@ -30,9 +32,19 @@ def replace_layers(model: nn.Module, fast: bool, norms: bool, sharded: bool) -> 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None, fast: bool = True) -> Tensor:
     """`left @ right.T + bias`."""
-    if fast and _suits_onednn(right) and left.numel() and _onednn_is_faster():
+    if fast and left.numel() and _prefers_onednn(right):
         return onednn_linear(left, right, bias)
     return nn.functional.linear(left, right, bias)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right.T`, with no temporary of that size on a CPU or in one dtype."""
+    if total.dtype == left.dtype and not _prefers_onednn(right):
+        total.addmm_(left, right.T)
+        return
+    band = BAND if total.is_cpu else len(total)
+    for part, rows in zip(total.split(band), left.split(band), strict=True):
+        part.add_(product(rows, right))
 
 
 @contextmanager
@@ -62,11 +74,20 @@ def _has_onednn() -> bool:
     return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
+def _prefers_onednn(weight: Tensor) -> bool:
+    """Only on Intel's processors does MKL use AVX-512, or keep its speed over a wide output.
+
+    Timing the two would make results vary by run.
+    """
+    if not _suits_onednn(weight) or _is_intel():
+        return False
+    return len(weight) >= WIDE_FROM or torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 @cache
-def _onednn_is_faster() -> bool:
-    """MKL uses its best kernels only on Intel's processors. Timing the two would make results vary by run."""
+def _is_intel() -> bool:
     description = Path("/proc/cpuinfo")
-    return description.exists() and "GenuineIntel" not in description.read_text()
+    return not description.exists() or "GenuineIntel" in description.read_text()
 
 
 def _linear(layer: Any, fast: bool, inputs: Tensor) -> Tensor:

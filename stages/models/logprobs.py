@@ -6,10 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stages.models.kernels import product
+from stages.models.kernels import add_product, product
 from stages.models.micro_batches import LOGIT_CHUNK, LOGITS_KEPT
-
-BAND = 4096  # of the vocabulary: a CPU adds that much of the gradient up while it is still in cache
 
 
 @dataclass(frozen=True)
@@ -107,8 +105,6 @@ class _ChosenLogprobs(torch.autograd.Function):
             logit_grad = logit_grad.to(weight.dtype)
             hidden_grad[rows] = product(logit_grad, weight.T)
             if weight_grad is not None:
-                band = BAND if hidden.is_cpu else len(weight)
-                for total, columns in zip(weight_grad.split(band), logit_grad.split(band, 1), strict=True):
-                    total.add_(product(columns.T, hidden[rows].T))
+                add_product(weight_grad, logit_grad.T, hidden[rows].T)
         of_head = (None if total is None else total.to(weight.dtype) for total in (weight_grad, bias_grad))
         return hidden_grad, *of_head, None, None, None, None
