@@ -1,10 +1,14 @@
 """The arithmetic of advantages, on numpy arrays. A missing reward is NaN going in, and has advantage 0 coming out."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from stages.batch import Ragged
+
+LONGEST_SPAN = 1 << 13  # tokens
+SMALLEST_POWER = 1e-200
 
 
 def row_sums(tokens: Ragged, mask: Ragged) -> np.ndarray:
@@ -35,12 +39,23 @@ def generalized_advantages(rewards: Ragged, values: Ragged, mask: Ragged, gamma:
 
 
 def _discounted_sums(terms: np.ndarray, factor: float) -> np.ndarray:
-    """In place. Each pass doubles how many later terms a sum holds, so 8,000 tokens take 13 passes."""
-    reach = 1
-    while reach < len(terms):
-        terms[:-reach] += factor**reach * terms[reach:]
-        reach *= 2
+    """In place. Scaled by the factor's powers they are a running sum, taken in spans too short to underflow."""
+    if not factor:
+        return terms
+    powers, later = _powers(factor), 0.0
+    for stop in range(len(terms), 0, -len(powers)):
+        span = terms[max(stop - len(powers), 0) : stop]
+        span[-1] += factor * later
+        scales = powers[: len(span)]
+        np.divide(np.cumsum((span * scales)[::-1])[::-1], scales, out=span)
+        later = span[0]
     return terms
+
+
+@lru_cache(maxsize=4)
+def _powers(factor: float) -> np.ndarray:
+    powers = np.cumprod(np.append(1.0, np.full(LONGEST_SPAN - 1, factor)))
+    return powers[powers >= SMALLEST_POWER]
 
 
 class Moments(NamedTuple):

@@ -5,10 +5,8 @@
 The path holds the episode, the phase, the stage, the chunk's first row and the start of the file's SHA-256.
 """
 
-import hashlib
 import logging
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -16,8 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from flows.store import durable
-from flows.store.record_format import decode, decode_parts, encode_parts
 from stages.ops.call import Outcome
+from stages.worker.drafts import Chunk, Draft
+from stages.worker.record_format import checksum, decode, decode_parts, encode_parts
 
 EPISODE = re.compile(r"[0-9]{6,}")
 RECORD = re.compile(r"(?P<place>\w+\.[\w-]+)\.[0-9]{6,}\.(?P<checksum>[0-9a-f]{16})\.safetensors")
@@ -56,9 +55,16 @@ class Journal:
     def path(self, episode: int) -> Path:
         return self.folder / f"{episode:06d}"
 
+    def chunk(self, key: Round, stage: str, rows: np.ndarray) -> Chunk:
+        return Chunk(rows, self.path(key.episode) / f"{key.place(stage)}.{rows[0]:06d}")
+
+    def commit(self, rows: np.ndarray, draft: Draft) -> Record:
+        durable.rename(draft.temporary, draft.file)
+        return Record(rows, draft.outcome, draft.file)
+
     def write(self, key: Round, stage: str, rows: np.ndarray, outcome: Outcome) -> Record:
         parts = encode_parts(rows, outcome)
-        file = self.path(key.episode) / f"{key.place(stage)}.{rows[0]:06d}.{_checksum(parts)}.safetensors"
+        file = self.chunk(key, stage, rows).file(checksum(parts))
         durable.write_parts(file, parts)
         return Record(*decode_parts(parts, file), file)  # as a resumed run would read it, so that the two cannot differ
 
@@ -68,7 +74,7 @@ class Journal:
             if name["place"] != key.place(stage):
                 continue
             content = file.read_bytes()
-            if _checksum([content]) == name["checksum"]:
+            if checksum([content]) == name["checksum"]:
                 records.append(Record(*decode(content, file), file))
             else:
                 log.warning("The journal record %s is damaged. Its rows are computed again.", file)
@@ -91,10 +97,3 @@ class Journal:
                 for file, _ in durable.named(self.path(episode), WRITTEN):
                     file.unlink()
                 durable.remove_if_empty(self.path(episode))
-
-
-def _checksum(parts: Iterable[bytes | memoryview]) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
-    return digest.hexdigest()[:16]

@@ -8,9 +8,9 @@ import numpy as np
 
 from flows.store.checkpoints import Manifest
 from flows.store.journal import Journal, Round
-from flows.store.record_format import decode, encode
 from stages.batch import Batch, Ragged
 from stages.ops.call import Outcome
+from stages.worker.record_format import decode, encode
 
 PHASE = "rollout"  # of its record, and of its rounds' records
 STAGE = "result"

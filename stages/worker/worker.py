@@ -44,6 +44,8 @@ from stages.rewards.engine import CallableEngine
 from stages.rewards.outage import Answers, Outage
 from stages.stage import Binding, Context
 from stages.worker.digests import digest
+from stages.worker.drafts import Chunk, Draft, write_draft
+from stages.worker.record_format import has_large_column
 
 if TYPE_CHECKING:
     from stages.distributed.transfer import Channel
@@ -86,6 +88,7 @@ class StageCall:
     planned_episodes: int = 0  # where an update's learning-rate schedule ends
     answers: Answers | None = None  # the rewards that a function or service gave before an outage
     episodes_left: int | None = None  # with this one, if the run's episodes have not all had as many steps
+    chunk: Chunk | None = None  # in inference
 
 
 class Worker:
@@ -133,7 +136,7 @@ class Worker:
     def offload(self, model: str, parts: Iterable[Part]) -> None:
         self.engines[model].offload(parts)
 
-    def run(self, model: str, call: StageCall, batch: Batch) -> Outcome | Outage:
+    def run(self, model: str, call: StageCall, batch: Batch) -> Outcome | Draft | Outage:
         engine, stage = self.engines[model], call.stage
         if stage.trains:
             self._engine(model, Trainable).planned_episodes = call.planned_episodes
@@ -149,6 +152,9 @@ class Worker:
                 outcome = self._engine(model, CallableEngine).unless_away(compute, call.answers)
         if stage.trains:
             engine.version = call.episode
+        if call.chunk and isinstance(outcome, Outcome) and has_large_column(outcome):
+            is_first_of_replica = self.rank_context.rank % engine.spec.replica_size == 0
+            return write_draft(call.chunk, outcome) if is_first_of_replica else Outcome(Batch({}))
         return outcome
 
     def begin_turns(self, model: str, call: StageCall, sampling: SamplingConfig, rows: int) -> float:

@@ -7,11 +7,13 @@ import pytest
 import safetensors.numpy
 
 from flows.runtime import hashing
-from flows.store import checksums, record_format
+from flows.store import checksums
 from flows.store.journal import Journal, Round
 from stages import Batch, Ragged
 from stages.batch import LazyRagged
 from stages.ops.call import Outcome
+from stages.worker import record_format
+from stages.worker.drafts import write_draft
 from tests.support.in_process import Interrupted, resume, run, stop_at
 from tests.support.results import computed_twice, outcome_of
 
@@ -43,6 +45,31 @@ def test_a_run_whose_tokens_stay_in_files_is_the_same_run_and_resumes(tmp_path, 
     directory = resume(tmp_path)
     assert outcome_of(directory) == in_memory
     assert not computed_twice(directory)
+
+
+def test_the_driver_writes_no_token_column_that_a_rank_has_made(tmp_path, monkeypatch, in_files):
+    write, by_driver = Journal.write, set()
+
+    def watched(journal, key, stage, rows, outcome):
+        by_driver.add(stage)
+        return write(journal, key, stage, rows, outcome)
+
+    monkeypatch.setattr(Journal, "write", watched)
+    run(tmp_path, *SMALL, "runtime.num_episode=1")
+    assert by_driver == {"reward", "advantage", "policy_update", "value_update"}
+
+
+def test_a_ranks_draft_counts_only_once_the_driver_commits_it(tmp_path, in_files):
+    journal, key, rows = Journal(tmp_path / "ranks"), Round("train", 1), np.arange(4)
+    outcome = Outcome(Batch({"tokens": Ragged.from_rows(ROWS, np.int32)}))
+    journal.path(1).mkdir(parents=True)
+    _of_a_lost_rank, draft = (write_draft(journal.chunk(key, "a", rows), outcome) for _ in range(2))
+    assert journal.read(key, "a") == []
+    record, by_driver = journal.commit(rows, draft), written(tmp_path, **outcome.batch.columns)
+    assert (record.file.name, record.file.read_bytes()) == (by_driver.file.name, by_driver.file.read_bytes())
+    assert record.outcome.batch["tokens"].tolist() == ROWS
+    journal.prune(1)
+    assert not journal.path(1).exists()
 
 
 def test_rows_in_files_behave_as_rows_in_memory(tmp_path, in_files):

@@ -1,4 +1,5 @@
 import json
+from itertools import accumulate
 
 import numpy as np
 import pytest
@@ -55,6 +56,14 @@ def test_gae_is_the_weighted_sum_of_td_errors(seed):
         expected = [sum((gamma * lam) ** k * error for k, error in enumerate(errors[t:])) for t in range(len(errors))]
         assert_allclose(got[counted], expected)
         assert not got[~counted].any()
+
+
+@pytest.mark.parametrize("lam", [0, 1e-250, 0.01, 0.95, 1])
+def test_gae_over_a_long_response_is_the_recurrence(lam):
+    rewards = ragged([np.random.default_rng(0).normal(size=20_000)], np.float64)
+    expected = list(accumulate(rewards.values[::-1], lambda later, reward: reward + lam * later))[::-1]
+    values, mask = rewards.like(np.zeros(20_000)), rewards.like(np.ones(20_000, bool))
+    assert_allclose(estimators.generalized_advantages(rewards, values, mask, 1.0, lam).values, expected, atol=1e-9)
 
 
 @pytest.mark.parametrize("op", [group_advantage, leave_one_out, discounted_returns])

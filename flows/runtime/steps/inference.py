@@ -11,8 +11,10 @@ from flows.plan.steps import RunStep
 from flows.process.errors import Halted, RunFailed, WorkerLost
 from flows.runtime.steps.chunks import deal_chunks
 from flows.runtime.steps.context import StepContext
+from flows.store import durable
 from stages.ops.call import Outcome
 from stages.rewards.outage import Answers, Outage
+from stages.worker.drafts import Chunk, Draft
 from stages.worker.worker import StageCall, Worker
 
 log = logging.getLogger("rota")
@@ -26,16 +28,19 @@ def stage_call(context: StepContext, step: RunStep, versions: range) -> StageCal
     return StageCall(shipped, config, context.episode, context.schedule, versions)
 
 
-def journal_outcome(context: StepContext, stage: str, rows: np.ndarray, outcome: Outcome) -> None:
+def journal_outcome(context: StepContext, stage: str, rows: np.ndarray, result: Outcome | Draft) -> None:
     """Durable first: only then may another stage build on it."""
     directory = context.resources.directory
     directory.require_still_there()  # or the journal would make a folder in its place
     try:
-        record = directory.journal.write(context.experience.round, stage, rows, outcome)
+        if isinstance(result, Draft):
+            record = directory.journal.commit(rows, result)
+        else:
+            record = directory.journal.write(context.experience.round, stage, rows, result)
     except TypeError as error:
         raise RunFailed(f"{context.title} failed: {error}") from error
     context.experience.add(stage, record)
-    for warning in dict.fromkeys(outcome.warnings):
+    for warning in dict.fromkeys(record.outcome.warnings):
         log.warning("%s: %s%s", context.title, warning, context.data_note.replace("\n", " "))
 
 
@@ -105,9 +110,18 @@ class Inference:
         lane: Lane = "parallel" if at_once else "compute"
         while self._has_ready_chunk(replica) and (at_once or not replica.in_flight):
             rows = replica.chunks.popleft()
-            batch = self._experience.inputs(self._step.stage, rows)
-            calls = [submit(self._step.model, rank, Worker.run, self._call, batch, lane=lane) for rank in replica.ranks]
+            batch, call = self._experience.inputs(self._step.stage, rows), replace(self._call, chunk=self._chunk(rows))
+            calls = [submit(self._step.model, rank, Worker.run, call, batch, lane=lane) for rank in replica.ranks]
             replica.in_flight.append((rows, calls))
+
+    def _chunk(self, rows: np.ndarray) -> Chunk | None:
+        if not len(rows):
+            return None
+        directory = self._context.resources.directory
+        directory.require_still_there()
+        chunk = directory.journal.chunk(self._experience.round, self._step.stage, rows)
+        durable.make_folder(chunk.stem.parent)
+        return chunk
 
     def _collect_chunks(self, replica: _Replica) -> list[Outage]:
         outages = []

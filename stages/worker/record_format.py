@@ -3,8 +3,9 @@
 Rota lays the file out itself: it must know where each row lies, and the library would copy every column twice.
 """
 
+import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,18 @@ DTYPES = {"BOOL": np.dtype(bool), "C64": np.dtype("<c8")} | {
     for size in sizes
 }
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+
+def has_large_column(outcome: Outcome) -> bool:
+    columns = outcome.batch.columns.values()
+    return any(isinstance(column, Ragged) and column.values.nbytes >= LAZY_FROM_BYTES for column in columns)
+
+
+def checksum(parts: Iterable[bytes | memoryview]) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()[:16]
 
 
 def encode(rows: np.ndarray, outcome: Outcome) -> bytes:
