@@ -24,7 +24,7 @@ WARM_UP = 1  # episodes that are not counted
 EPISODES = 3
 PAIRS = 3
 # For each experiment: the ratio to reach, and the TRL releases and micro-batch sizes, of which the fastest counts.
-WORKLOADS = {"bench_ppo": (1.25, [("1.12.0", 16)]), "bench_grpo": (4.5, [("1.12.0", 8), ("1.20.0", 8)])}
+WORKLOADS = {"bench_ppo": (1.25, [("1.12.0", 16)]), "bench_grpo": (4.5, [("1.12.0", 8), ("1.20.0", 8), ("1.20.0", 16)])}
 GB = 1e9
 
 
@@ -46,7 +46,7 @@ class Result:
             f", {sum(lengths) / len(lengths):.1f} tokens a response" if lengths else ""
         )
         return (
-            f"  {self.name:<12} {self.seconds:6.2f} s an episode ({spread}), peak {self.peak_bytes / GB:.2f} GB; {work}"
+            f"  {self.name:<18} {self.seconds:6.2f} s an episode ({spread}), peak {self.peak_bytes / GB:.2f} GB; {work}"
         )
 
 
@@ -82,7 +82,7 @@ def run_trl(experiment: str, version: str, micro_batch: int) -> Result:
     settings = [f"+experiment={experiment}", f"runtime.num_episode={EPISODES}"]
     text, peak = watch([python, "-m", "benchmarks.trl_run", str(micro_batch), *settings], ALLOCATOR)
     episodes = [json.loads(line) for line in text.splitlines() if line.startswith('{"seconds"')]
-    return Result(f"TRL {version}", episodes, peak)
+    return Result(f"TRL {version}, by {micro_batch}", episodes, peak)
 
 
 def overhead(rota: Result, steps: list[dict[str, Any]]) -> float:
@@ -101,7 +101,7 @@ def overhead(rota: Result, steps: list[dict[str, Any]]) -> float:
 
 
 def compare(experiment: str, folder: str, pairs: int, with_trl: bool) -> None:
-    """The two alternate, so that a machine whose speed drifts favours neither. The first pair picks TRL's release."""
+    """The two alternate, so that a machine whose speed drifts favours neither. The first pair picks TRL's set-up."""
     target, rivals = WORKLOADS[experiment]
     ratios, extra_bytes = [], []
     print(experiment)

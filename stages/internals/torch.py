@@ -21,6 +21,15 @@ def flash_attention(
     return output
 
 
+def cpu_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    """With the logarithm of each softmax's denominator. `mask` is added to the scores."""
+    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    output, log_sums = attend(query, key, value, attn_mask=mask, scale=scale)
+    return output, log_sums
+
+
 def onednn_weight(weight: Tensor, rows: int) -> Any:
     """A copy in the layout that suits products with so many rows."""
     return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)

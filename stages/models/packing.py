@@ -13,6 +13,7 @@ from stages.models.attention import AttentionOptions, attend_in_blocks
 from stages.models.micro_batches import Row, alike
 
 SHARED_PREFIX_SAVES = 0.02  # of a pack's tokens, at least: the prompts then need a mask, which costs more than none
+SPLIT_SAVES = 10_000  # the pairs of a query and a key that one more call of attention must save
 Segment = tuple[np.ndarray, np.ndarray]  # the places of some tokens, and of those that they attend to
 
 
@@ -119,12 +120,13 @@ class FlashAttention:
 
 
 class PaddedAttention:
-    """For any device and dtype: trunks in one padded batch, branches in another. Only attention sees the padding."""
+    """For any device and dtype: trunks and branches in padded batches, by size. Only attention sees the padding."""
 
     def __init__(self, trunks: list[Segment], branches: list[Segment], device: torch.device) -> None:
-        self.batches = [_Batch(segments, device) for segments in (trunks, branches) if segments]
+        parts = [part for segments in (trunks, branches) if segments for part in _by_size(segments)]
+        self.batches = [_Batch(segments, device) for segments in parts]
         sources, offset = np.empty(sum(len(places) for places, _ in trunks + branches), np.int64), 0
-        for segments, batch in zip((trunks, branches), self.batches, strict=False):
+        for segments, batch in zip(parts, self.batches, strict=True):
             for places, _ in segments:
                 sources[places] = offset + np.arange(len(places))
                 offset += batch.queries.shape[1]
@@ -133,6 +135,17 @@ class PaddedAttention:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         outputs = [batch.attend(query, key, value, options).transpose(1, 2).flatten(0, 1) for batch in self.batches]
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self.sources)
+
+
+def _by_size(segments: list[Segment]) -> list[list[Segment]]:
+    """Parts the large from the small where that saves the most padding, for as long as it saves enough."""
+    rising = sorted(segments, key=lambda segment: len(segment[0]) * len(segment[1]))
+    padded = np.maximum.accumulate([(len(queries), len(keys)) for queries, keys in rising]).prod(axis=1)
+    saved = (padded[-1] - padded) * np.arange(1, len(rising) + 1)
+    if saved.max() < SPLIT_SAVES:
+        return [segments]
+    cut = int(saved.argmax()) + 1
+    return _by_size(rising[:cut]) + _by_size(rising[cut:])
 
 
 class _Batch:

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 from conf.schema import SamplingConfig
 from stages.batch import Ragged
 from stages.engines.base import NotResident
-from stages.engines.sampling import kv_cache
+from stages.engines.sampling import kv_cache, shared_prompts
 from stages.engines.sampling.drawing import draw
 from stages.models import kernels
 from stages.models.logprobs import chosen_logprobs, plain_logprobs
@@ -55,6 +55,28 @@ def test_short_rows_are_not_padded_to_long_ones_and_sample_the_same(tmp_path, mo
     (long_rows, long), (short_rows, short) = shapes[:2]
     assert long_rows <= 2 < short_rows
     assert short <= max(map(len, PROMPTS)) + 1 < long
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"), [("llama", {}), ("gpt2", {}), ("mistral", {"sliding_window": 44})], ids=["gqa", "mha", "window"]
+)
+def test_a_groups_prompt_is_read_once_and_its_rows_sample_the_same(kind, config, tmp_path, monkeypatch):
+    path = save_model(tmp_path, kind, initializer_range=0.2, eos_token_id=list(range(2, 260, 15)), **config)
+    prompts = [np.arange(length) + length for length in (40, 33, 36) for _ in range(6)] + [np.arange(35) + 3]
+    plain = sample(make("sampler", path, runtime={"fast_paths": False}), prompts)
+    attend, shapes = shared_prompts.cpu_attention, []
+
+    def recording(query, keys, *others):
+        shapes.append((keys.shape[0], keys.shape[2]))
+        return attend(query, keys, *others)
+
+    monkeypatch.setattr(shared_prompts, "cpu_attention", recording)
+    monkeypatch.setattr(shared_prompts, "CALL_COSTS", 1)
+    fast = sample(make("sampler", path, generation_batch_size=14), prompts)
+    assert fast.response_ids.tolist() == plain.response_ids.tolist()
+    assert_close(fast.logprobs, plain.logprobs)
+    (_, own_tokens), *of_prompts = shapes[:4]
+    assert (own_tokens, of_prompts) == (41 - 33, [(1, 33)] * 3)
 
 
 def test_the_fixed_sizes_of_cuda_graphs_change_no_sample(tmp_path, monkeypatch):

@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM
 from conf.errors import Refusal
 from stages.engines.base import NotResident, Outputs
 from stages.model_files.folders import model_folder
-from stages.models import kernels, logprobs
+from stages.models import kernels, logprobs, packing
+from stages.models.micro_batches import Row
 from tests.engines.support import (
     assert_close,
     batch_of,
@@ -33,6 +34,10 @@ pytestmark = pytest.mark.usefixtures("alone")
 @pytest.mark.parametrize("kind", ["gpt2", "llama", "qwen2", "qwen3", "mistral", "gpt_neox", "gemma2"])
 def test_logprobs_and_gradients_equal_transformers(kind, fast, tmp_path, monkeypatch):
     monkeypatch.setattr(kernels, "ONEDNN_ABOVE", 0)
+    if kind in ("gpt2", "llama"):  # whatever this processor prefers; the others take its own choice
+        monkeypatch.setattr(kernels, "_prefers_onednn", kernels._suits_onednn)
+    if kind in ("qwen2", "gemma2"):
+        monkeypatch.setattr(packing, "SPLIT_SAVES", 1)
     monkeypatch.setitem(logprobs.LOGIT_CHUNK, "cpu", 260 * 5)
     monkeypatch.setitem(logprobs.LOGITS_KEPT, "cpu", 260 * 12)
     extra = {"mistral": {"sliding_window": None}, "gemma2": {"final_logit_softcapping": 0.5}}.get(kind, {})
@@ -44,6 +49,13 @@ def test_logprobs_and_gradients_equal_transformers(kind, fast, tmp_path, monkeyp
     result = train(trainer, temperature=0.7, entropy=True)
     assert_close(first_gradients(trainer), gradients)
     assert result.grad_norm == pytest.approx(torch.nn.utils.get_total_norm(gradients.values()).item(), rel=1e-5)
+
+
+def test_one_long_response_does_not_pad_the_attention_of_the_others():
+    rows = [Row(np.arange(20), np.arange(length)) for length in (10, 1000, 12, 11)]
+    pack = packing.Pack(rows, "cpu")
+    attention = packing.PaddedAttention(pack.trunks, pack.branches, pack.ids.device)
+    assert [batch.queries.shape for batch in attention.batches] == [(1, 20), (3, 12), (1, 1000)]
 
 
 @pytest.mark.parametrize("head", ["value", "score"])

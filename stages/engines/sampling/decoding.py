@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -66,7 +67,9 @@ class PackedDecoder(Decoder):
         self.prompts, self.slots, self.longest, self.max_tokens = dict(enumerate(prompts)), slots, longest, max_tokens
         # Long prompts take the first slots, so that attention need not pad the short ones to their length.
         self.waiting = deque(sorted(by_prompt(prompts), key=lambda rows: -(len(prompts[rows[0]]) // LENGTH_CLASS)))
-        self.ready: deque[tuple[int, Prefilled]] = deque()
+        self.ready: deque[tuple[int, int, Prefilled]] = deque()  # a row, its prompt's number, and that prompt
+        self._numbers = count()
+        self._in_slots = np.zeros((0, 2), np.int64)  # the number and the length of each row's prompt
         self.rows = self.positions = self.tokens = np.zeros(0, np.int64)
         if slots and self.network.device == "cpu":
             self.enter_context(prepacked(self.network, slots))
@@ -75,16 +78,17 @@ class PackedDecoder(Decoder):
     def next_logits(self) -> Tensor | None:
         hidden = []
         if len(self.rows):
-            hidden.append(self.cache.decode(self.tokens, self.positions))
+            hidden.append(self.cache.decode(self.tokens, self.positions, self._in_slots))
             self._keep_experts((row, [slot]) for slot, row in enumerate(self.rows.tolist()))
             self.positions = self.positions + 1
             self.network.flops.count(self.meter, len(self.rows), int(self.positions.sum()), 0)
         while len(self.rows) < self.slots and (self.ready or self.waiting):
             if not self.ready:
                 self._prefill()
-            row, prompt = self.ready.popleft()
+            row, number, prompt = self.ready.popleft()
             self.cache.start(len(self.rows), prompt.states[..., prompt.places, :])
             self.rows, self.positions = np.append(self.rows, row), np.append(self.positions, len(self.prompts[row]))
+            self._in_slots = np.append(self._in_slots, [[number, len(self.prompts[row])]], axis=0)
             hidden.append(prompt.hidden[None])
         self.network.flops.count(self.meter, 0, 0, len(self.rows))
         logits: Tensor | None = self.network.logits(torch.cat(hidden)) if hidden else None
@@ -97,6 +101,7 @@ class PackedDecoder(Decoder):
         for gap in gaps.tolist():
             self.cache.move(order[gap], gap, self.positions[order[gap]])
         self.rows, self.positions, self.tokens = self.rows[order], self.positions[order], tokens[order]
+        self._in_slots = self._in_slots[order]
 
     def _prefill(self) -> None:
         """One micro-batch of the next distinct prompts. Their rows wait in `ready` until a slot is free."""
@@ -110,7 +115,8 @@ class PackedDecoder(Decoder):
         prefilled = self._compute(families)
         if not len(self.rows):
             self.cache.reserve(prefilled[0].states, self.slots, self.longest)
-        self.ready.extend((row, prompt) for rows, prompt in zip(families, prefilled, strict=True) for row in rows)
+        for rows, prompt, number in zip(families, prefilled, self._numbers, strict=False):
+            self.ready.extend((row, number, prompt) for row in rows)
 
     def _compute(self, families: list[list[int]]) -> list[Prefilled]:
         prompts = [self.prompts[rows[0]] for rows in families]

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from stages.distributed.offload import CUDA_MEMORY_LOCK
+from stages.engines.sampling.shared_prompts import SharedPrompts
 from stages.models.attention import AttentionOptions, masked_attention, visible
 from stages.models.network import Network
 
@@ -21,6 +22,7 @@ class Span(NamedTuple):
 
     slots: slice
     length: int
+    shared: SharedPrompts | None = None
 
 
 class KVCache:
@@ -56,11 +58,14 @@ class KVCache:
     def move(self, source: int, target: int, length: int) -> None:
         self.start(target, self.states[:, :, source, :, :length])
 
-    def decode(self, tokens: np.ndarray, positions: np.ndarray) -> Tensor:
-        """The hidden states of one more token in each of the first slots."""
+    def decode(self, tokens: np.ndarray, positions: np.ndarray, prompts: np.ndarray) -> Tensor:
+        """The hidden states of one more token in each of the first slots. `prompts` is as `SharedPrompts` takes it."""
         inputs = torch.tensor(np.stack([tokens, positions]), dtype=torch.long)
         if not self.use_graphs:
-            return self._step(inputs.to(self.network.device), _spans(positions + 1))
+            spans = _spans(positions + 1)
+            if self.states.is_cpu:
+                spans = [Span(slots, length, SharedPrompts(*prompts[slots].T)) for slots, length, _ in spans]
+            return self._step(inputs.to(self.network.device), spans)
         # A few sizes stand for all. The extra rows write into slots that are free.
         rows = min(max(8, 1 << (len(tokens) - 1).bit_length()), self.states.shape[2])
         inputs = torch.nn.functional.pad(inputs, (0, rows - len(tokens)))
@@ -89,17 +94,13 @@ class KVCache:
             if not options.is_fused:
                 return masked_attention(query[:, :, None], keys, values, is_seen, options)[:, :, 0]
             # The query heads of one key head stand in for a sequence, so that its keys are read once.
-            grouped = query.unflatten(1, (key.shape[1], -1))
-            parts = [
-                scaled_dot_product_attention(
-                    grouped[rows],
-                    keys[rows, :, :seen],
-                    values[rows, :, :seen],
-                    mask[rows, ..., :seen],
-                    scale=options.scale,
-                )
-                for rows, seen in spans
-            ]
+            grouped, parts = query.unflatten(1, (key.shape[1], -1)), []
+            for rows, seen, shared in spans:
+                states = grouped[rows], keys[rows, :, :seen], values[rows, :, :seen], mask[rows, ..., :seen]
+                if shared and shared.pays and not options.hides_any_of(seen):
+                    parts.append(shared.attend(*states, options.scale))
+                else:
+                    parts.append(scaled_dot_product_attention(*states, scale=options.scale))
             return (torch.cat(parts) if len(parts) > 1 else parts[0]).flatten(1, 2)
 
         return self.network.hidden(tokens, positions, attend)
