@@ -11,7 +11,7 @@ from flows.plan.fetching import fetch_configs
 from flows.plan.fitting import fit_factors
 from flows.plan.hardware import plan_for
 from flows.plan.lengths import Lengths, Seen, length_limits
-from flows.plan.timing import Calibration, episode_seconds, memory_of
+from flows.plan.timing import Calibration, episode_seconds, memory_of, refills
 from flows.plan.types import Hardware, Plan
 from flows.report.history import History
 from flows.store.continuity import stored_config
@@ -53,8 +53,7 @@ def _read(directory: RunDirectory, device: str) -> Calibration:
         raise Refusal(f"'{directory.path}' has no time for the stage '{min(missing)}'.")
 
     lengths, seen = _lengths(config, plan, episodes)
-    refills = plan.rounds and plan.rounds.drops and not plan.rounds.tokens_per_round
-    rounds = fmean(metrics.get("rounds", 1) for metrics, _ in episodes) if refills else 1.0
+    rounds = fmean(metrics.get("rounds", 1) for metrics, _ in episodes) if refills(plan) else 1.0
     measured |= {step.id: measured[step.id] / rounds for step in plan.parts.rollout if step.id in measured}
     calibration = Calibration(str(directory.path), seen, fit_factors(plan, config, lengths, measured), rounds=rounds)
     in_steps = episode_seconds(plan, config, dict.fromkeys(own, 0.0) | measured, calibration)

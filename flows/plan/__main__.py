@@ -5,6 +5,7 @@ import sys
 from textwrap import indent
 
 from conf.errors import Refusal
+from conf.schema import Config
 from flows.launch.arguments import config_from_arguments, run_command
 from flows.launch.calibration import calibrate
 from flows.launch.checks import check_run, lacking
@@ -14,16 +15,19 @@ from flows.plan.advice import SearchResults, advise, idle_gpus, what_holds_it_ba
 from flows.plan.fetching import fetch_configs
 from flows.plan.fixes import find_fixes, why_it_does_not_fit
 from flows.plan.hardware import hardware_for, plan_for
-from flows.plan.rehearsal import overflows, rehearse
+from flows.plan.rehearsal import RehearsedStep, overflows, rehearse
 from flows.plan.render import as_json, as_mermaid, as_text
 from flows.plan.render_rehearsal import rehearsal_json, rehearsal_text
 from flows.plan.timing import with_timing
+from flows.plan.types import Plan
 from flows.plan.unused import unused_models
 from stages.chat.loading import template_text
 
 
 def main() -> None:
     given = config_from_arguments("flows.plan", __doc__)
+    if given.plan.format == "mermaid" and given.plan.rehearse:
+        raise Refusal("plan.format=mermaid has no place for what plan.rehearse finds. Use text or json.")
     not_fetched = fetch_configs(given)
     if not_fetched and given.plan.search:
         raise Refusal(not_fetched[0])
@@ -44,24 +48,31 @@ def main() -> None:
     for sentence in (*not_fetched, *unused_models(given, plan)):
         print(sentence, file=sys.stderr)
     if config.plan.format == "mermaid":
-        if config.plan.rehearse:
-            raise Refusal("plan.format=mermaid has no place for what plan.rehearse finds. Use text or json.")
         print(as_mermaid(plan))
         return
 
-    lacks = list(lacking(config, plan))
     if searched:
         advice = [idle, *what_holds_it_back(plan, chooser)] if (idle := idle_gpus(plan)) else []
     else:
         advice = why_none or advise(plan, chooser)
     rehearsed = rehearse(plan, config) if config.plan.rehearse else None
-    advice += overflows(plan, rehearsed or [])
-    if config.plan.format == "json":
-        fixes = find_fixes(plan, config) if plan.fits is False else []
-        extras: dict[str, object] = {"would_fit_with": fixes, "advice": advice, "launch_needs": lacks}
-        extras |= {} if rehearsed is None else {"rehearsal": rehearsal_json(rehearsed)}
-        print(json.dumps(as_json(plan) | extras | (searched.as_json() if searched else {}), indent=2))
-        return
+    show = _print_json if config.plan.format == "json" else _print_text
+    show(plan, config, searched, rehearsed, advice + overflows(plan, rehearsed or []))
+
+
+def _print_json(
+    plan: Plan, config: Config, searched: SearchResults | None, rehearsed: list[RehearsedStep] | None, advice: list[str]
+) -> None:
+    fixes = find_fixes(plan, config) if plan.fits is False else []
+    extras: dict[str, object] = {"would_fit_with": fixes, "advice": advice, "launch_needs": list(lacking(config, plan))}
+    extras |= {} if rehearsed is None else {"rehearsal": rehearsal_json(rehearsed)}
+    print(json.dumps(as_json(plan) | extras | (searched.as_json() if searched else {}), indent=2))
+
+
+def _print_text(
+    plan: Plan, config: Config, searched: SearchResults | None, rehearsed: list[RehearsedStep] | None, advice: list[str]
+) -> None:
+    lacks = list(lacking(config, plan))
     print(as_text(plan))
     if rehearsed is not None:
         print("", rehearsal_text(rehearsed), sep="\n")

@@ -21,8 +21,7 @@ from flows.plan.footprint import PROCESS_BYTES, SGLANG_PROCESSES, Footprint
 from flows.plan.hardware import compile_on
 from flows.plan.layouts import Layouts
 from flows.plan.lengths import expected_lengths
-from flows.plan.rates import rates_for
-from flows.plan.timing import Calibration, causes_by_step, episode_seconds, memory_of, totals
+from flows.plan.timing import Calibration, calibrated_rates, causes_by_step, episode_seconds, memory_of, totals
 from flows.plan.types import Hardware, Placed, Plan
 
 BUDGET = 300  # of layouts to compile. It is a count, so that the result is the same on any machine
@@ -92,8 +91,7 @@ class Search:
                 f"plan.search needs the shape of models.{unknown[0]}. Set its path to a folder or a hub name."
             )
         self.lengths = expected_lengths(config, calibration.seen if calibration else None)
-        rates = rates_for(config, hardware, self.layouts.slots)
-        self.rates = rates.faster_by(calibration.factors) if calibration else rates
+        self.rates = calibrated_rates(config, hardware, self.layouts.slots, calibration)
         self._graph = self.layouts.graphs["train"] or self.layouts.graphs["eval"]
         self._setups: dict[str, list[Setup]] = {}
         self._legal: dict[tuple[str, int], list[Change]] = {}

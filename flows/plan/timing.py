@@ -11,7 +11,7 @@ from flows.plan.memory import Memory
 from flows.plan.rates import Rates, rates_for
 from flows.plan.shapes import find_shapes
 from flows.plan.steps import RunStep, Step
-from flows.plan.types import Placed, Plan, Timing
+from flows.plan.types import Hardware, Placed, Plan, Timing
 
 # The range allows for rates that are off by this factor, and for guessed lengths between these shares of their limits.
 SPREAD, CALIBRATED_SPREAD = 1.5, 1.25
@@ -35,7 +35,7 @@ def with_timing(plan: Plan, config: Config, calibration: Calibration | None = No
     memory = memory_of(plan, config)
     if memory.unknown:
         return plan
-    rates = calibrated_rates(config, plan, calibration)
+    rates = calibrated_rates(config, plan.hardware, plan.placement.total_gpus, calibration)
 
     def predict(share: float) -> float:
         other = expected_lengths(config, calibration.seen if calibration else None, share)
@@ -71,8 +71,8 @@ def memory_of(plan: Plan, config: Config) -> Memory:
     return Memory(plan.placement, find_shapes(placed.spec for placed in plan.models.values()), config, plan.hardware)
 
 
-def calibrated_rates(config: Config, plan: Plan, calibration: Calibration | None) -> Rates:
-    rates = rates_for(config, plan.hardware, plan.placement.total_gpus)
+def calibrated_rates(config: Config, hardware: Hardware, slots: int, calibration: Calibration | None) -> Rates:
+    rates = rates_for(config, hardware, slots)
     return rates.faster_by(calibration.factors) if calibration else rates
 
 
@@ -119,9 +119,13 @@ def _chunks(placed: Placed, config: Config) -> int:
     return 1 if placed.spec.in_server else math.ceil(rows / config.runtime.chunk_size)
 
 
+def refills(plan: Plan) -> bool:
+    """Whether an episode repeats its whole rollout. With instalments a round is only a part of one."""
+    return bool(plan.rounds and plan.rounds.drops and not plan.rounds.tokens_per_round)
+
+
 def _repeats(plan: Plan, calibration: Calibration | None) -> dict[str, float]:
-    refills = plan.rounds and plan.rounds.drops and not plan.rounds.tokens_per_round
-    return {step.id: calibration.rounds for step in plan.parts.rollout} if refills and calibration else {}
+    return {step.id: calibration.rounds for step in plan.parts.rollout} if refills(plan) and calibration else {}
 
 
 def _idle_shares(plan: Plan, seconds: Mapping[str, float], episode: float) -> dict[str, float]:
