@@ -57,7 +57,7 @@ def main() -> None:
         advice = why_none or advise(plan, chooser)
     rehearsed = rehearse(plan, config) if config.plan.rehearse else None
     show = _print_json if config.plan.format == "json" else _print_text
-    show(plan, config, searched, rehearsed, advice + overflows(plan, rehearsed or []))
+    show(plan, config, searched, rehearsed, [*advice, *overflows(plan, rehearsed or [])])
 
 
 def _print_json(
