@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from flows.launch.exporting import export_run
+from flows.store.journal import Round
+from stages.batch import LazyRagged
 from stages.model_files.tensors import read_tensor
 from tests.support import in_process
 from tests.support.processes import wait_for
@@ -126,3 +128,17 @@ def test_a_run_resumes_on_another_number_of_ranks(laid_out, plain, on_cluster, t
         on_cluster(grown, *ONE_STEP, *more, *LAYOUTS["colocated, 2 ranks, ZeRO 3 and 2"]),
     ):
         torch.testing.assert_close(stored(directory, 2, ""), stored(expected, 2, ""), atol=1e-5, rtol=0)
+
+
+@pytest.mark.long
+def test_large_records_are_written_by_one_rank_of_each_replica(on_cluster, tmp_path):
+    large = [
+        *(*ONE_STEP, "workflow=grpo", "runtime.sample_per_episode=256", "runtime.train_global_batch_size=256"),
+        *("runtime.chunk_size=256", "sampling.max_new_tokens=80", "sampling.ignore_eos=true"),
+    ]
+    split = [f"models.{name}.num_gpu=2" for name in ("policy", "reference", "ppo_policy")]
+    directory = on_cluster(tmp_path / "split", *large, *split, "models.reference.tensor_model_parallel_size=2")
+    (record,) = directory.journal.read(Round("train", 1), "reference")
+    assert isinstance(record.outcome.batch["ref_logprobs"], LazyRagged)
+    assert not list(directory.journal.folder.rglob("*.partial"))
+    assert directory.metrics.read()[0]["kl"] == pytest.approx(0, abs=1e-2)  # the reference is still the policy
