@@ -24,7 +24,10 @@ WARM_UP = 1  # episodes that are not counted
 EPISODES = 3
 PAIRS = 3
 # For each experiment: the ratio to reach, and the TRL releases and micro-batch sizes, of which the fastest counts.
-WORKLOADS = {"bench_ppo": (1.25, [("1.12.0", 16)]), "bench_grpo": (4.5, [("1.12.0", 8), ("1.20.0", 8), ("1.20.0", 16)])}
+WORKLOADS = {
+    "bench_ppo": (1.25, [("1.12.0", 16)]),
+    "bench_grpo": (4.5, [("1.12.0", 8), ("1.12.0", 16), ("1.20.0", 16)]),
+}
 GB = 1e9
 
 
