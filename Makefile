@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# A file's tests stay in one process, since they share its servers and ranks.
+PARALLEL := --numprocesses 2 --dist loadfile
 
 .PHONY: setup bytecode demo test test-slow test-long lint sglang bench
 
@@ -29,10 +31,12 @@ bytecode: setup
 	$(BIN)/python -m compileall -q conf flows stages tests
 
 test: bytecode
-	$(BIN)/python -m pytest -m 'not slow and not long'
+	$(BIN)/python -m pytest -m 'not slow and not long' $(PARALLEL)
 
+# The tests on Ray share one cluster, so they run in one process.
 test-slow: bytecode .venv/gem/installed
-	$(BIN)/python -m pytest -m 'slow and not long'
+	$(BIN)/python -m pytest -m 'slow and not long' tests/cluster
+	$(BIN)/python -m pytest -m 'slow and not long' --ignore tests/cluster $(PARALLEL)
 
 test-long: bytecode
 	$(BIN)/python -m pytest -m long --timeout 3600
