@@ -81,6 +81,12 @@ def test_the_text_says_what_the_time_rests_on():
     assert "Guessed" not in told
 
 
+def test_a_short_run_is_given_in_seconds():
+    short = (LLAMA, "runtime.num_episode=1", "plan.prompt_tokens=10", "plan.response_tokens=10")
+    given = re.search(r"the run +([\d.]+) s for 1 episode\n", printed(*short))
+    assert float(given[1]) == pytest.approx(planned(*short)["seconds_per_episode"], rel=0.1)
+
+
 def test_pools_work_side_by_side():
     together = ["+experiment=gsm8k", "cluster=4x8", "models.policy.num_gpu=8"]
     timing = timed(*together, "runtime.colocation=[[policy],[reference],[ppo_policy]]").timing
