@@ -43,7 +43,7 @@ def time_json(plan: Plan, timing: Timing) -> dict[str, Any]:
 def time_rows(plan: Plan, timing: Timing) -> list[list[str]]:
     rows = [["an episode", f"{duration(timing.episode)}, between {duration(timing.low)} and {duration(timing.high)}"]]
     if timing.episodes:
-        total = _run_time(plan, timing.episodes * timing.episode)
+        total = _run_time(plan, timing)
         rows.append(["the run", f"{total} for {timing.episodes:,} episode{'s' if timing.episodes > 1 else ''}"])
     else:
         rows.append(["the run", "as many episodes as runtime.num_data_epochs takes, which the data decides"])
@@ -58,11 +58,13 @@ def time_rows(plan: Plan, timing: Timing) -> list[list[str]]:
     return [*rows, ["leaves out", ", ".join(timing.left_out)]]
 
 
-def _run_time(plan: Plan, seconds: float) -> str:
+def _run_time(plan: Plan, timing: Timing) -> str:
+    run_hours = hours(timing) or 0
+    seconds = run_hours * 3600
     if seconds < 600:  # in hours it would round to little or nothing
         return duration(seconds)
     unit = "GPU-hours" if plan.hardware.device == "cuda" else "slot-hours"
-    return f"{seconds / 3600:,.2f} hours and {gpu_hours(plan):,.1f} {unit}"
+    return f"{run_hours:,.2f} hours and {gpu_hours(plan):,.1f} {unit}"
 
 
 def deadline_warnings(plan: Plan, only_expected: bool = False) -> list[str]:
