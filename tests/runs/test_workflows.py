@@ -64,8 +64,9 @@ def test_adapters_alone_learn(tmp_path):
         *ONLINE,
         *LORA,
         f"models.policy.path={model}",
-        "runtime.num_episode=14",
-        "runtime.eval_episode_interval=14",
+        # The temporary path seeds the adapters, and a slow draw needs about 25 episodes to level off.
+        "runtime.num_episode=30",
+        "runtime.eval_episode_interval=30",
     ]
     directory = run(tmp_path / "run", *settings)
     assert directory.metrics.read()[-1]["eval_reward_mean"] > directory.metadata()["baseline"]["eval_reward_mean"] + 0.2
