@@ -6,6 +6,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from conf.load import load_config
 from conf.schema import Config, ModelConfig
@@ -57,6 +58,14 @@ class TestOneServer:
             assert generate(shared).cached_tokens == 0
             assert gap(shared, network) < 1e-5
         assert generate(shared).version == 2
+
+    def test_the_files_of_the_loaded_adapters_stay_for_a_slower_rank_and_no_others(self, shared):
+        for version in (1, 2):
+            tensors = adapted(version)[1]
+            shared.receive_weights(buckets(tensors), version)
+            (file,) = shared.server.folder.rglob("*.safetensors")
+            stored = load_file(file)
+            assert all(torch.equal(stored[name], tensor) for name, tensor in tensors.items())
 
     def test_after_an_offload_it_needs_no_sync(self, shared):
         network, tensors = adapted(3)

@@ -1,9 +1,8 @@
 """A trainer's LoRA adapters on their way into a server, which keeps the base that it loaded."""
 
 import json
-import tempfile
+import shutil
 from collections.abc import Iterator
-from pathlib import Path
 from threading import Lock
 
 import torch
@@ -63,14 +62,17 @@ class Adapters:
         if self.held:
             self._server.call("/unload_lora_adapter", {"lora_name": NAME})
             self.held = {}
+        # SGLang answers a load when its first rank has read the files, so they stay for the others until the next.
+        folder = self._server.folder / "adapters"
+        shutil.rmtree(folder, ignore_errors=True)
         if not tensors:
             return
         rank, alpha = self._lora.rank, self._lora.alpha or 2 * self._lora.rank
         config = {"peft_type": "LORA", "r": rank, "lora_alpha": alpha, "target_modules": list(self._stacks)}
-        with tempfile.TemporaryDirectory(dir=self._server.folder) as folder:
-            Path(folder, ADAPTER_CONFIG).write_text(json.dumps(config))
-            write_tensors(list(tensors.items()), Path(folder, ADAPTER_WEIGHTS))
-            self._server.call("/load_lora_adapter", {"lora_name": NAME, "lora_path": folder})
+        folder.mkdir()
+        (folder / ADAPTER_CONFIG).write_text(json.dumps(config))
+        write_tensors(list(tensors.items()), folder / ADAPTER_WEIGHTS)
+        self._server.call("/load_lora_adapter", {"lora_name": NAME, "lora_path": str(folder)})
         self.held, self._is_checked = tensors, False
 
     def check_once(self) -> None:
