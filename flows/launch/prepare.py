@@ -15,7 +15,7 @@ from flows.cluster.scratch import Scratch
 from flows.launch.calibration import calibrate
 from flows.launch.checks import check_run, lacking, naming
 from flows.launch.layout import choose_layout, restore_layout
-from flows.launch.pinning import chat_digests, pin_revisions, with_pinned_template
+from flows.launch.pinning import chat_digests, pin_first_paths, pin_revisions, with_pinned_template
 from flows.launch.run_data import RunData, episodes_for, held_out_paths, load_run_data
 from flows.launch.steering import Steering
 from flows.launch.user_code import multi_turn
@@ -113,6 +113,7 @@ def _prepared(config: Config, hardware: Hardware, layout: Change | None, stack: 
     before = steering.pins() if steering else {}
     pinned, pins = with_pinned_template(config, before, may_change=bool(steering and steering.past.fork))
     pins |= pin_revisions(pinned, plan, before)
+    pins |= pin_first_paths(config, steering.past.config if steering else None, before)
     plan = plan_that_fits(pinned, hardware)  # the models' configurations are at hand now
     check_run(pinned, plan, weights="skip")
     stored = steering.past.metadata if steering else directory.metadata()  # a start may have ended before any work
@@ -140,7 +141,9 @@ def _prepared(config: Config, hardware: Hardware, layout: Change | None, stack: 
     pinned.runtime.num_episode = config.runtime.num_episode
     pinned.runtime.fork_episode = config.runtime.fork_episode
     changes = read_changes(directory)
-    return Prepared(pinned, plan, directory, data.training, data.held_out, shipment.references, changes, turns)
+    return Prepared(
+        pinned, plan, directory, data.training, data.held_out, shipment.references, changes, turns, pins["first_paths"]
+    )
 
 
 def _warn_of_time(plan: Plan, searched: bool) -> None:

@@ -31,6 +31,7 @@ class Prepared:
     code: dict[str, str] = field(default_factory=dict)  # from each `file.py:name` to its copy in the run directory
     changes: list[Change] = field(default_factory=list)
     turns: MultiTurn | None = None
+    first_paths: dict[str, str] = field(default_factory=dict)  # each model's `path` when the run began
 
     @property
     def last_episode(self) -> int:

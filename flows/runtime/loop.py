@@ -32,7 +32,9 @@ class Loop:
         _require_the_fork_point(prepared, self.episode - 1)
         directory.drop_what_cannot_be_replayed(self.episode - 1)
         state = WorkerState(plan, restored.states if restored else {})
-        self.resources = Resources(config, plan, directory, prepared.code, workers, state, prepared.turns)
+        self.resources = Resources(
+            config, plan, directory, prepared.code, workers, state, prepared.turns, prepared.first_paths
+        )
         in_force = InForce(config, plan, prepared.changes, directory.path)
         self.schedules = Schedules(self.resources, in_force, submit, observer)
         self.results = Results(self.schedules)

@@ -61,6 +61,7 @@ class ModelSpec:
     staleness: int = 0  # of a generator: the episodes that it runs ahead of its `source`
     adapters: LoraConfig | None = None  # those of its `source`, if it keeps its own base and a sync sends only them
     why_merged: str | None = None  # why a server gets merged weights, though `lora.sync` asks for the adapters
+    first_path: str | None = None  # its `path` when the run began, which seeds new heads and adapters
 
     @property
     def parts(self) -> tuple[Part, ...]:

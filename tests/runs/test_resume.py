@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 
 from conf.errors import Refusal
+from flows.launch.pinning import pin_first_paths
 from flows.store.directory import RunDirectory
 from stages import stage
-from tests.support.in_process import Interrupted, resume, run, stop_at
+from tests.engines.support import save_model
+from tests.support.in_process import Interrupted, resume, run, stop_at, tiny
 from tests.support.kills import EVERY, states_left_by_a_kill
 from tests.support.results import computed_twice, outcome_of, responses
 
@@ -220,6 +222,33 @@ def test_a_model_may_move_but_not_change(unbroken, tmp_path):
         run(unbroken.path, *DEMANDING, "models.reward.url=http://127.0.0.1/score")
     directory = run(tmp_path / "run", *DEMANDING, f"models.policy.path={moved}", "runtime.num_episode=2")
     assert len(directory.metrics.read()) == 2
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [["models.ppo_value.path={model}"], ["workflow=grpo", "models.ppo_policy.lora.rank=4"]],
+    ids=["head", "adapters"],
+)
+def test_new_tensors_stay_the_same_when_a_model_moves_before_the_first_checkpoint(tmp_path, settings):
+    def at(model):
+        own = [setting.format(model=model) for setting in settings]
+        return [f"models.policy.path={model}", "runtime.keep_best=false", "runtime.num_episode=2", *own]
+
+    model = save_model(tmp_path / "model")
+    whole = run(tmp_path / "whole", *at(model))
+    with pytest.raises(Interrupted):
+        run(tmp_path / "broken", *at(model), before_step=stop_at(2, "generation"))
+    for name in ("moved", "moved-again"):
+        model = model.rename(tmp_path / name)
+        with pytest.raises(Interrupted):
+            run(tmp_path / "broken", *at(model), before_step=stop_at(2, "policy_update"))
+    assert not list(tmp_path.glob("broken/checkpoints/*"))
+    assert outcome_of(run(tmp_path / "broken", *at(model))) == outcome_of(whole)
+
+
+def test_a_run_that_pinned_no_paths_is_seeded_by_those_of_its_stored_settings(tmp_path):
+    stored, now = (tiny(tmp_path, f"models.policy.path={tmp_path / name}") for name in ("model", "moved"))
+    assert pin_first_paths(now, stored, {})["first_paths"]["ppo_policy"] == str(tmp_path / "model")
 
 
 def test_with_no_checkpoint_left_old_experience_is_not_replayed_onto_new_weights(unbroken, tmp_path, warned):

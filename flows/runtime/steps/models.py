@@ -20,7 +20,8 @@ def load(context: StepContext, model: str) -> None:
     else:
         function = spec.settings.function
         shipped = replace(spec.settings, function=resources.code.get(function or "", function))
-        for warning in context.call_all(model, Worker.load, replace(spec, settings=shipped))[0]:
+        for_workers = replace(spec, settings=shipped, first_path=resources.first_paths.get(model))
+        for warning in context.call_all(model, Worker.load, for_workers)[0]:
             log.warning("models.%s: %s", model, warning)
         state.loaded.add(model)
     if not spec.is_callable and not state.slot_flops:
