@@ -34,19 +34,6 @@ def kept_in_fp32(model: Any) -> Iterable[str]:
     return getattr(model, "_keep_in_fp32_modules_strict", None) or ()
 
 
-def carries_state(model: Any) -> bool:
-    return bool(model._is_stateful)
-
-
-def takes_any_attention(model: Any) -> bool:
-    """Whether its layers call the function that the configuration names, and pass their keywords on to it."""
-    return bool(model._supports_attention_backend)
-
-
-def gives_router_logits(model: Any) -> bool:
-    return any("router_logits" in (getattr(module, "_can_record_outputs", None) or ()) for module in model.modules())
-
-
 def attention_of(config: Any) -> str:
     return str(config._attn_implementation)
 

@@ -5,8 +5,6 @@ from typing import Any
 
 from torch import nn
 
-from stages.internals.transformers import carries_state, takes_any_attention
-
 PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk", "num_experts_per_token")
 
@@ -14,11 +12,10 @@ TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk", "num
 def packing_obstacle(model: Any) -> str | None:
     """Why its rows cannot lie end to end. A model with none must still pass the probe of `stages.models.probe`."""
     config = model.config.get_text_config()
-    if others := sorted(set(getattr(config, "layer_types", None) or ()) - PACKABLE_LAYERS):
+    layer_types = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
+    if others := sorted(set(layer_types) - PACKABLE_LAYERS):
         return f"its {others[0]} layers would let packed rows see each other"
-    if carries_state(model):
-        return "its layers carry a state from token to token"
-    if not takes_any_attention(model):
+    if not model.is_backend_compatible():
         return "transformers cannot hand its attention to another function"
     return None
 
@@ -63,6 +60,10 @@ def dense_mlps(model: nn.Module) -> dict[str, nn.Module]:
         and not any(map(_holds_experts, module.children()))
         and ".experts." not in name
     }
+
+
+def gives_router_logits(model: nn.Module) -> bool:
+    return any("router_logits" in getattr(module, "can_record_outputs", ()) for module in model.modules())
 
 
 def experts_per_token(model: Any) -> int | None:

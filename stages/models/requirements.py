@@ -4,10 +4,15 @@ from typing import Any
 
 from conf.errors import Refusal
 from stages.engines.base import ModelSpec
-from stages.internals.transformers import gives_router_logits
 from stages.models.architectures import decoder_of
 from stages.models.balancing import balancing_coefficient
-from stages.models.capabilities import dense_mlps, expert_modules, experts_per_token, packing_obstacle
+from stages.models.capabilities import (
+    dense_mlps,
+    expert_modules,
+    experts_per_token,
+    gives_router_logits,
+    packing_obstacle,
+)
 
 
 def check_requirements(model: Any, spec: ModelSpec) -> None:

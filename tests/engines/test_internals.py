@@ -104,17 +104,6 @@ def test_transformers_says_what_it_ignores_and_what_stays_in_fp32():
     assert "e_score_correction_bias" in in_transformers.kept_in_fp32(deepseek)
 
 
-def test_transformers_says_which_models_carry_a_state_take_our_attention_and_give_router_logits():
-    import transformers
-
-    with torch.device("meta"):
-        mixtral = transformers.MixtralForCausalLM(transformers.MixtralConfig(num_hidden_layers=1))
-        mamba = transformers.MambaForCausalLM(transformers.MambaConfig(num_hidden_layers=1))
-    questions = in_transformers.carries_state, in_transformers.takes_any_attention, in_transformers.gives_router_logits
-    assert [ask(mixtral) for ask in questions] == [False, True, True]
-    assert [ask(mamba) for ask in questions] == [True, False, False]
-
-
 @pytest.mark.usefixtures("alone")
 def test_zero_3_takes_a_marked_module_as_one_and_a_group_has_the_worker_groups_deadline():
     module = torch.nn.Linear(1, 1)

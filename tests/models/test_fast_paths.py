@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 from transformers.models.llama import modeling_llama as llama
 
 from conf.errors import Refusal
-from stages.models import attention, logprobs, probe
+from stages.models import attention, capabilities, logprobs, probe
 from stages.models.micro_batches import rows_of
 from stages.models.packing import Pack
 from tests.engines.support import (
@@ -174,3 +175,20 @@ def test_what_the_layers_cannot_honour_is_refused(tmp_path, kind, settings, caus
     save_tiny(tmp_path, kind)
     with pytest.raises(Refusal, match=cause):
         make("trainer", tmp_path, **settings)
+
+
+@pytest.mark.parametrize(
+    ("kind", "obstacle", "has_router"),
+    [
+        ("mixtral", None, True),
+        ("mamba", "layers", False),
+        ("recurrent_gemma", "layers", False),
+        ("rwkv", "hand", False),
+    ],
+)
+def test_a_model_with_no_weights_shows_whether_it_packs_and_gives_router_logits(kind, obstacle, has_router):
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind))
+    found = capabilities.packing_obstacle(model)
+    assert found is None if obstacle is None else obstacle in found
+    assert capabilities.gives_router_logits(model) == has_router

@@ -15,7 +15,7 @@ from stages.models.network import Network
 
 # From the fastest to the surest: rows padded on the left, rows of one length, and those with no cache.
 Batching = Literal["padded", "even", "uncached"]
-CACHE_NAMES = ("past_key_values", "cache_params", "state")
+CACHE_NAMES = ("past_key_values", "cache_params", "state", "cache")  # an older name wins where a model takes two
 TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 0.05}  # of the mean error, as a share of the logits' spread
 log = logging.getLogger("rota")
 
