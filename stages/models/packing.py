@@ -93,11 +93,19 @@ def _shared_prefix(rows: Sequence[Row], prompts: list[np.ndarray]) -> int:
 
 
 def has_flash(query: Tensor) -> bool:
-    if query.is_cpu or query.dtype != torch.bfloat16 or query.shape[-1] % 8:
+    if query.is_cpu or query.dtype != torch.bfloat16:
         return False
     capability = (9, 0) if query.is_meta else torch.cuda.get_device_capability()
-    widest = 256 if capability in ((8, 0), (9, 0)) else 192  # the backward pass needs their shared memory beyond 192
-    return capability[0] >= 8 and query.shape[-1] <= widest
+    return flash_takes(query.shape[-1], capability)
+
+
+def flash_takes(width: int, capability: tuple[int, int]) -> bool:
+    """Return whether torch trains heads of `width` with FlashAttention on such a GPU, given that nothing drops out."""
+    if capability < (8, 0) or width % 8 or width > 256:
+        return False
+    has_little_shared_memory = (8, 6) <= capability <= (8, 9) or capability[0] == 12
+    # On these GPUs torch refuses a backward pass for widths just above 192, though not for 256.
+    return not (has_little_shared_memory and 192 < width <= 224)
 
 
 class FlashAttention:
