@@ -8,10 +8,21 @@ import torch
 from stages.model_files.tensors import DTYPES
 from stages.models.kernels import product
 
+SIZES = {"cpu": [1024], "cuda": [256, 512, 1024, 2048, 4096, 8192]}
+LONG_ENOUGH_S = 0.02  # for a product's launch not to count
+
 
 @cache
 def measure_flops(device: str, dtype: str) -> float:
-    size = 8192 if device == "cuda" else 1024  # a smaller product is over so soon that its launch would count
+    """Time larger and larger products until one takes long enough, so that a slow device is not held up."""
+    for size in SIZES[device]:
+        seconds = _seconds_of_a_product(size, device, dtype)
+        if seconds >= LONG_ENOUGH_S:
+            break
+    return 2 * size**3 / seconds
+
+
+def _seconds_of_a_product(size: int, device: str, dtype: str) -> float:
     generator = torch.Generator(device).manual_seed(0)
     matrix = torch.randn(size, size, generator=generator, device=device).to(DTYPES[dtype])
     seconds = []
@@ -19,4 +30,4 @@ def measure_flops(device: str, dtype: str) -> float:
         start = time.perf_counter()
         product(matrix, matrix)[0, 0].item()
         seconds.append(time.perf_counter() - start)
-    return 2 * size**3 / min(seconds)
+    return min(seconds)
