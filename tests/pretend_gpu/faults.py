@@ -1,0 +1,21 @@
+"""Reports what a real GPU would have refused."""
+
+import sysconfig
+import traceback
+
+from tests.pretend_gpu.machine import FOLDER, PretendMachine
+
+NOT_THE_CALLER = (str(FOLDER), f"{sysconfig.get_path('purelib')}/torch/")
+
+
+class PretendGpuFault(RuntimeError):
+    """CUDA raises a RuntimeError for each of these."""
+
+
+def fault(message):
+    """Log the fault with the line that caused it, and raise it."""
+    callers = [frame for frame in traceback.extract_stack() if not frame.filename.startswith(NOT_THE_CALLER)]
+    message = f"{message} ({callers[-1].filename}:{callers[-1].lineno})"
+    with open(PretendMachine.current().fault_log, "a") as log:
+        log.write(message + "\n")
+    raise PretendGpuFault(message)
