@@ -7,27 +7,31 @@ import select
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any, TypeVar
 
 import psutil
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
 from conf.errors import Refusal
-from conf.schema import ClusterConfig
+from conf.schema import ClusterConfig, Config
 from flows.cluster.link import connected, is_stuck, live_nodes, once_disconnected, results, send
 from flows.cluster.scratch import Scratch
+from flows.plan.gpus import Gpus, find_gpus
 from flows.plan.types import Hardware
 from flows.process.environment import LOOPBACK, environment, home_for_ray
 from flows.process.errors import RunFailed
+from stages.engines.sglang.interpreter import find_installs
 from stages.processes.managed import ManagedProcess
 
 START_ATTEMPTS = 3  # on a loaded machine, Ray gives up on its own agent
 START_TIMEOUT_S = 120
 LONGEST_TEMP_FOLDER = 16  # Ray's sockets lie 90 characters below it, and a socket's path may have 107
 CONNECT_TIMEOUT_S = 10
-PROBE_TIMEOUT_S = 60
+PROBE_TIMEOUT_S = 360  # a node may import torch for the first time
 ALLOCATOR = {
     "MALLOC_ARENA_MAX": "1",  # so that the workers' threads reuse freed tensors' memory: see `reuse_freed_memory`
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # huge pages for those tensors, where the kernel waits to be asked
@@ -43,6 +47,7 @@ EMBEDDED = {
     "RAY_AUTH_MODE": "token",  # loopback is open to every user of the machine
 }
 _TOKEN = secrets.token_hex(32)  # Ray reads it once in a process
+Answer = TypeVar("Answer")
 log = logging.getLogger("rota")
 
 
@@ -88,16 +93,26 @@ def joined_cluster(cluster: ClusterConfig) -> Iterator[Hardware]:
 
 
 def survey(device: str) -> Hardware:
-    """What the joined cluster has now."""
+    """Returns what the joined cluster has now. Its GPUs count where the torch on their node can use them."""
     nodes = [node["Resources"] for node in live_nodes()]
-    cuda = device == "cuda" or (device == "auto" and any(node.get("GPU") for node in nodes))
+    lists_gpus = device != "cpu" and any(node.get("GPU") for node in nodes)
+    gpus = _on_a_gpu_node(find_gpus, None) if lists_gpus else Gpus()
+    if gpus.obstacle and device == "cuda":
+        raise Refusal(f"The cluster has GPUs, but torch on their node can use none. {gpus.obstacle}")
+    cuda = device == "cuda" or (lists_gpus and not gpus.obstacle)
     slots = tuple(int(node.get("GPU" if cuda else "CPU", 0)) for node in nodes)
     memory = [
         node.get("memory", 0) + node.get("object_store_memory", 0) for node, n in zip(nodes, slots, strict=True) if n
     ]
-    return Hardware(
-        "cuda" if cuda else "cpu", slots, _gpu_bytes() if cuda and any(slots) else None, min(memory, default=None)
-    )
+    slot_bytes, host_bytes = min(gpus.sizes, default=None), min(memory, default=None)
+    return Hardware("cuda" if cuda else "cpu", slots, slot_bytes, host_bytes, not gpus.bf16, gpus.obstacle)
+
+
+def with_sglang(found: Hardware, config: Config) -> Hardware:
+    """Returns the joined cluster with what a node of its GPUs has of SGLang, which `engine=auto` depends on."""
+    if found.device == "cpu" or not any(found.nodes or ()):
+        return found
+    return replace(found, sglang=_on_a_gpu_node(find_installs, config))
 
 
 @contextmanager
@@ -149,21 +164,19 @@ def _require_listener(address: str, setting: str) -> None:
         raise Refusal(f"No Ray cluster answers at {setting}={address} ({error}). Start one, or unset it.") from error
 
 
-def _gpu_bytes() -> float | None:
-    """Asks one node with GPUs. Ray counts them, but does not know their size."""
+def _on_a_gpu_node(function: Callable[[Any], Answer], argument: Any) -> Answer:
+    """Calls a function on one node with GPUs, since Ray only counts them."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    from flows.plan.hardware import gpu_memory
-
     node = next(node for node in live_nodes() if node["Resources"].get("GPU"))
-    probe = ray.remote(lambda: gpu_memory(visible=None)).options(
+    probe = ray.remote(lambda: function(argument)).options(
         num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
     )
     try:
-        (sizes,) = results([send(probe)], PROBE_TIMEOUT_S)
+        answer: Answer = results([send(probe)], PROBE_TIMEOUT_S)[0]
     except (ray.exceptions.RayError, TimeoutError) as error:
         raise Refusal(
             f"The node {node['NodeManagerHostname']} cannot run Rota. Is it installed there?\n{error}"
         ) from error
-    return min(sizes, default=None)
+    return answer

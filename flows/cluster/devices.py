@@ -37,7 +37,6 @@ def apply_network(network: NetworkConfig, single_node: bool) -> None:
     chosen = {
         name: str(value) for name, value in (network.env | (network.single_node_env if single_node else {})).items()
     }
-    os.environ.setdefault("NCCL_CUMEM_ENABLE", "0")  # SGLang's default, which a trainer beside it must match
     os.environ.update(chosen)
     if script := profile_script(network, single_node):
         os.environ.update(_variables_after(script) | chosen)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from conf.errors import Refusal
 from conf.schema import Config
 from flows.cluster.autoscaler import FIRST_REPORT_S, can_grow, slot_timeout_s
-from flows.cluster.connect import survey
+from flows.cluster.connect import survey, with_sglang
 from flows.plan.hardware import plan_for
 from flows.plan.nodes import slots_in_words
 from flows.plan.types import Hardware
@@ -41,7 +41,7 @@ def grown(config: Config, found: Hardware) -> Iterator[Hardware]:
         log.info("Asking the autoscaler for %s, for up to %g s.", needed, slot_timeout_s(cluster))
     pools = reserve(plan, slot_timeout_s(cluster), can_grow=True)
     try:
-        yield survey(found.device)
+        yield with_sglang(survey(found.device), config)
     finally:
         for pool in pools.values():
             pool.release()

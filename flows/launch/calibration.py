@@ -42,8 +42,10 @@ def _read(directory: RunDirectory, device: str) -> Calibration:
     if not (episodes and run.settings["workflow"]["stages"]):
         raise Refusal(f"'{directory.path}' has no finished training episode whose steps were all timed.")
     config = stored_config(directory)
+    for name, model in run.plan["models"].items():  # `auto` might choose another engine here than the run had
+        config.models[name].engine = {"sglang": "sglang", "sampler": "torch"}.get(model["engine"], "auto")
     fetch_configs(config)
-    plan = plan_for(config, Hardware(**hardware | {"nodes": hardware["nodes"] and tuple(hardware["nodes"])}))
+    plan = plan_for(config, Hardware.from_json(hardware))
     if unknown := memory_of(plan, config).unknown:
         path = plan.models[unknown[0]].spec.settings.path
         raise Refusal(f"'{directory.path}' used the model '{path}', whose config.json is not at hand.")

@@ -11,14 +11,16 @@ from typing import Any, Literal
 from conf.errors import Refusal
 from conf.schema import Config
 from flows.cluster.devices import profile_script
+from flows.launch.disk import disk_shortfalls
 from flows.launch.run_data import check_set_names, evaluated_paths, held_out_paths, setting_of
 from flows.plan.shapes import find_shape, find_shapes
-from flows.plan.types import Plan
+from flows.plan.types import Hardware, Plan
 from flows.report.trackers import check_trackers
 from stages.chat.loading import template_options
 from stages.data.sources import check_source
 from stages.engines.base import ModelSpec
 from stages.engines.sglang import check_compilers, check_sglang
+from stages.engines.sglang.interpreter import named_python
 from stages.metrics.profiler import check_profile
 from stages.models.checks import (
     check_architectures,
@@ -69,6 +71,8 @@ def check_run(config: Config, plan: Plan, weights: Literal["skip", "as_stored", 
 def lacking(config: Config, plan: Plan) -> Iterator[str]:
     """What a launch on this machine needs beyond a plan. It may be there where the run will start."""
     yield from config.workflow.blockers
+    if plan.hardware.device == "cuda" and plan.hardware.gpu_obstacle:
+        yield needs_a_usable_gpu(plan.hardware)
     runtime, specs = config.runtime, [placed.spec for placed in plan.models.values()]
     for spec in specs:
         if not spec.is_callable and not spec.settings.path:
@@ -89,6 +93,12 @@ def lacking(config: Config, plan: Plan) -> Iterator[str]:
             check()
         except Refusal as refusal:
             yield str(refusal)
+    if config.plan.require_fit:
+        yield from disk_shortfalls(config, plan)
+
+
+def needs_a_usable_gpu(hardware: Hardware) -> str:
+    return f"This run is made for GPUs (cluster.device=cuda), and torch can use none here.\n{hardware.gpu_obstacle}"
 
 
 @contextmanager
@@ -111,7 +121,8 @@ def _check_environment(spec: ModelSpec, config: Config, plan: Plan) -> None:
     with naming(spec):
         if spec.settings.url:
             check_callable(spec.settings)
-        if spec.in_server:
+        # `engine=auto` takes SGLang only where it is installed, unless an interpreter is named for it.
+        if spec.in_server and (spec.settings.engine == "sglang" or named_python(spec.settings)):
             check_sglang(spec.settings)
             if plan.hardware.device == "cuda" and not config.cluster.address:
                 check_compilers(os.environ | {name: str(value) for name, value in config.network.env.items()})

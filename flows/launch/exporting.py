@@ -12,17 +12,20 @@ from pathlib import Path
 from typing import Any
 
 from conf.errors import Refusal, suggest
+from conf.load import reload_config
 from conf.overrides import parse_override
 from conf.schema import AlgorithmConfig, Config
 from conf.schema.model import PARALLEL_SIZES
+from conf.secrets import REDACTED, without_variables
 from flows.launch.checks import naming
 from flows.launch.pinning import pin_revision
 from flows.plan.compile import stage_graphs
 from flows.plan.models import resolve_models
+from flows.plan.types import Hardware
 from flows.store import durable
 from flows.store.checkpoints import Manifest
 from flows.store.code import check_originals
-from flows.store.continuity import identity_of, stored_config
+from flows.store.continuity import identity_of
 from flows.store.directory import RunDirectory
 from flows.store.exported import CONFIGS
 from stages.chat.loading import template_text
@@ -81,7 +84,10 @@ def _require_empty(target: Path) -> None:
 
 
 def _settings(directory: RunDirectory, overrides: Sequence[str]) -> Config:
-    config = stored_config(directory, overrides)
+    # An export needs no service's key, so a variable may be unset.
+    config = reload_config(without_variables(directory.settings(), read_those_set=True), overrides)
+    if REDACTED in str(config.data.template_args):
+        raise Refusal("data.template_args holds a secret, which was not stored. Export the variable that it names.")
     check_originals(Config(workflow=config.workflow), directory)  # the stages say what each model is
     config.algorithm = replace(config.algorithm, loss=AlgorithmConfig.loss, loss_args={})  # its file may be gone
     pinned = directory.metadata().get("pinned", {})
@@ -93,9 +99,9 @@ def _trainer(directory: RunDirectory, config: Config, name: str | None) -> Model
     """As on the device that the run had, which decides an automatic dtype. It is put together on one rank."""
     if not directory.has_plan():
         raise Refusal(f"'{directory.path / 'plan.json'}' cannot be read. Resuming the run writes it again.")
-    device = json.loads((directory.path / "plan.json").read_bytes())["hardware"]["device"]
-    stages = [node.stage for node in stage_graphs(config, device)["train"].values()]
-    trainers = {name: spec for name, spec in resolve_models(stages, config, device).items() if spec.trains}
+    hardware = Hardware.from_json(json.loads((directory.path / "plan.json").read_bytes())["hardware"])
+    stages = [node.stage for node in stage_graphs(config, hardware)["train"].values()]
+    trainers = {name: spec for name, spec in resolve_models(stages, config, hardware).items() if spec.trains}
     name = config.workflow.sync.get(name, name) if name else next(iter(trainers))
     if name not in trainers:
         raise Refusal(f"The run trains no model '{name}'. {suggest(name, trainers)}")

@@ -115,7 +115,7 @@ class OpenEpisode:
     @cached_property
     def _before(self) -> dict[str, Graph]:
         in_force = config_at(self._past.config, self._past.changes, self.number)
-        return stage_graphs(_with_code_of(self._config, in_force), self._plan.hardware.device)
+        return stage_graphs(_with_code_of(self._config, in_force), self._plan.hardware)
 
     def _outdated(self, phase: str, keys: set[str]) -> set[str]:
         before, topics = self._before[phase], {topic_of(key) for key in keys}

@@ -1,6 +1,7 @@
 """Everything that can refuse a run, cheapest first: settings, slots, models, data. Then the run directory is taken."""
 
 import copy
+import json
 import logging
 import time
 from collections.abc import Iterator
@@ -13,7 +14,8 @@ from conf.errors import Refusal
 from conf.schema import Config
 from flows.cluster.scratch import Scratch
 from flows.launch.calibration import calibrate
-from flows.launch.checks import check_run, lacking, naming
+from flows.launch.checks import check_run, lacking, naming, needs_a_usable_gpu
+from flows.launch.disk import disk_shortfalls
 from flows.launch.layout import choose_layout, restore_layout
 from flows.launch.pinning import chat_digests, pin_first_paths, pin_revisions, with_pinned_template
 from flows.launch.run_data import RunData, episodes_for, held_out_paths, load_run_data
@@ -25,7 +27,7 @@ from flows.plan.fixes import why_it_does_not_fit
 from flows.plan.hardware import plan_for
 from flows.plan.nodes import assign_nodes
 from flows.plan.rehearsal import overflows, rehearse
-from flows.plan.render import as_json
+from flows.plan.render import as_json, engines_in_words, why_on_cpus
 from flows.plan.render_rehearsal import rehearsal_text
 from flows.plan.render_time import deadline_warnings
 from flows.plan.timing import with_timing
@@ -97,6 +99,7 @@ def _prepared(config: Config, hardware: Hardware, layout: Change | None, stack: 
     if config.workflow.blockers:
         raise Refusal("\n".join(config.workflow.blockers))
     directory, given = choose_directory(config), copy.deepcopy(config)
+    _require_the_gpus(config, hardware, directory)
     layout = choose_layout(config, hardware, directory) if config.plan.search else layout
     plan = plan_that_fits(config, hardware)
     directory.require_free()
@@ -116,6 +119,9 @@ def _prepared(config: Config, hardware: Hardware, layout: Change | None, stack: 
     pins |= pin_first_paths(config, steering.past.config if steering else None, before)
     plan = plan_that_fits(pinned, hardware)  # the models' configurations are at hand now
     check_run(pinned, plan, weights="skip")
+    if config.plan.require_fit and (shortfall := next(disk_shortfalls(pinned, plan), None)):
+        raise Refusal(shortfall)
+    _say_what_was_chosen(plan)
     stored = steering.past.metadata if steering else directory.metadata()  # a start may have ended before any work
     calibration = calibrate(config, plan.hardware, stored.get("calibration"))
     plan = with_timing(plan, pinned, calibration)
@@ -144,6 +150,29 @@ def _prepared(config: Config, hardware: Hardware, layout: Change | None, stack: 
     return Prepared(
         pinned, plan, directory, data.training, data.held_out, shipment.references, changes, turns, pins["first_paths"]
     )
+
+
+def _require_the_gpus(config: Config, hardware: Hardware, directory: RunDirectory) -> None:
+    """Refuses a run that is made for GPUs, or began on them, where torch can use none."""
+    if hardware.device == "cuda" and hardware.gpu_obstacle:
+        raise Refusal(needs_a_usable_gpu(hardware))
+    would_drop_to_cpus = hardware.device == "cpu" and config.cluster.device == "auto"
+    if not (would_drop_to_cpus and directory.has_work and directory.has_plan()):
+        return
+    if json.loads((directory.path / "plan.json").read_bytes())["hardware"]["device"] == "cuda":
+        cause = hardware.gpu_obstacle or "There is none, or CUDA_VISIBLE_DEVICES hides it."
+        raise Refusal(
+            f"The run in '{directory.path}' is on GPUs, and torch can use none here.\n{cause}\n"
+            "To go on without one: cluster.device=cpu"
+        )
+
+
+def _say_what_was_chosen(plan: Plan) -> None:
+    if why_cpus := why_on_cpus(plan):
+        log.warning("%s", why_cpus)
+    if plan.hardware.device == "cuda":
+        for sentence in engines_in_words(plan):
+            log.info("%s", sentence)
 
 
 def _warn_of_time(plan: Plan, searched: bool) -> None:

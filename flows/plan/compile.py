@@ -22,9 +22,9 @@ from stages.ops.registry import find_op
 
 
 def compile_plan(config: Config, hardware: Hardware) -> Plan:
-    graphs = stage_graphs(config, hardware.device)
+    graphs = stage_graphs(config, hardware)
     stages = [node.stage for graph in graphs.values() for node in graph.values()]
-    placement = place(resolve_models(stages, config, hardware.device), config)
+    placement = place(resolve_models(stages, config, hardware), config)
     if rounds := plan_rounds(graphs["train"], placement, config):
         graphs["train"] = rollout_first(graphs["train"], rounds)
     shapes = find_shapes(placed.spec for placed in placement.models.values())
@@ -46,8 +46,8 @@ def compile_plan(config: Config, hardware: Hardware) -> Plan:
     return Plan(config.workflow.name, hardware, placement, graphs, phases, parts, at_rest, totals, rounds)
 
 
-def stage_graphs(config: Config, device: str) -> dict[str, Graph]:
-    workflow, differs = config.workflow, sampler_differs(config, device)
+def stage_graphs(config: Config, hardware: Hardware) -> dict[str, Graph]:
+    workflow, differs = config.workflow, sampler_differs(config, hardware)
     stages = bind_stages(workflow.stages, config, differs)
     if config.samples_in_rounds:
         stages = bind_stages(with_correction(workflow.stages, stages), config, differs)

@@ -2,7 +2,6 @@
 
 import math
 import os
-import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,8 +13,10 @@ from conf.schema import Config
 from flows.plan.apart import how_to_place_apart
 from flows.plan.compile import compile_plan
 from flows.plan.footprint import GIB, USABLE_HOST_SHARE
+from flows.plan.gpus import Gpus, find_gpus
 from flows.plan.rounds import SharedSlots
 from flows.plan.types import Hardware, Plan
+from stages.engines.sglang.interpreter import find_installs
 
 
 def plan_for(config: Config, found: Hardware | None = None) -> Plan:
@@ -56,18 +57,23 @@ def compile_on(config: Config, hardware: Hardware) -> Plan:
 
 
 def described_hardware(config: Config) -> Hardware:
+    """Returns the hardware that the settings describe. It is this machine, unless they describe more than that."""
     cluster = config.cluster
-    here = local_hardware(cluster.device)
     nodes = (cluster.gpus_per_node,) * (cluster.num_nodes or 1) if cluster.gpus_per_node else None
-    elsewhere = cluster.address or (cluster.num_nodes or 1) > 1 or here.nodes == (0,)
-    if elsewhere:
-        return Hardware("cuda" if cluster.device == "auto" and cluster.gpu_memory_gb else here.device, nodes)
-    return replace(here, nodes=nodes or here.nodes)
+    if cluster.address or (cluster.num_nodes or 1) > 1:
+        has_gpus = cluster.device == "cuda" or (cluster.device == "auto" and cluster.gpu_memory_gb)
+        return Hardware("cuda" if has_gpus else local_hardware(cluster.device).device, nodes)
+    here = local_hardware(cluster.device)
+    if here.nodes == (0,):
+        return Hardware("cuda", nodes, gpu_obstacle=here.gpu_obstacle)
+    if nodes and here.nodes and nodes > here.nodes:
+        return replace(here, nodes=nodes, old_gpus=False)
+    return replace(_with_local_sglang(here, config), nodes=nodes or here.nodes)
 
 
 def embedded_hardware(config: Config) -> Hardware:
     cluster = config.cluster
-    here = local_hardware(cluster.device)
+    here = _with_local_sglang(local_hardware(cluster.device), config)
     if not cluster.gpus_per_node:
         return here
     if here.nodes is None:
@@ -76,28 +82,18 @@ def embedded_hardware(config: Config) -> Hardware:
 
 
 def local_hardware(device: str) -> Hardware:
-    """This machine. As CPU slots it offers as many as are asked for."""
-    gpus = [] if device == "cpu" else gpu_memory(os.environ.get("CUDA_VISIBLE_DEVICES"))
-    if gpus or device == "cuda":
-        return Hardware("cuda", (len(gpus),), min(gpus, default=None), host_memory())
-    return Hardware("cpu", None, None, host_memory())
+    """Returns this machine, with the GPUs that torch can use. As CPU slots it offers as many as are asked for."""
+    gpus = Gpus() if device == "cpu" else find_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    if gpus.sizes or device == "cuda":
+        smallest = min(gpus.sizes, default=None)
+        return Hardware("cuda", (len(gpus.sizes),), smallest, host_memory(), not gpus.bf16, gpus.obstacle)
+    return Hardware("cpu", None, None, host_memory(), gpu_obstacle=gpus.obstacle)
 
 
-def gpu_memory(visible: str | None) -> list[float]:
-    """The bytes of each visible GPU. Asking `nvidia-smi` spares the driver a CUDA context."""
-    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits"]
-    try:
-        rows = [line.split(", ") for line in subprocess.check_output(query, text=True, timeout=20).splitlines()]
-        gpus = [(index, uuid, float(mebibytes) * 2**20) for index, uuid, mebibytes in rows]
-    except (subprocess.SubprocessError, OSError, ValueError):
-        return []
-    names = [name.strip() for name in (visible or "").split(",") if name.strip()]
-    return [
-        size
-        for index, uuid, size in gpus
-        if visible is None
-        or any(name == index or (name.startswith("GPU-") and uuid.startswith(name)) for name in names)
-    ]
+def _with_local_sglang(here: Hardware, config: Config) -> Hardware:
+    if here.device == "cpu" or here.nodes == (0,):
+        return here
+    return replace(here, sglang=find_installs(config))
 
 
 def host_memory() -> float:

@@ -42,9 +42,8 @@ def host_bytes_by_use(
             add("save_snapshot", name, footprint.trained * SNAPSHOT_BYTES / footprint.placed.ranks)
         if not footprint.part("optimizer"):
             add("optimizer", name, footprint.optimizer + footprint.gradients)
-        # Models load in turn. A node's ranks map the same files, and each converts one tensor at a time. On a CPU
-        # the slots are host memory themselves, and mapped pages give way to the tensors.
-        files = footprint.parameters * footprint.width if on_gpus else 0
+        # Models load in turn, and each rank converts one tensor at a time. The files are only mapped, and the kernel
+        # drops their pages when memory is wanted.
         for node, ranks in ranks_by_node(name).items():
-            nodes[node]["loading"] = max(nodes[node]["loading"], files + ranks * 4 * footprint.shape.largest_tensor)
+            nodes[node]["loading"] = max(nodes[node]["loading"], ranks * 4 * footprint.shape.largest_tensor)
     return nodes

@@ -44,14 +44,14 @@ class Layouts:
     def __init__(self, config: Config, hardware: Hardware, slots: int | None, kept: Collection[str]) -> None:
         """Without `slots`, there are as many as the settings take."""
         self.config, self.hardware, self.kept = config, hardware, kept
-        self.graphs = stage_graphs(config, hardware.device)
+        self.graphs = stage_graphs(config, hardware)
         stages = [node.stage for graph in self.graphs.values() for node in graph.values()]
         # What a model is does not depend on its slots, but a number that its sizes do not divide is refused.
         divisible = {
             f"models.{name}.num_gpu": math.prod(getattr(model, key) for key in PARALLEL_SIZES)
             for name, model in config.models.items()
         }
-        specs = resolve_models(stages, changed(config, divisible), hardware.device)
+        specs = resolve_models(stages, changed(config, divisible), hardware)
         self.specs = {name: spec for name, spec in specs.items() if not spec.is_callable}
         self.shapes = find_shapes(self.specs.values())
         as_set = sum(max(config.models[name].num_gpu for name in pool) for pool in self._pools_as_set())

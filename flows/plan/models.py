@@ -6,6 +6,8 @@ from conf.errors import Refusal, suggest
 from conf.schema import Config, ModelConfig
 from conf.schema.model import PARALLEL_SIZES
 from flows.plan.binding import bind_stages, check_name
+from flows.plan.generators import choose_engine
+from flows.plan.types import Hardware
 from stages.engines.kinds import KINDS, Head, Kind, ModelSpec, resolve_dtype
 from stages.engines.sglang.lora_support import adapter_obstacle
 from stages.engines.sglang.sizes import check_flags
@@ -15,13 +17,13 @@ from stages.stage import Binding
 HEADS: dict[str | None, Head] = {"sampling": "lm", "logprobs": "lm", "values": "value", "scores": "score"}
 
 
-def resolve_models(stages: list[Binding], config: Config, device: str) -> dict[str, ModelSpec]:
+def resolve_models(stages: list[Binding], config: Config, hardware: Hardware) -> dict[str, ModelSpec]:
     """The models that some stage uses. The others are left out of the run."""
     uses = {name: [stage for stage in stages if stage.model == name] for name in config.models}
-    specs = {name: _spec(name, used, config, device) for name, used in uses.items() if used}
+    specs = {name: _spec(name, used, config, hardware) for name, used in uses.items() if used}
     for spec in specs.values():
         if spec.generates:
-            _check_generator(spec, device)
+            _check_generator(spec, hardware.device)
         if spec.in_server:
             check_flags(spec)
     for receiver, source in config.workflow.sync.items():
@@ -30,11 +32,11 @@ def resolve_models(stages: list[Binding], config: Config, device: str) -> dict[s
                 raise Refusal(f"workflow.sync names the model '{name}'. {suggest(name, config.models)}")
         if receiver in specs:
             _check_sync(specs[receiver], specs.get(source), source)
-            specs[receiver] = _with_adapters(specs[receiver], specs[source], device)
+            specs[receiver] = _with_adapters(specs[receiver], specs[source], hardware.device)
     return specs
 
 
-def sampler_differs(config: Config, device: str) -> bool:
+def sampler_differs(config: Config, hardware: Hardware) -> bool:
     """Whether the sampler's log-probabilities may not be the trainer's own."""
     if config.algorithm.recompute_logprobs != "auto":
         return config.algorithm.recompute_logprobs == "always"
@@ -44,19 +46,15 @@ def sampler_differs(config: Config, device: str) -> bool:
     generators = {stage.model for stage in stages if stage.needs == "sampling"}
     trainers = {config.workflow.sync.get(str(generator)) for generator in generators}
     return any(
-        KINDS[_generator_kind(model, device)].in_server
-        or resolve_dtype(model, device) == "bf16"
+        KINDS[choose_engine(model, hardware).kind].in_server
+        or resolve_dtype(model, hardware.bf16) == "bf16"
         or SyncPolicy(model.sync_frequency).lags
         for name, model in config.models.items()
         if name in generators | trainers
     )
 
 
-def _generator_kind(model: ModelConfig, device: str) -> Kind:
-    return "sglang" if model.engine == "sglang" or (model.engine == "auto" and device == "cuda") else "sampler"
-
-
-def _spec(name: str, uses: list[Binding], config: Config, device: str) -> ModelSpec:
+def _spec(name: str, uses: list[Binding], config: Config, hardware: Hardware) -> ModelSpec:
     check_name(name, "model")
     model = config.models[name]
     needs = {stage.needs: stage.name for stage in uses}
@@ -67,7 +65,10 @@ def _spec(name: str, uses: list[Binding], config: Config, device: str) -> ModelS
     if model.trainable is not None and model.trainable != bool(updates):
         fact = f"stage '{updates[0]}' updates it" if updates else "no stage of the workflow updates it"
         raise Refusal(f"models.{name}.trainable is {str(model.trainable).lower()}, but {fact}. Leave the setting out.")
-    kind: Kind = "trainer" if updates else _generator_kind(model, device) if "sampling" in needs else "frozen"
+    kind: Kind = "trainer" if updates else "frozen"
+    why_engine = None
+    if "sampling" in needs and not updates:
+        kind, why_engine = choose_engine(model, hardware)
     if model.is_callable:
         if set(needs) != {"scores"} or updates:
             raise Refusal(
@@ -83,7 +84,8 @@ def _spec(name: str, uses: list[Binding], config: Config, device: str) -> ModelS
         kind, head = "judge", "lm"
     in_training = any(stage.model == name and stage.when for stage in config.workflow.stages.values())
     staleness = config.runtime.max_staleness if source and "sampling" in needs and in_training else 0
-    return ModelSpec(name, model, kind, head, resolve_dtype(model, device), source, staleness=staleness)
+    dtype = resolve_dtype(model, hardware.bf16)
+    return ModelSpec(name, model, kind, head, dtype, source, staleness=staleness, why_engine=why_engine)
 
 
 def _check_slots(name: str, model: ModelConfig) -> None:

@@ -32,7 +32,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "fits": plan.fits,
         "shortfalls": plan.estimate.shortfalls,
         "unknown": plan.estimate.unknown,
-        "hardware": asdict(plan.hardware),
+        "hardware": plan.hardware.as_json(),
         "pools": {name: {"size": pool.size} for name, pool in plan.placement.pools.items()},
         "models": {
             name: {
@@ -40,6 +40,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
                 "slots": placed.slots,
                 "team": placed.worker_group,
                 "engine": placed.spec.kind,
+                "engine_reason": placed.spec.why_engine,
                 "dtype": placed.spec.dtype,
                 "tensor_model_parallel_size": placed.spec.tp_size,
                 "sequence_parallel_size": placed.spec.sp_size,
@@ -85,9 +86,13 @@ def as_text(plan: Plan) -> str:
     total, estimate = plan.placement.total_gpus, plan.estimate
     slots = slots_in_words(total, plan.hardware.device)
     verdict = {True: "fits", False: "does not fit", None: f"fit unknown without {', '.join(estimate.unknown)}"}
-    lines = [f"{plan.workflow} on {slots}: {verdict[plan.fits]}", "", "Slots", *_slot_map(plan), "", "Models"]
+    lines = [f"{plan.workflow} on {slots}: {verdict[plan.fits]}", "", "Slots", *_slot_map(plan)]
+    if why_cpus := why_on_cpus(plan):
+        lines.append(f"  {why_cpus}")
+    lines += ["", "Models"]
     header = ["model", "engine", "parallelism", "parameters", "weights", "optimizer", "kv cache"]
     lines += table([header, *(_model_row(plan, placed) for placed in plan.models.values())])
+    lines += [f"  {sentence}" for sentence in engines_in_words(plan)]
     for spec in (placed.spec for placed in plan.models.values() if placed.spec.why_merged):
         lines.append(f"  '{spec.name}' is sent merged weights, and not the adapters alone: {spec.why_merged}.")
     phase = _main_phase(plan)
@@ -109,6 +114,22 @@ def as_text(plan: Plan) -> str:
     if plan.timing:
         lines += ["", "Time, as predicted", *table(time_rows(plan, plan.timing))]
     return "\n".join(lines)
+
+
+def why_on_cpus(plan: Plan) -> str | None:
+    """Returns why the plan leaves the GPUs of its machine alone, where nobody asked it to."""
+    if plan.hardware.device == "cpu" and plan.hardware.gpu_obstacle:
+        return f"The slots are CPUs, since torch can use no GPU. {plan.hardware.gpu_obstacle}"
+    return None
+
+
+def engines_in_words(plan: Plan) -> list[str]:
+    """Returns a sentence for each generator, with its engine and the reason."""
+    return [
+        f"'{name}' generates with {'SGLang' if placed.spec.in_server else 'the built-in sampler'}: {reason}."
+        for name, placed in plan.models.items()
+        if (reason := placed.spec.why_engine)
+    ]
 
 
 def _main_phase(plan: Plan) -> str:

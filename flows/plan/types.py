@@ -1,11 +1,13 @@
 """The plan: every decision about devices, order and offload, made once and never changed."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, Literal
 
 from flows.plan.steps import EpisodeParts, Step
 from stages.engines.base import ModelSpec, Part
+from stages.engines.sglang.interpreter import Install
 from stages.stage import Binding
 
 Slot = tuple[str, int]  # a pool's name, and an index in it
@@ -88,6 +90,22 @@ class Hardware:
     nodes: tuple[int, ...] | None = None  # the slots of each
     slot_bytes: float | None = None
     host_bytes: float | None = None
+    old_gpus: bool = False  # whether they only emulate bf16
+    gpu_obstacle: str | None = None  # why torch cannot use the GPUs that are there, and the command that mends it
+    # What the GPUs' machine has of SGLang, by each value of `sglang.python`. Empty where it was not asked.
+    sglang: Mapping[str | None, Install] = field(default_factory=dict, hash=False)
+
+    @property
+    def bf16(self) -> bool:
+        """Whether `dtype=auto` means bf16."""
+        return self.device == "cuda" and not self.old_gpus
+
+    def as_json(self) -> dict[str, Any]:
+        return {entry.name: getattr(self, entry.name) for entry in fields(self) if entry.name != "sglang"}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Hardware":
+        return cls(**stored | {"nodes": stored["nodes"] and tuple(stored["nodes"])})
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ class InForce:
             return self._plan.graphs["train"]
         # The stages of the evaluation may be in a file that is gone.
         config = replace(config, workflow=replace(config.workflow, eval={}))
-        return stage_graphs(config, self._plan.hardware.device)["train"]
+        return stage_graphs(config, self._plan.hardware)["train"]
 
     def just_changed(self, episode: int) -> frozenset[str]:
         return frozenset(key for change in self._changes if change.episode == episode for key in change.settings)

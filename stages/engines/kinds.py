@@ -13,6 +13,7 @@ Head = Literal["lm", "value", "score"]
 Part = Literal["weights", "optimizer", "kv_cache"]
 Dtype = Literal["fp32", "bf16"]
 TORCH_DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16"}
+BF16_CAPABILITY = (8, 0)  # an older GPU, such as a T4 or a V100, only emulates bf16
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,8 @@ KINDS: dict[Kind, EngineKind] = {
 PARTS = {name: kind.parts for name, kind in KINDS.items()}
 
 
-def resolve_dtype(settings: ModelConfig, device: str) -> Dtype:
-    return "bf16" if settings.dtype == "bf16" or (settings.dtype == "auto" and device == "cuda") else "fp32"
+def resolve_dtype(settings: ModelConfig, slots_have_bf16: bool) -> Dtype:
+    return "bf16" if settings.dtype == "bf16" or (settings.dtype == "auto" and slots_have_bf16) else "fp32"
 
 
 def offloads_to_host(config: Config, device: str) -> bool:
@@ -62,6 +63,7 @@ class ModelSpec:
     adapters: LoraConfig | None = None  # those of its `source`, if it keeps its own base and a sync sends only them
     why_merged: str | None = None  # why a server gets merged weights, though `lora.sync` asks for the adapters
     first_path: str | None = None  # its `path` when the run began, which seeds new heads and adapters
+    why_engine: str | None = None  # of a generator: why it has this `kind`
 
     @property
     def parts(self) -> tuple[Part, ...]:

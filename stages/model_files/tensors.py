@@ -5,7 +5,8 @@ import os
 import pickle
 import re
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -25,16 +26,25 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def in_buckets(tensors: Iterable[tuple[str, Tensor]], bucket_mb: float) -> Iterator[Bucket]:
-    """A tensor over the limit goes alone."""
+def in_buckets(
+    tensors: Iterable[tuple[str, Tensor]], bucket_mb: float, unit_of: Callable[[str], str] | None = None
+) -> Iterator[Bucket]:
+    """Yields buckets of at most `bucket_mb`, in which neighbours with the same `unit_of(name)` stay together.
+
+    A tensor or a unit over the limit goes alone.
+    """
+    units: Iterable[Bucket] = ([entry] for entry in tensors)
+    if unit_of:
+        units = (list(unit) for _, unit in groupby(tensors, key=lambda entry: unit_of(entry[0])))
     bucket: Bucket = []
     size = 0
-    for name, tensor in tensors:
-        if bucket and size + tensor.nbytes > bucket_mb * 2**20:
+    for unit in units:
+        unit_size = sum(tensor.nbytes for _, tensor in unit)
+        if bucket and size + unit_size > bucket_mb * 2**20:
             yield bucket
             bucket, size = [], 0
-        bucket.append((name, tensor))
-        size += tensor.nbytes
+        bucket += unit
+        size += unit_size
     if bucket:
         yield bucket
 

@@ -121,7 +121,8 @@ def check_logprob_gap(batch: Batch, context: Context[Trainable], results: list[S
     lagging = "weight_version" in batch and (batch["weight_version"] < version_before(context.episode)).any()
     if lagging and (config.samples_in_rounds or any(SyncPolicy(sampler.sync_frequency).lags for sampler in samplers)):
         return
-    dtypes = {trainer.spec.dtype, *(resolve_dtype(sampler, trainer.rank_context.device) for sampler in samplers)}
+    on_gpu = trainer.rank_context.device == "cuda"
+    dtypes = {trainer.spec.dtype, *(resolve_dtype(sampler, on_gpu) for sampler in samplers)}
     dtype = "bf16" if "bf16" in dtypes else "fp32"
     if total > GAP_TOLERANCE[dtype] * count:
         context.warn(

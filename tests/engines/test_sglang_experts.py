@@ -14,6 +14,7 @@ from conf.schema import Config, ModelConfig
 from conf.schema.sglang import SglangConfig
 from flows.plan.compile import stage_graphs
 from flows.plan.models import resolve_models
+from flows.plan.types import Hardware
 from stages.engines.base import ModelSpec, RankContext
 from stages.engines.sglang import SglangEngine
 from stages.models.capabilities import expert_modules
@@ -103,4 +104,6 @@ def test_it_takes_a_trainers_experts_and_reports_its_routing(tmp_path, family, t
 def test_a_generator_is_refused_a_size_that_it_cannot_use(settings, cause):
     config = load_config(["+experiment=tiny", f"models.policy={{num_gpu:2,{settings}}}"])
     with pytest.raises(Refusal, match=cause):
-        resolve_models([node.stage for node in stage_graphs(config, "cpu")["train"].values()], config, "cpu")
+        resolve_models(
+            [node.stage for node in stage_graphs(config, Hardware("cpu"))["train"].values()], config, Hardware("cpu")
+        )

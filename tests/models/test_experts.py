@@ -10,6 +10,7 @@ from conf.errors import Refusal
 from conf.load import load_config
 from conf.schema import SamplingConfig
 from flows.plan.compile import stage_graphs
+from flows.plan.types import Hardware
 from stages.batch import Ragged
 from stages.engines.training.trainer import Trainer
 from stages.models.capabilities import expert_modules
@@ -143,7 +144,7 @@ def test_replay_is_refused_where_it_could_do_nothing(tmp_path):
     with pytest.raises(Refusal, match=r"would do nothing.*has no experts"):
         run(tmp_path, "algorithm.replay_routing=true")
     with pytest.raises(Refusal, match="trains on nothing"):
-        stage_graphs(load_config(["workflow=sft", "algorithm.replay_routing=true"]), "cpu")
+        stage_graphs(load_config(["workflow=sft", "algorithm.replay_routing=true"]), Hardware("cpu"))
 
 
 def test_a_router_that_does_not_take_the_top_k_is_refused(tmp_path):

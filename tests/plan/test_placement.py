@@ -7,7 +7,7 @@ from flows.plan.hardware import plan_for
 from flows.plan.models import resolve_models
 from flows.plan.nodes import assign_nodes
 from flows.plan.placement import place
-from flows.plan.types import Pool
+from flows.plan.types import Hardware, Pool
 
 SIX = ("policy", "reference", "reward", "value", "ppo_policy", "ppo_value")
 
@@ -84,8 +84,8 @@ def test_a_model_shares_only_a_trainer_that_is_split_as_it_needs(split, sharing)
     overrides = [f"models.{name}.num_gpu=2" for name in ("policy", "ppo_policy", "reference")]
     overrides += ["workflow=grpo", "models.ppo_policy.lora.rank=2", *(f"models.{key}=2" for key in split)]
     config = load_config(["+experiment=tiny", *overrides])
-    stages = [node.stage for node in stage_graphs(config, "cpu")["train"].values()]
-    placement = place(resolve_models(stages, config, "cpu"), config)
+    stages = [node.stage for node in stage_graphs(config, Hardware("cpu"))["train"].values()]
+    placement = place(resolve_models(stages, config, Hardware("cpu")), config)
     assert {name for name, placed in placement.models.items() if placed.spec.shares} == sharing
 
 

@@ -24,6 +24,7 @@ from stages.models.skeleton import build_skeleton
 from stages.models.unused_tensors import OTHER_MODALITIES
 
 ALIGNMENT = 256
+ATTENTION_BLOCK = re.compile(r".*?(attn|attention)\.")
 
 
 class Handoff:
@@ -76,7 +77,7 @@ class Handoff:
         return ((key, tensor) for key in keys if (tensor := layout.stored.read(key)).is_floating_point())
 
     def _send_all(self, tensors: Iterator[tuple[str, torch.Tensor]], dtype: torch.dtype) -> None:
-        for bucket in in_buckets(tensors, self._rank_context.config.runtime.bucket_mb):
+        for bucket in in_buckets(tensors, self._rank_context.config.runtime.bucket_mb, unit_of=loaded_with):
             if self._ipc:
                 self._send_by_ipc(bucket, dtype)
             elif self._server:
@@ -133,6 +134,16 @@ class Handoff:
         if len(findings) != self._spec.tp_size or any(findings):
             problem = max(findings, default="") or f"only {len(findings)} of its ranks answered"
             raise StaleWeights(f"The SGLang server of '{self._spec.name}' did not take its weights: {problem}")
+
+
+def loaded_with(name: str) -> str:
+    """Returns a key that is equal for the tensors that must reach SGLang in one call.
+
+    Some of its loaders fuse projections of one attention block, such as DeepSeek's `q_a_proj` and `kv_a_proj_with_mqa`.
+    They hold the first only until the call ends.
+    """
+    block = ATTENTION_BLOCK.match(name)
+    return block[0] if block else name
 
 
 def ipc_obstacle(spec: ModelSpec) -> str | None:

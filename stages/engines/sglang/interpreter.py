@@ -1,19 +1,28 @@
 """The Python environment that has SGLang, which need not be the worker's."""
 
+import json
 import os
+import shlex
 import shutil
 import subprocess
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from conf.errors import Refusal
-from conf.schema import ModelConfig
+from conf.schema import Config, ModelConfig
 
-PROBE = """
-import importlib.metadata, importlib.util
-if importlib.util.find_spec("sglang"):
-    print("torch", importlib.metadata.version("torch"))
+RELEASE = "0.5.23"
+# Importing SGLang's registry of models takes a minute, so the names are read from the files that it would import.
+PROBE = r"""
+import importlib.metadata, importlib.util, json, pathlib, re
+if package := importlib.util.find_spec("sglang"):
+    files = [file for root in package.submodule_search_locations for file in pathlib.Path(root).glob("srt/models/*.py")]
+    entries = [re.findall(r"^EntryClass = (\[[^]]*|\w+)", file.read_text("utf-8"), re.MULTILINE) for file in files]
+    names = re.findall(r"\w+", " ".join(sum(entries, [])))
+    print(json.dumps({"torch": importlib.metadata.version("torch"), "architectures": names}))
 """
 NVIDIA_PROBE = """
 import importlib.util
@@ -21,14 +30,45 @@ package = importlib.util.find_spec("nvidia")
 print(*(package.submodule_search_locations if package else ()), sep="\\n")
 """
 DEFAULT_NVCC = "/usr/local/cuda/bin/nvcc"
+INSTALL = f"{shlex.quote(sys.executable)} -m pip install sglang=={RELEASE}"
 ADVICE = (
-    "Install it with `pip install 'rota-rlhf[sglang]'`, or name an interpreter that has it in the model's\n"
+    f"Install it with `{INSTALL}`, or name an interpreter that has it in the model's\n"
     "sglang.python or in $ROTA_SGLANG_PYTHON, or set the model's engine=torch."
 )
 
 
+@dataclass(frozen=True)
+class Install:
+    """What one interpreter has of SGLang."""
+
+    architectures: frozenset[str] | None = None  # those that it implements
+    obstacle: str | None = None  # why no server can start on a GPU
+    is_misnamed: bool = False  # whether the user named this interpreter for SGLang, and it has none
+
+
+def find_installs(config: Config) -> dict[str | None, Install]:
+    """Returns what this machine has of SGLang, by each `sglang.python` of the models with `engine=auto`."""
+    environment = os.environ | {name: str(value) for name, value in config.network.env.items()}
+    models = {model.sglang.python: model for model in config.models.values() if model.engine == "auto"}
+    return {python: _find_install(model, environment) for python, model in models.items()}
+
+
+def _find_install(settings: ModelConfig, environment: Mapping[str, str]) -> Install:
+    try:
+        architectures = frozenset(_inspect(sglang_python(settings))["architectures"])
+    except Refusal:
+        return Install(
+            obstacle=f"SGLang is not installed (`{INSTALL}` adds it)", is_misnamed=bool(named_python(settings))
+        )
+    return Install(architectures, _missing_compiler(environment))
+
+
+def named_python(settings: ModelConfig) -> str | None:
+    return settings.sglang.python or os.environ.get("ROTA_SGLANG_PYTHON")
+
+
 def sglang_python(settings: ModelConfig) -> str:
-    name = settings.sglang.python or os.environ.get("ROTA_SGLANG_PYTHON") or sys.executable
+    name = named_python(settings) or sys.executable
     found = shutil.which(os.path.expanduser(name))
     if not found:
         raise Refusal(f"SGLang's interpreter '{name}' is not a program here.\n{ADVICE}")
@@ -37,12 +77,7 @@ def sglang_python(settings: ModelConfig) -> str:
 
 def server_torch_version(settings: ModelConfig) -> str:
     """Raises `Refusal` if the interpreter has no SGLang. It imports neither package, so it is quick."""
-    python = sglang_python(settings)
-    probe = _run(python, PROBE)
-    words = probe.stdout.split()
-    if probe.returncode or words[-2:-1] != ["torch"]:
-        raise Refusal(f"'{python}' has no SGLang.\n{ADVICE}")
-    return words[-1]
+    return str(_inspect(sglang_python(settings))["torch"])
 
 
 def check_sglang(settings: ModelConfig) -> None:
@@ -56,7 +91,12 @@ def cuda_runtime_folders(settings: ModelConfig) -> list[str]:
 
 
 def check_compilers(environment: Mapping[str, str]) -> None:
-    """On CUDA, SGLang builds kernels as it starts. The compilers are looked for where it looks for them."""
+    if missing := _missing_compiler(environment):
+        raise Refusal(f"{missing}. The model's engine=torch needs no compiler.")
+
+
+def _missing_compiler(environment: Mapping[str, str]) -> str | None:
+    """Looks for the compilers where SGLang does, which builds kernels as it starts on CUDA."""
     search_path = environment.get("PATH")
     toolkit = environment.get("CUDA_HOME") or environment.get("CUDA_PATH")
     nvcc = f"{toolkit}/bin/nvcc" if toolkit else shutil.which("nvcc", path=search_path) or DEFAULT_NVCC
@@ -67,10 +107,16 @@ def check_compilers(environment: Mapping[str, str]) -> None:
     for command, advice in needs.items():
         program = command.partition(" ")[0]  # as in CXX="ccache g++"
         if not shutil.which(program, path=search_path):
-            raise Refusal(
-                f"SGLang compiles GPU kernels as it starts, and '{program}' is not a program here.\n"
-                f"{advice}. The model's engine=torch needs no compiler."
-            )
+            return f"SGLang compiles GPU kernels as it starts, and '{program}' is not a program here. {advice}"
+    return None
+
+
+def _inspect(python: str) -> dict[str, Any]:
+    probe = _run(python, PROBE)
+    last_line = probe.stdout.strip().rpartition("\n")[2]
+    if probe.returncode or not last_line.startswith('{"torch"'):
+        raise Refusal(f"'{python}' has no SGLang.\n{ADVICE}")
+    return dict(json.loads(last_line))
 
 
 def _run(python: str, program: str) -> subprocess.CompletedProcess[str]:

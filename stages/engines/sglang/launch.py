@@ -8,6 +8,7 @@ from stages.engines.kinds import TORCH_DTYPE_NAMES
 from stages.engines.sglang.interpreter import cuda_runtime_folders
 from stages.engines.sglang.lora_support import adapted_stacks
 from stages.engines.sglang.sizes import server_sizes
+from stages.engines.sglang.support import needs_triton
 from stages.model_files.folders import config_at_hand
 from stages.seeds import derive_seed
 
@@ -56,6 +57,8 @@ def server_flags(spec: ModelSpec, rank_context: RankContext, model: Path) -> lis
             f"--max-running-requests={sizes.requests}",
             f"--cuda-graph-max-bs-decode={sizes.requests}",  # a larger batch would decode without a graph
         ]
+        if needs_triton(config_at_hand(spec.settings) or {}, spec.dtype):
+            flags.append("--attention-backend=triton")
         if config.runtime.offload != "never":
             # SGLang's prefill graphs refuse to start where graphs can be released.
             flags += ["--enable-memory-saver", "--disable-prefill-cuda-graph"]
@@ -67,7 +70,9 @@ def server_flags(spec: ModelSpec, rank_context: RankContext, model: Path) -> lis
 def server_environment(spec: ModelSpec, rank_context: RankContext) -> dict[str, str]:
     ranks = range(rank_context.rank, rank_context.rank + spec.tp_size)
     environment = {name: value for name, value in os.environ.items() if name not in NOT_INHERITED}
-    environment |= {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}  # a replica stays on one node
+    # A replica stays on one node, so none of its ports need face the network.
+    environment |= {"SGLANG_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    environment.setdefault("NCCL_SOCKET_IFNAME", "lo")  # a network profile's plugin may need its own
     direct = environment.get("no_proxy") or environment.get("NO_PROXY")
     environment["no_proxy"] = f"{direct},127.0.0.1" if direct else "127.0.0.1"  # it warms up by calling itself
     if rank_context.device == "cuda":
