@@ -6,7 +6,7 @@ from pathlib import Path
 
 from conf.errors import Refusal, suggest
 from conf.schema import Config, ModelConfig
-from conf.schema.reward import JudgeConfig
+from conf.schema.reward import OPENAI_KEY, JudgeConfig
 from conf.text_files import CODE_PAGES, UNICODE, detect_encoding
 
 MAX_RUBRIC_BYTES = 2**20
@@ -16,7 +16,8 @@ TEXT_SUFFIXES = (".txt", ".md")
 
 def settle_judges(config: Config) -> None:
     for name, model in config.models.items():
-        if model.judge != JudgeConfig():
+        # What `--cfg job` printed before that key had to be named has it for every model, judge or not.
+        if model.judge not in (JudgeConfig(), JudgeConfig(api_key_env=OPENAI_KEY)):
             _settle(f"models.{name}", model, config)
 
 

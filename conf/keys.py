@@ -1,10 +1,11 @@
 """Dotted keys, and what each is in the schema."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import is_dataclass
 from typing import Any, Literal, get_args, get_origin
 
 from conf.schema import Config
+from conf.schema.setting import members
 
 
 def kind_of(key: str) -> Literal["section", "setting"] | None:
@@ -20,10 +21,10 @@ def type_of(key: str) -> Any:
     for name in key.split("."):
         if not _is_a_section(kind):
             return Any
-        members = {item.name: item.type for item in fields(kind)} if is_dataclass(kind) else {name: get_args(kind)[1]}
-        if name not in members:
+        types = {item.name: item.type for item in members(kind)} if is_dataclass(kind) else {name: get_args(kind)[1]}
+        if name not in types:
             return None
-        kind = members[name]
+        kind = types[name]
     return kind
 
 

@@ -15,6 +15,7 @@ from conf.chatlearn.experiment import save_experiment
 from conf.chatlearn.importer import Importer, is_option
 from conf.check import check_ranges, check_reach
 from conf.compose import CONF_DIR, GROUPS, Sources, compose, run_directory, with_time
+from conf.environment import noting_variables
 from conf.errors import Refusal, suggest
 from conf.explain import explained
 from conf.given import note_given
@@ -49,12 +50,12 @@ def load_config(
 
 
 def load_settings(overrides: Settings, sources: Sources, workflow: str | None, sweeping: bool = False) -> Config:
-    choices, values = _split(overrides, sources, sweeping)
-    with explained():
+    with noting_variables() as variables, explained():
+        choices, values = _split(overrides, sources, sweeping)  # it resolves what a Hydra program hands over
         if any(map(is_option, values)):
-            return _import(choices, values, sources, workflow)
+            return _import(choices, values, sources, workflow, variables)
         composed = _composed(choices, sources, workflow, sweeping)
-        config = _checked(_merged([composed], values))
+        config = _checked(_merged([composed], values), variables)
     note_given(config, values, composed)
     check_reach(config, (override.key for override in values))
     if workflow and "workflow" not in choices and config.workflow.name != workflow:
@@ -76,8 +77,8 @@ def reload_config(stored: dict[str, Any], overrides: Sequence[str] = ()) -> Conf
             raise Refusal(f"A resumed run keeps its {group}. Give the settings that should change, one by one.")
         kept = {"address": stored[group]["address"]} if group == "cluster" else {}
         stored = {**stored, group: OmegaConf.merge(kept, OmegaConf.load(CONF_DIR / group / f"{choice.value}.yaml"))}
-    with explained():
-        config = _checked(_merged([with_links(stored)], values))
+    with noting_variables() as variables, explained():
+        config = _checked(_merged([with_links(stored)], values), variables)
     note_given(config, values)
     return config
 
@@ -131,12 +132,18 @@ def _composed(
     return tree
 
 
-def _import(choices: dict[str, Override], values: list[Override], sources: Sources, workflow: str | None) -> Config:
+def _import(
+    choices: dict[str, Override],
+    values: list[Override],
+    sources: Sources,
+    workflow: str | None,
+    variables: dict[str, str],
+) -> Config:
     importer = Importer(values, choices["workflow"].value if "workflow" in choices else workflow)
     below = _composed({**choices, "workflow": Override("workflow", importer.workflow_file)}, sources, None)
     layer = importer.settings_over(below)
     tree = _merged([below, layer], [override for override in values if not is_option(override)])
-    config = _checked(tree)
+    config = _checked(tree, variables)
     importer.finish(config)
     note_given(config, [override for override in values if not is_option(override)], layer)
     if importer.save_as:
@@ -178,10 +185,12 @@ def _as_a_list_if_due(override: Override) -> Override:
     return replace(override, value=[value])
 
 
-def _checked(tree: DictConfig) -> Config:
+def _checked(tree: DictConfig, variables: dict[str, str]) -> Config:
+    """Resolve and check `tree`. `variables` is what `noting_variables` yields, which grows as the tree is resolved."""
     unresolved: Any = OmegaConf.to_container(tree)
     check_interpolations(unresolved)
     config = without_own_keys(OmegaConf.to_object(tree))
+    config.from_environment = dict(variables)
     config.workflow.links = dict(find_links(unresolved["workflow"], "workflow"))
     check_ranges(config)
     if config.rollout.environment and not config.runtime.data_path and config.workflow.stages:

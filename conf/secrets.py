@@ -1,16 +1,16 @@
-"""Keeps tokens and keys out of everything that is stored or shown."""
+"""This module finds a run's secrets, and keeps them out of the settings that are stored or shown."""
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from conf.redaction import REDACTED as REDACTED
+from conf.redaction import SHORTEST_SECRET, SHORTEST_TOKEN, Redactor, map_texts
 from conf.schema import Config
+from conf.schema.setting import walk
 
-REDACTED = "<redacted>"
-SHORTEST_SECRET = 8  # a shorter value, such as `1` or `true`, would match all over the text
-SHORTEST_TOKEN = 20  # a shorter word before the `@` of a URL in the environment is a user's name
 SECRET_NAME = re.compile(
     r"(^|[_-])(token|secret|password|passwd|credentials?|authorization|auth_string|api[_-]?key|access[_-]key|private[_-]key)$",
     re.I,
@@ -18,68 +18,158 @@ SECRET_NAME = re.compile(
 TOKENIZERS_TOKEN = re.compile(r"(^|[_-])(bos|eos|pad|unk|sep|cls|mask|stop)[_-]token$", re.I)
 URL_USER = re.compile(r"(?P<web>https?)?://(?P<user>[^/@\s:]*)(?::(?P<password>[^/@\s]*))?@", re.I)
 URL_QUERY = re.compile(r"[?&](?:[\w-]*(?:token|key|secret|password|sig|signature))=([^&\s]+)", re.I)
-# Settings that name a file, a model or a part of the workflow. A word in one is no secret, unless it is a URL.
+# Settings that name a file, a folder, a model, a part of the workflow or a date. They hold no secret, except in a URL.
 NAMING = re.compile(
-    r"runtime\.(?!exp_name).*|data\.chat_template|models\.\w+\.(path|function|sglang\.python)"
-    r"|rollout\.(tools|environment|agent)|network\.(profile_script|library_dir)|workflow\.(?!\w+\.\w+\.args\.).*"
+    r"runtime\.(?!exp_name).*|data\.(chat_template|template_time)|plan\.calibrate_from|algorithm\.loss"
+    r"|models\.[^.]+\.(path|revision|function|sglang\.python|judge\.model)"
+    r"|rollout\.(tools|environment|agent|mcp_servers\.[^.]+\.(command|cwd))"
+    r"|network\.(profile_script|library_dir)|workflow\.(?!\w+\.[^.]+\.args\.).*"
 )
+READ_BY_THE_POLICY = ("data.", "sampling.")
+STORED_VARIABLE = re.compile(r"(?P<backslashes>\\*)\$\{oc\.env:(?P<name>[^}]+)\}")
 
 
 def public_settings(config: Config) -> dict[str, Any]:
-    """The settings as OmegaConf reads them back, with each secret replaced by its variable or by `REDACTED`."""
-    secrets = find_secrets(config)
-
-    def stand_in(secret: str) -> str:
-        return f"${{oc.env:{secrets[secret]}}}" if secrets[secret] else REDACTED
+    """Return the settings as OmegaConf reads them back, with each secret replaced by its variable or by `REDACTED`."""
+    variables = {value: name for name, value in (*os.environ.items(), *config.from_environment.items())}
+    secrets = sorted(set(find_secrets(config).values()), key=len, reverse=True)
+    with_choices = _with_choices(config)
 
     def clean(value: Any, key: str) -> Any:
         if isinstance(value, dict):
             return {name: clean(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
-        if isinstance(value, list):
-            return [clean(item, key) for item in value]
+        if isinstance(value, list | tuple):
+            return type(value)(clean(item, key) for item in value)
         if not isinstance(value, str):
             return value
-        text = re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", value)  # text is not an interpolation
-        return text if _is_a_name(key, value) else _replace(text, secrets, stand_in)
+        is_public = key in with_choices or _is_a_name(key, value)
+        return _stored_text(value, [] if is_public else secrets, variables)
 
-    return dict(clean(asdict(config), ""))
+    return dict(clean(_as_dict(config), ""))
+
+
+def without_variables(stored: dict[str, Any], read_those_set: bool = False) -> dict[str, Any]:
+    """Return stored settings with `REDACTED` for each `${oc.env:NAME}`, so that they load wherever NAME is unset."""
+
+    def replace(match: re.Match[str]) -> str:
+        backslashes = match["backslashes"]
+        is_plain_text = len(backslashes) % 2 == 1
+        if is_plain_text or (read_those_set and match["name"] in os.environ):
+            return match[0]
+        return backslashes[::2] + REDACTED
+
+    return dict(map_texts(lambda text: STORED_VARIABLE.sub(replace, text), stored))
 
 
 def scrub(text: str, config: Config) -> str:
-    return _replace(text, find_secrets(config), lambda _: REDACTED)
+    return str(redactor_for(config).scrub(text))
 
 
-def find_secrets(config: Config) -> dict[str, str | None]:
-    """From each secret, longest first, to the environment variable that holds it, if one does."""
-    settings, variables = asdict(config), {value: name for name, value in os.environ.items()}
-    # A password such as `postgres` may also be a folder's name. Hiding it would break the run's paths.
-    names = "\n".join(_names_in(settings, ""))
-    around = {secret for secret in _secrets_in(dict(os.environ), SHORTEST_TOKEN) if secret not in names}
-    return {
-        secret: variables.get(secret)
-        for secret in sorted({*_secrets_in(settings, SHORTEST_SECRET), *around}, key=len, reverse=True)
-        if len(secret) >= SHORTEST_SECRET and secret != REDACTED
-    }
+def redactor_for(config: Config) -> Redactor:
+    """Return the redactor of a run's messages. It spares a path from the environment, which messages must name."""
+    names = _names(config)
+
+    def is_a_place(value: str) -> bool:
+        return value in config.from_environment.values() and (value in names or _is_a_path(value))
+
+    return Redactor({label: secret for label, secret in find_secrets(config).items() if not is_a_place(secret)})
 
 
-def _replace(text: str, secrets: dict[str, str | None], stand_in: Callable[[str], str]) -> str:
-    """In one pass, so that no secret is looked for in another's stand-in."""
-    return re.sub("|".join(map(re.escape, secrets)), lambda match: stand_in(match[0]), text) if secrets else text
+def redactor_for_the_policy(config: Config) -> Redactor:
+    """Return the redactor of what tools and agents show the policy, which must change no ordinary text.
+
+    It spares what the settings put into the prompt, and a short value that only its name makes a secret: a game may
+    well show its `secret`, and a database's password may be `postgres`.
+    """
+    prompted = "\n".join(text for key, text in _texts(_as_dict(config)) if key.startswith(READ_BY_THE_POLICY))
+    named = {*config.from_environment.values(), *_named_by_rewards(config).values()}
+    secrets = {}
+    for label, secret in redactor_for(config).secrets.items():
+        if secret not in prompted and (secret in named or len(secret) >= SHORTEST_TOKEN):
+            secrets[label] = secret
+    return Redactor(secrets)
+
+
+def find_secrets(config: Config) -> dict[str, str]:
+    """Return each secret under a label that outlasts its rotation: the setting or the variable that holds it."""
+    settings, names, with_choices = _as_dict(config), _names(config), _with_choices(config)
+    texts = [(key, text) for key, text in _texts(settings) if key not in with_choices and not _is_a_name(key, text)]
+    candidates = [*_secrets_in(settings, SHORTEST_SECRET)]
+    for _, value in sorted(config.from_environment.items()):
+        candidates.append(value)
+        if value.lstrip().startswith(("{", "[", "'", '"')):  # `oc.decode` may have taken it apart
+            candidates += [text for _, text in texts if text in value]
+    labelled = []
+    for secret in candidates:
+        labelled += [(key, secret) for key, text in texts if secret in text][:1]
+    labelled += _named_by_rewards(config).items()
+    for variable, value in sorted(os.environ.items()):
+        # A password such as `postgres` may also be a folder's name. Hiding it would break the run's paths.
+        labelled += [(variable, one) for one in _secrets_in(value, SHORTEST_TOKEN, variable) if one not in names]
+    secrets: dict[str, str] = {}
+    for label, secret in labelled:
+        if len(secret) >= SHORTEST_SECRET and REDACTED not in secret and secret not in secrets.values():
+            while label in secrets:
+                label += "+"
+            secrets[label] = secret
+    return secrets
+
+
+def _named_by_rewards(config: Config) -> dict[str, str]:
+    """Return the variables that services and judges take their keys from, whatever those are called."""
+    models = config.models.values()
+    names = [name for model in models for name in (model.judge.api_key_env, *model.call.headers_from_env.values())]
+    return {name: os.environ[name] for name in names if name and name in os.environ}
+
+
+def _stored_text(text: str, secrets: list[str], variables: dict[str, str]) -> str:
+    """Return `text` with a stand-in for each secret. The rest is escaped, since it is no interpolation."""
+    pieces = re.split(f"({'|'.join(map(re.escape, secrets))})", text) if secrets else [text]
+    stored = ""
+    for index, piece in enumerate(pieces):
+        if index % 2 == 0:
+            stored += re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", piece)
+        elif piece in variables:
+            backslashes = stored[len(stored.rstrip("\\")) :]  # unless they are doubled, they escape what follows
+            stored += f"{backslashes}${{oc.env:{variables[piece]}}}"
+        else:
+            stored += REDACTED
+    return stored
+
+
+def _as_dict(config: Config) -> dict[str, Any]:
+    settings = asdict(config)
+    del settings["from_environment"]
+    return settings
+
+
+def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Yield each text in the settings, with its dotted key."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            yield from _texts(item, f"{key}.{name}".lstrip("."))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _texts(item, key)
+    elif isinstance(value, str):
+        yield key, value
+
+
+def _with_choices(config: Config) -> set[str]:
+    """Return the settings that take one of a few published words, none of which can be a secret."""
+    return {key for key, _, rules in walk(config) if rules.choices}
+
+
+def _names(config: Config) -> str:
+    return "\n".join(text for key, text in _texts(_as_dict(config)) if _is_a_name(key, text))
 
 
 def _is_a_name(key: str, value: str) -> bool:
     return bool(NAMING.fullmatch(key)) and "://" not in value
 
 
-def _names_in(value: Any, key: str) -> Iterator[str]:
-    if isinstance(value, dict):
-        for name, item in value.items():
-            yield from _names_in(item, f"{key}.{name}".lstrip("."))
-    elif isinstance(value, list):
-        for item in value:
-            yield from _names_in(item, key)
-    elif isinstance(value, str) and _is_a_name(key, value):
-        yield value
+def _is_a_path(value: str) -> bool:
+    return value.startswith("/") and os.path.exists(value)
 
 
 def _secrets_in(value: Any, shortest_user: int, name: str = "") -> Iterator[str]:
@@ -92,7 +182,7 @@ def _secrets_in(value: Any, shortest_user: int, name: str = "") -> Iterator[str]
     elif isinstance(value, str):
         flag, _, argument = value.partition("=")
         if _names_a_secret(name):
-            if not (value.startswith("/") and os.path.exists(value)):  # the path of a file of credentials is none
+            if not _is_a_path(value):  # the path of a file of credentials is none
                 yield value.removeprefix("Bearer ")
         elif flag.startswith("--") and _names_a_secret(flag):
             yield argument

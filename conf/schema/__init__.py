@@ -28,6 +28,10 @@ class Config:
     doctor: DoctorConfig = field(default_factory=DoctorConfig)
     profile: ProfileConfig = field(default_factory=ProfileConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    # This is no setting. It holds the variables that `${oc.env:NAME}` has read, by which conf/secrets.py knows secrets.
+    from_environment: dict[str, str] = field(
+        default_factory=dict, repr=False, compare=False, metadata={"omegaconf_ignore": True}
+    )
 
     @property
     def samples_in_rounds(self) -> bool:

@@ -5,6 +5,8 @@ from typing import Any
 
 from conf.schema.setting import setting
 
+OPENAI_KEY = "OPENAI_API_KEY"
+
 
 @dataclass
 class CallConfig:
@@ -49,6 +51,8 @@ class JudgeConfig:
     min_score: int = setting(0, "The verdict for the worst response.")
     max_score: int = setting(10, "The verdict for the best response.")
     columns: list[str] = setting([], "The data's columns that the judge sees too, such as a reference answer.")
-    api_key_env: str = setting(
-        "OPENAI_API_KEY", "The environment variable that holds the endpoint's key, if it needs one.", changeable=True
+    api_key_env: str | None = setting(
+        None,
+        "The environment variable that holds the endpoint's key. Default: `OPENAI_API_KEY`, for its own host only.",
+        changeable=True,
     )

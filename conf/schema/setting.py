@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any
 
 
@@ -23,9 +23,14 @@ def setting(default: Any, doc: str, **rules: Any) -> Any:
     return field(default=default, metadata=metadata)
 
 
+def members(section: Any) -> list[Field[Any]]:
+    """Return the fields of `section` that are settings, or sections of settings."""
+    return [item for item in fields(section) if not item.metadata.get("omegaconf_ignore")]
+
+
 def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Rules]]:
     """Every setting below `section`, as its dotted key, value and rules."""
-    for item in fields(section):
+    for item in members(section):
         key, value = prefix + item.name, getattr(section, item.name)
         if "rules" in item.metadata:
             yield key, value, item.metadata["rules"]

@@ -6,7 +6,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import ray
 
 from conf.errors import Refusal
 from conf.schema import Config
+from conf.secrets import redactor_for
 from flows.cluster.devices import apply_network, claim_gpu
 from flows.cluster.scratch import Scratch
 from flows.process.environment import keep_off_the_proxy, turn_telemetry_off
@@ -37,7 +38,7 @@ class WorkerConfig:
     neighbours: int  # slots on this node, which share its cores
     single_node: bool
     uses_torch: bool
-    env: dict[str, str]
+    env: dict[str, str] = field(repr=False)  # it holds keys
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,7 @@ class RankActor:
             max(1, len(os.sched_getaffinity(0)) // max(worker_config.neighbours, 1))
         )
         apply_network(config.network, worker_config.single_node)
+        redactor_for(config).scrub_output()
         keep_off_the_proxy()
         sys.path.append(str(worker_config.run_path / "code"))
         if worker_config.device == "cuda":
@@ -172,7 +174,6 @@ def _log_to(file: Path) -> None:
     with open(file, "ab") as stream:
         os.dup2(stream.fileno(), 1)
         os.dup2(stream.fileno(), 2)
-    sys.stdout = sys.stderr = open(1, "w", buffering=1, closefd=False, errors="backslashreplace")  # noqa: SIM115
 
 
 # Not a decorator, so that Ray sends the class by name. A worker then imports `flows` first, for import_path.py.

@@ -19,7 +19,7 @@ def serve(pipe: int, cpus: int, gpus: int, folder: str) -> None:
         logging_level=logging.ERROR,
         log_to_driver=False,
         _node_ip_address="127.0.0.1",
-        _temp_dir=folder,
+        _temp_dir=f"{folder}/ray",  # Ray opens its own folder to every user, so that lies inside a private one
     )
     with open(pipe, "w") as stream:
         print(context.address_info["gcs_address"], file=stream)

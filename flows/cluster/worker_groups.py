@@ -1,6 +1,5 @@
 """The worker groups of a plan, as Ray actors on reserved slots."""
 
-import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -19,12 +18,11 @@ from flows.cluster.calls import Call, Lane, Waiter
 from flows.cluster.devices import library_options
 from flows.cluster.link import ask, send, tidy
 from flows.cluster.pools import SlotLocation, reserve, slot_locations, unplaced
+from flows.cluster.variables import worker_variables
 from flows.plan.types import Plan
 from flows.process.errors import ClusterLost, RunFailed
 
 ANSWER_S = 5.0  # for a question that needs no work
-HUB_VARIABLES = ("HF_ENDPOINT", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_HUB_DISABLE_IMPLICIT_TOKEN", "HF_TOKEN")
-PASSED_ON = ("OMP_NUM_THREADS", "ROTA_SGLANG_PYTHON", *HUB_VARIABLES)  # from the driver's environment
 
 
 class RayWorkerGroups:
@@ -34,7 +32,8 @@ class RayWorkerGroups:
         self._plan, self._config, self._run_path = plan, config, run_path
         self._actors: dict[str, list[Any]] = {}
         self._configuring: dict[str, list[Call]] = {}
-        self._hub_login = _hub_login() if config.cluster.address else {}
+        placed = plan.placement.worker_groups
+        self._variables = {name: worker_variables(config, group.models) for name, group in placed.items()}
         self._can_grow, self._slot_timeout_s = can_grow(config.cluster), slot_timeout_s(config.cluster)
         self._pools = reserve(plan, self._slot_timeout_s, self._can_grow)
 
@@ -133,12 +132,6 @@ class RayWorkerGroups:
     def _worker_config(self, worker_group: str, rank: int) -> WorkerConfig:
         placed, locations = self._plan.placement.worker_groups[worker_group], self._locations(worker_group)
         slots_on = Counter(location.node for location in self.locations)
-        headers = [
-            name for model in placed.models for name in self._config.models[model].call.headers_from_env.values()
-        ]
-        env = {name: os.environ[name] for name in (*PASSED_ON, *headers) if name in os.environ}
-        if not self._config.cluster.address:
-            env["HOME"] = os.path.expanduser("~")  # Ray's own processes have a scratch one
         return WorkerConfig(
             config=self._config,
             run_path=self._run_path,
@@ -150,12 +143,5 @@ class RayWorkerGroups:
             neighbours=slots_on[locations[rank].node],
             single_node=len(slots_on) <= 1,
             uses_torch=bool(placed.slots),
-            env=self._hub_login | env,
+            env=self._variables[worker_group],
         )
-
-
-def _hub_login() -> dict[str, str]:
-    """The token that `hf auth login` stored here. It travels as a call's argument: Ray would log a `runtime_env`."""
-    from huggingface_hub import get_token
-
-    return {"HF_TOKEN": token} if (token := get_token()) else {}

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from conf.errors import Refusal
 from conf.schema import Config
+from conf.secrets import redactor_for
 from flows.cluster.connect import adopt_ray_address, embedded_cluster, joined_cluster
 from flows.cluster.growth import grown
 from flows.cluster.link import live_nodes
@@ -60,7 +61,7 @@ def check_before_run(config: Config, plan: Plan, locations: Sequence[SlotLocatio
     with _marker(run_path) as marker:
         findings = _measure(config, plan.hardware.device, locations, marker)
     verdicts = diagnose(findings)
-    durable.write_json(run_path / "doctor.json", as_json(findings, verdicts))
+    durable.write_json(run_path / "doctor.json", redactor_for(config).scrub(as_json(findings, verdicts)))
     if any(verdict.fault for verdict in verdicts):
         more = f"The figures are in {run_path / 'doctor.json'}. To run all the same: doctor.before_run=false"
         raise Refusal("\n".join([*map(str, verdicts), more]))

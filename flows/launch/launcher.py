@@ -2,8 +2,7 @@
 
 import logging
 import signal
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -33,24 +32,25 @@ def launch(
 
     SIGTERM raises `Stopped`. If the run has not ended 24 s later, the process exits with status 1.
     """
-    from flows.report.progress import in_a_notebook
+    from flows.report.progress import in_a_notebook, showing_progress
     from stages.user_code import forget_imported_files
 
     forget_imported_files()  # a notebook may have edited them since its last launch
     own = config_for(config, data, eval_data, reward)
     shows = not log.handlers if progress is None else progress
     with (
-        _shown(own, on_stderr=not in_a_notebook()) if shows else nullcontext(),  # stdout is the program's
+        showing_progress(not in_a_notebook()) if shows else nullcontext(),  # stdout is the program's
         stopped_by(signal.SIGTERM) as watchdog,
     ):
         return _launch(own, watchdog)
 
 
 def launch_from_terminal(config: Config) -> None:
+    from flows.report.progress import showing_progress
     from flows.report.terminal import summary
     from flows.store.directory import RunDirectory
 
-    with _shown(config), stopped_by(signal.SIGINT, signal.SIGTERM) as watchdog:
+    with showing_progress(), stopped_by(signal.SIGINT, signal.SIGTERM) as watchdog:
         path = _launch(config, watchdog)
     print(printable(summary(RunDirectory(path))))
 
@@ -66,19 +66,6 @@ def train_command(command: str, description: str | None, workflow: str | None = 
             run_sweep(settings, launch_from_terminal)
 
     run_command(main)
-
-
-@contextmanager
-def _shown(config: Config, on_stderr: bool = False) -> Iterator[None]:
-    from flows.report.progress import showing_progress
-    from flows.ui.logs import Scrubber
-
-    log.addFilter(scrubber := Scrubber(config))
-    try:
-        with showing_progress(on_stderr):
-            yield
-    finally:
-        log.removeFilter(scrubber)
 
 
 def _launch(config: Config, watchdog: Watchdog) -> Path:

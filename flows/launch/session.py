@@ -9,8 +9,9 @@ from pathlib import Path
 
 from conf.errors import Refusal
 from conf.schema import Config
+from conf.secrets import redactor_for
 from flows.cluster.calls import WorkerGroups
-from flows.cluster.connect import adopt_ray_address, embedded_cluster, joined_cluster
+from flows.cluster.connect import adopt_ray_address, embedded_cluster, joined_cluster, with_sglang
 from flows.cluster.growth import grown
 from flows.doctor.health_check import check_before_run
 from flows.launch.layout import choose_layout
@@ -21,6 +22,7 @@ from flows.plan.nodes import cpus_needed
 from flows.plan.render import as_json
 from flows.process.environment import keep_off_the_proxy
 from flows.process.errors import RunFailed, Stopped
+from flows.process.secrecy import scrubbed_errors, scrubbed_log
 from flows.process.signals import Watchdog
 from flows.report.observer import Observer, Observers
 from flows.report.page import ReportAtTheEnd
@@ -29,13 +31,19 @@ from flows.report.trackers import trackers
 from flows.runtime.inputs import Prepared
 from flows.runtime.loop import Loop
 from flows.runtime.recovery import train_with_recovery
-from flows.runtime.scheduler import Submit
+from flows.runtime.scheduler import Submit, Task
 
 log = logging.getLogger("rota")
 
 
 def start_or_resume(config: Config, watchdog: Watchdog, train: Callable[[Prepared], None]) -> Path:
     """Checks the run, takes its directory and calls `train`, unless it is finished. Gives the directory."""
+    redactor = redactor_for(config)
+    with scrubbed_log(redactor), scrubbed_errors(redactor):
+        return _start_or_resume(config, watchdog, train)
+
+
+def _start_or_resume(config: Config, watchdog: Watchdog, train: Callable[[Prepared], None]) -> Path:
     keep_off_the_proxy()
     adopt_ray_address(config.cluster)
     path = choose_directory(config).path
@@ -58,7 +66,7 @@ def prepare_run(config: Config) -> Iterator[Prepared]:
     """A cluster that exists is joined first, so that its size can refuse the run. An embedded one starts later."""
     with ExitStack() as stack:
         if config.cluster.address:
-            found = stack.enter_context(joined_cluster(config.cluster))
+            found = with_sglang(stack.enter_context(joined_cluster(config.cluster)), config)
             layout = choose_layout(config, found, choose_directory(config))  # it says what to ask an autoscaler for
             with grown(config, found) as hardware:
                 prepared = stack.enter_context(prepare(config, hardware, layout))
@@ -99,11 +107,16 @@ def run_training(
     observers = Observers(
         [ReportAtTheEnd(prepared.directory), *watchers, *trackers(prepared.config, prepared.directory)]
     )
+    redactor = redactor_for(prepared.config)
+
+    def submit_scrubbed(title: str, work: Callable[[], None], after: list[Task]) -> Task:
+        return submit(title, scrubbed_errors(redactor)(work), after)
+
     try:
-        with ExitStack() as stack:
+        with scrubbed_errors(redactor), ExitStack() as stack:
             stack.push(lambda _, error, __: observers.end(error))
             stack.callback(free_slots)
-            loop = Loop(prepared, workers, submit, observers)
+            loop = Loop(prepared, workers, submit_scrubbed, observers)
             stack.callback(loop.checkpointer.close)
             stack.callback(workers.halt.set)
             if prepared.directory.has_work:

@@ -5,6 +5,7 @@ import time
 from statistics import fmean
 from typing import Any
 
+from conf.secrets import redactor_for
 from flows.runtime.extras import with_extras
 from flows.runtime.metrics import stage_metrics
 from flows.runtime.schedule_run import ScheduleRun, Schedules
@@ -71,8 +72,9 @@ class Results:
         self._directory.require_still_there()
         if not len(schedule.experience.data):  # every group was dropped, or is not finished
             return
-        count = self._resources.config.report.samples_per_episode
-        write_samples(self._directory.path, schedule.phase, schedule.episode, with_extras(schedule.experience), count)
+        config, batch = self._resources.config, with_extras(schedule.experience)
+        count = config.report.samples_per_episode
+        write_samples(self._directory.path, schedule.phase, schedule.episode, batch, count, redactor_for(config))
 
     def _held_out_metrics(self, evaluated: list[ScheduleRun]) -> dict[str, float]:
         """Where all sets have names, the metric that picks the best checkpoint is their mean."""

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from conf.secrets import scrub
 from flows.plan.steps import Step
-from flows.process.errors import RunFailed, WorkerLost
+from flows.process.errors import RunFailed
 from flows.report.observer import Observer
 from flows.runtime.experience import Experience
 from flows.runtime.in_force import InForce
@@ -71,9 +70,9 @@ class ScheduleRun:
             directory.require_still_there()
             self.observer.step_started(title)
             perform(context, step)
-        except (WorkerLost, RunFailed) as error:
-            note = context.data_note if step.kind == "run" and isinstance(error, RunFailed) else ""
-            error.args = (scrub(f"{error}{note}", self.resources.config),)
+        except RunFailed as error:
+            if step.kind == "run":
+                error.args = (f"{error}{context.data_note}",)
             raise
         record = context.record() | ({"round": self.round} if self.round else {})
         directory.steps.append(record)

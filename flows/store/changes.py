@@ -2,13 +2,16 @@
 
 import copy
 import json
+import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from conf.redaction import REDACTED
 from conf.schema import Config
+from conf.schema.setting import walk
 from conf.steering import assign
 from flows.store import durable
 from flows.store.directory import RunDirectory
@@ -45,11 +48,25 @@ def config_at(newest: Config, changes: Sequence[Change], episode: int) -> Config
     if not later:
         return newest
     config = copy.deepcopy(newest)
+    values = {key: value for key, value, _ in walk(newest)}
     for change in reversed(later):
         for key, (before, _) in change.settings.items():
-            assign(config, key, copy.deepcopy(before))
+            assign(config, key, _with_secrets(copy.deepcopy(before), values.get(key)))
     config.workflow.eval = {name: stage for name, stage in config.workflow.eval.items() if stage.op}  # added later
     return config
+
+
+def _with_secrets(earlier: Any, newest: Any) -> Any:
+    """Return a setting's earlier value, with the secrets that its newest value still has in the same places."""
+    if isinstance(earlier, dict) and isinstance(newest, dict):
+        return {name: _with_secrets(item, newest.get(name)) for name, item in earlier.items()}
+    if isinstance(earlier, list) and isinstance(newest, list):
+        return [*map(_with_secrets, earlier, newest), *earlier[len(newest) :]]
+    if isinstance(earlier, str) and isinstance(newest, str) and REDACTED in earlier:
+        pattern = ".+".join(map(re.escape, earlier.split(REDACTED)))
+        if re.fullmatch(pattern, newest, re.DOTALL):
+            return newest
+    return earlier
 
 
 def keep_earlier_code(directory: RunDirectory, reference: str, episode: int) -> str | None:

@@ -5,8 +5,7 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from conf.errors import Refusal
 from conf.load import reload_config
 from conf.schema import Config
 from conf.schema.setting import walk
-from conf.secrets import REDACTED, public_settings
+from conf.secrets import REDACTED, public_settings, redactor_for, without_variables
 from flows.plan.steps import ModelStep
 from flows.plan.types import Plan
 from flows.store.changes import Change, config_at, read_changes
@@ -39,13 +38,14 @@ class Past:
     @classmethod
     def find(cls, config: Config, directory: RunDirectory) -> "Past | None":
         if directory.has_work:
-            stored = stored_config(directory)
-            return cls(directory, stored, directory.metadata(), read_changes(directory), directory.finished_episodes())
+            stored, changes = _history(directory, config)
+            return cls(directory, stored, directory.metadata(), changes, directory.finished_episodes())
         if not config.runtime.fork_from:
             return None
         fork = ForkPoint.find(config.runtime.fork_from, config.runtime.fork_episode)
-        episode, changes = fork.checkpoint.episode, read_changes(fork.parent)
-        in_force = config_at(stored_config(fork.parent), changes, episode + 1)
+        stored, changes = _history(fork.parent, config)
+        episode = fork.checkpoint.episode
+        in_force = config_at(stored, changes, episode + 1)
         metadata = fork.parent.metadata()
         for change in reversed(changes):
             if change.episode > episode + 1:  # what the parent noted since is of models that the fork does not have
@@ -56,9 +56,23 @@ class Past:
         return cls(fork.parent, in_force, metadata, earlier, episode, fork)
 
 
-def stored_config(directory: RunDirectory, overrides: Sequence[str] = ()) -> Config:
+def stored_config(directory: RunDirectory) -> Config:
     """With no secrets."""
-    return _read_back(directory.settings(), overrides)
+    return _read_back(directory.settings())
+
+
+def _history(directory: RunDirectory, now: Config) -> tuple[Config, list[Change]]:
+    """Return a run's settings and changes, without what has become a secret since they were stored."""
+    stored, changes = stored_config(directory), read_changes(directory)
+    if not now.from_environment:
+        return stored, changes
+    stored = comparable_config(replace(stored, from_environment=now.from_environment))
+    return stored, [_scrubbed(change, now) for change in changes]
+
+
+def _scrubbed(change: Change, now: Config) -> Change:
+    redactor = redactor_for(now)
+    return replace(change, settings={key: redactor.scrub(values) for key, values in change.settings.items()})
 
 
 def comparable_config(config: Config) -> Config:
@@ -114,13 +128,13 @@ def forget_models(names: set[str], metadata: dict[str, Any]) -> dict[str, Any]:
     return metadata | {"models": models, "pinned": pinned | {"revisions": revisions}}
 
 
-def _read_back(settings: dict[str, Any], overrides: Sequence[str] = ()) -> Config:
+def _read_back(settings: dict[str, Any]) -> Config:
     """A secret may be rotated, or its variable unset by now."""
-    text = re.sub(r"(?<!\\)\$\{oc\.env:\w+\}", REDACTED, json.dumps(settings))
-    return copy.deepcopy(_reloaded(text, tuple(overrides), Path.cwd()))
+    text = json.dumps(without_variables(settings))
+    return copy.deepcopy(_reloaded(text, Path.cwd()))
 
 
 @lru_cache(maxsize=4)
-def _reloaded(text: str, overrides: tuple[str, ...], cwd: Path) -> Config:
+def _reloaded(text: str, cwd: Path) -> Config:
     """A launch asks several times, and OmegaConf is slow. Relative paths are taken from `cwd`."""
-    return reload_config(json.loads(text), overrides)
+    return reload_config(json.loads(text))

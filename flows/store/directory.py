@@ -19,6 +19,7 @@ from filelock import FileLock, Timeout
 
 from conf.errors import Refusal
 from conf.schema import Config
+from conf.schema.reward import OPENAI_KEY
 from conf.secrets import public_settings
 from flows.process.errors import RunFailed
 from flows.store import checksums, durable, marker
@@ -119,7 +120,11 @@ class RunDirectory:
         marker.write_metadata(self.path, durable.finite({**stored, **metadata}))
 
     def settings(self) -> dict[str, Any]:
-        return copy.deepcopy(_parsed(marker.settings_text(self.path, self.metadata())))
+        metadata = self.metadata()
+        settings = copy.deepcopy(_parsed(marker.settings_text(self.path, metadata)))
+        if not metadata.get("keys_are_named"):
+            _forget_the_default_key(settings)
+        return settings
 
     def record_settings(self, config: Config, **metadata: Any) -> None:
         """At each moment `config.yaml` is either absent or what the marker says."""
@@ -128,7 +133,7 @@ class RunDirectory:
         if file.exists() and self.metadata().get("settings") != text:
             self.record_metadata()  # a run of the first release has its settings only in that file
             file.unlink()
-        self.record_metadata(**metadata, settings=text)
+        self.record_metadata(**metadata, settings=text, keys_are_named=True)
         durable.write_file(file, text)
 
     def finished_episodes(self) -> int:
@@ -250,6 +255,13 @@ class RunDirectory:
         finally:
             for folder in (first, second):
                 shutil.rmtree(folder, ignore_errors=True)
+
+
+def _forget_the_default_key(settings: dict[str, Any]) -> None:
+    """Earlier releases stored OPENAI_API_KEY for each judge, although the user had not named it for that host."""
+    for model in settings.get("models", {}).values():
+        if model.get("judge", {}).get("api_key_env") == OPENAI_KEY:
+            model["judge"]["api_key_env"] = None
 
 
 @lru_cache(maxsize=4)

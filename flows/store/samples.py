@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from conf.redaction import Redactor
 from flows.store import durable
 from flows.store.row_scores import token_totals, write_row_scores
 from stages.batch import Batch
@@ -30,7 +31,7 @@ def sample_file(run_path: Path, phase: str, episode: int) -> Path:
     return run_path / "samples" / f"{phase}-{episode:06d}.jsonl"
 
 
-def write_samples(run_path: Path, phase: str, episode: int, batch: Batch, limit: int) -> None:
+def write_samples(run_path: Path, phase: str, episode: int, batch: Batch, limit: int, redactor: Redactor) -> None:
     scores = [name for name in batch.columns if name.startswith("score") and isinstance(batch[name], np.ndarray)]
     kept = batch.select(np.arange(min(limit, len(batch))))
     columns = {name: kept[name] for name in (*SHOWN, *scores, "response_ids") if name in kept}
@@ -39,7 +40,8 @@ def write_samples(run_path: Path, phase: str, episode: int, batch: Batch, limit:
         values |= {name: own for name, own in _row_values(kept).items() if name not in values}
         write_row_scores(run_path, phase, episode, batch)
     if "row" in kept:
-        values["row"] = [_shortened(row) for row in kept["row"]]
+        values["row"] = [_shortened(redactor.scrub(row)) for row in kept["row"]]
+    values |= {name: redactor.scrub(values[name]) for name in SHOWN if name in values}
     rows = [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
     if rows:
         # U+2028 and its kin stay escaped, since many readers take them for line ends.

@@ -12,15 +12,6 @@ SEND_S = 5
 log = logging.getLogger("rota")
 
 
-class Scrubber(logging.Filter):
-    def __init__(self, config: Config) -> None:
-        self._config = config
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        record.msg, record.args = scrub(record.getMessage(), self._config), ()
-        return True
-
-
 @contextmanager
 def logged_to_the_run(config: Config) -> Iterator[None]:
     """Also leaves out Prefect's own line for each finished task, which would bury the rest or repeat an error."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from conf.secrets import scrub
 from stages.batch import Batch, Ragged
 from stages.ops.registry import find_op
 from stages.stage import Binding, Context
@@ -29,7 +30,8 @@ def call_stage(stage: Binding, batch: Batch, context: Context[object]) -> Outcom
     for name, column in columns.items():
         if len(column) != len(batch):
             raise ValueError(f"{stage.op} wrote {len(column)} rows of '{name}' for a batch of {len(batch)}")
-    return Outcome(Batch(columns), context.metrics, context.warnings, context.state)
+    warnings = [scrub(warning, context.config) for warning in context.warnings]
+    return Outcome(Batch(columns), context.metrics, warnings, context.state)
 
 
 def _as_column(values: Any) -> Any:

@@ -11,6 +11,7 @@ from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_at
 from tenacity.wait import wait_exponential
 
 from conf.errors import Refusal
+from conf.redaction import REDACTED, Redactor
 from conf.schema.reward import CallConfig
 from stages.rewards.outage import STATUS_CAUSES, ServiceError, cause_of
 
@@ -22,14 +23,14 @@ GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 class Endpoint:
     """Posts JSON and takes JSON back, with retries. Any number of threads may use it."""
 
-    def __init__(self, url: str, call: CallConfig, headers: dict[str, str] | None = None) -> None:
+    def __init__(self, url: str, call: CallConfig, headers: dict[str, str] | None = None, if_denied: str = "") -> None:
         try:
             self.url = httpx.URL(url)
         except httpx.InvalidURL as error:
             raise Refusal(f"The reward service's url is not valid: {error}.") from None
         if self.url.scheme not in ("http", "https") or not self.url.host:
             raise Refusal("A reward service's url must start with http:// or https:// and a host.")
-        self.call = call
+        self.call, self.redactor, self._if_denied = call, Redactor({}), if_denied
         self.headers = dict(headers or {})
         for header, variable in call.headers_from_env.items():
             self.headers[header] = secret_in(variable, f"call.headers_from_env.{header}")
@@ -37,6 +38,7 @@ class Endpoint:
         self.client = httpx.Client(
             headers={"Accept-Encoding": "gzip", **self.headers},
             trust_env=not local,
+            follow_redirects=False,  # the headers and the body hold keys that are for this host alone
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=call.concurrency),
         )
 
@@ -61,8 +63,9 @@ class Endpoint:
         if not reply.is_success:
             text = self.without_secrets(content.decode(errors="replace"))
             retry_after = reply.headers.get("Retry-After", "")
+            advice = self._if_denied if reply.status_code in (401, 403) else ""
             raise ServiceError(
-                f"{failed}: HTTP {reply.status_code}: {text[:200]!r}",
+                f"{failed}: HTTP {reply.status_code}: {text[:200]!r}{advice}",
                 STATUS_CAUSES.get(reply.status_code, "sample"),
                 float(retry_after) if retry_after.isdecimal() else 0.0,
             )
@@ -72,8 +75,8 @@ class Endpoint:
 
     def without_secrets(self, text: str) -> str:
         for value in self.headers.values():
-            text = text.replace(value.split()[-1], "<redacted>")
-        return text
+            text = text.replace(value.split()[-1], REDACTED)
+        return str(self.redactor.scrub(text))
 
 
 def _pause(state: RetryCallState) -> float:

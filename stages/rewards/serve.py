@@ -6,10 +6,14 @@ import math
 import os
 import sys
 import traceback
+from ast import literal_eval
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
+from conf.redaction import MASK_START
+from conf.secrets import redactor_for
 from stages.rewards.functions import load_reward
 from stages.rewards.outage import ServiceError, cause_of
 from stages.rewards.reward import Reward
@@ -24,11 +28,13 @@ class Server:
     def serve(self) -> None:
         """Reply 0 is the error of loading, or else whether the reward takes batches and many calls at once."""
         settings, config = self._connection.recv()
+        self._redactor = redactor_for(config)
+        self._redactor.scrub_output()
         try:
             reward = load_reward(settings)
             reward.load(config)
         except Exception:
-            return self._connection.send((0, traceback.format_exc()))
+            return self._connection.send((0, self._redactor.scrub(traceback.format_exc())))
         self._connection.send((0, (reward.batched, reward.runs != "in_turn")))
         if reward.runs == "in_turn":
             self._serve_in_turn(reward)
@@ -38,7 +44,7 @@ class Server:
         """In the main thread with no loop running, so that the function may use signals or `asyncio.run`."""
         with asyncio.Runner() as runner:
             while True:
-                request, samples, state = self._connection.recv()
+                request, samples, state = self._receive()
                 try:
                     call = reward.call(samples, state)
                     result = call.run()
@@ -56,7 +62,7 @@ class Server:
             while await readable.wait():
                 readable.clear()
                 while self._connection.poll():
-                    tasks.create_task(self._answer(reward, *self._connection.recv()))
+                    tasks.create_task(self._answer(reward, *self._receive()))
 
     async def _answer(self, reward: Reward, request: int, samples: list[Sample], state: TrainerState) -> None:
         try:
@@ -66,11 +72,25 @@ class Server:
             answers = _failures(reward, samples, error)
         self._reply(request, answers)
 
+    def _receive(self) -> tuple[int, list[Sample], TrainerState]:
+        """Return the next request. The journal has labels for an environment's secrets, and a reward gets them back."""
+        request, samples, state = self._connection.recv()
+        return request, [self._unmasked(sample) for sample in samples], state
+
+    def _unmasked(self, sample: Sample) -> Sample:
+        attributes = dict(sample.environment or {})
+        masked = [name for name, text in attributes.items() if MASK_START in text]
+        for name in masked:
+            attributes[name] = ascii(self._redactor.unmask(literal_eval(attributes[name])))
+        return sample._replace(environment=attributes) if masked else sample
+
     def _reply(self, request: int, answers: list[Answer]) -> None:
         if os.getpid() != self._pid:  # the function has forked, and its child has returned or raised
             print(answers[0].error, end="", file=sys.stderr)
             os._exit(1 if answers[0].error else 0)
-        self._connection.send((request, answers))
+        scrub = self._redactor.scrub
+        scrubbed = [replace(answer, error=scrub(answer.error), extras=scrub(answer.extras)) for answer in answers]
+        self._connection.send((request, scrubbed))
 
 
 async def _awaited(result: Any) -> Any:

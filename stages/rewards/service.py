@@ -1,29 +1,39 @@
 """Rewards over HTTP: a service in Rota's own protocol, and a judge behind OpenAI's chat completions."""
 
 import math
-import os
 from functools import partial
 from typing import Any
 
 from conf.errors import Refusal
-from conf.schema import ModelConfig
-from conf.schema.reward import JudgeConfig
+from conf.schema import Config, ModelConfig
+from conf.secrets import redactor_for
 from stages.rewards import judging
 from stages.rewards.endpoint import Endpoint, secret_in
+from stages.rewards.keys import key_variable
 from stages.rewards.reward import Call, Need, Reward
 from stages.rewards.samples import Answer, Sample, TrainerState, answer_of
 
 ROUTE = "/chat/completions"
+NO_KEY = (
+    ". It was sent no key, since OPENAI_API_KEY goes only to OpenAI and to OPENAI_BASE_URL. "
+    "Name this endpoint's variable in judge.api_key_env."
+)
 
 
 def load_service(settings: ModelConfig) -> Reward:
     return JudgeService(settings) if settings.judge.rubric else Service(settings)
 
 
-class Service(Reward):
-    """Posts `{prompt, response, row}` as JSON, and takes a number or `{"score": number}` back."""
-
+class RemoteReward(Reward):
     runs = "in_threads"
+    _endpoint: Endpoint
+
+    def load(self, config: Config) -> None:
+        self._endpoint.redactor = redactor_for(config)
+
+
+class Service(RemoteReward):
+    """Posts `{prompt, response, row}` as JSON, and takes a number or `{"score": number}` back."""
 
     def __init__(self, settings: ModelConfig) -> None:
         self._endpoint, self._fields = Endpoint(str(settings.url), settings.call), settings.call.args
@@ -37,19 +47,21 @@ class Service(Reward):
         return [answer_of(reply["score"] if isinstance(reply, dict) and "score" in reply else reply)]
 
 
-class JudgeService(Reward):
-    runs = "in_threads"
-
+class JudgeService(RemoteReward):
     def __init__(self, settings: ModelConfig) -> None:
         self._judge, call = settings.judge, settings.call
         if not self._judge.model:
             raise Refusal("Set judge.model to the name that the endpoint has for its model.")
         if taken := next((name for name in ("model", "messages", "stream") if name in call.args), None):
             raise Refusal(f"call.args.{taken} cannot be set for a judge, since Rota decides that field of the request.")
-        has_own_key = any(header.lower() == "authorization" for header in call.headers_from_env)
         base, mark, query = str(settings.url).partition("?")
         url = base.rstrip("/").removesuffix(ROUTE) + ROUTE + mark + query
-        self._endpoint = Endpoint(url, call, {} if has_own_key else _authorization(self._judge))
+        variable = key_variable(settings)
+        if variable:
+            key = secret_in(variable, "judge.api_key_env")
+            self._endpoint = Endpoint(url, call, {"Authorization": f"Bearer {key}"})
+        else:
+            self._endpoint = Endpoint(url, call, if_denied="" if call.headers_from_env else NO_KEY)
         fields = {"model": self._judge.model, "temperature": 0, **call.args}
         self._fields = {name: value for name, value in fields.items() if value is not None}
 
@@ -79,10 +91,3 @@ class JudgeService(Reward):
             scale = f"from {self._judge.min_score} to {self._judge.max_score}"
             return [Answer(math.nan, f"the judge gave no score {scale}. Its reply ends: {text[-200:]!r}")]
         return [answer_of(score, {"verdict": text})]
-
-
-def _authorization(judge: JudgeConfig) -> dict[str, str]:
-    """A local server needs no key, so only a variable that the user has named must be set."""
-    if judge.api_key_env == JudgeConfig().api_key_env and not os.environ.get(judge.api_key_env, "").strip():
-        return {}
-    return {"Authorization": f"Bearer {secret_in(judge.api_key_env, 'judge.api_key_env')}"}

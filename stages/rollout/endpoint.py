@@ -15,6 +15,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from conf.redaction import Redactor
 from stages.rollout.conversation import Conversation, LimitReached, Turn
 from stages.rollout.openai_format import ChatRequest, completion, events
 
@@ -74,8 +75,8 @@ class Session:
 
 
 class Endpoint:
-    def __init__(self, host: str, warn: Callable[[str], None]) -> None:
-        self._socket, self.warn = listening_socket(host), warn
+    def __init__(self, host: str, warn: Callable[[str], None], redactor: Redactor) -> None:
+        self._socket, self.warn, self._redactor = listening_socket(host), warn, redactor
         self._sessions: dict[str, Session] = {}
         self.base_url = f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}/v1"
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -143,7 +144,8 @@ class Endpoint:
             body += part
             if len(body) > LARGEST_REQUEST:
                 raise ValueError(f"it has over {LARGEST_REQUEST:,} bytes")
-        chat = ChatRequest.model_validate(json.loads(body))
+        # An agent's library tells the policy of a tool's exception, and all that the policy reads is stored.
+        chat = ChatRequest.model_validate(self._redactor.scrub(json.loads(body)))
         for name in chat.ignored():
             self.warn(f"The agent's requests set `{name[:40]}`, which has no effect: the run's `sampling` holds.")
         turn = await session.reply(chat, is_retry=request.headers.get("x-stainless-retry-count", "0") != "0")

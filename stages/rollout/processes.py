@@ -20,6 +20,7 @@ import psutil
 
 from conf.errors import Refusal
 from conf.schema import Config
+from conf.secrets import redactor_for, redactor_for_the_policy
 from stages.processes.managed import ManagedProcess
 
 GRACE_S = 3.0  # for a call that has passed its limit to end by itself
@@ -48,6 +49,8 @@ class UserCode:
 
     def __init__(self, config: Config) -> None:
         self.settings, self.start_timeout_s = config.rollout, config.runtime.start_timeout_s
+        self.for_the_policy = redactor_for_the_policy(config)
+        self._secrets = redactor_for(config).secrets
         self.warned: set[str] = set()
         self.described = Described([], [], {}, None, False)
         self._lock = threading.Lock()
@@ -77,9 +80,13 @@ class UserCode:
         self._control, theirs = socket.socketpair()
         self._control.settimeout(self.start_timeout_s)
         environment = {
+            # With an OPENAI_API_KEY at hand, openai-agents would upload each rollout to OpenAI as a trace.
+            "OPENAI_AGENTS_DISABLE_TRACING": "1",
             **os.environ,
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-            "ROTA_ROLLOUT": json.dumps(asdict(self.settings)),  # a command line is public
+            # These are not arguments, since a command line is public.
+            "ROTA_ROLLOUT": json.dumps(asdict(self.settings)),
+            "ROTA_REDACT": json.dumps([self._secrets, self.for_the_policy.secrets]),
         }
         command = [sys.executable, "-P", "-u", "-m", "stages.rollout.user.serve", str(theirs.fileno())]
         with theirs:

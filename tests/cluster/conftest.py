@@ -12,6 +12,7 @@ from stages.processes.ports import free_port
 from tests.support.in_process import tiny
 from tests.support.processes import SGLANG_PYTHON, rota
 from tests.support.ray_cluster import RayCluster
+from tests.support.secrets import PLANTED
 
 
 @pytest.fixture(scope="session")
@@ -25,6 +26,7 @@ def cluster():
 class Server:
     def __init__(self, port, folder):
         self.url, self.folder = f"http://127.0.0.1:{port}", folder
+        self.password = (Path(os.environ["PREFECT_HOME"]) / "rota-serve-password").read_text().strip()
 
     def get(self, path):
         return self._request("GET", path)
@@ -33,7 +35,8 @@ class Server:
         return self._request("POST", path, json=body)
 
     def _request(self, method, path, **options):
-        return httpx.request(method, f"{self.url}/api{path}", timeout=60, **options).raise_for_status().json()
+        options |= {"auth": tuple(self.password.split(":")), "timeout": 60}
+        return httpx.request(method, f"{self.url}/api{path}", **options).raise_for_status().json()
 
     def of_run(self, things, run_id):
         found = []
@@ -53,7 +56,7 @@ class Server:
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("serve"), free_port()
-    with rota("serve", f"--port={port}", log=folder / "serve.log", cwd=folder) as serve:
+    with rota("serve", f"--port={port}", log=folder / "serve.log", cwd=folder, env=PLANTED) as serve:
         serve.until_it_says("Rota is ready")
         yield Server(port, folder)
 

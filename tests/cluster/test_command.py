@@ -4,7 +4,9 @@ import ipaddress
 import os
 import signal
 from contextlib import suppress
+from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 
@@ -27,6 +29,20 @@ def outside_addresses(processes):
     return found
 
 
+def assert_closed_to_others(processes):
+    """Checks the folder of the run's own Ray, and the run's own Prefect server."""
+    commands = {process: " ".join(process.cmdline()) for process in running(processes)}
+    (head,) = [process for process, command in commands.items() if "cluster/head.py" in command]
+    folder = Path(head.cmdline()[-1])
+    assert list(folder.glob("*/session_latest/logs"))
+    assert folder.stat().st_mode & 0o077 == 0
+    (server,) = [process for process, command in commands.items() if "ui/server.py" in command]
+    (port,) = {one.laddr.port for one in server.net_connections() if one.status == psutil.CONN_LISTEN}
+    url = f"http://127.0.0.1:{port}/api"
+    assert httpx.post(f"{url}/flow_runs/filter", timeout=60).status_code == 401
+    assert httpx.get(f"{url}/health", headers={"Origin": "http://127.0.0.1:1"}, timeout=60).status_code == 403
+
+
 def test_tiny_runs_through_prefect_and_ray(alone, tmp_path):
     settings = ["+experiment=tiny", f"runtime.output_dir={tmp_path}/run"]
     with rota("ppo", *settings, log=tmp_path / "log", **alone[1]) as command:
@@ -47,6 +63,7 @@ def test_a_run_is_stopped_and_killed_and_resumed_and_leaves_nothing_behind(alone
     with rota("ppo", *settings, **options) as first:
         first.until(marker.exists, "the second episode")
         assert outside_addresses(first.descendants()) == set()
+        assert_closed_to_others(first.descendants())
         os.kill(first.process.pid, signal.SIGTERM)
         assert first.status() == 1
         assert f"Stopped by SIGTERM. Finished work is kept. To go on: python -m flows.resume {folder}" in first.output

@@ -2,8 +2,12 @@
 
 import json
 import logging
+import os
 import re
 import shutil
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
 
 import psutil
 import pytest
@@ -12,17 +16,40 @@ from flows import load_config
 from flows.store.directory import RunDirectory
 from tests.cluster import faults
 from tests.cluster.faults import harming
-from tests.support.processes import running, wait_for
+from tests.rollout.support import CODE
+from tests.support.processes import rota, running, wait_for
 from tests.support.results import computed_twice
+from tests.support.secrets import MARK, files_with_a_secret
+from tests.support.service import chat_endpoint
 
 pytestmark = pytest.mark.slow
 
 MARKUP = "**bold** <img src=x onerror=alert(1)> [link](/x) `code`\n# title ![image](/x.png)"
 ENDED = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
+# What a page gets of the server. It is even given the password, so that only its origin stands in its way.
+REACH = """async ([url, password, deployment]) => {
+    const submit = `${url}/api/deployments/${deployment}/create_flow_run`;
+    const headers = {Authorization: `Basic ${btoa(password)}`};
+    const body = new Blob([JSON.stringify({state: {type: "CANCELLED"}})]);
+    const status = (reply) => reply.then((answer) => answer.status, () => "blocked");
+    await fetch(submit, {method: "POST", mode: "no-cors", body});
+    const socket = new WebSocket(`${url.replace("http", "ws")}/api/events/out`, "prefect");
+    return {
+        events: await new Promise((resolve) => {
+            socket.onopen = () => socket.send(JSON.stringify({type: "auth", token: password}));
+            socket.onmessage = (message) => resolve(JSON.parse(message.data).type);
+            socket.onclose = () => resolve("blocked");
+        }),
+        health: await status(fetch(`${url}/api/health`)),
+        read: await status(fetch(`${url}/api/deployments/${deployment}`, {headers})),
+        start: await status(fetch(submit, {method: "POST", headers, body})),
+    };
+}"""
 
 
 @pytest.fixture(scope="module")
-def page():
+def page(server):
+    """A tab in which the owner has logged in."""
     from playwright.sync_api import sync_playwright
 
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -31,8 +58,12 @@ def page():
     offline = ["--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1", "--disable-background-networking"]
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium, args=["--no-sandbox", *offline])
-        page = browser.new_page(viewport={"width": 1400, "height": 1000})
+        page = browser.new_context(viewport={"width": 1400, "height": 1000}).new_page()
         page.set_default_timeout(90_000)
+        page.goto(server.url)
+        page.get_by_placeholder("admin:pass").fill(server.password)
+        page.get_by_role("button", name="Login").click()
+        page.get_by_role("link", name="Deployments").first.wait_for()
         yield page
         browser.close()
 
@@ -72,6 +103,52 @@ def assert_cancelled_in_good_order(server, run_id):
 
     wait_for(lambda: "Finished work is kept. To go on: python -m flows.resume" in logged(), "the last log line", 60)
     assert not re.search("Traceback|Crash", logged())
+
+
+def test_a_page_on_another_port_can_neither_read_nor_start_a_run(page, server, tmp_path):
+    arguments = [server.url, server.password, server.get("/deployments/name/rota/tiny")["id"]]
+    runs = server.post("/flow_runs/count")
+    (tmp_path / "index.html").write_text(f'<iframe src="{server.url}/v2/deployments"></iframe>')
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as foreign:
+        Thread(target=foreign.serve_forever, args=[0.02]).start()
+        try:
+            page.goto(f"http://127.0.0.1:{foreign.server_port}")
+        finally:
+            foreign.shutdown()
+    assert set(page.evaluate(REACH, arguments).values()) == {"blocked"}
+    assert page.frames[1].url.startswith("chrome-error:"), "the logged-in UI is not shown in its frame"
+    assert server.post("/flow_runs/count") == runs
+    page.goto(f"{server.url}/api/health")
+    assert page.evaluate(REACH, arguments) == {"events": "auth_success", "health": 200, "read": 200, "start": 201}
+
+
+def test_no_secret_of_a_run_from_the_form_is_stored_anywhere(page, server, cluster, tmp_path):
+    overrides = [f"cluster.address={cluster.address}", "workflow=evaluate", "models.reward.num_cpu=1"]
+    overrides += ["+models.reward.call.args.access=${oc.env:SHOP}"]
+    reward = f"{CODE}/careless.py:failing"
+    run_id = start_from_the_form(page, server, overrides, reward=reward, output_dir=tmp_path / "run")
+    assert "PermissionError: <redacted> was not accepted" in ending(server, run_id)["message"]
+    assert files_with_a_secret(tmp_path, server.folder, cluster.folder, os.environ["PREFECT_HOME"]) == []
+
+
+def test_a_run_from_the_command_line_appears_and_its_workers_get_the_shells_variables(server, cluster, tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code" / "home.py").write_text(
+        "from huggingface_hub.constants import HF_HOME\n"
+        f"def reward(prompt, response, row): return HF_HOME == '{tmp_path}/hub'"
+    )
+    env = {"HF_HOME": str(tmp_path / "hub"), "GRADER": f"{MARK}-grader"}
+    with chat_endpoint(lambda body: f"{body['authorization']}\nScore: 4") as (url, requests):
+        settings = ["+experiment=tiny", f"cluster.address={cluster.address}", f"runtime.output_dir={tmp_path}/typed"]
+        settings += [f"models.reward={{url:'{url}',num_cpu:1,judge:{{model:any,rubric:Kind,api_key_env:GRADER}}}}"]
+        settings += [f"+models.home={{function:'{tmp_path}/code/home.py:reward',num_cpu:1}}"]
+        with rota("evaluate", *settings, "algorithm.rewards={reward:1,home:1}", log=tmp_path / "log", env=env) as run:
+            assert run.status() == 0, run.output
+    assert {request["authorization"] for request in requests} == {f"Bearer {MARK}-grader"}
+    assert RunDirectory(tmp_path / "typed").metrics.read()[0]["eval_reward_mean"] == 5
+    (shown,) = server.post("/flow_runs/filter", flow_runs={"name": {"any_": ["typed"]}})
+    assert shown["state"]["type"] == "COMPLETED"
+    assert files_with_a_secret(tmp_path, cluster.folder, os.environ["PREFECT_HOME"]) == []
 
 
 def test_a_failed_run_is_retried_from_the_stage_that_failed(page, server, cluster, tmp_path):

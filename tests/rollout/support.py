@@ -50,7 +50,8 @@ def user_code(*overrides):
 
 async def rolled_out(code, conversation, row=None, group_seed=0, warnings=None):
     async with AsyncExitStack() as stack:
-        endpoint = Endpoint("127.0.0.1", ([] if warnings is None else warnings).append) if code.settings.agent else None
+        warn = ([] if warnings is None else warnings).append
+        endpoint = Endpoint("127.0.0.1", warn, code.for_the_policy) if code.settings.agent else None
         if endpoint:
             serving = asyncio.create_task(endpoint.serve())
             stack.push_async_callback(asyncio.wait, [serving])

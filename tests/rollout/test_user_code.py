@@ -189,6 +189,13 @@ def test_openai_agents_gives_its_reward_at_a_limit():
     assert (trajectory.reward, trajectory.limit) == (2, "rollout.max_turns")
 
 
+@pytest.mark.slow
+def test_openai_agents_makes_no_trace_of_a_rollout(monkeypatch):
+    monkeypatch.delenv("OPENAI_AGENTS_DISABLE_TRACING", raising=False)
+    with closing(user_code(f"rollout.agent={CODE}/on_agents_sdk.py:traced")) as code:
+        assert roll(code, ADD).reward == 0
+
+
 def test_a_client_that_stopped_waiting_gets_the_turn_that_was_recorded(agent):
     slowly = scripted(CHAT, ["One</s>", "Another</s>"], delay_s=1.5)
     trajectory = asyncio.run(rolled_out(agent, slowly, row={"does": "hurry"}))

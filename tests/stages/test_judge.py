@@ -13,9 +13,10 @@ from conf.load import load_config
 from conf.schema.reward import JudgeConfig
 from stages.rewards.functions import load_reward
 from stages.rewards.judging import quoted_case, read_verdict
-from stages.rewards.samples import Sample
+from stages.rewards.outage import ServiceError
+from stages.rewards.samples import Sample, TrainerState
 from tests.stages.scoring import CHAT, scored
-from tests.support.service import chat_endpoint
+from tests.support.service import chat_endpoint, serving
 
 KEY, NAN = "made-up-key-0123456789", np.nan
 BREAKOUTS = [
@@ -44,6 +45,7 @@ def test_a_request_is_what_openais_client_sends_and_the_mock_answers_as_it_expec
 
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     with chat_endpoint(lambda body: "Kind enough.\nScore: 7") as (url, requests):
+        monkeypatch.setenv("OPENAI_BASE_URL", url)
         settings = judge_at(url, "judge.columns=[answer]", "call.args.max_tokens=50")
         scores, context = scored(settings, ["Hello"], [{"answer": "Hi", "private": 1}], prompt=CHAT)
         messages = requests[0]["messages"]
@@ -107,6 +109,53 @@ def test_an_unreadable_or_cut_verdict_is_missing_and_the_key_is_never_shown(monk
     assert_array_equal(scores, [0, NAN, NAN, NAN])
     assert "HTTP 400" in context.warnings[0]
     assert KEY not in repr((context.warnings, context.state))
+
+
+@pytest.mark.parametrize(
+    ("url", "base_url", "is_sent"),
+    [
+        ("https://api.openai.com/v1", None, True),
+        ("https://API.openai.com:443/v1", None, True),
+        ("https://eu.api.openai.com/v1", None, True),
+        ("http://api.openai.com/v1", None, False),
+        ("https://api.openai.com:8443/v1", None, False),
+        ("https://api.openai.com.judge.example/v1", None, False),
+        ("https://api.openai.com@judge.example/v1", None, False),
+        ("https://myapi.openai.com/v1", None, False),
+        ("https://judge.example/v1", "https://judge.example/openai", True),
+        ("http://judge.example/v1", "https://judge.example/v1", False),
+        ("http://127.0.0.1:8001/v1", "http://127.0.0.1:8000/v1", False),
+    ],
+)
+def test_openais_key_goes_only_to_its_own_host(monkeypatch, url, base_url, is_sent):
+    """No request is made."""
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("OPENAI_BASE_URL", base_url or "")
+    assert (KEY in str(load_reward(judge_at(f"'{url}'"))._endpoint.headers)) == is_sent
+
+
+def test_another_host_gets_openais_key_once_it_is_named_and_a_denial_says_so(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.delenv("OPENAI_BASE_URL", raising=False)
+    with chat_endpoint(lambda body: "Score: 7" if body["authorization"] else (401, "No key.")) as (url, requests):
+        with pytest.raises(ServiceError, match=r"HTTP 401.*judge\.api_key_env"):
+            load_reward(judge_at(url)).call([Sample("", "", {})], TrainerState()).run()
+        scored(judge_at(url, "judge.api_key_env=OPENAI_API_KEY"), ["Hello"])
+    assert [request["authorization"] for request in requests] == [None, f"Bearer {KEY}"]
+
+
+def test_a_redirect_takes_no_key_to_another_host(monkeypatch):
+    def redirect(request, body):
+        request.send_response(307)
+        request.send_header("Location", f"{elsewhere}/chat/completions")
+        request.end_headers()
+
+    monkeypatch.setenv("MY_JUDGE", KEY)
+    with chat_endpoint(lambda body: "Score: 7") as (elsewhere, requests), serving(redirect) as url:
+        judge = load_reward(judge_at(url, "call.headers_from_env={X-Key:MY_JUDGE}"))
+        with pytest.raises(ServiceError, match="HTTP 307"):
+            judge.call([Sample("", "", {})], TrainerState()).run()
+    assert requests == []
 
 
 def test_a_url_keeps_its_query():

@@ -78,7 +78,7 @@ class Conversations:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(len(self._replicas) + 4))
         rollout = self._config.rollout
         queues = [TurnQueue(partial(asyncio.to_thread, self._call, ranks, Worker.complete)) for ranks in self._replicas]
-        endpoint = Endpoint(rollout.host, self._warn_once) if rollout.agent else None
+        endpoint = Endpoint(rollout.host, self._warn_once, self._code.for_the_policy) if rollout.agent else None
         (logs := self._context.resources.directory.path / "logs").mkdir(exist_ok=True)
         tasks = self._tasks()
         waiting = iter(self._missing.tolist())

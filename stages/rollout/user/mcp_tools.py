@@ -1,12 +1,18 @@
 """One rollout's session with an MCP server."""
 
+import os
+import sys
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from threading import Thread
+from typing import Any, TextIO
 
 from anyio.from_thread import start_blocking_portal
 from mcp import Client, StdioServerParameters
+from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import create_mcp_http_client, streamable_http_client
+
+LAST_WORDS_S = 1
 
 
 class McpServer:
@@ -19,12 +25,13 @@ class McpServer:
             http = create_mcp_http_client(headers=settings.get("headers"))
             server = streamable_http_client(settings["url"], http_client=http)
         else:
-            server = StdioServerParameters(
+            parameters = StdioServerParameters(
                 command=settings["command"],
                 args=list(map(str, settings.get("args", ()))),
                 env={name: str(value) for name, value in settings.get("env", {}).items()},
                 cwd=settings.get("cwd"),
             )
+            server = stdio_client(parameters, _through_stderr(stack))
         self._client = stack.enter_context(portal.wrap_async_context_manager(Client(server)))
 
     def schemas(self) -> list[dict[str, Any]]:
@@ -43,6 +50,20 @@ class McpServer:
         if result.is_error:
             raise RuntimeError(text)
         return text or str(result.structured_content or "")
+
+
+def _through_stderr(stack: ExitStack) -> TextIO:
+    """Return a pipe for a server's own log. Its lines go through `sys.stderr`, which takes the secrets out."""
+    reading, writing = os.pipe()
+
+    def copy() -> None:
+        with open(reading, errors="backslashreplace") as lines:
+            sys.stderr.writelines(lines)
+
+    copying = Thread(target=copy, daemon=True)
+    copying.start()
+    stack.callback(copying.join, LAST_WORDS_S)
+    return stack.enter_context(open(writing, "w"))
 
 
 def _text_of(part: Any) -> str:

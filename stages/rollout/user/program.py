@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from conf.errors import Refusal
+from conf.redaction import Redactor
 from conf.schema.rollout import RolloutConfig
 from stages.rollout.user.loading import Loaded, methods_of, require_distinct, schema_of, style_of
 from stages.rollout.user.texts import as_reward, as_text, bounded, plain_attributes
@@ -23,8 +24,9 @@ class TimeLimit(BaseException):
 
 
 class Program:
-    def __init__(self, loaded: Loaded, settings: RolloutConfig) -> None:
+    def __init__(self, loaded: Loaded, settings: RolloutConfig, redactor: Redactor, for_the_policy: Redactor) -> None:
         self._loaded, self._settings = loaded, settings
+        self._redactor, self._for_the_policy = redactor, for_the_policy
         self._stack, self._runner = ExitStack(), asyncio.Runner()
         self._tools = {tool.__name__: tool for tool in loaded.tools}
         self._servers: dict[str, Any] = {}
@@ -52,7 +54,7 @@ class Program:
         tools = [*map(schema_of, [*self._loaded.tools, *methods]), *(tool for _, tool in served)]
         require_distinct([tool["function"]["name"] for tool in tools])
         return {
-            "tools": tools,
+            "tools": self._for_the_policy.scrub(tools),
             "methods": [method.__name__ for method in methods],
             "servers": {tool["function"]["name"]: name for name, tool in served},
             "style": style,
@@ -75,7 +77,7 @@ class Program:
             self._tools = {method.__name__: method for method in methods_of(environment)}
             _reseed(self._seed, environment, sys.modules.get(type(environment).__module__))
             observation = self._limited(environment.reset, **row)
-            return None if observation is None else as_text(observation)
+            return None if observation is None else self._shown(observation)
         given = {"seed": self._seed} | {name: value for name, value in row.items() if value is not None}
         taken = {name: given[name] for name in inspect.signature(environment.reset).parameters if name in given}
         result = self._limited(environment.reset, **taken)
@@ -84,7 +86,7 @@ class Program:
                 f"The environment's `reset` gave {result!r:.200}, where Gymnasium's gives (text, info). "
                 "If it is in TRL's style, set rollout.environment_style=trl."
             )
-        return as_text(result[0])
+        return self._shown(result[0])
 
     def step(self, action: str) -> str | None:
         """The next observation, or None at the end."""
@@ -96,7 +98,8 @@ class Program:
         if self._described["style"] == "gym":
             return self._return, {}
         reward = self._limited(getattr(self._environment, "get_reward", lambda: None))
-        return as_reward(reward, "The environment's `get_reward`"), self._limited(plain_attributes, self._environment)
+        attributes = self._limited(plain_attributes, self._environment, self._redactor)
+        return as_reward(reward, "The environment's `get_reward`"), attributes
 
     def agent(self, row: dict[str, Any], base_url: str, api_key: str) -> float | None:
         assert self._loaded.agent
@@ -130,7 +133,11 @@ class Program:
         return self._servers[name]
 
     def _text(self, result: Any) -> str:
-        return bounded(as_text(result), self._settings.max_result_chars)
+        return bounded(self._shown(result), self._settings.max_result_chars)
+
+    def _shown(self, result: Any) -> str:
+        """Return `result` as the policy reads it. Its tokens are stored and trained on, so it holds no secret."""
+        return str(self._for_the_policy.scrub(as_text(result)))
 
     def _limited(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         """Interrupts it at the limit, which keeps the process. If it does not end then, the driver kills that."""

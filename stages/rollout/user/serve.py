@@ -12,13 +12,15 @@ from typing import Any, NoReturn
 import psutil
 
 from conf.errors import Refusal
+from conf.redaction import Redactor
 from conf.schema.rollout import RolloutConfig
 from stages.rollout.user.loading import Loaded, load
 from stages.rollout.user.program import Program
 from stages.rollout.user.texts import bounded
 
 
-def serve(control: socket.socket, settings: RolloutConfig) -> None:
+def serve(control: socket.socket, settings: RolloutConfig, redactor: Redactor, for_the_policy: Redactor) -> None:
+    redactor.scrub_output()
     loaded: Loaded | Refusal
     try:
         loaded = load(settings)
@@ -31,19 +33,28 @@ def serve(control: socket.socket, settings: RolloutConfig) -> None:
         with socket.socket(fileno=descriptors[0]) as connection:
             if os.fork() == 0:
                 control.close()
-                _serve_one(connection, loaded, settings)
+                _serve_one(connection, loaded, settings, redactor, for_the_policy)
 
 
-def _serve_one(connection: socket.socket, loaded: Loaded | Refusal, settings: RolloutConfig) -> NoReturn:
+def _serve_one(
+    connection: socket.socket,
+    loaded: Loaded | Refusal,
+    settings: RolloutConfig,
+    redactor: Redactor,
+    for_the_policy: Redactor,
+) -> NoReturn:
     pid = os.getpid()
     try:
         os.setpgid(0, 0)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         connection.set_inheritable(False)
-        program = None if isinstance(loaded, Refusal) else Program(loaded, settings)
+        program = None if isinstance(loaded, Refusal) else Program(loaded, settings, redactor, for_the_policy)
         for line in connection.makefile("rb"):
             method, arguments = json.loads(line)
-            reply = _answer(program, method, arguments, settings) if program else _failure(loaded, "")
+            if program:
+                reply = _answer(program, method, arguments, settings, redactor)
+            else:
+                reply = _failure(redactor.scrub(str(loaded)), "")
             if os.getpid() != pid:  # the user's code has forked, and its child has returned
                 os._exit(0)
             connection.sendall(json.dumps(reply).encode() + b"\n")
@@ -58,20 +69,24 @@ def _serve_one(connection: socket.socket, loaded: Loaded | Refusal, settings: Ro
         os._exit(1)
 
 
-def _answer(program: Program, method: str, arguments: list[Any], settings: RolloutConfig) -> dict[str, Any]:
+def _answer(
+    program: Program, method: str, arguments: list[Any], settings: RolloutConfig, redactor: Redactor
+) -> dict[str, Any]:
     try:
         return {"value": getattr(program, method)(*arguments)}
     except Refusal as refusal:
-        return _failure(refusal, str(refusal))
+        message = redactor.scrub(str(refusal))
+        return _failure(message, message)
     except BaseException as error:  # a tool may call `exit`
-        trace = traceback.format_exc()
+        trace, summary = redactor.scrub([traceback.format_exc(), str(error)])  # before a cut can part a secret
         print(trace, file=sys.stderr)
-        return _failure(trace[-8000:], bounded(str(error) or type(error).__name__, settings.max_result_chars))
+        return _failure(trace[-8000:], bounded(summary or type(error).__name__, settings.max_result_chars))
 
 
-def _failure(error: object, summary: str) -> dict[str, Any]:
-    return {"error": str(error), "summary": summary}
+def _failure(error: str, summary: str) -> dict[str, Any]:
+    return {"error": error, "summary": summary}
 
 
 if __name__ == "__main__":
-    serve(socket.socket(fileno=int(sys.argv[1])), RolloutConfig(**json.loads(os.environ.pop("ROTA_ROLLOUT"))))
+    rollout = RolloutConfig(**json.loads(os.environ.pop("ROTA_ROLLOUT")))
+    serve(socket.socket(fileno=int(sys.argv[1])), rollout, *map(Redactor, json.loads(os.environ.pop("ROTA_REDACT"))))

@@ -5,6 +5,8 @@ import math
 from contextlib import suppress
 from typing import Any
 
+from conf.redaction import Redactor
+
 LARGEST_ATTRIBUTES = 2**16  # characters, for each attribute of an environment
 
 
@@ -29,12 +31,12 @@ def as_reward(value: Any, giver: str) -> float | None:
     return reward
 
 
-def plain_attributes(instance: Any) -> dict[str, str]:
+def plain_attributes(instance: Any, redactor: Redactor) -> dict[str, str]:
     """Those that can be written as Python literals, its properties among them. JSON would make a tuple a list."""
     attributes = {}
     for name in (name for name in dir(instance) if not name.startswith("__")):
         with suppress(Exception):
-            text = ascii(_plain(getattr(instance, name)))
+            text = ascii(redactor.mask(_plain(getattr(instance, name))))
             if len(text) <= LARGEST_ATTRIBUTES:
                 ast.literal_eval(text)
                 attributes[name] = text

@@ -1,8 +1,8 @@
-import openai.resources.chat  # noqa: F401 (the client would import it in each rollout)
-from agents import Agent, OpenAIChatCompletionsModel, Runner, function_tool, set_tracing_disabled
-from openai import AsyncOpenAI
+from unittest.mock import Mock
 
-set_tracing_disabled(True)
+import openai.resources.chat  # noqa: F401 (the client would import it in each rollout)
+from agents import Agent, OpenAIChatCompletionsModel, Runner, function_tool, set_trace_processors
+from openai import AsyncOpenAI
 
 
 @function_tool
@@ -17,3 +17,11 @@ async def agent(row, base_url, api_key):
     async for _ in result.stream_events():
         pass
     return sum(item.type == "tool_call_output_item" for item in result.new_items)
+
+
+async def traced(row, base_url, api_key):
+    """Gives the number of traces that the library would have uploaded."""
+    uploader = Mock()
+    set_trace_processors([uploader])
+    await agent(row, base_url, api_key)
+    return uploader.on_trace_end.call_count
