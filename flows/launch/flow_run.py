@@ -11,7 +11,7 @@ from typing import Any
 from prefect import flow, get_run_logger
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
-from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_KEY, PREFECT_API_URL, temporary_settings
+from prefect.settings import temporary_settings
 from prefect.states import Cancelled, Failed
 
 from conf.errors import Refusal
@@ -57,17 +57,12 @@ def run_as_flow(
             raise
         ending.append(None)
 
-    settings: dict[Any, Any] = {PREFECT_API_URL: api.url, "client.max_retries": RETRIES}
     if api.own:
         try:
             api.own.wait_until_up()
         except RunFailed as error:
             raise RunFailed(f"{error}\n{how_to_resume(prepared)}") from None
-        settings[PREFECT_API_AUTH_STRING] = api.password
-    with (
-        temporary_settings(settings, restore_defaults=[PREFECT_API_KEY] if api.own else []),
-        prefect_kept_off_the_terminal(),
-    ):
+    with temporary_settings(api.settings() | {"client.max_retries": RETRIES}), prefect_kept_off_the_terminal():
         try:
             rota(prepared.config.workflow.name, str(prepared.directory.path))
         except Exception as error:

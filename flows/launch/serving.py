@@ -1,7 +1,10 @@
 """Prefect's UI with a deployment for each experiment."""
 
 import os
+import re
+import shlex
 import socket
+from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import takewhile
 from pathlib import Path
@@ -9,36 +12,63 @@ from typing import Any
 
 from conf.errors import Refusal
 from conf.load import CONF_DIR, options
-from flows.ui.api import OwnServer, announced, answers
+from flows.ui.api import Api, OwnServer, announced, answers, configured_api
+from flows.ui.password import configured_password, keep_password, password_file
 
 POLL_S = 2
+HOST_NAME = re.compile(r"([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(:[0-9]+)?")
 
 
-def serve(host: str, port: int, runs_folder: str, limit: int) -> None:
-    from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+def serve(host: str, port: int, runs_folder: str, limit: int, allowed_hosts: Sequence[str] = ()) -> None:
+    from prefect.settings import temporary_settings
 
     with ExitStack() as stack:
-        url = get_current_settings().api.url
-        if not url:
-            url = _start_server(stack, host, port)
-            os.environ["PREFECT_API_URL"] = url  # for the runs, which are processes of their own
-            stack.enter_context(temporary_settings({PREFECT_API_URL: url}))
-        elif not answers(url):
-            raise Refusal(f"No server answers at PREFECT_API_URL={url}. Start it, or unset that to have one started.")
-        _run_deployments(url, str(Path(runs_folder).expanduser().absolute()), limit)
+        api = configured_api()
+        if api is None:
+            api = _start_server(stack, host, port, allowed_hosts)
+        elif allowed_hosts:
+            raise Refusal("--allow-host would do nothing: with PREFECT_API_URL set, no server is started.")
+        elif not answers(api.url):
+            raise Refusal(
+                f"No server answers at PREFECT_API_URL={api.url}. Start it, or unset that to have one started."
+            )
+        settings = api.settings()
+        os.environ.update({setting.name: value for setting, value in settings.items()})  # for the runs' processes
+        stack.enter_context(temporary_settings(settings))
+        _run_deployments(api.url, str(Path(runs_folder).expanduser().absolute()), limit)
 
 
-def _start_server(stack: ExitStack, host: str, port: int) -> str:
+def _start_server(stack: ExitStack, host: str, port: int, allowed_hosts: Sequence[str]) -> Api:
+    for name in allowed_hosts:
+        if not HOST_NAME.fullmatch(name):
+            raise Refusal(f"--allow-host is '{name}'. Write NAME or NAME:PORT, as a browser's address bar shows it.")
     try:
         listener = socket.create_server((host, port))
     except (OSError, OverflowError) as error:
         raise Refusal(f"Cannot listen on {host}:{port} ({error}). Choose another with --port.") from error
-    # A relative address, so that the page also works through a tunnel or a proxy.
-    server = OwnServer(listener, with_ui=True, env={"PREFECT_UI_API_URL": os.environ.get("PREFECT_UI_API_URL", "/api")})
+    password, how_to_log_in = _password()
+    env = {
+        "PREFECT_SERVER_API_AUTH_STRING": password,
+        # A relative address, so that the page also works through a tunnel or a proxy.
+        "PREFECT_UI_API_URL": os.environ.get("PREFECT_UI_API_URL", "/api"),
+    }
+    server = OwnServer(listener, with_ui=True, env=env, names=[host, *allowed_hosts])
     stack.callback(server.close)
     server.wait_until_up()
     stack.enter_context(announced(server.url))
-    return server.url
+    print(how_to_log_in, flush=True)
+    return Api(server.url, server, password)
+
+
+def _password() -> tuple[str, str]:
+    """Return the server's password, and a line on logging in that is safe to keep in a log."""
+    configured = configured_password()
+    if configured:
+        return configured, "To log in, give your PREFECT_SERVER_API_AUTH_STRING, or else your PREFECT_API_AUTH_STRING."
+    try:
+        return keep_password(), f"To log in, paste the whole line from: cat {shlex.quote(str(password_file()))}"
+    except OSError as error:
+        raise Refusal(f"The password cannot be kept in '{password_file()}': {error}. Set PREFECT_HOME.") from error
 
 
 def _run_deployments(url: str, runs_folder: str, limit: int) -> None:

@@ -1,22 +1,24 @@
 """Finds a Prefect server: the configured one, else the one of `flows.serve`, else one that is started for the run."""
 
+import base64
 import logging
 import os
-import secrets
 import socket
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import httpx
 from filelock import FileLock, Timeout
 
 from flows.process.environment import keep_off_the_proxy
 from flows.process.errors import RunFailed
+from flows.ui.password import configured_password, new_password, stored_password
 from stages.processes.managed import ManagedProcess
 
 START_TIMEOUT_S = 300  # the first start makes the database, which takes a minute on a slow machine
@@ -25,7 +27,9 @@ log = logging.getLogger("rota")
 
 
 class OwnServer:
-    def __init__(self, listener: socket.socket, with_ui: bool, env: dict[str, str]) -> None:
+    """A Prefect server that Rota starts. `names` are the host as the user gave it, and then its further names."""
+
+    def __init__(self, listener: socket.socket, with_ui: bool, env: dict[str, str], names: Sequence[str] = ()) -> None:
         host, port = listener.getsockname()[:2]
         self.url = f"http://{'127.0.0.1' if host == '0.0.0.0' else host}:{port}/api"
         keep_off_the_proxy(host)
@@ -38,6 +42,7 @@ class OwnServer:
                     str(Path(__file__).with_name("server.py")),
                     str(listener.fileno()),
                     "ui" if with_ui else "headless",
+                    *(names or [host]),
                 ],
                 pass_fds=[listener.fileno()],
                 env={**os.environ, "PREFECT_API_DATABASE_MIGRATE_ON_START": "false", **env},
@@ -64,27 +69,66 @@ class OwnServer:
 class Api:
     url: str
     own: OwnServer | None = None
-    password: str | None = None
+    password: str | None = field(default=None, repr=False)  # None leaves it to Prefect's own settings
+
+    def settings(self) -> dict[Any, Any]:
+        """Return the settings that point Prefect's clients at this server."""
+        from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_KEY, PREFECT_API_URL
+
+        if self.password is None:
+            return {PREFECT_API_URL: self.url}
+        # A key is for Prefect Cloud, so a server of Rota's does not get it.
+        return {PREFECT_API_URL: self.url, PREFECT_API_AUTH_STRING: self.password, PREFECT_API_KEY: ""}
 
 
 @contextmanager
 def prefect_api() -> Iterator[Api]:
     """An own server is still starting. It uses Prefect's usual database, so the run shows in a later UI too."""
-    from prefect.settings import get_current_settings
-
-    configured = get_current_settings().api.url
-    if (url := configured or served_url()) and answers(url):
-        yield Api(url)
+    api = configured_api() or _served_api()
+    if api and answers(api.url):
+        yield api
         return
-    if configured:
-        log.warning("Prefect's server at %s does not answer, so this run is recorded on this machine.", configured)
-    password = f"rota:{secrets.token_hex(16)}"  # loopback is open to every user of the machine
+    if api:
+        log.warning("Prefect's server at %s does not answer, so this run is recorded on this machine.", api.url)
+    password = new_password()  # loopback is open to every user of the machine
     env = {"PREFECT_SERVER_API_AUTH_STRING": password, "PREFECT_API_BLOCKS_REGISTER_ON_START": "false"}
     server = OwnServer(socket.create_server(("127.0.0.1", 0)), with_ui=False, env=env)
     try:
         yield Api(server.url, server, password)
     finally:
         server.close()
+
+
+def configured_api() -> Api | None:
+    """Return the server in `PREFECT_API_URL`. It gets the stored password only if it is that of `flows.serve`."""
+    from prefect.settings import get_current_settings
+
+    api = get_current_settings().api
+    if not api.url:
+        return None
+    # The announced address is used in place of `localhost`, which may first mean ::1, where another user can listen.
+    address = api.url.rstrip("/").replace("//localhost:", "//127.0.0.1:", 1)
+    if not api.auth_string and address == served_url():
+        return Api(address, password=configured_password() or stored_password())
+    return Api(api.url)
+
+
+def _served_api() -> Api | None:
+    """Return the server of `flows.serve`, if it is up and this process knows its password."""
+    url = served_url()
+    if url:
+        for password in (configured_password(), stored_password()):
+            if password and _takes(url, password):
+                return Api(url, password=password)
+    return None
+
+
+def _takes(url: str, password: str) -> bool:
+    headers = {"Authorization": f"Basic {base64.b64encode(password.encode()).decode()}"}
+    try:
+        return httpx.get(f"{url}/version", headers=headers, timeout=ANSWER_S).is_success
+    except httpx.HTTPError:
+        return False
 
 
 def answers(url: str, timeout_s: float = ANSWER_S) -> bool:
@@ -99,7 +143,7 @@ def answers(url: str, timeout_s: float = ANSWER_S) -> bool:
 def announced(url: str) -> Iterator[None]:
     """Lets runs from the command line find this server, for as long as it lives."""
     note = _announcement()
-    note.parent.mkdir(parents=True, exist_ok=True)
+    note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     lock = FileLock(f"{note}.lock")
     with suppress(Timeout):  # another `flows.serve` keeps them
         lock.acquire(timeout=1)

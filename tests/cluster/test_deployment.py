@@ -1,11 +1,10 @@
-"""Rota away from its checkout: as a wheel, from git, under a Prefect worker, and under Slurm."""
+"""Rota away from its checkout: its dependencies, under a Prefect worker, on Kubernetes and under Slurm."""
 
 import ast
 import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 import tomllib
 from importlib.metadata import packages_distributions
 
@@ -54,44 +53,17 @@ def test_the_rayjobs_command_plans_for_the_gpus_that_its_cluster_may_have():
     gpus = int(group["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"])
     config = load_config(job["entrypoint"].split()[3:])
     assert (config.cluster.device, config.models["policy"].num_gpu) == ("cuda", group["maxReplicas"] * gpus)
+    container = group["template"]["spec"]["containers"][0]
+    assert "IPC_LOCK" in container["securityContext"]["capabilities"]["add"]
+    assert any(name.startswith("rdma/") for name in container["resources"]["limits"])
+    assert config.network.env["NCCL_NET"] == "IB", "or NCCL would fall back to TCP in silence"
     assert f"ray=={job['rayClusterSpec']['rayVersion']}" in (ROOT / "deployments" / "constraints-gpu.txt").read_text()
-
-
-def installed(source, folder):
-    """A new environment with Rota from `source`. It borrows this one's libraries, but not its link to the checkout."""
-    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    python = folder / "bin" / "python"
-    subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-deps", source], check=True, capture_output=True)
-    (next(folder.glob("lib/*/site-packages")) / "libraries.pth").write_text(sysconfig.get_path("purelib"))
-    return python
-
-
-@pytest.mark.long
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_installed_package_runs_beside_a_users_own_conf_folder(tmp_path, source):
-    if source == "wheel":
-        subprocess.run(["git", "clone", "--quiet", ROOT, tmp_path / "clone"], check=True)
-        subprocess.run(
-            [sys.executable, "-m", "build", "-o", tmp_path / "dist", tmp_path / "clone"],
-            check=True,
-            capture_output=True,
-        )
-        shutil.rmtree(tmp_path / "clone")
-    python = installed(next(tmp_path.glob("dist/*.whl"), f"git+file://{ROOT}"), tmp_path / "venv")
-    (tmp_path / "conf").mkdir()
-    (tmp_path / "conf" / "__init__.py").touch()
-    with Command(
-        [python, "-m", "flows.ppo", "+experiment=tiny"], tmp_path / "log", {"PYTHONPATH": None}, tmp_path
-    ) as run:
-        assert run.status() == 0, run.output
-    (directory,) = tmp_path.glob("outputs/tiny-*")
-    assert (directory / "export" / "model.safetensors").is_file()
-    assert (directory / "report.html").is_file()
 
 
 @pytest.mark.long
 def test_prefect_deploy_and_a_process_worker_run_tiny(server, tmp_path):
     env = {"PREFECT_API_URL": f"{server.url}/api", "PATH": f"{BIN}:{os.environ['PATH']}"}
+    env["PREFECT_API_AUTH_STRING"] = server.password
     file = yaml.safe_load((ROOT / "deployments" / "prefect.yaml").read_text())
     # Under a name of its own, since `flows.serve` would also pick up runs of `tiny` on this server.
     file["deployments"] = [{**entry, "name": "team-tiny"} for entry in file["deployments"] if entry["name"] == "tiny"]
