@@ -19,7 +19,6 @@ from flows.store.code_files import MOST_BYTES, MOST_FILES, select
 from flows.store.directory import RunDirectory
 from flows.store.handed_over import DATA_FOLDER, data_from_python, restore_from_python
 
-LOGS = (".log", ".out", ".err")  # they change all the time, and no code reads them
 LINK = "link"  # in the list, in place of a checksum
 log = logging.getLogger("rota")
 
@@ -34,11 +33,14 @@ class Shipment:
         self._copies: dict[Path, Path] = {}  # from the place in `code/` to the original
         self._links: dict[Path, Path] = {}
         self._homes: dict[Path, Path] = {}  # from a folder in `code/` to the user's
+        self._starts: dict[tuple[Path, Path], set[Path]] = {}  # the files that settings name, by folder and home
         references = sorted(set(code_references(config).values()))
         files = [Path(place) for place in map(_place, references) if place.endswith(".py")]
         self._in_use = {file.resolve().parent for file in files if self._is_a_copy(file)}
         for reference in references:
             self._add(reference)
+        for (source, home), starts in self._starts.items():
+            self._add_folder(source, home, starts)
         for file in data_from_python(config):
             self._copies[self._folder / DATA_FOLDER / file.parent.name / file.name] = file
         for target, source in self._copies.items():
@@ -50,7 +52,7 @@ class Shipment:
         return [
             source
             for source, digest in known.items()
-            if digest not in (None, LINK) and source.suffix not in LOGS and checksums.digest(source) != digest
+            if digest not in (None, LINK) and checksums.digest(source) != digest
         ]
 
     def ship(self) -> None:
@@ -79,7 +81,7 @@ class Shipment:
             homes = (self._folder / f"files-{number}" for number in itertools.count())
             free = (home for home in homes if not any(used.is_relative_to(home.resolve()) for used in self._in_use))
             home = next(home for home in free if self._homes.get(home, file.parent) == file.parent)
-            self._add_folder(file.parent, home)
+            self._add_file(file, home)
             self.references[reference] = f"{home / file.name}:{reference.rpartition(':')[2]}"
 
     def _add_module(self, name: str) -> None:
@@ -88,20 +90,22 @@ class Shipment:
             return
         for root in spec.submodule_search_locations or ():
             if not root.startswith(INSTALLED) and not self._is_a_copy(Path(root)):
-                self._add_folder(Path(root), self._folder / name, is_package=True)
+                self._homes[self._folder / name] = Path(root)
+                self._starts[Path(root), self._folder / name] = set()
         origin = str(spec.origin)
         is_one_file = spec.has_location and not spec.submodule_search_locations
         if is_one_file and not origin.startswith(INSTALLED) and not self._is_a_copy(Path(origin)):
-            self._add_folder(Path(origin).parent, self._folder)
+            self._add_file(Path(origin), self._folder)
 
-    def _add_folder(self, source: Path, home: Path, is_package: bool = False) -> None:
-        if self._homes.get(home) == source:
-            return
-        self._homes[home] = source
-        selection = select(source, self._directory.path, is_package)
+    def _add_file(self, file: Path, home: Path) -> None:
+        self._homes[home] = file.parent
+        self._starts.setdefault((file.parent, home), set()).add(file)
+
+    def _add_folder(self, source: Path, home: Path, starts: set[Path]) -> None:
+        selection = select(source, self._directory.path, starts)
         self._copies |= {home / file.relative_to(source): file for file in selection.copied}
-        beyond = [entry for entry in selection.too_large if not self._folder.is_relative_to(entry)]  # no circles
-        linked = (*selection.private, *beyond[:MOST_FILES])
+        linked = [*selection.too_large[:MOST_FILES], *selection.linked[:MOST_FILES]]
+        linked = [entry for entry in linked if not self._folder.is_relative_to(entry)]  # no circles
         self._links |= {home / entry.relative_to(source): entry.absolute() for entry in linked}
         if names := [str(entry.relative_to(source)) for entry in selection.too_large]:
             log.warning(
@@ -144,7 +148,7 @@ class Shipment:
         elif written is None or checksums.digest(target) != written:
             kept = self._directory.supersede(target)
             log.warning("%s is not known to be what the run copied there. It is kept as %s.", target, kept)
-        elif replaced and target.suffix != ".py":  # older data, such as a log that has grown
+        elif replaced and target.suffix != ".py":  # older data
             target.unlink()
         else:
             self._directory.supersede(target)

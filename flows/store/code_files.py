@@ -1,68 +1,113 @@
 """Which of the files beside a user's code are copied with it."""
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from flows.store.code_mentions import Mentions
 from flows.store.directory import OUR_NAMES, SHARED_FOLDERS
 from flows.store.marker import MARKER, SETTINGS
 
 MOST_BYTES, MOST_FILES = 64 * 2**20, 1000  # of data, for one folder of code
+# These may hold secrets: hidden files, logs, Prefect's own files, and keys.
+PRIVATE = re.compile(
+    r"\..*|logs?|wandb|prefect\.(db.*|toml)|rota-serve-.*|id_(rsa|ecdsa|ed25519)|.*\.(log(\.\d+)?|out|err|env|pem|key)"
+    r"|(.*[_-])?(secrets?|credentials?|token|passwords?|api[_-]?keys?)(\..*)?",
+    re.I,
+)
 
 
 @dataclass
 class Selection:
     copied: list[Path] = field(default_factory=list)
     too_large: list[Path] = field(default_factory=list)  # files and whole folders, which are linked to
-    private: list[Path] = field(default_factory=list)  # hidden or unreadable files, which are linked to too
+    linked: list[Path] = field(default_factory=list)  # what the code may open, but the run must not store
 
 
-def select(folder: Path, run_path: Path, is_package: bool) -> Selection:
-    """All Python files of the folder and its packages, and then other files and whole folders, smallest first."""
-    selection, sized = Selection(), []
-    for entry in _entries(folder, run_path, is_package):
-        if entry.is_file() and (entry.name.startswith(".") or not os.access(entry, os.R_OK)):
-            selection.private.append(entry)  # such as `.env`, whose secrets must not be stored
-        elif entry.is_file() and entry.suffix == ".py":
+def select(folder: Path, run_path: Path, starts: Collection[Path]) -> Selection:
+    """Choose among the entries of `folder`, by what the files in `starts` use. With none, the folder is a package.
+
+    A loose file's folder is often the working folder, most of which has nothing to do with the code.
+    """
+    entries, mentions, selection = _listed(folder, run_path), Mentions(), Selection()
+    used = _used(entries, run_path, starts or entries, mentions)
+    data = []
+    for entry in _parts(used, run_path):
+        if _is_private(entry):
+            selection.linked.append(entry)
+        elif entry.is_file() and entry.suffix in (".py", ".so"):
             selection.copied.append(entry)
         else:
-            sized.append((*_measure(entry, run_path), entry))
-    bytes_left, files_left = MOST_BYTES, MOST_FILES
-    for size, files, entry in sorted(sized):
-        if size <= bytes_left and len(files) <= files_left:
-            selection.copied += files
-            bytes_left, files_left = bytes_left - size, files_left - len(files)
-        else:
-            selection.too_large.append(entry)
+            data.append(entry)
+    _add_data(selection, data, run_path)
+    if mentions.finds_its_folder:  # it may work out a file's name as it runs
+        selection.linked += [entry for entry in entries if entry not in used]
+    selection.linked = [entry for entry in selection.linked if not _is_private(entry) or mentions.spells_out(entry)]
     return selection
 
 
-def _entries(folder: Path, run_path: Path, is_package: bool) -> Iterator[Path]:
-    for entry in _listed(folder, run_path):
-        has_modules = entry.is_dir() and next(entry.glob("**/*.py" if is_package else "__init__.py"), None)
-        if has_modules and not entry.is_symlink():
-            yield from _entries(entry, run_path, True)
+def _used(entries: list[Path], run_path: Path, starts: Collection[Path], mentions: Mentions) -> list[Path]:
+    """Return `starts` and the entries that their code imports or names, also by way of one another."""
+    used: list[Path] = []
+    new = sorted(starts)
+    while new:
+        used += new
+        for entry in _parts(new, run_path):
+            if entry.suffix == ".py" and entry.is_file() and not _is_private(entry):
+                mentions.add(entry)
+        unused = [entry for entry in entries if entry not in used]
+        new = [entry for entry in unused if mentions.imports(entry) or mentions.reads(entry)]
+    return used
+
+
+def _parts(entries: list[Path], run_path: Path) -> Iterator[Path]:
+    """Yield each entry, or its own entries if it is a folder with Python files."""
+    for entry in entries:
+        if entry.is_dir() and not entry.is_symlink() and next(entry.glob("**/*.py"), None):
+            yield from _parts(_listed(entry, run_path), run_path)
         else:
             yield entry
 
 
-def _measure(entry: Path, run_path: Path) -> tuple[int, list[Path]]:
-    """Stops once a limit is passed, so a huge folder costs no more than a small one."""
+def _is_private(entry: Path) -> bool:
+    if entry.name.startswith(".") or not os.access(entry, os.R_OK):
+        return True
+    return entry.suffix != ".py" and bool(PRIVATE.fullmatch(entry.name))
+
+
+def _add_data(selection: Selection, entries: list[Path], run_path: Path) -> None:
+    """Add files and whole folders, smallest first, as far as the limits allow."""
+    bytes_left, files_left = MOST_BYTES, MOST_FILES
+    for size, files, private, entry in sorted((*_measure(entry, run_path), entry) for entry in entries):
+        if size <= bytes_left and len(files) <= files_left:
+            selection.copied += files
+            selection.linked += private
+            bytes_left, files_left = bytes_left - size, files_left - len(files)
+        else:
+            selection.too_large.append(entry)
+
+
+def _measure(entry: Path, run_path: Path) -> tuple[int, list[Path], list[Path]]:
+    """Return the size and the files of `entry`, and its private files. A huge folder is not read past the limits."""
     files: list[Path] = []
+    private: list[Path] = []
     seen: set[Path] = set()  # links may lead in a circle
     size, pending = 0, [entry]
     while pending and size <= MOST_BYTES and len(files) <= MOST_FILES:
         path = pending.pop()
         if len(seen) > MOST_FILES:
-            return MOST_BYTES + 1, files
-        if path.is_dir() and path.resolve() not in seen:
+            return MOST_BYTES + 1, files, private
+        if _is_private(path):
+            private.append(path)
+        elif path.is_dir() and path.resolve() not in seen:
             seen.add(path.resolve())
             pending += _listed(path, run_path)
-        elif path.is_file() and not path.name.startswith(".") and os.access(path, os.R_OK):
+        elif path.is_file():
             size += path.stat().st_size
             files.append(path)
-    return size, files
+    return size, files, private
 
 
 def _listed(folder: Path, run_path: Path) -> list[Path]:

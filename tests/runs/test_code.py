@@ -1,6 +1,9 @@
 """The user's code in the run directory: what is copied with it, and that none of it is ever lost."""
 
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -79,6 +82,7 @@ def test_a_copy_in_use_is_not_overwritten_by_another_folder(tmp_path, mine):
 def test_what_is_too_large_or_hidden_is_linked_and_never_written_through(tmp_path, mine, monkeypatch, warned):
     folder = mine / "outputs" / "run"
     (mine / ".env").write_text("KEY=secret")
+    (mine / "rw.py").write_text(f"import dotenv{REWARD}")
     (mine / "tables" / "large.bin").write_bytes(bytes(100))
     for _ in range(2):
         monkeypatch.setattr(code_files, "MOST_BYTES", 50)
@@ -93,8 +97,51 @@ def test_what_is_too_large_or_hidden_is_linked_and_never_written_through(tmp_pat
     assert copied(mine / "tables") == ["bonus.txt", "large.bin"]
 
 
+def litter(folder):
+    """What a working folder holds beside the code."""
+    for name in (".env", "prefect.db", "prefect.db-wal", "slurm-7.out", "logs/a.txt", "credentials.json", "id_rsa"):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("private")
+    (folder / "tables" / "debug.log").write_text("private")
+    (folder / "notes.txt").write_text("unrelated")
+    (folder / "deploy.py").write_text("unrelated = True")
+
+
+@pytest.mark.parametrize("reference", ["{folder}/plain.py:score", "plain:score"])
+def test_of_a_working_folder_only_what_the_code_imports_is_taken(tmp_path, mine, monkeypatch, reference):
+    litter(mine)
+    (mine / "plain.py").write_text("from helper import bonus\ndef score(prompt, response, row): return bonus()")
+    (mine / "helper.py").write_text("def bonus():\n    import parts.deep\n    return parts.deep.BONUS")
+    (mine / "parts").mkdir()
+    (mine / "parts" / "deep.py").write_text("from last import BONUS")
+    (mine / "last.py").write_text("BONUS = 5")
+    monkeypatch.syspath_prepend(mine)
+    ship(tmp_path / "run", reference.format(folder=mine))
+    (home,) = [file.parent for file in (tmp_path / "run" / "code").rglob("plain.py")]
+    assert sorted(os.listdir(home)) == ["helper.py", "last.py", "parts", "plain.py"]
+    shutil.rmtree(mine)
+    assert subprocess.check_output([sys.executable, "-c", "import plain; print(plain.bonus())"], cwd=home) == b"5\n"
+
+
+def test_code_that_opens_files_beside_it_finds_them_and_no_private_one_is_stored(tmp_path, mine):
+    litter(mine)
+    (mine / "other.py").write_text("from pathlib import Path\nWORDS = list(Path(__file__).parent.glob('*.words'))")
+    (mine / "rude.words").write_text("")
+    ship(tmp_path / "run", f"{mine}/rw.py:score", f"{mine}/other.py:score")
+    home = tmp_path / "run" / "code" / "files-0"
+    assert copied(home) == ["other.py", "rude.words", "rw.py", "tables/bonus.txt"]
+    assert sorted(entry.name for entry in home.rglob("*") if entry.is_symlink()) == ["deploy.py", "notes.txt"]
+
+
+def test_code_that_imports_by_a_computed_name_gets_every_module(tmp_path, mine):
+    (mine / "picking.py").write_text("import importlib\ndef score(p, r, row): importlib.import_module(row['task'])")
+    ship(tmp_path / "run", f"{mine}/picking.py:score")
+    assert copied(tmp_path / "run" / "code" / "files-0") == ["picking.py", "rw.py", "tables/bonus.txt"]
+
+
 def test_a_package_travels_with_its_data(tmp_path, mine, monkeypatch):
     (mine / "__init__.py").touch()
+    (mine / "prefect.db").touch()
     monkeypatch.syspath_prepend(tmp_path)
     ship(tmp_path / "run", "mine.rw:score")
     assert copied(tmp_path / "run" / "code") == ["mine/__init__.py", "mine/rw.py", "mine/tables/bonus.txt"]
