@@ -14,7 +14,7 @@ from conf.chatlearn.run import Run
 from conf.chatlearn.sections import Section
 from conf.errors import Refusal, suggest
 from conf.overrides import Override
-from conf.schema import Config
+from conf.schema import Config, ModelConfig
 from conf.secrets import scrub
 
 SECTIONS = ("models", "runtime", "rlhf", "runtime_env")
@@ -114,19 +114,11 @@ class Importer:
             )
         for model in (model for model in self.models if model.name in self._in_use and model.name in config.models):
             settings, key = config.models[model.name], f"models.{model.name}"
-            if settings.function == NO_FUNCTION and not settings.url:
-                found[key] = f"{key} is a Python class in ChatLearn. Set {key}.function=FILE.py:NAME, or {key}.url."
-            elif settings.is_callable:
-                continue
-            elif not settings.path and (variable := model.keys.unset(*PATH_KEYS)):
+            if work := left_to_carry_over(model.name, settings):
+                found.setdefault(key if settings.is_callable else str(settings.path), work)
+            elif not (settings.is_callable or settings.path) and (variable := model.keys.unset(*PATH_KEYS)):
                 found.setdefault(
                     variable, f"{key} has no weights. Export the variable '{variable}', or set {key}.path."
-                )
-            elif settings.path and _is_megatron(settings.path):
-                found.setdefault(
-                    settings.path,
-                    f"{key}: {settings.path!r} is a Megatron checkpoint. Convert it to Hugging Face's format, with "
-                    f"ChatLearn's chatlearn/tools/megatron_to_hf.py, and set {key}.path to the result.",
                 )
         trains = bool(config.workflow.stages)
         if not (config.runtime.data_path or (config.runtime.eval_data_path and not trains)):
@@ -134,6 +126,19 @@ class Importer:
             if variable := self._run.runtime.unset(name):
                 found[name] = f"There is no data. Export the variable '{variable}', or set runtime.{name}."
         return list(found.values())
+
+
+def left_to_carry_over(name: str, settings: ModelConfig) -> str | None:
+    """Returns what the user must do for a model that is still ChatLearn's own. It can be planned, but not loaded."""
+    key = f"models.{name}"
+    if settings.function == NO_FUNCTION and not settings.url:
+        return f"{key} is a Python class in ChatLearn. Set {key}.function=FILE.py:NAME, or {key}.url."
+    if not settings.is_callable and settings.path and _is_megatron(settings.path):
+        return (
+            f"{key}: {settings.path!r} is a Megatron checkpoint. Convert it to Hugging Face's format, with "
+            f"ChatLearn's chatlearn/tools/megatron_to_hf.py, and set {key}.path to the result."
+        )
+    return None
 
 
 def _is_megatron(path: str) -> bool:

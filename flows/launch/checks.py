@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from conf.chatlearn.importer import left_to_carry_over
 from conf.errors import Refusal
 from conf.schema import Config
 from flows.cluster.devices import profile_script
@@ -39,7 +40,7 @@ def check_run(config: Config, plan: Plan, weights: Literal["skip", "as_stored", 
 
     Holding the models against their `weights` takes seconds, and converting an adapter or quantised weights longer.
     """
-    specs = [placed.spec for placed in plan.models.values()]
+    specs = [placed.spec for name, placed in plan.models.items() if not left_to_carry_over(name, placed.spec.settings)]
     check_profile(config, _stages_on_torch(plan))
     template_options(replace(config.data, chat_template=None))  # a resumed run has its own copy of the file
     runtime = config.runtime
@@ -75,6 +76,8 @@ def lacking(config: Config, plan: Plan) -> Iterator[str]:
         yield needs_a_usable_gpu(plan.hardware)
     runtime, specs = config.runtime, [placed.spec for placed in plan.models.values()]
     for spec in specs:
+        if not config.workflow.blockers and (work := left_to_carry_over(spec.name, spec.settings)):
+            yield work
         if not spec.is_callable and not spec.settings.path:
             also = "" if spec.gets_tokens else ", or its `function` or `url`"
             yield f"Set models.{spec.name}.path to a hub name or a folder{also}, or pick a +experiment=NAME."

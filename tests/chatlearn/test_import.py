@@ -9,6 +9,7 @@ from conf.load import load_config
 from flows.plan.hardware import plan_for
 from flows.plan.render import as_json
 from tests.support.in_process import Interrupted, resume, run_config, stop_at
+from tests.support.planning import planned
 from tests.support.results import outcome_of
 
 EXAMPLE = Path(__file__).parent / "example"
@@ -140,7 +141,11 @@ def test_what_a_run_lacks_refuses_the_run_but_not_the_plan(load, tmp_path):
     models["reward2"] = {**FROZEN, "load": "${lacking_weights}"}
     runtime = {"eval_data_path": "${lacking_data}", "output_dir": str(tmp_path / "run")}
     config = load(models, runtime=runtime)
-    assert plan_for(config).placement.total_gpus == 4
+    entry = f"chatlearn={tmp_path}/entry.yaml"
+    plan = planned(entry, f"chatlearn.save_as={tmp_path}/experiment/saved.yaml")
+    assert (plan["total_gpus"], plan["launch_needs"][:4]) == (4, config.workflow.blockers)
+    saved = planned("--config-dir", str(tmp_path), "+experiment=saved")
+    assert (saved["total_gpus"], saved["launch_needs"][:2]) == (4, config.workflow.blockers[:2])
     with pytest.raises(Refusal, match=r"(?s)Megatron checkpoint. Convert.*function=.*lacking_weights.*lacking_data"):
         run_config(config)
     given = ["models.policy.path=a", "models.reward2.path=b", "models.reward.function=math", "runtime.data_path=c"]
