@@ -4,13 +4,19 @@
 #   kubectl apply -f deployments/kuberay/rayjob.yaml
 #
 # It needs the image of deployments/Dockerfile in your registry, and a ReadWriteMany claim named rota-shared.
+#
+# Three lines depend on the site's network, and are marked. They are set for RoCE with the RDMA shared device plugin.
+# On InfiniBand, leave out network=roce. NCCL_NET=IB stops the job where RDMA does not work, since NCCL would otherwise
+# take TCP, which is several times slower. On a cluster with no RDMA, take all three out.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
   name: rota-llama70b
 spec:
   # The cluster's address comes in RAY_ADDRESS. A retry has the same run directory, so it resumes.
-  entrypoint: python -m flows.ppo +experiment=llama70b runtime.output_dir=/shared/runs/llama70b
+  entrypoint: >-  # site: the network's profile and transport
+    python -m flows.ppo +experiment=llama70b runtime.output_dir=/shared/runs/llama70b
+    network=roce +network.env.NCCL_NET=IB
   backoffLimit: 3
   shutdownAfterJobFinishes: true
   rayClusterSpec:
@@ -49,7 +55,13 @@ spec:
               - name: ray-worker
                 image: *image
                 env: *env
+                securityContext:
+                  capabilities: {add: [IPC_LOCK]}  # site: RDMA pins the memory that it registers
                 resources:
-                  limits: {cpu: "96", memory: 1800Gi, nvidia.com/gpu: "8"}
+                  limits:
+                    cpu: "96"
+                    memory: 1800Gi
+                    nvidia.com/gpu: "8"
+                    rdma/rdma_shared_device_a: "1"  # site: the name that `kubectl describe node` gives its RDMA devices
                 volumeMounts: *mounts
             volumes: *volumes
