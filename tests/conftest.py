@@ -18,6 +18,7 @@ os.environ.pop("PREFECT_API_URL", None)
 for _name in ("RAY_ADDRESS", "RAY_AUTH_MODE", "RAY_AUTH_TOKEN_PATH"):
     os.environ.pop(_name, None)
 os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # Ray wants one by default, and the user's home stays untouched
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the tests run on the CPU of any machine. `make gpu-check` is for its GPU
 os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and results must not depend on a thread count
 
 settings.register_profile(

@@ -20,7 +20,7 @@ def trackers(config: Config, directory: RunDirectory) -> list[Observer]:
 
 def check_trackers(config: Config) -> None:
     if config.report.wandb_project and not importlib.util.find_spec("wandb"):
-        raise Refusal("report.wandb_project is set, but wandb is not installed. Run: pip install 'rota-rlhf[wandb]'")
+        raise Refusal("report.wandb_project is set, but wandb is not installed. Run: pip install wandb")
 
 
 class TensorBoard(Observer):

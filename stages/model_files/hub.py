@@ -17,7 +17,7 @@ def download(name: str, revision: str | None, weights: bool) -> Path:
     """The snapshot's folder, which is named after its commit."""
     from huggingface_hub import is_offline_mode, snapshot_download
     from huggingface_hub.errors import IncompleteSnapshotError
-    from huggingface_hub.utils.tqdm import disable_progress_bars
+    from huggingface_hub.utils import disable_progress_bars
 
     def fetch(patterns: list[str]) -> Path:
         try:

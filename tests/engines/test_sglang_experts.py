@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from conf.errors import Refusal
 from conf.load import load_config
@@ -15,11 +16,15 @@ from conf.schema.sglang import SglangConfig
 from flows.plan.compile import stage_graphs
 from flows.plan.models import resolve_models
 from flows.plan.types import Hardware
-from stages.engines.base import ModelSpec, RankContext
+from stages.engines.base import ModelSpec, RankContext, StaleWeights
 from stages.engines.sglang import SglangEngine
+from stages.engines.sglang.handoff import loaded_with
+from stages.model_files.tensors import in_buckets
 from stages.models.capabilities import expert_modules
 from tests.engines.support import make, save_model, train
 from tests.engines.test_sglang import PROMPTS, PYTHON, SAMPLING, gap, generate, model, needs_sglang
+from tests.engines.test_sglang import start as start_server
+from tests.models.tiny import save_tiny
 from tests.stages.helpers import ragged
 
 SHAPE = {"num_experts_per_tok": 2, "num_hidden_layers": 3, "head_dim": 8, "initializer_range": 0.2}
@@ -88,6 +93,37 @@ def test_it_takes_a_trainers_experts_and_reports_its_routing(tmp_path, family, t
         ):
             expected = routing_of(trained, prompt + before + new[:-1])
             np.testing.assert_array_equal(np.sort(experts), expected[-len(experts) :])
+
+
+@needs_sglang
+@pytest.mark.long
+@pytest.mark.usefixtures("alone")
+def test_projections_that_the_server_fuses_arrive_whatever_the_size_of_a_bucket(tmp_path, monkeypatch):
+    """The server checks that every weight was set. It cannot generate, since a CPU lacks its latent attention."""
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 1.0, "original_max_position_embeddings": 256}
+    save_tiny(tmp_path / "model", "deepseek_v3", first_k_dense_replace=9, rope_parameters=rope)  # a CPU needs YaRN
+    config = Config()
+    config.runtime.bucket_mb = 1e-6
+    path = str(tmp_path / "model")
+    with closing(start_server(tmp_path, path, args=["--skip-server-warmup"], config=config)) as engine:
+        engine.receive_weights(make("trainer", path).weight_buckets(), 1)
+        assert engine.version == 1
+        monkeypatch.setattr("stages.engines.sglang.handoff.loaded_with", lambda name: name)
+        with pytest.raises(StaleWeights, match="fused_qkv_a_proj_with_mqa"):
+            engine.receive_weights(make("trainer", path).weight_buckets(), 2)
+
+
+@pytest.mark.parametrize("bucket_mb", [1e-6, 512])
+def test_no_bucket_parts_the_projections_that_deepseeks_loader_fuses(bucket_mb):
+    with torch.device("meta"):
+        network = transformers.DeepseekV3ForCausalLM(transformers.DeepseekV3Config()).bfloat16()
+    buckets = list(in_buckets(network.named_parameters(), bucket_mb, unit_of=loaded_with))
+    bucket_of = {name: number for number, bucket in enumerate(buckets) for name, _ in bucket}
+    assert list(bucket_of) == list(dict(network.named_parameters()))
+    for layer in range(61):
+        block = f"model.layers.{layer}.self_attn"
+        assert bucket_of[f"{block}.q_a_proj.weight"] == bucket_of[f"{block}.kv_a_proj_with_mqa.weight"]
+    assert all(len(bucket) == 1 or sum(tensor.nbytes for _, tensor in bucket) <= 512 * 2**20 for bucket in buckets)
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,8 @@ class RayCluster:
             "RAY_TMPDIR": self._folder.name,
             "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")),
         }
+        if gpus:  # Ray wants a name for each. The node's GPUs are only counted, and never used
+            places["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(gpus)))
         head = {} if self._nodes else {"include_dashboard": False}
         with environment({**EMBEDDED, **places, **home_for_ray(Path(self._folder.name) / "home")}):
             node = self._cluster.add_node(wait=False, num_cpus=cpus, num_gpus=gpus, object_store_memory=10**8, **head)
