@@ -208,7 +208,12 @@ NAMES: dict[str, list[Name]] = {
     ],
     "Hardware": [
         Name("models.policy.num_gpu", "", "trainer.n_gpus_per_node trainer.nnodes", "Each model's GPUs, in all."),
-        Name("models.policy.engine", "use_vllm", f"{ROLLOUT}name", "SGLang on CUDA by default. There is no vLLM."),
+        Name(
+            "models.policy.engine",
+            "use_vllm",
+            f"{ROLLOUT}name",
+            "SGLang on GPUs, if it is installed. There is no vLLM.",
+        ),
         Name("runtime.colocation", "vllm_mode", "actor_rollout_ref.hybrid_engine", "All models share GPUs by default."),
         Name(
             "models.policy.tensor_model_parallel_size",

@@ -1,4 +1,4 @@
-# Rota's deployments for a team's Prefect server. Workers need only `rota-rlhf` installed.
+# Rota's deployments for a team's Prefect server. Workers need only Rota installed.
 #
 #   prefect work-pool create rota --type process
 #   prefect deploy --all --no-prompt --prefect-file deployments/prefect.yaml

@@ -11,7 +11,9 @@ class ClusterConfig:
     address: str | None = setting(
         None, "A Ray cluster's `host:port`, or `auto`. None: the one in `RAY_ADDRESS`, else embedded.", changeable=True
     )
-    device: str = setting("auto", "What a slot is.", choices=("auto", "cuda", "cpu"), changeable=True)
+    device: str = setting(
+        "auto", "What a slot is. `auto`: a GPU if torch can use one.", choices=("auto", "cuda", "cpu"), changeable=True
+    )
     num_nodes: int | None = setting(None, "Nodes to plan for. Default: as found.", at_least=1, changeable=True)
     gpus_per_node: int | None = setting(None, "Slots a node. Default: as found.", at_least=1, changeable=True)
     gpu_memory_gb: float | None = setting(None, "GiB a slot. Default: as found.", above=0, changeable=True)

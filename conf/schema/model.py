@@ -20,10 +20,15 @@ class ModelConfig:
     num_gpu: int = setting(1, "Its slots. A function or service takes none.", at_least=0, changeable=True)
     num_cpu: int = setting(2, "Processes that a function or service is called from.", at_least=1, changeable=True)
     engine: str = setting(
-        "auto", "A generator's engine. `auto`: SGLang on CUDA.", choices=("auto", "sglang", "torch"), changeable=True
+        "auto",
+        "A generator's engine. `auto`: SGLang where it is installed and can serve the model on GPUs.",
+        choices=("auto", "sglang", "torch"),
+        changeable=True,
     )
     dtype: str = setting(
-        "auto", "`auto`: bf16 on CUDA. Master weights are always fp32.", choices=("auto", "fp32", "bf16")
+        "auto",
+        "`auto`: bf16 on a GPU from Ampere on. Master weights are always fp32.",
+        choices=("auto", "fp32", "bf16"),
     )
     zero_stage: int = setting(
         0, "DeepSpeed's ZeRO stage. 3 shards a frozen model too.", choices=(0, 1, 2, 3), changeable=True

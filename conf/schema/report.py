@@ -8,7 +8,9 @@ from conf.schema.setting import setting
 @dataclass
 class PlanConfig:
     format: str = setting("text", "How `flows.plan` prints.", choices=("text", "json", "mermaid"), changeable=True)
-    require_fit: bool = setting(True, "Refuse to run a plan that is estimated not to fit.", changeable=True)
+    require_fit: bool = setting(
+        True, "Refuse a run that is estimated not to fit in memory or on disk.", changeable=True
+    )
     headroom: float = setting(
         0.1, "The share of a slot that `offload=auto` keeps free if it can.", at_least=0, at_most=1, changeable=True
     )
