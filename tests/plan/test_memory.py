@@ -105,7 +105,7 @@ def test_sglangs_own_flags_count_in_the_plan(qwen32b):
 
 def test_a_node_may_be_filled_to_where_ray_kills_and_no_further():
     host = plan_for(load_config(["+experiment=llama70b"])).estimate.host[0]
-    assert host["loading"] > 131 * GIB  # the files of one model
+    assert host["loading"] == 8 * 4 * 128256 * 8192  # an embedding in fp32 on each rank, and no mapped files
 
     def fits(share):
         gigabytes = sum(host.values()) / GIB / share
