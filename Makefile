@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 # A file's tests stay in one process, since they share its servers and ranks.
 PARALLEL := --numprocesses 2 --dist loadfile
 
-.PHONY: setup bytecode demo test test-slow test-long lint sglang bench
+.PHONY: setup bytecode demo test test-slow test-long lint sglang bench gpu-check
 
 setup: .venv/installed
 
@@ -50,6 +50,10 @@ lint: setup
 # An environment in which the real SGLang runs on a CPU. Its tests skip without it.
 sglang:
 	PYTHON=$(PYTHON) tests/sglang_env/build.sh
+
+# It installs nothing, so that it also runs on a machine that has only torch, transformers and DeepSpeed.
+gpu-check:
+	@$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) -m gpu_check $(ARGS)
 
 bench: setup
 	benchmarks/build_trl.sh

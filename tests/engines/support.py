@@ -23,7 +23,7 @@ from stages.model_files.folders import load_tokenizer
 from stages.model_files.tensors import read_tensor
 
 SCRATCH = tempfile.TemporaryDirectory(prefix="rota-engines-")
-TIMEOUT_S = {"cpu": 300, "cuda": 1500}  # on a GPU, SGLang compiles kernels at its first start
+TIMEOUT_S = 300
 
 
 def spec_of(kind, path="random:llama", head="lm", dtype="fp32", source=None, shares=None, **settings):
@@ -190,13 +190,12 @@ def resumed(folder, **settings):
 
 
 class WorkerGroup:
-    def __init__(self, size, device="cpu"):
-        self.timeout_s = TIMEOUT_S[device]
+    def __init__(self, size):
         context, port = multiprocessing.get_context("spawn"), open_store("127.0.0.1")
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
-            self.processes.append(context.Process(target=_serve, args=(theirs, port, rank, size, device), daemon=True))
+            self.processes.append(context.Process(target=_serve, args=(theirs, port, rank, size), daemon=True))
             self.processes[-1].start()
             theirs.close()
             self.pipes.append(ours)
@@ -207,7 +206,7 @@ class WorkerGroup:
             pipe.send((function, args, kwargs))
         results = {}
         while len(results) < len(self.pipes):
-            for pipe in wait([pipe for pipe in self.pipes if pipe not in results], timeout=self.timeout_s) or [None]:
+            for pipe in wait([pipe for pipe in self.pipes if pipe not in results], timeout=TIMEOUT_S) or [None]:
                 try:
                     error, result = pickle.loads(pipe.recv_bytes()) if pipe else ("no answer in time", None)
                 except (EOFError, ConnectionError):
@@ -227,11 +226,9 @@ class WorkerGroup:
         self.pipes = []
 
 
-def _serve(pipe, port, rank, size, device):
+def _serve(pipe, port, rank, size):
     torch.set_num_threads(1)
-    if device == "cuda":
-        torch.cuda.set_device(rank)
-    join_process_group("127.0.0.1", port, rank, size, device, TIMEOUT_S[device] * 0.4)
+    join_process_group("127.0.0.1", port, rank, size, "cpu", TIMEOUT_S * 0.4)
     while True:
         try:
             function, args, kwargs = pipe.recv()

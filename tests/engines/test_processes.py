@@ -96,9 +96,3 @@ assert train(make("trainer", zero_stage=2)).sums["rows"] == 7
     options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     command = [sys.executable, "-m", "torch.distributed.run", *options, tmp_path / "script.py"]
     subprocess.run(command, env={**os.environ, "PYTHONPATH": str(ROOT)}, check=True, timeout=300)
-
-
-@pytest.mark.long
-def test_the_gpu_benchmark_runs_in_its_tiny_form():
-    command = [sys.executable, "-m", "benchmarks.gpu", "--tiny"]
-    assert subprocess.check_output(command, cwd=ROOT, text=True, timeout=300).count("target") == 3

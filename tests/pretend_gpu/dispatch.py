@@ -46,10 +46,10 @@ class Watcher(TorchDispatchMode):
         if graph is not None:
             graph.before(rules.written_by(operator, args, kwargs))
         result = kernel(*args, **kwargs)
-        if graph is not None:
-            graph.record(kernel, args, kwargs, result)
         if not operator.is_view:
             _mark(result, inputs, place)
+        if graph is not None:
+            graph.record(kernel, args, kwargs, result)
         return result
 
 

@@ -14,7 +14,6 @@ HOST = "host"
 UNDECIDED = "undecided"
 
 MACHINE = PretendMachine.current()
-real_device = torch._C.TensorBase.device.__get__
 allocated, peak = Counter(), Counter()  # bytes, by GPU
 pinned = {}  # the size of each pinned range of host memory, by its address
 
@@ -41,6 +40,11 @@ class _Allocation:
 
     def __del__(self):
         self._allocated[self.gpu] -= self.size
+
+
+def real_device(tensor):
+    with torch._C.DisableTorchFunction():  # under `with torch.device(...)`, torch would ask the pretend property
+        return torch._C.TensorBase.device.__get__(tensor)
 
 
 def is_gpu(place):

@@ -49,9 +49,9 @@ def on_device(device):
 def properties(device=None):
     major, minor = MACHINE.major_and_minor
     uuid = uuid_of(visible_gpus()[_number(device)]).removeprefix("GPU-")
-    return SimpleNamespace(
-        name=NAME, total_memory=MACHINE.memory_bytes, major=major, minor=minor, uuid=uuid, multi_processor_count=1
-    )
+    # transformers chooses the kernels of experts by the memory's speed, which is that of an H100 here.
+    speed = {"memory_clock_rate": 2_619_000, "memory_bus_width": 5120, "multi_processor_count": 132}
+    return SimpleNamespace(name=NAME, total_memory=MACHINE.memory_bytes, major=major, minor=minor, uuid=uuid, **speed)
 
 
 def reset_peak(device=None):

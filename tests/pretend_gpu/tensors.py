@@ -46,7 +46,7 @@ def _placing(factory, follows_its_argument):
         place = place_named(device)
         if place is None:
             return factory(*args, device=device, **kwargs)
-        with creating_on(place):
+        with creating_on(place), torch._C.DisableTorchFunction():
             tensor = factory(*args, device="cpu", **kwargs)
         return _pinned(tensor) if pin_memory else tensor
 

@@ -34,12 +34,13 @@ class InProcessWorkerGroups:
 
         from stages.distributed.process_group import join_process_group, open_store
 
+        device = self._prepared.plan.hardware.device
         if not dist.is_initialized() or "LOCAL_RANK" not in os.environ:  # `alone` leaves a group, but no variables
-            join_process_group("127.0.0.1", open_store("127.0.0.1"), 0, 1, "cpu", 60)
+            join_process_group("127.0.0.1", open_store("127.0.0.1"), 0, 1, device, 60)
         for worker_group in self._threads:
             if worker_group not in self.workers:
                 self.workers[worker_group] = Worker(
-                    RankContext(self._prepared.config, Path(tempfile.mkdtemp(dir=self._scratch.name)))
+                    RankContext(self._prepared.config, Path(tempfile.mkdtemp(dir=self._scratch.name)), device)
                 )
 
     def stop(self, worker_groups):

@@ -1,0 +1,1 @@
+"""The code that runs in a rank, with torch and a GPU."""

@@ -1,0 +1,114 @@
+"""Checks of what a walk leaves out: turns, the memory that an offload frees, and traffic between GPUs."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from conf.schema import SamplingConfig
+from gpu_check.on_gpu.comparing import Comparison, expect, expect_identical
+from gpu_check.on_gpu.models import best_dtype, from_first_rank, load_engine, save_model
+from gpu_check.on_gpu.reference import Reference
+from gpu_check.on_gpu.work import (
+    NEW_TOKENS,
+    PROMPTS,
+    TEMPERATURE,
+    batch_of,
+    fixed_batch,
+    optimizer_state,
+    random_tokens,
+    train,
+    weights_of,
+)
+from stages.distributed.process_group import open_store
+from stages.distributed.transfer import Channel, checksums
+from stages.engines.base import Completion, TurnRequest
+
+WIDE = {"hidden_size": 1024}  # its copies last long enough to overlap with other work, and its collectives are timed
+
+
+def turns() -> str:
+    """A second turn attends to the first one's cached states, through another kernel than a prompt does."""
+    path, compare = save_model(), Comparison(best_dtype())
+    sampler, reference = load_engine("sampler", path, best_dtype()), Reference(path)
+    sampler.begin_turns(SamplingConfig(temperature=TEMPERATURE, ignore_eos=True), rows=3)
+    contexts = PROMPTS[:3]
+    for is_later in (False, True):
+        replies = _complete(sampler, contexts, is_later)
+        expected = reference.logprobs(batch_of(contexts, [reply.ids for reply in replies]))
+        compare.logprobs("turn", np.concatenate([reply.logprobs for reply in replies]), expected)
+        expect(not is_later or all(reply.cached_tokens for reply in replies), "a later turn used no cached states")
+        contexts = [
+            np.concatenate([ids, reply.ids, random_tokens(3)]) for ids, reply in zip(contexts, replies, strict=True)
+        ]
+    sampler.end_turns()
+    return compare.summary()
+
+
+def _complete(sampler: Any, contexts: list[np.ndarray], is_later: bool) -> list[Completion]:
+    ended = sampler.complete({row: TurnRequest(ids, NEW_TOKENS, row, (), is_later) for row, ids in enumerate(contexts)})
+    while len(ended) < len(contexts):
+        ended |= sampler.complete({})
+    return [ended[row] for row in range(len(contexts))]
+
+
+def offload(place: str, zero_stage: int) -> str:
+    """A trainer leaves the GPU and comes back in a second thread, as in a run, while another model computes."""
+    dtype = best_dtype() if zero_stage else "fp32"  # in bf16, stage 0 would run as stage 2
+    trainer = load_engine("trainer", save_model(WIDE), dtype, runtime={"offload_to": place}, zero_stage=zero_stage)
+    other_path, batch = save_model(), fixed_batch()
+    other, expected = load_engine("frozen", other_path, dtype), Reference(other_path).logprobs(batch)
+    compare = Comparison(dtype)
+
+    def infer() -> None:
+        compare.logprobs("the other model", other.logprobs(batch, TEMPERATURE).values, expected)
+
+    train(trainer, batch)
+    infer()
+    state, weights, sizes = optimizer_state(trainer), weights_of(trainer), trainer.measured_bytes()
+    held = [_bytes_in_use()]
+    with ThreadPoolExecutor(1) as thread:
+        for move in (trainer.offload, trainer.onload):
+            moving = thread.submit(move, ["weights", "optimizer"])
+            infer()
+            moving.result()
+            held.append(_bytes_in_use())
+    freed, due = held[0] - held[1], sizes["weights"] + sizes["optimizer"]
+    expect(freed >= due, f"the offload freed {freed} bytes of {due}")
+    expect(place == "disk" or trainer.buffers["weights"]._host.is_pinned(), "the copy on the host is not pinned")
+    expect_identical("weights after an offload", weights_of(trainer), weights)
+    expect_identical("optimizer after an offload", optimizer_state(trainer), state)
+    expect(not train(trainer, batch).skipped, "the gradient after an offload is not finite")
+    return f"freed {freed / 2**20:.0f} MiB"
+
+
+def _bytes_in_use() -> int:
+    gc.collect()
+    return int(torch.cuda.memory_allocated())
+
+
+def timed_collectives(zero_stage: int) -> None:
+    trainer = load_engine("trainer", save_model(WIDE), "fp32", zero_stage=zero_stage)
+    train(trainer, fixed_batch())
+    expect(trainer.meter.transmit_s > 0, "an update's collectives took no time")
+
+
+def broadcast(through: str) -> None:
+    """The first rank sends its weights to the second, as a sync between worker groups does."""
+    model = load_engine("frozen", save_model(), "fp32")
+    weights, (bucket,) = weights_of(model), model.weight_buckets()
+    expect(checksums(bucket) == checksums(list(weights.items())), "a checksum differs between the GPU and the CPU")
+    is_sender = dist.get_rank() == 0
+    port = from_first_rank(open_store("127.0.0.1") if is_sender else None)
+    channel = Channel("127.0.0.1", port, dist.get_rank(), 2, through, timeout_s=60)
+    if is_sender:
+        channel.send([bucket])
+    else:
+        for _, tensor in bucket:
+            tensor.zero_()
+        model.receive_weights(channel.receive(), 1)
+    channel.close()
+    expect_identical("weights after a broadcast", weights_of(model), weights)
