@@ -45,7 +45,7 @@ class Redactor:
 
 class _ScrubbedStream(io.TextIOWrapper):
     def __init__(self, descriptor: int, redactor: Redactor) -> None:
-        super().__init__(io.FileIO(descriptor, "w", closefd=False), errors="backslashreplace", line_buffering=True)
+        super().__init__(io.FileIO(descriptor, "w", closefd=False), errors="backslashreplace", write_through=True)
         self._redactor = redactor
 
     def write(self, text: str) -> int:

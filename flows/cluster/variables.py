@@ -1,7 +1,7 @@
 """This module picks the variables of the driver's shell that workers get.
 
 A worker inherits the environment of its node's raylet, not the driver's. These variables reach it as the argument of a
-call, since Ray stores, logs and shows a `runtime_env`.
+call, since Ray would store a `runtime_env` with the actor, for every client of the cluster to read.
 """
 
 import os

@@ -11,9 +11,12 @@ from conf.errors import Refusal
 from conf.load import load_settings, options
 from conf.other_names import refuse_other_names
 from conf.schema import Config
+from conf.secrets import scrub
 from conf.shown import as_yaml
 from conf.sweep import Point, load_sweep
 from flows.process.errors import RunFailed, Stopped, printable
+
+_loaded: list[Config] = []  # this command's settings, whose secrets its last message must not show
 
 
 def config_from_arguments(command: str, description: str | None, workflow: str | None = None) -> Config:
@@ -39,6 +42,7 @@ def settings_from_arguments(command: str, description: str | None, workflow: str
         shown = {f"---\n# {' '.join(point.swept)}\n": point.config for point in points}
     else:
         shown = {"": load_settings(arguments.overrides, sources, workflow)}
+    _loaded[:] = shown.values()
     if arguments.cfg:
         for heading, config in shown.items():
             print(heading + as_yaml(config, arguments.resolve, arguments.package), end="", flush=True)
@@ -84,5 +88,8 @@ def run_command(main: Callable[[], int | None]) -> NoReturn:
 
 
 def _complain(message: object, status: int) -> int:
-    print(printable(str(message)), file=sys.stderr)
+    text = str(message)
+    for config in _loaded:
+        text = scrub(text, config)
+    print(printable(text), file=sys.stderr)
     return status

@@ -96,7 +96,7 @@ def _check(point: Point, data_read: set[str]) -> None:
                 load_run_data(config, plan)
                 data_read.add(reading)
     except Refusal as refusal:
-        raise Refusal(f"At {scrub(' '.join(point.swept), config) or point.name}: {refusal}") from None
+        raise Refusal(scrub(f"At {' '.join(point.swept) or point.name}: {refusal}", config)) from None
 
 
 def _what_decides_the_data(config: Config) -> str:

@@ -145,6 +145,8 @@ class Shipment:
         written = self._listed.get(self._name(target))
         if target.is_symlink() and written == LINK:
             target.unlink()
+        elif written is None and _is_an_empty_tree(target):  # its files have been moved away
+            shutil.rmtree(target)
         elif written is None or checksums.digest(target) != written:
             kept = self._directory.supersede(target)
             log.warning("%s is not known to be what the run copied there. It is kept as %s.", target, kept)
@@ -192,6 +194,10 @@ def check_originals(config: Config, directory: RunDirectory) -> None:
         if place.endswith(".py") and not Path(place).exists() and (copy := next(filter(Path.is_file, copies), None)):
             setting = key.partition("[")[0]
             raise Refusal(f"'{place}' is gone. Name its new place, or the run's copy of it: {setting}={copy}:{name}")
+
+
+def _is_an_empty_tree(path: Path) -> bool:
+    return all(entry.is_dir() and not entry.is_symlink() for entry in (path, *path.rglob("*")))
 
 
 def _place(reference: str) -> str:

@@ -13,8 +13,8 @@ from flows.store.marker import MARKER, SETTINGS
 MOST_BYTES, MOST_FILES = 64 * 2**20, 1000  # of data, for one folder of code
 # These may hold secrets: hidden files, logs, Prefect's own files, and keys.
 PRIVATE = re.compile(
-    r"\..*|logs?|wandb|prefect\.(db.*|toml)|rota-serve-.*|id_(rsa|ecdsa|ed25519)|.*\.(log(\.\d+)?|out|err|env|pem|key)"
-    r"|(.*[_-])?(secrets?|credentials?|token|passwords?|api[_-]?keys?)(\..*)?",
+    r"\..*|logs?|wandb|.*\.log(\.\d+)?|nohup\.out|slurm-.*\.(out|err)|prefect\.(db.*|toml)|rota-serve-.*"
+    r"|id_(rsa|ecdsa|ed25519)|.*\.(env|pem|key)|(.*[_-])?(secrets?|credentials?|token|passwords?|api[_-]?keys?)(\..*)?",
     re.I,
 )
 
@@ -44,7 +44,7 @@ def select(folder: Path, run_path: Path, starts: Collection[Path]) -> Selection:
     _add_data(selection, data, run_path)
     if mentions.finds_its_folder:  # it may work out a file's name as it runs
         selection.linked += [entry for entry in entries if entry not in used]
-    selection.linked = [entry for entry in selection.linked if not _is_private(entry) or mentions.spells_out(entry)]
+    selection.linked = [entry for entry in selection.linked if not _is_private(entry) or mentions.reads(entry)]
     return selection
 
 

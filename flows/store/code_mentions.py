@@ -47,12 +47,9 @@ class Mentions:
             return True
         return (is_module or entry.is_dir()) and entry.name.partition(".")[0] in self._modules
 
-    def spells_out(self, entry: Path) -> bool:
-        return entry.name in self._names
-
     def reads(self, entry: Path) -> bool:
         """Return whether the code names this file or folder, and can find it beside itself."""
-        is_named = self.spells_out(entry) or any(fnmatchcase(entry.name, pattern) for pattern in self._patterns)
+        is_named = entry.name in self._names or any(fnmatchcase(entry.name, pattern) for pattern in self._patterns)
         return is_named and self.finds_its_folder
 
     def _add_imports(self, names: list[str]) -> None:

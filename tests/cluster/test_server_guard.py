@@ -9,7 +9,7 @@ from prefect.settings import temporary_settings
 from starlette.responses import PlainTextResponse
 from starlette.testclient import TestClient
 
-from flows.ui.api import announced, configured_api
+from flows.ui.api import announced, configured_api, prefect_api
 from flows.ui.password import configured_password, keep_password, password_file
 from flows.ui.server import OwnPagesOnly
 
@@ -87,6 +87,8 @@ def test_flows_serve_wants_its_password_and_its_own_name(server):
     assert [status(auth=login), status(), status(auth=("rota", "guess"))] == [200, 401, 401]
     assert status(auth=login, headers={"Host": "rebound.example"}) == 403
     assert status(auth=login, headers={"Origin": "http://127.0.0.1:1"}) == 403
+    with prefect_api() as found:
+        assert (found.url, found.password, found.own) == (f"{server.url}/api", server.password, None)
     said = (server.folder / "serve.log").read_text()
     assert f"cat {password_file()}" in said
     assert login[1] not in said

@@ -127,10 +127,19 @@ def test_code_that_opens_files_beside_it_finds_them_and_no_private_one_is_stored
     litter(mine)
     (mine / "other.py").write_text("from pathlib import Path\nWORDS = list(Path(__file__).parent.glob('*.words'))")
     (mine / "rude.words").write_text("")
+    (mine / "tables" / "1.out").write_text("what a program should print")
     ship(tmp_path / "run", f"{mine}/rw.py:score", f"{mine}/other.py:score")
     home = tmp_path / "run" / "code" / "files-0"
-    assert copied(home) == ["other.py", "rude.words", "rw.py", "tables/bonus.txt"]
+    assert copied(home) == ["other.py", "rude.words", "rw.py", "tables/1.out", "tables/bonus.txt"]
     assert sorted(entry.name for entry in home.rglob("*") if entry.is_symlink()) == ["deploy.py", "notes.txt"]
+
+
+def test_a_folder_that_the_code_no_longer_names_gives_way_to_a_link(tmp_path, mine, warned):
+    ship(tmp_path / "run", f"{mine}/rw.py:score")
+    (mine / "rw.py").write_text(REWARD.replace('"tables"', 'row["folder"]'))
+    ship(tmp_path / "run", f"{mine}/rw.py:score")
+    assert (tmp_path / "run" / "code" / "files-0" / "tables").readlink() == mine / "tables"
+    assert warned() == ""
 
 
 def test_code_that_imports_by_a_computed_name_gets_every_module(tmp_path, mine):

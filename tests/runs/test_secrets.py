@@ -21,6 +21,7 @@ from tests.chat.support import chat_for
 from tests.rollout.support import CODE, TEMPLATE, called, rolled_out, save_caller, scripted, small_run, user_code
 from tests.runs.test_outages import SMALL
 from tests.support.in_process import resume, run
+from tests.support.processes import rota
 from tests.support.secrets import MARK, PLANTED, files_with_a_secret
 
 ARGS = "models.reward.call.args"
@@ -114,6 +115,15 @@ def test_a_run_that_stored_a_secret_in_clear_goes_on_without_it(tmp_path, lenien
     directory = run(folder, *lenient, f"+{ARGS}.access=${{oc.env:FORGE}}", "runtime.num_episode=2")
     assert (len(directory.metrics.read()), directory.metadata()["changes"]) == (2, [])
     assert files_with_a_secret(folder) == []
+
+
+@pytest.mark.slow
+def test_a_command_that_starts_no_run_shows_no_secret_either(tmp_path):
+    (tmp_path / "rw.py").write_text("import os\nraise ValueError(os.environ['FORGE'])")
+    settings = [f"models.reward.function={tmp_path}/rw.py:score", f"+{ARGS}.access=${{oc.env:FORGE}}"]
+    with rota("plan", "+experiment=tiny", *settings, log=tmp_path / "log") as command:
+        assert command.status() == 2
+    assert "ValueError: <redacted>" in command.output
 
 
 def test_the_key_that_earlier_releases_stored_for_each_judge_counts_as_not_named(tmp_path):
