@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constr
 # A file's tests stay in one process, since they share its servers and ranks.
 PARALLEL := --numprocesses 2 --dist loadfile
 
-.PHONY: setup bytecode demo test test-slow test-long lint sglang bench gpu-check
+.PHONY: setup bytecode demo test test-slow test-oldest test-long lint sglang bench gpu-check
 
 setup: .venv/installed
 
@@ -23,6 +23,12 @@ setup: .venv/installed
 		zss drawsvg matplotlib contourpy cycler fonttools kiwisolver pyparsing
 	touch $@
 
+# The oldest transformers that pyproject.toml allows, with a hub client of its time. They are laid over the environment.
+.venv/oldest/installed: .venv/installed
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --upgrade --target .venv/oldest \
+		transformers==5.17.0 huggingface_hub==1.33.0
+	touch $@
+
 demo: setup
 	$(BIN)/python -m flows.ppo +experiment=sentiment
 
@@ -37,6 +43,10 @@ test: bytecode
 test-slow: bytecode .venv/gem/installed
 	$(BIN)/python -m pytest -m 'slow and not long' tests/cluster
 	$(BIN)/python -m pytest -m 'slow and not long' --ignore tests/cluster $(PARALLEL)
+
+test-oldest: bytecode .venv/oldest/installed
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python -m pytest -m 'not slow and not long' $(PARALLEL) \
+		tests/models tests/engines/test_internals.py tests/engines/test_sampler.py
 
 test-long: bytecode
 	$(BIN)/python -m pytest -m long --timeout 3600
