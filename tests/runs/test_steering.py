@@ -152,8 +152,9 @@ def test_a_warm_up_of_the_critic_counts_from_the_first_episode(tmp_path, warned)
     assert "ends within algorithm.critic_warmup_episodes=2" in warned()
 
 
-def test_an_edit_of_a_module_beside_the_reward_scores_the_open_episode_again(tmp_path, reward_file):
-    (helper := reward_file.with_name("helper.py")).write_text("BONUS = 0\n")
+def test_an_edit_of_a_module_that_the_reward_imports_scores_the_open_episode_again(tmp_path, reward_file):
+    (helper := reward_file.with_name("bonuses.py")).write_text("BONUS = 0\n")
+    reward_file.write_text(f"import bonuses\n{reward_file.read_text()}")
     folder = stopped(tmp_path / "run", 1, "policy_update", f"models.reward.function={reward_file}:score")
     helper.write_text("BONUS = 1\n")
     directory = resume(folder, "runtime.num_episode=1")
