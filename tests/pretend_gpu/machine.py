@@ -30,7 +30,6 @@ class PretendMachine:
             VARIABLE: json.dumps(asdict(self)),
             "PYTHONPATH": os.pathsep.join(filter(None, import_path)),
             "PATH": os.pathsep.join([str(FOLDER / "bin"), variables.get("PATH", os.defpath)]),
-            "PRETEND_NVIDIA_SMI": "\n".join(self._listing()),
             # Neither compiler understands the replaced functions of torch.
             "PYTORCH_JIT": "0",
             "TORCHDYNAMO_DISABLE": "1",
@@ -49,9 +48,6 @@ class PretendMachine:
     def major_and_minor(self):
         major, minor = self.capability.split(".")
         return int(major), int(minor)
-
-    def _listing(self):
-        return [f"{index}, {uuid_of(index)}, {self.memory_bytes // 2**20}" for index in range(self.gpus)]
 
 
 def uuid_of(index):

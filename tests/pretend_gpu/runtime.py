@@ -112,6 +112,13 @@ def unregister_host_memory(address):
     return 0
 
 
+class CpuProfile(torch.profiler.profile):
+    """torch's profiler would ask the real CUDA for an event at each operator."""
+
+    def __init__(self, *, activities=None, **options):
+        super().__init__(activities=[torch.profiler.ProfilerActivity.CPU], **options)
+
+
 CUDART = SimpleNamespace(cudaHostRegister=register_host_memory, cudaHostUnregister=unregister_host_memory)
 # The allocator keeps no cache, so what is reserved is what is allocated.
 FUNCTIONS = {
@@ -149,3 +156,7 @@ def install():
     torch.version.cuda = torch.version.cuda or "13.0"
     torch.cuda.nccl.version = lambda: (2, 0, 0)
     torch.cuda.nvtx.range_push, torch.cuda.nvtx.range_pop = partial(nothing), partial(nothing)
+    torch.profiler.profile = CpuProfile
+    # On a CUDA build, torch's device-neutral API would reach the real driver. It now answers as on a CPU build.
+    torch.accelerator.current_accelerator = lambda check_available=False: None
+    torch._C._get_accelerator = lambda check=False: torch.device("cpu")
