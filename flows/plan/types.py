@@ -1,7 +1,7 @@
 """The plan: every decision about devices, order and offload, made once and never changed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -105,7 +105,7 @@ class Hardware:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Hardware":
-        return cls(**stored | {"nodes": stored["nodes"] and tuple(stored["nodes"])})
+        return replace(cls(**stored), nodes=stored["nodes"] and tuple(stored["nodes"]))
 
 
 @dataclass(frozen=True)

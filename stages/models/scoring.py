@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from conf.errors import Refusal
+from conf.redaction import REDACTED
 from stages.batch import Batch
 from stages.chat import as_response
 from stages.chat.tokens import Chat
@@ -28,6 +30,8 @@ class Scoring:
 
 def read_scoring_note(folder: Path) -> Scoring:
     note = read_json(folder / NOTE) if (folder / NOTE).is_file() else {}
+    if REDACTED in str(note.get("template_args")):
+        raise Refusal(f"'{folder / NOTE}' has {REDACTED} in the place of a secret. Write its value there.")
     return Scoring(bool(note.get("at_eos")), bool(note.get("whole_turn")), note.get("template_args") or {})
 
 

@@ -17,6 +17,7 @@ from flows.process.errors import RunFailed
 from flows.store import marker
 from flows.store.directory import RunDirectory
 from flows.store.samples import read_samples
+from stages.models.scoring import read_scoring_note
 from tests.chat.support import chat_for
 from tests.rollout.support import CODE, TEMPLATE, called, rolled_out, save_caller, scripted, small_run, user_code
 from tests.runs.test_outages import SMALL
@@ -144,3 +145,15 @@ def test_a_worker_gets_the_hubs_variables_and_only_its_own_models_keys(monkeypat
     of_the_policy, of_the_reward = (worker_variables(config, [name]) for name in ("policy", "reward"))
     assert (of_the_policy["HF_HOME"], of_the_policy["HF_HUB_ETAG_TIMEOUT"]) == (str(tmp_path / "cache"), "5")
     assert {name: of_the_reward[name] for name in of_the_reward.keys() - of_the_policy.keys()} == PLANTED
+
+
+def test_an_exported_reward_model_has_no_secret_of_its_template(tmp_path):
+    (tmp_path / "chat.jinja").write_text(
+        "{{ shop }}{% for one in messages %}{{ one.content }}{{ eos_token }}{% endfor %}"
+    )
+    template = [f"data.chat_template={tmp_path}/chat.jinja", "data.as_chat=true"]
+    settings = ["workflow=reward_model", "runtime.num_episode=1", "runtime.eval_data_path=null", *template]
+    run(tmp_path / "run", *settings, "+data.template_args.shop=${oc.env:FORGE}")
+    assert files_with_a_secret(tmp_path / "run") == []
+    with pytest.raises(Refusal, match=r"scoring\.json' has <redacted>"):
+        read_scoring_note(tmp_path / "run" / "export")

@@ -44,7 +44,7 @@ def export_checkpoint(spec: ModelSpec, config: Config, checkpoint: Path, folder:
         elif name not in skeleton.non_text:
             weights[name] = StoredWeight(partial(skeleton.layout.read, skeleton.stored_as[name][0]), dtype)
     chat = load_chat(spec.settings, template_options(config.data))
-    export = Export(spec, skeleton, chat, config.runtime.bucket_mb)
+    export = Export(spec, skeleton, chat, config)
     if export.as_adapter:
         export.write(((name, weights[name].whole()) for name in shapes), folder)
     else:

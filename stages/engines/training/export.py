@@ -8,6 +8,8 @@ from pathlib import Path
 
 from torch import Tensor
 
+from conf.schema import Config
+from conf.secrets import redactor_for
 from stages.chat.tokens import Chat
 from stages.distributed.process_group import gather_objects
 from stages.engines.base import Bucket, ModelSpec, drain
@@ -29,7 +31,7 @@ class Export:
     spec: ModelSpec
     skeleton: Skeleton
     chat: Chat
-    bucket_mb: float
+    config: Config
 
     @property
     def as_adapter(self) -> bool:
@@ -44,12 +46,12 @@ class Export:
             write_tensors([(f"base_model.model.{name}", tensor) for name, tensor in tensors], folder / ADAPTER_WEIGHTS)
             write_adapter_config(self.skeleton.lora, self.spec, folder)
         else:
-            write_model(in_buckets(_as_stored(self, tensors), self.bucket_mb), folder)
+            write_model(in_buckets(_as_stored(self, tensors), self.config.runtime.bucket_mb), folder)
 
 
 def export_model(engine: TorchEngine, folder: Path) -> None:
     """Every rank gathers, and rank 0 writes. All return once the files are there."""
-    export = Export(engine.spec, engine.network.skeleton, engine.chat, engine.config.runtime.bucket_mb)
+    export = Export(engine.spec, engine.network.skeleton, engine.chat, engine.config)
     buckets: Iterator[Bucket]
     if export.as_adapter:
         buckets = iter([[(name, weight.whole()) for name, weight in engine.network.weights.trainable().items()]])
@@ -100,7 +102,7 @@ def _write_side_files(export: Export, folder: Path) -> None:
             section["pad_token_id"] = None if pad in export.chat.stop_ids else pad
         (folder / "generation_config.json").unlink(missing_ok=True)
     if export.spec.head == "score":
-        write_scoring_note(folder, export.chat.options.args)
+        write_scoring_note(folder, redactor_for(export.config).scrub(export.chat.options.args))
     _write_json(folder / "config.json", config)
 
 
