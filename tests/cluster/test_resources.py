@@ -7,7 +7,7 @@ import pytest
 
 from conf.schema import NetworkConfig
 from flows import Refusal, load_config
-from flows.cluster.connect import joined_cluster
+from flows.cluster.connect import joined_cluster, with_sglang
 from flows.cluster.devices import apply_network, claim_gpu, local_device
 from flows.plan.hardware import plan_for
 from flows.process.environment import environment
@@ -134,6 +134,7 @@ def test_llama70b_is_placed_on_4_nodes_of_8_logical_gpus(tmp_path):
             nodes.add_node(cpus=8, gpus=8)
         config = load_config(["+experiment=llama70b", f"cluster.address={nodes.address}"])
         with joined_cluster(config.cluster) as hardware, RunDirectory(tmp_path).locked():
+            assert list(with_sglang(hardware, config).sglang) == [None], "a node said what it has of SGLang"
             workers = WithoutTorch(plan_for(config, hardware), config, tmp_path)
             workers.wait_until_ready()
             locations = workers._pools["shared-0"].locations

@@ -10,6 +10,7 @@ import pytest
 
 from conf.errors import Refusal
 from conf.load import load_config
+from flows.cluster import connect
 from flows.launch.prepare import prepare
 from flows.plan import gpus
 from flows.plan.hardware import embedded_hardware, plan_for
@@ -149,6 +150,17 @@ def test_an_old_card_beside_new_ones_is_left_out(torch_reports):
     torch_reports(report(card(), card(gib=16), card("GT 1030", 2, (6, 1), NO_KERNEL)))
     hardware = embedded_hardware(load_config(["+experiment=tiny"]))
     assert (hardware.device, hardware.nodes, hardware.slot_bytes) == ("cuda", (2,), 16 * 2**30)
+
+
+def test_a_joined_clusters_gpus_count_only_where_torch_can_use_them(torch_reports, monkeypatch):
+    monkeypatch.setattr(connect, "live_nodes", lambda: [{"Resources": {"GPU": 2, "CPU": 16}}])
+    monkeypatch.setattr(connect, "_on_a_gpu_node", lambda function, argument: function(argument))
+    torch_reports(report(card(), card()))
+    assert (connect.survey("auto").nodes, connect.survey("auto").slot_bytes) == ((2,), 24 * 2**30)
+    torch_reports(report(cuda=None))
+    assert (connect.survey("auto").device, connect.survey("auto").nodes) == ("cpu", (16,))
+    with pytest.raises(Refusal, match="pip install torch"):
+        connect.survey("cuda")
 
 
 def test_a_run_that_is_on_gpus_goes_on_without_one_only_if_asked(tmp_path):
