@@ -1,4 +1,4 @@
-"""The list of checks, in the order in which they run. CI runs each of them on the pretend GPU."""
+"""The list of checks, in the order in which they run. The tests run all but SGLang's on the pretend GPU."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,7 +22,7 @@ class Check:
 
 
 def walk(name: str, dtype: str, gpus: int = 1, **arguments: Any) -> Check:
-    """Return a check that takes a model through all the engines do. `arguments` are those of `on_gpu.walk.walk`."""
+    """Return a check that takes a model through two episodes. `arguments` are those of `on_gpu.walk.walk`."""
     needs = []
     if dtype == "bf16":
         needs.append("bf16")

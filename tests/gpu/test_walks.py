@@ -40,7 +40,7 @@ def test_a_rope_that_reads_its_positions_decodes_without_graphs(passes):
 @pytest.mark.parametrize(
     ("fault", "message", "where"),
     [
-        ("positions_left_on_the_host", "tensor on the wrong device", "modeling_llama.py"),
+        ("positions_left_on_the_host", "tensor on the wrong device", "/transformers/"),
         ("a_decoding_step_that_reads_a_position", "host sync inside a graph capture", "planted.py"),
     ],
 )
@@ -90,7 +90,7 @@ def test_what_cuda_refuses_is_a_fault(runner, new_faults, code, message):
         "with capture: gpu.add_(1)\nassert gpu[0] == 0; graph.replay(); graph.replay(); assert gpu[0] == 2",
     ],
 )
-def test_what_cuda_allows_is_none(runner, new_faults, code):
+def test_what_cuda_allows_is_no_fault(runner, new_faults, code):
     assert (runner.run(planted("program", code=code)).note, new_faults()) == ("no error", [])
 
 
@@ -98,8 +98,13 @@ def test_a_walk_of_experts_on_two_gpus(passes):
     passes(BY_NAME[EXPERTS_ON_TWO])
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("check", OTHERS_ON_TWO, ids=lambda check: check.name)
+def marked(check):
+    """Tensor parallelism needs processes of its own, and those take longer to start than a check takes."""
+    mark = pytest.mark.long if "tensor_model_parallel_size" in check.arguments else pytest.mark.slow
+    return pytest.param(check, marks=mark, id=check.name)
+
+
+@pytest.mark.parametrize("check", [marked(check) for check in OTHERS_ON_TWO])
 def test_a_check_on_two_gpus(passes, check):
     passes(check)
 

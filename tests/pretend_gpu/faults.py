@@ -1,11 +1,13 @@
 """Reports what a real GPU would have refused."""
 
-import sysconfig
+import os
 import traceback
+
+import torch
 
 from tests.pretend_gpu.machine import FOLDER, PretendMachine
 
-NOT_THE_CALLER = (str(FOLDER), f"{sysconfig.get_path('purelib')}/torch/")
+NOT_THE_CALLER = (str(FOLDER), os.path.dirname(torch.__file__) + os.sep)
 
 
 class PretendGpuFault(RuntimeError):
