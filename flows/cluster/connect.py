@@ -24,7 +24,7 @@ from flows.plan.gpus import Gpus, find_gpus
 from flows.plan.types import Hardware
 from flows.process.environment import LOOPBACK, environment, home_for_ray
 from flows.process.errors import RunFailed
-from stages.engines.sglang.interpreter import find_installs
+from stages.engines.sglang.interpreter import Install, find_installs
 from stages.processes.managed import ManagedProcess
 
 START_ATTEMPTS = 3  # on a loaded machine, Ray gives up on its own agent
@@ -112,7 +112,14 @@ def with_sglang(found: Hardware, config: Config) -> Hardware:
     """Returns the joined cluster with what a node of its GPUs has of SGLang, which `engine=auto` depends on."""
     if found.device == "cpu" or not any(found.nodes or ()):
         return found
-    return replace(found, sglang=_on_a_gpu_node(find_installs, config))
+    # The workers will get the driver's choice of interpreter, so the node is asked with it.
+    named = {name: value for name, value in os.environ.items() if name == "ROTA_SGLANG_PYTHON"}
+
+    def installs(config: Config) -> dict[str | None, Install]:
+        with environment(named):
+            return find_installs(config)
+
+    return replace(found, sglang=_on_a_gpu_node(installs, config))
 
 
 @contextmanager

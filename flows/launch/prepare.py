@@ -162,7 +162,7 @@ def _require_the_gpus(config: Config, hardware: Hardware, directory: RunDirector
     if json.loads((directory.path / "plan.json").read_bytes())["hardware"]["device"] == "cuda":
         cause = hardware.gpu_obstacle or "There is none, or CUDA_VISIBLE_DEVICES hides it."
         raise Refusal(
-            f"The run in '{directory.path}' is on GPUs, and torch can use none here.\n{cause}\n"
+            f"The run in '{directory.path}' is on GPUs, and can use none here.\n{cause}\n"
             "To go on without one: cluster.device=cpu"
         )
 

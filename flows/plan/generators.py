@@ -4,10 +4,13 @@ from typing import NamedTuple
 
 from conf.errors import Refusal
 from conf.schema import ModelConfig
+from flows.plan.footprint import GIB
 from flows.plan.types import Hardware
 from stages.engines.kinds import Kind, resolve_dtype
 from stages.engines.sglang.support import serving_obstacle
 from stages.model_files.folders import config_at_hand
+
+SMALLEST_GPU_GIB = 9  # the plan allows 6 GiB for the server's and the worker's processes alone
 
 
 class EngineChoice(NamedTuple):
@@ -30,6 +33,8 @@ def choose_engine(model: ModelConfig, hardware: Hardware) -> EngineChoice:
         return EngineChoice("sglang", "an interpreter is named for it")
     if install.obstacle:
         return EngineChoice("sampler", install.obstacle)
+    if hardware.slot_bytes and hardware.slot_bytes < SMALLEST_GPU_GIB * GIB:
+        return EngineChoice("sampler", f"a GPU of under {SMALLEST_GPU_GIB} GiB has no room for SGLang's server")
     return EngineChoice("sglang", "SGLang is installed, and can serve it")
 
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,11 +13,15 @@ from conf.errors import Refusal
 from conf.schema import Config
 from flows.plan.apart import how_to_place_apart
 from flows.plan.compile import compile_plan
+from flows.plan.estimate import gib
 from flows.plan.footprint import GIB, USABLE_HOST_SHARE
 from flows.plan.gpus import Gpus, find_gpus
 from flows.plan.rounds import SharedSlots
 from flows.plan.types import Hardware, Plan
 from stages.engines.sglang.interpreter import find_installs
+
+# Such a GPU is mostly there for the screen. A run that outgrows a larger one would take too long on a CPU.
+SMALL_GPU_BYTES = 5 * GIB
 
 
 def plan_for(config: Config, found: Hardware | None = None) -> Plan:
@@ -68,12 +73,13 @@ def described_hardware(config: Config) -> Hardware:
         return Hardware("cuda", nodes, gpu_obstacle=here.gpu_obstacle)
     if nodes and here.nodes and nodes > here.nodes:
         return replace(here, nodes=nodes, old_gpus=False)
-    return replace(_with_local_sglang(here, config), nodes=nodes or here.nodes)
+    here = _for_this_run(here, config)
+    return replace(here, nodes=nodes or here.nodes)
 
 
 def embedded_hardware(config: Config) -> Hardware:
     cluster = config.cluster
-    here = _with_local_sglang(local_hardware(cluster.device), config)
+    here = _for_this_run(local_hardware(cluster.device), config)
     if not cluster.gpus_per_node:
         return here
     if here.nodes is None:
@@ -90,10 +96,20 @@ def local_hardware(device: str) -> Hardware:
     return Hardware("cpu", None, None, host_memory(), gpu_obstacle=gpus.obstacle)
 
 
-def _with_local_sglang(here: Hardware, config: Config) -> Hardware:
-    if here.device == "cpu" or here.nodes == (0,):
+def _for_this_run(here: Hardware, config: Config) -> Hardware:
+    """Returns this machine with its SGLang, or as CPU slots if the run outgrows a small GPU that it need not use."""
+    size = here.slot_bytes
+    if here.device == "cpu" or not size:
         return here
-    return replace(here, sglang=find_installs(config))
+    here = replace(here, sglang=find_installs(config))
+    may_leave_it = config.cluster.device == "auto" and config.plan.require_fit and not config.plan.search
+    if may_leave_it and size < SMALL_GPU_BYTES:
+        obstacle = f"The GPU's {gib(size)} are too few for this run. cluster.device=cuda shows by how much."
+        cpus = replace(local_hardware("cpu"), gpu_obstacle=obstacle)
+        with suppress(Refusal):  # the caller's own plan meets it again
+            if plan_for(config, here).fits is False and plan_for(config, cpus).fits:
+                return cpus
+    return here
 
 
 def host_memory() -> float:

@@ -119,7 +119,7 @@ def as_text(plan: Plan) -> str:
 def why_on_cpus(plan: Plan) -> str | None:
     """Returns why the plan leaves the GPUs of its machine alone, where nobody asked it to."""
     if plan.hardware.device == "cpu" and plan.hardware.gpu_obstacle:
-        return f"The slots are CPUs, since torch can use no GPU. {plan.hardware.gpu_obstacle}"
+        return f"The slots are CPUs, though there is a GPU. {plan.hardware.gpu_obstacle}"
     return None
 
 

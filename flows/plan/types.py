@@ -91,7 +91,7 @@ class Hardware:
     slot_bytes: float | None = None
     host_bytes: float | None = None
     old_gpus: bool = False  # whether they only emulate bf16
-    gpu_obstacle: str | None = None  # why torch cannot use the GPUs that are there, and the command that mends it
+    gpu_obstacle: str | None = None  # why the GPUs that are there cannot be used, and what to do about it
     # What the GPUs' machine has of SGLang, by each value of `sglang.python`. Empty where it was not asked.
     sglang: Mapping[str | None, Install] = field(default_factory=dict, hash=False)
 

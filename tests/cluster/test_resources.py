@@ -134,7 +134,8 @@ def test_llama70b_is_placed_on_4_nodes_of_8_logical_gpus(tmp_path):
             nodes.add_node(cpus=8, gpus=8)
         config = load_config(["+experiment=llama70b", f"cluster.address={nodes.address}"])
         with joined_cluster(config.cluster) as hardware, RunDirectory(tmp_path).locked():
-            assert list(with_sglang(hardware, config).sglang) == [None], "a node said what it has of SGLang"
+            with environment({"ROTA_SGLANG_PYTHON": str(tmp_path / "absent")}):
+                assert with_sglang(hardware, config).sglang[None].is_misnamed
             workers = WithoutTorch(plan_for(config, hardware), config, tmp_path)
             workers.wait_until_ready()
             locations = workers._pools["shared-0"].locations

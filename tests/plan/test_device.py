@@ -37,13 +37,14 @@ def report(*cards, cuda="13.0", warning=None):
 
 @pytest.fixture
 def nvidia_smi(tmp_path, monkeypatch):
-    """A machine on which `nvidia-smi` lists a GPU, and nothing hides it."""
+    """A machine of 16 GB on which `nvidia-smi` lists a GPU, and nothing hides it."""
     program = tmp_path / "bin" / "nvidia-smi"
     program.parent.mkdir()
     program.write_text("#!/bin/sh\necho '0, GPU-aaaa, 24564'\n")
     program.chmod(0o755)
     monkeypatch.setenv("PATH", f"{program.parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.setattr("flows.plan.hardware.host_memory", lambda: 15.3 * 2**30)
     monkeypatch.delenv("ROTA_SGLANG_PYTHON", raising=False)
     gpus._ask_torch.cache_clear()
     yield
@@ -207,6 +208,22 @@ def test_the_experiments_for_one_gpu_fit_with_no_sglang_on_a_host_of_16_gb(torch
     assert (plan["hardware"]["device"], plan["models"]["policy"]["engine"]) == ("cuda", "sampler")
     assert not [shortfall for shortfall in plan["shortfalls"] if host or "host memory" not in shortfall]
     assert not [need for need in plan["launch_needs"] if "SGLang" in need]
+
+
+@pytest.mark.parametrize(
+    ("gib", "device", "engine"),
+    [(1.9, "cpu", "sampler"), (3.7, "cpu", "sampler"), (7.6, "cuda", "sampler"), (9.7, "cuda", "sglang")],
+)
+def test_the_demo_fits_on_a_machine_with_sglang_whatever_the_size_of_its_gpu(
+    torch_reports, python_with, gib, device, engine
+):
+    torch_reports(report(card(gib=gib)))
+    python_with("GPT2LMHeadModel")
+    config = load_config(["+experiment=sentiment"])
+    for plan in (plan_for(config), plan_for(config, embedded_hardware(config))):
+        assert (plan.fits, plan.hardware.device, plan.models["policy"].spec.kind) == (True, device, engine)
+        assert ("too few for this run" in as_text(plan)) == (device == "cpu")
+    assert planned("+experiment=sentiment", "cluster.device=cuda")["hardware"]["device"] == "cuda"
 
 
 @pytest.mark.parametrize("asked", ["engine=sglang", "sglang.python={python}"])
