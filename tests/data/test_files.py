@@ -161,7 +161,7 @@ def test_plain_and_unusual_files(tmp_path, name, content, expected):
         ("a.jsonl", '{"prompt": "éé"}\n'.encode() + b'{"prompt": "\xff"}', "line 2: it is not utf-8"),
         ("a.jsonl", '{"prompt": "a", "x": ' + "[" * 70 + "]" * 70 + "}", "more than 64 deep"),
         ("a.json", "[" * 100_000, "more than 64 deep"),
-        ("a.gz", gzip.compress(LINES.encode())[:-12], "cannot be read"),
+        ("a.gz", gzip.compress(LINES.encode(), mtime=0)[:-12], "cannot be read"),
         ("a.parquet", b"PAR1 cut short", "damaged Parquet"),
         ("a.csv", "prompt\na\n".encode("utf-8-sig") + "café".encode("cp1252"), "line 3: it is not utf-8"),
         ("a.bin", b"\x89PNG\r\n\x1a\n" + bytes(100), "neither text nor Parquet"),
