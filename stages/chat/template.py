@@ -24,6 +24,13 @@ RESERVED = (
     *("continue_final_message", "padding", "truncation", "max_length", "return_tensors", "return_dict"),
     *("return_assistant_tokens_mask", "tokenizer_kwargs", "strftime_now"),
 )
+# transformers hands a template only plain data, so its clock is replaced in Jinja itself. DIRECTIVES maps `%Y` and the
+# like to their texts. Jinja drops the last line break, and the model's template still begins at the start of a line.
+FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% for part in format.split('%%') %}{% set now = namespace(text=part) %}"
+    "{% for directive, text in DIRECTIVES.items() %}{% set now.text = now.text.replace(directive, text) %}{% endfor %}"
+    "{{ '' if loop.first else '%' }}{{ now.text }}{% endfor %}{% endmacro %}\n"
+)
 
 
 @dataclass(frozen=True)
@@ -96,12 +103,22 @@ class Template:
     def _render(self, messages: Sequence[Message], to_generate: bool, dialect: Dialect) -> str:
         return str(self._apply(messages, dialect, tokenize=False, add_generation_prompt=to_generate))
 
+    @cached_property
+    def _clock(self) -> str:
+        """Jinja that makes `strftime_now` give the run's own time, or nothing if the template has no use for it."""
+        if not self.reads("strftime_now"):
+            return ""
+        directives = re.findall(r"%[-_0^#]?[A-Za-z]", f"{self.source} {self.args}")
+        texts = {directive: self._now.strftime(directive) for directive in directives}
+        return FIXED_CLOCK.replace("DIRECTIVES", json.dumps(texts))
+
     def _apply(self, messages: Sequence[Message], dialect: Dialect, **options: Any) -> Any:
+        tools = messages[0].get("tools")
         try:
             return self._tokenizer.apply_chat_template(
                 [_in_dialect(message, dialect) for message in messages],
-                tools=messages[0].get("tools"),
-                strftime_now=self._now.strftime,
+                tools=tools,
+                chat_template=self._clock + self._tokenizer.get_chat_template(tools=tools),
                 **options,
                 **self.args | messages[0].get("chat_template_kwargs", {}),
             )

@@ -2,6 +2,7 @@
 
 import json
 import re
+from datetime import datetime
 
 import pyarrow
 import pyarrow.parquet
@@ -9,6 +10,7 @@ import pytest
 from tokenizers import processors
 
 from conf.errors import Refusal
+from stages.chat.template import Template, TemplateOptions
 from stages.chat.tokens import Chat
 from tests.chat.support import PLAIN, call, chat_for, folder_for, real_template, say, tokenizer_for
 from tests.data.support import examples, load, saved
@@ -216,3 +218,10 @@ def test_the_command_shows_what_is_trained_on(tmp_path):
     assert "completion tokens, trained on: '<think>' 'R' '</think>' 'A' '<|done|>'" in command(*settings).stdout
     row = json.loads(command(*settings, "data.preview=jsonl").stdout)
     assert tokenizer_for(WHOLE).decode(row["response_ids"]) == "<think>R</think>A<|done|>"
+
+
+@pytest.mark.parametrize("format", ["%d %b %Y", "%Y-%m-%d", "%A, %-d %B", "100%% at %H:%M, %%Y"])
+def test_a_templates_clock_gives_what_strftime_does_for_the_runs_time(format):
+    source = f"\n {{% if true %}}\n{{% macro today() %}}{{{{ strftime_now('{format}') }}}}{{% endmacro %}}{{% endif %}}"
+    template = Template(tokenizer_for(source + "{{ today() }}|"), TemplateOptions(time="2024-07-06T05:04"))
+    assert template.prompt([ASK]) == "\n" + datetime(2024, 7, 6, 5, 4).strftime(format) + "|"

@@ -116,7 +116,7 @@ def by_trl(chat, replies):
     options = {"tools": [tide], "chat_template": trainer.chat_template, "add_generation_prompt": True}
     prompt_ids = tokenizer.apply_chat_template(prompt, return_dict=False, **options)
     parsed = chat_template_utils.parse_response(tokenizer, first, prefix=prompt_ids, tools=[tide])
-    loop = GRPOTrainer._tool_call_loop(trainer, [prompt], [prompt_ids], [first], [[parsed]], None, None, None, {})
+    loop = GRPOTrainer._tool_call_loop(trainer, [prompt], [prompt_ids], [first], [[parsed]], None, None, None)
     return prompt_ids, loop[2][0], list(map(bool, loop[0][0]))
 
 
