@@ -44,9 +44,10 @@ test-slow: bytecode .venv/gem/installed
 	$(BIN)/python -m pytest -m 'slow and not long' tests/cluster
 	$(BIN)/python -m pytest -m 'slow and not long' --ignore tests/cluster $(PARALLEL)
 
+# The newer hub client names a plugin for pytest that the older one lacks.
 test-oldest: bytecode .venv/oldest/installed
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/python -m pytest -m 'not slow and not long' $(PARALLEL) \
-		tests/models tests/engines/test_internals.py tests/engines/test_sampler.py
+		-p no:huggingface_hub tests/models tests/engines/test_internals.py tests/engines/test_sampler.py
 
 test-long: bytecode
 	$(BIN)/python -m pytest -m long --timeout 3600
