@@ -13,6 +13,7 @@ from conf.errors import Refusal
 from conf.schema import ModelConfig
 from gpu_check.checks import REQUIRED, Check
 from gpu_check.ranks import ROOT, RankFailure, Ranks
+from stages.engines.kinds import BF16_CAPABILITY
 
 LEAST_FREE_BYTES = 2**30
 PROBE_S = 120
@@ -41,7 +42,7 @@ class Machine:
             return f"needs {check.gpus} GPUs"
         for need in check.needs:
             if need == "bf16":
-                if any(gpu.capability < (8, 0) for gpu in self.gpus[: check.gpus]):
+                if any(gpu.capability < BF16_CAPABILITY for gpu in self.gpus[: check.gpus]):
                     return "needs bf16, which GPUs have from compute capability 8.0"
             elif need == "sglang":
                 return _sglang_obstacle()

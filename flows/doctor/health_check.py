@@ -33,9 +33,9 @@ log = logging.getLogger("rota")
 
 def check_cluster(config: Config) -> Findings:
     """The slots that a run with these settings would take, or all if the settings name no model."""
-    folder = Path(config.runtime.output_dir or "outputs").absolute()
+    folder = Path(config.runtime.output_dir or "outputs")
     with ExitStack() as stack:
-        marker = stack.enter_context(_marker(next(place for place in (folder, *folder.parents) if place.is_dir())))
+        marker = stack.enter_context(_marker(durable.nearest_folder(folder)))
         cluster = config.cluster
         adopt_ray_address(cluster)
         if cluster.address:

@@ -1,7 +1,6 @@
 """Compares what a run will write with the free space of the file systems that it writes to."""
 
 import math
-import os
 import shutil
 import tempfile
 from collections import defaultdict
@@ -14,10 +13,10 @@ from flows.plan.estimate import gib
 from flows.plan.steps import ModelStep
 from flows.plan.types import Plan
 from flows.store.directory import RunDirectory
+from flows.store.durable import nearest_folder
+from stages.engines.kinds import DTYPE_BYTES
 from stages.model_files.folders import config_at_hand, folder_at_hand, is_on_hub
 from stages.model_files.metadata import has_weights
-
-BYTES_OF = {"fp32": 4, "bf16": 2}
 
 
 class Need(NamedTuple):
@@ -32,9 +31,9 @@ def disk_shortfalls(config: Config, plan: Plan) -> Iterator[str]:
     by_file_system: dict[int, list[Need]] = defaultdict(list)
     for need in _needs(config, plan):
         if need.size > 0:
-            by_file_system[_nearest_existing(need.folder).stat().st_dev].append(need)
+            by_file_system[nearest_folder(need.folder).stat().st_dev].append(need)
     for needs in by_file_system.values():
-        folder, total = _nearest_existing(needs[0].folder), sum(need.size for need in needs)
+        folder, total = nearest_folder(needs[0].folder), sum(need.size for need in needs)
         usage = shutil.disk_usage(folder)
         if usage.total and total > usage.free:  # some network file systems report no size at all
             listed = ", ".join(f"{need.what} {gib(need.size)}" for need in needs)
@@ -86,7 +85,7 @@ def _export_bytes(plan: Plan) -> float:
         if isinstance(step, ModelStep) and step.kind == "export" and step.model in plan.estimate.models:
             spec, sizes = plan.models[step.model].spec, plan.estimate.models[step.model]
             as_adapter = spec.lora_rank and spec.settings.lora.export == "adapter"
-            total += sizes["trained_parameters" if as_adapter else "parameters"] * BYTES_OF[spec.dtype]
+            total += sizes["trained_parameters" if as_adapter else "parameters"] * DTYPE_BYTES[spec.dtype]
     return total
 
 
@@ -107,8 +106,3 @@ def _download_bytes(plan: Plan) -> float:
 
 def _bytes_in(folder: Path) -> int:
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
-
-
-def _nearest_existing(path: Path) -> Path:
-    path = path.absolute()
-    return next(place for place in (path, *path.parents) if os.path.isdir(place))

@@ -1,6 +1,5 @@
 """Exports a checkpoint of a run. The run's directory is only read, so the run may be going on."""
 
-import json
 import logging
 import os
 import re
@@ -99,7 +98,7 @@ def _trainer(directory: RunDirectory, config: Config, name: str | None) -> Model
     """As on the device that the run had, which decides an automatic dtype. It is put together on one rank."""
     if not directory.has_plan():
         raise Refusal(f"'{directory.path / 'plan.json'}' cannot be read. Resuming the run writes it again.")
-    hardware = Hardware.from_json(json.loads((directory.path / "plan.json").read_bytes())["hardware"])
+    hardware = Hardware.from_json(directory.plan()["hardware"])
     stages = [node.stage for node in stage_graphs(config, hardware)["train"].values()]
     trainers = {name: spec for name, spec in resolve_models(stages, config, hardware).items() if spec.trains}
     name = config.workflow.sync.get(name, name) if name else next(iter(trainers))

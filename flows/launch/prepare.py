@@ -1,7 +1,6 @@
 """Everything that can refuse a run, cheapest first: settings, slots, models, data. Then the run directory is taken."""
 
 import copy
-import json
 import logging
 import time
 from collections.abc import Iterator
@@ -159,7 +158,7 @@ def _require_the_gpus(config: Config, hardware: Hardware, directory: RunDirector
     would_drop_to_cpus = hardware.device == "cpu" and config.cluster.device == "auto"
     if not (would_drop_to_cpus and directory.has_work and directory.has_plan()):
         return
-    if json.loads((directory.path / "plan.json").read_bytes())["hardware"]["device"] == "cuda":
+    if directory.plan()["hardware"]["device"] == "cuda":
         cause = hardware.gpu_obstacle or "There is none, or CUDA_VISIBLE_DEVICES hides it."
         raise Refusal(
             f"The run in '{directory.path}' is on GPUs, and can use none here.\n{cause}\n"

@@ -8,6 +8,7 @@ from conf.schema import Config
 from flows.plan.types import Hardware, Placed
 from stages.distributed.zero_sizes import MAX_LIVE_PARAMETERS, bucket_elements
 from stages.engines.base import ModelSpec, Part
+from stages.engines.kinds import DTYPE_BYTES
 from stages.engines.sglang.sizes import ServerSizes, server_sizes
 from stages.models.micro_batches import LOGIT_CHUNK, LOGITS_KEPT
 from stages.models.shape import Shape
@@ -42,7 +43,7 @@ class Footprint:
 
     @property
     def width(self) -> int:
-        return 2 if self.spec.dtype == "bf16" else 4
+        return DTYPE_BYTES[self.spec.dtype]
 
     @cached_property
     def adapters(self) -> int:

@@ -46,9 +46,9 @@ def sampler_differs(config: Config, hardware: Hardware) -> bool:
     generators = {stage.model for stage in stages if stage.needs == "sampling"}
     trainers = {config.workflow.sync.get(str(generator)) for generator in generators}
     return any(
-        KINDS[choose_engine(model, hardware).kind].in_server
-        or resolve_dtype(model, hardware.bf16) == "bf16"
+        resolve_dtype(model, hardware.bf16) == "bf16"
         or SyncPolicy(model.sync_frequency).lags
+        or KINDS[choose_engine(model, hardware).kind].in_server
         for name, model in config.models.items()
         if name in generators | trainers
     )

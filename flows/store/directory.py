@@ -103,9 +103,12 @@ class RunDirectory:
                 f"If it was moved, resume it in its new place. {marker.how_to_restore(self.path)}".strip()
             )
 
+    def plan(self) -> dict[str, Any]:
+        return checksums.parse_json(self.path / "plan.json")
+
     def has_plan(self) -> bool:
         try:
-            return "workflow" in checksums.parse_json(self.path / "plan.json")
+            return "workflow" in self.plan()
         except checksums.Damaged:
             return False
 

@@ -50,6 +50,12 @@ def make_folder(folder: Path) -> None:
         sync(folder.parent)
 
 
+def nearest_folder(path: Path) -> Path:
+    """Returns the folder that `path` is, or else the nearest one above it that exists."""
+    path = path.absolute()
+    return next(place for place in (path, *path.parents) if os.path.isdir(place))
+
+
 def rename(source: Path, target: Path) -> None:
     os.replace(source, target)
     sync(target.parent)

@@ -13,6 +13,7 @@ Head = Literal["lm", "value", "score"]
 Part = Literal["weights", "optimizer", "kv_cache"]
 Dtype = Literal["fp32", "bf16"]
 TORCH_DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16"}
+DTYPE_BYTES = {"fp32": 4, "bf16": 2}
 BF16_CAPABILITY = (8, 0)  # an older GPU, such as a T4 or a V100, only emulates bf16
 
 
