@@ -12,6 +12,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from conf.errors import Refusal
 from stages.engines.kinds import BF16_CAPABILITY
 
 PROBE = Path(__file__).with_name("gpu_probe.py")
@@ -64,6 +65,13 @@ def read_report(report: dict[str, Any]) -> Gpus:
     """Returns what the report of `gpu_probe.py` means for a run."""
     # Ray hands out the first GPUs, and CUDA numbers the fastest first. So an old card for the screen is left out.
     usable = list(takewhile(lambda gpu: not gpu["error"], report["gpus"]))
+    if any(not gpu["error"] for gpu in report["gpus"][len(usable) :]):
+        unusable = report["gpus"][len(usable)]
+        raise Refusal(
+            f"torch cannot compute on GPU {len(usable)} of those that it sees, {unusable['name']} "
+            f"({unusable['error']}), and Rota cannot skip it to reach those after it.\n"
+            "Name only the others in CUDA_VISIBLE_DEVICES, by the UUIDs of `nvidia-smi -L`, or set cluster.device=cpu."
+        )
     if not usable:
         return Gpus(obstacle=_obstacle(report))
     bf16 = all(tuple(gpu["capability"]) >= BF16_CAPABILITY for gpu in usable)

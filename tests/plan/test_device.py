@@ -153,6 +153,15 @@ def test_an_old_card_beside_new_ones_is_left_out(torch_reports):
     assert (hardware.device, hardware.nodes, hardware.slot_bytes) == ("cuda", (2,), 16 * 2**30)
 
 
+@pytest.mark.parametrize("place", [0, 1])
+def test_no_usable_gpu_is_dropped_for_an_unusable_one_before_it(torch_reports, place):
+    cards = [card(), card()]
+    cards.insert(place, card("GT 1030", 2, (6, 1), NO_KERNEL))
+    torch_reports(report(*cards))
+    with pytest.raises(Refusal, match=rf"(?s)GPU {place} .*GT 1030.*CUDA_VISIBLE_DEVICES"):
+        embedded_hardware(load_config(["+experiment=tiny"]))
+
+
 def test_a_joined_clusters_gpus_count_only_where_torch_can_use_them(torch_reports, monkeypatch):
     monkeypatch.setattr(connect, "live_nodes", lambda: [{"Resources": {"GPU": 2, "CPU": 16}}])
     monkeypatch.setattr(connect, "_on_a_gpu_node", lambda function, argument: function(argument))
