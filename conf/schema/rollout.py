@@ -38,7 +38,9 @@ class RolloutConfig:
         256, "The most rollouts in progress at once. Each has a process.", at_least=1, at_most=2**14, changeable=True
     )
     host: str = setting("127.0.0.1", "The address on which the endpoint for agents listens.", changeable=True)
-    limit_reward: float = setting(0.0, "The reward of an agent that raises once it has met a limit of turns or tokens.")
+    limit_reward: float | None = setting(
+        None, "The reward of an agent that raises once it has met a limit of turns or tokens. Default: it has failed."
+    )
 
     @property
     def is_multi_turn(self) -> bool:

@@ -76,14 +76,14 @@ class Rollout:
         await self._end_environment()
 
     async def _with_agent(self, endpoint: Endpoint) -> None:
-        """An agent that fails at a limit still counts, or a policy that never stops would go unpunished."""
+        """An agent that raises at a limit has failed like any other, unless the user has given that a reward."""
+        limit_reward = self._code.settings.limit_reward
         try:
             await self._run_agent(endpoint)
         except UserCodeFailed:
-            if not (self._trajectory.limit and self._trajectory.turns):
+            if limit_reward is None or not (self._trajectory.limit and self._trajectory.turns):
                 raise
-            self._trajectory.reward = self._code.settings.limit_reward
-            endpoint.warn("An agent failed at a limit, and gets rollout.limit_reward. See logs/rollout.log.")
+            self._trajectory.reward = limit_reward
 
     async def _run_agent(self, endpoint: Endpoint) -> None:
         limit_s = self._code.settings.timeout_s
