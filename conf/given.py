@@ -1,6 +1,7 @@
 """Tells what a user has set from what Rota's defaults and shipped files say."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,24 @@ def own_settings(config: Config) -> list[str]:
     return [key for key, value in values.items() if key in defaults and not is_shipped(key, value)]
 
 
-def note_given(config: Config, overrides: Iterable[Override], composed: dict[str, Any] | None = None) -> None:
+def typed_settings(config: Config) -> list[str]:
+    """Return the keys that the user typed, whatever their values, and those that a program assigned after loading."""
+    values = {key: value for key, value, _ in walk(config)}
+    assigned = {key for key in own_settings(config) if (key, values[key]) not in config.as_loaded.items()}
+    return [key for key in values if key in config.typed or key in assigned]
+
+
+def note_given(config: Config, overrides: Sequence[Override], composed: dict[str, Any] | None = None) -> None:
+    """Record in `config` which settings the user gave. `composed` is what the files say."""
+    _keep_from_the_search(config, overrides, composed)
+    config.as_loaded = copy.deepcopy({key: value for key, value, _ in walk(config)})
+    given = [one for one in overrides if not one.removes]
+    typed = [key for one in given for key, _ in flattened({one.key: one.value})]
+    # An entry of a dict, such as algorithm.rewards.form, makes that whole setting typed.
+    config.typed = frozenset(key for key in config.as_loaded if any(f"{one}.".startswith(f"{key}.") for one in typed))
+
+
+def _keep_from_the_search(config: Config, overrides: Iterable[Override], composed: dict[str, Any] | None) -> None:
     """Adds to `plan.keep` what was typed, or stands in the user's files: also where that is the default.
 
     A setting that one of these follows by `${...}` is added too, since a change of it would change them.

@@ -3,13 +3,13 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from conf.redaction import REDACTED as REDACTED
 from conf.redaction import SHORTEST_SECRET, SHORTEST_TOKEN, Redactor, map_texts
 from conf.schema import Config
-from conf.schema.setting import walk
+from conf.schema.setting import members, walk
 
 SECRET_NAME = re.compile(
     r"(^|[_-])(token|secret|password|passwd|credentials?|authorization|auth_string|api[_-]?key|access[_-]key|private[_-]key)$",
@@ -138,9 +138,8 @@ def _stored_text(text: str, secrets: list[str], variables: dict[str, str]) -> st
 
 
 def _as_dict(config: Config) -> dict[str, Any]:
-    settings = asdict(config)
-    del settings["from_environment"]
-    return settings
+    whole = asdict(replace(config, as_loaded={}))
+    return {section.name: whole[section.name] for section in members(config)}
 
 
 def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:

@@ -32,6 +32,11 @@ class Config:
     from_environment: dict[str, str] = field(
         default_factory=dict, repr=False, compare=False, metadata={"omegaconf_ignore": True}
     )
+    # Nor are these, which conf/given.py keeps: the keys that the user typed, and every value as it was loaded.
+    typed: frozenset[str] = field(default=frozenset(), repr=False, compare=False, metadata={"omegaconf_ignore": True})
+    as_loaded: dict[str, object] = field(
+        default_factory=dict, repr=False, compare=False, metadata={"omegaconf_ignore": True}
+    )
 
     @property
     def samples_in_rounds(self) -> bool:
