@@ -1,15 +1,24 @@
 """A round's metrics, from what its stages logged. Chunks of one stage add up; two stages never do."""
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from flows.runtime.experience import Experience
 from flows.store.journal import Record
+from stages.ops.failures import failure_score, is_failure
 from stages.stage import Binding
 
 LOOP_METRICS = ("episode", "seconds", "tokens_per_second", "mfu", "idle_share", "slot_idle_share", "pool_idle_share")
+VERDICT_EXTRAS = ("acc", "score")  # verl's names for the extras of a reward that say whether the answer is right
 
 
-def stage_metrics(experience: Experience) -> dict[str, float]:
-    """Where stages log the same name, one keeps it, and each other has its own name put in front."""
-    logged = {stage: _added_up(experience.records(stage)) for stage in experience.graph}
+def stage_metrics(experience: Experience, earlier_scores: Sequence[float] = ()) -> dict[str, float]:
+    """Return the round's metrics. Where stages log the same name, one keeps it, and each other puts its own in front.
+
+    `earlier_scores` are the lowest of earlier rounds, which show the reward's scale where this round's do not.
+    """
+    logged = {stage: _of_stage(experience, stage, earlier_scores) for stage in experience.graph}
     keeper: dict[str, str | None] = dict.fromkeys(LOOP_METRICS)
     for stage in sorted(logged, key=lambda stage: _precedence(experience.graph[stage].stage)):
         for name in logged[stage]:
@@ -29,8 +38,26 @@ def _precedence(stage: Binding) -> tuple[bool, bool, bool]:
     return "score" not in stage.writes.values(), renamed, ":" in stage.op
 
 
-def _added_up(records: list[Record]) -> dict[str, float]:
-    return {name: _value(total, count) for name, (total, count) in summed(records).items()}
+def _of_stage(experience: Experience, name: str, earlier_scores: Sequence[float]) -> dict[str, float]:
+    """Add up the chunks of a stage. The samples that it could not score enter its means here."""
+    stage, records = experience.graph[name].stage, experience.records(name)
+    sums, column = summed(records), stage.writes.get("score")
+    chunks = [record.outcome.batch[column] for record in records if column in record.outcome.batch]
+    scores = np.concatenate(chunks) if chunks and isinstance(chunks[0], np.ndarray) else np.zeros(0)
+
+    def count_failures(metric: str, failures: float, each: float) -> None:
+        total, count = sums[metric]
+        if failures and count is not None and np.isfinite(each):
+            sums[metric] = total + failures * each, count + failures
+
+    if {"reward_mean", "reward_failures"} <= sums.keys():
+        known = np.append(scores, earlier_scores if column == "score" else ())
+        count_failures("reward_mean", sums["reward_failures"][0], failure_score(known))
+        if np.isfinite(scores).any():
+            sums["reward_min"] = float(scores[np.isfinite(scores)].min()), 1
+    for metric in sums.keys() & {f"{stage.model}_{extra}" for extra in VERDICT_EXTRAS}:
+        count_failures(metric, float(is_failure(scores).sum()), failure_score(np.array([_value(*sums[metric])])))
+    return {metric: _value(total, count) for metric, (total, count) in sums.items()}
 
 
 def summed(records: list[Record]) -> dict[str, tuple[float, float | None]]:

@@ -5,6 +5,8 @@ import time
 from statistics import fmean
 from typing import Any
 
+import numpy as np
+
 from conf.secrets import redactor_for
 from flows.runtime.extras import with_extras
 from flows.runtime.metrics import stage_metrics
@@ -13,6 +15,7 @@ from flows.runtime.throughput import throughput
 from flows.store import durable
 from flows.store.exported import replace_export
 from flows.store.samples import write_samples
+from stages.ops.failures import failure_score
 
 
 class Results:
@@ -41,7 +44,7 @@ class Results:
             self._write_samples(schedule)
         seconds = time.monotonic() - self._began
         self.start_clock()
-        metrics: dict[str, Any] = {"episode": episode, **stage_metrics(trained.experience)}
+        metrics: dict[str, Any] = {"episode": episode, **self._metrics(trained)}
         metrics |= self._held_out_metrics(evaluated)
         steps = [record for schedule in performed for record in schedule.records]
         metrics["seconds"] = seconds
@@ -74,11 +77,27 @@ class Results:
             return
         config, batch = self._resources.config, with_extras(schedule.experience)
         count = config.report.samples_per_episode
-        write_samples(self._directory.path, schedule.phase, schedule.episode, batch, count, redactor_for(config))
+        scores = batch["score"] if "score" in batch and isinstance(batch["score"], np.ndarray) else ()
+        counted_as = failure_score(np.append(scores, self._lowest_scores_before(schedule)))
+        write_samples(
+            self._directory.path, schedule.phase, schedule.episode, batch, count, redactor_for(config), counted_as
+        )
+
+    def _metrics(self, schedule: ScheduleRun) -> dict[str, float]:
+        return stage_metrics(schedule.experience, self._lowest_scores_before(schedule))
+
+    def _lowest_scores_before(self, schedule: ScheduleRun) -> list[float]:
+        """Return the lowest score of each earlier round on the same data, since the reward last changed."""
+        metadata = self._directory.metadata()
+        name = "reward_min" if schedule.phase == "train" else f"{schedule.phase}_reward_min"
+        since = max((first for first in metadata.get("rescaled", []) if first <= schedule.episode), default=0)
+        rows = {0: metadata.get("baseline", {}), **self.history}
+        lowest = [row.get(name) for episode, row in rows.items() if since <= episode < schedule.episode]
+        return [score for score in lowest if score is not None]
 
     def _held_out_metrics(self, evaluated: list[ScheduleRun]) -> dict[str, float]:
         """Where all sets have names, the metric that picks the best checkpoint is their mean."""
-        by_phase = {schedule.phase: stage_metrics(schedule.experience) for schedule in evaluated}
+        by_phase = {schedule.phase: self._metrics(schedule) for schedule in evaluated}
         metrics = {f"{phase}_{name}": value for phase, own in by_phase.items() for name, value in own.items()}
         best = self._resources.config.workflow.best.removeprefix("-")
         name = best.removeprefix("eval_")

@@ -98,7 +98,7 @@ def _score_totals(batch: Batch) -> dict[str, Totals]:
         scores, values["accuracy"] = values["reward_mean"], np.full(len(batch), np.nan)
         for rows in (rows for rows in batch.groups() if len(rows) == 2):
             chosen, rejected = rows if numbers["chosen"][rows[0]] else rows[::-1]
-            values["accuracy"][chosen] = (np.sign(scores[chosen] - scores[rejected]) + 1) / 2
+            values["accuracy"][chosen] = np.nan_to_num((np.sign(scores[chosen] - scores[rejected]) + 1) / 2)
     return {name: (np.where(np.isfinite(column), column, 0), np.isfinite(column)) for name, column in values.items()}
 
 

@@ -11,6 +11,7 @@ from conf.redaction import Redactor
 from flows.store import durable
 from flows.store.row_scores import token_totals, write_row_scores
 from stages.batch import Batch
+from stages.ops.failures import is_failure
 
 SHOWN = (
     "sample_id",
@@ -31,18 +32,23 @@ def sample_file(run_path: Path, phase: str, episode: int) -> Path:
     return run_path / "samples" / f"{phase}-{episode:06d}.jsonl"
 
 
-def write_samples(run_path: Path, phase: str, episode: int, batch: Batch, limit: int, redactor: Redactor) -> None:
+def write_samples(
+    run_path: Path, phase: str, episode: int, batch: Batch, limit: int, redactor: Redactor, counted_as: float
+) -> None:
+    """Write the first `limit` samples. `counted_as` is what a sample with no reward adds to `reward_mean`."""
     scores = [name for name in batch.columns if name.startswith("score") and isinstance(batch[name], np.ndarray)]
     kept = batch.select(np.arange(min(limit, len(batch))))
     columns = {name: kept[name] for name in (*SHOWN, *scores, "response_ids") if name in kept}
     values = {name: column if isinstance(column, tuple) else column.tolist() for name, column in columns.items()}
     if phase != "train":
         values |= {name: own for name, own in _row_values(kept).items() if name not in values}
-        write_row_scores(run_path, phase, episode, batch)
+        write_row_scores(run_path, phase, episode, _with_failures_at(counted_as, batch))
     if "row" in kept:
         values["row"] = [_shortened(redactor.scrub(row)) for row in kept["row"]]
     values |= {name: redactor.scrub(values[name]) for name in SHOWN if name in values}
     rows = [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
+    for failed in np.flatnonzero(is_failure(kept["score"])) if "score" in scores else ():
+        _show_failure(rows[failed], counted_as)
     if rows:
         # U+2028 and its kin stay escaped, since many readers take them for line ends.
         lines = (json.dumps(durable.finite(row), ensure_ascii=False).translate(_LINE_ENDS) + "\n" for row in rows)
@@ -61,6 +67,19 @@ def evaluated_phases(run_path: Path) -> list[str]:
 
 def read_samples(run_path: Path, phase: str, episode: int) -> list[dict[str, Any]]:
     return durable.JsonLines(sample_file(run_path, phase, episode)).read()
+
+
+def _with_failures_at(counted_as: float, batch: Batch) -> Batch:
+    if "score" not in batch or not isinstance(batch["score"], np.ndarray) or "chosen" in batch:
+        return batch
+    return batch.with_columns(score=np.where(is_failure(batch["score"]), counted_as, batch["score"]))
+
+
+def _show_failure(sample: dict[str, Any], counted_as: float) -> None:
+    """A rollout that failed at a limit shows its worth as its score, as it does with a `rollout.limit_reward`."""
+    sample["counted_as"] = counted_as
+    if sample.get("rollout_error") and sample.get("finish_reason") == "length":
+        sample["score"] = counted_as
 
 
 def _row_values(batch: Batch) -> dict[str, list[Any]]:

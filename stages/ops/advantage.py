@@ -13,6 +13,7 @@ from conf.schema import Config
 from stages import estimators
 from stages.batch import Batch, Ragged
 from stages.estimators import Moments
+from stages.ops.failures import is_failure, with_failures_last
 from stages.ops.reward import require_some_score
 from stages.stage import Context, stage
 
@@ -44,8 +45,9 @@ def check_overlong(config: Config) -> None:
 def gae(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """PPO: generalised advantage estimation against a critic's values."""
     algorithm = context.config.algorithm
-    experience = _Experience(batch, context)
-    warn_of_ties(experience.scores, [np.arange(len(batch))], context)
+    whole_episode = [np.arange(len(batch))]
+    experience = _Experience(batch, context, whole_episode)
+    warn_of_ties(experience.scores, whole_episode, context)
     advantages, of_returns = _TokenAdvantages(batch["loss_mask"]), Moments()
     returns = np.zeros(batch["loss_mask"].lengths.sum(), np.float32)
     for block in experience.blocks(experience.scores):
@@ -64,12 +66,13 @@ def gae(batch: Batch, context: Context[None]) -> dict[str, Any]:
 def discounted_returns(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """REINFORCE++: the reward still to come, with no critic. In a group, the group's mean score is the baseline."""
     algorithm = context.config.algorithm
-    experience = _Experience(batch, context)
-    scores = experience.scores
     in_groups = context.config.workflow.samples_per_prompt > 1
-    warn_of_ties(scores, batch.groups() if in_groups else [np.arange(len(batch))], context)
+    groups = batch.groups() if in_groups else [np.arange(len(batch))]
+    experience = _Experience(batch, context, groups)
+    scores = experience.scores
+    warn_of_ties(scores, groups, context)
     if in_groups:
-        scores = estimators.centred(scores, batch.groups())
+        scores = estimators.centred(scores, groups)
     advantages = _TokenAdvantages(batch["loss_mask"])
     for block in experience.blocks(scores):
         zeros = block.mask.like(np.zeros(len(block.mask.values)))
@@ -80,7 +83,8 @@ def discounted_returns(batch: Batch, context: Context[None]) -> dict[str, Any]:
 @stage(reads=READS, optional=OPTIONAL, writes=WRITES, check=needs_groups)
 def group_advantage(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """GRPO: each response against its group."""
-    experience, groups = _Experience(batch, context), batch.groups()
+    groups = batch.groups()
+    experience = _Experience(batch, context, groups)
     experience.compare_within(groups)
     scale_groups = {"group": groups, "batch": [np.arange(len(batch))], "none": []}
     scale = scale_groups[context.config.algorithm.advantage_scale]
@@ -90,7 +94,8 @@ def group_advantage(batch: Batch, context: Context[None]) -> dict[str, Any]:
 @stage(reads=READS, optional=OPTIONAL, writes=WRITES, check=needs_groups)
 def leave_one_out(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """RLOO: each response against the others of its group."""
-    experience, groups = _Experience(batch, context), batch.groups()
+    groups = batch.groups()
+    experience = _Experience(batch, context, groups)
     experience.compare_within(groups)
     return experience.columns(estimators.minus_others_mean(experience.response_rewards(), groups))
 
@@ -105,8 +110,10 @@ def log_ratios(batch: Batch) -> Ragged:
 
 
 def log_kl(batch: Batch, context: Context[None]) -> np.ndarray:
-    """Logs and gives `kl`, in nats a response."""
+    """Log and return `kl`, in nats a response. With no reference it is 0, and is not logged."""
     kl = np.zeros(len(batch))
+    if "ref_logprobs" not in batch:
+        return kl
     for rows in _block_rows(batch):
         block = batch.select(rows)
         kl[rows] = estimators.row_sums(log_ratios(block), block["loss_mask"])
@@ -125,9 +132,19 @@ def _block_rows(batch: Batch) -> list[np.ndarray]:
     return np.split(np.arange(len(batch)), np.flatnonzero(np.diff(numbers)) + 1) if len(batch) else []
 
 
-def usable_rows(batch: Batch, context: Context[None]) -> np.ndarray:
-    require_some_score(batch)
-    usable = np.isfinite(batch["score"])
+def failed_rows(batch: Batch) -> np.ndarray:
+    """Return which rows the policy left with no reward. A rollout that failed before its first token is not its doing."""
+    failed = is_failure(batch["score"])
+    rows = np.flatnonzero(failed)
+    if "loss_mask" in batch:
+        failed[rows] = estimators.row_counts(batch["loss_mask"].select(rows)) > 0
+    return failed
+
+
+def usable_rows(batch: Batch, scores: np.ndarray, context: Context[None]) -> np.ndarray:
+    """Return which rows may be trained on. In `scores`, the failures have their rank."""
+    require_some_score(batch, context)
+    usable: np.ndarray = np.isfinite(scores)
     if context.config.algorithm.drop_truncated:
         usable &= np.array(batch["finish_reason"]) != "length"
     return usable
@@ -200,14 +217,16 @@ class _TokenAdvantages:
 class _Experience:
     """What all the estimators start from: scores, KL penalties, and the rows that may be trained on."""
 
-    def __init__(self, batch: Batch, context: Context[None]) -> None:
+    def __init__(self, batch: Batch, context: Context[None], groups: list[np.ndarray]) -> None:
+        """A failure ranks last among the rows of its one of `groups`."""
         algorithm = context.config.algorithm
         self.context, self._batch = context, batch
-        self.usable = usable_rows(batch, context)
-        self.scores = shaped_scores(batch, context)
         self._kl = log_kl(batch, context)
         self.kl_coef = _take_kl_coef(context, self._kl)
         self._penalty_coef = self.kl_coef if algorithm.kl_in == "reward" else 0.0
+        penalties = self._kl * self._penalty_coef
+        self.scores = with_failures_last(shaped_scores(batch, context), failed_rows(batch), groups, penalties)
+        self.usable = usable_rows(batch, self.scores, context)
 
     def blocks(self, scores: np.ndarray) -> Iterator[_Block]:
         """One at a time, so that the episode's token columns are never in memory together."""

@@ -11,8 +11,8 @@ from stages.batch import Batch, Ragged
 from stages.chat.stop_strings import check_stop_strings
 from stages.chat.trajectory import Trajectory
 from stages.engines.sync_policy import version_before
+from stages.ops.failures import NOT_APPLICABLE
 from stages.ops.generate import generate
-from stages.ops.reward import NOT_APPLICABLE
 from stages.stage import Context, stage
 
 CONVERSE = "converse"
@@ -74,9 +74,7 @@ def converse(batch: Batch, context: Context[None], trajectories: Sequence[Trajec
         for number, row in enumerate(trajectory.rows):
             prompt = row.prompt_ids if number else []
             tokens["ids"][-1] += prompt + row.response_ids
-            tokens["loss_mask"][-1] += [False] * len(prompt) + [
-                is_sampled and not trajectory.error for is_sampled in row.loss_mask
-            ]
+            tokens["loss_mask"][-1] += [False] * len(prompt) + row.loss_mask
             tokens["logprobs"][-1] += [0.0] * len(prompt) + row.logprobs
             tokens["prompt_mask"][-1] += [True] * len(prompt) + [False] * len(row.response_ids)
     _log(trajectories, context)
@@ -91,7 +89,7 @@ def converse(batch: Batch, context: Context[None], trajectories: Sequence[Trajec
         "prompt_mask": Ragged.from_rows(tokens["prompt_mask"], bool),
         "response": tuple(one.response for one in trajectories),
         "open_reasoning": tuple(one.open_reasoning for one in trajectories),
-        "finish_reason": tuple("error" if one.error else "length" if one.limit else "stop" for one in trajectories),
+        "finish_reason": tuple(map(_finish_reason, trajectories)),
         "weight_version": np.array([one.version for one in trajectories], np.int64),
         "rollout_messages": tuple(one.messages for one in trajectories),
         "transcript": tuple(one.transcript for one in trajectories),
@@ -99,6 +97,13 @@ def converse(batch: Batch, context: Context[None], trajectories: Sequence[Trajec
         "rollout_error": tuple(one.error for one in trajectories),
         ROLLOUT_SCORE: np.array([np.float32(reward) for reward in rewards], np.float32),
     }
+
+
+def _finish_reason(trajectory: Trajectory) -> str:
+    """A limit comes before an error, so that the settings for cut responses also hold for one that then failed."""
+    if trajectory.limit:
+        return "length"
+    return "error" if trajectory.error else "stop"
 
 
 def _log(trajectories: Sequence[Trajectory], context: Context[None]) -> None:
@@ -118,4 +123,4 @@ def _log(trajectories: Sequence[Trajectory], context: Context[None]) -> None:
     errors = [one.error for one in trajectories if one.error]
     context.count("rollout_failures", len(errors))
     if errors:
-        context.warn(f"{len(errors)} rollouts failed, and are not trained on. The first:\n{errors[0]}")
+        context.warn(f"{len(errors)} rollouts failed, and count as the worst. The first:\n{errors[0]}")

@@ -10,7 +10,16 @@ from stages.batch import Batch
 from stages.engines.base import Trainable
 from stages.epochs import log_means, log_own_metrics, optimize, pair_rows, weigh_pairs
 from stages.estimators import row_sums, scored_groups
-from stages.ops.advantage import check_overlong, length_penalties, log_kl, needs_groups, usable_rows, warn_of_ties
+from stages.ops.advantage import (
+    check_overlong,
+    failed_rows,
+    length_penalties,
+    log_kl,
+    needs_groups,
+    usable_rows,
+    warn_of_ties,
+)
+from stages.ops.failures import with_failures_last
 from stages.ops.infer import policy_temperature
 from stages.ops.update import TOKENS, check_logprob_gap, needs_randomness
 from stages.own_loss import check_loss, own_loss
@@ -50,12 +59,13 @@ def _of_both(*names: str) -> list[str]:
 def pick_pairs(batch: Batch, context: Context[None]) -> dict[str, np.ndarray]:
     """Each group's best and worst response become a pair. A tie is no preference."""
     log_kl(batch, context)
-    scores = np.where(usable_rows(batch, context), batch["score"] - length_penalties(batch, context), np.nan)
+    scores = with_failures_last(batch["score"] - length_penalties(batch, context), failed_rows(batch), batch.groups())
+    scores = np.where(usable_rows(batch, scores, context), scores, np.nan)
     warn_of_ties(scores, batch.groups(), context)
     chosen, usable = np.zeros(len(batch), dtype=bool), np.zeros(len(batch), dtype=bool)
     for rows in scored_groups(scores, batch.groups()):
         worst, *_, best = rows[np.lexsort((batch["sample_id"][rows], scores[rows]))]
-        if scores[best] > scores[worst]:
+        if scores[best] > scores[worst] and np.isfinite(batch["score"][best]):
             chosen[best] = usable[best] = usable[worst] = True
     context.log("usable_fraction", usable)
     return {"chosen": chosen, "usable": usable}
@@ -107,9 +117,9 @@ def implicit_reward(batch: Batch, context: Context[None]) -> dict[str, np.ndarra
 
 @stage(reads=["score", "chosen"])
 def pair_accuracy(batch: Batch, context: Context[None]) -> None:
-    """Logs how often the chosen row has the higher score. A tie counts half."""
+    """Logs how often the chosen row has the higher score. A tie counts half, and a pair with no score is wrong."""
     chosen, rejected = pair_rows(batch)
     margins = batch["score"][chosen] - batch["score"][rejected]
-    margins = margins[np.isfinite(margins)]
-    context.log("accuracy", (np.sign(margins) + 1) / 2)
-    context.log("margin", margins)
+    is_scored = np.isfinite(margins)
+    context.log("accuracy", np.where(is_scored, (np.sign(margins) + 1) / 2, 0.0))
+    context.log("margin", margins[is_scored])

@@ -7,12 +7,9 @@ import numpy as np
 
 from stages.batch import Batch
 from stages.engines.base import Scorer
+from stages.ops.failures import NOT_APPLICABLE, failure_score, is_failure, is_not_applicable, with_evasions_failed
 from stages.stage import Context, stage
 
-# The score of a row that a reward does not apply to. As with R's NA, it is a NaN with a bit of its own: every stage
-# takes it for missing, and only a sum and the count of failures tell it from a failure.
-NOT_APPLICABLE_BITS = np.uint32(0x7FC00001)
-NOT_APPLICABLE = NOT_APPLICABLE_BITS.view(np.float32)
 Extras = dict[str, Any]  # what a reward says of a sample beside its score
 OF_TURNS = ("rollout_messages", "rollout_environment", "rollout_error")
 
@@ -44,6 +41,7 @@ def score(batch: Batch, context: Context[Scorer]) -> dict[str, np.ndarray]:
     if failed := is_failure(scores[rows]).sum():
         context.warn(f"'{name}' gave no reward for {failed} of {len(scores)} samples: {model.last_error}")
     if not _is_only_summed(name, context):  # `weighted_sum` logs the parts and their sum
+        scores = with_evasions_failed(scores, batch.groups())
         _log_scores(scores, context)
     return {"score": scores}
 
@@ -55,46 +53,46 @@ def weighted_sum(batch: Batch, context: Context[None], weights: dict[str, float]
     none_applies = np.full(len(batch), any(weights.values()))
     for column, weight in weights.items():
         part = batch[column]
-        context.log(f"reward_{column.removeprefix('score_')}_mean", part[np.isfinite(part)])
+        _log_part(column.removeprefix("score_"), part, weight, context)
         if weight:
             left_out = is_not_applicable(part)
             total += weight * np.where(left_out, 0.0, part.astype(np.float64))
             none_applies &= left_out
-    total[none_applies] = np.nan
-    _log_scores(total, context, none_applies)
-    return {"score": np.where(none_applies, NOT_APPLICABLE, total.astype(np.float32))}
+    scores = with_evasions_failed(np.where(none_applies, NOT_APPLICABLE, total.astype(np.float32)), batch.groups())
+    _log_scores(scores, context)
+    return {"score": scores}
 
 
 @stage(reads=["score"])
 def pass_at_k(batch: Batch, context: Context[None]) -> None:
-    """The unbiased chance that one of k responses passes, for k = 1, 2, 4, ... and the whole group."""
-    require_some_score(batch)
+    """Log the unbiased chance that one of k responses passes, for k = 1, 2, 4, ... and the whole group.
+
+    A response with no reward fails. Only a prompt to which no reward applies is left out.
+    """
+    require_some_score(batch, context)
     size = context.config.workflow.samples_per_prompt
     for rows in batch.groups():
         scores = batch["score"][rows]
-        scores = scores[np.isfinite(scores)]
-        failed = int((scores < np.float32(context.config.algorithm.pass_score)).sum())
+        if is_not_applicable(scores).all():
+            continue
+        passes = np.isfinite(scores) & (scores >= np.float32(context.config.algorithm.pass_score))
+        failed = int((~passes).sum())
         for k in sorted({2**power for power in range(size.bit_length())} | {size}):
             if k <= len(scores):
                 context.log(f"pass_at_{k}", 1 - comb(failed, k) / comb(len(scores), k))
 
 
-def require_some_score(batch: Batch) -> None:
-    """One prompt may defeat a reward; all the prompts of an episode may not."""
-    if len(batch.groups()) > 1 and is_failure(batch["score"]).all():
+def require_some_score(batch: Batch, context: Context[None]) -> None:
+    if is_failure(batch["score"]).all() and shows_a_bug(batch, context.episode):
         raise RuntimeError(f"The reward is missing for all {len(batch)} samples. The warnings above give the cause.")
 
 
-def is_not_applicable(scores: np.ndarray) -> np.ndarray:
-    if scores.dtype != np.float32:
-        return np.zeros(scores.shape, bool)
-    marked: np.ndarray = scores.view(np.uint32) == NOT_APPLICABLE_BITS
-    return marked
+def shows_a_bug(batch: Batch, episode: int) -> bool:
+    """Return whether the user's code is at fault if every sample of `batch` fails.
 
-
-def is_failure(scores: np.ndarray) -> np.ndarray:
-    failed: np.ndarray = ~np.isfinite(scores) & ~is_not_applicable(scores)
-    return failed
+    A single prompt may defeat a reward, but only in a run whose earlier episodes have shown that the reward works.
+    """
+    return len(batch.groups()) > 1 or (episode <= 1 and len(batch) > 1)
 
 
 def _is_only_summed(model: str, context: Context[Scorer]) -> bool:
@@ -107,9 +105,16 @@ def _is_only_summed(model: str, context: Context[Scorer]) -> bool:
     return not alone and any(model in entry.sum_of for entry in stages if entry.sum_of)
 
 
-def _log_scores(scores: np.ndarray, context: Context[object], not_applicable: np.ndarray | None = None) -> None:
-    present = np.isfinite(scores)
-    unscored = is_not_applicable(scores) if not_applicable is None else not_applicable
+def _log_part(name: str, part: np.ndarray, weight: float, context: Context[None]) -> None:
+    """Log the mean of one part of a sum. Under a negative weight the part is a cost, so its failures count high."""
+    sign = -1.0 if weight < 0 else 1.0
+    counted = np.where(is_failure(part), sign * failure_score(sign * part), part)
+    context.log(f"reward_{name}_mean", counted[np.isfinite(counted)])
+
+
+def _log_scores(scores: np.ndarray, context: Context[object]) -> None:
+    """Log the scores that exist. flows/runtime/metrics.py adds the failures, since a chunk does not show the scale."""
+    present, unscored = np.isfinite(scores), is_not_applicable(scores)
     context.log("reward_mean", scores[present])
     context.count("reward_failures", int((~present & ~unscored).sum()))
     if unscored.any():

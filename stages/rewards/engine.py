@@ -10,7 +10,8 @@ import numpy as np
 from conf.schema import ModelConfig
 from stages.batch import Batch
 from stages.engines.base import Engine, ModelSpec, RankContext
-from stages.ops.reward import NOT_APPLICABLE, Extras
+from stages.ops.failures import NOT_APPLICABLE
+from stages.ops.reward import Extras
 from stages.rewards.functions import load_reward
 from stages.rewards.outage import Answers, Outage
 from stages.rewards.pool import NOT_SENT, RewardPool

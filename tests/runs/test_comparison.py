@@ -50,7 +50,7 @@ def scored(folder, scores, rows=None, workflow="grpo", best="eval_reward_mean", 
         prompts = [[{"role": "system", "content": system}, {"role": "user", "content": text}] for text in prompts]
     columns = {"group_id": rows, "prompt": prompts, "row": [{}] * len(rows), "score": scores}
     episode = len(directory.metrics.read()) + 1
-    write_samples(folder, "eval", episode, Batch(columns | {"finish_reason": ["stop"] * len(rows)}), 2, Redactor({}))
+    write_samples(folder, "eval", episode, Batch(columns | {"finish_reason": ["stop"] * len(rows)}), 2, Redactor({}), 0)
     directory.metrics.append({"episode": episode, "seconds": 1, best.lstrip("-"): float(np.nanmean(scores))})
     return folder
 

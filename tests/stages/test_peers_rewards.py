@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 from conf.schema import ModelConfig
 from conf.schema.reward import CallConfig
-from stages.ops.reward import is_not_applicable
+from stages.ops.failures import is_not_applicable
 from stages.rewards.functions import load_reward
 from stages.rewards.samples import Sample, TrainerState
 from tests.stages.helpers import ragged

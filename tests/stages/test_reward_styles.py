@@ -13,7 +13,8 @@ from conf.schema import ModelConfig
 from conf.schema.reward import CallConfig
 from stages import Batch, Context
 from stages.model_files.folders import load_tokenizer
-from stages.ops.reward import NOT_APPLICABLE, is_not_applicable, require_some_score, weighted_sum
+from stages.ops.failures import NOT_APPLICABLE, is_not_applicable
+from stages.ops.reward import require_some_score, weighted_sum
 from stages.rewards.columns import check_columns, idle_settings
 from stages.rewards.functions import load_reward
 from stages.rewards.samples import Answer
@@ -53,14 +54,14 @@ def test_trls_none_is_no_failure_and_an_error_costs_only_its_group():
 def test_a_sum_leaves_out_what_does_not_apply_but_not_what_failed():
     none = NOT_APPLICABLE
     parts = {"score_a": [1, none, none, NAN], "score_b": [10, 10, none, 10], "score_c": [0, 0, 0, 0]}
-    batch = Batch({name: np.array(values, np.float32) for name, values in parts.items()})
+    batch = Batch({name: np.array(values, np.float32) for name, values in parts.items()} | {"group_id": np.arange(4)})
     context = Context(load_config([]))
     total = weighted_sum(batch, context, weights={"score_a": 1, "score_b": 0.5, "score_c": 0})["score"]
     assert_array_equal(total, [6, 5, NAN, NAN])
     assert (metric(context, "reward_failures"), metric(context, "reward_not_applicable")) == (1, 1)
-    require_some_score(Batch({"score": total[2:], "group_id": [0, 1]}))
+    require_some_score(Batch({"score": total[2:], "group_id": [0, 1]}), context)
     with pytest.raises(RuntimeError, match="missing for all"):
-        require_some_score(Batch({"score": total[[3, 3]], "group_id": [0, 1]}))
+        require_some_score(Batch({"score": total[[3, 3]], "group_id": [0, 1]}), context)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,8 @@ from conf.schema import Config
 from flows.plan.rounds import KEEP
 from flows.process.errors import RunFailed
 from stages.batch import Batch
-from stages.ops.advantage import shaped_scores
+from stages.ops.advantage import failed_rows, shaped_scores
+from stages.ops.failures import with_failures_last
 from stages.stage import Context
 
 
@@ -23,6 +24,9 @@ def _is_cut(group: Batch, config: Config) -> bool:
 
 
 def _is_unscored(group: Batch, config: Config) -> bool:
+    """A sample with no group is kept if it failed, since it ranks last in its episode."""
+    if len(group) == 1 and failed_rows(group).any():
+        return False
     return not np.isfinite(group["score"]).any()
 
 
@@ -30,6 +34,7 @@ def _is_tied(group: Batch, config: Config) -> bool:
     """In the scores as the advantage's stage will see them."""
     can_be_shaped = "finish_reason" in group and "loss_mask" in group
     scores = shaped_scores(group, Context(config)) if can_be_shaped else group["score"]
+    scores = with_failures_last(scores, failed_rows(group), [np.arange(len(group))])
     return len(np.unique(scores[np.isfinite(scores)])) < 2
 
 

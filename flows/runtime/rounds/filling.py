@@ -19,7 +19,7 @@ from flows.store.rollouts import Pending, Rollout, Sums, count_groups
 from stages.batch import Batch
 from stages.data.stream import PromptStream
 from stages.engines.sync_policy import version_before
-from stages.ops.reward import is_failure
+from stages.ops.failures import is_failure
 
 log = logging.getLogger("rota")
 

@@ -15,7 +15,7 @@ from flows.runtime.steps.inference import Inference
 from flows.store.journal import ANSWERS, Journal, Record, Round
 from stages.batch import Batch
 from stages.ops.call import Outcome
-from stages.ops.reward import is_failure
+from stages.ops.failures import is_failure
 from stages.rewards.outage import Answers, Outage
 from stages.rewards.samples import Answer, samples_of
 from stages.stage import Binding

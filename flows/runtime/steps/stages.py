@@ -19,7 +19,8 @@ from flows.runtime.steps.outages import score_through_outages
 from flows.runtime.worker_state import state_key
 from stages.ops.call import Outcome, call_stage
 from stages.ops.converse import CONVERSE
-from stages.ops.reward import is_failure
+from stages.ops.failures import is_failure
+from stages.ops.reward import shows_a_bug
 from stages.stage import Context
 from stages.worker.worker import Worker
 
@@ -122,11 +123,11 @@ def _update(context: StepContext, step: RunStep) -> None:
 
 
 def _require_some_score(context: StepContext, stage: str) -> None:
-    """As in training, one prompt may defeat a reward, but not all of them."""
+    """Stop the run if an evaluation has no reward at all, as an episode of training would."""
     experience = context.experience
     scores = [record.outcome.batch["score"] for record in experience.records(stage)]
     all_missing = all(isinstance(chunk, np.ndarray) and is_failure(chunk).all() for chunk in scores)
-    if all_missing and len(experience.data.groups()) > 1:
+    if all_missing and shows_a_bug(experience.data, context.episode):
         records = [record for name in experience.graph for record in experience.records(name)]
         warnings = [text for record in records for text in record.outcome.warnings]
         problem = f"{context.title} failed: the reward is missing for all {len(experience.data)} samples."
