@@ -5,7 +5,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +23,10 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from conf.errors import Refusal, suggest
+from conf.experiment_data import marked
 from conf.links import with_links
 from conf.overrides import Override, quoted
-from conf.user_files import GROUPS, PRIMARY, SUFFIXES, PrimaryFile, UserFiles
+from conf.user_files import GROUPS, PRIMARY, PrimaryFile, UserFiles, is_yaml, yaml_file
 
 CONF_DIR = Path(__file__).parent
 DEFAULT_WORKFLOW = "ppo"
@@ -52,11 +53,10 @@ class Sources:
             return None
         name = str(Path(self.config_name or "config").expanduser())
         folders = self._named_folders() or [Path.cwd()]
-        files = (folder / (name + suffix) for folder in folders for suffix in ("", *SUFFIXES))
-        found = next((file for file in files if file.suffix in SUFFIXES and file.is_file()), None)
+        found = next(filter(None, (yaml_file(folder / name) for folder in folders)), None)
         if found or not self.config_name:
             return found
-        known = [file.stem for folder in folders for file in folder.iterdir() if file.suffix in SUFFIXES]
+        known = [file.stem for folder in folders for file in folder.iterdir() if is_yaml(file)]
         is_shipped = name in self.options("experiment")
         hint = f"For that experiment, write +experiment={name}." if is_shipped else suggest(name, known)
         raise Refusal(f"--config-name names '{name}', which is not a YAML file in '{folders[0]}'. {hint}")
@@ -68,7 +68,7 @@ class Sources:
 
     def options(self, group: str) -> list[str]:
         folders = [root / group for root in (*([CONF_DIR] if group in GROUPS else []), *self.folders())]
-        files = [file.relative_to(one) for one in folders for file in one.rglob("*") if file.suffix in SUFFIXES]
+        files = [file.relative_to(one) for one in folders for file in one.rglob("*") if is_yaml(file)]
         return sorted({str(file.with_suffix("")) for file in files})
 
     def group_of(self, override: Override) -> str | None:
@@ -96,14 +96,15 @@ class ShippedFiles(FileConfigSource):
         return config_path == BASE or (config_path.split("/")[0] in GROUPS and super().is_config(config_path))
 
     def load_config(self, config_path: str) -> ConfigResult:
-        return super().load_config("config" if config_path == BASE else config_path)
+        result = super().load_config("config" if config_path == BASE else config_path)
+        return replace(result, config=marked(result.config)) if config_path.startswith("experiment/") else result
 
 
 SourcesRegistry.instance().register(ShippedFiles)
 
 
 def compose(choices: list[Override], sources: Sources, workflow: str | None) -> tuple[dict[Any, Any], dict[str, Any]]:
-    """The settings that the files give, and what they say under `hydra`."""
+    """Return the settings that the files give, which `remove_marks` must follow, and what they say under `hydra`."""
     primary = sources.primary()
     defaults = [BASE, {"workflow": workflow or DEFAULT_WORKFLOW}, *([PRIMARY] if primary else []), "_self_"]
     ConfigStore.instance().store(ENTRY, {"defaults": defaults})

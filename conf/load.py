@@ -17,6 +17,7 @@ from conf.check import check_ranges, check_reach
 from conf.compose import CONF_DIR, GROUPS, Sources, compose, run_directory, with_time
 from conf.environment import noting_variables
 from conf.errors import Refusal, suggest
+from conf.experiment_data import leave_the_experiments_data, remove_marks
 from conf.explain import explained
 from conf.given import note_given
 from conf.interpolations import check_interpolations
@@ -55,8 +56,11 @@ def load_settings(overrides: Settings, sources: Sources, workflow: str | None, s
         if any(map(is_option, values)):
             return _import(choices, values, sources, workflow, variables)
         composed = _composed(choices, sources, workflow, sweeping)
+        shipped = remove_marks(composed)
         config = _checked(_merged([composed], values), variables)
     note_given(config, values, composed)
+    config.of_the_experiment = shipped
+    leave_the_experiments_data(config)
     check_reach(config, (override.key for override in values))
     if workflow and "workflow" not in choices and config.workflow.name != workflow:
         raise Refusal(
@@ -141,6 +145,7 @@ def _import(
 ) -> Config:
     importer = Importer(values, choices["workflow"].value if "workflow" in choices else workflow)
     below = _composed({**choices, "workflow": Override("workflow", importer.workflow_file)}, sources, None)
+    remove_marks(below)
     layer = importer.settings_over(below)
     tree = _merged([below, layer], [override for override in values if not is_option(override)])
     config = _checked(tree, variables)

@@ -24,6 +24,16 @@ PASTED_SPACES = re.compile(r"^[ \xa0-]*([\w./ ]+:\xa0+)?", re.MULTILINE)  # a we
 EMPTY_LAST_DOCUMENT = re.compile(r"^---[ \t]*(\n[ \t]*(#.*)?)*\Z", re.MULTILINE)
 
 
+def is_yaml(file: Path) -> bool:
+    return file.suffix.lower() in SUFFIXES
+
+
+def yaml_file(name: Path) -> Path | None:
+    """Return the YAML file of this name, which may be given without its suffix."""
+    files = (Path(f"{name}{suffix}") for suffix in ("", *SUFFIXES, *map(str.upper, SUFFIXES)))
+    return next((file for file in files if is_yaml(file) and file.is_file()), None)
+
+
 class UserFiles(FileConfigSource):
     """Hydra's own source misses `# @package` below a comment or `---`, and expands aliases without bound."""
 
@@ -49,8 +59,7 @@ class UserFiles(FileConfigSource):
         return ConfigResult(self.provider, f"{SCHEME}://{self.path}", OmegaConf.create(tree), header)
 
     def _file(self, config_path: str) -> Path | None:
-        files = (Path(self.path, config_path + suffix) for suffix in ("", *SUFFIXES))
-        return next((file for file in files if file.suffix in SUFFIXES and file.is_file()), None)
+        return yaml_file(Path(self.path, config_path))
 
 
 class PrimaryFile(UserFiles):

@@ -35,7 +35,7 @@ def sft_update(batch: Batch, context: Context[Trainable]) -> None:
 def _weigh_rows_apart(config: Config, mini_batch: Batch) -> Batch:
     """A dialogue's sequences are one sample of a step, but too many for one micro-batch."""
     weighed = weigh_tokens(config, mini_batch)
-    return weighed.with_columns(sample_id=np.arange(len(weighed))) if config.data.train_on == "all" else weighed
+    return weighed.with_columns(sample_id=np.arange(len(weighed))) if config.workflow.data == "completions" else weighed
 
 
 @stage(reads=["logprobs", "loss_mask"])

@@ -13,7 +13,6 @@ runtime:
   train_micro_batch_size: 12
   keep_best: false
 data:
-  train_on: all
   max_tokens: 128
   # The model's own template has no tools. The export keeps this one.
   chat_template: |-

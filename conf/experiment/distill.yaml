@@ -18,5 +18,3 @@ runtime:
   keep_best: false
 sampling:
   max_new_tokens: 16
-data:
-  max_prompt_tokens: 64

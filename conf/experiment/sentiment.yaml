@@ -18,5 +18,3 @@ sampling:
   max_new_tokens: 24
 algorithm:
   kl_coef: 0.2
-data:
-  max_prompt_tokens: 64

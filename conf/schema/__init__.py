@@ -1,10 +1,11 @@
 """The typed settings. Each default stands here and nowhere else."""
 
+import math
 from dataclasses import dataclass, field
 
 from conf.schema.algorithm import AlgorithmConfig, SamplingConfig
 from conf.schema.cluster import ClusterConfig, NetworkConfig
-from conf.schema.data import DataConfig
+from conf.schema.data import ASSUMED_PROMPT_TOKENS, DataConfig, RowLengths
 from conf.schema.doctor import DoctorConfig, ProfileConfig
 from conf.schema.model import ModelConfig
 from conf.schema.report import PlanConfig, ReportConfig
@@ -37,6 +38,12 @@ class Config:
     as_loaded: dict[str, object] = field(
         default_factory=dict, repr=False, compare=False, metadata={"omegaconf_ignore": True}
     )
+    # Nor is this: the values that a shipped experiment gave to the settings that conf/experiment_data.py lists.
+    of_the_experiment: dict[str, object] = field(
+        default_factory=dict, repr=False, compare=False, metadata={"omegaconf_ignore": True}
+    )
+    # Nor is this, which a launch measures once it has read the data.
+    row_lengths: RowLengths | None = field(default=None, repr=False, compare=False, metadata={"omegaconf_ignore": True})
 
     @property
     def samples_in_rounds(self) -> bool:
@@ -44,6 +51,28 @@ class Config:
         return bool(self.runtime.max_staleness or self.runtime.refill or self.sampling.tokens_per_round)
 
     @property
+    def row_limit(self) -> int | None:
+        """The limit of tokens that the settings put on a whole row of the data, if any."""
+        return self.data.max_prompt_tokens if self.workflow.data == "prompts" else self.data.max_tokens
+
+    @property
+    def longest_prompt(self) -> int:
+        """The tokens of a prompt that the plan has room for. Held-out rows may be longer than the limit."""
+        limit, measured = self.data.max_prompt_tokens, self.row_lengths
+        if limit:
+            return max(limit, measured.prompt) if measured else limit
+        longest = measured.prompt if measured else ASSUMED_PROMPT_TOKENS
+        if self.rollout.gives_rewards:  # an environment or an agent writes prompts that are in no data
+            longest = max(longest, ASSUMED_PROMPT_TOKENS)
+        return max(longest, math.ceil(self.plan.prompt_tokens or 0))
+
+    @property
     def longest_sample(self) -> int:
-        """In tokens, a prompt with its response. A model's positions may allow fewer."""
-        return self.data.max_tokens or self.data.max_prompt_tokens + self.sampling.max_new_tokens
+        """The tokens of a prompt with its response that the plan has room for. A model's positions may allow fewer."""
+        if self.workflow.data == "prompts":
+            return self.longest_prompt + self.sampling.max_new_tokens
+        limit, measured = self.data.max_tokens, self.row_lengths
+        if limit:
+            return max(limit, measured.sample) if measured else limit
+        longest = measured.sample if measured else self.longest_prompt + self.sampling.max_new_tokens
+        return max(longest, math.ceil((self.plan.prompt_tokens or 0) + (self.plan.response_tokens or 0)))

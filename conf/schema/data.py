@@ -5,6 +5,8 @@ from typing import Any
 
 from conf.schema.setting import setting
 
+ASSUMED_PROMPT_TOKENS = 1024  # what a plan has room for while neither a limit nor the data says more
+
 
 @dataclass
 class DataConfig:
@@ -12,7 +14,9 @@ class DataConfig:
     format: str = setting(
         "auto", "How a text file is read.", choices=("auto", "json", "table", "text"), changeable=True
     )
-    encoding: str | None = setting(None, "A text file's encoding, such as cp1250. Default: detected.", changeable=True)
+    encoding: str | None = setting(
+        None, "A text file's encoding, such as cp1252. Default: UTF-8, or as its byte-order mark says.", changeable=True
+    )
     header: bool | None = setting(None, "Whether a table names its columns. Default: detected.", changeable=True)
     bad_rows: str = setting("refuse", "What happens to an unusable row.", choices=("refuse", "skip"), changeable=True)
     prompt_key: str | None = setting(
@@ -30,10 +34,14 @@ class DataConfig:
     prompt_template: str | None = setting(None, "Text around each prompt, which stands in it as `{prompt}`.")
     as_chat: bool = setting(False, "Make a text prompt a user's message, so that it goes through the chat template.")
     system_prompt: str | None = setting(None, "A system message for prompts that have none. Implies `as_chat`.")
-    max_prompt_tokens: int = setting(
-        1024, "The longest prompt, after the chat template. Beside `max_tokens`, 1024 is no limit.", at_least=1
+    max_prompt_tokens: int | None = setting(
+        None, "The longest prompt, after the chat template. Default: what the model's positions allow.", at_least=1
     )
-    overlong: str = setting("drop", "What happens to a longer one.", choices=("drop", "truncate", "refuse"))
+    overlong: str = setting(
+        "auto",
+        "What happens to a row over a limit. `auto` drops only training rows over a limit that you set.",
+        choices=("auto", "drop", "truncate", "refuse"),
+    )
 
     # Order and amount
     mix: list[float] = setting([], "The shares of the sources in `runtime.data_path`. Default: as their sizes.")
@@ -57,9 +65,22 @@ class DataConfig:
     )
 
     # Given responses
-    train_on: str = setting("last", "Which of a dialogue's assistant turns SFT trains on.", choices=("last", "all"))
-    max_tokens: int | None = setting(
-        None,
-        "The longest prompt with its given response. Default: `max_prompt_tokens` plus `sampling.max_new_tokens`.",
-        at_least=3,
+    train_on: str = setting(
+        "auto",
+        "The assistant's turns that SFT trains on. `auto` is all but those in a prompt's own column.",
+        choices=("auto", "all", "last"),
     )
+    max_tokens: int | None = setting(
+        None, "The longest prompt with its given response. Default: the model's positions.", at_least=3
+    )
+
+
+@dataclass(frozen=True)
+class RowLengths:
+    """The lengths of a run's rows in tokens, as measured when they were read. The plan is sized by them."""
+
+    prompt: int = 1  # no row's prompt is longer
+    sample: int = 3  # no prompt with its given response is longer
+    longest_row: str | None = None  # its file and line
+    mean_prompt: float | None = None
+    mean_response: float | None = None

@@ -9,6 +9,7 @@ from conf.schema import Config
 from conf.steering import assign
 from flows.launch.calibration import calibrate
 from flows.launch.checks import check_run
+from flows.launch.row_lengths import measured_rows
 from flows.plan.changes import Change, as_line
 from flows.plan.choosing import Chooser, kept_settings
 from flows.plan.fetching import fetch_configs
@@ -43,6 +44,7 @@ def choose_layout(config: Config, found: Hardware, directory: RunDirectory) -> C
         return None
     if reasons := fetch_configs(config):
         raise Refusal(reasons[0])
+    config.row_lengths = measured_rows(config, may_download=True)
     cluster, past = config.cluster, Past.find(config, directory)
     if cluster.address and cluster.num_nodes and cluster.gpus_per_node:  # an autoscaler may have yet to add them
         found = replace(found, nodes=(cluster.gpus_per_node,) * cluster.num_nodes)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from conf.errors import Refusal
+from conf.experiment_data import HELD_OUT, leave_the_experiments_data
 from conf.from_python import as_setting, convert_objects, is_like_a_path, store_rows
 from conf.load import Settings, load_config
 from conf.paths import anchor_paths
@@ -25,12 +26,13 @@ def config_for(settings: Config | Settings, data: Any, eval_data: Any, reward: A
         runtime.eval_sets = {name: _as_source(f"runtime.eval_sets.{name}", rows) for name, rows in eval_data.items()}
     elif eval_data is not None:
         runtime.eval_data_path = _as_source("runtime.eval_data_path", eval_data)
-    elif data is not None and str(runtime.eval_data_path).startswith("builtin:"):
-        runtime.eval_data_path = None  # an experiment's, which says nothing of this data
+    if eval_data is not None:
+        config.typed |= {HELD_OUT}
     if reward is not None:
         _set_rewards(config, reward)
     if any(given is not None for given in (data, eval_data, reward)):
         anchor_paths(config)
+    leave_the_experiments_data(config)
     return config
 
 

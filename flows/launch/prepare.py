@@ -17,13 +17,15 @@ from flows.launch.checks import check_run, lacking, naming, needs_a_usable_gpu
 from flows.launch.disk import disk_shortfalls
 from flows.launch.layout import choose_layout, restore_layout
 from flows.launch.pinning import chat_digests, pin_first_paths, pin_revisions, with_pinned_template
+from flows.launch.row_lengths import without_assumed_lengths
 from flows.launch.run_data import RunData, episodes_for, held_out_paths, load_run_data
 from flows.launch.steering import Steering
-from flows.launch.user_code import multi_turn
+from flows.launch.user_code import multi_turn, with_tools
 from flows.plan.advice import idle_gpus
 from flows.plan.changes import Change, as_overrides
 from flows.plan.fixes import why_it_does_not_fit
 from flows.plan.hardware import plan_for
+from flows.plan.lengths import lengths_are_assumed
 from flows.plan.nodes import assign_nodes
 from flows.plan.rehearsal import overflows, rehearse
 from flows.plan.render import as_json, engines_in_words, why_on_cpus
@@ -102,7 +104,7 @@ def _prepared(config: Config, hardware: Hardware, layout: Change | None, stack: 
     layout = choose_layout(config, hardware, directory) if config.plan.search else layout
     plan = plan_that_fits(config, hardware)
     directory.require_free()
-    check_run(config, plan, weights="skip")
+    check_run(without_assumed_lengths(config), plan, weights="skip")
     if lack := next(lacking(config, plan), None):
         raise Refusal(lack)
     if not config.cluster.address:  # on a cluster, each worker checks for its own node
@@ -117,9 +119,14 @@ def _prepared(config: Config, hardware: Hardware, layout: Change | None, stack: 
     pins |= pin_revisions(pinned, plan, before)
     pins |= pin_first_paths(config, steering.past.config if steering else None, before)
     plan = plan_that_fits(pinned, hardware)  # the models' configurations are at hand now
-    check_run(pinned, plan, weights="skip")
+    check_run(without_assumed_lengths(pinned), plan, weights="skip")
     if config.plan.require_fit and (shortfall := next(disk_shortfalls(pinned, plan), None)):
         raise Refusal(shortfall)
+    data = load_run_data(pinned, plan)
+    turns = stack.enter_context(multi_turn(pinned, plan, data))
+    pinned.row_lengths = with_tools(pinned, data, turns.code) if turns else data.lengths()
+    plan = plan_that_fits(pinned, hardware)
+    check_run(pinned, plan, weights="skip")
     _say_what_was_chosen(plan)
     stored = steering.past.metadata if steering else directory.metadata()  # a start may have ended before any work
     calibration = calibrate(config, plan.hardware, stored.get("calibration"))
@@ -128,8 +135,6 @@ def _prepared(config: Config, hardware: Hardware, layout: Change | None, stack: 
     if config.plan.rehearse and not directory.has_work:
         _rehearse(plan, pinned)
     planning = {"calibration": calibration and asdict(calibration)} | ({} if layout is None else {"layout": layout})
-    data = load_run_data(pinned, plan)
-    turns = stack.enter_context(multi_turn(pinned, plan, data))
     if steering and steering.past.fork and not config.runtime.num_data_epochs:  # before its folder is made
         steering.compare_data(data.fingerprints())
         steering.require_an_effect(last_episode(config, plan))
@@ -262,6 +267,8 @@ def plan_that_fits(config: Config, hardware: Hardware) -> Plan:
         fix = "Add nodes to the cluster" if config.cluster.address else "Join a cluster with cluster.address=HOST:PORT"
         raise Refusal(f"{refusal}\n{fix}, or lower models.NAME.num_gpu. `python -m flows.plan` needs no GPU.") from None
     if plan.fits is False and config.plan.require_fit:
+        if lengths_are_assumed(config) and plan_for(without_assumed_lengths(config), hardware).fits is not False:
+            return plan  # the data decides, once it has been read
         lines = [
             "The plan does not fit.",
             *why_it_does_not_fit(plan, config),

@@ -8,6 +8,7 @@ from typing import Any
 
 from conf.errors import Refusal
 from conf.schema import Config, ModelConfig
+from conf.schema.data import RowLengths
 from flows.launch.reward_columns import check_reward_columns
 from flows.plan.types import Plan
 from stages.chat.template import TemplateOptions
@@ -32,6 +33,13 @@ class RunData:
 
     def fingerprints(self) -> dict[str, str]:
         return {setting: rows.fingerprint for setting, rows in self.by_setting().items()}
+
+    def lengths(self) -> RowLengths:
+        """Return the longest lengths of all the sets, with the means of the first."""
+        measured = [rows.lengths for rows in self.by_setting().values() if rows.lengths]
+        longest = max(measured, key=lambda lengths: lengths.sample)
+        prompt = max(lengths.prompt for lengths in measured)
+        return replace(measured[0], prompt=prompt, sample=longest.sample, longest_row=longest.longest_row)
 
 
 def held_out_paths(config: Config) -> dict[str, Any]:
@@ -68,21 +76,29 @@ def check_set_names(config: Config) -> None:
             )
 
 
-def load_run_data(config: Config, plan: Plan) -> RunData:
-    owner, tokenizer, held_out = tokenizer_owner(plan), None, {}
-    for phase, path in evaluated_paths(config, plan).items():
+def read_run_data(config: Config, owner: ModelConfig, evaluated: dict[str, Any], trains: bool) -> RunData:
+    """Read the rows with the tokenizer of `owner`. `evaluated` holds the held-out paths by phase."""
+    tokenizer, held_out = None, {}
+    for phase, path in evaluated.items():
         held_out[phase] = _load_held_out(config, phase, path, owner, tokenizer)
         tokenizer = held_out[phase].tokenizer
-    data = load_dataset(config, owner, tokenizer=tokenizer) if plan.trains or not held_out else None
-    datasets = [rows for rows in (data, *held_out.values()) if rows]
+    if trains:
+        return RunData(load_dataset(config, owner, tokenizer=tokenizer), held_out)
+    return RunData(None, held_out or {"eval": load_dataset(config, owner)})
+
+
+def load_run_data(config: Config, plan: Plan) -> RunData:
+    """Read the rows, report on them, and hold them against the rewards."""
+    evaluated = evaluated_paths(config, plan)
+    data = read_run_data(config, tokenizer_owner(plan), evaluated, plan.trains)
+    datasets = data.by_setting().values()
     for note in dict.fromkeys(note for rows in datasets for note in rows.notes):
         log.warning("%s", note)
-    for phase, rows in held_out.items():
-        _say_what_is_held_out(config, phase, rows, data)
+    for phase in evaluated:
+        _say_what_is_held_out(config, phase, data.held_out[phase], data.training)
     _check_reward_templates(plan, [form for rows in datasets for form in rows.forms])
-    run_data = RunData(data, held_out) if plan.trains else RunData(None, {"eval": data} if data else held_out)
-    check_reward_columns(plan, run_data.by_setting())
-    return run_data
+    check_reward_columns(plan, data.by_setting())
+    return data
 
 
 def episodes_for(config: Config, rows: int, first_position: int) -> int:
@@ -111,14 +127,10 @@ def _load_held_out(config: Config, phase: str, path: Any, owner: ModelConfig, to
 
 
 def _say_what_is_held_out(config: Config, phase: str, held_out: Dataset, data: Dataset | None) -> None:
-    """An experiment's held-out data stays when the user names other training data."""
-    runtime, path = config.runtime, held_out_paths(config)[phase]
+    path = held_out_paths(config)[phase]
     notice = f"The held-out data is {path} ({len(held_out):,} rows), from runtime.{setting_of(phase)}."
     lacks = sorted(set(data.examples([0])[0].row) - set(held_out.examples([0])[0].row)) if data else []
-    is_shipped = [str(given).startswith("builtin:") for given in (runtime.data_path, path)]
-    if runtime.data_path and phase == "eval" and is_shipped == [False, True]:
-        log.warning("%s It is the experiment's, not yours. Name your own, or set it to null.", notice)
-    elif data and data.fingerprint == held_out.fingerprint:
+    if data and data.fingerprint == held_out.fingerprint:
         log.warning("%s It holds the same rows as the training data.", notice)
     elif lacks:
         log.warning("%s It lacks the column %r, which the training data has.", notice, lacks[0])

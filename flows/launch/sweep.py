@@ -18,6 +18,7 @@ from flows.launch.checks import check_run, lacking
 from flows.launch.layout import choose_layout
 from flows.launch.pinning import pin_revisions
 from flows.launch.prepare import choose_directory, is_finished, plan_that_fits
+from flows.launch.row_lengths import without_assumed_lengths
 from flows.launch.run_data import load_run_data
 from flows.plan.hardware import embedded_hardware, plan_for
 from flows.process.errors import RunFailed, printable
@@ -86,12 +87,12 @@ def _check(point: Point, data_read: set[str]) -> None:
                 return  # it has no plan until the cluster is joined
             choose_layout(config, embedded_hardware(config), _directory(point))
             plan = plan_for(config) if config.cluster.address else plan_that_fits(config, embedded_hardware(config))
-            check_run(config, plan, weights="skip")
+            check_run(without_assumed_lengths(config), plan, weights="skip")
             if lack := next(lacking(config, plan), None):
                 raise Refusal(lack)
             pin_revisions(config, plan, {})
             plan = plan_for(config)
-            check_run(config, plan, weights="as_stored")
+            check_run(without_assumed_lengths(config), plan, weights="as_stored")
             if (reading := _what_decides_the_data(config)) not in data_read:
                 load_run_data(config, plan)
                 data_read.add(reading)

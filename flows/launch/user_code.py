@@ -3,9 +3,11 @@
 import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 
 from conf.errors import Refusal
 from conf.schema import Config
+from conf.schema.data import RowLengths
 from flows.launch.run_data import RunData, tokenizer_owner
 from flows.plan.types import Plan
 from flows.process.environment import keep_off_the_proxy
@@ -13,6 +15,7 @@ from flows.runtime.inputs import MultiTurn
 from stages.chat import Unrenderable
 from stages.chat.loading import template_options
 from stages.chat.template import ASKED
+from stages.data.lengths import find_limits, token_models
 from stages.data.tokenizer import Tokenizer
 from stages.model_files.folders import folder_at_hand, is_on_hub
 from stages.ops.converse import ROLLOUT_SCORE
@@ -63,14 +66,38 @@ def _loaded(config: Config, plan: Plan) -> Iterator[UserCode]:
         yield code
 
 
-def _check_template(config: Config, code: UserCode, tokenizer: Tokenizer) -> None:
+def with_tools(config: Config, data: RunData, code: UserCode) -> RowLengths:
+    """Return the rows' lengths with what a rollout adds to each prompt. A limit that is set has room for that."""
+    lengths, datasets = data.lengths(), list(data.by_setting().values())
+    if config.data.max_prompt_tokens:
+        return lengths
+    assert datasets[0].tokenizer
+    bare, added = _prompt_overhead(code, datasets[0].tokenizer)
+    if any(rows.has_text_prompts for rows in datasets):  # they were measured without the template
+        added += bare
+    prompt, positions = lengths.prompt + added, find_limits(config, token_models(config)[0], False).whole
+    if prompt >= positions:
+        raise Refusal(
+            f"With the tools' descriptions, {lengths.longest_row or 'the longest prompt'} has {prompt} tokens, which "
+            f"leave no room in the model's {positions} positions. Name fewer tools, or set data.max_prompt_tokens."
+        )
+    return replace(lengths, prompt=prompt, sample=prompt, mean_prompt=(lengths.mean_prompt or 0) + added)
+
+
+def _prompt_overhead(code: UserCode, tokenizer: Tokenizer) -> tuple[int, int]:
+    """Return the tokens of a short question in the template, and those that the tools' descriptions add."""
     tools = code.described.tools
     try:
         bare = len(tokenizer.apply(encoding.prompt_ids, ASKED))
         added = len(tokenizer.apply(encoding.prompt_ids, [{**ASKED[0], "tools": tools}])) - bare if tools else 0
     except Unrenderable as error:
         raise Refusal(f"The settings under `rollout` cannot work with this model: {error}.") from None
-    if added >= config.data.max_prompt_tokens:
+    return bare, added
+
+
+def _check_template(config: Config, code: UserCode, tokenizer: Tokenizer) -> None:
+    tools, (_, added) = code.described.tools, _prompt_overhead(code, tokenizer)
+    if config.data.max_prompt_tokens and added >= config.data.max_prompt_tokens:
         raise Refusal(
             f"The tools' descriptions take {added} tokens of each prompt, and data.max_prompt_tokens is "
             f"{config.data.max_prompt_tokens}. Raise it by that much."

@@ -10,10 +10,11 @@ from flows.launch.arguments import config_from_arguments, run_command
 from flows.launch.calibration import calibrate
 from flows.launch.checks import check_run, lacking
 from flows.launch.layout import chooser_for
+from flows.launch.row_lengths import measured_rows
 from flows.launch.user_code import check_user_code
 from flows.plan.advice import SearchResults, advise, idle_gpus, what_holds_it_back
 from flows.plan.fetching import fetch_configs
-from flows.plan.fixes import find_fixes, why_it_does_not_fit
+from flows.plan.fixes import find_fixes, long_rows_to_leave_out, why_it_does_not_fit
 from flows.plan.hardware import hardware_for, plan_for
 from flows.plan.rehearsal import RehearsedStep, overflows, rehearse
 from flows.plan.render import as_json, as_mermaid, as_text
@@ -32,6 +33,11 @@ def main() -> None:
     if not_fetched and given.plan.search:
         raise Refusal(not_fetched[0])
     hardware = hardware_for(given)
+    data_faults = []
+    try:
+        given.row_lengths = measured_rows(given, may_download=False)
+    except Refusal as refusal:  # a plan needs no data, but a launch does
+        data_faults.append(str(refusal))
     calibration = calibrate(given, hardware)
     chooser = chooser_for(given, hardware, calibration)
     found = chooser.search() if given.plan.search else None
@@ -56,23 +62,35 @@ def main() -> None:
     else:
         advice = why_none or advise(plan, chooser)
     rehearsed = rehearse(plan, config) if config.plan.rehearse else None
+    lacks = [*lacking(config, plan), *data_faults]
     show = _print_json if config.plan.format == "json" else _print_text
-    show(plan, config, searched, rehearsed, [*advice, *overflows(plan, rehearsed or [])])
+    show(plan, config, searched, rehearsed, [*advice, *overflows(plan, rehearsed or [])], lacks)
 
 
 def _print_json(
-    plan: Plan, config: Config, searched: SearchResults | None, rehearsed: list[RehearsedStep] | None, advice: list[str]
+    plan: Plan,
+    config: Config,
+    searched: SearchResults | None,
+    rehearsed: list[RehearsedStep] | None,
+    advice: list[str],
+    lacks: list[str],
 ) -> None:
     fixes = find_fixes(plan, config) if plan.fits is False else []
-    extras: dict[str, object] = {"would_fit_with": fixes, "advice": advice, "launch_needs": list(lacking(config, plan))}
+    if plan.fits is False:
+        advice = [*advice, *long_rows_to_leave_out(plan, config)]
+    extras: dict[str, object] = {"would_fit_with": fixes, "advice": advice, "launch_needs": lacks}
     extras |= {} if rehearsed is None else {"rehearsal": rehearsal_json(rehearsed)}
     print(json.dumps(as_json(plan) | extras | (searched.as_json() if searched else {}), indent=2))
 
 
 def _print_text(
-    plan: Plan, config: Config, searched: SearchResults | None, rehearsed: list[RehearsedStep] | None, advice: list[str]
+    plan: Plan,
+    config: Config,
+    searched: SearchResults | None,
+    rehearsed: list[RehearsedStep] | None,
+    advice: list[str],
+    lacks: list[str],
 ) -> None:
-    lacks = list(lacking(config, plan))
     print(as_text(plan))
     if rehearsed is not None:
         print("", rehearsal_text(rehearsed), sep="\n")

@@ -6,6 +6,7 @@ from conf.errors import Refusal
 from conf.schema import Config
 from flows.plan.footprint import GIB, SNAPSHOT_BYTES, USABLE_HOST_SHARE
 from flows.plan.host import host_bytes_by_use
+from flows.plan.lengths import room_in_words
 from flows.plan.memory import Memory
 from flows.plan.nodes import assign_nodes
 from flows.plan.steps import Step, TransferStep
@@ -67,6 +68,7 @@ def estimate(
         },
         shortfalls=tuple(shortfalls),
         unknown=tuple(unknown),
+        lengths=room_in_words(config),
     )
 
 

@@ -1,6 +1,7 @@
 """For a plan that does not fit: the smallest changes of the settings that would."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import reduce
@@ -13,12 +14,14 @@ from flows.plan.changes import Change, as_line, changed, value_of
 from flows.plan.footprint import Footprint
 from flows.plan.hardware import plan_for
 from flows.plan.layouts import MLP_TILE, divisors
+from flows.plan.lengths import limit_key, measured_tokens
 from flows.plan.shapes import find_shape, find_shapes
 from flows.plan.types import Hardware, Plan
 from stages.models.checks import check_model
 
 MOST_FIXES = 3
 MOST_DOUBLINGS = 6
+SHORTEST_LIMIT = 16  # of tokens in a row
 
 
 def find_fixes(plan: Plan, config: Config) -> list[str]:
@@ -40,7 +43,23 @@ def find_fixes(plan: Plan, config: Config) -> list[str]:
 
 def why_it_does_not_fit(plan: Plan, config: Config) -> list[str]:
     fixes = [f"  {fix}" for fix in find_fixes(plan, config)]
-    return [*plan.estimate.shortfalls, *(["It would fit with any one of these lines:", *fixes] if fixes else [])]
+    lines = [*plan.estimate.shortfalls, *(["It would fit with any one of these lines:", *fixes] if fixes else [])]
+    return [*lines, *long_rows_to_leave_out(plan, config)]
+
+
+def long_rows_to_leave_out(plan: Plan, config: Config) -> list[str]:
+    """If the plan would fit without the data's longest rows, name the longest and the settings that drop them."""
+    measured = config.row_lengths
+    if not measured or measured_tokens(config) <= (config.row_limit or 0):
+        return []
+    unmeasured, key, tokens = replace(config, row_lengths=None), limit_key(config), measured_tokens(config)
+    limits = range(SHORTEST_LIMIT, tokens)
+    fitting = bisect_left(limits, True, key=lambda limit: not _fits(unmeasured, {key: limit}, plan.hardware))
+    if not fitting:
+        return []
+    row = f"The longest row, {measured.longest_row}, has" if measured.longest_row else "The longest row has up to"
+    change = as_line({key: limits[fitting - 1], "data.overlong": "drop"})
+    return [f"{row} {tokens:,} tokens. To leave out the rows that do not fit: {change}"]
 
 
 def _suggestions(plan: Plan, config: Config) -> Iterator[Change]:

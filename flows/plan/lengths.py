@@ -57,13 +57,14 @@ def mean_length(end_chance: float, limit: int) -> float:
 
 
 def length_limits(config: Config) -> tuple[int, int]:
-    """Of a prompt and of a response."""
-    whole = config.data.max_tokens
-    return (whole, whole) if whole else (config.data.max_prompt_tokens, config.sampling.max_new_tokens)
+    """Return the most tokens of a prompt and of a response."""
+    if config.workflow.data == "prompts":
+        return config.longest_prompt, config.sampling.max_new_tokens
+    return config.longest_sample, config.longest_sample
 
 
 def expected_lengths(config: Config, seen: Seen | None = None, share: float = 0.5) -> Lengths:
-    """As the settings state them, or as a run on the same data had them. What is left is `share` of its limit."""
+    """Take the means from the settings, a run on the same data, or the data. What is left is `share` of its limit."""
     prompt_limit, limit = length_limits(config)
     prompt, response = config.plan.prompt_tokens, config.plan.response_tokens
     for key, mean, most in (("prompt", prompt, prompt_limit), ("response", response, limit)):
@@ -75,7 +76,40 @@ def expected_lengths(config: Config, seen: Seen | None = None, share: float = 0.
         prompt = prompt or (seen.prompt and min(seen.prompt, prompt_limit))
         if not response and seen.end_chance is not None:
             response = mean_length(seen.end_chance, limit)
-    if config.data.max_tokens:  # the two share one limit
+    if config.row_lengths and not config.rollout.gives_rewards:
+        prompt, response = prompt or config.row_lengths.mean_prompt, response or config.row_lengths.mean_response
+    if config.workflow.data != "prompts":  # the two share one limit
         share /= 2
     assumed = tuple(f"plan.{key}_tokens" for key, mean in (("prompt", prompt), ("response", response)) if not mean)
     return Lengths(prompt or share * prompt_limit, response or share * limit, limit, assumed)
+
+
+def lengths_are_assumed(config: Config) -> bool:
+    """Return whether neither a limit nor the data says how long a row may be."""
+    return not (config.row_limit or config.row_lengths)
+
+
+def room_in_words(config: Config) -> str:
+    """Say how long a row the plan has room for, and why."""
+    is_prompts = config.workflow.data == "prompts"
+    what, tokens = ("prompts", config.longest_prompt) if is_prompts else ("rows", config.longest_sample)
+    if config.row_limit == tokens:
+        why = f"the limit of {limit_key(config)}"
+    elif config.row_lengths and tokens == measured_tokens(config):
+        row = config.row_lengths.longest_row
+        why = f"as measured in the data ({row})" if row else "as measured in the data"
+    elif config.row_lengths:
+        why = "which is assumed, since the data does not show all that a prompt will hold"
+    else:
+        why = "which is assumed, since the data or its tokenizer is not at hand. A launch measures the rows"
+    return f"Room for {what} of {tokens:,} tokens, {why}."
+
+
+def limit_key(config: Config) -> str:
+    return "data.max_prompt_tokens" if config.workflow.data == "prompts" else "data.max_tokens"
+
+
+def measured_tokens(config: Config) -> int:
+    """Return the tokens of the data's longest row, as `limit_key` counts them."""
+    assert config.row_lengths
+    return config.row_lengths.prompt if config.workflow.data == "prompts" else config.row_lengths.sample

@@ -32,6 +32,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "fits": plan.fits,
         "shortfalls": plan.estimate.shortfalls,
         "unknown": plan.estimate.unknown,
+        "lengths": plan.estimate.lengths,
         "hardware": plan.hardware.as_json(),
         "pools": {name: {"size": pool.size} for name, pool in plan.placement.pools.items()},
         "models": {
@@ -110,7 +111,7 @@ def as_text(plan: Plan) -> str:
     if plan.rounds:
         lines += ["", "Rollouts", *table(_rounds_in_words(plan.rounds))]
     if estimate.peaks:
-        lines += ["", "Memory and disk", *table(_totals(plan))]
+        lines += ["", "Memory and disk", *table(_totals(plan)), f"  {estimate.lengths}"]
     if plan.timing:
         lines += ["", "Time, as predicted", *table(time_rows(plan, plan.timing))]
     return "\n".join(lines)

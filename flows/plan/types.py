@@ -129,6 +129,7 @@ class Estimate:
     disk: dict[str, float] = field(default_factory=dict)
     shortfalls: tuple[str, ...] = ()
     unknown: tuple[str, ...] = ()
+    lengths: str = ""  # how long a row it has room for, and why
 
 
 @dataclass(frozen=True)

@@ -135,8 +135,12 @@ def _idle_workflow_settings(config: Config, plan: Plan) -> Iterator[tuple[str, l
             idle = [name for name in idle if name != "drop_uniform_groups"]
         keys = [f"{section}.{name}" for section in ("algorithm", "sampling") for name in idle]
         yield f"no stage of the workflow '{plan.workflow}' reads that", keys
-        if config.data.max_tokens and "generate" not in ops and config.algorithm.loss_normalization != "constant":
-            yield "data.max_tokens takes its place", ["sampling.max_new_tokens"]
+        if (
+            config.workflow.data != "prompts"
+            and "generate" not in ops
+            and config.algorithm.loss_normalization != "constant"
+        ):
+            yield "the responses come from the data, and data.max_tokens limits them", ["sampling.max_new_tokens"]
         for reason, names in _displaced(config.algorithm, plan):
             yield reason, [f"algorithm.{name}" for name in names]
 

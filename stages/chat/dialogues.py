@@ -1,8 +1,8 @@
-"""A dialogue in which every turn of the assistant is trained on (`data.train_on=all`).
+"""A dialogue in which every turn of the assistant is trained on.
 
-A template that marks those turns says itself which tokens count. With any other, each turn is encoded as generation
-would give it, after the prompt that generation would see. Turns share a sequence for as long as each prompt continues
-the tokens before it, so a template that rewrites earlier turns gives several sequences.
+A template that marks those turns, each whole and with its stop token, says itself which tokens count. With any other,
+each turn is encoded as generation would give it, after the prompt that generation would see. Turns share a sequence
+while each prompt continues the tokens before it, so a template that rewrites earlier turns gives several sequences.
 """
 
 from collections.abc import Sequence
@@ -18,14 +18,6 @@ SPLIT = (
     "reasoning. Such a dialogue is trained on as several sequences, which takes longer; flows.data shows them."
 )
 UNPROMPTED = "Some dialogues open with a turn of the assistant that no prompt leads to. It is not trained on."
-HIDDEN = (
-    "The chat template marks the assistant's turns, but leaves out a part of some, such as earlier reasoning. "
-    "That part is not trained on; flows.data shows what is."
-)
-NO_STOP = (
-    "The chat template marks the assistant's turns, but some of them without a stop token, so those do not teach the "
-    "model to stop; flows.data shows them."
-)
 
 
 class TokenSequence(NamedTuple):
@@ -39,17 +31,21 @@ def trained_turns(messages: Sequence[Message]) -> list[int]:
     return [at for at, one in enumerate(messages) if one["role"] == "assistant" and not is_switched_off(one)]
 
 
+def encode_last_turn(chat: Chat, prompt: Prompt, response: Response) -> list[TokenSequence]:
+    ((start, end),) = chat.encode_exchanges([prompt], [response])
+    return [TokenSequence(start, end, [True] * len(end), 0 if isinstance(prompt, str) else len(prompt))]
+
+
 def encode_dialogue(chat: Chat, prompt: Prompt, response: Response) -> list[TokenSequence]:
     if isinstance(prompt, str):
-        ((start, end),) = chat.encode_exchanges([prompt], [response])
-        return [TokenSequence(start, end, [True] * len(end), 0)]
+        return encode_last_turn(chat, prompt, response)
     messages = [*prompt, as_turn(response)]
     marked = _as_marked(chat, messages) if chat.template and chat.template.marks_turns else None
     return [marked] if marked else _turn_by_turn(chat, messages)
 
 
 def _as_marked(chat: Chat, messages: list[Message]) -> TokenSequence | None:
-    """None where the marks cannot tell a turn that is switched off from the others."""
+    """Return None where the marks lose a part of a turn, or cannot tell one that is switched off from the others."""
     assert chat.template
     ids, mask = chat.template.marked(messages)
     runs = [list(run) for counts, run in groupby(range(len(ids)), mask.__getitem__) if counts]
@@ -64,9 +60,9 @@ def _as_marked(chat: Chat, messages: list[Message]) -> TokenSequence | None:
     text = chat.template.finished(messages)
     require_calls(messages[-1], text)  # those of earlier turns were checked with the prompt
     if any(lost_part(turn, text) for turn in turns if not is_switched_off(turn)):
-        chat.notes.add(HIDDEN)
+        return None
     if not all(any(ids[at] in chat.stop_ids for at in run) for run in runs):
-        chat.notes.add(NO_STOP)
+        return None
     first = min(counted)
     return TokenSequence(ids[:first], ids[first:], [at in counted for at in range(first, len(ids))], len(messages) - 1)
 
@@ -76,9 +72,9 @@ def _turn_by_turn(chat: Chat, messages: list[Message]) -> list[TokenSequence]:
     if len(turns) > 1 and not _is_prompted(chat, messages[: turns[0]]):
         chat.notes.add(UNPROMPTED)
         turns = turns[1:]
-    exchanges = chat.encode_exchanges([messages[:at] for at in turns], [messages[at] for at in turns])
     sequences: list[TokenSequence] = []
-    for at, (start, end) in zip(turns, exchanges, strict=True):
+    for at in turns:  # one at a time, since all the prompts together grow with the square of the turns
+        ((start, end),) = chat.encode_exchanges([messages[:at]], [messages[at]])
         so_far = sequences[-1].prompt_ids + sequences[-1].response_ids if sequences else []
         if so_far and start[: len(so_far)] == so_far:
             earlier, between = sequences.pop(), start[len(so_far) :]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 from stages.chat import Message, Prompt, Response, Unrenderable, as_turn
@@ -11,6 +12,7 @@ from stages.chat.template import QUESTION, Template, TemplateOptions
 from stages.chat.turns import Turns, lost_part
 
 Exchange = tuple[list[int], list[int]]  # a prompt's ids and a response's. Neither is empty
+CHARACTERS_A_CALL = 2**18  # the tokenizer holds hundreds of bytes for each
 
 
 class Chat:
@@ -148,8 +150,10 @@ class Chat:
             for prompt, text in zip(prompts, texts, strict=True)
         ]
         encoded: list[list[int]] = [[] for _ in texts]
-        for has_special_tokens in set(complete):
-            rows = [row for row, flag in enumerate(complete) if flag == has_special_tokens]
+        calls: dict[tuple[int, bool], list[int]] = {}
+        for row, characters in enumerate(accumulate(map(len, texts))):
+            calls.setdefault((characters // CHARACTERS_A_CALL, complete[row]), []).append(row)
+        for (_, has_special_tokens), rows in calls.items():
             result = self.tokenizer(
                 [texts[row] for row in rows],
                 add_special_tokens=not has_special_tokens,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,10 @@ import numpy as np
 from conf.check import check_given_responses
 from conf.errors import Refusal
 from conf.schema import Config, ModelConfig
+from conf.schema.data import RowLengths
 from stages.batch import Batch, Ragged
 from stages.chat import Prompt, Response, TurnText
-from stages.chat.dialogues import TokenSequence, encode_dialogue
+from stages.chat.dialogues import TokenSequence, encode_dialogue, encode_last_turn
 from stages.chat.loading import template_options
 from stages.chat.reasoning import left_open, reasons_or_calls
 from stages.chat.tokens import Chat, Exchange
@@ -42,7 +43,9 @@ class Dataset:
     notes: list[str]  # what the user should know, such as rows that were dropped
     forms: list[Content]  # a prompt for each order of roles, and one that is text
     scored: bool  # whether responses are encoded for a reward model
-    all_turns: bool = False  # then a dialogue may give several rows of a batch, which share their ids
+    all_turns: bool  # then a dialogue may give several rows of a batch, which share their ids
+    lengths: RowLengths | None  # None without a tokenizer
+    has_text_prompts: bool
 
     def __len__(self) -> int:
         return len(self.order)
@@ -98,8 +101,8 @@ def _dialogue_batch(tokenizer: Tokenizer, examples: list[Example]) -> Batch:
 def _encoded_dialogues(chat: Chat, examples: list[Example]) -> list[tuple[int, TokenSequence, Prompt, str]]:
     """Each sequence, with the number of its example, and its last turn's prompt and text."""
     encoded: list[tuple[int, TokenSequence, Prompt, str]] = []
-    for number, (prompt, (response,), _) in enumerate(examples):
-        *earlier, last = encode_dialogue(chat, prompt, response)
+    for number, (prompt, (response,), _, every_turn) in enumerate(examples):
+        *earlier, last = (encode_dialogue if every_turn else encode_last_turn)(chat, prompt, response)
         for sequence in earlier:
             before, answer = without_answer(prompt[: sequence.last_turn + 1])
             encoded.append((number, sequence, before, _as_text(chat, before, answer or "")))
@@ -139,7 +142,10 @@ def load_dataset(
     notes: list[str] = []
     opened = [open_source(source, settings, column_names(settings), held_out, notes) for source in sources]
     owner = ModelConfig(model) if isinstance(model, str) else model
-    limits = find_limits(config, owner) if owner else None
+    limits = find_limits(config, owner, held_out) if owner else None
+    scored = bool(limits and limits.scored)
+    if scored and settings.train_on == "auto":  # a reward model scores a dialogue as a whole
+        settings = replace(settings, train_on="last")
     if owner and not tokenizer:
         tokenizer = Tokenizer(owner, template_options(settings))
     intake = Intake(settings, tokenizer, limits)
@@ -160,12 +166,6 @@ def load_dataset(
                 notes.append(f"{origin.name} has no rows.")
         sizes.append(len(intake.store) - start)
     notes += intake.notes()
-    all_turns = settings.train_on == "all"
-    if kind == "completions" and intake.earlier_turns and not (all_turns or held_out):
-        notes.append(
-            f"{intake.earlier_turns:,} of {intake.earlier_turns + len(intake.store):,} turns of the assistant are not "
-            "trained on, since only a dialogue's last is. To train on them all, set data.train_on=all."
-        )
     for at, source in enumerate(sources):
         is_needed = weights[at] > 0 if weights else not any(sizes)
         if is_needed and not sizes[at]:
@@ -178,8 +178,12 @@ def load_dataset(
     if owner and intake.tokenizer:
         is_main_data = not (held_out and config.runtime.data_path and config.workflow.stages)
         notes += intake.tokenizer.apply(template_notes, forms, str(owner.path), is_main_data)
-    scored = bool(limits and limits.scored)
-    return Dataset(kind, intake.store, order, intake.tokenizer, fingerprint, origins, notes, forms, scored, all_turns)
+    return Dataset(
+        *(kind, intake.store, order, intake.tokenizer, fingerprint, origins, notes, forms, scored),
+        all_turns=intake.has_dialogues,
+        lengths=intake.lengths(),
+        has_text_prompts=() in intake.forms,
+    )
 
 
 def _sources(config: Config, held_out: bool) -> tuple[list[str], list[float]]:

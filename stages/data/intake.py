@@ -1,4 +1,4 @@
-"""Checks each row and stores it, and counts the rows that are bad or too long."""
+"""Checks each row, measures it and stores it, and counts the rows that are bad or too long."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,16 +6,16 @@ from itertools import islice
 from typing import Any
 
 from conf.errors import Refusal
-from conf.schema.data import DataConfig
-from stages.chat.dialogues import trained_turns
+from conf.schema.data import ASSUMED_PROMPT_TOKENS, DataConfig, RowLengths
 from stages.data.layouts import Example
-from stages.data.lengths import Limits, Screen, shortened, token_counts
+from stages.data.lengths import AtLeast, Counts, Limits, Screen, shortened, token_counts
 from stages.data.messages import Content
 from stages.data.rows import BadRow, Origin
 from stages.data.store import Canonical, Store, canonical
 from stages.data.tokenizer import Tokenizer
 
-BLOCK_ROWS, BLOCK_BYTES = 1024, 2**21  # what is tokenised at once
+BLOCK_ROWS, BLOCK_BYTES = 1024, 2**20  # what is sent to the tokenizer at once
+ROWS_MEASURED = 10_000  # Later rows are tokenised only if they may be too long, or the longest and not short.
 PLACES_SHOWN, MOST_FORMS = 3, 256
 
 
@@ -25,11 +25,14 @@ class Intake:
     def __init__(self, settings: DataConfig, tokenizer: Tokenizer | None, limits: Limits | None) -> None:
         self.settings, self.tokenizer, self.limits = settings, tokenizer, limits
         self.store, self.read = Store(), 0
-        self.earlier_turns = 0  # of the assistant, in the stored prompts
+        self.has_dialogues = False  # whether an example is trained on turn by turn
         self._screen = Screen(tokenizer, limits) if tokenizer and limits else None
         self.forms: dict[tuple[str, ...], Content] = {}  # a prompt for each order of roles; () is text
         self._counts: Counter[str] = Counter()
-        self._places: dict[str, list[str]] = {"bad": [], "overlong": []}
+        self._places: dict[str, list[str]] = {"bad": [], "drop": [], "truncate": [], "refuse": []}
+        self._longest: Counts = (0, 0)
+        self._longest_row: str | None = None
+        self._first_counts: list[Counts] = []
 
     def take(self, examples: Iterator[tuple[int, Any]], origin: Origin, most: int | None) -> None:
         block: list[tuple[int, Example, Canonical]] = []
@@ -49,45 +52,87 @@ class Intake:
                 block, size = [], 0
         self._admit(block, origin)
 
+    def lengths(self) -> RowLengths | None:
+        """Return the lengths of the stored rows. The means are those of the first `ROWS_MEASURED`."""
+        if not self._first_counts:
+            return None
+        prompt, whole = (sum(counts) / len(counts) for counts in zip(*self._first_counts, strict=True))
+        return RowLengths(*self._longest, self._longest_row, prompt, whole - prompt or None)
+
     def notes(self) -> list[str]:
+        """Return what was skipped, dropped or cut, or refuse the rows that are too long."""
+
         def places(what: str) -> str:
             return "; ".join(self._places[what]) + ("; ..." if self._counts[what] > PLACES_SHOWN else ".")
 
+        def overlong(what: str) -> str:
+            assert self.limits
+            return f"{self._counts[what]:,} of {self.read:,} rows longer than {self.limits.origin}: {places(what)}"
+
+        if self._counts["refuse"]:
+            raise Refusal(
+                f"There are {overlong('refuse')}\n"
+                "Set data.overlong=drop to leave them out, or data.overlong=truncate to cut them."
+            )
         notes = []
         if count := self._counts["bad"]:
             notes.append(f"Skipped {count:,} bad row(s) of {self.read:,}: {places('bad')}")
-        if self.limits and (count := self._counts["overlong"]):
-            found = f"{count:,} of {self.read:,} rows longer than {self.limits.origin}: {places('overlong')}"
-            if self.settings.overlong == "refuse":
-                raise Refusal(f"There are {found}\nRaise the limit, or set data.overlong to drop or truncate.")
-            notes.append(f"{'Dropped' if self.settings.overlong == 'drop' else 'Truncated'} {found}")
+        for what, done in (("drop", "Dropped"), ("truncate", "Truncated")):
+            if self._counts[what]:
+                notes.append(f"{done} {overlong(what)}")
         return notes
 
     def _admit(self, block: list[tuple[int, Example, Canonical]], origin: Origin) -> None:
-        doubtful = [at for at, (_, one, _) in enumerate(block) if self._screen and not self._screen.surely_fits(one)]
-        counts: dict[int, Any] = {}
-        if doubtful and self.tokenizer:
-            texts = [block[at][1]._replace(row={}) for at in doubtful]
-            counts = dict(zip(doubtful, self.tokenizer.apply(token_counts, texts, self.limits), strict=True))
+        counts: list[Any] = [self._enough_of_a_count(example) for _, example, _ in block]
+        doubtful = {at: block[at][1]._replace(row={}) for at, count in enumerate(counts) if not count}
+        if doubtful and self.tokenizer and self.limits:
+            exact = self.tokenizer.apply(token_counts, list(doubtful.values()), self.limits)
+            for at, count in zip(doubtful, exact, strict=True):
+                counts[at] = count
         for at, (line, example, content) in enumerate(block):
-            fitted = self._fitted(example, counts[at], origin.at(line)) if at in counts else example
+            place = origin.at(line)
+            fitted = self._fitted(example, counts[at], place, at in doubtful) if counts[at] else example
             if isinstance(fitted, BadRow):
-                self._bad(origin.at(line), fitted)
+                self._bad(place, fitted)
             elif fitted:
                 self._note_form(fitted.prompt)
-                if fitted.responses and not isinstance(fitted.prompt, str):
-                    self.earlier_turns += len(trained_turns(fitted.prompt))
+                self.has_dialogues |= fitted.every_turn
                 self.store.append(fitted, content if fitted is example else canonical(fitted))
 
-    def _fitted(self, example: Example, counts: tuple[int, int] | BadRow, place: str) -> Example | BadRow | None:
+    def _enough_of_a_count(self, example: Example) -> Counts | None:
+        """Return a bound on the example's tokens, if its exact counts would change nothing that matters."""
+        if not (self._screen and self.limits) or len(self._first_counts) < ROWS_MEASURED:
+            return None
+        bound = self._screen.at_most(example)
+        if not bound or not self.limits.admit(bound):
+            return None
+        is_short = bound[1] <= max(self._longest[1], ASSUMED_PROMPT_TOKENS)
+        return bound if is_short or self.limits.sizes_the_plan else None
+
+    def _fitted(self, example: Example, counts: Counts | BadRow, place: str, is_exact: bool) -> Example | BadRow | None:
         assert self.limits
         assert self.tokenizer
         if isinstance(counts, BadRow):
             return counts
-        if counts[0] <= self.limits.prompt and counts[1] <= self.limits.whole:
+        if self.limits.admit(counts):
+            self._measure(counts, place if is_exact else None)
             return example
-        self._count("overlong", f"{place} ({counts[1]} tokens)")
-        return self.tokenizer.apply(shortened, example, self.limits) if self.settings.overlong == "truncate" else None
+        action = "drop" if counts[0] > self.limits.dropped_beyond else self.limits.overlong
+        self._count(action, f"{place} ({'over ' if isinstance(counts[1], AtLeast) else ''}{counts[1]} tokens)")
+        if action != "truncate":
+            return None
+        cut = self.tokenizer.apply(shortened, example, self.limits)
+        if not isinstance(cut, BadRow):
+            most = self.limits.whole if cut.responses else self.limits.prompt
+            self._measure((self.limits.prompt, most), place)
+        return cut
+
+    def _measure(self, counts: Counts, place: str | None) -> None:
+        if len(self._first_counts) < ROWS_MEASURED:
+            self._first_counts.append(counts)
+        if counts[1] > self._longest[1]:
+            self._longest_row = place
+        self._longest = max(self._longest[0], counts[0]), max(self._longest[1], counts[1])
 
     def _note_form(self, prompt: Content) -> None:
         if len(self.forms) < MOST_FORMS:

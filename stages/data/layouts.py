@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from conf.errors import Refusal
 from conf.schema.data import DataConfig
 from stages.chat import Response, content_of, is_switched_off
+from stages.chat.dialogues import trained_turns
 from stages.data import messages
 from stages.data.messages import Content, as_content, as_text
 from stages.data.rows import BadRow, Origin, Rows, folded
@@ -27,6 +28,7 @@ class Example(NamedTuple):
     prompt: Content
     responses: tuple[Response, ...]  # none, a completion, or the chosen and the rejected one
     row: dict[str, Any]  # the other columns
+    every_turn: bool = False  # whether the assistant's turns in `prompt` are trained on too
 
 
 def column_names(settings: DataConfig) -> frozenset[str]:
@@ -93,6 +95,7 @@ class Layout:
         prompt = self._prompt(row)
         responses: tuple[Response, ...] = ()
         rest = {name: value for name, value in given.items() if name != self.prompt}
+        every_turn = False
         if self.pair_by or self.ranked or self.sides:
             prompt, *sides = messages.split_pair(messages.without_answer(prompt)[0], *self._sides(row))
             responses = tuple(sides) if self.kind == "pairs" else ()
@@ -101,13 +104,16 @@ class Layout:
                 prompt = self._dialogue(prompt)
             prompt, answer = messages.without_answer(prompt)
             if self.kind == "completions":
-                prompt, completion = self._completion(prompt, answer, row)
+                given_turns = 0 if isinstance(prompt, str) else len(prompt)
+                is_apart = bool(self.response and (answer is None or self.settings.response_key))
+                prompt, completion = self._completion(prompt, answer, row, is_apart)
+                prompt, every_turn = self._with_trained_turns(prompt, given_turns if is_apart else 0)
                 responses = (completion,)
             elif answer is not None:
                 rest.setdefault("completion", content_of(answer) or answer)
         if not responses and not (prompt.strip() if isinstance(prompt, str) else prompt[-1]["content"].strip()):
             raise BadRow(f"it has no prompt in {self.prompt!r}" if self.prompt else "its two sides share no prompt")
-        return Example(messages.with_settings(prompt, row, self.settings), responses, rest)
+        return Example(messages.with_settings(prompt, row, self.settings), responses, rest, every_turn)
 
     def paired(self, rows: Rows) -> Rows:
         """For each group of rows, the best one with its own response and the worst one's."""
@@ -147,7 +153,18 @@ class Layout:
         return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(turns)]
 
     def _dialogue(self, content: Content) -> Content:
-        return messages.up_to_last_trained_turn(content) if self.settings.train_on == "all" else content
+        is_whole = self.kind == "completions" and self.settings.train_on != "last"
+        return messages.up_to_last_trained_turn(content) if is_whole else content
+
+    def _with_trained_turns(self, prompt: Content, given_turns: int) -> tuple[Content, bool]:
+        """Return the prompt, and whether its turns are trained on. The first `given_turns` had their own column."""
+        if self.settings.train_on != "auto" or isinstance(prompt, str):
+            return prompt, self.settings.train_on == "all"
+        context = given_turns if self.prompt in ("prompt", "context_messages", "input") else 0
+        turns = trained_turns(prompt)
+        if not turns or turns[-1] < context:
+            return prompt, False
+        return [one | {"weight": 0} if at < context and at in turns else one for at, one in enumerate(prompt)], True
 
     def _sides(self, row: dict[str, Any]) -> tuple[Content, Content]:
         if self.ranked:
@@ -165,12 +182,14 @@ class Layout:
             raise BadRow(f"it has no {'rejected' if chosen else 'chosen'} response")
         return chosen, rejected
 
-    def _completion(self, prompt: Content, answer: Response | None, row: dict[str, Any]) -> tuple[Content, Response]:
+    def _completion(
+        self, prompt: Content, answer: Response | None, row: dict[str, Any], is_apart: bool
+    ) -> tuple[Content, Response]:
         if self.response != "label" and folded(row.get("label")) == "false":
             raise BadRow("its 'label' is false, which marks a completion not to learn")
         if row.get("label") in (0, "0") and "completion" in row and ZERO_LABEL not in self.origin.notes:
             self.origin.notes.append(ZERO_LABEL)
-        if self.response and (answer is None or self.settings.response_key):
+        if self.response and is_apart:
             response = self._dialogue(as_content(_get(row, self.response), self.response))
             prompt, answer = messages.split_exchange(prompt, response)
         elif self.prompt == "text" and isinstance(prompt, str):

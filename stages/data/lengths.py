@@ -1,12 +1,13 @@
 """Finds the rows that are too long, and shortens them. The functions that take a tokenizer run beside it."""
 
+import json
 import math
 import unicodedata
 from bisect import bisect_left
 from dataclasses import dataclass
 
 from conf.errors import Refusal
-from conf.schema import Config, DataConfig, ModelConfig
+from conf.schema import Config, ModelConfig
 from stages.chat import ROW_FIELDS, Message, Response, Unrenderable, as_turn
 from stages.chat.dialogues import encode_dialogue, trained_turns
 from stages.chat.reasoning import has_reasoning, reasoning_field
@@ -20,6 +21,9 @@ from stages.model_files.metadata import positions, text_config
 from stages.ops.registry import find_op
 
 SLACK = 4  # tokens that no byte accounts for: BOS, EOS, a leading space
+MAX_ROW_TOKENS = 2**21  # whatever the model's positions, since tokenising takes about 400 bytes a token
+PIECE = 2**16  # characters. A text of several is counted by the piece before it is tokenised whole
+Counts = tuple[int, int]  # the tokens of a prompt, and of the prompt with its longer response
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,12 @@ class Limits:
     origin: str  # for messages
     vocabulary: float  # the rows of the smallest embedding table
     scored: bool  # whether responses are encoded for a reward model
-    all_turns: bool = False  # then `prompt` limits what comes before the first turn that is trained on
+    overlong: str  # what happens to a longer row: drop, truncate or refuse
+    sizes_the_plan: bool  # if so, the plan has room for these limits, and the rows' own lengths matter little
+    dropped_beyond: float = math.inf  # a longer prompt is dropped, although other long rows are refused
+
+    def admit(self, counts: Counts) -> bool:
+        return counts[0] <= self.prompt and counts[1] <= self.whole
 
 
 def token_models(config: Config) -> list[ModelConfig]:
@@ -39,72 +48,83 @@ def token_models(config: Config) -> list[ModelConfig]:
     return [model for model in models if model and model.path and not model.is_callable]
 
 
-def find_limits(config: Config, owner: ModelConfig) -> Limits:
-    """`owner` is the model whose tokenizer encodes the data."""
-    longest, new = config.data.max_prompt_tokens, config.sampling.max_new_tokens
+def find_limits(config: Config, owner: ModelConfig, held_out: bool) -> Limits:
+    """Return the limits on a row. `owner` is the model whose tokenizer encodes the data."""
+    settings, trains = config.data, bool(config.workflow.stages)
+    longest, whole, overlong = settings.max_prompt_tokens, settings.max_tokens, settings.overlong
+    if overlong == "auto" and held_out and trains:  # the limits are for training, and an evaluation takes every row
+        longest = whole = None
+    is_limited = bool(longest if config.workflow.data == "prompts" else whole)
+    dropped_beyond = math.inf
+    if overlong == "auto":
+        overlong = "drop" if is_limited and trains else "refuse"
+        if longest and trains:
+            dropped_beyond = longest
+
     stored = {str(model.path): model_config(model) for model in [owner, *token_models(config)]}
     most, path = min((positions(described), path) for path, described in stored.items())
+    room = f"positions of '{path}'" if most <= MAX_ROW_TOKENS else "that Rota takes in one row"
+    most = int(min(most, MAX_ROW_TOKENS))
     vocabulary = min(text_config(described).get("vocab_size") or math.inf for described in stored.values())
     updates = [op for stage in config.workflow.stages.values() if stage.when and (op := find_op(stage.op)).trains]
-    encoding = vocabulary, bool(updates) and all(op.needs == "scores" for op in updates)
+    scored = bool(updates) and all(op.needs == "scores" for op in updates)
+
+    new = config.sampling.max_new_tokens
     if config.workflow.data != "prompts":
-        whole = int(min(config.longest_sample, most))
-        cause = "data.max_tokens" if config.data.max_tokens else "set data.max_tokens for another limit"
-        if whole == most:
-            cause = f"the positions of '{path}'"
+        cause = "data.max_tokens" if whole and whole < most else f"the {most} {room}"
+        whole = min(whole or most, most)
         origin = f"{whole} tokens ({cause})"
-        if config.data.max_tokens and longest == DataConfig.max_prompt_tokens:  # only the whole is limited
-            longest = whole
-        else:
+        if longest:
             origin = f"data.max_prompt_tokens={longest}, or with a response {origin}"
-        return Limits(min(longest, whole - 2), whole, origin, *encoding, all_turns=config.data.train_on == "all")
-    if new >= most:
-        raise Refusal(
-            f"sampling.max_new_tokens={new} leaves no room for a prompt in the {most} positions of '{path}'. Lower it."
-        )
-    if longest + new <= most:
-        return Limits(longest, longest + new, f"data.max_prompt_tokens={longest}", *encoding)
-    origin = f"{most - new} tokens (the {most} positions of '{path}' less sampling.max_new_tokens={new})"
-    return Limits(int(most - new), int(most), origin, *encoding)
+        longest = min(longest or whole, whole - 2)
+    elif new >= most:
+        raise Refusal(f"sampling.max_new_tokens={new} leaves no room for a prompt in the {most} {room}. Lower it.")
+    elif longest and longest + new <= most:
+        whole, origin = longest + new, f"data.max_prompt_tokens={longest}"
+    else:
+        longest, whole = most - new, most
+        origin = f"{longest} tokens (the {most} {room} less sampling.max_new_tokens={new})"
+    return Limits(longest, whole, origin, vocabulary, scored, overlong, is_limited, dropped_beyond)
 
 
 class Screen:
-    """Passes most rows without tokenising them, because a token covers at least one byte.
+    """Bounds the tokens of most rows without tokenising them, because a token covers at least one byte.
 
     A template treats plain turns alike, so one probe stands for all the rows that have the same roles.
     """
 
     def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
         self._tokenizer, self._limits = tokenizer, limits
-        self._overheads: dict[tuple[str, ...], float] = {}
+        self._overheads: dict[tuple[tuple[str, ...], bool], float] = {}
         self._unembedded: list[str] | None = None
 
-    def surely_fits(self, example: Example) -> bool:
+    def at_most(self, example: Example) -> Counts | None:
+        """Return counts that the example does not exceed, or None if only tokenising can tell."""
         prompt = example.prompt
         responses = [response for response in example.responses if isinstance(response, str)]
         if len(responses) < len(example.responses):
-            return False
-        size: float
+            return None
+        overhead: float
         if isinstance(prompt, str):
-            texts, size = [prompt], 0
-        elif not self._is_plain(prompt, responses):
-            return False
+            texts, overhead = [prompt], 0
+        elif not _is_plain(prompt, responses, example.every_turn):
+            return None
         else:
-            roles = tuple(message["role"] for message in prompt)
-            if roles not in self._overheads:
-                self._overheads[roles] = self._tokenizer.apply(template_overhead, roles, bool(responses), self._limits)
-            texts, size = [message["content"] for message in prompt], self._overheads[roles]
+            form = tuple(message["role"] for message in prompt), example.every_turn
+            if form not in self._overheads:
+                self._overheads[form] = self._tokenizer.apply(template_overhead, *form, bool(responses), self._limits)
+            texts, overhead = [message["content"] for message in prompt], self._overheads[form]
         if self._unembedded is None:
             self._unembedded = self._tokenizer.apply(Chat.tokens_beyond, self._limits.vocabulary)
-        if any(token in text for token in self._unembedded for text in (*texts, *responses)):
-            return False
-        size += sum(_bytes(text) + SLACK for text in texts)
-        response = max(map(_bytes, responses), default=0)
-        return size <= self._limits.prompt and (not response or size + response + SLACK <= self._limits.whole)
+        if math.isinf(overhead) or any(token in text for token in self._unembedded for text in (*texts, *responses)):
+            return None
+        size = int(overhead) + sum(_bytes(text) + SLACK for text in texts)
+        return size, size + max((_bytes(response) + SLACK for response in responses), default=0)
 
-    def _is_plain(self, prompt: list[Message], responses: list[str]) -> bool:
-        earlier = [message["content"] for message in prompt] if self._limits.all_turns else []
-        return all(len(message) <= 2 for message in prompt) and not any(map(has_reasoning, responses + earlier))
+
+def _is_plain(prompt: list[Message], responses: list[str], every_turn: bool) -> bool:
+    earlier = [message["content"] for message in prompt] if every_turn else []
+    return all(len(message) <= 2 for message in prompt) and not any(map(has_reasoning, responses + earlier))
 
 
 def _bytes(text: str) -> int:
@@ -114,59 +134,97 @@ def _bytes(text: str) -> int:
     return max(len(form.encode(errors="replace")) for form in (text, unicodedata.normalize("NFKC", text)))
 
 
-def template_overhead(chat: Chat, roles: tuple[str, ...], finished: bool, limits: Limits) -> float:
+def template_overhead(chat: Chat, roles: tuple[str, ...], every_turn: bool, finished: bool, limits: Limits) -> float:
     """The bytes that the template adds to these turns; infinite where it refuses them or repeats their text."""
 
     def added(text: str) -> float:
         turns = [{"role": role, "content": text} for role in roles]
-        if isinstance(token_counts(chat, [Example(turns, (text,) if finished else (), {})], limits)[0], BadRow):
+        if isinstance(
+            token_counts(chat, [Example(turns, (text,) if finished else (), {}, every_turn)], limits)[0], BadRow
+        ):
             return math.inf
         whole = chat.prompt_text(turns) + ("".join(chat.response_text(turns, text)) if finished else "")
-        longest = max(whole, chat.finished_text(turns, text), key=len) if limits.scored or limits.all_turns else whole
+        longest = max(whole, chat.finished_text(turns, text), key=len) if limits.scored or every_turn else whole
         texts = len(roles) + 1 if finished else len(roles)
         return len(longest.encode()) - len(text) * texts
 
     return added("x") if added('a "b"\n<c>') <= added("x") else math.inf
 
 
-def token_counts(chat: Chat, examples: list[Example], limits: Limits) -> list[tuple[int, int] | BadRow]:
-    """The tokens of each prompt, and of the prompt with its longer response. Or why the model cannot take it."""
+def token_counts(chat: Chat, examples: list[Example], limits: Limits) -> list[Counts | BadRow]:
+    """Return each example's counts, or why the model cannot take it. Counting may stop once it is over the limits."""
     try:
-        for example in examples:
+        excesses = [_counts_if_far_over(chat, example, limits) for example in examples]
+        others = [example for example, excess in zip(examples, excesses, strict=True) if not excess]
+        for example in others:
             chat.check(example.prompt, example.responses)
-        rows = _exchanges(chat, examples, limits)
+        rows = _exchanges(chat, others, limits)
     except Unrenderable as error:
         if len(examples) == 1:
             return [BadRow(error)]
         return [token_counts(chat, [example], limits)[0] for example in examples]
-    counts: list[tuple[int, int] | BadRow] = []
-    for row in rows:
-        if (highest := max(max((*start, *end), default=0) for start, end in row)) >= limits.vocabulary:
-            token = chat.tokenizer.convert_ids_to_tokens(highest)
-            counts.append(
-                BadRow(f"its token {token!r} has id {highest}, and the model's vocab_size is {limits.vocabulary}")
-            )
-        else:
-            prompt = len(row[0][0]) if limits.all_turns else max(len(start) for start, _ in row)
-            counts.append((prompt, max(len(start) + len(end) for start, end in row)))
-    return counts
+    counts = (_counts_of(chat, row, example.every_turn, limits) for row, example in zip(rows, others, strict=True))
+    return [excess or next(counts) for excess in excesses]
+
+
+def _counts_of(chat: Chat, row: list[Exchange], every_turn: bool, limits: Limits) -> Counts | BadRow:
+    """With `every_turn`, the prompt is what comes before the first turn that is trained on."""
+    if (highest := max(max((*start, *end), default=0) for start, end in row)) >= limits.vocabulary:
+        token = chat.tokenizer.convert_ids_to_tokens(highest)
+        return BadRow(f"its token {token!r} has id {highest}, and the model's vocab_size is {limits.vocabulary}")
+    prompt = len(row[0][0]) if every_turn else max(len(start) for start, _ in row)
+    return prompt, max(len(start) + len(end) for start, end in row)
+
+
+class AtLeast(int):
+    """A count of tokens that was not taken to its end."""
+
+
+def _counts_if_far_over(chat: Chat, example: Example, limits: Limits) -> Counts | None:
+    """Find a huge example too long without tokenising it whole, which would take gigabytes."""
+    if len(json.dumps(example[:2], ensure_ascii=False)) < 4 * PIECE:
+        return None
+    turns = [as_turn(response) for response in example.responses]
+    if example.every_turn and not isinstance(example.prompt, str):  # a later prompt may leave out their reasoning
+        turns += [example.prompt[at] for at in trained_turns(example.prompt)]
+    texts = ["".join(_texts(turn).values()) + str(turn.get("tool_calls") or "") for turn in turns]
+    prompt = _fewest_tokens(chat, chat.prompt_text(example.prompt), limits.whole)
+    whole = max([prompt, *(_fewest_tokens(chat, text, limits.whole) for text in texts)])
+    if whole <= limits.whole:
+        return None
+    return 1 if example.every_turn else prompt, AtLeast(whole)
+
+
+def _fewest_tokens(chat: Chat, text: str, enough: int) -> int:
+    """Count by the piece, until there are more than `enough`. Each cut may have added a few."""
+    tokens = 0
+    for start in range(0, len(text), PIECE):
+        tokens += max(len(chat.ids(text[start : start + PIECE])) - 4 * SLACK, 0)
+        if tokens > enough:
+            break
+    return tokens
 
 
 def _exchanges(chat: Chat, examples: list[Example], limits: Limits) -> list[list[Exchange]]:
     """For each example: its prompt alone, each side of its pair, or each sequence of its dialogue."""
-    if limits.all_turns:
-        return [[sequence[:2] for sequence in encode_dialogue(chat, one.prompt, *one.responses)] for one in examples]
-    prompts = [example.prompt for example in examples]
+    single = [example for example in examples if not example.every_turn]
+    prompts = [example.prompt for example in single]
     encode = chat.encode_scored if limits.scored else chat.encode_exchanges
-    sides = [encode(prompts, side) for side in zip(*(one.responses for one in examples), strict=True)]
-    sides = sides or [[(ids, []) for ids in chat.encode_prompts(prompts)]]
-    return [list(row) for row in zip(*sides, strict=True)]
+    sides = [encode(prompts, side) for side in zip(*(one.responses for one in single), strict=True)]
+    rows = zip(*sides or [[(ids, []) for ids in chat.encode_prompts(prompts)]], strict=True)
+    return [
+        [sequence[:2] for sequence in encode_dialogue(chat, one.prompt, *one.responses)]
+        if one.every_turn
+        else list(next(rows))
+        for one in examples
+    ]
 
 
 def shortened(chat: Chat, example: Example, limits: Limits) -> Example | BadRow:
     """A prompt loses its start and a response its end. The text is cut, so the template stays whole."""
-    if limits.all_turns:
+    if example.every_turn:
         example = _first_turns(chat, example, limits)
+    example = _roughly_cut(chat, example, limits)
     while not isinstance(counts := token_counts(chat, [example], limits)[0], BadRow):
         excess, overall = counts[0] - limits.prompt, counts[1] - limits.whole
         if excess <= 0 and overall <= 0:
@@ -182,6 +240,52 @@ def shortened(chat: Chat, example: Example, limits: Limits) -> Example | BadRow:
             return BadRow(f"no text of it is left within {limits.origin}")
         example = example._replace(prompt=prompt)
     return counts
+
+
+def _roughly_cut(chat: Chat, example: Example, limits: Limits) -> Example:
+    """Cut what is huge down to a little over the limit, so that the exact cut has less to tokenise."""
+
+    def cut(text: str, keep_the_end: bool) -> str:
+        size = PIECE
+        while size < len(text):
+            part = text[-size:] if keep_the_end else text[:size]
+            if _fewest_tokens(chat, part, limits.whole) > limits.whole:
+                return part
+            size *= 2
+        return text
+
+    def cut_response(response: Response) -> Response:
+        kept = {name: cut(text, keep_the_end=False) for name, text in _texts(response).items()}
+        return kept["content"] if isinstance(response, str) else response | kept
+
+    prompt = example.prompt
+    if isinstance(prompt, str):
+        prompt = cut(prompt, keep_the_end=True)
+    else:
+        prompt = [message | {"content": cut(message["content"], keep_the_end=True)} for message in prompt]
+        prompt = _without_surplus_exchanges(chat, prompt, limits)
+    return example._replace(prompt=prompt, responses=tuple(map(cut_response, example.responses)))
+
+
+def _without_surplus_exchanges(chat: Chat, prompt: list[Message], limits: Limits) -> list[Message]:
+    """Remove at once the oldest exchanges, as long as the prompt is over the limit without them too."""
+    asked = [at for at, message in enumerate(prompt) if message["role"] == "user"]
+
+    def may_fit(exchanges: int) -> bool:
+        text = chat.prompt_text(_without_exchanges(prompt, asked, exchanges))
+        return _fewest_tokens(chat, text, limits.whole) <= limits.whole
+
+    try:
+        surplus = bisect_left(range(1, len(asked)), True, key=may_fit)
+    except Unrenderable:
+        return prompt
+    return _without_exchanges(prompt, asked, surplus) if surplus else prompt
+
+
+def _without_exchanges(prompt: list[Message], asked: list[int], exchanges: int) -> list[Message]:
+    """Remove the oldest exchanges. `asked` holds the places of the user's messages."""
+    first, *rest = prompt[: asked[0]] + prompt[asked[exchanges] :]
+    return [first | {name: prompt[0][name] for name in ROW_FIELDS if name in prompt[0]}, *rest]
 
 
 def _first_turns(chat: Chat, example: Example, limits: Limits) -> Example:
@@ -230,7 +334,6 @@ def _without_start(chat: Chat, prompt: Content, tokens: int) -> Content:
         return prompt[max(len(prompt) - kept, 1) :]
     asked = [at for at, message in enumerate(prompt) if message["role"] == "user"] or [len(prompt) - 1]
     if len(asked) > 1:  # the oldest exchange goes first
-        first, *rest = prompt[: asked[0]] + prompt[asked[1] :]
-        return [first | {name: prompt[0][name] for name in ROW_FIELDS if name in prompt[0]}, *rest]
+        return _without_exchanges(prompt, asked, 1)
     text = _without_start(chat, prompt[asked[0]]["content"], tokens)
     return text and [{**message, "content": text} if at == asked[0] else message for at, message in enumerate(prompt)]

@@ -23,8 +23,7 @@ def open_source(
     source: str, settings: DataConfig, names: Collection[str], held_out: bool, notes: list[str]
 ) -> Iterator[tuple[Origin, Rows]]:
     """A source that does not exist is refused at once. Its rows are read as they are asked for."""
-    hub = HUB_NAME.fullmatch(source)
-    if hub and (hub["forced"] or not _seems_local(hub["name"])):
+    if hub := _on_the_hub(source):
         origin, split = Origin(source, "hub data set"), hub["split"] or ("test" if held_out else "train")
         return iter([(origin, _read_hub(hub["forced"] or hub["name"], hub["config"], split, origin))])
     files = [(file, Origin(str(file))) for file in _files(source, held_out, notes)]
@@ -35,6 +34,21 @@ def check_source(given: object) -> None:
     """Refuses a file or folder that is not here. The hub is not asked."""
     for source in given if isinstance(given, list) else [given] if given else []:
         open_source(str(source), DataConfig(), (), False, [])
+
+
+def is_at_hand(given: object, may_download: bool) -> bool:
+    """Return whether a setting names data, and each of its sources is here or may be taken from the hub."""
+    sources = [str(source) for source in (given if isinstance(given, list) else [given]) if source]
+    try:
+        check_source(sources)
+    except Refusal:
+        return False
+    return bool(sources) and (may_download or not any(map(_on_the_hub, sources)))
+
+
+def _on_the_hub(source: str) -> re.Match[str] | None:
+    hub = HUB_NAME.fullmatch(source)
+    return hub if hub and (hub["forced"] or not _seems_local(hub["name"])) else None
 
 
 def _seems_local(name: str) -> bool:

@@ -26,7 +26,7 @@ class Canonical(NamedTuple):
 
 
 def canonical(example: Example) -> Canonical:
-    prompt, responses, row = example
+    prompt, responses, row, _ = example
     if not isinstance(prompt, str) and "chat_template_kwargs" in prompt[0]:  # the row has them too
         prompt = [{key: value for key, value in prompt[0].items() if key != "chat_template_kwargs"}, *prompt[1:]]
     turns = [response for response in responses if not isinstance(response, str)]

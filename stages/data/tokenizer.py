@@ -15,6 +15,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
+from conf.errors import Refusal
 from conf.schema import ModelConfig
 from stages.chat.loading import load_chat
 from stages.chat.template import TemplateOptions
@@ -46,6 +47,9 @@ class Tokenizer:
                 if not self._connection.poll(DEADLINE_S):
                     raise TimeoutError(f"The tokenizer of '{self._folder}' gave no answer in {DEADLINE_S} s.")
                 result: Result = self._connection.recv()
+            except (EOFError, ConnectionError):
+                self._stop()
+                raise Refusal(f"The tokenizer of '{self._folder}' was ended, most likely for lack of memory.") from None
             except BaseException:  # a late answer must not be taken for the next one
                 self._stop()
                 raise

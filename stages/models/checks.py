@@ -71,13 +71,13 @@ def check_lengths(spec: ModelSpec, config: Config) -> None:
             f"sampling.max_new_tokens={new} leaves no room for a prompt in the {positions(stored)} positions of "
             f"'{path}'. Lower it."
         )
-    longest = min(config.data.max_prompt_tokens + new, positions(stored))
+    longest = min(config.longest_sample, positions(stored))
     if spec.head == "lm" and longest > rope_switch(stored):
         raise Refusal(
             f"Beyond {rope_switch(stored):.0f} tokens, '{path}' changes its RoPE scaling for a whole batch, so a "
             "response would be trained on other probabilities than it was sampled with. "
             f"Samples here may have {longest:.0f}.\n"
-            "Lower data.max_prompt_tokens and sampling.max_new_tokens, so that their sum is within that."
+            "Set data.max_prompt_tokens and sampling.max_new_tokens so that their sum is within that."
         )
 
 

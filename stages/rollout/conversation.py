@@ -37,11 +37,11 @@ class Limits:
     turns: int
     turn_tokens: int | None
     new_tokens: int  # all that follow the first prompt, whether sampled or not
-    tokens: int  # of the whole sample, which is what the plan has room for
+    tokens: int  # of the whole sample: the model's positions, or fewer under data.max_prompt_tokens
 
     @classmethod
     def of(cls, config: Config, positions: float) -> "Limits":
-        rollout, longest = config.rollout, int(min(config.longest_sample, positions))
+        rollout, longest = config.rollout, int(min(config.longest_sample if config.row_limit else 2**31, positions))
         return cls(rollout.max_turns, rollout.max_turn_tokens, config.sampling.max_new_tokens, longest)
 
 

@@ -52,6 +52,15 @@ class KVCache:
         if addresses != self._addresses:
             self._graphs, self._addresses, self._pool = {}, addresses, None
 
+    def lengthen(self, length: int) -> None:
+        """Make room for longer rows, and keep those that are in flight."""
+        if self.use_graphs:
+            length = _round_up(length, GRAPH_LENGTH_STEP)
+        if self.states.numel() and length > self.states.shape[4]:
+            self._graphs, self._pool = {}, None
+            self.states = torch.nn.functional.pad(self.states, (0, 0, 0, length - self.states.shape[4]))
+            self.peak_bytes = max(self.peak_bytes, self.states.nbytes)
+
     def start(self, slot: int, prefilled: Tensor) -> None:
         self.states[:, :, slot, :, : prefilled.shape[3]] = prefilled
 

@@ -18,7 +18,7 @@ from stages.engines.sampling.kv_cache import KVCache
 from stages.engines.sampling.plain_decoding import Batching, PlainDecoder, choose_batching
 from stages.engines.sampling.turn_decoding import TurnDecoder
 from stages.engines.sampling.turns import Turns
-from stages.model_files.metadata import positions
+from stages.model_files.metadata import positions, rope_switch
 from stages.models.capabilities import experts_per_token
 
 
@@ -89,13 +89,15 @@ class Sampler(TorchEngine):
     def begin_turns(self, sampling: SamplingConfig, rows: int) -> float:
         self.end_turns()
         self.require("kv_cache")
-        longest, packed = int(min(self.config.longest_sample, positions(self.network.model.config.to_dict()))), None
+        stored = self.network.model.config.to_dict()
+        most = min(positions(stored), rope_switch(stored))
+        longest, packed = int(min(self.config.longest_sample, most)), None
         if not self.batching:
             budget = self.config.runtime.max_tokens_per_pass
             with self.inferring():
                 packed = TurnDecoder(self.cache, self.meter, min(self.batch_size, rows), longest, budget)
         self._turns = Turns(self.spec.name, self.chat, sampling, packed, self._plain_decoder)
-        return longest
+        return most
 
     def complete(self, requests: dict[int, TurnRequest]) -> dict[int, Completion]:
         assert self._turns

@@ -23,6 +23,11 @@ class TurnDecoder(PackedDecoder):
         self._sampled: dict[int, list[int]] = {}
         self._prefixes = PrefixCache(slots * longest)
 
+    def make_room(self, tokens: int) -> None:
+        """Lengthen the cache for a turn whose prompt, written by an environment or an agent, is longer than planned."""
+        self.longest = max(self.longest, tokens)
+        self.cache.lengthen(self.longest)
+
     def add(self, contexts: dict[int, np.ndarray], first: bool) -> None:
         self.prompts.update(contexts)
         self._sampled |= {row: [] for row in contexts}

@@ -67,6 +67,7 @@ class Turns:
                 request, uniforms, StopStrings(self._chat.tokenizer, strings) if strings else None
             )
         if self._packed:
+            self._packed.make_room(max((len(one.context) + one.max_tokens for one in requests.values()), default=0))
             for is_later in (False, True):  # a later turn goes first, while its states are still kept
                 contexts = {ticket: one.context for ticket, one in requests.items() if one.is_later == is_later}
                 self._packed.add(contexts, first=is_later)

@@ -46,9 +46,8 @@ def server_flags(spec: ModelSpec, rank_context: RankContext, model: Path) -> lis
         if rank_context.device == "cpu":
             flags.append("--lora-backend=torch_native")
     if rank_context.device == "cpu":
-        longest = config.data.max_prompt_tokens + config.sampling.max_new_tokens
         flags += ["--device=cpu", "--attention-backend=torch_native", "--disable-overlap-schedule"]
-        flags += [f"--max-total-tokens={max(8192, 2 * longest)}"]
+        flags += [f"--max-total-tokens={max(8192, 2 * config.longest_sample)}"]
     else:
         sizes = server_sizes(spec, config, max(rank_context.world_size // spec.tp_size, 1))
         flags += [

@@ -31,8 +31,7 @@ def server_sizes(spec: ModelSpec, config: Config, replicas: int) -> ServerSizes:
     only_evaluates = config.workflow.eval and not config.workflow.stages
     wanted = MOST_REQUESTS if only_evaluates else min(max(share, FEWEST_REQUESTS), MOST_REQUESTS)
     requests = int(_given(spec, "--max-running-requests") or wanted)
-    longest = config.data.max_prompt_tokens + config.sampling.max_new_tokens
-    tokens = int(_given(spec, "--max-total-tokens") or max(requests, 2) * longest)
+    tokens = int(_given(spec, "--max-total-tokens") or max(requests, 2) * config.longest_sample)
     return ServerSizes(requests, tokens, _given(spec, "--mem-fraction-static") or spec.settings.sglang.memory_fraction)
 
 

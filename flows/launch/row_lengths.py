@@ -1,0 +1,42 @@
+"""Measures the rows for a plan that is made before a launch has read them: by `flows.plan`, and by a search."""
+
+from contextlib import closing
+from dataclasses import replace
+
+from conf.schema import Config, ModelConfig
+from conf.schema.data import RowLengths
+from flows.launch.run_data import held_out_paths, read_run_data
+from flows.launch.user_code import with_tools
+from flows.plan.lengths import lengths_are_assumed
+from stages.data.lengths import token_models
+from stages.data.sources import is_at_hand
+from stages.model_files.folders import folder_at_hand, is_on_hub
+from stages.rollout.processes import UserCode
+
+
+def measured_rows(config: Config, may_download: bool) -> RowLengths | None:
+    """Return the lengths of the run's rows, or None if they or their tokenizer are not at hand."""
+    runtime, trains = config.runtime, bool(config.workflow.stages)
+    evaluated = held_out_paths(config) if runtime.eval_episode_interval or not trains else {}
+    paths = [*evaluated.values(), *([runtime.data_path] if trains or not evaluated else [])]
+    owner = next(iter(token_models(config)), None)
+    if not owner or not all(is_at_hand(path, may_download) for path in paths):
+        return None
+    if not (may_download or _has_tokenizer_at_hand(owner)):
+        return None
+    data = read_run_data(config, owner, evaluated, trains)
+    if not config.rollout.is_multi_turn:
+        return data.lengths()
+    with closing(UserCode(config)) as code:
+        return with_tools(config, data, code)
+
+
+def without_assumed_lengths(config: Config) -> Config:
+    """Return settings for the checks that come before the data, which a guess at its lengths must not fail."""
+    return replace(config, row_lengths=RowLengths()) if lengths_are_assumed(config) else config
+
+
+def _has_tokenizer_at_hand(model: ModelConfig) -> bool:
+    """A plan needs only `config.json`, so a folder may hold nothing else."""
+    folder = folder_at_hand(model)
+    return any(folder.glob("tokenizer*")) if folder else not is_on_hub(model)
