@@ -7,7 +7,7 @@ from pathlib import Path
 from conf.errors import Refusal, suggest
 from conf.schema import Config, ModelConfig
 from conf.schema.reward import OPENAI_KEY, JudgeConfig
-from conf.text_files import CODE_PAGES, UNICODE, detect_encoding
+from conf.text_files import decoded
 
 MAX_RUBRIC_BYTES = 2**20
 MOST_VERDICTS = 101  # for a model of the run, which weighs each of them
@@ -55,7 +55,5 @@ def _rubric_text(given: str, key: str) -> str:
         content = file.read_bytes()
     except OSError as error:
         raise Refusal(f"{key}: '{file}' cannot be read: {error.strerror}.") from None
-    text = content.decode(detect_encoding(content, UNICODE + CODE_PAGES), "replace").removeprefix("\ufeff")
-    if "\0" in text:
-        raise Refusal(f"{key}: '{file}' is not a text file.")
+    text = decoded(content, f"{key}: '{file}'")
     return "\n".join(line.rstrip() for line in unicodedata.normalize("NFC", text).splitlines()).strip()

@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 
 from conf.errors import Refusal
 from conf.schema import Config
-from conf.text_files import MAX_YAML_NESTING, read_yaml_text, refusing_bad_yaml, require_decoded
+from conf.text_files import MAX_YAML_NESTING, read_yaml_text, refusing_bad_yaml
 
 SCHEME, SUFFIXES = "rota", (".yaml", ".yml")
 GROUPS = ("workflow", "experiment", "cluster", "network")
@@ -123,7 +123,6 @@ def _check_expansion(root: yaml.Node, file: Path) -> None:
         if count > MAX_VALUES or depth > MAX_YAML_NESTING:
             limit = f"{MAX_YAML_NESTING} levels" if depth > MAX_YAML_NESTING else f"{MAX_VALUES:,} values"
             raise Refusal(f"{place}: with its YAML aliases, the file expands beyond the limit of {limit}.")
-        require_decoded(node, place)
         if isinstance(node, yaml.MappingNode):
             waiting += [(child, depth + 1) for pair in node.value for child in pair]
         elif not is_scalar:

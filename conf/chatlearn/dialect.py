@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from conf.errors import Refusal
-from conf.text_files import MAX_YAML_NESTING, read_yaml_text, refusing_bad_yaml, require_decoded
+from conf.text_files import MAX_YAML_NESTING, read_yaml_text, refusing_bad_yaml
 
 MAX_VALUES = 50_000
 VARIABLE = re.compile(r"\$\{\s*([\w.-]+)\s*(?::((?:[^{}]|\{[^{}]*\})*))?\}")
@@ -110,7 +110,6 @@ class Reader:
         if self._values > MAX_VALUES or depth > MAX_YAML_NESTING:
             limit = f"{MAX_YAML_NESTING} levels" if depth > MAX_YAML_NESTING else f"{MAX_VALUES:,} values"
             raise Refusal(f"{place}: with its YAML aliases, the configuration expands beyond the limit of {limit}.")
-        require_decoded(node, place)
         if node.tag not in PLAIN_TAGS:
             raise Refusal(f"{place} has the tag {node.tag!r}. Only plain values are read; remove it.")
         if isinstance(node, yaml.ScalarNode):
@@ -125,7 +124,6 @@ class Reader:
         for key, item in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise Refusal(f"{place} has a list or a mapping as a key. Put quotes around a value with braces.")
-            require_decoded(key, place)
             if key.value != "<<":
                 own[key.value.strip()] = self._convert(item, file, depth + 1)
                 continue

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 
 from conf.errors import Refusal
+from conf.experiment_data import HELD_OUT, is_the_users
 from conf.load import reload_config
 from conf.overrides import parse_override
 from conf.schema import Config
@@ -47,6 +48,9 @@ def forked_config(
     for change in (change for change in changes if change.episode > first and change.notes):
         log.warning("The fork reads your files as they are now. Its parent noted later: %s", "; ".join(change.notes))
     config = reload_config(settings, overrides)
+    leaves_built_in_data = is_the_users(config.runtime.data_path) and not is_the_users(settings["runtime"]["data_path"])
+    if leaves_built_in_data and not (is_the_users(config.runtime.eval_data_path) or HELD_OUT in config.typed):
+        config.runtime.eval_data_path = None  # an experiment's, which says nothing of the new data
     config.runtime.output_dir, config.runtime.allow_changes = str(directory.path), False
     config.runtime.fork_from, config.runtime.fork_episode = str(parent.path), first - 1
     check_no_secret_is_missing(config)

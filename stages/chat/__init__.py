@@ -9,7 +9,8 @@ Response = str | Message  # a message where the assistant's turn holds more than
 
 # A row's tools and template arguments are stored on its first message.
 ROW_FIELDS = ("tools", "chat_template_kwargs")
-LOSS_SWITCHES = ("weight", "train", "training", "loss")  # of one turn, in OpenAI's, Axolotl's and Swift's files
+# These switch off one turn, in the files of OpenAI, Axolotl, ms-swift and LLaMA-Factory.
+LOSS_SWITCHES = ("weight", "train", "training", "loss", "loss_weight")
 
 
 class Unrenderable(ValueError):

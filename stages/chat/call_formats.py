@@ -22,6 +22,13 @@ Reader = Callable[[str, Parameters], tuple[str, list[ToolCall]]]
 ReadCall = Callable[[re.Match[str], Parameters], tuple[list[ToolCall], int]]  # gives where they end too
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, SyntaxError, RecursionError, MemoryError)
 BAR = "\uff5c"  # DeepSeek's
+NO_ARGUMENTS = re.compile(rf"\s*(\Z|```|<[|{BAR}]|\[TOOL_CALLS\])")
+DAMAGED_OPENING = re.compile(r"^<parameter\b|<arg_key>|<arg_value>", re.MULTILINE)
+DAMAGED_CLOSING = re.compile(r"</parameter|</arg_value|</[^<>\s]*>?\s*\Z")
+JSON_TYPES: dict[type, set[str]] = {
+    **{str: {"string"}, bool: {"boolean"}, int: {"integer", "number"}, float: {"number"}},
+    **{list: {"array"}, dict: {"object"}, type(None): {"null"}},
+}
 
 
 def _read(opening: str, read_call: ReadCall, text: str, parameters: Parameters) -> tuple[str, list[ToolCall]]:
@@ -41,34 +48,73 @@ def _json_after(match: re.Match[str]) -> tuple[Any, int]:
 
 
 def _objects(match: re.Match[str], parameters: Parameters) -> tuple[list[ToolCall], int]:
-    """`{"name": ..., "arguments": ...}`, or a list of them. Llama says `parameters`."""
+    """Read `{"name": ..., "arguments": ...}`, or a list of them. Llama says `parameters`."""
     value, end = _json_after(match)
     calls = []
     for call in value if isinstance(value, list) else [value]:
-        arguments = call["arguments" if "arguments" in call else "parameters"]
+        key = "arguments" if "arguments" in call else "parameters"
+        # Without a tag before it, `{"name": "Ann"}` may be an answer. Other keys may be arguments in the wrong place.
+        is_a_call = match[0].strip() or call["name"] in parameters
+        if key not in call and not (is_a_call and set(call) <= {"name", "id", "type"}):
+            raise ValueError("it is no call")
+        arguments = call.get(key)
+        if arguments in (None, ""):
+            arguments = {}
         calls.append(ToolCall(call["name"], json.loads(arguments) if isinstance(arguments, str) else arguments))
     return calls, end
 
 
 def _named_object(match: re.Match[str], parameters: Parameters) -> tuple[list[ToolCall], int]:
+    if NO_ARGUMENTS.match(match.string, match.end()):
+        return [ToolCall(match["name"], {})], match.end()
     arguments, end = _json_after(match)
     return [ToolCall(match["name"], arguments)], end
 
 
-def _tagged(argument: str, match: re.Match[str], parameters: Parameters) -> tuple[list[ToolCall], int]:
-    schemas, found = parameters.get(match["name"], {}), re.findall(argument, match["body"], re.DOTALL)
-    return [ToolCall(match["name"], {key: _typed(text, schemas.get(key, {})) for key, text in found})], match.end()
+class ArgumentTags(NamedTuple):
+    opening: str  # a pattern, whose group is the parameter's name
+    closing: str
+    margin: str  # what the template writes around a value
 
 
-def _typed(text: str, schema: dict[str, Any]) -> Any:
-    """In tags, 7 and "7" look alike, and only the tool's schema tells them apart."""
-    options = [schema, *schema.get("anyOf", ())]
-    if any("string" in option.get("type", ()) for option in options):
-        return text
+def _tagged(tags: ArgumentTags, match: re.Match[str], parameters: Parameters) -> tuple[list[ToolCall], int]:
+    """A value whose closing tag is missing ends where the next begins, as in Qwen's own parser."""
+    schemas, arguments = parameters.get(match["name"], {}), {}
+    before, *parts = re.split(tags.opening, match["body"])
+    if before.strip():
+        raise ValueError("something stands before the first argument")
+    for key, part in zip(parts[::2], parts[1::2], strict=True):
+        is_closed = part.rstrip().endswith(tags.closing)
+        text = part.rstrip().removesuffix(tags.closing) if is_closed else part
+        is_damaged = DAMAGED_OPENING.search(text) or (not is_closed and DAMAGED_CLOSING.search(text))
+        if key in arguments or is_damaged:
+            raise ValueError("the tags do not tell where this value ends")
+        arguments[key] = _typed(text.removeprefix(tags.margin).removesuffix(tags.margin), schemas.get(key))
+    return [ToolCall(match["name"], arguments)], match.end()
+
+
+def _typed(text: str, schema: Any) -> Any:
+    """In tags, 7 and "7" look alike, and so do null and "null". Only the tool's schema tells them apart."""
+    types = _types(schema)
     for parse in (json.loads, ast.literal_eval):  # a template may print Python's `False`
         with suppress(*MALFORMED):
-            return json.loads(json.dumps(parse(text.strip())))
+            value = json.loads(json.dumps(parse(text.strip()), allow_nan=False))
+            if "string" not in types or (types - {"string"}) & JSON_TYPES[type(value)]:
+                return value
     return text
+
+
+def _types(schema: Any) -> set[str]:
+    """Return the JSON types that a schema allows, which are none if it does not say."""
+    if not isinstance(schema, dict):
+        return set()
+    declared = schema.get("type") or []
+    types = {declared} if isinstance(declared, str) else set(declared)
+    for option in (*schema.get("anyOf", ()), *schema.get("oneOf", ()), *schema.get("allOf", ())):
+        types |= _types(option)
+    for value in [schema["const"]] if "const" in schema else schema.get("enum", ()):
+        types |= JSON_TYPES[type(value)]
+    return types | {"null"} if schema.get("nullable") else types
 
 
 def _python(match: re.Match[str], parameters: Parameters) -> tuple[list[ToolCall], int]:
@@ -86,8 +132,8 @@ def _literal(node: ast.expr) -> Any:
 
 
 _FUNCTION = r"<tool_call>\s*<function=(?P<name>[^\s>]+)>(?P<body>.*?)</function>\s*</tool_call>"
-_PARAMETER = r"<parameter=([^\s>]+)>\n?(.*?)\n?</parameter>"
-_KEY_AND_VALUE = r"<arg_key>([^<]+)</arg_key>\s*<arg_value>(.*?)</arg_value>"
+_PARAMETER = ArgumentTags(r"<parameter=([^\s>]+)>", "</parameter>", "\n")
+_KEY_AND_VALUE = ArgumentTags(r"<arg_key>([^<]+)</arg_key>\s*<arg_value>", "</arg_value>", "")
 _DEEPSEEK = (
     rf"(<{BAR}tool▁calls▁begin{BAR}>)?<{BAR}tool▁call▁begin{BAR}>(function<{BAR}tool▁sep{BAR}>)?"
     rf"(?P<name>[^\s<]+)(<{BAR}tool▁sep{BAR}>|\s*```json\s*)"
@@ -105,3 +151,4 @@ READERS: dict[str, Reader] = {
     "LFM2": partial(_read, r"<\|tool_call_start\|>(?P<body>.*?)<\|tool_call_end\|>", _python),
     "OLMo": partial(_read, r"<function_calls>(?P<body>.*?)</function_calls>", _python),
 }
+TAGGED = (READERS["Qwen3-Coder"], READERS["GLM"])

@@ -1,8 +1,8 @@
 """A dialogue in which every turn of the assistant is trained on.
 
-A template that marks those turns, each whole and with its stop token, says itself which tokens count. With any other,
-each turn is encoded as generation would give it, after the prompt that generation would see. Turns share a sequence
-while each prompt continues the tokens before it, so a template that rewrites earlier turns gives several sequences.
+A template that marks those turns says itself which tokens count. With any other, each turn is encoded as generation
+would give it, after the prompt that generation would see. Turns share a sequence for as long as each prompt continues
+the tokens before it, so a template that rewrites earlier turns gives several sequences.
 """
 
 from collections.abc import Sequence
@@ -18,6 +18,10 @@ SPLIT = (
     "reasoning. Such a dialogue is trained on as several sequences, which takes longer; flows.data shows them."
 )
 UNPROMPTED = "Some dialogues open with a turn of the assistant that no prompt leads to. It is not trained on."
+PARTLY_MARKED = (
+    "data.train_on=all follows the chat template's own marks, which leave out reasoning or a stop token of some turns. "
+    "data.train_on=auto trains on those too."
+)
 
 
 class TokenSequence(NamedTuple):
@@ -36,15 +40,16 @@ def encode_last_turn(chat: Chat, prompt: Prompt, response: Response) -> list[Tok
     return [TokenSequence(start, end, [True] * len(end), 0 if isinstance(prompt, str) else len(prompt))]
 
 
-def encode_dialogue(chat: Chat, prompt: Prompt, response: Response) -> list[TokenSequence]:
+def encode_dialogue(chat: Chat, prompt: Prompt, response: Response, by_any_marks: bool = False) -> list[TokenSequence]:
+    """Marks that leave out reasoning or a stop token are followed only with `by_any_marks`."""
     if isinstance(prompt, str):
         return encode_last_turn(chat, prompt, response)
     messages = [*prompt, as_turn(response)]
-    marked = _as_marked(chat, messages) if chat.template and chat.template.marks_turns else None
+    marked = _as_marked(chat, messages, by_any_marks) if chat.template and chat.template.marks_turns else None
     return [marked] if marked else _turn_by_turn(chat, messages)
 
 
-def _as_marked(chat: Chat, messages: list[Message]) -> TokenSequence | None:
+def _as_marked(chat: Chat, messages: list[Message], by_any_marks: bool) -> TokenSequence | None:
     """Return None where the marks lose a part of a turn, or cannot tell one that is switched off from the others."""
     assert chat.template
     ids, mask = chat.template.marked(messages)
@@ -59,10 +64,12 @@ def _as_marked(chat: Chat, messages: list[Message]) -> TokenSequence | None:
         return None
     text = chat.template.finished(messages)
     require_calls(messages[-1], text)  # those of earlier turns were checked with the prompt
-    if any(lost_part(turn, text) for turn in turns if not is_switched_off(turn)):
-        return None
-    if not all(any(ids[at] in chat.stop_ids for at in run) for run in runs):
-        return None
+    trained_text = chat.tokenizer.decode([ids[at] for at in sorted(counted)])
+    hides_a_part = any(lost_part(turn, trained_text) for turn in turns if not is_switched_off(turn))
+    if hides_a_part or not all(any(ids[at] in chat.stop_ids for at in run) for run in runs):
+        if not by_any_marks:
+            return None
+        chat.notes.add(PARTLY_MARKED)
     first = min(counted)
     return TokenSequence(ids[:first], ids[first:], [at in counted for at in range(first, len(ids))], len(messages) - 1)
 

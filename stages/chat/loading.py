@@ -1,11 +1,13 @@
 """The `Chat` of a model's folder, under a run's settings."""
 
+import re
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from conf.errors import Refusal
 from conf.schema.data import DataConfig
+from conf.text_files import decoded
 from stages.chat.template import TemplateOptions
 from stages.chat.tokens import Chat
 from stages.model_files.folders import Model, load_tokenizer, model_folder
@@ -44,9 +46,11 @@ def template_text(given: str | None) -> str | None:
     try:
         if file.stat().st_size > MAX_TEMPLATE_BYTES:
             raise Refusal(f"data.chat_template: '{file}' has over {MAX_TEMPLATE_BYTES:,} bytes, which is the limit.")
-        text = read_json(file).get("chat_template") if file.suffix == ".json" else file.read_text("utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise Refusal(f"data.chat_template: '{file}' cannot be read as UTF-8 text: {error}") from None
+        text: Any = re.sub(r"\r\n?", "\n", decoded(file.read_bytes(), f"data.chat_template: '{file}'"))
+    except OSError as error:
+        raise Refusal(f"data.chat_template: '{file}' cannot be read: {error.strerror}.") from None
+    if file.suffix.lower() == ".json":
+        text = read_json(file).get("chat_template")
     if not isinstance(text, str) or "{{" not in text:
         raise Refusal(f"data.chat_template: '{file}' holds no Jinja template.")
     return text

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from stages.chat import Message, Unrenderable
-from stages.chat.call_formats import MALFORMED, READERS, Parameters, Reader, ToolCall
+from stages.chat.call_formats import MALFORMED, READERS, TAGGED, Parameters, Reader, ToolCall
 from stages.chat.reasoning import FIELDS, TAGS, left_open, reasoning_field
 from stages.chat.template import ASKED, CALL, TOOL, VALUE, called_function
 from stages.chat.tokens import Chat
@@ -38,13 +38,15 @@ class Replies:
     def read(self, context: Sequence[int], sampled: Sequence[int], tools: Sequence[Any] | None) -> Message:
         """With no `tools`, whatever looks like a call stays text. Its calls have no ids yet."""
         sampled = [token for token in sampled if token < len(self._tokenizer)]
-        if tools and getattr(self._tokenizer, "response_template", None):
-            reasoning, content, calls = self._by_transformers(context, sampled, tools)
-        else:
-            body = sampled[:-1] if sampled and sampled[-1] in self._chat.stop_ids else sampled
-            tail = [token for token in context[-PROMPT_TAIL:] if token < len(self._tokenizer)]
-            prompt, text = self._tokenizer.decode(tail), self._tokenizer.decode(body)
-            reasoning, content, calls = self._split(prompt, text, self._reader if tools else None, tools or ())
+        body = sampled[:-1] if sampled and sampled[-1] in self._chat.stop_ids else sampled
+        tail = [token for token in context[-PROMPT_TAIL:] if token < len(self._tokenizer)]
+        prompt, text = self._tokenizer.decode(tail), self._tokenizer.decode(body)
+        reasoning, content, calls = self._split(prompt, text, self._reader if tools else None, tools or ())
+        # transformers' patterns for tags would merge two arguments where a closing tag is missing.
+        if tools and getattr(self._tokenizer, "response_template", None) and self._reader not in TAGGED:
+            parsed = self._by_transformers(context, sampled, tools)
+            if parsed[2] or not calls:
+                reasoning, content, calls = parsed
         for frame in self._frames:
             content = content.replace(frame, "")
         message: Message = {"role": "assistant", "content": content}
@@ -99,5 +101,21 @@ class Replies:
 
 
 def _parameters(tools: Sequence[Any]) -> Parameters:
-    functions = map(called_function, tools)
-    return {function["name"]: (function.get("parameters") or {}).get("properties") or {} for function in functions}
+    schemas = {function["name"]: function.get("parameters") or {} for function in map(called_function, tools)}
+    return {
+        name: {key: _resolved(one, schema) for key, one in (schema.get("properties") or {}).items()}
+        for name, schema in schemas.items()
+    }
+
+
+def _resolved(schema: Any, root: dict[str, Any], depth: int = 4) -> Any:
+    """Follow the `$ref` by which pydantic names an enum or a model, also within a union."""
+    if not isinstance(schema, dict) or not depth:
+        return schema
+    if "$ref" in schema:
+        target: Any = root
+        for step in str(schema["$ref"]).split("/")[1:]:
+            target = target.get(step) if isinstance(target, dict) else None
+        return _resolved(target, root, depth - 1)
+    unions = [name for name in ("anyOf", "oneOf", "allOf") if name in schema]
+    return schema | {name: [_resolved(one, root, depth - 1) for one in schema[name]] for name in unions}

@@ -55,6 +55,7 @@ class Template:
         self._now = datetime.fromisoformat(options.time) if options.time else datetime.now()
         named = tokenizer.chat_template
         self.source: str = "\n".join(named.values()) if isinstance(named, dict) else named
+        self._reads_the_clock = self.reads("strftime_now")
 
     def reads(self, name: str) -> bool:
         return re.search(rf"\b{re.escape(name)}\b", self.source) is not None
@@ -103,24 +104,40 @@ class Template:
     def _render(self, messages: Sequence[Message], to_generate: bool, dialect: Dialect) -> str:
         return str(self._apply(messages, dialect, tokenize=False, add_generation_prompt=to_generate))
 
-    @cached_property
-    def _clock(self) -> str:
-        """Jinja that makes `strftime_now` give the run's own time, or nothing if the template has no use for it."""
-        if not self.reads("strftime_now"):
+    def _clock(self, args: dict[str, Any]) -> str:
+        """Return Jinja that makes `strftime_now` give the run's own time. A format may come from `args`."""
+        if not self._reads_the_clock:
             return ""
-        directives = re.findall(r"%[-_0^#]?[A-Za-z]", f"{self.source} {self.args}")
-        texts = {directive: self._now.strftime(directive) for directive in directives}
-        return FIXED_CLOCK.replace("DIRECTIVES", json.dumps(texts))
+        directives = re.findall(r"%[-_0^#]?[A-Za-z]", f"{self.source} {args}")
+        texts = {directive: self._now.strftime(directive) for directive in sorted(set(directives))}
+        return FIXED_CLOCK.replace("DIRECTIVES", json.dumps(texts, ensure_ascii=False))
+
+    @cached_property
+    def _wraps_tools(self) -> bool:
+        """Whether the template reads a tool as transformers describes one, with its schema under `function`."""
+        schema = {"name": TOOL, "description": VALUE, "parameters": {"type": "object", "properties": {}}}
+
+        def shows(tool: dict[str, Any]) -> bool:
+            options = {"tools": [tool], "tokenize": False, "add_generation_prompt": True}
+            return TOOL in self.probe(lambda messages: self._applied(messages, self._dialect, **options), ASKED)
+
+        return shows({"type": "function", "function": schema}) or not shows(schema)
 
     def _apply(self, messages: Sequence[Message], dialect: Dialect, **options: Any) -> Any:
         tools = messages[0].get("tools")
+        if tools and self._wraps_tools:
+            tools = list(map(_wrapped_tool, tools))
+        return self._applied(messages, dialect, tools=tools, **options)
+
+    def _applied(self, messages: Sequence[Message], dialect: Dialect, tools: Any, **options: Any) -> Any:
+        args = self.args | messages[0].get("chat_template_kwargs", {})
         try:
             return self._tokenizer.apply_chat_template(
                 [_in_dialect(message, dialect) for message in messages],
                 tools=tools,
-                chat_template=self._clock + self._tokenizer.get_chat_template(tools=tools),
+                chat_template=self._clock(args) + self._tokenizer.get_chat_template(tools=tools),
                 **options,
-                **self.args | messages[0].get("chat_template_kwargs", {}),
+                **args,
             )
         except (TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
             raise Unrenderable(f"the model's chat template refuses it: {error}") from None
@@ -138,6 +155,18 @@ def _in_dialect(message: Message, dialect: Dialect) -> Message:
     if dialect.content_in_parts:
         changed["content"] = [{"type": "text", "text": message["content"]}]
     return changed
+
+
+def _wrapped_tool(tool: Any) -> Any:
+    """LLaMA-Factory and OpenAI's older `functions` give a schema alone, and Anthropic's API renames a key of it."""
+    if (
+        not isinstance(tool, dict)
+        or "function" in tool
+        or not {"description", "parameters", "input_schema"} & set(tool)
+    ):
+        return tool
+    function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items() if key != "type"}
+    return {"type": "function", "function": function}
 
 
 def called_function(call: dict[str, Any]) -> dict[str, Any]:

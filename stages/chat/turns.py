@@ -5,7 +5,9 @@ turn in another way for generation. So the finished exchange is used only where 
 """
 
 import json
+import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from stages.chat import LOSS_SWITCHES, ROW_FIELDS, Message, Unrenderable
 from stages.chat.endings import Endings
@@ -13,12 +15,12 @@ from stages.chat.reasoning import FIELDS, TAGS, has_reasoning, left_open, reason
 from stages.chat.template import ANSWER, ASKED, CALL, Template, called_function
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+OF_TOOLS = ("functions", "function_calls", "tool_defs")  # fields that only some templates read
 OTHER_TEMPLATE = "data.chat_template names another"
 BUILT = (
     "The chat template does not write some responses as generation would: it hides their reasoning, or opens their "
     "turn in another way. They are trained on as generation prompt + response + end of turn; flows.data shows them."
 )
-NO_ARGUMENTS = f"The chat template leaves out arguments of tool calls, so they are not trained on ({OTHER_TEMPLATE})."
 REASONING_OFF = (
     "Some responses reason, although the generation prompt has closed the reasoning. "
     "If the model has a switch, such as enable_thinking, set it in data.template_args."
@@ -34,8 +36,7 @@ class Turns:
         body = next(self._as_rendered(messages, prompt, turn), None)
         if body is None:
             body = self._built(messages, prompt, turn)
-        if _lost_arguments(turn, body):
-            self._notes.add(NO_ARGUMENTS)
+        require_arguments(turn, body)
         ending = self._endings.of_calls if turn.get("tool_calls") else self._endings.of_answer
         if not body.endswith(ending.written):
             ending = self._endings.of_answer
@@ -43,7 +44,7 @@ class Turns:
 
     def check_prompt(self, messages: Sequence[Message]) -> None:
         """Each message's text is replaced by a probe, since a template may rightly edit it."""
-        self._template.prompt(messages)
+        rendered = self._template.prompt(messages)
         probes = [_as_probe(message, number) for number, message in enumerate(messages)]
         if not (shown := self._template.probe(self._template.prompt, probes)):
             return
@@ -58,11 +59,15 @@ class Turns:
         tools = [called_function(tool).get("name") for tool in messages[0].get("tools") or ()]
         if not all(str(name) in shown for name in tools if name):
             raise _no_place_for("tools")
+        for message in messages:
+            require_arguments(message, rendered)
 
     def note_unread_fields(self, messages: Sequence[Message]) -> None:
         known = ("role", "content", "tool_calls", "tool_call_id", "id", *LOSS_SWITCHES, *FIELDS, *ROW_FIELDS)
         for name in {name for message in messages for name in message if name not in known}:
             if not self._template.reads(name):
+                if name in OF_TOOLS and any(message.get(name) for message in messages):
+                    raise _no_place_for(name)
                 self._notes.add(f"Messages have the field {name[:40]!r}, which the chat template does not read.")
         for role in {message["role"] for message in messages} - set(ROLES):
             if not self._template.reads(role):
@@ -142,13 +147,32 @@ def lost_part(turn: Message, text: str) -> bool:
 def require_calls(turn: Message, text: str) -> None:
     if not all(called_function(call)["name"] in text for call in turn.get("tool_calls") or ()):
         raise _no_place_for("tool_calls")
+    require_arguments(turn, text)
 
 
-def _lost_arguments(turn: Message, text: str) -> bool:
-    """By their names, since a template may quote or escape their values."""
-    given = [called_function(call).get("arguments") or {} for call in turn.get("tool_calls") or ()]
-    names = [name for one in given for name in (json.loads(one) if isinstance(one, str) else one)]
-    return not all(name in text for name in names if name.isascii() and name.isidentifier())
+def require_arguments(turn: Message, text: str) -> None:
+    """Refuse a turn whose calls have arguments that are not in `text`."""
+    for function in map(called_function, turn.get("tool_calls") or ()):
+        arguments = function.get("arguments") or {}
+        if not all(word in text for word in _words(json.loads(arguments) if isinstance(arguments, str) else arguments)):
+            raise Unrenderable(
+                f"the model's chat template leaves out arguments of its call of {function['name'][:40]!r} "
+                f"({OTHER_TEMPLATE})"
+            )
+
+
+def _words(value: Any) -> Iterator[str]:
+    """Yield a plain word of each name and value, which survives however a template quotes or escapes them."""
+    if isinstance(value, dict):
+        for name, item in value.items():
+            if item is not None:
+                yield from _words([name, item])
+    elif isinstance(value, list):
+        for item in value:
+            yield from _words(item)
+    elif isinstance(value, str | int) and not isinstance(value, bool):
+        word = re.search("[A-Za-z0-9]+", str(value))
+        yield word[0] if word else ""
 
 
 def _short(messages: Sequence[Message]) -> list[Message]:

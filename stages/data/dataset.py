@@ -101,8 +101,9 @@ def _dialogue_batch(tokenizer: Tokenizer, examples: list[Example]) -> Batch:
 def _encoded_dialogues(chat: Chat, examples: list[Example]) -> list[tuple[int, TokenSequence, Prompt, str]]:
     """Each sequence, with the number of its example, and its last turn's prompt and text."""
     encoded: list[tuple[int, TokenSequence, Prompt, str]] = []
-    for number, (prompt, (response,), _, every_turn) in enumerate(examples):
-        *earlier, last = (encode_dialogue if every_turn else encode_last_turn)(chat, prompt, response)
+    for number, (prompt, (response,), _, every_turn, by_any_marks) in enumerate(examples):
+        encode = partial(encode_dialogue, by_any_marks=by_any_marks) if every_turn else encode_last_turn
+        *earlier, last = encode(chat, prompt, response)
         for sequence in earlier:
             before, answer = without_answer(prompt[: sequence.last_turn + 1])
             encoded.append((number, sequence, before, _as_text(chat, before, answer or "")))

@@ -4,9 +4,7 @@ import bz2
 import codecs
 import gzip
 import io
-import json
 import lzma
-import re
 import zlib
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
@@ -15,7 +13,8 @@ from typing import IO, Any
 
 from conf.errors import Refusal
 from conf.schema.data import DataConfig
-from conf.text_files import CODE_PAGES, UNICODE, detect_encoding, encoding_sample
+from conf.text_files import line_ends, marked_encoding, undecodable
+from stages.data.columns import arrow_rows
 from stages.data.expansion import check_arrow, check_batches, check_packed, check_parquet
 from stages.data.json_files import looks_like_json, read_json
 from stages.data.rows import Origin, Rows, bounded_lines
@@ -61,22 +60,6 @@ def read_file(file: Path, settings: DataConfig, names: Collection[str], origin: 
         raise Refusal(f"{origin.name} cannot be read: {getattr(error, 'strerror', None) or error}.") from error
 
 
-def arrow_rows(batches: Iterable[Any], origin: Origin) -> Rows:
-    """Lists stay lists, and what JSON has no type for, such as a date or a decimal, becomes text."""
-    origin.unit, number = "row", 1
-    for batch in batches:
-        rows = batch.to_pylist()
-        types = " ".join(str(kind) for kind in batch.schema.types)
-        if any(kind in types for kind in ("binary", "time", "date", "decimal", "duration", "map", "extension")):
-            rows = json.loads(json.dumps(rows, default=_as_text))
-        yield from enumerate(rows, number)
-        number += len(rows)
-
-
-def _as_text(value: Any) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-
-
 def _read_columns(file: Path, opened: Callable[[], IO[bytes]], magic: bytes, origin: Origin) -> Rows:
     import pyarrow
     import pyarrow.parquet
@@ -107,11 +90,15 @@ def _read_columns(file: Path, opened: Callable[[], IO[bytes]], magic: bytes, ori
 def _read_text(
     opened: Callable[[], IO[bytes]], by_suffix: str | None, settings: DataConfig, names: Collection[str], origin: Origin
 ) -> Rows:
-    encoding = settings.encoding or _guess_encoding(opened, origin)
+    with opened() as content:
+        encoding = marked_encoding(content.read(4)) or settings.encoding or "utf-8"
     try:
         "".encode(encoding)
     except (LookupError, ValueError):
         raise Refusal(f"data.encoding is '{encoding}', which is no encoding. Try utf-8 or cp1252.") from None
+
+    if encoding == "utf-8":
+        _require_text(opened, origin)
 
     def as_text() -> IO[str]:
         return io.TextIOWrapper(opened(), encoding)  # every kind of line end becomes LF
@@ -129,32 +116,36 @@ def _read_text(
         with as_text() as text:
             yield from read_json(text, head, origin) if kind == "json" else _read_lines(text, origin)
     except UnicodeError:
-        line = _undecodable_line(opened, encoding)
-        raise origin.refusal(line, f"it is not {encoding}. Fix the line, or name the file's data.encoding") from None
+        raise Refusal(
+            f"{origin.name}, {_first_bad_byte(opened, encoding)}. Save the file as UTF-8, or name its data.encoding, "
+            "such as cp1252 for a Western spreadsheet."
+        ) from None
 
 
-def _guess_encoding(opened: Callable[[], IO[bytes]], origin: Origin) -> str:
+def _require_text(opened: Callable[[], IO[bytes]], origin: Origin) -> None:
+    """Zero bytes are valid UTF-8, but a text has few."""
     with opened() as content:
-        sample = encoding_sample(content)
-    encoding = detect_encoding(sample, UNICODE + CODE_PAGES)
-    text = sample.decode(encoding, "replace")
-    if text.count("\0") > max(len(text) // 16, 4):
-        raise Refusal(f"{origin.name} is neither text nor Parquet. Save it as JSON Lines, CSV or Parquet.")
-    if encoding in CODE_PAGES and (shown := re.search(".{0,20}[^\0-\x7f].{0,20}", text)):
-        note = f"{origin.name} is not UTF-8, and was read as {encoding}: {shown[0]!r}. data.encoding names another."
-        origin.notes.append(note)
-    return encoding
+        head = content.read(2**18)
+    if head.count(0) > max(len(head) // 16, 1):
+        line = 1 + line_ends(head.partition(b"\0")[0].decode(errors="replace"))
+        raise Refusal(
+            f"{origin.at(line)}: the byte 0x00 shows that it is neither text nor Parquet. Save it as JSON Lines, "
+            "CSV or Parquet. For UTF-16 with no byte-order mark, set data.encoding=utf-16-le or utf-16-be."
+        )
 
 
-def _undecodable_line(opened: Callable[[], IO[bytes]], encoding: str) -> int:
-    line = 1
+def _first_bad_byte(opened: Callable[[], IO[bytes]], encoding: str) -> str:
+    lines, decoder = 0, io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
     with opened() as content:
         try:
-            for text in codecs.iterdecode(iter(partial(content.read, 2**20), b""), encoding):
-                line += text.count("\n")
-        except UnicodeError as error:
-            line += getattr(error, "object", b"")[: getattr(error, "start", 0)].count(b"\n")
-    return line
+            while block := content.read(2**20):
+                lines += decoder.decode(block).count("\n")
+            decoder.decode(b"", final=True)
+        except UnicodeDecodeError as error:
+            return undecodable(error, encoding, lines)
+        except UnicodeError:  # the codec wants a byte-order mark
+            pass
+    return f"line 1: it does not begin as {encoding} does"
 
 
 def _read_lines(text: IO[str], origin: Origin) -> Rows:

@@ -15,6 +15,7 @@ from stages.data.rows import (
     Origin,
     Rows,
     bounded_lines,
+    checked_size,
     nests_too_deep,
 )
 
@@ -42,7 +43,7 @@ def read_json(text: IO[str], head: str, origin: Origin) -> Rows:
     if not by_line and first.startswith("{") and HOLDS_ROWS.search(head):
         if (held := _one_object(text, origin)) is not None:
             origin.unit = "row"
-            return enumerate((BadRow(TOO_DEEP) if nests_too_deep(row) else row for row in held), 1)
+            return enumerate((BadRow(TOO_DEEP) if nests_too_deep(row) else checked_size(row) for row in held), 1)
         text.seek(0)
     rows = _lines(text, origin) if by_line else _values(text, origin)
     start = list(islice(rows, 2))

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from conf.errors import Refusal
 from conf.schema.data import DataConfig
-from stages.chat import Response, content_of, is_switched_off
+from stages.chat import Response, as_turn, content_of, is_switched_off
 from stages.chat.dialogues import trained_turns
 from stages.data import messages
+from stages.data.columns import without_filler
 from stages.data.messages import Content, as_content, as_text
 from stages.data.rows import BadRow, Origin, Rows, folded
 from stages.data.tables import NUMBER
@@ -20,6 +21,11 @@ PROMPTS = (("prompt",), (*DIALOGUES, "instruction", "question", "query", "proble
 RESPONSES = (("completion",), ("response", "output"), ("solution",), ("answer",), ("chosen",), ("messages",))
 OTHERS = ("rejected", "system", "history", "tools", "context", "score", "label", "ground_truth", "reward_model")
 ZERO_LABEL = "Completions whose 'label' is 0 are trained on. Only a 'label' of false marks one not to learn."
+# The sides of a pair in LLaMA-Factory's and ms-swift's files.
+OTHER_SIDES = (
+    *(("chosen_messages", "rejected_messages"), ("messages", "rejected_messages")),
+    *(("response", "rejected_response"), ("messages", "rejected_response")),
+)
 COLUMNAR = ("Parquet", "Arrow", "hub data set")
 KNOWN = frozenset(chain(*PROMPTS, *RESPONSES, OTHERS))
 
@@ -29,6 +35,7 @@ class Example(NamedTuple):
     responses: tuple[Response, ...]  # none, a completion, or the chosen and the rejected one
     row: dict[str, Any]  # the other columns
     every_turn: bool = False  # whether the assistant's turns in `prompt` are trained on too
+    by_any_marks: bool = False  # whether the template's marks are followed even where they leave out a part of a turn
 
 
 def column_names(settings: DataConfig) -> frozenset[str]:
@@ -71,8 +78,7 @@ class Layout:
             if not self.response:
                 raise self._refusal("has no column that is known to hold a response", "data.response_key")
         elif not self.ranked and (kind == "pairs" or not (self.prompt or self.response)):
-            sides = [self._find(settings.chosen_key), self._find(settings.rejected_key)]
-            self.sides = tuple(side for side in sides if side)
+            self.sides = self._side_columns()
             if len(self.sides) < 2 and kind == "pairs":
                 fix = "data.chosen_key and data.rejected_key, or data.pair_by and data.prefer,"
                 raise self._refusal(f"lacks the columns {settings.chosen_key!r} and {settings.rejected_key!r}", fix)
@@ -82,6 +88,8 @@ class Layout:
         if kind == "completions" and not (self.response or is_whole):
             raise self._refusal("has no column that is known to hold the completion", "data.response_key")
         self.alpaca = self.prompt == "instruction"
+        if self.sides and self.sides[0] == self.prompt:  # the dialogue ends with the chosen response
+            self.prompt = None
         style = " (Alpaca)" if self.alpaca else ""
         parts = [f"prompt in {self.prompt!r}{style}" if self.prompt else "no prompt column"]
         parts += [f"response in {name!r}" for name in (self.response, *self.sides) if name]
@@ -91,7 +99,7 @@ class Layout:
         messages.require_text_only(row, "it")
         given = row
         if self.origin.format in COLUMNAR:
-            row = messages.without_nulls(row)
+            row = without_filler(row)
         prompt = self._prompt(row)
         responses: tuple[Response, ...] = ()
         rest = {name: value for name, value in given.items() if name != self.prompt}
@@ -109,11 +117,16 @@ class Layout:
                 prompt, completion = self._completion(prompt, answer, row, is_apart)
                 prompt, every_turn = self._with_trained_turns(prompt, given_turns if is_apart else 0)
                 responses = (completion,)
+                earlier = (
+                    [prompt[at] for at in trained_turns(prompt)] if every_turn and isinstance(prompt, list) else []
+                )
+                messages.require_whole_weights([*earlier, as_turn(completion)])
             elif answer is not None:
                 rest.setdefault("completion", content_of(answer) or answer)
         if not responses and not (prompt.strip() if isinstance(prompt, str) else prompt[-1]["content"].strip()):
             raise BadRow(f"it has no prompt in {self.prompt!r}" if self.prompt else "its two sides share no prompt")
-        return Example(messages.with_settings(prompt, row, self.settings), responses, rest, every_turn)
+        prompt = messages.with_settings(prompt, row, self.settings)
+        return Example(prompt, responses, rest, every_turn, by_any_marks=self.settings.train_on == "all")
 
     def paired(self, rows: Rows) -> Rows:
         """For each group of rows, the best one with its own response and the worst one's."""
@@ -143,14 +156,25 @@ class Layout:
 
     def _prompt(self, row: dict[str, Any]) -> Content:
         prompt = as_content(_get(row, self.prompt), self.prompt or "")
-        if not (self.alpaca and isinstance(prompt, str)):
-            return prompt
         history = row.get("history") or []
-        if not isinstance(history, list) or not all(isinstance(turn, list) and len(turn) == 2 for turn in history):
+        if isinstance(history, str) and history.lstrip().startswith("["):  # a table's cell
+            history = messages.parsed_literal(history)
+        is_pairs = isinstance(history, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in history)
+        if not isinstance(prompt, str) or not (self.alpaca or (prompt and history and is_pairs)):
+            return prompt
+        if not is_pairs:
             raise BadRow("'history' is not a list of [instruction, response]")
-        asked = "\n".join(filter(None, [prompt, as_text(row.get("input") or row.get("context"), "input")]))
-        turns = [as_text(text, "history") for text in chain(*history)] + [asked]
+        if self.alpaca:
+            prompt = "\n".join(filter(None, [prompt, as_text(row.get("input") or row.get("context"), "input")]))
+        turns = [as_text(text, "history") for text in chain(*history)] + [prompt]
         return [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(turns)]
+
+    def _side_columns(self) -> tuple[str, ...]:
+        named = self.settings.chosen_key, self.settings.rejected_key
+        for names in [named, *OTHER_SIDES] if named == ("chosen", "rejected") else [named]:
+            if len(found := [column for name in names if (column := self._find(name))]) == 2:
+                return tuple(found)
+        return ()
 
     def _dialogue(self, content: Content) -> Content:
         is_whole = self.kind == "completions" and self.settings.train_on != "last"
@@ -180,13 +204,19 @@ class Layout:
         chosen, rejected = as_content(values[0], "chosen"), as_content(values[1], "rejected")
         if not chosen or not rejected:
             raise BadRow(f"it has no {'rejected' if chosen else 'chosen'} response")
+        if self.sides and self.sides[0] in DIALOGUES and self.sides[1] == "rejected_response":
+            rejected = [
+                *messages.as_messages(chosen)[:-1],
+                *(rejected if isinstance(rejected, list) else [as_turn(rejected)]),
+            ]
         return chosen, rejected
 
     def _completion(
         self, prompt: Content, answer: Response | None, row: dict[str, Any], is_apart: bool
     ) -> tuple[Content, Response]:
-        if self.response != "label" and folded(row.get("label")) == "false":
-            raise BadRow("its 'label' is false, which marks a completion not to learn")
+        for name in ("label", "kto_tag"):
+            if self.response != name and folded(row.get(name)) == "false":
+                raise BadRow(f"its {name!r} is false, which marks a completion not to learn")
         if row.get("label") in (0, "0") and "completion" in row and ZERO_LABEL not in self.origin.notes:
             self.origin.notes.append(ZERO_LABEL)
         if self.response and is_apart:

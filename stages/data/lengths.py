@@ -95,7 +95,7 @@ class Screen:
 
     def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
         self._tokenizer, self._limits = tokenizer, limits
-        self._overheads: dict[tuple[tuple[str, ...], bool], float] = {}
+        self._overheads: dict[tuple[tuple[str, ...], tuple[bool, bool]], float] = {}
         self._unembedded: list[str] | None = None
 
     def at_most(self, example: Example) -> Counts | None:
@@ -110,7 +110,7 @@ class Screen:
         elif not _is_plain(prompt, responses, example.every_turn):
             return None
         else:
-            form = tuple(message["role"] for message in prompt), example.every_turn
+            form = tuple(message["role"] for message in prompt), (example.every_turn, example.by_any_marks)
             if form not in self._overheads:
                 self._overheads[form] = self._tokenizer.apply(template_overhead, *form, bool(responses), self._limits)
             texts, overhead = [message["content"] for message in prompt], self._overheads[form]
@@ -134,17 +134,19 @@ def _bytes(text: str) -> int:
     return max(len(form.encode(errors="replace")) for form in (text, unicodedata.normalize("NFKC", text)))
 
 
-def template_overhead(chat: Chat, roles: tuple[str, ...], every_turn: bool, finished: bool, limits: Limits) -> float:
+def template_overhead(
+    chat: Chat, roles: tuple[str, ...], trained: tuple[bool, bool], finished: bool, limits: Limits
+) -> float:
     """The bytes that the template adds to these turns; infinite where it refuses them or repeats their text."""
 
     def added(text: str) -> float:
         turns = [{"role": role, "content": text} for role in roles]
         if isinstance(
-            token_counts(chat, [Example(turns, (text,) if finished else (), {}, every_turn)], limits)[0], BadRow
+            token_counts(chat, [Example(turns, (text,) if finished else (), {}, *trained)], limits)[0], BadRow
         ):
             return math.inf
         whole = chat.prompt_text(turns) + ("".join(chat.response_text(turns, text)) if finished else "")
-        longest = max(whole, chat.finished_text(turns, text), key=len) if limits.scored or every_turn else whole
+        longest = max(whole, chat.finished_text(turns, text), key=len) if limits.scored or any(trained) else whole
         texts = len(roles) + 1 if finished else len(roles)
         return len(longest.encode()) - len(text) * texts
 
@@ -213,7 +215,7 @@ def _exchanges(chat: Chat, examples: list[Example], limits: Limits) -> list[list
     sides = [encode(prompts, side) for side in zip(*(one.responses for one in single), strict=True)]
     rows = zip(*sides or [[(ids, []) for ids in chat.encode_prompts(prompts)]], strict=True)
     return [
-        [sequence[:2] for sequence in encode_dialogue(chat, one.prompt, *one.responses)]
+        [sequence[:2] for sequence in encode_dialogue(chat, one.prompt, one.responses[0], one.by_any_marks)]
         if one.every_turn
         else list(next(rows))
         for one in examples

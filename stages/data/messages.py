@@ -1,23 +1,27 @@
 """A cell's value as text or as chat messages, whichever system wrote it."""
 
+import ast
 import json
 import re
 import unicodedata
+from contextlib import suppress
 from os.path import commonprefix
 from typing import Any
 
 from conf.schema.data import DataConfig
-from stages.chat import Message, Response
+from stages.chat import LOSS_SWITCHES, Message, Response, is_switched_off
 from stages.chat.dialogues import trained_turns
-from stages.chat.reasoning import FIELDS, reasoning_field
+from stages.chat.reasoning import FIELDS, TAGS, reasoning_field
 from stages.chat.template import RESERVED, called_function
 from stages.data.rows import BadRow
 
 Content = str | list[Message]
 
-ROLES = {"human": "user", "observation": "tool"} | dict.fromkeys(
-    ("gpt", "bot", "ai", "model", "function_call"), "assistant"
-)
+ROLES = {"human": "user"} | dict.fromkeys(("gpt", "bot", "ai", "model"), "assistant")
+ROLES |= dict.fromkeys(("observation", "tool_response", "function_response", "function"), "tool")
+CALLING_ROLES = ("function_call", "tool_call")  # in ShareGPT and ms-swift, the content of such a turn is its calls
+TOOL_COLUMNS = ("tools", "functions", "tool_defs", "tool_definitions", "available_tools")
+WRAPPED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 TEXT_PARTS, REASONING_PARTS = (None, "text", "input_text", "output_text"), ("thinking", "reasoning")
 DECOMPOSED = re.compile("[\u0300-\u036f\u1160-\u11ff\u3099\u309a]")  # accents and syllables, as macOS stores them
@@ -29,7 +33,7 @@ def as_content(value: Any, column: str) -> Content:
     if isinstance(value, dict):
         return [_message(value, column)]
     if isinstance(value, list):
-        return [_message(item, column) for item in value] or ""
+        return _messages(value, column) or ""
     return as_text(value, column)
 
 
@@ -102,29 +106,24 @@ def with_settings(prompt: Content, row: dict[str, Any], settings: DataConfig) ->
         else:
             prompt = [*prompt[:-1], {**prompt[-1], "content": template.replace("{prompt}", prompt[-1]["content"])}]
     system = _system_text(row.get("system")) or settings.system_prompt or ""
-    if isinstance(prompt, str) and (not (system or settings.as_chat) or not prompt or TEMPLATED.match(prompt)):
+    tools = _tools(row, strictly=isinstance(prompt, str))
+    is_chat = system or tools or settings.as_chat
+    if isinstance(prompt, str) and (not is_chat or not prompt or TEMPLATED.match(prompt)):
         return prompt
     messages = as_messages(prompt)
     if system and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system}, *messages]
     of_row = {
-        "tools": _tools(row.get("tools")),
+        "tools": tools or _tools({"tools": messages[0].get("tools")}, strictly=False),
         "chat_template_kwargs": _template_args(row.get("chat_template_kwargs")),
     }
     of_row = {name: value for name, value in of_row.items() if value}
     return [messages[0] | of_row, *messages[1:]] if of_row else messages
 
 
-def without_nulls(value: Any) -> Any:
-    """Parquet gives every row the keys of all rows."""
-    if isinstance(value, dict):
-        return {key: without_nulls(item) for key, item in value.items() if item is not None}
-    return [without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
 def _system_text(system: Any) -> str:
     if isinstance(system, list):  # as Anthropic's API takes it
-        return _from_parts(system, "system")["content"]
+        return str(_from_parts(system, "system")["content"])
     return as_text(system, "system") if isinstance(system, str) else ""
 
 
@@ -136,14 +135,29 @@ def _parsed(value: Any, name: str) -> Any:
         raise BadRow(f"{name!r} is not JSON") from None
 
 
-def _tools(tools: Any) -> list[dict[str, Any]] | None:
-    """Anything but schemas is an ordinary column, for the reward."""
-    tools = _parsed(tools, "tools")
-    tools = [tools] if isinstance(tools, dict) else tools
-    if not isinstance(tools, list):
-        return None
-    schemas = [_parsed(tool, "tools") for tool in tools]
-    return schemas if all(isinstance(schema, dict) for schema in schemas) else None
+def _tools(fields: dict[str, Any], strictly: bool) -> list[dict[str, Any]]:
+    """Return the schemas of a row's tools. Anything else under those names is an ordinary column, for the reward.
+
+    With `strictly`, and under other names than `tools`, an object must look like a function's schema.
+    """
+    found: list[dict[str, Any]] = []
+    for name in (name for name in TOOL_COLUMNS if fields.get(name)):
+        try:
+            given = _parsed(fields[name], name)
+            schemas = [_parsed(tool, name) for tool in (given if isinstance(given, list) else [given])]
+        except BadRow:
+            if strictly:
+                continue
+            raise
+        is_lenient = name == "tools" and not strictly
+        if all(isinstance(schema, dict) and (is_lenient or _is_a_function(schema)) for schema in schemas):
+            found += [schema for schema in schemas if schema not in found]
+    return found
+
+
+def _is_a_function(schema: dict[str, Any]) -> bool:
+    is_described = any(key in schema for key in ("description", "parameters", "input_schema"))
+    return isinstance(schema.get("function"), dict) or ("name" in schema and is_described)
 
 
 def _template_args(args: Any) -> dict[str, Any]:
@@ -157,17 +171,48 @@ def _template_args(args: Any) -> dict[str, Any]:
     return {name: value for name, value in args.items() if value is not None}
 
 
-def _message(item: Any, column: str) -> Message:
+def _messages(items: list[Any], column: str) -> list[Message]:
+    """As in ms-swift, a turn that holds only calls belongs to the assistant's turn just before it."""
+    messages: list[Message] = []
+    for item in items:
+        message = _message(item, column)
+        if not (messages and messages[-1]["role"] == "assistant" and _role(item, column) in CALLING_ROLES):
+            messages.append(message)
+            continue
+        before = messages.pop()
+        if bool(is_switched_off(before)) != bool(is_switched_off(message)):
+            raise BadRow(f"a turn in {column!r} is switched off only in part: its text and its calls are one turn")
+        calls = [*before.get("tool_calls", ()), *message["tool_calls"]]
+        messages.append(message | before | {"content": before["content"] + message["content"], "tool_calls": calls})
+    return messages
+
+
+def _role(item: Any, column: str) -> str:
     role = item.get("role") or item.get("from") if isinstance(item, dict) else None
     if not isinstance(role, str):
         raise BadRow(f"{column!r} holds {json.dumps(item)[:40]}, where a message with a role and content should be")
-    content = next((item[key] for key in ("content", "value", "refusal") if item.get(key) is not None), None)
     role = role.strip().lower()
+    spelt = role.replace("-", "_")
+    return spelt if spelt in CALLING_ROLES else ROLES.get(spelt, role)
+
+
+def _message(item: Any, column: str) -> Message:
+    role = _role(item, column)
+    content = next((item[key] for key in ("content", "value", "refusal") if item.get(key) is not None), None)
     more = {
         key: value
         for key, value in item.items()
         if key not in ("role", "content", "from", "value") and value is not None
     }
+    if role in CALLING_ROLES:
+        role = "assistant"
+        if not (more.get("tool_calls") or more.get("function_call")):
+            content, more["tool_calls"] = _text_and_calls(content, column)
+    elif role == "tool" and isinstance(content, dict):
+        content = json.dumps(content, ensure_ascii=False)
+    if isinstance(content, list) and content:
+        parts = _from_parts(content, column)
+        content, more = parts.pop("content"), parts | more
     if more:
         require_text_only(more, f"a message in {column!r}")
         more |= _calls(more, column)
@@ -179,8 +224,49 @@ def _message(item: Any, column: str) -> Message:
                 )
     if (content in (None, []) or content != content) and not (more.get("tool_calls") or reasoning_field(more)):
         raise BadRow(f"a message in {column!r} has no content")
-    text = _from_parts(content, column) if isinstance(content, list) else {"content": as_text(content, column)}
-    return {"role": ROLES.get(role, role), **text, **more}
+    return {"role": role, "content": as_text(None if content == [] else content, column), **more}
+
+
+def require_whole_weights(turns: list[Message]) -> None:
+    """Refuse a turn that asks to count more or less than the others."""
+    for turn in turns:
+        for name in (*LOSS_SWITCHES, "loss_scale"):
+            if turn.get(name, 1) not in ((0, 1) if name in LOSS_SWITCHES else (1,)):
+                given = json.dumps(turn[name])[:40]
+                raise BadRow(
+                    f"a turn has {given} as its {name!r}, and a turn counts whole or, with 'weight' 0, not at all"
+                )
+
+
+def _text_and_calls(content: Any, column: str) -> tuple[str, list[Any]]:
+    """Read a turn that is a call or a list of calls. As in LLaMA-Factory, reasoning or text may come before them."""
+    text, written = "", [content]
+    if isinstance(content, str) and content.lstrip()[:1] not in ("{", "["):
+        reasoning, closing, rest = content.partition(TAGS[0].closing)
+        text, rest = (reasoning + closing, rest) if closing else ("", content)
+        if written := WRAPPED_CALL.findall(rest):
+            text = (text + WRAPPED_CALL.sub("", rest)).rstrip()
+        written = written or [rest]
+    calls = []
+    for value in map(parsed_literal, written):
+        calls += value if isinstance(value, list) else [value]
+    if not calls or not all(isinstance(call, dict) for call in calls):
+        shown = json.dumps(content)[:60]
+        raise BadRow(f"a function_call or tool_call in {column!r} holds {shown}, where calls in JSON should be")
+    return text, [call if "function" in call else _as_tool_call(call) for call in calls]
+
+
+def parsed_literal(value: Any) -> Any:
+    """Return the value that a text holds as JSON or, as ms-swift allows, as a Python literal. Else return the text."""
+    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return json.loads(json.dumps(parse(value.strip())))
+    return value
+
+
+def _as_tool_call(call: dict[str, Any]) -> dict[str, Any]:
+    function = {name: value for name, value in call.items() if name not in ("id", "type")}
+    return {"id": call.get("id"), "type": "function", "function": function}
 
 
 def _calls(fields: dict[str, Any], column: str) -> dict[str, Any]:
@@ -193,21 +279,28 @@ def _calls(fields: dict[str, Any], column: str) -> dict[str, Any]:
         is_object = isinstance(call, dict) and isinstance(call.get("function") or call, dict)
         if not is_object or not isinstance(name := called_function(call).get("name"), str):
             raise BadRow(f"a message in {column!r} has {json.dumps(call)[:40]}, where a call with a name should be")
-        if not isinstance(_parsed(called_function(call).get("arguments") or {}, "arguments"), dict):
+        function = called_function(call)
+        misplaced = [key for key in ("parameters", "args", "input") if function.get(key)]
+        if misplaced and not function.get("arguments"):
+            raise BadRow(f"its call of {name[:40]!r} has {misplaced[0]!r}, where 'arguments' should be")
+        if not isinstance(_parsed(function.get("arguments") or {}, "arguments"), dict):
             raise BadRow(f"the 'arguments' of its call of {name[:40]!r} are not a JSON object")
     return {"tool_calls": [{key: value for key, value in call.items() if value is not None} for call in calls]}
 
 
-def _from_parts(parts: list[Any], column: str) -> dict[str, str]:
-    """A message's `content`, and its reasoning if some parts hold that."""
-    fields = {"content": ""}
+def _from_parts(parts: list[Any], column: str) -> dict[str, Any]:
+    """Return a message's `content`, and its reasoning and calls if some parts hold those."""
+    fields: dict[str, Any] = {"content": ""}
     for part in parts:
         part = part if isinstance(part, dict) else {"text": part}
         kind = part.get("type")
+        if kind == "tool_call":
+            fields["tool_calls"] = fields.get("tool_calls", []) + _text_and_calls(part.get("value"), column)[1]
+            continue
         if kind not in (*TEXT_PARTS, *REASONING_PARTS):
             raise BadRow(f"a message in {column!r} has a part of type {kind!r}, and Rota trains on text only")
         require_text_only(part, f"a message in {column!r}")
-        text = next((part[key] for key in ("text", kind) if part.get(key) is not None), None)
+        text = next((part[key] for key in ("text", kind, "value") if part.get(key) is not None), None)
         if text is None:
             raise BadRow(f"a message in {column!r} has a part with no 'text': {json.dumps(part)[:40]}")
         name = "content" if kind in TEXT_PARTS else FIELDS[0]

@@ -2,19 +2,22 @@
 
 import json
 import sys
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
+from conf.errors import Refusal
 from conf.schema import Config
 from stages.batch import Batch
+from stages.chat import Unrenderable
 from stages.chat.tokens import Chat
 from stages.data.dataset import Dataset, load_dataset
 from stages.data.layouts import Example
 from stages.data.lengths import token_models
+from stages.data.messages import as_messages
 
 RESPONSES = {"prompts": (), "completions": ("completion",), "pairs": ("chosen", "rejected")}
 ID_COLUMNS = {"prompts": (), "completions": ("response_ids",), "pairs": ("chosen_ids", "rejected_ids")}
@@ -23,17 +26,49 @@ TOKENS_SHOWN = 200
 ROWS_SHOWN, FILES_SHOWN, ROWS_MEASURED, CHARACTERS_SHOWN, BLOCK = 3, 10, 10_000, 1000, 1024
 
 
-def print_preview(config: Config) -> None:
+ToolsOf = Callable[[dict[str, Any]], list[dict[str, Any]]]  # the schemas of the tools in the rollout of a row
+
+
+@dataclass(frozen=True, eq=False)
+class WithTools(Dataset):
+    """The prompts as a rollout of several turns begins them: as messages, with its tools in place of the row's."""
+
+    tools_of: ToolsOf
+
+    def examples(self, indices: Sequence[int] | np.ndarray) -> list[Example]:
+        examples = []
+        for example in super().examples(indices):
+            first, *rest = as_messages(example.prompt)
+            first = {name: value for name, value in first.items() if name != "tools"}
+            if tools := self.tools_of(example.row):
+                first["tools"] = tools
+            examples.append(example._replace(prompt=[first, *rest]))
+        return examples
+
+
+def print_preview(config: Config, tools_of: ToolsOf | None = None) -> None:
     runtime, model = config.runtime, next(iter(token_models(config)), None)
     tokenizer = model.path if model else None
     held_out = runtime.eval_data_path or next(iter(runtime.eval_sets.values()), None)
     config = replace(config, runtime=replace(runtime, eval_data_path=held_out))
     data = load_dataset(config, model, held_out=bool(held_out and not runtime.data_path))
+    if tools_of:
+        data = WithTools(**vars(data), tools_of=tools_of)
+        if data.tokenizer and (fault := data.tokenizer.apply(_fault_of, data.examples([0])[0])):
+            raise Refusal(f"The settings under `rollout` cannot work with this model: {fault}.")
     for note in data.notes:
         print(note, file=sys.stderr)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     for line in as_json_lines(data) if config.data.preview == "jsonl" else summary(data, tokenizer):
         print(line)
+
+
+def _fault_of(chat: Chat, example: Example) -> str | None:
+    try:
+        chat.check(example.prompt, [])
+    except Unrenderable as error:
+        return str(error)
+    return None
 
 
 def as_json_lines(data: Dataset) -> Iterator[str]:

@@ -44,6 +44,17 @@ def bounded_lines(text: IO[str], origin: Origin) -> Iterator[str]:
         yield line.removeprefix("\ufeff")  # joined files have a mark each
 
 
+def checked_size(row: Any) -> Any:
+    """Return a row that was not read as a line of text, or a `BadRow` if its texts are over the limit together."""
+    waiting, characters = [row], 0
+    while waiting and characters <= MAX_ROW_CHARACTERS:
+        value = waiting.pop()
+        characters += len(value) if isinstance(value, str) else 1
+        if isinstance(value, dict | list):
+            waiting += value.values() if isinstance(value, dict) else value
+    return BadRow(TOO_LARGE) if characters > MAX_ROW_CHARACTERS else row
+
+
 def nests_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_NESTING):

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from conf.errors import Refusal
 from stages.chat import content_of
 from stages.data.layouts import Example
-from stages.data.messages import without_nulls
 from stages.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow
 
 CANONICAL = json.JSONEncoder(sort_keys=True, ensure_ascii=False, check_circular=False)
@@ -26,7 +25,7 @@ class Canonical(NamedTuple):
 
 
 def canonical(example: Example) -> Canonical:
-    prompt, responses, row, _ = example
+    prompt, responses, row, *_ = example
     if not isinstance(prompt, str) and "chat_template_kwargs" in prompt[0]:  # the row has them too
         prompt = [{key: value for key, value in prompt[0].items() if key != "chat_template_kwargs"}, *prompt[1:]]
     turns = [response for response in responses if not isinstance(response, str)]
@@ -38,11 +37,17 @@ def _encoded(value: list[Any]) -> bytes:
     if len(text) > 2 * MAX_ROW_CHARACTERS:  # a response stands in it twice
         raise BadRow(TOO_LARGE)
     if ": null" in text:
-        text = CANONICAL.encode(without_nulls(value))
+        text = CANONICAL.encode(_without_nulls(value))
     try:
         return text.encode()
     except UnicodeError:
         raise BadRow("it holds half of a surrogate pair, as where an emoji was cut in two") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 class Store:

@@ -11,6 +11,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import IO, Any, NamedTuple
 
+from conf.errors import Refusal
 from stages.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Origin, Rows, bounded_lines, folded, nests_too_deep
 
 SEPARATORS = ("\t", ",", ";", "|")
@@ -18,6 +19,10 @@ ONE_COLUMN = "\x1f"  # a separator that text does not hold
 NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*([eE][-+]?\d+)?\s*")
 MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 OBJECT_COLUMNS = ("reward_model", "extra_info", "metadata")
+
+
+class UnpairedQuotes(Refusal):
+    """A table does not quote its cells as CSV does."""
 
 
 class Table(NamedTuple):
@@ -79,7 +84,7 @@ def read_table(opened: Callable[[], IO[str]], table: Table, origin: Origin) -> R
         table = table._replace(quoted=False)
         origin.notes.append(f"{origin.name} does not quote its cells as CSV does, so its quotation marks are text.")
     with opened() as text:
-        records = _numbered(table.records(bounded_lines(text, origin), strict=True), origin)
+        records = _numbered(text, table, origin)
         above = [line for line, cells in islice(records, table.start) if _filled(cells) and cells[0][:4] != "sep="]
         if above:
             origin.notes.append(f"{origin.name}: {len(above)} line(s) above the header were taken for a title.")
@@ -135,22 +140,34 @@ def _heads_a_table(sample: list[list[str]], at: int) -> bool:
 
 
 def _quotes_are_paired(opened: Callable[[], IO[str]], table: Table, origin: Origin) -> bool:
-    with opened() as text, suppress(csv.Error):
-        for _ in table.records(bounded_lines(text, origin), strict=True):
+    with opened() as text, suppress(UnpairedQuotes):
+        for _ in _numbered(text, table, origin):
             pass
         return True
     return False
 
 
-def _numbered(reader: Any, origin: Origin) -> Iterator[tuple[int, list[str]]]:
-    line = 1
+def _numbered(text: IO[str], table: Table, origin: Origin) -> Iterator[tuple[int, list[str]]]:
+    """Yield each record with its first line. One of many lines is not read beyond the limit."""
+    line, characters = 1, 0
+
+    def lines() -> Iterator[str]:
+        nonlocal characters
+        for one in bounded_lines(text, origin):
+            characters += len(one)
+            if characters > MAX_ROW_CHARACTERS:
+                literal = ". If its quotation marks are text, save the file as JSON Lines"
+                raise origin.refusal(line, TOO_LARGE + literal)
+            yield one
+
+    reader = table.records(lines(), strict=True)
     try:
         for cells in reader:
             yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
+            line, characters = reader.line_num + 1, 0
+    except csv.Error:
         unpaired = 'a quoted cell does not end where it should. A " within one is written ""'
-        raise origin.refusal(line, TOO_LARGE if "field limit" in str(error) else unpaired) from None
+        raise UnpairedQuotes(f"{origin.at(line)}: {unpaired}.") from None
 
 
 def _names(cells: list[str], origin: Origin, line: int) -> list[str]:

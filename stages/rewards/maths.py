@@ -9,12 +9,11 @@ from math_verify import parse, verify
 
 from stages.chat import Prompt
 from stages.chat.reasoning import split_reasoning
+from stages.rewards.final_answer import HASHES, UNITS, boxes, marked_results, unmarked_results
 
 ANSWER_KEYS = ("reward_model.ground_truth", "ground_truth", "answer", "label", "solution", "output", "completion")
-MARKED_RESULT = re.compile(r"#### *([^\n#]+)\s*\Z")  # GSM8K's last line
-TAGGED_RESULT = re.compile(r"<answer>(.*?)</answer>", re.DOTALL)
-UNITS = re.compile(r"\\(?:text|mbox|mathrm)[a-z]*\s*\{[^{}]*\}")
-LONGEST_BARE = 200
+DELIMITERS = re.compile(r"\\?\$|(?<!\\)\\[()\[\]]")
+MOST_PARTS = 12
 NUMBER_WITH_COMMAS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 
 
@@ -31,15 +30,29 @@ def math_reward(
 
 
 def _readings(answer: str) -> list[list[Any]]:
-    """What the text after the reasoning gives as its result. Several boxes are the parts of one, or the last counts."""
-    if tagged := TAGGED_RESULT.findall(answer):
-        return [_parse_result(tagged[-1])]
-    if (marked := MARKED_RESULT.search(answer)) and not _has_words(marked[1]):
-        return [_parse_bare(marked[1])]
-    if "\\boxed" in answer:
-        return [list(parse(text)) for text in {answer, answer[answer.rindex("\\boxed") :]}]
-    is_bare = "\\" in answer and len(answer) < LONGEST_BARE  # math-verify finds LaTeX only between delimiters
-    return [_parse_result(answer) if is_bare else list(parse(answer))]
+    """Return what the text after the reasoning gives as its result, parsed.
+
+    Several results are read as one set. So they match a reference of several parts, and a hedge matches nothing.
+    """
+    results = marked_results(answer) or unmarked_results(answer)
+    if results is None:
+        return [list(parse(answer))]
+    readings = [_parse_together(results)]
+    boxed = [result for box in boxes(answer) for result in box.results]
+    if len(boxed) > len(results) and boxed[-1] == results[-1]:  # the parts of an answer may each have a sentence
+        readings.append(_parse_together(boxed))
+    return readings
+
+
+def _parse_together(results: list[str]) -> list[Any]:
+    distinct: dict[str, list[Any]] = {}
+    for result in dict.fromkeys(results):
+        parsed = _parse_bare(result)
+        if not parsed or len(distinct) > MOST_PARTS:
+            return []
+        if not any(verify(other, parsed) or verify(parsed, other) for other in distinct.values()):
+            distinct[_bare(result)] = parsed
+    return _parse_bare(", ".join(distinct)) if len(distinct) > 1 else next(iter(distinct.values()))
 
 
 def _find_answer(row: dict[str, Any], keys: tuple[str, ...]) -> Any:
@@ -61,8 +74,9 @@ def _as_text(answer: Any) -> str:
 @lru_cache(maxsize=4096)
 def _parse_reference(text: str) -> list[Any]:
     text = split_reasoning(text)[1] or text
-    marked = MARKED_RESULT.search(text) or TAGGED_RESULT.search(text)
-    parsed = _parse_bare(marked[1]) if marked else _parse_result(text)
+    hashes = HASHES.search(text)
+    marked = [hashes[1]] if hashes else marked_results(text)
+    parsed = _parse_together(marked) if marked else _parse_result(text)
     if not parsed:
         raise ValueError(f"the reference answer {text[-200:]!r} is not maths that math-verify can read")
     return list(parsed)
@@ -71,18 +85,16 @@ def _parse_reference(text: str) -> list[Any]:
 def _parse_result(text: str) -> list[Any]:
     """A result alone, or in a sentence or a worked solution."""
     maths = UNITS.sub("", text).replace("\\$", "")
-    delimited = re.search(r"\\boxed|\$.*\$|\\\(|(?<!\\)\\\[", maths, re.DOTALL)
+    delimited = re.search(r"\$.*\$|\\\(|(?<!\\)\\\[", maths, re.DOTALL)
     is_prose = delimited or re.search(r"(?<![\\A-Za-z{])[A-Za-z]{3,} | [A-Za-z]{3,}\.?\s*\Z", maths)
     return list(parse(text) if is_prose else []) or _parse_bare(text)
 
 
-def _has_words(text: str) -> bool:
-    return re.search(r"[A-Za-z]{2}", re.sub(r"\\[A-Za-z]+", "", UNITS.sub("", text))) is not None
-
-
 def _parse_bare(result: str) -> list[Any]:
     """A result that stands alone, without the delimiters by which math-verify finds one in prose."""
-    result = result.strip().removesuffix(".").replace("\\$", "").strip("$")
-    if NUMBER_WITH_COMMAS.fullmatch(result):
-        result = result.replace(",", "")
-    return list(parse(f"\\boxed{{{result}}}"))
+    return list(parse(f"\\boxed{{{_bare(result)}}}", extraction_mode="first_match"))
+
+
+def _bare(result: str) -> str:
+    result = DELIMITERS.sub("", result).strip().removesuffix(".").strip()
+    return result.replace(",", "") if NUMBER_WITH_COMMAS.fullmatch(result) else result

@@ -3,7 +3,7 @@
 import pytest
 
 from stages.chat import Unrenderable
-from stages.chat.dialogues import HIDDEN, NO_STOP, SPLIT, UNPROMPTED, encode_dialogue
+from stages.chat.dialogues import PARTLY_MARKED, SPLIT, UNPROMPTED, encode_dialogue
 from tests.chat.support import PLAIN, call, chat_for, real_template, say
 from tests.chat.test_real_templates import IN_PARTS, NAMES
 
@@ -37,9 +37,9 @@ def templates(marked):
     return [name for name in NAMES if ("endgeneration" in real_template(name)) == marked]
 
 
-def encoded(chat, messages):
+def encoded(chat, messages, by_any_marks=False):
     chat.check(messages[:-1], messages[-1:])
-    return encode_dialogue(chat, messages[:-1], messages[-1])
+    return encode_dialogue(chat, messages[:-1], messages[-1], by_any_marks)
 
 
 def by_transformers(chat, name, messages, **options):
@@ -63,11 +63,11 @@ def texts(chat, messages):
     return [chat.tokenizer.decode(ids) for _, ids in taught(chat, encoded(chat, messages))]
 
 
-def dialogues_for(chat):
+def dialogues_for(chat, by_any_marks=False):
     """Those that the template has a place for. Any other must be refused by the name of what it would lose."""
     for messages, may_lack in ((TALK, ()), (REASONED, ("reasoning",)), (CALLING, ("tool", "template refuses it"))):
         try:
-            yield messages, encoded(chat, messages)
+            yield messages, encoded(chat, messages, by_any_marks)
         except Unrenderable as refusal:
             assert any(field in str(refusal) for field in may_lack), refusal  # noqa: PT017
 
@@ -75,7 +75,7 @@ def dialogues_for(chat):
 @pytest.mark.parametrize("name", templates(marked=True))
 def test_tokens_and_mask_are_transformers_where_the_template_marks_turns(name):
     chat = chat_for(real_template(name))
-    for messages, ((prompt, response, mask, _),) in dialogues_for(chat):
+    for messages, ((prompt, response, mask, _),) in dialogues_for(chat, by_any_marks=True):
         expected = by_transformers(chat, name, messages, return_assistant_tokens_mask=True)
         assert prompt + response == expected["input_ids"]
         assert [0] * len(prompt) + mask == expected["assistant_masks"]
@@ -124,8 +124,11 @@ def test_without_a_template_each_turn_ends_in_eos():
     assert texts(chat_for(None), TALK) == ["\n\nAhoy ü.</s>", "\n\nClouds burst.</s>"]
 
 
-def test_what_a_templates_own_marks_leave_out_is_told():
+def test_marks_that_leave_out_the_stop_token_or_reasoning_are_followed_only_on_request():
     chat = chat_for(MARKED.replace("<|done|>{% endgeneration %}", "{% endgeneration %}<|done|>"))
-    assert (texts(chat, REASONED), chat.notes) == (["Ahoy ü.", "Clouds burst."], {HIDDEN, NO_STOP})
+    assert texts(chat, TALK) == ["Ahoy ü.<|done|>", "Clouds burst.<|done|>"]
+    assert (len(encoded(chat, TALK, by_any_marks=True)), chat.notes) == (1, {PARTLY_MARKED})
+    with pytest.raises(Unrenderable, match="reasoning_content"):
+        encoded(chat_for(MARKED), REASONED)
     with pytest.raises(Unrenderable, match="tool_calls"):
         encoded(chat_for(MARKED), [TALK[0], CALLING[1]])

@@ -78,7 +78,11 @@ def test_two_calls_are_a_pair_that_differs_also_from_parquet(tmp_path):
         ({"messages": [ASK, ANSWER], "audio": "a.wav"}, "'audio'"),
         ({"messages": [say("user", "Q", images=["a.png"]), ANSWER]}, "'images'"),
         ({"messages": [say("user", [{"image_url": "a.png"}]), ANSWER]}, "no 'text'"),
-        ({"messages": [ASK, say("assistant", [{"type": "text", "value": "A"}])]}, "no 'text'"),
+        ({"messages": [ASK, say("assistant", [{"type": "text", "words": "A"}])]}, "no 'text'"),
+        ({"messages": [ASK, say("assistant", "A", weight=0.5)]}, "0.5 as its 'weight'"),
+        ({"messages": [ASK, ANSWER], "kto_tag": False}, "'kto_tag' is false"),
+        ({"messages": [say("user", "Q", functions=TOOLS), ANSWER]}, "no place for its 'functions'"),
+        ({"prompt": "Q", "completion": "A", "tool_defs": TOOLS}, "no place for its 'tools'"),
         ({"messages": [ASK, ANSWER], "chat_template_kwargs": {"tokenize": True}}, "'tokenize'"),
     ],
 )
@@ -93,16 +97,26 @@ def test_a_call_beside_text_in_the_prompt_is_not_dropped(tmp_path):
         tokens(tmp_path, PLAIN, [{"messages": turns}], "workflow=sft")
 
 
-def test_a_template_may_write_only_a_part_of_a_call(tmp_path):
-    calling = say("assistant", None, tool_calls=[call("f", '{"port": "north"}')])
+def test_a_template_may_leave_out_the_name_of_a_call_in_the_prompt(tmp_path):
+    calling = say("assistant", None, tool_calls=[call("f", '{"port": "north"}')], weight=0)
     rows = [{"messages": [ASK, calling, say("tool", "T"), ANSWER]}]
     nameless = WHOLE.replace("{{ c.function.name }}", "")
     assert '<call>{"port": "north"}</call>' in tokens(tmp_path, nameless, rows, "workflow=sft", column="prompt_ids")[0]
 
-    bare = WHOLE.replace("{{ c.function.arguments | tojson }}", "")
-    file = saved(tmp_path / "a.jsonl", [{"messages": [ASK, calling]}])
-    assert tokens(tmp_path, bare, file, "workflow=sft") == ["<call>f</call><|done|>"]
-    assert "leaves out arguments" in load(file, "workflow=sft", model=folder_for(tmp_path / "m", bare)).notes[0]
+
+@pytest.mark.parametrize("written", ["", "{{ c.function.arguments | list }}", "{{ c.function.arguments.port }}"])
+@pytest.mark.parametrize(("after", "workflow"), [([], "sft"), ([say("tool", "T")], "grpo")])
+def test_a_template_that_loses_arguments_is_refused(tmp_path, written, after, workflow):
+    calling = say("assistant", None, tool_calls=[call("f", {"port": "north", "day": 17})])
+    lossy = WHOLE.replace("{{ c.function.arguments | tojson }}", written)
+    with pytest.raises(Refusal, match=r"line 1: .*leaves out arguments of its call of 'f'"):
+        tokens(tmp_path, lossy, [{"messages": [ASK, calling, *after]}], f"workflow={workflow}")
+
+
+def test_the_clock_holds_for_a_format_that_a_row_gives(tmp_path):
+    rows = [{"prompt": [ASK], "chat_template_kwargs": {"style": "%B of %Y"}}]
+    template, time = "{{ strftime_now(style) }}:{{ messages[0].content }}", "data.template_time=2024-02-29"
+    assert tokens(tmp_path, template, rows, time, column="prompt_ids") == ["February of 2024:Q"]
 
 
 def test_a_message_that_the_template_skips_is_refused(tmp_path):
@@ -133,10 +147,10 @@ def test_a_rows_template_arguments_outweigh_the_settings(tmp_path):
 
 def test_truncation_keeps_a_rows_arguments_and_cuts_reasoning(tmp_path):
     row = {"prompt": [ASK, say("assistant", "A" * 99), ASK], "chat_template_kwargs": {"enable_thinking": False}}
-    limits = ("data.overlong=truncate", "data.max_prompt_tokens=40", "sampling.max_new_tokens=10")
+    limits = ("data.overlong=truncate", "data.max_prompt_tokens=40")
     assert tokens(tmp_path, SWITCHED, [row], *limits, column="prompt_ids")[0].endswith("</think>")
     row = {"messages": [ASK, say("assistant", "A", reasoning_content="R" * 99)]}
-    (taught,) = tokens(tmp_path, WHOLE, [row], "workflow=sft", *limits)
+    (taught,) = tokens(tmp_path, WHOLE, [row], "workflow=sft", *limits, "data.max_tokens=50")
     assert 10 < taught.count("R") < 40
 
 

@@ -26,7 +26,7 @@ CSV, LINES = table(ROWS), "".join(json.dumps(row, ensure_ascii=False) + "\n" for
 SAVED_AS = {
     "bom.jsonl": LINES.encode("utf-8-sig"),
     "utf16.jsonl": LINES.replace("\n", "\r\n").encode("utf-16"),
-    "unmarked.jsonl": LINES.encode("utf-16-be"),
+    "marked.jsonl": ("\ufeff" + LINES).encode("utf-16-be"),
     "gaps.json": "\n \n" + LINES.replace("\n", "\n\n{}\n"),
     "keys.jsonl": LINES.replace('"prompt"', '" Prompt"', 1).replace('"answer"', '"ANSWER"'),
     "array.jsonl": json.dumps(ROWS),
@@ -66,50 +66,38 @@ PROSE = [
     ["Define: input, output, text.", "Name a colour"],
     ["What is this called?", "", "Question", "Why rain?"],
 ]
-WESTERN = ["Le café de José est fermé à Noël", "Wie groß ist die Tür für Jürgen?", "¿Cuántos años tiene el niño?"]
-PUNCTUATED = "Don\u2019t pay “5 €” \u2013 it is 20° here…"
 
 
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        *((text, encoding) for text in WESTERN for encoding in ("cp1252", "mac_roman", "cp850", "cp437")),
-        (PUNCTUATED, "cp1252"),
-        *(
-            ("The plot is one cliché after another, and his fiancée sleeps", page)
-            for page in ("cp1252", "mac_roman", "cp850")
-        ),
-        ("Zażółć gęślą jaźń, proszę", "cp1250"),
-        ("Příliš žluťoučký kůň úpěl", "cp1250"),
-        ("Öğrenci kaç kitap aldı? Şimdi söyle", "cp1254"),  # noqa: RUF001
-        *(("Сколько яблок осталось у Маши? Ответьте быстро", encoding) for encoding in ("cp1251", "cp866")),  # noqa: RUF001
-        ("Πόσα μήλα έχει η Μαρία τώρα", "cp1253"),
-        ("小明有三个苹果。请问他还需要多少个", "gbk"),
-        ("太郎はりんごを三つ持っています。", "cp932"),
-        ("철수는 사과를 세 개 가지고 있습니다", "cp949"),
-        ("小明有三個蘋果。請問他還需要多少個", "cp950"),
-    ],
+    ("text", "encoding", "byte"),
+    [("Grüße aus München", "cp1252", "FC"), ("Kraków", "cp1250", "F3"), ("мир", "cp866", "AC"), ("苹果", "gbk", "")],
 )
-def test_excels_code_pages(tmp_path, text, encoding):
-    data = load(saved(tmp_path / "a.csv", table([{"prompt": text, "answer": "1"}]).encode(encoding)))
-    assert prompts(data) == [text]
-    assert "not UTF-8" in data.notes[0]
+def test_a_code_page_is_named_and_never_guessed(tmp_path, text, encoding, byte, line_end):
+    texts = ["Nothing but plain words. " * 4000] * 15 + [text]
+    file = saved(tmp_path / "a.csv", line_end.join(["prompt", *texts]).encode(encoding))
+    with pytest.raises(Refusal, match=rf"a.csv, line 17: the byte 0x{byte}.* is not utf-8.*data\.encoding"):
+        load(file)
+    named = load(file, f"data.encoding={encoding}")
+    assert (prompts(named), named.notes) == (texts, [])
 
 
-@pytest.mark.parametrize(("text", "encoding"), [("мир", "cp1251"), (PUNCTUATED, "mac_roman")])
-def test_a_guess_from_a_few_words_is_quoted_and_the_setting_overrules_it(tmp_path, text, encoding):
-    file = saved(tmp_path / "a.csv", f"prompt\n{text}".encode(encoding))
-    guessed, named = load(file), load(file, f"data.encoding={encoding}")
-    assert prompts(guessed)[0][:10] in guessed.notes[0]
-    assert (prompts(named), named.notes) == ([text], [])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+def test_wide_text_needs_its_mark_or_its_name(tmp_path, encoding):
+    file = saved(tmp_path / "a.txt", "one\ntwo".encode(encoding))
+    with pytest.raises(Refusal, match=r"line 1: the byte 0x00.*data\.encoding"):
+        load(file)
+    assert prompts(load(file, f"data.encoding={encoding}")) == ["one", "two"]
 
 
-@pytest.mark.parametrize("encoding", ["cp1253", "gbk", "utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
-def test_a_long_ascii_start_does_not_decide_the_encoding(tmp_path, encoding):
-    last = "小明有三个苹果。请问他还需要多少个" if encoding == "gbk" else "Πόσα μήλα έχει η Μαρία τώρα"
-    texts = ["Nothing but plain words. " * 4000] * 15 + [last]
-    content = json.dumps([{"prompt": text} for text in texts], ensure_ascii=False)
-    assert prompts(load(saved(tmp_path / "a.json", content.encode(encoding)))) == texts
+def test_a_byte_order_mark_outweighs_the_encoding_that_another_file_needs(tmp_path):
+    files = [saved(tmp_path / f"{name}.txt", "café".encode(name)) for name in ("cp1252", "utf-8-sig", "utf-32")]
+    assert prompts(load(files, "data.encoding=cp1252")) == ["café"] * 3
+
+
+def test_a_byte_that_the_named_code_page_lacks_has_its_line(tmp_path):
+    with pytest.raises(Refusal, match="line 2: the byte 0x81 is not cp1252"):
+        load(saved(tmp_path / "a.txt", b"caf\xe9\n\x81"), "data.encoding=cp1252")
 
 
 def test_parquet_gives_the_ids_of_json_and_a_malformed_row_has_its_line(tmp_path):
@@ -158,12 +146,12 @@ def test_plain_and_unusual_files(tmp_path, name, content, expected):
         ("a.json", '[{"prompt": "a"},\n{"prompt": "b"}', "no closing"),
         ("a.jsonl", '{"prompt": "a"}\n{"text": "b"}', "line 2: it has no prompt in 'prompt'"),
         ("a.jsonl", '{"prompt": "\\ud83d"}', "half of a surrogate pair"),
-        ("a.jsonl", '{"prompt": "éé"}\n'.encode() + b'{"prompt": "\xff"}', "line 2: it is not utf-8"),
+        ("a.jsonl", '{"prompt": "éé"}\n'.encode() + b'{"prompt": "\xff"}', "line 2: the byte 0xFF is not utf-8"),
         ("a.jsonl", '{"prompt": "a", "x": ' + "[" * 70 + "]" * 70 + "}", "more than 64 deep"),
         ("a.json", "[" * 100_000, "more than 64 deep"),
         ("a.gz", gzip.compress(LINES.encode(), mtime=0)[:-12], "cannot be read"),
         ("a.parquet", b"PAR1 cut short", "damaged Parquet"),
-        ("a.csv", "prompt\na\n".encode("utf-8-sig") + "café".encode("cp1252"), "line 3: it is not utf-8"),
+        ("a.csv", "prompt\na\n".encode("utf-8-sig") + "café".encode("cp1252"), "line 3: the byte 0xE9 is not utf-8"),
         ("a.bin", b"\x89PNG\r\n\x1a\n" + bytes(100), "neither text nor Parquet"),
         ("a.xlsx", b"PK\x03\x04", "save the sheet as CSV"),
     ],
@@ -178,6 +166,23 @@ def test_a_broken_file_is_refused_with_its_cause(tmp_path, name, content, messag
 def test_an_endless_row_is_refused(tmp_path, name, start):
     with pytest.raises(Refusal, match="more than 16,777,216 characters"):
         load(saved(tmp_path / name, start + "a" * (MAX_ROW_CHARACTERS + 1)))
+
+
+OVER_THE_LIMIT = {
+    "a.parquet": lambda file, text: pq.write_table(pa.table({"prompt": ["a", text]}), file, compression="none"),
+    "a.arrow": lambda file, text: _write_arrow(pa.table({"prompt": ["a", text]}), file),
+    "wrapped.json": lambda file, text: saved(file, json.dumps({"data": [{"prompt": "a"}, {"prompt": text}]}, indent=1)),
+    "one_column.csv": lambda file, text: saved(file, f'prompt\n"{text}"'),
+    "two_cells.csv": lambda file, text: saved(file, f'prompt,b\n"{text[: 2**23]}","{text[2**23 :]}"'),
+    "a.csv.gz": lambda file, text: saved(file, gzip.compress(f'prompt\n"{text}"'.encode(), 1)),
+}
+
+
+@pytest.mark.parametrize("name", OVER_THE_LIMIT)
+def test_the_limit_on_a_row_holds_in_every_format(tmp_path, name):
+    OVER_THE_LIMIT[name](tmp_path / name, ("a" * 1023 + "\n") * (MAX_ROW_CHARACTERS // 1024 + 1))
+    with pytest.raises(Refusal, match=r"(row|line) 2: the row has more than 16,777,216 characters"):
+        load(tmp_path / name)
 
 
 @pytest.mark.parametrize("layout", ["wrapped", "indented", "pandas"])

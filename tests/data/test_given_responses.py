@@ -9,6 +9,7 @@ from conf.load import load_config
 from flows.plan.hardware import plan_for
 from tests.chat.support import PLAIN, folder_for, real_template, say, tokenizer_for
 from tests.chat.test_dialogues import CALLING, MARKED, REASONED, TALK
+from tests.chat.test_real_templates import NAMES
 from tests.data.support import chat, examples, load, saved
 from tests.data.test_tokens import command
 
@@ -34,11 +35,12 @@ def trained_texts(data, template=PLAIN):
         {"conversations": [{"from": ("human", "gpt")[at % 2], "value": one["content"]} for at, one in enumerate(TALK)]},
         {"prompt": TALK[:1], "completion": TALK[1:]},
         {"prompt": "Hi, é", "messages": [*TALK, say("user", "Thanks.")]},
+        {"query": "Why rain?", "response": "Clouds burst.", "history": [["Hi, é", "Ahoy ü."]]},
         {"instruction": "Why rain?", "output": "Clouds burst.", "history": [["Hi, é", "Ahoy ü."]]},
     ],
 )
-def test_every_layout_trains_the_same_turns(tmp_path, row, template):
-    data = loaded(tmp_path, [row], *ALL, template=template)
+def test_every_layout_trains_every_turn_by_default(tmp_path, row, template):
+    data = loaded(tmp_path, [row], "workflow=sft", template=template)
     assert (trained_texts(data, template), data.notes) == (["Ahoy ü.<|done|>Clouds burst.<|done|>"], [])
 
 
@@ -46,14 +48,32 @@ def test_plain_text_is_as_without_the_setting(tmp_path):
     assert trained_texts(loaded(tmp_path, [{"prompt": "a", "completion": "b"}], *ALL)) == ["b</s>"]
 
 
-def test_by_default_a_warning_counts_the_turns_left_out(tmp_path):
-    rows = [{"messages": chat(*"abcdef")}, {"messages": chat(*"ab")}, {"messages": chat(*"abcd")}]
-    data = loaded(tmp_path, rows, "workflow=sft")
-    assert trained_texts(data) == ["f<|done|>", "b<|done|>", "d<|done|>"]
-    (note,) = data.notes
-    assert note.startswith("3 of 6 turns of the assistant are not trained on")
-    assert "data.train_on=all" in note
-    assert loaded(tmp_path, rows[1:2], "workflow=sft").notes == loaded(tmp_path, rows, "workflow=grpo").notes == []
+@pytest.mark.parametrize("template", [PLAIN, MARKED])
+@pytest.mark.parametrize(
+    ("row", "setting", "trained"),
+    [
+        ({"messages": chat(*"abcdef")}, "auto", "bdf"),
+        ({"messages": chat(*"abcdef")}, "last", "f"),
+        ({"prompt": chat(*"abcde"), "completion": [say("assistant", "f")]}, "auto", "f"),
+        ({"prompt": chat(*"abcde"), "completion": "f"}, "all", "bdf"),
+        ({"prompt": chat(*"abc"), "completion": chat(*"abcdef")[3:]}, "auto", "df"),
+        *(
+            ({"messages": [say("user", "a"), say("assistant", "b", **{switch: off}), *chat(*"cdef")]}, "auto", "df")
+            for switch, off in (("weight", 0), ("train", False), ("loss", False), ("loss_weight", 0.0))
+        ),
+    ],
+)
+def test_the_data_or_the_user_may_mark_fewer_turns(tmp_path, template, row, setting, trained):
+    data = loaded(tmp_path, [row], "workflow=sft", f"data.train_on={setting}", template=template)
+    assert trained_texts(data, template) == ["".join(f"{turn}<|done|>" for turn in trained)]
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.long] * (name != "qwen3")) for name in NAMES])
+def test_by_default_every_turn_counts_under_each_template_of_trl(tmp_path, name):
+    dialogue = [TALK[0], say("assistant", "<think>\nGreet.\n</think>\n\nAhoy."), *TALK[2:]]
+    rows, template = [{"messages": dialogue}, {"messages": TALK[:2]}], real_template(name)
+    trained = "".join(trained_texts(loaded(tmp_path, rows, "workflow=sft", template=template), template))
+    assert [trained.count(part) for part in ("Greet.", "Ahoy", "Clouds burst.", "Why rain?")] == [1, 2, 1, 0]
 
 
 def test_the_sequences_of_a_split_dialogue_are_one_sample(tmp_path):
@@ -91,8 +111,9 @@ def test_max_tokens_limits_the_whole_sample(tmp_path, workflow):
         data = loaded(tmp_path, [*rows, rows[0] | {"prompt": "p"}], f"workflow={workflow}", *settings, template=None)
         return [len(example.prompt) for example in examples(data)], "".join(data.notes)
 
-    assert kept()[0] == [1]
-    assert kept("sampling.max_new_tokens=576")[0] == [99, 1]
+    assert kept() == ([1500, 99, 800, 1], "")
+    assert kept("data.max_prompt_tokens=1024")[0] == [99, 800, 1]
+    assert kept("data.max_prompt_tokens=1024", "data.max_tokens=2000")[0] == [99, 800, 1]
     assert kept("data.max_tokens=1600", "data.max_prompt_tokens=100")[0] == [99, 1]
     prompts, notes = kept("data.max_tokens=1600")
     assert prompts == [1500, 99, 1]

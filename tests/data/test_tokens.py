@@ -39,7 +39,9 @@ def test_a_prompt_that_the_template_makes_too_long_is_found_at_once(tmp_path):
 
 def test_a_prompt_leaves_room_for_the_response_in_every_models_positions(tmp_path):
     file = saved(tmp_path / "a.txt", "a" * 36 + "\n" + "b" * 37)
-    data = load(file, "sampling.max_new_tokens=1500", "models.ppo_value.path=random:gpt2", model=MODEL)
+    data = load(
+        file, "sampling.max_new_tokens=1500", "models.ppo_value.path=random:gpt2", "data.overlong=drop", model=MODEL
+    )
     assert prompts(data) == ["a" * 36]
     assert "1536 positions of 'random:gpt2'" in data.notes[0]
     with pytest.raises(Refusal, match="leaves no room"):
@@ -53,7 +55,7 @@ TEXTS = st.text("ab é漢", min_size=1, max_size=50).filter(str.strip)
 @given(TEXTS | st.builds(chat, TEXTS) | st.builds(chat, TEXTS, TEXTS, TEXTS), TEXTS, TEXTS)
 def test_a_truncated_pair_fits_and_keeps_the_text_around_its_middle(tmp_path, prompt, chosen, rejected):
     file = saved(tmp_path / "a.jsonl", [{"prompt": prompt, "chosen": chosen, "rejected": rejected}])
-    limits = ("data.max_prompt_tokens=30", "sampling.max_new_tokens=10", "data.overlong=truncate")
+    limits = ("data.max_prompt_tokens=30", "data.max_tokens=40", "data.overlong=truncate")
     batch = load(file, "workflow=dpo", *limits, model=MODEL).batch([0])
     assert max(batch["prompt_ids"].lengths) <= 30
     assert max(batch["prompt_ids"].lengths + batch["response_ids"].lengths) <= 40
@@ -102,7 +104,7 @@ def command(*arguments):
 def test_the_command_gives_the_same_ids_without_importing_torch(tmp_path, tokenizer):
     rows = [{"prompt": chat("é\u2028"), "answer": "007"}, {"prompt": "a" * 2000}, {"prompt": "b"}]
     file, model = saved(tmp_path / "a.jsonl", rows), f"models.policy.path={model_folder(MODEL)}"
-    result = command(f"runtime.data_path={file}", model, "data.preview=jsonl")
+    result = command(f"runtime.data_path={file}", model, "data.preview=jsonl", "data.max_prompt_tokens=1024")
     assert [json.loads(line) for line in result.stdout.splitlines()] == [
         {**row, "prompt_ids": Chat(tokenizer).encode_prompts([row["prompt"]])[0]} for row in rows[::2]
     ]

@@ -18,8 +18,6 @@ SAVED_AS = {
     "pasted from a web page": CLEAN.replace("  ", "\xa0\xa0").replace(": 7", ":\xa07"),
     "Windows": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "Notepad's Unicode": CLEAN.replace("\n", "\r\n").encode("utf-16"),
-    "UTF-16 with no mark": CLEAN.encode("utf-16-le"),
-    "an ANSI comment": (CLEAN + "# café\n").encode("cp1252"),
 }
 
 
@@ -39,6 +37,12 @@ def test_an_empty_runtime_and_the_other_suffix(tmp_path):
     assert load(tmp_path, CLEAN.replace("  seed: 7\n", ""), suffix=".yml").runtime.num_episode == 3
 
 
+@pytest.mark.parametrize("name", ["exp.YAML", "exp"])
+def test_a_suffix_may_be_in_capitals(tmp_path, name):
+    (tmp_path / "exp.YAML").write_text("runtime: {seed: 7}")
+    assert load_config([], config_path=str(tmp_path), config_name=name).runtime.seed == 7
+
+
 def _in_args(lines):
     return CLEAN + "data:\n  template_args:\n" + "".join(f"    {line}\n" for line in lines)
 
@@ -56,7 +60,8 @@ def _in_args(lines):
         (CLEAN + "#" * 2**20, "1,048,576 bytes"),
         (CLEAN + "data:\n\tlimit: 3\n", "line 8 is not YAML"),
         (CLEAN + "runtime:\n  seed: 8\n", "duplicate key runtime"),
-        ((CLEAN + "data: {system_prompt: café}").encode("cp1252"), "line 7 is not UTF-8"),
+        ((CLEAN + "data: {system_prompt: café}").encode("cp1252"), "line 7: the byte 0xE9 is not utf-8"),
+        (CLEAN.encode("utf-16-le"), "line 1: the byte 0x00"),
         ("# @package _global_\n- a\n", "key: value"),
         (CLEAN + "hydra: {job: {chdir: true}}", "hydra.job.chdir would do nothing"),
     ],

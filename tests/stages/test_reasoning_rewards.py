@@ -30,6 +30,62 @@ def test_math_judges_the_final_answer(response, opened, reward):
     assert math("", response, {"answer": "18"}, open_reasoning=opened) == reward
 
 
+WORKING = "A square with a side of 3 has an area of $9$, and its diagonal follows from that. " * 4
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        *("Answer: X", "**Answer:** X", "**Final Answer**: $X$.", "ANSWER: **X**", "Answer:\n\\[\nX\n\\]"),
+        *("Answer: X square units", "Answer: X, which took 7 steps.", "Answer: X\nI checked it 7 times."),
+        *("Answer: 7\nNo, wait.\nAnswer: X", "\\boxed{7} was a slip.\nAnswer: X", "Answer: The diagonal is X."),
+        *("\\fbox{X}, checked 7 times.", "\\fbox{$X$}", "Answer: \\boxed{X}", "\\boxed{X}\nAnswer: see above"),
+        *("\\boxed{X}\n\\boxed{X}", "\\boxed{X}, put in \\boxed{} as asked.", "The final answer is \\boxed{X}."),
+        *("So the answer is X. That took 7 steps.", "So the diagonal is X.", "<answer>X</answer>", "#### X"),
+        "Here is my answer:\n\nFirst take 7 sides.\nSo it is \\boxed{X}.",
+    ],
+)
+def test_math_takes_all_of_the_final_answer(form):
+    def score(given, reference):
+        return math("", WORKING + "\n" + form.replace("X", given), {"answer": reference})
+
+    assert [score(r"3\sqrt{2}", reference) for reference in (r"\sqrt{18}", "3", "2", "7", "9")] == [1, 0, 0, 0, 0]
+    assert [score("1,250", reference) for reference in ("1250", "250")] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        *("Answer: 17 or 18", "Answer: 17, 18", "Answer: 17\nAnswer: 18", "Answer: 17 eggs, or maybe 18 eggs"),
+        *(r"\boxed{17} or \boxed{18}", r"$\boxed{17}$, $\boxed{18}$", r"\boxed{17} \boxed{18}", r"\boxed{17, 18}"),
+        *(r"\boxed{17}, or perhaps 18", r"It is 17 or \boxed{18}", r"\boxed{17 \text{ or } 18}", "It is 17 or 18."),
+        *("<answer>17</answer><answer>18</answer>", "<answer>17 or 18</answer>", "The answer is either 17 or 18."),
+        *("#### 17 or 18", r"\boxed{17}. No: \boxed{18"),
+    ],
+)
+def test_math_pays_for_neither_side_of_a_hedge(response):
+    assert [math("", response, {"answer": reference}) for reference in ("17", "18")] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("response", "reference"),
+    [
+        (r"$x = \boxed{2}$ and $x = \boxed{-3}$", "-3, 2"),
+        (r"One root is \boxed{2}. After some more work, we find the other one to be \boxed{-3}.", "2, -3"),
+        ("Answer: 2 or -3", "2, -3"),
+        (r"\boxed{\frac{1}{2}} or 0.5", "1/2"),
+        (r"\boxed{4} cats, or 16 legs in all, were there. So the answer is \boxed{4}.", "4"),
+        ("Answer: (3, 4)", "(3,4)"),
+        ("Answer: x^2 + 2x", "x(x+2)"),
+        ("Answer: B", "B"),
+        ("Answer: Evelyn", r"\text{Evelyn}"),
+        ("Answer: $18", r"Add them up, 9 and 9, to get \fbox{18} in 2 steps."),
+    ],
+)
+def test_math_reads_answers_of_several_parts_and_of_words(response, reference):
+    assert math("", response, {"answer": reference}) == 1
+
+
 @pytest.mark.parametrize(
     ("reference", "right", "wrong"),
     [

@@ -1,0 +1,68 @@
+"""The rows of Arrow's record batches, as Parquet files, Arrow files and hub data sets give them."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from stages.data.rows import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Origin, Rows, checked_size, nests_too_deep
+
+JSON_TYPE = "arrow.json"  # `datasets` calls it Json
+NOT_IN_JSON = ("binary", "time", "date", "decimal", "duration", "map", "extension")
+
+
+class JsonObject(dict[str, Any]):
+    """An object that was stored as JSON text. Unlike a struct's, its nulls were written by the user."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)  # it is a plain dict once the example is stored
+
+
+def arrow_rows(batches: Iterable[Any], origin: Origin) -> Rows:
+    """Lists stay lists, and what JSON has no type for, such as a date or a decimal, becomes text."""
+    origin.unit = "row"
+    return enumerate((row for batch in batches for row in _rows_of(batch)), 1)
+
+
+def without_filler(value: Any) -> Any:
+    """Remove the nulls with which a column's type gives every row the keys of all rows."""
+    if isinstance(value, dict) and not isinstance(value, JsonObject):
+        return {key: without_filler(item) for key, item in value.items() if item is not None}
+    return [without_filler(item) for item in value] if isinstance(value, list) else value
+
+
+def _rows_of(batch: Any) -> Iterator[Any]:
+    is_large = batch.nbytes > MAX_ROW_CHARACTERS or "dictionary" in str(batch.schema.types)
+    if len(batch) > 1 and batch.nbytes > MAX_ROW_CHARACTERS:
+        for half in (batch.slice(0, len(batch) // 2), batch.slice(len(batch) // 2)):
+            yield from _rows_of(half)
+        return
+    if batch.nbytes > 4 * MAX_ROW_CHARACTERS:  # a character has up to four bytes
+        yield BadRow(TOO_LARGE)
+        return
+    rows, types = batch.to_pylist(), " ".join(str(kind) for kind in batch.schema.types)
+    if any(kind in types for kind in NOT_IN_JSON):
+        rows = json.loads(json.dumps(rows, default=_as_text))
+    for row in map(checked_size, rows) if is_large else rows:
+        yield _with_json_parsed(row, batch.schema) if JSON_TYPE in types and isinstance(row, dict) else row
+
+
+def _with_json_parsed(row: dict[str, Any], schema: Any) -> Any:
+    try:
+        parsed = {field.name: _parsed(row[field.name], field.type) for field in schema}
+    except (ValueError, RecursionError):
+        return BadRow("a value of the type Json is not JSON")
+    return BadRow(TOO_DEEP) if nests_too_deep(parsed) else parsed
+
+
+def _parsed(value: Any, kind: Any) -> Any:
+    if value is None or JSON_TYPE not in str(kind):
+        return value
+    if isinstance(value, dict):
+        return {field.name: _parsed(value[field.name], field.type) for field in kind}
+    if isinstance(value, list):
+        return [_parsed(item, kind.value_type) for item in value] if hasattr(kind, "value_type") else value
+    return json.loads(value, object_hook=JsonObject)
+
+
+def _as_text(value: Any) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

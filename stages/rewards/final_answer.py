@@ -1,0 +1,141 @@
+"""Finds what a text gives as its final answer to a maths problem. `maths.py` then parses and compares that."""
+
+import re
+from typing import NamedTuple
+
+TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
+BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s*(?:\{|(?<=\s)([^\s$]+))")
+HASHES = re.compile(r"#### *([^\n#]+)\s*\Z")  # GSM8K's last line
+# What follows the label is the rest of its line, or else the next line or display.
+LABELLED = re.compile(
+    r"(?:\banswer[*_ ]*[:\uff1a]|\bfinal answer is\b[*_ ]*:?)[*_\s]*(\\\[.*?\\\]|\$\$.*?\$\$|(?:(?!answer:)[^\n])*)",
+    re.IGNORECASE | re.DOTALL,
+)
+STATED = re.compile(r"\banswer is\b[*_ ]*:?[*_\s]*([^\n]*)", re.IGNORECASE)
+UNITS = re.compile(r"\\(?:text|mbox|mathrm)[a-z]*\s*\{[^{}]*\}")
+DOUBT = r"(?:or|maybe|perhaps|possibly|alternatively)"
+OR = re.compile(rf"[,;(]?\s*(?:(?<![\\\w{{]){DOUBT}\b[\s,]*)+(?![^{{]*\}})", re.IGNORECASE)
+OFFERED_BEFORE = re.compile(r"(\S*\d\S*?),? or (?:maybe |perhaps )?(?:\$|\\\()?\Z")  # as the 17 in "17 or \boxed{18}"
+CORRECTION = re.compile(r"\b(no|not|wait|actually|rather|so|thus|therefore|hence|finally)\b", re.IGNORECASE)
+LISTING = re.compile(r"(\\[A-Za-z]+|\band\b|\b[A-Za-z](_\w)?\s*=|[\W_])*")
+SENTENCE_END = re.compile(r"(?<!\\)[.!?][*_]*\s+|\n")
+FUNCTIONS = r"(?:sqrt|pi|sin|cos|tan|log|ln|exp|and)\b"
+# A word of prose is no command, function or operand, and does not stand between braces.
+WORD = re.compile(
+    rf"(?<![^\s(])(?<![-+*/=^] )(?!{FUNCTIONS})[A-Za-z][A-Za-z']+(?=[\s.,:;!)]|\Z)(?! [-+*/^])(?![^{{]*\}})"
+)
+LONGEST_GAP, LONGEST_STATEMENT, MOST_MARKS = 40, 1000, 64
+
+
+class Mark(NamedTuple):
+    """A place where the text sets a result apart."""
+
+    start: int
+    end: int
+    results: list[str]
+
+
+def marked_results(text: str) -> list[str] | None:
+    """Return the results of the last mark, and of those that are listed with it. Return None if there is no mark."""
+    tagged = [Mark(*tag.span(), marked_results(tag[1]) or _stated(tag[1])) for tag in TAGGED.finditer(text)]
+    marks = tagged or _marks(text)
+    if not marks:
+        return None
+    listed = [marks.pop()]
+    while marks and _joins(text[marks[-1].end : listed[0].start]):
+        listed.insert(0, marks.pop())
+    after = _first_sentence(text[listed[-1].end :]).lstrip("$\\)]* ")
+    others = _stated(after) if OR.match(after) else []
+    if before := OFFERED_BEFORE.search(text[: listed[0].start][-LONGEST_GAP:]):
+        others.append(before[1])
+    return [result for mark in listed for result in mark.results] + [one for one in others if _has_maths(one)]
+
+
+def unmarked_results(text: str) -> list[str] | None:
+    """Return the results of a text with no mark, or None where math-verify finds its last expression unaided."""
+    stated = [found[1] for found in STATED.finditer(text) if _has_maths(_first_sentence(found[1]))]
+    if stated:
+        return _stated(stated[-1])
+    last = next((one for one in reversed(SENTENCE_END.split(text)) if _has_maths(one)), "")[-LONGEST_STATEMENT:]
+    alternatives = [one for one in OR.split(last) if _has_maths(one)]
+    has_bare_latex = "\\" in last and not re.search(r"\$|\\[(\[)\]]", last) and "\\end{" not in last
+    if len(alternatives) > 1 or has_bare_latex:
+        return [_expressions(one)[-1] for one in alternatives]
+    return None
+
+
+def boxes(text: str) -> list[Mark]:
+    """Return the last boxes that hold anything. One that is never closed holds no result."""
+    marks: list[Mark] = []
+    for box in list(BOX.finditer(text))[-MOST_MARKS:]:
+        if marks and box.start() < marks[-1].end:
+            continue
+        end = box.end() if box[1] else _closing_brace(text, box.end())
+        if end is None:
+            marks.append(Mark(box.start(), len(text), [""]))
+        elif content := (box[1] or text[box.end() : end - 1]).strip():
+            marks.append(Mark(box.start(), end, marked_results(content) or [content]))
+    return marks
+
+
+def has_words(text: str) -> bool:
+    return re.search(r"[A-Za-z]{2}", re.sub(r"\\[A-Za-z]+", "", UNITS.sub("", text))) is not None
+
+
+def _marks(text: str) -> list[Mark]:
+    """A label counts if it has no box of its own, and does not merely point to an earlier one."""
+    boxed = boxes(text)
+    marks = list(boxed)
+    for label in list(LABELLED.finditer(text))[-MOST_MARKS:]:
+        is_boxed = any(box.start < label.end() and label.start() < box.end for box in boxed)
+        statement = _first_sentence(label[1]) if "\n" not in label[1] else label[1]
+        is_heading = statement.rstrip("*_ ").endswith(":")
+        is_a_result = _has_maths(statement) or (not marks and 0 < len(statement.split()) < 4)
+        if is_a_result and not (is_boxed or is_heading):
+            marks.append(Mark(label.start(), label.start(1) + len(statement), _stated(statement)))
+    if (hashes := HASHES.search(text)) and not has_words(hashes[1]) and not BOX.search(hashes[1]):
+        marks.append(Mark(*hashes.span(), [hashes[1]]))
+    return sorted(marks)
+
+
+def _joins(gap: str) -> bool:
+    """Return whether the results around this gap are given together, as parts of one answer or as alternatives."""
+    if len(gap) > LONGEST_GAP or CORRECTION.search(gap):
+        return False
+    return bool(LISTING.fullmatch(gap) or re.search(rf"\b{DOUBT}\b", gap, re.IGNORECASE))
+
+
+def _stated(statement: str) -> list[str]:
+    """Return the result that a statement gives, or each of its alternatives."""
+    statement = " ".join(statement[:LONGEST_STATEMENT].replace("**", " ").split())
+    alternatives = [one for one in OR.split(_first_sentence(statement)) if one.strip()]
+    results = []
+    for alternative in [one for one in alternatives if _has_maths(one)] or alternatives or [""]:
+        expressions = _expressions(alternative)
+        is_first = alternative.lstrip().startswith(expressions[0])  # as in "18 eggs in 3 days"
+        results.append(expressions[0] if is_first else expressions[-1])
+    return results
+
+
+def _expressions(sentence: str) -> list[str]:
+    """Return the stretches of maths between a sentence's words, or else the sentence."""
+    stretches = (one.strip().strip(",:;!").removesuffix("(").strip() for one in WORD.split(sentence))
+    return [one for one in stretches if _has_maths(one)] or [sentence.strip()]
+
+
+def _first_sentence(text: str) -> str:
+    return SENTENCE_END.split(text[:LONGEST_STATEMENT], maxsplit=1)[0]
+
+
+def _has_maths(text: str) -> bool:
+    return re.search(r"\d|\\[A-Za-z]|\$.+\$|π", text) is not None
+
+
+def _closing_brace(text: str, start: int) -> int | None:
+    """Return the place after the brace that closes the one before `start`."""
+    depth = 1
+    for brace in re.compile(r"\\.|[{}]").finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if not depth:
+            return brace.end()
+    return None
