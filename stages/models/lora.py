@@ -11,9 +11,12 @@ from transformers.pytorch_utils import Conv1D
 from conf.errors import Refusal, suggest
 from stages.engines.base import ModelSpec
 from stages.models.architectures import body_of
+from stages.models.capabilities import expert_modules
 
 # Mamba's kernels read these layers' weights and never call them, so peft refuses them.
 MAMBA_FAMILIES, MAMBA_LAYERS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"), ("out_proj",)
+# What checkpoints call the layers of one expert. transformers fuses those of all experts into one tensor.
+EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")
 
 
 def add_adapters(model: Any, spec: ModelSpec, non_text: Collection[str]) -> Any:
@@ -22,7 +25,15 @@ def add_adapters(model: Any, spec: ModelSpec, non_text: Collection[str]) -> Any:
 
     lora, layers = spec.settings.lora, adaptable_layers(model, non_text)
     kinds = {name.rpartition(".")[2] for name in layers}
+    out_of_reach = _layers_out_of_reach(model)
     for target in lora.targets:
+        if missed := [what for name, what in out_of_reach.items() if _matches(name, target)]:
+            others = {".".join(name.split(".")[-2:]) for name in layers if _matches(name, target)}
+            advice = f"For the other layers of that name, write {' or '.join(sorted(others))}." if others else ""
+            raise Refusal(
+                f"models.{spec.name}.lora.targets: '{target}' names {missed[0]}, which LoRA cannot train here. "
+                f"Leave it out, or train all weights with lora.rank=0. {advice}".strip()
+            )
         if not any(_matches(name, target) for name in layers):
             raise Refusal(
                 f"models.{spec.name}.lora.targets: there is no linear layer '{target}'. {suggest(target, kinds)}"
@@ -56,6 +67,19 @@ def adaptable_layers(model: Any, non_text: Collection[str]) -> dict[str, Any]:
     }
     if model.config.model_type in MAMBA_FAMILIES:
         layers = {name: layer for name, layer in layers.items() if not name.endswith(MAMBA_LAYERS)}
+    return layers
+
+
+def _layers_out_of_reach(model: Any) -> dict[str, str]:
+    """Return the layers that a checkpoint shows as linear ones and that get no adapters, each with what it is."""
+    layers = {
+        f"{module}.{place}{layer}": "a layer of the routed experts"
+        for module in expert_modules(model)
+        for layer in EXPERT_LAYERS
+        for place in ("", "0.")
+    }
+    if model.config.model_type in MAMBA_FAMILIES:
+        layers |= {name: "a layer of Mamba" for name, _ in model.named_modules() if name.endswith(MAMBA_LAYERS)}
     return layers
 
 

@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 from conf.errors import Refusal
 from stages.model_files.folders import model_folder
 from tests.engines.support import assert_close, make, sample_batch, saved, state_of, train, weights_of
+from tests.models.tiny import save_tiny
 
 pytestmark = pytest.mark.usefixtures("alone")
 
@@ -43,3 +44,18 @@ def test_a_checkpoint_holds_only_what_is_trained():
 def test_a_misspelt_target_is_refused():
     with pytest.raises(Refusal, match="Did you mean 'q_proj'"):
         make("trainer", lora={"rank": 2, "targets": ["qproj"]})
+
+
+@pytest.mark.parametrize(("kind", "target"), [("qwen2_moe", "up_proj"), ("qwen3_moe", "down_proj"), ("mixtral", "w1")])
+def test_a_target_that_names_routed_experts_is_refused_since_they_would_stay_frozen(tmp_path, kind, target):
+    save_tiny(tmp_path, kind)
+    with pytest.raises(Refusal, match=f"'{target}' names a layer of the routed experts"):
+        make("trainer", tmp_path, lora={"rank": 2, "targets": ["q_proj", target]})
+
+
+def test_a_shared_expert_can_be_named_alone(tmp_path):
+    save_tiny(tmp_path, "qwen2_moe")
+    trainer = make("trainer", tmp_path, lora={"rank": 2, "targets": ["shared_expert.up_proj"]})
+    trained = [name for name, parameter in trainer.network.named_parameters() if parameter.requires_grad]
+    assert trained
+    assert all(".shared_expert.up_proj." in name for name in trained)
