@@ -57,7 +57,7 @@ def load_settings(overrides: Settings, sources: Sources, workflow: str | None, s
             return _import(choices, values, sources, workflow, variables)
         composed = _composed(choices, sources, workflow, sweeping)
         shipped = remove_marks(composed)
-        config = _checked(_merged([composed], values), variables)
+        config = _checked(_with_first_reward(_merged([composed], values)), variables)
     note_given(config, values, composed)
     config.of_the_experiment = shipped
     leave_the_experiments_data(config)
@@ -74,15 +74,17 @@ def reload_config(stored: dict[str, Any], overrides: Sequence[str] = ()) -> Conf
     """A run's stored settings, with `overrides` on top. A setting that is newer than the run takes its default."""
     choices, values = _split(overrides, Sources())
     if any(map(is_option, values)):
-        print("The run has stored the settings from its ChatLearn file, which is not read again.", file=sys.stderr)
-        values = [override for override in values if not is_option(override)]
+        raise Refusal(
+            "A stored run has its settings, and reads no ChatLearn file again. Give each change as key=value."
+        )
     for group, choice in choices.items():
         if group not in ("cluster", "network"):
             raise Refusal(f"A resumed run keeps its {group}. Give the settings that should change, one by one.")
         kept = {"address": stored[group]["address"]} if group == "cluster" else {}
         stored = {**stored, group: OmegaConf.merge(kept, OmegaConf.load(CONF_DIR / group / f"{choice.value}.yaml"))}
     with noting_variables() as variables, explained():
-        config = _checked(_merged([with_links(stored)], values), variables)
+        tree = _merged([with_links(stored)], values)
+        config = _checked(tree if stored["algorithm"].get("rewards") else _with_first_reward(tree), variables)
     note_given(config, values)
     return config
 
@@ -148,7 +150,7 @@ def _import(
     remove_marks(below)
     layer = importer.settings_over(below)
     tree = _merged([below, layer], [override for override in values if not is_option(override)])
-    config = _checked(tree, variables)
+    config = _checked(_with_first_reward(tree), variables)
     importer.finish(config)
     note_given(config, [override for override in values if not is_option(override)], layer)
     if importer.save_as:
@@ -173,6 +175,18 @@ def _merged(layers: list[dict[str, Any]], overrides: list[Override]) -> DictConf
         if any(override.key == "runtime.num_data_epochs" and override.value for override in overrides):
             raise Refusal("runtime.num_episode and runtime.num_data_epochs both say how long to train. Give one.")
         tree.runtime.num_data_epochs = None  # that of a file, or of the stored run, gives way
+    return tree
+
+
+def _with_first_reward(tree: DictConfig) -> DictConfig:
+    """Give the workflow's own reward the weight 1, if it is set and `algorithm.rewards` names only further ones."""
+    workflow: Any = OmegaConf.to_container(tree.workflow)
+    stages = [*workflow["stages"].values(), *workflow["eval"].values()]
+    weights = tree.algorithm.rewards
+    for name in (stage["model"] for stage in stages if stage["sum_of"] == "${algorithm.rewards}"):
+        model = tree.models.get(name) if name and weights and name not in weights else None
+        if model and (model.path or model.function or model.url or model.judge.rubric):
+            tree.algorithm.rewards = weights = {name: 1.0, **weights}
     return tree
 
 

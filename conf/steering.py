@@ -21,6 +21,7 @@ TOPICS: dict[Topic, str] = {
 }
 # Any launch may change these, since stored work stays valid. They are recorded because they show in the curves.
 NOTED = re.compile(r"models\.\w+\.url|algorithm\.pass_score|runtime\.eval_episode_interval")
+REWARDING_ROLLOUTS = ("rollout.environment", "rollout.agent")  # their code scores a rollout as it runs
 STEPS_PER_EPISODE = {
     *("runtime.num_training_epoch", "runtime.train_global_batch_size", "runtime.sample_per_episode"),
     "algorithm.critic_warmup_episodes",

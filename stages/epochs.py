@@ -70,6 +70,12 @@ def optimize(
     return made
 
 
+def step_metrics(name: str) -> list[str]:
+    """Return the names of what `optimize` and `log_own_metrics` log for the update `name`."""
+    of_steps = ("steps", "skipped_steps", "loss", "grad_norm", "lr", "router_loss")
+    return [*(f"{name}_{metric}" for metric in of_steps), f"{OWN_METRIC}*"]
+
+
 def log_means(context: Context[Trainable], results: list[StepResult], *names: str, per: str) -> None:
     for result in results:
         for name in names:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, cast
 
@@ -14,6 +14,8 @@ from stages.batch import Batch
 
 Needs = Literal["sampling", "logprobs", "values", "scores"]
 StageFunction = Callable[..., Mapping[str, Any] | None]
+# The names of a stage's metrics, in which `*` stands for any text, or a function that gives them.
+Logs = Sequence[str] | Callable[[Config, "Binding"], Iterable[str]]
 Capability = TypeVar("Capability", covariant=True, default=Any)
 
 
@@ -26,6 +28,7 @@ class Stage:
     needs: Needs | None
     trains: bool
     check: Callable[[Config], None] | None
+    logs: Logs = ("*",)
 
     def __call__(self, batch: Batch, context: Context, **args: Any) -> Mapping[str, Any] | None:
         return self.function(batch, context, **args)
@@ -39,6 +42,7 @@ def stage(
     needs: Needs | None = None,
     trains: bool = False,
     check: Callable[[Config], None] | None = None,
+    logs: Logs = ("*",),
 ) -> Callable[[StageFunction], Stage]:
     """Declares `function(batch, context, **args) -> {column: values}` as a stage.
 
@@ -46,8 +50,9 @@ def stage(
     A stage that `needs` a model is called with chunks of whole groups, on any replica; a chunk may be empty.
     One that `trains` is called with the whole batch on every rank. One with no model is called once with
     the whole batch. `check` may raise `Refusal` for settings that the stage cannot work with, before launch.
+    `logs` names its metrics, so that a `workflow.best` that names none is refused before launch too.
     """
-    return lambda function: Stage(function, tuple(reads), tuple(optional), tuple(writes), needs, trains, check)
+    return lambda function: Stage(function, tuple(reads), tuple(optional), tuple(writes), needs, trains, check, logs)
 
 
 @dataclass(frozen=True)

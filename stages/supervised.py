@@ -7,7 +7,7 @@ import numpy as np
 from conf.schema import Config
 from stages.batch import Batch
 from stages.engines.base import Trainable
-from stages.epochs import log_own_metrics, optimize, weigh_tokens
+from stages.epochs import log_own_metrics, optimize, step_metrics, weigh_tokens
 from stages.own_loss import check_loss, own_loss
 from stages.stage import Context, stage
 
@@ -22,6 +22,7 @@ def _check_sft_update(config: Config) -> None:
     needs="logprobs",
     trains=True,
     check=_check_sft_update,
+    logs=step_metrics("policy"),
 )
 def sft_update(batch: Batch, context: Context[Trainable]) -> None:
     from stages.losses import likelihood_loss
@@ -38,7 +39,7 @@ def _weigh_rows_apart(config: Config, mini_batch: Batch) -> Batch:
     return weighed.with_columns(sample_id=np.arange(len(weighed))) if config.workflow.data == "completions" else weighed
 
 
-@stage(reads=["logprobs", "loss_mask"])
+@stage(reads=["logprobs", "loss_mask"], logs=["loss"])
 def token_loss(batch: Batch, context: Context[None]) -> None:
     """Logs the mean cross-entropy of the tokens that count."""
     context.log("loss", -batch["logprobs"].values[batch["loss_mask"].values])

@@ -10,12 +10,16 @@ from typing import Any, Literal
 
 from conf.chatlearn.importer import left_to_carry_over
 from conf.errors import Refusal
+from conf.given import own_settings
 from conf.schema import Config
+from conf.schema.setting import walk
 from flows.cluster.devices import profile_script
+from flows.launch.best_metric import check_best_metric
 from flows.launch.disk import disk_shortfalls
 from flows.launch.run_data import check_set_names, evaluated_paths, held_out_paths, setting_of
 from flows.plan.shapes import find_shape, find_shapes
 from flows.plan.types import Hardware, Plan
+from flows.plan.unused import idle_settings
 from flows.report.trackers import check_trackers
 from stages.chat.loading import template_options
 from stages.data.sources import check_source
@@ -60,13 +64,28 @@ def check_run(config: Config, plan: Plan, weights: Literal["skip", "as_stored", 
             check_sequence_parallelism(spec, config)
             if spec.settings.function:
                 check_callable(spec.settings)
-    check_vocabularies(specs)
+    stages = [node.stage for graph in plan.graphs.values() for node in graph.values()]
+    check_vocabularies(specs, teachers={str(stage.model) for stage in stages if stage.op == "teacher_logprobs"})
     for spec in (spec for spec in specs if replays_routing(spec, config)):
         _check_has_experts(spec)
     for spec in (spec for spec in specs if spec.source):
         _check_same_shape(spec, plan.models[str(spec.source)].spec)
     if weights != "skip":
         check_architectures(specs, convert=weights == "converted")
+
+
+def check_effects(config: Config, plan: Plan, stored: Config | None = None) -> list[str]:
+    """Refuse what the user asked for in vain, and return a sentence on each other idle setting.
+
+    A run that goes on from `stored` settings is not refused for what it began with.
+    """
+    settled = set(own_settings(stored)) & _equal_settings(config, stored) if stored else set()
+    idle = idle_settings(config, plan, settled)
+    if idle.refused:
+        raise Refusal("\n".join([*idle.refused, "Leave out what has no effect."]))
+    if "workflow.best" in {*config.typed, *own_settings(config)} - settled and plan.trains:
+        check_best_metric(config, plan)
+    return idle.spared
 
 
 def lacking(config: Config, plan: Plan) -> Iterator[str]:
@@ -111,6 +130,11 @@ def naming(spec: ModelSpec) -> Iterator[None]:
     except Refusal as refusal:
         named = f"models.{spec.name}" in str(refusal)
         raise Refusal(str(refusal) if named else f"models.{spec.name}: {refusal}") from refusal
+
+
+def _equal_settings(config: Config, other: Config) -> set[str]:
+    values = {key: value for key, value, _ in walk(other)}
+    return {key for key, value, _ in walk(config) if (key, value) in values.items()}
 
 
 def _check_held_out(phase: str, source: Any) -> None:

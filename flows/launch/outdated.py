@@ -7,7 +7,7 @@ from functools import cached_property
 
 from conf.errors import Refusal
 from conf.schema import Config
-from conf.steering import topic_of
+from conf.steering import REWARDING_ROLLOUTS, topic_of
 from flows.launch.run_data import held_out_paths, setting_of
 from flows.plan.compile import stage_graphs
 from flows.plan.graph import with_producers
@@ -120,7 +120,7 @@ class OpenEpisode:
     def _outdated(self, phase: str, keys: set[str]) -> set[str]:
         before, topics = self._before[phase], {topic_of(key) for key in keys}
         outdated = replaced_stages(before, self._plan.graphs[phase], keys) if keys else set()
-        if topics & {"sampling", "evaluation"}:
+        if topics & {"sampling", "evaluation"} or keys.intersection(REWARDING_ROLLOUTS):
             outdated |= _samplers(before)
         if topics & {"algorithm", "sampling", "evaluation"}:
             # These may read any setting. A stage that the samples were made from stays.

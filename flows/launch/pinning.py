@@ -1,4 +1,4 @@
-"""Fixes for the whole of a run what could change under it: hub commits, seeds, the chat template and its clock."""
+"""Fixes for the whole of a run what could change under it: hub commits, the chat template and its clock."""
 
 import copy
 import hashlib
@@ -41,16 +41,6 @@ def pin_revisions(config: Config, plan: Plan, before: dict[str, Any]) -> dict[st
             with naming(placed.spec):
                 revisions[name] = pin_revision(name, model, before)
     return {"revisions": revisions}
-
-
-def pin_first_paths(config: Config, stored: Config | None, before: dict[str, Any]) -> dict[str, Any]:
-    """A path seeds new heads and adapters, which a replay must draw again after the model has moved.
-
-    A run that has not pinned its paths has them in its `stored` settings.
-    """
-    models = config.models | (stored.models if stored else {})
-    paths = {name: str(model.path) for name, model in models.items() if model.path}
-    return {"first_paths": paths | before.get("first_paths", {})}
 
 
 def chat_digests(datasets: dict[str, Dataset], before: dict[str, Any], replaced: set[str]) -> dict[str, Any]:

@@ -13,12 +13,13 @@ from conf.errors import Refusal
 from conf.schema import Config
 from flows.cluster.scratch import Scratch
 from flows.launch.calibration import calibrate
-from flows.launch.checks import check_run, lacking, naming, needs_a_usable_gpu
+from flows.launch.checks import check_effects, check_run, lacking, naming, needs_a_usable_gpu
 from flows.launch.disk import disk_shortfalls
+from flows.launch.finished import require_nothing_new
 from flows.launch.layout import choose_layout, restore_layout
-from flows.launch.pinning import chat_digests, pin_first_paths, pin_revisions, with_pinned_template
+from flows.launch.pinning import chat_digests, pin_revisions, with_pinned_template
 from flows.launch.row_lengths import without_assumed_lengths
-from flows.launch.run_data import RunData, episodes_for, held_out_paths, load_run_data
+from flows.launch.run_data import RunData, episodes_for, load_run_data
 from flows.launch.steering import Steering
 from flows.launch.user_code import multi_turn, with_tools
 from flows.plan.advice import idle_gpus
@@ -33,7 +34,6 @@ from flows.plan.render_rehearsal import rehearsal_text
 from flows.plan.render_time import deadline_warnings
 from flows.plan.timing import with_timing
 from flows.plan.types import Hardware, Plan
-from flows.plan.unused import unused_models
 from flows.runtime.inputs import Prepared, last_episode
 from flows.store import durable
 from flows.store.changes import read_changes
@@ -41,6 +41,7 @@ from flows.store.code import Shipment
 from flows.store.continuity import Past, export_settings, model_identities
 from flows.store.directory import RunDirectory
 from flows.store.exported import export_damage
+from flows.store.upgrade import first_settings_version, keep_first_defaults, seed_names
 from stages.model_files.folders import model_folder
 
 log = logging.getLogger("rota")
@@ -57,12 +58,13 @@ def choose_directory(config: Config, parent: str = "outputs", suffix: str | None
 def is_finished(config: Config) -> bool:
     """Also refuses, with no cluster at hand, what the settings alone show to be wrong."""
     directory = choose_directory(config)
+    directory.require_free()
+    if past := Past.find(config, directory):
+        keep_first_defaults(config, past.config, past.metadata)
     restore_layout(config, directory)
     if config.plan.search and not directory.has_work:  # it has no plan until the cluster is known
-        directory.require_free()
         return False
     plan = plan_for(config)
-    directory.require_free()
     if not (steering := _steering(config, plan, directory)):
         return False
     metadata, wanted = steering.past.metadata, export_settings(plan)
@@ -81,8 +83,7 @@ def is_finished(config: Config) -> bool:
     if directory.needs_repair():
         with directory.locked(), directory.writing():
             directory.repair()
-    if any(held_out_paths(steering.past.config).get(phase) != path for phase, path in held_out_paths(config).items()):
-        log.warning("A finished run is not evaluated on other held-out data. For its model, use flows.evaluate.")
+    require_nothing_new(config, plan, steering)
     return True
 
 
@@ -110,14 +111,15 @@ def _prepared(config: Config, hardware: Hardware, layout: Change | None, stack: 
     if not config.cluster.address:  # on a cluster, each worker checks for its own node
         Scratch(config.runtime.scratch_dir).close()
 
-    for sentence in unused_models(given, plan):
+    steering = _steering(config, plan, directory)
+    stored_config = steering.past.config if steering else None
+    for sentence in check_effects(given, plan, stored_config):
         log.warning("%s", sentence)
 
-    steering = _steering(config, plan, directory)
     before = steering.pins() if steering else {}
     pinned, pins = with_pinned_template(config, before, may_change=bool(steering and steering.past.fork))
     pins |= pin_revisions(pinned, plan, before)
-    pins |= pin_first_paths(config, steering.past.config if steering else None, before)
+    pins["first_paths"] = seed_names(stored_config, before)
     plan = plan_that_fits(pinned, hardware)  # the models' configurations are at hand now
     check_run(without_assumed_lengths(pinned), plan, weights="skip")
     if config.plan.require_fit and (shortfall := next(disk_shortfalls(pinned, plan), None)):
@@ -238,7 +240,7 @@ def _go_on(
     chats = chat_digests(data.by_setting(), {} if past.fork else before, other_rows)
     if before.get("chat_template", pins["chat_template"]) != pins["chat_template"]:
         steering.note("data.chat_template is another template")
-    steering.compare_code((Shipment(config, past.directory) if past.fork else shipment).edited())
+    steering.compare_code(Shipment(config, past.directory) if past.fork else shipment)
     _end_after_the_epochs(config, data, steering.first_position())
     steering.require_an_effect(last_episode(config, plan))
     if not past.fork:
@@ -249,6 +251,7 @@ def _go_on(
         "pinned": pins | chats,
         "data": past.metadata.get("data", {}) | data.fingerprints(),  # a held-out set may come back
         "first_position": steering.first_position(),
+        "first_settings_version": first_settings_version(past.metadata),
     }
 
 

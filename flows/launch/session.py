@@ -49,7 +49,8 @@ def _start_or_resume(config: Config, watchdog: Watchdog, train: Callable[[Prepar
     path = choose_directory(config).path
     _require_lasting_folder(path)
     if is_finished(config):
-        log.info("The run in %s is already finished. Raise runtime.num_episode to go on.", path)
+        advice = " Raise runtime.num_episode to go on." if config.workflow.stages else ""
+        log.info("The run in %s is already finished.%s", path, advice)
         return path
     with prepare_run(config) as prepared:
         try:

@@ -3,18 +3,17 @@
 import logging
 import shlex
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from conf.errors import Refusal
 from conf.schema import Config
-from conf.steering import topic_of
+from conf.steering import REWARDING_ROLLOUTS, topic_of
 from flows.launch.differences import Differences
 from flows.launch.outdated import OpenEpisode
 from flows.launch.run_data import held_out_paths, rating_sets, setting_of
 from flows.plan.types import Plan
 from flows.store.changes import Change
-from flows.store.code import code_references
+from flows.store.code import Shipment, code_references
 from flows.store.continuity import Past, comparable_config, forget_models
 
 FILES_NAMED = 5
@@ -44,7 +43,9 @@ class Steering:
         """Whether new evaluations cannot be compared with the stored ones."""
         evaluating = {node.stage.model for node in self._plan.graphs["eval"].values()}
         unrated = tuple(f"models.{name}." for name in self._plan.models if name not in evaluating)
-        topics = {topic_of(key) for key in self._steered if not key.startswith(unrated)}
+        topics = {topic_of(key) for key in (*self._steered, *self._edited) if not key.startswith(unrated)}
+        if self._edited & {*REWARDING_ROLLOUTS, *(f"workflow.stages.{name}.op" for name in self._plan.graphs["eval"])}:
+            topics.add("rewards")
         best, ever = self._config.workflow.best, set(self.past.metadata.get("data", {})) - {"data_path"}
         before = rating_sets(best, set(map(setting_of, held_out_paths(self.past.config))) or ever)
         now = rating_sets(best, set(map(setting_of, held_out_paths(self._config))))
@@ -91,16 +92,15 @@ class Steering:
         self._notes += [f"held-out set {phase} removed" for phase in before if phase not in now]
         return self._other_rows
 
-    def compare_code(self, edited: list[Path]) -> None:
+    def compare_code(self, shipment: Shipment) -> None:
+        if not (edited := shipment.edited()):
+            return
         self._notes += [f"{file} was edited" for file in edited[:FILES_NAMED]]
         if len(edited) > FILES_NAMED:
             self.note(f"{len(edited) - FILES_NAMED} more files were edited")
-        references = code_references(self._config)
-        for file in edited:
-            keys = {key for key, reference in references.items() if _holds(file, reference)}
-            if not keys and file.suffix == ".py":  # any reward may import it
-                keys = {key for key in references if key.endswith(".function")}
-            self._edited |= keys
+        for key, reference in code_references(self._config).items():
+            if shipment.files_of(reference).intersection(edited):
+                self._edited.add(key)
 
     def require_an_effect(self, last_episode: int) -> None:
         if self.past.finished > last_episode and self._plan.trains:
@@ -192,12 +192,3 @@ class Steering:
             command = f"flows.fork {path} NEW_DIR" if setting == "data_path" else f"flows.resume {path}"
             lines.append(f"To go on with the new rows: python -m {command}")
         return "\n".join(lines)
-
-
-def _holds(file: Path, reference: str) -> bool:
-    """Whether `file.py:name` or `module:name` lies in this file."""
-    place = reference.rpartition(":")[0]
-    if place.endswith(".py"):
-        return file == Path(place)
-    module = place.replace(".", "/")
-    return file.match(f"{module}.py") or file.match(f"{module}/__init__.py")

@@ -8,7 +8,7 @@ from conf.errors import Refusal
 from conf.schema import Config
 from flows.launch.arguments import config_from_arguments, run_command
 from flows.launch.calibration import calibrate
-from flows.launch.checks import check_run, lacking
+from flows.launch.checks import check_effects, check_run, lacking
 from flows.launch.layout import chooser_for
 from flows.launch.row_lengths import measured_rows
 from flows.launch.user_code import check_user_code
@@ -21,7 +21,6 @@ from flows.plan.render import as_json, as_mermaid, as_text
 from flows.plan.render_rehearsal import rehearsal_json, rehearsal_text
 from flows.plan.timing import with_timing
 from flows.plan.types import Plan
-from flows.plan.unused import unused_models
 from stages.chat.loading import template_text
 
 
@@ -51,7 +50,7 @@ def main() -> None:
     check_run(config, plan, weights="as_stored")
     template_text(config.data.chat_template)  # a launch reads it as it pins it
     check_user_code(config, plan)
-    for sentence in (*not_fetched, *unused_models(given, plan)):
+    for sentence in (*not_fetched, *check_effects(given, plan)):
         print(sentence, file=sys.stderr)
     if config.plan.format == "mermaid":
         print(as_mermaid(plan))

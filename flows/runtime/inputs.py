@@ -31,7 +31,7 @@ class Prepared:
     code: dict[str, str] = field(default_factory=dict)  # from each `file.py:name` to its copy in the run directory
     changes: list[Change] = field(default_factory=list)
     turns: MultiTurn | None = None
-    first_paths: dict[str, str] = field(default_factory=dict)  # each model's `path` when the run began
+    seed_names: dict[str, str] = field(default_factory=dict)  # each model's `ModelSpec.seed_name`
 
     @property
     def last_episode(self) -> int:

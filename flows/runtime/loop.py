@@ -33,7 +33,7 @@ class Loop:
         directory.drop_what_cannot_be_replayed(self.episode - 1)
         state = WorkerState(plan, restored.states if restored else {})
         self.resources = Resources(
-            config, plan, directory, prepared.code, workers, state, prepared.turns, prepared.first_paths
+            config, plan, directory, prepared.code, workers, state, prepared.turns, prepared.seed_names
         )
         in_force = InForce(config, plan, prepared.changes, directory.path)
         self.schedules = Schedules(self.resources, in_force, submit, observer)

@@ -7,7 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from conf.errors import suggest
+from conf.given import own_settings
 from conf.secrets import redactor_for
+from flows.process.errors import RunFailed
 from flows.runtime.extras import with_extras
 from flows.runtime.metrics import stage_metrics
 from flows.runtime.schedule_run import ScheduleRun, Schedules
@@ -29,10 +32,12 @@ class Results:
         self._began = time.monotonic()
 
     def record_baseline(self, evaluated: list[ScheduleRun]) -> None:
+        baseline = self._held_out_metrics(evaluated)
+        self._require_the_best_metric(baseline)
         for schedule in evaluated:
             self._write_samples(schedule)
         self._directory.copies.keep(0, None, [schedule.phase for schedule in evaluated])
-        self._directory.record_metadata(baseline=self._held_out_metrics(evaluated))
+        self._directory.record_metadata(baseline=baseline)
 
     def record_episode(self, trained: ScheduleRun, evaluated: list[ScheduleRun]) -> dict[str, Any]:
         """An episode's line is written last, and once: with it, the episode counts as done."""
@@ -61,6 +66,13 @@ class Results:
         self._directory.clear_leftovers()  # a worker that was lost may have written on for a while
         self._directory.repair()  # of what was damaged while it ran
         self._directory.record_metadata(finished=last_episode)
+
+    def _require_the_best_metric(self, baseline: dict[str, float]) -> None:
+        """Only an evaluation shows what the user's own stages and rewards log."""
+        config = self._resources.config
+        name = config.workflow.best.removeprefix("-")
+        if name.startswith("eval_") and name not in baseline and "workflow.best" in own_settings(config):
+            raise RunFailed(f"workflow.best is '{name}', which the evaluation does not log. {suggest(name, baseline)}")
 
     def _export(self, episode: int) -> None:
         temporary = self._directory.path / f"export.{time.time_ns()}{durable.TEMPORARY}"

@@ -33,6 +33,7 @@ class Shipment:
         self._copies: dict[Path, Path] = {}  # from the place in `code/` to the original
         self._links: dict[Path, Path] = {}
         self._homes: dict[Path, Path] = {}  # from a folder in `code/` to the user's
+        self._reads: dict[str, list[tuple[Path, set[Path]]]] = {}  # the folders and first files of each reference
         self._starts: dict[tuple[Path, Path], set[Path]] = {}  # the files that settings name, by folder and home
         references = sorted(set(code_references(config).values()))
         files = [Path(place) for place in map(_place, references) if place.endswith(".py")]
@@ -55,6 +56,11 @@ class Shipment:
             if digest not in (None, LINK) and checksums.digest(source) != digest
         ]
 
+    def files_of(self, reference: str) -> set[Path]:
+        """Return the originals that are copied for `reference`: its own file, and what that imports or reads."""
+        selections = [select(folder, self._directory.path, starts) for folder, starts in self._reads.get(reference, ())]
+        return {file for selection in selections for file in selection.copied}
+
     def ship(self) -> None:
         listed = dict(self._listed)
         for name in self._listed:
@@ -75,16 +81,16 @@ class Shipment:
     def _add(self, reference: str) -> None:
         place = _place(reference)
         if not place.endswith(".py"):
-            self._add_module(place.split(".")[0])
+            self._add_module(reference, place.split(".")[0])
         elif Path(place).is_file() and not self._is_a_copy(Path(place)):
             file = Path(place)
             homes = (self._folder / f"files-{number}" for number in itertools.count())
             free = (home for home in homes if not any(used.is_relative_to(home.resolve()) for used in self._in_use))
             home = next(home for home in free if self._homes.get(home, file.parent) == file.parent)
-            self._add_file(file, home)
+            self._add_file(reference, file, home)
             self.references[reference] = f"{home / file.name}:{reference.rpartition(':')[2]}"
 
-    def _add_module(self, name: str) -> None:
+    def _add_module(self, reference: str, name: str) -> None:
         spec = importlib.util.find_spec(name) if name.isidentifier() and name not in OWN_PACKAGES else None
         if spec is None:
             return
@@ -92,12 +98,14 @@ class Shipment:
             if not root.startswith(INSTALLED) and not self._is_a_copy(Path(root)):
                 self._homes[self._folder / name] = Path(root)
                 self._starts[Path(root), self._folder / name] = set()
+                self._reads.setdefault(reference, []).append((Path(root), set()))
         origin = str(spec.origin)
         is_one_file = spec.has_location and not spec.submodule_search_locations
         if is_one_file and not origin.startswith(INSTALLED) and not self._is_a_copy(Path(origin)):
-            self._add_file(Path(origin), self._folder)
+            self._add_file(reference, Path(origin), self._folder)
 
-    def _add_file(self, file: Path, home: Path) -> None:
+    def _add_file(self, reference: str, file: Path, home: Path) -> None:
+        self._reads[reference] = [(file.parent, {file})]
         self._homes[home] = file.parent
         self._starts.setdefault((file.parent, home), set()).add(file)
 

@@ -19,7 +19,6 @@ from filelock import FileLock, Timeout
 
 from conf.errors import Refusal
 from conf.schema import Config
-from conf.schema.reward import OPENAI_KEY
 from conf.secrets import public_settings
 from flows.process.errors import RunFailed
 from flows.store import checksums, durable, marker
@@ -28,6 +27,7 @@ from flows.store.copies import Copies, as_lines
 from flows.store.journal import Journal
 from flows.store.marker import COPIES, MARKER, SETTINGS
 from flows.store.marker import FORMAT_VERSION as FORMAT_VERSION
+from flows.store.upgrade import SETTINGS_VERSION, upgrade_settings
 
 OUR_FILES = (SETTINGS, "plan.json", "metrics.jsonl", "steps.jsonl", "report.html", "trace.json", "doctor.json")
 OUR_FOLDERS = ("journal", "checkpoints", "export", "samples", "code", "profiles", COPIES)
@@ -125,8 +125,7 @@ class RunDirectory:
     def settings(self) -> dict[str, Any]:
         metadata = self.metadata()
         settings = copy.deepcopy(_parsed(marker.settings_text(self.path, metadata)))
-        if not metadata.get("keys_are_named"):
-            _forget_the_default_key(settings)
+        upgrade_settings(settings, metadata)
         return settings
 
     def record_settings(self, config: Config, **metadata: Any) -> None:
@@ -136,7 +135,7 @@ class RunDirectory:
         if file.exists() and self.metadata().get("settings") != text:
             self.record_metadata()  # a run of the first release has its settings only in that file
             file.unlink()
-        self.record_metadata(**metadata, settings=text, keys_are_named=True)
+        self.record_metadata(**metadata, settings=text, settings_version=SETTINGS_VERSION)
         durable.write_file(file, text)
 
     def finished_episodes(self) -> int:
@@ -258,13 +257,6 @@ class RunDirectory:
         finally:
             for folder in (first, second):
                 shutil.rmtree(folder, ignore_errors=True)
-
-
-def _forget_the_default_key(settings: dict[str, Any]) -> None:
-    """Earlier releases stored OPENAI_API_KEY for each judge, although the user had not named it for that host."""
-    for model in settings.get("models", {}).values():
-        if model.get("judge", {}).get("api_key_env") == OPENAI_KEY:
-            model["judge"]["api_key_env"] = None
 
 
 @lru_cache(maxsize=4)

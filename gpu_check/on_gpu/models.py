@@ -77,7 +77,6 @@ def load_engine(
     model = ModelConfig(path=str(path), optimizer=optimizer, lora=lora, **settings)
     source = "trainer" if kind in ("sampler", "sglang") else None
     shares = shared.spec.name if shared else None
-    # `first_path` seeds new adapters, and the folder's own name differs in each run.
-    spec = ModelSpec(kind, model, kind, dtype=dtype, source=source, shares=shares, first_path="model")
+    spec = ModelSpec(kind, model, kind, dtype=dtype, source=source, shares=shares)
     rank_context = RankContext(config, Path(tempfile.mkdtemp()), "cuda", dist.get_rank(), dist.get_world_size())
     return create_engine(spec, rank_context, shared)

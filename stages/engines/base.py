@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
@@ -222,8 +222,11 @@ class Scorer(Model, Protocol):
 class Predictor(Scorer, Protocol):
     """Kinds `frozen` and `trainer`, for a stage that needs `logprobs` or `values`. Results are float32."""
 
-    def logprobs(self, batch: Batch, temperature: float) -> Ragged:
-        """Of each of `response_ids`, given `prompt_ids` and the response before it."""
+    def logprobs(self, batch: Batch, temperature: float, alike: Sequence[int] = ()) -> Ragged:
+        """Return the log-probability of each of `response_ids`, given `prompt_ids` and the response before it.
+
+        The ids in `alike` count as one token: each of them gets the probability of them all.
+        """
 
     def values(self, batch: Batch) -> Ragged:
         """Of the state in which each of `response_ids` was chosen."""

@@ -63,7 +63,7 @@ class ModelSpec:
     staleness: int = 0  # of a generator: the episodes that it runs ahead of its `source`
     adapters: LoraConfig | None = None  # those of its `source`, if it keeps its own base and a sync sends only them
     why_merged: str | None = None  # why a server gets merged weights, though `lora.sync` asks for the adapters
-    first_path: str | None = None  # its `path` when the run began, which seeds new heads and adapters
+    seed_name: str = ""  # joins the seed of new heads and adapters, in the runs that flows/store/upgrade.py reads
     why_engine: str | None = None  # of a generator: why it has this `kind`
 
     @property

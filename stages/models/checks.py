@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import asdict
 from importlib import metadata
 from pathlib import Path
@@ -18,7 +18,6 @@ from stages.model_files.metadata import ADAPTER_CONFIG, has_weights, positions, 
 from stages.model_files.random_models import RANDOM_PREFIX, SPECIAL_TOKENS, random_vocabulary
 from stages.models.heads import check_head, reads_classes
 
-TEACHER = "teacher"  # its op copes with a student whose table has more padding
 PLACEHOLDER = re.compile(r"reserved|unused|place.?holder|extra_|special_\d", re.IGNORECASE)
 
 
@@ -81,11 +80,11 @@ def check_lengths(spec: ModelSpec, config: Config) -> None:
         )
 
 
-def check_vocabularies(specs: Iterable[ModelSpec]) -> None:
-    """Models that are handed token ids must agree on them."""
+def check_vocabularies(specs: Iterable[ModelSpec], teachers: Collection[str] = ()) -> None:
+    """Models that are handed token ids must agree on them. The op of `teachers` copes with a student's wider table."""
     users = [spec for spec in specs if spec.gets_tokens and spec.settings.path]
-    _check_table_sizes([spec for spec in users if spec.name != TEACHER])
-    for teacher in (spec for spec in users if spec.name == TEACHER):
+    _check_table_sizes([spec for spec in users if spec.name not in teachers])
+    for teacher in (spec for spec in users if spec.name in teachers):
         for student in (spec for spec in users if spec.generates):
             _check_teacher(teacher, student)
     by_path = {str(spec.settings.path): spec for spec in reversed(users)}

@@ -88,7 +88,7 @@ def _fill_parameters(skeleton: Skeleton, weights: Weights, spec: ModelSpec, rank
         else:
             if is_sharded:
                 shard_parameter(parameter, spec, rank_context, from_rank_0=False)
-            seed = derive_seed(rank_context.config.runtime.seed, spec.first_path or str(spec.settings.path), name)
+            seed = derive_seed(rank_context.config.runtime.seed, spec.seed_name, name)
             # The file is mapped, so a rank reads only its shard.
             weight.assign(skeleton.layout.read(stored[0]) if stored else _new_tensor(name, weight.shape, seed))
         if is_sharded:

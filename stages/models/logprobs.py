@@ -33,17 +33,30 @@ def chosen_logprobs(
     entropy: bool,
     bias: Tensor | None = None,
     transform: LogitTransform = LogitTransform(),
+    alike: Tensor | None = None,
 ) -> Tensor:
-    """[2, tokens]: the targets' log-probabilities, and the entropies if they are asked for."""
+    """Return [2, tokens]: the targets' log-probabilities, and the entropies if they are asked for.
+
+    The ids in `alike` count as one token, so a target among them gets their whole probability. That has no gradient.
+    """
     keep = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
     result: Tensor = _ChosenLogprobs.apply(hidden, weight, bias, targets, (transform, temperature), entropy, keep)
+    if alike is not None:
+        rows = torch.isin(targets, alike).nonzero()[:, 0]
+        for part in _chunks(hidden[rows], weight):
+            logprobs, _ = _all_logprobs(hidden[rows[part]], weight, bias, transform, temperature)
+            result[0, rows[part]] = logprobs[:, alike].logsumexp(-1)
     return result
 
 
-def plain_logprobs(logits: Tensor, targets: Tensor, temperature: float, entropy: bool) -> Tensor:
+def plain_logprobs(
+    logits: Tensor, targets: Tensor, temperature: float, entropy: bool, alike: Tensor | None = None
+) -> Tensor:
     """The same from whole logits, by autograd."""
     logprobs = torch.log_softmax(logits.float() / temperature, dim=-1)
     chosen = logprobs.gather(1, targets[:, None])[:, 0]
+    if alike is not None:
+        chosen = torch.where(torch.isin(targets, alike), logprobs[:, alike].logsumexp(-1), chosen)
     return torch.stack([chosen, -(logprobs.exp() * logprobs).sum(-1) if entropy else torch.zeros_like(chosen)])
 
 

@@ -76,7 +76,14 @@ class Network(nn.Module):
         self.packed = packed
         use_attention(self.decoder.config, ATTENTION if packed else self._own_attention)
 
-    def forward(self, rows: Sequence[Row], meter: Meter, temperature: float = 1.0, entropy: bool = False) -> Tensor:
+    def forward(
+        self,
+        rows: Sequence[Row],
+        meter: Meter,
+        temperature: float = 1.0,
+        entropy: bool = False,
+        alike: Sequence[int] = (),
+    ) -> Tensor:
         """In fp32. `lm`: as `chosen_logprobs`; `value`: [response tokens]; `score`: [rows, classes]."""
         targets, (rows, wanted) = np.concatenate([row.response for row in rows]), self._inputs(rows)
         pad = self._pad if self._pad is not None and self._pad in range(self.vocabulary) else 0
@@ -92,10 +99,11 @@ class Network(nn.Module):
         states = self._states(rows, layout, share).flatten(0, 1).index_select(0, self._indices(own))
         if self.head == "lm":
             request = self._indices(targets[numbers]), temperature, entropy
+            alike_ids = self._indices(np.array(alike)) if alike else None
             if self.logit_transform is None:
-                return plain_logprobs(states, *request)
+                return plain_logprobs(states, *request, alike_ids)
             # Mamba keeps its states in fp32.
-            result = self.head_layer(states.to(self._dtype), *request, self.logit_transform)
+            result = self.head_layer(states.to(self._dtype), *request, self.logit_transform, alike_ids)
             return share.joined(result, self._indices(numbers), len(places), dim=1)
         result = share.joined(self.head_layer(states.to(self._dtype)).float(), self._indices(numbers), len(places), 0)
         return result[:, 0] if self.head == "value" else result
@@ -179,5 +187,5 @@ def _lm_head(layer: Any, logits: Callable[[Tensor], Tensor], hidden: Tensor, *re
     """Inside the layer's own call, so that ZeRO-3 gathers its weight for the forward and the backward pass."""
     if not request:
         return logits(hidden)
-    targets, temperature, entropy, transform = request
-    return chosen_logprobs(hidden, layer.weight, targets, temperature, entropy, layer.bias, transform)
+    targets, temperature, entropy, transform, alike = request
+    return chosen_logprobs(hidden, layer.weight, targets, temperature, entropy, layer.bias, transform, alike)

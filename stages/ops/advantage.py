@@ -20,6 +20,7 @@ from stages.stage import Context, stage
 READS = ["score", "loss_mask", "sampler_logprobs", "finish_reason"]
 OPTIONAL = ["old_logprobs", "ref_logprobs"]
 WRITES = ["advantages", "usable", "kl_coef"]
+LOGS = ["kl", "kl_coef", "usable_fraction", "overlong_penalty"]
 BLOCK_TOKENS = 1 << 17  # about so many are worked on at a time, which a processor's cache holds
 TIED_EPISODES = 3  # in a row, before a warning
 
@@ -41,7 +42,9 @@ def check_overlong(config: Config) -> None:
         )
 
 
-@stage(reads=[*READS, "values"], optional=OPTIONAL, writes=[*WRITES, "returns"])
+@stage(
+    reads=[*READS, "values"], optional=OPTIONAL, writes=[*WRITES, "returns"], logs=[*LOGS, "value_explained_variance"]
+)
 def gae(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """PPO: generalised advantage estimation against a critic's values."""
     algorithm = context.config.algorithm
@@ -62,7 +65,7 @@ def gae(batch: Batch, context: Context[None]) -> dict[str, Any]:
     return {**columns, "returns": batch["loss_mask"].like(returns)}
 
 
-@stage(reads=READS, optional=OPTIONAL, writes=WRITES)
+@stage(reads=READS, optional=OPTIONAL, writes=WRITES, logs=LOGS)
 def discounted_returns(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """REINFORCE++: the reward still to come, with no critic. In a group, the group's mean score is the baseline."""
     algorithm = context.config.algorithm
@@ -80,7 +83,7 @@ def discounted_returns(batch: Batch, context: Context[None]) -> dict[str, Any]:
     return experience.columns(advantages.finish(algorithm.whiten_advantages))
 
 
-@stage(reads=READS, optional=OPTIONAL, writes=WRITES, check=needs_groups)
+@stage(reads=READS, optional=OPTIONAL, writes=WRITES, check=needs_groups, logs=[*LOGS, "uniform_group_fraction"])
 def group_advantage(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """GRPO: each response against its group."""
     groups = batch.groups()
@@ -91,7 +94,7 @@ def group_advantage(batch: Batch, context: Context[None]) -> dict[str, Any]:
     return experience.columns(estimators.standardized(experience.response_rewards(), groups, scale))
 
 
-@stage(reads=READS, optional=OPTIONAL, writes=WRITES, check=needs_groups)
+@stage(reads=READS, optional=OPTIONAL, writes=WRITES, check=needs_groups, logs=[*LOGS, "uniform_group_fraction"])
 def leave_one_out(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """RLOO: each response against the others of its group."""
     groups = batch.groups()
@@ -133,7 +136,7 @@ def _block_rows(batch: Batch) -> list[np.ndarray]:
 
 
 def failed_rows(batch: Batch) -> np.ndarray:
-    """Return which rows the policy left with no reward. A rollout that failed before its first token is not its doing."""
+    """Return which rows the policy left with no reward. A failure before its first token is not its doing."""
     failed = is_failure(batch["score"])
     rows = np.flatnonzero(failed)
     if "loss_mask" in batch:

@@ -12,7 +12,7 @@ from stages.chat.stop_strings import check_stop_strings
 from stages.chat.trajectory import Trajectory
 from stages.engines.sync_policy import version_before
 from stages.ops.failures import NOT_APPLICABLE
-from stages.ops.generate import generate
+from stages.ops.generate import LENGTH_METRICS, generate
 from stages.stage import Context, stage
 
 CONVERSE = "converse"
@@ -60,6 +60,11 @@ def columns_written(config: Config) -> list[str]:
     ],
     needs="sampling",
     check=_check_converse,
+    logs=[
+        *LENGTH_METRICS,
+        *("turn_limit_fraction", "turns", "tool_calls", "tool_errors", "tool_seconds", "cached_token_fraction"),
+        *("rows_per_sample", "rollout_failures"),
+    ],
 )
 def converse(batch: Batch, context: Context[None], trajectories: Sequence[Trajectory] = ()) -> dict[str, Any]:
     """The columns of finished rollouts, which flows/runtime/steps/conversations.py has run.

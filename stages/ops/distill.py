@@ -1,13 +1,16 @@
 """On-policy distillation: a teacher grades each token that the student sampled."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 from conf.errors import Refusal
-from conf.schema import Config
+from conf.schema import Config, ModelConfig
 from stages import estimators
 from stages.batch import Batch, Ragged
+from stages.chat.loading import load_chat, template_text
+from stages.chat.template import TemplateOptions
 from stages.engines.base import Predictor
 from stages.model_files.folders import model_config
 from stages.model_files.metadata import text_config
@@ -26,14 +29,15 @@ def _needs_sampled_evaluation(config: Config) -> None:
         )
 
 
-@stage(reads=["prompt_ids", "response_ids"], writes=["teacher_logprobs"], needs="logprobs")
+@stage(reads=["prompt_ids", "response_ids"], writes=["teacher_logprobs"], needs="logprobs", logs=[])
 def teacher_logprobs(batch: Batch, context: Context[Predictor]) -> dict[str, Ragged]:
-    """At the temperature that sampled. An id beyond the teacher's table is shown to it as id 0."""
+    """Ask the teacher at the temperature that sampled. An id beyond its table is shown to it as id 0."""
     ids = batch["response_ids"]
     width = text_config(model_config(context.model.spec.settings)).get("vocab_size") or np.inf
     known = ids.values < width
     readable = batch.with_columns(response_ids=ids.like(np.where(known, ids.values, 0)))
-    logprobs = context.model.logprobs(readable, phase_sampling(context).temperature or 1.0)
+    ends = [token for token in _ends_to_pool(context.config, context.model.spec.settings) if token < width]
+    logprobs = context.model.logprobs(readable, phase_sampling(context).temperature or 1.0, alike=ends)
     return {"teacher_logprobs": logprobs.like(np.where(known, logprobs.values, np.float32(UNKNOWN_TOKEN_LOGPROB)))}
 
 
@@ -41,6 +45,7 @@ def teacher_logprobs(batch: Batch, context: Context[Predictor]) -> dict[str, Rag
     reads=["teacher_logprobs", "sampler_logprobs", "loss_mask"],
     optional=["old_logprobs"],
     writes=["advantages"],
+    logs=["reverse_kl"],
 )
 def teacher_advantage(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """A token's reward is the teacher's log-probability minus the student's. With `gamma`, later tokens count too."""
@@ -53,10 +58,32 @@ def teacher_advantage(batch: Batch, context: Context[None]) -> dict[str, Any]:
     return {"advantages": mask.like(advantages.values.astype(np.float32))}
 
 
-@stage(reads=["teacher_logprobs", "sampler_logprobs", "loss_mask"], check=_needs_sampled_evaluation)
+@stage(
+    reads=["teacher_logprobs", "sampler_logprobs", "loss_mask"], check=_needs_sampled_evaluation, logs=["reverse_kl"]
+)
 def reverse_kl(batch: Batch, context: Context[None]) -> None:
     """Logs KL(student, teacher) in nats a token, estimated from the student's samples."""
     _measure_reverse_kl(batch, context)
+
+
+def _ends_to_pool(config: Config, teacher: ModelConfig) -> list[int]:
+    """Return the tokens with which either model ends a turn, if the two differ in that, as a base and a chat model do.
+
+    The teacher is then asked whether it would stop, and not by which token, or the student would unlearn to stop.
+    """
+    stages = [*config.workflow.stages.values(), *config.workflow.eval.values()]
+    samplers = {stage.model for stage in stages if stage.model and stage.op in ("generate", "converse")}
+    models = [teacher, *(config.models[name] for name in samplers)]
+    template = template_text(config.data.chat_template)
+    ends = {_ends_of(model.path, model.revision, model.trust_remote_code, template) for model in models}
+    return sorted({token for _, stop_ids in ends for token in stop_ids}) if len(ends) > 1 else []
+
+
+@cache
+def _ends_of(path: str, revision: str | None, trusted: bool, template: str | None) -> tuple[int, tuple[int, ...]]:
+    """Return a model's own EOS, and every token that stops it."""
+    chat = load_chat(ModelConfig(path=path, revision=revision, trust_remote_code=trusted), TemplateOptions(template))
+    return chat.tokenizer.eos_token_id, tuple(chat.stop_ids)
 
 
 def _measure_reverse_kl(batch: Batch, context: Context[None]) -> np.ndarray:

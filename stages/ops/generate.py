@@ -15,6 +15,7 @@ from stages.seeds import derive_seed
 from stages.stage import Context, stage
 
 BEGUN = "begun_ids"  # the column that a round of instalments adds to the stage's reads
+LENGTH_METRICS = ["response_tokens", "response_length", "truncated_fraction", "staleness"]
 
 
 def phase_sampling(context: Context[object]) -> SamplingConfig:
@@ -33,6 +34,7 @@ def _check_generate(config: Config) -> None:
     writes=["response_ids", "response", "loss_mask", "sampler_logprobs", "finish_reason", "weight_version"],
     needs="sampling",
     check=_check_generate,
+    logs=LENGTH_METRICS,
 )
 def generate(batch: Batch, context: Context[Generator]) -> dict[str, Any]:
     """Given `begun_ids`, it writes only the new tokens, and the text of the responses that they finish."""

@@ -8,7 +8,7 @@ from conf.errors import Refusal
 from conf.schema import Config
 from stages.batch import Batch
 from stages.engines.base import Trainable
-from stages.epochs import log_means, log_own_metrics, optimize, pair_rows, weigh_pairs
+from stages.epochs import log_means, log_own_metrics, optimize, pair_rows, step_metrics, weigh_pairs
 from stages.estimators import row_sums, scored_groups
 from stages.ops.advantage import (
     check_overlong,
@@ -55,6 +55,7 @@ def _of_both(*names: str) -> list[str]:
     optional=["ref_logprobs"],
     writes=["chosen", "usable"],
     check=_check_pick_pairs,
+    logs=["kl", "usable_fraction", "overlong_penalty"],
 )
 def pick_pairs(batch: Batch, context: Context[None]) -> dict[str, np.ndarray]:
     """Each group's best and worst response become a pair. A tie is no preference."""
@@ -77,6 +78,7 @@ def pick_pairs(batch: Batch, context: Context[None]) -> dict[str, np.ndarray]:
     needs="logprobs",
     trains=True,
     check=_check_dpo_update,
+    logs=[*step_metrics("policy"), "accuracy", "margin", "logprob_gap"],
 )
 def dpo_update(batch: Batch, context: Context[Trainable]) -> None:
     from stages.losses import dpo_loss
@@ -95,6 +97,7 @@ def dpo_update(batch: Batch, context: Context[Trainable]) -> None:
     needs="scores",
     trains=True,
     check=_check_reward_update,
+    logs=[*step_metrics("reward"), "accuracy", "margin"],
 )
 def reward_update(batch: Batch, context: Context[Trainable]) -> None:
     from stages.losses import ranking_loss
@@ -105,7 +108,7 @@ def reward_update(batch: Batch, context: Context[Trainable]) -> None:
     log_own_metrics(context, results, per="pairs")
 
 
-@stage(reads=["logprobs", "ref_logprobs", "loss_mask"], writes=["score"])
+@stage(reads=["logprobs", "ref_logprobs", "loss_mask"], writes=["score"], logs=[])
 def implicit_reward(batch: Batch, context: Context[None]) -> dict[str, np.ndarray]:
     """The reward that DPO's policy stands for: beta times its log-ratio to the reference (per token, for IPO)."""
     algorithm, mask = context.config.algorithm, batch["loss_mask"]
@@ -115,7 +118,7 @@ def implicit_reward(batch: Batch, context: Context[None]) -> dict[str, np.ndarra
     return {"score": (algorithm.dpo_beta * log_ratio).astype(np.float32)}
 
 
-@stage(reads=["score", "chosen"])
+@stage(reads=["score", "chosen"], logs=["accuracy", "margin"])
 def pair_accuracy(batch: Batch, context: Context[None]) -> None:
     """Logs how often the chosen row has the higher score. A tie counts half, and a pair with no score is wrong."""
     chosen, rejected = pair_rows(batch)

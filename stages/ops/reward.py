@@ -5,13 +5,15 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
+from conf.schema import Config
 from stages.batch import Batch
 from stages.engines.base import Scorer
 from stages.ops.failures import NOT_APPLICABLE, failure_score, is_failure, is_not_applicable, with_evasions_failed
-from stages.stage import Context, stage
+from stages.stage import Binding, Context, stage
 
 Extras = dict[str, Any]  # what a reward says of a sample beside its score
 OF_TURNS = ("rollout_messages", "rollout_environment", "rollout_error")
+SCORE_METRICS = ("reward_mean", "reward_min", "reward_failures", "reward_not_applicable")
 
 
 @runtime_checkable
@@ -19,11 +21,27 @@ class ScorerWithExtras(Protocol):
     def scores_and_extras(self, batch: Batch, context: Context[Any]) -> tuple[np.ndarray, list[Extras]]: ...
 
 
+def _metrics_of_score(config: Config, bound: Binding) -> list[str]:
+    """The user's own function or service may give extras of any name."""
+    model = config.models[str(bound.model)]
+    gives_extras = bool(model.url) or ":" in (model.function or "")
+    return [*SCORE_METRICS, f"{bound.model}_*"] if gives_extras else list(SCORE_METRICS)
+
+
+def _metrics_of_sum(config: Config, bound: Binding) -> list[str]:
+    return [*SCORE_METRICS, *map(_mean_of_part, bound.args["weights"])]
+
+
+def _metrics_of_passes(config: Config, bound: Binding) -> list[str]:
+    return [f"pass_at_{k}" for k in _tries(config.workflow.samples_per_prompt)]
+
+
 @stage(
     reads=["prompt", "response"],
     optional=["row", "open_reasoning", "prompt_ids", "response_ids", *OF_TURNS],
     writes=["score"],
     needs="scores",
+    logs=_metrics_of_score,
 )
 def score(batch: Batch, context: Context[Scorer]) -> dict[str, np.ndarray]:
     """The reward is not asked about a rollout that failed, whose score is missing."""
@@ -46,14 +64,14 @@ def score(batch: Batch, context: Context[Scorer]) -> dict[str, np.ndarray]:
     return {"score": scores}
 
 
-@stage(writes=["score"])
+@stage(writes=["score"], logs=_metrics_of_sum)
 def weighted_sum(batch: Batch, context: Context[None], weights: dict[str, float]) -> dict[str, np.ndarray]:
     """A part that does not apply is left out. One that failed makes the sum missing, unless its weight is 0."""
     total = np.zeros(len(batch))
     none_applies = np.full(len(batch), any(weights.values()))
     for column, weight in weights.items():
         part = batch[column]
-        _log_part(column.removeprefix("score_"), part, weight, context)
+        _log_part(_mean_of_part(column), part, weight, context)
         if weight:
             left_out = is_not_applicable(part)
             total += weight * np.where(left_out, 0.0, part.astype(np.float64))
@@ -63,21 +81,20 @@ def weighted_sum(batch: Batch, context: Context[None], weights: dict[str, float]
     return {"score": scores}
 
 
-@stage(reads=["score"])
+@stage(reads=["score"], logs=_metrics_of_passes)
 def pass_at_k(batch: Batch, context: Context[None]) -> None:
     """Log the unbiased chance that one of k responses passes, for k = 1, 2, 4, ... and the whole group.
 
     A response with no reward fails. Only a prompt to which no reward applies is left out.
     """
     require_some_score(batch, context)
-    size = context.config.workflow.samples_per_prompt
     for rows in batch.groups():
         scores = batch["score"][rows]
         if is_not_applicable(scores).all():
             continue
         passes = np.isfinite(scores) & (scores >= np.float32(context.config.algorithm.pass_score))
         failed = int((~passes).sum())
-        for k in sorted({2**power for power in range(size.bit_length())} | {size}):
+        for k in _tries(context.config.workflow.samples_per_prompt):
             if k <= len(scores):
                 context.log(f"pass_at_{k}", 1 - comb(failed, k) / comb(len(scores), k))
 
@@ -105,11 +122,19 @@ def _is_only_summed(model: str, context: Context[Scorer]) -> bool:
     return not alone and any(model in entry.sum_of for entry in stages if entry.sum_of)
 
 
+def _tries(group_size: int) -> list[int]:
+    return sorted({2**power for power in range(group_size.bit_length())} | {group_size})
+
+
+def _mean_of_part(column: str) -> str:
+    return f"reward_{column.removeprefix('score_')}_mean"
+
+
 def _log_part(name: str, part: np.ndarray, weight: float, context: Context[None]) -> None:
     """Log the mean of one part of a sum. Under a negative weight the part is a cost, so its failures count high."""
     sign = -1.0 if weight < 0 else 1.0
     counted = np.where(is_failure(part), sign * failure_score(sign * part), part)
-    context.log(f"reward_{name}_mean", counted[np.isfinite(counted)])
+    context.log(name, counted[np.isfinite(counted)])
 
 
 def _log_scores(scores: np.ndarray, context: Context[object]) -> None:
@@ -130,5 +155,4 @@ def _log_extras(model: str, extras: list[Extras], context: Context[object]) -> N
         for key, value in of_sample.items():
             if isinstance(value, int | float):
                 name = f"{model}_{key}"
-                is_taken = name in ("reward_mean", "reward_failures", "reward_not_applicable")
-                context.log(f"{model}_extra_{key}" if is_taken else name, value)
+                context.log(f"{model}_extra_{key}" if name in SCORE_METRICS else name, value)

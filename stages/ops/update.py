@@ -10,7 +10,7 @@ from stages.batch import Batch
 from stages.engines.base import StepResult, Trainable
 from stages.engines.kinds import resolve_dtype
 from stages.engines.sync_policy import SyncPolicy, version_before
-from stages.epochs import log_means, log_own_metrics, mini_batches, optimize, weigh_tokens
+from stages.epochs import log_means, log_own_metrics, mini_batches, optimize, step_metrics, weigh_tokens
 from stages.ops.advantage import check_overlong
 from stages.ops.infer import policy_temperature
 from stages.own_loss import check_loss, own_loss
@@ -53,6 +53,10 @@ def _check_policy_update(config: Config) -> None:
     needs="logprobs",
     trains=True,
     check=_check_policy_update,
+    logs=[
+        *step_metrics("policy"),
+        *("entropy", "approx_kl", "importance_weight", "clip_fraction", "importance_masked_fraction", "logprob_gap"),
+    ],
 )
 def ppo_policy_update(batch: Batch, context: Context[Trainable]) -> None:
     """The policy gradient, by `algorithm.loss`. `advantages` may be per token or per row."""
@@ -89,7 +93,13 @@ def ppo_policy_update(batch: Batch, context: Context[Trainable]) -> None:
     check_logprob_gap(batch, context, results)
 
 
-@stage(reads=[*TOKENS, "values", "returns"], optional=["usable"], needs="values", trains=True)
+@stage(
+    reads=[*TOKENS, "values", "returns"],
+    optional=["usable"],
+    needs="values",
+    trains=True,
+    logs=[*step_metrics("value"), "value_clip_fraction", "value_mean"],
+)
 def ppo_value_update(batch: Batch, context: Context[Trainable]) -> None:
     from stages.losses import value_loss
 

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from conf.errors import Refusal
 from flows.launch.checks import check_run
 from flows.plan.hardware import plan_for
+from flows.store.journal import Round
 from flows.store.samples import read_samples
 from stages.model_files.folders import model_folder
 from stages.ops.distill import teacher_advantage
@@ -40,6 +41,37 @@ def test_the_reverse_kl_is_transformers_with_a_teacher_of_another_size(tmp_path,
         samples = read_samples(directory.path, phase, number)
         student, teacher = (torch.cat([log_probabilities(m, tokenizer, one, 0.7) for one in samples]) for m in models)
         assert found == pytest.approx((student - teacher).mean().item(), abs=1e-4)
+
+
+@pytest.mark.parametrize("fast_paths", [True, False])
+def test_a_teacher_that_ends_with_another_token_is_asked_whether_it_would_stop(tmp_path, fast_paths):
+    """The student stops at 2 or at a letter, which it often draws. The teacher stops at 3."""
+    letters = list(range(70, 130))
+    folders = (
+        save_model(tmp_path / "student", eos_token_id=letters),
+        save_model(tmp_path / "teacher", seed=1, eos_token_id=3),
+    )
+    settings = [f"models.policy.path={folders[0]}", f"models.teacher.path={folders[1]}", "runtime.num_episode=1"]
+    directory = run(tmp_path / "run", *DISTILL, *settings, f"runtime.fast_paths={fast_paths}")
+    tokenizer, teacher = AutoTokenizer.from_pretrained(folders[1]), AutoModelForCausalLM.from_pretrained(folders[1])
+    (record,), samples = directory.journal.read(Round("train", 1), "teacher"), read_samples(directory.path, "train", 1)
+    assert any(sample["finish_reason"] == "stop" for sample in samples)
+    for sample, found in zip(samples, record.outcome.batch["teacher_logprobs"], strict=True):
+        expected = log_probabilities(teacher, tokenizer, sample, 1.0)
+        if sample["finish_reason"] == "stop":
+            logits = teacher(torch.tensor([tokenizer.encode(sample["prompt"]) + sample["response_ids"][:-1]])).logits
+            expected[-1] = logits[0, -1].softmax(-1)[[2, 3, *letters]].sum().log().item()
+        np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_a_teacher_is_known_by_its_op_and_not_by_its_name(tmp_path):
+    renamed = [f"workflow.{part}.teacher.model=reference" for part in ("stages", "eval")]
+    student = save_model(tmp_path / "student", vocab_size=520)
+    config = tiny(tmp_path, *DISTILL, *renamed, f"models.policy.path={student}", "models.reference.path=random:llama")
+    check_run(config, plan_for(config), weights="skip")
+    config = tiny(tmp_path, f"models.policy.path={student}", "models.reference.path=random:llama")
+    with pytest.raises(Refusal, match="no probability for some"):
+        check_run(config, plan_for(config), weights="skip")
 
 
 def test_a_student_may_have_more_padding_than_its_teacher(tmp_path):

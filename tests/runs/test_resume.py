@@ -8,11 +8,10 @@ from pathlib import Path
 import pytest
 
 from conf.errors import Refusal
-from flows.launch.pinning import pin_first_paths
 from flows.store.directory import RunDirectory
 from stages import stage
 from tests.engines.support import save_model
-from tests.support.in_process import Interrupted, resume, run, stop_at, tiny
+from tests.support.in_process import Interrupted, resume, run, stop_at
 from tests.support.kills import EVERY, states_left_by_a_kill
 from tests.support.results import computed_twice, outcome_of, responses
 
@@ -246,9 +245,12 @@ def test_new_tensors_stay_the_same_when_a_model_moves_before_the_first_checkpoin
     assert outcome_of(run(tmp_path / "broken", *at(model))) == outcome_of(whole)
 
 
-def test_a_run_that_pinned_no_paths_is_seeded_by_those_of_its_stored_settings(tmp_path):
-    stored, now = (tiny(tmp_path, f"models.policy.path={tmp_path / name}") for name in ("model", "moved"))
-    assert pin_first_paths(now, stored, {})["first_paths"]["ppo_policy"] == str(tmp_path / "model")
+def test_a_run_from_a_copy_of_the_model_repeats_the_first(tmp_path):
+    model = save_model(tmp_path / "model")
+    settings = ["models.ppo_policy.lora.rank=2", "runtime.num_episode=1"]  # new adapters, and the critic's new head
+    folders = (model, shutil.copytree(model, tmp_path / "copy"))
+    first, second = (run(f"{folder}-run", f"models.policy.path={folder}", *settings) for folder in folders)
+    assert outcome_of(first) == outcome_of(second)
 
 
 def test_with_no_checkpoint_left_old_experience_is_not_replayed_onto_new_weights(unbroken, tmp_path, warned):

@@ -44,11 +44,11 @@ def test_a_batch_function_sees_whole_groups(batch_size, sizes):
     assert_array_equal(scored(settings_of("trl_echo", batch_size=batch_size), ["a"] * 9, group=3)[0], sizes)
 
 
-def test_trls_none_is_no_failure_and_an_error_costs_only_its_group():
+def test_trls_none_is_a_failure_only_beside_a_score_and_an_error_costs_only_its_group():
     scores, context = scored(settings_of("trl_number"), ["1", "none", "3", "oops", "nan", "inf"], group=2)
     assert_array_equal(scores, [1, NAN, NAN, NAN, NAN, NAN])
-    assert is_not_applicable(scores).tolist() == [False, True, False, False, True, False]
-    assert (metric(context, "reward_failures"), metric(context, "reward_not_applicable")) == (3, 2)
+    assert is_not_applicable(scores).tolist() == [False, False, False, False, True, False]
+    assert (metric(context, "reward_failures"), metric(context, "reward_not_applicable")) == (4, 1)
 
 
 def test_a_sum_leaves_out_what_does_not_apply_but_not_what_failed():

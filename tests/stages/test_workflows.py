@@ -98,15 +98,17 @@ def test_a_weighted_sum_logs_each_part_and_the_mean_once():
     for name, values in parts.items():
         context.model = named(name, scores=lambda batch, values=values: np.array(values))
         columns[f"score_{name}"] = score(episode([0, 0, 0]), context)["score"]
-    total = weighted_sum(Batch(columns), context, weights={"score_a": 1, "score_b": 0.1, "score_watched": 0})["score"]
+    total = weighted_sum(
+        episode([0, 0, 0], **columns), context, weights={"score_a": 1, "score_b": 0.1, "score_watched": 0}
+    )["score"]
     np.testing.assert_allclose(total, [2, 5, np.nan])
     means = {name: metric(context, name) for name in context.metrics}
     assert means == {
         "reward_mean": 3.5,
         "reward_failures": 1,
-        "reward_a_mean": 2,
+        "reward_a_mean": 4 / 3,
         "reward_b_mean": 30,
-        "reward_watched_mean": 1,
+        "reward_watched_mean": 2 / 3,
     }
 
 

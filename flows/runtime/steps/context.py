@@ -34,7 +34,7 @@ class Resources:
     workers: WorkerGroups
     state: WorkerState
     turns: MultiTurn | None
-    first_paths: dict[str, str]  # each model's `path` when the run began
+    seed_names: dict[str, str]  # each model's `ModelSpec.seed_name`
     changed: frozenset[str] = frozenset()  # the settings that a resume has changed from this episode on
     steps_changed: bool = False  # whether some earlier episode had another number of optimizer steps
     round_states: dict[str, Any] | None = None  # in a round of a rollout, in place of `state.stage_states`

@@ -20,7 +20,7 @@ def load(context: StepContext, model: str) -> None:
     else:
         function = spec.settings.function
         shipped = replace(spec.settings, function=resources.code.get(function or "", function))
-        for_workers = replace(spec, settings=shipped, first_path=resources.first_paths.get(model))
+        for_workers = replace(spec, settings=shipped, seed_name=resources.seed_names.get(model, ""))
         for warning in context.call_all(model, Worker.load, for_workers)[0]:
             log.warning("models.%s: %s", model, warning)
         state.loaded.add(model)

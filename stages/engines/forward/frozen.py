@@ -18,8 +18,8 @@ IDLE_MICRO_BATCH = [Row(np.zeros(1, np.int32), np.zeros(1, np.int32))]
 
 
 class FrozenModel(TorchEngine):
-    def logprobs(self, batch: Batch, temperature: float) -> Ragged:
-        return _by_sample(batch, self._predict("lm", rows_of(batch), temperature))
+    def logprobs(self, batch: Batch, temperature: float, alike: Sequence[int] = ()) -> Ragged:
+        return _by_sample(batch, self._predict("lm", rows_of(batch), temperature, alike))
 
     def values(self, batch: Batch) -> Ragged:
         return _by_sample(batch, self._predict("value", rows_of(batch)))
@@ -41,7 +41,9 @@ class FrozenModel(TorchEngine):
         max_tokens = self.config.runtime.max_tokens_per_pass * self.network.sp_size
         return Splitter(rows, max_rows, max_tokens, self.network.packed)
 
-    def _predict(self, head: str, rows: list[Row], temperature: float = 1.0) -> list[np.ndarray]:
+    def _predict(
+        self, head: str, rows: list[Row], temperature: float = 1.0, alike: Sequence[int] = ()
+    ) -> list[np.ndarray]:
         if head != self.network.head:
             raise ValueError(
                 f"'{self.spec.name}' has a {self.network.head} head, and was asked for a {head} head's work"
@@ -56,7 +58,7 @@ class FrozenModel(TorchEngine):
                 micro_batches += [[]] * (needed - len(micro_batches))
             for members in micro_batches:
                 chosen = [rows[row] for row in members] or IDLE_MICRO_BATCH
-                output: Tensor = forward(chosen, self.meter, temperature)
+                output: Tensor = forward(chosen, self.meter, temperature, alike=alike)
                 sizes = [1 if head == "score" else len(row.response) for row in chosen]
                 parts = torch.split((output[0] if head == "lm" else output).cpu(), sizes)
                 for row, part in zip(members, parts, strict=False):
