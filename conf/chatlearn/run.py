@@ -174,6 +174,8 @@ class Run:
         if limit := min(filter(None, [prompt, whole and whole - (new or longest)]), default=None):
             layer.put("data.max_prompt_tokens", limit)
             layer.put("data.overlong", "truncate")
+            if below["workflow"].get("data", "prompts") != "prompts":
+                layer.put("data.max_tokens", limit + (new or longest))
 
     def _losses(self, workflow: str) -> None:
         layer = self.layer

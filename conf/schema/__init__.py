@@ -67,6 +67,15 @@ class Config:
         return max(longest, math.ceil(self.plan.prompt_tokens or 0))
 
     @property
+    def longest_response(self) -> int:
+        """The most tokens of a sample that may be scored. Under `data.max_tokens` that is nearly all of them."""
+        if self.workflow.data == "prompts":
+            return self.sampling.max_new_tokens
+        if self.data.max_tokens:
+            return self.longest_sample
+        return self.row_lengths.response if self.row_lengths else self.sampling.max_new_tokens
+
+    @property
     def longest_sample(self) -> int:
         """The tokens of a prompt with its response that the plan has room for. A model's positions may allow fewer."""
         if self.workflow.data == "prompts":

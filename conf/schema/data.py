@@ -67,7 +67,7 @@ class DataConfig:
     # Given responses
     train_on: str = setting(
         "auto",
-        "The assistant's turns that SFT trains on. `auto` is all but those in a prompt's own column.",
+        "The assistant's turns that SFT trains on. `auto` is each, whole, but for those in a prompt's own column.",
         choices=("auto", "all", "last"),
     )
     max_tokens: int | None = setting(
@@ -81,6 +81,7 @@ class RowLengths:
 
     prompt: int = 1  # no row's prompt is longer
     sample: int = 3  # no prompt with its given response is longer
+    response: int = 1  # no row has more after its prompt
     longest_row: str | None = None  # its file and line
     mean_prompt: float | None = None
     mean_response: float | None = None

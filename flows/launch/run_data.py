@@ -38,8 +38,10 @@ class RunData:
         """Return the longest lengths of all the sets, with the means of the first."""
         measured = [rows.lengths for rows in self.by_setting().values() if rows.lengths]
         longest = max(measured, key=lambda lengths: lengths.sample)
-        prompt = max(lengths.prompt for lengths in measured)
-        return replace(measured[0], prompt=prompt, sample=longest.sample, longest_row=longest.longest_row)
+        prompt, response = max(one.prompt for one in measured), max(one.response for one in measured)
+        return RowLengths(
+            prompt, longest.sample, response, longest.longest_row, measured[0].mean_prompt, measured[0].mean_response
+        )
 
 
 def held_out_paths(config: Config) -> dict[str, Any]:

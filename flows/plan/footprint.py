@@ -289,9 +289,7 @@ class Footprint:
 
     @property
     def _response_tokens(self) -> int:
-        if self.config.workflow.data != "prompts":  # a given response may be nearly all of a sample
-            return self.sample_tokens
-        return min(self.config.sampling.max_new_tokens, self.sample_tokens)
+        return min(self.config.longest_response, self.sample_tokens)
 
     @property
     def replicas(self) -> int:

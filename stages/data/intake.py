@@ -31,6 +31,7 @@ class Intake:
         self._counts: Counter[str] = Counter()
         self._places: dict[str, list[str]] = {"bad": [], "drop": [], "truncate": [], "refuse": []}
         self._longest: Counts = (0, 0)
+        self._longest_response = 1
         self._longest_row: str | None = None
         self._first_counts: list[Counts] = []
 
@@ -57,7 +58,7 @@ class Intake:
         if not self._first_counts:
             return None
         prompt, whole = (sum(counts) / len(counts) for counts in zip(*self._first_counts, strict=True))
-        return RowLengths(*self._longest, self._longest_row, prompt, whole - prompt or None)
+        return RowLengths(*self._longest, self._longest_response, self._longest_row, prompt, whole - prompt or None)
 
     def notes(self) -> list[str]:
         """Return what was skipped, dropped or cut, or refuse the rows that are too long."""
@@ -116,6 +117,8 @@ class Intake:
             return counts
         if self.limits.admit(counts):
             self._measure(counts, place if is_exact else None)
+            context = 0 if example.every_turn and not is_exact else counts[0]
+            self._longest_response = max(self._longest_response, counts[1] - context)
             return example
         action = "drop" if counts[0] > self.limits.dropped_beyond else self.limits.overlong
         self._count(action, f"{place} ({'over ' if isinstance(counts[1], AtLeast) else ''}{counts[1]} tokens)")
@@ -125,6 +128,7 @@ class Intake:
         if not isinstance(cut, BadRow):
             most = self.limits.whole if cut.responses else self.limits.prompt
             self._measure((self.limits.prompt, most), place)
+            self._longest_response = most
         return cut
 
     def _measure(self, counts: Counts, place: str | None) -> None:

@@ -20,7 +20,6 @@ DIALOGUES = ("messages", "conversations", "conversation", "context_messages")
 PROMPTS = (("prompt",), (*DIALOGUES, "instruction", "question", "query", "problem"), ("input",), ("text",))
 RESPONSES = (("completion",), ("response", "output"), ("solution",), ("answer",), ("chosen",), ("messages",))
 OTHERS = ("rejected", "system", "history", "tools", "context", "score", "label", "ground_truth", "reward_model")
-ZERO_LABEL = "Completions whose 'label' is 0 are trained on. Only a 'label' of false marks one not to learn."
 # The sides of a pair in LLaMA-Factory's and ms-swift's files.
 OTHER_SIDES = (
     *(("chosen_messages", "rejected_messages"), ("messages", "rejected_messages")),
@@ -217,8 +216,11 @@ class Layout:
         for name in ("label", "kto_tag"):
             if self.response != name and folded(row.get(name)) == "false":
                 raise BadRow(f"its {name!r} is false, which marks a completion not to learn")
-        if row.get("label") in (0, "0") and "completion" in row and ZERO_LABEL not in self.origin.notes:
-            self.origin.notes.append(ZERO_LABEL)
+        if row.get("label") in (0, "0") and "completion" in row and not self.settings.response_key:
+            raise BadRow(
+                "its 'label' is 0, which TRL takes for a completion not to learn "
+                "(if it means something else, set data.response_key=completion)"
+            )
         if self.response and is_apart:
             response = self._dialogue(as_content(_get(row, self.response), self.response))
             prompt, answer = messages.split_exchange(prompt, response)

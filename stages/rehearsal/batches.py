@@ -34,8 +34,7 @@ class Rows:
 def longest_rows(engine: TorchEngine, count: int) -> Rows:
     config = engine.config
     longest = int(min(config.longest_sample, positions(engine.network.model.config.to_dict())))
-    is_all_scored = config.workflow.data != "prompts"
-    response = longest - 1 if is_all_scored else min(config.sampling.max_new_tokens, longest - 1)
+    response = min(config.longest_response, longest - 1)
     return Rows(count, longest - response, response, _group_size(config))
 
 

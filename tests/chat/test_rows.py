@@ -80,6 +80,7 @@ def test_two_calls_are_a_pair_that_differs_also_from_parquet(tmp_path):
         ({"messages": [say("user", [{"image_url": "a.png"}]), ANSWER]}, "no 'text'"),
         ({"messages": [ASK, say("assistant", [{"type": "text", "words": "A"}])]}, "no 'text'"),
         ({"messages": [ASK, say("assistant", "A", weight=0.5)]}, "0.5 as its 'weight'"),
+        ({"prompt": "Q", "completion": "A", "label": 0}, "'label' is 0.*data.response_key"),
         ({"messages": [ASK, ANSWER], "kto_tag": False}, "'kto_tag' is false"),
         ({"messages": [say("user", "Q", functions=TOOLS), ANSWER]}, "no place for its 'functions'"),
         ({"prompt": "Q", "completion": "A", "tool_defs": TOOLS}, "no place for its 'tools'"),

@@ -88,6 +88,13 @@ def test_a_huge_row_is_refused_or_cut_without_being_tokenised_whole(tmp_path, mo
     assert 0 < max(sizes) < 300_000
 
 
+def test_the_longest_response_is_measured_apart_from_the_longest_row(tmp_path):
+    rows = [{"prompt": "p" * prompt, "completion": "c" * response} for prompt, response in ((900, 9), (5, 99))]
+    config = tiny(tmp_path, "workflow=sft", f"runtime.data_path={saved(tmp_path / 'a.jsonl', rows)}")
+    config.row_lengths = measured_rows(config, may_download=False)
+    assert (config.longest_sample, config.longest_response) == (910, 100)  # each with EOS
+
+
 def test_a_plan_has_room_for_the_longest_row_or_says_what_it_assumes(tmp_path):
     def planned(*settings):
         config = tiny(tmp_path, *settings)
