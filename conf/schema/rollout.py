@@ -14,7 +14,9 @@ class RolloutConfig:
     mcp_servers: dict[str, Any] = setting(
         {}, "MCP servers whose tools it may call, by name: `{command, args, env, cwd}` or `{url, headers}`."
     )
-    environment: str | None = setting(None, "A class, or a function that makes an environment for each rollout.")
+    environment: str | None = setting(
+        None, "A class, or a function that makes an environment for each rollout, or a dict of those as in TRL."
+    )
     environment_args: dict[str, Any] = setting({}, "Keyword arguments for it.")
     environment_style: str = setting(
         "auto",
@@ -32,6 +34,12 @@ class RolloutConfig:
         120.0,
         "The limit for one call of a tool or an environment, and for an agent between two requests.",
         above=0,
+        changeable=True,
+    )
+    outage_wait_s: float = setting(
+        600.0,
+        "How long a server that a tool, an environment or an agent cannot reach is waited for. Then the run stops.",
+        at_least=0,
         changeable=True,
     )
     concurrency: int = setting(

@@ -35,6 +35,12 @@ def multi_turn(config: Config, plan: Plan, data: RunData) -> Iterator[MultiTurn 
     assert tokenizer
     with _loaded(config, plan) as code:
         _check_template(config, code, tokenizer)
+        _check_environment_names(code, data)
+        if code.described.why_imported:
+            log.info(
+                "The code of `rollout` %s as it is imported, so each rollout imports it anew. Up to %d run at once.",
+                *(code.described.why_imported, code.most_at_once()),
+            )
         yield MultiTurn(code, tokenizer)
 
 
@@ -105,6 +111,21 @@ def _check_template(config: Config, code: UserCode, tokenizer: Tokenizer) -> Non
     if tools:
         names = ", ".join(tool["function"]["name"] for tool in tools)
         log.info("Tools: %s. Their descriptions take %d tokens of each prompt.", names, added)
+
+
+def _check_environment_names(code: UserCode, data: RunData) -> None:
+    """With a dict of environments, each row names its own, as in TRL."""
+    names = list(code.described.tools_of)
+    if names == [""]:
+        return
+    for setting, rows in data.by_setting().items():
+        for index in range(len(rows)):
+            name = code.described.environment_of(rows.examples([index])[0].row)
+            if name not in names:
+                raise Refusal(
+                    f"rollout.environment is a dict, so each row's column `environment` must be one of {names}. "
+                    f"A row of runtime.{setting} has {name!r:.100}."
+                )
 
 
 def _require_an_address(host: str) -> None:

@@ -1,19 +1,27 @@
 """How each kind of user code drives a conversation: tools, an environment in either style, or an agent."""
 
 import asyncio
+import json
+import re
 import time
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from stages.chat import ROW_FIELDS, Message, Prompt, Unrenderable
 from stages.chat.trajectory import Trajectory
 from stages.rollout.conversation import Conversation, LimitReached
 from stages.rollout.endpoint import Endpoint
-from stages.rollout.processes import UserCode, UserCodeFailed, UserProcess
+from stages.rollout.outages import Away, Patience
+from stages.rollout.processes import NOT_STARTED, UserCode, UserCodeFailed, UserProcess
 
 NO_PROMPT = "(the environment gives the prompt)"  # the one row of conf/data/environment.jsonl
+ADDRESS = re.compile(r"://|\bwww\.|\blocalhost\b|\b\d{1,3}(\.\d{1,3}){3}\b|\w\.(com|org|net|io|edu|gov)\b")
+
+
+class AgentMisused(Exception):
+    """An agent failed on a request that Rota cannot carry out. That is the user's bug, whatever the policy wrote."""
 
 
 @dataclass(frozen=True)
@@ -25,15 +33,17 @@ class Task:
 
 
 class Rollout:
-    """Runs one task to its end. The user's code cannot make it raise: a failure is the trajectory's `error`."""
+    """Runs one task to its end. A failure is the trajectory's `error`, but an outage raises `Away`."""
 
     def __init__(
-        self, code: UserCode, log: Path | None, endpoint: Endpoint | None, conversation: Conversation, task: Task
+        self, code: UserCode, endpoint: Endpoint | None, conversation: Conversation, task: Task, patience: Patience
     ) -> None:
         self._code, self._endpoint, self._conversation, self._task = code, endpoint, conversation, task
-        self._trajectory, self._described = conversation.trajectory, code.described
+        self._trajectory, self._described, self._patience = conversation.trajectory, code.described, patience
+        self._name = code.described.environment_of(task.row)
         # Apart, so that killing a tool that is stuck does not lose the environment.
-        self._program, self._environment = UserProcess(code, task.seed, log), UserProcess(code, task.group_seed, log)
+        self._program, self._environment = UserProcess(code, task.seed), UserProcess(code, task.group_seed)
+        self._connected: set[str] = set()  # the MCP servers
 
     async def run(self) -> Trajectory:
         async with AsyncExitStack() as stack:
@@ -50,11 +60,18 @@ class Rollout:
                 self._trajectory.error = str(error)
         return await self._conversation.finish()
 
+    async def changes_with_each_reset(self) -> bool:
+        """Return whether one instance gives another problem at its second reset, although it draws the same numbers."""
+        with suppress(UserCodeFailed):
+            async with self._environment as process:
+                first = await process.call("reset", self._name, self._row())
+                return bool(first != await process.call("reset_again", self._row()))
+        return False
+
     async def _with_tools(self) -> None:
         """As in TRL: until a turn has no call."""
         has_environment = self._described.style == "trl"
-        observation = await self._timed(self._environment, "reset", self._row()) if has_environment else None
-        messages = self._opening(observation or "")
+        messages = self._opening(await self._reset() if has_environment else "")
         turn = await self._conversation.reply(messages)
         with suppress(LimitReached):
             while calls := turn.message.get("tool_calls"):
@@ -66,11 +83,10 @@ class Rollout:
 
     async def _with_steps(self) -> None:
         """As in Gymnasium: each turn is an action, and each observation the user's next message."""
-        observation = await self._timed(self._environment, "reset", self._row())
-        messages = self._opening(observation, separator="\n\n")
+        messages = self._opening(await self._reset(), separator="\n\n")
         turn = await self._conversation.reply(messages)
         with suppress(LimitReached):
-            while (observation := await self._timed(self._environment, "step", turn.text)) is not None:
+            while (observation := await self._of_environment("step", turn.text)) is not None:
                 messages = [*messages, turn.message, {"role": "user", "content": observation}]
                 turn = await self._conversation.reply(messages)
         await self._end_environment()
@@ -80,10 +96,15 @@ class Rollout:
         limit_reward = self._code.settings.limit_reward
         try:
             await self._run_agent(endpoint)
-        except UserCodeFailed:
+        except UserCodeFailed as failure:
+            trouble = failure.trouble
+            if not (trouble and trouble.was_answered and trouble.address == urlsplit(endpoint.base_url).netloc):
+                self._raise_if_away("the agent", failure)
             if limit_reward is None or not (self._trajectory.limit and self._trajectory.turns):
                 raise
             self._trajectory.reward = limit_reward
+        else:
+            self._patience.worked("the agent")
 
     async def _run_agent(self, endpoint: Endpoint) -> None:
         limit_s = self._code.settings.timeout_s
@@ -99,31 +120,102 @@ class Rollout:
             finally:
                 agent.cancel()
                 await asyncio.wait([agent])
+        if agent.exception() and session.was_misused and self._trajectory.turns:
+            raise AgentMisused(
+                f"{agent.exception()}\nThe agent failed on a request that was refused. {session.refusal}"
+            )
         self._trajectory.reward = agent.result()
         if not self._trajectory.turns:
             raise UserCodeFailed(session.refusal or "The agent returned without a request to its base_url.")
 
     async def _result(self, call: Message) -> Message:
         name, arguments = call["function"]["name"], call["function"]["arguments"]
-        process = self._environment if name in self._described.methods else self._program
+        is_method = name in self._described.methods_of[self._name]
+        self._trajectory.tool_calls += 1
         try:
-            content = await self._timed(process, "tool", name, arguments)
+            if is_method:
+                content = await self._timed(f"the environment's `{name}`", self._environment, "tool", name, arguments)
+            else:
+                content = await self._call_tool(name, arguments)
         except UserCodeFailed as failure:
             self._trajectory.tool_errors += 1
-            if failure.is_fatal and process is self._environment:
+            if (failure.is_fatal and is_method) or (failure.trouble and failure.trouble.has_lost_state):
                 raise
+            if failure.is_fatal:
+                self._connected.clear()
             content = str({"error": failure.summary})
         return {"role": "tool", "name": name, "tool_call_id": call["id"], "content": content}
 
-    async def _end_environment(self) -> None:
-        self._trajectory.reward, self._trajectory.environment = await self._timed(self._environment, "outcome")
+    async def _call_tool(self, name: str, arguments: dict[str, Any]) -> Any:
+        """After an outage the call is made again. Only if a server has lost its session does the rollout begin anew."""
+        server, has_waited = self._described.servers.get(name), False
+        part, method = (
+            (f"the MCP server '{server}'", ["served_tool", server]) if server else (f"the tool `{name}`", ["tool"])
+        )
+        while True:
+            try:
+                if server:
+                    await self._connect(server)
+                result = await self._timed(part, self._program, *method, name, arguments)
+            except Away as away:
+                if away.trouble.has_lost_state:
+                    raise
+                await self._patience.wait(away)
+                has_waited = True
+            else:
+                if has_waited:
+                    self._patience.recovered()
+                return result
 
-    async def _timed(self, process: UserProcess, method: str, *arguments: Any) -> Any:
+    async def _connect(self, server: str) -> None:
+        if server in self._connected:
+            return
+        try:
+            await self._program.call("connect", server)
+        except UserCodeFailed as failure:
+            raise Away(f"the MCP server '{server}'", failure.summary, NOT_STARTED) from None
+        self._connected.add(server)
+
+    async def _reset(self) -> str:
+        observation: str = await self._of_environment("reset", self._name, self._row()) or ""
+        if self._code.may_repeat_a_problem and observation:
+            self._code.openings[self._task.group_seed] = hash(observation)
+        return observation
+
+    async def _end_environment(self) -> None:
+        outcome = await self._timed("the environment's reward", self._environment, "outcome")
+        self._trajectory.reward, self._trajectory.environment = outcome
+
+    async def _of_environment(self, method: str, *arguments: Any) -> Any:
+        return await self._timed(f"the environment's `{method}`", self._environment, method, *arguments)
+
+    async def _timed(self, part: str, process: UserProcess, method: str, *arguments: Any) -> Any:
         began = time.monotonic()
         try:
-            return await process.call(method, *arguments)
+            result = await process.call(method, *arguments)
+        except UserCodeFailed as failure:
+            self._raise_if_away(part, failure)
+            raise
         finally:
             self._trajectory.tool_seconds += time.monotonic() - began
+        self._patience.worked(part)
+        return result
+
+    def _raise_if_away(self, part: str, failure: UserCodeFailed) -> None:
+        """Raise `Away` unless the policy has caused the failure, as by naming an address at which nothing answers."""
+        trouble = failure.trouble
+        if not trouble:
+            return
+        turns = [message for message in self._trajectory.messages if message["role"] == "assistant"]
+        written = json.dumps(turns, ensure_ascii=False).lower()
+        if trouble.address and re.search(rf"(?<![\w.-]){re.escape(trouble.address)}(?![\w-])", written):
+            return
+        is_of_rota = trouble.has_lost_state or part.startswith("the MCP server")
+        if ADDRESS.search(written) and not is_of_rota:  # its address may have led to the one that failed
+            trouble = trouble._replace(cause="unclear")
+        away = Away(part, failure.summary, trouble, place=hash((written, self._trajectory.tool_calls)))
+        if not self._patience.is_the_policys(away):
+            raise away from None
 
     def _opening(self, observation: str, separator: str = "") -> list[Message]:
         """The run's tools take the place of any that the row lists."""
@@ -133,12 +225,15 @@ class Rollout:
         messages[-1]["content"] = separator.join(filter(None, [given, observation]))
         first: Message = messages[0]
         first.pop("tools", None)
-        if self._described.tools:
-            first["tools"] = self._described.tools
+        if tools := self._described.tools_of[self._name]:
+            first["tools"] = tools
         return messages
 
     def _row(self) -> dict[str, Any]:
         prompt = self._task.prompt
         if not isinstance(prompt, str):
             prompt = [{name: value for name, value in one.items() if name not in ROW_FIELDS} for one in prompt]
-        return {**self._task.row, "prompt": prompt}
+        row = {**self._task.row, "prompt": prompt}
+        if self._name:
+            del row["environment"]  # as in TRL, the column that has chosen the environment is not for it
+        return row

@@ -36,7 +36,7 @@ class Turn(NamedTuple):
 class Limits:
     turns: int
     turn_tokens: int | None
-    new_tokens: int  # all that follow the first prompt, whether sampled or not
+    new_tokens: int  # of its turns, and of the results and observations between them
     tokens: int  # of the whole sample: the model's positions, or fewer under data.max_prompt_tokens
 
     @classmethod
@@ -51,18 +51,22 @@ class Conversation:
     def __init__(self, complete: Complete, with_chat: WithChat, limits: Limits, seed: int) -> None:
         self._complete, self._with_chat, self._limits, self._seed = complete, with_chat, limits, seed
         self.trajectory = Trajectory()
+        self._calls = 0
+        self._unread: list[Message] = []  # results that came after the last turn
 
     async def reply(self, messages: list[Message], max_tokens: int | None = None, stop: Sequence[str] = ()) -> Turn:
         """Messages that continue a row add only the new ones' tokens to it. Any others begin a row."""
         trajectory = self.trajectory
-        self.require_a_turn()
         row = self._continued_by(messages)
+        news = messages[len(row.messages) :] if row else _after_the_last_turn(messages)
         if row:
-            news = messages[len(row.messages) :]
+            self._unread = self._unread or news
+        self.require_a_turn()
+        if row:
             added = await self._with_chat(encoding.ids_after, row.messages, row.response_ids[-1], news)
         else:
-            news, added = _after_the_last_turn(messages), await self._with_chat(encoding.prompt_ids, messages)
-        room = self._room(len(added))
+            added = await self._with_chat(encoding.prompt_ids, messages)
+        room = self._room(len(added), is_a_prompt=not row)
         context = (row.ids if row else []) + added
         limit = min(room, self._limits.turn_tokens or room, max_tokens or room)
         seed = derive_seed(self._seed, trajectory.turns) if trajectory.turns else self._seed
@@ -76,9 +80,10 @@ class Conversation:
         for string in stop:
             message["content"] = message["content"].partition(string)[0]
         for call in message.get("tool_calls", ()):
-            trajectory.tool_calls += 1
-            call["id"] = f"call{trajectory.tool_calls:05d}"  # Mistral takes only nine letters and digits
+            self._calls += 1
+            call["id"] = f"call{self._calls:05d}"  # Mistral takes only nine letters and digits
 
+        self._unread = []
         if trajectory.rows:
             trajectory.messages += map(_without_row_fields, news)
         else:
@@ -103,6 +108,8 @@ class Conversation:
             raise LimitReached(f"The rollout has had its {self._limits.turns} turns ({TURNS}).")
 
     async def finish(self) -> Trajectory:
+        """A result that the policy had no room or turn to read has no tokens, but it happened, so rewards see it."""
+        self.trajectory.messages += map(_without_row_fields, self._unread)
         pieces = [(number, *piece) for number, row in enumerate(self.trajectory.rows) for piece in row.pieces()]
         texts = await self._with_chat(encoding.texts, [ids for _, ids, _ in pieces])
         self.trajectory.transcript = [
@@ -111,15 +118,15 @@ class Conversation:
         ]
         return self.trajectory
 
-    def _room(self, added: int) -> int:
+    def _room(self, added: int, is_a_prompt: bool) -> int:
         """For sampled tokens, once so many others are added. What leaves none is not added, as in TRL."""
         rows, limits = self.trajectory.rows, self._limits
-        first_prompt = len(rows[0].prompt_ids) if rows else added
-        room = min(limits.tokens, first_prompt + limits.new_tokens) - self.trajectory.tokens - added
+        new_tokens = sum(len(row.response_ids) for row in rows) + (0 if is_a_prompt else added)
+        room = min(limits.tokens - self.trajectory.tokens - added, limits.new_tokens - new_tokens)
         if room < 1:
             self.trajectory.limit = TOKENS
             raise LimitReached(
-                f"The rollout has used its tokens ({TOKENS})."
+                f"The rollout has used its tokens ({TOKENS}, or with its prompts {limits.tokens})."
                 if rows
                 else f"The prompt has {added} tokens, and a sample has room for {limits.tokens}. "
                 "Raise data.max_prompt_tokens, if the model's positions allow it."

@@ -7,6 +7,7 @@ import socket
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from typing import Any
 
 import uvicorn
 from pydantic import ValidationError
@@ -17,7 +18,7 @@ from starlette.routing import Route
 
 from conf.redaction import Redactor
 from stages.rollout.conversation import Conversation, LimitReached, Turn
-from stages.rollout.openai_format import ChatRequest, completion, events
+from stages.rollout.openai_format import ChatRequest, NotCarriedOut, completion, events
 
 LARGEST_REQUEST = 2**24  # bytes
 LAST_TURN = Turn({"role": "assistant", "content": "[The rollout is at its limit.]"}, "", True, 0, 0)
@@ -38,6 +39,7 @@ class Session:
     def __init__(self, conversation: Conversation) -> None:
         self.key, self.conversation = f"rota-{secrets.token_hex(24)}", conversation
         self.refusal = ""  # the last
+        self.was_misused = False  # whether the last request asked for what Rota does not do
         self.lock = asyncio.Lock()
         self.is_open, self._was_at_a_limit, self._idle_since = True, False, time.monotonic()
         self._last: tuple[ChatRequest, Turn] | None = None
@@ -56,6 +58,7 @@ class Session:
             idle_s = time.monotonic() - self._idle_since
             self._last = request, await self._next_turn(request)
             self.conversation.trajectory.tool_seconds += idle_s
+            self.conversation.trajectory.tool_calls += len(self._last[1].message.get("tool_calls", ()))
             self._idle_since = time.monotonic()
             return self._last[1]
 
@@ -75,8 +78,10 @@ class Session:
 
 
 class Endpoint:
-    def __init__(self, host: str, warn: Callable[[str], None], redactor: Redactor) -> None:
-        self._socket, self.warn, self._redactor = listening_socket(host), warn, redactor
+    """`sampling` has the run's values for those fields of a request that the run decides, such as `top_p`."""
+
+    def __init__(self, host: str, warn: Callable[[str], None], redactor: Redactor, sampling: dict[str, Any]) -> None:
+        self._socket, self.warn, self._redactor, self._sampling = listening_socket(host), warn, redactor, sampling
         self._sessions: dict[str, Session] = {}
         self.base_url = f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}/v1"
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -119,15 +124,19 @@ class Endpoint:
             model = {"id": "policy", "object": "model", "created": 0, "owned_by": "rota"}
             return JSONResponse({"object": "list", "data": [model]})
         status, code = 400, "invalid_request"
+        session.was_misused = False
         try:
             if request.url.path == "/v1/chat/completions":
                 return await self._chat(session, request)
-            status, session.refusal = 404, OTHER_ROUTE
+            status, session.refusal, session.was_misused = 404, OTHER_ROUTE, True
+        except NotCarriedOut as field:
+            code, session.refusal, session.was_misused = "unsupported_parameter", str(field), True
         except LimitReached as limit:
             code, session.refusal = "context_length_exceeded", str(limit)
         except ValidationError as invalid:
             first = max(invalid.errors(), key=lambda error: len(error["loc"]))
             session.refusal = f"The request's {'.'.join(map(str, first['loc']))} is not valid: {first['msg']}."
+            session.was_misused = first["loc"][:1] != ("messages",)  # the messages may hold what the policy wrote
         except (ValueError, RecursionError, ClientDisconnect) as error:
             session.refusal = f"The request cannot be answered: {error}."
         except asyncio.CancelledError:
@@ -146,8 +155,9 @@ class Endpoint:
                 raise ValueError(f"it has over {LARGEST_REQUEST:,} bytes")
         # An agent's library tells the policy of a tool's exception, and all that the policy reads is stored.
         chat = ChatRequest.model_validate(self._redactor.scrub(json.loads(body)))
+        chat.require_known_fields(self._sampling)
         for name in chat.ignored():
-            self.warn(f"The agent's requests set `{name[:40]}`, which has no effect: the run's `sampling` holds.")
+            self.warn(f"The agent's requests set `{name}`, which has no effect: the run's `sampling` holds.")
         turn = await session.reply(chat, is_retry=request.headers.get("x-stainless-retry-count", "0") != "0")
         if chat.stream:
             return Response("".join(events(chat, turn)), media_type="text/event-stream")

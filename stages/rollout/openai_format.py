@@ -14,7 +14,22 @@ from stages.chat.stop_strings import LONGEST_STRING, MOST_STRINGS
 from stages.rollout.conversation import Turn
 
 Json = dict[str, Any]
-WITHOUT_EFFECT = ("model", "user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier")
+# These are for a provider's books and caches, and change no reply at OpenAI either.
+LABELS = (
+    *("model", "user", "metadata", "store", "service_tier"),
+    *("prompt_cache_key", "prompt_cache_retention", "safety_identifier"),
+)
+OVERRULED = ("temperature", "response_format")
+# With these values, a field asks for what happens anyway.
+USUAL = {
+    **dict.fromkeys(("frequency_penalty", "presence_penalty", "top_logprobs", "min_p"), 0),
+    **{"repetition_penalty": 1, "logprobs": False, "logit_bias": {}, "parallel_tool_calls": True},
+    **{"modalities": ["text"], "add_generation_prompt": True},
+}
+
+
+class NotCarriedOut(Exception):
+    """A request has a field that would have no effect."""
 
 
 class TextPart(BaseModel):
@@ -55,10 +70,18 @@ class ChatRequest(BaseModel):
     stream_options: Json | None = None
     chat_template_kwargs: Json | None = None
 
+    def require_known_fields(self, sampling: Json) -> None:
+        """Raise `NotCarriedOut` for a field that asks for something else than the run's `sampling` does."""
+        usual = USUAL | sampling
+        for name, value in (self.model_extra or {}).items():
+            if value is None or name in (*LABELS, *OVERRULED) or (name in usual and value == usual[name]):
+                continue
+            fix = f"Leave it out, or set the run's sampling.{name} to it." if name in sampling else "Leave it out."
+            raise NotCarriedOut(f"Rota cannot carry out the request's `{name[:40]}`. {fix}")
+
     def ignored(self) -> list[str]:
         """The fields that ask for something which does not happen."""
-        extra = self.model_extra or {}
-        names = [name for name, value in extra.items() if value is not None and name not in WITHOUT_EFFECT]
+        names = [name for name in OVERRULED if (self.model_extra or {}).get(name) is not None]
         return names + ["tool_choice"] * (self.tool_choice not in (None, "auto", "none"))
 
     def stop_strings(self) -> list[str]:

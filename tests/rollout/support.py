@@ -3,6 +3,8 @@
 import asyncio
 import json
 from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,7 @@ from stages.engines.base import Completion
 from stages.rollout.adapters import Rollout, Task
 from stages.rollout.conversation import Conversation, Limits
 from stages.rollout.endpoint import Endpoint
+from stages.rollout.outages import Outages
 from stages.rollout.processes import UserCode
 
 CODE = Path(__file__).with_name("code")
@@ -41,22 +44,48 @@ def scripted(chat, replies, limits=ROOMY, delay_s=0):
     async def with_chat(function, *args):
         return function(chat, *args)
 
-    return Conversation(complete, with_chat, limits, 0)
+    conversation = Conversation(complete, with_chat, limits, 0)
+    conversation.again = lambda: scripted(chat, replies, limits, delay_s)
+    return conversation
 
 
 def user_code(*overrides):
     return UserCode(load_config(list(overrides)))
 
 
+@dataclass(frozen=True)
+class ScriptedTask(Task):
+    script: Conversation  # each attempt has a new one with the same replies
+
+
 async def rolled_out(code, conversation, row=None, group_seed=0, warnings=None):
     async with AsyncExitStack() as stack:
         warn = ([] if warnings is None else warnings).append
-        endpoint = Endpoint("127.0.0.1", warn, code.for_the_policy) if code.settings.agent else None
+        endpoint = Endpoint("127.0.0.1", warn, code.for_the_policy, {"top_p": 1}) if code.settings.agent else None
         if endpoint:
             serving = asyncio.create_task(endpoint.serve())
             stack.push_async_callback(asyncio.wait, [serving])
             stack.callback(serving.cancel)
-        return await Rollout(code, None, endpoint, conversation, Task("Go.", row or {}, 0, group_seed)).run()
+
+        def attempt(task, patience):
+            return Rollout(code, endpoint, task.script.again(), task, patience).run()
+
+        return await Outages(code, attempt).run(ScriptedTask("Go.", row or {}, 0, group_seed, conversation))
+
+
+def policy(*turns, limits=ROOMY):
+    return scripted(plain_chat(), [f"{turn}</s>" for turn in (*turns, "Done.")], limits)
+
+
+def roll(code, *turns, limits=ROOMY, **options):
+    return asyncio.run(rolled_out(code, policy(*turns, limits=limits), **options))
+
+
+@cache
+def plain_chat():
+    from tests.chat.support import chat_for
+
+    return chat_for(TEMPLATE)
 
 
 def results_of(trajectory):

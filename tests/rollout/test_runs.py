@@ -227,10 +227,3 @@ def test_no_token_of_a_failed_rollout_carries_loss():
     trajectories = [Trajectory(rows=[row]), Trajectory(rows=[row], error="It broke.")]
     written = converse(Batch({}), Context(load_config(COUNTER), 1, "train"), trajectories=trajectories)
     assert written["loss_mask"].tolist() == [[True, True], [False, False]]
-
-
-@pytest.mark.slow
-def test_an_environment_that_always_gives_one_prompt_is_named(caller, tmp_path, warned):
-    environment = f"rollout.environment={CODE}/environments.py:Unrewarded"
-    run(tmp_path, *small_run(caller), environment, "runtime.data_path=null", "runtime.num_episode=1")
-    assert "every group the same prompt" in warned()

@@ -1,6 +1,7 @@
 """Tools, environments and agents in their real processes, with a scripted policy."""
 
 import asyncio
+import json
 import subprocess
 import sys
 from ast import literal_eval
@@ -19,23 +20,27 @@ from conf.secrets import public_settings
 from flows.launch.user_code import check_user_code
 from flows.plan.hardware import plan_for
 from stages.processes.ports import free_port
+from stages.rollout.adapters import AgentMisused
 from stages.rollout.calculator import calculator
 from stages.rollout.openai_format import ChatRequest
 from stages.rollout.processes import UserCode
 from stages.rollout.user.loading import load
-from tests.chat.support import chat_for
-from tests.rollout.support import CODE, FIVE_TURNS, ROOMY, TEMPLATE, called, results_of, rolled_out, scripted, user_code
+from tests.rollout.support import (
+    CODE,
+    FIVE_TURNS,
+    ROOMY,
+    called,
+    plain_chat,
+    policy,
+    results_of,
+    roll,
+    rolled_out,
+    scripted,
+    user_code,
+)
 
-CHAT = chat_for(TEMPLATE)
+CHAT = plain_chat()
 ADD = called("add", a=1, b=2)
-
-
-def policy(*turns, limits=ROOMY):
-    return scripted(CHAT, [f"{turn}</s>" for turn in (*turns, "Done.")], limits)
-
-
-def roll(code, *turns, limits=ROOMY, **options):
-    return asyncio.run(rolled_out(code, policy(*turns, limits=limits), **options))
 
 
 @pytest.fixture(scope="module")
@@ -117,7 +122,13 @@ def test_tools_from_a_notebook_share_their_objects():
 
 def test_no_tool_is_called_at_the_last_turn(tools, tmp_path):
     trajectory = roll(tools, ADD, called("wait_for", file=str(tmp_path / "never")), limits=replace(ROOMY, turns=2))
-    assert (results_of(trajectory), trajectory.limit) == (["3"], "rollout.max_turns")
+    assert (results_of(trajectory), trajectory.limit, trajectory.tool_calls) == (["3"], "rollout.max_turns", 1)
+
+
+def test_a_result_with_no_room_has_no_tokens_but_is_among_the_messages(tools):
+    trajectory = roll(tools, ADD, limits=replace(ROOMY, new_tokens=len(CHAT.ids(ADD)) + 2))
+    assert (results_of(trajectory), trajectory.limit) == (["3"], "sampling.max_new_tokens")
+    assert all(trajectory.rows[0].loss_mask)
 
 
 def test_a_rollout_finishes_while_anothers_tool_blocks(tools, tmp_path):
@@ -168,6 +179,57 @@ def test_a_rewritten_history_begins_a_row(agent):
     trained = [(piece["row"], piece["text"]) for piece in trajectory.transcript if piece["trained"]]
     assert trained == [(0, "one</s>"), (0, "two</s>"), (1, "Done")]
     assert CHAT.tokenizer.decode(trajectory.rows[1].prompt_ids) == "<turn>user\nIn short: two</s>\n<turn>assistant\n"
+
+
+def test_the_prompt_of_a_later_row_takes_none_of_the_new_tokens(agent):
+    (first, _) = roll(agent, "one", "two", row={"does": "forget"}).rows
+    just_enough = replace(ROOMY, new_tokens=len(first.response_ids) + 4)
+    assert roll(agent, "one", "two", row={"does": "forget"}, limits=just_enough).response == "Done"
+
+
+@pytest.mark.parametrize(
+    ("fields", "refused"),
+    [
+        ({"top_p": 1, "frequency_penalty": 0, "logprobs": False, "parallel_tool_calls": True, "user": "me"}, None),
+        ({"top_p": 0.5}, "sampling.top_p"),
+        *(({name: 1}, f"`{name}`") for name in ("seed", "presence_penalty", "logprobs", "guided_regex")),
+        ({"parallel_tool_calls": False}, "`parallel_tool_calls`"),
+    ],
+)
+def test_a_field_of_a_request_that_would_have_no_effect_gets_status_400(agent, fields, refused):
+    error = roll(agent, row={"does": "ask", "fields": [fields]}).error
+    assert (refused in error and "400" in error) if refused else not error
+
+
+def test_a_refused_field_in_a_later_request_is_not_held_against_the_policy(agent):
+    with pytest.raises(AgentMisused, match="`seed`"):
+        roll(agent, "one", row={"does": "ask", "fields": [{}, {"seed": 1}]})
+
+
+def test_an_agent_that_raises_at_a_limit_has_failed_and_keeps_its_tokens(agent):
+    trajectory = roll(agent, "one", row={"does": "ask", "fields": [{}] * 3}, limits=replace(ROOMY, turns=1))
+    assert (trajectory.reward, trajectory.limit, trajectory.response) == (None, "rollout.max_turns", "one")
+    assert "400" in trajectory.error
+
+
+def test_a_row_chooses_among_a_dict_of_environments_as_in_trl():
+    with closing(user_code(f"rollout.environment={CODE}/environments.py:BY_NAME")) as code:
+        counted, shown = (roll(code, ADD, row={"environment": name, "level": 1}) for name in ("counter", "columns"))
+    assert (results_of(counted), counted.reward) == (["3"], 3)
+    assert (shown.prompt[0]["content"], shown.reward, results_of(shown)) == ("Go. level prompt", None, [])
+    assert "tool add" not in shown.transcript[0]["text"]
+
+
+@pytest.mark.slow
+def test_the_policy_reads_all_of_an_mcp_tools_result_and_nothing_twice():
+    server = f"+rollout.mcp_servers.sums={{command:{sys.executable},args:[{CODE}/mcp_server.py]}}"
+    calls = called("report") + called("report", fails=True) + called("primes") + called("point") + called("files")
+    with closing(user_code(server)) as code:
+        report, failed, primes, point, files = results_of(roll(code, calls))
+    assert report == 'See below.\n{"depth": 4, "port": "Tromsø"}'
+    assert failed == str({"error": report})
+    assert (primes, json.loads(point)) == ("2\n3", {"x": 1})
+    assert files == "[resource_link: file:///map, map, The harbour.]\na,b\n[image: image/png]"
 
 
 def test_at_a_limit_an_agent_still_gives_its_reward(agent):

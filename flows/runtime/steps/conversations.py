@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from conf.schema.rollout import PROMPT_OF_THE_ENVIRONMENT
 from flows.plan.steps import RunStep
 from flows.process.errors import Halted, RunFailed, WorkerLost
 from flows.runtime.steps.context import StepContext
@@ -26,9 +25,10 @@ from stages.ops.call import Outcome
 from stages.ops.converse import converse
 from stages.ops.generate import phase_sampling, sample_seeds
 from stages.rewards.engine import PROMPTS_TO_GIVE_UP
-from stages.rollout.adapters import Rollout, Task
+from stages.rollout.adapters import AgentMisused, Rollout, Task
 from stages.rollout.conversation import Conversation, Limits
 from stages.rollout.endpoint import Endpoint
+from stages.rollout.outages import Outages, Patience, StayedAway
 from stages.seeds import derive_seed
 from stages.stage import Context
 from stages.worker.worker import Worker
@@ -51,7 +51,7 @@ class Conversations:
         self._versions = placed.spec.sync_policy.to_read(context.schedule, context.episode, resources.first_version)
         self._finished: dict[int, Trajectory] = {}  # by row, until they are journalled
         self._failed: dict[int, Trajectory] = {}
-        self._prompts: dict[int, int] = {}  # the hash of each row's
+        self._at_once = self._code.most_at_once()
         self._has_worked = len(self._missing) < len(experience.data)
 
     def run(self) -> None:
@@ -66,38 +66,54 @@ class Conversations:
             with suppress(WorkerLost, RunFailed, Halted):
                 self._call(everyone, Worker.end_turns)
             self._journal(self._finished)
-            raise _first_of(error) from None
+            first = _first_of(error)
+            if isinstance(first, StayedAway | AgentMisused):
+                raise RunFailed(f"{self._context.title}: {first}") from None
+            raise first from None
         self._call(everyone, Worker.end_turns)
         self._journal(self._finished)
         if not self._has_worked and len(self._context.experience.data.groups()) > 1:
             self._give_up()
         self._journal(self._failed)
-        self._warn_of_one_problem()
 
     async def _run_all(self, limits: Limits) -> None:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(len(self._replicas) + 4))
         rollout = self._config.rollout
         queues = [TurnQueue(partial(asyncio.to_thread, self._call, ranks, Worker.complete)) for ranks in self._replicas]
-        endpoint = Endpoint(rollout.host, self._warn_once, self._code.for_the_policy) if rollout.agent else None
+        sampling = phase_sampling(self._stage_context())
+        decided = {"top_p": sampling.top_p, "top_k": sampling.top_k, "ignore_eos": sampling.ignore_eos}
+        endpoint = (
+            Endpoint(rollout.host, self._warn_once, self._code.for_the_policy, decided) if rollout.agent else None
+        )
         (logs := self._context.resources.directory.path / "logs").mkdir(exist_ok=True)
+        self._code.log = logs / "rollout.log"
         tasks = self._tasks()
         waiting = iter(self._missing.tolist())
         groups = np.unique(self._context.experience.data["group_id"], return_inverse=True)[1]
+        # A group's prompt is then in one cache.
+        queue_of = {task.group_seed: queues[group % len(queues)] for task, group in zip(tasks, groups, strict=True)}
+
+        def rollout_of(task: Task, patience: Patience) -> Rollout:
+            queue = queue_of.get(task.group_seed, queues[0])  # a control may be of an earlier step
+            conversation = Conversation(queue.complete, self._with_chat, limits, task.seed)
+            return Rollout(self._code, endpoint, conversation, task, patience)
+
+        outages = Outages(self._code, lambda task, patience: rollout_of(task, patience).run())
 
         async def take_rollouts() -> None:
             for row in waiting:
-                queue = queues[groups[row] % len(queues)]  # a group's prompt is then in one cache
-                conversation = Conversation(queue.complete, self._with_chat, limits, tasks[row].seed)
-                self._note(
-                    row, await Rollout(self._code, logs / "rollout.log", endpoint, conversation, tasks[row]).run()
-                )
+                trajectory = await outages.run(tasks[row])
+                await self._require_new_problems(rollout_of(tasks[row], Patience(outages)))
+                self._note(row, trajectory)
 
         async with asyncio.TaskGroup() as group:
             services = [group.create_task(service.serve()) for service in (*queues, endpoint) if service]
-            takers = [group.create_task(take_rollouts()) for _ in range(min(rollout.concurrency, len(self._missing)))]
+            takers = [group.create_task(take_rollouts()) for _ in range(min(self._at_once, len(self._missing)))]
             while (await asyncio.wait(takers, timeout=POLL_S))[1]:
                 finished, self._finished = self._finished, {}
                 await asyncio.to_thread(self._journal, finished)
+                if outages.is_waiting:  # that wait has a limit of its own
+                    self._context.pause(0)
                 await asyncio.to_thread(self._context.waiter.some, [])  # the step's deadline, and the run's end
             for service in services:
                 service.cancel()
@@ -114,22 +130,22 @@ class Conversations:
     def _note(self, row: int, trajectory: Trajectory) -> None:
         (self._failed if trajectory.error else self._finished)[row] = trajectory
         self._has_worked |= not trajectory.error
-        if trajectory.rows:
-            self._prompts[row] = hash(tuple(trajectory.rows[0].prompt_ids))
         # Failures are quick, so they would be the first to come even where most rollouts work.
-        enough = self._config.rollout.concurrency + PROMPTS_TO_GIVE_UP * self._config.workflow.samples_per_prompt
+        enough = self._at_once + PROMPTS_TO_GIVE_UP * self._config.workflow.samples_per_prompt
         if not self._has_worked and len(self._failed) >= enough:
             self._give_up()
 
-    def _warn_of_one_problem(self) -> None:
-        groups = set(self._context.experience.data["group_id"][list(self._prompts)].tolist())
-        gives_prompts = (
-            self._code.described.style == "trl" and self._config.runtime.data_path == PROMPT_OF_THE_ENVIRONMENT
-        )
-        if gives_prompts and len(groups) > 1 and len(set(self._prompts.values())) == 1:
-            self._warn_once(
-                "The environment gave every group the same prompt. Each rollout has a new instance, so a counter "
-                "never advances. To vary the problem, draw it at random in `reset`, or take it from the data's row."
+    async def _require_new_problems(self, rollout: Rollout) -> None:
+        """Stop the run if all groups meet one problem only because each has a new instance of the environment."""
+        code = self._code
+        if len(code.openings) < 2 or not code.may_repeat_a_problem:
+            return
+        code.may_repeat_a_problem = False
+        if len(set(code.openings.values())) == 1 and await rollout.changes_with_each_reset():
+            raise RunFailed(
+                "The environment gave every group the same prompt, although one instance gives another at its second "
+                "`reset`. Each rollout has a new instance and module, so a counter or an iterator never advances.\n"
+                "Draw the problem at random in `reset`, or take it from the data's row, and resume."
             )
 
     def _give_up(self) -> None:

@@ -1,15 +1,14 @@
 """TRL: `function(prompts=, completions=, completion_ids=, **columns)` gives a list, in which None does not apply."""
 
 import math
-from ast import literal_eval
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import partial
 from statistics import fmean
-from types import SimpleNamespace
 from typing import Any
 
 from stages.chat import ROW_FIELDS, Prompt, as_turn
+from stages.processes.copies import copy_of
 from stages.rewards.reward import Call, Need
 from stages.rewards.samples import Answer, Sample, TrainerState, answer_of, has_column, plain_extras
 from stages.rewards.styles.base import StyledReward, one_each, value_of
@@ -36,7 +35,7 @@ class TrlReward(StyledReward):
         if samples[0].response_ids is not None:
             given["completion_ids"] = [sample.response_ids for sample in samples]
         if samples[0].environment is not None:
-            given["environments"] = [_instance(sample.environment or {}) for sample in samples]
+            given["environments"] = [copy_of(sample.environment or {}) for sample in samples]
         return Call(self.bound(self._columns(samples) | given), partial(_answers, logs))
 
     def hint(self, samples: list[Sample], error: Exception) -> str:
@@ -84,10 +83,6 @@ def _as_read(prompt: Prompt) -> Prompt:
     if isinstance(prompt, str):
         return prompt
     return [{name: value for name, value in message.items() if name not in ROW_FIELDS} for message in prompt]
-
-
-def _instance(attributes: dict[str, str]) -> SimpleNamespace:
-    return SimpleNamespace(**{name: literal_eval(text) for name, text in attributes.items()})
 
 
 def _completion(sample: Sample) -> Prompt:

@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from conf.errors import Refusal
@@ -19,7 +20,7 @@ Function = Callable[..., Any]
 @dataclass(frozen=True)
 class Loaded:
     tools: list[Function]
-    make_environment: Function | None
+    environments: dict[str, Function]  # by the value of the rows' column `environment`, or the only one under ""
     agent: Function | None
 
 
@@ -28,9 +29,9 @@ def load(settings: RolloutConfig) -> Loaded:
     for tool in tools:
         if not (inspect.isfunction(tool) or inspect.ismethod(tool)):
             raise Refusal(f"rollout.tools has a {type(tool).__name__}. A tool is a function, with a Google docstring.")
-    (make_environment,) = _imported("environment", settings.environment) if settings.environment else [None]
+    environments = _environments(settings.environment) if settings.environment else {}
     (agent,) = _imported("agent", settings.agent) if settings.agent else [None]
-    if make_environment:
+    for make_environment in environments.values():
         _require_call(
             make_environment, "rollout.environment", "with rollout.environment_args", **settings.environment_args
         )
@@ -41,7 +42,17 @@ def load(settings: RolloutConfig) -> Loaded:
             importlib.import_module("stages.rollout.user.mcp_tools")  # here, so that no child has to
         except ImportError as error:
             raise Refusal(f"rollout.mcp_servers needs `pip install 'mcp>=2'`: {error}.") from None
-    return Loaded(tools, make_environment, agent)
+    return Loaded(tools, environments, agent)
+
+
+def own_packages(settings: RolloutConfig) -> set[str]:
+    """Return the packages that the settings name, which are the user's code wherever they are installed."""
+    places = [
+        reference.rpartition(":")[0]
+        for reference in (*settings.tools, settings.environment, settings.agent)
+        if reference
+    ]
+    return {f"rota_user_{Path(place).stem}" if place.endswith(".py") else place.partition(".")[0] for place in places}
 
 
 def style_of(environment: Any, setting: str) -> str:
@@ -79,6 +90,15 @@ def schema_of(tool: Function) -> dict[str, Any]:
 def require_distinct(names: list[str]) -> None:
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise Refusal(f"Two tools of the rollout are named '{twice[0]}', so a call could mean either.")
+
+
+def _environments(reference: str) -> dict[str, Function]:
+    (found,) = _imported("environment", reference)
+    if not isinstance(found, dict):
+        return {"": found}
+    if not (found and all(isinstance(name, str) and name for name in found)):
+        raise Refusal("rollout.environment is a dict, so it must map one or more names to environments.")
+    return found
 
 
 def _imported(setting: str, reference: str) -> list[Any]:

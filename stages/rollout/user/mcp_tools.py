@@ -1,8 +1,10 @@
 """One rollout's session with an MCP server."""
 
+import base64
+import json
 import os
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from threading import Thread
 from typing import Any, TextIO
@@ -11,6 +13,10 @@ from anyio.from_thread import start_blocking_portal
 from mcp import Client, StdioServerParameters
 from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import create_mcp_http_client, streamable_http_client
+from mcp.shared.exceptions import ConnectionClosedError, MCPError
+
+from stages.processes.failures import cause_of_reply, diagnose, retry_after_s
+from stages.rollout.trouble import ServerAway, Trouble
 
 LAST_WORDS_S = 1
 
@@ -20,10 +26,12 @@ class McpServer:
 
     def __init__(self, settings: dict[str, Any], stack: ExitStack) -> None:
         self._portal = portal = stack.enter_context(start_blocking_portal())
+        self._last_reply: Any = None  # over HTTP. The client's errors leave out its status
         server: Any
         if "url" in settings:
             http = create_mcp_http_client(headers=settings.get("headers"))
-            server = streamable_http_client(settings["url"], http_client=http)
+            http.event_hooks["response"].append(self._note_reply)
+            server = streamable_http_client(settings["url"], http_client=http, keep_open_on_network_error=True)
         else:
             parameters = StdioServerParameters(
                 command=settings["command"],
@@ -45,11 +53,35 @@ class McpServer:
                 return schemas
 
     def call(self, name: str, arguments: dict[str, Any]) -> str:
-        result = self._portal.call(self._client.call_tool, name, arguments)
-        text = "\n".join(map(_text_of, result.content))
+        """Return the tool's result. Raise `ServerAway` if the server or the way to it has failed, and not the tool."""
+        self._last_reply = None
+        try:
+            result = self._portal.call(self._client.call_tool, name, arguments)
+        except ConnectionClosedError as error:
+            cause = "away" if diagnose(error).cause == "away" else "unclear"  # this call may have ended the server
+            raise ServerAway(f"The MCP server is gone: {error}", Trouble(cause, has_lost_state=True)) from None
+        except MCPError as error:
+            self._raise_if_away(error)
+            raise RuntimeError(str(error)) from None
+        text = _result_text(result)
         if result.is_error:
             raise RuntimeError(text)
-        return text or str(result.structured_content or "")
+        return text
+
+    async def _note_reply(self, reply: Any) -> None:
+        if reply.request.method == "POST":
+            self._last_reply = reply
+
+    def _raise_if_away(self, error: MCPError) -> None:
+        reply = self._last_reply
+        if reply is None:
+            return
+        is_mcp = reply.headers.get("content-type", "").lower().startswith(("application/json", "text/event-stream"))
+        cause = cause_of_reply(reply.status_code, str(error))
+        if cause in ("away", "unclear") and not (reply.is_success and is_mcp):
+            has_lost_state = reply.status_code == 404  # a server that was started anew no longer knows the session
+            trouble = Trouble(cause, retry_after_s(reply.headers), has_lost_state=has_lost_state)
+            raise ServerAway(f"The MCP server answered with HTTP {reply.status_code}: {error}", trouble) from None
 
 
 def _through_stderr(stack: ExitStack) -> TextIO:
@@ -66,7 +98,32 @@ def _through_stderr(stack: ExitStack) -> TextIO:
     return stack.enter_context(open(writing, "w"))
 
 
+def _result_text(result: Any) -> str:
+    """Return a result's content, and then its structured content as JSON unless the content says the same."""
+    texts, structured = list(map(_text_of, result.content)), result.structured_content
+    if structured is not None and not _says_the_same(texts, structured):
+        texts.append(json.dumps(structured, ensure_ascii=False))
+    return "\n".join(texts)
+
+
+def _says_the_same(texts: list[str], structured: Any) -> bool:
+    """The SDK's servers put a value that is no object under `result`, and write a text for each item of a list."""
+    parsed: list[Any] = list(texts)
+    for at, text in enumerate(texts):
+        with suppress(ValueError, RecursionError):
+            parsed[at] = json.loads(text)
+    said = [*texts, *parsed, texts, parsed] if texts else []
+    is_wrapped = isinstance(structured, dict) and list(structured) == ["result"]
+    return structured in said or (is_wrapped and structured["result"] in said)
+
+
 def _text_of(part: Any) -> str:
-    """A resource has its text or its address. An image is only named."""
+    """Return a part's text. What a text model cannot read, such as an image, is named with its type and address."""
     content = getattr(part, "resource", part)
-    return str(content.text if hasattr(content, "text") else f"[{getattr(content, 'uri', part.type)}]")
+    if hasattr(content, "text"):
+        return str(content.text)
+    media_type = getattr(content, "mime_type", None) or ""
+    if hasattr(content, "blob") and (media_type.startswith("text/") or media_type.endswith(("json", "xml"))):
+        return base64.b64decode(content.blob).decode(errors="replace")
+    details = [getattr(content, name, None) for name in ("uri", "name", "description", "mime_type")]
+    return f"[{part.type}: {', '.join(str(detail) for detail in details if detail)}]"

@@ -3,20 +3,22 @@
 import asyncio
 import inspect
 import os
-import random
 import signal
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
+import psutil
 
 from conf.errors import Refusal
 from conf.redaction import Redactor
 from conf.schema.rollout import RolloutConfig
+from stages.processes.copies import plain_attributes
+from stages.processes.failures import diagnose
+from stages.rollout.trouble import ServerAway, Trouble
 from stages.rollout.user.loading import Loaded, methods_of, require_distinct, schema_of, style_of
-from stages.rollout.user.texts import as_reward, as_text, bounded, plain_attributes
+from stages.rollout.user.seeding import Generators, seeded
+from stages.rollout.user.texts import as_reward, as_text, bounded
 
 
 class TimeLimit(BaseException):
@@ -24,69 +26,92 @@ class TimeLimit(BaseException):
 
 
 class Program:
-    def __init__(self, loaded: Loaded, settings: RolloutConfig, redactor: Redactor, for_the_policy: Redactor) -> None:
-        self._loaded, self._settings = loaded, settings
+    """`code` gives the user's code, and the reason if this process has had to import it."""
+
+    def __init__(
+        self,
+        code: Callable[[], tuple[Loaded, str]],
+        settings: RolloutConfig,
+        generators: Generators,
+        redactor: Redactor,
+        for_the_policy: Redactor,
+    ) -> None:
+        self._code, self._settings, self._generators = code, settings, generators
         self._redactor, self._for_the_policy = redactor, for_the_policy
         self._stack, self._runner = ExitStack(), asyncio.Runner()
-        self._tools = {tool.__name__: tool for tool in loaded.tools}
         self._servers: dict[str, Any] = {}
         self._environment: Any = None
         self._return: float | None = None  # the sum of its steps' rewards
 
-    def start(self, seed: int, log: str | None, described: dict[str, Any]) -> int:
-        self._seed, self._described = seed % 2**31, described
-        random.seed(self._seed)
-        np.random.seed(self._seed)  # a fork would leave every rollout the same state
-        if log:
-            with open(log, "ab") as stream:
-                os.dup2(stream.fileno(), 1)
-                os.dup2(stream.fileno(), 2)
+    def start(self, seed: int, style: str | None) -> int:
+        self._seed, self._style = seed % 2**31, style
+        self._loaded, self._why_imported = self._code()
+        self._tools = {tool.__name__: tool for tool in self._loaded.tools}
+        self._generators.seed(self._seed)
         return os.getpid()
 
     def describe(self) -> dict[str, Any]:
-        """The fields of `processes.Described`."""
-        style, methods = None, []
-        if self._loaded.make_environment:
-            self._environment = self._loaded.make_environment(**self._settings.environment_args)
-            style = style_of(self._environment, self._settings.environment_style)
-            self._described["style"], methods = style, methods_of(self._environment) if style == "trl" else []
+        """Return the fields of `processes.Described`."""
+        own_bytes = psutil.Process().memory_full_info().uss
+        made = {name: make(**self._settings.environment_args) for name, make in self._loaded.environments.items()}
+        styles = {style_of(environment, self._settings.environment_style) for environment in made.values()}
+        if len(styles) > 1:
+            raise Refusal("rollout.environment has environments in both styles. Set rollout.environment_style.")
+        self._style = next(iter(styles), None)
         served = [(name, tool) for name in self._settings.mcp_servers for tool in self._listed(name)]
-        tools = [*map(schema_of, [*self._loaded.tools, *methods]), *(tool for _, tool in served)]
-        require_distinct([tool["function"]["name"] for tool in tools])
+        tools, methods = {}, {}
+        for name, environment in (made or {"": None}).items():
+            own = methods_of(environment) if self._style == "trl" else []
+            methods[name] = [method.__name__ for method in own]
+            tools[name] = [*map(schema_of, [*self._loaded.tools, *own]), *(tool for _, tool in served)]
+            require_distinct([tool["function"]["name"] for tool in tools[name]])
+        has_get_reward = any(hasattr(environment, "get_reward") for environment in made.values())
         return {
-            "tools": self._for_the_policy.scrub(tools),
-            "methods": [method.__name__ for method in methods],
+            "tools_of": self._for_the_policy.scrub(tools),
+            "methods_of": methods,
             "servers": {tool["function"]["name"]: name for name, tool in served},
-            "style": style,
-            "has_reward": bool(self._loaded.agent or style == "gym" or hasattr(self._environment, "get_reward")),
+            "style": self._style,
+            "has_reward": bool(self._loaded.agent or self._style == "gym" or has_get_reward),
+            "why_imported": self._why_imported,
+            "own_bytes": own_bytes,
         }
 
     def tool(self, name: str, arguments: dict[str, Any]) -> str:
-        if server := self._described["servers"].get(name):
-            return self._text(self._limited(lambda: self._server(server).call(name, arguments)))
         if name not in self._tools:
             raise ValueError(f"Tool {name} not found.")
         return self._text(self._limited(self._tools[name], **arguments))
 
-    def reset(self, row: dict[str, Any]) -> str | None:
-        assert self._loaded.make_environment
-        self._environment = environment = self._limited(
-            self._loaded.make_environment, **self._settings.environment_args
-        )
-        if self._described["style"] == "trl":
-            self._tools = {method.__name__: method for method in methods_of(environment)}
-            _reseed(self._seed, environment, sys.modules.get(type(environment).__module__))
-            observation = self._limited(environment.reset, **row)
-            return None if observation is None else self._shown(observation)
-        given = {"seed": self._seed} | {name: value for name, value in row.items() if value is not None}
-        taken = {name: given[name] for name in inspect.signature(environment.reset).parameters if name in given}
-        result = self._limited(environment.reset, **taken)
-        if not (isinstance(result, tuple) and len(result) == 2):
-            raise Refusal(
-                f"The environment's `reset` gave {result!r:.200}, where Gymnasium's gives (text, info). "
-                "If it is in TRL's style, set rollout.environment_style=trl."
-            )
-        return self._shown(result[0])
+    def connect(self, server: str) -> None:
+        """Open the session with an MCP server, unless it is open. The policy has no part in that."""
+        try:
+            self._limited(self._server, server)
+        except (Exception, TimeLimit) as error:
+            raise ServerAway(_innermost(error), Trouble("away")) from error
+
+    def served_tool(self, server: str, name: str, arguments: dict[str, Any]) -> str:
+        try:
+            return self._text(self._limited(self._servers[server].call, name, arguments))
+        except TimeLimit as error:
+            if "url" not in self._settings.mcp_servers[server]:
+                raise
+            raise ServerAway(str(error), Trouble("unclear")) from None  # others share it, and it may be frozen
+
+    def reset(self, name: str, row: dict[str, Any]) -> str | None:
+        with seeded(self._seed):
+            self._environment = self._limited(self._loaded.environments[name], **self._settings.environment_args)
+        self._generators.find(self._environment)
+        if self._style == "trl":
+            self._tools = {method.__name__: method for method in methods_of(self._environment)}
+        return self.reset_again(row)
+
+    def reset_again(self, row: dict[str, Any]) -> str | None:
+        """Reset the instance. Its random draws are the same each time."""
+        self._generators.seed(self._seed)
+        with seeded(self._seed + 2**31):  # a stream that no constructor has
+            if self._style == "gym":
+                return self._reset_as_gymnasium(row)
+            observation = self._limited(self._environment.reset, **row)
+        return None if observation is None else self._shown(observation)
 
     def step(self, action: str) -> str | None:
         """The next observation, or None at the end."""
@@ -95,11 +120,10 @@ class Program:
         return None if terminated or truncated else self._text(observation)
 
     def outcome(self) -> tuple[float | None, dict[str, str]]:
-        if self._described["style"] == "gym":
-            return self._return, {}
-        reward = self._limited(getattr(self._environment, "get_reward", lambda: None))
-        attributes = self._limited(plain_attributes, self._environment, self._redactor)
-        return as_reward(reward, "The environment's `get_reward`"), attributes
+        reward = self._return
+        if self._style == "trl" and hasattr(self._environment, "get_reward"):
+            reward = as_reward(self._limited(self._environment.get_reward), "The environment's `get_reward`")
+        return reward, self._limited(plain_attributes, self._environment, self._redactor)
 
     def agent(self, row: dict[str, Any], base_url: str, api_key: str) -> float | None:
         assert self._loaded.agent
@@ -109,18 +133,26 @@ class Program:
     def close(self) -> None:
         """In TRL's style `close` would be a tool."""
         with self._stack:
-            if self._described["style"] == "gym" and hasattr(self._environment, "close"):
+            if self._style == "gym" and hasattr(self._environment, "close"):
                 self._limited(self._environment.close)
+
+    def _reset_as_gymnasium(self, row: dict[str, Any]) -> str:
+        reset = self._environment.reset
+        given = {"seed": self._seed} | {name: value for name, value in row.items() if value is not None}
+        taken = {name: given[name] for name in inspect.signature(reset).parameters if name in given}
+        result = self._limited(reset, **taken)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise Refusal(
+                f"The environment's `reset` gave {result!r:.200}, where Gymnasium's gives (text, info). "
+                "If it is in TRL's style, set rollout.environment_style=trl."
+            )
+        return self._shown(result[0])
 
     def _listed(self, name: str) -> list[dict[str, Any]]:
         try:
             tools: list[dict[str, Any]] = self._server(name).schemas()
         except Exception as error:
-            while isinstance(error, ExceptionGroup):
-                error = error.exceptions[0]
-            raise Refusal(
-                f"rollout.mcp_servers.{name} did not list its tools: {type(error).__name__}: {error}"
-            ) from None
+            raise Refusal(f"rollout.mcp_servers.{name} did not list its tools: {_innermost(error)}") from None
         if not tools:
             raise Refusal(f"rollout.mcp_servers.{name} has no tools.")
         return tools
@@ -156,15 +188,23 @@ class Program:
         return self._runner.run(_awaited(result, limit_s, too_late)) if inspect.isawaitable(result) else result
 
 
-def _reseed(seed: int, *owners: Any) -> None:
-    """TRL resets one instance again and again. Each of ours is new, so its own generator would always draw the same."""
-    values = (value for owner in owners for value in getattr(owner, "__dict__", {}).values())
-    kinds = random.Random | np.random.RandomState | np.random.Generator
-    for offset, generator in enumerate(value for value in values if isinstance(value, kinds)):
-        if isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = type(generator.bit_generator)(seed + offset).state
-        else:
-            generator.seed(seed + offset)
+def trouble_of(error: BaseException) -> Trouble | None:
+    """Return how `error` may be an outage, or None if it is an ordinary failure of the call."""
+    if isinstance(error, ServerAway):
+        return error.trouble
+    if isinstance(error, TimeLimit):
+        return None
+    cause, retry_after_s, status, address = diagnose(error)
+    # A look-up that finds nothing, and a program that runs too long, are everyday results of the policy's calls.
+    if cause in ("sample", "rejected") or status in (404, 410) or (type(error) is TimeoutError and not address):
+        return None
+    return Trouble(cause, retry_after_s, address, was_answered=bool(status))
+
+
+def _innermost(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return f"{type(error).__name__}: {error}"
 
 
 async def _awaited(result: Any, limit_s: float | None = None, too_late: str = "") -> Any:
@@ -173,5 +213,5 @@ async def _awaited(result: Any, limit_s: float | None = None, too_late: str = ""
             return await result
     except TimeoutError:
         if clock.expired():
-            raise TimeoutError(too_late) from None
+            raise TimeLimit(too_late) from None
         raise

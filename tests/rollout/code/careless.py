@@ -19,7 +19,7 @@ class Shop:
             a: The first.
             b: The second.
         """
-        raise ConnectionError(f"401 for https://shop.example/?k={quote(self.access, safe='')}")
+        raise LookupError(f"Nothing at https://shop.example/?k={quote(self.access, safe='')}")
 
     def get_reward(self):
         return 0.0

@@ -41,6 +41,14 @@ class Unrewarded:
         return "Always the same."
 
 
+class Columns:
+    def reset(self, **row):
+        return " " + " ".join(row)
+
+
+BY_NAME = {"counter": Counter, "columns": Columns}
+
+
 class FiveSteps:
     """In Gymnasium's style."""
 

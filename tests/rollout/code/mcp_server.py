@@ -1,7 +1,16 @@
+import os
 import sys
 
 from mcp.server import MCPServer
-from mcp.types import EmbeddedResource, TextResourceContents
+from mcp.types import (
+    BlobResourceContents,
+    CallToolResult,
+    EmbeddedResource,
+    ImageContent,
+    ResourceLink,
+    TextContent,
+    TextResourceContents,
+)
 
 server = MCPServer("sums")
 
@@ -16,6 +25,44 @@ def add(a: int, b: int) -> str:
 def read() -> EmbeddedResource:
     """Reads the notes."""
     return EmbeddedResource(type="resource", resource=TextResourceContents(uri="file:///notes", text="Milk."))
+
+
+@server.tool()
+def report(fails: bool = False) -> CallToolResult:
+    """Has its findings only as structured content."""
+    note = TextContent(type="text", text="See below.")
+    return CallToolResult(content=[note], structured_content={"depth": 4, "port": "Tromsø"}, is_error=fails)
+
+
+@server.tool()
+def primes() -> list[int]:
+    """Gives a list."""
+    return [2, 3]
+
+
+@server.tool()
+def point() -> dict[str, int]:
+    """Gives an object."""
+    return {"x": 1}
+
+
+@server.tool()
+def files() -> CallToolResult:
+    """Gives a link, a text as a blob, and an image."""
+    link = ResourceLink(type="resource_link", uri="file:///map", name="map", description="The harbour.")
+    table = BlobResourceContents(uri="file:///table", mime_type="text/csv", blob="YSxi")
+    image = ImageContent(type="image", data="", mime_type="image/png")
+    return CallToolResult(content=[link, EmbeddedResource(type="resource", resource=table), image])
+
+
+@server.tool()
+def end(marker: str = "") -> str:
+    """Ends the server: always, or only while the marker exists."""
+    if marker and not os.path.exists(marker):
+        return "alive"
+    if marker:
+        os.remove(marker)
+    os._exit(1)
 
 
 if __name__ == "__main__":

@@ -52,6 +52,11 @@ async def any_of_them(row, base_url, api_key):
         client = openai.AsyncOpenAI(base_url=base_url, api_key=api_key, timeout=0.5, max_retries=9)
         reply = await client.chat.completions.create(model="any", messages=[{"role": "user", "content": "Hi"}])
         return len(reply.choices[0].message.content)
+    if row.get("does") == "ask":
+        create = openai.AsyncOpenAI(base_url=base_url, api_key=api_key).chat.completions.create
+        for fields in row["fields"]:
+            await create(model="any", messages=[{"role": "user", "content": "Hi"}], extra_body=fields)
+        return 1
     if row.get("does") == "guess":
         api_key = "another"
     if row.get("does") == "forget":
