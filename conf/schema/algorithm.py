@@ -23,7 +23,9 @@ class SamplingConfig:
 @dataclass
 class AlgorithmConfig:
     # Rewards
-    rewards: dict[str, float] = setting({}, "From models to weights: the reward is their weighted sum.")
+    rewards: dict[str, float] = setting(
+        {}, "From models to weights: the reward is their weighted sum. `models.reward` has 1 by default."
+    )
     score_clip: float | None = setting(None, "Clip scores to plus or minus this before training on them.", above=0)
     pass_score: float = setting(1.0, "The least score that counts as a pass in pass@k.", changeable=True)
     drop_truncated: bool = setting(False, "Do not train on responses that were cut at `max_new_tokens`.")

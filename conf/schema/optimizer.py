@@ -23,7 +23,7 @@ class OptimizerConfig:
 class LoraConfig:
     rank: int = setting(0, "The adapters' rank. 0 trains all weights.", at_least=0)
     alpha: float | None = setting(None, "The adapters' scale times their rank. Default: twice the rank.", above=0)
-    targets: list[str] = setting([], "The modules to adapt. Default: every linear layer but the head.")
+    targets: list[str] = setting([], "The modules to adapt. Default: linear layers, but no head or routed expert.")
     export: str = setting("merged", "What `export/` holds.", choices=("merged", "adapter"), changeable=True)
     sync: str = setting(
         "auto",

@@ -12,9 +12,7 @@ class RuntimeConfig:
     output_dir: str | None = setting(
         None, "The run directory. Default: a new folder under `outputs/`.", changeable=True
     )
-    seed: int = setting(
-        0, "Seeds data order and sampling and, with a model's `path`, new heads and adapters.", at_least=0
-    )
+    seed: int = setting(0, "Seeds data order, sampling, and new heads and adapters.", at_least=0)
     data_path: Any = setting(None, "Training data: a file, folder, glob or hub name, or a list.", changeable=True)
     eval_data_path: Any = setting(None, "Held-out data, in the same forms.", changeable=True)
 

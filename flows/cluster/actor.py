@@ -6,6 +6,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,8 @@ from stages.worker.worker import Address, Report, Worker, collective_timeout_s, 
 
 MOST_PARALLEL_CALLS = 256
 
+LARGEST_WORKER_LOG = 32 * 2**20  # bytes
+
 
 @dataclass(frozen=True)
 class WorkerConfig:
@@ -39,6 +42,10 @@ class WorkerConfig:
     single_node: bool
     uses_torch: bool
     env: dict[str, str] = field(repr=False)  # it holds keys
+
+    @property
+    def log(self) -> Path:
+        return self.run_path / "logs" / f"{self.log_name}.log"
 
 
 @dataclass(frozen=True)
@@ -59,15 +66,20 @@ class RankActor:
         self._local_device: int | None = None
 
     def configure(self, worker_config: WorkerConfig) -> Report:
-        return _reported(self._configure, worker_config)
+        return _reported(worker_config.config, self._configure, worker_config)
 
     def join(self, rendezvous: Address | None) -> Report:
-        return _reported(self._join, rendezvous)
+        assert self._worker_config
+        return _reported(self._worker_config.config, self._join, rendezvous)
 
     def perform(self, method: Callable[..., Any], model: str, *args: Any) -> Report:
         assert self._worker
+        assert self._worker_config
         self._use_device()
-        return self._worker.perform(method, model, *args)
+        report = self._worker.perform(method, model, *args)
+        if os.fstat(1).st_size > LARGEST_WORKER_LOG:
+            _begin_a_new_log(self._worker_config.log)
+        return report
 
     @ray.method(concurrency_group="control")
     def stacks(self) -> str:
@@ -91,7 +103,7 @@ class RankActor:
     def _configure(self, worker_config: WorkerConfig) -> Identity:
         self._worker_config, config = worker_config, worker_config.config
         _require_shared_folder(worker_config)
-        _log_to(worker_config.run_path / "logs" / f"{worker_config.log_name}.log")
+        _log_to(worker_config.log)
         turn_telemetry_off()
         os.environ.update(worker_config.env)
         os.environ["OMP_NUM_THREADS"] = worker_config.env.get("OMP_NUM_THREADS") or str(
@@ -148,11 +160,11 @@ class RankActor:
             torch.cuda.set_device(self._local_device)
 
 
-def _reported(function: Callable[..., Any], *args: Any) -> Report:
+def _reported(config: Config, function: Callable[..., Any], *args: Any) -> Report:
     try:
         return Report(function(*args), None, 0.0, Meter(), 0)
     except Exception as error:
-        return Report(None, describe(error), 0.0, Meter(), 0)
+        return Report(None, describe(error, config), 0.0, Meter(), 0)
 
 
 def _require_shared_folder(worker_config: WorkerConfig) -> None:
@@ -174,6 +186,14 @@ def _log_to(file: Path) -> None:
     with open(file, "ab") as stream:
         os.dup2(stream.fileno(), 1)
         os.dup2(stream.fileno(), 2)
+
+
+def _begin_a_new_log(file: Path) -> None:
+    """The end of the full log stays as `NAME.1`. The file itself is cut, since a server may have it open too."""
+    with suppress(OSError), open(file, "rb+") as stream:
+        stream.seek(-LARGEST_WORKER_LOG, os.SEEK_END)
+        Path(f"{file}.1").write_bytes(stream.read())
+        stream.truncate(0)
 
 
 # Not a decorator, so that Ray sends the class by name. A worker then imports `flows` first, for import_path.py.

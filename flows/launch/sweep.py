@@ -14,7 +14,7 @@ from conf.schema.optimizer import OptimizerConfig
 from conf.secrets import scrub
 from conf.sweep import Point
 from flows.cluster.connect import adopt_ray_address
-from flows.launch.checks import check_run, lacking
+from flows.launch.checks import check_effects, check_run, lacking
 from flows.launch.layout import choose_layout
 from flows.launch.pinning import pin_revisions
 from flows.launch.prepare import choose_directory, is_finished, plan_that_fits
@@ -24,6 +24,7 @@ from flows.plan.hardware import embedded_hardware, plan_for
 from flows.process.errors import RunFailed, printable
 from flows.report.progress import activity, showing_progress
 from flows.report.terminal import headline
+from flows.store.continuity import stored_config
 from flows.store.directory import RunDirectory
 
 log = logging.getLogger("rota")
@@ -88,6 +89,8 @@ def _check(point: Point, data_read: set[str]) -> None:
             choose_layout(config, embedded_hardware(config), _directory(point))
             plan = plan_for(config) if config.cluster.address else plan_that_fits(config, embedded_hardware(config))
             check_run(without_assumed_lengths(config), plan, weights="skip")
+            directory = _directory(point)
+            check_effects(config, plan, stored_config(directory) if directory.has_work else None)
             if lack := next(lacking(config, plan), None):
                 raise Refusal(lack)
             pin_revisions(config, plan, {})

@@ -1,11 +1,12 @@
 """What a user has set that can have no effect on this plan."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from conf.given import own_settings, typed_settings
 from conf.schema import AlgorithmConfig, Config, ModelConfig
+from conf.schema.rollout import PROMPT_OF_THE_ENVIRONMENT
 from conf.schema.setting import walk
 from flows.plan.rounds import KEEP
 from flows.plan.types import Plan
@@ -68,10 +69,10 @@ class IdleSettings:
     spared: list[str] = field(default_factory=list)  # a file brought them, or they are idle only on this machine
 
 
-def idle_settings(config: Config, plan: Plan, settled: Collection[str] = ()) -> IdleSettings:
-    """Name each setting of the user's that has no effect. Those in `settled` count as brought by a file."""
-    typed = set(typed_settings(config)) - set(settled)
-    left, found = _requests(config, plan, {*typed, *own_settings(config)}), IdleSettings()
+def idle_settings(config: Config, plan: Plan, settled: set[str]) -> IdleSettings:
+    """Name each setting of the user's that has no effect, but for those in `settled`."""
+    typed = set(typed_settings(config)) - settled
+    left, found = _requests(config, plan, {*typed, *own_settings(config)} - settled), IdleSettings()
     of_models = [idle for name, placed in plan.models.items() for idle in _idle_for(name, placed.spec)]
     groups = [*_models_left_out(config, plan), *of_models, *_idle_workflow_settings(config, plan)]
     for idle in sorted(groups, key=lambda idle: idle.only_here):
@@ -160,6 +161,10 @@ def _idle_workflow_settings(config: Config, plan: Plan) -> Iterator[Idle]:
         yield Idle("no stage of this workflow has it as its `sum_of`", ["algorithm.rewards"])
     if not plan.trains:
         yield Idle(f"{named} does not train", [*(f"runtime.{name}" for name in OF_TRAINING), "workflow.best"])
+        if not (runtime.eval_data_path or runtime.eval_sets):
+            yield Idle("runtime.data_path is evaluated, and data.limit holds for that", ["data.eval_limit"])
+        elif runtime.data_path != PROMPT_OF_THE_ENVIRONMENT:
+            yield Idle("only the held-out data is evaluated", ["runtime.data_path", "data.limit", "data.mix"])
     elif not plan.graphs["eval"]:
         yield Idle(f"{named} has no evaluation", ["runtime.eval_data_path"])
     elif not (runtime.eval_data_path or runtime.eval_sets or "runtime.eval_data_path" in config.typed):  # as null
@@ -231,7 +236,10 @@ def _displaced(algorithm: AlgorithmConfig, plan: Plan) -> Iterator[Idle]:
         yield idle("algorithm.dpo_loss is ipo", "label_smoothing")
     if algorithm.importance_mask:
         yield idle("algorithm.importance_mask takes its place", "importance_cap")
-    if not any("old_logprobs" in node.stage.writes.values() for node in plan.graphs["train"].values()):
+    written = {column for node in plan.graphs["train"].values() for column in node.stage.writes.values()}
+    if algorithm.kl_coef and not any("ref_logprobs" in node.stage.reads for node in plan.graphs["train"].values()):
+        yield idle("no stage gets a reference's `ref_logprobs`", "kl_coef", "kl_in", "kl_target")
+    if "old_logprobs" not in written:
         reason = "no stage recomputes log-probabilities (see algorithm.recompute_logprobs), so every weight is 1"
         by_the_machine = algorithm.recompute_logprobs == "auto"
         yield idle(reason, "importance_level", "importance_mask", "importance_cap", only_here=by_the_machine)

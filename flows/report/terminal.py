@@ -24,7 +24,7 @@ HEADLINE = {
     "eval_loss": "held-out loss",
     "eval_accuracy": "held-out accuracy",
 }
-NAMED_SET = re.compile(r"eval_(\w+)(?<!reward)_(reward_mean|loss|accuracy|reverse_kl)")
+NAMED_SET = re.compile(r"eval_(\w+)_(reward_mean|loss|accuracy|reverse_kl)")
 PASS_AT_K = re.compile(r"eval_(?:(\w+)_)?pass_at_(\w+)")
 SAMPLES_SHOWN = 4
 LONGEST_SAMPLE = 300
@@ -80,7 +80,7 @@ def headline(metrics: dict[str, Any], separator: str = "  ") -> str:
     shown |= {
         f"held-out {found[1]} {found[2].removesuffix('_mean')}": value
         for name, value in metrics.items()
-        if (found := NAMED_SET.fullmatch(name)) and value is not None
+        if (found := NAMED_SET.fullmatch(name)) and value is not None and _is_a_set(found[1], metrics)
     }
     shown |= {
         f"{found[1] or ''} pass@{found[2]}".lstrip(): value
@@ -90,6 +90,11 @@ def headline(metrics: dict[str, Any], separator: str = "  ") -> str:
     if "KL" in shown or "reverse KL" in shown:  # a policy gradient's loss says little
         shown.pop("loss", None)
     return separator.join(f"{label} {value:.3f}" for label, value in shown.items())
+
+
+def _is_a_set(name: str, metrics: dict[str, Any]) -> bool:
+    """The parts and extras of `models.reward` look like the metrics of a set, but count no failures of their own."""
+    return not name.endswith("reward") or f"eval_{name}_reward_failures" in metrics
 
 
 def summary(directory: RunDirectory) -> str:

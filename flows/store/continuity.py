@@ -50,8 +50,11 @@ class Past:
         for change in reversed(changes):
             if change.episode > episode + 1:  # what the parent noted since is of models that the fork does not have
                 metadata = _without_models_of(change, metadata)
+        # A fork undoes its parent's later settings, but reads the files and held-out rows as they are now.
+        has_newer_files = any(change.notes for change in changes if change.episode > episode + 1)
         for key in ("rescaled", "rescored"):
-            metadata[key] = [first for first in metadata.get(key, []) if first <= episode + 1]
+            firsts = metadata.get(key, [])
+            metadata[key] = [min(first, episode + 1) for first in firsts if has_newer_files or first <= episode + 1]
         earlier = [change for change in changes if change.episode <= episode + 1]
         return cls(fork.parent, in_force, metadata, earlier, episode, fork)
 

@@ -9,7 +9,10 @@ import numpy as np
 from conf.secrets import scrub
 from stages.batch import Batch, Ragged
 from stages.ops.registry import find_op
+from stages.processes.failures import LONGEST_ERROR, shortened
 from stages.stage import Binding, Context
+
+LONGEST_WARNING = 2 * LONGEST_ERROR  # characters. A warning may quote an error
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ def call_stage(stage: Binding, batch: Batch, context: Context[object]) -> Outcom
     for name, column in columns.items():
         if len(column) != len(batch):
             raise ValueError(f"{stage.op} wrote {len(column)} rows of '{name}' for a batch of {len(batch)}")
-    warnings = [scrub(warning, context.config) for warning in context.warnings]
+    warnings = [shortened(scrub(warning, context.config), LONGEST_WARNING) for warning in context.warnings]
     return Outcome(Batch(columns), context.metrics, warnings, context.state)
 
 

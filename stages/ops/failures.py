@@ -32,6 +32,17 @@ def with_evasions_failed(scores: np.ndarray, groups: list[np.ndarray]) -> np.nda
     return scores
 
 
+def lowest_or_zero(scores: np.ndarray, groups: list[np.ndarray]) -> np.ndarray:
+    """Return for each row the lowest score of its group, or 0 if none is negative.
+
+    A part of a sum that passes over a response adds that, so that the policy cannot escape a penalty.
+    """
+    lowest = np.zeros(len(scores))
+    for rows in groups:
+        lowest[rows] = scores[rows].min(initial=0.0, where=np.isfinite(scores[rows]))
+    return lowest
+
+
 def with_failures_last(
     scores: np.ndarray, failed: np.ndarray, groups: list[np.ndarray], penalties: np.ndarray | None = None
 ) -> np.ndarray:

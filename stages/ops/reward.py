@@ -8,7 +8,14 @@ import numpy as np
 from conf.schema import Config
 from stages.batch import Batch
 from stages.engines.base import Scorer
-from stages.ops.failures import NOT_APPLICABLE, failure_score, is_failure, is_not_applicable, with_evasions_failed
+from stages.ops.failures import (
+    NOT_APPLICABLE,
+    failure_score,
+    is_failure,
+    is_not_applicable,
+    lowest_or_zero,
+    with_evasions_failed,
+)
 from stages.stage import Binding, Context, stage
 
 Extras = dict[str, Any]  # what a reward says of a sample beside its score
@@ -67,16 +74,17 @@ def score(batch: Batch, context: Context[Scorer]) -> dict[str, np.ndarray]:
 @stage(writes=["score"], logs=_metrics_of_sum)
 def weighted_sum(batch: Batch, context: Context[None], weights: dict[str, float]) -> dict[str, np.ndarray]:
     """A part that does not apply is left out. One that failed makes the sum missing, unless its weight is 0."""
-    total = np.zeros(len(batch))
+    total, groups = np.zeros(len(batch)), batch.groups()
     none_applies = np.full(len(batch), any(weights.values()))
     for column, weight in weights.items():
         part = batch[column]
         _log_part(_mean_of_part(column), part, weight, context)
         if weight:
             left_out = is_not_applicable(part)
-            total += weight * np.where(left_out, 0.0, part.astype(np.float64))
+            weighted = weight * part.astype(np.float64)
+            total += np.where(left_out, lowest_or_zero(weighted, groups), weighted)
             none_applies &= left_out
-    scores = with_evasions_failed(np.where(none_applies, NOT_APPLICABLE, total.astype(np.float32)), batch.groups())
+    scores = with_evasions_failed(np.where(none_applies, NOT_APPLICABLE, total.astype(np.float32)), groups)
     _log_scores(scores, context)
     return {"score": scores}
 

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from conf.errors import Refusal
 from conf.schema import Config, SamplingConfig
+from conf.secrets import scrub
 from stages.batch import Batch
 from stages.engines.base import (
     Adapted,
@@ -40,6 +41,7 @@ from stages.metrics.counters import Traffic
 from stages.metrics.peak_memory import PeakMemory
 from stages.metrics.profiler import profiled
 from stages.ops.call import Outcome, call_stage
+from stages.processes.failures import shortened
 from stages.rewards.engine import CallableEngine
 from stages.rewards.outage import Answers, Outage
 from stages.stage import Binding, Context
@@ -109,7 +111,7 @@ class Worker:
         try:
             value = method(self, model, *args)
         except (Exception, SystemExit) as error:
-            failure = describe(error)
+            failure = describe(error, self.rank_context.config)
         device_bytes = self._peak.read_device() if computes and not failure else 0
         if computes and not failure and self.rank_context.device == "cuda" and method is not Worker.complete:
             from stages.distributed.offload import release_memory
@@ -285,11 +287,13 @@ def collective_timeout_s(config: Config) -> float:
     return max(config.runtime.step_timeout_s, config.runtime.start_timeout_s) + 60
 
 
-def describe(error: BaseException) -> Failure:
-    trace = "".join(traceback.format_exception(error))
+def describe(error: BaseException, config: Config) -> Failure:
+    """Secrets go before the texts are cut, since half of one would no longer be recognised."""
+    whole = "".join(traceback.format_exception(error)), str(error)
+    trace, text = (shortened(scrub(one, config)) for one in whole)
     if isinstance(error, Refusal):
-        return Failure("refusal", str(error), trace)
-    message = f"{type(error).__name__}: {error}"
+        return Failure("refusal", text, trace)
+    message = f"{type(error).__name__}: {text}"
     return Failure("engine_lost" if isinstance(error, EngineLost) else "error", message, trace)
 
 

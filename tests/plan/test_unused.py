@@ -74,6 +74,8 @@ def test_settings_that_work_get_no_word(overrides):
         (["workflow=distill", "algorithm.drop_truncated=true"], ["algorithm.drop_truncated"]),
         (["workflow=sft", "sampling.max_new_tokens=100"], ["sampling.max_new_tokens", "data.max_tokens"]),
         (["workflow=evaluate", "runtime.num_episode=2"], ["runtime.num_episode", "does not train"]),
+        (["workflow=evaluate", "data.limit=2"], ["data.limit", "held-out"]),
+        (["~workflow.stages.reference", "algorithm.kl_coef=0.1"], ["algorithm.kl_coef", "ref_logprobs"]),
         (["data.chosen_key=good"], ["data.chosen_key", "no pairs"]),
         (["algorithm.kl_horizon=5"], ["algorithm.kl_horizon", "kl_target"]),
         (["workflow=dpo", "algorithm.dpo_loss=ipo", "algorithm.label_smoothing=0.1"], ["algorithm.label_smoothing"]),
@@ -116,7 +118,7 @@ def test_what_an_experiment_brings_is_reported(tmp_path):
 def test_a_stored_run_is_refused_only_for_what_is_new():
     first = load_config(["+experiment=tiny", "algorithm.dpo_beta=0.3"])
     stored, plan = reload_config(public_settings(first)), plan_for(first)
-    assert check_effects(stored, plan, stored) == check_effects(first, plan, stored) != []
+    assert check_effects(stored, plan, stored) == check_effects(first, plan, stored) == []
     with pytest.raises(Refusal, match=r"algorithm\.dpo_beta"):
         check_effects(reload_config(public_settings(first), ["algorithm.dpo_beta=0.4"]), plan, stored)
 

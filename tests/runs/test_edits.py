@@ -8,7 +8,7 @@ from conf.errors import Refusal
 from flows.store.journal import Journal
 from flows.store.samples import read_samples
 from tests.rollout.support import save_caller
-from tests.support.in_process import Interrupted, resume, run, stop_at
+from tests.support.in_process import Interrupted, fork, resume, run, stop_at
 
 SMALL = [
     *("workflow=grpo", "workflow.samples_per_prompt=4", "runtime.sample_per_episode=8", "sampling.max_new_tokens=24"),
@@ -86,3 +86,11 @@ def test_a_finished_evaluation_is_not_passed_off_as_that_of_an_edited_reward_or_
     (mine / edited).write_text("2")
     with pytest.raises(Refusal, match=r"out of date(.|\n)*new runtime\.output_dir"):
         run(tmp_path / "run", *settings)
+
+
+def test_a_fork_from_before_an_edit_does_not_hold_its_scores_against_the_old_ones(tmp_path, mine):
+    settings = [f"models.reward.function={mine}/scoring.py:score", "runtime.eval_episode_interval=1"]
+    run(tmp_path / "run", *SMALL, *settings, "runtime.num_episode=2", "runtime.save_episode_interval=1")
+    (mine / "worth.txt").write_text("-30")
+    resume(tmp_path / "run", "runtime.num_episode=3")
+    assert fork(tmp_path / "run", tmp_path / "fork", 1, "runtime.num_episode=2").checkpoints.best().episode == 2

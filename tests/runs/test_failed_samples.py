@@ -5,13 +5,14 @@ import json
 import numpy as np
 import pytest
 
+from flows.process.errors import RunFailed
 from flows.store.journal import Round
 from flows.store.row_scores import read_row_scores
 from flows.store.samples import read_samples
 from stages.batch import Batch
 from tests.rollout.support import save_caller
 from tests.runs import unruly
-from tests.support.in_process import run
+from tests.support.in_process import resume, run
 from tests.support.rounds import last_rollouts
 
 CODE = unruly.__file__
@@ -101,3 +102,23 @@ def test_an_agent_that_is_cut_off_earns_less_than_one_that_answers_at_a_cost(cal
     )
     scores = {(sample["finish_reason"], sample["score"]) for sample in read_samples(directory.path, "eval", 1)}
     assert scores == {("stop", -1), ("length", -2)}
+
+
+def test_an_evaluation_that_no_reward_applies_to_stops(tmp_path):
+    with pytest.raises(RunFailed, match="the reward is missing for all"):
+        run(tmp_path, "workflow=evaluate", f"models.reward.function={CODE}:applies_to_nothing")
+
+
+def test_a_best_metric_that_a_reward_does_not_give_stops_the_run_before_it_trains(tmp_path):
+    settings = [f"models.reward.function={CODE}:by_the_row", *held_out(tmp_path, ["1"]), "workflow=reinforce_pp"]
+    settings += [f"runtime.data_path={tmp_path / 'rows.jsonl'}", "runtime.num_episode=1"]
+    with pytest.raises(RunFailed, match="Did you mean 'eval_reward_acc'"):
+        run(tmp_path / "run", *settings, "workflow.best=eval_reward_accur")
+    assert resume(tmp_path / "run", "workflow.best=eval_reward_acc").checkpoints.best().episode == 1
+
+
+@pytest.mark.parametrize("own", [f"+workflow.stages.own.op={CODE}:shouts", f"algorithm.loss={CODE}:shouting_loss"])
+def test_the_error_of_a_stage_has_a_size(tmp_path, own):
+    with pytest.raises(RunFailed, match=r"failed.*: ValueError: Oh!") as failure:
+        run(tmp_path, "workflow=sft", own)
+    assert len(str(failure.value)) < 20_000

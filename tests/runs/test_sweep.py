@@ -88,4 +88,5 @@ def test_a_long_silence_is_broken(capsys, monkeypatch):
 def test_the_headline_names_each_held_out_set():
     metrics = {"eval_maths_reward_mean": 0.5, "eval_maths_reward_reward_mean": 9, "eval_reward_accuracy": 9}
     assert headline(metrics) == "held-out maths reward 0.500"
+    assert headline({"eval_reward_reward_mean": 1, "eval_reward_reward_failures": 0}) == "held-out reward reward 1.000"
     assert headline({"eval_pass_at_1": 0.25, "eval_aime_pass_at_4": 0.5}) == "pass@1 0.250  aime pass@4 0.500"

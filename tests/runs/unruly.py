@@ -1,7 +1,9 @@
-"""An environment, an agent and a reward that the policy's own text makes fail."""
+"""A user's environment, agent, rewards, stage and loss, each of which fails in its own way."""
 
 import time
 import zlib
+
+from stages import stage
 
 
 def fate(text, choices):
@@ -48,3 +50,16 @@ def fails_on_the_hard_row_later(completions, answer, trainer_state, **_):
     if trainer_state.episode and "hard" in answer:
         raise ValueError("crashed")
     return [-10.0 if one == "hard" else -1.0 for one in answer]
+
+
+def applies_to_nothing(completions, **_):
+    return [None] * len(completions)
+
+
+@stage()
+def shouts(batch, context):
+    raise ValueError("Oh" + "!" * 2**24)
+
+
+def shouting_loss(logprobs):
+    raise ValueError("Oh" + "!" * 2**24)

@@ -106,6 +106,13 @@ def test_a_reward_that_passes_over_one_response_of_a_group_has_failed_on_it():
     assert is_not_applicable(total["score"]).tolist() == [False, False, True, True]
 
 
+@pytest.mark.parametrize(("others", "weight", "total"), [(-3, 1, 7), (3, -1, 7), (3, 1, 10), (NOT_APPLICABLE, -1, 10)])
+def test_a_response_that_one_part_of_a_sum_passes_over_escapes_no_penalty(others, weight, total):
+    parts = {"score_a": np.array([NOT_APPLICABLE, others], np.float32), "score_b": np.float32([10, 10])}
+    batch = episode([0, 0], groups=[0, 0], **parts)
+    assert weighted_sum(batch, context_for(), weights={"score_a": weight, "score_b": 1})["score"][0] == total
+
+
 def test_a_failure_makes_no_part_of_a_sum_look_better():
     parts = {"score_gain": [4, NAN], "score_debt": [-4, NAN], "score_cost": [4, NAN]}
     batch, context = episode([0, 0], **{name: np.float32(part) for name, part in parts.items()}), context_for()

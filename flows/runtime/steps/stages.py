@@ -10,6 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from conf.errors import Refusal
+from conf.secrets import scrub
 from flows.plan.steps import DriverStep, RunStep
 from flows.process.errors import RunFailed, WorkerLost
 from flows.process.threads import in_thread
@@ -19,8 +20,8 @@ from flows.runtime.steps.outages import score_through_outages
 from flows.runtime.worker_state import state_key
 from stages.ops.call import Outcome, call_stage
 from stages.ops.converse import CONVERSE
-from stages.ops.failures import is_failure
 from stages.ops.reward import shows_a_bug
+from stages.processes.failures import shortened
 from stages.stage import Context
 from stages.worker.worker import Worker
 
@@ -97,7 +98,8 @@ def _call_here(context: StepContext, step: DriverStep, stage_context: Context) -
         raise RunFailed(f"{late}\n{''.join(stack)}") from None
     if error := result.exception():
         trace = "" if isinstance(error, Refusal) else "".join(traceback.format_exception(error))
-        raise RunFailed(f"{trace}\n{context.title} failed in the driver: {type(error).__name__}: {error}")
+        trace, message = (shortened(scrub(text, context.resources.config)) for text in (trace, str(error)))
+        raise RunFailed(f"{trace}\n{context.title} failed in the driver: {type(error).__name__}: {message}")
     outcome: Outcome = result.result()
     return outcome
 
@@ -126,7 +128,7 @@ def _require_some_score(context: StepContext, stage: str) -> None:
     """Stop the run if an evaluation has no reward at all, as an episode of training would."""
     experience = context.experience
     scores = [record.outcome.batch["score"] for record in experience.records(stage)]
-    all_missing = all(isinstance(chunk, np.ndarray) and is_failure(chunk).all() for chunk in scores)
+    all_missing = all(isinstance(chunk, np.ndarray) and not np.isfinite(chunk).any() for chunk in scores)
     if all_missing and shows_a_bug(experience.data, context.episode):
         records = [record for name in experience.graph for record in experience.records(name)]
         warnings = [text for record in records for text in record.outcome.warnings]
