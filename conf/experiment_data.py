@@ -43,7 +43,7 @@ def leave_the_experiments_data(config: Config) -> None:
     own_training = runtime.data_path != config.of_the_experiment.get(TRAINING) and is_the_users(runtime.data_path)
     own_held_out = bool(runtime.eval_sets) or not (HELD_OUT in shipped or follows)
 
-    unset = []
+    unset: list[str] = []
     if own_training or (own_held_out and not config.workflow.stages):
         unset += ROW_LIMITS
     if own_training or own_held_out:

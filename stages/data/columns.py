@@ -4,7 +4,18 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from stages.data.rows import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Origin, Rows, checked_size, nests_too_deep
+from stages.data.expansion import expanded_bytes
+from stages.data.rows import (
+    MAX_ROW_BYTES,
+    MAX_ROW_CHARACTERS,
+    TOO_DEEP,
+    TOO_LARGE,
+    BadRow,
+    Origin,
+    Rows,
+    checked_size,
+    nests_too_deep,
+)
 
 JSON_TYPE = "arrow.json"  # `datasets` calls it Json
 NOT_IN_JSON = ("binary", "time", "date", "decimal", "duration", "map", "extension")
@@ -31,12 +42,13 @@ def without_filler(value: Any) -> Any:
 
 
 def _rows_of(batch: Any) -> Iterator[Any]:
-    is_large = batch.nbytes > MAX_ROW_CHARACTERS or "dictionary" in str(batch.schema.types)
-    if len(batch) > 1 and batch.nbytes > MAX_ROW_CHARACTERS:
+    size = sum(map(expanded_bytes, batch.columns))
+    is_large = size > MAX_ROW_CHARACTERS
+    if is_large and len(batch) > 1:
         for half in (batch.slice(0, len(batch) // 2), batch.slice(len(batch) // 2)):
             yield from _rows_of(half)
         return
-    if batch.nbytes > 4 * MAX_ROW_CHARACTERS:  # a character has up to four bytes
+    if size > MAX_ROW_BYTES:
         yield BadRow(TOO_LARGE)
         return
     rows, types = batch.to_pylist(), " ".join(str(kind) for kind in batch.schema.types)

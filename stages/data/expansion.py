@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from conf.errors import Refusal
-from stages.data.rows import Origin
+from stages.data.rows import MAX_ROW_BYTES, TOO_LARGE, Origin
 
 MAX_RATIO, ALWAYS_READ = 200, 64 * 2**20  # text packs to a third or a tenth
 VALUE_BYTES = 16  # what any value costs, also one that takes no room in the file
@@ -32,6 +32,16 @@ def check_parquet(content: IO[bytes], stored_bytes: int, origin: Origin) -> None
     _check(
         sum(chunk.total_uncompressed_size + VALUE_BYTES * chunk.num_values for chunk in chunks), stored_bytes, origin
     )
+    first_row = 1
+    for group in groups:  # pyarrow would hold several copies of such a row before it could be looked at
+        if group.total_byte_size > max(group.num_rows, 1) * MAX_ROW_BYTES:
+            rows = (
+                f"one of rows {first_row} to {first_row + group.num_rows - 1}"
+                if group.num_rows > 1
+                else f"row {first_row}"
+            )
+            raise Refusal(f"{origin.name}, {rows}: {TOO_LARGE}.")
+        first_row += group.num_rows
     texts = {chunk.path_in_schema for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"}
     reader = pyarrow.parquet.ParquetFile(content, read_dictionary=list(texts), buffer_size=2**20, pre_buffer=False)
     for number in range(footer.num_row_groups):  # one at a time, since each has dictionaries of its own
@@ -49,21 +59,22 @@ def check_arrow(file: Path, origin: Origin) -> None:
 def check_batches(batches: Any, stored_bytes: int, origin: Origin) -> None:
     size = 0
     for batch in batches:
-        size += sum(map(_expanded, batch.columns))
+        size += sum(map(expanded_bytes, batch.columns))
         _check(size, stored_bytes, origin)
 
 
-def _expanded(array: Any) -> int:
+def expanded_bytes(array: Any) -> int:
+    """Return about how much an Arrow array takes as Python values."""
     import pyarrow.compute
     from pyarrow import types
 
     kind = array.type
     if types.is_struct(kind):
-        return sum(map(_expanded, array.flatten()))
+        return sum(map(expanded_bytes, array.flatten()))
     if types.is_map(kind):
-        return _expanded(array.values)
+        return expanded_bytes(array.values)
     if types.is_nested(kind) and hasattr(array, "flatten"):
-        return VALUE_BYTES * len(array) + _expanded(array.flatten())
+        return VALUE_BYTES * len(array) + expanded_bytes(array.flatten())
     if types.is_dictionary(kind) and not types.is_primitive(kind.value_type):
         lengths = pyarrow.compute.binary_length(array.dictionary).take(array.indices)
         return VALUE_BYTES * len(array) + int(pyarrow.compute.sum(lengths).as_py() or 0)

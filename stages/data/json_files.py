@@ -26,6 +26,7 @@ WRAPPERS = ("data", "rows", "records", "items", "examples", "prompts", "train")
 # An object that holds all the rows, under one of those names or by column.
 HOLDS_ROWS = re.compile(rf'"({"|".join(WRAPPERS)})"\s*:\s*\[|\A\s*\{{\s*"[^"]*"\s*:\s*(\{{\s*"\d+"|\[\s*")')
 MAX_OBJECT_CHARACTERS = 128 * 2**20  # it is read whole
+MAX_OBJECT_VALUES = 2**24  # each takes up to a hundred bytes once it is parsed
 
 
 def looks_like_json(head: str) -> bool:
@@ -56,6 +57,11 @@ def read_json(text: IO[str], head: str, origin: Origin) -> Rows:
 def _one_object(text: IO[str], origin: Origin) -> list[Any] | None:
     """The rows of a file that is one object. If it is anything else, reading it a row at a time will say what."""
     content = text.read(MAX_OBJECT_CHARACTERS + 1).removeprefix("\ufeff")
+    if content.count("{") + content.count("[") + content.count(",") > MAX_OBJECT_VALUES:
+        raise Refusal(
+            f"{origin.name} is one JSON object of over {MAX_OBJECT_VALUES:,} brackets and commas, which is the limit. "
+            "Save its rows as JSON Lines, or as one array."
+        )
     try:
         return _rows_within(DECODER.decode(content))
     except json.JSONDecodeError as error:

@@ -187,7 +187,8 @@ class Layout:
         turns = trained_turns(prompt)
         if not turns or turns[-1] < context:
             return prompt, False
-        return [one | {"weight": 0} if at < context and at in turns else one for at, one in enumerate(prompt)], True
+        given = [one | {"weight": 0} if one["role"] == "assistant" else one for one in prompt[:context]]
+        return [*given, *prompt[context:]], True
 
     def _sides(self, row: dict[str, Any]) -> tuple[Content, Content]:
         if self.ranked:

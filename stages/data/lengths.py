@@ -23,6 +23,7 @@ from stages.ops.registry import find_op
 SLACK = 4  # tokens that no byte accounts for: BOS, EOS, a leading space
 MAX_ROW_TOKENS = 2**21  # whatever the model's positions, since tokenising takes about 400 bytes a token
 PIECE = 2**16  # characters. A text of several is counted by the piece before it is tokenised whole
+MANY_MESSAGES = 64  # encoding a dialogue turn by turn takes the square of their number
 Counts = tuple[int, int]  # the tokens of a prompt, and of the prompt with its longer response
 
 
@@ -184,7 +185,10 @@ class AtLeast(int):
 
 def _counts_if_far_over(chat: Chat, example: Example, limits: Limits) -> Counts | None:
     """Find a huge example too long without tokenising it whole, which would take gigabytes."""
-    if len(json.dumps(example[:2], ensure_ascii=False)) < 4 * PIECE:
+    if not isinstance(example.prompt, str) and len(example.prompt) > limits.whole:  # a message takes a token
+        return 1 if example.every_turn else len(example.prompt), AtLeast(len(example.prompt))
+    has_many_turns = example.every_turn and not isinstance(example.prompt, str) and len(example.prompt) > MANY_MESSAGES
+    if not has_many_turns and len(json.dumps(example[:2], ensure_ascii=False)) < 4 * PIECE:
         return None
     turns = [as_turn(response) for response in example.responses]
     if example.every_turn and not isinstance(example.prompt, str):  # a later prompt may leave out their reasoning
@@ -274,6 +278,8 @@ def _without_surplus_exchanges(chat: Chat, prompt: list[Message], limits: Limits
     asked = [at for at, message in enumerate(prompt) if message["role"] == "user"]
 
     def may_fit(exchanges: int) -> bool:
+        if len(asked) - exchanges > limits.whole:
+            return False
         text = chat.prompt_text(_without_exchanges(prompt, asked, exchanges))
         return _fewest_tokens(chat, text, limits.whole) <= limits.whole
 
@@ -306,6 +312,7 @@ def _first_turns(chat: Chat, example: Example, limits: Limits) -> Example:
 
     asked = next((at for at, message in enumerate(messages) if message["role"] == "user"), 0)
     turns = [turn for turn in trained_turns(messages) if turn > asked]
+    turns = turns[: limits.whole // 2]  # a turn takes a token and its stop
     return up_to(turns[max(bisect_left(turns, True, key=is_too_long) - 1, 0)]) if turns else example
 
 

@@ -7,6 +7,7 @@ from typing import IO, Any
 from conf.errors import Refusal
 
 MAX_ROW_CHARACTERS = 16 * 2**20
+MAX_ROW_BYTES = 4 * MAX_ROW_CHARACTERS  # in UTF-8, a character has up to four
 MAX_NESTING = 64
 TOO_LARGE = f"the row has more than {MAX_ROW_CHARACTERS:,} characters, which is the limit"
 TOO_DEEP = f"the row nests lists or objects more than {MAX_NESTING} deep, which is the limit"

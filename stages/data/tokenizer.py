@@ -13,7 +13,7 @@ from contextlib import suppress
 from functools import cache, partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from conf.errors import Refusal
 from conf.schema import ModelConfig
@@ -46,16 +46,16 @@ class Tokenizer:
                 self._connection.send((function, args))
                 if not self._connection.poll(DEADLINE_S):
                     raise TimeoutError(f"The tokenizer of '{self._folder}' gave no answer in {DEADLINE_S} s.")
-                result: Result = self._connection.recv()
+                result, error = self._connection.recv()
             except (EOFError, ConnectionError):
                 self._stop()
                 raise Refusal(f"The tokenizer of '{self._folder}' was ended, most likely for lack of memory.") from None
             except BaseException:  # a late answer must not be taken for the next one
                 self._stop()
                 raise
-        if isinstance(result, Exception):
-            raise result
-        return result
+        if error:
+            raise error
+        return cast(Result, result)
 
     def _start(self) -> None:
         self._connection, theirs = Pipe()
@@ -83,11 +83,12 @@ def serve(descriptor: str) -> None:
     loaded = cache(partial(load_chat, *connection.recv()))
     with suppress(Exception):  # the first call reports it
         loaded()
+    reply: tuple[Any, Exception | None]
     with suppress(EOFError, OSError):
         while True:
             function, args = connection.recv()
             try:
-                result = function(loaded(), *args)
+                reply = function(loaded(), *args), None
             except Exception as error:
-                result = error
-            connection.send(result)
+                reply = None, error
+            connection.send(reply)

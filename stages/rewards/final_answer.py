@@ -8,7 +8,8 @@ BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s*(?:\{|(?<=\s)([^\s$]+))")
 HASHES = re.compile(r"#### *([^\n#]+)\s*\Z")  # GSM8K's last line
 # What follows the label is the rest of its line, or else the next line or display.
 LABELLED = re.compile(
-    r"(?:\banswer[*_ ]*[:\uff1a]|\bfinal answer is\b[*_ ]*:?)[*_\s]*(\\\[.*?\\\]|\$\$.*?\$\$|(?:(?!answer:)[^\n])*)",
+    r"(?:\banswer[*_ ]*[:\uff1a]|\bfinal answer is\b[*_ ]*:?)[*_\s]*"
+    r"(\\\[.{,999}?\\\]|\$\$.{,999}?\$\$|(?:(?!answer:)[^\n])*)",
     re.IGNORECASE | re.DOTALL,
 )
 STATED = re.compile(r"\banswer is\b[*_ ]*:?[*_\s]*([^\n]*)", re.IGNORECASE)
@@ -16,15 +17,19 @@ UNITS = re.compile(r"\\(?:text|mbox|mathrm)[a-z]*\s*\{[^{}]*\}")
 DOUBT = r"(?:or|maybe|perhaps|possibly|alternatively)"
 OR = re.compile(rf"[,;(]?\s*(?:(?<![\\\w{{]){DOUBT}\b[\s,]*)+(?![^{{]*\}})", re.IGNORECASE)
 OFFERED_BEFORE = re.compile(r"(\S*\d\S*?),? or (?:maybe |perhaps )?(?:\$|\\\()?\Z")  # as the 17 in "17 or \boxed{18}"
+AND = re.compile(r"(?<![\\\w{])(?:and|to)\s+(?=[-$\d\\])(?![^{]*\})")
+DENIAL = re.compile(r"\s*(not|never)\b", re.IGNORECASE)
+EMPHASIS = re.compile(r'\*\*|[`"]|<\|\w+\|>')
 CORRECTION = re.compile(r"\b(no|not|wait|actually|rather|so|thus|therefore|hence|finally)\b", re.IGNORECASE)
 LISTING = re.compile(r"(\\[A-Za-z]+|\band\b|\b[A-Za-z](_\w)?\s*=|[\W_])*")
 SENTENCE_END = re.compile(r"(?<!\\)[.!?][*_]*\s+|\n")
 FUNCTIONS = r"(?:sqrt|pi|sin|cos|tan|log|ln|exp|and)\b"
 # A word of prose is no command, function or operand, and does not stand between braces.
 WORD = re.compile(
-    rf"(?<![^\s(])(?<![-+*/=^] )(?!{FUNCTIONS})[A-Za-z][A-Za-z']+(?=[\s.,:;!)]|\Z)(?! [-+*/^])(?![^{{]*\}})"
+    rf"(?<![^\s(])(?<![-+*/=^] )(?!{FUNCTIONS})[A-Za-z][A-Za-z']+(?:\^[23])?(?=[\s.,:;!)]|\Z)(?! [-+*/^])(?![^{{]*\}})"
 )
 LONGEST_GAP, LONGEST_STATEMENT, MOST_MARKS = 40, 1000, 64
+MOST_WORDS = 3  # in a result, such as its unit
 
 
 class Mark(NamedTuple):
@@ -53,14 +58,19 @@ def marked_results(text: str) -> list[str] | None:
 
 def unmarked_results(text: str) -> list[str] | None:
     """Return the results of a text with no mark, or None where math-verify finds its last expression unaided."""
-    stated = [found[1] for found in STATED.finditer(text) if _has_maths(_first_sentence(found[1]))]
+    stated = [found for found in STATED.finditer(text) if _has_maths(_first_sentence(found[1]))]
     if stated:
-        return _stated(stated[-1])
+        statement = _first_sentence(stated[-1][1])
+        if not DENIAL.match(statement):
+            return _stated(statement)
+        return _stated(text[stated[-1].start(1) + len(statement) :].lstrip(". \n"))
     last = next((one for one in reversed(SENTENCE_END.split(text)) if _has_maths(one)), "")[-LONGEST_STATEMENT:]
     alternatives = [one for one in OR.split(last) if _has_maths(one)]
     has_bare_latex = "\\" in last and not re.search(r"\$|\\[(\[)\]]", last) and "\\end{" not in last
-    if len(alternatives) > 1 or has_bare_latex:
+    if len(alternatives) > 1 and len(_expressions(alternatives[-1])) == 1:
         return [_expressions(one)[-1] for one in alternatives]
+    if has_bare_latex:
+        return _expressions(last)[-1:]
     return None
 
 
@@ -83,16 +93,24 @@ def has_words(text: str) -> bool:
 
 
 def _marks(text: str) -> list[Mark]:
-    """A label counts if it has no box of its own, and does not merely point to an earlier one."""
+    """A label counts if it has no box of its own, and neither points to an earlier one nor opens the working."""
     boxed = boxes(text)
-    marks = list(boxed)
-    for label in list(LABELLED.finditer(text))[-MOST_MARKS:]:
+    marks, labels = list(boxed), list(LABELLED.finditer(text))[-MOST_MARKS:]
+    for label in labels:
+        statement = label[1] if "\n" in label[1] else _first_sentence(label[1])
+        end, words = label.start(1) + len(statement), len(WORD.findall(statement))
+        if _has_maths(statement):
+            is_a_result = words <= MOST_WORDS or not _has_maths(text[end:])
+        else:
+            is_a_result = not marks and label is labels[-1] and 0 < len(statement.split()) <= MOST_WORDS
         is_boxed = any(box.start < label.end() and label.start() < box.end for box in boxed)
-        statement = _first_sentence(label[1]) if "\n" not in label[1] else label[1]
-        is_heading = statement.rstrip("*_ ").endswith(":")
-        is_a_result = _has_maths(statement) or (not marks and 0 < len(statement.split()) < 4)
-        if is_a_result and not (is_boxed or is_heading):
-            marks.append(Mark(label.start(), label.start(1) + len(statement), _stated(statement)))
+        if is_a_result and not is_boxed and not statement.rstrip("*_ ").endswith(":"):
+            marks.append(Mark(label.start(), end, _stated(statement)))
+    last_end = max((mark.end for mark in marks), default=len(text))
+    for stated in list(STATED.finditer(text, last_end))[-1:]:  # a plain "the answer is 18" takes an earlier one back
+        statement = _first_sentence(stated[1])
+        if _has_maths(statement) and not WORD.search(statement):
+            marks.append(Mark(stated.start(), stated.start(1) + len(statement), _stated(statement)))
     if (hashes := HASHES.search(text)) and not has_words(hashes[1]) and not BOX.search(hashes[1]):
         marks.append(Mark(*hashes.span(), [hashes[1]]))
     return sorted(marks)
@@ -107,8 +125,12 @@ def _joins(gap: str) -> bool:
 
 def _stated(statement: str) -> list[str]:
     """Return the result that a statement gives, or each of its alternatives."""
-    statement = " ".join(statement[:LONGEST_STATEMENT].replace("**", " ").split())
-    alternatives = [one for one in OR.split(_first_sentence(statement)) if one.strip()]
+    statement = _first_sentence(" ".join(EMPHASIS.sub(" ", statement[:LONGEST_STATEMENT]).split()))
+    if DENIAL.match(statement):
+        return [""]
+    if statement and _has_maths(statement.split()[0]):  # "3 and 5" and "3 to 5" are not 3
+        statement = AND.sub("or ", statement)
+    alternatives = [one for one in OR.split(statement) if one.strip()]
     results = []
     for alternative in [one for one in alternatives if _has_maths(one)] or alternatives or [""]:
         expressions = _expressions(alternative)
@@ -128,7 +150,7 @@ def _first_sentence(text: str) -> str:
 
 
 def _has_maths(text: str) -> bool:
-    return re.search(r"\d|\\[A-Za-z]|\$.+\$|π", text) is not None
+    return re.search(r"\d|\\[A-Za-z]|\$.+\$|[π√]", text) is not None
 
 
 def _closing_brace(text: str, start: int) -> int | None:

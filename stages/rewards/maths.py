@@ -13,7 +13,13 @@ from stages.rewards.final_answer import HASHES, UNITS, boxes, marked_results, un
 
 ANSWER_KEYS = ("reward_model.ground_truth", "ground_truth", "answer", "label", "solution", "output", "completion")
 DELIMITERS = re.compile(r"\\?\$|(?<!\\)\\[()\[\]]")
+PERCENT = re.compile(r"\s*\\?%")
 MOST_PARTS = 12
+AS_LATEX = {
+    **{r"√\s*([\d.]+|\([^()]*\)|[a-z])": r"\\sqrt{\1}", r"(?<![\\A-Za-z])pi\b": r"\\pi"},
+    **{"°": r"^\\circ", r"\*\*([^*]+)\*\*": r"\1", r"[€£]|^\s*\\approx|(?<=\d)\\,(?=\d{3})": "", "~": " "},
+    r"^\s*(?:\\text\{)?(-?[\d.,]+)(?: [A-Za-z]{3,})+\}?\s*$": r"\1",  # a number and its unit in words
+}
 NUMBER_WITH_COMMAS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 
 
@@ -92,9 +98,15 @@ def _parse_result(text: str) -> list[Any]:
 
 def _parse_bare(result: str) -> list[Any]:
     """A result that stands alone, without the delimiters by which math-verify finds one in prose."""
-    return list(parse(f"\\boxed{{{_bare(result)}}}", extraction_mode="first_match"))
+    result, is_a_percentage = PERCENT.subn("", _bare(result))
+    if is_a_percentage and re.fullmatch(r"-?[\d.]+", result):  # math-verify reads 50% as 50 and 0.5, but not in a box
+        return list(parse(f"{result}%"))
+    # Any other match would be a mere part of a result that it cannot read.
+    return list(parse(f"\\boxed{{{result}}}", extraction_mode="first_match"))
 
 
 def _bare(result: str) -> str:
+    for plain, latex in AS_LATEX.items():
+        result = re.sub(plain, latex, result)
     result = DELIMITERS.sub("", result).strip().removesuffix(".").strip()
     return result.replace(",", "") if NUMBER_WITH_COMMAS.fullmatch(result) else result

@@ -88,6 +88,13 @@ def test_a_huge_row_is_refused_or_cut_without_being_tokenised_whole(tmp_path, mo
     assert 0 < max(sizes) < 300_000
 
 
+@pytest.mark.slow
+def test_a_row_that_no_cut_makes_fit_is_a_bad_row_in_the_tokenizers_own_process(tmp_path):
+    file = saved(tmp_path / "a.jsonl", [{"prompt": "Q", "system": "s" * size} for size in (5, 3000)])
+    settings = [f"runtime.data_path={file}", f"models.policy.path={folder_for(tmp_path / 'model', None)}"]
+    assert "line 2: no text of it is left" in command(*settings, "data.overlong=truncate", "data.bad_rows=skip").stderr
+
+
 def test_the_longest_response_is_measured_apart_from_the_longest_row(tmp_path):
     rows = [{"prompt": "p" * prompt, "completion": "c" * response} for prompt, response in ((900, 9), (5, 99))]
     config = tiny(tmp_path, "workflow=sft", f"runtime.data_path={saved(tmp_path / 'a.jsonl', rows)}")
