@@ -44,6 +44,8 @@ class Config:
     )
     # Nor is this, which a launch measures once it has read the data.
     row_lengths: RowLengths | None = field(default=None, repr=False, compare=False, metadata={"omegaconf_ignore": True})
+    # Nor is this: the columns that any scored row has. A reward in TRL's style gets them all, for every row.
+    data_columns: tuple[str, ...] = field(default=(), repr=False, compare=False, metadata={"omegaconf_ignore": True})
 
     @property
     def samples_in_rounds(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from conf.errors import Refusal
 from conf.schema import Config, ModelConfig
 from conf.schema.data import RowLengths
-from flows.launch.reward_columns import check_reward_columns
+from flows.launch.reward_columns import check_rewards
 from flows.plan.types import Plan
 from stages.chat.template import TemplateOptions
 from stages.data.dataset import Dataset, load_dataset
@@ -99,7 +99,7 @@ def load_run_data(config: Config, plan: Plan) -> RunData:
     for phase in evaluated:
         _say_what_is_held_out(config, phase, data.held_out[phase], data.training)
     _check_reward_templates(plan, [form for rows in datasets for form in rows.forms])
-    check_reward_columns(plan, data.by_setting())
+    config.data_columns = check_rewards(config, plan, data.by_setting())
     return data
 
 

@@ -1,17 +1,17 @@
 """A frozen language model as a judge. It writes nothing: its reward is the mean of the verdicts that it might give."""
 
+import math
 from functools import cached_property
 
 import numpy as np
 
 from stages.batch import Batch, Ragged
-from stages.chat import Message
 from stages.chat.loading import load_chat
 from stages.chat.template import TemplateOptions
 from stages.chat.tokens import Chat
 from stages.engines.forward.frozen import FrozenModel
 from stages.rewards import judging
-from stages.rewards.samples import Sample, samples_of
+from stages.rewards.samples import samples_of
 
 
 class JudgeModel(FrozenModel):
@@ -21,12 +21,13 @@ class JudgeModel(FrozenModel):
         return load_chat(self.spec.settings, TemplateOptions(None, {}, self.config.data.template_time))
 
     def scores(self, batch: Batch) -> np.ndarray:
-        judge, longest = self.spec.settings.judge, self.network.max_length
+        judge, longest = self.spec.settings.judge, self.network.context or math.inf
         scale = np.arange(judge.min_score, judge.max_score + 1)
         verdicts = [f"Score: {score}" for score in scale]
         fitting, exchanges = [], []
         for row, (_, sample) in enumerate(samples_of(batch)):
-            encoded = self.chat.encode_exchanges([self._question(sample)] * len(verdicts), verdicts)
+            question = judging.question(sample, judge, self._special_tokens)
+            encoded = self.chat.encode_exchanges([question] * len(verdicts), verdicts)
             length = max(len(prompt) + len(verdict) for prompt, verdict in encoded)
             if length <= longest:
                 fitting.append(row)
@@ -40,12 +41,6 @@ class JudgeModel(FrozenModel):
         scores = np.full(len(batch), np.nan, np.float32)
         scores[fitting] = chances @ scale
         return scores
-
-    def _question(self, sample: Sample) -> list[Message]:
-        """One turn of the user, since not every template has a system's."""
-        judge = self.spec.settings.judge
-        case = judging.quoted_case(sample, judge, self._special_tokens)
-        return [{"role": "user", "content": f"{judging.instructions(judge, judging.VERDICT_ALONE)}\n\n{case}"}]
 
     @cached_property
     def _special_tokens(self) -> list[str]:

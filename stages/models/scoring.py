@@ -1,7 +1,6 @@
 """The text of an exchange as a reward model's own tokens, and a classifier's logits as a reward."""
 
 import json
-import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,8 +10,9 @@ import numpy as np
 from conf.errors import Refusal
 from conf.redaction import REDACTED
 from stages.batch import Batch
-from stages.chat import as_response
+from stages.chat import Prompt, Response, as_response
 from stages.chat.tokens import Chat
+from stages.chat.transcripts import readable_conversation
 from stages.model_files.metadata import read_json
 from stages.models.micro_batches import Row
 
@@ -39,12 +39,15 @@ def write_scoring_note(folder: Path, template_args: dict[str, Any]) -> None:
     (folder / NOTE).write_text(json.dumps(vars(Scoring(True, True, template_args))))
 
 
-def scored_rows(chat: Chat, batch: Batch, scoring: Scoring, context: int | None, pad: int | None) -> list[Row]:
-    """Each row ends at the token where its score is read. transformers reads it before any trailing `pad`."""
+def scored_rows(chat: Chat, batch: Batch, scoring: Scoring, context: int | None, pad: int | None) -> list[Row | None]:
+    """Each row ends at the token where its score is read. transformers reads it before any trailing `pad`.
+
+    A sample that is longer than the model's context gives None, since a cut would lose a part of what is judged.
+    """
     if not len(batch):
         return []
-    prompts, tokenizer = batch["prompt"], chat.tokenizer
-    responses = [as_response(text) if chat.template else text for text in batch["response"]]
+    tokenizer, exchanges = chat.tokenizer, _exchanges(chat, batch)
+    prompts, responses = [prompt for prompt, _ in exchanges], [response for _, response in exchanges]
     if scoring.at_eos:
         encoded = [[*start, *end] for start, end in chat.encode_scored(prompts, responses, scoring.whole_turn)]
     else:
@@ -52,32 +55,35 @@ def scored_rows(chat: Chat, batch: Batch, scoring: Scoring, context: int | None,
         for ids in encoded:
             while len(ids) > 1 and ids[-1] == pad:
                 ids.pop()
-    # A tokenizer may state less than its model takes. transformers does not cut there, but `scoring.json` always did.
-    limit = min(context or math.inf, tokenizer.model_max_length if scoring.at_eos or not context else math.inf)
-    encoded = [
-        _shortened(ids, int(limit), tokenizer) or [tokenizer.bos_token_id or tokenizer.eos_token_id or 0]
-        for ids in encoded
-    ]
+    encoded = [ids or [tokenizer.bos_token_id or tokenizer.eos_token_id or 0] for ids in encoded]
+    limit = context or tokenizer.model_max_length  # a tokenizer may state less than its model takes
 
     # What the rows of one prompt start with is computed once.
+    keys = [repr(prompt) for prompt in batch["prompt"]]
     families: dict[str, list[list[int]]] = {}
-    for prompt, ids in zip(prompts, encoded, strict=True):
-        families.setdefault(repr(prompt), []).append(ids)
+    for key, ids in zip(keys, encoded, strict=True):
+        if len(ids) <= limit:
+            families.setdefault(key, []).append(ids)
     shared = {key: max(1, _common_start(family)) for key, family in families.items()}
-    return [Row(*np.split(np.array(ids), [shared[repr(prompt)]])) for prompt, ids in zip(prompts, encoded, strict=True)]
+    return [
+        Row(*np.split(np.array(ids), [shared[key]])) if len(ids) <= limit else None
+        for key, ids in zip(keys, encoded, strict=True)
+    ]
+
+
+def _exchanges(chat: Chat, batch: Batch) -> list[tuple[Prompt, Response]]:
+    """Return each sample as all that precedes its last message, and that message."""
+    if "rollout_messages" not in batch:
+        responses = [as_response(text) if chat.template else text for text in batch["response"]]
+        return list(zip(batch["prompt"], responses, strict=True))
+    samples = zip(batch["prompt"], batch["rollout_messages"], batch["response"], strict=True)
+    conversations = [readable_conversation(chat, *sample) for sample in samples]
+    return [(messages[:-1], messages[-1]) for messages in conversations]
 
 
 def _common_start(rows: list[list[int]]) -> int:
     columns = enumerate(zip(*rows, strict=False))
     return next((place for place, tokens in columns if len(set(tokens)) > 1), min(map(len, rows)))
-
-
-def _shortened(ids: list[int], limit: int, tokenizer: Any) -> list[int]:
-    """The response is what is judged, so the start goes. A leading BOS or CLS token stays."""
-    if len(ids) <= limit:
-        return ids
-    lead = 1 if ids[0] in (tokenizer.bos_token_id, tokenizer.cls_token_id) else 0
-    return ids[:lead] + ids[lead - limit :]
 
 
 def label_score(logits: np.ndarray, label: int, problem_type: str | None) -> np.ndarray:

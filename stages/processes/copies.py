@@ -8,6 +8,7 @@ import importlib
 import inspect
 import math
 import sys
+from abc import ABCMeta
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -135,13 +136,17 @@ def _rebuilt(literal: Any) -> Any:
 
 
 def _instance(name: str, kind: type | None, values: dict[str, Any]) -> Any:
-    """The values are attributes of a subclass, so they hide the original's properties, and no `__init__` runs."""
-    members = {key: _missing(key) if value is ... else value for key, value in values.items()}
-    members["__del__"] = lambda _: None  # the original's would close what it no longer has
-    is_plain_class = (
-        kind is not None and type(kind).__module__ in ("builtins", "abc") and kind.__new__ is object.__new__
-    )
-    made = type(name.rpartition(":")[2].rpartition(".")[2], (kind,) if kind and is_plain_class else (), members)
+    """Return an instance of `kind`, with no call of its `__init__`. One that lacks an attribute is of a subclass."""
+    has_plain_class = kind is not None and type(kind) in (type, ABCMeta) and kind.__new__ is object.__new__
+    bases = (kind,) if kind and has_plain_class else ()
+    is_whole = all(value is not ... for value in values.values())
+    if bases and is_whole and not (hasattr(kind, "__del__") or hasattr(kind, "__slots__")):
+        made = bases[0]
+    else:
+        # The subclass's members hide the original's properties, which may need what is lacking.
+        members = {key: _missing(key) if value is ... else value for key, value in values.items()}
+        members["__del__"] = lambda _: None
+        made = type(name.rpartition(":")[2].rpartition(".")[2], bases, members)
     instance: Any = object.__new__(made)
     vars(instance).update({key: value for key, value in values.items() if value is not ...})
     return instance

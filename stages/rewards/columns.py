@@ -1,46 +1,64 @@
 """Holds a reward against the data's columns and its own settings, before launch."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from conf.errors import Refusal
 from conf.schema import ModelConfig
-from conf.schema.reward import CallConfig
 from stages.rewards import judging
 from stages.rewards.functions import load_reward
-from stages.rewards.samples import has_column
+from stages.rewards.reward import Need
+from stages.rewards.samples import has_column, look_up
 
 MOST_LISTED = 40
+Row = dict[str, Any]
 
 
-def check_columns(name: str, settings: ModelConfig, rows: Iterable[dict[str, Any]], source: str) -> Iterator[str]:
-    """Refuses a reward that needs a column which no row has, and gives a warning for one that can do without."""
-    lacking = load_reward(settings).needs() if settings.function else judging.needs(settings.judge)
-    seen: dict[str, None] = {}
-    for row in rows:
-        lacking = [need for need in lacking if not any(has_column(row, column) for column in need.columns)]
-        if not lacking:
-            return
-        seen |= dict.fromkeys(row)
-    for need in lacking:
-        wanted = " or ".join(map(repr, need.columns))
-        found = ", ".join(map(repr, list(seen)[:MOST_LISTED])) or "none"
-        fix = need.fix.replace(" call.", f" models.{name}.call.")
-        problem = (
-            f"models.{name}: nothing fills {need.what}, since {source} has no column {wanted}. "
-            f"Its columns beside the prompt: {found}.\n{fix}"
-        )
-        if need.required:
-            raise Refusal(problem)
-        yield problem
+def check_columns(
+    name: str, settings: ModelConfig, sets: Mapping[str, Sequence[Row]], training: str | None = None
+) -> None:
+    """Refuse a reward that needs a column which the rows of a set lack. `sets` are by their names for a message.
+
+    A mixture's reward meets rows without the column anyway, so a held-out set may then lack it altogether. With no
+    `training` set, the held-out sets are that mixture.
+    """
+    mixture = sets[training] if training else [row for rows in sets.values() for row in rows]
+    for need in load_reward(settings).needs() if settings.function else judging.needs(settings.judge):
+        filled = [_fills(row, need) for row in mixture]
+        if any(filled) and not all(filled):
+            continue
+        for source, rows in sets.items():
+            if not any(_has(row, need) for row in rows):
+                raise Refusal(_lacking(name, need, source, rows))
 
 
-def idle_settings(name: str, settings: ModelConfig) -> Iterator[str]:
-    """A warning for each that this kind of function has no use for."""
-    if not settings.function:
+def check_settings(name: str, settings: ModelConfig, typed: Collection[str]) -> None:
+    """Refuse a setting among the `typed` keys that this kind of function has no use for."""
+    key = f"models.{name}.call"
+    if not (settings.function and {f"{key}.batch_size", f"{key}.concurrency"} & set(typed)):
         return
-    reward, call, default = load_reward(settings), settings.call, CallConfig()
-    if call.batch_size != default.batch_size and not reward.batched:
-        yield f"models.{name}.call.batch_size has no effect: the function takes one sample at a time."
-    if call.concurrency != default.concurrency and reward.runs == "in_turn":
-        yield f"models.{name}.call.concurrency has no effect: the function is not async. Raise its num_cpu instead."
+    reward = load_reward(settings)
+    if f"{key}.batch_size" in typed and not reward.batched:
+        raise Refusal(f"{key}.batch_size would do nothing: the function takes one sample at a time.")
+    if f"{key}.concurrency" in typed and reward.runs == "in_turn":
+        raise Refusal(f"{key}.concurrency would do nothing: the function is not async. Raise its num_cpu instead.")
+
+
+def _has(row: Row, need: Need) -> bool:
+    return any(has_column(row, column) for column in need.columns)
+
+
+def _fills(row: Row, need: Need) -> bool:
+    """A table has None where a row of a mixture lacks the column."""
+    return any(has_column(row, column) and look_up(row, column) is not None for column in need.columns)
+
+
+def _lacking(name: str, need: Need, source: str, rows: Iterable[Row]) -> str:
+    wanted = " or ".join(map(repr, need.columns))
+    seen = dict.fromkeys(column for row in rows for column in row)
+    found = ", ".join(map(repr, list(seen)[:MOST_LISTED])) or "none"
+    fix = need.fix.replace(" call.", f" models.{name}.call.")
+    return (
+        f"models.{name}: nothing fills {need.what}, since {source} has no column {wanted}. "
+        f"Its columns beside the prompt: {found}.\n{fix}"
+    )

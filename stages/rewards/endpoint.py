@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import time
 import zlib
+from contextlib import suppress
 from typing import Any
 
 import httpx
@@ -13,7 +15,8 @@ from tenacity.wait import wait_exponential
 from conf.errors import Refusal
 from conf.redaction import REDACTED, Redactor
 from conf.schema.reward import CallConfig
-from stages.rewards.outage import STATUS_CAUSES, ServiceError, cause_of
+from stages.processes.failures import cause_of_reply, retry_after_s
+from stages.rewards.outage import ServiceError, cause_of
 
 BACK_OFF = wait_exponential(multiplier=0.25)
 LARGEST_REPLY = 4 * 2**20
@@ -58,25 +61,48 @@ class Endpoint:
             timeout_s = max(deadline - time.monotonic(), 0.01)
             with self.client.stream("POST", self.url, json=body, timeout=timeout_s) as reply:
                 content = _start_of(reply, LARGEST_REPLY + 1)
-        except httpx.TransportError as error:
-            raise ServiceError(f"{failed}: {type(error).__name__}: {error}", cause_of(error)) from None
-        if not reply.is_success:
-            text = self.without_secrets(content.decode(errors="replace"))
-            retry_after = reply.headers.get("Retry-After", "")
-            advice = self._if_denied if reply.status_code in (401, 403) else ""
-            raise ServiceError(
-                f"{failed}: HTTP {reply.status_code}: {text[:200]!r}{advice}",
-                STATUS_CAUSES.get(reply.status_code, "sample"),
-                float(retry_after) if retry_after.isdecimal() else 0.0,
-            )
-        if len(content) > LARGEST_REPLY:
+        except (httpx.TransportError, zlib.error) as error:
+            cause = "away" if cause_of(error) == "away" else "unclear"
+            raise ServiceError(f"{failed}: {type(error).__name__}: {error}", cause) from None
+        if reply.is_success and len(content) > LARGEST_REPLY:
             raise ServiceError(f"{failed}: its reply is larger than the limit of {LARGEST_REPLY >> 20} MiB", "sample")
-        return json.loads(content)
+        status, text = reply.status_code, content.decode("utf-8-sig", errors="replace")
+        if reply.is_success:
+            with suppress(ValueError, RecursionError):  # a proxy may answer with a page of its own
+                answer = json.loads(text)
+                if not (error_within := _error_in(answer)):
+                    return answer
+                status, text = _status_of(error_within) or status, json.dumps(error_within)
+        advice = self._if_denied if status in (401, 403) else ""
+        raise ServiceError(
+            f"{failed}: HTTP {reply.status_code}: {self.without_secrets(text)[:200]!r}{advice}",
+            cause_of_reply(status, text),
+            retry_after_s(reply.headers),
+        )
 
     def without_secrets(self, text: str) -> str:
         for value in self.headers.values():
             text = text.replace(value.split()[-1], REDACTED)
         return str(self.redactor.scrub(text))
+
+
+def _error_in(answer: Any) -> Any:
+    """Return the error that a reply with status 200 holds. OpenRouter's may be in a choice, and Gemini's in a list."""
+    if isinstance(answer, list) and answer:
+        answer = answer[0]
+    if not isinstance(answer, dict) or answer.get("score") is not None:
+        return None
+    if answer.get("object") == "error":  # vLLM's, in its earlier releases
+        return answer
+    choices = answer.get("choices")
+    choice = choices[0] if isinstance(choices, list) and choices and isinstance(choices[0], dict) else {}
+    ended_in_an_error = choice.get("finish_reason") == "error" and {"finish_reason": "error"}
+    return answer.get("error") or choice.get("error") or ended_in_an_error
+
+
+def _status_of(error: Any) -> int | None:
+    code = str(error.get("code")) if isinstance(error, dict) else ""
+    return int(code) if re.fullmatch(r"[45]\d\d", code) else None
 
 
 def _pause(state: RetryCallState) -> float:

@@ -12,6 +12,7 @@ from stages.batch import Batch
 from stages.engines.base import Engine, ModelSpec, RankContext
 from stages.ops.failures import NOT_APPLICABLE
 from stages.ops.reward import Extras
+from stages.processes.failures import shortened
 from stages.rewards.functions import load_reward
 from stages.rewards.outage import Answers, Outage
 from stages.rewards.pool import NOT_SENT, RewardPool
@@ -19,6 +20,7 @@ from stages.rewards.samples import Answer, Sample, TrainerState, samples_of
 from stages.stage import Context
 
 PROMPTS_TO_GIVE_UP = 16  # for a reward that has not worked once
+LONGEST_LINE = 1000
 Result = TypeVar("Result")
 Groups = list[list[int]]  # the rows of one call, group by group
 
@@ -115,11 +117,10 @@ class CallableEngine(Engine):
         if not answer.error:
             self._new[key] = answer.stored()
         elif answer is not NOT_SENT:
-            self.last_error = answer.error.strip().splitlines()[-1]
+            self.last_error = shortened(answer.error.strip().splitlines()[-1], LONGEST_LINE)
         if answer.cause != "sample":
             self._outage = self._outage or Outage("", self._new)
             self._outage.retry_after_s = max(self._outage.retry_after_s, answer.retry_after_s)
-            self._outage.denied |= answer.cause == "denied"
             if answer is not NOT_SENT:
                 self._outage.reason = self.last_error
 

@@ -9,7 +9,8 @@ from typing import Any
 from conf.errors import Refusal, suggest
 from conf.schema import ModelConfig
 from conf.schema.reward import CallConfig
-from stages.rewards.reward import Reward, RotaReward
+from stages.processes.failures import shortened
+from stages.rewards.reward import Reward, RotaReward, takes_messages
 from stages.rewards.styles.base import StyledReward, named_parameters
 from stages.rewards.styles.openrlhf import OpenRlhfReward
 from stages.rewards.styles.trl import TrlReward
@@ -35,6 +36,7 @@ TELLING = {
     "solution_strs": "verl_batch",
     "queries": "openrlhf",
     "prompts": "trl",
+    **dict.fromkeys(("environments", "trainer_state", "log_metric", "log_extra"), "trl"),
 }
 CALL = "function(prompt, response, row, **call.args)"
 OTHER_CALLS = (
@@ -51,6 +53,7 @@ BATCHES = (
     "labels",
     "data_sources",
     "solution_strs",
+    "environments",
 )
 MISREAD = {
     "prompt": (*BATCHES, "response", "row", "data_source", "ground_truth", "solution_str", "completion", "args"),
@@ -70,11 +73,14 @@ def load_reward(settings: ModelConfig) -> Reward:
         raise Refusal(
             f"There is no built-in reward '{name}'. {suggest(name, BUILT_IN)} Your own is `file.py:function`."
         )
-    function = import_object(BUILT_IN.get(name, name))
+    try:
+        function = import_object(BUILT_IN.get(name, name))
+    except Refusal as refusal:
+        raise Refusal(shortened(str(refusal))) from None
     try:
         return _built_in(name, function, settings.call) if name in BUILT_IN else _reward_of(function, settings.call)
     except Refusal as refusal:
-        raise Refusal(f"The reward '{name}' {refusal}") from None
+        raise Refusal(shortened(f"The reward '{name}' {refusal}")) from None
 
 
 def _built_in(name: str, function: Callable[..., Any], call: CallConfig) -> Reward:
@@ -126,7 +132,8 @@ def _style_of(signature: inspect.Signature, call: CallConfig) -> str | None:
 
 def _why_not_rota_style(signature: inspect.Signature, call: CallConfig) -> str | None:
     try:
-        given = signature.bind("prompt", "response", "row", **call.args).arguments
+        turns = {"messages": None} if takes_messages(signature.parameters, call.args) else {}
+        given = signature.bind("prompt", "response", "row", **turns, **call.args).arguments
     except TypeError as error:
         return f"cannot be called as {CALL}: {error}."
     named = [one for one in given if signature.parameters[one].kind is not inspect.Parameter.VAR_POSITIONAL]

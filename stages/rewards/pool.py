@@ -13,6 +13,7 @@ from stages.rewards.process import RewardProcess
 from stages.rewards.samples import Answer, Sample, TrainerState
 
 NOT_SENT = Answer(math.nan, "it was not sent", "away")
+IN_DOUBT = ("unclear", "rejected")
 Samples = list[Sample]  # of one call
 
 
@@ -45,7 +46,7 @@ class RewardPool:
         """In the order of `calls`. Closing the iterator drops those that have not begun."""
         self._state, self._unreached_in_a_row = state, 0
         crowded = self._all_at_once(calls) if self._concurrent and self._in_flight > 1 else {}
-        is_away = any(answers[0].cause in ("away", "denied") for answers in crowded.values())
+        is_away = any(answers[0].cause == "away" for answers in crowded.values())
         settled = {index: answers for index, answers in crowded.items() if not _is_in_doubt(answers[0])}
         self._unreached_in_a_row = len(self._processes) + 1 if is_away else 0
         alone = {
@@ -85,7 +86,7 @@ class RewardPool:
                         self._unreached_in_a_row = self._unreached_in_a_row + 1 if _is_in_doubt(answers[0]) else 0
                         if not answers[0].error:
                             self.control = calls[index]
-                        if answers[0].cause in ("away", "denied") or self._unreached_in_a_row >= limit:
+                        if answers[0].cause == "away" or self._unreached_in_a_row >= limit:
                             waiting.clear()
 
         for future in [self._threads.submit(feed) for _ in self._processes]:
@@ -96,9 +97,13 @@ class RewardPool:
         if self._unreached_in_a_row > len(self._processes):  # each would take its time to fail the same way
             return [NOT_SENT] * len(call)
         answers = self._call(call)
-        if answers[0].cause == "unclear" and self._answers_the_control():
+        if answers[0].crashed:  # something else than this sample may have ended the process
+            answers = self._call(call)
+        if answers[0].cause == "rejected" and self.control is None:
+            answers = [replace(answer, cause="sample") for answer in answers]
+        if answers[0].cause in IN_DOUBT and self._answers_the_control():
             answers = self._call(call)  # an outage may have just ended
-            if answers[0].cause == "unclear" and self._answers_the_control():
+            if answers[0].cause in IN_DOUBT and self._answers_the_control():
                 answers = [replace(answer, cause="sample") for answer in answers]
         self._unreached_in_a_row = 0 if answers[0].cause == "sample" else self._unreached_in_a_row + 1
         if not answers[0].error:
@@ -122,5 +127,5 @@ class RewardPool:
 
 
 def _is_in_doubt(answer: Answer) -> bool:
-    """Whether the other calls in flight may be why it failed."""
-    return answer.killed or answer.cause == "unclear"
+    """Whether the other calls in flight, or an outage, may be why it failed."""
+    return answer.killed or answer.cause in IN_DOUBT

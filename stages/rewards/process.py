@@ -11,8 +11,9 @@ from multiprocessing.reduction import ForkingPickler
 from typing import NamedTuple
 
 from conf.schema import Config, ModelConfig
+from stages.processes.failures import Cause
 from stages.processes.managed import ManagedProcess
-from stages.rewards.outage import Cause
+from stages.processes.output import CappedStderr, Output
 from stages.rewards.samples import Answer, Sample, TrainerState
 
 
@@ -35,6 +36,7 @@ class RewardProcess:
         self.batched = self.concurrent = False  # known once it has loaded
         self._last_id = 0  # loading is request 0
         self.in_flight: dict[int, _Request] = {}
+        self._output = Output(CappedStderr("A reward's process").write)
         self._start()
 
     def wait_until_loaded(self) -> None:
@@ -75,21 +77,25 @@ class RewardProcess:
                 if request := self.in_flight.pop(request_id, None):
                     return {request.ticket: answers}
         except (EOFError, OSError):
-            return self._fail_all(f"its process ended with status {self._process.exit_status(wait_s=1)}", "sample")
+            error = f"its process ended with status {self._process.exit_status(wait_s=1)}"
+            return self._fail_all(Answer(math.nan, error, killed=True, crashed=True))
         limit = f"{self._settings.call.timeout_s:g} s for {'one' if first.size == 1 else 'each'} sample"
         cause: Cause = "unclear" if self._settings.url else "sample"
-        return self._fail_all(f"it was killed at the limit of {limit} (call.timeout_s)", cause)
+        return self._fail_all(
+            Answer(math.nan, f"it was killed at the limit of {limit} (call.timeout_s)", cause, killed=True)
+        )
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
             self._process.kill()
             self._sender.shutdown(cancel_futures=True)
+            self._output.close()
 
-    def _fail_all(self, error: str, cause: Cause) -> dict[int, list[Answer]]:
+    def _fail_all(self, failure: Answer) -> dict[int, list[Answer]]:
         requests, self.in_flight = self.in_flight.values(), {}
         self._restart()
-        return {request.ticket: [Answer(math.nan, error, cause, killed=True)] * request.size for request in requests}
+        return {request.ticket: [failure] * request.size for request in requests}
 
     def _restart(self) -> None:
         with self._lock:
@@ -107,6 +113,8 @@ class RewardProcess:
                 [sys.executable, "-P", "-u", "-m", "stages.rewards.serve", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                stdout=self._output.descriptor,
+                stderr=self._output.descriptor,
             )
         self._sender = ThreadPoolExecutor(1, thread_name_prefix="reward-sender")
         self._sender.submit(self._connection.send, (self._settings, self._config))

@@ -1,11 +1,12 @@
 """`Reward`, which the process that calls a reward sees of it, and Rota's own style."""
 
 import inspect
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from conf.schema import Config
+from stages.chat import as_turn
 from stages.rewards.samples import Answer, Sample, TrainerState, answer_of
 
 Runs = Literal["in_turn", "as_tasks", "in_threads"]  # one call at a time in the main thread, or many in flight
@@ -24,7 +25,6 @@ class Need(NamedTuple):
     what: str
     columns: tuple[str, ...]
     fix: str
-    required: bool = True
 
 
 class Reward:
@@ -51,7 +51,9 @@ class RotaReward(Reward):
     def __init__(self, function: Callable[..., Any], args: dict[str, Any], sees_open_reasoning: bool = False) -> None:
         self._function, self._sees_open_reasoning = partial(function, **args), sees_open_reasoning
         self.runs = how_it_runs(function)
-        self._takes_messages = "messages" in list(inspect.signature(function).parameters)[3:] and "messages" not in args
+        parameters = inspect.signature(function).parameters
+        self._takes_messages = takes_messages(parameters, args)
+        self._needs_messages = self._takes_messages and parameters["messages"].default is inspect.Parameter.empty
 
     def __call__(self, prompt: Any, response: str, row: dict[str, Any], open_reasoning: str = "") -> Any:
         if self._sees_open_reasoning:
@@ -63,7 +65,13 @@ class RotaReward(Reward):
         run = partial(self, *sample[:4])
         if self._takes_messages and sample.messages is not None:
             run = partial(self._function, *sample[:3], messages=sample.messages)
+        elif self._needs_messages:
+            run = partial(self._function, *sample[:3], messages=[as_turn(sample.response)])
         return Call(run, lambda result: [answer_of(result)])
+
+
+def takes_messages(parameters: Iterable[str], args: dict[str, Any]) -> bool:
+    return "messages" in list(parameters)[3:] and "messages" not in args
 
 
 def how_it_runs(function: Any) -> Runs:

@@ -11,7 +11,7 @@ from conf.schema import Config
 from stages.batch import Batch
 from stages.chat import Message, Prompt
 from stages.ops.reward import Extras
-from stages.rewards.outage import Cause
+from stages.processes.failures import Cause
 
 MOST_EXTRAS, LONGEST_NAME, LONGEST_TEXT = 64, 100, 2000  # for one sample
 
@@ -35,6 +35,7 @@ class Answer:
     retry_after_s: float = 0.0
     extras: Extras = field(default_factory=dict)
     killed: bool = False  # its process ended, with every call that was in flight
+    crashed: bool = False  # and not at the time limit
 
     def stored(self) -> Any:
         """As JSON, for an answer with no `error`."""

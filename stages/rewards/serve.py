@@ -14,8 +14,9 @@ from typing import Any, NoReturn
 
 from conf.redaction import MASK_START
 from conf.secrets import redactor_for
+from stages.processes.failures import diagnose, shortened
 from stages.rewards.functions import load_reward
-from stages.rewards.outage import ServiceError, cause_of
+from stages.rewards.outage import ServiceError
 from stages.rewards.reward import Reward
 from stages.rewards.samples import Answer, Sample, TrainerState
 
@@ -34,7 +35,7 @@ class Server:
             reward = load_reward(settings)
             reward.load(config)
         except Exception:
-            return self._connection.send((0, self._redactor.scrub(traceback.format_exc())))
+            return self._connection.send((0, shortened(self._redactor.scrub(traceback.format_exc()))))
         self._connection.send((0, (reward.batched, reward.runs != "in_turn")))
         if reward.runs == "in_turn":
             self._serve_in_turn(reward)
@@ -86,10 +87,11 @@ class Server:
 
     def _reply(self, request: int, answers: list[Answer]) -> None:
         if os.getpid() != self._pid:  # the function has forked, and its child has returned or raised
-            print(answers[0].error, end="", file=sys.stderr)
+            print(shortened(answers[0].error), end="", file=sys.stderr)
             os._exit(1 if answers[0].error else 0)
         scrub = self._redactor.scrub
-        scrubbed = [replace(answer, error=scrub(answer.error), extras=scrub(answer.extras)) for answer in answers]
+        errors = {error: shortened(scrub(error)) for error in {answer.error for answer in answers}}
+        scrubbed = [replace(answer, error=errors[answer.error], extras=scrub(answer.extras)) for answer in answers]
         self._connection.send((request, scrubbed))
 
 
@@ -103,7 +105,8 @@ def _failures(reward: Reward, samples: list[Sample], error: Exception) -> list[A
     trace = traceback.format_exc()
     if hint := reward.hint(samples, error):
         trace = f"{trace.rstrip()}. {hint}\n"
-    return [Answer(math.nan, trace, cause_of(error))] * len(samples)
+    diagnosis = diagnose(error)
+    return [Answer(math.nan, trace, diagnosis.cause, diagnosis.retry_after_s)] * len(samples)
 
 
 if __name__ == "__main__":

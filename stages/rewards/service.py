@@ -10,8 +10,10 @@ from conf.secrets import redactor_for
 from stages.rewards import judging
 from stages.rewards.endpoint import Endpoint, secret_in
 from stages.rewards.keys import key_variable
+from stages.rewards.outage import ServiceError
 from stages.rewards.reward import Call, Need, Reward
 from stages.rewards.samples import Answer, Sample, TrainerState, answer_of
+from stages.rewards.verdicts import read_verdict
 
 ROUTE = "/chat/completions"
 NO_KEY = (
@@ -33,14 +35,20 @@ class RemoteReward(Reward):
 
 
 class Service(RemoteReward):
-    """Posts `{prompt, response, row}` as JSON, and takes a number or `{"score": number}` back."""
+    """Posts `{prompt, response, row}` and a rollout's `messages`, and takes a number or `{"score": number}` back."""
 
     def __init__(self, settings: ModelConfig) -> None:
+        if taken := next(
+            (name for name in ("prompt", "response", "row", "messages") if name in settings.call.args), None
+        ):
+            raise Refusal(f"call.args.{taken} cannot be set for a service, since that field holds the sample.")
         self._endpoint, self._fields = Endpoint(str(settings.url), settings.call), settings.call.args
 
     def call(self, samples: list[Sample], state: TrainerState) -> Call:
         (sample,) = samples
         body = {**self._fields, "prompt": sample.prompt, "response": sample.response, "row": sample.row}
+        if sample.messages is not None:
+            body["messages"] = sample.messages
         return Call(partial(self._endpoint.ask, body), self._answers)
 
     def _answers(self, reply: Any) -> list[Answer]:
@@ -71,23 +79,31 @@ class JudgeService(RemoteReward):
     def call(self, samples: list[Sample], state: TrainerState) -> Call:
         (sample,) = samples
         messages = [
-            {"role": "system", "content": judging.instructions(self._judge, judging.WITH_REASONS)},
+            {"role": "system", "content": judging.instructions(self._judge, judging.WITH_REASONS, sample)},
             {"role": "user", "content": judging.quoted_case(sample, self._judge)},
         ]
-        return Call(partial(self._endpoint.ask, {**self._fields, "messages": messages}), self._answers)
+        return Call(partial(self._endpoint.ask, {**self._fields, "messages": messages}), partial(self._answers, sample))
 
-    def _answers(self, reply: Any) -> list[Answer]:
+    def _answers(self, sample: Sample, reply: Any) -> list[Answer]:
         try:
             choice = reply["choices"][0]
-            text = self._endpoint.without_secrets(choice["message"].get("content") or "")
-            was_cut = choice.get("finish_reason") in ("length", "content_filter")
+            ending = str(choice.get("finish_reason"))
+            if ending.startswith(("length", "content_filter")):  # Gemini adds the filter's name, and has no message
+                return [Answer(math.nan, f"the judge's reply was cut, with the finish_reason {ending[:100]!r}")]
+            text = self._endpoint.without_secrets(_text_of(choice["message"].get("content")))
         except (LookupError, TypeError, AttributeError):
             shown = self._endpoint.without_secrets(repr(reply))[:200]
-            return [Answer(math.nan, f"the judge's reply is not a chat completion: {shown}")]
-        if was_cut:
-            return [Answer(math.nan, f"the judge's reply was cut, with the finish_reason {choice['finish_reason']!r}")]
-        score = judging.read_verdict(text, self._judge)
+            raise ServiceError(f"the judge's reply is not a chat completion: {shown}", "unclear") from None
+        score = read_verdict(text, self._judge, judging.judged_text(sample))
         if score is None:
             scale = f"from {self._judge.min_score} to {self._judge.max_score}"
             return [Answer(math.nan, f"the judge gave no score {scale}. Its reply ends: {text[-200:]!r}")]
         return [answer_of(score, {"verdict": text})]
+
+
+def _text_of(content: Any) -> str:
+    """A content may be a list of parts, as Mistral's is. Those with its reasoning hold no verdict."""
+    if not isinstance(content, list):
+        return "" if content is None else str(content)
+    parts = [{"text": part} if isinstance(part, str) else part for part in content]
+    return "".join(part["text"] for part in parts if part.get("type", "text") in ("text", "output_text"))

@@ -93,13 +93,15 @@ def test_a_reward_model_reads_with_its_own_tokenizer(tmp_path, kind):
 
 
 @pytest.mark.parametrize("at_eos", [False, True])
-def test_there_is_one_bos_however_long_the_text(at_eos):
+def test_there_is_one_bos(at_eos):
     """A template and a tokenizer that each add BOS would give two."""
     tokenizer = load_tokenizer("random:llama")
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     tokenizer.chat_template = "<s>" + tokenizer.chat_template
     batch = Batch({"prompt": ("plain", CHAT, "<s>templated", "long " * 99), "response": ("end",) * 4})
-    for row in scored_rows(Chat(tokenizer), batch, Scoring(at_eos), 64, None):
+    *fitting, too_long = scored_rows(Chat(tokenizer), batch, Scoring(at_eos), 64, None)
+    assert too_long is None
+    for row in fitting:
         ids = [*row.prompt, *row.response]
         assert (ids[0], ids.count(1)) == (1, 1)
         assert len(ids) <= 64
@@ -114,9 +116,8 @@ def test_a_classifier_gives_its_labels_log_odds(tmp_path, kind):
     good = torch.tensor(scored_directly(path, rows)).double().softmax(-1)[:, 1]
     reward = make("frozen", path, "score", label="GOOD")
     assert_close(reward.scores(TEXTS), good.logit().float().numpy(), FP32_TOLERANCE)
-    long = reward.scores(Batch({"prompt": ("a" * 99, "b" * 50 + "a" * 49, "a" * 99), "response": ("yes", "yes", "no")}))
-    assert long[0] == pytest.approx(long[1], abs=FP32_TOLERANCE)
-    assert abs(long[0] - long[2]) > 20 * FP32_TOLERANCE
+    long = reward.scores(Batch({"prompt": ("a" * 99, "a", "a"), "response": ("yes", "yes", "no" * 50)}))
+    assert np.isnan(long).tolist() == [True, False, True], "no part of a sample is cut away"
 
 
 def test_a_language_model_is_not_a_reward_model(tmp_path):

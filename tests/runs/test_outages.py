@@ -16,11 +16,15 @@ from tests.support.service import judge, score_of
 SMALL = [
     *("workflow=rloo", "workflow.samples_per_prompt=2", "runtime.num_episode=2", "runtime.offload=never"),
     *("runtime.sample_per_episode=8", "runtime.train_global_batch_size=8", "runtime.chunk_size=4"),
-    *("sampling.max_new_tokens=4", "data.eval_limit=2", "models.reward.num_cpu=1", "models.reward.call.retries=0"),
+    *("sampling.max_new_tokens=4", "data.eval_limit=2", "models.reward.num_cpu=1"),
 ]
 IN_EPISODE_2 = 4 + 8 + 5  # the baseline, an episode, a chunk and one sample
 ALL_SAMPLES = 4 + 8 + 8 + 4
 NO_WAIT = "models.reward.call.outage_wait_s=0"
+
+
+def served_by(service):
+    return [f"models.reward.url={service.url}", "models.reward.call.retries=0"]
 
 
 @pytest.fixture
@@ -32,7 +36,7 @@ def service():
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
     with judge() as service:
-        return outcome_of(run(tmp_path_factory.mktemp("whole"), *SMALL, f"models.reward.url={service.url}"))
+        return outcome_of(run(tmp_path_factory.mktemp("whole"), *SMALL, *served_by(service)))
 
 
 @pytest.mark.parametrize(("seconds", "status"), [(1, 503), (1, 0), pytest.param(60, 503, marks=pytest.mark.long)])
@@ -47,7 +51,7 @@ def test_an_outage_in_mid_episode_is_waited_for(tmp_path, service, undisturbed, 
         return status
 
     service.trouble = trouble
-    directory = run(tmp_path, *SMALL, f"models.reward.url={service.url}", "runtime.step_timeout_s=30")
+    directory = run(tmp_path, *SMALL, *served_by(service), "runtime.step_timeout_s=30")
     assert outcome_of(directory) == undisturbed
     assert "episode 2 / reward: 'reward' is away or overloaded. Waiting" in warned()
 
@@ -55,7 +59,7 @@ def test_an_outage_in_mid_episode_is_waited_for(tmp_path, service, undisturbed, 
 def test_an_outage_through_two_resumes_costs_no_answer(tmp_path, service, undisturbed):
     service.away_after(IN_EPISODE_2)
     with pytest.raises(RunFailed, match=r"(?s)no answer for 0.2 s \(models.reward.call.outage_wait_s.*503.*resume"):
-        run(tmp_path, *SMALL, f"models.reward.url={service.url}", "models.reward.call.outage_wait_s=0.2")
+        run(tmp_path, *SMALL, *served_by(service), "models.reward.call.outage_wait_s=0.2")
     for _ in range(2):
         with pytest.raises(RunFailed, match="HTTP 503"):
             resume(tmp_path)
@@ -64,10 +68,11 @@ def test_an_outage_through_two_resumes_costs_no_answer(tmp_path, service, undist
     assert len(service.answered) == ALL_SAMPLES
 
 
-def test_an_expired_token_stops_the_run_without_a_wait(tmp_path, service, undisturbed):
-    service.away_after(IN_EPISODE_2, status=401)
-    with pytest.raises(RunFailed, match="denied access"):
-        run(tmp_path, *SMALL, f"models.reward.url={service.url}")
+@pytest.mark.parametrize("status", [401, 402, 403, 400])
+def test_an_episode_never_trains_on_what_was_scored_before_the_credit_ran_out(tmp_path, service, undisturbed, status):
+    service.away_after(IN_EPISODE_2, status=status)
+    with pytest.raises(RunFailed, match=f"(?s)no answer for 0.2 s.*HTTP {status}"):
+        run(tmp_path, *SMALL, *served_by(service), "models.reward.call.outage_wait_s=0.2")
     service.come_back()
     assert outcome_of(resume(tmp_path)) == undisturbed
 
@@ -81,7 +86,7 @@ def test_a_prompt_that_alone_breaks_the_service_is_a_failure_and_no_outage(tmp_p
 
     service.trouble = trouble
     settings = ["runtime.num_episode=1", "runtime.eval_data_path=null", "runtime.chunk_size=2"]
-    (row,) = run(tmp_path, *SMALL, f"models.reward.url={service.url}", *settings).metrics.read()
+    (row,) = run(tmp_path, *SMALL, *served_by(service), *settings).metrics.read()
     assert row["reward_failures"] == 2
 
 
@@ -129,5 +134,7 @@ def test_a_failure_on_held_out_rows_names_their_file(tmp_path):
     (tmp_path / "mine.jsonl").write_text(json.dumps({"prompt": "Hi", "keyword": "a"}) + "\n")
     (tmp_path / "rewards.py").write_text("def mentions(prompt, response, row): return row['keyword'] in response\n")
     settings = [f"runtime.data_path={tmp_path}/mine.jsonl", f"models.reward.function={tmp_path}/rewards.py:mentions"]
-    with pytest.raises(RunFailed, match=r"(?s)KeyError.*builtin:tiny_eval \(runtime.eval_data_path\)"):
+    (tmp_path / "held.jsonl").write_text("".join(json.dumps({"prompt": str(number)}) + "\n" for number in range(8)))
+    settings.append(f"runtime.eval_data_path={tmp_path}/held.jsonl")
+    with pytest.raises(RunFailed, match=r"(?s)KeyError.*held.jsonl \(runtime.eval_data_path\)"):
         run(tmp_path / "run", *settings)

@@ -15,7 +15,7 @@ from stages import Batch, Context
 from stages.model_files.folders import load_tokenizer
 from stages.ops.failures import NOT_APPLICABLE, is_not_applicable
 from stages.ops.reward import require_some_score, weighted_sum
-from stages.rewards.columns import check_columns, idle_settings
+from stages.rewards.columns import check_columns, check_settings
 from stages.rewards.functions import load_reward
 from stages.rewards.samples import Answer
 from tests.stages.helpers import metric, ragged
@@ -130,19 +130,31 @@ def test_an_openrlhf_function_for_one_sample_is_called_for_each():
 )
 def test_a_parameter_that_nothing_fills_is_refused_by_name(settings, cause):
     with pytest.raises(Refusal, match=cause):
-        list(check_columns("r", settings, [{"answer": 1}], "the data"))
+        check_columns("r", settings, {"the data": [{"answer": 1}]})
 
 
-def test_a_column_of_any_row_counts_and_a_missing_label_is_only_a_warning():
-    assert list(check_columns("r", settings_of("trl_topic"), [{}, {"topic": "a"}], "the data")) == []
-    (warning,) = check_columns("r", settings_of("openrlhf"), [{}], "the data")
-    assert "'labels'" in warning
+def test_a_held_out_set_may_lack_a_column_only_if_rows_of_the_training_data_do():
+    topical, held_out = settings_of("trl_topic"), {"held out": [{"answer": 1}]}
+    for other_row in ({}, {"topic": None}):
+        check_columns("r", topical, {"training": [other_row, {"topic": "a"}]} | held_out, "training")
+    check_columns("r", topical, {"another": [{"topic": "a"}]} | held_out)
+    with pytest.raises(Refusal, match="held out has no column 'topic'"):
+        check_columns("r", topical, {"training": [{"topic": "a"}]} | held_out, "training")
 
 
-def test_a_setting_that_a_function_has_no_use_for_is_named():
-    assert list(idle_settings("r", settings_of("instance", batch_size=4, concurrency=4))) == []
-    warnings = idle_settings("r", settings_of("verl_dict", batch_size=4, concurrency=4))
-    assert [warning.split()[0] for warning in warnings] == ["models.r.call.batch_size", "models.r.call.concurrency"]
+def test_openrlhfs_labels_must_be_in_the_data_if_the_function_reads_them(tmp_path):
+    (tmp_path / "own.py").write_text("def own(queries, prompts, labels): return [len(query) for query in queries]")
+    check_columns("r", ModelConfig(function=f"{tmp_path}/own.py:own"), {"the data": [{}]})
+    with pytest.raises(Refusal, match="'labels'"):
+        check_columns("r", settings_of("openrlhf"), {"the data": [{}]})
+
+
+@pytest.mark.parametrize("typed", ["models.r.call.batch_size", "models.r.call.concurrency"])
+def test_a_typed_setting_that_a_function_has_no_use_for_is_refused(typed):
+    check_settings("r", settings_of("instance"), [typed])
+    check_settings("r", settings_of("verl_dict", batch_size=4, concurrency=4), [])
+    with pytest.raises(Refusal, match=f"{typed} would do nothing"):
+        check_settings("r", settings_of("verl_dict"), [typed])
 
 
 def test_rotas_own_style_may_name_further_parameters_as_others_do(tmp_path):

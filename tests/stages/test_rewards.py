@@ -184,7 +184,7 @@ def test_a_service_is_retried_within_bounds_and_its_token_is_never_shown(start, 
         url=url, retries=2, concurrency=1, args={"rubric": "r"}, headers_from_env={"Authorization": "JUDGE_KEY"}
     )
     assert_array_equal(scores(engine, "bare", "flaky", "down", "denied"), [0.5, 2, NAN, NAN])
-    assert [request["response"] for request in requests] == ["bare", *["flaky"] * 3, *["down"] * 3, "denied"]
+    assert [request["response"] for request in requests] == ["bare", *["flaky"] * 3, *["down"] * 3, *["denied"] * 3]
     sent = {"prompt": "why?", "response": "bare", "row": {"bonus": 12}, "rubric": "r", "key": "Bearer made-up-token"}
     assert requests[0] == sent
     assert "HTTP 401" in engine.last_error

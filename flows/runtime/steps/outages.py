@@ -82,7 +82,7 @@ class OutageWait:
         retrying = Retrying(
             retry=retry_if_result(lambda result: bool(result) and self._done() == before),
             wait=self._pause,
-            stop=lambda state: _outage_of(state).denied or stop_after_delay(limit_s)(state),
+            stop=stop_after_delay(limit_s),
             before_sleep=self._tell,
             sleep=self._context.pause,
             retry_error_callback=self._give_up,
@@ -111,7 +111,7 @@ class OutageWait:
         outage, limit_s = _outage_of(state), self._settings.call.outage_wait_s
         what = f"gave no answer for {limit_s:g} s (models.{self._model}.call.outage_wait_s)"
         lines = [
-            f"{self._context.title}: '{self._model}' {'was denied access' if outage.denied else what}.",
+            f"{self._context.title}: '{self._model}' {what}.",
             outage.reason,
             "No sample counts as failed for this, and a resume scores those that are missing.",
         ]

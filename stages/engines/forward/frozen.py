@@ -27,13 +27,19 @@ class FrozenModel(TorchEngine):
     def scores(self, batch: Batch) -> np.ndarray:
         config = self.network.model.config
         rows = scored_rows(self.chat, batch, self.scoring, self.network.context, self.network.pad)
-        results = self._predict("score", rows)
+        fitting = [at for at, row in enumerate(rows) if row is not None]
+        if len(fitting) < len(rows):
+            self.last_error = "the prompt and the response have more tokens than the model has positions"
+        results = self._predict("score", [row for row in rows if row is not None])
+        scores = np.full(len(rows), np.nan, np.float32)
         if not results:
-            return np.zeros(0, np.float32)
+            return scores
         logits = np.concatenate(results)
         if logits.shape[1] == 1:
-            return logits[:, 0]
-        return label_score(logits, label_index(self.spec, config.to_dict()) or 0, config.problem_type)
+            scores[fitting] = logits[:, 0]
+        else:
+            scores[fitting] = label_score(logits, label_index(self.spec, config.to_dict()) or 0, config.problem_type)
+        return scores
 
     def splitter(self, rows: Sequence[Row], max_rows: int) -> Splitter:
         if self.network.must_go_alone(rows):

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from conf.errors import Refusal, suggest
+from conf.schema import Config
 from conf.schema.reward import CallConfig
 from stages.rewards.reward import Need, Reward, how_it_runs
 from stages.rewards.samples import Sample, has_column, look_up
@@ -40,11 +41,11 @@ class StyledReward(Reward):
                 f"is in {self.system}'s style, and nothing fills its parameter '{unfilled[0]}'.\n{_fix(unfilled[0])}"
             )
 
-    def need(self, parameter: str, *columns: str, required: bool = True) -> Need:
+    def need(self, parameter: str, *columns: str) -> Need:
         """`call.columns` replaces the usual columns."""
         if parameter in self.settings.columns:
-            columns, required = (self.settings.columns[parameter],), True
-        return Need(f"its parameter '{parameter}'", columns or (parameter,), _fix(parameter), required)
+            columns = (self.settings.columns[parameter],)
+        return Need(f"its parameter '{parameter}'", columns or (parameter,), _fix(parameter))
 
     def bound(self, keywords: dict[str, Any], *positional: Any) -> Callable[[], Any]:
         """`call.args` wins, as verl's `reward_kwargs` does."""
@@ -54,6 +55,16 @@ class StyledReward(Reward):
 
 def named_parameters(signature: inspect.Signature) -> dict[str, inspect.Parameter]:
     return {name: one for name, one in signature.parameters.items() if one.kind not in VARIADIC}
+
+
+def policy_tokenizer(config: Config) -> Any:
+    """Return the tokenizer of the samples' ids, or None if no model of the workflow has one."""
+    from stages.model_files.folders import load_tokenizer
+
+    stages = [*config.workflow.stages.values(), *config.workflow.eval.values()]
+    models = [config.models[stage.model] for stage in stages if stage.model and stage.when and stage.op != "score"]
+    owner = next((model for model in models if model.path and not model.is_callable), None)
+    return load_tokenizer(owner) if owner else None
 
 
 def value_of(sample: Sample, columns: Iterable[str], default: Any = None) -> Any:

@@ -1,5 +1,6 @@
 """OpenRLHF: `function(queries, prompts, labels)` gives a dict with `rewards`, `scores` and `extra_logs`."""
 
+import dis
 import inspect
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +11,7 @@ from conf.schema import Config
 from conf.schema.reward import CallConfig
 from stages.rewards.reward import Call, Need
 from stages.rewards.samples import Answer, Sample, TrainerState, answer_of
-from stages.rewards.styles.base import StyledReward, one_each, value_of
+from stages.rewards.styles.base import StyledReward, one_each, policy_tokenizer, value_of
 
 LABELS = ("label", "answer", "ground_truth", "reward_model.ground_truth", "solution")
 
@@ -30,21 +31,17 @@ class OpenRlhfReward(StyledReward):
             raise Refusal(f"cannot be called as OpenRLHF's function(queries, prompts, labels): {error}.") from None
         self.require_filled(positional)
         third = positional[2] if len(positional) == 3 and positional[2] in call.columns else "labels"
-        self._labels = self.need(third, *LABELS, required=False)
+        self._labels = self.need(third, *LABELS)
+        self._needs_labels = third in call.columns or (len(positional) == 3 and _reads(function, positional[2]))
         self._more = [name for name in call.columns if name != third]
         self._takes_one = False
         self._tokenizer: Any = None
 
     def needs(self) -> list[Need]:
-        return [self._labels, *map(self.need, self._more)]
+        return [self._labels] * self._needs_labels + list(map(self.need, self._more))
 
     def load(self, config: Config) -> None:
-        from stages.model_files.folders import load_tokenizer
-
-        stages = [*config.workflow.stages.values(), *config.workflow.eval.values()]
-        models = [config.models[stage.model] for stage in stages if stage.model and stage.when and stage.op != "score"]
-        owner = next((model for model in models if model.path and not model.is_callable), None)
-        self._tokenizer = load_tokenizer(owner) if owner else None
+        self._tokenizer = policy_tokenizer(config)
 
     def call(self, samples: list[Sample], state: TrainerState) -> Call:
         return Call(partial(self._run, samples), partial(_answers, len(samples)))
@@ -72,8 +69,26 @@ class OpenRlhfReward(StyledReward):
             return sample.prompt, sample.prompt + sample.response
         known = [token for token in sample.response_ids if token < len(self._tokenizer)]
         start, whole = (self._tokenizer.decode(ids) for ids in (sample.prompt_ids, sample.prompt_ids + known))
-        prompt = sample.prompt if isinstance(sample.prompt, str) else start
+        is_plain = isinstance(sample.prompt, str) and sample.messages is None  # a rollout puts it in the template
+        prompt = str(sample.prompt) if is_plain else start
         return prompt, prompt + whole[len(start) :]
+
+
+def _reads(function: Any, parameter: str) -> bool:
+    """Every function in this style is handed labels, and many never look at them."""
+    while isinstance(function, partial):
+        function = function.func
+    function = inspect.unwrap(function)
+    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    if code is None:
+        return False
+    # From Python 3.13 on, one instruction may name two variables.
+    named = [
+        one.argval if isinstance(one.argval, tuple) else (one.argval,)
+        for one in dis.get_instructions(code)
+        if "LOAD" in one.opname and "CONST" not in one.opname
+    ]
+    return any(parameter in names for names in named)
 
 
 def _answers(count: int, result: Any) -> list[Answer]:

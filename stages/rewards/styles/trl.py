@@ -7,6 +7,7 @@ from functools import partial
 from statistics import fmean
 from typing import Any
 
+from conf.schema import Config
 from stages.chat import ROW_FIELDS, Prompt, as_turn
 from stages.processes.copies import copy_of
 from stages.rewards.reward import Call, Need
@@ -19,6 +20,10 @@ NOT_COLUMNS = ("prompt", "completion")  # TRL leaves these out of `**kwargs`
 
 class TrlReward(StyledReward):
     system, batched = "TRL", True
+    _data_columns: tuple[str, ...] = ()
+
+    def load(self, config: Config) -> None:
+        self._data_columns = config.data_columns
 
     def needs(self) -> list[Need]:
         return [self.need(name) for name in dict.fromkeys([*self.unfilled(GIVEN), *self.settings.columns])]
@@ -44,8 +49,9 @@ class TrlReward(StyledReward):
         return ""
 
     def _columns(self, samples: list[Sample]) -> dict[str, list[Any]]:
-        """A row that lacks a column has None there, as in a `Dataset`."""
-        columns = {name: name for sample in samples for name in sample.row if name not in NOT_COLUMNS}
+        """A row that lacks a column has None there, as in a `Dataset`, also if no row of this call has it."""
+        names = [*self._data_columns, *(name for sample in samples for name in sample.row)]
+        columns = {name: name for name in names if name not in NOT_COLUMNS}
         columns |= {name: name for name in self.named if any(has_column(sample.row, name) for sample in samples)}
         columns |= {name: name for name in self.unfilled(GIVEN)} | self.settings.columns
         return {name: [value_of(sample, [column]) for sample in samples] for name, column in columns.items()}
@@ -87,5 +93,7 @@ def _as_read(prompt: Prompt) -> Prompt:
 
 def _completion(sample: Sample) -> Prompt:
     if sample.messages is not None:
-        return sample.messages or [as_turn("")]
+        # TRL takes back the results that the policy had no room to read.
+        turns = [at for at, message in enumerate(sample.messages) if message["role"] == "assistant"]
+        return sample.messages[: turns[-1] + 1] if turns else [as_turn("")]
     return sample.response if isinstance(sample.prompt, str) else [as_turn(sample.response)]

@@ -8,17 +8,17 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from conf.schema import Config
 from conf.schema.reward import CallConfig
 from stages.rewards.reward import Call, Need
 from stages.rewards.samples import Answer, Sample, TrainerState, answer_of
-from stages.rewards.styles.base import StyledReward, one_each, value_of
+from stages.rewards.styles.base import StyledReward, one_each, policy_tokenizer, value_of
 
 COLUMNS = {
     "data_source": ("data_source",),
     "ground_truth": ("reward_model.ground_truth", "ground_truth"),
     "extra_info": ("extra_info",),
 }
-ADDED_INFO = {"num_turns": 2}  # verl counts the prompt and the response
 
 
 class VerlReward(StyledReward):
@@ -31,6 +31,10 @@ class VerlReward(StyledReward):
         self._usual = {name + self.ending: columns for name, columns in COLUMNS.items()}
         self.require_filled([self._response, *self._usual])
         self._columns = self._usual | {name: (column,) for name, column in call.columns.items()}
+        self._tokenizer: Any = None
+
+    def load(self, config: Config) -> None:
+        self._tokenizer = policy_tokenizer(config) if config.rollout.is_multi_turn else None
 
     def needs(self) -> list[Need]:
         wanted = [*self.unfilled([self._response, self._info]), *self.settings.columns]
@@ -43,11 +47,18 @@ class VerlReward(StyledReward):
     def _keywords(self, sample: Sample) -> dict[str, Any]:
         keywords = {name: value_of(sample, columns) for name, columns in self._columns.items()}
         if isinstance(info := keywords[self._info] or {}, dict):
-            keywords[self._info] = {**ADDED_INFO, "rollout_reward_scores": {}, **info}
+            keywords[self._info] = {"rollout_reward_scores": {}, **info, "num_turns": _num_turns(sample)}
         for name, one in self.named.items():
             if keywords.get(name, "") is None and one.default is not one.empty and not self.batched:
                 del keywords[name]
-        return keywords | {self._response: sample.response}
+        return keywords | {self._response: self._solution(sample)}
+
+    def _solution(self, sample: Sample) -> str:
+        """verl decodes all that follows the prompt, with the tools' results, and leaves out the special tokens."""
+        if sample.messages is None or sample.response_ids is None or self._tokenizer is None:
+            return sample.response
+        known = [token for token in sample.response_ids if token < len(self._tokenizer)]
+        return str(self._tokenizer.decode(known, skip_special_tokens=True))
 
 
 class VerlBatchReward(VerlReward):
@@ -63,6 +74,12 @@ def response_parameter(names: list[str]) -> str | None:
     """verl's functions for single data sets take (response, ground_truth), and name the first as they like."""
     is_own_name = names[1:2] == ["ground_truth"] and names[0] not in ("prompt", *COLUMNS)
     return names[0] if is_own_name and "solution_str" not in names else None
+
+
+def _num_turns(sample: Sample) -> int:
+    """verl counts the prompt, each turn of the assistant, and the results between two of those as one."""
+    turns = sum(message["role"] == "assistant" for message in sample.messages or ())
+    return 2 * max(turns, 1)
 
 
 def _answer(result: Any) -> Answer:
