@@ -106,4 +106,4 @@ def _read_hub(name: str, config: str | None, split: str, origin: Origin) -> Rows
             f"There is no such file or folder as '{name}', and the hub did not give its split '{split}' "
             f"({type(error).__name__}: {cause}).\nWrite OWNER/NAME:CONFIG@SPLIT. A gated data set needs HF_TOKEN."
         ) from error
-    yield from arrow_rows(table.iter(1024), origin)
+    yield from arrow_rows((batch for part in table.iter(1024) for batch in part.to_batches()), origin)

@@ -41,8 +41,8 @@ def _readings(answer: str) -> list[list[Any]]:
     Several results are read as one set. So they match a reference of several parts, and a hedge matches nothing.
     """
     results = marked_results(answer) or unmarked_results(answer)
-    if results is None:
-        return [list(parse(answer))]
+    if results is None:  # math-verify would take the first number after the word, although that opened the working
+        return [list(parse(re.sub("(?i)answer", "", answer)))]
     readings = [_parse_together(results)]
     boxed = [result for box in boxes(answer) for result in box.results]
     if len(boxed) > len(results) and boxed[-1] == results[-1]:  # the parts of an answer may each have a sentence

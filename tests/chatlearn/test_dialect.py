@@ -77,7 +77,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" 
         ({"entry": "a: !!python/object/apply:os.getcwd []"}, "Only plain values"),
         ({"entry": "a:\n\tb: 1"}, "line 2 is not YAML"),
         ({"entry": "- a"}, "not a ChatLearn configuration"),
-        ({"entry": b"a: 1\nb: \xe9"}, "line 2 is not UTF-8"),
+        ({"entry": b"a: 1\nb: \xe9"}, "line 2: the byte 0xE9"),
     ],
 )
 def test_a_broken_file_is_refused_with_its_cause(tmp_path, files, message):

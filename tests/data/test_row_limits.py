@@ -129,8 +129,8 @@ def test_a_row_that_outgrows_the_memory_is_named_with_settings_that_fit(tmp_path
             return len(prepared.data)
 
     assert launched(f"runtime.data_path={rows_of(tmp_path, 5, 50)}") == 2  # what is only assumed would not fit
-    data = f"runtime.data_path={rows_of(tmp_path, 5, 1900, 50)}"
-    with pytest.raises(Refusal, match=r"(?s)does not fit.*rows.jsonl, line 2, has 1,900 tokens") as refusal:
+    data = f"runtime.data_path={rows_of(tmp_path, 5, 1400, 50)}"
+    with pytest.raises(Refusal, match=r"(?s)does not fit.*rows.jsonl, line 2, has 1,400 tokens") as refusal:
         launched(data)
     assert launched(data, *re.search("do not fit: (.*)", str(refusal.value))[1].split()) == 2
 

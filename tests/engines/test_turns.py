@@ -49,6 +49,22 @@ def test_turns_join_at_any_time_reuse_earlier_states_and_agree_with_transformers
             assert completion.cached_tokens == (len(context) - 3 if fast else 0)
 
 
+def test_a_prompt_longer_than_planned_joins_turns_that_are_in_flight():
+    sampler, rng = make("sampler", "random:llama"), np.random.default_rng(0)
+    assert sampler.begin_turns(SamplingConfig(ignore_eos=True), rows=3) == 2048
+    sent = [TurnRequest(rng.integers(4, 260, size).astype(np.int32), 100, size) for size in (5, 1500)]
+    ended = sampler.complete({0: sent[0]})
+    assert not ended
+    assert sampler.cache.states.shape[4] < 1500
+    ended = sampler.complete({1: sent[1]})
+    while len(ended) < 2:
+        ended |= sampler.complete({})
+    sampler.end_turns()
+    for ticket, request in enumerate(sent):
+        expected = logprobs_by_transformers("random:llama", request.context, ended[ticket].ids)
+        assert_close(ended[ticket].logprobs, expected, 1e-4)
+
+
 def test_the_prefix_cache_drops_what_was_used_longest_ago():
     cache, states = PrefixCache(capacity=8), torch.zeros(1, 2, 1, 4, 1)
     for first in (1, 2):
