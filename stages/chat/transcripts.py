@@ -12,8 +12,8 @@ from stages.chat.tokens import Chat
 
 def readable_conversation(chat: Chat, prompt: Prompt, turns: Sequence[Message], last_text: str) -> list[Message]:
     """Return the whole conversation. If the template has no place for calls or results, they become plain turns."""
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-    messages += turns or [as_turn("")]
+    messages: list[Message] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    messages.extend(turns or [as_turn("")])
     if messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
         messages[-1] = as_turn(str(last_text))  # with its reasoning, as a response of one turn has it
     if messages[-1]["role"] != "assistant":  # the policy had no room to answer, and a score is read at its turn's end

@@ -1,6 +1,6 @@
 """An environment's attributes as Python literals, which the journal can hold, and the copy that a reward gets of it.
 
-A value that is no literal becomes a dict that names its class under `CLASS`. One that cannot be copied becomes `...`.
+A value that is no literal becomes a dict that names its class under `CLASS`. An attribute with no copy is `...`.
 """
 
 import ast
@@ -86,7 +86,7 @@ class _Literals:
         is_data = is_dataclass(value) or isinstance(value, SimpleNamespace) or hasattr(type(value), "model_fields")
         if is_data or type(value).__module__ == self._own_module:
             return {CLASS: _name_of(type(value)), **self.of(_fields(value))}
-        return ...
+        raise TypeError(f"a {type(value).__name__} is no plain data")
 
     def _of_dict(self, value: dict[Any, Any]) -> dict[Any, Any]:
         plain = {key.value if isinstance(key, Enum) else self.of(key): self.of(item) for key, item in value.items()}

@@ -15,7 +15,7 @@ from tenacity.wait import wait_exponential
 from conf.errors import Refusal
 from conf.redaction import REDACTED, Redactor
 from conf.schema.reward import CallConfig
-from stages.processes.failures import cause_of_reply, retry_after_s
+from stages.processes.failures import Cause, cause_of_reply, retry_after_s
 from stages.rewards.outage import ServiceError, cause_of
 
 BACK_OFF = wait_exponential(multiplier=0.25)
@@ -62,7 +62,7 @@ class Endpoint:
             with self.client.stream("POST", self.url, json=body, timeout=timeout_s) as reply:
                 content = _start_of(reply, LARGEST_REPLY + 1)
         except (httpx.TransportError, zlib.error) as error:
-            cause = "away" if cause_of(error) == "away" else "unclear"
+            cause: Cause = "away" if cause_of(error) == "away" else "unclear"
             raise ServiceError(f"{failed}: {type(error).__name__}: {error}", cause) from None
         if reply.is_success and len(content) > LARGEST_REPLY:
             raise ServiceError(f"{failed}: its reply is larger than the limit of {LARGEST_REPLY >> 20} MiB", "sample")

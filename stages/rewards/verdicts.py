@@ -53,7 +53,7 @@ def _chosen(marks: list[Mark]) -> Mark | None:
 
 def _after_reasoning(reply: str, judged: str) -> str:
     """If the policy has written the closing tag, the judge may be quoting it, and so only its first use can count."""
-    if "</think>" not in judged:
+    if "</think>" in reply and "</think>" not in judged:
         return reply.rpartition("</think>")[2]
     return reply.partition("</think>")[2] if reply.lstrip().startswith("<think>") else reply
 

@@ -120,6 +120,7 @@ class Rollout:
             finally:
                 agent.cancel()
                 await asyncio.wait([agent])
+        endpoint.raise_if_failed()  # an agent may have caught Rota's own failure, and given a reward for it
         if agent.exception() and session.was_misused and self._trajectory.turns:
             raise AgentMisused(
                 f"{agent.exception()}\nThe agent failed on a request that was refused. {session.refusal}"

@@ -102,6 +102,9 @@ class Conversation:
         trajectory.limit = "" if completion.stopped else TOKENS if limit == room else TURN_TOKENS
         return Turn(message, text, not completion.stopped, len(context), len(sampled))
 
+    async def unread_by_the_template(self, names: list[str]) -> list[str]:
+        return list(await self._with_chat(encoding.unread_arguments, names)) if names else []
+
     def require_a_turn(self) -> None:
         if self.trajectory.turns >= self._limits.turns:
             self.trajectory.limit = TURNS

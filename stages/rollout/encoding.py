@@ -36,6 +36,10 @@ def read_reply(chat: Chat, context: list[int], sampled: list[int], tools: list[M
     return _helpers(chat)[1].read(context, sampled, tools), chat.decode(sampled)
 
 
+def unread_arguments(chat: Chat, names: list[str]) -> list[str]:
+    return [name for name in names if not (chat.template and chat.template.reads(name))]
+
+
 def open_reasoning(chat: Chat, context: list[int]) -> str:
     tags = left_open(texts(chat, [context[-PROMPT_TAIL:]])[0])
     return tags.opening if tags else ""

@@ -99,6 +99,10 @@ class Endpoint:
             await serving
             self._socket.close()
 
+    def raise_if_failed(self) -> None:
+        if self._failure.done():
+            self._failure.result()
+
     @asynccontextmanager
     async def session(self, conversation: Conversation) -> AsyncIterator[Session]:
         session = Session(conversation)
@@ -156,6 +160,10 @@ class Endpoint:
         # An agent's library tells the policy of a tool's exception, and all that the policy reads is stored.
         chat = ChatRequest.model_validate(self._redactor.scrub(json.loads(body)))
         chat.require_known_fields(self._sampling)
+        if unread := await session.conversation.unread_by_the_template(list(chat.chat_template_kwargs or ())):
+            raise NotCarriedOut(
+                f"The chat template does not read the request's `chat_template_kwargs.{unread[0][:40]}`."
+            )
         for name in chat.ignored():
             self.warn(f"The agent's requests set `{name}`, which has no effect: the run's `sampling` holds.")
         turn = await session.reply(chat, is_retry=request.headers.get("x-stainless-retry-count", "0") != "0")

@@ -74,7 +74,7 @@ class UserCode:
         self.openings: dict[int, int] = {}  # the hash of the text from `reset`, by the group's seed
         self.may_repeat_a_problem = True  # until the first groups' openings have been compared
         self.controls: dict[str, Any] = {}  # for each part of the code, a finished task in which it has worked
-        self._output = Output(lambda text: self.log and append_to_log(self.log, text))
+        self._output = Output(self._keep)
         self._lock = threading.Lock()
         self._start()
         with ThreadPoolExecutor(1) as thread:  # in a notebook, this thread has a running loop
@@ -105,6 +105,10 @@ class UserCode:
     def close(self) -> None:
         self._stop()
         self._output.close()
+
+    def _keep(self, printed: bytes) -> None:
+        if self.log:
+            append_to_log(self.log, printed)
 
     def _stop(self) -> None:
         self._process.kill()

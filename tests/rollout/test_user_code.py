@@ -193,6 +193,7 @@ def test_the_prompt_of_a_later_row_takes_none_of_the_new_tokens(agent):
         ({"top_p": 1, "frequency_penalty": 0, "logprobs": False, "parallel_tool_calls": True, "user": "me"}, None),
         ({"top_p": 0.5}, "sampling.top_p"),
         *(({name: 1}, f"`{name}`") for name in ("seed", "presence_penalty", "logprobs", "guided_regex")),
+        ({"chat_template_kwargs": {"mood": "calm"}}, "`chat_template_kwargs.mood`"),
         ({"parallel_tool_calls": False}, "`parallel_tool_calls`"),
     ],
 )

@@ -20,6 +20,8 @@ from stages.rollout.user.loading import Loaded, methods_of, require_distinct, sc
 from stages.rollout.user.seeding import Generators, seeded
 from stages.rollout.user.texts import as_reward, as_text, bounded
 
+LONGEST_OPENING = 2**22  # characters
+
 
 class TimeLimit(BaseException):
     """Not an `Exception`, which the user's code may catch."""
@@ -111,7 +113,7 @@ class Program:
             if self._style == "gym":
                 return self._reset_as_gymnasium(row)
             observation = self._limited(self._environment.reset, **row)
-        return None if observation is None else self._shown(observation)
+        return None if observation is None else self._opening(observation)
 
     def step(self, action: str) -> str | None:
         """The next observation, or None at the end."""
@@ -146,7 +148,16 @@ class Program:
                 f"The environment's `reset` gave {result!r:.200}, where Gymnasium's gives (text, info). "
                 "If it is in TRL's style, set rollout.environment_style=trl."
             )
-        return self._shown(result[0])
+        return self._opening(result[0])
+
+    def _opening(self, observation: Any) -> str:
+        """It is a part of the prompt, so it is never cut."""
+        text = self._shown(observation)
+        if len(text) > LONGEST_OPENING:
+            raise Refusal(
+                f"The environment's `reset` gave {len(text):,} characters, and the limit is {LONGEST_OPENING:,}."
+            )
+        return text
 
     def _listed(self, name: str) -> list[dict[str, Any]]:
         try:
