@@ -221,9 +221,9 @@ def test_failed_rollouts_pass_a_reward_model_the_critic_and_the_summary(caller, 
     assert "before: " in summary(directory)
 
 
-def test_no_token_of_a_failed_rollout_carries_loss():
+def test_a_failed_rollout_keeps_its_loss_so_that_it_can_be_punished():
     row = TokenRow([5])
     row.add([6, 7], [-1.0, -1.0])
     trajectories = [Trajectory(rows=[row]), Trajectory(rows=[row], error="It broke.")]
     written = converse(Batch({}), Context(load_config(COUNTER), 1, "train"), trajectories=trajectories)
-    assert written["loss_mask"].tolist() == [[True, True], [False, False]]
+    assert written["loss_mask"].tolist() == [[True, True], [True, True]]

@@ -226,9 +226,9 @@ def test_the_policy_reads_all_of_an_mcp_tools_result_and_nothing_twice():
     server = f"+rollout.mcp_servers.sums={{command:{sys.executable},args:[{CODE}/mcp_server.py]}}"
     calls = called("report") + called("report", fails=True) + called("primes") + called("point") + called("files")
     with closing(user_code(server)) as code:
-        report, failed, primes, point, files = results_of(roll(code, calls))
+        report, failed, primes, point, files, bare = results_of(roll(code, calls, called("report", is_bare=True)))
     assert report == 'See below.\n{"depth": 4, "port": "Tromsø"}'
-    assert failed == str({"error": report})
+    assert (failed, bare) == (str({"error": report}), report.removeprefix("See below.\n"))
     assert (primes, json.loads(point)) == ("2\n3", {"x": 1})
     assert files == "[resource_link: file:///map, map, The harbour.]\na,b\n[image: image/png]"
 

@@ -39,8 +39,10 @@ def test_each_row_is_scored_by_the_rewards_that_apply_to_it(tmp_path, topics):
 
 
 def test_a_column_that_the_held_out_data_lacks_is_refused_before_anything_is_stored(tmp_path, topics):
+    (tmp_path / "held.jsonl").write_text('{"prompt": "Hi"}')
+    settings = [topics, f"runtime.eval_data_path={tmp_path}/held.jsonl", f"models.reward.function={FILE}:trl_topic"]
     with pytest.raises(Refusal, match=r"parameter 'topic', since the data in runtime\.eval_data_path"):
-        run(tmp_path / "run", topics, f"models.reward.function={FILE}:trl_topic")
+        run(tmp_path / "run", *settings)
     assert not (tmp_path / "run").exists()
 
 
@@ -87,7 +89,7 @@ def test_a_frozen_judge_gives_the_mean_of_the_verdicts_by_transformers_probabili
             return model(ids).logits[0, :-1].double().log_softmax(-1).gather(1, ids[0, 1:, None]).sum()
 
     for sample in read_samples(tmp_path, "train", 1)[:3]:
-        case = quoted_case(Sample(sample["prompt"], sample["response"], {}), settings)
-        question = f"{instructions(settings, VERDICT_ALONE)}\n\n{case}"
+        judged = Sample(sample["prompt"], sample["response"], {})
+        question = f"{instructions(settings, VERDICT_ALONE, judged)}\n\n{quoted_case(judged, settings)}"
         chances = torch.stack([logprob(question, verdict) for verdict in range(8, 12)]).softmax(0)
         assert sample["score"] == pytest.approx(float(chances @ torch.arange(8.0, 12.0).double()), abs=1e-3)

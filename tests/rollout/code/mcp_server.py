@@ -28,10 +28,10 @@ def read() -> EmbeddedResource:
 
 
 @server.tool()
-def report(fails: bool = False) -> CallToolResult:
+def report(fails: bool = False, is_bare: bool = False) -> CallToolResult:
     """Has its findings only as structured content."""
-    note = TextContent(type="text", text="See below.")
-    return CallToolResult(content=[note], structured_content={"depth": 4, "port": "Tromsø"}, is_error=fails)
+    notes = [] if is_bare else [TextContent(type="text", text="See below.")]
+    return CallToolResult(content=notes, structured_content={"depth": 4, "port": "Tromsø"}, is_error=fails)
 
 
 @server.tool()
