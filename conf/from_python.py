@@ -47,6 +47,8 @@ def as_setting(key: str, value: Any) -> Any:
         return _reference(key, value)
     if key == "rollout.tools" and isinstance(value, list | tuple):
         return _tool_references(key, list(value))
+    if key == "rollout.environment" and isinstance(value, Mapping) and value:
+        return _pickle_file(key, "environments", dict(value), _module_of(next(iter(value.values()))))
     if DATA_KEY.fullmatch(key) and not _names_files(value):
         is_mix = isinstance(value, list | tuple) and any(map(_is_a_table, value))
         return [as_setting(key, source) for source in value] if is_mix else store_rows(key, value)

@@ -120,6 +120,15 @@ def test_tools_from_a_notebook_share_their_objects():
     assert results_of(asyncio.run(in_a_cell())) == ["None", "[3]"]
 
 
+def test_a_dict_of_environments_may_come_from_python():
+    class Quiet:
+        def reset(self, **row):
+            return " Hush."
+
+    with closing(UserCode(load_config({"rollout": {"environment": {"quiet": Quiet}}}))) as code:
+        assert roll(code, row={"environment": "quiet"}).prompt[0]["content"] == "Go. Hush."
+
+
 def test_no_tool_is_called_at_the_last_turn(tools, tmp_path):
     trajectory = roll(tools, ADD, called("wait_for", file=str(tmp_path / "never")), limits=replace(ROOMY, turns=2))
     assert (results_of(trajectory), trajectory.limit, trajectory.tool_calls) == (["3"], "rollout.max_turns", 1)
