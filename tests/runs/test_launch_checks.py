@@ -58,7 +58,7 @@ def planned(monkeypatch, capsys, *overrides):
         ("models.policy.revision=v2", None, "revision would do nothing"),
         ("models.ppo_policy.lora={rank:2,targets:[qproj]}", {}, "no linear layer 'qproj'"),
         ("", {"kind": "bert"}, "see the later ones"),
-        ("", {"kind": "phi3", "original_max_position_embeddings": 48, "rope_parameters": LONG_ROPE}, "RoPE"),
+        ("", {"kind": "phi3", "original_max_position_embeddings": 24, "rope_parameters": LONG_ROPE}, "RoPE"),
         ("models.reference.path=random:llama", {"vocab_size": 300}, "vocab_size of 260"),
     ],
 )
@@ -83,10 +83,9 @@ def test_the_plan_lists_what_this_machine_lacks(tmp_path, monkeypatch, capsys):
     assert lack == str(refusal.value)
 
 
-def test_an_experiments_held_out_data_and_an_unused_model_are_named(tmp_path, warned):
-    prepared(tmp_path / "run", dialogue(tmp_path), "+models.fmt.function=format")
-    assert "The held-out data is builtin:tiny_eval" in warned()
-    assert "fmt" in warned()
+def test_an_experiments_held_out_rows_are_not_evaluated_beside_the_users_data(tmp_path):
+    assert prepared(tmp_path / "shipped").held_out
+    assert not prepared(tmp_path / "own", dialogue(tmp_path)).held_out
 
 
 def test_a_prompt_that_the_reward_models_template_refuses_is_refused_before_launch(tmp_path):
