@@ -73,10 +73,8 @@ def _loaded(config: Config, plan: Plan) -> Iterator[UserCode]:
 
 
 def with_tools(config: Config, data: RunData, code: UserCode) -> RowLengths:
-    """Return the rows' lengths with what a rollout adds to each prompt. A limit that is set has room for that."""
+    """Return the rows' lengths with what a rollout adds to each prompt, so that no response has less room for it."""
     lengths, datasets = data.lengths(), list(data.by_setting().values())
-    if config.data.max_prompt_tokens:
-        return lengths
     assert datasets[0].tokenizer
     bare, added = _prompt_overhead(code, datasets[0].tokenizer)
     if any(rows.has_text_prompts for rows in datasets):  # they were measured without the template

@@ -188,4 +188,7 @@ def test_the_commands_count_and_show_a_rollouts_tools(tmp_path):
     settings = ["+experiment=calculator", f"models.policy.path={model}", f"runtime.data_path={rows_of(tmp_path, 5)}"]
     assert re.search(r'prompt: .*"name": "calculator".*ppppp', command(*settings).stdout)
     row = json.loads(command(*settings, "data.preview=jsonl").stdout)
-    assert measured_rows(load_config(settings), may_download=False).prompt >= len(row["prompt_ids"]) > 500
+    for limit in ("null", 100):
+        config = load_config([*settings, f"data.max_prompt_tokens={limit}"])
+        config.row_lengths = measured_rows(config, may_download=False)
+        assert config.longest_prompt >= len(row["prompt_ids"]) > 500

@@ -124,7 +124,8 @@ def test_a_finished_run_does_nothing(unbroken):
 def test_changed_data_is_noticed_and_moved_data_is_not(tmp_path):
     data = tmp_path / "prompts.jsonl"
     data.write_text('{"prompt": "a"}\n{"prompt": "b"}\n')
-    run(tmp_path / "run", *DEMANDING, f"runtime.data_path={data}", "runtime.num_episode=1")
+    held_out = "runtime.eval_data_path=builtin:tiny_eval"
+    run(tmp_path / "run", *DEMANDING, f"runtime.data_path={data}", held_out, "runtime.num_episode=1")
     moved = shutil.copy(data, tmp_path / "moved.jsonl")
     data.write_text('{"prompt": "a"}\n{"prompt": "c"}\n')
     with pytest.raises(Refusal, match=r"runtime\.data_path has changed"):
