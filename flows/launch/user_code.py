@@ -79,7 +79,8 @@ def with_tools(config: Config, data: RunData, code: UserCode) -> RowLengths:
     bare, added = _prompt_overhead(code, datasets[0].tokenizer)
     if any(rows.has_text_prompts for rows in datasets):  # they were measured without the template
         added += bare
-    prompt, positions = lengths.prompt + added, find_limits(config, token_models(config)[0], False).whole
+    unlimited = replace(config, data=replace(config.data, max_prompt_tokens=None))
+    prompt, positions = lengths.prompt + added, find_limits(unlimited, token_models(config)[0], False).whole
     if prompt >= positions:
         raise Refusal(
             f"With the tools' descriptions, {lengths.longest_row or 'the longest prompt'} has {prompt} tokens, which "
