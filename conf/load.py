@@ -57,7 +57,7 @@ def load_settings(overrides: Settings, sources: Sources, workflow: str | None, s
             return _import(choices, values, sources, workflow, variables)
         composed = _composed(choices, sources, workflow, sweeping)
         shipped = remove_marks(composed)
-        config = _checked(_with_first_reward(_merged([composed], values)), variables)
+        config = _checked(_merged([composed], values), variables)
     note_given(config, values, composed)
     config.of_the_experiment = shipped
     leave_the_experiments_data(config)
@@ -84,7 +84,7 @@ def reload_config(stored: dict[str, Any], overrides: Sequence[str] = ()) -> Conf
         stored = {**stored, group: OmegaConf.merge(kept, OmegaConf.load(CONF_DIR / group / f"{choice.value}.yaml"))}
     with noting_variables() as variables, explained():
         tree = _merged([with_links(stored)], values)
-        config = _checked(tree if stored["algorithm"].get("rewards") else _with_first_reward(tree), variables)
+        config = _checked(tree, variables, has_its_weights=bool(stored["algorithm"].get("rewards")))
     note_given(config, values)
     return config
 
@@ -150,7 +150,7 @@ def _import(
     remove_marks(below)
     layer = importer.settings_over(below)
     tree = _merged([below, layer], [override for override in values if not is_option(override)])
-    config = _checked(_with_first_reward(tree), variables)
+    config = _checked(tree, variables)
     importer.finish(config)
     note_given(config, [override for override in values if not is_option(override)], layer)
     if importer.save_as:
@@ -178,16 +178,17 @@ def _merged(layers: list[dict[str, Any]], overrides: list[Override]) -> DictConf
     return tree
 
 
-def _with_first_reward(tree: DictConfig) -> DictConfig:
-    """Give the workflow's own reward the weight 1, if it is set and `algorithm.rewards` names only further ones."""
+def _add_the_first_reward(tree: DictConfig) -> list[str]:
+    """Give the workflow's own reward the weight 1 if `algorithm.rewards` names only further ones. Return its name."""
     workflow: Any = OmegaConf.to_container(tree.workflow)
     stages = [*workflow["stages"].values(), *workflow["eval"].values()]
-    weights = tree.algorithm.rewards
+    weights, added = tree.algorithm.rewards, []
     for name in (stage["model"] for stage in stages if stage["sum_of"] == "${algorithm.rewards}"):
         model = tree.models.get(name) if name and weights and name not in weights else None
         if model and (model.path or model.function or model.url or model.judge.rubric):
             tree.algorithm.rewards = weights = {name: 1.0, **weights}
-    return tree
+            added.append(name)
+    return added
 
 
 def _as_a_list_if_due(override: Override) -> Override:
@@ -204,12 +205,13 @@ def _as_a_list_if_due(override: Override) -> Override:
     return replace(override, value=[value])
 
 
-def _checked(tree: DictConfig, variables: dict[str, str]) -> Config:
+def _checked(tree: DictConfig, variables: dict[str, str], has_its_weights: bool = False) -> Config:
     """Resolve and check `tree`. `variables` is what `noting_variables` yields, which grows as the tree is resolved."""
     unresolved: Any = OmegaConf.to_container(tree)
     check_interpolations(unresolved)
+    implied_rewards = [] if has_its_weights else _add_the_first_reward(tree)
     config = without_own_keys(OmegaConf.to_object(tree))
-    config.from_environment = dict(variables)
+    config.from_environment, config.implied_rewards = dict(variables), implied_rewards
     config.workflow.links = dict(find_links(unresolved["workflow"], "workflow"))
     check_ranges(config)
     if config.rollout.environment and not config.runtime.data_path and config.workflow.stages:

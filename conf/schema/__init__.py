@@ -11,6 +11,7 @@ from conf.schema.model import ModelConfig
 from conf.schema.report import PlanConfig, ReportConfig
 from conf.schema.rollout import RolloutConfig
 from conf.schema.runtime import RuntimeConfig
+from conf.schema.setting import no_setting
 from conf.schema.workflow import WorkflowConfig
 
 
@@ -29,23 +30,17 @@ class Config:
     doctor: DoctorConfig = field(default_factory=DoctorConfig)
     profile: ProfileConfig = field(default_factory=ProfileConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
-    # This is no setting. It holds the variables that `${oc.env:NAME}` has read, by which conf/secrets.py knows secrets.
-    from_environment: dict[str, str] = field(
-        default_factory=dict, repr=False, compare=False, metadata={"omegaconf_ignore": True}
-    )
-    # Nor are these, which conf/given.py keeps: the keys that the user typed, and every value as it was loaded.
-    typed: frozenset[str] = field(default=frozenset(), repr=False, compare=False, metadata={"omegaconf_ignore": True})
-    as_loaded: dict[str, object] = field(
-        default_factory=dict, repr=False, compare=False, metadata={"omegaconf_ignore": True}
-    )
-    # Nor is this: the values that a shipped experiment gave to the settings that conf/experiment_data.py lists.
-    of_the_experiment: dict[str, object] = field(
-        default_factory=dict, repr=False, compare=False, metadata={"omegaconf_ignore": True}
-    )
-    # Nor is this, which a launch measures once it has read the data.
-    row_lengths: RowLengths | None = field(default=None, repr=False, compare=False, metadata={"omegaconf_ignore": True})
-    # Nor is this: the columns that any scored row has. A reward in TRL's style gets them all, for every row.
-    data_columns: tuple[str, ...] = field(default=(), repr=False, compare=False, metadata={"omegaconf_ignore": True})
+
+    # Loading notes where the settings came from.
+    from_environment: dict[str, str] = no_setting(dict)  # what `${oc.env:NAME}` read, by which secrets are known
+    typed: frozenset[str] = no_setting(frozenset)  # the keys that the user typed
+    as_loaded: dict[str, object] = no_setting(dict)  # every value, which shows what a program has assigned since
+    of_the_experiment: dict[str, object] = no_setting(dict)  # see conf/experiment_data.py
+    implied_rewards: list[str] = no_setting(list)  # the entries of `algorithm.rewards` that nobody wrote
+
+    # A launch notes what it has found in the data.
+    row_lengths: RowLengths | None = no_setting(lambda: None)
+    data_columns: tuple[str, ...] = no_setting(tuple)  # of any scored row. A reward in TRL's style gets them all
 
     @property
     def samples_in_rounds(self) -> bool:

@@ -1,7 +1,7 @@
 """How a setting is declared: its default, its meaning, its range, and whether a resumed run may change it."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any
 
@@ -21,6 +21,11 @@ def setting(default: Any, doc: str, **rules: Any) -> Any:
     if isinstance(default, list | dict):
         return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
     return field(default=default, metadata=metadata)
+
+
+def no_setting(default: Callable[[], Any]) -> Any:
+    """Declare a field that travels with the settings, and that users neither give nor see."""
+    return field(default_factory=default, repr=False, compare=False, metadata={"omegaconf_ignore": True})
 
 
 def members(section: Any) -> list[Field[Any]]:

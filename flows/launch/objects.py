@@ -9,6 +9,7 @@ from typing import Any
 from conf.errors import Refusal
 from conf.experiment_data import HELD_OUT, leave_the_experiments_data
 from conf.from_python import as_setting, convert_objects, is_like_a_path, store_rows
+from conf.given import typed_settings
 from conf.load import Settings, load_config
 from conf.paths import anchor_paths
 from conf.schema import Config, ModelConfig
@@ -77,13 +78,23 @@ def _set_rewards(config: Config, reward: Any) -> None:
         model.judge = JudgeConfig()
         model.function, model.path, model.url = as_setting(f"models.{name}.function", function), None, None
     if is_several:
-        config.algorithm.rewards = dict.fromkeys(functions, 1.0) | config.algorithm.rewards
-        if "reward" not in config.algorithm.rewards and "reward" in config.models:
+        written = {
+            name: weight for name, weight in config.algorithm.rewards.items() if name not in config.implied_rewards
+        }
+        config.algorithm.rewards = dict.fromkeys(functions, 1.0) | written
+        if _has_typed_a_reward(config):
+            config.algorithm.rewards.setdefault("reward", 1.0)
+        elif "reward" not in config.algorithm.rewards and "reward" in config.models:
             config.models["reward"] = ModelConfig()  # an experiment's, which these replace
         for key, source in config.workflow.links.items():
             if source == "algorithm.rewards":
                 _, part, stage, _ = key.split(".")
                 getattr(config.workflow, part)[stage].sum_of = dict(config.algorithm.rewards)
+
+
+def _has_typed_a_reward(config: Config) -> bool:
+    typed, model = typed_settings(config), config.models.get("reward")
+    return any(f"models.reward.{name}" in typed and getattr(model, name) for name in ("path", "function", "url"))
 
 
 def _by_name(functions: Any) -> dict[str, Any]:

@@ -41,7 +41,7 @@ def _precedence(stage: Binding) -> tuple[bool, bool, bool]:
 def _of_stage(experience: Experience, name: str, earlier_scores: Sequence[float]) -> dict[str, float]:
     """Add up the chunks of a stage. The samples that it could not score enter its means here."""
     stage, records = experience.graph[name].stage, experience.records(name)
-    sums, column = summed(records), stage.writes.get("score")
+    sums, column = summed(records), stage.writes.get("score", "")
     chunks = [record.outcome.batch[column] for record in records if column in record.outcome.batch]
     scores = np.concatenate(chunks) if chunks and isinstance(chunks[0], np.ndarray) else np.zeros(0)
 

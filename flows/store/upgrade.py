@@ -22,8 +22,8 @@ def upgrade_settings(settings: dict[str, Any], metadata: dict[str, Any]) -> None
         return
     if not metadata.get("keys_are_named"):
         _forget_the_default_key(settings)
+    settings.setdefault("data", {}).setdefault("train_on", "last")
     _spell_out_the_row_limits(settings)
-    settings["data"].setdefault("train_on", "last")
     settings.setdefault("rollout", {}).setdefault("limit_reward", 0.0)
 
 

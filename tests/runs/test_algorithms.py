@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from conf.errors import Refusal
 from conf.load import load_config
 from flows.plan.hardware import plan_for
-from flows.plan.unused import unused_models
+from flows.plan.unused import idle_settings
 from flows.process.errors import RunFailed
 from flows.store.samples import read_samples
 from stages.model_files.folders import model_folder
@@ -144,7 +144,8 @@ def test_settings_that_cannot_work_are_refused_before_launch(tmp_path, losses, s
 )
 def test_a_setting_that_another_switches_off_is_named(tmp_path, settings):
     config = tiny(tmp_path, *settings.split())
-    (sentence,) = unused_models(config, plan_for(config))
+    idle = idle_settings(config, plan_for(config), set())
+    (sentence,) = [*idle.refused, *idle.spared]
     assert sentence.startswith(settings.split()[-1].partition("=")[0] + " has no effect")
 
 

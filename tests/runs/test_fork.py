@@ -186,4 +186,4 @@ def test_a_run_of_format_1_is_forked_exported_and_changed(tmp_path):
     ended = fork(stored, tmp_path / "ended", 1, "runtime.num_episode=1")
     assert contents(tmp_path / "model") == contents(ended.export)
     steered = resume(stored, "algorithm.kl_coef=0", "algorithm.kl_target=null")
-    assert (metrics_of(steered)[0], metrics_of(steered)[-1]["kl"]) == (metrics_of(ended)[0], 0)
+    assert (metrics_of(steered)[0], "kl" in metrics_of(steered)[-1]) == (metrics_of(ended)[0], False)

@@ -101,6 +101,8 @@ def test_several_rewards_are_summed_under_their_names():
     config = config_for({"experiment": "tiny", "algorithm.rewards": {"length_reward": 0.5}}, None, None, rewards)
     assert config.workflow.stages["reward"].sum_of == {"length_reward": 0.5, "reward_2": 1}
     assert import_object(config.models["reward_2"].function)("", "", {}) == 7
+    config = config_for({"experiment": "tiny", "models.reward.function": "format"}, None, None, [length_reward])
+    assert config.workflow.stages["reward"].sum_of == {"length_reward": 1, "reward": 1}
 
 
 def holds_a_lock():

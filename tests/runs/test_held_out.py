@@ -50,11 +50,11 @@ def test_a_set_is_added_to_a_run_and_its_past_is_not_evaluated_with_new_weights(
     assert [change.describe() for change in read_changes(directory)] == ["held-out set eval_high added"]
 
 
-def test_the_best_checkpoint_is_chosen_anew_only_when_its_own_set_changes(tmp_path, sets, warned):
+def test_the_best_checkpoint_is_chosen_anew_only_when_its_own_set_changes(tmp_path, sets):
     settings = [*sets[:2], "workflow.best=eval_low_reward_mean", "runtime.num_episode=1"]
     directory = run(tmp_path / "run", *UNSAVED, *settings)
-    resume(directory.path, sets[2])
-    assert "A finished run is not evaluated" in warned()
+    with pytest.raises(Refusal, match=r"eval_sets\.high would have no effect"):
+        resume(directory.path, sets[2])
     resume(directory.path, sets[2], "runtime.eval_data_path=null", "runtime.num_episode=2")
     assert directory.metadata()["rescaled"] == []
     resume(directory.path, f"runtime.eval_sets.low={tmp_path}/high.jsonl", "runtime.num_episode=3")

@@ -166,7 +166,8 @@ def lagging(tmp_path_factory):
 
 
 def test_a_lagging_sampler_is_evaluated_with_the_saved_weights_and_trains_with_its_own(lagging, tmp_path):
-    export = run(tmp_path / "export", *SMALL, "workflow=evaluate", f"models.policy.path={lagging.export}")
+    sampling = [setting for setting in SMALL if setting.startswith(("sampling.", "data."))]
+    export = run(tmp_path / "export", *sampling, "workflow=evaluate", f"models.policy.path={lagging.export}")
     assert responses(lagging, 5, "eval") == responses(export, 1, "eval")
     unevaluated = run(tmp_path / "plain", *LAGGING, "runtime.eval_episode_interval=0")
     assert outcome_of(lagging)["export"] == outcome_of(unevaluated)["export"]

@@ -10,7 +10,7 @@ import pytest
 from flows.process.errors import RunFailed
 from flows.store.samples import read_samples
 from stages import stage
-from tests.support.in_process import run
+from tests.support.in_process import run, run_config, tiny
 from tests.support.results import computed_twice, metrics_of, outcome_of
 from tests.support.rounds import AHEAD, INSTALMENTS, REFILL, SMALL, WAYS, last_rollouts, trained_samples
 
@@ -208,7 +208,9 @@ def test_a_reward_that_never_answers_stops_the_run_and_is_not_refilled_for_ever(
 
 def test_one_round_of_whole_responses_trains_as_a_plain_run_does(tmp_path):
     settings = [*SMALL, "algorithm.recompute_logprobs=always", "runtime.num_episode=2"]
-    plain, in_rounds = run(tmp_path / "a", *settings), run(tmp_path / "b", *settings, "sampling.tokens_per_round=9")
+    config = tiny(tmp_path / "b", *settings, "sampling.tokens_per_round=9")
+    config.typed = frozenset()  # as from a file, since a typed setting that changes nothing is refused
+    plain, in_rounds = run(tmp_path / "a", *settings), run_config(config)
     for own, expected in zip(metrics_of(in_rounds), metrics_of(plain), strict=True):
         assert {name: own[name] for name in expected} == pytest.approx(expected, abs=1e-3)
 
