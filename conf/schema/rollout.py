@@ -36,18 +36,18 @@ class RolloutConfig:
         above=0,
         changeable=True,
     )
-    outage_wait_s: float = setting(
-        600.0,
-        "How long a server that a tool, an environment or an agent cannot reach is waited for. Then the run stops.",
-        at_least=0,
-        changeable=True,
-    )
     concurrency: int = setting(
         256, "The most rollouts in progress at once. Each has a process.", at_least=1, at_most=2**14, changeable=True
     )
     host: str = setting("127.0.0.1", "The address on which the endpoint for agents listens.", changeable=True)
     limit_reward: float | None = setting(
         None, "The reward of an agent that raises once it has met a limit of turns or tokens. Default: it has failed."
+    )
+    outage_wait_s: float = setting(
+        600.0,
+        "How long a server that a tool, an environment or an agent cannot reach is waited for. Then the run stops.",
+        at_least=0,
+        changeable=True,
     )
 
     @property

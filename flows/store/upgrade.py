@@ -62,7 +62,7 @@ def _forget_the_default_key(settings: dict[str, Any]) -> None:
 def _spell_out_the_row_limits(settings: dict[str, Any]) -> None:
     """Version 1 limited a given response by the sampler's limit, and took the default beside `max_tokens` for none."""
     data = settings["data"]
-    if settings["workflow"].get("data", "prompts") == "prompts":
+    if settings.get("workflow", {}).get("data", "prompts") == "prompts":
         return
     if not data.get("max_tokens"):
         data["max_tokens"] = data["max_prompt_tokens"] + settings["sampling"]["max_new_tokens"]
