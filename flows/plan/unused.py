@@ -179,6 +179,8 @@ def _idle_workflow_settings(config: Config, plan: Plan) -> Iterator[Idle]:
         yield Idle(f"{named} reads no dialogues to imitate", ["data.train_on"])
     if not workflow.sync:
         yield Idle(f"{named} syncs no weights", ["runtime.weight_sync"])
+    if not config.plan.search:
+        yield Idle("plan.search is false", ["plan.keep"])
     if plan.hardware.device != "cuda":
         yield Idle("the slots are CPUs", ["cluster.gpu"], only_here=True)
     yield from _idle_rollout_settings(config, plan)

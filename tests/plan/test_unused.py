@@ -76,6 +76,7 @@ def test_settings_that_work_get_no_word(overrides):
         (["workflow=evaluate", "runtime.num_episode=2"], ["runtime.num_episode", "does not train"]),
         (["workflow=evaluate", "data.limit=2"], ["data.limit", "held-out"]),
         (["~workflow.stages.reference", "algorithm.kl_coef=0.1"], ["algorithm.kl_coef", "ref_logprobs"]),
+        (["plan.keep=[runtime.offload]"], ["plan.keep", "plan.search"]),
         (["data.chosen_key=good"], ["data.chosen_key", "no pairs"]),
         (["algorithm.kl_horizon=5"], ["algorithm.kl_horizon", "kl_target"]),
         (["workflow=dpo", "algorithm.dpo_loss=ipo", "algorithm.label_smoothing=0.1"], ["algorithm.label_smoothing"]),

@@ -17,6 +17,7 @@ from flows.store.directory import RunDirectory
 from flows.store.row_scores import read_row_scores, scores_file
 from flows.store.samples import read_samples, write_samples
 from stages import Batch
+from stages.ops.failures import NOT_APPLICABLE
 from tests.data.support import saved
 from tests.doctor import simulated
 from tests.doctor.test_report import stored
@@ -114,7 +115,7 @@ def test_responses_to_one_prompt_are_resampled_together(tmp_path, report):
             {"scores": [*(EASE[:20] - 1), *[99] * 20], "rows": [*range(20), *range(50, 70)]},
             "a is better.*over 20 prompts",
         ),
-        ({"scores": [np.nan, *(EASE[1:] + 1)]}, r"b is better than a: \+1 .*over 39 prompts"),
+        ({"scores": np.append(NOT_APPLICABLE, np.float32(EASE[1:] + 1))}, r"b is better than a: \+1 .*over 39 prompts"),
         ({"scores": EASE + 1, "workflow": "ppo"}, "b is better than a"),
         ({"scores": EASE, "models": {"reward": {"path": "other"}}}, "differ in models.reward.path, so their scores"),
     ],

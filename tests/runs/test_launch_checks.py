@@ -151,7 +151,7 @@ def test_a_reward_knows_that_the_prompt_has_opened_the_reasoning(tmp_path):
     reward = ("models.reward.function=format", "models.reward.num_cpu=1")
     directory = run(
         tmp_path / "run",
-        *SHORT,
+        "runtime.eval_data_path=null",
         "workflow=evaluate",
         dialogue(tmp_path),
         f"models.policy.path={tmp_path}/model",
