@@ -19,7 +19,7 @@ from conf.environment import noting_variables
 from conf.errors import Refusal, suggest
 from conf.experiment_data import leave_the_experiments_data, remove_marks
 from conf.explain import explained
-from conf.given import note_given
+from conf.given import note_given, own_settings
 from conf.interpolations import check_interpolations
 from conf.judges import settle_judges
 from conf.keys import flattened, type_of
@@ -61,6 +61,7 @@ def load_settings(overrides: Settings, sources: Sources, workflow: str | None, s
     note_given(config, values, composed)
     config.of_the_experiment = shipped
     leave_the_experiments_data(config)
+    _add_up_the_limits(config)
     check_reach(config, (override.key for override in values))
     if workflow and "workflow" not in choices and config.workflow.name != workflow:
         raise Refusal(
@@ -220,6 +221,15 @@ def _checked(tree: DictConfig, variables: dict[str, str], has_its_weights: bool 
     settle_judges(config)
     _share_sources(config)
     return config
+
+
+def _add_up_the_limits(config: Config) -> None:
+    """The user's limits on a prompt and on a response together limit a row whose response is given."""
+    data = config.data
+    if config.workflow.data == "prompts" or data.max_tokens or not data.max_prompt_tokens:
+        return
+    if "sampling.max_new_tokens" in {*config.typed, *own_settings(config)}:
+        data.max_tokens = data.max_prompt_tokens + config.sampling.max_new_tokens
 
 
 def _share_sources(config: Config) -> None:

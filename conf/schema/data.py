@@ -71,7 +71,9 @@ class DataConfig:
         choices=("auto", "all", "last"),
     )
     max_tokens: int | None = setting(
-        None, "The longest prompt with its given response. Default: the model's positions.", at_least=3
+        None,
+        "The longest row. Default: `max_prompt_tokens` plus `sampling.max_new_tokens`, if you set both.",
+        at_least=3,
     )
 
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 from conf.errors import Refusal
 from conf.schema import Config
 from conf.schema.workflow import StageConfig
-from stages.ops.converse import CONVERSE, ROLLOUT_SCORE
+from stages.ops.converse import CONVERSE
 from stages.ops.registry import find_op
+from stages.ops.reward import ROLLOUT_SCORE
 
 Stages = dict[str, StageConfig]
 

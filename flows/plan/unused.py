@@ -44,8 +44,8 @@ OF_TRAINING = (
     *("eval_episode_interval", "eval_at_start"),
 )
 OF_EVALUATIONS = (
-    *("data.eval_limit", "sampling.eval_temperature", "workflow.best"),
-    *("runtime.eval_episode_interval", "runtime.eval_at_start", "runtime.keep_best"),
+    *("data.eval_limit", "sampling.eval_temperature"),
+    *("runtime.eval_episode_interval", "runtime.eval_at_start"),
 )
 OF_PAIRS = ("data.chosen_key", "data.rejected_key", "data.pair_by", "data.prefer")
 # These are on by default, and 0 or false switches them off.
@@ -167,10 +167,12 @@ def _idle_workflow_settings(config: Config, plan: Plan) -> Iterator[Idle]:
             yield Idle("only the held-out data is evaluated", ["runtime.data_path", "data.limit", "data.mix"])
     elif not plan.graphs["eval"]:
         yield Idle(f"{named} has no evaluation", ["runtime.eval_data_path"])
-    elif not (runtime.eval_data_path or runtime.eval_sets or "runtime.eval_data_path" in config.typed):  # as null
-        picks_by_training = not workflow.best.removeprefix("-").startswith("eval_")
-        read = ("workflow.best", "runtime.keep_best") if picks_by_training else ()
-        yield Idle("there is no runtime.eval_data_path", [key for key in OF_EVALUATIONS if key not in read])
+    elif not (runtime.eval_data_path or runtime.eval_sets):
+        is_switched_off = "runtime.eval_data_path" in config.typed
+        keys = [] if is_switched_off else list(OF_EVALUATIONS)
+        if workflow.best.removeprefix("-").startswith("eval_"):
+            keys += ["workflow.best"] if is_switched_off else ["workflow.best", "runtime.keep_best"]
+        yield Idle("there is no runtime.eval_data_path", keys)
     if workflow.data != "pairs":
         yield Idle(f"{named} reads no pairs", OF_PAIRS)
     if workflow.data == "prompts":
@@ -218,7 +220,8 @@ def _unread(config: Config, plan: Plan, ops: set[str]) -> Iterator[Idle]:
         idle.append("recompute_logprobs")
     keys = [f"{section}.{name}" for section in ("algorithm", "sampling") for name in idle]
     yield Idle(f"no stage of the workflow '{plan.workflow}' reads that", keys)
-    if not ops & {"generate", "converse"} and config.algorithm.loss_normalization != "constant":
+    limits_rows = config.data.max_tokens == (config.data.max_prompt_tokens or 0) + config.sampling.max_new_tokens
+    if not (ops & {"generate", "converse"} or limits_rows or config.algorithm.loss_normalization == "constant"):
         yield Idle("nothing is sampled, and data.max_tokens limits given responses", ["sampling.max_new_tokens"])
 
 

@@ -10,7 +10,8 @@ from stages.ops.failures import failure_score, is_failure
 from stages.stage import Binding
 
 LOOP_METRICS = ("episode", "seconds", "tokens_per_second", "mfu", "idle_share", "slot_idle_share", "pool_idle_share")
-VERDICT_EXTRAS = ("acc", "score")  # verl's names for the extras of a reward that say whether the answer is right
+# The extras of a reward that say whether the answer is right. Of others, Rota cannot know which way is better.
+VERDICT_EXTRAS = ("acc", "accuracy", "correct", "is_correct", "passed", "score", "success")
 
 
 def stage_metrics(experience: Experience, earlier_scores: Sequence[float] = ()) -> dict[str, float]:

@@ -13,7 +13,7 @@ from stages.data import messages
 from stages.data.columns import without_filler
 from stages.data.messages import Content, as_content, as_text
 from stages.data.rows import BadRow, Origin, Rows, folded
-from stages.data.tables import NUMBER
+from stages.data.tables import NUMBER, cell_value
 
 # In order of precedence. Two names of one rank in a file are ambiguous.
 DIALOGUES = ("messages", "conversations", "conversation", "context_messages")
@@ -272,6 +272,8 @@ def _as_row(value: Any) -> Any:
     if isinstance(value, dict):
         names = _tidy_names(tuple(value))
         row = dict(zip(names, value.values(), strict=True)) if names else value
+        texts = [name for name in (*DIALOGUES, "prompt") if isinstance(row.get(name), str)]
+        row = row | {name: cell_value(name, row[name]) for name in texts}  # as a table, any file may hold them as JSON
         return row if any(cell is not None and cell != "" for cell in row.values()) else None
     if isinstance(value, BadRow) or value is None:
         return value

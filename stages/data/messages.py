@@ -5,6 +5,7 @@ import json
 import re
 import unicodedata
 from contextlib import suppress
+from itertools import chain
 from os.path import commonprefix
 from typing import Any
 
@@ -17,7 +18,7 @@ from stages.data.rows import BadRow
 
 Content = str | list[Message]
 
-ROLES = {"human": "user"} | dict.fromkeys(("gpt", "bot", "ai", "model"), "assistant")
+ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "ai", "model"), "assistant")
 ROLES |= dict.fromkeys(("observation", "tool_response", "function_response", "function"), "tool")
 CALLING_ROLES = ("function_call", "tool_call")  # in ShareGPT and ms-swift, the content of such a turn is its calls
 TOOL_COLUMNS = ("tools", "functions", "tool_defs", "tool_definitions", "available_tools")
@@ -105,7 +106,7 @@ def with_settings(prompt: Content, row: dict[str, Any], settings: DataConfig) ->
             prompt = template.replace("{prompt}", prompt)
         else:
             prompt = [*prompt[:-1], {**prompt[-1], "content": template.replace("{prompt}", prompt[-1]["content"])}]
-    system = _system_text(row.get("system")) or settings.system_prompt or ""
+    system = _system_text(row.get("system") or row.get("system_prompt")) or settings.system_prompt or ""
     tools = _tools(row, strictly=isinstance(prompt, str))
     is_chat = system or tools or settings.as_chat
     if isinstance(prompt, str) and (not is_chat or not prompt or TEMPLATED.match(prompt)):
@@ -174,7 +175,7 @@ def _template_args(args: Any) -> dict[str, Any]:
 def _messages(items: list[Any], column: str) -> list[Message]:
     """As in ms-swift, a turn that holds only calls belongs to the assistant's turn just before it."""
     messages: list[Message] = []
-    for item in items:
+    for item in chain.from_iterable(map(_turns_in, items)):
         message = _message(item, column)
         if not (messages and messages[-1]["role"] == "assistant" and _role(item, column) in CALLING_ROLES):
             messages.append(message)
@@ -185,6 +186,13 @@ def _messages(items: list[Any], column: str) -> list[Message]:
         calls = [*before.get("tool_calls", ()), *message["tool_calls"]]
         messages.append(message | before | {"content": before["content"] + message["content"], "tool_calls": calls})
     return messages
+
+
+def _turns_in(item: Any) -> list[Any]:
+    """ms-swift's form of ShareGPT has a whole exchange in each item."""
+    if isinstance(item, dict) and item.keys() == {"human", "assistant"}:
+        return [{"role": role, "content": item[role]} for role in ("human", "assistant")]
+    return [item]
 
 
 def _role(item: Any, column: str) -> str:

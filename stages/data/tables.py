@@ -102,7 +102,7 @@ def read_table(opened: Callable[[], IO[str]], table: Table, origin: Origin) -> R
             elif table.header and [cell.strip() for cell in cells] == names:
                 origin.notes.append(f"{origin.at(line)} repeats the header, and was left out.")
             else:
-                yield line, {name: _value(name, cell) for name, cell in zip(names, cells, strict=False)}
+                yield line, {name: cell_value(name, cell) for name, cell in zip(names, cells, strict=False)}
 
 
 def _sample(head: str, separator: str, first: int) -> list[list[str]]:
@@ -180,7 +180,7 @@ def _names(cells: list[str], origin: Origin, line: int) -> list[str]:
     return names
 
 
-def _value(name: str, cell: str) -> Any:
+def cell_value(name: str, cell: str) -> Any:
     """Messages, and the objects of verl and slime, are written into a cell as JSON or, by pandas, as literals."""
     if cell.startswith(("[", "{")) and (MESSAGES.match(cell) or folded(name) in OBJECT_COLUMNS):
         for parse in (json.loads, lambda text: ast.literal_eval(text.replace("}\n {", "}, {"))):

@@ -13,10 +13,10 @@ from stages.chat.trajectory import Trajectory
 from stages.engines.sync_policy import version_before
 from stages.ops.failures import NOT_APPLICABLE
 from stages.ops.generate import LENGTH_METRICS, generate
+from stages.ops.reward import ROLLOUT_SCORE
 from stages.stage import Context, stage
 
 CONVERSE = "converse"
-ROLLOUT_SCORE = "score_rollout"
 MCP_KEYS = {"command": {"command", "args", "env", "cwd", "type"}, "url": {"url", "headers", "type"}}
 
 

@@ -20,6 +20,7 @@ from stages.stage import Binding, Context, stage
 
 Extras = dict[str, Any]  # what a reward says of a sample beside its score
 OF_TURNS = ("rollout_messages", "rollout_environment", "rollout_error")
+ROLLOUT_SCORE = "score_rollout"  # the column of an environment's or an agent's own reward
 SCORE_METRICS = ("reward_mean", "reward_min", "reward_failures", "reward_not_applicable")
 
 
@@ -75,10 +76,12 @@ def score(batch: Batch, context: Context[Scorer]) -> dict[str, np.ndarray]:
 def weighted_sum(batch: Batch, context: Context[None], weights: dict[str, float]) -> dict[str, np.ndarray]:
     """A part that does not apply is left out. One that failed makes the sum missing, unless its weight is 0."""
     total, groups = np.zeros(len(batch)), batch.groups()
+    if set(weights) == {ROLLOUT_SCORE}:  # nothing else scores a rollout, so none may go without while others have one
+        groups = [np.arange(len(batch))]
     none_applies = np.full(len(batch), any(weights.values()))
     for column, weight in weights.items():
         part = batch[column]
-        _log_part(_mean_of_part(column), part, weight, context)
+        _log_part(_mean_of_part(column), with_evasions_failed(part, groups), weight, context)
         if weight:
             left_out = is_not_applicable(part)
             weighted = weight * part.astype(np.float64)

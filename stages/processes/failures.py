@@ -44,6 +44,7 @@ CLASS_CAUSES: dict[str, Cause] = {
         "unclear",
     ),
 }
+GRPC_CAUSES: dict[str, Cause] = {"UNAVAILABLE": "away", "UNAUTHENTICATED": "away", "DEADLINE_EXCEEDED": "unclear"}
 UNREACHABLE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
 
 
@@ -120,6 +121,8 @@ def _chain(error: object, seen: set[int]) -> Iterator[BaseException]:
 def _cause_of_class(error: BaseException) -> Cause | None:
     if isinstance(error, OSError) and error.errno in UNREACHABLE:
         return "away"
+    if any(kind.__name__ == "RpcError" for kind in type(error).__mro__):
+        return next((cause for status, cause in GRPC_CAUSES.items() if f"StatusCode.{status}" in str(error)), None)
     if type(error).__module__.partition(".")[0] == "tenacity":  # its RetryError stands for any error, unlike requests'
         return None
     return next((CLASS_CAUSES[kind.__name__] for kind in type(error).__mro__ if kind.__name__ in CLASS_CAUSES), None)

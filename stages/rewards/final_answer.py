@@ -6,6 +6,7 @@ from typing import NamedTuple
 TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 BOX = re.compile(r"\\(?:boxed|fbox|framebox)\s*(?:\{|(?<=\s)([^\s$]+))")
 HASHES = re.compile(r"#### *([^\n#]+)\s*\Z")  # GSM8K's last line
+HASHED_LINE = re.compile(r"#### *([^\n#]+)$", re.MULTILINE)
 # What follows the label is the rest of its line, or else the next line or display.
 LABELLED = re.compile(
     r"(?:\banswer[*_ ]*[:\uff1a]|\bfinal answer is\b[*_ ]*:?)[*_\s]*"
@@ -18,7 +19,18 @@ DOUBT = r"(?:or|maybe|perhaps|possibly|alternatively)"
 OR = re.compile(rf"[,;(]?\s*(?:(?<![\\\w{{]){DOUBT}\b[\s,]*)+(?![^{{]*\}})", re.IGNORECASE)
 OFFERED_BEFORE = re.compile(r"(\S*\d\S*?),? or (?:maybe |perhaps )?(?:\$|\\\()?\Z")  # as the 17 in "17 or \boxed{18}"
 AND = re.compile(r"(?<![\\\w{])(?:and|to)\s+(?=[-$\d\\])(?![^{]*\})")
-DENIAL = re.compile(r"\s*(not|never)\b", re.IGNORECASE)
+DENIAL = re.compile(r"\s*(not|never|(greater|more|less|fewer|larger|smaller) than)\b", re.IGNORECASE)
+SUPPOSITION = re.compile(r"\b(if|unless|otherwise|suppose)\b", re.IGNORECASE)
+CIRCUMSTANCE = re.compile(r"(?<=[a-z] )(?:after|for|in|per|within) \$?\d[\d.,]*(?= [a-z])")  # as in "after 3 days"
+SPELT_OUT = {
+    r"\bisn['\u2019]t\b": "is not",
+    r"(?<=\d),? not -?\$?\d[\d,]*(?:\.\d+)?(?=\.?\s*\Z)": "",
+    r"(?i)\bnegative (?=\d)": "-",
+    **{
+        rf"(?<=\d)(?: ?\\text\{{ ?{word}\}}| {word}\b)": rf" \\times 10^{{{power}}}"
+        for word, power in (("thousand", 3), ("million", 6), ("billion", 9))
+    },
+}
 EMPHASIS = re.compile(r'\*\*|[`"]|<\|\w+\|>')
 CORRECTION = re.compile(r"\b(no|not|wait|actually|rather|so|thus|therefore|hence|finally)\b", re.IGNORECASE)
 LISTING = re.compile(r"(\\[A-Za-z]+|\band\b|\b[A-Za-z](_\w)?\s*=|[\W_])*")
@@ -26,7 +38,8 @@ SENTENCE_END = re.compile(r"(?<!\\)[.!?][*_]*\s+|\n")
 FUNCTIONS = r"(?:sqrt|pi|sin|cos|tan|log|ln|exp|and)\b"
 # A word of prose is no command, function or operand, and does not stand between braces.
 WORD = re.compile(
-    rf"(?<![^\s(])(?<![-+*/=^] )(?!{FUNCTIONS})[A-Za-z][A-Za-z']+(?:\^[23])?(?=[\s.,:;!)]|\Z)(?! [-+*/^])(?![^{{]*\}})"
+    rf"(?<![^\s(])(?<![-+*/=^] )(?!{FUNCTIONS})(?:[A-Za-z][A-Za-z']+(?:/[A-Za-z]+)?|m/s)(?:\^[23])?"
+    r"(?=[\s.,:;!)]|\Z)(?! [-+*/^])(?![^{]*\})"
 )
 LONGEST_GAP, LONGEST_STATEMENT, MOST_MARKS = 40, 1000, 64
 MOST_WORDS = 3  # in a result, such as its unit
@@ -38,6 +51,13 @@ class Mark(NamedTuple):
     start: int
     end: int
     results: list[str]
+
+
+def spelt_out(text: str) -> str:
+    """Return `text` with the words that change a number's value, or deny it, in the forms that are read here."""
+    for words, form in SPELT_OUT.items():
+        text = re.sub(words, form, text)
+    return text
 
 
 def marked_results(text: str) -> list[str] | None:
@@ -109,10 +129,12 @@ def _marks(text: str) -> list[Mark]:
     last_end = max((mark.end for mark in marks), default=len(text))
     for stated in list(STATED.finditer(text, last_end))[-1:]:  # a plain "the answer is 18" takes an earlier one back
         statement = _first_sentence(stated[1])
-        if _has_maths(statement) and not WORD.search(statement):
+        is_supposed = SUPPOSITION.search(SENTENCE_END.split(text[last_end : stated.start()])[-1])
+        if _has_maths(statement) and not WORD.search(statement) and not is_supposed:
             marks.append(Mark(stated.start(), stated.start(1) + len(statement), _stated(statement)))
-    if (hashes := HASHES.search(text)) and not has_words(hashes[1]) and not BOX.search(hashes[1]):
-        marks.append(Mark(*hashes.span(), [hashes[1]]))
+    for hashes in list(HASHED_LINE.finditer(text))[-1:]:
+        if not has_words(hashes[1]) and not BOX.search(hashes[1]):
+            marks.append(Mark(*hashes.span(), [hashes[1]]))
     return sorted(marks)
 
 
@@ -128,6 +150,8 @@ def _stated(statement: str) -> list[str]:
     statement = _first_sentence(" ".join(EMPHASIS.sub(" ", statement[:LONGEST_STATEMENT]).split()))
     if DENIAL.match(statement):
         return [""]
+    if _has_maths(CIRCUMSTANCE.sub("", statement)):
+        statement = CIRCUMSTANCE.sub("", statement).strip()
     if statement and _has_maths(statement.split()[0]):  # "3 and 5" and "3 to 5" are not 3
         statement = AND.sub("or ", statement)
     alternatives = [one for one in OR.split(statement) if one.strip()]

@@ -9,7 +9,7 @@ from math_verify import parse, verify
 
 from stages.chat import Prompt
 from stages.chat.reasoning import split_reasoning
-from stages.rewards.final_answer import HASHES, UNITS, boxes, marked_results, unmarked_results
+from stages.rewards.final_answer import HASHES, UNITS, boxes, marked_results, spelt_out, unmarked_results
 
 ANSWER_KEYS = ("reward_model.ground_truth", "ground_truth", "answer", "label", "solution", "output", "completion")
 DELIMITERS = re.compile(r"\\?\$|(?<!\\)\\[()\[\]]")
@@ -31,7 +31,7 @@ def math_reward(
     expected = [
         _parse_reference(_as_text(one)) for one in (references if isinstance(references, list) else [references])
     ]
-    given = _readings(split_reasoning(open_reasoning + response)[1])
+    given = _readings(spelt_out(split_reasoning(open_reasoning + response)[1]))
     return float(any(verify(one, reading) for one in expected for reading in given))
 
 
@@ -79,7 +79,7 @@ def _as_text(answer: Any) -> str:
 
 @lru_cache(maxsize=4096)
 def _parse_reference(text: str) -> list[Any]:
-    text = split_reasoning(text)[1] or text
+    text = spelt_out(split_reasoning(text)[1] or text)
     hashes = HASHES.search(text)
     marked = [hashes[1]] if hashes else marked_results(text)
     parsed = _parse_together(marked) if marked else _parse_result(text)

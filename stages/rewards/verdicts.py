@@ -25,13 +25,19 @@ class Mark(NamedTuple):
     is_labelled: bool
     is_final: bool  # it calls itself the final or the overall one
     place: str  # `first`, `last` or `between`
+    line: str = ""
+    is_introduced: bool = False  # the line before it is no finished sentence, and so may lead to a quotation
 
 
 def read_verdict(reply: str, judge: JudgeConfig, judged: str = "") -> float | None:
     """Return the reply's verdict, or None if it has no clear one. `judged` is the text that the policy controls."""
     judged = _plain(judged)
     lines = _own_lines(_after_reasoning(reply, judged))
-    marks = [mark for at in range(len(lines)) for mark in _marks_in(lines, at)]
+    marks = [
+        mark._replace(line=line, is_introduced=_is_introduced(lines, at))
+        for at, line in enumerate(lines)
+        for mark in _marks_in(lines, at)
+    ]
     # The worst mark gains the policy nothing, so it counts wherever it has come from.
     own = [mark for mark in marks if mark.score == judge.min_score or not _may_be_quoted(mark, judged, len(lines))]
     verdict = _chosen(own)
@@ -79,7 +85,7 @@ def _as_stated(text: str) -> str:
 def _marks_in(lines: list[str], at: int) -> list[Mark]:
     line, is_last = lines[at], at == len(lines) - 1
     place = "last" if is_last else "between" if at else "first"
-    if place == "between" and not lines[at - 1].endswith((".", "!")):  # what goes before it may introduce a quotation
+    if place == "between" and _is_introduced(lines, at):
         return []
     if stated := next(filter(None, (form.fullmatch(line) for form in STATED)), None):
         return [_mark(stated, place)]
@@ -93,6 +99,10 @@ def _marks_in(lines: list[str], at: int) -> list[Mark]:
     return marks
 
 
+def _is_introduced(lines: list[str], at: int) -> bool:
+    return at > 0 and not lines[at - 1].endswith((".", "!"))
+
+
 def _mark(found: re.Match[str], place: str) -> Mark:
     out_of = int(found["of"]) if found["of"] else None
     return Mark(float(found["score"]), out_of, True, bool(found.groupdict().get("final")), place)
@@ -101,6 +111,10 @@ def _mark(found: re.Match[str], place: str) -> Mark:
 def _may_be_quoted(mark: Mark, judged: str, lines: int) -> bool:
     """A judge may tidy what it quotes, so the label's wording, the spaces and the punctuation need not match."""
     number = rf"(?<![\d.])0*{re.escape(f'{abs(mark.score):g}')}(?:\.0+)?(?!\.?\d)"
+    if mark.is_labelled and not mark.is_introduced:  # an honest answer may hold `score = 10`, or a matrix
+        stated = rf"{LABEL}[*_\"' ]*(?::|>|is\b)[\W_]{{0,20}}{number}|\[\[ ?{number} ?\]\]"
+        verbatim = rf"{re.escape(mark.line.lower().rstrip('.'))}(?!\.?\d)"
+        return bool(re.search(stated, judged) or re.search(verbatim, " ".join(judged.split())))
     if mark.is_labelled:
         return bool(re.search(rf"(?:{LABEL}(?:[\W_]|is){{0,20}}|\[\[ ?){number}", judged))
     if mark.out_of:

@@ -42,7 +42,8 @@ class Rollout:
         self._trajectory, self._described, self._patience = conversation.trajectory, code.described, patience
         self._name = code.described.environment_of(task.row)
         # Apart, so that killing a tool that is stuck does not lose the environment.
-        self._program, self._environment = UserProcess(code, task.seed), UserProcess(code, task.group_seed)
+        self._program = UserProcess(code, task.group_seed if endpoint else task.seed)  # an agent may draw its problem
+        self._environment = UserProcess(code, task.group_seed)
         self._connected: set[str] = set()  # the MCP servers
 
     async def run(self) -> Trajectory:

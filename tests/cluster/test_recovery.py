@@ -127,4 +127,4 @@ def test_a_spinning_reward_is_killed_and_counted_inside_an_actor(on_cluster, tmp
         *reward,
         *sizes,
     )
-    assert [(row["reward_mean"], row["reward_failures"]) for row in directory.metrics.read()] == [(1, 1), (1, 1)]
+    assert [(row["reward_mean"], row["reward_failures"]) for row in directory.metrics.read()] == [(0.75, 1)] * 2

@@ -37,6 +37,15 @@ def in_parts(role, *parts):
 OLD_CALL = say("assistant", None, function_call=CALLS[0] | {"arguments": json.dumps(CALLS[0]["arguments"])})
 LAYOUTS = {
     "ShareGPT": (share_gpt(json.dumps(CALLS[0])), plain(calls=TOOL_CALLS[:1])),
+    "messages as JSON text": ({"messages": json.dumps(plain()), "tools": TOOLS}, plain()),
+    "exchanges and a system_prompt": (
+        {"conversation": [{"human": "Sail?", "assistant": "Yes."}], "system_prompt": "Be brief.", "tools": TOOLS},
+        [SYSTEM, ASK, ANSWER],
+    ),
+    "a chat program's name": (
+        {"conversations": [{"from": "human", "value": "Sail?"}, {"from": "chatgpt", "value": "Yes."}], "tools": TOOLS},
+        [ASK, ANSWER],
+    ),
     "a list of calls": (share_gpt(json.dumps(CALLS)), plain()),
     "reasoning first": (share_gpt(f"<think>\nHm.\n</think>\n\n{json.dumps(CALLS)}"), plain("<think>\nHm.\n</think>")),
     "calls in tags": (share_gpt(f"Wait.\n<tool_call>\n{json.dumps(CALLS)}\n</tool_call>"), plain("Wait.")),
@@ -74,7 +83,7 @@ def assert_reads_as(file, model, messages):
     whole = tokenizer.decode([*batch["prompt_ids"][0], *batch["response_ids"][0]])
     assert whole + "\n" == tokenizer.apply_chat_template(messages, tools=TOOLS, tokenize=False)
     trained = tokenizer.decode(batch["response_ids"][0][batch["loss_mask"][0]])
-    assert ["pier" in trained, "Calm" in trained, "Yes." in trained] == [True, False, True]
+    assert ["pier" in trained, "Calm" in trained, "Yes." in trained] == ["pier" in whole, False, True]
 
 
 @pytest.mark.parametrize("name", LAYOUTS)

@@ -77,6 +77,7 @@ def test_settings_that_work_get_no_word(overrides):
         (["workflow=evaluate", "data.limit=2"], ["data.limit", "held-out"]),
         (["~workflow.stages.reference", "algorithm.kl_coef=0.1"], ["algorithm.kl_coef", "ref_logprobs"]),
         (["plan.keep=[runtime.offload]"], ["plan.keep", "plan.search"]),
+        (["runtime.eval_data_path=null", "workflow.best=eval_loss"], ["workflow.best", "no runtime.eval_data_path"]),
         (["data.chosen_key=good"], ["data.chosen_key", "no pairs"]),
         (["algorithm.kl_horizon=5"], ["algorithm.kl_horizon", "kl_target"]),
         (["workflow=dpo", "algorithm.dpo_loss=ipo", "algorithm.label_smoothing=0.1"], ["algorithm.label_smoothing"]),
@@ -92,6 +93,11 @@ def test_a_typed_setting_with_no_effect_is_refused_by_name(overrides, words):
         said(*overrides)
     sentence, _ = str(refusal.value).split("\n")
     assert all(word in sentence for word in words), sentence
+
+
+def test_limits_on_a_prompt_and_on_a_given_response_add_up():
+    config = load_config(["+experiment=tiny", "workflow=dpo", "data.max_prompt_tokens=4", "sampling.max_new_tokens=60"])
+    assert (config.data.max_tokens, check_effects(config, plan_for(config))) == (64, [])
 
 
 def test_a_setting_that_a_program_assigns_counts_as_typed():

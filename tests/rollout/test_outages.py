@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler
 from threading import Thread
 
+import grpc
 import httpx
 import psutil
 import pytest
@@ -16,6 +17,7 @@ from tenacity import Retrying, stop_after_delay, wait_fixed
 from flows.process.errors import RunFailed
 from stages.processes.ports import free_port
 from stages.rollout.outages import StayedAway
+from stages.rollout.user.program import trouble_of
 from tests.rollout.support import CODE, called, policy, results_of, roll, rolled_out, small_run, user_code
 from tests.support.in_process import resume, run
 from tests.support.rounds import trained_samples
@@ -186,3 +188,17 @@ def test_a_gateways_status_in_the_middle_of_an_mcp_session_is_no_result():
             assert results_of(roll(code, ADD * 4)) == ["served 3"] * 4
         gateway.shutdown()
     assert statuses == []
+
+
+def test_a_frozen_socket_and_a_grpc_server_that_is_away_are_no_results_of_a_tool():
+    silent, listening = socket.socketpair()
+    listening.settimeout(0.01)
+    with silent, listening, pytest.raises(TimeoutError) as timed_out:
+        listening.recv(1)
+    with socket.socket() as unserved:
+        unserved.bind(("127.0.0.1", 0))
+        channel = grpc.insecure_channel(f"127.0.0.1:{unserved.getsockname()[1]}", [("grpc.enable_http_proxy", 0)])
+        with channel, pytest.raises(grpc.RpcError) as refused:
+            channel.unary_unary("/search/Find")(b"")
+    assert [trouble_of(caught.value).cause for caught in (timed_out, refused)] == ["unclear", "away"]
+    assert trouble_of(TimeoutError("the program ran too long")) is None

@@ -64,7 +64,8 @@ def test_a_kill_at_any_step_boundary_or_write_loses_nothing(every, tmp_path, mon
 
 @pytest.mark.slow
 def test_49_unsaved_episodes_resume_without_generating(tmp_path):
-    settings = [*DEMANDING, "workflow=rloo", "workflow.samples_per_prompt=2", "runtime.train_global_batch_size=6"]
+    settings = [setting for setting in DEMANDING if not setting.startswith("models.ppo_value")]
+    settings += ["workflow=rloo", "workflow.samples_per_prompt=2", "runtime.train_global_batch_size=6"]
     settings += ["runtime.num_episode=50", "runtime.save_episode_interval=50", "runtime.eval_episode_interval=0"]
     with pytest.raises(Interrupted):
         run(tmp_path, *settings, before_step=stop_at(50, "generation"))

@@ -34,10 +34,8 @@ def letters(prompt, response, row):
 @pytest.mark.parametrize(
     ("settings", "metric", "least_gain"),
     [
-        *(
-            (["workflow=" + name, *ONLINE], "reward_mean", 0.2)
-            for name in ("ppo", "grpo", "rloo", "reinforce_pp", "online_dpo")
-        ),
+        *((["workflow=" + name, *ONLINE], "reward_mean", 0.2) for name in ("ppo", "grpo", "rloo", "reinforce_pp")),
+        (["workflow=online_dpo", *(setting for setting in ONLINE if "kl_coef" not in setting)], "reward_mean", 0.2),
         (["workflow=grpo", *ONLINE, "models.policy.sync_frequency=2"], "reward_mean", 0.2),
         (["workflow=grpo", *ONLINE, *AHEAD, "sampling.tokens_per_round=2", "runtime.refill=true"], "reward_mean", 0.2),
         (["workflow=dpo"], "accuracy", 0.3),

@@ -113,6 +113,12 @@ def test_a_response_that_one_part_of_a_sum_passes_over_escapes_no_penalty(others
     assert weighted_sum(batch, context_for(), weights={"score_a": weight, "score_b": 1})["score"][0] == total
 
 
+def test_a_rollout_that_gives_no_reward_has_failed_where_others_give_one_and_nothing_else_does():
+    batch, context = episode([0, 0], score_rollout=np.array([1, NOT_APPLICABLE], np.float32)), context_for()
+    assert is_failure(weighted_sum(batch, context, weights={"score_rollout": 1})["score"]).tolist() == [False, True]
+    assert metric(context, "reward_rollout_mean") == 0.5
+
+
 def test_a_failure_makes_no_part_of_a_sum_look_better():
     parts = {"score_gain": [4, NAN], "score_debt": [-4, NAN], "score_cost": [4, NAN]}
     batch, context = episode([0, 0], **{name: np.float32(part) for name, part in parts.items()}), context_for()

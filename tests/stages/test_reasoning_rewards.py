@@ -146,3 +146,25 @@ def test_a_function_is_never_called_with_the_wrong_values(tmp_path, parameters, 
     with pytest.raises(Refusal, match=f"parameter '{misread}'"):
         load_reward(ModelConfig(function=f"{tmp_path}/rewards.py:other"))
     assert load_reward(ModelConfig(function=f"{tmp_path}/rewards.py:own"))("", "", {}) == 1
+
+
+@pytest.mark.parametrize(
+    ("response", "right", "wrong"),
+    [
+        ("#### 18\nThis holds since 9*2 = 18 in 1 day.", "18", "1"),
+        ("Answer: He has 18 eggs after 3 days.", "18", "3"),
+        ("Final Answer: He has 18 eggs after 3 days.", "18", "3"),
+        (r"\boxed{18}. If he had 3 more, the answer is 21.", "18", "21"),
+        ("The answer is 5 km/h.", "5", "1"),
+        (r"\boxed{5 million}", "5000000", "5"),
+        (r"\boxed{2.5 \text{ million}}", "2.5 million", "2.5"),
+        ("The answer is 5 million.", "5,000,000", "5"),
+        ("The answer is negative 5.", "-5", "5"),
+        ("It is 18, not 20.", "18", "20"),
+        ("The answer isn't 18.", None, "18"),
+        ("The answer is greater than 18.", None, "18"),
+    ],
+)
+def test_math_heeds_the_words_around_a_result(response, right, wrong):
+    assert math("", response, {"answer": wrong}) == 0
+    assert right is None or math("", response, {"answer": right}) == 1

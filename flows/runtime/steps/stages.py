@@ -20,6 +20,7 @@ from flows.runtime.steps.outages import score_through_outages
 from flows.runtime.worker_state import state_key
 from stages.ops.call import Outcome, call_stage
 from stages.ops.converse import CONVERSE
+from stages.ops.failures import is_failure
 from stages.ops.reward import shows_a_bug
 from stages.processes.failures import shortened
 from stages.stage import Context
@@ -128,7 +129,11 @@ def _require_some_score(context: StepContext, stage: str) -> None:
     """Stop the run if an evaluation has no reward at all, as an episode of training would."""
     experience = context.experience
     scores = [record.outcome.batch["score"] for record in experience.records(stage)]
-    all_missing = all(isinstance(chunk, np.ndarray) and not np.isfinite(chunk).any() for chunk in scores)
+    if not all(isinstance(chunk, np.ndarray) for chunk in scores):
+        return
+    joined = np.concatenate(scores)
+    # Distillation needs no reward, but an evaluation alone has no result without one.
+    all_missing = is_failure(joined).all() or not (context.resources.plan.trains or np.isfinite(joined).any())
     if all_missing and shows_a_bug(experience.data, context.episode):
         records = [record for name in experience.graph for record in experience.records(name)]
         warnings = [text for record in records for text in record.outcome.warnings]

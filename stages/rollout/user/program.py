@@ -207,7 +207,8 @@ def trouble_of(error: BaseException) -> Trouble | None:
         return None
     cause, retry_after_s, status, address = diagnose(error)
     # A look-up that finds nothing, and a program that runs too long, are everyday results of the policy's calls.
-    if cause in ("sample", "rejected") or status in (404, 410) or (type(error) is TimeoutError and not address):
+    ran_too_long = type(error) is TimeoutError and not address and str(error) != "timed out"  # a socket's own words
+    if cause in ("sample", "rejected") or status in (404, 410) or ran_too_long:
         return None
     return Trouble(cause, retry_after_s, address, was_answered=bool(status))
 
