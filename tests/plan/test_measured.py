@@ -77,6 +77,7 @@ def test_an_updates_working_memory_is_what_torch_allocates(tmp_path, shape, leng
         *(f"models.policy.{name}={value}" for name, value in settings.items()),
         *(f"runtime.{name}={value}" for name, value in runtime.items()),
     )
+    config.data.max_tokens = None  # under a limit on whole rows, the plan has room for one that is all response
     held = plan_for(config).estimate.peaks["train"]["policy_update"].held
     estimated = sum(held[name] for name in ("activations", "logits", "gradients", "buffers"))
     trainer = make("trainer", path, runtime=runtime, **settings)
