@@ -16,9 +16,14 @@ from conf.schema import Config, ModelConfig
 from conf.schema.setting import walk
 
 
+def default_values(config: Config) -> dict[str, Any]:
+    """Return the schema's default for each key, also for the keys of the models that `config` names."""
+    return {key: value for key, value, _ in walk(Config(models={name: ModelConfig() for name in config.models}))}
+
+
 def own_settings(config: Config) -> list[str]:
     """The keys whose values are neither the defaults, nor what the shipped workflow and experiment say."""
-    defaults = {key: value for key, value, _ in walk(Config(models={name: ModelConfig() for name in config.models}))}
+    defaults = default_values(config)
     values = {key: value for key, value, _ in walk(config)}
     layers = _shipped_layers(config)
 
@@ -28,6 +33,11 @@ def own_settings(config: Config) -> list[str]:
         return value == defaults[key] or value in given + followed
 
     return [key for key, value in values.items() if key in defaults and not is_shipped(key, value)]
+
+
+def given_settings(config: Config) -> set[str]:
+    """Return the keys that the user typed, whatever their values, and those that have a value of the user's own."""
+    return {*config.typed, *own_settings(config)}
 
 
 def typed_settings(config: Config) -> list[str]:

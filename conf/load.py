@@ -19,7 +19,7 @@ from conf.environment import noting_variables
 from conf.errors import Refusal, suggest
 from conf.experiment_data import leave_the_experiments_data, remove_marks
 from conf.explain import explained
-from conf.given import note_given, own_settings
+from conf.given import given_settings, note_given
 from conf.interpolations import check_interpolations
 from conf.judges import settle_judges
 from conf.keys import flattened, type_of
@@ -228,7 +228,7 @@ def _add_up_the_limits(config: Config) -> None:
     data = config.data
     if config.workflow.data == "prompts" or data.max_tokens or not data.max_prompt_tokens:
         return
-    if "sampling.max_new_tokens" in {*config.typed, *own_settings(config)}:
+    if "sampling.max_new_tokens" in given_settings(config):
         data.max_tokens = data.max_prompt_tokens + config.sampling.max_new_tokens
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from conf.chatlearn.importer import left_to_carry_over
 from conf.errors import Refusal
-from conf.given import own_settings
+from conf.given import given_settings, own_settings
 from conf.schema import Config
 from conf.schema.setting import walk
 from flows.cluster.devices import profile_script
@@ -83,7 +83,7 @@ def check_effects(config: Config, plan: Plan, stored: Config | None = None) -> l
     idle = idle_settings(config, plan, settled)
     if idle.refused:
         raise Refusal("\n".join([*idle.refused, "Leave out what has no effect."]))
-    if "workflow.best" in {*config.typed, *own_settings(config)} - settled and plan.trains:
+    if "workflow.best" in given_settings(config) - settled and plan.trains:
         check_best_metric(config, plan)
     return idle.spared
 

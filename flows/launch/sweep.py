@@ -86,10 +86,10 @@ def _check(point: Point, data_read: set[str]) -> None:
                 return
             if config.cluster.address and config.plan.search:
                 return  # it has no plan until the cluster is joined
-            choose_layout(config, embedded_hardware(config), _directory(point))
+            directory = _directory(point)
+            choose_layout(config, embedded_hardware(config), directory)
             plan = plan_for(config) if config.cluster.address else plan_that_fits(config, embedded_hardware(config))
             check_run(without_assumed_lengths(config), plan, weights="skip")
-            directory = _directory(point)
             check_effects(config, plan, stored_config(directory) if directory.has_work else None)
             if lack := next(lacking(config, plan), None):
                 raise Refusal(lack)

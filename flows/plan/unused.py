@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from conf.given import own_settings, typed_settings
-from conf.schema import AlgorithmConfig, Config, ModelConfig
+from conf.given import default_values, given_settings, typed_settings
+from conf.schema import AlgorithmConfig, Config
 from conf.schema.rollout import PROMPT_OF_THE_ENVIRONMENT
 from conf.schema.setting import walk
 from flows.plan.rounds import KEEP
@@ -72,7 +72,7 @@ class IdleSettings:
 def idle_settings(config: Config, plan: Plan, settled: set[str]) -> IdleSettings:
     """Name each setting of the user's that has no effect, but for those in `settled`."""
     typed = set(typed_settings(config)) - settled
-    left, found = _requests(config, plan, {*typed, *own_settings(config)} - settled), IdleSettings()
+    left, found = _requests(config, plan, given_settings(config) - settled), IdleSettings()
     of_models = [idle for name, placed in plan.models.items() for idle in _idle_for(name, placed.spec)]
     groups = [*_models_left_out(config, plan), *of_models, *_idle_workflow_settings(config, plan)]
     for idle in sorted(groups, key=lambda idle: idle.only_here):
@@ -89,7 +89,7 @@ def idle_settings(config: Config, plan: Plan, settled: set[str]) -> IdleSettings
 
 def _requests(config: Config, plan: Plan, given: set[str]) -> list[str]:
     """Return those of the `given` keys that ask for something, and that no model or stage in use follows."""
-    defaults = {key: value for key, value, _ in walk(Config(models=dict.fromkeys(config.models, ModelConfig())))}
+    defaults = default_values(config)
     paths = {config.models[name].path for name in plan.models if plan.models[name].slots}
     followed = set(config.workflow.links.values()) - {"algorithm.rewards"}
     for name, model in config.models.items():

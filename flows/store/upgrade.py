@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from conf.given import own_settings
+from conf.given import given_settings
 from conf.schema import Config
 from conf.schema.reward import OPENAI_KEY
 from conf.schema.setting import walk
@@ -36,7 +36,7 @@ def keep_first_defaults(config: Config, stored: Config, metadata: dict[str, Any]
     """Give `config` the stored value of each default that has changed, so that the first command resumes the run."""
     if first_settings_version(metadata) == SETTINGS_VERSION:
         return
-    given = {*config.typed, *own_settings(config)}
+    given = given_settings(config)
     for key, value, _ in walk(stored):
         if key in CHANGED_DEFAULTS and key not in given:
             assign(config, key, value)

@@ -53,13 +53,14 @@ def with_failures_last(
     ranked, is_scored = scores.copy(), np.isfinite(scores)
     if penalties is None:
         penalties = np.zeros(len(scores))
+    range_of_all = np.ptp(scores[is_scored]) if is_scored.any() else 0.0
     for rows in groups:
         scored, failures = rows[is_scored[rows]], rows[failed[rows]]
         if not (len(scored) and len(failures)):
             continue
         lowest = scores[scored].min()
-        gap = np.ptp(scores[scored]) or np.ptp(scores[is_scored]) or abs(lowest) or 1.0
-        lowest_after_penalties = (scores - penalties)[scored].min()
+        gap = np.ptp(scores[scored]) or range_of_all or abs(lowest) or 1.0
+        lowest_after_penalties = (scores[scored] - penalties[scored]).min()
         ranked[failures] = np.minimum(lowest, lowest_after_penalties + penalties[failures]) - gap
     return ranked
 

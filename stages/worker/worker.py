@@ -287,10 +287,16 @@ def collective_timeout_s(config: Config) -> float:
     return max(config.runtime.step_timeout_s, config.runtime.start_timeout_s) + 60
 
 
-def describe(error: BaseException, config: Config) -> Failure:
-    """Secrets go before the texts are cut, since half of one would no longer be recognised."""
+def trace_and_text(error: BaseException, config: Config) -> tuple[str, str]:
+    """Return an error's traceback and its message, short enough to show and without secrets."""
     whole = "".join(traceback.format_exception(error)), str(error)
+    # Secrets go before the texts are cut, since half of one would no longer be recognised.
     trace, text = (shortened(scrub(one, config)) for one in whole)
+    return trace, text
+
+
+def describe(error: BaseException, config: Config) -> Failure:
+    trace, text = trace_and_text(error, config)
     if isinstance(error, Refusal):
         return Failure("refusal", text, trace)
     message = f"{type(error).__name__}: {text}"

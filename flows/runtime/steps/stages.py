@@ -10,7 +10,6 @@ from dataclasses import replace
 import numpy as np
 
 from conf.errors import Refusal
-from conf.secrets import scrub
 from flows.plan.steps import DriverStep, RunStep
 from flows.process.errors import RunFailed, WorkerLost
 from flows.process.threads import in_thread
@@ -22,9 +21,8 @@ from stages.ops.call import Outcome, call_stage
 from stages.ops.converse import CONVERSE
 from stages.ops.failures import is_failure
 from stages.ops.reward import shows_a_bug
-from stages.processes.failures import shortened
 from stages.stage import Context
-from stages.worker.worker import Worker
+from stages.worker.worker import Worker, trace_and_text
 
 
 def run_stage(context: StepContext, step: RunStep | DriverStep) -> None:
@@ -98,9 +96,9 @@ def _call_here(context: StepContext, step: DriverStep, stage_context: Context) -
         stack = traceback.format_stack(sys._current_frames().get(threads[0]))
         raise RunFailed(f"{late}\n{''.join(stack)}") from None
     if error := result.exception():
-        trace = "" if isinstance(error, Refusal) else "".join(traceback.format_exception(error))
-        trace, message = (shortened(scrub(text, context.resources.config)) for text in (trace, str(error)))
-        raise RunFailed(f"{trace}\n{context.title} failed in the driver: {type(error).__name__}: {message}")
+        trace, message = trace_and_text(error, context.resources.config)
+        shown = "" if isinstance(error, Refusal) else trace
+        raise RunFailed(f"{shown}\n{context.title} failed in the driver: {type(error).__name__}: {message}")
     outcome: Outcome = result.result()
     return outcome
 
