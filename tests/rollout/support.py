@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import cache
@@ -18,6 +19,7 @@ from stages.rollout.outages import Outages
 from stages.rollout.processes import UserCode
 
 CODE = Path(__file__).with_name("code")
+MCP_OVER_STDIO = f"+rollout.mcp_servers.sums={{command:{sys.executable},args:[{CODE}/mcp_server.py]}}"
 ROOMY = Limits(turns=16, turn_tokens=None, new_tokens=10**5, tokens=10**5)
 TEMPLATE = (
     "{% for tool in tools or [] %}<turn>tool {{ tool.function.name }}</s>{% endfor %}"

@@ -18,7 +18,17 @@ from flows.process.errors import RunFailed
 from stages.processes.ports import free_port
 from stages.rollout.outages import StayedAway
 from stages.rollout.user.program import trouble_of
-from tests.rollout.support import CODE, called, policy, results_of, roll, rolled_out, small_run, user_code
+from tests.rollout.support import (
+    CODE,
+    MCP_OVER_STDIO,
+    called,
+    policy,
+    results_of,
+    roll,
+    rolled_out,
+    small_run,
+    user_code,
+)
 from tests.support.in_process import resume, run
 from tests.support.rounds import trained_samples
 from tests.support.service import Server, judge
@@ -119,14 +129,9 @@ def test_a_run_stops_in_an_outage_with_no_error_shown_to_the_policy_and_resumes(
     assert directory.metrics.read()[0]["rollout_failures"] == 0
 
 
-def over_stdio(*overrides):
-    server = f"+rollout.mcp_servers.sums={{command:{sys.executable},args:[{CODE}/mcp_server.py]}}"
-    return closing(user_code(server, *overrides))
-
-
 @pytest.mark.slow
 def test_an_mcp_server_that_dies_is_started_again_and_one_that_a_call_kills_fails_that_rollout(tmp_path):
-    with over_stdio() as code:
+    with closing(user_code(MCP_OVER_STDIO)) as code:
         (tmp_path / "once").touch()
         trajectory = roll(code, called("end", marker=str(tmp_path / "once")))
         assert (results_of(trajectory), trajectory.error) == (["alive"], "")

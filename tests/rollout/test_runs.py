@@ -21,7 +21,7 @@ from stages.data.dataset import load_dataset
 from stages.ops.converse import converse
 from stages.rollout.adapters import NO_PROMPT
 from stages.stage import Context
-from tests.rollout.support import CODE, FIVE_TURNS, small_run
+from tests.rollout.support import CODE, FIVE_TURNS, MCP_OVER_STDIO, small_run
 from tests.support.in_process import Interrupted, resume, run
 from tests.support.processes import rota
 from tests.support.rounds import AHEAD, trained_samples
@@ -157,8 +157,7 @@ def test_an_agent_on_openai_agents_trains(caller, tmp_path):
 
 @pytest.mark.slow
 def test_a_tool_of_an_mcp_server_trains(caller, tmp_path):
-    server = f"+rollout.mcp_servers.sums={{command:{sys.executable},args:[{CODE}/mcp_server.py]}}"
-    directory = run(tmp_path, *small_run(caller), server, *RULE, "runtime.num_episode=1")
+    directory = run(tmp_path, *small_run(caller), MCP_OVER_STDIO, *RULE, "runtime.num_episode=1")
     assert has_trained(directory)
     assert {result for sample in trained_samples(directory) for result in results(sample)} == {"served 3"}
 

@@ -28,6 +28,7 @@ from stages.rollout.user.loading import load
 from tests.rollout.support import (
     CODE,
     FIVE_TURNS,
+    MCP_OVER_STDIO,
     ROOMY,
     called,
     plain_chat,
@@ -232,9 +233,8 @@ def test_a_row_chooses_among_a_dict_of_environments_as_in_trl():
 
 @pytest.mark.slow
 def test_the_policy_reads_all_of_an_mcp_tools_result_and_nothing_twice():
-    server = f"+rollout.mcp_servers.sums={{command:{sys.executable},args:[{CODE}/mcp_server.py]}}"
     calls = called("report") + called("report", fails=True) + called("primes") + called("point") + called("files")
-    with closing(user_code(server)) as code:
+    with closing(user_code(MCP_OVER_STDIO)) as code:
         report, failed, primes, point, files, bare = results_of(roll(code, calls, called("report", is_bare=True)))
     assert report == 'See below.\n{"depth": 4, "port": "Tromsø"}'
     assert (failed, bare) == (str({"error": report}), report.removeprefix("See below.\n"))

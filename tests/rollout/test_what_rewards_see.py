@@ -12,6 +12,7 @@ from stages import Batch
 from stages.chat.tokens import Chat
 from stages.model_files.folders import load_tokenizer
 from stages.models.scoring import Scoring, scored_rows
+from tests.data.support import saved
 from tests.rollout.support import CODE, TEMPLATE, called, roll, small_run, user_code
 from tests.stages.scoring import scored
 from tests.support.in_process import run
@@ -93,18 +94,13 @@ def test_verls_function_gets_all_that_follows_the_prompt_and_the_number_of_turns
         assert sample["score"] == 2 * sum(message["role"] == "assistant" for message in sample["rollout_messages"])
 
 
-def data(folder, name, *rows):
-    (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return folder / name
-
-
 @pytest.mark.slow
 def test_a_mixtures_reward_gets_none_for_a_column_that_a_whole_held_out_set_lacks(tmp_path):
     own = "def own(completions, answer, **more): return [1 + pair.count(None) for pair in zip(answer, more['level'])]"
-    mixture = data(tmp_path, "mixture.jsonl", {"prompt": "Sum?", "answer": "3", "level": 1}, {"prompt": "Poem?"})
+    mixture = saved(tmp_path / "mixture.jsonl", [{"prompt": "Sum?", "answer": "3", "level": 1}, {"prompt": "Poem?"}])
     settings = [
         f"runtime.data_path={mixture}",
-        f"runtime.eval_data_path={data(tmp_path, 'poems.jsonl', {'prompt': 'Ode?'})}",
+        f"runtime.eval_data_path={saved(tmp_path / 'poems.jsonl', [{'prompt': 'Ode?'}])}",
     ]
     settings += [
         "models.reward.path=null",
@@ -121,7 +117,7 @@ def test_a_prompt_that_a_reward_model_or_a_judge_cannot_read_is_refused_before_l
     model = save_model(
         tmp_path / "model", "llama", "lm" if judging else "score", max_position_embeddings=64, num_labels=1
     )
-    rows = data(tmp_path, "rows.jsonl", {"prompt": "Short?"}, {"prompt": "Long " * 20})
+    rows = saved(tmp_path / "rows.jsonl", [{"prompt": "Short?"}, {"prompt": "Long " * 20}])
     settings = [f"models.reward.path={model}", f"runtime.data_path={rows}", "runtime.eval_data_path=null"]
     settings += ["models.reward.judge.rubric=Kind?"] * judging + ["workflow=grpo", "data.max_prompt_tokens=null"]
     with pytest.raises(

@@ -1,7 +1,5 @@
 """Whole runs in which rollouts and rewards fail."""
 
-import json
-
 import numpy as np
 import pytest
 
@@ -10,6 +8,7 @@ from flows.store.journal import Round
 from flows.store.row_scores import read_row_scores
 from flows.store.samples import read_samples
 from stages.batch import Batch
+from tests.data.support import saved
 from tests.rollout.support import save_caller
 from tests.runs import unruly
 from tests.support.in_process import resume, run
@@ -29,8 +28,7 @@ def held_out(tmp_path, answers):
         {"prompt": f"Question {number}", "answer": answer, "ground_truth": answer}
         for number, answer in enumerate(answers)
     ]
-    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return [f"runtime.eval_data_path={tmp_path / 'rows.jsonl'}", NO_MODEL]
+    return [f"runtime.eval_data_path={saved(tmp_path / 'rows.jsonl', rows)}", NO_MODEL]
 
 
 @pytest.mark.parametrize(
