@@ -10,8 +10,8 @@ from pathlib import Path
 
 from conf.catalog import shipped_configs
 from conf.load import load_config
+from flows.plan.estimates.timing import with_timing
 from flows.plan.hardware import plan_for
-from flows.plan.timing import with_timing
 
 QWEN3_4B = {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True}  # where it is not as the 8B
 MATHS_RESPONSE = 2000  # tokens. The source does not say, so it is fitted to the training time on 32 GPUs

@@ -21,9 +21,9 @@ from conf.load import load_config
 from conf.schema import ModelConfig
 from conf.schema.optimizer import OptimizerConfig
 from stages import Batch, Context, Ragged
+from stages.backends.create import create_engine
 from stages.distributed.process_group import join_process_group, open_store
 from stages.engines.base import ModelSpec, RankContext
-from stages.engines.create import create_engine
 from stages.model_files.folders import model_folder
 from stages.ops.registry import find_op
 

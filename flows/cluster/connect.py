@@ -24,7 +24,7 @@ from flows.plan.gpus import Gpus, find_gpus
 from flows.plan.types import Hardware
 from flows.process.environment import LOOPBACK, environment, home_for_ray
 from flows.process.errors import RunFailed
-from stages.engines.sglang.interpreter import Install, find_installs
+from stages.backends.sglang.interpreter import Install, find_installs
 from stages.processes.managed import ManagedProcess
 
 START_ATTEMPTS = 3  # on a loaded machine, Ray gives up on its own agent

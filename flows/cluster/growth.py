@@ -9,8 +9,8 @@ from conf.errors import Refusal
 from conf.schema import Config
 from flows.cluster.autoscaler import FIRST_REPORT_S, can_grow, slot_timeout_s
 from flows.cluster.connect import survey, with_sglang
+from flows.plan.estimates.nodes import slots_in_words
 from flows.plan.hardware import plan_for
-from flows.plan.nodes import slots_in_words
 from flows.plan.types import Hardware
 
 log = logging.getLogger("rota")

@@ -11,7 +11,7 @@ from tenacity import Retrying, retry_if_result, stop_after_delay, wait_exponenti
 
 from conf.errors import Refusal
 from flows.cluster.link import ask, live_nodes, results, send, tidy
-from flows.plan.nodes import assign_nodes, blocks, cpus_needed
+from flows.plan.estimates.nodes import assign_nodes, blocks, cpus_needed
 from flows.plan.types import Plan, Pool
 from flows.process.errors import RunFailed
 

@@ -19,8 +19,8 @@ from flows.cluster.link import live_nodes
 from flows.doctor.diagnosis import diagnose
 from flows.doctor.measurement import Findings, Measurement
 from flows.doctor.render import as_json
+from flows.plan.estimates.nodes import assign_nodes, cpus_needed, slots_in_words
 from flows.plan.hardware import embedded_hardware, plan_for
-from flows.plan.nodes import assign_nodes, cpus_needed, slots_in_words
 from flows.plan.types import Hardware, Placement, Plan, Pool
 from flows.store import durable
 

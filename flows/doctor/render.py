@@ -7,7 +7,7 @@ from tabulate import tabulate
 
 from flows.analysis.verdict import Verdict
 from flows.doctor.measurement import Findings, Link, Node
-from flows.plan.nodes import slots_in_words
+from flows.plan.estimates.nodes import slots_in_words
 
 FORMAT_VERSION = 1
 MOST_LINKS = 12

@@ -17,7 +17,7 @@ MISSPELT = 0.92  # a name that is this like a known one is no extra of a reward
 def check_best_metric(config: Config, plan: Plan) -> None:
     """Refuse a `workflow.best` that no episode would log."""
     name, held_out = config.workflow.best.removeprefix("-"), list(evaluated_paths(config, plan))
-    if name.startswith("eval_") and not held_out:  # flows/plan/unused.py speaks of that
+    if name.startswith("eval_") and not held_out:  # flows/plan/compiler/unused.py speaks of that
         return
     known = {*LOOP_METRICS, *(ROUND_METRICS if plan.rounds else ())}
     if not name.startswith("eval_"):

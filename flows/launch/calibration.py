@@ -7,11 +7,11 @@ from typing import Any
 from conf.errors import Refusal
 from conf.schema import Config
 from flows.analysis.predictions import measured_steps, steady_episodes
-from flows.plan.fetching import fetch_configs
-from flows.plan.fitting import fit_factors
+from flows.plan.estimates.fetching import fetch_configs
+from flows.plan.estimates.fitting import fit_factors
+from flows.plan.estimates.lengths import Lengths, Seen, length_limits
+from flows.plan.estimates.timing import Calibration, episode_seconds, memory_of, refills
 from flows.plan.hardware import plan_for
-from flows.plan.lengths import Lengths, Seen, length_limits
-from flows.plan.timing import Calibration, episode_seconds, memory_of, refills
 from flows.plan.types import Hardware, Plan
 from flows.report.history import History
 from flows.store.continuity import stored_config

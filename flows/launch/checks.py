@@ -17,15 +17,15 @@ from flows.cluster.devices import profile_script
 from flows.launch.best_metric import check_best_metric
 from flows.launch.disk import disk_shortfalls
 from flows.launch.run_data import check_set_names, evaluated_paths, held_out_paths, setting_of
-from flows.plan.shapes import find_shape, find_shapes
+from flows.plan.compiler.unused import idle_settings
+from flows.plan.estimates.shapes import find_shape, find_shapes
 from flows.plan.types import Hardware, Plan
-from flows.plan.unused import idle_settings
 from flows.report.trackers import check_trackers
+from stages.backends.sglang import check_compilers, check_sglang
+from stages.backends.sglang.interpreter import named_python
 from stages.chat.loading import template_options
 from stages.data.sources import check_source
 from stages.engines.base import ModelSpec
-from stages.engines.sglang import check_compilers, check_sglang
-from stages.engines.sglang.interpreter import named_python
 from stages.metrics.profiler import check_profile
 from stages.models.checks import (
     check_architectures,

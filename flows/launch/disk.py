@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from conf.schema import Config
-from flows.plan.estimate import gib
+from flows.plan.estimates.estimate import gib
 from flows.plan.steps import ModelStep
 from flows.plan.types import Plan
 from flows.store.directory import RunDirectory

@@ -18,8 +18,8 @@ from conf.schema.model import PARALLEL_SIZES
 from conf.secrets import REDACTED, without_variables
 from flows.launch.checks import naming
 from flows.launch.pinning import pin_revision
-from flows.plan.compile import stage_graphs
-from flows.plan.models import resolve_models
+from flows.plan.compiler.compile import stage_graphs
+from flows.plan.compiler.models import resolve_models
 from flows.plan.types import Hardware
 from flows.store import durable
 from flows.store.checkpoints import Manifest
@@ -53,7 +53,7 @@ def export_run(
     _require_an_effect(overrides, spec)
     _require_whole(directory, checkpoint, spec.name)
 
-    from stages.engines.training.checkpoint_export import export_checkpoint  # torch, after all that can refuse
+    from stages.backends.training.checkpoint_export import export_checkpoint  # torch, after all that can refuse
 
     source, temporary = directory.checkpoints.path(checkpoint.episode), target / f"export.{time.time_ns()}.partial"
     log.info("Exporting '%s' from %s.", spec.name, source)

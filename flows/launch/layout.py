@@ -10,12 +10,12 @@ from conf.steering import assign
 from flows.launch.calibration import calibrate
 from flows.launch.checks import check_run
 from flows.launch.row_lengths import measured_rows
-from flows.plan.changes import Change, as_line
-from flows.plan.choosing import Chooser, kept_settings
-from flows.plan.fetching import fetch_configs
+from flows.plan.estimates.fetching import fetch_configs
+from flows.plan.estimates.timing import Calibration
 from flows.plan.hardware import hardware_for
 from flows.plan.render_time import duration
-from flows.plan.timing import Calibration
+from flows.plan.search.changes import Change, as_line
+from flows.plan.search.choosing import Chooser, kept_settings
 from flows.plan.types import Hardware
 from flows.store.continuity import Past
 from flows.store.directory import RunDirectory

@@ -9,9 +9,9 @@ from conf.errors import Refusal
 from conf.schema import Config
 from conf.steering import REWARDING_ROLLOUTS, topic_of
 from flows.launch.run_data import held_out_paths, setting_of
-from flows.plan.compile import stage_graphs
-from flows.plan.graph import with_producers
-from flows.plan.rounds import KEEP
+from flows.plan.compiler.compile import stage_graphs
+from flows.plan.compiler.graph import with_producers
+from flows.plan.compiler.rounds import KEEP
 from flows.plan.types import Graph, Plan
 from flows.runtime.in_force import replaced_stages
 from flows.store.changes import config_at, keep_earlier_code

@@ -22,17 +22,17 @@ from flows.launch.row_lengths import without_assumed_lengths
 from flows.launch.run_data import RunData, episodes_for, load_run_data
 from flows.launch.steering import Steering
 from flows.launch.user_code import multi_turn, with_tools
-from flows.plan.advice import idle_gpus
-from flows.plan.changes import Change, as_overrides
-from flows.plan.fixes import why_it_does_not_fit
+from flows.plan.estimates.lengths import lengths_are_assumed
+from flows.plan.estimates.nodes import assign_nodes
+from flows.plan.estimates.rehearsal import overflows, rehearse
+from flows.plan.estimates.timing import with_timing
 from flows.plan.hardware import plan_for
-from flows.plan.lengths import lengths_are_assumed
-from flows.plan.nodes import assign_nodes
-from flows.plan.rehearsal import overflows, rehearse
 from flows.plan.render import as_json, engines_in_words, why_on_cpus
 from flows.plan.render_rehearsal import rehearsal_text
 from flows.plan.render_time import deadline_warnings
-from flows.plan.timing import with_timing
+from flows.plan.search.advice import idle_gpus
+from flows.plan.search.changes import Change, as_overrides
+from flows.plan.search.fixes import why_it_does_not_fit
 from flows.plan.types import Hardware, Plan
 from flows.runtime.inputs import Prepared, last_episode
 from flows.store import durable

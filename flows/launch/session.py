@@ -17,8 +17,8 @@ from flows.doctor.health_check import check_before_run
 from flows.launch.layout import choose_layout
 from flows.launch.original_paths import OriginalPaths
 from flows.launch.prepare import choose_directory, is_finished, prepare
+from flows.plan.estimates.nodes import cpus_needed
 from flows.plan.hardware import embedded_hardware
-from flows.plan.nodes import cpus_needed
 from flows.plan.render import as_json
 from flows.process.environment import keep_off_the_proxy
 from flows.process.errors import RunFailed, Stopped

@@ -12,14 +12,14 @@ from flows.launch.checks import check_effects, check_run, lacking
 from flows.launch.layout import chooser_for
 from flows.launch.row_lengths import measured_rows
 from flows.launch.user_code import check_user_code
-from flows.plan.advice import SearchResults, advise, idle_gpus, what_holds_it_back
-from flows.plan.fetching import fetch_configs
-from flows.plan.fixes import find_fixes, long_rows_to_leave_out, why_it_does_not_fit
+from flows.plan.estimates.fetching import fetch_configs
+from flows.plan.estimates.rehearsal import RehearsedStep, overflows, rehearse
+from flows.plan.estimates.timing import with_timing
 from flows.plan.hardware import hardware_for, plan_for
-from flows.plan.rehearsal import RehearsedStep, overflows, rehearse
 from flows.plan.render import as_json, as_mermaid, as_text
 from flows.plan.render_rehearsal import rehearsal_json, rehearsal_text
-from flows.plan.timing import with_timing
+from flows.plan.search.advice import SearchResults, advise, idle_gpus, what_holds_it_back
+from flows.plan.search.fixes import find_fixes, long_rows_to_leave_out, why_it_does_not_fit
 from flows.plan.types import Plan
 from stages.chat.loading import template_text
 

@@ -11,14 +11,14 @@ import psutil
 from conf.check import check_given_responses, check_ranges
 from conf.errors import Refusal
 from conf.schema import Config
-from flows.plan.apart import how_to_place_apart
-from flows.plan.compile import compile_plan
-from flows.plan.estimate import gib
-from flows.plan.footprint import GIB, USABLE_HOST_SHARE
+from flows.plan.compiler.apart import how_to_place_apart
+from flows.plan.compiler.compile import compile_plan
+from flows.plan.compiler.rounds import SharedSlots
+from flows.plan.estimates.estimate import gib
+from flows.plan.estimates.footprint import GIB, USABLE_HOST_SHARE
 from flows.plan.gpus import Gpus, find_gpus
-from flows.plan.rounds import SharedSlots
 from flows.plan.types import Hardware, Plan
-from stages.engines.sglang.interpreter import find_installs
+from stages.backends.sglang.interpreter import find_installs
 
 # Such a GPU is mostly there for the screen. A run that outgrows a larger one would take too long on a CPU.
 SMALL_GPU_BYTES = 5 * GIB

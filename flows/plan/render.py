@@ -7,8 +7,8 @@ from typing import Any
 
 from tabulate import tabulate
 
-from flows.plan.estimate import gib
-from flows.plan.nodes import slots_in_words
+from flows.plan.estimates.estimate import gib
+from flows.plan.estimates.nodes import slots_in_words
 from flows.plan.render_time import duration, time_json, time_rows
 from flows.plan.steps import Step
 from flows.plan.types import Peak, Placed, Plan, Rounds, Timing

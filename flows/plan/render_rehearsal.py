@@ -3,8 +3,8 @@
 from dataclasses import asdict
 from typing import Any
 
-from flows.plan.estimate import gib
-from flows.plan.rehearsal import RehearsedStep
+from flows.plan.estimates.estimate import gib
+from flows.plan.estimates.rehearsal import RehearsedStep
 from flows.plan.render import table
 
 

@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any, Literal
 
 from flows.plan.steps import EpisodeParts, Step
+from stages.backends.sglang.interpreter import Install
 from stages.engines.base import ModelSpec, Part
-from stages.engines.sglang.interpreter import Install
 from stages.stage import Binding
 
 Slot = tuple[str, int]  # a pool's name, and an index in it

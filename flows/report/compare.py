@@ -13,7 +13,7 @@ from tabulate import tabulate
 
 from conf.errors import Refusal
 from flows.analysis.times import KINDS_OF_TIME, episode_steps, of_the_others, step_name
-from flows.plan.nodes import slots_in_words
+from flows.plan.estimates.nodes import slots_in_words
 from flows.report.history import History
 
 OTHER = "other"  # what no rank's meter explains: the driver, moving data, and steps that are not stages

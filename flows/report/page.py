@@ -8,7 +8,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from conf.errors import Refusal
 from flows.analysis.times import episode_steps
-from flows.plan.nodes import slots_in_words
+from flows.plan.estimates.nodes import slots_in_words
 from flows.report.charts import charts
 from flows.report.heat_map import heat_map
 from flows.report.history import History

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from conf.schema import Config
 from conf.steering import STEPS_PER_EPISODE, assign
-from flows.plan.compile import stage_graphs
+from flows.plan.compiler.compile import stage_graphs
 from flows.plan.types import Graph, Plan
 from flows.store.changes import Change, config_at
 

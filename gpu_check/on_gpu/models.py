@@ -10,8 +10,8 @@ import transformers
 
 from conf.schema import Config, ModelConfig, RuntimeConfig
 from conf.schema.optimizer import LoraConfig, OptimizerConfig
+from stages.backends.create import create_engine
 from stages.engines.base import ModelSpec, RankContext
-from stages.engines.create import create_engine
 from stages.engines.kinds import Dtype, Kind
 from stages.model_files.folders import load_tokenizer
 

@@ -35,4 +35,4 @@ def join(port: int, rank: int, size: int) -> None:
     join_process_group("127.0.0.1", port, rank, size, "cuda", COLLECTIVE_TIMEOUT_S)
     # The slow imports happen now, so that they do not count against the first check's time.
     load_deepspeed()
-    import stages.engines.training.trainer  # noqa: F401
+    import stages.backends.training.trainer  # noqa: F401

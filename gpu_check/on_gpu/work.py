@@ -10,9 +10,9 @@ from torch import Tensor
 
 from conf.schema import SamplingConfig
 from gpu_check.on_gpu.models import shared_folder, wait_for_all_ranks
+from stages.backends.training.checkpoint import read_pieces, read_whole
 from stages.batch import Batch, Ragged
 from stages.engines.base import Outputs, StepResult
-from stages.engines.training.checkpoint import read_pieces, read_whole
 
 TEMPERATURE = 0.7
 NEW_TOKENS = 6

@@ -1,1 +1,1 @@
-"""The engines that hold models. `kinds.py` lists them, and `base.py` says what they can do."""
+"""These modules say what an engine is and can do. `stages.backends` has the implementations."""

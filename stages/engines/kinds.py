@@ -26,14 +26,16 @@ class EngineKind:
     in_server: bool = False
 
 
-# A new engine is a subclass of `Engine` and a row here. flows/plan/models.py gives each model its kind.
+# A new engine is a subclass of `Engine` and a row here. flows/plan/compiler/models.py gives each model its kind.
 KINDS: dict[Kind, EngineKind] = {
-    "trainer": EngineKind("stages.engines.training.trainer:Trainer", ("weights", "optimizer"), trains=True),
-    "frozen": EngineKind("stages.engines.forward.frozen:FrozenModel", ("weights",)),
-    "sampler": EngineKind("stages.engines.sampling.sampler:Sampler", ("weights", "kv_cache"), generates=True),
-    "sglang": EngineKind("stages.engines.sglang:SglangEngine", ("weights", "kv_cache"), generates=True, in_server=True),
+    "trainer": EngineKind("stages.backends.training.trainer:Trainer", ("weights", "optimizer"), trains=True),
+    "frozen": EngineKind("stages.backends.forward.frozen:FrozenModel", ("weights",)),
+    "sampler": EngineKind("stages.backends.sampling.sampler:Sampler", ("weights", "kv_cache"), generates=True),
+    "sglang": EngineKind(
+        "stages.backends.sglang:SglangEngine", ("weights", "kv_cache"), generates=True, in_server=True
+    ),
     "callable": EngineKind("stages.rewards.engine:CallableEngine", ()),
-    "judge": EngineKind("stages.engines.judge:JudgeModel", ("weights",)),
+    "judge": EngineKind("stages.backends.judge:JudgeModel", ("weights",)),
 }
 PARTS = {name: kind.parts for name, kind in KINDS.items()}
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from conf.schema import Config
+from stages.backends.forward.frozen import FrozenModel
+from stages.backends.forward.torch_engine import TorchEngine
 from stages.batch import Batch, Ragged
-from stages.engines.forward.frozen import FrozenModel
-from stages.engines.forward.torch_engine import TorchEngine
 from stages.model_files.metadata import positions
 from stages.models.micro_batches import rows_of
 

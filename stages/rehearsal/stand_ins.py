@@ -12,12 +12,12 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from stages.backends.forward.torch_engine import TorchEngine
+from stages.backends.sglang.adapters import Adapters
+from stages.backends.sglang.handoff import Handoff
 from stages.distributed.offload import OffloadBuffer
 from stages.distributed.transfer import Channel
 from stages.engines.base import Bucket, Engine, ModelSpec, RankContext
-from stages.engines.forward.torch_engine import TorchEngine
-from stages.engines.sglang.adapters import Adapters
-from stages.engines.sglang.handoff import Handoff
 from stages.internals.transformers import Layout, stored_shapes_of
 from stages.model_files.folders import config_at_hand, folder_at_hand
 from stages.model_files.metadata import is_classifier, scalar_classifier
@@ -111,19 +111,19 @@ def stand_ins(tally: Tally) -> Iterator[None]:
 
     replacements: list[Any] = [
         mock.patch("stages.models.loading.build_skeleton", build_skeleton),
-        mock.patch("stages.engines.sglang.handoff.build_skeleton", build_skeleton),
+        mock.patch("stages.backends.sglang.handoff.build_skeleton", build_skeleton),
         mock.patch.object(Layout, "read", read_in_host_memory),
         # With every value 0, the probe finds no difference between the fast paths and the plain one.
         mock.patch.object(Probe, "_final_logits", return_value=torch.tensor(RAW_LOGITS)),
         mock.patch.object(Probe, "_require_replay", nothing),
         # There is no tokenizer: a reward model is given ids, and the sampler stops at its first token, which is 0.
         mock.patch.object(TorchEngine, "chat", SimpleNamespace(stop_ids=[0])),
-        mock.patch("stages.engines.forward.frozen.scored_rows", lambda _, batch, *others: rows_of(batch)),
+        mock.patch("stages.backends.forward.frozen.scored_rows", lambda _, batch, *others: rows_of(batch)),
         mock.patch.object(OffloadBuffer, "_write", nothing),
         mock.patch.object(OffloadBuffer, "_read", nothing),
         mock.patch("stages.distributed.process_group.intercept_collectives", nothing),
         mock.patch("stages.distributed.groups.group_timeout", nothing),
-        mock.patch("stages.engines.sglang.handoff.ipc_handle", no_handle),
+        mock.patch("stages.backends.sglang.handoff.ipc_handle", no_handle),
         mock.patch("torch.cuda.ipc_collect", nothing),
     ]
     with ExitStack() as stack:

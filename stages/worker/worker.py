@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from conf.errors import Refusal
 from conf.schema import Config, SamplingConfig
 from conf.secrets import scrub
+from stages.backends.create import create_engine
 from stages.batch import Batch
 from stages.engines.base import (
     Adapted,
@@ -36,7 +37,6 @@ from stages.engines.base import (
     TurnRequest,
     drain,
 )
-from stages.engines.create import create_engine
 from stages.metrics.counters import Traffic
 from stages.metrics.peak_memory import PeakMemory
 from stages.metrics.profiler import profiled

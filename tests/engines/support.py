@@ -15,10 +15,10 @@ import torch.distributed as dist
 
 from conf.schema import AlgorithmConfig, Config, ModelConfig, RuntimeConfig, SamplingConfig
 from conf.schema.optimizer import LoraConfig, OptimizerConfig
+from stages.backends.create import create_engine
 from stages.batch import Batch, Ragged
 from stages.distributed.process_group import join_process_group, open_store
 from stages.engines.base import UNFINISHED, Generated, ModelSpec, RankContext
-from stages.engines.create import create_engine
 from stages.model_files.folders import load_tokenizer
 from stages.model_files.tensors import read_tensor
 

@@ -63,7 +63,8 @@ def test_the_checks_import_no_torch(tmp_path):
     code = f"""
 import sys
 from conf.schema import ModelConfig
-from stages.engines import base, create
+from stages.engines import base
+from stages.backends import create
 from stages.models import checks
 for path in ("random:reward", {str(save_model(tmp_path, head="score", num_labels=1))!r}):
     checks.check_model(base.ModelSpec("reward", ModelConfig(path=path), "frozen", "score"))

@@ -22,7 +22,7 @@ def test_no_other_file_reads_a_private_attribute():
     root = Path(stages.__file__).parent
     found = [
         f"{file.relative_to(root)}: {ast.unparse(node)}"
-        for package in ("engines", "models", "model_files", "distributed", "metrics")
+        for package in ("backends", "models", "model_files", "distributed", "metrics")
         for file in (root / package).rglob("*.py")
         for node in ast.walk(ast.parse(file.read_text()))
         if isinstance(node, ast.Attribute) and node.attr.startswith(("_", "ds_")) and not node.attr.endswith("__")

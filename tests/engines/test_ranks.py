@@ -12,12 +12,12 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from conf.schema import Config
+from stages.backends.sglang import SglangEngine
 from stages.batch import LazyRagged
 from stages.distributed import transfer, zero
 from stages.distributed.process_group import open_store
 from stages.distributed.transfer import Channel
 from stages.engines.base import EngineLost, Meter, RankContext, StaleWeights
-from stages.engines.sglang import SglangEngine
 from stages.worker.worker import Worker
 from tests.engines.support import (
     WorkerGroup,
@@ -287,8 +287,8 @@ def synced_by_ipc(calls_answered, **settings):
     server.folder.__truediv__().read_text.return_value = '""\n""\n'
     server.call.side_effect = [None] * calls_answered + [EngineLost("it has ended")] * 2
     with ExitStack() as patches:
-        patches.enter_context(mock.patch("stages.engines.sglang.engine.check_sglang"))
-        patches.enter_context(mock.patch("stages.engines.sglang.engine.Server", return_value=server))
+        patches.enter_context(mock.patch("stages.backends.sglang.engine.check_sglang"))
+        patches.enter_context(mock.patch("stages.backends.sglang.engine.Server", return_value=server))
         patches.enter_context(mock.patch("torch.cuda.ipc_collect"))
         offer = patches.enter_context(mock.patch("stages.internals.torch.reduce_tensor"))
         offer.return_value = None, [0] * 15

@@ -8,10 +8,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from conf.schema import SamplingConfig
+from stages.backends.sampling import kv_cache, shared_prompts
+from stages.backends.sampling.drawing import draw
 from stages.batch import Ragged
 from stages.engines.base import NotResident
-from stages.engines.sampling import kv_cache, shared_prompts
-from stages.engines.sampling.drawing import draw
 from stages.models import kernels
 from stages.models.logprobs import chosen_logprobs, plain_logprobs
 from tests.engines.support import assert_close, batch_of, in_instalments, make, sample, sample_batch, save_model, train

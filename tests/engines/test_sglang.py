@@ -19,9 +19,9 @@ import torch
 from conf.errors import Refusal
 from conf.schema import Config, ModelConfig, SamplingConfig
 from conf.schema.sglang import SglangConfig
+from stages.backends.sglang import SglangEngine, check_sglang, handoff, server
+from stages.backends.sglang.launch import server_environment, server_flags
 from stages.engines.base import EngineLost, ModelSpec, NotResident, RankContext, StaleWeights
-from stages.engines.sglang import SglangEngine, check_sglang, handoff, server
-from stages.engines.sglang.launch import server_environment, server_flags
 from stages.model_files.folders import model_folder
 from tests.engines.support import in_instalments, make
 from tests.stages.helpers import ragged, survivors
@@ -206,7 +206,7 @@ class TestOneServer:
 
         The real server refuses to flush while a request runs.
         """
-        monkeypatch.setattr("stages.engines.sglang.engine.FLUSH_WAIT_S", 0)
+        monkeypatch.setattr("stages.backends.sglang.engine.FLUSH_WAIT_S", 0)
         body = {"input_ids": [5], "sampling_params": {"max_new_tokens": 2000, "ignore_eos": True}, "stream": True}
         with engine.server._client.stream("POST", f"{engine.server.url}/generate", json=body) as running:
             lines = running.iter_lines()

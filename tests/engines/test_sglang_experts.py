@@ -13,12 +13,12 @@ from conf.errors import Refusal
 from conf.load import load_config
 from conf.schema import Config, ModelConfig
 from conf.schema.sglang import SglangConfig
-from flows.plan.compile import stage_graphs
-from flows.plan.models import resolve_models
+from flows.plan.compiler.compile import stage_graphs
+from flows.plan.compiler.models import resolve_models
 from flows.plan.types import Hardware
+from stages.backends.sglang import SglangEngine
+from stages.backends.sglang.handoff import loaded_with
 from stages.engines.base import ModelSpec, RankContext, StaleWeights
-from stages.engines.sglang import SglangEngine
-from stages.engines.sglang.handoff import loaded_with
 from stages.model_files.tensors import in_buckets
 from stages.models.capabilities import expert_modules
 from tests.engines.support import make, save_model, train
@@ -108,7 +108,7 @@ def test_projections_that_the_server_fuses_arrive_whatever_the_size_of_a_bucket(
     with closing(start_server(tmp_path, path, args=["--skip-server-warmup"], config=config)) as engine:
         engine.receive_weights(make("trainer", path).weight_buckets(), 1)
         assert engine.version == 1
-        monkeypatch.setattr("stages.engines.sglang.handoff.loaded_with", lambda name: name)
+        monkeypatch.setattr("stages.backends.sglang.handoff.loaded_with", lambda name: name)
         with pytest.raises(StaleWeights, match="fused_qkv_a_proj_with_mqa"):
             engine.receive_weights(make("trainer", path).weight_buckets(), 2)
 

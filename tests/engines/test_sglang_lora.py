@@ -14,8 +14,8 @@ from conf.schema.optimizer import LoraConfig
 from conf.schema.sglang import SglangConfig
 from flows.plan.hardware import plan_for
 from flows.plan.render import as_text
+from stages.backends.sglang import SglangEngine, adapters
 from stages.engines.base import ModelSpec, NotResident, RankContext, StaleWeights
-from stages.engines.sglang import SglangEngine, adapters
 from tests.engines.support import save_model
 from tests.engines.test_sglang import PYTHON, buckets, gap, generate, model, needs_sglang
 

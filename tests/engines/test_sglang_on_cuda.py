@@ -15,9 +15,9 @@ from conf.load import load_config
 from conf.schema import Config, ModelConfig
 from conf.schema.sglang import SglangConfig
 from flows.plan.hardware import plan_for
+from stages.backends.sglang import check_compilers, handoff, interpreter
+from stages.backends.sglang.launch import server_environment, server_flags
 from stages.engines.base import ModelSpec, RankContext
-from stages.engines.sglang import check_compilers, handoff, interpreter
-from stages.engines.sglang.launch import server_environment, server_flags
 from stages.metrics.peak_memory import PeakMemory
 from stages.model_files.folders import model_folder
 from tests.engines.test_sglang import PYTHON, needs_sglang

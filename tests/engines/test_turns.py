@@ -6,9 +6,9 @@ import torch
 import transformers
 
 from conf.schema import SamplingConfig
+from stages.backends.sampling.prefix_cache import PrefixCache
 from stages.batch import Ragged
 from stages.engines.base import TurnRequest
-from stages.engines.sampling.prefix_cache import PrefixCache
 from stages.model_files.folders import model_folder
 from tests.engines.support import assert_close, batch_of, first_gradients, make
 

@@ -18,10 +18,10 @@ NEEDED = {None: None, "sampling": Generator, "logprobs": Predictor, "values": Pr
 PROGRAM = """
 from stages import Batch, Context
 from stages.engines.base import Checkpointed, Generator, Predictor, Receiver, Scorer, Trainable
-from stages.engines.forward.frozen import FrozenModel
-from stages.engines.sampling.sampler import Sampler
-from stages.engines.sglang import SglangEngine
-from stages.engines.training.trainer import Trainer
+from stages.backends.forward.frozen import FrozenModel
+from stages.backends.sampling.sampler import Sampler
+from stages.backends.sglang import SglangEngine
+from stages.backends.training.trainer import Trainer
 from stages.rewards.engine import CallableEngine
 
 def stages(batch: Batch, bare: Context, generator: Context[Generator], predictor: Context[Predictor]) -> None:

@@ -34,7 +34,7 @@ def positions_left_on_the_host():
 
 
 def a_decoding_step_that_reads_a_position():
-    from stages.engines.sampling import kv_cache
+    from stages.backends.sampling import kv_cache
 
     visible = kv_cache.visible
 
@@ -54,7 +54,7 @@ def timing_that_probes_from_the_host():
 
 
 def a_sync_that_does_nothing():
-    from stages.engines.sampling.sampler import Sampler
+    from stages.backends.sampling.sampler import Sampler
 
     with mock.patch.object(Sampler, "receive_weights"):
         return _outcome(walk.walk, "bf16")

@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from conf.errors import Refusal
+from stages.backends.sglang.handoff import Handoff
 from stages.batch import Batch
-from stages.engines.sglang.handoff import Handoff
 from stages.model_files.metadata import read_json
 from stages.models.checks import check_architectures
 from tests.chat.support import PLAIN, say, tokenizer_for

@@ -9,10 +9,10 @@ import torch
 from conf.errors import Refusal
 from conf.load import load_config
 from conf.schema import SamplingConfig
-from flows.plan.compile import stage_graphs
+from flows.plan.compiler.compile import stage_graphs
 from flows.plan.types import Hardware
+from stages.backends.training.trainer import Trainer
 from stages.batch import Ragged
-from stages.engines.training.trainer import Trainer
 from stages.models.capabilities import expert_modules
 from stages.models.micro_batches import rows_of
 from stages.models.packing import Pack, Padded

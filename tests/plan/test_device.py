@@ -16,9 +16,9 @@ from flows.plan import gpus
 from flows.plan.hardware import embedded_hardware, plan_for
 from flows.plan.render import as_json, as_text
 from flows.store.directory import RunDirectory
+from stages.backends.sglang import interpreter
+from stages.backends.sglang.launch import server_flags
 from stages.engines.base import RankContext
-from stages.engines.sglang import interpreter
-from stages.engines.sglang.launch import server_flags
 from tests.support.in_process import resume, run, tiny
 from tests.support.planning import planned, printed
 from tests.support.processes import SGLANG_PYTHON

@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 from conf.load import load_config
-from flows.plan.fixes import find_fixes
-from flows.plan.footprint import GIB
+from flows.plan.estimates.footprint import GIB
+from flows.plan.estimates.timing import memory_of
 from flows.plan.hardware import plan_for
 from flows.plan.render import as_mermaid, as_text
-from flows.plan.timing import memory_of
+from flows.plan.search.fixes import find_fixes
 
 ONE_NODE = ["+experiment=llama70b", "cluster.num_nodes=1", "models.policy.num_gpu=8"]
 

@@ -2,11 +2,11 @@ import pytest
 
 from conf.errors import Refusal
 from conf.load import load_config
-from flows.plan.compile import stage_graphs
+from flows.plan.compiler.compile import stage_graphs
+from flows.plan.compiler.models import resolve_models
+from flows.plan.compiler.placement import place
+from flows.plan.estimates.nodes import assign_nodes
 from flows.plan.hardware import plan_for
-from flows.plan.models import resolve_models
-from flows.plan.nodes import assign_nodes
-from flows.plan.placement import place
 from flows.plan.types import Hardware, Pool
 
 SIX = ("policy", "reference", "reward", "value", "ppo_policy", "ppo_value")

@@ -10,8 +10,8 @@ import pytest
 from conf.catalog import shipped_configs
 from conf.errors import Refusal
 from conf.load import CONF_DIR, load_config
+from flows.plan.estimates.rehearsal import RehearsedStep, overflows, rehearse
 from flows.plan.hardware import plan_for
-from flows.plan.rehearsal import RehearsedStep, overflows, rehearse
 from flows.plan.render_rehearsal import rehearsal_text
 from stages.rehearsal.calls import Measurement
 from tests.engines.conftest import alone  # noqa: F401

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 from conf.errors import Refusal
 from conf.load import load_config
-from flows.plan.compile import compile_plan
+from flows.plan.compiler.compile import compile_plan
+from flows.plan.compiler.verify import UnsoundPlan, verify_rounds
 from flows.plan.hardware import plan_for
 from flows.plan.render import as_json, as_mermaid, as_text
-from flows.plan.verify import UnsoundPlan, verify_rounds
 from tests.plan.test_schedule import memory_of, random_configs, run_in_random_order
 from tests.support.rounds import AHEAD, REFILL, SMALL, WAYS
 

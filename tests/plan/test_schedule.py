@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from conf.load import load_config
 from conf.schema import Config, ModelConfig
 from conf.schema.workflow import StageConfig
-from flows.plan.compile import compile_plan
-from flows.plan.footprint import GIB
+from flows.plan.compiler.compile import compile_plan
+from flows.plan.compiler.verify import UnsoundPlan, verify
+from flows.plan.estimates.footprint import GIB
+from flows.plan.estimates.memory import Memory
+from flows.plan.estimates.shapes import find_shapes
 from flows.plan.hardware import plan_for
-from flows.plan.memory import Memory
-from flows.plan.shapes import find_shapes
 from flows.plan.types import Hardware
-from flows.plan.verify import UnsoundPlan, verify
 from stages import stage
 
 LLAMA = "meta-llama/Meta-Llama-3-8B"

@@ -15,12 +15,12 @@ from conf.load import load_config
 from conf.schema.setting import walk
 from flows.launch.checks import check_run
 from flows.launch.layout import chooser_for
-from flows.plan.changes import as_overrides
-from flows.plan.choosing import best_few
+from flows.plan.estimates.timing import with_timing
 from flows.plan.hardware import hardware_for, plan_for
-from flows.plan.layouts import is_searched
-from flows.plan.search import Search
-from flows.plan.timing import with_timing
+from flows.plan.search.branch_and_bound import Search
+from flows.plan.search.changes import as_overrides
+from flows.plan.search.choosing import best_few
+from flows.plan.search.layouts import is_searched
 from tests.support.planning import grpo, planned, printed
 
 SEARCH = "plan.search=true"

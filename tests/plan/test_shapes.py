@@ -10,8 +10,8 @@ import transformers
 from conf.catalog import shipped_configs
 from conf.schema import ModelConfig
 from conf.schema.optimizer import LoraConfig
-from flows.plan import shapes
-from flows.plan.shapes import find_shape, find_shapes
+from flows.plan.estimates import shapes
+from flows.plan.estimates.shapes import find_shape, find_shapes
 from stages.engines.base import ModelSpec
 from stages.models.skeleton import build_skeleton
 from tests.models.test_architectures import ARCHITECTURES, QUICK

@@ -7,11 +7,11 @@ import pytest
 from conf.catalog import shipped_configs
 from conf.errors import Refusal
 from conf.load import load_config
-from flows.plan.fitting import fit_factors
+from flows.plan.estimates.fitting import fit_factors
+from flows.plan.estimates.lengths import Lengths, expected_lengths
+from flows.plan.estimates.rates import GPUS, rates_for
+from flows.plan.estimates.timing import causes_by_step, memory_of, totals, with_timing
 from flows.plan.hardware import plan_for
-from flows.plan.lengths import Lengths, expected_lengths
-from flows.plan.rates import GPUS, rates_for
-from flows.plan.timing import causes_by_step, memory_of, totals, with_timing
 from tests.support.planning import planned, printed
 
 LLAMA = "+experiment=llama8b"

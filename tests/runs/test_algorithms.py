@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 from conf.errors import Refusal
 from conf.load import load_config
+from flows.plan.compiler.unused import idle_settings
 from flows.plan.hardware import plan_for
-from flows.plan.unused import idle_settings
 from flows.process.errors import RunFailed
 from flows.store.samples import read_samples
 from stages.model_files.folders import model_folder

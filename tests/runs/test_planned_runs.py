@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from conf.errors import Refusal
-from flows.plan.search import Search
+from flows.plan.search.branch_and_bound import Search
 from flows.store.continuity import stored_config
 from tests.support.in_process import Interrupted, resume, run, stop_at
 from tests.support.planning import planned

@@ -12,8 +12,8 @@ from conf.load import load_config
 from conf.schema import ModelConfig
 from conf.schema.optimizer import OptimizerConfig
 from stages import Batch, Context
+from stages.backends.create import create_engine
 from stages.engines.base import Generated, ModelSpec, RankContext, StepResult
-from stages.engines.create import create_engine
 from stages.model_files.folders import model_folder
 from stages.ops.registry import find_op
 from tests.stages.helpers import metric, named, ragged

@@ -54,7 +54,7 @@ def test_settings_that_cannot_learn_are_refused(workflow, overrides, cause):
 
 def test_the_driver_can_import_every_stage_without_torch():
     program = (
-        "import sys, stages.ops.registry, stages.rewards.engine, stages.engines.sglang; "
+        "import sys, stages.ops.registry, stages.rewards.engine, stages.backends.sglang; "
         "stages.ops.registry.built_in_ops(); "
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from conf.schema import Config
-from flows.plan.rounds import KEEP
+from flows.plan.compiler.rounds import KEEP
 from flows.process.errors import RunFailed
 from stages.batch import Batch
 from stages.ops.advantage import failed_rows, shaped_scores

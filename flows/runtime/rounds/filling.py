@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from conf.schema import Config
-from flows.plan.graph import TOKEN_VERSIONS
+from flows.plan.compiler.graph import TOKEN_VERSIONS
 from flows.plan.types import Graph, Rounds
 from flows.process.errors import RunFailed
 from flows.runtime.metrics import summed

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from flows.plan.graph import TOKEN_VERSIONS
+from flows.plan.compiler.graph import TOKEN_VERSIONS
 from flows.process.errors import RunFailed
 from stages.batch import Batch, Ragged
 from stages.engines.base import UNFINISHED

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from flows.plan.graph import with_producers
+from flows.plan.compiler.graph import with_producers
 from flows.plan.types import Graph
 from flows.runtime.checkpointing import StreamState
 from flows.runtime.extras import extras_column, extras_state

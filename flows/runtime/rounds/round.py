@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from flows.plan.rounds import part_of
+from flows.plan.compiler.rounds import part_of
 from flows.plan.steps import Step
 from flows.plan.types import Graph, Rounds
 from flows.runtime.experience import Experience

@@ -1,0 +1,84 @@
+"""config -> graph -> placement -> memory -> schedule -> Plan."""
+
+from conf.check import check_batch_sizes
+from conf.errors import Refusal
+from conf.schema import Config
+from flows.plan.compiler.binding import bind_stages
+from flows.plan.compiler.graph import TOKEN_VERSIONS, build_graph, leading_to
+from flows.plan.compiler.models import resolve_models, sampler_differs
+from flows.plan.compiler.parts import divide_after_a_round, divide_episode
+from flows.plan.compiler.placement import place
+from flows.plan.compiler.residency import sequence_phases
+from flows.plan.compiler.rounds import plan_rounds, rollout_first, with_correction
+from flows.plan.compiler.schedule import schedule
+from flows.plan.compiler.turns import require_turns
+from flows.plan.compiler.verify import verify, verify_rounds
+from flows.plan.compiler.work import Work, list_work
+from flows.plan.estimates.estimate import estimate
+from flows.plan.estimates.memory import Memory
+from flows.plan.estimates.shapes import find_shapes
+from flows.plan.types import Graph, Hardware, Plan, Rounds
+from stages.ops.registry import find_op
+
+
+def compile_plan(config: Config, hardware: Hardware) -> Plan:
+    graphs = stage_graphs(config, hardware)
+    stages = [node.stage for graph in graphs.values() for node in graph.values()]
+    placement = place(resolve_models(stages, config, hardware), config)
+    if rounds := plan_rounds(graphs["train"], placement, config):
+        graphs["train"] = rollout_first(graphs["train"], rounds)
+    shapes = find_shapes(placed.spec for placed in placement.models.values())
+    memory = Memory(placement, shapes, config, hardware)
+    works = list_work(graphs, placement, config)
+    sequences, at_rest, round_steps = sequence_phases(works, memory, config, len(rounds.stages) if rounds else 0)
+    phases, peaks = {}, {}
+    for phase, sequence in sequences.items():
+        graph, before = graphs.get(phase, {}), frozenset() if phase == "start" else at_rest
+        cuts = _cuts(sequence, rounds, round_steps) if rounds and phase == "train" else []
+        phases[phase] = schedule(sequence, before, memory, graph, config, cuts)
+        peaks[phase] = verify(phases[phase], graph, memory, before, at_rest)
+    totals = estimate(phases, peaks, memory, config, hardware)
+    if rounds:
+        parts = divide_after_a_round(phases["train"], round_steps)
+        verify_rounds(parts, rounds, graphs["train"], memory, at_rest)
+    else:
+        parts = divide_episode(phases["train"], graphs["train"], placement)
+    return Plan(config.workflow.name, hardware, placement, graphs, phases, parts, at_rest, totals, rounds)
+
+
+def stage_graphs(config: Config, hardware: Hardware) -> dict[str, Graph]:
+    workflow, differs = config.workflow, sampler_differs(config, hardware)
+    stages = bind_stages(workflow.stages, config, differs)
+    if config.samples_in_rounds:
+        stages = bind_stages(with_correction(workflow.stages, stages), config, differs)
+    given = (TOKEN_VERSIONS,) if config.sampling.tokens_per_round else ()
+    train = build_graph(stages, workflow.data, workflow.sync, given)
+    held_out = build_graph(bind_stages(workflow.eval, config, differs), workflow.data, workflow.sync)
+    if not train and not held_out:
+        raise Refusal(
+            f"The workflow '{workflow.name}' has no stages. Its file starts with `# @package _global_` and has "
+            "them under `workflow: stages:`."
+        )
+    for name, node in held_out.items():
+        if node.stage.trains:
+            raise Refusal(f"Stage '{name}' updates a model, so it cannot be part of the evaluation.")
+    require_turns({node.stage.op for node in (train or held_out).values()}, config)
+    if train:
+        check_batch_sizes(config)
+    for node in (*train.values(), *held_out.values()):
+        if check := find_op(node.stage.op).check:
+            check(config)
+    held_out = held_out or leading_to(train, "score")
+    readers = [name for name, node in held_out.items() if set(given) & set(node.stage.reads.values())]
+    if readers and (config.runtime.eval_data_path or config.runtime.eval_sets):
+        raise Refusal(
+            f"Stage '{readers[0]}' reads '{TOKEN_VERSIONS}', which an evaluation lacks: it samples whole responses. "
+            "Give the evaluation stages of its own, in workflow.eval."
+        )
+    return {"train": train, "eval": held_out}
+
+
+def _cuts(sequence: list[Work], rounds: Rounds, round_steps: int) -> list[int]:
+    """Where the rows change: after a round, and around a generation that leaves some of them unfinished."""
+    generation = next(index for index, work in enumerate(sequence) if work.step.id == rounds.generation)
+    return [round_steps, generation, generation + 1] if rounds.tokens_per_round else [round_steps]

@@ -1,0 +1,258 @@
+"""What a user has set that can have no effect on this plan."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from conf.given import default_values, given_settings, typed_settings
+from conf.schema import AlgorithmConfig, Config
+from conf.schema.rollout import PROMPT_OF_THE_ENVIRONMENT
+from conf.schema.setting import walk
+from flows.plan.compiler.rounds import KEEP
+from flows.plan.types import Plan
+from stages.engines.base import ModelSpec
+
+POLICY_GRADIENTS = ("gae", "discounted_returns", "group_advantage", "leave_one_out")
+# For each group of settings, the built-in ops that read them.
+READERS: dict[tuple[str, ...], tuple[str, ...]] = {
+    ("score_clip", "kl_coef", "kl_in", "kl_target", "kl_horizon"): POLICY_GRADIENTS,
+    ("drop_truncated", "truncation_penalty", "overlong_buffer", "overlong_penalty"): (*POLICY_GRADIENTS, "pick_pairs"),
+    ("gamma", "whiten_advantages"): ("gae", "discounted_returns", "teacher_advantage"),
+    ("gae_lambda",): ("gae",),
+    ("advantage_scale",): ("group_advantage",),
+    ("drop_uniform_groups",): ("group_advantage", "leave_one_out"),
+    ("clip_ratio", "clip_ratio_high", "ratio", "entropy_coef"): ("ppo_policy_update",),
+    ("kl_times_ratio", "importance_cap", "importance_level", "importance_mask"): ("ppo_policy_update",),
+    ("cispo_cap", "critic_warmup_episodes"): ("ppo_policy_update",),
+    ("loss", "loss_args"): ("ppo_policy_update", "sft_update", "dpo_update", "reward_update"),
+    ("loss_normalization",): ("ppo_policy_update", "ppo_value_update", "sft_update"),
+    ("value_clip",): ("ppo_value_update",),
+    ("dpo_beta", "dpo_loss"): ("dpo_update", "implicit_reward"),
+    ("label_smoothing",): ("dpo_update", "reward_update"),
+    ("center_scores_coef",): ("reward_update",),
+    ("pass_score",): ("pass_at_k",),
+    ("temperature", "top_p", "top_k", "ignore_eos", "eval_temperature", "stop"): ("generate", "converse"),
+}
+OF_NETWORKS = (
+    *("path", "label", "engine", "dtype", "zero_stage", "tensor_model_parallel_size", "gradient_checkpointing"),
+    *("generation_batch_size", "sync_frequency", "optimizer", "lora", "sglang"),
+    *("sequence_parallel_size", "expert_model_parallel_size", "mlp_tile_tokens", "router_loss_coef"),
+)
+OF_TRAINING = (
+    *("num_episode", "sample_per_episode", "num_training_epoch", "train_global_batch_size", "train_micro_batch_size"),
+    *("save_episode_interval", "save_minutes", "keep_checkpoints", "keep_best", "export_best"),
+    *("eval_episode_interval", "eval_at_start"),
+)
+OF_EVALUATIONS = (
+    *("data.eval_limit", "sampling.eval_temperature"),
+    *("runtime.eval_episode_interval", "runtime.eval_at_start"),
+)
+OF_PAIRS = ("data.chosen_key", "data.rejected_key", "data.pair_by", "data.prefer")
+# These are on by default, and 0 or false switches them off.
+SWITCHES = ("runtime.eval_episode_interval", "runtime.eval_at_start", "runtime.keep_best")
+OF_THE_FILES = ("path", "revision", "trust_remote_code")  # which hold for all models with one `path`
+
+
+class Idle(NamedTuple):
+    """Settings that nothing reads, by their keys or sections."""
+
+    reason: str
+    prefixes: Sequence[str]
+    only_here: bool = False  # whether another machine would read them
+
+
+@dataclass
+class IdleSettings:
+    """Sentences that name the settings with no effect."""
+
+    refused: list[str] = field(default_factory=list)  # the user typed them
+    spared: list[str] = field(default_factory=list)  # a file brought them, or they are idle only on this machine
+
+
+def idle_settings(config: Config, plan: Plan, settled: set[str]) -> IdleSettings:
+    """Name each setting of the user's that has no effect, but for those in `settled`."""
+    typed = set(typed_settings(config)) - settled
+    left, found = _requests(config, plan, given_settings(config) - settled), IdleSettings()
+    of_models = [idle for name, placed in plan.models.items() for idle in _idle_for(name, placed.spec)]
+    groups = [*_models_left_out(config, plan), *of_models, *_idle_workflow_settings(config, plan)]
+    for idle in sorted(groups, key=lambda idle: idle.only_here):
+        keys = [key for key in left if any(f"{key}.".startswith(f"{prefix}.") for prefix in idle.prefixes)]
+        left = [key for key in left if key not in keys]
+        refused = [key for key in keys if key in typed and not idle.only_here]
+        for sentences, named in ((found.refused, refused), (found.spared, [] if refused else keys)):
+            if named:
+                sentences.append(f"{', '.join(named)} {'has' if len(named) == 1 else 'have'} no effect: {idle.reason}.")
+    for stage, sentence in _idle_filters(config, plan):
+        (found.refused if f"workflow.stages.{stage}.op" in typed else found.spared).append(sentence)
+    return found
+
+
+def _requests(config: Config, plan: Plan, given: set[str]) -> list[str]:
+    """Return those of the `given` keys that ask for something, and that no model or stage in use follows."""
+    defaults = default_values(config)
+    paths = {config.models[name].path for name in plan.models if plan.models[name].slots}
+    followed = set(config.workflow.links.values()) - {"algorithm.rewards"}
+    for name, model in config.models.items():
+        if name not in plan.models and model.path in paths:
+            followed |= {f"models.{name}.{setting}" for setting in OF_THE_FILES}
+
+    def asks_for_nothing(key: str, value: object) -> bool:
+        is_off = not value and (key in SWITCHES or value == defaults.get(key))
+        return value is None or is_off
+
+    return [key for key, value, _ in walk(config) if key in given - followed and not asks_for_nothing(key, value)]
+
+
+def _models_left_out(config: Config, plan: Plan) -> Iterator[Idle]:
+    for name, model in config.models.items():
+        if name not in plan.models:
+            hint = f". To count it in the reward, add +algorithm.rewards.{name}=WEIGHT" if model.is_callable else ""
+            yield Idle(f"no stage runs on the model '{name}'{hint}", [f"models.{name}"])
+
+
+def _idle_filters(config: Config, plan: Plan) -> Iterator[tuple[str, str]]:
+    stages = [node.stage for node in plan.graphs["train"].values()]
+    if not config.runtime.refill and not any(KEEP in stage.reads.values() for stage in stages):
+        for name in (stage.name for stage in stages if KEEP in stage.writes.values()):
+            yield name, f"The column '{KEEP}' of stage '{name}' drops nothing without runtime.refill=true."
+
+
+def _idle_for(name: str, spec: ModelSpec) -> Iterator[Idle]:
+    def idle(reason: str, *own: str, only_here: bool = False) -> Idle:
+        return Idle(f"'{name}' {reason}", [f"models.{name}.{setting}" for setting in own], only_here)
+
+    settings = spec.settings
+    if spec.is_callable:
+        yield idle("is a function or service", *OF_NETWORKS, *(["num_gpu"] if settings.num_gpu else []))
+        if settings.function:
+            yield idle("is a function", "url", "call.retries", "call.headers_from_env")
+        else:
+            yield idle("is a service", "call.style", "call.columns", "call.batch_size")
+        return
+    yield idle("is neither a function nor a service", "call", "num_cpu")
+    by_the_machine = settings.engine == "auto"
+    if not spec.generates:
+        yield idle("does not generate", "engine", "sglang")
+    elif spec.in_server:
+        reason = "runs on SGLang, which takes a whole episode at once"
+        yield idle(reason, "generation_batch_size", "mlp_tile_tokens", only_here=by_the_machine)
+    else:
+        yield idle("does not run on SGLang here", "sglang", only_here=True)
+    if not spec.source:
+        yield idle("takes no weights from a trainer", "sync_frequency")
+    if spec.kind == "judge":
+        yield idle("judges with a model of the run", "judge.api_key_env")
+    if spec.gets_tokens or spec.kind == "judge":
+        yield idle("is not a frozen classifier", "label")
+    if not spec.trains:
+        yield idle("is not trained in this workflow", "optimizer", "lora", "gradient_checkpointing", "router_loss_coef")
+        if settings.zero_stage and not spec.zero_stage:
+            yield idle("is not trained, and only stage 3 shards a frozen model", "zero_stage")
+    if not settings.lora.rank:
+        yield idle("has lora.rank=0", "lora")
+    if settings.optimizer.schedule == "constant":
+        yield idle("has optimizer.schedule=constant", "optimizer.decay_steps", "optimizer.min_lr")
+
+
+def _idle_workflow_settings(config: Config, plan: Plan) -> Iterator[Idle]:
+    workflow, runtime, named = config.workflow, config.runtime, f"the workflow '{plan.workflow}'"
+    stages = [*workflow.stages.values(), *workflow.eval.values()]
+    if not any(stage.sum_of == config.algorithm.rewards and stage.when for stage in stages):
+        yield Idle("no stage of this workflow has it as its `sum_of`", ["algorithm.rewards"])
+    if not plan.trains:
+        yield Idle(f"{named} does not train", [*(f"runtime.{name}" for name in OF_TRAINING), "workflow.best"])
+        if not (runtime.eval_data_path or runtime.eval_sets):
+            yield Idle("runtime.data_path is evaluated, and data.limit holds for that", ["data.eval_limit"])
+        elif runtime.data_path != PROMPT_OF_THE_ENVIRONMENT:
+            yield Idle("only the held-out data is evaluated", ["runtime.data_path", "data.limit", "data.mix"])
+    elif not plan.graphs["eval"]:
+        yield Idle(f"{named} has no evaluation", ["runtime.eval_data_path"])
+    elif not (runtime.eval_data_path or runtime.eval_sets):
+        is_switched_off = "runtime.eval_data_path" in config.typed
+        keys = [] if is_switched_off else list(OF_EVALUATIONS)
+        if workflow.best.removeprefix("-").startswith("eval_"):
+            keys += ["workflow.best"] if is_switched_off else ["workflow.best", "runtime.keep_best"]
+        yield Idle("there is no runtime.eval_data_path", keys)
+    if workflow.data != "pairs":
+        yield Idle(f"{named} reads no pairs", OF_PAIRS)
+    if workflow.data == "prompts":
+        yield Idle(f"{named} samples its own responses", ["data.response_key"])
+    if workflow.data != "completions":
+        yield Idle(f"{named} reads no dialogues to imitate", ["data.train_on"])
+    if not workflow.sync:
+        yield Idle(f"{named} syncs no weights", ["runtime.weight_sync"])
+    if not config.plan.search:
+        yield Idle("plan.search is false", ["plan.keep"])
+    if plan.hardware.device != "cuda":
+        yield Idle("the slots are CPUs", ["cluster.gpu"], only_here=True)
+    yield from _idle_rollout_settings(config, plan)
+    ops = {node.stage.op for graph in plan.graphs.values() for node in graph.values()}
+    if not any(":" in op for op in ops):  # a user's own op may read any setting
+        yield from _unread(config, plan, ops)
+        yield from _displaced(config.algorithm, plan)
+
+
+def _idle_rollout_settings(config: Config, plan: Plan) -> Iterator[Idle]:
+    if not config.rollout.is_multi_turn:
+        yield Idle("the rollouts have no tools, environment or agent", ["rollout"])
+    if not config.rollout.environment:
+        yield Idle("rollout.environment is not set", ["rollout.environment_args", "rollout.environment_style"])
+    if config.rollout.agent:
+        yield Idle("an agent runs its own tools", ["rollout.max_result_chars"])
+    else:
+        yield Idle("rollout.agent is not set", ["rollout.host", "rollout.limit_reward"])
+    if not any(node.stage.needs == "sampling" for node in plan.graphs["train"].values()):
+        keys = ["runtime.max_staleness", "runtime.refill", "sampling.tokens_per_round"]
+        yield Idle(f"the workflow '{plan.workflow}' trains on nothing that it samples", keys)
+    if not (plan.rounds and (plan.rounds.drops or plan.rounds.tokens_per_round)):
+        yield Idle(
+            "without runtime.refill or sampling.tokens_per_round an episode has one round", ["runtime.max_rounds"]
+        )
+    if (config.sampling.tokens_per_round or 0) >= config.sampling.max_new_tokens:
+        yield Idle("no response is longer (sampling.max_new_tokens)", ["sampling.tokens_per_round"])
+
+
+def _unread(config: Config, plan: Plan, ops: set[str]) -> Iterator[Idle]:
+    idle = [name for names, readers in READERS.items() if not ops.intersection(readers) for name in names]
+    if plan.rounds and "tied" in plan.rounds.drops:
+        idle = [name for name in idle if name != "drop_uniform_groups"]
+    if not any(stage.when == "sampler_differs" for stage in config.workflow.stages.values()) and not plan.rounds:
+        idle.append("recompute_logprobs")
+    keys = [f"{section}.{name}" for section in ("algorithm", "sampling") for name in idle]
+    yield Idle(f"no stage of the workflow '{plan.workflow}' reads that", keys)
+    limits_rows = config.data.max_tokens == (config.data.max_prompt_tokens or 0) + config.sampling.max_new_tokens
+    if not (ops & {"generate", "converse"} or limits_rows or config.algorithm.loss_normalization == "constant"):
+        yield Idle("nothing is sampled, and data.max_tokens limits given responses", ["sampling.max_new_tokens"])
+
+
+def _displaced(algorithm: AlgorithmConfig, plan: Plan) -> Iterator[Idle]:
+    """Yield the settings of `algorithm` that another setting switches off."""
+
+    def idle(reason: str, *names: str, only_here: bool = False) -> Idle:
+        return Idle(reason, [f"algorithm.{name}" for name in names], only_here)
+
+    if algorithm.loss != "cispo":
+        yield idle("algorithm.loss is not cispo", "cispo_cap")
+    if algorithm.loss != "default":
+        yield idle(
+            "algorithm.loss replaces the loss that reads that", "clip_ratio", "clip_ratio_high", "label_smoothing"
+        )
+    if algorithm.dpo_loss == "ipo":
+        yield idle("algorithm.dpo_loss is ipo", "label_smoothing")
+    if algorithm.importance_mask:
+        yield idle("algorithm.importance_mask takes its place", "importance_cap")
+    written = {column for node in plan.graphs["train"].values() for column in node.stage.writes.values()}
+    if algorithm.kl_coef and not any("ref_logprobs" in node.stage.reads for node in plan.graphs["train"].values()):
+        yield idle("no stage gets a reference's `ref_logprobs`", "kl_coef", "kl_in", "kl_target")
+    if "old_logprobs" not in written:
+        reason = "no stage recomputes log-probabilities (see algorithm.recompute_logprobs), so every weight is 1"
+        by_the_machine = algorithm.recompute_logprobs == "auto"
+        yield idle(reason, "importance_level", "importance_mask", "importance_cap", only_here=by_the_machine)
+    if not algorithm.overlong_buffer:
+        yield idle("algorithm.overlong_buffer is 0", "overlong_penalty")
+    if not algorithm.kl_coef:
+        yield idle("algorithm.kl_coef is 0", "kl_in", "kl_times_ratio")
+    if algorithm.kl_in != "loss":
+        yield idle("algorithm.kl_in is not loss", "kl_times_ratio")
+    if algorithm.kl_target is None:
+        yield idle("algorithm.kl_target is not set", "kl_horizon")

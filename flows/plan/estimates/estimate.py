@@ -1,0 +1,116 @@
+"""Holds a schedule's peaks, host memory and slots against the hardware."""
+
+from collections.abc import Iterator
+
+from conf.errors import Refusal
+from conf.schema import Config
+from flows.plan.estimates.footprint import GIB, SNAPSHOT_BYTES, USABLE_HOST_SHARE
+from flows.plan.estimates.host import host_bytes_by_use
+from flows.plan.estimates.lengths import room_in_words
+from flows.plan.estimates.memory import Memory
+from flows.plan.estimates.nodes import assign_nodes
+from flows.plan.steps import Step, TransferStep
+from flows.plan.types import Estimate, Hardware, Peak
+from stages.engines.kinds import offloads_to_host
+
+
+def estimate(
+    phases: dict[str, tuple[Step, ...]],
+    peaks: dict[str, dict[str, Peak]],
+    memory: Memory,
+    config: Config,
+    hardware: Hardware,
+) -> Estimate:
+    shortfalls = []
+    try:
+        node_of = assign_nodes(
+            memory.placement.pools, hardware.nodes or (memory.placement.total_gpus,), hardware.device
+        )
+    except Refusal as refusal:
+        shortfalls.append(str(refusal))
+        node_of = {}
+    offloaded = {
+        (step.model, part)
+        for steps in phases.values()
+        for step in steps
+        if isinstance(step, TransferStep)
+        for part in step.parts
+        if part == "optimizer" or (part == "weights" and not memory.placement.models[step.model].spec.discards_weights)
+    }
+    offloaded_bytes = {slot: memory.level(slot, offloaded) - memory.level(slot, ()) for slot in node_of}
+    to_host = offloads_to_host(config, hardware.device)
+    host = host_bytes_by_use(node_of, offloaded_bytes if to_host else {}, phases["eval"], memory, hardware)
+    shortfalls += _server_shortfalls(memory)
+    shortfalls += _slot_shortfall(phases, peaks, hardware)
+    shortfalls += _host_shortfall(host, hardware)
+    unknown = [f"the shape of {name}" for name in memory.unknown]
+    if hardware.slot_bytes is None:
+        unknown.append("cluster.gpu_memory_gb")
+    checkpoint = sum(footprint.trained for footprint in memory.footprints.values()) * SNAPSHOT_BYTES
+    return Estimate(
+        peaks={} if memory.unknown else peaks,
+        models={
+            name: {
+                "parameters": footprint.parameters,
+                "active_parameters": footprint.shape.active_parameters,
+                "trained_parameters": footprint.trained,
+                "gradients": footprint.gradients,
+                **{part: getattr(footprint, part) for part in footprint.spec.parts},
+            }
+            for name, footprint in memory.footprints.items()
+        },
+        host=host,
+        disk={
+            "checkpoint": checkpoint,
+            # The one being written stands beside those that are kept.
+            "checkpoints_kept": checkpoint * (config.runtime.keep_checkpoints + config.runtime.keep_best + 1),
+            "offload": 0.0 if to_host else sum(offloaded_bytes.values()),
+        },
+        shortfalls=tuple(shortfalls),
+        unknown=tuple(unknown),
+        lengths=room_in_words(config),
+    )
+
+
+def gib(size: float) -> str:
+    return f"{size / GIB:,.1f} GiB" if size >= GIB / 2 else f"{size / 2**20:,.1f} MiB"
+
+
+def _server_shortfalls(memory: Memory) -> Iterator[str]:
+    for name, footprint in memory.footprints.items():
+        least = footprint.least_memory_fraction(footprint.spec.tp_size)
+        if least and least > footprint.server.memory_fraction:
+            yield (
+                f"SGLang cannot start '{name}': {gib(footprint.weights)} of weights and the cache of one sample take "
+                f"{least:.2f} of a GPU's free memory, and models.{name}.sglang.memory_fraction gives it "
+                f"{footprint.server.memory_fraction:g}. A larger models.{name}.tensor_model_parallel_size splits them."
+            )
+
+
+def _slot_shortfall(
+    phases: dict[str, tuple[Step, ...]], peaks: dict[str, dict[str, Peak]], hardware: Hardware
+) -> Iterator[str]:
+    steps = [(peaks[phase][step.id], step) for phase in phases for step in phases[phase] if step.id in peaks[phase]]
+    if not steps or hardware.slot_bytes is None:
+        return
+    peak, step = max(steps, key=lambda pair: pair[0].total)
+    if peak.total > hardware.slot_bytes:
+        held = ", ".join(
+            f"{name} {gib(size)}" for name, size in sorted(peak.held.items(), key=lambda item: -item[1]) if size
+        )
+        yield (
+            f"Step '{step.label}' needs {gib(peak.total)} on slot {peak.slot[1]} of pool '{peak.slot[0]}', which has "
+            f"{gib(hardware.slot_bytes)}: {gib(peak.total - hardware.slot_bytes)} short ({held})."
+        )
+
+
+def _host_shortfall(host: list[dict[str, float]], hardware: Hardware) -> Iterator[str]:
+    totals = [sum(node.values()) for node in host]
+    usable = USABLE_HOST_SHARE * (hardware.host_bytes or 0)
+    if hardware.host_bytes and totals and max(totals) > usable:
+        node = totals.index(max(totals))
+        held = ", ".join(f"{name.replace('_', ' ')} {gib(size)}" for name, size in host[node].items() if size)
+        yield (
+            f"Node {node} needs {gib(totals[node])} of host memory and has {gib(hardware.host_bytes)}, of which Ray "
+            f"lets workers fill {USABLE_HOST_SHARE:.0%}: {gib(totals[node] - usable)} short ({held})."
+        )

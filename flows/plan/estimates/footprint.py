@@ -1,0 +1,317 @@
+"""The bytes that one model keeps on each of its slots, and what its steps add while they run."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from conf.schema import Config
+from flows.plan.types import Hardware, Placed
+from stages.backends.sglang.sizes import ServerSizes, server_sizes
+from stages.distributed.zero_sizes import MAX_LIVE_PARAMETERS, bucket_elements
+from stages.engines.base import ModelSpec, Part
+from stages.engines.kinds import DTYPE_BYTES
+from stages.models.micro_batches import LOGIT_CHUNK, LOGITS_KEPT
+from stages.models.shape import Shape
+
+GIB = 2**30
+ADAM_BYTES = 8  # two fp32 moments
+# What the optimizer's step adds for each element of its share, by dtype and ZeRO stage. It flattens the gradients,
+# and copies those in bf16 again to fp32. In bf16, stage 2 has them flat and in fp32 already.
+STEP_BYTES = {"fp32": {1: 4, 2: 4}, "bf16": {1: 6, 2: 2}}
+EXPERT_STATE_BYTES = 16  # under expert parallelism: the fp32 gradient, weights and both moments
+SNAPSHOT_BYTES = 12  # fp32 weights and both moments
+SMALL_TENSORS = {"cuda": 4 * 2**20, "cpu": 0}  # beside a model's weights: its buffers, and the allocator's rounding
+PROBE_LOGITS = 256  # bytes for each token of the vocabulary, which the probe's logits take at load
+USABLE_HOST_SHARE = 0.95  # of a node's memory: beyond it, Ray kills workers
+SGLANG_WORKING_SHARE = 0.1
+SGLANG_PROCESSES = 2  # its server is a process beside the actor, and keeps as much again in CUDA graphs
+PROCESS_BYTES = {"cuda": 2.0 * GIB, "cpu": 0.5 * GIB}  # CUDA's context and NCCL's buffers; on a CPU, the imports
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """One model, on one of its slots."""
+
+    placed: Placed
+    shape: Shape
+    config: Config
+    hardware: Hardware
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.placed.spec
+
+    @property
+    def width(self) -> int:
+        return DTYPE_BYTES[self.spec.dtype]
+
+    @cached_property
+    def adapters(self) -> int:
+        return self.shape.adapter_parameters(self.spec.lora_rank, self.spec.settings.lora.targets)
+
+    @property
+    def parameters(self) -> int:
+        return self.shape.parameters
+
+    @cached_property
+    def trained(self) -> int:
+        if not self.spec.trains:
+            return 0
+        if self.adapters:
+            return self.adapters + (0 if self.spec.head == "lm" else self.shape.head_parameters)
+        return self.parameters - self.shape.untrained_parameters
+
+    @cached_property
+    def split_experts(self) -> int:
+        """The parameters that expert parallelism keeps outside DeepSpeed."""
+        return self.shape.expert_parameters if self.spec.on_torch and self.spec.ep_size > 1 else 0
+
+    @cached_property
+    def weights(self) -> float:
+        dense = self._share(self.parameters + self.adapters - self.split_experts, from_stage=3)
+        return (dense + self.split_experts / self.spec.ep_size) * self.width
+
+    @cached_property
+    def gradients(self) -> float:
+        return self._share(self._trained_by_zero, from_stage=2) * (4 if self.spec.zero_stage >= 2 else self.width)
+
+    @cached_property
+    def optimizer(self) -> float:
+        """Wherever it lives: with `optimizer.offload` that is host memory. In fp32, stages 0 and 3 step in place."""
+        in_place = self.width == 4 and self.spec.zero_stage in (0, 3)
+        dense = self._share(self._trained_by_zero, from_stage=1) * (ADAM_BYTES + (0 if in_place else 4))
+        return dense + (self.trained - self._trained_by_zero) * EXPERT_STATE_BYTES / self.placed.ranks
+
+    @cached_property
+    def kv_cache(self) -> float:
+        spec, per_sample = self.spec, self.cache_bytes(self.sample_tokens, self.spec.tp_size)
+        if spec.in_server and self.hardware.device == "cuda" and self.hardware.slot_bytes:
+            room = self.server.memory_fraction * self._free_for_server - self.weights
+            states = (self.server.requests - 1) * self.cache_bytes(0, spec.tp_size)
+            return max(min(room, self.cache_bytes(self.server.tokens, spec.tp_size) + states), per_sample)
+        keeps_turns = self.config.rollout.is_multi_turn and self.packed and not spec.in_server  # as many tokens again
+        return self._rows(self.inference_rows) * per_sample * (2 if keeps_turns else 1)
+
+    def cache_bytes(self, tokens: float, tp_size: int) -> float:
+        """Of one row, on one rank. Only transformers' own cache is sure to drop what has left a window."""
+        in_server, total = self.spec.in_server, 0.0
+        drops = not (in_server or self.packed)
+        # Where there are fewer key-value heads than ranks, each rank has a whole one. A latent has no heads.
+        splits = min(tp_size, self.shape.kv_heads or 1)
+        for layer, count in self.shape.distinct_layers:
+            is_latent = layer.latent_width and (in_server or not self.packed)
+            per_token = layer.latent_width if is_latent else layer.kv_width / splits
+            length = layer.attended(tokens) if drops else tokens
+            total += count * (length * per_token * self.width + 4 * layer.state / tp_size)
+        return total
+
+    @property
+    def server(self) -> ServerSizes:
+        return server_sizes(self.spec, self.config, self.replicas)
+
+    def least_memory_fraction(self, tp_size: int) -> float:
+        """What SGLang needs for its weights and one sample's cache."""
+        if not self.spec.in_server or self.hardware.device != "cuda" or not self.hardware.slot_bytes:
+            return 0.0
+        least = self.parameters * self.width / tp_size + self.cache_bytes(self.sample_tokens, tp_size)
+        return least / self._free_for_server
+
+    def part(self, part: Part) -> float:
+        if part == "weights":
+            return self.weights + SMALL_TENSORS[self.hardware.device]
+        if part == "kv_cache":
+            return self.kv_cache
+        if self.spec.settings.optimizer.offload:
+            return 0.0
+        if self.spec.zero_stage < 3:
+            return self.optimizer
+        # ZeRO-3 keeps its gradients and the bucket that reduces them between steps. They leave with the optimizer.
+        return self.optimizer + self.gradients + min(self._zero_bucket, self._trained_by_zero) * self.width
+
+    def computing(self, trains: bool) -> dict[str, float]:
+        """What a stage needs beyond the resident parts."""
+        spec, shape, device = self.spec, self.shape, self.hardware.device
+        if spec.in_server:  # it sizes its own batches, in the share of the GPU that it leaves free
+            return {"activations": SGLANG_WORKING_SHARE * (self.hardware.slot_bytes or 0) if device == "cuda" else 0.0}
+        rows, tokens, outputs = self._largest_micro_batch(trains)
+        held = {"activations": self._activations(tokens, trains), "buffers": 0.0}
+        if not self.packed:  # the padding's mask, over each row's pairs of positions
+            held["activations"] += tokens * tokens / rows * self.width
+        if spec.head == "lm":
+            held["logits"] = self._logits(tokens, outputs, trains)
+        if spec.head == "lm" and self._chunks_logits and not trains:  # by then only the last hidden states are left
+            freed = held["activations"] - 2 * tokens * shape.hidden * self.width
+            held["logits"] = max(held["logits"] - freed, 0.0)
+        if spec.generates and self.packed:  # the prompts' keys and values, layer by layer and then stacked
+            held["buffers"] += 2 * self.cache_bytes(tokens, spec.tp_size)
+        if trains:
+            held["gradients"] = self.gradients if spec.zero_stage < 3 else 0.0
+        if trains and not self.adapters:
+            # A tensor's gradient is made whole and in fp32 before it is added or shared out.
+            whole = 4 * (shape.largest_dense_tensor if self.split_experts else shape.largest_tensor)
+            experts = max(layer.expert_parameters for layer in shape.layers) if self.split_experts else 0
+            held["buffers"] += max(whole, (self.width + 4) * experts / spec.ep_size)
+        if trains and spec.zero_stage in (1, 2) and not spec.settings.optimizer.offload:
+            copies = STEP_BYTES[spec.dtype][spec.zero_stage]  # made once the micro-batches' memory is free
+            freed = sum(held.values()) - held["gradients"]
+            held["buffers"] += max(0.0, copies * self._share(self._trained_by_zero, from_stage=1) - freed)
+        if spec.generates and device == "cpu" and self.packed:  # a prepacked copy of the weights
+            held["buffers"] += self.weights
+        held["buffers"] += self._gathered_weights
+        return held
+
+    @property
+    def loading(self) -> float:
+        """Beyond its resident parts. A GPU takes each tensor straight into its place, and then runs the probe."""
+        spec = self.spec
+        if self.hardware.device == "cpu" or spec.in_server or (spec.trains and spec.settings.optimizer.offload):
+            return max(2 * self.bucket, self._gathered_weights)
+        probe = self._gathered_weights + PROBE_LOGITS * self.shape.vocab
+        moments = self._share(self._trained_by_zero, from_stage=1) * ADAM_BYTES  # which are made after it
+        return max(probe - moments, 0.0)
+
+    @property
+    def sending(self) -> float:
+        """To hand out its weights whole: the bucket that is in use, the one that fills, and the tensor after that."""
+        spec, shape = self.spec, self.shape
+        if not (spec.sharded_forward or spec.tp_size > 1 or self.adapters):
+            return 0.0
+        dense = shape.largest_dense_tensor * self.width + 2 * self._bucket_limit
+        return max(dense, 4 * shape.largest_expert_tensor * self.width)  # experts are gathered, and then joined
+
+    @property
+    def packing(self) -> float:
+        """For SGLang, which takes a bucket as one tensor, and experts as they are stored."""
+        return max(self.bucket, 2 * self.shape.largest_expert_tensor * self.width) if self.spec.in_server else 0.0
+
+    @property
+    def bucket(self) -> float:
+        """A tensor is never split, so a bucket is at least the largest one. A layer's experts are one."""
+        return max(self._bucket_limit, self.shape.largest_tensor * self.width)
+
+    @property
+    def _bucket_limit(self) -> float:
+        return min(self.config.runtime.bucket_mb * 2**20, self.parameters * self.width)
+
+    @property
+    def _zero_bucket(self) -> int:
+        return bucket_elements(self.config.runtime.bucket_mb)
+
+    @property
+    def _gathered_weights(self) -> float:
+        """Under ZeRO-3 the layer at work and the next are whole, and on a GPU whatever it has fetched ahead."""
+        if not self.spec.shards_weights:
+            return 0.0
+        shape, layer = self.shape, self._gathered_layer
+        if self.hardware.device == "cpu":
+            return 2 * max(layer, shape.embedding_parameters) * self.width
+        # The last fetch may pass the limit, by one matrix. A layer's experts come as one, and so does a tiled MLP.
+        at_once = layer if shape.experts or self.spec.settings.mlp_tile_tokens else layer / 2
+        ahead = min(MAX_LIVE_PARAMETERS + max(at_once, shape.head_parameters), self.parameters - self.split_experts)
+        return (max(ahead, 2 * at_once, shape.embedding_parameters) + self._zero_bucket) * self.width
+
+    @property
+    def _chunks_logits(self) -> bool:
+        return self.shape.linear_head or self.spec.generates
+
+    @property
+    def recomputes(self) -> bool:
+        return self.spec.settings.gradient_checkpointing and self.shape.recomputable
+
+    @property
+    def _gathered_layer(self) -> int:
+        layers = (layer for layer, _ in self.shape.distinct_layers)
+        return max(layer.parameters - (layer.expert_parameters if self.split_experts else 0) for layer in layers)
+
+    @property
+    def _trained_by_zero(self) -> int:
+        return self.trained - (self.split_experts if self.spec.trains and not self.adapters else 0)
+
+    def _activations(self, tokens: int, trains: bool) -> float:
+        """Those of the layer at work, and what all layers keep for the backward pass."""
+        hidden, tp_size, tile = self.shape.hidden, self.spec.tp_size, self.spec.settings.mlp_tile_tokens
+        working = kept = 0.0
+        for layer, count in self.shape.distinct_layers:
+            mixer = tokens * layer.mixer_width / tp_size
+            outside_mlp = tokens * 6 * hidden + mixer
+            if layer.expert_parameters and self.split_experts:  # each token's copies, as sent and as received
+                outside_mlp += tokens * 2 * self.shape.experts_per_token * hidden
+            mlp = min(tokens, tile or tokens) * layer.mlp_width / tp_size
+            freed = 0 if trains else min(mixer, mlp)  # with no backward pass, the two are never there together
+            working = max(working, outside_mlp + mlp - freed)
+            kept += count * (tokens * hidden if self.recomputes else outside_mlp + (0 if tile else mlp))
+        return (working + (kept if trains else 0)) * self.width
+
+    def _largest_micro_batch(self, trains: bool) -> tuple[int, int, int]:
+        """Its rows, and one rank's share of its tokens and of the positions whose outputs are wanted."""
+        spec, runtime, workflow = self.spec, self.config.runtime, self.config.workflow
+        sides = 2 if workflow.data == "pairs" else 1
+        rows = sides * self._rows(runtime.train_micro_batch_size if trains else self.inference_rows)
+        prompt = self.sample_tokens - self._response_tokens
+        scored = 0 if spec.generates else self._response_tokens  # a sampler's largest batch is its prompts
+        group_size = workflow.samples_per_prompt
+        goes_on = self.config.sampling.tokens_per_round or self.config.rollout.is_multi_turn
+        if spec.generates and goes_on:  # a begun response is its own prompt
+            prompt, group_size = self.sample_tokens, 1
+        elif self.config.rollout.gives_rewards:  # an environment or an agent may give each rollout its own prompt
+            group_size = 1
+        indivisible = sides if trains else 1  # a pair's rows share a micro-batch, whatever the limits
+        if self.packed:
+            prompts = math.ceil(rows / group_size)  # a group's prompt is computed once
+            limit = max(runtime.max_tokens_per_pass * spec.sp_size, prompt + indivisible * self._response_tokens)
+            tokens = min(prompts * prompt + rows * scored, limit)
+        else:
+            if not spec.generates:
+                rows = min(rows, max(runtime.max_tokens_per_pass // self.sample_tokens, indivisible))
+            tokens = rows * (prompt + scored)
+        tokens = math.ceil(tokens / spec.sp_size)
+        return rows, tokens, min(tokens, rows * max(scored, 1))
+
+    def _logits(self, tokens: int, outputs: int, trains: bool) -> float:
+        device, vocab = self.hardware.device, self.shape.vocab
+        if self._chunks_logits:
+            in_fp32 = 4 * min(outputs * vocab, LOGIT_CHUNK[device] + (LOGITS_KEPT[device] if trains else 0))
+            return in_fp32 + (2 * min(outputs * vocab, LOGIT_CHUNK[device]) if self.spec.dtype == "bf16" else 0)
+        # First every position's logits, beside the wanted rows of them. Then those rows, and fp32 copies of them.
+        per_output = 3 * 4 if trains else self.width + 2 * 4
+        if trains and self.config.algorithm.entropy_coef:
+            per_output += 2 * 4
+        return vocab * max((tokens + outputs) * self.width, outputs * per_output)
+
+    @property
+    def _free_for_server(self) -> float:
+        """What SGLang takes its fraction of: the GPU, less the actor's process and its own."""
+        return max((self.hardware.slot_bytes or 0) - 2 * PROCESS_BYTES["cuda"], 1.0)
+
+    @property
+    def packed(self) -> bool:
+        return self.config.runtime.fast_paths and self.shape.packable
+
+    @property
+    def _response_tokens(self) -> int:
+        return min(self.config.longest_response, self.sample_tokens)
+
+    @property
+    def replicas(self) -> int:
+        return self.placed.ranks // self.spec.replica_size
+
+    @property
+    def inference_rows(self) -> int:
+        return self.spec.settings.generation_batch_size or self.config.runtime.generation_batch_size
+
+    @property
+    def sample_tokens(self) -> int:
+        longest = self.config.longest_sample
+        return min(longest, self.shape.positions or longest)
+
+    def _rows(self, limit: int) -> int:
+        config, samples = self.config, self.config.runtime.sample_per_episode
+        if config.sampling.tokens_per_round and not (self.spec.generates or self.spec.trains):
+            samples *= config.workflow.samples_per_prompt  # each response that ends in a round may complete a group
+        return min(limit, math.ceil(samples / self.replicas))
+
+    def _share(self, parameters: int, from_stage: int) -> float:
+        """Tensor parallelism splits the layers; ZeRO, from the given stage on, splits what is left."""
+        whole = 0 if self.spec.in_server else max(0, parameters - self.shape.layer_parameters)
+        shards = self.placed.ranks // self.spec.tp_size if self.spec.zero_stage >= from_stage else 1
+        return (whole + (parameters - whole) / self.spec.tp_size) / shards

@@ -1,0 +1,81 @@
+"""The memory of a placement: what its models hold together on each slot, and during each step."""
+
+from collections.abc import Iterable
+from functools import cache
+
+from conf.schema import Config
+from flows.plan.estimates.footprint import PROCESS_BYTES, SGLANG_PROCESSES, Footprint
+from flows.plan.steps import RunStep, Step, SyncStep, TransferStep
+from flows.plan.types import Hardware, Holding, Placement, Slot
+from stages.models.shape import Shape
+
+
+class Memory:
+    """The sizes that the scheduler and the verifier work with. What is unknown counts as nothing."""
+
+    def __init__(self, placement: Placement, shapes: dict[str, Shape], config: Config, hardware: Hardware) -> None:
+        self.placement = placement
+        self.budget = hardware.slot_bytes and hardware.slot_bytes * (1 - config.plan.headroom)
+        self._process = PROCESS_BYTES[hardware.device]
+        self.footprints = {name: Footprint(placement.models[name], shapes[name], config, hardware) for name in shapes}
+        self.unknown = [name for name, placed in placement.models.items() if placed.slots and name not in shapes]
+        self._models_on: dict[Slot, frozenset[str]] = {}
+        for name, placed in placement.models.items():
+            for slot in placed.places:
+                self._models_on[slot] = self._models_on.get(slot, frozenset()) | {name}
+        self._distinct = {names: slot for slot, names in sorted(self._models_on.items(), reverse=True)}.values()
+        # A search compiles hundreds of plans, and each asks for these a thousand times.
+        self._levels: dict[tuple[Slot, frozenset[Holding]], float] = {}
+        self._computing = cache(lambda model, trains: self.footprints[model].computing(trains))
+
+    def distinct(self, places: frozenset[Slot]) -> list[Slot]:
+        """Slots with the same models are alike, so one of each sort stands for all."""
+        return sorted(slot for slot in self._distinct if slot in places)
+
+    def breakdown(self, slot: Slot, resident: Iterable[Holding]) -> dict[str, float]:
+        names = self._models_on[slot]
+        models = [self.placement.models[name] for name in names]
+        servers = sum(placed.spec.in_server for placed in models)
+        processes = len({placed.worker_group for placed in models}) + SGLANG_PROCESSES * servers
+        held = {"process": self._process * processes}
+        for model, part in sorted(resident):
+            if model in names:
+                held[part] = held.get(part, 0.0) + self.size((model, part))
+        return held
+
+    def level(self, slot: Slot, resident: Iterable[Holding]) -> float:
+        if (key := (slot, frozenset(resident))) not in self._levels:
+            self._levels[key] = sum(self.breakdown(*key).values())
+        return self._levels[key]
+
+    def size(self, holding: Holding) -> float:
+        model, part = holding
+        return self.footprints[model].part(part) if model in self.footprints else 0.0
+
+    def synced(self, step: SyncStep) -> float:
+        """What each of the receiver's slots takes."""
+        if self.placement.models[step.model].spec.adapters and (source := self.footprints.get(step.source)):
+            return source.adapters * source.width
+        return self.size((step.model, "weights"))
+
+    def transient(self, step: Step) -> dict[str, float]:
+        footprint = self.footprints.get(step.model or "")
+        if footprint is None or isinstance(step, TransferStep) or (step.kind == "sync" and step.transport == "alias"):
+            return {}
+        if isinstance(step, RunStep):
+            return dict(self._computing(step.model, step.trains))
+        if footprint.spec.shares:
+            return {}
+        if isinstance(step, SyncStep):
+            return {"buffers": self._syncing(step, footprint)}
+        return {"buffers": footprint.loading if step.kind == "load" else max(2 * footprint.bucket, footprint.sending)}
+
+    def _syncing(self, step: SyncStep, receiver: Footprint) -> float:
+        """On the fuller side, where the two have slots of their own."""
+        source = self.footprints.get(step.source)
+        if source and receiver.spec.adapters:
+            return 3 * self.synced(step)  # as gathered, as converted and as packed
+        sending = source.sending if source else 0.0
+        if step.transport == "handoff":
+            return sending + receiver.packing
+        return max(sending, 2 * receiver.bucket + receiver.packing)

@@ -1,0 +1,1 @@
+"""The backends implement the protocols of `stages.engines.base` on torch, DeepSpeed and SGLang."""

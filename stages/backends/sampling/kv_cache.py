@@ -1,0 +1,137 @@
+"""The sampler's preallocated keys and values, and one decoding step over them. On a GPU that step is a CUDA graph."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from stages.backends.sampling.shared_prompts import SharedPrompts
+from stages.distributed.offload import CUDA_MEMORY_LOCK
+from stages.models.attention import AttentionOptions, masked_attention, visible
+from stages.models.network import Network
+
+GRAPH_LENGTH_STEP = 256
+SPLIT_SAVES = 512  # the tokens of padding that a second call of attention must save, since a call has its own cost
+
+
+class Span(NamedTuple):
+    """Neighbouring slots that attention pads to one length."""
+
+    slots: slice
+    length: int
+    shared: SharedPrompts | None = None
+
+
+class KVCache:
+    def __init__(self, network: Network, graphs: bool) -> None:
+        self.network, self.use_graphs = network, graphs
+        self.peak_bytes = 0
+        self.free()
+
+    def free(self) -> None:
+        self.states = torch.empty((0,) * 6)  # [layers, key or value, slots, heads, tokens, width]
+        self._graphs: dict[tuple[int, int], tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+        self._addresses: list[int] = []
+        self._pool: Any = None
+
+    def reserve(self, prefilled: Tensor, slots: int, length: int) -> None:
+        """Makes room for rows whose states are shaped like `prefilled`. No row may be in flight."""
+        if self.use_graphs:
+            length = _round_up(length, GRAPH_LENGTH_STEP)
+        if slots > self.states.shape[2] or length > self.states.shape[4]:
+            layers, _, heads, _, width = prefilled.shape
+            self.free()
+            # Zeros, since a mask does not hide a NaN.
+            self.states = prefilled.new_zeros((layers, 2, slots, heads, length, width))
+            self.peak_bytes = max(self.peak_bytes, self.states.nbytes)
+        # A graph holds addresses, and weights come back from an offload at new ones.
+        addresses = [parameter.data_ptr() for parameter in self.network.parameters()] if self.use_graphs else []
+        if addresses != self._addresses:
+            self._graphs, self._addresses, self._pool = {}, addresses, None
+
+    def lengthen(self, length: int) -> None:
+        """Make room for longer rows, and keep those that are in flight."""
+        if self.use_graphs:
+            length = _round_up(length, GRAPH_LENGTH_STEP)
+        if self.states.numel() and length > self.states.shape[4]:
+            self._graphs, self._pool = {}, None
+            self.states = torch.nn.functional.pad(self.states, (0, 0, 0, length - self.states.shape[4]))
+            self.peak_bytes = max(self.peak_bytes, self.states.nbytes)
+
+    def start(self, slot: int, prefilled: Tensor) -> None:
+        self.states[:, :, slot, :, : prefilled.shape[3]] = prefilled
+
+    def move(self, source: int, target: int, length: int) -> None:
+        self.start(target, self.states[:, :, source, :, :length])
+
+    def decode(self, tokens: np.ndarray, positions: np.ndarray, prompts: np.ndarray) -> Tensor:
+        """The hidden states of one more token in each of the first slots. `prompts` is as `SharedPrompts` takes it."""
+        inputs = torch.tensor(np.stack([tokens, positions]), dtype=torch.long)
+        if not self.use_graphs:
+            spans = _spans(positions + 1)
+            if self.states.is_cpu:
+                spans = [Span(slots, length, SharedPrompts(*prompts[slots].T)) for slots, length, _ in spans]
+            return self._step(inputs.to(self.network.device), spans)
+        # A few sizes stand for all. The extra rows write into slots that are free.
+        rows = min(max(8, 1 << (len(tokens) - 1).bit_length()), self.states.shape[2])
+        inputs = torch.nn.functional.pad(inputs, (0, rows - len(tokens)))
+        size = (rows, _round_up(int(positions.max()) + 1, GRAPH_LENGTH_STEP))
+        if size not in self._graphs:
+            self._graphs[size] = self._capture(inputs.to(self.network.device), size[1])
+        graph, graph_inputs, hidden = self._graphs[size]
+        graph_inputs.copy_(inputs)
+        graph.replay()
+        return hidden[: len(tokens)]
+
+    def _step(self, inputs: Tensor, spans: list[Span]) -> Tensor:
+        (tokens, positions), length = inputs, max(span.length for span in spans)
+        slots = torch.arange(len(tokens), device=tokens.device)
+
+        @cache
+        def masks(window: int | None) -> tuple[Tensor, Tensor]:
+            """As booleans, and as the terms that torch's kernel would otherwise make of them in each layer."""
+            seen = visible(positions[:, None], torch.arange(length, device=tokens.device), window)
+            return seen, self.states.new_zeros(seen.shape).masked_fill_(~seen, -torch.inf)
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+            keys, values = self.states[layer, :, : len(tokens), :, :length]
+            keys[slots, :, positions], values[slots, :, positions] = key, value
+            is_seen, mask = masks(options.window)
+            if not options.is_fused:
+                return masked_attention(query[:, :, None], keys, values, is_seen, options)[:, :, 0]
+            # The query heads of one key head stand in for a sequence, so that its keys are read once.
+            grouped, parts = query.unflatten(1, (key.shape[1], -1)), []
+            for rows, seen, shared in spans:
+                states = grouped[rows], keys[rows, :, :seen], values[rows, :, :seen], mask[rows, ..., :seen]
+                if shared and shared.pays and not options.hides_any_of(seen):
+                    parts.append(shared.attend(*states, options.scale))
+                else:
+                    parts.append(scaled_dot_product_attention(*states, scale=options.scale))
+            return (torch.cat(parts) if len(parts) > 1 else parts[0]).flatten(1, 2)
+
+        return self.network.hidden(tokens, positions, attend)
+
+    def _capture(self, inputs: Tensor, length: int) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
+        spans = [Span(slice(None), length)]
+        self._step(inputs, spans)  # lets the libraries set themselves up; the replay writes the same states again
+        graph = torch.cuda.CUDAGraph()
+        with CUDA_MEMORY_LOCK, torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+            hidden = self._step(inputs, spans)
+        self._pool = graph.pool()
+        return graph, inputs, hidden
+
+
+def _spans(lengths: np.ndarray) -> list[Span]:
+    """Parts the long rows in the first slots from the short ones after them, where that saves the most padding."""
+    longest_from = np.maximum.accumulate(lengths[::-1])[::-1]
+    saved = (longest_from[0] - longest_from) * np.arange(len(lengths), 0, -1)
+    if saved[cut := int(saved.argmax())] < SPLIT_SAVES:
+        return [Span(slice(None), int(longest_from[0]))]
+    return [Span(slice(cut), int(longest_from[0])), Span(slice(cut, None), int(longest_from[cut]))]
+
+
+def _round_up(size: int, step: int) -> int:
+    return -(-size // step) * step

@@ -1,0 +1,122 @@
+"""Writes a trainer's model as it was stored, or its adapters for peft."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+from torch import Tensor
+
+from conf.schema import Config
+from conf.secrets import redactor_for
+from stages.backends.forward.torch_engine import TorchEngine
+from stages.chat.tokens import Chat
+from stages.distributed.process_group import gather_objects
+from stages.engines.base import Bucket, ModelSpec, drain
+from stages.engines.kinds import TORCH_DTYPE_NAMES
+from stages.model_files.folders import copy_side_files, model_folder
+from stages.model_files.metadata import ADAPTER_WEIGHTS, read_json, scalar_classifier
+from stages.model_files.tensors import in_buckets, write_model, write_tensors
+from stages.models.lora import write_adapter_config
+from stages.models.scoring import NOTE, write_scoring_note
+from stages.models.skeleton import Skeleton
+from stages.models.unused_tensors import is_harmless
+
+
+@dataclass(frozen=True)
+class Export:
+    """All that an export needs beside the trained tensors, which come from a trainer or from a checkpoint."""
+
+    spec: ModelSpec
+    skeleton: Skeleton
+    chat: Chat
+    config: Config
+
+    @property
+    def as_adapter(self) -> bool:
+        return self.skeleton.lora is not None and self.spec.settings.lora.export == "adapter"
+
+    def write(self, tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+        """`tensors` are the trainable ones for an adapter, and else all, with any adapters merged in."""
+        folder.mkdir(parents=True, exist_ok=True)
+        _write_side_files(self, folder)
+        if self.as_adapter:
+            (folder / "config.json").unlink()  # with it, transformers would look for whole weights here
+            write_tensors([(f"base_model.model.{name}", tensor) for name, tensor in tensors], folder / ADAPTER_WEIGHTS)
+            write_adapter_config(self.skeleton.lora, self.spec, folder)
+        else:
+            write_model(in_buckets(_as_stored(self, tensors), self.config.runtime.bucket_mb), folder)
+
+
+def export_model(engine: TorchEngine, folder: Path) -> None:
+    """Every rank gathers, and rank 0 writes. All return once the files are there."""
+    export = Export(engine.spec, engine.network.skeleton, engine.chat, engine.config)
+    buckets: Iterator[Bucket]
+    if export.as_adapter:
+        buckets = iter([[(name, weight.whole()) for name, weight in engine.network.weights.trainable().items()]])
+    else:
+        buckets = engine.weight_buckets()
+    try:
+        if engine.rank_context.rank == 0:
+            export.write(chain.from_iterable(buckets), folder)
+    finally:
+        drain(buckets)  # after a failed write too, or the other ranks would wait in their gathers
+        gather_objects(None, engine.rank_context.world_size)
+
+
+def _as_stored(export: Export, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """The trained tensors under their stored names. What training never touches is copied from the model's files."""
+    skeleton = export.skeleton
+    yield from skeleton.trained_as_stored(tensors)
+    head = "lm" if export.spec.head == "lm" else None  # a language model's head would be stale beside a scalar one
+    extras = [key for key in skeleton.layout.unused if is_harmless(key, skeleton.model, head)]
+    yield from ((key, skeleton.layout.stored.read(key).clone()) for key in (*skeleton.untrained_keys(), *extras))
+
+
+def _write_side_files(export: Export, folder: Path) -> None:
+    copy_side_files(model_folder(export.spec.settings), folder)
+    (folder / NOTE).unlink(missing_ok=True)
+    if template := export.chat.options.text:
+        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
+        for name in ("tokenizer_config.json", "chat_template.json"):
+            if (folder / name).is_file() and "chat_template" in (stored := read_json(folder / name)):
+                _write_json(folder / name, stored | {"chat_template": template})
+
+    config = read_json(folder / "config.json")
+    dtype = TORCH_DTYPE_NAMES[export.spec.dtype]
+    sections = [config, *([config["text_config"]] if config.get("text_config") else [])]
+    for section in sections:
+        section |= {key: dtype for key in ("dtype", "torch_dtype") if key in section}
+    if export.spec.head == "lm":
+        config["architectures"] = config.get("architectures") or [type(export.skeleton.model).__name__]
+        _write_stop_tokens(export, folder)
+    else:
+        family = type(export.skeleton.model).__name__.rpartition("For")[0] or type(export.skeleton.model).__name__
+        config |= scalar_classifier(family)
+        for key in ("problem_type", "num_labels", "_num_labels"):
+            config.pop(key, None)
+        # transformers scores at the last token that is not padding, and this model was trained at a stop token.
+        pad = export.chat.tokenizer.pad_token_id
+        for section in sections:
+            section["pad_token_id"] = None if pad in export.chat.stop_ids else pad
+        (folder / "generation_config.json").unlink(missing_ok=True)
+    if export.spec.head == "score":
+        write_scoring_note(folder, redactor_for(export.config).scrub(export.chat.options.args))
+    _write_json(folder / "config.json", config)
+
+
+def _write_stop_tokens(export: Export, folder: Path) -> None:
+    """A server stops only at what `generation_config.json` names, or without that file `config.json`."""
+    file = folder / "generation_config.json"
+    generation = read_json(file if file.is_file() else folder / "config.json")
+    named = generation.get("eos_token_id")
+    named = named if isinstance(named, list) else [] if named is None else [named]
+    if added := [token for token in export.chat.stop_ids if token not in named]:
+        if not file.is_file():
+            generation = {key: generation[key] for key in ("bos_token_id", "pad_token_id") if key in generation}
+        _write_json(file, generation | {"eos_token_id": [*named, *added]})
+
+
+def _write_json(file: Path, content: dict[str, object]) -> None:
+    file.write_text(json.dumps(content, indent=2) + "\n")

@@ -1,0 +1,209 @@
+"""A model that takes updates, on DeepSpeed."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from conf.schema import Config
+from conf.schema.optimizer import OptimizerConfig
+from stages.backends.forward.frozen import IDLE_MICRO_BATCH, FrozenModel, check_temperature
+from stages.backends.training import checkpoint
+from stages.backends.training.expert_optimizer import ExpertOptimizer
+from stages.backends.training.export import export_model
+from stages.batch import Batch
+from stages.distributed.offload import bytes_of
+from stages.distributed.process_group import gather_objects
+from stages.distributed.timing import metered
+from stages.distributed.weights import Weight
+from stages.engines.base import LossFunction, ModelSpec, Outputs, Part, RankContext, StepResult
+from stages.internals.deepspeed import (
+    MOMENTS,
+    Fragment,
+    adamw,
+    count_in_norm,
+    create_moments,
+    fragment,
+    gradients,
+    masters,
+    tune,
+    working_space,
+)
+from stages.model_files.metadata import CLASSIFIER_SUFFIX
+from stages.models.micro_batches import outlines_of, rows_of, samples_of_rows
+
+
+def steps_per_episode(config: Config) -> int:
+    runtime = config.runtime
+    per_epoch = math.ceil(runtime.sample_per_episode / (runtime.train_global_batch_size or runtime.sample_per_episode))
+    return runtime.num_training_epoch * per_epoch
+
+
+def learning_rate(
+    settings: OptimizerConfig, config: Config, episodes: int, done: int, last_step: int | None = None
+) -> float:
+    """For the optimizer step that follows `done` others. With `last_step`, a decay counts back from there."""
+    if done < settings.warmup_steps:
+        return settings.lr * (done + 1) / settings.warmup_steps
+    if settings.schedule == "constant":
+        return settings.lr
+    end = settings.decay_steps or episodes * steps_per_episode(config)
+    if last_step is not None and not settings.decay_steps:
+        done = max(end - (last_step - done), settings.warmup_steps)
+    progress = min(1.0, (done - settings.warmup_steps) / max(1, end - settings.warmup_steps))
+    left = 1 - progress if settings.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+    return settings.min_lr + (settings.lr - settings.min_lr) * left
+
+
+def _by_sample(batch: Batch, output: Tensor) -> Tensor:
+    """The prompts of a sample's later rows get 0."""
+    if "prompt_mask" not in batch:
+        return output
+    predicted = torch.tensor(~batch["prompt_mask"].values, device=output.device)
+    return output.new_zeros((*output.shape[:-1], len(predicted))).masked_scatter(predicted, output)
+
+
+class Trainer(FrozenModel):
+    def __init__(self, spec: ModelSpec, rank_context: RankContext) -> None:
+        super().__init__(spec, rank_context)
+        create_moments(self.deepspeed)
+        experts = [weight for weight in self.network.weights.trainable().values() if weight.is_expert]
+        self.experts = ExpertOptimizer(experts, spec, rank_context) if experts else None
+        if self.experts:
+            count_in_norm(self.deepspeed, self.experts.gradient_norm)
+        self.steps = 0  # that were applied: the one counter behind AdamW's bias correction and the schedule
+        self.planned_episodes = self.config.runtime.num_episode
+        self._last_step: int | None = None
+        self._gradient_bytes = 0
+        model = self.network.model
+        if spec.head == "score" and not type(model).__name__.endswith(CLASSIFIER_SUFFIX):
+            self.warnings.append(
+                f"transformers has no {model.config.model_type} class with this head: only Rota reads its export."
+            )
+
+    def count_decay_from_the_end(self, episodes_left: int | None) -> None:
+        self._last_step = episodes_left and self.steps + episodes_left * steps_per_episode(self.config)
+
+    def step(
+        self,
+        batch: Batch,
+        loss: LossFunction,
+        *,
+        temperature: float = 1.0,
+        entropy: bool = False,
+        whole_groups: bool = False,
+    ) -> StepResult:
+        self.require("weights", "optimizer")
+        check_temperature(temperature)
+        lr = learning_rate(
+            self.spec.settings.optimizer, self.config, self.planned_episodes, self.steps, self._last_step
+        )
+        if not len(batch):
+            return StepResult(0.0, 0.0, lr, skipped=False)
+        for buffer in self.buffers.values():
+            buffer.changed = True
+        with torch.enable_grad(), metered(self.meter):
+            total, sums = self._accumulate(batch, loss, temperature, entropy, whole_groups)
+            self._gradient_bytes = bytes_of([*gradients(self.deepspeed), *self._expert_gradients()])
+            tune(self.deepspeed, self.spec.settings.optimizer, lr)
+            self.deepspeed.step()
+            applied = self.deepspeed.was_step_applied()
+            norm = float(self.deepspeed.get_global_grad_norm()) if applied else math.nan
+            if self.experts:
+                self.experts.step(self.spec.settings.optimizer, lr, norm)
+            reports = gather_objects((total, sums), self.rank_context.world_size)[:: self.spec.replica_size]
+        if applied:
+            self.steps += 1
+        added: Counter[str] = Counter()
+        for _, part in reports:
+            added.update(part)
+        return StepResult(sum(part for part, _ in reports), norm, lr, not applied, dict(added))
+
+    def _accumulate(
+        self, batch: Batch, loss: LossFunction, temperature: float, entropy: bool, whole_groups: bool
+    ) -> tuple[float, dict[str, float]]:
+        """The forward and backward passes of this rank's share. Gives its loss and its sums."""
+        rows, key = outlines_of(batch), "group_id" if whole_groups else "sample_id"
+        samples = samples_of_rows(batch)
+        keys = batch[key][samples] if key in batch else samples
+        together = [members.tolist() for members in Batch({key: keys}).groups(key)]
+        replicas = self.rank_context.world_size // self.spec.replica_size
+        shares = self.splitter(rows, self.config.runtime.train_micro_batch_size).split(together, replicas)
+        micro_batches = shares[self.rank_context.rank // self.spec.replica_size]
+        # ZeRO communicates in each backward pass, and split experts in each forward pass too.
+        needed = max(map(len, shares)) if self.spec.zero_stage or self.spec.sharded_forward else 1
+        losses, reported = [], []
+        for members in micro_batches + [[]] * (needed - len(micro_batches)):
+            micro_batch = batch.select(list(dict.fromkeys(samples[members].tolist()))).loaded()
+            output = self.deepspeed(rows_of(micro_batch) or IDLE_MICRO_BATCH, self.meter, temperature, entropy)
+            objective = output.sum() * 0  # each micro-batch reaches every parameter, whatever the loss leaves out
+            router_loss, self.network.router_loss = self.network.router_loss, None
+            if members:
+                share, sums = loss(micro_batch, self._outputs(_by_sample(micro_batch, output), entropy))
+                if router_loss is not None:
+                    share = share + self.network.router_loss_coef * router_loss / len(rows)
+                    sums = {**sums, "router_loss": router_loss / len(rows)}
+                # DeepSpeed takes the mean over ranks, and each of a sequence's ranks has a part of its gradient.
+                objective = objective + share * replicas * self.spec.sp_size
+                losses.append(share.detach())
+                reported += [(name, torch.as_tensor(value).detach()) for name, value in sums.items()]
+            self.deepspeed.backward(objective, scale_wrt_gas=False)
+        totals: dict[str, float] = {}
+        for name, value in reported:  # only now, so that the host never waits for a GPU between micro-batches
+            totals[name] = totals.get(name, 0.0) + float(value)
+        return sum(map(float, losses)), totals
+
+    def _outputs(self, output: Tensor, entropy: bool) -> Outputs:
+        if self.spec.head == "lm":
+            return Outputs(logprobs=output[0], entropy=output[1] if entropy else None)
+        return Outputs(values=output) if self.spec.head == "value" else Outputs(scores=output[:, 0])
+
+    def save(self, folder: Path) -> Callable[[], list[Path]]:
+        self.require("weights", "optimizer")
+        return checkpoint.save(
+            self.network.weights, self._fragment, bool(self.spec.zero_stage), self.steps, self.rank_context, folder
+        )
+
+    def restore(self, folder: Path) -> None:
+        self.require("weights", "optimizer")
+        self._before_change()
+        self.steps = checkpoint.restore(self.network.weights, self._fragment, folder, self.network.skeleton.non_text)
+        for master in masters(self.deepspeed):
+            adamw(self.deepspeed).state[master]["step"].fill_(self.steps)
+        if self.experts:
+            self.experts.set_steps(self.steps)
+
+    def _fragment(self, weight: Weight) -> Fragment | None:
+        if self.experts and weight.is_expert:
+            return self.experts.fragment(weight)
+        return fragment(self.deepspeed, weight.parameter, weight.held_range)
+
+    def _expert_gradients(self) -> list[Tensor]:
+        return list(self.experts.gradients.values()) if self.experts else []
+
+    def export(self, folder: Path) -> None:
+        self.require("weights")
+        export_model(self, folder)
+
+    def measured_bytes(self) -> dict[str, int]:
+        """Gradients are as the last step held them."""
+        optimizer = sum(tensor.nbytes for tensor in self._optimizer_state())
+        return {**super().measured_bytes(), "gradients": self._gradient_bytes, "optimizer": optimizer}
+
+    def _optimizer_state(self) -> list[Tensor]:
+        """In fp32 a master may be the weight itself, and then it goes with the weights."""
+        weights = {weight.held.untyped_storage() for weight in self.network.weights.values()}
+        stepped, state = masters(self.deepspeed), adamw(self.deepspeed).state
+        own = [master for master in stepped if master.untyped_storage() not in weights]
+        moments = [state[master][name] for master in stepped for name in MOMENTS]
+        return [*own, *moments, *(self.experts.state() if self.experts else ())]
+
+    def _offload(self, part: Part) -> None:
+        if part == "optimizer":
+            drop = [*working_space(self.deepspeed), *self._expert_gradients()]
+            self.buffers[part].put(self._optimizer_state(), drop)
+        else:
+            super()._offload(part)
