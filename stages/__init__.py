@@ -1,6 +1,7 @@
-"""What is computed. Nothing here imports Prefect or Ray, and only the engines and losses import torch."""
+"""This package computes. It imports neither Prefect nor Ray, and only its engines and losses import torch."""
 
 from stages.batch import Batch, Ragged
+from stages.ops.registry import built_in
 from stages.stage import Context, stage
 
-__all__ = ["Batch", "Context", "Ragged", "stage"]
+__all__ = ["Batch", "Context", "Ragged", "built_in", "stage"]

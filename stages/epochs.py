@@ -1,6 +1,6 @@
 """The loop that every update shares: epochs, mini-batches, and what each token weighs in its mini-batch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,10 @@ from stages.batch import Batch, LazyRagged, Ragged
 from stages.engines.base import LossFunction, StepResult, Trainable
 from stages.estimators import row_counts
 from stages.seeds import derive_seed
-from stages.stage import Context
+from stages.stage import RESPONSE_INPUTS, Context
 
 OWN_METRIC = "loss_"  # the prefix of a metric of the user's loss
+BOOKKEEPING = ("sample_id", "group_id", "prompt_ids", "response_ids", "loss_mask", "token_weight", "usable")
 
 
 def mini_batches(batch: Batch, context: Context[Trainable]) -> Iterator[Batch]:
@@ -74,6 +75,12 @@ def step_metrics(name: str) -> list[str]:
     """Return the names of what `optimize` and `log_own_metrics` log for the update `name`."""
     of_steps = ("steps", "skipped_steps", "loss", "grad_norm", "lr", "router_loss")
     return [*(f"{name}_{metric}" for metric in of_steps), f"{OWN_METRIC}*"]
+
+
+def loss_columns(columns: Iterable[str]) -> list[str]:
+    """Return the `columns` of an update that a user's loss over tokens may ask for."""
+    hidden = {*BOOKKEEPING, *(entry.column for entry in RESPONSE_INPUTS)}
+    return [column for column in columns if column not in hidden]
 
 
 def log_means(context: Context[Trainable], results: list[StepResult], *names: str, per: str) -> None:

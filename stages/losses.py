@@ -14,21 +14,11 @@ from torch.nn.functional import logsigmoid
 from conf.schema import AlgorithmConfig
 from stages.batch import Batch, Ragged
 from stages.engines.base import Outputs
-from stages.epochs import pair_rows
+from stages.epochs import loss_columns, pair_rows
 
 Loss = tuple[Tensor, dict[str, Tensor]]
 # From the inputs on offer, and a tensor of the shape that is due, to the terms and the sums to report.
 OwnLoss = Callable[[dict[str, Tensor], Tensor], Loss]
-NOT_INPUTS = (
-    "sample_id",
-    "group_id",
-    "prompt_ids",
-    "response_ids",
-    "loss_mask",
-    "prompt_mask",
-    "token_weight",
-    "usable",
-)
 MAX_LOG_RATIO = 20.0  # clamped before exp: clamping after it leaves 0 * inf in the gradient
 
 
@@ -187,7 +177,7 @@ def _ratio(tokens: CountedTokens, log_ratio: Tensor, level: str) -> Tensor:
 def _token_inputs(tokens: CountedTokens, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
     """Each column of numbers at the tokens that count, and the model's outputs there."""
     numbers = [name for name, column in batch.columns.items() if not isinstance(column, tuple)]
-    inputs = {name: tokens[name] for name in numbers if name not in NOT_INPUTS}
+    inputs = {name: tokens[name] for name in loss_columns(numbers)}
     inputs |= {"logprobs": tokens.output, "response_index": tokens.row}
     if outputs.entropy is not None:
         inputs["entropy"] = tokens.pick(outputs.entropy)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 BUILT_IN = ("default", "cispo")
+LOSS_SETTINGS = ("algorithm.loss", "algorithm.loss_args")
 
 
 class OwnLoss:
@@ -82,18 +83,19 @@ def own_loss(algorithm: AlgorithmConfig) -> OwnLoss | None:
     return None if algorithm.loss in BUILT_IN else OwnLoss(algorithm)
 
 
-def check_loss(config: Config, op: str, inputs: Collection[str]) -> None:
-    """For the update `op`, which hands a loss these `inputs` and the columns that its stage `reads`."""
-    algorithm, stages = config.algorithm, [stage for stage in config.workflow.stages.values() if stage.when]
+def check_loss(config: Config, inputs: list[set[str]]) -> None:
+    """Refuse an `algorithm.loss` that does not suit the `inputs` which each update of the workflow hands it."""
+    algorithm = config.algorithm
     if algorithm.loss not in BUILT_IN and ":" not in algorithm.loss:
         raise Refusal(
             f"algorithm.loss cannot be '{algorithm.loss}'. {suggest(algorithm.loss, BUILT_IN)} "
             "Your own is `file.py:function` or `module:function`."
         )
-    if algorithm.loss == "cispo" and not any(stage.op == "ppo_policy_update" for stage in stages):
+    if algorithm.loss == "cispo" and not any("ratio" in offered for offered in inputs):
         raise Refusal(f"algorithm.loss=cispo is a policy gradient, and the workflow '{config.workflow.name}' has none.")
     if loss := own_loss(algorithm):
-        loss.check({*inputs, *(column for stage in stages if stage.op == op for column in stage.reads)})
+        for offered in inputs:
+            loss.check(offered)
     elif algorithm.loss_args:
         raise Refusal(f"algorithm.loss_args is for a loss of your own, but algorithm.loss is '{algorithm.loss}'.")
 

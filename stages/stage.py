@@ -1,10 +1,10 @@
-"""Stage: a plain function that declares the columns it reads and writes, and what it needs of a model."""
+"""A stage is a plain function with a declaration, which is all that the planner and the runtime know about it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Generic, Literal, cast
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Generic, Literal, NamedTuple, cast, get_args
 
 import numpy as np
 from typing_extensions import TypeVar
@@ -13,51 +13,116 @@ from conf.schema import Config
 from stages.batch import Batch
 
 Needs = Literal["sampling", "logprobs", "values", "scores"]
+Compares = Literal["groups", "pairs"]
+Role = Literal["reward", "sum", "teacher", "generation", "conversation"]
 StageFunction = Callable[..., Mapping[str, Any] | None]
-# The names of a stage's metrics, in which `*` stands for any text, or a function that gives them.
+Columns = Sequence[str] | Callable[[Config], Iterable[str]]
 Logs = Sequence[str] | Callable[[Config, "Binding"], Iterable[str]]
 Capability = TypeVar("Capability", covariant=True, default=Any)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """`Traits` are the plain values of a declaration. A `Binding` carries them into the plan, and to the workers."""
+
+    needs: Needs | None = None
+    trains: bool = False
+    settings: Sequence[str] | None = None
+    compares: Compares | None = None
+    needs_old_logprobs: bool = False
+    continues: bool = False
+    role: Role | None = None
+
+    def may_read(self, keys: Iterable[str]) -> bool:
+        """Return whether the op may read any of the settings `keys`."""
+        return self.settings is None or not set(self.settings).isdisjoint(keys)
+
+
 @dataclass(frozen=True)
-class Stage:
+class Stage(Traits):
+    """A `Stage` is an op: a function and its declaration. docs/own-stage.md explains each field."""
+
     function: StageFunction
-    reads: tuple[str, ...]
-    optional: tuple[str, ...]
-    writes: tuple[str, ...]
-    needs: Needs | None
-    trains: bool
-    check: Callable[[Config], None] | None
+    reads: Columns = ()
+    optional: Columns = ()
+    writes: Columns = ()
+    check: Callable[[Config], None] | None = None
     logs: Logs = ("*",)
+    loss_inputs: Callable[[Binding], Iterable[str]] | None = None
+    like: Stage | None = None
+
+    def __post_init__(self) -> None:
+        for name, kind in (("needs", Needs), ("compares", Compares), ("role", Role)):
+            if getattr(self, name) not in (None, *get_args(kind)):
+                raise ValueError(f"A stage's `{name}` is one of {get_args(kind)}, not {getattr(self, name)!r}.")
+        for name in ("reads", "optional", "writes", "logs", "settings"):
+            names = getattr(self, name)
+            if isinstance(names, str):
+                raise ValueError(f"A stage's `{name}` is a list. Write [{names!r}].")
+            if isinstance(names, Iterable):
+                object.__setattr__(self, name, tuple(names))
+        if self.needs_old_logprobs and not (self.trains and self.needs == "logprobs"):
+            raise ValueError("`needs_old_logprobs` is for a stage with trains=True and needs='logprobs'.")
+        if self.continues and self.needs != "sampling":
+            raise ValueError("`continues` is for a stage with needs='sampling'.")
 
     def __call__(self, batch: Batch, context: Context, **args: Any) -> Mapping[str, Any] | None:
         return self.function(batch, context, **args)
 
+    def adding(self, **more: Sequence[str]) -> Stage:
+        """Return this op with `more` names in its `reads`, `optional`, `writes`, `logs` or `settings`."""
+        longer: dict[str, Any] = {name: _extended(getattr(self, name), names) for name, names in more.items()}
+        return replace(self, like=self, **longer)
 
-def stage(
-    *,
-    reads: Sequence[str] = (),
-    optional: Sequence[str] = (),
-    writes: Sequence[str] = (),
-    needs: Needs | None = None,
-    trains: bool = False,
-    check: Callable[[Config], None] | None = None,
-    logs: Logs = ("*",),
-) -> Callable[[StageFunction], Stage]:
-    """Declares `function(batch, context, **args) -> {column: values}` as a stage.
+    def traits(self) -> dict[str, Any]:
+        return {entry.name: getattr(self, entry.name) for entry in fields(Traits)}
 
-    Every stage gets `sample_id` and `group_id`, its `reads`, and those of `optional` that the workflow has.
-    A stage that `needs` a model is called with chunks of whole groups, on any replica; a chunk may be empty.
-    One that `trains` is called with the whole batch on every rank. One with no model is called once with
-    the whole batch. `check` may raise `Refusal` for settings that the stage cannot work with, before launch.
-    `logs` names its metrics, so that a `workflow.best` that names none is refused before launch too.
+    @property
+    def built_in(self) -> Stage | None:
+        """Return the built-in op that this one is, or whose declaration it passes on."""
+        if self.like:
+            return self.like.built_in
+        return self if getattr(self.function, "__module__", "").startswith("stages.") else None
+
+    @property
+    def own_settings(self) -> set[str]:
+        """Return the `settings` that the user has declared, beyond those of the built-in op."""
+        inherited = self.built_in.settings if self.built_in else None
+        return set(self.settings or ()) - set(inherited or ())
+
+
+def stage(*, like: Stage | None = None, **declared: Any) -> Callable[[StageFunction], Stage]:
+    """Declare `function(batch, context, **args) -> {column: values}` as a stage, by the fields of `Stage`.
+
+    A field that is not `declared` is taken from the op `like`, if one is given.
     """
-    return lambda function: Stage(function, tuple(reads), tuple(optional), tuple(writes), needs, trains, check, logs)
+    if like is None:
+        return lambda function: Stage(function, **declared)
+    if not isinstance(like, Stage):
+        raise TypeError(f"`like` takes a stage, such as stages.built_in('generate'), and not {like!r}.")
+    return lambda function: replace(like, function=function, like=like, **declared)
+
+
+def column_names(columns: Columns, config: Config) -> tuple[str, ...]:
+    """Return the names that a stage's `reads`, `optional` or `writes` has under these settings."""
+    return tuple(columns(config) if callable(columns) else columns)
+
+
+def algorithm_keys(*names: str) -> list[str]:
+    return [f"algorithm.{name}" for name in names]
+
+
+def _extended(names: Any, more: Sequence[str]) -> Any:
+    if isinstance(more, str):
+        raise ValueError(f"`adding` takes lists. Write [{more!r}].")
+    if callable(names):
+        return lambda *given: [*names(*given), *more]
+    return None if names is None else [*names, *more]
 
 
 @dataclass(frozen=True)
-class Binding:
-    """A stage as a workflow uses it."""
+class Binding(Traits):
+    """A `Binding` is a stage as one workflow uses it."""
 
     name: str
     op: str
@@ -65,15 +130,42 @@ class Binding:
     reads: dict[str, str]  # from the op's column names to the workflow's
     writes: dict[str, str]
     args: dict[str, Any]
-    needs: Needs | None
-    trains: bool
+    optional: tuple[str, ...] = ()  # the keys of `reads` that are left out where no stage writes them
+    is_own: bool = False  # True if the op neither is built in nor passes a built-in op's declaration on
+
+
+class ResponseInput(NamedTuple):
+    """A `ResponseInput` is a column of tokens that travels with `response_ids` into a model's forward pass.
+
+    A stage that renames `response_ids` to X has it as X_COLUMN.
+    """
+
+    column: str
+    dtype: type
+    is_read_by: Callable[[Config, Binding], bool]  # such a stage gets the column wherever another writes it
+    is_sampled: Callable[[Config], bool] = lambda config: False  # True if `generate` writes it
+    sampled_as: str = ""  # the attribute of the generator's result that holds it
+    is_required: bool = False  # True if, once it is sampled, a reader that would lack it is refused
+
+
+RESPONSE_INPUTS = (
+    ResponseInput("prompt_mask", bool, is_read_by=lambda config, stage: stage.needs in ("logprobs", "values")),
+    ResponseInput(
+        "routed_experts",
+        np.int16,
+        is_read_by=lambda config, stage: stage.needs == "logprobs" and stage.model in config.workflow.sync.values(),
+        is_sampled=lambda config: config.algorithm.replay_routing,
+        sampled_as="experts",
+        is_required=True,
+    ),
+)
 
 
 @dataclass
 class Context(Generic[Capability]):
-    """What a stage knows beyond its batch, and where it reports.
+    """A `Context` holds what a stage knows beyond its batch, and collects what the stage reports.
 
-    `Context[Generator]` has a type checker hold the calls of `model` to that protocol of stages/engines/base.py.
+    With `Context[Generator]`, a type checker holds the calls of `model` to that protocol of stages/engines/base.py.
     """
 
     config: Config
@@ -89,13 +181,13 @@ class Context(Generic[Capability]):
     changed: frozenset[str] = frozenset()
 
     def log(self, name: str, values: Any, count: float | None = None) -> None:
-        """Adds to a mean: all of `values`, or a sum with its `count`."""
+        """Add `values` to the mean `name`. With `count`, `values` is already a sum over that many."""
         array = np.asarray(values, dtype=np.float64)
         total, seen = self.metrics.get(name, (0.0, 0.0))
         self.metrics[name] = (total + float(array.sum()), (seen or 0.0) + (array.size if count is None else count))
 
     def count(self, name: str, amount: float) -> None:
-        """Adds to a total."""
+        """Add `amount` to the total `name`."""
         self.metrics[name] = (self.metrics.get(name, (0.0, None))[0] + float(amount), None)
 
     def warn(self, message: str) -> None:

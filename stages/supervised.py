@@ -7,13 +7,9 @@ import numpy as np
 from conf.schema import Config
 from stages.batch import Batch
 from stages.engines.base import Trainable
-from stages.epochs import log_own_metrics, optimize, step_metrics, weigh_tokens
-from stages.own_loss import check_loss, own_loss
+from stages.epochs import log_own_metrics, loss_columns, optimize, step_metrics, weigh_tokens
+from stages.own_loss import LOSS_SETTINGS, own_loss
 from stages.stage import Context, stage
-
-
-def _check_sft_update(config: Config) -> None:
-    check_loss(config, "sft_update", ["logprobs", "entropy", "response_index"])
 
 
 @stage(
@@ -21,7 +17,8 @@ def _check_sft_update(config: Config) -> None:
     optional=["usable"],
     needs="logprobs",
     trains=True,
-    check=_check_sft_update,
+    settings=[*LOSS_SETTINGS, "algorithm.loss_normalization"],
+    loss_inputs=lambda bound: [*loss_columns(bound.reads), "logprobs", "entropy", "response_index"],
     logs=step_metrics("policy"),
 )
 def sft_update(batch: Batch, context: Context[Trainable]) -> None:
@@ -39,7 +36,7 @@ def _weigh_rows_apart(config: Config, mini_batch: Batch) -> Batch:
     return weighed.with_columns(sample_id=np.arange(len(weighed))) if config.workflow.data == "completions" else weighed
 
 
-@stage(reads=["logprobs", "loss_mask"], logs=["loss"])
+@stage(reads=["logprobs", "loss_mask"], logs=["loss"], settings=[])
 def token_loss(batch: Batch, context: Context[None]) -> None:
     """Logs the mean cross-entropy of the tokens that count."""
     context.log("loss", -batch["logprobs"].values[batch["loss_mask"].values])

@@ -110,7 +110,7 @@ def rename_models(tree: dict[str, Any], names: dict[str, str], own: list[str]) -
             if stage.get("model") in names:
                 stage["model"] = names[stage["model"]]
                 stage |= {"when": True} if name == "reference" else {}  # it has its GPUs, whatever the KL weighs
-            elif stage.get("model") or (stage.get("op") == "pass_at_k" and "reward" not in names):
+            elif stage.get("model") or (name == "pass_at_k" and "reward" not in names):
                 del stages[name]
     pairs = {names[receiver]: names[source] for receiver, source in workflow.get("sync", {}).items()}
     workflow["sync"] = {receiver: source for receiver, source in pairs.items() if receiver != source}

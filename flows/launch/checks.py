@@ -35,7 +35,6 @@ from stages.models.checks import (
     check_vocabularies,
     replays_routing,
 )
-from stages.ops.converse import CONVERSE
 from stages.rewards.engine import check_callable
 
 
@@ -64,8 +63,7 @@ def check_run(config: Config, plan: Plan, weights: Literal["skip", "as_stored", 
             check_sequence_parallelism(spec, config)
             if spec.settings.function:
                 check_callable(spec.settings)
-    stages = [node.stage for graph in plan.graphs.values() for node in graph.values()]
-    check_vocabularies(specs, teachers={str(stage.model) for stage in stages if stage.op == "teacher_logprobs"})
+    check_vocabularies(specs, teachers={str(stage.model) for stage in plan.stages if stage.role == "teacher"})
     for spec in (spec for spec in specs if replays_routing(spec, config)):
         _check_has_experts(spec)
     for spec in (spec for spec in specs if spec.source):
@@ -156,8 +154,7 @@ def _check_environment(spec: ModelSpec, config: Config, plan: Plan) -> None:
 
 
 def _stages_on_torch(plan: Plan) -> dict[str, int]:
-    stages = [node.stage for graph in plan.graphs.values() for node in graph.values()]
-    placed = {stage.name: plan.models[stage.model] for stage in stages if stage.model and stage.op != CONVERSE}
+    placed = {one.name: plan.models[one.model] for one in plan.stages if one.model and one.role != "conversation"}
     return {name: model.ranks for name, model in placed.items() if model.spec.on_torch}
 
 

@@ -14,6 +14,7 @@ from conf.load import Settings, load_config
 from conf.paths import anchor_paths
 from conf.schema import Config, ModelConfig
 from conf.schema.reward import JudgeConfig
+from stages.ops.registry import find_op
 
 
 def config_for(settings: Config | Settings, data: Any, eval_data: Any, reward: Any) -> Config:
@@ -71,7 +72,7 @@ def _set_rewards(config: Config, reward: Any) -> None:
         if not (callable(function) or isinstance(function, str)) or hasattr(function, "save_pretrained"):
             raise Refusal(f"A reward cannot be a {type(function).__name__}. For a model, set models.reward.path.")
         model = config.models.setdefault(name, ModelConfig())
-        if any(stage.model == name and stage.op != "score" for stage in stages):
+        if any(stage.model == name and find_op(stage.op).role != "reward" for stage in stages):
             raise Refusal(f"A reward cannot be named '{name}', which is another model of the workflow.")
         if model.is_callable:  # what it replaces takes its arguments with it
             model.call.args = {}

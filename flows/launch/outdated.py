@@ -50,9 +50,9 @@ class OpenEpisode:
             return False
         now = self._plan.graphs["train"]
         stages = [now[name].stage for name in self._plan.rounds.stages]
-        # A user's own op may read any setting. A filter has had its say on these groups.
-        has_own_op = any(":" in stage.op and set(stage.writes.values()) != {KEEP} for stage in stages)
-        return has_own_op or bool(replaced_stages(self._before["train"], now, keys))
+        # A filter has had its say on these groups.
+        is_read = any(stage.may_read(keys) and set(stage.writes.values()) != {KEEP} for stage in stages)
+        return is_read or bool(replaced_stages(self._before["train"], now, keys))
 
     def _is_sampled(self) -> bool:
         samplers = _samplers(self._plan.graphs["train"])
@@ -124,7 +124,7 @@ class OpenEpisode:
             outdated |= _samplers(before)
         if topics & {"algorithm", "sampling", "evaluation"}:
             # These may read any setting. A stage that the samples were made from stays.
-            readers = {name for name, node in before.items() if not node.stage.model or ":" in node.stage.op}
+            readers = {name for name, node in before.items() if not node.stage.model or node.stage.may_read(keys)}
             outdated |= readers - with_producers(before, _samplers(before))
         for name, node in before.items():
             if outdated.intersection(node.producers):

@@ -33,7 +33,7 @@ def check_rewards(config: Config, plan: Plan, datasets: dict[str, Dataset]) -> t
     columns: dict[str, None] = {}
     for setting, data in datasets.items():
         graph = plan.graphs["train" if setting == "data_path" else "eval"]
-        models = dict.fromkeys(str(node.stage.model) for node in graph.values() if node.stage.op == "score")
+        models = dict.fromkeys(str(node.stage.model) for node in graph.values() if node.stage.role == "reward")
         has_environment = any("rollout_environment" in node.stage.writes for node in graph.values())
         given = {"environments": True} if has_environment else {}  # TRL's name for them
         rows = _one_row_of_each_shape(data) if models else []

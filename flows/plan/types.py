@@ -193,6 +193,10 @@ class Plan:
         return self.placement.models
 
     @property
+    def stages(self) -> list[Binding]:
+        return [node.stage for graph in self.graphs.values() for node in graph.values()]
+
+    @property
     def trains(self) -> bool:
         return bool(self.graphs["train"])
 

@@ -34,7 +34,7 @@ def extras_state(batch: Batch, stage: str) -> dict[str, Any]:
 
 def _by_stage(experience: Experience) -> dict[str, list[Extras]]:
     extras: dict[str, list[Extras]] = {}
-    for name in (name for name, node in experience.graph.items() if node.stage.op == "score"):
+    for name in (name for name, node in experience.graph.items() if node.stage.role == "reward"):
         extras[name] = [{} for _ in experience.all_rows]
         for record in experience.records(name):
             for row, given in zip(record.rows, record.outcome.state.get("extras", ()), strict=False):

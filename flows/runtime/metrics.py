@@ -36,7 +36,7 @@ def stage_metrics(experience: Experience, earlier_scores: Sequence[float] = ()) 
 def _precedence(stage: Binding) -> tuple[bool, bool, bool]:
     """The reward that is trained on keeps `reward_mean`, and a built-in op keeps its names against a user's."""
     renamed = any(own != column for own, column in stage.writes.items())
-    return "score" not in stage.writes.values(), renamed, ":" in stage.op
+    return "score" not in stage.writes.values(), renamed, stage.is_own
 
 
 def _of_stage(experience: Experience, name: str, earlier_scores: Sequence[float]) -> dict[str, float]:

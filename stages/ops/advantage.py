@@ -4,6 +4,7 @@ Each also writes `usable`, the rows to train on, and `kl_coef`, the episode's co
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +16,16 @@ from stages.batch import Batch, Ragged
 from stages.estimators import Moments
 from stages.ops.failures import is_failure, with_failures_last
 from stages.ops.reward import require_some_score
-from stages.stage import Context, stage
+from stages.stage import Context, algorithm_keys, stage
 
 READS = ["score", "loss_mask", "sampler_logprobs", "finish_reason"]
 OPTIONAL = ["old_logprobs", "ref_logprobs"]
 WRITES = ["advantages", "usable", "kl_coef"]
 LOGS = ["kl", "kl_coef", "usable_fraction", "overlong_penalty"]
+GROUP_LOGS = [*LOGS, "uniform_group_fraction"]
+LENGTH_SETTINGS = algorithm_keys("drop_truncated", "truncation_penalty", "overlong_buffer", "overlong_penalty")
+SETTINGS = [*LENGTH_SETTINGS, *algorithm_keys("score_clip", "kl_coef", "kl_in", "kl_target", "kl_horizon")]
+DISCOUNT_SETTINGS = algorithm_keys("gamma", "whiten_advantages")
 BLOCK_TOKENS = 1 << 17  # about so many are worked on at a time, which a processor's cache holds
 TIED_EPISODES = 3  # in a row, before a warning
 
@@ -43,7 +48,11 @@ def check_overlong(config: Config) -> None:
 
 
 @stage(
-    reads=[*READS, "values"], optional=OPTIONAL, writes=[*WRITES, "returns"], logs=[*LOGS, "value_explained_variance"]
+    reads=[*READS, "values"],
+    optional=OPTIONAL,
+    writes=[*WRITES, "returns"],
+    logs=[*LOGS, "value_explained_variance"],
+    settings=[*SETTINGS, *DISCOUNT_SETTINGS, "algorithm.gae_lambda"],
 )
 def gae(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """PPO: generalised advantage estimation against a critic's values."""
@@ -65,7 +74,14 @@ def gae(batch: Batch, context: Context[None]) -> dict[str, Any]:
     return {**columns, "returns": batch["loss_mask"].like(returns)}
 
 
-@stage(reads=READS, optional=OPTIONAL, writes=WRITES, logs=LOGS)
+@stage(
+    reads=READS,
+    optional=OPTIONAL,
+    writes=WRITES,
+    logs=LOGS,
+    settings=[*SETTINGS, *DISCOUNT_SETTINGS],
+    compares="groups",
+)
 def discounted_returns(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """REINFORCE++: the reward still to come, with no critic. In a group, the group's mean score is the baseline."""
     algorithm = context.config.algorithm
@@ -83,7 +99,12 @@ def discounted_returns(batch: Batch, context: Context[None]) -> dict[str, Any]:
     return experience.columns(advantages.finish(algorithm.whiten_advantages))
 
 
-@stage(reads=READS, optional=OPTIONAL, writes=WRITES, check=needs_groups, logs=[*LOGS, "uniform_group_fraction"])
+_within_groups = partial(
+    stage, reads=READS, optional=OPTIONAL, writes=WRITES, check=needs_groups, logs=GROUP_LOGS, compares="groups"
+)
+
+
+@_within_groups(settings=[*SETTINGS, *algorithm_keys("drop_uniform_groups", "advantage_scale")])
 def group_advantage(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """GRPO: each response against its group."""
     groups = batch.groups()
@@ -94,7 +115,7 @@ def group_advantage(batch: Batch, context: Context[None]) -> dict[str, Any]:
     return experience.columns(estimators.standardized(experience.response_rewards(), groups, scale))
 
 
-@stage(reads=READS, optional=OPTIONAL, writes=WRITES, check=needs_groups, logs=[*LOGS, "uniform_group_fraction"])
+@_within_groups(settings=[*SETTINGS, "algorithm.drop_uniform_groups"])
 def leave_one_out(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """RLOO: each response against the others of its group."""
     groups = batch.groups()
@@ -122,12 +143,6 @@ def log_kl(batch: Batch, context: Context[None]) -> np.ndarray:
         kl[rows] = estimators.row_sums(log_ratios(block), block["loss_mask"])
     context.log("kl", kl)
     return kl
-
-
-def measure_kl(batch: Batch, context: Context[None]) -> Ragged:
-    """`log_kl` and `log_ratios` in one, for a stage of your own."""
-    log_kl(batch, context)
-    return log_ratios(batch)
 
 
 def _block_rows(batch: Batch) -> list[np.ndarray]:

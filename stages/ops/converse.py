@@ -12,11 +12,10 @@ from stages.chat.stop_strings import check_stop_strings
 from stages.chat.trajectory import Trajectory
 from stages.engines.sync_policy import version_before
 from stages.ops.failures import NOT_APPLICABLE
-from stages.ops.generate import LENGTH_METRICS, generate
+from stages.ops.generate import COLUMNS, LENGTH_METRICS, SETTINGS
 from stages.ops.reward import ROLLOUT_SCORE
 from stages.stage import Context, stage
 
-CONVERSE = "converse"
 MCP_KEYS = {"command": {"command", "args", "env", "cwd", "type"}, "url": {"url", "headers", "type"}}
 
 
@@ -24,7 +23,7 @@ def _check_converse(config: Config) -> None:
     rollout = config.rollout
     check_stop_strings(config.sampling.stop)
     if not rollout.is_multi_turn:
-        raise Refusal(f"The op {CONVERSE} needs rollout.tools, .mcp_servers, .environment or .agent. Use `generate`.")
+        raise Refusal("The op converse needs rollout.tools, .mcp_servers, .environment or .agent. Use `generate`.")
     if rollout.agent and (others := [name for name in ("tools", "mcp_servers", "environment") if vars(rollout)[name]]):
         raise Refusal(f"rollout.agent makes its own calls, so rollout.{others[0]} would do nothing. Set one of them.")
     if config.sampling.tokens_per_round:
@@ -39,25 +38,27 @@ def _check_converse(config: Config) -> None:
             raise Refusal(f"rollout.mcp_servers.{name} must speak stdio or Streamable HTTP, with `args` as a list.")
 
 
-def columns_written(config: Config) -> list[str]:
-    """Those of `converse.writes` that these settings give a meaning."""
+def _columns_written(config: Config) -> list[str]:
     rollout = config.rollout
     applies = {
-        ROLLOUT_SCORE: rollout.gives_rewards,
         "prompt": rollout.environment,
-        "rollout_environment": rollout.environment,
+        "prompt_ids": True,
         "prompt_mask": rollout.agent,
+        "rollout_messages": True,
+        "transcript": True,
+        "rollout_environment": rollout.environment,
+        "open_reasoning": True,
+        "rollout_error": True,
+        ROLLOUT_SCORE: rollout.gives_rewards,
     }
-    return [column for column in converse.writes if applies.get(column, True)]
+    return [*COLUMNS, *(column for column, is_written in applies.items() if is_written)]
 
 
 @stage(
     reads=["row"],
-    writes=[
-        *generate.writes,
-        *("prompt", "prompt_ids", "prompt_mask", "rollout_messages", "transcript", "rollout_environment"),
-        *("open_reasoning", "rollout_error", ROLLOUT_SCORE),
-    ],
+    writes=_columns_written,
+    settings=SETTINGS,
+    role="conversation",
     needs="sampling",
     check=_check_converse,
     logs=[

@@ -14,7 +14,9 @@ from stages.chat.template import TemplateOptions
 from stages.engines.base import Predictor
 from stages.model_files.folders import model_config
 from stages.model_files.metadata import text_config
+from stages.ops.advantage import DISCOUNT_SETTINGS
 from stages.ops.generate import phase_sampling
+from stages.ops.registry import find_op
 from stages.stage import Context, stage
 
 # For a padding id that only the student's wider table has. The true -inf would leave no finite gradient.
@@ -29,7 +31,14 @@ def _needs_sampled_evaluation(config: Config) -> None:
         )
 
 
-@stage(reads=["prompt_ids", "response_ids"], writes=["teacher_logprobs"], needs="logprobs", logs=[])
+@stage(
+    reads=["prompt_ids", "response_ids"],
+    writes=["teacher_logprobs"],
+    needs="logprobs",
+    logs=[],
+    settings=[],
+    role="teacher",
+)
 def teacher_logprobs(batch: Batch, context: Context[Predictor]) -> dict[str, Ragged]:
     """Ask the teacher at the temperature that sampled. An id beyond its table is shown to it as id 0."""
     ids = batch["response_ids"]
@@ -46,6 +55,7 @@ def teacher_logprobs(batch: Batch, context: Context[Predictor]) -> dict[str, Rag
     optional=["old_logprobs"],
     writes=["advantages"],
     logs=["reverse_kl"],
+    settings=DISCOUNT_SETTINGS,
 )
 def teacher_advantage(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """A token's reward is the teacher's log-probability minus the student's. With `gamma`, later tokens count too."""
@@ -59,7 +69,10 @@ def teacher_advantage(batch: Batch, context: Context[None]) -> dict[str, Any]:
 
 
 @stage(
-    reads=["teacher_logprobs", "sampler_logprobs", "loss_mask"], check=_needs_sampled_evaluation, logs=["reverse_kl"]
+    reads=["teacher_logprobs", "sampler_logprobs", "loss_mask"],
+    check=_needs_sampled_evaluation,
+    logs=["reverse_kl"],
+    settings=[],
 )
 def reverse_kl(batch: Batch, context: Context[None]) -> None:
     """Logs KL(student, teacher) in nats a token, estimated from the student's samples."""
@@ -72,7 +85,7 @@ def _ends_to_pool(config: Config, teacher: ModelConfig) -> list[int]:
     The teacher is then asked whether it would stop, and not by which token, or the student would unlearn to stop.
     """
     stages = [*config.workflow.stages.values(), *config.workflow.eval.values()]
-    samplers = {stage.model for stage in stages if stage.model and stage.op in ("generate", "converse")}
+    samplers = {stage.model for stage in stages if stage.model and stage.when and find_op(stage.op).needs == "sampling"}
     models = [teacher, *(config.models[name] for name in samplers)]
     template = template_text(config.data.chat_template)
     ends = {_ends_of(model.path, model.revision, model.trust_remote_code, template) for model in models}

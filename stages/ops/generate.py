@@ -10,12 +10,13 @@ from stages.batch import Batch, Ragged
 from stages.chat.stop_strings import check_stop_strings
 from stages.engines.base import UNFINISHED, Generator
 from stages.engines.sync_policy import version_before
-from stages.models.micro_batches import ROUTED_EXPERTS
 from stages.seeds import derive_seed
-from stages.stage import Context, stage
+from stages.stage import RESPONSE_INPUTS, Context, ResponseInput, stage
 
-BEGUN = "begun_ids"  # the column that a round of instalments adds to the stage's reads
+BEGUN = "begun_ids"  # the column of unfinished responses that a stage which `continues` gets in a round
 LENGTH_METRICS = ["response_tokens", "response_length", "truncated_fraction", "staleness"]
+COLUMNS = ["response_ids", "response", "loss_mask", "sampler_logprobs", "finish_reason", "weight_version"]
+SETTINGS = [f"sampling.{name}" for name in ("temperature", "top_p", "top_k", "ignore_eos", "eval_temperature", "stop")]
 
 
 def phase_sampling(context: Context[object]) -> SamplingConfig:
@@ -29,12 +30,19 @@ def _check_generate(config: Config) -> None:
     check_stop_strings(config.sampling.stop)
 
 
+def _sampled_inputs(config: Config) -> list[ResponseInput]:
+    return [entry for entry in RESPONSE_INPUTS if entry.is_sampled(config)]
+
+
 @stage(
     reads=["prompt_ids"],
-    writes=["response_ids", "response", "loss_mask", "sampler_logprobs", "finish_reason", "weight_version"],
+    writes=lambda config: [*COLUMNS, *(entry.column for entry in _sampled_inputs(config))],
     needs="sampling",
     check=_check_generate,
     logs=LENGTH_METRICS,
+    settings=SETTINGS,
+    continues=True,
+    role="generation",
 )
 def generate(batch: Batch, context: Context[Generator]) -> dict[str, Any]:
     """Given `begun_ids`, it writes only the new tokens, and the text of the responses that they finish."""
@@ -63,9 +71,11 @@ def generate(batch: Batch, context: Context[Generator]) -> dict[str, Any]:
         "finish_reason": generated.finish_reason,
         "weight_version": versions,
     }
-    if context.config.algorithm.replay_routing:  # an evaluation has no use for them, and they outweigh all the rest
-        none = Ragged(np.zeros(0, np.int16), np.zeros(len(batch)))
-        columns[ROUTED_EXPERTS] = generated.experts if context.phase == "train" and len(batch) else none
+    for entry in _sampled_inputs(context.config):
+        if context.phase == "train" and len(batch):
+            columns[entry.column] = getattr(generated, entry.sampled_as)
+        else:  # an evaluation has no use for them, and they outweigh all the rest
+            columns[entry.column] = Ragged(np.zeros(0, entry.dtype), np.zeros(len(batch)))
     return columns
 
 

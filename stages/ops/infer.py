@@ -11,11 +11,11 @@ def policy_temperature(config: Config) -> float:
     return (config.workflow.data == "prompts" and config.sampling.temperature) or 1.0
 
 
-@stage(reads=["prompt_ids", "response_ids"], writes=["logprobs"], needs="logprobs", logs=[])
+@stage(reads=["prompt_ids", "response_ids"], writes=["logprobs"], needs="logprobs", logs=[], settings=[])
 def logprobs(batch: Batch, context: Context[Predictor]) -> dict[str, Ragged]:
     return {"logprobs": context.model.logprobs(batch, policy_temperature(context.config))}
 
 
-@stage(reads=["prompt_ids", "response_ids"], writes=["values"], needs="values", logs=[])
+@stage(reads=["prompt_ids", "response_ids"], writes=["values"], needs="values", logs=[], settings=[])
 def values(batch: Batch, context: Context[Predictor]) -> dict[str, Ragged]:
     return {"values": context.model.values(batch)}

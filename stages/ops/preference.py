@@ -11,6 +11,7 @@ from stages.engines.base import Trainable
 from stages.epochs import log_means, log_own_metrics, optimize, pair_rows, step_metrics, weigh_pairs
 from stages.estimators import row_sums, scored_groups
 from stages.ops.advantage import (
+    LENGTH_SETTINGS,
     check_overlong,
     failed_rows,
     length_penalties,
@@ -22,8 +23,10 @@ from stages.ops.advantage import (
 from stages.ops.failures import with_failures_last
 from stages.ops.infer import policy_temperature
 from stages.ops.update import TOKENS, check_logprob_gap, needs_randomness
-from stages.own_loss import check_loss, own_loss
-from stages.stage import Context, stage
+from stages.own_loss import LOSS_SETTINGS, own_loss
+from stages.stage import Context, algorithm_keys, stage
+
+DPO_SETTINGS = algorithm_keys("dpo_beta", "dpo_loss")
 
 
 def _check_pick_pairs(config: Config) -> None:
@@ -38,14 +41,6 @@ def _check_pick_pairs(config: Config) -> None:
         )
 
 
-def _check_dpo_update(config: Config) -> None:
-    check_loss(config, "dpo_update", _of_both("logprobs", "ref_logprobs", "lengths"))
-
-
-def _check_reward_update(config: Config) -> None:
-    check_loss(config, "reward_update", _of_both("scores"))
-
-
 def _of_both(*names: str) -> list[str]:
     return [f"{side}_{name}" for side in ("chosen", "rejected") for name in names]
 
@@ -56,6 +51,8 @@ def _of_both(*names: str) -> list[str]:
     writes=["chosen", "usable"],
     check=_check_pick_pairs,
     logs=["kl", "usable_fraction", "overlong_penalty"],
+    settings=LENGTH_SETTINGS,
+    compares="pairs",
 )
 def pick_pairs(batch: Batch, context: Context[None]) -> dict[str, np.ndarray]:
     """Each group's best and worst response become a pair. A tie is no preference."""
@@ -77,7 +74,8 @@ def pick_pairs(batch: Batch, context: Context[None]) -> dict[str, np.ndarray]:
     optional=["usable", "sampler_logprobs", "weight_version"],
     needs="logprobs",
     trains=True,
-    check=_check_dpo_update,
+    settings=[*LOSS_SETTINGS, *DPO_SETTINGS, "algorithm.label_smoothing"],
+    loss_inputs=lambda bound: _of_both("logprobs", "ref_logprobs", "lengths"),
     logs=[*step_metrics("policy"), "accuracy", "margin", "logprob_gap"],
 )
 def dpo_update(batch: Batch, context: Context[Trainable]) -> None:
@@ -96,7 +94,8 @@ def dpo_update(batch: Batch, context: Context[Trainable]) -> None:
     reads=["prompt", "response", "prompt_ids", "response_ids", "chosen"],
     needs="scores",
     trains=True,
-    check=_check_reward_update,
+    settings=[*LOSS_SETTINGS, *algorithm_keys("label_smoothing", "center_scores_coef")],
+    loss_inputs=lambda bound: _of_both("scores"),
     logs=[*step_metrics("reward"), "accuracy", "margin"],
 )
 def reward_update(batch: Batch, context: Context[Trainable]) -> None:
@@ -108,7 +107,7 @@ def reward_update(batch: Batch, context: Context[Trainable]) -> None:
     log_own_metrics(context, results, per="pairs")
 
 
-@stage(reads=["logprobs", "ref_logprobs", "loss_mask"], writes=["score"], logs=[])
+@stage(reads=["logprobs", "ref_logprobs", "loss_mask"], writes=["score"], logs=[], settings=DPO_SETTINGS)
 def implicit_reward(batch: Batch, context: Context[None]) -> dict[str, np.ndarray]:
     """The reward that DPO's policy stands for: beta times its log-ratio to the reference (per token, for IPO)."""
     algorithm, mask = context.config.algorithm, batch["loss_mask"]
@@ -118,7 +117,7 @@ def implicit_reward(batch: Batch, context: Context[None]) -> dict[str, np.ndarra
     return {"score": (algorithm.dpo_beta * log_ratio).astype(np.float32)}
 
 
-@stage(reads=["score", "chosen"], logs=["accuracy", "margin"])
+@stage(reads=["score", "chosen"], logs=["accuracy", "margin"], settings=[])
 def pair_accuracy(batch: Batch, context: Context[None]) -> None:
     """Logs how often the chosen row has the higher score. A tie counts half, and a pair with no score is wrong."""
     chosen, rejected = pair_rows(batch)

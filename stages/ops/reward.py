@@ -50,6 +50,8 @@ def _metrics_of_passes(config: Config, bound: Binding) -> list[str]:
     writes=["score"],
     needs="scores",
     logs=_metrics_of_score,
+    settings=[],
+    role="reward",
 )
 def score(batch: Batch, context: Context[Scorer]) -> dict[str, np.ndarray]:
     """The reward is not asked about a rollout that failed, whose score is missing."""
@@ -72,7 +74,7 @@ def score(batch: Batch, context: Context[Scorer]) -> dict[str, np.ndarray]:
     return {"score": scores}
 
 
-@stage(writes=["score"], logs=_metrics_of_sum)
+@stage(writes=["score"], logs=_metrics_of_sum, settings=[], role="sum")
 def weighted_sum(batch: Batch, context: Context[None], weights: dict[str, float]) -> dict[str, np.ndarray]:
     """A part that does not apply is left out. One that failed makes the sum missing, unless its weight is 0."""
     total, groups = np.zeros(len(batch)), batch.groups()
@@ -92,7 +94,7 @@ def weighted_sum(batch: Batch, context: Context[None], weights: dict[str, float]
     return {"score": scores}
 
 
-@stage(reads=["score"], logs=_metrics_of_passes)
+@stage(reads=["score"], logs=_metrics_of_passes, settings=["algorithm.pass_score"])
 def pass_at_k(batch: Batch, context: Context[None]) -> None:
     """Log the unbiased chance that one of k responses passes, for k = 1, 2, 4, ... and the whole group.
 

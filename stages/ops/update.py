@@ -10,14 +10,19 @@ from stages.batch import Batch
 from stages.engines.base import StepResult, Trainable
 from stages.engines.kinds import resolve_dtype
 from stages.engines.sync_policy import SyncPolicy, version_before
-from stages.epochs import log_means, log_own_metrics, mini_batches, optimize, step_metrics, weigh_tokens
+from stages.epochs import log_means, log_own_metrics, loss_columns, mini_batches, optimize, step_metrics, weigh_tokens
 from stages.ops.advantage import check_overlong
 from stages.ops.infer import policy_temperature
-from stages.own_loss import check_loss, own_loss
-from stages.stage import Context, stage
+from stages.ops.registry import find_op
+from stages.own_loss import LOSS_SETTINGS, own_loss
+from stages.stage import Context, algorithm_keys, stage
 
 TOKENS = ["prompt_ids", "response_ids", "loss_mask"]
-LOSS_INPUTS = ["logprobs", "old_logprobs", "sampler_logprobs", "ratio", "advantages", "entropy", "response_index"]
+LOSS_INPUTS = ["logprobs", "old_logprobs", "ratio", "entropy", "response_index"]  # beside the stage's columns
+POLICY_SETTINGS = algorithm_keys(
+    *("clip_ratio", "clip_ratio_high", "ratio", "entropy_coef", "kl_times_ratio", "cispo_cap", "loss_normalization"),
+    *("importance_cap", "importance_level", "importance_mask", "critic_warmup_episodes"),
+)
 GAP_TOLERANCE = {"fp32": 1e-3, "bf16": 0.05}
 
 
@@ -29,16 +34,18 @@ def needs_randomness(config: Config) -> None:
         )
 
 
+def _may_have_a_critic(config: Config) -> bool:
+    ops = [find_op(entry.op) for entry in config.workflow.stages.values() if entry.when]
+    return any(op.built_in is None or (op.trains and op.needs == "values") for op in ops)
+
+
 def _check_policy_update(config: Config) -> None:
     needs_randomness(config)
     check_overlong(config)
-    algorithm, stages = config.algorithm, [stage for stage in config.workflow.stages.values() if stage.when]
-    has_own_op = any(":" in stage.op for stage in stages)  # which may write any column, or be a critic
-    has_reference = has_own_op or any("ref_logprobs" in stage.rename.values() for stage in stages)
-    check_loss(config, "ppo_policy_update", [*LOSS_INPUTS, "ref_logprobs"] if has_reference else LOSS_INPUTS)
-    if (band := algorithm.importance_mask) and not (len(band) == 2 and 0 <= band[0] < 1 < band[1]):
+    algorithm, band = config.algorithm, config.algorithm.importance_mask
+    if band and not (len(band) == 2 and 0 <= band[0] < 1 < band[1]):
         raise Refusal(f"algorithm.importance_mask is {band}; it must be [low, high] around 1, such as [0.5,2].")
-    if algorithm.critic_warmup_episodes and not (has_own_op or any(stage.op == "ppo_value_update" for stage in stages)):
+    if algorithm.critic_warmup_episodes and not _may_have_a_critic(config):
         raise Refusal(
             f"algorithm.critic_warmup_episodes is set, but the workflow '{config.workflow.name}' has no critic, so "
             "those episodes would train nothing. For the learning rate, set models.ppo_policy.optimizer.warmup_steps."
@@ -52,7 +59,10 @@ def _check_policy_update(config: Config) -> None:
     optional=["old_logprobs", "ref_logprobs", "usable", "kl_coef", "weight_version"],
     needs="logprobs",
     trains=True,
+    needs_old_logprobs=True,
     check=_check_policy_update,
+    settings=[*LOSS_SETTINGS, *POLICY_SETTINGS],
+    loss_inputs=lambda bound: [*loss_columns(bound.reads), *LOSS_INPUTS],
     logs=[
         *step_metrics("policy"),
         *("entropy", "approx_kl", "importance_weight", "clip_fraction", "importance_masked_fraction", "logprob_gap"),
@@ -99,6 +109,7 @@ def ppo_policy_update(batch: Batch, context: Context[Trainable]) -> None:
     needs="values",
     trains=True,
     logs=[*step_metrics("value"), "value_clip_fraction", "value_mean"],
+    settings=algorithm_keys("loss_normalization", "value_clip"),
 )
 def ppo_value_update(batch: Batch, context: Context[Trainable]) -> None:
     from stages.losses import value_loss

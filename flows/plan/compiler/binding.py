@@ -1,28 +1,30 @@
-"""Binds a workflow's stages to their ops and models."""
+"""Binding resolves each stage of a workflow to its op, its model and the columns that it reads and writes."""
 
 import inspect
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 
 from conf.errors import Refusal, suggest
 from conf.schema import Config
+from conf.schema.setting import walk
 from conf.schema.workflow import StageConfig
 from flows.plan.compiler.turns import with_turns
 from stages.models.micro_batches import ROUTED_EXPERTS
-from stages.ops.converse import CONVERSE, columns_written
 from stages.ops.registry import find_op
-from stages.stage import Binding
+from stages.stage import RESPONSE_INPUTS, Binding, Stage, column_names
 
 ID_COLUMNS = ("sample_id", "group_id")
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")  # names become file names and step ids
 
 
 def bind_stages(declared: dict[str, StageConfig], config: Config, sampler_differs: bool) -> list[Binding]:
-    """The stages that are switched on, with sums expanded. Optional columns are settled by the graph."""
+    """Bind the stages that are switched on, with their sums expanded. `build_graph` settles the optional columns."""
     kept: dict[str, StageConfig] = {}
     for name, stage in declared.items():
         if _is_on(name, stage, sampler_differs):
-            kept |= _expand_sum(name, stage) if stage.sum_of else {name: stage}
+            _op_of(name, stage)  # an op that cannot be found is refused under its stage's name
+            kept |= _expand_sum(name, stage, config) if stage.sum_of else {name: stage}
     if config.algorithm.replay_routing:
         _check_replay(config)
     return [_bind(name, stage, config) for name, stage in with_turns(kept, config).items()]
@@ -31,9 +33,8 @@ def bind_stages(declared: dict[str, StageConfig], config: Config, sampler_differ
 def _check_replay(config: Config) -> None:
     if config.rollout.is_multi_turn:
         raise Refusal("algorithm.replay_routing does not combine with tools, an environment or an agent.")
-    if not any(
-        stage.op == "generate" and stage.model in config.workflow.sync for stage in config.workflow.stages.values()
-    ):
+    synced = [stage for stage in config.workflow.stages.values() if stage.when and stage.model in config.workflow.sync]
+    if not any(ROUTED_EXPERTS in column_names(find_op(stage.op).writes, config) for stage in synced):
         raise Refusal(
             f"algorithm.replay_routing would do nothing: the workflow '{config.workflow.name}' trains on nothing that "
             "the op `generate` samples."
@@ -51,8 +52,8 @@ def _is_on(name: str, stage: StageConfig, sampler_differs: bool) -> bool:
     return sampler_differs if stage.when == "sampler_differs" else bool(stage.when)
 
 
-def _expand_sum(name: str, stage: StageConfig) -> dict[str, StageConfig]:
-    writes = find_op(stage.op).writes
+def _expand_sum(name: str, stage: StageConfig, config: Config) -> dict[str, StageConfig]:
+    writes = column_names(find_op(stage.op).writes, config)
     if len(writes) != 1 or not isinstance(stage.sum_of, dict):
         raise Refusal(f"Stage '{name}': `sum_of` maps models to weights, and needs an op that writes one column.")
     column = stage.rename.get(writes[0], writes[0])
@@ -68,12 +69,38 @@ def _expand_sum(name: str, stage: StageConfig) -> dict[str, StageConfig]:
 
 
 def _bind(name: str, stage: StageConfig, config: Config) -> Binding:
+    op = _checked_op(name, stage, config)
+    optional, writes = column_names(op.optional, config), column_names(op.writes, config)
+    reads = (*ID_COLUMNS, *column_names(op.reads, config), *optional, *stage.reads)
+    if op.needs_old_logprobs and "old_logprobs" not in reads:
+        reads, optional = (*reads, "old_logprobs"), (*optional, "old_logprobs")
+    for column in stage.rename:
+        if column not in (*reads, *writes):
+            known = suggest(column, (*reads, *writes))
+            raise Refusal(f"Stage '{name}' renames the column '{column}', which {stage.op} does not use. {known}")
+    if op.role == "reward":
+        reads = tuple(column for column in reads if not _is_of_another_text(column, stage))
+    response = stage.rename.get("response_ids", "response_ids")
+    prefix = "" if response == "response_ids" else f"{response}_"
+    rename = {entry.column: prefix + entry.column for entry in RESPONSE_INPUTS} | stage.rename
+
+    def renamed(columns: Iterable[str]) -> dict[str, str]:
+        return {column: rename.get(column, column) for column in columns}
+
+    bound = Binding(name, stage.op, stage.model, renamed(reads), renamed(writes), stage.args, **op.traits())
+    for entry in RESPONSE_INPUTS:
+        if entry.column not in reads and entry.is_read_by(config, bound):
+            reads += (entry.column,)
+            if not (entry.is_required and entry.is_sampled(config)):
+                optional += (entry.column,)
+    return replace(bound, reads=renamed(reads), optional=optional, is_own=op.built_in is None)
+
+
+def _checked_op(name: str, stage: StageConfig, config: Config) -> Stage:
     check_name(name, "stage")
+    op = _op_of(name, stage)
     try:
-        op = find_op(stage.op)
         inspect.signature(op.function).bind(None, None, **stage.args)
-    except Refusal as refusal:
-        raise Refusal(f"Stage '{name}': {refusal}") from refusal
     except TypeError as error:
         raise Refusal(f"Stage '{name}': its `args` do not suit {stage.op}(batch, context, ...): {error}.") from error
     if stage.model is not None and stage.model not in config.models:
@@ -82,37 +109,22 @@ def _bind(name: str, stage: StageConfig, config: Config) -> Binding:
         raise Refusal(f"Stage '{name}' needs a model: add `model: NAME` to it.")
     if stage.model and not op.needs:
         raise Refusal(f"Stage '{name}' names a model, but {stage.op} declares no `needs`. Drop one or add the other.")
-    reads = (*ID_COLUMNS, *op.reads, *op.optional, *stage.reads)
-    for column in stage.rename:
-        if column not in (*reads, *op.writes):
-            known = suggest(column, (*reads, *op.writes))
-            raise Refusal(f"Stage '{name}' renames the column '{column}', which {stage.op} does not use. {known}")
-    reads = tuple(column for column in reads if not _is_of_another_text(column, stage))
-    if config.rollout.agent and op.needs in ("logprobs", "values") and "response_ids" not in stage.rename:
-        reads += ("prompt_mask",)  # by which an engine parts a sample's rows
-    writes = columns_written(config) if stage.op == CONVERSE else op.writes
-    rename = dict(stage.rename)
-    if config.algorithm.replay_routing:
-        if response := rename.get("response_ids"):
-            rename[ROUTED_EXPERTS] = f"{response}_{ROUTED_EXPERTS}"
-        if stage.op == "generate":
-            writes = (*writes, ROUTED_EXPERTS)
-        elif op.needs == "logprobs" and stage.model in config.workflow.sync.values():
-            reads += (ROUTED_EXPERTS,)
-    return Binding(
-        name,
-        stage.op,
-        stage.model,
-        reads={column: rename.get(column, column) for column in reads},
-        writes={column: rename.get(column, column) for column in writes},
-        args=stage.args,
-        needs=op.needs,
-        trains=op.trains,
-    )
+    for key in op.own_settings:
+        keys = [known for known, *_ in walk(config)]
+        if key not in keys:
+            raise Refusal(f"Stage '{name}': {stage.op} declares '{key}', which is no setting. {suggest(key, keys)}")
+    return op
+
+
+def _op_of(name: str, stage: StageConfig) -> Stage:
+    try:
+        return find_op(stage.op)
+    except Refusal as refusal:
+        raise Refusal(f"Stage '{name}': {refusal}") from refusal
 
 
 def _is_of_another_text(column: str, stage: StageConfig) -> bool:
-    """A reward that is pointed at another `response` must not get the first one's token ids or messages."""
+    """Return whether `column` describes a text that a reward has renamed away, such as that text's token ids."""
     is_left_behind = column.removesuffix("_ids") in stage.rename and column not in (*stage.rename, *stage.reads)
     is_of_the_turns = column == "rollout_messages" and "response" in stage.rename and column not in stage.reads
-    return stage.op == "score" and (is_left_behind or is_of_the_turns)
+    return is_left_behind or is_of_the_turns

@@ -19,6 +19,8 @@ from flows.plan.estimates.memory import Memory
 from flows.plan.estimates.shapes import find_shapes
 from flows.plan.types import Graph, Hardware, Plan, Rounds
 from stages.ops.registry import find_op
+from stages.own_loss import check_loss
+from stages.stage import Binding
 
 
 def compile_plan(config: Config, hardware: Hardware) -> Plan:
@@ -62,12 +64,10 @@ def stage_graphs(config: Config, hardware: Hardware) -> dict[str, Graph]:
     for name, node in held_out.items():
         if node.stage.trains:
             raise Refusal(f"Stage '{name}' updates a model, so it cannot be part of the evaluation.")
-    require_turns({node.stage.op for node in (train or held_out).values()}, config)
+    require_turns([node.stage for node in (train or held_out).values()], config)
     if train:
         check_batch_sizes(config)
-    for node in (*train.values(), *held_out.values()):
-        if check := find_op(node.stage.op).check:
-            check(config)
+    _run_checks([node.stage for node in (*train.values(), *held_out.values())], config)
     held_out = held_out or leading_to(train, "score")
     readers = [name for name, node in held_out.items() if set(given) & set(node.stage.reads.values())]
     if readers and (config.runtime.eval_data_path or config.runtime.eval_sets):
@@ -76,6 +76,18 @@ def stage_graphs(config: Config, hardware: Hardware) -> dict[str, Graph]:
             "Give the evaluation stages of its own, in workflow.eval."
         )
     return {"train": train, "eval": held_out}
+
+
+def _run_checks(stages: list[Binding], config: Config) -> None:
+    loss_inputs = []
+    for stage in stages:
+        op = find_op(stage.op)
+        if op.check:
+            op.check(config)
+        if op.loss_inputs:
+            loss_inputs.append(set(op.loss_inputs(stage)))
+    if loss_inputs:
+        check_loss(config, loss_inputs)
 
 
 def _cuts(sequence: list[Work], rounds: Rounds, round_steps: int) -> list[int]:

@@ -6,8 +6,6 @@ from graphlib import CycleError, TopologicalSorter
 
 from conf.errors import Refusal, suggest
 from flows.plan.types import Graph, Node
-from stages.ops.converse import CONVERSE
-from stages.ops.registry import find_op
 from stages.stage import Binding
 
 PROMPT_COLUMNS = ("sample_id", "group_id", "prompt", "prompt_ids", "row", "open_reasoning")
@@ -19,7 +17,7 @@ TOKEN_VERSIONS = "token_versions"
 
 def build_graph(stages: list[Binding], data: str, sync: dict[str, str], given: tuple[str, ...] = ()) -> Graph:
     """`given` are the columns that the runtime adds to the data's."""
-    replaced = {column for stage in stages if stage.op == CONVERSE for column in stage.writes.values()}
+    replaced = {column for stage in stages if stage.role == "conversation" for column in stage.writes.values()}
     producer = _producers(stages, tuple(column for column in (*DATA_COLUMNS[data], *given) if column not in replaced))
     nodes: Graph = {}
     for index, stage in enumerate(stages):
@@ -62,9 +60,8 @@ def _producers(stages: list[Binding], given: tuple[str, ...]) -> dict[str, str]:
 
 
 def _available_reads(stage: Binding, producer: dict[str, str]) -> dict[str, str]:
-    optional = find_op(stage.op).optional
     for own, column in stage.reads.items():
-        if column not in producer and own not in optional:
+        if column not in producer and own not in stage.optional:
             raise Refusal(
                 f"Stage '{stage.name}' reads the column '{column}', which no stage writes. {suggest(column, producer)}"
             )

@@ -1,4 +1,4 @@
-"""For a run that samples in rounds: which stages a round runs, and how old a trained token can be."""
+"""A run with stale samples works in rounds. This module picks a round's stages, and bounds a trained token's lag."""
 
 import math
 from dataclasses import replace
@@ -8,15 +8,15 @@ from conf.schema import Config
 from conf.schema.workflow import StageConfig
 from flows.plan.compiler.graph import with_producers
 from flows.plan.types import Graph, Placement, Rounds, Slot
-from stages.stage import Binding
+from stages.ops.generate import generate
+from stages.stage import Binding, column_names
 
 KEEP = "keep"  # the column of a user's filter stage
 ROUNDS_PER_RESPONSE = 10  # the default `max_rounds`, in the rounds that the longest response takes
-COMPARING_OPS = ("group_advantage", "leave_one_out", "pick_pairs", "discounted_returns")
 
 
 class SharedSlots(Refusal):
-    """Rollout and learn would use a slot at once. `sides` has the models of each."""
+    """The rollout and the learning would use one slot at once. `sides` holds the models of each."""
 
     def __init__(self, message: str, placement: Placement, sides: tuple[list[str], list[str]]) -> None:
         super().__init__(message)
@@ -24,20 +24,21 @@ class SharedSlots(Refusal):
 
 
 def with_correction(declared: dict[str, StageConfig], stages: list[Binding]) -> dict[str, StageConfig]:
-    """Adds the trainer's own log-probabilities where a policy update lacks them: they weigh its stale tokens."""
+    """Add a `logprobs` stage for each update that `needs_old_logprobs` to weigh its stale tokens, and lacks them."""
     written = {column for stage in stages for column in stage.writes.values()}
     added = {}
-    for update in (stage for stage in stages if stage.op == "ppo_policy_update"):
-        if (column := update.reads["old_logprobs"]) not in written:
+    for update in (stage for stage in stages if stage.needs_old_logprobs):
+        column = update.reads["old_logprobs"]
+        if column not in written:
             written.add(column)
-            rename = {own: update.reads[own] for own in ("prompt_ids", "response_ids")} | {"logprobs": column}
+            rename = {own: update.reads.get(own, own) for own in ("prompt_ids", "response_ids")} | {"logprobs": column}
             name = f"{update.name}_{column}" if column in declared else column
             added[name] = StageConfig("logprobs", update.model, rename)
     return declared | added
 
 
 def plan_rounds(graph: Graph, placement: Placement, config: Config) -> Rounds | None:
-    """None where an episode is one batch of prompts, sampled whole by the newest weights."""
+    """Plan the rounds. Return None if each episode is one batch of prompts, sampled whole by the newest weights."""
     samplers = [name for name, node in graph.items() if node.stage.needs == "sampling"]
     if not (config.samples_in_rounds and samplers):
         return None
@@ -49,14 +50,15 @@ def plan_rounds(graph: Graph, placement: Placement, config: Config) -> Rounds | 
     _refuse_what_cannot_run(graph, generation, stages, placement, config)
     _require_no_dated_columns(graph, stages - with_producers(graph, samplers), placement)
     if runtime.max_staleness:
-        stages |= set() if runtime.refill else _free_to_run_ahead(graph, stages, placement)
+        if not runtime.refill:
+            stages = _free_to_run_ahead(graph, stages, placement)
         _require_slots_apart(graph, stages, placement)
     first = with_producers(graph, [generation])
     ordered = sorted((name for name in graph if name in stages), key=lambda name: name not in first)
 
-    instalments = math.ceil(config.sampling.max_new_tokens / (config.sampling.tokens_per_round or math.inf)) or 1
-    # A group is finished within `instalments` episodes. The older groups that it then waits for fill `queued` more.
-    queued = min(group_size, instalments) if instalments > 1 or runtime.refill else 0
+    rounds_to_finish = math.ceil(config.sampling.max_new_tokens / (config.sampling.tokens_per_round or math.inf)) or 1
+    # A group finishes within that many episodes. It then waits up to `queued` more behind older groups.
+    queued = min(group_size, rounds_to_finish) if rounds_to_finish > 1 or runtime.refill else 0
     between_syncs = placement.models[str(graph[generation].stage.model)].spec.sync_policy.frequency - 1
     return Rounds(
         stages=tuple(ordered),
@@ -64,8 +66,8 @@ def plan_rounds(graph: Graph, placement: Placement, config: Config) -> Rounds | 
         max_staleness=runtime.max_staleness,
         tokens_per_round=config.sampling.tokens_per_round,
         drops=drops,
-        max_rounds=runtime.max_rounds or ROUNDS_PER_RESPONSE * instalments,
-        greatest_lag=runtime.max_staleness + instalments - 1 + queued + between_syncs,
+        max_rounds=runtime.max_rounds or ROUNDS_PER_RESPONSE * rounds_to_finish,
+        greatest_lag=runtime.max_staleness + rounds_to_finish - 1 + queued + between_syncs,
     )
 
 
@@ -74,7 +76,7 @@ def rollout_first(graph: Graph, rounds: Rounds) -> Graph:
 
 
 def part_of(graph: Graph, stages: list[str]) -> Graph:
-    """These stages alone. The columns of the others reach them as data."""
+    """Return the graph of `stages` alone. The columns of the other stages reach them as data."""
 
     def among(names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(name for name in names if name in stages)
@@ -93,19 +95,20 @@ def _writers(graph: Graph, *columns: str) -> list[str]:
 def _reasons_to_drop(graph: Graph, config: Config) -> tuple[str, ...]:
     if not config.runtime.refill:
         return ()
-    compares = config.algorithm.drop_uniform_groups or any(node.stage.op in COMPARING_OPS for node in graph.values())
+    compared = {node.stage.compares for node in graph.values() if node.stage.compares}
+    drops_ties = config.algorithm.drop_uniform_groups or compared
     applies = {
         "filtered": _writers(graph, KEEP),
         "cut": config.algorithm.drop_truncated and _writers(graph, "finish_reason"),
         "unscored": _writers(graph, "score"),
-        "tied": compares and config.workflow.samples_per_prompt > 1 and _writers(graph, "score"),
-        "unpaired": config.algorithm.drop_truncated and any(node.stage.op == "pick_pairs" for node in graph.values()),
+        "tied": drops_ties and config.workflow.samples_per_prompt > 1 and _writers(graph, "score"),
+        "unpaired": config.algorithm.drop_truncated and "pairs" in compared,
     }
     reasons = tuple(reason for reason, holds in applies.items() if holds)
     if set(reasons) <= {"unscored"}:
         raise Refusal(
             f"runtime.refill replaces the groups that are dropped, and the workflow '{config.workflow.name}' drops "
-            "none: no built-in stage of it compares the responses of a group.\n"
+            "none: no stage of it declares that it `compares` the responses of a group.\n"
             "Set algorithm.drop_uniform_groups=true for tied groups or algorithm.drop_truncated=true for cut ones, "
             f"or add a stage that writes the column '{KEEP}'."
         )
@@ -126,11 +129,8 @@ def _refuse_what_cannot_run(
             "runtime.num_data_epochs cannot say when a run with runtime.refill ends, since an episode then takes "
             "any number of prompts. Set runtime.num_episode."
         )
-    if config.sampling.tokens_per_round and graph[generation].stage.op != "generate":
-        raise Refusal(
-            f"sampling.tokens_per_round needs the built-in op `generate`, which can go on with a response. "
-            f"Stage '{generation}' samples with {graph[generation].stage.op}."
-        )
+    if config.sampling.tokens_per_round:
+        _require_partial_rollouts(graph[generation].stage, config)
     for stage in (node.stage for name, node in graph.items() if name in stages):
         spec = placement.models[stage.model].spec if stage.model else None
         if stage.trains:
@@ -146,8 +146,22 @@ def _refuse_what_cannot_run(
             )
 
 
+def _require_partial_rollouts(generation: Binding, config: Config) -> None:
+    if not generation.continues:
+        raise Refusal(
+            "sampling.tokens_per_round needs an op that `continues` a response, as the built-in op `generate` does. "
+            f"Stage '{generation.name}' samples with {generation.op}."
+        )
+    joined = column_names(generate.writes, config)
+    if differing := sorted(set(generation.writes) ^ set(joined)):
+        raise Refusal(
+            f"sampling.tokens_per_round joins the rounds of a response by the columns of `generate`, and stage "
+            f"'{generation.name}' differs from them in '{differing[0]}'. Write further columns in a later stage."
+        )
+
+
 def _require_no_dated_columns(graph: Graph, deciding: set[str], placement: Placement) -> None:
-    """A kept group may wait for a later episode, whose update needs log-probabilities and values of its own weights."""
+    """Refuse a filter that reads what changing weights compute, since a kept group may wait for a later episode."""
     for stage in (node.stage for name, node in graph.items() if name in deciding):
         spec = placement.models[stage.model].spec if stage.model else None
         if spec and (spec.trains or spec.source) and stage.needs in ("logprobs", "values"):
@@ -159,13 +173,13 @@ def _require_no_dated_columns(graph: Graph, deciding: set[str], placement: Place
 
 
 def _free_to_run_ahead(graph: Graph, required: set[str], placement: Placement) -> set[str]:
-    """Frozen models and functions that share no slot with what is trained, and the sum of their rewards."""
+    """Return `required`, the stages that share no slot with what is trained, and the sums of their rewards."""
     following = [placed for placed in placement.models.values() if placed.spec.trains or placed.spec.source]
     taken = frozenset[Slot]().union(*(placed.places for placed in following if not placed.spec.generates))
     stages = set(required)
     for name, node in graph.items():
         model = node.stage.model
-        is_free = taken.isdisjoint(placement.models[model].places) if model else node.stage.op == "weighted_sum"
+        is_free = taken.isdisjoint(placement.models[model].places) if model else node.stage.role == "sum"
         if is_free and stages.issuperset(node.producers):
             stages.add(name)
     return stages

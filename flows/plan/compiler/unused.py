@@ -11,28 +11,8 @@ from conf.schema.setting import walk
 from flows.plan.compiler.rounds import KEEP
 from flows.plan.types import Plan
 from stages.engines.base import ModelSpec
+from stages.ops.registry import built_in_ops, find_op
 
-POLICY_GRADIENTS = ("gae", "discounted_returns", "group_advantage", "leave_one_out")
-# For each group of settings, the built-in ops that read them.
-READERS: dict[tuple[str, ...], tuple[str, ...]] = {
-    ("score_clip", "kl_coef", "kl_in", "kl_target", "kl_horizon"): POLICY_GRADIENTS,
-    ("drop_truncated", "truncation_penalty", "overlong_buffer", "overlong_penalty"): (*POLICY_GRADIENTS, "pick_pairs"),
-    ("gamma", "whiten_advantages"): ("gae", "discounted_returns", "teacher_advantage"),
-    ("gae_lambda",): ("gae",),
-    ("advantage_scale",): ("group_advantage",),
-    ("drop_uniform_groups",): ("group_advantage", "leave_one_out"),
-    ("clip_ratio", "clip_ratio_high", "ratio", "entropy_coef"): ("ppo_policy_update",),
-    ("kl_times_ratio", "importance_cap", "importance_level", "importance_mask"): ("ppo_policy_update",),
-    ("cispo_cap", "critic_warmup_episodes"): ("ppo_policy_update",),
-    ("loss", "loss_args"): ("ppo_policy_update", "sft_update", "dpo_update", "reward_update"),
-    ("loss_normalization",): ("ppo_policy_update", "ppo_value_update", "sft_update"),
-    ("value_clip",): ("ppo_value_update",),
-    ("dpo_beta", "dpo_loss"): ("dpo_update", "implicit_reward"),
-    ("label_smoothing",): ("dpo_update", "reward_update"),
-    ("center_scores_coef",): ("reward_update",),
-    ("pass_score",): ("pass_at_k",),
-    ("temperature", "top_p", "top_k", "ignore_eos", "eval_temperature", "stop"): ("generate", "converse"),
-}
 OF_NETWORKS = (
     *("path", "label", "engine", "dtype", "zero_stage", "tensor_model_parallel_size", "gradient_checkpointing"),
     *("generation_batch_size", "sync_frequency", "optimizer", "lora", "sglang"),
@@ -71,6 +51,7 @@ class IdleSettings:
 
 def idle_settings(config: Config, plan: Plan, settled: set[str]) -> IdleSettings:
     """Name each setting of the user's that has no effect, but for those in `settled`."""
+    settled = settled.union(*(find_op(stage.op).own_settings for stage in plan.stages))
     typed = set(typed_settings(config)) - settled
     left, found = _requests(config, plan, given_settings(config) - settled), IdleSettings()
     of_models = [idle for name, placed in plan.models.items() for idle in _idle_for(name, placed.spec)]
@@ -186,9 +167,8 @@ def _idle_workflow_settings(config: Config, plan: Plan) -> Iterator[Idle]:
     if plan.hardware.device != "cuda":
         yield Idle("the slots are CPUs", ["cluster.gpu"], only_here=True)
     yield from _idle_rollout_settings(config, plan)
-    ops = {node.stage.op for graph in plan.graphs.values() for node in graph.values()}
-    if not any(":" in op for op in ops):  # a user's own op may read any setting
-        yield from _unread(config, plan, ops)
+    if all(stage.settings is not None for stage in plan.stages):  # an op that does not say may read any setting
+        yield from _unread(config, plan)
         yield from _displaced(config.algorithm, plan)
 
 
@@ -212,16 +192,18 @@ def _idle_rollout_settings(config: Config, plan: Plan) -> Iterator[Idle]:
         yield Idle("no response is longer (sampling.max_new_tokens)", ["sampling.tokens_per_round"])
 
 
-def _unread(config: Config, plan: Plan, ops: set[str]) -> Iterator[Idle]:
-    idle = [name for names, readers in READERS.items() if not ops.intersection(readers) for name in names]
+def _unread(config: Config, plan: Plan) -> Iterator[Idle]:
+    """Yield the settings that some built-in op reads, and no stage of this plan does."""
+    keys = {key for op in built_in_ops().values() for key in op.settings or ()}
+    keys -= {key for stage in plan.stages for key in stage.settings or ()}
     if plan.rounds and "tied" in plan.rounds.drops:
-        idle = [name for name in idle if name != "drop_uniform_groups"]
+        keys.discard("algorithm.drop_uniform_groups")
     if not any(stage.when == "sampler_differs" for stage in config.workflow.stages.values()) and not plan.rounds:
-        idle.append("recompute_logprobs")
-    keys = [f"{section}.{name}" for section in ("algorithm", "sampling") for name in idle]
-    yield Idle(f"no stage of the workflow '{plan.workflow}' reads that", keys)
+        keys.add("algorithm.recompute_logprobs")
+    yield Idle(f"no stage of the workflow '{plan.workflow}' reads that", sorted(keys))
+    samples = any(stage.needs == "sampling" for stage in plan.stages)
     limits_rows = config.data.max_tokens == (config.data.max_prompt_tokens or 0) + config.sampling.max_new_tokens
-    if not (ops & {"generate", "converse"} or limits_rows or config.algorithm.loss_normalization == "constant"):
+    if not (samples or limits_rows or config.algorithm.loss_normalization == "constant"):
         yield Idle("nothing is sampled, and data.max_tokens limits given responses", ["sampling.max_new_tokens"])
 
 

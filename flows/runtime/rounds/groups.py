@@ -6,10 +6,10 @@ from flows.plan.compiler.graph import TOKEN_VERSIONS
 from flows.process.errors import RunFailed
 from stages.batch import Batch, Ragged
 from stages.engines.base import UNFINISHED
-from stages.models.micro_batches import ROUTED_EXPERTS
-from stages.stage import Binding
+from stages.stage import RESPONSE_INPUTS, Binding
 
-TOKEN_COLUMNS = {"response_ids": np.int32, "loss_mask": bool, "sampler_logprobs": np.float32, ROUTED_EXPERTS: np.int16}
+TOKEN_COLUMNS: dict[str, type] = {"response_ids": np.int32, "loss_mask": bool, "sampler_logprobs": np.float32}
+TOKEN_COLUMNS |= {entry.column: entry.dtype for entry in RESPONSE_INPUTS}
 
 
 def joined(*batches: Batch) -> Batch:

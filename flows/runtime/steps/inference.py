@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from conf.schema.workflow import StageConfig
 from flows.cluster.calls import Call, Lane
 from flows.plan.steps import RunStep
 from flows.process.errors import Halted, RunFailed, WorkerLost
@@ -21,11 +22,17 @@ log = logging.getLogger("rota")
 
 
 def stage_call(context: StepContext, step: RunStep, versions: range) -> StageCall:
-    stage, resources = context.experience.graph[step.stage].stage, context.resources
-    shipped = replace(stage, op=resources.code.get(stage.op, stage.op))
-    config, loss = resources.config, resources.config.algorithm.loss
-    config = replace(config, algorithm=replace(config.algorithm, loss=resources.code.get(loss, loss)))
-    return StageCall(shipped, config, context.episode, context.schedule, versions)
+    """Return the call of the step's stage. It names the user's code by its copies in the run directory."""
+    stage, config, code = context.experience.graph[step.stage].stage, context.resources.config, context.resources.code
+
+    def shipped(stages: dict[str, StageConfig]) -> dict[str, StageConfig]:
+        return {name: replace(entry, op=code.get(entry.op, entry.op)) for name, entry in stages.items()}
+
+    workflow = replace(config.workflow, stages=shipped(config.workflow.stages), eval=shipped(config.workflow.eval))
+    algorithm = replace(config.algorithm, loss=code.get(config.algorithm.loss, config.algorithm.loss))
+    config = replace(config, workflow=workflow, algorithm=algorithm)
+    stage = replace(stage, op=code.get(stage.op, stage.op))
+    return StageCall(stage, config, context.episode, context.schedule, versions)
 
 
 def journal_outcome(context: StepContext, stage: str, rows: np.ndarray, result: Outcome | Draft) -> None:

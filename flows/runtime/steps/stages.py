@@ -18,7 +18,6 @@ from flows.runtime.steps.inference import Inference, journal_outcome, stage_call
 from flows.runtime.steps.outages import score_through_outages
 from flows.runtime.worker_state import state_key
 from stages.ops.call import Outcome, call_stage
-from stages.ops.converse import CONVERSE
 from stages.ops.failures import is_failure
 from stages.ops.reward import shows_a_bug
 from stages.stage import Context
@@ -45,7 +44,7 @@ def run_stage(context: StepContext, step: RunStep | DriverStep) -> None:
             context.notes["rows_from_journal"] = int((~missing).sum())
         if context.resources.plan.models[step.model].spec.is_callable:
             score_through_outages(context, step)
-        elif experience.graph[step.stage].stage.op == CONVERSE:
+        elif experience.graph[step.stage].stage.role == "conversation":
             from flows.runtime.steps.conversations import Conversations  # it imports a web server
 
             Conversations(context, step).run()
