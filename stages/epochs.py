@@ -1,4 +1,4 @@
-"""The loop that every update shares: epochs, mini-batches, and what each token weighs in its mini-batch."""
+"""Every update shares this loop over epochs and mini-batches, and these weights of a token in its mini-batch."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ BOOKKEEPING = ("sample_id", "group_id", "prompt_ids", "response_ids", "loss_mask
 
 
 def mini_batches(batch: Batch, context: Context[Trainable]) -> Iterator[Batch]:
-    """Each epoch's mini-batches. Groups are shuffled whole, so that a shared prompt is computed once."""
+    """Yield each epoch's mini-batches. Groups are shuffled whole, so that a shared prompt is computed once."""
     runtime = context.config.runtime
     group_ids, group_of_row = np.unique(batch["group_id"], return_inverse=True)
     for epoch in range(runtime.num_training_epoch):
@@ -38,7 +38,7 @@ def optimize(
     weigh: Callable[[Batch], Batch],
     **options: Any,
 ) -> list[StepResult]:
-    """Takes a step on the `usable` rows of each mini-batch, logs under `name`, and gives the steps that were made.
+    """Take a step on the `usable` rows of each mini-batch, log under `name`, and return the steps that were made.
 
     `weigh` adds the weights that make a micro-batch's loss its share of the mini-batch's.
     """
@@ -90,13 +90,13 @@ def log_means(context: Context[Trainable], results: list[StepResult], *names: st
 
 
 def log_own_metrics(context: Context[Trainable], results: list[StepResult], per: str) -> None:
-    """What a user's loss has returned beside its terms."""
+    """Log the metrics that a user's loss has returned beside its terms."""
     for result in results:
         log_means(context, [result], *(name for name in result.sums if name.startswith(OWN_METRIC)), per=per)
 
 
 def weigh_tokens(config: Config, mini_batch: Batch) -> Batch:
-    """Adds `token_weight`: the loss is the sum of each token's term times its weight."""
+    """Add the column `token_weight`. The loss is the sum of each token's term times its weight."""
     mask = mini_batch["loss_mask"]
     counts = row_counts(mask)
     rows = np.count_nonzero(counts)
@@ -111,7 +111,7 @@ def weigh_tokens(config: Config, mini_batch: Batch) -> Batch:
 
 @dataclass(frozen=True, eq=False)
 class _TokenWeights:
-    """Made on demand, since a rank needs only those of its own rows."""
+    """`_TokenWeights` computes the weights on demand, since a rank needs only those of its own rows."""
 
     mask: Ragged
     divisors: np.ndarray
@@ -121,12 +121,12 @@ class _TokenWeights:
 
 
 def weigh_pairs(mini_batch: Batch) -> Batch:
-    """Adds `pair_weight`: the loss is the mean over pairs."""
+    """Add the column `pair_weight`, which makes the loss the mean over pairs."""
     return mini_batch.with_columns(pair_weight=np.full(len(mini_batch), 1 / mini_batch["chosen"].sum()))
 
 
 def pair_rows(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
-    """The chosen and the rejected row of each pair. A pair is a group."""
+    """Return the chosen and the rejected row of each pair. A pair is a group."""
     order = np.argsort(batch["group_id"], kind="stable")
     preferred = np.asarray(batch["chosen"], dtype=bool)[order]
     chosen, rejected = order[preferred], order[~preferred]

@@ -1,4 +1,4 @@
-"""The arithmetic of advantages, on numpy arrays. A missing reward is NaN going in, and has advantage 0 coming out."""
+"""These functions compute advantages on NumPy arrays. A missing reward goes in as NaN, and gets advantage 0."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -20,7 +20,7 @@ def row_counts(mask: Ragged) -> np.ndarray:
 
 
 def token_rewards(scores: np.ndarray, penalties: Ragged, mask: Ragged) -> Ragged:
-    """Minus the penalty on every token that counts, plus the score on the last of them."""
+    """Return minus the penalty at every token in `mask`, plus the row's score at the last of them."""
     rewards = np.where(mask.values, -penalties.values, 0.0)
     for score, end, counted in zip(scores, mask.ends, mask, strict=True):
         if counted.any():
@@ -29,7 +29,7 @@ def token_rewards(scores: np.ndarray, penalties: Ragged, mask: Ragged) -> Ragged
 
 
 def generalized_advantages(rewards: Ragged, values: Ragged, mask: Ragged, gamma: float, lam: float) -> Ragged:
-    """A_t = r_t + gamma V_{t+1} - V_t + gamma lambda A_{t+1}. Masked tokens are stepped over, and get 0."""
+    """Return A_t = r_t + gamma V_{t+1} - V_t + gamma lambda A_{t+1}. Masked tokens are stepped over, and get 0."""
     advantages = np.zeros(len(mask.values))
     for end, reward, value, counted in zip(mask.ends, rewards, values, mask, strict=True):
         value = value[counted].astype(np.float64)
@@ -39,7 +39,7 @@ def generalized_advantages(rewards: Ragged, values: Ragged, mask: Ragged, gamma:
 
 
 def _discounted_sums(terms: np.ndarray, factor: float) -> np.ndarray:
-    """In place. Scaled by the factor's powers they are a running sum, taken in spans too short to underflow."""
+    """Replace `terms` by their discounted sums: a running sum scaled by powers, in spans too short to underflow."""
     if not factor:
         return terms
     powers, later = _powers(factor), 0.0
@@ -59,7 +59,7 @@ def _powers(factor: float) -> np.ndarray:
 
 
 class Moments(NamedTuple):
-    """Of numbers that come a block at a time."""
+    """`Moments` are the mean and variance of numbers that come a block at a time."""
 
     size: int = 0
     first: float = 0.0  # the mean is kept apart from it, so that equal numbers deviate by exactly 0
@@ -79,7 +79,7 @@ class Moments(NamedTuple):
 
 
 def whitened(tokens: Ragged, mask: Ragged, moments: Moments | None = None) -> Ragged:
-    """Mean 0 and population variance 1 over the tokens that count. For a part of them, give the whole's `moments`."""
+    """Scale the tokens in `mask` to mean 0 and variance 1. For a part of an episode, pass the whole's `moments`."""
     moments = moments or Moments().with_more(tokens.values[mask.values])
     result = np.zeros(len(mask.values))
     counted = np.subtract(tokens.values[mask.values], moments.first, dtype=np.float64)
@@ -88,7 +88,7 @@ def whitened(tokens: Ragged, mask: Ragged, moments: Moments | None = None) -> Ra
 
 
 def centred(rewards: np.ndarray, groups: list[np.ndarray]) -> np.ndarray:
-    """Each reward minus its group's mean."""
+    """Return each reward minus its group's mean."""
     result = np.zeros(len(rewards))
     for rows in scored_groups(rewards, groups):
         result[rows] = _deviations(rewards[rows])
@@ -96,7 +96,7 @@ def centred(rewards: np.ndarray, groups: list[np.ndarray]) -> np.ndarray:
 
 
 def standardized(rewards: np.ndarray, groups: list[np.ndarray], scale_groups: list[np.ndarray]) -> np.ndarray:
-    """GRPO: centred, and divided by the sample standard deviation of each of `scale_groups`."""
+    """Return GRPO's advantages: centred, and divided by the sample standard deviation of each of `scale_groups`."""
     result = centred(rewards, groups)
     for rows in scored_groups(rewards, scale_groups):
         result[rows] /= np.std(rewards[rows], ddof=1) + 1e-4
@@ -104,7 +104,7 @@ def standardized(rewards: np.ndarray, groups: list[np.ndarray], scale_groups: li
 
 
 def minus_others_mean(rewards: np.ndarray, groups: list[np.ndarray]) -> np.ndarray:
-    """RLOO: r_i minus the mean of the others, which is n / (n - 1) times r_i minus the mean of all."""
+    """Return RLOO's r_i minus the mean of the others, which is n / (n - 1) times r_i minus the mean of all."""
     result = centred(rewards, groups)
     for rows in scored_groups(rewards, groups):
         result[rows] *= len(rows) / (len(rows) - 1)
@@ -112,7 +112,7 @@ def minus_others_mean(rewards: np.ndarray, groups: list[np.ndarray]) -> np.ndarr
 
 
 def scored_groups(rewards: np.ndarray, groups: list[np.ndarray]) -> list[np.ndarray]:
-    """The rows that have a reward, for each group with at least two of them to compare."""
+    """Return the rows that have a reward, for each group with at least two of them to compare."""
     present = [rows[np.isfinite(rewards[rows])] for rows in groups]
     return [rows for rows in present if len(rows) > 1]
 

@@ -1,7 +1,7 @@
-"""The losses. Each gives a micro-batch's share of its mini-batch's loss, and sums to report.
+"""Each loss returns a micro-batch's share of its mini-batch's loss, and sums to report.
 
 The shares add up because `token_weight` and `pair_weight` were set on the whole mini-batch (see epochs.py).
-The updates in ops/ hand them to a trainer, with the user's `own` loss if there is one (own_loss.py).
+The updates in ops/ hand a loss to a trainer, with the user's `own` loss if there is one (own_loss.py).
 """
 
 from collections.abc import Callable
@@ -17,13 +17,13 @@ from stages.engines.base import Outputs
 from stages.epochs import loss_columns, pair_rows
 
 Loss = tuple[Tensor, dict[str, Tensor]]
-# From the inputs on offer, and a tensor of the shape that is due, to the terms and the sums to report.
-OwnLoss = Callable[[dict[str, Tensor], Tensor], Loss]
+# A user's loss takes the inputs on offer and a tensor of the shape that is due. It returns terms, and sums to report.
+LossTerms = Callable[[dict[str, Tensor], Tensor], Loss]
 MAX_LOG_RATIO = 20.0  # clamped before exp: clamping after it leaves 0 * inf in the gradient
 
 
 class CountedTokens:
-    """The tokens of a micro-batch that count. Masked ones are left out, so that not even a NaN in them can leak."""
+    """`CountedTokens` selects a micro-batch's tokens in `loss_mask`, so that not even a NaN in the others can leak."""
 
     def __init__(self, batch: Batch, output: Tensor | None) -> None:
         assert output is not None, "the model's head does not give what this loss needs"
@@ -36,7 +36,7 @@ class CountedTokens:
         self.count = output.new_tensor(len(self._index))
 
     def __getitem__(self, name: str) -> Tensor:
-        """A column's value at each token; a per-row column is repeated along its row."""
+        """Return the column's value at each token. A per-row column is repeated along its row."""
         column = self._batch[name]
         values = column.values[self._index] if isinstance(column, Ragged) else column[self._rows]
         return torch.tensor(values, dtype=self.output.dtype, device=self._device)
@@ -52,13 +52,13 @@ class CountedTokens:
 
 
 def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
-    """Schulman's k3, q/p - 1 - log(q/p): unbiased for KL(p, q), and never negative."""
+    """Return Schulman's k3, q/p - 1 - log(q/p), which is unbiased for KL(p, q) and never negative."""
     log_ratio = (ref_logprobs - logprobs).clamp(max=MAX_LOG_RATIO)
     return log_ratio.expm1() - log_ratio
 
 
-def policy_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs, own: OwnLoss | None = None) -> Loss:
-    """w L + beta KL - c H, where w corrects for a sampler that differs from the trainer.
+def policy_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs, own: LossTerms | None = None) -> Loss:
+    """Return w L + beta KL - c H, where w corrects for a sampler that differs from the trainer.
 
     L is -min(r A, clip(r) A), or CISPO's -stopgrad(min(r, cap)) A log p, or the user's `own`.
     """
@@ -107,7 +107,7 @@ def policy_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs, own:
 
 
 def value_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs) -> Loss:
-    """Half the larger of the squared errors of the value and of the value clipped around the old one."""
+    """Return half the larger of two squared errors: the value's, and that of the value clipped around the old one."""
     tokens = CountedTokens(batch, outputs.values)
     values, old, returns = tokens.output, tokens["values"], tokens["returns"]
     reach = algorithm.value_clip or torch.inf
@@ -116,7 +116,7 @@ def value_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs) -> Lo
     return loss, _sums(tokens=tokens.count, value_clip_fraction=clipped_error > error, value_mean=values)
 
 
-def likelihood_loss(batch: Batch, outputs: Outputs, own: OwnLoss | None = None) -> Loss:
+def likelihood_loss(batch: Batch, outputs: Outputs, own: LossTerms | None = None) -> Loss:
     tokens = CountedTokens(batch, outputs.logprobs)
     if own:
         terms, sums = own(_token_inputs(tokens, batch, outputs), tokens.output)
@@ -124,10 +124,10 @@ def likelihood_loss(batch: Batch, outputs: Outputs, own: OwnLoss | None = None) 
     return -(tokens.output * tokens["token_weight"]).sum(), {}
 
 
-def dpo_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs, own: OwnLoss | None = None) -> Loss:
-    """With h the chosen log-ratio to the reference minus the rejected one:
+def dpo_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs, own: LossTerms | None = None) -> Loss:
+    """Return DPO's -log sigmoid(beta h), or IPO's (h - 1 / (2 beta))^2.
 
-    DPO is -log sigmoid(beta h). IPO is (h - 1 / (2 beta))^2, with log-ratios averaged over their tokens.
+    h is the chosen row's log-ratio to the reference minus the rejected row's. IPO averages each over its tokens.
     """
     tokens, beta = CountedTokens(batch, outputs.logprobs), algorithm.dpo_beta
     ipo = algorithm.dpo_loss == "ipo"
@@ -152,8 +152,8 @@ def dpo_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs, own: Ow
     return loss, sums
 
 
-def ranking_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs, own: OwnLoss | None = None) -> Loss:
-    """-log sigmoid(chosen - rejected) + c (chosen + rejected)^2."""
+def ranking_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs, own: LossTerms | None = None) -> Loss:
+    """Return -log sigmoid(chosen - rejected) + c (chosen + rejected)^2."""
     assert outputs.scores is not None, "a reward model needs a score head"
     chosen, rejected = pair_rows(batch)
     better, worse = outputs.scores[chosen], outputs.scores[rejected]
@@ -167,7 +167,7 @@ def ranking_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs, own
 
 
 def _ratio(tokens: CountedTokens, log_ratio: Tensor, level: str) -> Tensor:
-    """At each token: its own ratio, or the product or geometric mean of its response's."""
+    """Return at each token its own ratio, or the product or geometric mean of its response's ratios."""
     if level != "token":
         over_row = tokens.row_sums if level == "product" else tokens.row_means
         log_ratio = over_row(log_ratio)[tokens.row]
@@ -175,7 +175,7 @@ def _ratio(tokens: CountedTokens, log_ratio: Tensor, level: str) -> Tensor:
 
 
 def _token_inputs(tokens: CountedTokens, batch: Batch, outputs: Outputs) -> dict[str, Tensor]:
-    """Each column of numbers at the tokens that count, and the model's outputs there."""
+    """Return each numeric column and the model's outputs, at the tokens that count."""
     numbers = [name for name, column in batch.columns.items() if not isinstance(column, tuple)]
     inputs = {name: tokens[name] for name in loss_columns(numbers)}
     inputs |= {"logprobs": tokens.output, "response_index": tokens.row}

@@ -1,4 +1,4 @@
-"""`algorithm.loss` as a function of the user's: what it may ask for, and what it must give back."""
+"""`algorithm.loss` may name a user's function. This module checks what that asks for and what it returns."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ LOSS_SETTINGS = ("algorithm.loss", "algorithm.loss_args")
 
 
 class OwnLoss:
-    """Each parameter of the function is filled by name: from `algorithm.loss_args`, or with one of the inputs."""
+    """`OwnLoss` calls the user's function, filling each parameter by name from `algorithm.loss_args` or the inputs."""
 
     def __init__(self, algorithm: AlgorithmConfig) -> None:
         self._name, self._args = f"algorithm.loss ({algorithm.loss})", algorithm.loss_args
@@ -56,7 +56,7 @@ class OwnLoss:
                 )
 
     def __call__(self, inputs: dict[str, Tensor], like: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """The terms, in the shape of `like`, and the sums of what the function wants logged."""
+        """Return the loss terms in the shape of `like`, and the sums of what the function wants logged."""
         import torch
 
         self.check(inputs)

@@ -1,4 +1,4 @@
-"""Supervised fine-tuning on given completions."""
+"""These ops run supervised fine-tuning on given completions."""
 
 from functools import partial
 
@@ -31,12 +31,12 @@ def sft_update(batch: Batch, context: Context[Trainable]) -> None:
 
 
 def _weigh_rows_apart(config: Config, mini_batch: Batch) -> Batch:
-    """A dialogue's sequences are one sample of a step, but too many for one micro-batch."""
+    """Weigh the tokens, and give each sequence of a dialogue its own id, since one micro-batch cannot hold them all."""
     weighed = weigh_tokens(config, mini_batch)
     return weighed.with_columns(sample_id=np.arange(len(weighed))) if config.workflow.data == "completions" else weighed
 
 
 @stage(reads=["logprobs", "loss_mask"], logs=["loss"], settings=[])
 def token_loss(batch: Batch, context: Context[None]) -> None:
-    """Logs the mean cross-entropy of the tokens that count."""
+    """Log the mean cross-entropy of the tokens in `loss_mask`."""
     context.log("loss", -batch["logprobs"].values[batch["loss_mask"].values])

@@ -1,7 +1,9 @@
 """The hardware that the settings describe, filled in from this machine where they are silent."""
 
+import copy
 import math
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +13,6 @@ import psutil
 from conf.check import check_given_responses, check_ranges
 from conf.errors import Refusal
 from conf.schema import Config
-from flows.plan.compiler.apart import how_to_place_apart
 from flows.plan.compiler.compile import compile_plan
 from flows.plan.compiler.rounds import SharedSlots
 from flows.plan.estimates.estimate import gib
@@ -25,13 +26,12 @@ SMALL_GPU_BYTES = 5 * GIB
 
 
 def plan_for(config: Config, found: Hardware | None = None) -> Plan:
-    """The plan for the hardware that was `found`, or without it for what the settings describe."""
+    """Return the plan for the hardware that was `found`, or without it for what the settings describe."""
     hardware = hardware_for(config, found)
     try:
         return compile_on(config, hardware)
     except SharedSlots as shared:
-        advice = how_to_place_apart(shared, config, hardware, lambda changed: compile_on(changed, hardware))
-        raise Refusal(f"{shared}\n{advice}") from None
+        raise Refusal(f"{shared}\n{_how_to_place_apart(shared, config, hardware)}") from None
 
 
 def hardware_for(config: Config, found: Hardware | None = None) -> Hardware:
@@ -117,3 +117,39 @@ def host_memory() -> float:
     limit = Path("/sys/fs/cgroup/memory.max")
     text = limit.read_text().strip() if limit.is_file() else ""
     return float(min(psutil.virtual_memory().total, int(text) if text.isdigit() else float("inf")))
+
+
+def _how_to_place_apart(shared: SharedSlots, config: Config, hardware: Hardware) -> str:
+    """Suggest the first placement that compiles and fits. Without one, say how many slots the two sides take."""
+    colocation = "'runtime.colocation=[" + ",".join(f"[{','.join(side)}]" for side in shared.sides) + "]'"
+    sizes = {name: len(placed.slots) for name, placed in shared.placement.models.items() if placed.slots}
+    for resized in _resizings(shared, sizes, sum(hardware.nodes or ())):
+        changed = copy.deepcopy(config)
+        changed.runtime.colocation = [list(side) for side in shared.sides]
+        for name, size in resized.items():
+            changed.models[name].num_gpu = size
+        try:
+            fits = compile_on(changed, hardware).fits is not False
+        except Refusal:
+            continue
+        if fits:
+            overrides = [f"models.{name}.num_gpu={size}" for name, size in resized.items() if size != sizes[name]]
+            return f"To run ahead, this placement works:\n  {' '.join([colocation, *overrides])}"
+    needed = sum(max(sizes[name] for name in side) for side in shared.sides)
+    per_node = max(hardware.nodes or (0,))
+    nodes = f" cluster.num_nodes={math.ceil(needed / per_node)}" if per_node else ""
+    return f"To run ahead, it takes {needed} slots, since no split of this cluster fits:\n  {colocation}{nodes}"
+
+
+def _resizings(shared: SharedSlots, sizes: dict[str, int], available: int) -> Iterator[dict[str, int]]:
+    """Yield the models' sizes as they are, then splits of the cluster that leave the rollout less and less."""
+    yield sizes
+    for share in (2, 4, 8):
+        room = available // share, available - available // share
+        resized = {}
+        for side, slots in zip(shared.sides, room, strict=True):
+            for name in side:
+                width = shared.placement.models[name].spec.rank_multiple
+                resized[name] = min(sizes[name], slots // width * width)
+        if all(resized.values()):
+            yield resized

@@ -11,7 +11,7 @@ from flows.plan.estimates.estimate import gib
 from flows.plan.estimates.nodes import slots_in_words
 from flows.plan.render_time import duration, time_json, time_rows
 from flows.plan.steps import Step
-from flows.plan.types import Peak, Placed, Plan, Rounds, Timing
+from flows.plan.types import Peak, Placed, Plan, Rounds, TimeEstimate
 
 FORMAT_VERSION = 1
 # Every step has all of these in the JSON, whatever its kind.
@@ -137,7 +137,7 @@ def _main_phase(plan: Plan) -> str:
     return "train" if plan.trains else "eval"
 
 
-def _step_json(step: Step, peak: Peak | None, timing: Timing | None) -> dict[str, Any]:
+def _step_json(step: Step, peak: Peak | None, timing: TimeEstimate | None) -> dict[str, Any]:
     return {
         **{name: getattr(step, name, absent) for name, absent in STEP_FIELDS.items()},
         "memory": _peak_json(peak),

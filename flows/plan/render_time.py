@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from flows.plan.types import Plan, Timing
+from flows.plan.types import Plan, TimeEstimate
 
 
 def duration(seconds: float) -> str:
@@ -13,7 +13,7 @@ def duration(seconds: float) -> str:
     return f"{seconds:.{0 if seconds >= 100 else 1 if seconds >= 1 else 2}f} s"
 
 
-def hours(timing: Timing) -> float | None:
+def hours(timing: TimeEstimate) -> float | None:
     return timing.episodes and timing.episodes * timing.episode / 3600
 
 
@@ -22,7 +22,7 @@ def gpu_hours(plan: Plan) -> float | None:
     return run and run * plan.placement.total_gpus
 
 
-def time_json(plan: Plan, timing: Timing) -> dict[str, Any]:
+def time_json(plan: Plan, timing: TimeEstimate) -> dict[str, Any]:
     return {
         "range": [timing.low, timing.high],
         "episodes": timing.episodes,
@@ -40,7 +40,7 @@ def time_json(plan: Plan, timing: Timing) -> dict[str, Any]:
     }
 
 
-def time_rows(plan: Plan, timing: Timing) -> list[list[str]]:
+def time_rows(plan: Plan, timing: TimeEstimate) -> list[list[str]]:
     rows = [["an episode", f"{duration(timing.episode)}, between {duration(timing.low)} and {duration(timing.high)}"]]
     if timing.episodes:
         total = _run_time(plan, timing)
@@ -58,7 +58,7 @@ def time_rows(plan: Plan, timing: Timing) -> list[list[str]]:
     return [*rows, ["leaves out", ", ".join(timing.left_out)]]
 
 
-def _run_time(plan: Plan, timing: Timing) -> str:
+def _run_time(plan: Plan, timing: TimeEstimate) -> str:
     run_hours = hours(timing) or 0
     seconds = run_hours * 3600
     if seconds < 600:  # in hours it would round to little or nothing
@@ -83,7 +83,7 @@ def deadline_warnings(plan: Plan, only_expected: bool = False) -> list[str]:
     return warnings
 
 
-def _grounds(plan: Plan, timing: Timing) -> list[str]:
+def _grounds(plan: Plan, timing: TimeEstimate) -> list[str]:
     on_gpus = plan.hardware.device == "cuda"
     profile = f"the profile {timing.profile} (cluster.gpu)" if on_gpus else f"{timing.profile} for each slot"
     if timing.calibrated_on:

@@ -1,4 +1,4 @@
-"""The kinds of step in a schedule. `flows/runtime/steps/perform.py` says what each one does."""
+"""A schedule is made of these kinds of step. `flows/runtime/steps/perform.py` says what each one does."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -29,14 +29,14 @@ class _StageStep(_Step):
 
 @dataclass(frozen=True, kw_only=True)
 class DriverStep(_StageStep):
-    """Runs a stage that has no model."""
+    """A `DriverStep` runs a stage that has no model."""
 
     model: None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunStep(_StageStep):
-    """Runs a stage on its model's ranks."""
+    """A `RunStep` runs a stage on its model's ranks."""
 
     model: str
     trains: bool
@@ -44,7 +44,7 @@ class RunStep(_StageStep):
 
 @dataclass(frozen=True, kw_only=True)
 class TransferStep(_Step):
-    """Moves parts of a model onto its slots, or off them."""
+    """A `TransferStep` moves parts of a model onto its slots, or off them."""
 
     kind: TransferKind
     model: str
@@ -57,7 +57,7 @@ class TransferStep(_Step):
 
 @dataclass(frozen=True, kw_only=True)
 class SyncStep(_Step):
-    """Gives `model` the weights of the trainer `source`."""
+    """A `SyncStep` gives `model` the weights of the trainer `source`."""
 
     model: str
     source: str
@@ -71,7 +71,7 @@ class SyncStep(_Step):
 
 @dataclass(frozen=True, kw_only=True)
 class ModelStep(_Step):
-    """Loads, restores or stores one model."""
+    """A `ModelStep` loads, restores or stores one model."""
 
     kind: ModelStepKind
     model: str

@@ -1,4 +1,4 @@
-"""The plan: every decision about devices, order and offload, made once and never changed."""
+"""A `Plan` holds every decision about devices, order and offload. It is made once and never changed."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -15,15 +15,15 @@ Holding = tuple[str, Part]  # a model's name, and one of its parts
 
 
 @dataclass(frozen=True)
-class Node:
-    """A stage in its graph."""
+class StageNode:
+    """A `StageNode` is a stage in its graph."""
 
     stage: Binding
     after: tuple[str, ...]  # the stages that must finish first
-    producers: tuple[str, ...]  # those of them whose columns it reads
+    producers: tuple[str, ...]  # the stages whose columns it reads
 
 
-Graph = dict[str, Node]  # in an order that respects `after`
+Graph = dict[str, StageNode]  # in an order that respects `after`
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Placed:
 
 @dataclass(frozen=True)
 class WorkerGroup:
-    """Models that share one process on each of their slots, and so fail together."""
+    """A `WorkerGroup` is the models that share one process on each of their slots, and so fail together."""
 
     pool: str
     slots: tuple[int, ...]
@@ -76,7 +76,7 @@ class Placement:
         return self.models[receiver.spec.source]
 
     def needs(self, model: str, *parts: Part) -> frozenset[Holding]:
-        """What must be resident to use these parts of a model, whose weights may be another's."""
+        """Return what must be resident to use these `parts` of a model, whose weights may be another's."""
         spec = self.models[model].spec
         shared: set[Holding] = {(spec.shares, "weights")} if spec.shares and "weights" in parts else set()
         return frozenset({(model, part) for part in parts if part in spec.parts} | shared)
@@ -84,20 +84,20 @@ class Placement:
 
 @dataclass(frozen=True)
 class Hardware:
-    """The machines to plan for. None is unknown."""
+    """`Hardware` describes the machines to plan for. None means unknown."""
 
     device: Literal["cpu", "cuda"]
     nodes: tuple[int, ...] | None = None  # the slots of each
     slot_bytes: float | None = None
     host_bytes: float | None = None
-    old_gpus: bool = False  # whether they only emulate bf16
+    old_gpus: bool = False  # True if the GPUs only emulate bf16
     gpu_obstacle: str | None = None  # why the GPUs that are there cannot be used, and what to do about it
     # What the GPUs' machine has of SGLang, by each value of `sglang.python`. Empty where it was not asked.
     sglang: Mapping[str | None, Install] = field(default_factory=dict, hash=False)
 
     @property
     def bf16(self) -> bool:
-        """Whether `dtype=auto` means bf16."""
+        """Return whether `dtype=auto` means bf16."""
         return self.device == "cuda" and not self.old_gpus
 
     def as_json(self) -> dict[str, Any]:
@@ -110,7 +110,7 @@ class Hardware:
 
 @dataclass(frozen=True)
 class Peak:
-    """The most that a step's fullest slot holds."""
+    """A `Peak` is the most that a step's fullest slot holds."""
 
     slot: Slot
     held: dict[str, float]  # bytes of weights, gradients, optimizer, activations, logits, kv_cache and buffers
@@ -129,14 +129,14 @@ class Estimate:
     disk: dict[str, float] = field(default_factory=dict)
     shortfalls: tuple[str, ...] = ()
     unknown: tuple[str, ...] = ()
-    lengths: str = ""  # how long a row it has room for, and why
+    lengths: str = ""  # the longest row that the plan has room for, and why
 
 
 @dataclass(frozen=True)
 class Rounds:
-    """How a run samples whose episodes are not simply one batch of prompts each."""
+    """`Rounds` says how a run samples when it runs ahead, has partial rollouts or uses dynamic sampling."""
 
-    stages: tuple[str, ...]  # that a round runs: those that `generation` reads, then it, then the others
+    stages: tuple[str, ...]  # what a round runs, in order: the inputs of `generation`, that stage, the others
     generation: str  # the stage whose responses are trained on
     max_staleness: int
     tokens_per_round: int | None
@@ -146,8 +146,8 @@ class Rounds:
 
 
 @dataclass(frozen=True)
-class Timing:
-    """The predicted seconds of an episode, and what they rest on."""
+class TimeEstimate:
+    """A `TimeEstimate` is the predicted seconds of an episode, and what the prediction rests on."""
 
     steps: dict[str, dict[str, float]]  # by step and cause
     episode: float
@@ -181,11 +181,11 @@ class Plan:
     at_rest: frozenset[Holding]
     estimate: Estimate
     rounds: Rounds | None = None  # with it, `parts.rollout` is one round, which begins and ends at rest
-    timing: Timing | None = None  # `timing.with_timing` adds it. Nothing that runs depends on it
+    timing: TimeEstimate | None = None  # `timing.with_timing` adds it. Nothing that runs depends on it
 
     @property
     def episode(self) -> tuple[Step, ...]:
-        """Its steps. A workflow that trains nothing has one, its evaluation."""
+        """Return the steps of an episode. A workflow that trains nothing has one episode, its evaluation."""
         return self.phases["train" if self.trains else "eval"]
 
     @property
@@ -202,4 +202,6 @@ class Plan:
 
     @property
     def fits(self) -> bool | None:
-        return False if self.estimate.shortfalls else None if self.estimate.unknown else True
+        if self.estimate.shortfalls:
+            return False
+        return None if self.estimate.unknown else True

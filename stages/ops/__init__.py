@@ -1,1 +1,1 @@
-"""The built-in stages, which a workflow names by `op`."""
+"""This package holds the built-in stages, which a workflow names by `op`."""

@@ -1,4 +1,4 @@
-"""From scores to advantages. Each stage sees the whole episode, so no statistic depends on a rank.
+"""These ops turn scores into advantages. Each sees the whole episode, so no statistic depends on a rank.
 
 Each also writes `usable`, the rows to train on, and `kl_coef`, the episode's coefficient.
 """
@@ -18,16 +18,14 @@ from stages.ops.failures import is_failure, with_failures_last
 from stages.ops.reward import require_some_score
 from stages.stage import Context, algorithm_keys, stage
 
-READS = ["score", "loss_mask", "sampler_logprobs", "finish_reason"]
-OPTIONAL = ["old_logprobs", "ref_logprobs"]
-WRITES = ["advantages", "usable", "kl_coef"]
 LOGS = ["kl", "kl_coef", "usable_fraction", "overlong_penalty"]
-GROUP_LOGS = [*LOGS, "uniform_group_fraction"]
+READS = ["score", "loss_mask", "sampler_logprobs", "finish_reason"]
+WRITES = ["advantages", "usable", "kl_coef"]
 LENGTH_SETTINGS = algorithm_keys("drop_truncated", "truncation_penalty", "overlong_buffer", "overlong_penalty")
 SETTINGS = [*LENGTH_SETTINGS, *algorithm_keys("score_clip", "kl_coef", "kl_in", "kl_target", "kl_horizon")]
 DISCOUNT_SETTINGS = algorithm_keys("gamma", "whiten_advantages")
-BLOCK_TOKENS = 1 << 17  # about so many are worked on at a time, which a processor's cache holds
-TIED_EPISODES = 3  # in a row, before a warning
+BLOCK_TOKENS = 1 << 17  # about this many tokens are worked on at a time, so that they stay in the CPU's cache
+TIED_EPISODES = 3  # this many in a row give a warning
 
 
 def needs_groups(config: Config) -> None:
@@ -47,15 +45,18 @@ def check_overlong(config: Config) -> None:
         )
 
 
-@stage(
+_estimator = partial(stage, reads=READS, optional=["old_logprobs", "ref_logprobs"], writes=WRITES, logs=LOGS)
+_within_groups = partial(_estimator, check=needs_groups, logs=[*LOGS, "uniform_group_fraction"], compares="groups")
+
+
+@_estimator(
     reads=[*READS, "values"],
-    optional=OPTIONAL,
     writes=[*WRITES, "returns"],
     logs=[*LOGS, "value_explained_variance"],
     settings=[*SETTINGS, *DISCOUNT_SETTINGS, "algorithm.gae_lambda"],
 )
 def gae(batch: Batch, context: Context[None]) -> dict[str, Any]:
-    """PPO: generalised advantage estimation against a critic's values."""
+    """Compute PPO's generalized advantage estimate against a critic's `values`."""
     algorithm = context.config.algorithm
     whole_episode = [np.arange(len(batch))]
     experience = _Experience(batch, context, whole_episode)
@@ -74,16 +75,9 @@ def gae(batch: Batch, context: Context[None]) -> dict[str, Any]:
     return {**columns, "returns": batch["loss_mask"].like(returns)}
 
 
-@stage(
-    reads=READS,
-    optional=OPTIONAL,
-    writes=WRITES,
-    logs=LOGS,
-    settings=[*SETTINGS, *DISCOUNT_SETTINGS],
-    compares="groups",
-)
+@_estimator(settings=[*SETTINGS, *DISCOUNT_SETTINGS], compares="groups")
 def discounted_returns(batch: Batch, context: Context[None]) -> dict[str, Any]:
-    """REINFORCE++: the reward still to come, with no critic. In a group, the group's mean score is the baseline."""
+    """Compute the returns of REINFORCE++, which has no critic. In a group, the mean score is the baseline."""
     algorithm = context.config.algorithm
     in_groups = context.config.workflow.samples_per_prompt > 1
     groups = batch.groups() if in_groups else [np.arange(len(batch))]
@@ -99,14 +93,9 @@ def discounted_returns(batch: Batch, context: Context[None]) -> dict[str, Any]:
     return experience.columns(advantages.finish(algorithm.whiten_advantages))
 
 
-_within_groups = partial(
-    stage, reads=READS, optional=OPTIONAL, writes=WRITES, check=needs_groups, logs=GROUP_LOGS, compares="groups"
-)
-
-
 @_within_groups(settings=[*SETTINGS, *algorithm_keys("drop_uniform_groups", "advantage_scale")])
 def group_advantage(batch: Batch, context: Context[None]) -> dict[str, Any]:
-    """GRPO: each response against its group."""
+    """Compute GRPO's advantage: each response's reward against the mean of its group."""
     groups = batch.groups()
     experience = _Experience(batch, context, groups)
     experience.compare_within(groups)
@@ -117,7 +106,7 @@ def group_advantage(batch: Batch, context: Context[None]) -> dict[str, Any]:
 
 @_within_groups(settings=[*SETTINGS, "algorithm.drop_uniform_groups"])
 def leave_one_out(batch: Batch, context: Context[None]) -> dict[str, Any]:
-    """RLOO: each response against the others of its group."""
+    """Compute RLOO's advantage: each response's reward against the mean of the others in its group."""
     groups = batch.groups()
     experience = _Experience(batch, context, groups)
     experience.compare_within(groups)
@@ -125,7 +114,7 @@ def leave_one_out(batch: Batch, context: Context[None]) -> dict[str, Any]:
 
 
 def log_ratios(batch: Batch) -> Ragged:
-    """Each token's log-ratio of policy to reference; 0 with no reference."""
+    """Return each token's log-ratio of policy to reference, or 0 if there is no reference."""
     mask: Ragged = batch["loss_mask"]
     if "ref_logprobs" not in batch:
         return mask.like(np.zeros(mask.lengths.sum()))
@@ -169,14 +158,14 @@ def usable_rows(batch: Batch, scores: np.ndarray, context: Context[None]) -> np.
 
 
 def shaped_scores(batch: Batch, context: Context[None]) -> np.ndarray:
-    """Clipped, less the penalties for length. NaN where the reward is missing."""
+    """Return the clipped scores less the length penalties. A missing reward stays NaN."""
     limit, scores = context.config.algorithm.score_clip or np.inf, batch["score"].astype(np.float64)
     clipped: np.ndarray = np.where(np.isfinite(scores), scores, np.nan).clip(-limit, limit)
     return clipped - length_penalties(batch, context)
 
 
 def length_penalties(batch: Batch, context: Context[None]) -> np.ndarray:
-    """For being cut off, and DAPO's soft penalty for coming near it."""
+    """Return each response's penalty for being cut off, plus DAPO's soft penalty for coming near the limit."""
     algorithm, longest = context.config.algorithm, context.config.sampling.max_new_tokens
     penalties = np.where(np.array(batch["finish_reason"]) == "length", algorithm.truncation_penalty, 0.0)
     if algorithm.overlong_buffer:
@@ -188,7 +177,7 @@ def length_penalties(batch: Batch, context: Context[None]) -> np.ndarray:
 
 
 def warn_of_ties(scores: np.ndarray, groups: list[np.ndarray], context: Context[None]) -> None:
-    """`groups` are the rows whose scores are compared. It warns again each time that the stretch has doubled."""
+    """Warn once all `groups` have tied for `TIED_EPISODES` in a row, and again each time that stretch doubles."""
     compared = [scores[rows] for rows in estimators.scored_groups(scores, groups)]
     if not compared or any(np.ptp(group) > 0 for group in compared):
         context.state.pop("tied_episodes", None)
@@ -205,16 +194,16 @@ def warn_of_ties(scores: np.ndarray, groups: list[np.ndarray], context: Context[
 
 
 class _Block(NamedTuple):
-    """Neighbouring rows."""
+    """A `_Block` is a run of neighbouring rows of the episode."""
 
     batch: Batch
-    tokens: slice  # where theirs lie in the episode's
-    mask: Ragged  # of the tokens that count, in the rows that are usable
+    tokens: slice  # where the rows' tokens lie among the episode's
+    mask: Ragged  # true at the tokens that count, in the usable rows
     rewards: Ragged
 
 
 class _TokenAdvantages:
-    """Collects the blocks, and whitens them in place once the episode's moments are known."""
+    """`_TokenAdvantages` collects the blocks, and whitens them in place once the episode's moments are known."""
 
     def __init__(self, mask: Ragged) -> None:
         self._lengths, self.moments = mask.lengths, Moments()
@@ -233,10 +222,10 @@ class _TokenAdvantages:
 
 
 class _Experience:
-    """What all the estimators start from: scores, KL penalties, and the rows that may be trained on."""
+    """`_Experience` holds what every estimator starts from: scores, KL penalties, and the usable rows."""
 
     def __init__(self, batch: Batch, context: Context[None], groups: list[np.ndarray]) -> None:
-        """A failure ranks last among the rows of its one of `groups`."""
+        """Rank each failure last in whichever of `groups` it belongs to."""
         algorithm = context.config.algorithm
         self.context, self._batch = context, batch
         self._kl = log_kl(batch, context)
@@ -247,7 +236,7 @@ class _Experience:
         self.usable = usable_rows(batch, self.scores, context)
 
     def blocks(self, scores: np.ndarray) -> Iterator[_Block]:
-        """One at a time, so that the episode's token columns are never in memory together."""
+        """Yield one block at a time, so that the episode's token columns are never in memory together."""
         start = 0
         for rows in _block_rows(self._batch):
             batch = self._batch.select(rows)
@@ -280,7 +269,7 @@ class _Experience:
 
 
 def _take_kl_coef(context: Context[None], kl: np.ndarray) -> float:
-    """This episode's coefficient. With a target, Ziegler et al.'s controller then sets the next one's."""
+    """Return this episode's KL coefficient. With `kl_target`, Ziegler et al.'s controller sets the next one."""
     algorithm = context.config.algorithm
     if algorithm.kl_target is None or "algorithm.kl_coef" in context.changed:
         context.state.pop("kl_coef", None)

@@ -1,4 +1,4 @@
-"""One call of a stage: its columns go in under its own names, and what comes out is checked."""
+"""`call_stage` hands a stage its columns under the op's own names, and checks what the stage returns."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -38,7 +38,7 @@ def call_stage(stage: Binding, batch: Batch, context: Context[object]) -> Outcom
 
 
 def _as_column(values: Any) -> Any:
-    """A tensor becomes an array, and an array for each row a token column."""
+    """Turn a tensor into an array, and a list with an array for each row into a `Ragged`."""
     if hasattr(values, "detach"):
         return values.detach().cpu().numpy()
     if isinstance(values, list | tuple) and values and all(isinstance(row, np.ndarray) for row in values):

@@ -1,4 +1,4 @@
-"""On-policy distillation: a teacher grades each token that the student sampled."""
+"""In on-policy distillation, a teacher grades each token that the student sampled."""
 
 from functools import cache
 from typing import Any
@@ -21,6 +21,7 @@ from stages.stage import Context, stage
 
 # For a padding id that only the student's wider table has. The true -inf would leave no finite gradient.
 UNKNOWN_TOKEN_LOGPROB = -30.0
+GRADED = ["teacher_logprobs", "sampler_logprobs", "loss_mask"]
 
 
 def _needs_sampled_evaluation(config: Config) -> None:
@@ -50,13 +51,7 @@ def teacher_logprobs(batch: Batch, context: Context[Predictor]) -> dict[str, Rag
     return {"teacher_logprobs": logprobs.like(np.where(known, logprobs.values, np.float32(UNKNOWN_TOKEN_LOGPROB)))}
 
 
-@stage(
-    reads=["teacher_logprobs", "sampler_logprobs", "loss_mask"],
-    optional=["old_logprobs"],
-    writes=["advantages"],
-    logs=["reverse_kl"],
-    settings=DISCOUNT_SETTINGS,
-)
+@stage(reads=GRADED, optional=["old_logprobs"], writes=["advantages"], logs=["reverse_kl"], settings=DISCOUNT_SETTINGS)
 def teacher_advantage(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """A token's reward is the teacher's log-probability minus the student's. With `gamma`, later tokens count too."""
     algorithm, mask = context.config.algorithm, batch["loss_mask"]
@@ -68,14 +63,9 @@ def teacher_advantage(batch: Batch, context: Context[None]) -> dict[str, Any]:
     return {"advantages": mask.like(advantages.values.astype(np.float32))}
 
 
-@stage(
-    reads=["teacher_logprobs", "sampler_logprobs", "loss_mask"],
-    check=_needs_sampled_evaluation,
-    logs=["reverse_kl"],
-    settings=[],
-)
+@stage(reads=GRADED, check=_needs_sampled_evaluation, logs=["reverse_kl"], settings=[])
 def reverse_kl(batch: Batch, context: Context[None]) -> None:
-    """Logs KL(student, teacher) in nats a token, estimated from the student's samples."""
+    """Log KL(student, teacher) in nats a token, estimated from the student's samples."""
     _measure_reverse_kl(batch, context)
 
 

@@ -1,4 +1,4 @@
-"""What a sample with no reward counts as, so that the policy gains nothing by making its reward or rollout fail."""
+"""These functions rank a sample with no reward, so that the policy gains nothing by making its reward fail."""
 
 import numpy as np
 

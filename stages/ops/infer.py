@@ -1,4 +1,4 @@
-"""Forward passes over responses that exist: their log-probabilities and their values."""
+"""These ops run a forward pass over existing responses, for their log-probabilities or their values."""
 
 from conf.schema import Config
 from stages.batch import Batch, Ragged
@@ -7,8 +7,9 @@ from stages.stage import Context, stage
 
 
 def policy_temperature(config: Config) -> float:
-    """The temperature of every log-probability: the sampler's, or 1 where nothing is sampled or it is greedy."""
-    return (config.workflow.data == "prompts" and config.sampling.temperature) or 1.0
+    """Return the temperature of every log-probability: the sampler's, or 1 if it is greedy or nothing is sampled."""
+    is_sampled = config.workflow.data == "prompts" and config.sampling.temperature > 0
+    return config.sampling.temperature if is_sampled else 1.0
 
 
 @stage(reads=["prompt_ids", "response_ids"], writes=["logprobs"], needs="logprobs", logs=[], settings=[])

@@ -1,4 +1,4 @@
-"""Learning from pairs: DPO, online DPO and reward models. A pair is a group with one `chosen` row and one other."""
+"""These ops learn from pairs, for DPO, online DPO and reward models. A pair is a group of two with one `chosen` row."""
 
 from functools import partial
 
@@ -55,7 +55,7 @@ def _of_both(*names: str) -> list[str]:
     compares="pairs",
 )
 def pick_pairs(batch: Batch, context: Context[None]) -> dict[str, np.ndarray]:
-    """Each group's best and worst response become a pair. A tie is no preference."""
+    """Pair each group's best response with its worst. A tie gives no pair."""
     log_kl(batch, context)
     scores = with_failures_last(batch["score"] - length_penalties(batch, context), failed_rows(batch), batch.groups())
     scores = np.where(usable_rows(batch, scores, context), scores, np.nan)
@@ -109,7 +109,7 @@ def reward_update(batch: Batch, context: Context[Trainable]) -> None:
 
 @stage(reads=["logprobs", "ref_logprobs", "loss_mask"], writes=["score"], logs=[], settings=DPO_SETTINGS)
 def implicit_reward(batch: Batch, context: Context[None]) -> dict[str, np.ndarray]:
-    """The reward that DPO's policy stands for: beta times its log-ratio to the reference (per token, for IPO)."""
+    """Compute the reward that DPO's policy implies: beta times its log-ratio to the reference (per token for IPO)."""
     algorithm, mask = context.config.algorithm, batch["loss_mask"]
     log_ratio = row_sums(mask.like(batch["logprobs"].values - batch["ref_logprobs"].values), mask)
     if algorithm.dpo_loss == "ipo":
@@ -119,7 +119,7 @@ def implicit_reward(batch: Batch, context: Context[None]) -> dict[str, np.ndarra
 
 @stage(reads=["score", "chosen"], logs=["accuracy", "margin"], settings=[])
 def pair_accuracy(batch: Batch, context: Context[None]) -> None:
-    """Logs how often the chosen row has the higher score. A tie counts half, and a pair with no score is wrong."""
+    """Log how often the chosen row has the higher score. A tie counts half, and a pair with no score is wrong."""
     chosen, rejected = pair_rows(batch)
     margins = batch["score"][chosen] - batch["score"][rejected]
     is_scored = np.isfinite(margins)

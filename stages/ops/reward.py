@@ -1,4 +1,4 @@
-"""Scores: from a model, a function or a service; their weighted sum; and pass@k."""
+"""These ops get scores from a model, a function or a service, add them up, and compute pass@k."""
 
 from math import comb
 from typing import Any, Protocol, runtime_checkable
@@ -54,7 +54,7 @@ def _metrics_of_passes(config: Config, bound: Binding) -> list[str]:
     role="reward",
 )
 def score(batch: Batch, context: Context[Scorer]) -> dict[str, np.ndarray]:
-    """The reward is not asked about a rollout that failed, whose score is missing."""
+    """Ask the stage's model for each sample's reward. A rollout that failed is not sent, and its score is NaN."""
     model, name = context.model, context.model.spec.name
     errors = batch["rollout_error"] if "rollout_error" in batch else [""] * len(batch)
     rows = np.flatnonzero([not error for error in errors])
@@ -76,7 +76,7 @@ def score(batch: Batch, context: Context[Scorer]) -> dict[str, np.ndarray]:
 
 @stage(writes=["score"], logs=_metrics_of_sum, settings=[], role="sum")
 def weighted_sum(batch: Batch, context: Context[None], weights: dict[str, float]) -> dict[str, np.ndarray]:
-    """A part that does not apply is left out. One that failed makes the sum missing, unless its weight is 0."""
+    """Add up the columns in `weights`, leaving out a part that does not apply. A failed, weighted part fails the sum."""
     total, groups = np.zeros(len(batch)), batch.groups()
     if set(weights) == {ROLLOUT_SCORE}:  # nothing else scores a rollout, so none may go without while others have one
         groups = [np.arange(len(batch))]
@@ -131,8 +131,7 @@ def _is_only_summed(model: str, context: Context[Scorer]) -> bool:
     own = [entry for entry in stages if entry.model == model and not entry.sum_of]
     if own and context.config.rollout.gives_rewards:  # the plan adds the rollout's reward to `score`
         return all(entry.rename.get("score", "score") == "score" for entry in own)
-    alone = bool(own)
-    return not alone and any(model in entry.sum_of for entry in stages if entry.sum_of)
+    return not own and any(model in entry.sum_of for entry in stages if entry.sum_of)
 
 
 def _tries(group_size: int) -> list[int]:
@@ -161,7 +160,7 @@ def _log_scores(scores: np.ndarray, context: Context[object]) -> None:
 
 
 def _log_extras(model: str, extras: list[Extras], context: Context[object]) -> None:
-    """Numbers become metrics. All extras are journalled with the chunk, for the samples."""
+    """Log the `extras` that are numbers, and keep all of them in the chunk's state for `samples/`."""
     if any(extras):
         context.state["extras"] = extras
     for of_sample in extras:

@@ -1,4 +1,4 @@
-"""The updates of every policy-gradient workflow, and the check that sampler and trainer agree."""
+"""These ops update the policy and the critic by policy gradient, and check that sampler and trainer agree."""
 
 from functools import partial
 
@@ -69,7 +69,7 @@ def _check_policy_update(config: Config) -> None:
     ],
 )
 def ppo_policy_update(batch: Batch, context: Context[Trainable]) -> None:
-    """The policy gradient, by `algorithm.loss`. `advantages` may be per token or per row."""
+    """Update the policy by `algorithm.loss`. `advantages` may be per token or per row."""
     from stages.losses import policy_loss
 
     config, algorithm = context.config, context.config.algorithm
@@ -120,7 +120,7 @@ def ppo_value_update(batch: Batch, context: Context[Trainable]) -> None:
 
 
 def check_logprob_gap(batch: Batch, context: Context[Trainable], results: list[StepResult]) -> None:
-    """Logs how far the sampler's log-probabilities are from the trainer's before its first step, and warns."""
+    """Log how far the sampler's log-probabilities are from the trainer's before its first step, and warn of a gap."""
     if results and "old_logprobs" not in batch:
         total, count = results[0].sums["logprob_gap"], results[0].sums["tokens"]
     else:

@@ -1,9 +1,12 @@
 """A run whose ops are all wrapped in a user's stages equals the run of the built-in ops."""
 
+import re
+
 import pytest
 
 from tests.support import wrapped
 from tests.support.in_process import run_config, tiny
+from tests.support.processes import ROOT
 from tests.support.results import metrics_of, outcome_of
 from tests.support.rounds import AHEAD, INSTALMENTS, SMALL
 
@@ -42,3 +45,11 @@ def test_wrapped_ops_give_the_same_weights_samples_and_metrics(tmp_path, workflo
         metrics = metrics_of(directory)
         assert any(row.get("groups_dropped_tied") for row in metrics)
         assert metrics[-1]["staleness"] > 0
+
+
+def test_the_guides_wrapper_works_as_written(tmp_path):
+    guide = (ROOT / "docs" / "own-stage.md").read_text().partition("## Changing a built-in op")[2]
+    (tmp_path / "weighted.py").write_text(re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1])
+    own = f"workflow.stages.advantage.op={tmp_path}/weighted.py:weighted_advantage"
+    (metrics,) = metrics_of(run_config(tiny(tmp_path / "run", *SMALL, "runtime.num_episode=1", own)))
+    assert metrics["policy_grad_norm"] > 0

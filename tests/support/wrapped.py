@@ -25,10 +25,10 @@ def parity(prompt, response, row):
 
 
 def wrap(config, but=()):
-    """Put the wrappers in place of the workflow's ops, and return the names of those ops."""
+    """Put the wrappers in place of the workflow's ops, and return the names of those that are on."""
     entries = [*config.workflow.stages.values(), *config.workflow.eval.values()]
     wrapped = [entry for entry in entries if entry.op in built_in_ops() and entry.op not in but]
-    names = {entry.op for entry in wrapped}
+    names = {entry.op for entry in wrapped if entry.when}
     for entry in wrapped:
         entry.op = f"{__name__}:{entry.op}"
     return names

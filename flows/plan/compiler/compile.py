@@ -1,4 +1,4 @@
-"""config -> graph -> placement -> memory -> schedule -> Plan."""
+"""`compile_plan` goes from the settings to a graph, a placement, a model of memory, a schedule and the `Plan`."""
 
 from conf.check import check_batch_sizes
 from conf.errors import Refusal
@@ -91,6 +91,6 @@ def _run_checks(stages: list[Binding], config: Config) -> None:
 
 
 def _cuts(sequence: list[Work], rounds: Rounds, round_steps: int) -> list[int]:
-    """Where the rows change: after a round, and around a generation that leaves some of them unfinished."""
+    """Return the places where the rows change: after a round, and around a generation of partial rollouts."""
     generation = next(index for index, work in enumerate(sequence) if work.step.id == rounds.generation)
     return [round_steps, generation, generation + 1] if rounds.tokens_per_round else [round_steps]

@@ -1,11 +1,11 @@
-"""From bound stages to a graph. Edges follow from the columns, and from the weights."""
+"""The graph orders the bound stages. Its edges follow from their columns, and from the weights that they use."""
 
 from collections.abc import Iterable
 from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 
 from conf.errors import Refusal, suggest
-from flows.plan.types import Graph, Node
+from flows.plan.types import Graph, StageNode
 from stages.stage import Binding
 
 PROMPT_COLUMNS = ("sample_id", "group_id", "prompt", "prompt_ids", "row", "open_reasoning")
@@ -16,7 +16,7 @@ TOKEN_VERSIONS = "token_versions"
 
 
 def build_graph(stages: list[Binding], data: str, sync: dict[str, str], given: tuple[str, ...] = ()) -> Graph:
-    """`given` are the columns that the runtime adds to the data's."""
+    """Build the graph of `stages`. `given` are the columns that the runtime adds to those of the data."""
     replaced = {column for stage in stages if stage.role == "conversation" for column in stage.writes.values()}
     producer = _producers(stages, tuple(column for column in (*DATA_COLUMNS[data], *given) if column not in replaced))
     nodes: Graph = {}
@@ -24,12 +24,12 @@ def build_graph(stages: list[Binding], data: str, sync: dict[str, str], given: t
         stage = replace(stage, reads=_available_reads(stage, producer))
         producers = tuple(dict.fromkeys(producer[col] for col in stage.reads.values() if producer[col] != DATA))
         earlier = _users_of_the_weights(stage, stages, index, sync) if stage.trains else []
-        nodes[stage.name] = Node(stage, tuple(dict.fromkeys([*producers, *earlier])), producers)
+        nodes[stage.name] = StageNode(stage, tuple(dict.fromkeys([*producers, *earlier])), producers)
     return _in_order(nodes)
 
 
 def leading_to(graph: Graph, column: str) -> Graph:
-    """The stages that a column is made from, or none if an update is among them."""
+    """Return the stages that `column` is made from, or none if an update is among them."""
     wanted = with_producers(graph, [name for name, node in graph.items() if column in node.stage.writes.values()])
     if any(graph[name].stage.trains for name in wanted):
         return {}
@@ -37,7 +37,7 @@ def leading_to(graph: Graph, column: str) -> Graph:
 
 
 def with_producers(graph: Graph, stages: Iterable[str]) -> set[str]:
-    """These stages, and all that their columns are made from."""
+    """Return `stages`, and every stage that their columns are made from."""
     found = set(stages)
     for name in reversed(graph):
         if name in found:
@@ -69,7 +69,7 @@ def _available_reads(stage: Binding, producer: dict[str, str]) -> dict[str, str]
 
 
 def _users_of_the_weights(update: Binding, stages: list[Binding], index: int, sync: dict[str, str]) -> list[str]:
-    """Whoever reads a trainer or one of its receivers precedes its update. Its updates keep the file's order."""
+    """Return the stages that precede `update`: the readers of its trainer or a receiver, and its earlier updates."""
     models = {update.model, *(receiver for receiver, source in sync.items() if source == update.model)}
     return [
         other.name
@@ -79,7 +79,7 @@ def _users_of_the_weights(update: Binding, stages: list[Binding], index: int, sy
 
 
 def _in_order(nodes: Graph) -> Graph:
-    """The file's order, as far as the edges allow."""
+    """Sort `nodes` in the order of the workflow's file, as far as the edges allow."""
     try:
         TopologicalSorter({name: node.after for name, node in nodes.items()}).prepare()
     except CycleError as error:

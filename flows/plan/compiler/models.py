@@ -1,4 +1,4 @@
-"""Decides what each model is, from how the workflow uses it."""
+"""The way in which the workflow uses a model decides that model's kind, head and engine."""
 
 from dataclasses import replace
 
@@ -6,19 +6,22 @@ from conf.errors import Refusal, suggest
 from conf.schema import Config, ModelConfig
 from conf.schema.model import PARALLEL_SIZES
 from flows.plan.compiler.binding import bind_stages, check_name
-from flows.plan.compiler.generators import choose_engine
+from flows.plan.estimates.footprint import GIB
 from flows.plan.types import Hardware
 from stages.backends.sglang.lora_support import adapter_obstacle
 from stages.backends.sglang.sizes import check_flags
+from stages.backends.sglang.support import serving_obstacle
 from stages.engines.kinds import KINDS, Head, Kind, ModelSpec, resolve_dtype
 from stages.engines.sync_policy import SyncPolicy
+from stages.model_files.folders import config_at_hand
 from stages.stage import Binding
 
+SMALLEST_GPU_GIB = 9  # the plan allows 6 GiB for the server's and the worker's processes alone
 HEADS: dict[str | None, Head] = {"sampling": "lm", "logprobs": "lm", "values": "value", "scores": "score"}
 
 
 def resolve_models(stages: list[Binding], config: Config, hardware: Hardware) -> dict[str, ModelSpec]:
-    """The models that some stage uses. The others are left out of the run."""
+    """Return a spec for each model that some stage uses. The other models are left out of the run."""
     uses = {name: [stage for stage in stages if stage.model == name] for name in config.models}
     specs = {name: _spec(name, used, config, hardware) for name, used in uses.items() if used}
     for spec in specs.values():
@@ -37,7 +40,7 @@ def resolve_models(stages: list[Binding], config: Config, hardware: Hardware) ->
 
 
 def sampler_differs(config: Config, hardware: Hardware) -> bool:
-    """Whether the sampler's log-probabilities may not be the trainer's own."""
+    """Return whether the sampler's log-probabilities may differ from the trainer's own."""
     if config.algorithm.recompute_logprobs != "auto":
         return config.algorithm.recompute_logprobs == "always"
     if config.samples_in_rounds:
@@ -48,7 +51,7 @@ def sampler_differs(config: Config, hardware: Hardware) -> bool:
     return any(
         resolve_dtype(model, hardware.bf16) == "bf16"
         or SyncPolicy(model.sync_frequency).lags
-        or KINDS[choose_engine(model, hardware).kind].in_server
+        or KINDS[_choose_engine(model, hardware)[0]].in_server
         for name, model in config.models.items()
         if name in generators | trainers
     )
@@ -68,7 +71,7 @@ def _spec(name: str, uses: list[Binding], config: Config, hardware: Hardware) ->
     kind: Kind = "trainer" if updates else "frozen"
     why_engine = None
     if "sampling" in needs and not updates:
-        kind, why_engine = choose_engine(model, hardware)
+        kind, why_engine = _choose_engine(model, hardware)
     if model.is_callable:
         if set(needs) != {"scores"} or updates:
             raise Refusal(
@@ -119,7 +122,7 @@ def _check_generator(spec: ModelSpec, device: str) -> None:
 
 
 def _with_adapters(receiver: ModelSpec, source: ModelSpec, device: str) -> ModelSpec:
-    """Decides whether a server is sent its trainer's adapters, or weights with them merged in."""
+    """Decide whether a server is sent its trainer's adapters, or weights with them merged in."""
     if not (receiver.in_server and source.lora_rank) or source.settings.lora.sync == "merged":
         return receiver
     obstacle = adapter_obstacle(receiver, source, device)
@@ -134,3 +137,32 @@ def _check_sync(receiver: ModelSpec, source: ModelSpec | None, source_name: str)
         raise Refusal(f"{pair}, but '{receiver.name}' is a {receiver.kind} and takes no weights from another.")
     if receiver.head != source.head:
         raise Refusal(f"{pair}, but one has a {receiver.head} head and the other a {source.head} head.")
+
+
+def _choose_engine(model: ModelConfig, hardware: Hardware) -> tuple[Kind, str]:
+    """Return a generator's kind of engine, and the reason that the plan shows."""
+    if model.engine != "auto":
+        return "sglang" if model.engine == "sglang" else "sampler", f"its engine is set to {model.engine}"
+    if hardware.device == "cpu":
+        return "sampler", "the slots are CPUs"
+    install = hardware.sglang.get(model.sglang.python)
+    architectures = install.architectures if install else None
+    if obstacle := serving_obstacle(_config_of(model), resolve_dtype(model, hardware.bf16), architectures):
+        return "sampler", obstacle
+    if install is None:
+        return "sglang", "no such GPUs are at hand, so SGLang is taken to be installed with them"
+    if install.is_misnamed:  # the checks before a launch refuse it
+        return "sglang", "an interpreter is named for it"
+    if install.obstacle:
+        return "sampler", install.obstacle
+    if hardware.slot_bytes and hardware.slot_bytes < SMALLEST_GPU_GIB * GIB:
+        return "sampler", f"a GPU of under {SMALLEST_GPU_GIB} GiB has no room for SGLang's server"
+    return "sglang", "SGLang is installed, and can serve it"
+
+
+def _config_of(model: ModelConfig) -> dict[str, object]:
+    """Return the model's `config.json`, or nothing while it is not at hand. A launch fetches it, and plans again."""
+    try:
+        return (config_at_hand(model) if model.path and not model.is_callable else None) or {}
+    except Refusal:  # the checks of a run say what is wrong with it
+        return {}

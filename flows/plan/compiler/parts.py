@@ -1,4 +1,4 @@
-"""Divides an episode's steps into rollout, learn and sync."""
+"""An episode's steps are divided into three parts: rollout, learn and sync."""
 
 from flows.plan.steps import EpisodeParts, Step, is_update
 from flows.plan.types import Graph, Placement

@@ -1,4 +1,4 @@
-"""Lays the models out on pools of slots, and forms the worker groups that share processes."""
+"""`place` lays the models out on pools of slots, and forms the worker groups that share processes."""
 
 import math
 from dataclasses import replace
@@ -65,7 +65,7 @@ def _pool_members(specs: dict[str, ModelSpec], config: Config) -> list[list[Mode
 
 
 def _lay_out(members: list[ModelSpec], size: int) -> dict[str, tuple[int, ...]]:
-    """Large models first, each where the slots are emptiest. A receiver goes with its source, where sync is cheap."""
+    """Place large models first, each on the emptiest slots. A receiver goes with its source, where sync is cheap."""
     load = [0] * size
     ranges: dict[str, tuple[int, ...]] = {}
     for spec in sorted(members, key=lambda spec: (-_size(spec), not spec.trains, spec.source is None)):
@@ -100,7 +100,7 @@ def _form_worker_groups(
 def _shared_trainer(
     spec: ModelSpec, specs: dict[str, ModelSpec], group_of: dict[str, str], config: Config
 ) -> str | None:
-    """The trainer whose weights a model can use in place: its source, or for a reference the base under LoRA."""
+    """Return the trainer whose weights `spec` can use in place: its source, or for a reference a LoRA base."""
     if config.runtime.weight_sync != "auto" or spec.trains or not spec.on_torch:
         return None
     for trainer in specs.values():
@@ -115,7 +115,7 @@ def _shared_trainer(
 
 
 def _can_follow(spec: ModelSpec, trainer: ModelSpec) -> bool:
-    """Whether a receiver can compute with its trainer's live weights, and its adapters if it has any."""
+    """Return whether a receiver can compute with its trainer's live weights, and with its adapters if it has any."""
     wants_merged = trainer.lora_rank > 0 and trainer.settings.lora.sync == "merged"
     if spec.source != trainer.name or spec.sync_policy.lags or wants_merged or trainer.tp_size > 1:
         return False

@@ -1,4 +1,4 @@
-"""Decides what is resident when: puts onload and offload steps between the pieces of work."""
+"""The `Sequencer` decides what is resident when, and puts onload and offload steps between the pieces of work."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -16,15 +16,15 @@ Sequenced = list[Work]  # work and transfers, in one order that is safe
 def sequence_phases(
     works: dict[str, list[Work]], memory: Memory, config: Config, round_stages: int
 ) -> tuple[dict[str, Sequenced], frozenset[Holding], int]:
-    """Each phase's sequence, what is resident between phases, and how many steps a round has.
+    """Return each phase's sequence, what is resident between phases, and how many steps a round has.
 
-    What is resident is whatever an episode naturally leaves behind. Where its first `round_stages` are a round,
-    which may be repeated, it is what a round leaves.
+    Between phases, whatever an episode leaves behind stays resident. If the first `round_stages` are a round, which may
+    be repeated, it is whatever a round leaves.
     """
     episode = works["train"] or works["eval"]
     trial = Sequencer(memory, config, episode, frozenset())
     trial.perform(works["start"] + episode + episode + episode[:round_stages])
-    trial.refill_discarded()
+    trial.sync_discarded()
     at_rest = frozenset(trial.resident)
     sequences, round_steps = {}, 0
     for phase, work in works.items():
@@ -54,13 +54,13 @@ class Sequencer:
         for index, work in enumerate(works):
             self._do(work, works[index + 1 :])
 
-    def refill_discarded(self) -> None:
+    def sync_discarded(self) -> None:
         for model, _ in sorted(self.discardable - self.resident):
             self._do(sync_work(self.models[model], self.memory.placement, self.config), [])
 
     def return_to(self, wanted: frozenset[Holding]) -> None:
         if self.discardable & wanted:
-            self.refill_discarded()
+            self.sync_discarded()
         self._move("offload", self.resident - wanted)
         self._move("onload", wanted - self.resident)
 
@@ -78,7 +78,7 @@ class Sequencer:
             self._move("offload", work.needs - following - self.discardable)
 
     def _evictions(self, work: Work, future: list[Work]) -> set[Holding]:
-        """What must leave so that `work` fits. Caches go first, since nothing is copied; then what is needed latest."""
+        """Return what must leave so that `work` fits: first caches, which need no copy, then what is needed latest."""
         policy = self.config.runtime.offload
         beside = {name for name, placed in self.models.items() if not placed.places.isdisjoint(work.places)}
         idle = [held for held in sorted(self.resident - work.needs) if held[0] in beside]
@@ -102,9 +102,9 @@ class Sequencer:
         return set(evicted) | caches & self.resident - work.needs
 
     def _only_synced(self, future: list[Work]) -> set[Holding]:
-        """Discardable weights that no sync is about to refill."""
-        refilled = {later.step.model for later in future[: -len(self.episode) or None] if later.step.kind == "sync"}
-        return {held for held in self.discardable if held[0] not in refilled}
+        """Return the discardable weights that no sync is about to restore."""
+        synced = {later.step.model for later in future[: -len(self.episode) or None] if later.step.kind == "sync"}
+        return {held for held in self.discardable if held[0] not in synced}
 
     def _overfull(self, work: Work, leaving: Iterable[Holding]) -> set[Slot]:
         held = (self.resident | work.needs) - set(leaving)

@@ -1,7 +1,7 @@
-"""Turns a safe sequence into a graph of steps, keeping only the order that slots and memory demand.
+"""`schedule` turns a safe sequence into a graph of steps, keeping only the order that slots and memory demand.
 
-A slot has two lanes: one computes, one moves parts. Each lane is in order. Across the lanes, a step waits for
-the earlier steps that touch its parts, and for those that it cannot overlap without overfilling the slot.
+A slot has two lanes: one computes, one moves parts. Each lane is in order. Across the lanes, a step waits for the
+earlier steps that touch its parts, and for those that it cannot overlap without overfilling the slot.
 """
 
 import math
@@ -17,7 +17,7 @@ from flows.plan.types import Graph, Holding
 def schedule(
     sequence: list[Work], resident: frozenset[Holding], memory: Memory, graph: Graph, config: Config, cuts: list[int]
 ) -> tuple[Step, ...]:
-    """No chunk is streamed across one of `cuts`, which are places in `sequence`."""
+    """Return the steps with their edges. No chunk is streamed across one of `cuts`, which are places in `sequence`."""
     levels = _residency(sequence, resident)
     overlap = config.runtime.offload != "always" and memory.budget is not None and not memory.unknown
     steps: list[Step] = []
@@ -41,7 +41,7 @@ def schedule(
 
 
 def _residency(sequence: list[Work], resident: frozenset[Holding]) -> list[frozenset[Holding]]:
-    """What is resident before each step, and after the last."""
+    """Return what is resident before each step, and after the last."""
     levels = [resident]
     for work in sequence:
         levels.append(levels[-1] - work.needs if work.step.kind == "offload" else levels[-1] | work.needs)
@@ -66,7 +66,7 @@ def _may_overlap(
 
 
 def _streams(producer: Step, work: Work, memory: Memory, graph: Graph, config: Config) -> bool:
-    """Whether `work` can start on the producer's first chunks: on other slots, and with more chunks to come."""
+    """Return whether `work` can start on the first chunks of `producer`, which runs on other slots and has more."""
     if not (isinstance(producer, RunStep) and isinstance(work.step, RunStep)):
         return False
     if producer.trains or work.step.trains or producer.stage not in graph[work.step.stage].producers:

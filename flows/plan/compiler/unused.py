@@ -1,4 +1,4 @@
-"""What a user has set that can have no effect on this plan."""
+"""`idle_settings` finds the user's settings that can have no effect on a plan."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -34,16 +34,16 @@ OF_THE_FILES = ("path", "revision", "trust_remote_code")  # which hold for all m
 
 
 class Idle(NamedTuple):
-    """Settings that nothing reads, by their keys or sections."""
+    """An `Idle` names settings that nothing reads, by their keys or sections."""
 
     reason: str
     prefixes: Sequence[str]
-    only_here: bool = False  # whether another machine would read them
+    only_here: bool = False  # True if another machine would read them
 
 
 @dataclass
 class IdleSettings:
-    """Sentences that name the settings with no effect."""
+    """`IdleSettings` holds the sentences that name the settings with no effect."""
 
     refused: list[str] = field(default_factory=list)  # the user typed them
     spared: list[str] = field(default_factory=list)  # a file brought them, or they are idle only on this machine
@@ -60,9 +60,9 @@ def idle_settings(config: Config, plan: Plan, settled: set[str]) -> IdleSettings
         keys = [key for key in left if any(f"{key}.".startswith(f"{prefix}.") for prefix in idle.prefixes)]
         left = [key for key in left if key not in keys]
         refused = [key for key in keys if key in typed and not idle.only_here]
-        for sentences, named in ((found.refused, refused), (found.spared, [] if refused else keys)):
-            if named:
-                sentences.append(f"{', '.join(named)} {'has' if len(named) == 1 else 'have'} no effect: {idle.reason}.")
+        sentences, named = (found.refused, refused) if refused else (found.spared, keys)
+        if named:
+            sentences.append(f"{', '.join(named)} {'has' if len(named) == 1 else 'have'} no effect: {idle.reason}.")
     for stage, sentence in _idle_filters(config, plan):
         (found.refused if f"workflow.stages.{stage}.op" in typed else found.spared).append(sentence)
     return found

@@ -1,4 +1,4 @@
-"""An independent check of a schedule. It trusts only the steps and their edges, in any order that these allow."""
+"""The verifier checks a schedule on its own. It trusts only the steps and their edges, in any order they allow."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,7 @@ class UnsoundPlan(AssertionError):
 def verify(
     steps: tuple[Step, ...], graph: Graph, memory: Memory, before: frozenset[Holding], after: frozenset[Holding]
 ) -> dict[str, Peak]:
-    """Raises `UnsoundPlan`, or gives each step's worst peak for the caller to hold against the capacity."""
+    """Raise `UnsoundPlan`, or return each step's worst peak for the caller to hold against the capacity."""
     replay = _Replay(steps, graph, memory.placement)
     replay.check_stages()
     replay.check_slots()
@@ -31,7 +31,7 @@ def verify(
 def verify_rounds(
     parts: EpisodeParts, rounds: Rounds, graph: Graph, memory: Memory, at_rest: frozenset[Holding]
 ) -> None:
-    """A round can be repeated. One that runs ahead has its slots to itself, so each side's peaks stay true."""
+    """Check that a round can be repeated, and that one which runs ahead has its slots to itself."""
     stages = {name: graph[name] for name in rounds.stages}
     _expect(not any(node.stage.trains for node in stages.values()), "a round updates a model")
     verify(parts.rollout, stages, memory, at_rest, at_rest)
@@ -120,7 +120,7 @@ class _Replay:
         _expect(resident == after and not discarded, "the phase does not end at rest")
 
     def worst_cases(self, memory: Memory, before: frozenset[Holding]) -> Iterator[tuple[Step, Slot, set[Holding]]]:
-        """For each step and slot, every residency that the slot can have while the step runs."""
+        """Yield, for each step and slot, every residency that the slot can have while the step runs."""
         for slot in memory.distinct(frozenset().union(*map(self._places, self.steps))):
             here = [step for step in self.steps if slot in self._places(step)]
             changes = [step for step in here if step.kind in ("onload", "offload", "load")]

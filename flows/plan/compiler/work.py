@@ -1,4 +1,4 @@
-"""What each phase has to do, in order, before any offload is decided."""
+"""`list_work` lists what each phase has to do, in order, before any offload is decided."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ from conf.errors import Refusal, suggest
 from conf.schema import Config
 from flows.plan.compiler.placement import transport
 from flows.plan.steps import DriverStep, ModelStep, ModelStepKind, RunStep, Step, SyncStep, is_update
-from flows.plan.types import Graph, Holding, Node, Placed, Placement, Slot
+from flows.plan.types import Graph, Holding, Placed, Placement, Slot, StageNode
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def sync_work(receiver: Placed, placement: Placement, config: Config, after: tup
 
 
 def _receivers(placement: Placement) -> list[Placed]:
-    """SGLang comes last: its weights do not survive an offload, so nothing should displace them after the sync."""
+    """Return the synced models, with SGLang last: its weights do not survive an offload, so nothing may follow."""
     receivers = [placed for placed in placement.models.values() if placed.spec.source]
     return sorted(receivers, key=lambda placed: placed.spec.in_server)
 
@@ -74,7 +74,7 @@ def _evaluation(graph: Graph, placement: Placement, config: Config) -> list[Work
     return [*before, *(_run(node, placement) for node in graph.values()), *after]
 
 
-def _run(node: Node, placement: Placement) -> Work:
+def _run(node: StageNode, placement: Placement) -> Work:
     stage = node.stage
     if stage.model is None:
         return Work(DriverStep(id=stage.name, stage=stage.name, after=node.after), frozenset(), frozenset())

@@ -1,17 +1,20 @@
 """Holds a schedule's peaks, host memory and slots against the hardware."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from conf.errors import Refusal
 from conf.schema import Config
-from flows.plan.estimates.footprint import GIB, SNAPSHOT_BYTES, USABLE_HOST_SHARE
-from flows.plan.estimates.host import host_bytes_by_use
+from flows.plan.estimates.footprint import GIB, PROCESS_BYTES, SNAPSHOT_BYTES, USABLE_HOST_SHARE
 from flows.plan.estimates.lengths import room_in_words
 from flows.plan.estimates.memory import Memory
 from flows.plan.estimates.nodes import assign_nodes
 from flows.plan.steps import Step, TransferStep
-from flows.plan.types import Estimate, Hardware, Peak
+from flows.plan.types import Estimate, Hardware, Peak, Slot
 from stages.engines.kinds import offloads_to_host
+
+WORKER_HOST_BYTES = 4.0 * GIB  # the host's side of a CUDA process
+USES = ("processes", "offloaded", "optimizer", "save_snapshot", "loading")
 
 
 def estimate(
@@ -39,7 +42,7 @@ def estimate(
     }
     offloaded_bytes = {slot: memory.level(slot, offloaded) - memory.level(slot, ()) for slot in node_of}
     to_host = offloads_to_host(config, hardware.device)
-    host = host_bytes_by_use(node_of, offloaded_bytes if to_host else {}, phases["eval"], memory, hardware)
+    host = _host_bytes_by_use(node_of, offloaded_bytes if to_host else {}, phases["eval"], memory, hardware)
     shortfalls += _server_shortfalls(memory)
     shortfalls += _slot_shortfall(phases, peaks, hardware)
     shortfalls += _host_shortfall(host, hardware)
@@ -114,3 +117,41 @@ def _host_shortfall(host: list[dict[str, float]], hardware: Hardware) -> Iterato
             f"Node {node} needs {gib(totals[node])} of host memory and has {gib(hardware.host_bytes)}, of which Ray "
             f"lets workers fill {USABLE_HOST_SHARE:.0%}: {gib(totals[node] - usable)} short ({held})."
         )
+
+
+def _host_bytes_by_use(
+    node_of: dict[Slot, int],
+    offloaded: dict[Slot, float],
+    evaluation: tuple[Step, ...],
+    memory: Memory,
+    hardware: Hardware,
+) -> list[dict[str, float]]:
+    nodes = [dict.fromkeys(USES, 0.0) for _ in range(max(node_of.values(), default=-1) + 1)]
+    on_gpus, models = hardware.device == "cuda", memory.placement.models
+
+    def ranks_by_node(model: str) -> Counter[int]:
+        return Counter(node_of[place] for place in models[model].places if place in node_of)
+
+    def add(use: str, model: str, per_rank: float) -> None:
+        for node, ranks in ranks_by_node(model).items():
+            nodes[node][use] += ranks * per_rank
+
+    per_process = WORKER_HOST_BYTES if on_gpus else PROCESS_BYTES["cpu"]
+    for worker_group in memory.placement.worker_groups.values():
+        add("processes", worker_group.models[0], per_process)
+    for name in (name for name, placed in models.items() if placed.spec.in_server):
+        add("processes", name, per_process)
+        if any(step.kind == "set_aside" and step.model == name for step in evaluation):
+            add("offloaded", name, memory.size((name, "weights")))
+    for place, size in offloaded.items():
+        nodes[node_of[place]]["offloaded"] += size
+    for name, footprint in memory.footprints.items():
+        if on_gpus:
+            add("save_snapshot", name, footprint.trained * SNAPSHOT_BYTES / footprint.placed.ranks)
+        if not footprint.part("optimizer"):
+            add("optimizer", name, footprint.optimizer + footprint.gradients)
+        # Models load in turn, and each rank converts one tensor at a time. The files are only mapped, and the kernel
+        # drops their pages when memory is wanted.
+        for node, ranks in ranks_by_node(name).items():
+            nodes[node]["loading"] = max(nodes[node]["loading"], ranks * 4 * footprint.shape.largest_tensor)
+    return nodes

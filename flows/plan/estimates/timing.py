@@ -11,7 +11,7 @@ from flows.plan.estimates.memory import Memory
 from flows.plan.estimates.rates import Rates, rates_for
 from flows.plan.estimates.shapes import find_shapes
 from flows.plan.steps import RunStep, Step
-from flows.plan.types import Hardware, Placed, Plan, Timing
+from flows.plan.types import Hardware, Placed, Plan, TimeEstimate
 
 # The range allows for rates that are off by this factor, and for guessed lengths between these shares of their limits.
 SPREAD, CALIBRATED_SPREAD = 1.5, 1.25
@@ -47,7 +47,7 @@ def with_timing(plan: Plan, config: Config, calibration: Calibration | None = No
     spread = CALIBRATED_SPREAD if calibration else SPREAD
     repeats = _repeats(plan, calibration)
     in_episode = {step: amount * repeats.get(step, 1) for step, amount in seconds.items()}
-    timing = Timing(
+    timing = TimeEstimate(
         steps=causes,
         episode=episode,
         low=predict(SHORT) / spread,
