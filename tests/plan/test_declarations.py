@@ -96,6 +96,13 @@ def test_a_wrapper_that_turns_would_never_call_is_refused(op):
         stage_graphs(config, CPU)
 
 
+def test_a_wrapper_of_a_reward_that_is_not_set_is_refused():
+    config = tiny("rollout.agent=agent.py:run", "models.reward.path=null")
+    wrap(config, but=["generate"])
+    with pytest.raises(Refusal, match=r"would never call tests\.support\.wrapped:score"):
+        stage_graphs(config, CPU)
+
+
 @stage(like=built_in("group_advantage").adding(reads=["row"], settings=["algorithm.gamma"]), compares=None)
 def changed_advantage(batch, context): ...
 
