@@ -76,7 +76,7 @@ def score(batch: Batch, context: Context[Scorer]) -> dict[str, np.ndarray]:
 
 @stage(writes=["score"], logs=_metrics_of_sum, settings=[], role="sum")
 def weighted_sum(batch: Batch, context: Context[None], weights: dict[str, float]) -> dict[str, np.ndarray]:
-    """Add up the columns in `weights`, leaving out a part that does not apply. A failed, weighted part fails the sum."""
+    """Add up the columns in `weights`, less those that do not apply. If a part with a weight failed, the sum fails."""
     total, groups = np.zeros(len(batch)), batch.groups()
     if set(weights) == {ROLLOUT_SCORE}:  # nothing else scores a rollout, so none may go without while others have one
         groups = [np.arange(len(batch))]
