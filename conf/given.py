@@ -49,7 +49,12 @@ def typed_settings(config: Config) -> list[str]:
 
 def note_given(config: Config, overrides: Sequence[Override], composed: dict[str, Any] | None = None) -> None:
     """Record in `config` which settings the user gave. `composed` is what the files say."""
-    _keep_from_the_search(config, overrides, composed)
+    if config.plan.search or config.rollout.agent:
+        written = _written(config, overrides, composed)
+        if config.plan.search:
+            _keep_from_the_search(config, written)
+        if config.rollout.agent and "sampling.temperature" in dict(written):
+            config.rollout.request_temperature = False  # which is stored, so that it also holds after a resume
     config.as_loaded = copy.deepcopy({key: value for key, value, _ in walk(config)})
     given = [one for one in overrides if not one.removes]
     typed = [key for one in given for key, _ in flattened({one.key: one.value})]
@@ -57,16 +62,15 @@ def note_given(config: Config, overrides: Sequence[Override], composed: dict[str
     config.typed = frozenset(key for key in config.as_loaded if any(f"{one}.".startswith(f"{key}.") for one in typed))
 
 
-def _keep_from_the_search(config: Config, overrides: Iterable[Override], composed: dict[str, Any] | None) -> None:
-    """Adds to `plan.keep` what was typed, or stands in the user's files: also where that is the default.
-
-    A setting that one of these follows by `${...}` is added too, since a change of it would change them.
-    """
-    if not config.plan.search:
-        return
+def _written(config: Config, overrides: Iterable[Override], composed: dict[str, Any] | None) -> list[tuple[str, Any]]:
+    """Return each key and value that was typed or stands in the user's files, also where the value is the default."""
     layers = _shipped_layers(config)
-    given = [pair for pair in flattened(composed or {}) if all(_look_up(one, pair[0]) != pair[1] for one in layers)]
-    given += [pair for override in overrides for pair in flattened({override.key: override.value})]
+    in_files = [pair for pair in flattened(composed or {}) if all(_look_up(one, pair[0]) != pair[1] for one in layers)]
+    return in_files + [pair for override in overrides for pair in flattened({override.key: override.value})]
+
+
+def _keep_from_the_search(config: Config, given: list[tuple[str, Any]]) -> None:
+    """Add the `given` settings to `plan.keep`, with those that they follow by `${...}`."""
     followed = [key for _, value in given for dots, key in REFERENCE.findall(str(value)) if not dots]
     keys = [key for key in (*(key for key, _ in given), *followed) if kind_of(key) == "setting"]
     config.plan.keep = sorted({*config.plan.keep, *(key for key in keys if key.startswith(("models.", "runtime.")))})

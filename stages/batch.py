@@ -17,6 +17,8 @@ The columns that the shipped stages share:
     transcript            the same as text, in pieces: {"row", "trained", "text"}
     prompt_mask           per response token, with `rollout.agent`: whether it is of a later row's prompt
     routed_experts        with `algorithm.replay_routing`, per token of a sample but its last: [layers, top k]
+    allowed               with top-p, top-k or an agent: the set that each token was drawn from (engines/allowed.py)
+    temperatures          per response token, with `rollout.agent`: the temperature of its request
     score                 per row; NaN where the reward is missing
 """
 
@@ -47,7 +49,12 @@ class Ragged:
     @classmethod
     def from_rows(cls, rows: Iterable[Any], dtype: Any) -> Ragged:
         arrays = [np.asarray(row, dtype=dtype) for row in rows]
-        return cls(np.concatenate(arrays) if arrays else np.zeros(0, dtype), np.array([len(row) for row in arrays]))
+        return cls(_end_to_end(arrays) if arrays else np.zeros(0, dtype), np.array([len(row) for row in arrays]))
+
+    @classmethod
+    def blank(cls, rows: int, dtype: Any) -> Ragged:
+        """Return so many rows with no values."""
+        return cls(np.zeros(0, dtype), np.zeros(rows))
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -188,6 +195,9 @@ class Batch:
 
     def with_columns(self, **columns: Any) -> Batch:
         return Batch({**self._columns, **columns})
+
+    def without(self, *names: str) -> Batch:
+        return Batch({name: column for name, column in self._columns.items() if name not in names})
 
     def select(self, rows: Sequence[int] | np.ndarray) -> Batch:
         index = np.asarray(rows, dtype=np.int64)

@@ -9,9 +9,10 @@ import numpy as np
 from conf.schema import Config
 from stages.batch import Batch, LazyRagged, Ragged
 from stages.engines.base import LossFunction, StepResult, Trainable
+from stages.engines.inputs import INPUT_COLUMNS
 from stages.estimators import row_counts
 from stages.seeds import derive_seed
-from stages.stage import RESPONSE_INPUTS, Context
+from stages.stage import Context
 
 OWN_METRIC = "loss_"  # the prefix of a metric of the user's loss
 BOOKKEEPING = ("sample_id", "group_id", "prompt_ids", "response_ids", "loss_mask", "token_weight", "usable")
@@ -79,7 +80,7 @@ def step_metrics(name: str) -> list[str]:
 
 def loss_columns(columns: Iterable[str]) -> list[str]:
     """Return the `columns` of an update that a user's loss over tokens may ask for."""
-    hidden = {*BOOKKEEPING, *(entry.column for entry in RESPONSE_INPUTS)}
+    hidden = {*BOOKKEEPING, *INPUT_COLUMNS, "prompt_mask"}
     return [column for column in columns if column not in hidden]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Generic, Literal, NamedTuple, cast, get_args
+from typing import Any, Generic, Literal, cast, get_args
 
 import numpy as np
 from typing_extensions import TypeVar
@@ -132,33 +132,6 @@ class Binding(Traits):
     args: dict[str, Any]
     optional: tuple[str, ...] = ()  # the keys of `reads` that are left out where no stage writes them
     is_own: bool = False  # True if the op neither is built in nor passes a built-in op's declaration on
-
-
-class ResponseInput(NamedTuple):
-    """A `ResponseInput` is a column of tokens that travels with `response_ids` into a model's forward pass.
-
-    A stage that renames `response_ids` to X has it as X_COLUMN.
-    """
-
-    column: str
-    dtype: type
-    is_read_by: Callable[[Config, Binding], bool]  # such a stage gets the column wherever another writes it
-    is_sampled: Callable[[Config], bool] = lambda config: False  # True if `generate` writes it
-    sampled_as: str = ""  # the attribute of the generator's result that holds it
-    is_required: bool = False  # True if, once it is sampled, a reader that would lack it is refused
-
-
-RESPONSE_INPUTS = (
-    ResponseInput("prompt_mask", bool, is_read_by=lambda config, stage: stage.needs in ("logprobs", "values")),
-    ResponseInput(
-        "routed_experts",
-        np.int16,
-        is_read_by=lambda config, stage: stage.needs == "logprobs" and stage.model in config.workflow.sync.values(),
-        is_sampled=lambda config: config.algorithm.replay_routing,
-        sampled_as="experts",
-        is_required=True,
-    ),
-)
 
 
 @dataclass

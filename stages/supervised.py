@@ -7,6 +7,7 @@ import numpy as np
 from conf.schema import Config
 from stages.batch import Batch
 from stages.engines.base import Trainable
+from stages.engines.inputs import ALLOWED, TEMPERATURES
 from stages.epochs import log_own_metrics, loss_columns, optimize, step_metrics, weigh_tokens
 from stages.own_loss import LOSS_SETTINGS, own_loss
 from stages.stage import Context, stage
@@ -26,6 +27,7 @@ def sft_update(batch: Batch, context: Context[Trainable]) -> None:
 
     own = own_loss(context.config.algorithm)
     loss, weigh = partial(likelihood_loss, own=own), partial(_weigh_rows_apart, context.config)
+    batch = batch.without(ALLOWED, TEMPERATURES)  # a sample is imitated as any text is, however it was drawn
     results = optimize(batch, context, "policy", loss, weigh, entropy=bool(own and own.asks_for("entropy")))
     log_own_metrics(context, results, per="tokens")
 

@@ -24,6 +24,9 @@ class RolloutConfig:
         choices=("auto", "trl", "gym"),
     )
     agent: str | None = setting(None, "`agent(row, base_url, api_key)`, which talks to the policy as to OpenAI.")
+    request_temperature: bool = setting(
+        True, "An agent's `temperature` has its effect. Setting `sampling.temperature` turns this off.", changeable=True
+    )
 
     max_turns: int = setting(16, "The most turns of the assistant in one rollout.", at_least=1)
     max_turn_tokens: int | None = setting(

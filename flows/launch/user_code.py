@@ -41,7 +41,12 @@ def multi_turn(config: Config, plan: Plan, data: RunData) -> Iterator[MultiTurn 
                 "The code of `rollout` %s as it is imported, so each rollout imports it anew. Up to %d run at once.",
                 *(code.described.why_imported, code.most_at_once()),
             )
-        yield MultiTurn(code, tokenizer)
+        turns = MultiTurn(code, tokenizer)
+        try:
+            yield turns
+        finally:
+            for pool in turns.paused:
+                pool.close()
 
 
 def check_user_code(config: Config, plan: Plan) -> None:

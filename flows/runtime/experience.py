@@ -1,6 +1,7 @@
 """The columns of one round, as the stages finish them chunk by chunk."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from threading import Lock
 from typing import Any
 
@@ -8,7 +9,9 @@ import numpy as np
 
 from flows.plan.types import Graph
 from flows.store.journal import Journal, Record, Round
+from flows.store.upgrade import with_later_columns
 from stages.batch import Batch, Column
+from stages.stage import Binding
 
 
 class Experience:
@@ -33,7 +36,7 @@ class Experience:
         """
         standing: set[str] = set()
         for name, node in self.graph.items():
-            records = journal.read(self.round, name)
+            records = [_upgraded(record, node.stage) for record in journal.read(self.round, name)]
             if given and name in given and not records and standing.issuperset(node.producers):
                 standing.add(name)
                 self.add(name, given[name])
@@ -85,6 +88,10 @@ class Experience:
         members = {number: np.flatnonzero(numbers == number) for number in dict.fromkeys(numbers.tolist() or [0])}
         parts = [_only(wanted, records[number].outcome.batch).select(places[own]) for number, own in members.items()]
         return Batch.concat(parts).select(np.argsort(np.concatenate(list(members.values()))))
+
+
+def _upgraded(record: Record, stage: Binding) -> Record:
+    return replace(record, outcome=replace(record.outcome, batch=with_later_columns(record.outcome.batch, stage)))
 
 
 def _only(wanted: set[str] | None, batch: Batch) -> Batch:

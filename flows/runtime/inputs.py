@@ -1,6 +1,7 @@
 """What a launch hands to the loop."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from conf.schema import Config
 from flows.plan.types import Plan
@@ -17,6 +18,7 @@ class MultiTurn:
 
     code: UserCode
     tokenizer: Tokenizer
+    paused: list[Any] = field(default_factory=list)  # the `RolloutPool` of the partial rollouts, once there is one
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,22 @@ from conf.schema import Config
 from conf.schema.reward import OPENAI_KEY
 from conf.schema.setting import walk
 from conf.steering import assign
+from stages.batch import Batch, Ragged
+from stages.engines.inputs import ALLOWED, INPUT_COLUMNS, TEMPERATURES
+from stages.stage import Binding
 
 SETTINGS_VERSION = 2  # in `run.json`. A marker without one holds settings of version 1
 CHANGED_DEFAULTS = (
     *("data.max_prompt_tokens", "data.max_tokens", "data.overlong", "data.train_on"),
-    "rollout.limit_reward",
+    *("rollout.limit_reward", "rollout.request_temperature"),
 )
 FIRST_PROMPT_LIMIT = 1024  # version 1's default of `data.max_prompt_tokens`
 
 
 def upgrade_settings(settings: dict[str, Any], metadata: dict[str, Any]) -> None:
     """Rewrite stored `settings`, in place, so that they mean today what they meant when they were stored."""
+    if settings.get("rollout", {}).get("agent"):
+        settings["rollout"].setdefault("request_temperature", False)
     if "settings_version" in metadata:
         return
     if not metadata.get("keys_are_named"):
@@ -50,6 +55,14 @@ def seed_names(stored: Config | None, pins: dict[str, Any]) -> dict[str, str]:
     if "first_paths" in pins or stored is None:
         return dict(pins.get("first_paths", {}))
     return {name: str(model.path) for name, model in stored.models.items() if model.path}
+
+
+def with_later_columns(batch: Batch, stage: Binding) -> Batch:
+    """Give a stored batch of `stage` the empty `allowed` and `temperatures` that generation did not yet write then."""
+    is_of_the_stage = stage.writes.get("response_ids", "") in batch
+    absent = [own for own in (ALLOWED, TEMPERATURES) if own in stage.writes and stage.writes[own] not in batch]
+    blanks = {stage.writes[own]: Ragged.blank(len(batch), INPUT_COLUMNS[own].dtype) for own in absent}
+    return batch.with_columns(**blanks) if is_of_the_stage else batch
 
 
 def _forget_the_default_key(settings: dict[str, Any]) -> None:

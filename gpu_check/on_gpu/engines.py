@@ -25,7 +25,8 @@ from gpu_check.on_gpu.work import (
 )
 from stages.distributed.process_group import open_store
 from stages.distributed.transfer import Channel, checksums
-from stages.engines.base import Completion, TurnRequest
+from stages.engines.inputs import ModelInput
+from stages.engines.requests import Completion, Request
 
 WIDE = {"hidden_size": 1024}  # its copies last long enough to overlap with other work, and its collectives are timed
 
@@ -34,24 +35,26 @@ def turns() -> str:
     """A second turn attends to the first one's cached states, through another kernel than a prompt does."""
     path, compare = save_model(), Comparison(best_dtype())
     sampler, reference = load_engine("sampler", path, best_dtype()), Reference(path)
-    sampler.begin_turns(SamplingConfig(temperature=TEMPERATURE, ignore_eos=True), rows=3)
+    sampler.open_stream(rollouts=3)
     contexts = PROMPTS[:3]
     for is_later in (False, True):
-        replies = _complete(sampler, contexts, is_later)
+        replies = _complete(sampler, contexts)
         expected = reference.logprobs(batch_of(contexts, [reply.ids for reply in replies]))
         compare.logprobs("turn", np.concatenate([reply.logprobs for reply in replies]), expected)
         expect(not is_later or all(reply.cached_tokens for reply in replies), "a later turn used no cached states")
         contexts = [
             np.concatenate([ids, reply.ids, random_tokens(3)]) for ids, reply in zip(contexts, replies, strict=True)
         ]
-    sampler.end_turns()
+    sampler.close_stream()
     return compare.summary()
 
 
-def _complete(sampler: Any, contexts: list[np.ndarray], is_later: bool) -> list[Completion]:
-    ended = sampler.complete({row: TurnRequest(ids, NEW_TOKENS, row, (), is_later) for row, ids in enumerate(contexts)})
+def _complete(sampler: Any, contexts: list[np.ndarray]) -> list[Completion]:
+    sampling = SamplingConfig(temperature=TEMPERATURE, ignore_eos=True)
+    requests = [Request(ModelInput(ids, ids[:0]), NEW_TOKENS, seed, sampling) for seed, ids in enumerate(contexts)]
+    ended = sampler.exchange(dict(enumerate(requests)))
     while len(ended) < len(contexts):
-        ended |= sampler.complete({})
+        ended |= sampler.exchange({})
     return [ended[row] for row in range(len(contexts))]
 
 

@@ -6,19 +6,19 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
 
 import numpy as np
 
 from conf.schema import Config, SamplingConfig
 from stages.batch import Batch, Ragged
-from stages.engines.kinds import PARTS, Head, Kind, ModelSpec, Part  # noqa: F401 (they are public here)
+from stages.engines.kinds import ModelSpec, Part
+from stages.engines.requests import Completion, Request
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Bucket = list[tuple[str, "Tensor"]]  # whole tensors under transformers' names; a tied weight comes once
-UNFINISHED = "unfinished"
 
 
 def drain(buckets: Iterator[Bucket]) -> None:
@@ -50,9 +50,6 @@ class RankContext:
     device_ids: tuple[str, ...] = ()  # for each rank, its GPU as CUDA_VISIBLE_DEVICES names it on its own node
 
 
-Site = RankContext  # its first name
-
-
 @dataclass
 class Meter:
     """What one rank did since the worker last read it."""
@@ -67,9 +64,8 @@ class Meter:
 class Engine:
     """A loaded model. It starts with all its parts resident."""
 
-    def __init__(self, spec: ModelSpec, site: RankContext) -> None:
-        self.spec, self.config = spec, site.config
-        self.rank_context = self.site = site  # `site` is its first name
+    def __init__(self, spec: ModelSpec, rank_context: RankContext) -> None:
+        self.spec, self.config, self.rank_context = spec, rank_context.config, rank_context
         self.resident: set[Part] = set(spec.parts)
         self.version = 0  # the episodes of updates that its weights hold
         self.meter = Meter()
@@ -118,56 +114,17 @@ class Engine:
 
 @dataclass(frozen=True)
 class Generated:
+    """`Generated` holds the new tokens of a batch of responses."""
+
     response_ids: Ragged  # int32, with the EOS token if one was sampled
-    logprobs: Ragged  # float32, at the temperature (1 when greedy), not renormalised for top-p or top-k
-    finish_reason: tuple[str, ...]  # `stop` or `length`; after an instalment, also `unfinished`
+    logprobs: Ragged  # float32, at the temperature (1 when greedy), and within the sets of `allowed` if there are any
+    finish_reason: tuple[str, ...]  # `stop` or `length`; in a partial rollout, also `unfinished`
     version: int
-    cached_tokens: int = 0  # of the prompts, where the generator counts them
+    cached_tokens: int = 0  # of the prompts, which were not computed again
     # With `algorithm.replay_routing`: int16 [positions, layers that have experts, experts per token]. A row has the
-    # input positions that no earlier instalment had, so a whole response has all but its last token's.
+    # positions that no earlier round had, so a whole response has all but its last token's.
     experts: Ragged | None = None
-
-
-@dataclass(frozen=True)
-class TurnRequest:
-    context: np.ndarray  # int32: all the tokens before the turn
-    max_tokens: int
-    seed: int
-    stop: tuple[str, ...] = ()  # beside `sampling.stop`
-    is_later: bool = False  # whether its context begins with an earlier turn's
-
-
-@dataclass(frozen=True)
-class Completion:
-    ids: np.ndarray  # these two are as in `Generated`
-    logprobs: np.ndarray
-    stopped: bool  # at a stop token or string; else it was cut
-    cached_tokens: int  # of its context
-    version: int
-
-
-@dataclass(frozen=True)
-class Instalment:
-    """What a sampler is to add to each row. A whole response is the instalment that begins with nothing."""
-
-    begun: Ragged
-    contexts: list[np.ndarray]  # each prompt with its response so far
-    limits: np.ndarray  # the most new tokens
-    is_last: np.ndarray  # whether a response that takes them all has its greatest length
-
-    @classmethod
-    def of(cls, prompt_ids: Ragged, begun: Ragged | None, sampling: SamplingConfig, longest: Any) -> Instalment:
-        """`longest` is the limit of each whole response."""
-        budget = sampling.max_new_tokens if begun is None else sampling.tokens_per_round or sampling.max_new_tokens
-        if begun is None:
-            begun = Ragged(np.zeros(0, np.int32), np.zeros(len(prompt_ids)))
-        contexts = [np.concatenate(pair) for pair in zip(prompt_ids, begun, strict=True)]
-        left = np.maximum(longest - begun.lengths, 1)  # a resume may have lowered the limit under a begun response
-        return cls(begun, contexts, np.minimum(left, budget), left <= budget)
-
-    def reasons(self, stopped: np.ndarray, lengths: np.ndarray) -> tuple[str, ...]:
-        goes_on = ~self.is_last & (lengths == self.limits)
-        return tuple(np.select([stopped, goes_on], ["stop", UNFINISHED], "length").tolist())
+    allowed: Ragged | None = None  # as stages/engines/allowed.py describes
 
 
 class Model(Protocol):
@@ -179,32 +136,38 @@ class Model(Protocol):
 
 
 class Generator(Model, Protocol):
-    """Kinds `sampler` and `sglang`, for a stage that needs `sampling`."""
+    """A stage that needs `sampling` gets a `Generator`, of kind `sampler` or `sglang`."""
+
+    max_length: float  # the most tokens of a prompt and its response
+
+    def complete(self, requests: Sequence[Request]) -> list[Completion]:
+        """Return the completion of each request."""
 
     def generate(
         self, prompt_ids: Ragged, seeds: np.ndarray, sampling: SamplingConfig, begun: Ragged | None = None
     ) -> Generated:
-        """One response for each row. A row's seed alone decides its random draws.
+        """Sample one response for each prompt, with log-probabilities over the whole vocabulary.
 
-        With `begun`, the responses so far, it gives only their next instalment of `sampling.tokens_per_round`.
+        A prompt's seed alone decides its draws. Given `begun`, the responses so far, the result has only their next
+        `sampling.tokens_per_round` tokens.
         """
 
     def decode(self, token_ids: Ragged) -> tuple[str, ...]:
-        """Text without stop tokens, padding or the frame of a turn. An id that the tokenizer lacks gives no text."""
+        """Return the texts without stop tokens, padding or the frame of a turn. An unknown id gives no text."""
 
 
 @runtime_checkable
-class TurnGenerator(Protocol):
-    """Kinds `sampler` and `sglang`, for rollouts of several turns. The weights do not change until `end_turns`."""
+class StreamingGenerator(Protocol):
+    """A `StreamingGenerator` takes requests at any time, as rollouts of several turns make them."""
 
-    def begin_turns(self, sampling: SamplingConfig, rows: int) -> float:
-        """For about so many rollouts. Gives the most tokens that one may have."""
+    def open_stream(self, rollouts: int) -> float:
+        """Allocate the cache for about so many rollouts, and return the most tokens that one may have."""
 
-    def complete(self, requests: dict[int, TurnRequest]) -> dict[int, Completion]:
-        """Adds turns by their tickets, works for a moment on all that it has, and gives those that have ended."""
+    def exchange(self, requests: dict[int, Request]) -> dict[int, Completion]:
+        """Add requests under their tickets, work for a moment on all in flight, and return those that have ended."""
 
-    def end_turns(self) -> None:
-        """Drops the turns that have not ended."""
+    def close_stream(self) -> None:
+        """Drop the requests that have not ended. The weights may change only after this."""
 
 
 class Scorer(Model, Protocol):

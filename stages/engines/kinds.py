@@ -37,7 +37,6 @@ KINDS: dict[Kind, EngineKind] = {
     "callable": EngineKind("stages.rewards.engine:CallableEngine", ()),
     "judge": EngineKind("stages.backends.judge:JudgeModel", ("weights",)),
 }
-PARTS = {name: kind.parts for name, kind in KINDS.items()}
 
 
 def resolve_dtype(settings: ModelConfig, slots_have_bf16: bool) -> Dtype:
@@ -163,5 +162,3 @@ class ModelSpec:
     def sharded_forward(self) -> bool:
         """Whether a forward pass is a collective of several replicas, so that each must get the same calls."""
         return self.shards_weights or (self.on_torch and self.ep_size > 1)
-
-    lockstep = sharded_forward  # its first name

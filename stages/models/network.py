@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from stages.distributed.sequence_parallel import TokenShare
 from stages.distributed.weights import Weights
 from stages.engines.base import Meter, ModelSpec, RankContext
+from stages.engines.inputs import ROUTED_EXPERTS, ModelInput, PassTokens
 from stages.internals.transformers import attention_of, use_attention
 from stages.model_files.metadata import rope_switch
 from stages.model_files.tensors import DTYPES
@@ -22,10 +23,9 @@ from stages.models.balancing import balancing_coefficient, balancing_losses
 from stages.models.capabilities import experts_per_token
 from stages.models.flops import Flops
 from stages.models.heads import reads_classes
-from stages.models.logprobs import LogitTransform, chosen_logprobs, plain_logprobs
-from stages.models.micro_batches import Row
+from stages.models.logprobs import LogitTransform, Targets, chosen_logprobs, plain_logprobs
 from stages.models.packing import Pack, Padded
-from stages.models.routing import FREE, Routing, given_choices
+from stages.models.routing import FREE, Routing
 from stages.models.skeleton import Skeleton
 
 
@@ -78,44 +78,59 @@ class Network(nn.Module):
 
     def forward(
         self,
-        rows: Sequence[Row],
+        rows: Sequence[ModelInput],
         meter: Meter,
         temperature: float = 1.0,
         entropy: bool = False,
         alike: Sequence[int] = (),
     ) -> Tensor:
         """In fp32. `lm`: as `chosen_logprobs`; `value`: [response tokens]; `score`: [rows, classes]."""
-        targets, (rows, wanted) = np.concatenate([row.response for row in rows]), self._inputs(rows)
+        scored, (rows, wanted) = rows, self._inputs(rows)
         pad = self._pad if self._pad is not None and self._pad in range(self.vocabulary) else 0
         layout = Pack(rows, self.device) if self.packed else Padded(rows, self.device, pad)
         self.flops.count(meter, layout.tokens, layout.attended, sum(map(len, wanted)))
+        share = TokenShare(layout.size, self._rank, self.sp_size)
+        self.give(layout.contents, share)
         if self.pools_itself and isinstance(layout, Padded):
             scores: Tensor = self.model(**layout.inputs).logits
             return scores.float()
 
-        share = TokenShare(layout.size, self._rank, self.sp_size)
         places = np.concatenate([places[at] for places, at in zip(layout.places, wanted, strict=True)])
         numbers, own = share.own(places)
-        states = self._states(rows, layout, share).flatten(0, 1).index_select(0, self._indices(own))
+        states = self._states(layout, share).flatten(0, 1).index_select(0, self._indices(own))
         if self.head == "lm":
-            request = self._indices(targets[numbers]), temperature, entropy
+            targets = Targets.of(scored, numbers, temperature, self.device)
             alike_ids = self._indices(np.array(alike)) if alike else None
             if self.logit_transform is None:
-                return plain_logprobs(states, *request, alike_ids)
+                return plain_logprobs(states, targets, entropy, alike_ids)
             # Mamba keeps its states in fp32.
-            result = self.head_layer(states.to(self._dtype), *request, self.logit_transform, alike_ids)
+            result = self.head_layer(states.to(self._dtype), targets, entropy, self.logit_transform, alike_ids)
             return share.joined(result, self._indices(numbers), len(places), dim=1)
         result = share.joined(self.head_layer(states.to(self._dtype)).float(), self._indices(numbers), len(places), 0)
         return result[:, 0] if self.head == "value" else result
 
-    def must_go_alone(self, rows: Sequence[Row]) -> bool:
+    def give(self, tokens: PassTokens, share: TokenShare | None = None) -> None:
+        """Hand the model what the next forward pass needs beside ids. Every pass of every engine begins here.
+
+        What is given stays until the next pass, so a layer that is recomputed for the backward pass finds it again.
+        """
+        self.routing.given = self._per_token(tokens, ROUTED_EXPERTS, FREE, share)
+
+    def _per_token(self, tokens: PassTokens, name: str, fill: Any, share: TokenShare | None) -> Tensor | None:
+        """Return an input's value at each of this rank's tokens, or None if no sequence has that input."""
+        values = tokens.gather(name, fill)
+        if values is None:
+            return None
+        tensor = torch.tensor(values, device=self.device)
+        return share.of(tensor, fill) if share else tensor
+
+    def must_go_alone(self, rows: Sequence[ModelInput]) -> bool:
         """Whether a row's result would depend on its neighbours."""
-        longest = max((len(row.prompt) + len(row.response) for row in rows), default=0)
+        longest = max((len(row) for row in rows), default=0)
         return longest > self.rope_switch or (self.pools_itself and self._pad is None)
 
     def hidden(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """For the sampler: [tokens, width] for tokens that lie end to end."""
-        self.routing.given = None
         hidden: Tensor = self._decode(ids, positions, attend).last_hidden_state[0]
         return hidden
 
@@ -125,16 +140,17 @@ class Network(nn.Module):
 
     def as_published(self, **inputs: Any) -> Any:
         """The model's own forward pass, with its own attention."""
-        packed, self.routing.given = self.packed, None
+        packed = self.packed
         self.use_packing(False)
         try:
             return self.model(**inputs)
         finally:
             self.use_packing(packed)
 
-    def _inputs(self, rows: Sequence[Row]) -> tuple[Sequence[Row], list[np.ndarray]]:
+    def _inputs(self, rows: Sequence[ModelInput]) -> tuple[Sequence[ModelInput], list[np.ndarray]]:
         """The rows as the model takes them, and in each the positions whose outputs are wanted."""
-        if (longest := max(len(row.prompt) + len(row.response) for row in rows)) > self.max_length:
+        longest = max(map(len, rows))
+        if longest > self.max_length:
             raise ValueError(f"a sample of {longest} tokens is longer than the model's {self.max_length} positions")
         if self.head != "lm":  # another model's table may have more spare rows, and sample one
             last = self.vocabulary - 1
@@ -142,16 +158,14 @@ class Network(nn.Module):
                 replace(row, prompt=row.prompt.clip(max=last), response=row.response.clip(max=last)) for row in rows
             ]
         if self.head == "score":
-            return rows, [np.array([len(row.prompt) + len(row.response) - 1]) for row in rows]
+            return rows, [np.array([len(row) - 1]) for row in rows]
         wanted = [len(row.prompt) - 1 + np.arange(len(row.response)) for row in rows]
         if self.router_loss_coef or longest > self.rope_switch:  # both count the last token
             return rows, wanted
         return [replace(row, response=row.response[:-1]) for row in rows], wanted  # nothing follows it
 
-    def _states(self, rows: Sequence[Row], layout: Pack | Padded, share: TokenShare) -> Tensor:
+    def _states(self, layout: Pack | Padded, share: TokenShare) -> Tensor:
         """For this rank's tokens: what the head takes, or the logits where they are made whole."""
-        given = given_choices(rows, layout.places, layout.size)
-        self.routing.given = None if given is None else share.of(torch.tensor(given, device=self.device), FREE)
         balances = bool(self.router_loss_coef) and torch.is_grad_enabled()
         options = {"output_router_logits": balances} if self.router_loss_coef else {}
         whole_logits = self.head == "lm" and self.logit_transform is None
@@ -187,5 +201,5 @@ def _lm_head(layer: Any, logits: Callable[[Tensor], Tensor], hidden: Tensor, *re
     """Inside the layer's own call, so that ZeRO-3 gathers its weight for the forward and the backward pass."""
     if not request:
         return logits(hidden)
-    targets, temperature, entropy, transform, alike = request
-    return chosen_logprobs(hidden, layer.weight, targets, temperature, entropy, layer.bias, transform, alike)
+    targets, entropy, transform, alike = request
+    return chosen_logprobs(hidden, layer.weight, targets, entropy, layer.bias, transform, alike)

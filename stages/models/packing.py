@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from stages.engines.inputs import ModelInput, PassTokens
 from stages.internals.torch import flash_attention
 from stages.models.attention import AttentionOptions, attend_in_blocks
-from stages.models.micro_batches import Row, alike
+from stages.models.micro_batches import alike
 
 SHARED_PREFIX_SAVES = 0.02  # of a pack's tokens, at least: the prompts then need a mask, which costs more than none
 SPLIT_SAVES = 10_000  # the pairs of a query and a key that one more call of attention must save
@@ -20,7 +21,7 @@ Segment = tuple[np.ndarray, np.ndarray]  # the places of some tokens, and of tho
 class Padded:
     """Padded on the right, where padding shifts no position."""
 
-    def __init__(self, rows: Sequence[Row], device: str, pad: int) -> None:
+    def __init__(self, rows: Sequence[ModelInput], device: str, pad: int) -> None:
         lengths = np.array([len(row.prompt) + len(row.response) for row in rows])
         real = np.arange(lengths.max()) < lengths[:, None]
         ids = np.full(real.shape, pad)
@@ -29,6 +30,7 @@ class Padded:
         self.inputs = {name: torch.tensor(array, dtype=torch.long, device=device) for name, array in arrays.items()}
         self.places = [number * real.shape[1] + np.arange(length) for number, length in enumerate(lengths)]
         self.size, self.tokens = real.size, int(lengths.sum())
+        self.contents = PassTokens(rows, self.places, list(map(np.arange, lengths)), self.size)
         self.attended = int((lengths * (lengths + 1) // 2).sum())
 
 
@@ -39,31 +41,39 @@ class Pack:
     responses to a prompt.
     """
 
-    def __init__(self, rows: Sequence[Row], device: str) -> None:
-        self.places: list[np.ndarray] = [np.empty(0)] * len(rows)  # of each row's tokens in the pack
+    def __init__(self, rows: Sequence[ModelInput], device: str, cached: Sequence[int] = ()) -> None:
+        """The pack leaves out each row's first `cached` tokens. `attend` gets their keys after those of the pack."""
+        self.places: list[np.ndarray] = [np.empty(0)] * len(rows)  # of each row's tokens among the keys
         self.trunks: list[Segment] = []
         self.branches: list[Segment] = []
         self.size = 0
-        families = alike(row.prompt_key for row in rows)
-        prefix = self._take(_shared_prefix(rows, [rows[members[0]].prompt for members in families]))
-        if len(prefix):
-            self.trunks.append((prefix, prefix))
-        for members in families:
-            prompt = np.concatenate([prefix, self._take(len(rows[members[0]].prompt) - len(prefix))])
+        families = alike(row.cache_key for row in rows)
+        if any(cached):
+            ends = sum(map(len, rows)) - sum(cached) + np.cumsum(cached)
+            heads = [np.arange(end - length, end) for end, length in zip(ends, cached, strict=True)]
+        else:
+            prefix = self._take(_shared_prefix(rows, [rows[members[0]].prompt for members in families]))
+            heads = [prefix] * len(families)
+            if len(prefix):
+                self.trunks.append((prefix, prefix))
+        for members, head in zip(families, heads, strict=True):
+            prompt = np.concatenate([head, self._take(len(rows[members[0]].prompt) - len(head))])
             for number in members:
                 response = self._take(len(rows[number].response))
                 self.places[number] = np.concatenate([prompt, response])
                 if len(members) > 1 and len(response):
                     self.branches.append((response, self.places[number]))
             trunk = prompt if len(members) > 1 else self.places[members[0]]
-            self.trunks.append((trunk[len(prefix) :], trunk))
+            self.trunks.append((trunk[len(head) :], trunk))
 
-        ids, positions = np.empty((2, self.size), np.int64)
+        ids, positions = np.empty((2, self.size + sum(cached)), np.int64)
         for row, places in zip(rows, self.places, strict=True):
             ids[places], positions[places] = np.concatenate([row.prompt, row.response]), np.arange(len(places))
-        self.ids, self.positions = torch.tensor(ids, device=device), torch.tensor(positions, device=device)
+        own = [places[places < self.size] for places in self.places]
+        self.contents = PassTokens(rows, own, [positions[places] for places in own], self.size)
+        self.ids, self.positions = (torch.tensor(array[: self.size], device=device) for array in (ids, positions))
         self.tokens = self.size
-        self.attended = int(positions.sum()) + self.size  # pairs of a query and a key
+        self.attended = int(positions[: self.size].sum()) + self.size  # pairs of a query and a key
 
     def _take(self, count: int) -> np.ndarray:
         self.size += count
@@ -81,9 +91,9 @@ class Pack:
         return PaddedAttention(self.trunks, self.branches, self.ids.device)
 
 
-def _shared_prefix(rows: Sequence[Row], prompts: list[np.ndarray]) -> int:
+def _shared_prefix(rows: Sequence[ModelInput], prompts: list[np.ndarray]) -> int:
     """The length of what the distinct `prompts` begin with, such as a system message. Each keeps a token of its own."""
-    if any(row.experts is not None for row in rows):  # the same tokens may have been sent to other experts
+    if any(row.cache_key[1] for row in rows):  # the same tokens may come with other inputs, such as other experts
         return 0
     longest = max(min(map(len, prompts)) - 1, 0)
     differs = np.ptp([prompt[:longest] for prompt in prompts], axis=0) > 0
@@ -162,7 +172,7 @@ class _Batch:
     def __init__(self, segments: list[Segment], device: torch.device) -> None:
         self.queries, self.keys = (torch.tensor(_padded(side), device=device) for side in zip(*segments, strict=True))
         self.firsts = [len(keys) - len(queries) for queries, keys in segments]
-        self.lengths = torch.tensor([len(keys) for _, keys in segments], device=device)
+        self._last_keys = _padded([np.arange(len(keys) - len(queries), len(keys)) for queries, keys in segments])
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         query, key, value = _gather(query, self.queries), _gather(key, self.keys), _gather(value, self.keys)
@@ -175,9 +185,8 @@ class _Batch:
 
     @cached_property
     def _mask(self) -> Tensor:
-        """Places rise along a row, and padding repeats the last, so it needs the lengths as well."""
-        real = torch.arange(self.keys.shape[1], device=self.keys.device) < self.lengths[:, None]
-        return (self.keys[:, None, None] <= self.queries[:, None, :, None]) & real[:, None, None]
+        last_keys = torch.tensor(self._last_keys, device=self.keys.device)
+        return torch.arange(self.keys.shape[1], device=self.keys.device) <= last_keys[:, None, :, None]
 
 
 def _gather(states: Tensor, places: Tensor) -> Tensor:

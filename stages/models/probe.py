@@ -11,10 +11,10 @@ from torch import Tensor
 
 from conf.errors import Refusal
 from stages.engines.base import ModelSpec
+from stages.engines.inputs import ModelInput
 from stages.models.attention import AttentionOptions
 from stages.models.capabilities import experts_per_token, has_linear_head, packing_obstacle, windows
 from stages.models.logprobs import LogitTransform
-from stages.models.micro_batches import Row
 from stages.models.network import Network
 
 TOLERANCE = {"fp32": 1e-3, "bf16": 0.1}  # of the mean error, as a share of the values' spread
@@ -29,13 +29,13 @@ class Probe:
         self,
         network: Network,
         spec: ModelSpec,
-        forward: Callable[[list[Row]], Tensor],
+        forward: Callable[[list[ModelInput]], Tensor],
         agreed: Callable[[str | None], str | None],
     ) -> None:
         self._network, self._spec, self._forward, self._agreed = network, spec, forward, agreed
         self._name = f"models.{spec.name}: a {network.model.config.model_type} model"
         ids = 5 + np.arange(24) % max(1, network.vocabulary - 5)
-        self._rows = [Row(ids[:5], ids[5:9]), Row(ids[9:10], ids[10:16]), Row(ids[:5], ids[16:24])]
+        self._rows = [ModelInput(ids[:5], ids[5:9]), ModelInput(ids[9:10], ids[10:16]), ModelInput(ids[:5], ids[16:24])]
 
     def choose_paths(self, fast_paths: bool, replays_routing: bool) -> list[str]:
         """Turns on the chunked head and packing where they pass. Gives a notice for what does not."""
@@ -66,7 +66,7 @@ class Probe:
         top_k, count = experts_per_token(self._network.model) or 1, len(row.prompt) + len(row.response) - 1
         given = np.broadcast_to(np.arange(top_k, dtype=np.int16)[::-1], (count, len(routing.layers), top_k))
         with routing.recording():
-            self._forward([replace(row, experts=given)])
+            self._forward([replace(row, routed_experts=given)])
             obeyed = np.array_equal(routing.take()[:count], given)
         if not obeyed:
             raise Refusal(
@@ -118,7 +118,7 @@ class Probe:
             return "it needs whole logits"
         separate = self._head_inputs(self._rows)
         network.use_packing(True)
-        first = Row(self._rows[0].prompt, np.full(2, POISONED))
+        first = ModelInput(self._rows[0].prompt, np.full(2, POISONED))
         with self._poisoning(), self._attention_calls() as calls:
             packed = self._head_inputs([first, *self._rows])[-len(separate) :]
         layers, handed_windows, shapes = zip(*calls, strict=True)
@@ -129,7 +129,7 @@ class Probe:
             return "its layers do not hand on the windows that its configuration has"
         return None if self._is_close(packed, separate) else "packed rows give other results than separate ones"
 
-    def _head_inputs(self, rows: list[Row]) -> Tensor:
+    def _head_inputs(self, rows: list[ModelInput]) -> Tensor:
         found: list[Tensor] = []
         with self._network.head_layer.register_forward_pre_hook(lambda _, inputs: found.append(inputs[0])):
             self._forward(rows)
@@ -165,7 +165,7 @@ class Probe:
         prompt = np.arange(5, 8)
         try:
             short, other = (
-                self._forward([Row(prompt, np.array([8, 9, 10, *rest])), Row(prompt[:2], prompt[:1])])
+                self._forward([ModelInput(prompt, np.array([8, 9, 10, *rest])), ModelInput(prompt[:2], prompt[:1])])
                 for rest in ([11, 12, 13], [21, 22, 23])
             )
         except torch.OutOfMemoryError:

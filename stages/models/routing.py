@@ -1,6 +1,6 @@
 """Records which experts each token is sent to, or sends it to given ones."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from stages.models.capabilities import expert_modules
-from stages.models.micro_batches import Row
 
 FREE = -1  # in place of an expert: the router chooses
 
@@ -51,17 +50,6 @@ class Routing:
             return forward(*args, **kwargs)
         with _GivenTopK(self.given[:, layer].long(), experts):
             return forward(*args, **kwargs)
-
-
-def given_choices(rows: Sequence[Row], places: list[np.ndarray], size: int) -> np.ndarray | None:
-    """For each token of a micro-batch, if its rows bring their experts."""
-    given = [(row.experts, at) for row, at in zip(rows, places, strict=True) if row.experts is not None]
-    if not given:
-        return None
-    choices = np.full((size, *given[0][0].shape[1:]), FREE, np.int16)
-    for experts, at in given:
-        choices[at[: len(experts)]] = experts
-    return choices
 
 
 class _GivenTopK(TorchFunctionMode):

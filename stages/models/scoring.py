@@ -13,8 +13,8 @@ from stages.batch import Batch
 from stages.chat import Prompt, Response, as_response
 from stages.chat.tokens import Chat
 from stages.chat.transcripts import readable_conversation
+from stages.engines.inputs import ModelInput
 from stages.model_files.metadata import read_json
-from stages.models.micro_batches import Row
 
 NOTE = "scoring.json"  # beside a reward model that was trained here
 
@@ -39,7 +39,9 @@ def write_scoring_note(folder: Path, template_args: dict[str, Any]) -> None:
     (folder / NOTE).write_text(json.dumps(vars(Scoring(True, True, template_args))))
 
 
-def scored_rows(chat: Chat, batch: Batch, scoring: Scoring, context: int | None, pad: int | None) -> list[Row | None]:
+def scored_rows(
+    chat: Chat, batch: Batch, scoring: Scoring, context: int | None, pad: int | None
+) -> list[ModelInput | None]:
     """Each row ends at the token where its score is read. transformers reads it before any trailing `pad`.
 
     A sample that is longer than the model's context gives None, since a cut would lose a part of what is judged.
@@ -66,7 +68,7 @@ def scored_rows(chat: Chat, batch: Batch, scoring: Scoring, context: int | None,
             families.setdefault(key, []).append(ids)
     shared = {key: max(1, _common_start(family)) for key, family in families.items()}
     return [
-        Row(*np.split(np.array(ids), [shared[key]])) if len(ids) <= limit else None
+        ModelInput(np.array(ids)[: shared[key]], np.array(ids)[shared[key] :]) if len(ids) <= limit else None
         for key, ids in zip(keys, encoded, strict=True)
     ]
 

@@ -1,4 +1,4 @@
-"""Generation in several turns. The plan puts this op in the place of `generate` when `rollout` asks for turns."""
+"""The op `converse` generates in several turns. The plan puts it in the place of `generate` when `rollout` asks."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,6 +10,9 @@ from conf.schema import Config
 from stages.batch import Batch, Ragged
 from stages.chat.stop_strings import check_stop_strings
 from stages.chat.trajectory import Trajectory
+from stages.engines.allowed import encode_sets
+from stages.engines.inputs import ALLOWED, ROUTED_EXPERTS, TEMPERATURES, sampled_inputs
+from stages.engines.requests import TOKEN_VERSIONS, UNFINISHED
 from stages.engines.sync_policy import version_before
 from stages.ops.failures import NOT_APPLICABLE
 from stages.ops.generate import COLUMNS, LENGTH_METRICS, SETTINGS
@@ -17,6 +20,8 @@ from stages.ops.reward import ROLLOUT_SCORE
 from stages.stage import Context, stage
 
 MCP_KEYS = {"command": {"command", "args", "env", "cwd", "type"}, "url": {"url", "headers", "type"}}
+TOKEN_COLUMNS = {"response_ids": np.int32, "loss_mask": bool, "sampler_logprobs": np.float32, "prompt_mask": bool}
+TOKEN_COLUMNS |= {TOKEN_VERSIONS: np.int32, TEMPERATURES: np.float32, ALLOWED: np.int32, ROUTED_EXPERTS: np.int16}
 
 
 def _check_converse(config: Config) -> None:
@@ -24,12 +29,13 @@ def _check_converse(config: Config) -> None:
     check_stop_strings(config.sampling.stop)
     if not rollout.is_multi_turn:
         raise Refusal("The op converse needs rollout.tools, .mcp_servers, .environment or .agent. Use `generate`.")
-    if rollout.agent and (others := [name for name in ("tools", "mcp_servers", "environment") if vars(rollout)[name]]):
+    others = [name for name in ("tools", "mcp_servers", "environment") if vars(rollout)[name]]
+    if rollout.agent and others:
         raise Refusal(f"rollout.agent makes its own calls, so rollout.{others[0]} would do nothing. Set one of them.")
-    if config.sampling.tokens_per_round:
+    if config.sampling.tokens_per_round and rollout.concurrency < config.runtime.sample_per_episode:
         raise Refusal(
-            "sampling.tokens_per_round cannot pause a rollout of several turns, whose tools hold state. "
-            "Use runtime.max_staleness or runtime.refill."
+            f"With sampling.tokens_per_round, each of {config.runtime.sample_per_episode} paused rollouts keeps its "
+            f"process, and rollout.concurrency allows {rollout.concurrency}. Raise it to runtime.sample_per_episode."
         )
     for name, server in rollout.mcp_servers.items():
         if not (isinstance(server, dict) and any(key in server and set(server) <= MCP_KEYS[key] for key in MCP_KEYS)):
@@ -50,14 +56,16 @@ def _columns_written(config: Config) -> list[str]:
         "open_reasoning": True,
         "rollout_error": True,
         ROLLOUT_SCORE: rollout.gives_rewards,
+        TOKEN_VERSIONS: config.sampling.tokens_per_round,
     }
-    return [*COLUMNS, *(column for column, is_written in applies.items() if is_written)]
+    return [*COLUMNS, *sampled_inputs(config), *(column for column, is_written in applies.items() if is_written)]
 
 
 @stage(
     reads=["row"],
     writes=_columns_written,
     settings=SETTINGS,
+    continues=True,
     role="conversation",
     needs="sampling",
     check=_check_converse,
@@ -68,31 +76,20 @@ def _columns_written(config: Config) -> list[str]:
     ],
 )
 def converse(batch: Batch, context: Context[None], trajectories: Sequence[Trajectory] = ()) -> dict[str, Any]:
-    """The columns of finished rollouts, which flows/runtime/steps/conversations.py has run.
+    """Return the columns of rollouts that flows/runtime/steps/conversations.py has run.
 
-    A sample stays one row of the batch, so that it counts once everywhere. Its later rows follow the first in
+    A sample stays one row of the batch, so that it counts once everywhere. Its later sequences follow the first in
     `response_ids`, and `prompt_mask` marks their prompts, at which an engine parts them again.
     """
-    tokens: dict[str, list[list[Any]]] = {"ids": [], "loss_mask": [], "logprobs": [], "prompt_mask": []}
-    for trajectory in trajectories:
-        for column in tokens.values():
-            column.append([])
-        for number, row in enumerate(trajectory.rows):
-            prompt = row.prompt_ids if number else []
-            tokens["ids"][-1] += prompt + row.response_ids
-            tokens["loss_mask"][-1] += [False] * len(prompt) + row.loss_mask
-            tokens["logprobs"][-1] += [0.0] * len(prompt) + row.logprobs
-            tokens["prompt_mask"][-1] += [True] * len(prompt) + [False] * len(row.response_ids)
-    _log(trajectories, context)
-    rewards = [np.nan if one.error else NOT_APPLICABLE if one.reward is None else one.reward for one in trajectories]
+    _log([one for one in trajectories if not one.is_paused], context)
+    tokens = list(map(_token_columns, trajectories))
     return {
         "prompt": tuple(one.prompt for one in trajectories),
         # A rollout that failed before its first turn has no tokens to train on, but every row needs a prompt.
-        "prompt_ids": Ragged.from_rows([one.rows[0].prompt_ids if one.rows else [0] for one in trajectories], np.int32),
-        "response_ids": Ragged.from_rows(tokens["ids"], np.int32),
-        "loss_mask": Ragged.from_rows(tokens["loss_mask"], bool),
-        "sampler_logprobs": Ragged.from_rows(tokens["logprobs"], np.float32),
-        "prompt_mask": Ragged.from_rows(tokens["prompt_mask"], bool),
+        "prompt_ids": Ragged.from_rows(
+            [one.sequences[0].prompt_ids if one.sequences else [0] for one in trajectories], np.int32
+        ),
+        **{name: Ragged.from_rows([one[name] for one in tokens], dtype) for name, dtype in TOKEN_COLUMNS.items()},
         "response": tuple(one.response for one in trajectories),
         "open_reasoning": tuple(one.open_reasoning for one in trajectories),
         "finish_reason": tuple(map(_finish_reason, trajectories)),
@@ -101,19 +98,44 @@ def converse(batch: Batch, context: Context[None], trajectories: Sequence[Trajec
         "transcript": tuple(one.transcript for one in trajectories),
         "rollout_environment": tuple(one.environment for one in trajectories),
         "rollout_error": tuple(one.error for one in trajectories),
-        ROLLOUT_SCORE: np.array([np.float32(reward) for reward in rewards], np.float32),
+        ROLLOUT_SCORE: np.array(list(map(_reward, trajectories)), np.float32),
     }
+
+
+def _reward(trajectory: Trajectory) -> np.float32:
+    if trajectory.error:
+        return np.float32(np.nan)
+    return np.float32(NOT_APPLICABLE if trajectory.reward is None else trajectory.reward)
+
+
+def _token_columns(trajectory: Trajectory) -> dict[str, Any]:
+    """Return a sample's row of each of `TOKEN_COLUMNS`."""
+    columns: dict[str, Any] = {name: [] for name in TOKEN_COLUMNS}
+    for number, sequence in enumerate(trajectory.sequences):
+        prompt = sequence.prompt_ids if number else []
+        columns["response_ids"] += prompt + sequence.response_ids
+        columns["prompt_mask"] += [True] * len(prompt) + [False] * len(sequence.response_ids)
+        columns["loss_mask"] += [False] * len(prompt) + sequence.loss_mask
+        columns["sampler_logprobs"] += [0.0] * len(prompt) + sequence.logprobs
+        columns[TOKEN_VERSIONS] += sequence.versions[:1] * len(prompt) + sequence.versions
+        columns[TEMPERATURES] += [1.0] * len(prompt) + sequence.temperatures
+        columns[ALLOWED] += [None] * len(prompt) + sequence.allowed
+        columns[ROUTED_EXPERTS] += sequence.routed_experts
+    experts: Any = np.concatenate(columns[ROUTED_EXPERTS]) if columns[ROUTED_EXPERTS] else []
+    return columns | {ALLOWED: encode_sets(columns[ALLOWED]), ROUTED_EXPERTS: experts}
 
 
 def _finish_reason(trajectory: Trajectory) -> str:
     """A limit comes before an error, so that the settings for cut responses also hold for one that then failed."""
+    if trajectory.is_paused:
+        return UNFINISHED
     if trajectory.limit:
         return "length"
     return "error" if trajectory.error else "stop"
 
 
 def _log(trajectories: Sequence[Trajectory], context: Context[None]) -> None:
-    sampled = [sum(sum(row.loss_mask) for row in one.rows) for one in trajectories]
+    sampled = [sum(sum(sequence.loss_mask) for sequence in one.sequences) for one in trajectories]
     context.count("response_tokens", sum(sampled))
     context.log("response_length", sampled)
     context.log("truncated_fraction", [bool(one.limit) for one in trajectories])
@@ -123,9 +145,9 @@ def _log(trajectories: Sequence[Trajectory], context: Context[None]) -> None:
     cached, read = (sum(getattr(one, name) for one in trajectories) for name in ("cached_tokens", "context_tokens"))
     context.log("cached_token_fraction", cached, count=read)
     if context.config.rollout.agent:
-        context.log("rows_per_sample", [len(one.rows) for one in trajectories])
+        context.log("rows_per_sample", [len(one.sequences) for one in trajectories])
     if context.phase == "train":
-        context.log("staleness", [version_before(context.episode) - one.version for one in trajectories if one.rows])
+        context.log("staleness", [version_before(context.episode) - one.version for one in trajectories if one.turns])
     errors = [one.error for one in trajectories if one.error]
     context.count("rollout_failures", len(errors))
     if errors:

@@ -12,6 +12,7 @@ from stages.batch import Batch, Ragged
 from stages.chat.loading import load_chat, template_text
 from stages.chat.template import TemplateOptions
 from stages.engines.base import Predictor
+from stages.engines.inputs import ALLOWED
 from stages.model_files.folders import model_config
 from stages.model_files.metadata import text_config
 from stages.ops.advantage import DISCOUNT_SETTINGS
@@ -47,7 +48,9 @@ def teacher_logprobs(batch: Batch, context: Context[Predictor]) -> dict[str, Rag
     known = ids.values < width
     readable = batch.with_columns(response_ids=ids.like(np.where(known, ids.values, 0)))
     ends = [token for token in _ends_to_pool(context.config, context.model.spec.settings) if token < width]
-    logprobs = context.model.logprobs(readable, phase_sampling(context).temperature or 1.0, alike=ends)
+    temperature = phase_sampling(context.config, context.phase).temperature or 1.0
+    # Within the student's nucleus alone, a student that is sure of a wrong token would have no distance to its teacher.
+    logprobs = context.model.logprobs(readable.without(ALLOWED), temperature, alike=ends)
     return {"teacher_logprobs": logprobs.like(np.where(known, logprobs.values, np.float32(UNKNOWN_TOKEN_LOGPROB)))}
 
 

@@ -1,4 +1,4 @@
-"""Sampling responses from the policy."""
+"""The op `generate` samples the policy's responses."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,10 +8,13 @@ import numpy as np
 from conf.schema import Config, SamplingConfig
 from stages.batch import Batch, Ragged
 from stages.chat.stop_strings import check_stop_strings
-from stages.engines.base import UNFINISHED, Generator
+from stages.engines.base import Generator
+from stages.engines.inputs import ALLOWED, ROUTED_EXPERTS, TEMPERATURES, sampled_inputs
+from stages.engines.requests import UNFINISHED
+from stages.engines.responses import respond
 from stages.engines.sync_policy import version_before
 from stages.seeds import derive_seed
-from stages.stage import RESPONSE_INPUTS, Context, ResponseInput, stage
+from stages.stage import Context, stage
 
 BEGUN = "begun_ids"  # the column of unfinished responses that a stage which `continues` gets in a round
 LENGTH_METRICS = ["response_tokens", "response_length", "truncated_fraction", "staleness"]
@@ -19,9 +22,14 @@ COLUMNS = ["response_ids", "response", "loss_mask", "sampler_logprobs", "finish_
 SETTINGS = [f"sampling.{name}" for name in ("temperature", "top_p", "top_k", "ignore_eos", "eval_temperature", "stop")]
 
 
-def phase_sampling(context: Context[object]) -> SamplingConfig:
-    sampling = context.config.sampling
-    if context.phase != "train" and sampling.eval_temperature is not None:
+def records_sets(config: Config) -> bool:
+    """Return whether the sets that tokens are drawn from are of any use, which they are not if nothing is trained."""
+    return bool(config.workflow.stages)
+
+
+def phase_sampling(config: Config, phase: str) -> SamplingConfig:
+    sampling = config.sampling
+    if phase != "train" and sampling.eval_temperature is not None:
         return replace(sampling, temperature=sampling.eval_temperature)
     return sampling
 
@@ -30,13 +38,9 @@ def _check_generate(config: Config) -> None:
     check_stop_strings(config.sampling.stop)
 
 
-def _sampled_inputs(config: Config) -> list[ResponseInput]:
-    return [entry for entry in RESPONSE_INPUTS if entry.is_sampled(config)]
-
-
 @stage(
     reads=["prompt_ids"],
-    writes=lambda config: [*COLUMNS, *(entry.column for entry in _sampled_inputs(config))],
+    writes=lambda config: [*COLUMNS, *(name for name in sampled_inputs(config) if name != TEMPERATURES)],
     needs="sampling",
     check=_check_generate,
     logs=LENGTH_METRICS,
@@ -45,14 +49,14 @@ def _sampled_inputs(config: Config) -> list[ResponseInput]:
     role="generation",
 )
 def generate(batch: Batch, context: Context[Generator]) -> dict[str, Any]:
-    """Given `begun_ids`, it writes only the new tokens, and the text of the responses that they finish."""
-    given = batch["prompt_ids"], sample_seeds(batch["sample_id"], context), phase_sampling(context)
-    if BEGUN in batch:
-        generated = context.model.generate(*given, batch[BEGUN])
-        whole = batch[BEGUN].extended(generated.response_ids)
-    else:
-        generated = context.model.generate(*given)
-        whole = generated.response_ids
+    """Sample a response to each prompt.
+
+    Given `begun_ids`, the op writes only the new tokens, and the text of the responses that those finish.
+    """
+    begun: Any = batch.columns.get(BEGUN)
+    seeds, sampling = sample_seeds(batch["sample_id"], context), phase_sampling(context.config, context.phase)
+    generated = respond(context.model, batch, seeds, sampling, begun, records_sets(context.config))
+    whole = generated.response_ids if begun is None else begun.extended(generated.response_ids)
 
     ids, reasons = generated.response_ids, np.array(generated.finish_reason, dtype=str)
     is_finished = reasons != UNFINISHED
@@ -70,12 +74,11 @@ def generate(batch: Batch, context: Context[Generator]) -> dict[str, Any]:
         "sampler_logprobs": generated.logprobs,
         "finish_reason": generated.finish_reason,
         "weight_version": versions,
+        ALLOWED: generated.allowed,
     }
-    for entry in _sampled_inputs(context.config):
-        if context.phase == "train" and len(batch):
-            columns[entry.column] = getattr(generated, entry.sampled_as)
-        else:  # an evaluation has no use for them, and they outweigh all the rest
-            columns[entry.column] = Ragged(np.zeros(0, entry.dtype), np.zeros(len(batch)))
+    if context.config.algorithm.replay_routing:  # an evaluation has no use for them, and they outweigh all the rest
+        is_trained_on = context.phase == "train" and len(batch)
+        columns[ROUTED_EXPERTS] = generated.experts if is_trained_on else Ragged.blank(len(batch), np.int16)
     return columns
 
 

@@ -9,8 +9,8 @@ from conf.schema import Config
 from stages.backends.forward.frozen import FrozenModel
 from stages.backends.forward.torch_engine import TorchEngine
 from stages.batch import Batch, Ragged
+from stages.engines.inputs import inputs_of
 from stages.model_files.metadata import positions
-from stages.models.micro_batches import rows_of
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def fullest_micro_batch(engine: FrozenModel, trains: bool) -> Rows:
 
 def tokens_in(rows: Rows, engine: FrozenModel) -> tuple[int, int]:
     """As one micro-batch, and the most that one may have."""
-    splitter = engine.splitter(rows_of(rows.batch()), rows.count)
+    splitter = engine.splitter(inputs_of(rows.batch()), rows.count)
     return splitter.tokens(list(range(rows.count))), splitter.max_tokens
 
 

@@ -18,13 +18,13 @@ from stages.backends.sglang.handoff import Handoff
 from stages.distributed.offload import OffloadBuffer
 from stages.distributed.transfer import Channel
 from stages.engines.base import Bucket, Engine, ModelSpec, RankContext
+from stages.engines.inputs import inputs_of
 from stages.internals.transformers import Layout, stored_shapes_of
 from stages.model_files.folders import config_at_hand, folder_at_hand
 from stages.model_files.metadata import is_classifier, scalar_classifier
 from stages.model_files.tensors import DTYPES
 from stages.models import skeleton
 from stages.models.heads import reads_classes
-from stages.models.micro_batches import rows_of
 from stages.models.probe import RAW_LOGITS, Probe
 from stages.rehearsal.counting import Tally
 
@@ -118,7 +118,7 @@ def stand_ins(tally: Tally) -> Iterator[None]:
         mock.patch.object(Probe, "_require_replay", nothing),
         # There is no tokenizer: a reward model is given ids, and the sampler stops at its first token, which is 0.
         mock.patch.object(TorchEngine, "chat", SimpleNamespace(stop_ids=[0])),
-        mock.patch("stages.backends.forward.frozen.scored_rows", lambda _, batch, *others: rows_of(batch)),
+        mock.patch("stages.backends.forward.frozen.scored_rows", lambda _, batch, *others: inputs_of(batch)),
         mock.patch.object(OffloadBuffer, "_write", nothing),
         mock.patch.object(OffloadBuffer, "_read", nothing),
         mock.patch("stages.distributed.process_group.intercept_collectives", nothing),

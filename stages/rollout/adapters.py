@@ -11,8 +11,8 @@ from urllib.parse import urlsplit
 
 from stages.chat import ROW_FIELDS, Message, Prompt, Unrenderable
 from stages.chat.trajectory import Trajectory
-from stages.rollout.conversation import Conversation, LimitReached
-from stages.rollout.endpoint import Endpoint
+from stages.rollout.conversation import AgentMisused, Conversation, LimitReached
+from stages.rollout.endpoint import AgentEndpoint
 from stages.rollout.outages import Away, Patience
 from stages.rollout.processes import NOT_STARTED, UserCode, UserCodeFailed, UserProcess
 
@@ -20,23 +20,25 @@ NO_PROMPT = "(the environment gives the prompt)"  # the one row of conf/data/env
 ADDRESS = re.compile(r"://|\bwww\.|\blocalhost\b|\b\d{1,3}(\.\d{1,3}){3}\b|\w\.(com|org|net|io|edu|gov)\b")
 
 
-class AgentMisused(Exception):
-    """An agent failed on a request that Rota cannot carry out. That is the user's bug, whatever the policy wrote."""
-
-
 @dataclass(frozen=True)
-class Task:
+class RolloutTask:
     prompt: Prompt
     row: dict[str, Any]
     seed: int
     group_seed: int  # the responses of a group are compared, so they meet the same environment
+    inputs: dict[str, Any]  # the sample's further fields of `ModelInput`
 
 
-class Rollout:
+class RolloutDriver:
     """Runs one task to its end. A failure is the trajectory's `error`, but an outage raises `Away`."""
 
     def __init__(
-        self, code: UserCode, endpoint: Endpoint | None, conversation: Conversation, task: Task, patience: Patience
+        self,
+        code: UserCode,
+        endpoint: AgentEndpoint | None,
+        conversation: Conversation,
+        task: RolloutTask,
+        patience: Patience,
     ) -> None:
         self._code, self._endpoint, self._conversation, self._task = code, endpoint, conversation, task
         self._trajectory, self._described, self._patience = conversation.trajectory, code.described, patience
@@ -92,7 +94,7 @@ class Rollout:
                 turn = await self._conversation.reply(messages)
         await self._end_environment()
 
-    async def _with_agent(self, endpoint: Endpoint) -> None:
+    async def _with_agent(self, endpoint: AgentEndpoint) -> None:
         """An agent that raises at a limit has failed like any other, unless the user has given that a reward."""
         limit_reward = self._code.settings.limit_reward
         try:
@@ -107,7 +109,7 @@ class Rollout:
         else:
             self._patience.worked("the agent")
 
-    async def _run_agent(self, endpoint: Endpoint) -> None:
+    async def _run_agent(self, endpoint: AgentEndpoint) -> None:
         limit_s = self._code.settings.timeout_s
         await self._program.start()
         async with endpoint.session(self._conversation) as session:

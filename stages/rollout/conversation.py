@@ -1,27 +1,34 @@
-"""The core of a rollout: messages in, the policy's next turn out, and every token recorded as it was sampled."""
+"""A `Conversation` takes messages, has the policy write the next turn, and records every token as it was sampled."""
 
 import json
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from conf.schema import Config
+from conf.schema import Config, SamplingConfig
 from stages.chat import ROW_FIELDS, Message
+from stages.chat.grammars import Constraint, Unconstrainable, grammar_for
 from stages.chat.template import called_function
-from stages.chat.trajectory import TokenRow, Trajectory
-from stages.engines.base import Completion, TurnRequest
+from stages.chat.trajectory import TokenSequence, Trajectory
+from stages.engines.inputs import ModelInput
+from stages.engines.requests import Completion, Request
+from stages.ops.generate import phase_sampling, records_sets
 from stages.rollout import encoding
 from stages.seeds import derive_seed
 
-Complete = Callable[[TurnRequest], Awaitable[Completion]]
-WithChat = Callable[..., Awaitable[Any]]  # calls a function of `encoding.py`
+Complete = Callable[[Request], Awaitable[Completion]]
+WithChat = Callable[..., Awaitable[Any]]  # calls a function whose first argument is the `Chat`
 TURNS, TOKENS, TURN_TOKENS = "rollout.max_turns", "sampling.max_new_tokens", "rollout.max_turn_tokens"
 
 
 class LimitReached(Exception):
     """The rollout gets no further turn."""
+
+
+class AgentMisused(Exception):
+    """An agent cannot be trained as it is written. That is the user's bug, whatever the policy wrote."""
 
 
 class Turn(NamedTuple):
@@ -33,87 +40,139 @@ class Turn(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Limits:
+class TurnOptions:
+    """`TurnOptions` are what an agent's request asks of one turn."""
+
+    max_tokens: int | None = None
+    stop: Sequence[str] = ()
+    temperature: float | None = None
+    top_p: float | None = None
+    constraint: Constraint | None = None
+
+
+@dataclass(frozen=True)
+class TurnRules:
+    """`TurnRules` are what the run's settings say about every rollout of a phase."""
+
     turns: int
     turn_tokens: int | None
-    new_tokens: int  # of its turns, and of the results and observations between them
+    new_tokens: int  # of a rollout's turns, and of the results and observations between them
     tokens: int  # of the whole sample: the model's positions, or fewer under data.max_prompt_tokens
+    sampling: SamplingConfig = field(default_factory=SamplingConfig)
+    heeds_temperature: bool = True  # whether a request's temperature replaces that of `sampling`
+    is_training: bool = False
+    records_sets: bool = False
 
     @classmethod
-    def of(cls, config: Config, positions: float) -> "Limits":
-        rollout, longest = config.rollout, int(min(config.longest_sample if config.row_limit else 2**31, positions))
-        return cls(rollout.max_turns, rollout.max_turn_tokens, config.sampling.max_new_tokens, longest)
+    def of(cls, config: Config, phase: str, positions: float) -> "TurnRules":
+        rollout, sampling, is_training = config.rollout, config.sampling, phase == "train"
+        longest = int(min(config.longest_sample if config.row_limit else 2**31, positions))
+        heeds_temperature = rollout.request_temperature and (is_training or sampling.eval_temperature is None)
+        limits = rollout.max_turns, rollout.max_turn_tokens, sampling.max_new_tokens, longest
+        return cls(*limits, phase_sampling(config, phase), heeds_temperature, is_training, records_sets(config))
+
+    def sampling_for(self, options: TurnOptions) -> SamplingConfig:
+        sampling = replace(self.sampling, stop=[*self.sampling.stop, *options.stop])
+        if options.top_p is not None and sampling.top_p == 1:
+            sampling = replace(sampling, top_p=options.top_p)
+        if options.temperature is not None and self.heeds_temperature:
+            sampling = replace(sampling, temperature=options.temperature)
+        if sampling.temperature == 0 and self.is_training and options.temperature == 0:
+            raise AgentMisused(
+                "The agent asks for temperature 0. Greedy sampling never explores, so nothing could be learnt.\n"
+                "Set sampling.temperature=1, which then holds over every request, or let the agent leave it out."
+            )
+        return sampling
 
 
 class Conversation:
-    """One caller at a time may use it."""
+    """One caller at a time may use a conversation. `inputs` are the sample's further fields of `ModelInput`."""
 
-    def __init__(self, complete: Complete, with_chat: WithChat, limits: Limits, seed: int) -> None:
-        self._complete, self._with_chat, self._limits, self._seed = complete, with_chat, limits, seed
-        self.trajectory = Trajectory()
+    def __init__(
+        self, complete: Complete, with_chat: WithChat, rules: TurnRules, seed: int, inputs: Mapping[str, Any]
+    ) -> None:
+        self._complete, self._with_chat, self._seed, self._inputs = complete, with_chat, seed, inputs
+        self.rules, self.trajectory = rules, Trajectory()
         self._calls = 0
         self._unread: list[Message] = []  # results that came after the last turn
 
-    async def reply(self, messages: list[Message], max_tokens: int | None = None, stop: Sequence[str] = ()) -> Turn:
-        """Messages that continue a row add only the new ones' tokens to it. Any others begin a row."""
-        trajectory = self.trajectory
-        row = self._continued_by(messages)
-        news = messages[len(row.messages) :] if row else _after_the_last_turn(messages)
-        if row:
+    async def reply(self, messages: list[Message], options: TurnOptions = TurnOptions()) -> Turn:
+        """Sample the next turn. Messages that continue a sequence add only their new tokens. Others begin one."""
+        trajectory, sampling = self.trajectory, self.rules.sampling_for(options)
+        sequence = self._continued_by(messages)
+        news = messages[len(sequence.messages) :] if sequence else _after_the_last_turn(messages)
+        if sequence:
             self._unread = self._unread or news
         self.require_a_turn()
-        if row:
-            added = await self._with_chat(encoding.ids_after, row.messages, row.response_ids[-1], news)
+        if sequence:
+            added = await self._with_chat(encoding.ids_after, sequence.messages, sequence.response_ids[-1], news)
         else:
             added = await self._with_chat(encoding.prompt_ids, messages)
-        room = self._room(len(added), is_a_prompt=not row)
-        context = (row.ids if row else []) + added
-        limit = min(room, self._limits.turn_tokens or room, max_tokens or room)
-        seed = derive_seed(self._seed, trajectory.turns) if trajectory.turns else self._seed
-        request = TurnRequest(np.array(context, np.int32), limit, seed, tuple(stop), is_later=bool(row))
+        room = self._room(len(added), is_a_prompt=not sequence)
+        earlier = sequence.ids if sequence else []
+        context = earlier + added
+        request = Request(
+            ModelInput(np.array(context, np.int32), np.zeros(0, np.int32), **self._inputs),
+            max_tokens=min(room, self.rules.turn_tokens or room, options.max_tokens or room),
+            seed=derive_seed(self._seed, trajectory.turns) if trajectory.turns else self._seed,
+            sampling=sampling,
+            grammar=await self._grammar(messages, options.constraint),
+            seen=max(len(earlier) - 1, 0),
+            records_sets=self.rules.records_sets,
+        )
         completion = await self._complete(request)
+        message, text = await self._read(completion, context, messages[0].get("tools"), options.stop)
 
-        sampled = completion.ids.tolist()
-        tools = messages[0].get("tools") if completion.stopped else None  # a call that was cut is none
-        message, text = await self._with_chat(encoding.read_reply, context, sampled, tools)
-        trajectory.open_reasoning = await self._with_chat(encoding.open_reasoning, context)
+        self._unread = []
+        if trajectory.sequences:
+            trajectory.messages += map(_without_row_fields, news)
+        else:
+            trajectory.prompt = list(map(_without_row_fields, messages))
+        if not sequence:
+            sequence, added = TokenSequence(added), []
+            trajectory.sequences.append(sequence)
+        sequence.add_turn(added, completion, sampling.temperature)
+        sequence.messages = [*messages, message]
+        trajectory.messages.append(message)
+        trajectory.turns += 1
+        trajectory.response = text
+        trajectory.context_tokens += len(context)
+        trajectory.cached_tokens += completion.cached_tokens
+        limit = TOKENS if request.max_tokens == room else TURN_TOKENS
+        trajectory.limit = "" if completion.stopped else limit
+        return Turn(message, text, not completion.stopped, len(context), len(completion.ids))
+
+    async def _grammar(self, messages: list[Message], constraint: Constraint | None) -> str | None:
+        if constraint and self.rules.sampling.ignore_eos:
+            raise Unconstrainable("sampling.ignore_eos goes on past the end of any grammar")
+        return await self._with_chat(grammar_for, messages[:1], constraint) if constraint else None
+
+    async def _read(
+        self, completion: Completion, context: list[int], tools: list[Message] | None, stop: Sequence[str]
+    ) -> tuple[Message, str]:
+        """Return a sampled turn as a message, and as text."""
+        tools = tools if completion.stopped else None  # a call that was cut is none
+        message, text = await self._with_chat(encoding.read_reply, context, completion.ids.tolist(), tools)
+        self.trajectory.open_reasoning = await self._with_chat(encoding.open_reasoning, context)
         for string in stop:
             message["content"] = message["content"].partition(string)[0]
         for call in message.get("tool_calls", ()):
             self._calls += 1
             call["id"] = f"call{self._calls:05d}"  # Mistral takes only nine letters and digits
-
-        self._unread = []
-        if trajectory.rows:
-            trajectory.messages += map(_without_row_fields, news)
-        else:
-            trajectory.prompt = list(map(_without_row_fields, messages))
-        if row:
-            row.add(added)
-        else:
-            trajectory.rows.append(row := TokenRow(added))
-        row.add(sampled, completion.logprobs.tolist())
-        row.messages = [*messages, message]
-        trajectory.messages.append(message)
-        trajectory.turns += 1
-        trajectory.response, trajectory.version = text, completion.version
-        trajectory.context_tokens += len(context)
-        trajectory.cached_tokens += completion.cached_tokens
-        trajectory.limit = "" if completion.stopped else TOKENS if limit == room else TURN_TOKENS
-        return Turn(message, text, not completion.stopped, len(context), len(sampled))
+        return message, text
 
     async def unread_by_the_template(self, names: list[str]) -> list[str]:
         return list(await self._with_chat(encoding.unread_arguments, names)) if names else []
 
     def require_a_turn(self) -> None:
-        if self.trajectory.turns >= self._limits.turns:
+        if self.trajectory.turns >= self.rules.turns:
             self.trajectory.limit = TURNS
-            raise LimitReached(f"The rollout has had its {self._limits.turns} turns ({TURNS}).")
+            raise LimitReached(f"The rollout has had its {self.rules.turns} turns ({TURNS}).")
 
     async def finish(self) -> Trajectory:
         """A result that the policy had no room or turn to read has no tokens, but it happened, so rewards see it."""
         self.trajectory.messages += map(_without_row_fields, self._unread)
-        pieces = [(number, *piece) for number, row in enumerate(self.trajectory.rows) for piece in row.pieces()]
+        pieces = [(number, *piece) for number, one in enumerate(self.trajectory.sequences) for piece in one.pieces()]
         texts = await self._with_chat(encoding.texts, [ids for _, ids, _ in pieces])
         self.trajectory.transcript = [
             {"row": number, "trained": trained, "text": text}
@@ -122,28 +181,30 @@ class Conversation:
         return self.trajectory
 
     def _room(self, added: int, is_a_prompt: bool) -> int:
-        """For sampled tokens, once so many others are added. What leaves none is not added, as in TRL."""
-        rows, limits = self.trajectory.rows, self._limits
-        new_tokens = sum(len(row.response_ids) for row in rows) + (0 if is_a_prompt else added)
+        """Return the room for sampled tokens after `added` others. What leaves none is not added, as in TRL."""
+        sequences, limits = self.trajectory.sequences, self.rules
+        new_tokens = sum(len(one.response_ids) for one in sequences) + (0 if is_a_prompt else added)
         room = min(limits.tokens - self.trajectory.tokens - added, limits.new_tokens - new_tokens)
         if room < 1:
             self.trajectory.limit = TOKENS
             raise LimitReached(
                 f"The rollout has used its tokens ({TOKENS}, or with its prompts {limits.tokens})."
-                if rows
+                if sequences
                 else f"The prompt has {added} tokens, and a sample has room for {limits.tokens}. "
                 "Raise data.max_prompt_tokens, if the model's positions allow it."
             )
         return room
 
-    def _continued_by(self, messages: list[Message]) -> TokenRow | None:
+    def _continued_by(self, messages: list[Message]) -> TokenSequence | None:
         given = list(map(_meaning, messages))
-        rows = [row for row in self.trajectory.rows if list(map(_meaning, row.messages)) == given[: len(row.messages)]]
-        return max(rows, key=lambda row: len(row.messages), default=None)
+        begun = [
+            one for one in self.trajectory.sequences if list(map(_meaning, one.messages)) == given[: len(one.messages)]
+        ]
+        return max(begun, key=lambda one: len(one.messages), default=None)
 
 
 def _meaning(message: Message) -> tuple[Any, ...]:
-    """What must be the same in a message that a client sends back. Clients drop reasoning, and reformat JSON."""
+    """Return what must be the same in a message that a client sends back. Clients drop reasoning and reformat JSON."""
     calls = [called_function(call) for call in message.get("tool_calls") or ()]
     content = message["content"].strip() if message["role"] == "assistant" else message["content"]
     arguments = [(call["name"], json.dumps(call["arguments"], sort_keys=True)) for call in calls]

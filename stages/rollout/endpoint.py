@@ -5,9 +5,8 @@ import json
 import secrets
 import socket
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
 
 import uvicorn
 from pydantic import ValidationError
@@ -17,7 +16,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from conf.redaction import Redactor
-from stages.rollout.conversation import Conversation, LimitReached, Turn
+from stages.chat.grammars import Unconstrainable
+from stages.rollout.conversation import AgentMisused, Conversation, LimitReached, Turn
 from stages.rollout.openai_format import ChatRequest, NotCarriedOut, completion, events
 
 LARGEST_REQUEST = 2**24  # bytes
@@ -33,7 +33,7 @@ def listening_socket(host: str) -> socket.socket:
     return socket.create_server((host, 0), family=family, backlog=4096)
 
 
-class Session:
+class AgentSession:
     """An agent's requests are answered one at a time, in their order."""
 
     def __init__(self, conversation: Conversation) -> None:
@@ -64,9 +64,8 @@ class Session:
 
     async def _next_turn(self, request: ChatRequest) -> Turn:
         """At a limit it first gives a turn with no call, on which an agent's loop ends and it gives its reward."""
-        max_tokens = request.max_completion_tokens or request.max_tokens
         try:
-            return await self.conversation.reply(request.as_messages(), max_tokens, request.stop_strings())
+            return await self.conversation.reply(request.as_messages(), request.options())
         except LimitReached:
             if self._was_at_a_limit or not self.conversation.trajectory.turns:
                 raise
@@ -77,35 +76,34 @@ class Session:
         self.conversation.trajectory.tool_seconds += time.monotonic() - self._idle_since
 
 
-class Endpoint:
-    """`sampling` has the run's values for those fields of a request that the run decides, such as `top_p`."""
-
-    def __init__(self, host: str, warn: Callable[[str], None], redactor: Redactor, sampling: dict[str, Any]) -> None:
-        self._socket, self.warn, self._redactor, self._sampling = listening_socket(host), warn, redactor, sampling
-        self._sessions: dict[str, Session] = {}
+class AgentEndpoint:
+    def __init__(self, host: str, redactor: Redactor) -> None:
+        self._socket, self._redactor = listening_socket(host), redactor
+        self._sessions: dict[str, AgentSession] = {}
         self.base_url = f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}/v1"
-        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._failure: Exception | None = None
 
     async def serve(self) -> None:
-        """Until it is cancelled. A fault of Rota's own ends it, and is not taken for the agent's."""
+        """Answer requests until the task is cancelled."""
         routes = [Route("/{path:path}", self._handle, methods=["GET", "POST"])]
         settings = uvicorn.Config(Starlette(routes=routes), log_config=None, lifespan="off", timeout_keep_alive=3600)
         server = uvicorn.Server(settings)
         serving = asyncio.create_task(server.serve([self._socket]))
         try:
-            await self._failure
+            await asyncio.shield(serving)
         finally:
             server.should_exit = server.force_exit = True
-            await serving
+            await asyncio.wait([serving])
             self._socket.close()
 
     def raise_if_failed(self) -> None:
-        if self._failure.done():
-            self._failure.result()
+        """Raise a fault that ends the run, so that it is not taken for the failure of one rollout."""
+        if self._failure:
+            raise self._failure
 
     @asynccontextmanager
-    async def session(self, conversation: Conversation) -> AsyncIterator[Session]:
-        session = Session(conversation)
+    async def session(self, conversation: Conversation) -> AsyncIterator[AgentSession]:
+        session = AgentSession(conversation)
         self._sessions[session.key] = session
         try:
             yield session
@@ -114,7 +112,7 @@ class Endpoint:
             raise
         await self._end(session)
 
-    async def _end(self, session: Session) -> None:
+    async def _end(self, session: AgentSession) -> None:
         del self._sessions[session.key]
         session.is_open = False
         async with session.lock:  # a turn that the agent did not wait for is recorded first
@@ -135,6 +133,9 @@ class Endpoint:
             status, session.refusal, session.was_misused = 404, OTHER_ROUTE, True
         except NotCarriedOut as field:
             code, session.refusal, session.was_misused = "unsupported_parameter", str(field), True
+        except Unconstrainable as cause:
+            session.refusal = f"Rota cannot force the request's `response_format` or `tool_choice`: {cause}."
+            code, session.was_misused = "unsupported_parameter", True
         except LimitReached as limit:
             code, session.refusal = "context_length_exceeded", str(limit)
         except ValidationError as invalid:
@@ -146,12 +147,13 @@ class Endpoint:
         except asyncio.CancelledError:
             status, session.refusal = 503, "The run is ending."
         except Exception as error:
-            if not self._failure.done():
-                self._failure.set_exception(error)
-            status, session.refusal = 500, "The run has failed."
+            self._failure = self._failure or error
+            status, session.refusal = (
+                (400, str(error)) if isinstance(error, AgentMisused) else (500, "The run has failed.")
+            )
         return _error(status, session.refusal, code)
 
-    async def _chat(self, session: Session, request: Request) -> Response:
+    async def _chat(self, session: AgentSession, request: Request) -> Response:
         body = bytearray()
         async for part in request.stream():
             body += part
@@ -159,13 +161,11 @@ class Endpoint:
                 raise ValueError(f"it has over {LARGEST_REQUEST:,} bytes")
         # An agent's library tells the policy of a tool's exception, and all that the policy reads is stored.
         chat = ChatRequest.model_validate(self._redactor.scrub(json.loads(body)))
-        chat.require_known_fields(self._sampling)
+        chat.require_known_fields(session.conversation.rules.sampling)
         if unread := await session.conversation.unread_by_the_template(list(chat.chat_template_kwargs or ())):
             raise NotCarriedOut(
                 f"The chat template does not read the request's `chat_template_kwargs.{unread[0][:40]}`."
             )
-        for name in chat.ignored():
-            self.warn(f"The agent's requests set `{name}`, which has no effect: the run's `sampling` holds.")
         turn = await session.reply(chat, is_retry=request.headers.get("x-stainless-retry-count", "0") != "0")
         if chat.stream:
             return Response("".join(events(chat, turn)), media_type="text/event-stream")

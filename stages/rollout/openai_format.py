@@ -1,4 +1,4 @@
-"""OpenAI's chat completions, to and from Rota's messages."""
+"""This module reads OpenAI's chat requests as Rota's messages, and writes a turn as OpenAI's reply."""
 
 import json
 import secrets
@@ -8,10 +8,12 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from conf.schema import SamplingConfig
 from stages.chat import Message
+from stages.chat.grammars import Constraint
 from stages.chat.reasoning import FIELDS
 from stages.chat.stop_strings import LONGEST_STRING, MOST_STRINGS
-from stages.rollout.conversation import Turn
+from stages.rollout.conversation import Turn, TurnOptions
 
 Json = dict[str, Any]
 # These are for a provider's books and caches, and change no reply at OpenAI either.
@@ -19,7 +21,6 @@ LABELS = (
     *("model", "user", "metadata", "store", "service_tier"),
     *("prompt_cache_key", "prompt_cache_retention", "safety_identifier"),
 )
-OVERRULED = ("temperature", "response_format")
 # With these values, a field asks for what happens anyway.
 USUAL = {
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "top_logprobs", "min_p"), 0),
@@ -42,7 +43,7 @@ class Function(BaseModel):
     arguments: str | Json = "{}"
 
 
-class ToolCall(BaseModel):
+class SentCall(BaseModel):
     id: str = ""
     function: Function
 
@@ -52,8 +53,22 @@ class ChatMessage(BaseModel):
     content: str | list[TextPart] | None = None
     reasoning_content: str | None = None
     name: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: list[SentCall] | None = None
     tool_call_id: str | None = None
+
+
+class NamedChoice(BaseModel):
+    type: Literal["function"]
+    function: Function
+
+
+class JsonSchema(BaseModel):
+    value: Json = Field(alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
 
 
 class ChatRequest(BaseModel):
@@ -61,7 +76,7 @@ class ChatRequest(BaseModel):
 
     messages: list[ChatMessage] = Field(min_length=1)
     tools: list[Json] | None = None
-    tool_choice: str | Json | None = None
+    tool_choice: Literal["auto", "none", "required"] | NamedChoice | None = None
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     stop: str | list[str] | None = None
@@ -69,22 +84,54 @@ class ChatRequest(BaseModel):
     stream: bool | None = None
     stream_options: Json | None = None
     chat_template_kwargs: Json | None = None
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, gt=0, le=1)
+    response_format: ResponseFormat | None = None
 
-    def require_known_fields(self, sampling: Json) -> None:
-        """Raise `NotCarriedOut` for a field that asks for something else than the run's `sampling` does."""
-        usual = USUAL | sampling
-        for name, value in (self.model_extra or {}).items():
-            if value is None or name in (*LABELS, *OVERRULED) or (name in usual and value == usual[name]):
+    def require_known_fields(self, sampling: SamplingConfig) -> None:
+        """Raise `NotCarriedOut` for a field that would have no effect under the run's `sampling`."""
+        decided: Json = {"top_k": sampling.top_k, "ignore_eos": sampling.ignore_eos}
+        given = dict(self.model_extra or {})
+        if sampling.top_p < 1:
+            decided["top_p"], given["top_p"] = sampling.top_p, self.top_p
+        if self._forces_a_call():  # the grammar allows just one
+            given.pop("parallel_tool_calls", None)
+        usual = USUAL | decided
+        for name, value in given.items():
+            if value is None or name in LABELS or (name in usual and value == usual[name]):
                 continue
-            fix = f"Leave it out, or set the run's sampling.{name} to it." if name in sampling else "Leave it out."
+            fix = f"Leave it out, or set the run's sampling.{name} to it." if name in decided else "Leave it out."
             raise NotCarriedOut(f"Rota cannot carry out the request's `{name[:40]}`. {fix}")
 
-    def ignored(self) -> list[str]:
-        """The fields that ask for something which does not happen."""
-        names = [name for name in OVERRULED if (self.model_extra or {}).get(name) is not None]
-        return names + ["tool_choice"] * (self.tool_choice not in (None, "auto", "none"))
+    def options(self) -> TurnOptions:
+        max_tokens = self.max_completion_tokens or self.max_tokens
+        return TurnOptions(max_tokens, self._stop_strings(), self.temperature, self.top_p, self._constraint())
 
-    def stop_strings(self) -> list[str]:
+    def _forces_a_call(self) -> bool:
+        return self.tool_choice not in (None, "auto", "none")
+
+    def _constraint(self) -> Constraint | None:
+        """Return what `tool_choice` and `response_format` force. With a format, a reply may still call a tool."""
+        functions = [tool.get("function") for tool in self.tools or () if self.tool_choice != "none"]
+        tools: list[Json] = [one for one in functions if isinstance(one, dict) and "name" in one]
+        if len(tools) < len(functions):
+            raise ValueError("each of `tools` must be a function with a name")
+        if isinstance(self.tool_choice, NamedChoice):
+            tools = [tool for tool in tools if tool["name"] == self.tool_choice.function.name]
+        if self._forces_a_call():
+            if not tools:
+                raise NotCarriedOut("The request's `tool_choice` asks for a tool that is not among its `tools`.")
+            return Constraint(tools=tools)
+        wanted = self.response_format
+        if not wanted or wanted.type == "text":
+            return None
+        if wanted.type == "json_object":
+            return Constraint({"type": "object"}, tools)
+        if not wanted.json_schema:
+            raise NotCarriedOut("The request's `response_format` has the type json_schema, but no `json_schema`.")
+        return Constraint(wanted.json_schema.value, tools)
+
+    def _stop_strings(self) -> list[str]:
         strings = [self.stop] if isinstance(self.stop, str) else self.stop or []
         if len(strings) > MOST_STRINGS or not all(0 < len(string) <= LONGEST_STRING for string in strings):
             raise ValueError(f"`stop` takes up to {MOST_STRINGS} texts of 1 to {LONGEST_STRING} characters")
@@ -98,8 +145,6 @@ class ChatRequest(BaseModel):
             if message.get("tool_call_id") in names:
                 message.setdefault("name", names[message["tool_call_id"]])
         if self.tools and self.tool_choice != "none":
-            if not all(isinstance(tool.get("function"), dict) and "name" in tool["function"] for tool in self.tools):
-                raise ValueError("each of `tools` must be a function with a name")
             messages[0]["tools"] = self.tools
         if self.chat_template_kwargs:
             messages[0]["chat_template_kwargs"] = self.chat_template_kwargs

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from conf.errors import Refusal
-from conf.schema import Config, SamplingConfig
+from conf.schema import Config
 from conf.secrets import scrub
 from stages.backends.create import create_engine
 from stages.batch import Batch
@@ -23,7 +23,6 @@ from stages.engines.base import (
     Adapted,
     Bucket,
     Checkpointed,
-    Completion,
     Engine,
     EngineLost,
     Meter,
@@ -32,11 +31,11 @@ from stages.engines.base import (
     RankContext,
     Receiver,
     StaleWeights,
+    StreamingGenerator,
     Trainable,
-    TurnGenerator,
-    TurnRequest,
     drain,
 )
+from stages.engines.requests import Completion, Request
 from stages.metrics.counters import Traffic
 from stages.metrics.peak_memory import PeakMemory
 from stages.metrics.profiler import profiled
@@ -113,7 +112,7 @@ class Worker:
         except (Exception, SystemExit) as error:
             failure = describe(error, self.rank_context.config)
         device_bytes = self._peak.read_device() if computes and not failure else 0
-        if computes and not failure and self.rank_context.device == "cuda" and method is not Worker.complete:
+        if computes and not failure and self.rank_context.device == "cuda" and method is not Worker.exchange:
             from stages.distributed.offload import release_memory
 
             release_memory("cuda")  # the plan counts a step's working memory as free once the step has ended
@@ -122,7 +121,7 @@ class Worker:
             engine = self.engines[model]
             meter, engine.meter = engine.meter, meter
         seconds = time.perf_counter() - start
-        traffic = self._traffic.news() if method in (Worker.run, Worker.receive, Worker.end_turns) else {}
+        traffic = self._traffic.news() if method in (Worker.run, Worker.receive, Worker.close_stream) else {}
         return Report(value, failure, seconds, meter, self._peak.read(), traffic, device_bytes)
 
     def load(self, model: str, spec: ModelSpec) -> list[str]:
@@ -159,15 +158,15 @@ class Worker:
             return write_draft(call.chunk, outcome) if is_first_of_replica else Outcome(Batch({}))
         return outcome
 
-    def begin_turns(self, model: str, call: StageCall, sampling: SamplingConfig, rows: int) -> float:
+    def open_stream(self, model: str, call: StageCall, rollouts: int) -> float:
         self._require_version(model, call)
-        return self._engine(model, TurnGenerator).begin_turns(sampling, rows)
+        return self._engine(model, StreamingGenerator).open_stream(rollouts)
 
-    def complete(self, model: str, requests: dict[int, TurnRequest]) -> dict[int, Completion]:
-        return self._engine(model, TurnGenerator).complete(requests)
+    def exchange(self, model: str, requests: dict[int, Request]) -> dict[int, Completion]:
+        return self._engine(model, StreamingGenerator).exchange(requests)
 
-    def end_turns(self, model: str) -> None:
-        self._engine(model, TurnGenerator).end_turns()
+    def close_stream(self, model: str) -> None:
+        self._engine(model, StreamingGenerator).close_stream()
 
     def skip_update(self, model: str, episode: int) -> None:
         """For an episode that has no samples."""

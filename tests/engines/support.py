@@ -18,7 +18,8 @@ from conf.schema.optimizer import LoraConfig, OptimizerConfig
 from stages.backends.create import create_engine
 from stages.batch import Batch, Ragged
 from stages.distributed.process_group import join_process_group, open_store
-from stages.engines.base import UNFINISHED, Generated, ModelSpec, RankContext
+from stages.engines.base import Generated, ModelSpec, RankContext
+from stages.engines.requests import UNFINISHED
 from stages.model_files.folders import load_tokenizer
 from stages.model_files.tensors import read_tensor
 

@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from conf.errors import Refusal
+from stages.engines.inputs import ModelInput
 from stages.model_files.folders import model_folder
 from stages.models.checks import check_model, check_vocabularies
-from stages.models.micro_batches import Row, Splitter
+from stages.models.micro_batches import Splitter
 from tests.engines.support import save_model, spec_of
 
 TP = {"tensor_model_parallel_size": 2}
@@ -80,14 +81,14 @@ assert not {{"torch", "transformers"}} & set(sys.modules)
     st.booleans(),
 )
 def test_micro_batches_hold_each_row_once_within_the_limits(lengths, max_rows, max_tokens, replicas, packed):
-    splitter = Splitter([Row(np.ones(a), np.ones(b)) for a, b in lengths], max_rows, max_tokens, packed)
+    splitter = Splitter([ModelInput(np.ones(a), np.ones(b)) for a, b in lengths], max_rows, max_tokens, packed)
     micro_batches = [members for share in splitter.split(replicas=replicas) for members in share]
     assert sorted(row for members in micro_batches for row in members) == list(range(len(lengths)))
     assert all(len(m) == 1 or (len(m) <= max_rows and splitter.tokens(m) <= max_tokens) for m in micro_batches)
 
 
 def test_replicas_are_balanced_by_tokens():
-    rows = [Row(np.array([number]), np.ones(length)) for number, length in enumerate([9, 9, 9, 9, 39])]
+    rows = [ModelInput(np.array([number]), np.ones(length)) for number, length in enumerate([9, 9, 9, 9, 39])]
     assert Splitter(rows, 8, 999, True).split(replicas=2) == [[[4]], [[0, 1, 2, 3]]]
 
 

@@ -13,7 +13,7 @@ from stages.backends.sampling.drawing import draw
 from stages.batch import Ragged
 from stages.engines.base import NotResident
 from stages.models import kernels
-from stages.models.logprobs import chosen_logprobs, plain_logprobs
+from stages.models.logprobs import Targets, chosen_logprobs, plain_logprobs
 from tests.engines.support import assert_close, batch_of, in_instalments, make, sample, sample_batch, save_model, train
 
 pytestmark = pytest.mark.usefixtures("alone")
@@ -129,7 +129,7 @@ def test_greedy_equals_transformers(tmp_path):
 )
 def test_draws_follow_the_distribution(sampling, shares):
     logits = torch.tensor([0.1, 0.4, 0, 0.2, 0.3]).log()
-    tokens, logprobs = draw(logits.expand(1000, -1), torch.arange(1000) / 1000, SamplingConfig(**sampling))
+    tokens, logprobs, _ = draw(logits.expand(1000, -1), torch.arange(1000) / 1000, SamplingConfig(**sampling))
     assert (torch.bincount(tokens, minlength=5) / 1000).tolist() == pytest.approx(shares, abs=2e-3)
     assert_close(logprobs, logits[tokens])
 
@@ -139,8 +139,8 @@ def test_temperature_is_in_every_logprob():
     logits, first = torch.tensor([[2.0, 0.0]]), torch.tensor([0])
     found = [
         draw(logits, torch.tensor([0.5]), SamplingConfig(temperature=0.5))[1],
-        chosen_logprobs(logits, torch.eye(2), first, 0.5, False)[0],
-        plain_logprobs(logits, first, 0.5, False)[0],
+        chosen_logprobs(logits, torch.eye(2), Targets(first, 0.5), False)[0],
+        plain_logprobs(logits, Targets(first, 0.5), False)[0],
     ]
     assert torch.cat(found).tolist() == pytest.approx([-0.01815] * 3, abs=1e-5)
     with pytest.raises(ValueError, match="temperature above 0"):

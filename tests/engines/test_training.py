@@ -9,9 +9,9 @@ from transformers import AutoModelForCausalLM
 
 from conf.errors import Refusal
 from stages.engines.base import NotResident, Outputs
+from stages.engines.inputs import ModelInput
 from stages.model_files.folders import model_folder
 from stages.models import kernels, logprobs, packing
-from stages.models.micro_batches import Row
 from tests.engines.support import (
     assert_close,
     batch_of,
@@ -52,7 +52,7 @@ def test_logprobs_and_gradients_equal_transformers(kind, fast, tmp_path, monkeyp
 
 
 def test_one_long_response_does_not_pad_the_attention_of_the_others():
-    rows = [Row(np.arange(20), np.arange(length)) for length in (10, 1000, 12, 11)]
+    rows = [ModelInput(np.arange(20), np.arange(length)) for length in (10, 1000, 12, 11)]
     pack = packing.Pack(rows, "cpu")
     attention = packing.PaddedAttention(pack.trunks, pack.branches, pack.ids.device)
     assert [batch.queries.shape for batch in attention.batches] == [(1, 20), (3, 12), (1, 1000)]

@@ -6,13 +6,22 @@ import torch
 import transformers
 
 from conf.schema import SamplingConfig
-from stages.backends.sampling.prefix_cache import PrefixCache
+from stages.backends.sampling.prefix_cache import Prefix, PrefixCache
 from stages.batch import Ragged
-from stages.engines.base import TurnRequest
+from stages.engines.inputs import ModelInput
+from stages.engines.requests import Request
 from stages.model_files.folders import model_folder
 from tests.engines.support import assert_close, batch_of, first_gradients, make
 
 pytestmark = pytest.mark.usefixtures("alone")
+
+
+def prompt(ids):
+    return ModelInput(np.array(ids, np.int32), np.zeros(0, np.int32))
+
+
+def turn(context, max_tokens, seed, seen=0):
+    return Request(prompt(context), max_tokens, seed, SamplingConfig(ignore_eos=True), seen=seen)
 
 
 def logprobs_by_transformers(path, context, sampled):
@@ -28,21 +37,21 @@ def test_turns_join_at_any_time_reuse_earlier_states_and_agree_with_transformers
         make("sampler", path, runtime={"generation_batch_size": 3, "fast_paths": fast}),
         np.random.default_rng(0),
     )
-    sampler.begin_turns(SamplingConfig(ignore_eos=True), rows=5)
+    sampler.open_stream(5)
     shared = rng.integers(4, 260, 9).astype(np.int32)
     contexts = [shared, shared, shared[:4], rng.integers(4, 260, 1).astype(np.int32), shared]
-    sent = {ticket: TurnRequest(context, 3 + 7 * ticket, ticket) for ticket, context in enumerate(contexts)}
+    sent = {ticket: turn(context, 3 + 7 * ticket, ticket) for ticket, context in enumerate(contexts)}
     requests, ended = dict(sent), {}
     while len(ended) < 10:
-        now, requests = sampler.complete(requests), {}
+        now, requests = sampler.exchange(requests), {}
         for ticket in (ticket for ticket in now if ticket < 5):
-            context = np.concatenate([sent[ticket].context, now[ticket].ids, shared[:2]])
-            sent[ticket + 5] = requests[ticket + 5] = TurnRequest(context, 4, ticket, is_later=True)
+            context = np.concatenate([sent[ticket].input.prompt, now[ticket].ids, shared[:2]])
+            sent[ticket + 5] = requests[ticket + 5] = turn(context, 4, ticket, seen=len(context) - 3)
         ended |= now
-    sampler.end_turns()
+    sampler.close_stream()
     assert list(ended).index(5) < list(ended).index(4) or not fast, "a later turn waited for the longest first one"
     for ticket, completion in ended.items():
-        context = sent[ticket].context
+        context = sent[ticket].input.prompt
         assert len(completion.ids) == sent[ticket].max_tokens
         assert_close(completion.logprobs, logprobs_by_transformers(path, context, completion.ids), 1e-4)
         if ticket >= 5:  # all but the last sampled token, and the two that followed it
@@ -51,27 +60,27 @@ def test_turns_join_at_any_time_reuse_earlier_states_and_agree_with_transformers
 
 def test_a_prompt_longer_than_planned_joins_turns_that_are_in_flight():
     sampler, rng = make("sampler", "random:llama"), np.random.default_rng(0)
-    assert sampler.begin_turns(SamplingConfig(ignore_eos=True), rows=3) == 2048
-    sent = [TurnRequest(rng.integers(4, 260, size).astype(np.int32), 100, size) for size in (5, 1500)]
-    ended = sampler.complete({0: sent[0]})
+    assert sampler.open_stream(3) == 2048
+    sent = [turn(rng.integers(4, 260, size).astype(np.int32), 100, size) for size in (5, 1500)]
+    ended = sampler.exchange({0: sent[0]})
     assert not ended
     assert sampler.cache.states.shape[4] < 1500
-    ended = sampler.complete({1: sent[1]})
+    ended = sampler.exchange({1: sent[1]})
     while len(ended) < 2:
-        ended |= sampler.complete({})
-    sampler.end_turns()
+        ended |= sampler.exchange({})
+    sampler.close_stream()
     for ticket, request in enumerate(sent):
-        expected = logprobs_by_transformers("random:llama", request.context, ended[ticket].ids)
+        expected = logprobs_by_transformers("random:llama", request.input.prompt, ended[ticket].ids)
         assert_close(ended[ticket].logprobs, expected, 1e-4)
 
 
 def test_the_prefix_cache_drops_what_was_used_longest_ago():
     cache, states = PrefixCache(capacity=8), torch.zeros(1, 2, 1, 4, 1)
     for first in (1, 2):
-        cache.keep(np.arange(first, first + 4), states)
-    assert cache.longest(np.array([1, 2, 9])).shape[3] == 2
-    cache.keep(np.arange(3, 7), states)
-    assert [cache.longest(np.array([first])) is not None for first in (1, 2, 3)] == [True, False, True]
+        cache.keep(Prefix(prompt(np.arange(first, first + 4)), states))
+    assert len(cache.longest(prompt([1, 2, 9]))) == 2
+    cache.keep(Prefix(prompt(np.arange(3, 7)), states))
+    assert [cache.longest(prompt([first, 0])) is not None for first in (1, 2, 3)] == [True, False, True]
 
 
 @pytest.mark.parametrize("head", ["lm", "value"])

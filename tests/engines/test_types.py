@@ -10,8 +10,8 @@ import pytest
 
 from conf.schema import Config, ModelConfig
 from stages import Context
-from stages.engines.base import Engine, Generator, Kind, ModelSpec, Predictor, Scorer, Trainable
-from stages.engines.kinds import KINDS
+from stages.engines.base import Engine, Generator, ModelSpec, Predictor, Scorer, Trainable
+from stages.engines.kinds import KINDS, Kind
 from stages.ops.registry import built_in_ops
 
 NEEDED = {None: None, "sampling": Generator, "logprobs": Predictor, "values": Predictor, "scores": Scorer}

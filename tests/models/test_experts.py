@@ -13,8 +13,8 @@ from flows.plan.compiler.compile import stage_graphs
 from flows.plan.types import Hardware
 from stages.backends.training.trainer import Trainer
 from stages.batch import Ragged
+from stages.engines.inputs import inputs_of
 from stages.models.capabilities import expert_modules
-from stages.models.micro_batches import rows_of
 from stages.models.packing import Pack, Padded
 from tests.engines.support import assert_close, batch_of, first_gradients, loss_for, make, sample, sample_batch
 from tests.models import sweep
@@ -37,7 +37,7 @@ REPLAY = {"algorithm": {"replay_routing": True}}
 def test_the_balancing_loss_is_the_mean_of_transformers_for_each_row(tmp_path, kind, settings):
     asked = {} if "router_loss_coef" in settings else {"output_router_logits": True, "router_aux_loss_coef": 0.5}
     model, batch = save_tiny(tmp_path, kind, **asked), sample_batch()
-    rows = [torch.tensor([[*row.prompt, *row.response]]) for row in rows_of(batch)]
+    rows = [torch.tensor([[*row.prompt, *row.response]]) for row in inputs_of(batch)]
     expected = torch.stack([model(input_ids=ids, output_router_logits=True).aux_loss for ids in rows]).mean()
     (0.5 * expected).backward()
     trainer = make("trainer", tmp_path, **settings)
@@ -62,10 +62,10 @@ def test_the_trainer_uses_the_samplers_experts_for_every_token_and_again_when_it
     sampler.chat.stop_ids = list(range(2, 30))
     generated = sample(sampler, prompts, max_new_tokens=8)
     batch, own = batch_of(prompts, generated.response_ids, routed_experts=generated.experts), choices_seen(model)
-    for number, row in enumerate(rows_of(batch)):
+    for number, row in enumerate(inputs_of(batch)):
         model(input_ids=torch.tensor([[*row.prompt, *row.response[:-1]]]))
         expected = np.stack([calls[number] for calls in own.values()], axis=1)
-        assert (np.sort(row.experts) == np.sort(expected)).mean() > 0.95  # two scores may tie within rounding
+        assert (np.sort(row.routed_experts) == np.sort(expected)).mean() > 0.95  # two scores may tie within rounding
 
     trainer = make("trainer", tmp_path, gradient_checkpointing=True, optimizer={"lr": 0.1}, **REPLAY)
     assert_close(trainer.logprobs(batch, 1.0), generated.logprobs, sweep.TOLERANCE)
@@ -76,12 +76,12 @@ def test_the_trainer_uses_the_samplers_experts_for_every_token_and_again_when_it
     seen, order = choices_seen(trainer.network.model), []
     trainer.step(batch, lambda part, outputs: order.append(part["sample_id"]) or loss_for(batch)(part, outputs))
     (members,) = order
-    rows = [type(row)(row.prompt, row.response[:-1], row.experts) for row in rows_of(batch.select(members))]
+    rows = [type(row)(row.prompt, row.response[:-1], row.routed_experts) for row in inputs_of(batch.select(members))]
     layout = Pack(rows, "cpu") if trainer.network.packed else Padded(rows, "cpu", 0)
     for layer, (forward, recomputed) in seen.items():
         for row, places in zip(rows, layout.places, strict=True):
-            assert np.array_equal(forward[places], row.experts[:, layer])
-            assert np.array_equal(recomputed[places], row.experts[:, layer])
+            assert np.array_equal(forward[places], row.routed_experts[:, layer])
+            assert np.array_equal(recomputed[places], row.routed_experts[:, layer])
 
 
 def test_replaying_a_models_own_choices_changes_no_gradient(tmp_path):
@@ -122,7 +122,7 @@ def test_a_run_hands_the_experts_to_every_update_and_resumes(tmp_path, rounds, m
     covered, step = [], Trainer.step
 
     def watched(trainer, batch, *args, **options):
-        covered.extend(len(row.experts) == len(row.prompt) + len(row.response) - 1 for row in rows_of(batch))
+        covered.extend(len(row.routed_experts) == len(row.prompt) + len(row.response) - 1 for row in inputs_of(batch))
         return step(trainer, batch, *args, **options)
 
     monkeypatch.setattr(Trainer, "step", watched)

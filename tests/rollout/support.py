@@ -11,16 +11,16 @@ from pathlib import Path
 import numpy as np
 
 from conf.load import load_config
-from stages.engines.base import Completion
-from stages.rollout.adapters import Rollout, Task
-from stages.rollout.conversation import Conversation, Limits
-from stages.rollout.endpoint import Endpoint
+from stages.engines.requests import Completion
+from stages.rollout.adapters import RolloutDriver, RolloutTask
+from stages.rollout.conversation import Conversation, TurnRules
+from stages.rollout.endpoint import AgentEndpoint
 from stages.rollout.outages import Outages
 from stages.rollout.processes import UserCode
 
 CODE = Path(__file__).with_name("code")
 MCP_OVER_STDIO = f"+rollout.mcp_servers.sums={{command:{sys.executable},args:[{CODE}/mcp_server.py]}}"
-ROOMY = Limits(turns=16, turn_tokens=None, new_tokens=10**5, tokens=10**5)
+ROOMY = TurnRules(turns=16, turn_tokens=None, new_tokens=10**5, tokens=10**5)
 TEMPLATE = (
     "{% for tool in tools or [] %}<turn>tool {{ tool.function.name }}</s>{% endfor %}"
     "{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}"
@@ -41,12 +41,12 @@ def scripted(chat, replies, limits=ROOMY, delay_s=0):
         await asyncio.sleep(delay_s)
         reply = next(left)
         ids = (chat.ids(reply) if isinstance(reply, str) else reply)[: request.max_tokens]
-        return Completion(np.array(ids), np.full(len(ids), -0.5), ids[-1] in chat.stop_ids, 0, 0)
+        return Completion(np.array(ids), np.full(len(ids), -0.5), ids[-1] in chat.stop_ids, np.zeros(len(ids), int))
 
     async def with_chat(function, *args):
         return function(chat, *args)
 
-    conversation = Conversation(complete, with_chat, limits, 0)
+    conversation = Conversation(complete, with_chat, limits, 0, {})
     conversation.again = lambda: scripted(chat, replies, limits, delay_s)
     return conversation
 
@@ -56,23 +56,22 @@ def user_code(*overrides):
 
 
 @dataclass(frozen=True)
-class ScriptedTask(Task):
+class ScriptedTask(RolloutTask):
     script: Conversation  # each attempt has a new one with the same replies
 
 
-async def rolled_out(code, conversation, row=None, group_seed=0, warnings=None):
+async def rolled_out(code, conversation, row=None, group_seed=0):
     async with AsyncExitStack() as stack:
-        warn = ([] if warnings is None else warnings).append
-        endpoint = Endpoint("127.0.0.1", warn, code.for_the_policy, {"top_p": 1}) if code.settings.agent else None
+        endpoint = AgentEndpoint("127.0.0.1", code.for_the_policy) if code.settings.agent else None
         if endpoint:
             serving = asyncio.create_task(endpoint.serve())
             stack.push_async_callback(asyncio.wait, [serving])
             stack.callback(serving.cancel)
 
         def attempt(task, patience):
-            return Rollout(code, endpoint, task.script.again(), task, patience).run()
+            return RolloutDriver(code, endpoint, task.script.again(), task, patience).run()
 
-        return await Outages(code, attempt).run(ScriptedTask("Go.", row or {}, 0, group_seed, conversation))
+        return await Outages(code, attempt).run(ScriptedTask("Go.", row or {}, 0, group_seed, {}, conversation))
 
 
 def policy(*turns, limits=ROOMY):

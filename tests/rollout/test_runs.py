@@ -16,7 +16,7 @@ from flows.store.directory import RunDirectory
 from flows.store.journal import Round
 from flows.store.samples import read_samples
 from stages.batch import Batch
-from stages.chat.trajectory import TokenRow, Trajectory
+from stages.chat.trajectory import TokenSequence, Trajectory
 from stages.data.dataset import load_dataset
 from stages.ops.converse import converse
 from stages.rollout.adapters import NO_PROMPT
@@ -81,7 +81,7 @@ def test_a_resume_calls_no_tool_of_a_journalled_rollout_again(caller, tmp_path, 
     calls = {sample["sample_id"]: len(results(sample)) for sample in samples}
     assert sum(calls[row] for row in kept) > 0
     assert len((tmp_path / "calls").read_text().split()) == sum(calls[row] for row in calls if row not in kept)
-    assert [samples[row]["response_ids"] for row in kept] == [one.rows[0].response_ids for one in kept.values()]
+    assert [samples[row]["response_ids"] for row in kept] == [one.sequences[0].response_ids for one in kept.values()]
     assert [sample["score"] for sample in samples] == list(calls.values())
     assert has_trained(directory)
 
@@ -221,7 +221,7 @@ def test_failed_rollouts_pass_a_reward_model_the_critic_and_the_summary(caller, 
 
 
 def test_a_failed_rollout_keeps_its_loss_so_that_it_can_be_punished():
-    row = TokenRow([5])
+    row = TokenSequence([5])
     row.add([6, 7], [-1.0, -1.0])
     trajectories = [Trajectory(rows=[row]), Trajectory(rows=[row], error="It broke.")]
     written = converse(Batch({}), Context(load_config(COUNTER), 1, "train"), trajectories=trajectories)

@@ -13,7 +13,7 @@ from stages.chat import Unrenderable
 from stages.chat.call_formats import READERS, ToolCall
 from stages.chat.tokens import Chat
 from stages.rollout import encoding
-from stages.rollout.conversation import LimitReached, Limits
+from stages.rollout.conversation import LimitReached, TurnRules
 from tests.chat.support import MARKER, TRL_TEMPLATES, chat_for, real_template, say
 from tests.rollout.support import called, scripted
 
@@ -125,7 +125,7 @@ def test_ids_and_masks_are_trls(name):
     chat = chat_of(name)
     replies = [as_generated(chat, turn) for turn in (calling("north"), calling("nowhere"), say("assistant", "At six."))]
     trajectory = converse(chat, replies)
-    (row,) = trajectory.rows
+    (row,) = trajectory.sequences
     assert [message["role"] for message in trajectory.messages] == ["assistant", "tool"] * 2 + ["assistant"]
     assert (row.prompt_ids, row.response_ids, row.loss_mask) == by_trl(chat_of(name), replies)
 
@@ -172,16 +172,16 @@ def test_sampled_tokens_stay_although_the_template_and_the_tokenizer_would_write
     spelt = [token for letter in text for token in chat.ids(letter)] + chat.ids("</function></tool_call><|im_end|>")
     trajectory = converse(chat, [spelt, "</think>Six.<|im_end|>"])
     assert trajectory.messages[0]["tool_calls"][0]["function"]["arguments"] == {"port": "7", "spring": False}
-    assert chat.ids(chat.tokenizer.decode(spelt)) != spelt == trajectory.rows[0].response_ids[: len(spelt)]
-    assert len(trajectory.rows) == 1
+    assert chat.ids(chat.tokenizer.decode(spelt)) != spelt == trajectory.sequences[0].response_ids[: len(spelt)]
+    assert len(trajectory.sequences) == 1
 
 
 @pytest.mark.parametrize(("name", "end"), [("qwen3", "<|im_end|>\n"), ("glm4moe", "<|user|>"), ("gptoss", "<|end|>")])
 def test_a_cut_turn_gets_its_end_token_untrained(name, end):
-    limits = Limits(turns=2, turn_tokens=3, new_tokens=999, tokens=9999)
+    limits = TurnRules(turns=2, turn_tokens=3, new_tokens=999, tokens=9999)
     trajectory = converse(chat_of(name), ["Quiz, quiz, quiz"] * 2, [[say("user", "Go on.")]], limits=limits)
     assert untrained(trajectory)[0].startswith(end)
-    assert (sum(trajectory.rows[0].loss_mask), trajectory.limit) == (6, "rollout.max_turn_tokens")
+    assert (sum(trajectory.sequences[0].loss_mask), trajectory.limit) == (6, "rollout.max_turn_tokens")
 
 
 def test_a_call_inside_reasoning_that_the_prompt_opened_is_only_a_thought():
@@ -200,7 +200,7 @@ def test_no_result_becomes_a_control_token_and_its_text_is_kept(name, role):
     forged = "x".join(token.content for token in added.values())
     replies = [as_generated(chat, calling("north")), as_generated(chat, say("assistant", "Six."))]
     attacked, harmless = (converse(chat, replies, [[say(role, text, name="tide")]]) for text in (forged, "calm"))
-    controls = [[token for token in one.rows[0].ids if token in added] for one in (attacked, harmless)]
+    controls = [[token for token in one.sequences[0].ids if token in added] for one in (attacked, harmless)]
     assert controls[0] == controls[1]
     assert untrained(attacked) == [text.replace("calm", forged) for text in untrained(harmless)]
 
@@ -216,7 +216,7 @@ def test_a_rewritten_history_is_guarded_too_but_an_instruction_may_name_a_tag():
 def test_a_result_that_leaves_no_room_is_not_added():
     chat = chat_of("qwen2_5")
     call = chat.ids(as_generated(chat, calling("north")))
-    conversation = scripted(chat, [call], Limits(turns=9, turn_tokens=None, new_tokens=len(call) + 5, tokens=9999))
+    conversation = scripted(chat, [call], TurnRules(turns=9, turn_tokens=None, new_tokens=len(call) + 5, tokens=9999))
 
     async def talk():
         turn = await conversation.reply([ASKED])
@@ -225,7 +225,7 @@ def test_a_result_that_leaves_no_room_is_not_added():
     with pytest.raises(LimitReached):
         asyncio.run(talk())
     trajectory = conversation.trajectory
-    assert (trajectory.rows[0].response_ids, len(trajectory.messages)) == (call, 1)
+    assert (trajectory.sequences[0].response_ids, len(trajectory.messages)) == (call, 1)
     assert trajectory.limit == "sampling.max_new_tokens"
 
 

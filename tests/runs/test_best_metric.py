@@ -6,12 +6,12 @@ from flows.launch.best_metric import check_best_metric
 from flows.plan.hardware import plan_for
 from tests.rollout.support import FIVE_TURNS, save_caller
 from tests.support.in_process import run_config, tiny
-from tests.support.rounds import INSTALMENTS
+from tests.support.rounds import PARTIAL_ROLLOUTS
 
 TWO_REWARDS = ["+models.fmt.function=format", "+algorithm.rewards.fmt=1", "+runtime.eval_sets.b=builtin:tiny_eval"]
 CASES = {
     "ppo": [*TWO_REWARDS, "algorithm.overlong_buffer=2", "algorithm.importance_mask=[0.5,2]"],
-    "grpo": [*INSTALMENTS, "runtime.refill=true"],
+    "grpo": [*PARTIAL_ROLLOUTS, "runtime.refill=true"],
     "rloo": [*FIVE_TURNS, "sampling.max_new_tokens=200"],
     "online_dpo": [],
     "distill": [],

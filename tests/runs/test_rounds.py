@@ -12,7 +12,7 @@ from flows.store.samples import read_samples
 from stages import stage
 from tests.support.in_process import run, run_config, tiny
 from tests.support.results import computed_twice, metrics_of, outcome_of
-from tests.support.rounds import AHEAD, INSTALMENTS, REFILL, SMALL, WAYS, last_rollouts, trained_samples
+from tests.support.rounds import AHEAD, PARTIAL_ROLLOUTS, REFILL, SMALL, WAYS, last_rollouts, trained_samples
 
 FROZEN = "models.ppo_policy.optimizer.lr=0"
 NO_EVALUATION = "runtime.eval_episode_interval=0"
@@ -86,7 +86,7 @@ def test_each_token_has_the_version_and_the_log_probability_of_the_weights_that_
     from stages.model_files.random_models import random_model
 
     every = ["runtime.save_episode_interval=1", "runtime.keep_checkpoints=9", "runtime.num_episode=3"]
-    directory, batches = watched(*INSTALMENTS, *every, "+workflow.stages.watch.reads=[prompt_ids]")
+    directory, batches = watched(*PARTIAL_ROLLOUTS, *every, "+workflow.stages.watch.reads=[prompt_ids]")
     folders = [random_model("random:llama"), *(tmp_path_factory.mktemp("version") for _ in range(2))]
     for version in (1, 2):
         export_run(str(directory.path), str(folders[version]), version)

@@ -65,7 +65,7 @@ def test_what_an_agent_tells_the_policy_is_scrubbed_before_it_becomes_tokens():
     chat = chat_for(TEMPLATE)
     with closing(user_code(f"rollout.agent={CODE}/careless.py:telling", "+network.env.A=${oc.env:SHOP}")) as code:
         trajectory = asyncio.run(rolled_out(code, scripted(chat, ["Done.</s>"])))
-    assert "The tool failed: <redacted>" in chat.tokenizer.decode(trajectory.rows[0].prompt_ids)
+    assert "The tool failed: <redacted>" in chat.tokenizer.decode(trajectory.sequences[0].prompt_ids)
 
 
 @pytest.mark.slow

@@ -8,12 +8,12 @@ from tests.support import wrapped
 from tests.support.in_process import run_config, tiny
 from tests.support.processes import ROOT
 from tests.support.results import metrics_of, outcome_of
-from tests.support.rounds import AHEAD, INSTALMENTS, SMALL
+from tests.support.rounds import AHEAD, PARTIAL_ROLLOUTS, SMALL
 
 SAMPLED = [setting for setting in SMALL if not setting.startswith("workflow=")]
 # Rewards of two values make some groups tie.
 TYING = ["models.reward.path=null", "models.reward.function=tests.support.wrapped:parity", "runtime.refill=true"]
-ROUNDS = [*SAMPLED, *AHEAD, *INSTALMENTS, *TYING, "runtime.num_episode=2"]
+ROUNDS = [*SAMPLED, *AHEAD, *PARTIAL_ROLLOUTS, *TYING, "runtime.num_episode=2"]
 DROPPING = [*ROUNDS, "algorithm.drop_uniform_groups=true"]
 SUM = "+workflow.stages.total={op:weighted_sum,reads:[part],args:{weights:{part:2.0}}}"
 SLOW = {
@@ -21,7 +21,7 @@ SLOW = {
     "rloo": ROUNDS,
     "reinforce_pp": ROUNDS,
     "online_dpo": ROUNDS,
-    "distill": [*SAMPLED, *INSTALMENTS, AHEAD[0], "runtime.colocation=[[policy,reward],[teacher,ppo_policy]]"],
+    "distill": [*SAMPLED, *PARTIAL_ROLLOUTS, AHEAD[0], "runtime.colocation=[[policy,reward],[teacher,ppo_policy]]"],
     **dict.fromkeys(["dpo", "sft", "reward_model", "evaluate"], ()),
 }
 

@@ -13,7 +13,8 @@ from conf.schema import ModelConfig
 from conf.schema.optimizer import OptimizerConfig
 from stages import Batch, Context
 from stages.backends.create import create_engine
-from stages.engines.base import Generated, ModelSpec, RankContext, StepResult
+from stages.engines.base import ModelSpec, RankContext, StepResult
+from stages.engines.requests import Completion
 from stages.model_files.folders import model_folder
 from stages.ops.registry import find_op
 from tests.stages.helpers import metric, named, ragged
@@ -137,16 +138,18 @@ def test_the_trainer_gets_the_sampled_ids_not_their_text():
 
     The vocabulary has a=4, b=5 and ab=6, so the text would come back as [6].
     """
-    sampled, seen = Generated(ragged([[4, 5, 2]], np.int32), ragged([[0, 0, 0]]), ("stop",), 0), []
+    sampled, seen = Completion(np.array([4, 5, 2]), np.zeros(3), True, np.zeros(3)), []
 
     def step(batch, loss, **options):
         seen.append(batch["response_ids"].tolist())
         return StepResult(0, 0, 0, False, dict.fromkeys(["tokens", "value_mean", "value_clip_fraction"], 1))
 
     engines = {
-        "policy": named("policy", generate=lambda *request: sampled, decode=lambda ids: ("ab",)),
+        "policy": named(
+            "policy", complete=lambda requests: [sampled], max_length=9, version=0, decode=lambda ids: ("ab",)
+        ),
         "reward": named("reward", scores=lambda batch: [float(batch["response"] == ("ab",))]),
-        "value": named("value", values=lambda batch: sampled.logprobs),
+        "value": named("value", values=lambda batch: ragged([[0, 0, 0]])),
         "ppo_value": named("ppo_value", step=step),
     }
     batch, _ = run_stages(load_config(), engines, prompt_batch([[1]]), ["old_logprobs", "reference", "policy_update"])

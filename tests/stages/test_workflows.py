@@ -10,7 +10,7 @@ from conf.errors import Refusal
 from conf.load import load_config
 from conf.schema.workflow import StageConfig
 from stages import Batch
-from stages.engines.base import Generated
+from stages.engines.requests import Completion
 from stages.ops.generate import generate
 from stages.ops.preference import implicit_reward, pair_accuracy
 from stages.ops.registry import find_op
@@ -64,11 +64,11 @@ def test_the_driver_can_import_every_stage_without_torch():
 def sample(episode, phase, seed=0):
     calls = []
 
-    def run(prompts, seeds, sampling):
-        calls.append((seeds.tolist(), sampling.temperature))
-        return Generated(ragged([[4, 2], [5]], np.int32), ragged([[0, 0], [0]]), ("stop", "length"), version=1)
+    def run(requests):
+        calls.append(([request.seed for request in requests], requests[0].sampling.temperature))
+        return [Completion(np.array(ids), np.zeros(len(ids)), ids[-1] == 2, np.ones(len(ids))) for ids in ([4, 2], [5])]
 
-    context = context_for(named("policy", generate=run, decode=lambda ids: ("", "")))
+    context = context_for(named("policy", complete=run, max_length=9, version=1, decode=lambda ids: ("", "")))
     context.episode, context.phase = episode, phase
     context.config.runtime.seed, context.config.sampling.eval_temperature = seed, 0.0
     generate(Batch({"sample_id": [0, 1], "prompt_ids": ragged([[1], [1]], np.int32)}), context)

@@ -14,9 +14,9 @@ SMALL = [
     *("runtime.offload=never", "data.eval_limit=2", "runtime.num_episode=4", "models.ppo_policy.optimizer.lr=0.01"),
 ]
 AHEAD = ["runtime.max_staleness=1", "runtime.colocation=[[policy,reward],[reference,value,ppo_policy,ppo_value]]"]
-INSTALMENTS = ["sampling.tokens_per_round=3"]
+PARTIAL_ROLLOUTS = ["sampling.tokens_per_round=3"]
 REFILL = ["runtime.refill=true", f"+workflow.stages.filter.op={__name__}:every_third_group_fails"]
-WAYS = {"ahead": AHEAD, "instalments": INSTALMENTS, "refill": REFILL, "all": [*AHEAD, *INSTALMENTS, *REFILL]}
+WAYS = {"ahead": AHEAD, "instalments": PARTIAL_ROLLOUTS, "refill": REFILL, "all": [*AHEAD, *PARTIAL_ROLLOUTS, *REFILL]}
 
 
 @stage(reads=["response_ids"], writes=["keep"])

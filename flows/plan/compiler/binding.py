@@ -10,9 +10,9 @@ from conf.schema import Config
 from conf.schema.setting import walk
 from conf.schema.workflow import StageConfig
 from flows.plan.compiler.turns import with_turns
-from stages.models.micro_batches import ROUTED_EXPERTS
+from stages.engines.inputs import INPUT_COLUMNS, ROUTED_EXPERTS
 from stages.ops.registry import find_op
-from stages.stage import RESPONSE_INPUTS, Binding, Stage, column_names
+from stages.stage import Binding, Stage, column_names
 
 ID_COLUMNS = ("sample_id", "group_id")
 NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")  # names become file names and step ids
@@ -31,8 +31,6 @@ def bind_stages(declared: dict[str, StageConfig], config: Config, sampler_differ
 
 
 def _check_replay(config: Config) -> None:
-    if config.rollout.is_multi_turn:
-        raise Refusal("algorithm.replay_routing does not combine with tools, an environment or an agent.")
     synced = [stage for stage in config.workflow.stages.values() if stage.when and stage.model in config.workflow.sync]
     if not any(ROUTED_EXPERTS in column_names(find_op(stage.op).writes, config) for stage in synced):
         raise Refusal(
@@ -82,18 +80,34 @@ def _bind(name: str, stage: StageConfig, config: Config) -> Binding:
         reads = tuple(column for column in reads if not _is_of_another_text(column, stage))
     response = stage.rename.get("response_ids", "response_ids")
     prefix = "" if response == "response_ids" else f"{response}_"
-    rename = {entry.column: prefix + entry.column for entry in RESPONSE_INPUTS} | stage.rename
+    of_response = ["prompt_mask", *(name for name, column in INPUT_COLUMNS.items() if column.is_sampled)]
+    rename = {column: prefix + column for column in of_response} | stage.rename
 
     def renamed(columns: Iterable[str]) -> dict[str, str]:
         return {column: rename.get(column, column) for column in columns}
 
     bound = Binding(name, stage.op, stage.model, renamed(reads), renamed(writes), stage.args, **op.traits())
-    for entry in RESPONSE_INPUTS:
-        if entry.column not in reads and entry.is_read_by(config, bound):
-            reads += (entry.column,)
-            if not (entry.is_required and entry.is_sampled(config)):
-                optional += (entry.column,)
+    for column in _model_inputs(bound, config):
+        if column not in (*reads, *writes):
+            reads += (column,)
+            if not (column == ROUTED_EXPERTS and config.algorithm.replay_routing):  # without them, nothing is replayed
+                optional += (column,)
     return replace(bound, reads=renamed(reads), optional=optional, is_own=op.built_in is None)
+
+
+def _model_inputs(stage: Binding, config: Config) -> list[str]:
+    """Return the columns of `ModelInput` that a stage's model gets, wherever another stage writes them."""
+    if stage.needs == "sampling":
+        return [name for name, column in INPUT_COLUMNS.items() if not column.is_sampled]
+    if stage.needs not in ("logprobs", "values"):
+        return []
+    is_policy = stage.needs == "logprobs" and stage.model in config.workflow.sync.values()
+    names = ["prompt_mask"]  # by which an engine parts a sample's sequences
+    for name, column in INPUT_COLUMNS.items():
+        is_idle = (column.policy_only and not is_policy) or (column.per == "response" and stage.needs == "values")
+        if not is_idle:
+            names.append(name)
+    return names
 
 
 def _checked_op(name: str, stage: StageConfig, config: Config) -> Stage:

@@ -4,7 +4,7 @@ from conf.check import check_batch_sizes
 from conf.errors import Refusal
 from conf.schema import Config
 from flows.plan.compiler.binding import bind_stages
-from flows.plan.compiler.graph import TOKEN_VERSIONS, build_graph, leading_to
+from flows.plan.compiler.graph import build_graph, leading_to
 from flows.plan.compiler.models import resolve_models, sampler_differs
 from flows.plan.compiler.parts import divide_after_a_round, divide_episode
 from flows.plan.compiler.placement import place
@@ -18,6 +18,7 @@ from flows.plan.estimates.estimate import estimate
 from flows.plan.estimates.memory import Memory
 from flows.plan.estimates.shapes import find_shapes
 from flows.plan.types import Graph, Hardware, Plan, Rounds
+from stages.engines.requests import TOKEN_VERSIONS
 from stages.ops.registry import find_op
 from stages.own_loss import check_loss
 from stages.stage import Binding

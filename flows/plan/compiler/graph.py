@@ -12,7 +12,6 @@ PROMPT_COLUMNS = ("sample_id", "group_id", "prompt", "prompt_ids", "row", "open_
 COMPLETION_COLUMNS = (*PROMPT_COLUMNS, "response", "response_ids", "loss_mask")
 DATA_COLUMNS = {"prompts": PROMPT_COLUMNS, "completions": COMPLETION_COLUMNS, "pairs": (*COMPLETION_COLUMNS, "chosen")}
 DATA = "the data"
-TOKEN_VERSIONS = "token_versions"
 
 
 def build_graph(stages: list[Binding], data: str, sync: dict[str, str], given: tuple[str, ...] = ()) -> Graph:

@@ -152,8 +152,8 @@ def _require_partial_rollouts(generation: Binding, config: Config) -> None:
             "sampling.tokens_per_round needs an op that `continues` a response, as the built-in op `generate` does. "
             f"Stage '{generation.name}' samples with {generation.op}."
         )
-    joined = column_names(generate.writes, config)
-    if differing := sorted(set(generation.writes) ^ set(joined)):
+    differing = sorted(set(generation.writes) ^ set(column_names(generate.writes, config)))
+    if differing and generation.role != "conversation":  # which writes each rollout whole, once it has ended
         raise Refusal(
             f"sampling.tokens_per_round joins the rounds of a response by the columns of `generate`, and stage "
             f"'{generation.name}' differs from them in '{differing[0]}'. Write further columns in a later stage."

@@ -7,7 +7,6 @@ from dataclasses import replace
 import numpy as np
 
 from conf.schema import Config
-from flows.plan.compiler.graph import TOKEN_VERSIONS
 from flows.plan.types import Graph, Rounds
 from flows.process.errors import RunFailed
 from flows.runtime.metrics import summed
@@ -18,6 +17,7 @@ from flows.store.journal import Record
 from flows.store.rollouts import Pending, Rollout, Sums, count_groups
 from stages.batch import Batch
 from stages.data.stream import PromptStream
+from stages.engines.requests import TOKEN_VERSIONS
 from stages.engines.sync_policy import version_before
 from stages.ops.failures import is_failure
 

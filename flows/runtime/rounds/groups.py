@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from flows.plan.compiler.graph import TOKEN_VERSIONS
 from flows.process.errors import RunFailed
 from stages.batch import Batch, Ragged
-from stages.engines.base import UNFINISHED
-from stages.stage import RESPONSE_INPUTS, Binding
+from stages.engines.inputs import INPUT_COLUMNS
+from stages.engines.requests import TOKEN_VERSIONS, UNFINISHED
+from stages.stage import Binding
 
 TOKEN_COLUMNS: dict[str, type] = {"response_ids": np.int32, "loss_mask": bool, "sampler_logprobs": np.float32}
-TOKEN_COLUMNS |= {entry.column: entry.dtype for entry in RESPONSE_INPUTS}
+TOKEN_COLUMNS |= {name: column.dtype for name, column in INPUT_COLUMNS.items() if column.is_sampled}
 
 
 def joined(*batches: Batch) -> Batch:
@@ -42,23 +42,24 @@ def unfinished_rows(batch: Batch, generation: Binding) -> np.ndarray:
 
 def with_empty_responses(prompts: Batch, generation: Binding) -> Batch:
     rows = len(prompts)
-
-    def no_tokens(dtype: type) -> Ragged:
-        return Ragged(np.zeros(0, dtype), np.zeros(rows))
-
-    own = {name: no_tokens(dtype) for name, dtype in TOKEN_COLUMNS.items() if name in generation.writes}
+    own = {name: Ragged.blank(rows, dtype) for name, dtype in TOKEN_COLUMNS.items() if name in generation.writes}
     per_row = {"response": ("",) * rows, "finish_reason": (UNFINISHED,) * rows, "weight_version": np.zeros(rows, int)}
     columns = {generation.writes[name]: column for name, column in (own | per_row).items()}
-    return prompts.with_columns(**columns, **{TOKEN_VERSIONS: no_tokens(np.int32)})
+    return prompts.with_columns(**columns, **{TOKEN_VERSIONS: Ragged.blank(rows, np.int32)})
 
 
-def with_instalment(begun: Batch, instalment: Batch, generation: Binding) -> Batch:
-    """Row by row. A response's `weight_version` is that of its first token."""
+def continued(begun: Batch, written: Batch, generation: Binding) -> Batch:
+    """Return `begun` with the tokens that a round has `written` after its own, and with the round's other columns.
+
+    A response's `weight_version` stays that of its first token.
+    """
     name = generation.writes
-    new_ids = instalment[name["response_ids"]]
-    new_versions = new_ids.like(instalment[name["weight_version"]][new_ids.row_index].astype(np.int32))
-    versions = begun[TOKEN_VERSIONS].extended(new_versions)
-    columns = {name[own]: begun[name[own]].extended(instalment[name[own]]) for own in TOKEN_COLUMNS if own in name}
-    columns |= {name[own]: instalment[name[own]] for own in ("response", "finish_reason")}
-    columns[name["weight_version"]] = versions.values[versions.ends - versions.lengths].astype(np.int64)
-    return begun.with_columns(**columns, **{TOKEN_VERSIONS: versions})
+    columns = {column: written[column] for column in name.values()}
+    new_ids, new_version = written[name["response_ids"]], written[name["weight_version"]]
+    if TOKEN_VERSIONS not in name:
+        columns[TOKEN_VERSIONS] = new_ids.like(new_version[new_ids.row_index].astype(np.int32))
+    for column in (TOKEN_VERSIONS, *(name[own] for own in TOKEN_COLUMNS if own in name)):
+        columns[column] = begun[column].extended(columns[column])
+    has_tokens = begun[name["response_ids"]].lengths > 0
+    columns[name["weight_version"]] = np.where(has_tokens, begun[name["weight_version"]], new_version)
+    return begun.with_columns(**columns)

@@ -34,6 +34,7 @@ from flows.store.rollouts import (
     read_rollout,
     write_rollout,
 )
+from flows.store.upgrade import with_later_columns
 from stages.batch import Batch
 from stages.ops.call import Outcome
 
@@ -131,16 +132,21 @@ class RolloutsInRounds(Rollouts):
             first_group = (number - 1) * self._prompts
             return Pending(self.position_after(number - 1), first_group, number - 1, states=self._first_states)
         before = self._rollout(number - 1, beside)
-        return replace(before.pending, ready=self._without_outdated_scores(before.pending.ready, before, number))
+        begun = with_later_columns(before.pending.begun, self._in_force.graph(number)[self._rounds.generation].stage)
+        return replace(
+            before.pending, begun=begun, ready=self._without_outdated_scores(before.pending.ready, before, number)
+        )
 
     def _scoring(self, number: int) -> int:
         return sum(first <= number for first in self._rescored)
 
     def _without_outdated_scores(self, batch: Batch, source: Rollout, number: int) -> Batch:
         """Groups that wait keep their responses through a change of rewards, and their episode scores them again."""
+        graph = self._in_force.graph(number)
+        for node in graph.values():
+            batch = with_later_columns(batch, node.stage)
         if source.scoring == self._scoring(number):
             return batch
-        graph = self._in_force.graph(number)
         sampled = with_producers(graph, [name for name, node in graph.items() if node.stage.needs == "sampling"])
         stages = [node.stage for name, node in graph.items() if name not in sampled]
         outdated = {column for stage in stages for column in (*stage.writes.values(), extras_column(stage.name))}

@@ -11,10 +11,11 @@ from flows.plan.steps import Step
 from flows.plan.types import Graph, Rounds
 from flows.runtime.experience import Experience
 from flows.runtime.extras import extras_as_columns
-from flows.runtime.rounds.groups import joined, split, unfinished_rows, with_empty_responses, with_instalment
+from flows.runtime.rounds.groups import continued, joined, split, unfinished_rows, with_empty_responses
 from flows.runtime.schedule_run import ScheduleRun
 from flows.store.journal import Record, Round
 from stages.batch import Batch, Ragged
+from stages.engines.inputs import ALLOWED
 from stages.ops.generate import BEGUN
 
 Recall = Callable[[Round, Graph, Batch], Experience]
@@ -35,8 +36,8 @@ class RoundRun:
         prompts = self._perform(steps[:at], prompts)
         rows = joined(begun, with_empty_responses(prompts, generation))
         unfinished = unfinished_rows(rows, generation)[::-1]  # new groups first, so that no chunk parts their rows
-        continued = self._continue(steps[at], rows.select(unfinished))
-        rows = joined(continued, rows.select(np.setdiff1d(np.arange(len(rows)), unfinished)))
+        waiting = np.setdiff1d(np.arange(len(begun)), unfinished_rows(begun, generation))  # for their group's others
+        rows = joined(self._continue(steps[at], rows.select(unfinished)), begun.select(waiting))
         begun, finished = split(rows, rows["group_id"][unfinished_rows(rows, generation)])
         return self._perform(steps[at + 1 :], finished), begun
 
@@ -47,7 +48,7 @@ class RoundRun:
         # A chunk holds so many groups. Most begun ones have few rows left, so these are regrouped to fill it.
         blocks = np.arange(len(rows)) // self._schedule.resources.config.workflow.samples_per_prompt
         given = rows.with_columns(group_id=blocks, **{BEGUN: rows[generation.writes["response_ids"]]})
-        return with_instalment(rows, self._perform((step,), given, graph), generation)
+        return continued(rows, self._perform((step,), given, graph), generation)
 
     def _perform(self, steps: tuple[Step, ...], rows: Batch, graph: Graph | None = None) -> Batch:
         graph = graph or part_of(self._graph, [step.stage for step in steps if step.kind == "run"])
@@ -63,7 +64,7 @@ class RoundRun:
 def _digest(rows: Batch) -> str:
     """Which rows a round has depends on the rounds before. So a record is taken only for the tokens that it had."""
     digest = hashlib.sha256(rows["sample_id"].tobytes() if len(rows) else b"")
-    for _, column in sorted(rows.columns.items()):
+    for _, column in sorted(rows.without(ALLOWED).columns.items()):  # the sets follow from the tokens
         if isinstance(column, Ragged) and column.values.dtype.kind == "i":
             digest.update(column.lengths.tobytes() + column.values.tobytes())
     return digest.hexdigest()[:12]

@@ -1,12 +1,11 @@
-"""Runs a step's rollouts of several turns, each at its own pace, and journals each as it finishes.
+"""`Conversations` runs a step's rollouts of several turns, each at its own pace, and journals each as it finishes.
 
 The driver holds the conversations, the generator's replicas only complete token ids, and the user's code has
 processes of its own. So no turn waits for another rollout's tool.
 """
 
 import asyncio
-import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -18,23 +17,23 @@ from flows.plan.steps import RunStep
 from flows.process.errors import Halted, RunFailed, WorkerLost
 from flows.runtime.steps.context import StepContext
 from flows.runtime.steps.inference import journal_outcome, stage_call
-from flows.runtime.steps.turn_queue import TurnQueue
+from flows.runtime.steps.rollout_pool import RolloutPool
 from stages.batch import Batch
 from stages.chat.trajectory import Trajectory
+from stages.engines.inputs import INPUT_COLUMNS
 from stages.ops.call import Outcome
 from stages.ops.converse import converse
-from stages.ops.generate import phase_sampling, sample_seeds
+from stages.ops.generate import BEGUN, sample_seeds
 from stages.rewards.engine import PROMPTS_TO_GIVE_UP
-from stages.rollout.adapters import AgentMisused, Rollout, Task
-from stages.rollout.conversation import Conversation, Limits
-from stages.rollout.endpoint import Endpoint
-from stages.rollout.outages import Outages, Patience, StayedAway
+from stages.rollout.adapters import RolloutTask
+from stages.rollout.conversation import AgentMisused, TurnRules
+from stages.rollout.outages import Patience, StayedAway
+from stages.rollout.queues import RequestQueue
 from stages.seeds import derive_seed
 from stages.stage import Context
 from stages.worker.worker import Worker
 
 POLL_S = 0.1
-log = logging.getLogger("rota")
 
 
 class Conversations:
@@ -42,90 +41,115 @@ class Conversations:
         resources, experience = context.resources, context.experience
         assert resources.turns
         self._context, self._step, self._config = context, step, resources.config
-        self._code, self._tokenizer = resources.turns.code, resources.turns.tokenizer
+        self._turns, self._code = resources.turns, resources.turns.code
         self._stage = experience.graph[step.stage].stage
         self._missing = np.flatnonzero(experience.missing(step.stage))
+        self._tokens = self._config.sampling.tokens_per_round if BEGUN in experience.data else None
         placed = resources.plan.models[step.model]
         width, called = placed.spec.tp_size, 1 if placed.spec.in_server else placed.spec.tp_size
         self._replicas = [range(first, first + called) for first in range(0, placed.ranks, width)]
         self._versions = placed.spec.sync_policy.to_read(context.schedule, context.episode, resources.first_version)
-        self._finished: dict[int, Trajectory] = {}  # by row, until they are journalled
+        self._finished: dict[int, Trajectory] = {}  # by row, until they are journalled. A paused one is here too
         self._failed: dict[int, Trajectory] = {}
         self._at_once = self._code.most_at_once()
-        self._has_worked = len(self._missing) < len(experience.data)
+        # A round of partial rollouts may hold only the few that are left, and all of those may fail.
+        is_a_remainder = self._tokens is not None and len(experience.data) < self._config.runtime.sample_per_episode
+        self._has_worked = is_a_remainder or len(self._missing) < len(experience.data)
 
     def run(self) -> None:
         """A failed rollout is journalled last: if all fail, none is, and a resume runs them with the fixed code."""
-        sampling, rows = phase_sampling(self._stage_context()), -(-len(self._missing) // len(self._replicas))
         call = stage_call(self._context, self._step, self._versions)
-        everyone = [rank for ranks in self._replicas for rank in ranks]
+        everyone, pool = [rank for ranks in self._replicas for rank in ranks], None
         try:
-            positions = self._call(everyone, Worker.begin_turns, call, sampling, rows)
-            asyncio.run(self._run_all(Limits.of(self._config, positions)))
+            positions = self._call(everyone, Worker.open_stream, call, -(-len(self._missing) // len(self._replicas)))
+            pool = self._pool(positions)
+            pool.run(self._run_all(pool))
         except BaseException as error:
+            if pool:
+                self._close(pool)
             with suppress(WorkerLost, RunFailed, Halted):
-                self._call(everyone, Worker.end_turns)
+                self._call(everyone, Worker.close_stream)
             self._journal(self._finished)
-            first = _first_of(error)
-            if isinstance(first, StayedAway | AgentMisused):
-                raise RunFailed(f"{self._context.title}: {first}") from None
-            raise first from None
-        self._call(everyone, Worker.end_turns)
+            while isinstance(error, BaseExceptionGroup):
+                error = error.exceptions[0]
+            if isinstance(error, StayedAway | AgentMisused):
+                raise RunFailed(f"{self._context.title}: {error}") from None
+            raise error from None
+        if not self._tokens:
+            self._close(pool)
+        self._call(everyone, Worker.close_stream)
         self._journal(self._finished)
         if not self._has_worked and len(self._context.experience.data.groups()) > 1:
             self._give_up()
         self._journal(self._failed)
 
-    async def _run_all(self, limits: Limits) -> None:
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(len(self._replicas) + 4))
-        rollout = self._config.rollout
-        queues = [TurnQueue(partial(asyncio.to_thread, self._call, ranks, Worker.complete)) for ranks in self._replicas]
-        sampling = phase_sampling(self._stage_context())
-        decided = {"top_p": sampling.top_p, "top_k": sampling.top_k, "ignore_eos": sampling.ignore_eos}
-        endpoint = (
-            Endpoint(rollout.host, self._warn_once, self._code.for_the_policy, decided) if rollout.agent else None
-        )
-        (logs := self._context.resources.directory.path / "logs").mkdir(exist_ok=True)
+    def _pool(self, positions: float) -> RolloutPool:
+        """Return the pool that holds the paused rollouts, or a new one."""
+        paused = self._turns.paused
+        if self._tokens and paused:
+            return paused[0]
+        rules = TurnRules.of(self._config, self._context.schedule, positions)
+        pool = RolloutPool(self._code, self._turns.tokenizer, rules)
+        if self._tokens:
+            paused.append(pool)
+        return pool
+
+    def _close(self, pool: RolloutPool) -> None:
+        if self._tokens:
+            self._turns.paused.clear()
+        pool.close()
+
+    async def _run_all(self, pool: RolloutPool) -> None:
+        logs = self._context.resources.directory.path / "logs"
+        logs.mkdir(exist_ok=True)
         self._code.log = logs / "rollout.log"
-        tasks = self._tasks()
-        waiting = iter(self._missing.tolist())
-        groups = np.unique(self._context.experience.data["group_id"], return_inverse=True)[1]
-        # A group's prompt is then in one cache.
-        queue_of = {task.group_seed: queues[group % len(queues)] for task, group in zip(tasks, groups, strict=True)}
-
-        def rollout_of(task: Task, patience: Patience) -> Rollout:
-            queue = queue_of.get(task.group_seed, queues[0])  # a control may be of an earlier step
-            conversation = Conversation(queue.complete, self._with_chat, limits, task.seed)
-            return Rollout(self._code, endpoint, conversation, task, patience)
-
-        outages = Outages(self._code, lambda task, patience: rollout_of(task, patience).run())
+        loop, waiting = asyncio.get_running_loop(), self._tasks()
 
         async def take_rollouts() -> None:
-            for row in waiting:
-                trajectory = await outages.run(tasks[row])
-                await self._require_new_problems(rollout_of(tasks[row], Patience(outages)))
-                self._note(row, trajectory)
+            for row, task, group in waiting:
+                # A group stays on one replica, so that its prompt is in one cache.
+                trajectory = await pool.advance(task, group % len(self._replicas), self._tokens)
+                await self._require_new_problems(pool, task)
+                self._note(row, trajectory or Trajectory(prompt=task.prompt, is_paused=True))
 
-        async with asyncio.TaskGroup() as group:
-            services = [group.create_task(service.serve()) for service in (*queues, endpoint) if service]
-            takers = [group.create_task(take_rollouts()) for _ in range(min(self._at_once, len(self._missing)))]
-            while (await asyncio.wait(takers, timeout=POLL_S))[1]:
-                finished, self._finished = self._finished, {}
-                await asyncio.to_thread(self._journal, finished)
-                if outages.is_waiting:  # that wait has a limit of its own
-                    self._context.pause(0)
-                await asyncio.to_thread(self._context.waiter.some, [])  # the step's deadline, and the run's end
-            for service in services:
-                service.cancel()
+        with ThreadPoolExecutor(len(self._replicas)) as threads:
+            in_thread: Callable[..., Any] = loop.run_in_executor
+            exchange = partial(in_thread, threads, self._call)
+            pool.queues = [RequestQueue(partial(exchange, ranks, Worker.exchange)) for ranks in self._replicas]
+            async with asyncio.TaskGroup() as group:
+                services = [group.create_task(queue.serve()) for queue in pool.queues]
+                takers = [group.create_task(take_rollouts()) for _ in range(min(self._at_once, len(self._missing)))]
+                while (await asyncio.wait(takers, timeout=POLL_S))[1]:
+                    await self._keep_watch(pool)
+                for service in services:
+                    service.cancel()
 
-    def _tasks(self) -> list[Task]:
-        data = self._context.experience.data
-        seeds = sample_seeds(data["sample_id"], self._stage_context()).tolist()
-        firsts = {row: seeds[rows[0]] for rows in data.groups() for row in rows.tolist()}
-        return [
-            Task(data["prompt"][row], data["row"][row], seed, derive_seed(firsts[row], "group"))
-            for row, seed in enumerate(seeds)
-        ]
+    async def _keep_watch(self, pool: RolloutPool) -> None:
+        finished, self._finished = self._finished, {}
+        await asyncio.to_thread(self._journal, finished)
+        if pool.endpoint:
+            pool.endpoint.raise_if_failed()
+        if pool.outages.is_waiting:  # that wait has a limit of its own
+            self._context.pause(0)
+        await asyncio.to_thread(self._context.waiter.some, [])  # the step's deadline, and the run's end
+
+    def _tasks(self) -> Iterator[tuple[int, RolloutTask, int]]:
+        """Yield each missing row with its task and the number of its group."""
+        experience, context = self._context.experience, self._stage_context()
+        ids, data = experience.data["sample_id"], experience.data
+        if self._tokens:  # a group's first sample may have finished in an earlier round
+            first_ids = ids - ids % self._config.workflow.samples_per_prompt
+        else:
+            _, firsts, members = np.unique(data["group_id"], return_index=True, return_inverse=True)
+            first_ids = ids[firsts][members]
+        seeds, first_seeds = sample_seeds(ids, context).tolist(), sample_seeds(first_ids, context).tolist()
+        groups = np.unique(first_ids, return_inverse=True)[1].tolist()
+        given = experience.inputs(self._step.stage, experience.all_rows)
+        columns = {own: given[name] for own, name in self._stage.reads.items() if own in INPUT_COLUMNS}
+        for row in self._missing.tolist():
+            inputs = {name: column[row] for name, column in columns.items()}
+            group_seed = derive_seed(first_seeds[row], "group")
+            yield row, RolloutTask(data["prompt"][row], data["row"][row], seeds[row], group_seed, inputs), groups[row]
 
     def _note(self, row: int, trajectory: Trajectory) -> None:
         (self._failed if trajectory.error else self._finished)[row] = trajectory
@@ -135,13 +159,15 @@ class Conversations:
         if not self._has_worked and len(self._failed) >= enough:
             self._give_up()
 
-    async def _require_new_problems(self, rollout: Rollout) -> None:
+    async def _require_new_problems(self, pool: RolloutPool, task: RolloutTask) -> None:
         """Stop the run if all groups meet one problem only because each has a new instance of the environment."""
         code = self._code
         if len(code.openings) < 2 or not code.may_repeat_a_problem:
             return
         code.may_repeat_a_problem = False
-        if len(set(code.openings.values())) == 1 and await rollout.changes_with_each_reset():
+        if len(set(code.openings.values())) > 1:
+            return
+        if await pool.driver(task, Patience(pool.outages)).changes_with_each_reset():
             raise RunFailed(
                 "The environment gave every group the same prompt, although one instance gives another at its second "
                 "`reset`. Each rollout has a new instance and module, so a counter or an iterator never advances.\n"
@@ -162,26 +188,9 @@ class Conversations:
         journal_outcome(self._context, self._step.stage, rows, Outcome(batch, context.metrics, context.warnings))
 
     def _call(self, ranks: Any, method: Callable[..., Any], *args: Any) -> Any:
-        """Gives the first rank's result."""
+        """Call a method of the generator on `ranks`, and return the first rank's result."""
         resources = self._context.resources
         return self._context.wait([resources.submit(self._step.model, rank, method, *args) for rank in ranks])[0]
 
-    def _with_chat(self, function: Callable[..., Any], *args: Any) -> Awaitable[Any]:
-        return asyncio.get_running_loop().run_in_executor(_TOKENIZING, self._tokenizer.apply, function, *args)
-
     def _stage_context(self) -> Context[None]:
         return Context(self._config, self._context.episode, self._context.schedule)
-
-    def _warn_once(self, message: str) -> None:
-        if message not in self._code.warned:
-            self._code.warned.add(message)
-            log.warning("%s", message)
-
-
-_TOKENIZING = ThreadPoolExecutor(1, thread_name_prefix="tokenizing")  # apart, so that no replica waits behind it
-
-
-def _first_of(error: BaseException) -> BaseException:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return error

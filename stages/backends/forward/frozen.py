@@ -9,20 +9,21 @@ from torch import Tensor
 from stages.backends.forward.torch_engine import TorchEngine
 from stages.batch import Batch, Ragged
 from stages.distributed.process_group import gather_objects
+from stages.engines.inputs import ModelInput, inputs_of
 from stages.models.heads import label_index
-from stages.models.micro_batches import Row, Splitter, rows_of
+from stages.models.micro_batches import Splitter
 from stages.models.scoring import label_score, scored_rows
 
 # For a rank that has run out of rows while its peers' collectives still need it.
-IDLE_MICRO_BATCH = [Row(np.zeros(1, np.int32), np.zeros(1, np.int32))]
+IDLE_MICRO_BATCH = [ModelInput(np.zeros(1, np.int32), np.zeros(1, np.int32))]
 
 
 class FrozenModel(TorchEngine):
     def logprobs(self, batch: Batch, temperature: float, alike: Sequence[int] = ()) -> Ragged:
-        return _by_sample(batch, self._predict("lm", rows_of(batch), temperature, alike))
+        return _by_sample(batch, self._predict("lm", inputs_of(batch), temperature, alike))
 
     def values(self, batch: Batch) -> Ragged:
-        return _by_sample(batch, self._predict("value", rows_of(batch)))
+        return _by_sample(batch, self._predict("value", inputs_of(batch)))
 
     def scores(self, batch: Batch) -> np.ndarray:
         config = self.network.model.config
@@ -41,14 +42,14 @@ class FrozenModel(TorchEngine):
             scores[fitting] = label_score(logits, label_index(self.spec, config.to_dict()) or 0, config.problem_type)
         return scores
 
-    def splitter(self, rows: Sequence[Row], max_rows: int) -> Splitter:
+    def splitter(self, rows: Sequence[ModelInput], max_rows: int) -> Splitter:
         if self.network.must_go_alone(rows):
             max_rows = 1
         max_tokens = self.config.runtime.max_tokens_per_pass * self.network.sp_size
         return Splitter(rows, max_rows, max_tokens, self.network.packed)
 
     def _predict(
-        self, head: str, rows: list[Row], temperature: float = 1.0, alike: Sequence[int] = ()
+        self, head: str, rows: list[ModelInput], temperature: float = 1.0, alike: Sequence[int] = ()
     ) -> list[np.ndarray]:
         if head != self.network.head:
             raise ValueError(

@@ -19,6 +19,7 @@ from stages.distributed.timing import metered
 from stages.distributed.transfer import read_buckets, write_buckets
 from stages.distributed.weights import merged
 from stages.engines.base import Bucket, Engine, Meter, ModelSpec, Part, RankContext, StaleWeights, drain
+from stages.engines.inputs import ModelInput
 from stages.internals.deepspeed import release_gathered
 from stages.internals.peft import adapters_off
 from stages.model_files.folders import model_folder
@@ -26,7 +27,6 @@ from stages.model_files.tensors import in_buckets
 from stages.models.checks import replays_routing
 from stages.models.heads import reads_classes
 from stages.models.loading import load_network
-from stages.models.micro_batches import Row
 from stages.models.network import Network
 from stages.models.probe import Probe
 from stages.models.scoring import Scoring, read_scoring_note
@@ -139,7 +139,7 @@ class TorchEngine(Engine):
         def agreed(objection: str | None) -> str | None:
             return next(filter(None, gather_objects(objection, ranks)), None)
 
-        def run(rows: list[Row]) -> Tensor:
+        def run(rows: list[ModelInput]) -> Tensor:
             try:
                 output: Tensor = forward(rows, Meter())
                 return output

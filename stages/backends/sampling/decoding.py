@@ -1,21 +1,22 @@
-"""Keeps rows in flight for the sampler: which rows run at each step, and the logits of their next tokens."""
+"""A decoder keeps the sampler's requests in flight: it chooses those that run at each step, and gives their logits."""
 
-from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections import deque
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from stages.backends.sampling.kv_cache import KVCache
+from stages.backends.sampling.prefix_cache import Prefix, PrefixCache
 from stages.engines.base import Meter
+from stages.engines.inputs import ModelInput, PassTokens
+from stages.engines.requests import Request
 from stages.models.attention import AttentionOptions
 from stages.models.kernels import prepacked
-from stages.models.micro_batches import Row, by_prompt
+from stages.models.micro_batches import alike
 from stages.models.network import Network
 from stages.models.packing import Pack
 
@@ -23,110 +24,176 @@ LENGTH_CLASS = 64  # tokens; prompts of one class keep their order
 
 
 class Decoder(ExitStack):
-    rows: np.ndarray  # the rows in flight, in the order of the logits
-    meter: Meter
-    network: Network
-    experts: dict[int, list[np.ndarray]] | None = None  # for each row, those of the tokens that the model has taken
+    """A decoder knows each request by its ticket, and holds what it has set up until it is closed."""
 
-    def record_experts(self) -> dict[int, list[np.ndarray]]:
-        self.enter_context(self.network.routing.recording())
-        self.experts = defaultdict(list)
-        return self.experts
+    def __init__(self, network: Network, slots: int, records_experts: bool) -> None:
+        super().__init__()
+        self.network, self.slots, self._records_experts = network, slots, records_experts
+        self.rows = np.zeros(0, np.int64)  # the tickets in flight, in the order of the logits
+        self.contexts: dict[int, ModelInput] = {}  # each request's input, with its begun response in the prompt
+        self._cached: dict[int, int] = {}
+        self._experts: dict[int, list[np.ndarray]] = {}
+        if records_experts:
+            self.enter_context(network.routing.recording())
 
-    def _keep_experts(self, tokens_of: Iterable[tuple[int, Any]]) -> None:
-        """After each forward pass, with where each row's tokens were in it."""
-        if self.experts is not None:
-            chosen = self.network.routing.take()
-            for row, places in tokens_of:
-                self.experts[row].append(chosen[places])
+    def add(self, requests: dict[int, Request]) -> None:
+        self.contexts |= {ticket: request.input.as_prompt() for ticket, request in requests.items()}
 
-    def next_logits(self) -> Tensor | None:
-        """[rows, vocabulary], or None when all rows have ended."""
+    def next_logits(self, meter: Meter) -> Tensor:
+        """Return the logits of the next token of each of `rows`, which may have been joined by waiting requests."""
         raise NotImplementedError
 
     def advance(self, tokens: np.ndarray, going_on: np.ndarray) -> None:
-        """Takes each row's token, and drops the rows that have ended."""
+        """Take each row's token, and drop the rows that have ended."""
         raise NotImplementedError
+
+    def take_record(self, ticket: int) -> tuple[int, np.ndarray | None]:
+        """Forget a request that has ended. Return its cached tokens, and the experts of each of its positions."""
+        experts = self._experts_of(ticket)
+        del self.contexts[ticket]
+        self._experts.pop(ticket, None)
+        return self._cached.pop(ticket, 0), experts
+
+    def _experts_of(self, ticket: int) -> np.ndarray | None:
+        return np.concatenate(self._experts[ticket]) if self._records_experts else None
+
+    def _keep_experts(self, tickets: list[int], places: list[np.ndarray] | np.ndarray) -> None:
+        """Note the experts that the last forward pass chose at each request's `places`."""
+        if self._records_experts:
+            chosen = self.network.routing.take()
+            for ticket, own in zip(tickets, places, strict=True):
+                self._experts.setdefault(ticket, []).append(chosen[own])
 
 
 @dataclass(frozen=True)
 class Prefilled:
-    states: Tensor  # [layers, key or value, heads, tokens, width]
-    hidden: Tensor  # of the last token
-    places: np.ndarray | slice = field(default_factory=lambda: slice(None))  # of the prompt's tokens in `states`
+    number: int  # the same for the requests that share this prompt
+    states: Tensor  # of its whole pack: [layers, key or value, heads, tokens, width]
+    places: np.ndarray  # of the prompt's tokens in `states`
+    hidden: Tensor  # of its last token
 
 
 class PackedDecoder(Decoder):
-    """Continuous batching: a waiting row takes a slot as soon as one is free. Rows in flight fill the first slots."""
+    """With continuous batching, a waiting request takes a slot as soon as one is free.
+
+    The rows in flight fill the first slots. With `prefixes`, a prompt is computed only beyond what an earlier
+    request has left there.
+    """
 
     def __init__(
-        self, cache: KVCache, meter: Meter, prompts: list[np.ndarray], slots: int, longest: int, max_tokens: int
+        self, cache: KVCache, slots: int, max_tokens: int, records_experts: bool, prefixes: PrefixCache | None = None
     ) -> None:
-        super().__init__()
-        self.cache, self.network, self.meter = cache, cache.network, meter
-        self.prompts, self.slots, self.longest, self.max_tokens = dict(enumerate(prompts)), slots, longest, max_tokens
-        # Long prompts take the first slots, so that attention need not pad the short ones to their length.
-        self.waiting = deque(sorted(by_prompt(prompts), key=lambda rows: -(len(prompts[rows[0]]) // LENGTH_CLASS)))
-        self.ready: deque[tuple[int, int, Prefilled]] = deque()  # a row, its prompt's number, and that prompt
+        super().__init__(cache.network, slots, records_experts)
+        self.cache, self.max_tokens, self._prefixes = cache, max_tokens, prefixes
+        self.longest = prefixes.capacity // slots if prefixes else 0
+        self._waiting: deque[list[int]] = deque()  # the tickets of each distinct prompt
+        self._ready: deque[tuple[int, Prefilled]] = deque()
         self._numbers = count()
+        self._sampled: dict[int, list[int]] = {}
         self._in_slots = np.zeros((0, 2), np.int64)  # the number and the length of each row's prompt
-        self.rows = self.positions = self.tokens = np.zeros(0, np.int64)
-        if slots and self.network.device == "cpu":
+        self._positions = self._tokens = np.zeros(0, np.int64)
+        if self.network.device == "cpu":
             self.enter_context(prepacked(self.network, slots))
             self.callback(cache.free)  # it costs little to make again, and the update needs the room
 
-    def next_logits(self) -> Tensor | None:
-        hidden = []
-        if len(self.rows):
-            hidden.append(self.cache.decode(self.tokens, self.positions, self._in_slots))
-            self._keep_experts((row, [slot]) for slot, row in enumerate(self.rows.tolist()))
-            self.positions = self.positions + 1
-            self.network.flops.count(self.meter, len(self.rows), int(self.positions.sum()), 0)
-        while len(self.rows) < self.slots and (self.ready or self.waiting):
-            if not self.ready:
-                self._prefill()
-            row, number, prompt = self.ready.popleft()
+    def add(self, requests: dict[int, Request]) -> None:
+        super().add(requests)
+        self.longest = max([self.longest, *(len(request.input) + request.max_tokens for request in requests.values())])
+        if len(self.rows) or self._ready:
+            self.cache.lengthen(self.longest)
+        tickets = list(requests)
+        families = [[tickets[at] for at in same] for same in alike(self.contexts[one].cache_key for one in tickets)]
+        # Long prompts take the first slots, so that attention need not pad the short ones to their length.
+        for family in sorted(families, key=lambda family: -(len(self.contexts[family[0]]) // LENGTH_CLASS)):
+            if self._prefixes and requests[family[0]].seen:  # a later turn goes first, while its states are still kept
+                self._waiting.appendleft(family)
+            else:
+                self._waiting.append(family)
+
+    def next_logits(self, meter: Meter) -> Tensor:
+        hidden = [self._decode(meter)] if len(self.rows) else []
+        while len(self.rows) < self.slots and (self._ready or self._waiting):
+            if not self._ready:
+                self._prefill(self._next_prompts(), meter)
+            ticket, prompt = self._ready.popleft()
             self.cache.start(len(self.rows), prompt.states[..., prompt.places, :])
-            self.rows, self.positions = np.append(self.rows, row), np.append(self.positions, len(self.prompts[row]))
-            self._in_slots = np.append(self._in_slots, [[number, len(self.prompts[row])]], axis=0)
+            self.rows, self._positions = np.append(self.rows, ticket), np.append(self._positions, len(prompt.places))
+            self._in_slots = np.append(self._in_slots, [[prompt.number, len(prompt.places)]], axis=0)
             hidden.append(prompt.hidden[None])
-        self.network.flops.count(self.meter, 0, 0, len(self.rows))
-        logits: Tensor | None = self.network.logits(torch.cat(hidden)) if hidden else None
+        self.network.flops.count(meter, 0, 0, len(self.rows))
+        logits: Tensor = self.network.logits(torch.cat(hidden))
         return logits
 
     def advance(self, tokens: np.ndarray, going_on: np.ndarray) -> None:
+        for slot, ticket in enumerate(self.rows.tolist() if self._prefixes else ()):
+            self._sampled.setdefault(ticket, []).append(tokens[slot])
+            if not going_on[slot]:
+                computed = np.array(self._sampled.pop(ticket)[:-1], np.int32)
+                sequence = replace(self.contexts[ticket], response=computed).as_prompt()
+                self._keep_prefix(ticket, sequence, self.cache.states[:, :, slot, :, : len(sequence)].clone())
         order = np.arange(going_on.sum())
         gaps = np.flatnonzero(~going_on[: len(order)])
         order[gaps] = len(order) + np.flatnonzero(going_on[len(order) :])
         for gap in gaps.tolist():
-            self.cache.move(order[gap], gap, self.positions[order[gap]])
-        self.rows, self.positions, self.tokens = self.rows[order], self.positions[order], tokens[order]
+            self.cache.move(order[gap], gap, self._positions[order[gap]])
+        self.rows, self._positions, self._tokens = self.rows[order], self._positions[order], tokens[order]
         self._in_slots = self._in_slots[order]
 
-    def _prefill(self) -> None:
-        """One micro-batch of the next distinct prompts. Their rows wait in `ready` until a slot is free."""
+    def _decode(self, meter: Meter) -> Tensor:
+        tickets, slots = self.rows.tolist(), np.arange(len(self.rows))[:, None]
+        contexts = [self.contexts[ticket] for ticket in tickets]
+        self.network.give(PassTokens(contexts, slots, self._positions[:, None], len(tickets)))
+        has_ids_alone = not any(context.cache_key[1] for context in contexts)
+        hidden = self.cache.decode(self._tokens, self._positions, self._in_slots, has_ids_alone)
+        self._keep_experts(tickets, slots)
+        self._positions = self._positions + 1
+        self.network.flops.count(meter, len(tickets), int(self._positions.sum()), 0)
+        return hidden
+
+    def _next_prompts(self) -> list[list[int]]:
+        """Take as many distinct prompts from those that wait as one forward pass may have."""
         families: list[list[int]] = []
         size = 0
-        while self.waiting and len(families) < self.slots:
-            size += len(self.prompts[self.waiting[0][0]])
+        while self._waiting and len(families) < self.slots:
+            size += len(self.contexts[self._waiting[0][0]])
             if families and size > self.max_tokens:
                 break
-            families.append(self.waiting.popleft())
-        prefilled = self._compute(families)
-        if not len(self.rows):
-            self.cache.reserve(prefilled[0].states, self.slots, self.longest)
-        for rows, prompt, number in zip(families, prefilled, self._numbers, strict=False):
-            self.ready.extend((row, number, prompt) for row in rows)
+            families.append(self._waiting.popleft())
+        return families
 
-    def _compute(self, families: list[list[int]]) -> list[Prefilled]:
-        prompts = [self.prompts[rows[0]] for rows in families]
-        pack, layers = Pack([Row(prompt, prompt[:0]) for prompt in prompts], self.network.device), []
+    def _prefill(self, families: list[list[int]], meter: Meter) -> None:
+        """Compute some prompts. Their requests are then ready for the next free slots."""
+        prompts = [self.contexts[family[0]] for family in families]
+        known = [self._prefixes.longest(prompt) if self._prefixes else None for prompt in prompts]
+        starts = [len(prefix) if prefix else 0 for prefix in known]
+        pack, layers = Pack(prompts, self.network.device, starts), []
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-            layers.append(torch.stack([key, value]).transpose(1, 2))
+            states = torch.stack([key, value]).transpose(1, 2)
+            if any(starts):
+                states = torch.cat([states, *(prefix.states[layer] for prefix in known if prefix)], dim=2)
+                key, value = states.transpose(1, 2)
+            layers.append(states)
             return pack.attend(layer, query, key, value, options)
 
+        self.network.give(pack.contents)
         hidden, states = self.network.hidden(pack.ids, pack.positions, attend), torch.stack(layers)
-        self._keep_experts((row, at) for rows, at in zip(families, pack.places, strict=True) for row in rows)
-        self.network.flops.count(self.meter, pack.size, pack.attended, 0)
-        return [Prefilled(states, hidden[places[-1]], places) for places in pack.places]
+        self.network.flops.count(meter, pack.size, pack.attended, 0)
+        if not len(self.rows):
+            self.cache.reserve(states, self.slots, self.longest)
+
+        for family, prefix, start in zip(families, known, starts, strict=True):
+            self._cached |= dict.fromkeys(family, len(self.contexts[family[0]])) | {family[0]: start}
+            if prefix and prefix.experts is not None:
+                self._experts |= {ticket: [prefix.experts] for ticket in family}
+        computed = [(one, at) for family, at in zip(families, pack.contents.places, strict=True) for one in family]
+        self._keep_experts([ticket for ticket, _ in computed], [places for _, places in computed])
+        for family, prompt, places in zip(families, prompts, pack.places, strict=True):
+            prefilled = Prefilled(next(self._numbers), states, places, hidden[places[-1]])
+            self._ready.extend((ticket, prefilled) for ticket in family)
+            if self._prefixes:
+                self._keep_prefix(family[0], prompt, states[..., places, :])
+
+    def _keep_prefix(self, ticket: int, sequence: ModelInput, states: Tensor) -> None:
+        assert self._prefixes
+        self._prefixes.keep(Prefix(sequence, states, self._experts_of(ticket)))

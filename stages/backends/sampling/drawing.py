@@ -1,37 +1,43 @@
-"""From logits to sampled tokens."""
+"""These functions turn logits into sampled tokens."""
+
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from conf.schema import SamplingConfig
+from stages.engines.allowed import TokenSet
 
 
-def draw_checked(
-    logits: Tensor, uniforms: Tensor, sampling: SamplingConfig, model: str
-) -> tuple[np.ndarray, np.ndarray]:
-    tokens, logprobs = (tensor.cpu().numpy() for tensor in draw(logits, uniforms, sampling))
-    if np.isnan(logprobs).any():
-        raise FloatingPointError(f"the logits of '{model}' are not finite: its weights have diverged")
-    return tokens, logprobs
+class Drawn(NamedTuple):
+    tokens: Tensor
+    logprobs: Tensor  # of the tokens, over the whole vocabulary
+    weights: Tensor  # [rows, vocabulary]: the probabilities that top-k and top-p have kept, and 0 elsewhere
 
 
-def draw(logits: Tensor, uniforms: Tensor, sampling: SamplingConfig) -> tuple[Tensor, Tensor]:
-    """A token for each row, by inverting the cumulative distribution at its uniform number, and its log-probability."""
-    greedy = sampling.temperature == 0
+def draw(logits: Tensor, uniforms: Tensor, sampling: SamplingConfig) -> Drawn:
+    """Draw a token for each row, by inverting the cumulative distribution at the row's uniform number."""
     logits = logits.float()
-    logprobs = torch.log_softmax(logits if greedy or sampling.temperature == 1 else logits / sampling.temperature, -1)
-    if greedy:
-        tokens = logprobs.argmax(-1, keepdim=True)
+    logprobs = torch.log_softmax(logits if sampling.temperature in (0, 1) else logits / sampling.temperature, -1)
+    if sampling.temperature == 0:
+        tokens, weights = logprobs.argmax(-1, keepdim=True), logprobs[:, :0]
     else:
+        weights = _truncated(logprobs.exp(), sampling)
         # A GPU's fp32 running sum can step backwards. A CPU's is kept in double precision as it is.
-        sums = _truncated(logprobs.exp(), sampling).cumsum(-1, dtype=None if logits.is_cpu else torch.float64)
+        sums = weights.cumsum(-1, dtype=None if logits.is_cpu else torch.float64)
         tokens = torch.searchsorted(sums, uniforms[:, None] * sums[:, -1:], right=True).clamp_(max=sums.shape[1] - 1)
-    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
+    return Drawn(tokens[:, 0], logprobs.gather(1, tokens)[:, 0], weights)
+
+
+def kept_sets(weights: Tensor) -> tuple[list[TokenSet], list[float]]:
+    """Return each row's set of tokens, and the logarithm of the probability that the set holds."""
+    masks: np.ndarray = (weights > 0).cpu().numpy()
+    return [TokenSet.of(mask) for mask in masks], weights.sum(-1).log().tolist()
 
 
 def _truncated(probabilities: Tensor, sampling: SamplingConfig) -> Tensor:
-    """Zero outside the top k, and outside the top p of those."""
+    """Return the probabilities with 0 outside the top k, and outside the top p of those."""
     vocabulary = probabilities.shape[1]
     count = min(sampling.top_k or vocabulary, vocabulary)
     if count == vocabulary and sampling.top_p == 1:

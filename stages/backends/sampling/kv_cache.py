@@ -67,10 +67,13 @@ class KVCache:
     def move(self, source: int, target: int, length: int) -> None:
         self.start(target, self.states[:, :, source, :, :length])
 
-    def decode(self, tokens: np.ndarray, positions: np.ndarray, prompts: np.ndarray) -> Tensor:
-        """The hidden states of one more token in each of the first slots. `prompts` is as `SharedPrompts` takes it."""
+    def decode(self, tokens: np.ndarray, positions: np.ndarray, prompts: np.ndarray, may_replay: bool) -> Tensor:
+        """Return the hidden states of one more token in each of the first slots.
+
+        `prompts` is as `SharedPrompts` takes it. A graph knows only ids and positions, so other inputs rule it out.
+        """
         inputs = torch.tensor(np.stack([tokens, positions]), dtype=torch.long)
-        if not self.use_graphs:
+        if not (self.use_graphs and may_replay):
             spans = _spans(positions + 1)
             if self.states.is_cpu:
                 spans = [Span(slots, length, SharedPrompts(*prompts[slots].T)) for slots, length, _ in spans]

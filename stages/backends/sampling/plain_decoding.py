@@ -2,15 +2,17 @@
 
 import inspect
 import logging
-from collections import deque
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from conf.schema import SamplingConfig
 from stages.backends.sampling.decoding import Decoder
 from stages.engines.base import Meter
+from stages.engines.inputs import ModelInput, PassTokens
+from stages.engines.requests import Request
 from stages.models.network import Network
 
 # From the fastest to the surest: rows padded on the left, rows of one length, and those with no cache.
@@ -21,48 +23,49 @@ log = logging.getLogger("rota")
 
 
 class PlainDecoder(Decoder):
-    """One batch after another."""
+    """A `PlainDecoder` decodes one batch to its end, and then takes the shortest of the requests that wait."""
 
-    def __init__(
-        self, network: Network, meter: Meter, prompts: list[np.ndarray], slots: int, batching: Batching
-    ) -> None:
-        super().__init__()
-        self.network, self.meter, self.prompts, self.batching = network, meter, prompts, batching
-        self.accepts = inspect.signature(network.model.forward).parameters
+    def __init__(self, network: Network, slots: int, records_experts: bool, batching: Batching) -> None:
+        super().__init__(network, slots, records_experts)
+        self.batching, self.accepts = batching, inspect.signature(network.model.forward).parameters
         self.cache_name = next((name for name in CACHE_NAMES if name in self.accepts), CACHE_NAMES[0])
-        lengths = np.array([len(prompt) for prompt in prompts])
-        by_length = np.argsort(lengths, kind="stable")
-        cuts = [] if batching == "padded" else (np.flatnonzero(np.diff(lengths[by_length])) + 1).tolist()
-        alike = np.split(by_length, cuts)
-        self.waiting = deque(rows[start : start + slots] for rows in alike for start in range(0, len(rows), slots))
-        self.rows = np.zeros(0, np.int64)
+        self.waiting: list[int] = []
         self.cache: Any = None
         self.ids: np.ndarray  # the tokens that the model is given next
         self.real: np.ndarray  # of all tokens so far, which are not padding
         self.places: np.ndarray  # of `rows` in the batch
 
-    def next_logits(self) -> Tensor | None:
-        if not len(self.rows):
-            if not self.waiting:
-                return None
-            self._start(self.waiting.popleft())
-        new = slice(-self.ids.shape[1], None)
-        seen = self.real.cumsum(1)[:, new]
-        self.network.flops.count(self.meter, int(self.real[:, new].sum()), int(seen.sum()), len(self.rows))
+    def add(self, requests: dict[int, Request]) -> None:
+        super().add(requests)
+        self.waiting = sorted([*self.waiting, *requests], key=lambda ticket: len(self.contexts[ticket]))
+
+    def next_logits(self, meter: Meter) -> Tensor:
+        is_first_step = not len(self.rows)
+        if is_first_step:
+            self._start()
+        width, tickets = self.ids.shape[1], self.rows.tolist()
+        real, seen = self.real[:, -width:], self.real.cumsum(1)[:, -width:]
+        self.network.flops.count(meter, int(real.sum()), int(seen.sum()), len(self.rows))
+        places = [place * width + np.flatnonzero(real[place]) for place in self.places]
+        positions = [seen.flat[own] - 1 for own in places]
+        self.network.give(PassTokens([self.contexts[ticket] for ticket in tickets], places, positions, self.ids.size))
+
         arrays = {"input_ids": self.ids}
         if self.batching == "padded":
             arrays["attention_mask"] = self.real
-            arrays |= {"position_ids": np.maximum(seen - 1, 0)} if "position_ids" in self.accepts else {}
+            if "position_ids" in self.accepts:
+                arrays["position_ids"] = np.maximum(seen - 1, 0)
         inputs: dict[str, Any] = {
             name: torch.tensor(array, dtype=torch.long, device=self.network.device) for name, array in arrays.items()
         }
-        inputs |= {"logits_to_keep": 1} if "logits_to_keep" in self.accepts else {}
+        if "logits_to_keep" in self.accepts:
+            inputs["logits_to_keep"] = 1
         if self.batching == "uncached":
             output = self.network.as_published(**inputs, use_cache=False)
         else:
             output = self.network.as_published(**inputs, **{self.cache_name: self.cache}, use_cache=True)
             self.cache = output[self.cache_name]
-        self._keep_experts(zip(self.rows.tolist(), map(self._new_tokens, self.places), strict=True))
+        self._keep_experts(tickets, places if is_first_step else [own[-1:] for own in places])
         logits: Tensor = output.logits[self.places.tolist(), -1]
         return logits
 
@@ -78,17 +81,16 @@ class PlainDecoder(Decoder):
             self.cache.reorder_cache(torch.tensor(self.places, device=self.network.device))
         self.ids, self.real, self.places = self.ids[self.places], self.real[self.places], np.arange(len(self.rows))
 
-    def _new_tokens(self, place: int) -> np.ndarray:
-        """Where, among all the tokens given to the model, are those of a row that it had not seen."""
-        width, is_first = self.ids.shape[1], self.real.shape[1] == self.prompt_width
-        return place * width + (np.flatnonzero(self.real[place]) if is_first else np.array([width - 1]))
-
-    def _start(self, rows: np.ndarray) -> None:
-        self.rows, self.places, self.cache = rows, np.arange(len(rows)), None
-        lengths = np.array([len(self.prompts[row]) for row in rows])
+    def _start(self) -> None:
+        prompts = [self.contexts[ticket].prompt for ticket in self.waiting[: self.slots]]
+        if self.batching != "padded":
+            prompts = [prompt for prompt in prompts if len(prompt) == len(prompts[0])]
+        self.rows, self.waiting = np.array(self.waiting[: len(prompts)]), self.waiting[len(prompts) :]
+        self.places, self.cache = np.arange(len(prompts)), None
+        lengths = np.array([len(prompt) for prompt in prompts])
         self.real = np.arange(lengths.max())[::-1] < lengths[:, None]
-        self.ids, self.prompt_width = np.zeros(self.real.shape, np.int64), self.real.shape[1]
-        self.ids[self.real] = np.concatenate([self.prompts[row] for row in rows])
+        self.ids = np.zeros(self.real.shape, np.int64)
+        self.ids[self.real] = np.concatenate(prompts)
 
 
 def choose_batching(network: Network) -> Batching:
@@ -111,8 +113,10 @@ def _probe(network: Network, batching: Batching) -> Tensor:
     """The logits of a few rows of given tokens, which start and end at different lengths."""
     prompts, steps = [np.arange(5, 14), np.arange(20, 21), np.arange(30, 39), np.arange(40, 42)], np.array([2, 5, 4, 3])
     logits: list[list[Tensor]] = [[] for _ in prompts]
-    decoder = PlainDecoder(network, Meter(), prompts, len(prompts), batching)
-    while (found := decoder.next_logits()) is not None:
+    decoder = PlainDecoder(network, len(prompts), False, batching)
+    decoder.add({row: Request(ModelInput(ids, ids[:0]), 1, 0, SamplingConfig()) for row, ids in enumerate(prompts)})
+    while decoder.waiting or len(decoder.rows):
+        found = decoder.next_logits(Meter())
         for row, values in zip(decoder.rows, found, strict=True):
             logits[row].append(values.float())
         done = np.array([len(logits[row]) for row in decoder.rows])

@@ -1,33 +1,51 @@
-"""The keys and values of earlier turns, kept while their rollouts wait for tools."""
+"""A `PrefixCache` keeps the keys and values of earlier turns while their rollouts wait for tools."""
+
+from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
 
+from stages.engines.inputs import ModelInput
+
+
+@dataclass(frozen=True)
+class Prefix:
+    input: ModelInput  # its prompt begins with the tokens that `states` are of
+    states: Tensor  # [layers, key or value, heads, tokens, width]
+    experts: np.ndarray | None = None  # that the sampler chose for those tokens
+
+    def __len__(self) -> int:
+        return self.states.shape[3]
+
 
 class PrefixCache:
-    """It is searched by tokens, so a prompt that rollouts share is found too. The least recently used go first."""
+    """The cache is searched by tokens, so it also finds a prompt that rollouts share. The least recently used go."""
 
     def __init__(self, capacity: int) -> None:
-        self._capacity = capacity  # in tokens
-        self._entries: list[tuple[np.ndarray, Tensor]] = []  # [layers, key or value, heads, tokens, width]
+        self.capacity = capacity  # in tokens
+        self._entries: list[Prefix] = []
 
-    def longest(self, ids: np.ndarray) -> Tensor | None:
-        """The states of as many of the first `ids` as it has."""
-        shared = [_shared(known, ids) for known, _ in self._entries]
+    def longest(self, context: ModelInput) -> Prefix | None:
+        """Return the longest kept beginning of a prompt. It never has the last token, which gives the logits."""
+        shared = [min(_shared(entry.input, context), len(context) - 1) for entry in self._entries]
         if not any(shared):
             return None
-        self._entries.append(self._entries.pop(int(np.argmax(shared))))
-        return self._entries[-1][1][..., : max(shared), :]
+        entry, length = self._entries.pop(int(np.argmax(shared))), max(shared)
+        self._entries.append(entry)
+        experts = None if entry.experts is None else entry.experts[:length]
+        return Prefix(entry.input, entry.states[..., :length, :], experts)
 
-    def keep(self, ids: np.ndarray, states: Tensor) -> None:
-        self._entries = [entry for entry in self._entries if _shared(entry[0], ids) < len(entry[0])]
-        self._entries.append((ids, states))
-        held = sum(len(known) for known, _ in self._entries)
-        while held > self._capacity:
-            held -= len(self._entries.pop(0)[0])
+    def keep(self, prefix: Prefix) -> None:
+        self._entries = [entry for entry in self._entries if _shared(entry.input, prefix.input) < len(entry)]
+        self._entries.append(prefix)
+        held = sum(map(len, self._entries))
+        while held > self.capacity:
+            held -= len(self._entries.pop(0))
 
 
-def _shared(one: np.ndarray, other: np.ndarray) -> int:
-    length = min(len(one), len(other))
-    differs = one[:length] != other[:length]
+def _shared(one: ModelInput, other: ModelInput) -> int:
+    if one.cache_key[1] != other.cache_key[1]:
+        return 0
+    length = min(len(one.prompt), len(other.prompt))
+    differs = one.prompt[:length] != other.prompt[:length]
     return int(differs.argmax()) if differs.any() else length

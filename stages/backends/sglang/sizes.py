@@ -7,6 +7,7 @@ from conf.errors import Refusal
 from conf.schema import Config
 from stages.engines.base import ModelSpec
 
+LARGEST_NUCLEUS = 4096  # SGLang reports the set that it drew from only under a top-k, which is this if none is given
 FEWEST_REQUESTS = 32  # an evaluation has more rows than a small episode
 MOST_REQUESTS = 512  # the largest batch that SGLang itself captures a CUDA graph for
 # Flags that would change what the plan has decided, or where the engine finds its server.

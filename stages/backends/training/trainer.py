@@ -20,6 +20,7 @@ from stages.distributed.process_group import gather_objects
 from stages.distributed.timing import metered
 from stages.distributed.weights import Weight
 from stages.engines.base import LossFunction, ModelSpec, Outputs, Part, RankContext, StepResult
+from stages.engines.inputs import inputs_of, outlines_of, samples_of_inputs
 from stages.internals.deepspeed import (
     MOMENTS,
     Fragment,
@@ -33,7 +34,6 @@ from stages.internals.deepspeed import (
     working_space,
 )
 from stages.model_files.metadata import CLASSIFIER_SUFFIX
-from stages.models.micro_batches import outlines_of, rows_of, samples_of_rows
 
 
 def steps_per_episode(config: Config) -> int:
@@ -127,7 +127,7 @@ class Trainer(FrozenModel):
     ) -> tuple[float, dict[str, float]]:
         """The forward and backward passes of this rank's share. Gives its loss and its sums."""
         rows, key = outlines_of(batch), "group_id" if whole_groups else "sample_id"
-        samples = samples_of_rows(batch)
+        samples = samples_of_inputs(batch)
         keys = batch[key][samples] if key in batch else samples
         together = [members.tolist() for members in Batch({key: keys}).groups(key)]
         replicas = self.rank_context.world_size // self.spec.replica_size
@@ -138,7 +138,7 @@ class Trainer(FrozenModel):
         losses, reported = [], []
         for members in micro_batches + [[]] * (needed - len(micro_batches)):
             micro_batch = batch.select(list(dict.fromkeys(samples[members].tolist()))).loaded()
-            output = self.deepspeed(rows_of(micro_batch) or IDLE_MICRO_BATCH, self.meter, temperature, entropy)
+            output = self.deepspeed(inputs_of(micro_batch) or IDLE_MICRO_BATCH, self.meter, temperature, entropy)
             objective = output.sum() * 0  # each micro-batch reaches every parameter, whatever the loss leaves out
             router_loss, self.network.router_loss = self.network.router_loss, None
             if members:

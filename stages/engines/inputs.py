@@ -1,0 +1,165 @@
+"""A `ModelInput` is all that a forward pass knows of one sequence, in the sampler and in the trainer alike."""
+
+# ruff: noqa: RUF009 (`input_column` is a `dataclasses.field`)
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from conf.schema import Config
+from stages.batch import Batch, Ragged
+from stages.engines.allowed import TokenSet, decode_sets
+
+ROUTED_EXPERTS, ALLOWED, TEMPERATURES = "routed_experts", "allowed", "temperatures"
+
+
+class InputColumn(NamedTuple):
+    """An `InputColumn` says how a field of `ModelInput` lies in the batch's column of the same name."""
+
+    # It has one value for the whole sample, for each token but a sequence's last, or for each response token.
+    # Those of the response only shape the distribution that a token is scored in, and change no hidden state.
+    per: Literal["sample", "position", "response"]
+    dtype: type
+    # For a column that generation writes: whether it does under these settings. Any other is written by a stage
+    # before generation, and the sampler gets it too.
+    is_sampled: Callable[[Config], Any] | None = None
+    policy_only: bool = False  # if False, the reference and the critic get it as well
+
+
+def input_column(*args: Any, **kwargs: Any) -> Any:
+    return field(default=None, metadata={"column": InputColumn(*args, **kwargs)})
+
+
+@dataclass(frozen=True)
+class ModelInput:
+    """A new input is one more `input_column` here, and its use in `Network.give`. docs/engines.md has the steps."""
+
+    prompt: np.ndarray
+    response: np.ndarray
+    routed_experts: np.ndarray | None = input_column(  # [positions, layers with experts, experts per token]
+        "position", np.int16, is_sampled=lambda config: config.algorithm.replay_routing, policy_only=True
+    )
+    # The column is always there, since a resume may change top-p while samples wait. Most runs leave its rows empty.
+    allowed: Sequence[TokenSet | None] | None = input_column("response", np.int32, is_sampled=lambda config: True)
+    temperatures: np.ndarray | None = input_column(
+        "response", np.float32, is_sampled=lambda config: config.rollout.agent
+    )
+
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.response)
+
+    @cached_property
+    def cache_key(self) -> tuple[bytes, bytes]:
+        """Return the prompt's ids and its other inputs. Sequences with equal keys may compute their prompt once."""
+        others = [repr(name).encode() + np.asarray(value).tobytes() for name, value in self._prompt_inputs().items()]
+        return self.prompt.tobytes(), b"".join(others)
+
+    def as_prompt(self) -> ModelInput:
+        """Return the input whose prompt is this prompt and this response."""
+        return replace(self, prompt=np.concatenate([self.prompt, self.response]), response=self.response[:0])
+
+    def outline(self) -> ModelInput:
+        """Return an input with the same lengths and `cache_key`, which holds on to no response."""
+        copies: dict[str, Any] = {name: np.copy(value) for name, value in self._prompt_inputs().items()}
+        return ModelInput(self.prompt.copy(), np.broadcast_to(0, len(self.response)), **copies)
+
+    def _prompt_inputs(self) -> dict[str, Any]:
+        inputs = {}
+        for name, column in INPUT_COLUMNS.items():
+            value = getattr(self, name)
+            if value is not None and column.per != "response":
+                inputs[name] = value[: len(self.prompt)] if column.per == "position" else value
+        return inputs
+
+
+INPUT_COLUMNS: dict[str, InputColumn] = {one.name: one.metadata["column"] for one in fields(ModelInput) if one.metadata}
+
+
+def sampled_inputs(config: Config) -> list[str]:
+    """Return the input columns that generation writes under these settings."""
+    return [name for name, column in INPUT_COLUMNS.items() if column.is_sampled and column.is_sampled(config)]
+
+
+@dataclass(frozen=True)
+class PassTokens:
+    """`PassTokens` says where the tokens of some sequences lie among the `size` tokens of one forward pass."""
+
+    inputs: Sequence[ModelInput]
+    places: Sequence[np.ndarray] | np.ndarray  # for each input, its tokens' places in the pass
+    positions: Sequence[np.ndarray] | np.ndarray  # and their positions in its own sequence
+    size: int
+
+    def gather(self, name: str, fill: Any) -> np.ndarray | None:
+        """Return an input's value at each token of the pass, `fill` where a token has none, or None if none has."""
+        gathered: np.ndarray | None = None
+        for one, places, positions in zip(self.inputs, self.places, self.positions, strict=True):
+            if getattr(one, name) is None:
+                continue
+            values = np.asarray(getattr(one, name))
+            if INPUT_COLUMNS[name].per == "sample":
+                values = values[None]
+            else:
+                is_known = positions < len(values)
+                places, values = places[is_known], values[positions[is_known]]
+            if gathered is None:
+                gathered = np.full((self.size, *values.shape[1:]), fill, INPUT_COLUMNS[name].dtype)
+            gathered[places] = values
+        return gathered
+
+
+def inputs_of(batch: Batch) -> list[ModelInput]:
+    """Return a sequence for each sample, and one more for each prompt that `prompt_mask` marks inside a response."""
+    return list(_sequences(batch))
+
+
+def outlines_of(batch: Batch) -> list[ModelInput]:
+    """Return the outline of each of `inputs_of(batch)`, and read as little of the journal as that takes."""
+    batch = batch.without(*(name for name, column in INPUT_COLUMNS.items() if column.per == "response"))
+    if "prompt_mask" not in batch:
+        lengths = batch["response_ids"].lengths
+        batch = batch.with_columns(response_ids=Ragged(np.broadcast_to(0, lengths.sum()), lengths))
+    return [one.outline() for one in _sequences(batch)]
+
+
+def samples_of_inputs(batch: Batch) -> np.ndarray:
+    """Return, for each of `inputs_of(batch)`, its sample's place in the batch."""
+    return np.repeat(np.arange(len(batch)), [1 + len(cuts) // 2 for cuts in _cuts(batch)])
+
+
+def _sequences(batch: Batch) -> Iterator[ModelInput]:
+    if not len(batch):
+        return
+    names = [name for name in INPUT_COLUMNS if name in batch]
+    columns = [batch[name] for name in ("prompt_ids", "response_ids", *names)]
+    for cuts, prompt, ids, *values in zip(_cuts(batch), *columns, strict=True):
+        # An empty row, as the experts have in an evaluation, stands for no input.
+        given = {name: value for name, value in zip(names, values, strict=True) if np.size(value)}
+        if ALLOWED in given:
+            given[ALLOWED] = decode_sets(given[ALLOWED], len(ids))
+        bounds, positions_before = [0, *cuts.tolist(), len(ids)], 0
+        for number in range(0, len(bounds), 2):
+            if number:
+                prompt = ids[bounds[number - 1] : bounds[number]]
+            if not len(prompt):
+                raise ValueError("a prompt has no tokens, so nothing predicts the first token of its response")
+            response = slice(bounds[number], bounds[number + 1])
+            positions = slice(positions_before, positions_before + len(prompt) + len(ids[response]) - 1)
+            parts = {"position": positions, "response": response}
+            own = dict(given)
+            for name, value in given.items():
+                if INPUT_COLUMNS[name].per != "sample":
+                    own[name] = value[parts[INPUT_COLUMNS[name].per]]
+            yield ModelInput(prompt, ids[response], **own)
+            positions_before = positions.stop
+
+
+def _cuts(batch: Batch) -> list[np.ndarray]:
+    """Return, for each sample, where each of its later prompts begins and ends in `response_ids`."""
+    if "prompt_mask" not in batch:
+        return [np.zeros(0, np.int64)] * len(batch)
+    return [np.flatnonzero(np.diff(mask, prepend=False)) for mask in batch["prompt_mask"]]
