@@ -1,7 +1,9 @@
-"""Imports the function that a setting names."""
+"""This module imports and calls the functions that settings name."""
 
+import asyncio
 import importlib
 import importlib.util
+import inspect
 import sys
 from functools import cache
 from pathlib import Path
@@ -12,7 +14,7 @@ from conf.errors import Refusal, suggest
 
 
 def import_object(reference: str) -> Any:
-    """The object named by `package.module:name` or `path/file.py:name`."""
+    """Return the object named by `package.module:name` or `path/file.py:name`."""
     place, _, name = reference.rpartition(":")
     try:
         module = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
@@ -22,6 +24,11 @@ def import_object(reference: str) -> Any:
         public = [key for key in vars(module) if not key.startswith("_")]
         raise Refusal(f"'{place}' has no '{name}'. {suggest(name, public)}")
     return getattr(module, name)
+
+
+def resolved(result: Any, runner: asyncio.Runner) -> Any:
+    """Return what a user's function gave, after awaiting it in `runner` if the function is async."""
+    return runner.run(asyncio.wait_for(result, None)) if inspect.isawaitable(result) else result
 
 
 def forget_imported_files() -> None:

@@ -1,4 +1,4 @@
-"""The Ray actor: one process on one slot, around a `Worker`."""
+"""A `RankActor` is the Ray actor around a `Worker`: one process on one slot."""
 
 import os
 import socket
@@ -6,10 +6,9 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import ray
 
@@ -20,22 +19,20 @@ from flows.cluster.devices import apply_network, claim_gpu
 from flows.cluster.scratch import Scratch
 from flows.process.environment import keep_off_the_proxy, turn_telemetry_off
 from stages.engines.base import Meter, RankContext
+from stages.processes.output import rotate_log
 from stages.worker.worker import Address, Report, Worker, collective_timeout_s, describe
 
 MOST_PARALLEL_CALLS = 256
-
 LARGEST_WORKER_LOG = 32 * 2**20  # bytes
 
 
 @dataclass(frozen=True)
 class WorkerConfig:
-    """What an actor needs to set itself up as one rank of a worker group."""
-
     config: Config
     run_path: Path
     owner: str  # the text of the run directory's `.owner`, which shows that this node sees the same folder
     log_name: str
-    device: str
+    device: Literal["cpu", "cuda"]
     rank: int
     device_ids: tuple[str, ...]  # one for each rank of the worker group; empty strings on a CPU
     neighbours: int  # slots on this node, which share its cores
@@ -69,21 +66,19 @@ class RankActor:
         return _reported(worker_config.config, self._configure, worker_config)
 
     def join(self, rendezvous: Address | None) -> Report:
-        assert self._worker_config
         return _reported(self._worker_config.config, self._join, rendezvous)
 
     def perform(self, method: Callable[..., Any], model: str, *args: Any) -> Report:
         assert self._worker
-        assert self._worker_config
         self._use_device()
         report = self._worker.perform(method, model, *args)
         if os.fstat(1).st_size > LARGEST_WORKER_LOG:
-            _begin_a_new_log(self._worker_config.log)
+            rotate_log(self._worker_config.log, LARGEST_WORKER_LOG)
         return report
 
     @ray.method(concurrency_group="control")
     def stacks(self) -> str:
-        """Of the threads that are inside a call."""
+        """Return the stacks of the threads that are inside a call."""
         traces = [
             traceback.extract_stack(frame)
             for thread, frame in sys._current_frames().items()
@@ -94,7 +89,7 @@ class RankActor:
 
     @ray.method(concurrency_group="control")
     def close(self) -> None:
-        """Ends the servers and removes the files that would outlive the process."""
+        """End the servers and remove the files that would outlive the process."""
         if self._worker:
             self._worker.close()
         if self._scratch:
@@ -126,32 +121,22 @@ class RankActor:
         return Identity(socket.gethostname(), address, os.getpid(), self._local_device, port)
 
     def _join(self, rendezvous: Address | None) -> None:
-        worker_config: Any = self._worker_config
         assert self._scratch
-        size = len(worker_config.device_ids)
+        config, device, rank = self._worker_config.config, self._worker_config.device, self._worker_config.rank
+        device_ids, size = self._worker_config.device_ids, len(self._worker_config.device_ids)
         if rendezvous:
             import torch
 
             from stages.distributed.process_group import join_process_group
 
-            if worker_config.device == "cuda" and not torch.cuda.is_available():
+            if device == "cuda" and not torch.cuda.is_available():
                 raise Refusal(
                     f"torch {torch.__version__} on {socket.gethostname()} finds no CUDA device. "
                     "Install a CUDA build, or set cluster.device=cpu."
                 )
             self._use_device()
-            join_process_group(
-                *rendezvous, worker_config.rank, size, worker_config.device, collective_timeout_s(worker_config.config)
-            )
-        rank_context = RankContext(
-            worker_config.config,
-            self._scratch.path,
-            worker_config.device,
-            worker_config.rank,
-            size,
-            worker_config.device_ids,
-        )
-        self._worker = Worker(rank_context)
+            join_process_group(*rendezvous, rank, size, device, collective_timeout_s(config))
+        self._worker = Worker(RankContext(config, self._scratch.path, device, rank, size, device_ids))
 
     def _use_device(self) -> None:
         if self._local_device is not None:  # the current device is a thread's own
@@ -168,32 +153,21 @@ def _reported(config: Config, function: Callable[..., Any], *args: Any) -> Repor
 
 
 def _require_shared_folder(worker_config: WorkerConfig) -> None:
-    marker = worker_config.run_path / ".owner"
-    if not (
-        worker_config.run_path.is_dir()
-        and marker.name in os.listdir(worker_config.run_path)
-        and marker.read_text() == worker_config.owner
-    ):
+    folder = worker_config.run_path
+    has_marker = folder.is_dir() and ".owner" in os.listdir(folder)
+    if not has_marker or (folder / ".owner").read_text() != worker_config.owner:
         raise Refusal(
             f"The node {socket.gethostname()} ({ray.util.get_node_ip_address()}) does not see the run directory "
-            f"'{worker_config.run_path}'. Put runtime.output_dir on a file system that all nodes share."
+            f"'{folder}'. Put runtime.output_dir on a file system that all nodes share."
         )
 
 
 def _log_to(file: Path) -> None:
-    """What libraries and users' stages print lands beside the run, where it outlives the cluster."""
+    """Send this process's output to a file in the run directory, where it outlives the cluster."""
     file.parent.mkdir(exist_ok=True)
     with open(file, "ab") as stream:
         os.dup2(stream.fileno(), 1)
         os.dup2(stream.fileno(), 2)
-
-
-def _begin_a_new_log(file: Path) -> None:
-    """The end of the full log stays as `NAME.1`. The file itself is cut, since a server may have it open too."""
-    with suppress(OSError), open(file, "rb+") as stream:
-        stream.seek(-LARGEST_WORKER_LOG, os.SEEK_END)
-        Path(f"{file}.1").write_bytes(stream.read())
-        stream.truncate(0)
 
 
 # Not a decorator, so that Ray sends the class by name. A worker then imports `flows` first, for import_path.py.

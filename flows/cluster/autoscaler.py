@@ -1,4 +1,4 @@
-"""Whether a cluster adds nodes on demand. Ray has no public call for that, so this reads what `ray status` reads."""
+"""This module finds out whether a cluster autoscales. Ray has no public call, so it reads what `ray status` reads."""
 
 import json
 
@@ -11,7 +11,7 @@ FIRST_REPORT_S = 10  # an autoscaler reports every 5 s
 
 
 def can_grow(cluster: ClusterConfig, patience_s: float = 0) -> bool:
-    """`patience_s` is for a cluster so young that its autoscaler has not reported yet."""
+    """Return whether the cluster autoscales. A new autoscaler gets `patience_s` to send its first report."""
     if not cluster.address:
         return False
     if cluster.autoscaling is not None:
@@ -26,7 +26,7 @@ def can_grow(cluster: ClusterConfig, patience_s: float = 0) -> bool:
 
 
 def slot_timeout_s(cluster: ClusterConfig) -> float:
-    """How long to wait for slots. New machines take longer than those that another job is about to free."""
+    """Return how long to wait for slots. New machines take longer than slots that another job is about to free."""
     return max(cluster.placement_timeout_s, cluster.scale_timeout_s if can_grow(cluster) else 0)
 
 
@@ -45,5 +45,5 @@ def _node_types() -> list[str]:
 
 
 def _is_made_up(node_type: str) -> bool:
-    """A node that was started by hand has no type, so Ray names one after its id of 56 digits."""
+    """Return whether Ray has named the type after a node's id of 56 digits, as for a node started by hand."""
     return node_type.startswith("node_") and len(node_type) == len("node_") + 56

@@ -1,4 +1,4 @@
-"""Waits until a starting Ray cluster has all its nodes: `python -m flows.cluster.await_nodes HOST:PORT COUNT`."""
+"""`python -m flows.cluster.await_nodes HOST:PORT COUNT` waits until a starting Ray cluster has all its nodes."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Calls to ranks, and waiting for them: with a deadline, and reacting to the first error."""
+"""The driver calls ranks through `WorkerGroups`, and a `Waiter` waits for them until a deadline or the first error."""
 
 import re
 import time
@@ -21,7 +21,7 @@ COLLECTIVE_ERROR = re.compile(r"^Dist\w*Error|^RuntimeError.*(gloo|NCCL|by peer)
 
 @dataclass(frozen=True)
 class Call(Generic[Result]):
-    """A method of `Worker` in progress on one rank. `Result` is the type of its report's `value`."""
+    """A `Call` is a method of `Worker` in progress on one rank. `Result` is the type of its report's `value`."""
 
     worker_group: str
     rank: int
@@ -30,37 +30,32 @@ class Call(Generic[Result]):
 
 
 class WorkerGroups(Protocol):
-    """The workers of a run."""
-
     halt: Event  # set when the run ends, so that no thread goes on waiting
 
     def wait_until_ready(self) -> None:
-        """Returns when every worker group is up. Those that were stopped start anew, with nothing loaded."""
+        """Wait until every worker group is up. A group that was stopped starts anew, with nothing loaded."""
 
     def stop(self, worker_groups: Iterable[str]) -> None: ...
 
     def submit(
         self, worker_group: str, rank: int, lane: Lane, method: Callable[..., Any], model: str, *args: Any
-    ) -> Call:
-        """Asks a rank to run a method of `Worker`."""
+    ) -> Call: ...
 
     def share(self, value: Any) -> Any:
-        """An argument that many calls can take without a copy each."""
+        """Return an argument that many calls can take without a copy each."""
 
     def dead_groups(self) -> set[str]: ...
 
     def stacks(self, worker_group: str, rank: int) -> str: ...
 
     def host(self, worker_group: str, rank: int) -> str:
-        """The rank's node address."""
+        """Return the rank's node address."""
 
     def name(self, worker_group: str, rank: int) -> str:
-        """The rank as a person would look for it."""
+        """Describe the rank as a person would look for it."""
 
 
 class Waiter:
-    """All the waiting of one step."""
-
     def __init__(
         self, workers: WorkerGroups, what: str, timeout_s: float, setting: str = "runtime.step_timeout_s"
     ) -> None:
@@ -84,7 +79,7 @@ class Waiter:
         return [call.future.result() for call in calls]
 
     def some(self, calls: list[Call]) -> list[Call]:
-        """Those that are done, after a short wait; maybe none."""
+        """Wait briefly, and return the calls that are done, which may be none."""
         if calls:
             wait([call.future for call in calls], POLL_S, FIRST_COMPLETED)
         else:

@@ -1,4 +1,4 @@
-"""Joins a Ray cluster, or starts an embedded one on loopback. Ray is imported only once its switches are set."""
+"""This module joins a Ray cluster, or starts one on loopback. It imports Ray only once Ray's variables are set."""
 
 import logging
 import os
@@ -25,7 +25,7 @@ from flows.plan.types import Hardware
 from flows.process.environment import LOOPBACK, environment, home_for_ray
 from flows.process.errors import RunFailed
 from stages.backends.sglang.interpreter import Install, find_installs
-from stages.processes.managed import ManagedProcess
+from stages.processes.managed import ManagedProcess, kill_tree
 
 START_ATTEMPTS = 3  # on a loaded machine, Ray gives up on its own agent
 START_TIMEOUT_S = 120
@@ -52,7 +52,7 @@ log = logging.getLogger("rota")
 
 
 def adopt_ray_address(cluster: ClusterConfig) -> None:
-    """`ray job submit` names its cluster in RAY_ADDRESS. A URL there is a dashboard's, for submitting from outside."""
+    """Join the cluster that `ray job submit` names in RAY_ADDRESS. A URL there is only a dashboard's."""
     address = os.environ.get("RAY_ADDRESS", "")
     if not cluster.address and address not in ("", "local") and "://" not in address:
         log.info("Joining the Ray cluster at RAY_ADDRESS=%s.", address)
@@ -93,7 +93,7 @@ def joined_cluster(cluster: ClusterConfig) -> Iterator[Hardware]:
 
 
 def survey(device: str) -> Hardware:
-    """Returns what the joined cluster has now. Its GPUs count where the torch on their node can use them."""
+    """Return what the joined cluster has now. Its GPUs count where the torch on their node can use them."""
     nodes = [node["Resources"] for node in live_nodes()]
     lists_gpus = device != "cpu" and any(node.get("GPU") for node in nodes)
     gpus = _on_a_gpu_node(find_gpus, None) if lists_gpus else Gpus()
@@ -109,7 +109,7 @@ def survey(device: str) -> Hardware:
 
 
 def with_sglang(found: Hardware, config: Config) -> Hardware:
-    """Returns the joined cluster with what a node of its GPUs has of SGLang, which `engine=auto` depends on."""
+    """Add to `found` what a node with GPUs has of SGLang, which `engine=auto` depends on."""
     if found.device == "cpu" or not any(found.nodes or ()):
         return found
     # The workers will get the driver's choice of interpreter, so the node is asked with it.
@@ -124,7 +124,7 @@ def with_sglang(found: Hardware, config: Config) -> Hardware:
 
 @contextmanager
 def _head(cpus: int, gpus: int, folder: Path) -> Iterator[str]:
-    """Gives its address. All of Ray descends from one managed process, so it ends with this one at any moment."""
+    """Start Ray's head and yield its address. All of Ray descends from one `ManagedProcess`."""
     script, output = Path(__file__).with_name("head.py"), folder / "head.log"
     reading, writing = os.pipe()
     with ExitStack() as stack:
@@ -142,24 +142,25 @@ def _head(cpus: int, gpus: int, folder: Path) -> Iterator[str]:
 
         if not select.select([pipe], [], [], START_TIMEOUT_S)[0]:
             raise RunFailed(f"it was not up after {START_TIMEOUT_S} s.")
-        if not (address := pipe.readline().strip()):
+        address = pipe.readline().strip()
+        if not address:
             raise RunFailed(output.read_text(errors="replace")[-2000:])
         yield address
 
 
 def _end(head: ManagedProcess) -> None:
-    """On losing its raylet, a stuck call would end this process. So then only the workers go at once."""
+    """End Ray. A stuck call would end this process on losing its raylet, so then only the workers go at once."""
     if is_stuck():
         with suppress(psutil.Error):
-            root = psutil.Process(head.pid)
-            for process in set(root.children(recursive=True)) - set(root.children()):
+            for daemon in psutil.Process(head.pid).children():
                 with suppress(psutil.Error):
-                    process.kill()
+                    for worker in daemon.children():
+                        kill_tree(worker)
     once_disconnected(head.kill)
 
 
 def _require_listener(address: str, setting: str) -> None:
-    """Ray itself would go on trying for minutes."""
+    """Refuse an address at which nothing listens, since Ray itself would go on trying for minutes."""
     if address == "auto":
         return
     host, _, port = address.rpartition(":")
@@ -172,7 +173,7 @@ def _require_listener(address: str, setting: str) -> None:
 
 
 def _on_a_gpu_node(function: Callable[[Any], Answer], argument: Any) -> Answer:
-    """Calls a function on one node with GPUs, since Ray only counts them."""
+    """Call a function on one node with GPUs, since Ray only counts them."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 

@@ -1,4 +1,4 @@
-"""What a worker process must know of its machine before torch starts: its device, and the network's variables."""
+"""A worker sets up its device and the network's variables with these functions, before torch starts."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ from conf.schema import NetworkConfig
 
 
 def local_device(visible: str | None, assigned: str) -> int:
-    """The number that CUDA gives the assigned GPU, in a process whose CUDA_VISIBLE_DEVICES is `visible`."""
+    """Return the number that CUDA gives the assigned GPU, in a process whose CUDA_VISIBLE_DEVICES is `visible`."""
     if visible is None:
         return int(assigned)
     names = [name.strip() for name in visible.split(",")]
@@ -20,20 +20,20 @@ def local_device(visible: str | None, assigned: str) -> int:
 
 
 def claim_gpu(assigned: str) -> int:
-    """Hides all other GPUs, unless the site has told Ray to leave them visible. Gives the local number."""
+    """Hide all other GPUs, unless the site has told Ray to leave them visible, and return the local number."""
     if not os.environ.get("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"):
         os.environ["CUDA_VISIBLE_DEVICES"] = assigned
     return local_device(os.environ.get("CUDA_VISIBLE_DEVICES"), assigned)
 
 
 def library_options(network: NetworkConfig) -> dict[str, Any]:
-    """For Ray, as it starts an actor: the loader reads its path only as a process starts."""
+    """Return an actor's options for `network.library_dir`. The loader reads its path only as a process starts."""
     folder = network.library_dir
     return {"runtime_env": {"env_vars": {"LD_LIBRARY_PATH": f"{folder}:${{LD_LIBRARY_PATH}}"}}} if folder else {}
 
 
 def apply_network(network: NetworkConfig, single_node: bool) -> None:
-    """The settings win over the profile script, which may itself read them."""
+    """Set the network's variables. The settings win over the profile script, which may itself read them."""
     chosen = {
         name: str(value) for name, value in (network.env | (network.single_node_env if single_node else {})).items()
     }
@@ -43,7 +43,7 @@ def apply_network(network: NetworkConfig, single_node: bool) -> None:
 
 
 def profile_script(network: NetworkConfig, single_node: bool) -> str | None:
-    """A site may install its network plugin, and the script in it, only for jobs of several nodes."""
+    """Return the script to source. A site may install it, with its plugin, only for jobs of several nodes."""
     script, folder = network.profile_script, network.library_dir
     if single_node and script and folder and Path(script).is_relative_to(folder) and not Path(script).exists():
         return None

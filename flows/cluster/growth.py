@@ -1,4 +1,4 @@
-"""Asks an autoscaling cluster for the nodes that a run needs, and waits for them."""
+"""This module asks an autoscaling cluster for the nodes that a run needs, and waits for them."""
 
 import logging
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ log = logging.getLogger("rota")
 
 @contextmanager
 def grown(config: Config, found: Hardware) -> Iterator[Hardware]:
-    """The hardware to plan for. Its slots are held meanwhile, since an autoscaler takes idle nodes away again.
+    """Yield the hardware to plan for, and hold its slots meanwhile, since an autoscaler takes idle nodes away.
 
     The request is the run's placement groups, which end with the driver. `request_resources` would outlive a killed
     one, and replace other jobs' requests.

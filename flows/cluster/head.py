@@ -1,4 +1,4 @@
-"""The embedded Ray cluster, as a process that writes its address to a pipe and waits: `head.py FD CPUS GPUS FOLDER`."""
+"""`head.py FD CPUS GPUS FOLDER` starts the embedded Ray cluster, writes its address to a pipe and waits."""
 
 import logging
 import signal

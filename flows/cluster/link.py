@@ -1,4 +1,4 @@
-"""This process's connection to Ray, and a deadline for every call that goes through it.
+"""This module holds the connection to Ray, and gives every call through it a deadline.
 
 When a raylet or the GCS is frozen, Ray's calls block for ever in C++, where no signal handler runs. So each call has a
 thread of its own, which its caller can abandon. After a deadline has passed, all calls fail at once.
@@ -85,19 +85,19 @@ def connected(address: str, timeout_s: float, **options: Any) -> Iterator[None]:
 
 
 def ask(call: Callable[..., T], *args: Any, **options: Any) -> T:
-    """Makes one of Ray's calls, or raises `ClusterLost`."""
+    """Make one of Ray's calls, or raise `ClusterLost`."""
     if not _link:  # Ray would start a cluster for it
         raise ClusterLost("The run has left its Ray cluster.")
     return _link.ask(call, *args, **options)
 
 
 def send(method: Any, *args: Any) -> Future[Any]:
-    """Starts a task or an actor's method. Even that can block: a large argument goes into the raylet's store."""
+    """Start a task or an actor's method. Even that can block: a large argument goes into the raylet's store."""
     return ask(lambda: method.remote(*args).future())
 
 
 def tidy(call: Callable[..., Any], *args: Any) -> None:
-    """For a call that only frees something, as the end of this process would too. A slow one is not waited for."""
+    """Make a call that only frees something, as the end of this process would too. Do not wait for a slow one."""
     if _link and not _link.failure:
         answer = _link.start(call, *args)
         if _link.tidying is None or _link.tidying.done():
@@ -106,7 +106,7 @@ def tidy(call: Callable[..., Any], *args: Any) -> None:
 
 
 def results(answers: list[Future[Any]], timeout_s: float) -> list[Any]:
-    """In place of `ray.get`, which swallows signals. Raises `TimeoutError`."""
+    """Return the results, or raise `TimeoutError`. This replaces `ray.get`, which swallows signals."""
     deadline = time.monotonic() + timeout_s
     while wait(answers, POLL_S).not_done:
         require_link()
@@ -127,7 +127,7 @@ def require_link() -> None:
 
 
 def is_stuck() -> bool:
-    """Whether Ray has not yet let go of the last cluster."""
+    """Return whether Ray has not yet let go of the last cluster."""
     return _disconnection is not None and not _disconnection.done()
 
 
@@ -139,7 +139,7 @@ def once_disconnected(action: Callable[[], None]) -> None:
 
 
 def _heartbeat(link: _Link, own_node: str) -> None:
-    """Notices a loss while the driver only waits for its workers."""
+    """Notice a lost node while the driver only waits for its workers."""
     import ray
 
     while not link.failure:
@@ -157,7 +157,7 @@ def _disconnect(link: _Link) -> None:
 
 
 def _limit_the_exit() -> None:
-    """Ray's C++ destructors crash beside a stuck call. So C's `exit` skips them, and keeps the program's own status."""
+    """Make C's `exit` skip Ray's destructors, which crash beside a stuck call, and keep the exit status."""
     if is_stuck():
         libc = ctypes.CDLL(None)
         libc.on_exit(libc._exit, None)

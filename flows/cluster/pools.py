@@ -1,4 +1,4 @@
-"""Reserves each pool as a placement group, and finds out where its slots are."""
+"""This module reserves each pool as a placement group, and finds out where its slots are."""
 
 import time
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ class SlotLocation:
 
 
 class Reservation:
-    """One bundle for each block of a pool. Actors take no resources of their own, so worker groups can share a slot."""
+    """A Ray bundle reserves each block of a pool. Actors request no resources, so several can share a slot."""
 
     def __init__(self, name: str, pool: Pool, device: str, cpus: int) -> None:
         self.name, self._device = name, device
@@ -37,14 +37,15 @@ class Reservation:
         self.locations: list[SlotLocation] = []
 
     def locate(self, deadline: float) -> bool:
-        """False if the pool is not placed by the deadline. After a loss, the surviving slots keep their numbers."""
+        """Return whether the pool is placed by the deadline. After a loss, the surviving slots keep their numbers."""
         until_placed = Retrying(
             retry=retry_if_result(lambda nodes: nodes is None),
             wait=wait_exponential(multiplier=0.02, max=1),
             stop=stop_after_delay(deadline - time.monotonic()),
             retry_error_callback=lambda _: None,
         )
-        if (nodes := until_placed(self._nodes)) is None:
+        nodes = until_placed(self._nodes)
+        if nodes is None:
             return False
         known = {location.bundle: location.node for location in self.locations}
         moved = [bundle for bundle, node in enumerate(nodes) if known.get(bundle) != node]
@@ -53,11 +54,10 @@ class Reservation:
             for bundle, gpus in zip(moved, self._gpus_of(moved), strict=True)
         }
         kept = {bundle: [location for location in self.locations if location.bundle == bundle] for bundle in known}
-        self.locations = (
-            [location for locations in (kept | found).values() for location in locations]
-            if known
-            else in_rank_order(list(found.values()))
-        )
+        if known:
+            self.locations = [location for locations in (kept | found).values() for location in locations]
+        else:
+            self.locations = in_rank_order(list(found.values()))
         return True
 
     def strategy(self, bundle: int) -> PlacementGroupSchedulingStrategy:
@@ -89,18 +89,18 @@ class Reservation:
 
 
 def in_rank_order(bundles: list[list[SlotLocation]]) -> list[SlotLocation]:
-    """By node and device, which is not the order of Ray's bundles. A short last block stays last."""
+    """Order the slots by node and device, which Ray's bundles are not. A short last block stays last."""
     ordered = sorted(bundles, key=lambda locations: (-len(locations), locations[0].node, _gpu_order(locations[0].gpu)))
     return [location for locations in ordered for location in locations]
 
 
 def slot_locations(plan: Plan, pools: dict[str, Reservation]) -> list[SlotLocation]:
-    """Every slot of the plan, pool by pool. A function or service has none."""
+    """Return every slot of the plan, pool by pool. A function or service has none."""
     return [location for name, pool in plan.placement.pools.items() if pool.size for location in pools[name].locations]
 
 
 def reserve(plan: Plan, timeout_s: float, can_grow: bool = False) -> dict[str, Reservation]:
-    """Refuses at once what the cluster could never give, and after `timeout_s` what others hold."""
+    """Reserve the pools. Refuse at once what the cluster could never give, and after `timeout_s` what others hold."""
     if not can_grow:
         require_room(plan)
     pools, reservations = plan.placement.pools, dict[str, Reservation]()

@@ -1,4 +1,4 @@
-"""Node-local temporary folders. One that a killed process left behind is removed by the next."""
+"""A `Scratch` is a node-local temporary folder. The next one removes any that a killed process left behind."""
 
 import os
 import shutil

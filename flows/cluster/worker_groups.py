@@ -1,5 +1,6 @@
-"""The worker groups of a plan, as Ray actors on reserved slots."""
+"""`RayWorkerGroups` runs the worker groups of a plan as Ray actors on reserved slots."""
 
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -18,11 +19,14 @@ from flows.cluster.calls import Call, Lane, Waiter
 from flows.cluster.devices import library_options
 from flows.cluster.link import ask, send, tidy
 from flows.cluster.pools import SlotLocation, reserve, slot_locations, unplaced
-from flows.cluster.variables import worker_variables
 from flows.plan.types import Plan
 from flows.process.errors import ClusterLost, RunFailed
+from stages.rewards.keys import variables_of
 
 ANSWER_S = 5.0  # for a question that needs no work
+HUB_PREFIXES = ("HF_", "HUGGINGFACE_", "HUGGING_FACE_", "TRANSFORMERS_")
+HUB_PLACES = ("_HOME", "_CACHE", "_PATH")
+PASSED_ON = ("OMP_NUM_THREADS", "ROTA_SGLANG_PYTHON")
 
 
 class RayWorkerGroups:
@@ -42,7 +46,7 @@ class RayWorkerGroups:
         return slot_locations(self._plan, self._pools)
 
     def start(self) -> None:
-        """Starts the actors that are missing, and returns while they import their libraries."""
+        """Start the actors that are missing, and return while they import their libraries."""
         for pool in self._pools.values():
             if not pool.locate(time.monotonic() + self._slot_timeout_s):
                 raise RunFailed(unplaced(pool, self._slot_timeout_s, self._can_grow))
@@ -145,3 +149,26 @@ class RayWorkerGroups:
             uses_torch=bool(placed.slots),
             env=self._variables[worker_group],
         )
+
+
+def worker_variables(config: Config, models: Iterable[str]) -> dict[str, str]:
+    """Return the driver's variables that the workers of `models` get. A reward's key goes only to its own workers.
+
+    They are sent as a call's argument, since every client of the cluster can read a `runtime_env`.
+    """
+    named = [name for model in models for name in variables_of(config.models[model])]
+    variables = _hub_variables() | {name: os.environ[name] for name in (*PASSED_ON, *named) if name in os.environ}
+    if not config.cluster.address:
+        return variables | {"HOME": os.path.expanduser("~")}  # Ray's own processes have a scratch one
+    from huggingface_hub import get_token
+
+    token = get_token()  # `hf auth login` has stored it on this machine only
+    return {"HF_TOKEN": token} | variables if token else variables
+
+
+def _hub_variables() -> dict[str, str]:
+    variables = {name: value for name, value in os.environ.items() if name.startswith(HUB_PREFIXES)}
+    for name, value in variables.items():
+        if value and name.endswith(HUB_PLACES):  # a worker has another working folder, and may have another home
+            variables[name] = os.path.abspath(os.path.expandvars(os.path.expanduser(value)))
+    return variables

@@ -1,4 +1,4 @@
-"""The switches that keep Ray, Prefect and the hub's client from contacting outside addresses on their own."""
+"""These variables keep Ray, Prefect and the hub's client from contacting outside addresses on their own."""
 
 import os
 import urllib.request
@@ -29,7 +29,7 @@ def turn_telemetry_off() -> None:
 
 
 def keep_off_the_proxy(*hosts: str) -> None:
-    """Python's HTTP clients send even loopback calls, with their credentials, to the site's `http_proxy`."""
+    """Add loopback and `hosts` to `no_proxy`, or HTTP clients would send their credentials to the site's proxy."""
     proxies = urllib.request.getproxies_environment()
     exempt = [host.strip() for host in proxies.pop("no", "").split(",") if host.strip()]
     if proxies and exempt != ["*"]:
@@ -38,7 +38,7 @@ def keep_off_the_proxy(*hosts: str) -> None:
 
 
 def home_for_ray(folder: Path) -> dict[str, str]:
-    """Ray's head asks three clouds' metadata services where it runs, unless its home has this file."""
+    """Make a home folder for Ray. Without the file in it, Ray's head asks three clouds' metadata services."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {"HOME": str(folder), "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", os.path.expanduser("~/.local"))}

@@ -1,4 +1,4 @@
-"""How a run that has started can end early."""
+"""These errors end a run early, after it has started."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -7,7 +7,7 @@ TRACEBACK = "Traceback (most recent call last):"
 
 
 class RunFailed(Exception):
-    """A fault that trying again would not fix. The message is complete, so no traceback is shown."""
+    """The run has a fault that a retry would not fix. The message is complete, so no traceback is shown."""
 
 
 class ClusterLost(RunFailed):
@@ -37,14 +37,15 @@ class WorkerLost(Exception):
 
 
 def gist(error: BaseException) -> str:
-    """Its message without tracebacks: the worker's, which comes first, and any that the message quotes."""
+    """Return an error's message without the worker's traceback, which comes first, or any that the message quotes."""
     text = str(error)
-    if text.startswith(TRACEBACK) and (summary := re.search(r"\n\n(?=[^\n]* failed(?: in the driver)?: )", text)):
+    summary = re.search(r"\n\n(?=[^\n]* failed(?: in the driver)?: )", text)
+    if summary and text.startswith(TRACEBACK):
         text = text[summary.end() :]
     text = re.sub(rf'{re.escape(TRACEBACK)}\n|^  File ".*\n?(?:    .*\n?)*', "", text, flags=re.MULTILINE)
     return "\n".join(line for line in text.splitlines() if line.strip())
 
 
 def printable(text: str) -> str:
-    """Users' and models' text may not steer the terminal."""
+    """Escape control characters, so that users' and models' text cannot steer the terminal."""
     return "".join(char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in text)

@@ -1,4 +1,4 @@
-"""Makes `conf` and `stages` mean the packages that lie beside this one, here and in the processes that get `sys.path`.
+"""Importing this module makes `conf` and `stages` mean Rota's packages, here and in processes that get `sys.path`.
 
 `python -m` looks in the working directory first, where a user may well have a `conf.py` or a `stages/` of their own.
 """

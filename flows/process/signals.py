@@ -1,4 +1,4 @@
-"""How a signal ends a run: by an exception where Python gets to raise one, and by a deadline in any case.
+"""A signal ends a run by an exception if Python gets to raise one, and by a deadline in any case.
 
 Everything stored is whole at any moment, and the workers end with the driver, so the deadline is safe.
 """
@@ -19,7 +19,7 @@ _watching: list["Watchdog"] = []
 
 
 class Watchdog:
-    """Hears of signals through Python's wakeup descriptor, which is written even while the main thread is in C code."""
+    """A `Watchdog` hears of signals through Python's wakeup descriptor, even while the main thread is in C code."""
 
     def __init__(self, signals: Sequence[int]) -> None:
         reading, self._wakeup = os.pipe()
@@ -39,7 +39,7 @@ class Watchdog:
         _watching.append(self)
 
     def advise(self, advice: str) -> None:
-        """What to tell the user if this process ends without a word of its own. Empty: nothing."""
+        """Set what the user is told if this process ends without a message of its own. An empty text says nothing."""
         with suppress(OSError):
             self._process.stdin.write(printable(advice).replace("\n", " ").encode() + b"\n")
 
@@ -63,7 +63,7 @@ class Watchdog:
 
 @contextmanager
 def stopped_by(*signals: signal.Signals) -> Iterator[Watchdog]:
-    """Each raises `Stopped`, after the program's own handler if it has one. Only the main thread can take signals."""
+    """Make each signal raise `Stopped`, after the program's own handler. Only the main thread can take signals."""
     earlier: dict[int, Any] = {number: signal.getsignal(number) for number in signals if _on_main_thread()}
     driver = os.getpid()
 
@@ -92,7 +92,7 @@ def _on_main_thread() -> bool:
 
 
 def _leave_to_the_parent() -> None:
-    """A signal for a forked child is not one for the run."""
+    """Detach a forked child from the watchdog, since its signals are not for the run."""
     for watchdog in reversed(list(_watching)):
         watchdog._let_go()
 

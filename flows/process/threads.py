@@ -1,4 +1,4 @@
-"""Work that its caller may have to abandon."""
+"""This module runs work that its caller may have to abandon."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -9,7 +9,7 @@ Result = TypeVar("Result")
 
 
 def in_thread(name: str, work: Callable[[], Result]) -> Future[Result]:
-    """An executor would not do: Python waits for its threads at exit, even if they hang."""
+    """Run `work` in a daemon thread. Python would wait for an executor's threads at exit, even if they hang."""
     future: Future[Result] = Future()
 
     def call() -> None:

@@ -1,4 +1,4 @@
-"""Watches the driver from outside, where no library can block it: `watchdog.py PID SIGNALS_FD SIGNAL...`.
+"""`watchdog.py PID SIGNALS_FD SIGNAL...` watches the driver from outside, where no library can block it.
 
 The driver's last line on stdin is the advice to give if it ends without a word, as when Ray's C++ code exits.
 """

@@ -1,6 +1,9 @@
-"""From text and messages to token ids and back, by the model's own chat template. `tokens.py` is the way in."""
+"""This package turns text and messages into token ids and back, by the model's template. Start at `tokens.py`."""
 
+import ast
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 Message = dict[str, Any]
@@ -18,7 +21,7 @@ class Unrenderable(ValueError):
 
 
 class TurnText(str):
-    """The text of a turn with reasoning or tool calls. It keeps the turn, for a model with another template."""
+    """A `TurnText` is the text of a turn with reasoning or calls. It keeps the turn, for another model's template."""
 
     turn: Message
 
@@ -32,9 +35,28 @@ def as_turn(response: Response) -> Message:
 
 
 def is_switched_off(response: Response) -> str | None:
-    """The field by which a turn asks not to be learnt."""
+    """Return the field by which a turn asks not to be learnt."""
     return next((name for name in LOSS_SWITCHES if isinstance(response, dict) and response.get(name) == 0), None)
 
 
 def content_of(response: Response) -> str:
     return str(as_turn(response)["content"])
+
+
+def row_fields(messages: Sequence[Message]) -> Message:
+    return {name: messages[0][name] for name in ROW_FIELDS if name in messages[0]}
+
+
+def without_row_fields(prompt: Prompt) -> Prompt:
+    if isinstance(prompt, str):
+        return prompt
+    return [{name: value for name, value in message.items() if name not in ROW_FIELDS} for message in prompt]
+
+
+def parsed_literal(value: Any, allow_nan: bool = True) -> Any:
+    """Return the JSON value that a text holds, as JSON or as a Python literal. Return anything else unchanged."""
+    if isinstance(value, str):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return json.loads(json.dumps(parse(value.strip()), allow_nan=allow_nan))
+    return value

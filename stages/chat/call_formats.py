@@ -1,4 +1,4 @@
-"""The ways in which models write a tool call. Each reader gives the text before the calls, and the calls.
+"""Each reader parses one format of tool calls, and returns the text before the calls and the calls.
 
 A call that is malformed stays text, as in TRL. `replies.py` finds the reader that suits a template.
 """
@@ -10,6 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
+
+from stages.chat import parsed_literal
 
 
 class ToolCall(NamedTuple):
@@ -78,7 +80,7 @@ class ArgumentTags(NamedTuple):
 
 
 def _tagged(tags: ArgumentTags, match: re.Match[str], parameters: Parameters) -> tuple[list[ToolCall], int]:
-    """A value whose closing tag is missing ends where the next begins, as in Qwen's own parser."""
+    """Read arguments in tags. As in Qwen's parser, a value with no closing tag ends where the next begins."""
     schemas, arguments = parameters.get(match["name"], {}), {}
     before, *parts = re.split(tags.opening, match["body"])
     if before.strip():
@@ -94,14 +96,10 @@ def _tagged(tags: ArgumentTags, match: re.Match[str], parameters: Parameters) ->
 
 
 def _typed(text: str, schema: Any) -> Any:
-    """In tags, 7 and "7" look alike, and so do null and "null". Only the tool's schema tells them apart."""
+    """Convert a value to the type in the tool's schema, since 7 and "7" look alike in tags."""
     types = _types(schema)
-    for parse in (json.loads, ast.literal_eval):  # a template may print Python's `False`
-        with suppress(*MALFORMED):
-            value = json.loads(json.dumps(parse(text.strip()), allow_nan=False))
-            if "string" not in types or (types - {"string"}) & JSON_TYPES[type(value)]:
-                return value
-    return text
+    value = parsed_literal(text, allow_nan=False)  # a template may print Python's `False`
+    return value if "string" not in types or (types - {"string"}) & JSON_TYPES[type(value)] else text
 
 
 def _types(schema: Any) -> set[str]:
@@ -118,7 +116,7 @@ def _types(schema: Any) -> set[str]:
 
 
 def _python(match: re.Match[str], parameters: Parameters) -> tuple[list[ToolCall], int]:
-    """`f(a=1)` on each line, or `[f(a=1), g()]`."""
+    """Read `f(a=1)` on each line, or `[f(a=1), g()]`."""
     lines: list[Any] = ast.parse(match["body"].strip()).body
     nodes = [node for line in lines for node in getattr(line.value, "elts", [line.value])]
     if any(node.args for node in nodes):

@@ -1,4 +1,4 @@
-"""The tokens around a rollout's sampled turns: its prompt, and what the template writes between two turns.
+"""A `Continuation` gives the tokens around sampled turns: the prompt, and what the template writes between turns.
 
 Sampled tokens are never rendered again, since that would move their boundaries, change `false` to `False` and drop
 earlier reasoning. The template is asked about a stand-in for the last turn, and only what follows that is kept.
@@ -6,7 +6,7 @@ earlier reasoning. The template is asked about a stand-in for the last turn, and
 
 from collections.abc import Sequence
 
-from stages.chat import ROW_FIELDS, Message, Unrenderable
+from stages.chat import Message, Unrenderable, row_fields
 from stages.chat.endings import Ending
 from stages.chat.literal_text import LiteralText
 from stages.chat.template import ANSWER, ASKED, VALUE, called_function
@@ -17,18 +17,18 @@ class Continuation:
     def __init__(self, chat: Chat) -> None:
         assert chat.template
         self._chat, self._template, self._endings = chat, chat.template, chat.endings
-        self._literal = LiteralText(chat.tokenizer, chat.template.source)
+        self._literal = LiteralText(chat, chat.template.source)
 
     def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
-        """An instruction may name a tag such as <think>. It may not hold a special token, nor a tool's result any."""
+        """Encode a prompt. Messages may name a tag such as <think> but no special token, and tool results neither."""
         literal = self._literal
         return literal.encode(
             self._template.prompt, messages, lambda one: literal.control if one["role"] == "tool" else literal.special
         )
 
     def ids_after(self, history: Sequence[Message], stop_token: int | None, following: Sequence[Message]) -> list[int]:
-        """From the end of `history`, a sampled turn, to the start of the next. A cut turn has no `stop_token`."""
-        asked = {**ASKED[0], **{name: history[0][name] for name in ROW_FIELDS if name in history[0]}}
+        """Return the ids between the last turn of `history` and the next. A turn that was cut has no `stop_token`."""
+        asked = ASKED[0] | row_fields(history)
         stand_in = _stand_in(history[-1])
         has_calls = "tool_calls" in stand_in
         mark = VALUE if has_calls else ANSWER
@@ -47,7 +47,7 @@ class Continuation:
         return ids if stop_token is None else ids[self._sampled_already(ids, ending, stop_token) :]
 
     def _sampled_already(self, ids: list[int], ending: Ending, stop_token: int) -> int:
-        """How many of the first `ids` the stop token stands for. Qwen's newline after it is not among them."""
+        """Return how many of the first `ids` the stop token stands for. Qwen's newline after it is not one."""
         if not self._endings.markers_in(ending.written):  # GLM stops at the token that opens the next message
             head = ids[: len(self._chat.ids(ending.written)) + 1]
             return head.index(stop_token) + 1 if stop_token in head else 0
@@ -59,16 +59,13 @@ class Continuation:
 
 
 def _stand_in(turn: Message) -> Message:
-    """Its calls keep their names and ids, by which some templates head a result."""
+    """Return a probe for `turn`. Its calls keep their names and ids, by which some templates head a result."""
     calls = turn.get("tool_calls") or []
     if not calls:
         return {"role": "assistant", "content": ANSWER}
     values = ["earlier"] * (len(calls) - 1) + [VALUE]
-    return {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [
-            {**call, "function": {"name": called_function(call)["name"], "arguments": {"key": value}}}
-            for call, value in zip(calls, values, strict=True)
-        ],
-    }
+    probes = [
+        {**call, "function": {"name": called_function(call)["name"], "arguments": {"key": value}}}
+        for call, value in zip(calls, values, strict=True)
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": probes}

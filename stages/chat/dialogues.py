@@ -1,4 +1,4 @@
-"""A dialogue in which every turn of the assistant is trained on.
+"""This module encodes a dialogue in which every turn of the assistant is trained on.
 
 A template that marks those turns says itself which tokens count. With any other, each turn is encoded as generation
 would give it, after the prompt that generation would see. Turns share a sequence for as long as each prompt continues
@@ -41,7 +41,7 @@ def encode_last_turn(chat: Chat, prompt: Prompt, response: Response) -> list[Tok
 
 
 def encode_dialogue(chat: Chat, prompt: Prompt, response: Response, by_any_marks: bool = False) -> list[TokenSequence]:
-    """Marks that leave out reasoning or a stop token are followed only with `by_any_marks`."""
+    """Encode a dialogue. Marks that leave out reasoning or a stop token are followed only with `by_any_marks`."""
     if isinstance(prompt, str):
         return encode_last_turn(chat, prompt, response)
     messages = [*prompt, as_turn(response)]
@@ -95,7 +95,7 @@ def _turn_by_turn(chat: Chat, messages: list[Message]) -> list[TokenSequence]:
 
 
 def _is_prompted(chat: Chat, before: list[Message]) -> bool:
-    """A greeting may come before any question, and some templates want one."""
+    """Return whether `before` renders as a prompt. A greeting has no question, and some templates want one."""
     if any(message["role"] == "user" for message in before):
         return True
     try:

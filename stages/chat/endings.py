@@ -1,4 +1,4 @@
-"""Where the assistant's turn ends. Training teaches these tokens, and generation stops at them."""
+"""`Endings` finds the tokens that end the assistant's turn. Training teaches them, and generation stops at them."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Ending:
 
 
 class Endings:
-    """`declared` are the stop tokens that the model's files name."""
+    """`declared` holds the stop tokens that the model's files name."""
 
     def __init__(self, template: Template, tokenizer: Any, declared: Collection[int]) -> None:
         self._template, self._tokenizer, self._declared = template, tokenizer, declared
@@ -59,17 +59,18 @@ class Endings:
         # A token that closes each of several calls does not end the turn.
         last = self.markers_in(written)[-1:]
         twice = self._after(VALUE, [*ASKED, {**calling, "tool_calls": [CALL, CALL]}])
-        if last and written.rstrip().endswith(text := self._markers[last[0]]) and twice.count(text) < 2:
+        text = self._markers[last[0]] if last else ""
+        if last and written.rstrip().endswith(text) and twice.count(text) < 2:
             return Ending(written[written.rindex(text) :], text, last[0])
         return Ending("", answer.taught, answer.token)
 
     def markers_in(self, text: str) -> list[int]:
-        """The special and other added tokens of a text."""
+        """Return the special and other added tokens of a text."""
         ids = self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         return [index for index in ids if index in self._markers]
 
     def _unmarked(self, written: str, before_next: str) -> Ending:
-        """No token closes the turn. GLM stops at the one that opens the next, and other models at EOS."""
+        """Return the ending of a turn that no token closes. GLM stops at the next turn's opening, and others at EOS."""
         opens_next = self.markers_in(before_next)[:1]
         token = opens_next[0] if opens_next and opens_next[0] in self._declared else self._tokenizer.eos_token_id
         return Ending(written, written + ("" if token is None else self._tokenizer.convert_ids_to_tokens(token)), token)

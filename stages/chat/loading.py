@@ -1,4 +1,4 @@
-"""The `Chat` of a model's folder, under a run's settings."""
+"""This module builds the `Chat` of a model's folder, under a run's settings."""
 
 import re
 from datetime import datetime
@@ -39,7 +39,7 @@ def template_options(settings: DataConfig) -> TemplateOptions:
 
 
 def template_text(given: str | None) -> str | None:
-    """`data.chat_template` is a Jinja file, a JSON file with a `chat_template`, or the template itself."""
+    """Read `data.chat_template`: a Jinja file, a JSON file with a `chat_template`, or the template itself."""
     if not given or "{{" in given or "{%" in given:
         return given
     file = Path(given)

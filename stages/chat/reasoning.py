@@ -1,4 +1,4 @@
-"""How reasoning models set their reasoning apart from their answer."""
+"""Reasoning models set their reasoning apart from their answer with these tags and fields."""
 
 from typing import NamedTuple
 
@@ -37,7 +37,7 @@ def reasons_or_calls(message: Message) -> bool:
 
 
 def left_open(prompt: str) -> Tags | None:
-    """The reasoning that a prompt has begun, so that the response starts inside it."""
+    """Return the tags of the reasoning that a prompt has opened, if the response starts inside it."""
     end = prompt.rstrip()
     return next((tags for tags in TAGS if end.endswith(tags.opening)), None)
 
@@ -47,7 +47,7 @@ def has_reasoning(text: str) -> bool:
 
 
 def split_reasoning(text: str) -> tuple[str, str]:
-    """The reasoning, and the answer that follows it. Reasoning that never ends has no answer."""
+    """Return the reasoning, and the answer that follows it. Reasoning that never ends has no answer."""
     for tags in TAGS:
         reasoning, closing, answer = text.rpartition(tags.closing)
         answer, opening, unfinished = answer.partition(tags.opening)

@@ -1,4 +1,4 @@
-"""From the tokens that a model sampled to its message: reasoning, text and tool calls."""
+"""`Replies` parses sampled tokens into a message, with its reasoning, text and tool calls."""
 
 import re
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ CHANNEL = re.compile(r"<\|channel\|>(\w+)<\|message\|>(.*?)(?:<\|end\|>(?:<\|sta
 
 
 class Replies:
-    """transformers reads them where the tokenizer has a `response_template`. Most have none."""
+    """transformers parses a reply if the tokenizer has a `response_template`. Most have none."""
 
     def __init__(self, chat: Chat) -> None:
         assert chat.template
@@ -36,7 +36,7 @@ class Replies:
             )
 
     def read(self, context: Sequence[int], sampled: Sequence[int], tools: Sequence[Any] | None) -> Message:
-        """With no `tools`, whatever looks like a call stays text. Its calls have no ids yet."""
+        """Parse one reply. With no `tools`, whatever looks like a call stays text. The calls have no ids yet."""
         sampled = [token for token in sampled if token < len(self._tokenizer)]
         body = sampled[:-1] if sampled and sampled[-1] in self._chat.stop_ids else sampled
         tail = [token for token in context[-PROMPT_TAIL:] if token < len(self._tokenizer)]
@@ -59,14 +59,15 @@ class Replies:
     def _split(
         self, prompt: str, text: str, reader: Reader | None, tools: Sequence[Any]
     ) -> tuple[str, str, list[ToolCall]]:
-        """A call inside the reasoning is only a thought."""
+        """Return the reasoning, the text and the calls. A call inside the reasoning does not count."""
         if "<|channel|>" in self._template.source:
             text, calls = reader(text, _parameters(tools)) if reader else (text, [])
             parts = CHANNEL.findall(text) or [("final", text)]
             thoughts = "\n".join(body for channel, body in parts if channel == "analysis")
             return thoughts, "\n".join(body for channel, body in parts if channel != "analysis"), calls
-        reasoning, opened = "", left_open(prompt)
-        if tags := opened or next((tags for tags in self._tags if text.lstrip().startswith(tags.opening)), None):
+        reasoning = ""
+        tags = left_open(prompt) or next((tags for tags in self._tags if text.lstrip().startswith(tags.opening)), None)
+        if tags:
             reasoning, _, text = text.lstrip().removeprefix(tags.opening).partition(tags.closing)
             text = text.lstrip()
         return reasoning.strip(), *(reader(text, _parameters(tools)) if reader else (text, []))
@@ -85,7 +86,7 @@ class Replies:
 
     @cached_property
     def _reader(self) -> Reader | None:
-        """The first that reads back a call which the template has written."""
+        """Return the first reader that reads back a call which the template has written."""
         asked = [{**ASKED[0], "tools": PROBE_TOOLS}]
         calling = {"role": "assistant", "content": "", "tool_calls": [{**CALL, "function": PROBE._asdict()}]}
         try:

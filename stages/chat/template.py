@@ -1,4 +1,4 @@
-"""Renders messages with a model's chat template, each in the form that this template reads."""
+"""A `Template` renders messages with a model's chat template, each in the form that this template reads."""
 
 import json
 import re
@@ -18,6 +18,7 @@ from stages.chat.reasoning import FIELDS, reasoning_field
 QUESTION, ANSWER, TOOL, VALUE = "RotaQuestion", "RotaAnswer", "rota_tool", "RotaValue"
 ASKED: list[Message] = [{"role": "user", "content": QUESTION}]
 CALL = {"id": "rotacall1", "type": "function", "function": {"name": TOOL, "arguments": {"key": VALUE}}}
+SCHEMA_KEYS = ("description", "parameters", "input_schema")  # the schema of a tool has at least one
 # Keywords of `apply_chat_template` itself, which never reach a template as given.
 RESERVED = (
     *("conversation", "conversations", "messages", "tools", "chat_template", "add_generation_prompt", "tokenize"),
@@ -42,7 +43,7 @@ class TemplateOptions:
 
 @dataclass(frozen=True)
 class Dialect:
-    """The form of a message that a template reads."""
+    """A `Dialect` is the form of a message that a template reads."""
 
     content_in_parts: bool = False
     arguments: Literal["mapping", "as_given", "text"] = "mapping"  # of a tool call
@@ -61,7 +62,7 @@ class Template:
         return re.search(rf"\b{re.escape(name)}\b", self.source) is not None
 
     def prompt(self, messages: Sequence[Message]) -> str:
-        """What generation goes on from."""
+        """Return the text that generation continues."""
         return self._render(messages, True, self._dialect)
 
     def finished(self, messages: Sequence[Message]) -> str:
@@ -69,17 +70,17 @@ class Template:
 
     @cached_property
     def marks_turns(self) -> bool:
-        """Whether transformers can tell the assistant's tokens, which takes the offsets of a fast tokenizer."""
+        """Return whether transformers can tell the assistant's tokens, which takes the offsets of a fast tokenizer."""
         return bool(re.search(r"\{%-?\s*generation\s*-?%\}", self.source) and self._tokenizer.is_fast)
 
     def marked(self, messages: Sequence[Message]) -> tuple[list[int], list[int]]:
-        """The finished dialogue's ids, and transformers' assistant mask."""
+        """Return the finished dialogue's ids, and transformers' assistant mask."""
         options = {"return_dict": True, "return_assistant_tokens_mask": True, "tokenizer_kwargs": {"verbose": False}}
         encoded = self._apply(messages, self._dialect, tokenize=True, **options)
         return encoded["input_ids"], encoded["assistant_masks"]
 
     def probe(self, render: Callable[[Sequence[Message]], str], messages: Sequence[Message]) -> str:
-        """Empty where the template refuses the messages."""
+        """Return the rendered messages, or "" if the template refuses them."""
         try:
             return render(messages)
         except Unrenderable:
@@ -114,7 +115,7 @@ class Template:
 
     @cached_property
     def _wraps_tools(self) -> bool:
-        """Whether the template reads a tool as transformers describes one, with its schema under `function`."""
+        """Return whether the template reads a tool's schema under `function`, as transformers describes one."""
         schema = {"name": TOOL, "description": VALUE, "parameters": {"type": "object", "properties": {}}}
 
         def shows(tool: dict[str, Any]) -> bool:
@@ -158,19 +159,16 @@ def _in_dialect(message: Message, dialect: Dialect) -> Message:
 
 
 def _wrapped_tool(tool: Any) -> Any:
-    """LLaMA-Factory and OpenAI's older `functions` give a schema alone, and Anthropic's API renames a key of it."""
-    if (
-        not isinstance(tool, dict)
-        or "function" in tool
-        or not {"description", "parameters", "input_schema"} & set(tool)
-    ):
+    """Wrap a bare schema, as LLaMA-Factory, OpenAI's older `functions` and Anthropic's API give it."""
+    is_bare_schema = isinstance(tool, dict) and "function" not in tool and not set(tool).isdisjoint(SCHEMA_KEYS)
+    if not is_bare_schema:
         return tool
     function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items() if key != "type"}
     return {"type": "function", "function": function}
 
 
 def called_function(call: dict[str, Any]) -> dict[str, Any]:
-    """A call is `{"function": {"name": ..., "arguments": ...}}`, or that inner object alone."""
+    """Return a call's name and arguments, which lie under `function` or in the call itself."""
     return dict(call.get("function") or call)
 
 

@@ -1,4 +1,4 @@
-"""A tokenizer with its template and its stop tokens: one for the data, the samplers, the rewards and the export."""
+"""A `Chat` is a tokenizer with its template and stop tokens. The data, samplers, rewards and export all use it."""
 
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -9,14 +9,14 @@ from stages.chat import Message, Prompt, Response, Unrenderable, as_turn
 from stages.chat.endings import ANSWERED, Endings
 from stages.chat.reasoning import TAGS, reasoning_field
 from stages.chat.template import QUESTION, Template, TemplateOptions
-from stages.chat.turns import Turns, lost_part
+from stages.chat.turns import TurnRenderer, lost_part
 
 Exchange = tuple[list[int], list[int]]  # a prompt's ids and a response's. Neither is empty
 CHARACTERS_A_CALL = 2**18  # the tokenizer holds hundreds of bytes for each
 
 
 class Chat:
-    """`declared_stops` are those of the model's configuration. With no template, messages are joined as text."""
+    """`declared_stops` come from the model's configuration. With no template, messages are joined as text."""
 
     def __init__(
         self, tokenizer: Any, options: TemplateOptions | None = None, declared_stops: Iterable[int] = ()
@@ -29,16 +29,16 @@ class Chat:
         self.template = Template(tokenizer, options) if tokenizer.chat_template else None
         if self.template:
             self.endings = Endings(self.template, tokenizer, self._declared)
-            self._turns = Turns(self.template, self.endings, self.notes)
+            self._turns = TurnRenderer(self.template, self.endings, self.notes)
 
     @cached_property
     def stop_ids(self) -> list[int]:
-        """Every token that ends a response, in training and in generation."""
+        """Return every token that ends a response, in training and in generation."""
         taught = [self.endings.of_answer.token, self.endings.of_calls.token] if self.template else []
         return sorted(self._declared | {token for token in taught if token is not None})
 
     def check(self, prompt: Prompt, responses: Sequence[Response]) -> None:
-        """Raises `Unrenderable` if a part of the prompt would be lost. Encoding a response checks that."""
+        """Raise `Unrenderable` if a part of the prompt would be lost. A response is checked as it is encoded."""
         if self.template and not isinstance(prompt, str):
             self._turns.check_prompt(prompt)
             self._turns.note_unread_fields([*prompt, *map(as_turn, responses)])
@@ -52,25 +52,23 @@ class Chat:
         return self.template.prompt(prompt) if self.template else "\n\n".join(one["content"] for one in prompt)
 
     def response_text(self, prompt: Prompt, response: Response, rendered: str = "") -> tuple[str, str]:
-        """What must follow the prompt's text: the response, and the end of its turn if a template has one."""
+        """Return what follows the prompt's text: the response, and the end of its turn if the template has one."""
         if isinstance(prompt, str) or not self.template:
             return ("" if isinstance(prompt, str) else "\n\n") + _text_alone(as_turn(response)), ""
         return self._turns.response_text(prompt, rendered or self.template.prompt(prompt), as_turn(response))
 
     def encode_prompts(self, prompts: Sequence[Prompt], rendered: list[str] | None = None) -> list[list[int]]:
-        """`rendered` is each prompt's `prompt_text`, if the caller has it already."""
+        """Encode prompts for generation. `rendered` is each one's `prompt_text`, if the caller has it already."""
         texts = rendered or [self.prompt_text(prompt) for prompt in prompts]
         eos, encoded = self.tokenizer.eos_token, self._encode(prompts, texts)
-        # A tokenizer that appends EOS would have the model go on after the end of a document.
-        return [
-            ids[:-1]
-            if len(ids) > 1 and ids[-1] == self.tokenizer.eos_token_id and not text.rstrip().endswith(eos)
-            else ids
-            for text, ids in zip(texts, encoded, strict=True)
-        ]
+        for text, ids in zip(texts, encoded, strict=True):
+            # A tokenizer that appends EOS would have the model go on after the end of a document.
+            if len(ids) > 1 and ids[-1] == self.tokenizer.eos_token_id and not text.rstrip().endswith(eos):
+                ids.pop()
+        return encoded
 
     def encode_exchanges(self, prompts: Sequence[Prompt], responses: Sequence[Response]) -> list[Exchange]:
-        """For a policy to learn from: the prompt that generation would see, and the response up to a stop token."""
+        """Encode for training a policy: the prompt that generation would see, and the response up to a stop token."""
         texts = [self.prompt_text(prompt) for prompt in prompts]
         rests = ["".join(self.response_text(*row)) for row in zip(prompts, responses, texts, strict=True)]
         joined = self._encode(prompts, [text + rest for text, rest in zip(texts, rests, strict=True)])
@@ -85,13 +83,13 @@ class Chat:
         return exchanges
 
     def encode_finished(self, prompts: Sequence[Prompt], responses: Sequence[Response]) -> list[list[int]]:
-        """For a reward model to read: each exchange as transformers encodes it."""
+        """Encode for a frozen reward model: each exchange as transformers encodes it."""
         return self._encode(prompts, [self.finished_text(*pair) for pair in zip(prompts, responses, strict=True)])
 
     def encode_scored(
         self, prompts: Sequence[Prompt], responses: Sequence[Response], whole_turn: bool = True
     ) -> list[Exchange]:
-        """For a reward model that is trained here: the finished exchange up to its last end token, or else EOS.
+        """Encode for a reward model that is trained here: the finished exchange up to its last end token, or else EOS.
 
         With `whole_turn`, a response that the template would shorten is encoded as for a policy.
         """
@@ -110,7 +108,7 @@ class Chat:
         return exchanges
 
     def tokens_beyond(self, vocabulary: float) -> list[str]:
-        """The added tokens that an embedding table of this size has no row for."""
+        """Return the added tokens that an embedding table of this size has no row for."""
         return [token.content for index, token in self.tokenizer.added_tokens_decoder.items() if index >= vocabulary]
 
     def ids(self, text: str) -> list[int]:
@@ -123,13 +121,13 @@ class Chat:
         return self.token_texts(self.stop_ids)
 
     def decode(self, ids: Iterable[int]) -> str:
-        """A response as rewards see it. An id that the tokenizer lacks gives no text."""
+        """Return a response as rewards see it. An id that the tokenizer lacks gives no text."""
         known, hidden = len(self.tokenizer), self.structure
         return str(self.tokenizer.decode([index for index in ids if index < known and index not in hidden]))
 
     @cached_property
     def structure(self) -> set[int]:
-        """The special tokens that only frame a turn. Others, such as a special `<think>`, are part of its text."""
+        """Return the special tokens that only frame a turn. Others, such as a special `<think>`, are text."""
         special = {index: token for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
         named = {getattr(self.tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad", "unk", "sep", "cls")}
         frame = self.template.probe(self.template.finished, ANSWERED).partition(QUESTION)[2] if self.template else ""
@@ -143,7 +141,7 @@ class Chat:
         return self.template.finished([*prompt, as_turn(response)])
 
     def _encode(self, prompts: Sequence[Prompt], texts: list[str]) -> list[list[int]]:
-        """A template, or text that starts with BOS, has brought its own special tokens."""
+        """Tokenize the texts. A templated one, or one that starts with BOS, already has its special tokens."""
         bos = self.tokenizer.bos_token
         complete = [
             self._is_templated(prompt) or bool(bos and text.startswith(bos))
@@ -177,7 +175,7 @@ def _shared(start: list[int], ids: list[int]) -> int:
 
 
 def _split(start: list[int], ids: list[int]) -> Exchange:
-    """A token that spans the two belongs to the response. With no prompt, the first token stands in for one."""
+    """Split `ids` after the prompt. A token that spans both is the response's, and the prompt gets at least one."""
     split = max(1, min(_shared(start, ids), len(ids) - 1))
     return ids[:split], ids[split:]
 

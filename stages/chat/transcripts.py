@@ -1,4 +1,4 @@
-"""A rollout of several turns as messages of which a reward model's own template loses nothing."""
+"""This module turns a multi-turn rollout into messages of which a reward model's own template loses nothing."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ def readable_conversation(chat: Chat, prompt: Prompt, turns: Sequence[Message], 
 
 
 def _shows_all(chat: Chat, messages: list[Message]) -> bool:
-    """Each text and each call's arguments are replaced by a probe, since a template may rightly escape them."""
+    """Check with probes that the template shows each text and call, since it may rightly escape the real ones."""
     probes, wanted = [], []
     for number, message in enumerate(messages):
         probe = dict(message)
@@ -45,7 +45,7 @@ def _shows_all(chat: Chat, messages: list[Message]) -> bool:
 
 
 def _as_plain_turns(messages: list[Message]) -> list[Message]:
-    """Many templates want the user and the assistant to alternate, so the turns of one role are joined."""
+    """Write calls and results as text, and join the turns of one role: many templates want roles to alternate."""
     plain: list[Message] = []
     for message in messages:
         role = "user" if message["role"] == "tool" else message["role"]

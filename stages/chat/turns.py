@@ -1,4 +1,4 @@
-"""The text that a model must generate to give a turn, and the check that a template loses nothing it is given.
+"""A `TurnRenderer` finds the text that a model must generate for a turn, and checks that the template loses nothing.
 
 A template is not an append-only function of the messages: it may hide reasoning, move the system message, or open a
 turn in another way for generation. So the finished exchange is used only where it does continue the generation prompt.
@@ -9,14 +9,13 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from stages.chat import LOSS_SWITCHES, ROW_FIELDS, Message, Unrenderable
+from stages.chat import LOSS_SWITCHES, ROW_FIELDS, Message, Unrenderable, row_fields
 from stages.chat.endings import Endings
 from stages.chat.reasoning import FIELDS, TAGS, has_reasoning, left_open, reasoning_field, split_reasoning
 from stages.chat.template import ANSWER, ASKED, CALL, Template, called_function
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 OF_TOOLS = ("functions", "function_calls", "tool_defs")  # fields that only some templates read
-OTHER_TEMPLATE = "data.chat_template names another"
 BUILT = (
     "The chat template does not write some responses as generation would: it hides their reasoning, or opens their "
     "turn in another way. They are trained on as generation prompt + response + end of turn; flows.data shows them."
@@ -27,12 +26,12 @@ REASONING_OFF = (
 )
 
 
-class Turns:
+class TurnRenderer:
     def __init__(self, template: Template, endings: Endings, notes: set[str]) -> None:
         self._template, self._endings, self._notes = template, endings, notes
 
     def response_text(self, messages: Sequence[Message], prompt: str, turn: Message) -> tuple[str, str]:
-        """What follows `prompt`, which is the generation prompt of `messages`: the turn, and its end."""
+        """Return the turn's text and its ending, as they follow `prompt`, the generation prompt of `messages`."""
         body = next(self._as_rendered(messages, prompt, turn), None)
         if body is None:
             body = self._built(messages, prompt, turn)
@@ -43,19 +42,18 @@ class Turns:
         return body.removesuffix(ending.written), ending.taught
 
     def check_prompt(self, messages: Sequence[Message]) -> None:
-        """Each message's text is replaced by a probe, since a template may rightly edit it."""
+        """Refuse messages that the template leaves out. Probes stand in for texts, which it may rightly edit."""
         rendered = self._template.prompt(messages)
         probes = [_as_probe(message, number) for number, message in enumerate(messages)]
-        if not (shown := self._template.probe(self._template.prompt, probes)):
+        shown = self._template.probe(self._template.prompt, probes)
+        if not shown:
             return
         for probe in probes:
             if calls := probe.get("tool_calls"):
                 if not all(call["function"]["name"] in shown for call in calls):
                     raise _no_place_for("tool_calls")
             elif probe["content"] not in shown:
-                raise Unrenderable(
-                    f"the model's chat template leaves out its {probe['role']!r} message ({OTHER_TEMPLATE})"
-                )
+                raise _template_fault(f"leaves out its {probe['role']!r} message")
         tools = [called_function(tool).get("name") for tool in messages[0].get("tools") or ()]
         if not all(str(name) in shown for name in tools if name):
             raise _no_place_for("tools")
@@ -77,7 +75,7 @@ class Turns:
                 self._notes.add(f"Rows have chat_template_kwargs.{name[:40]}, which the chat template does not read.")
 
     def _as_rendered(self, messages: Sequence[Message], prompt: str, turn: Message) -> Iterator[str]:
-        """The template's own text of the turn: after these messages, or else after a single question."""
+        """Yield the template's own text of the turn: after these messages, or else after a single question."""
         self._template.finished([*messages, turn])  # what it refuses is refused with its own reason
         reasoning, answer = split_reasoning(turn["content"])
         apart = [{**turn, "content": answer, FIELDS[0]: reasoning}] if reasoning and not reasoning_field(turn) else []
@@ -93,7 +91,7 @@ class Turns:
                     yield body
 
     def _built(self, messages: Sequence[Message], prompt: str, turn: Message) -> str:
-        """The turn's own reasoning and text, in what the template writes from the start of an answer on."""
+        """Put the turn's reasoning and text into what the template writes from the start of an answer on."""
 
         def finished(turn: Message) -> str:
             return self._template.probe(self._template.finished, [*_short(messages), turn])
@@ -111,7 +109,7 @@ class Turns:
         return reasoning + text[len(head) :].replace(ANSWER, content, 1)
 
     def _reasoning_and_content(self, prompt: str, turn: Message, head: str) -> tuple[str, str]:
-        """A response must close the reasoning that its prompt has opened, and not open it again."""
+        """Return both so that the response closes the reasoning that its prompt opened, and does not reopen it."""
         name, content = reasoning_field(turn), str(turn["content"])
         reasoning = turn[name] if name else ""
         if opened := left_open(prompt):
@@ -138,8 +136,9 @@ class Turns:
 
 
 def lost_part(turn: Message, text: str) -> bool:
-    """Whether some of the turn is not in the text. A template may trim its parts, and set them in other tags."""
-    parts = [*split_reasoning(turn["content"]), turn[name] if (name := reasoning_field(turn)) else ""]
+    """Return whether a part of the turn is not in `text`. A template may trim the parts, or change their tags."""
+    name = reasoning_field(turn)
+    parts = [*split_reasoning(turn["content"]), turn[name] if name else ""]
     parts += [called_function(call)["name"] for call in turn.get("tool_calls") or ()]
     return not all(part.strip() in text for part in parts)
 
@@ -155,10 +154,7 @@ def require_arguments(turn: Message, text: str) -> None:
     for function in map(called_function, turn.get("tool_calls") or ()):
         arguments = function.get("arguments") or {}
         if not all(word in text for word in _words(json.loads(arguments) if isinstance(arguments, str) else arguments)):
-            raise Unrenderable(
-                f"the model's chat template leaves out arguments of its call of {function['name'][:40]!r} "
-                f"({OTHER_TEMPLATE})"
-            )
+            raise _template_fault(f"leaves out arguments of its call of {function['name'][:40]!r}")
 
 
 def _words(value: Any) -> Iterator[str]:
@@ -176,11 +172,11 @@ def _words(value: Any) -> Iterator[str]:
 
 
 def _short(messages: Sequence[Message]) -> list[Message]:
-    return [{**ASKED[0], **{name: messages[0][name] for name in ROW_FIELDS if name in messages[0]}}]
+    return [ASKED[0] | row_fields(messages)]
 
 
 def _as_probe(message: Message, number: int) -> Message:
-    """A call's probe is its name and its argument, so it is found whichever of them the template writes."""
+    """Return a probe for `message`. A call's name and argument are the same, so either one finds it."""
     function = {"name": f"RotaCall{number}x", "arguments": {"key": f"RotaCall{number}x"}}
     calls = [{**CALL, **call, "function": function} for call in message.get("tool_calls") or ()]
     return {**message, "content": f"RotaMessage{number}x" if message["content"] else "", "tool_calls": calls}
@@ -188,4 +184,8 @@ def _as_probe(message: Message, number: int) -> Message:
 
 def _no_place_for(field: str, where: str = "") -> Unrenderable:
     place = f"no place {where}".strip()
-    return Unrenderable(f"the model's chat template has {place} for its {field!r} ({OTHER_TEMPLATE})")
+    return _template_fault(f"has {place} for its {field!r}")
+
+
+def _template_fault(what: str) -> Unrenderable:
+    return Unrenderable(f"the model's chat template {what} (data.chat_template names another)")

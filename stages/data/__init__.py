@@ -1,1 +1,1 @@
-"""From users' files to batches."""
+"""This package turns users' files into batches."""

@@ -1,44 +1,27 @@
-"""The rows of Arrow's record batches, as Parquet files, Arrow files and hub data sets give them."""
+"""This module reads rows from the Arrow record batches that Parquet files, Arrow files and hub data sets give."""
 
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from stages.data.expansion import expanded_bytes
-from stages.data.rows import (
-    MAX_ROW_BYTES,
-    MAX_ROW_CHARACTERS,
-    TOO_DEEP,
-    TOO_LARGE,
-    BadRow,
-    Origin,
-    Rows,
-    checked_size,
-    nests_too_deep,
-)
+from stages.data.rows import MAX_ROW_BYTES, MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Origin, Rows, checked
 
 JSON_TYPE = "arrow.json"  # `datasets` calls it Json
 NOT_IN_JSON = ("binary", "time", "date", "decimal", "duration", "map", "extension")
 
 
 class JsonObject(dict[str, Any]):
-    """An object that was stored as JSON text. Unlike a struct's, its nulls were written by the user."""
+    """A `JsonObject` was stored as JSON text. Unlike a struct's, its nulls were written by the user."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)  # it is a plain dict once the example is stored
 
 
 def arrow_rows(batches: Iterable[Any], origin: Origin) -> Rows:
-    """Lists stay lists, and what JSON has no type for, such as a date or a decimal, becomes text."""
+    """Return the numbered rows. A value that JSON has no type for, such as a date or a decimal, becomes text."""
     origin.unit = "row"
     return enumerate((row for batch in batches for row in _rows_of(batch)), 1)
-
-
-def without_filler(value: Any) -> Any:
-    """Remove the nulls with which a column's type gives every row the keys of all rows."""
-    if isinstance(value, dict) and not isinstance(value, JsonObject):
-        return {key: without_filler(item) for key, item in value.items() if item is not None}
-    return [without_filler(item) for item in value] if isinstance(value, list) else value
 
 
 def _rows_of(batch: Any) -> Iterator[Any]:
@@ -54,16 +37,15 @@ def _rows_of(batch: Any) -> Iterator[Any]:
     rows, types = batch.to_pylist(), " ".join(str(kind) for kind in batch.schema.types)
     if any(kind in types for kind in NOT_IN_JSON):
         rows = json.loads(json.dumps(rows, default=_as_text))
-    for row in map(checked_size, rows) if is_large else rows:
+    for row in map(checked, rows) if is_large else rows:
         yield _with_json_parsed(row, batch.schema) if JSON_TYPE in types and isinstance(row, dict) else row
 
 
 def _with_json_parsed(row: dict[str, Any], schema: Any) -> Any:
     try:
-        parsed = {field.name: _parsed(row[field.name], field.type) for field in schema}
+        return checked({field.name: _parsed(row[field.name], field.type) for field in schema})
     except (ValueError, RecursionError):
         return BadRow("a value of the type Json is not JSON")
-    return BadRow(TOO_DEEP) if nests_too_deep(parsed) else parsed
 
 
 def _parsed(value: Any, kind: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The rows of a run's data: all checked before it starts, and tokenised as the episodes ask for them."""
+"""A `Dataset` holds a run's rows. All are checked before it starts, and tokenized as the episodes ask for them."""
 
 import math
 from collections.abc import Sequence
@@ -54,7 +54,7 @@ class Dataset:
         return [self.store[self.order[index]] for index in indices]
 
     def batch(self, indices: Sequence[int] | np.ndarray, repeats: int = 1) -> Batch:
-        """The rows as a batch, each prompt `repeats` times. Sample and group ids count from 0."""
+        """Return the rows as a batch, each prompt `repeats` times. Sample and group ids count from 0."""
         assert self.tokenizer, "a batch holds token ids"
         examples = self.examples(indices)
         if self.all_turns:
@@ -62,9 +62,7 @@ class Dataset:
         size = {"prompts": repeats, "completions": 1, "pairs": 2}[self.kind]
         groups = np.repeat(np.arange(len(examples)), size)
         prompts = tuple(examples[group].prompt for group in groups)
-        columns: dict[str, Any] = {"sample_id": groups, "group_id": groups, "prompt": prompts}
-        columns["row"] = tuple(examples[group].row for group in groups)
-        columns["open_reasoning"] = ("",) * len(groups)
+        columns = _shared_columns(examples, groups, prompts)
         if self.kind == "prompts":
             rows, opened = self.tokenizer.apply(_encoded_prompts, [one.prompt for one in examples])
             columns["open_reasoning"] = tuple(opened[group] for group in groups)
@@ -79,27 +77,24 @@ class Dataset:
 
 
 def _dialogue_batch(tokenizer: Tokenizer, examples: list[Example]) -> Batch:
-    """A row's `prompt` and `response` are those of its last turn."""
+    """Return a row for each token sequence, with the `prompt` and `response` of its last turn."""
     encoded = tokenizer.apply(_encoded_dialogues, [example._replace(row={}) for example in examples])
     groups = np.array([group for group, *_ in encoded], dtype=np.int64)
     sequences = [sequence for _, sequence, *_ in encoded]
-    return Batch(
-        {
-            "sample_id": groups,
-            "group_id": groups,
-            "prompt": tuple(prompt for *_, prompt, _ in encoded),
-            "row": tuple(examples[group].row for group in groups),
-            "open_reasoning": ("",) * len(groups),
-            "prompt_ids": Ragged.from_rows([sequence.prompt_ids for sequence in sequences], np.int32),
-            "response": tuple(text for *_, text in encoded),
-            "response_ids": Ragged.from_rows([sequence.response_ids for sequence in sequences], np.int32),
-            "loss_mask": Ragged.from_rows([sequence.loss_mask for sequence in sequences], bool),
-        }
+    return Batch(_shared_columns(examples, groups, tuple(prompt for *_, prompt, _ in encoded))).with_columns(
+        prompt_ids=Ragged.from_rows([sequence.prompt_ids for sequence in sequences], np.int32),
+        response=tuple(text for *_, text in encoded),
+        response_ids=Ragged.from_rows([sequence.response_ids for sequence in sequences], np.int32),
+        loss_mask=Ragged.from_rows([sequence.loss_mask for sequence in sequences], bool),
     )
 
 
+def _shared_columns(examples: list[Example], groups: np.ndarray, prompts: Sequence[Prompt]) -> dict[str, Any]:
+    rows, no_tags = tuple(examples[group].row for group in groups), ("",) * len(groups)
+    return {"sample_id": groups, "group_id": groups, "prompt": prompts, "row": rows, "open_reasoning": no_tags}
+
+
 def _encoded_dialogues(chat: Chat, examples: list[Example]) -> list[tuple[int, TokenSequence, Prompt, str]]:
-    """Each sequence, with the number of its example, and its last turn's prompt and text."""
     encoded: list[tuple[int, TokenSequence, Prompt, str]] = []
     for number, (prompt, (response,), _, every_turn, by_any_marks) in enumerate(examples):
         encode = partial(encode_dialogue, by_any_marks=by_any_marks) if every_turn else encode_last_turn
@@ -112,7 +107,7 @@ def _encoded_dialogues(chat: Chat, examples: list[Example]) -> list[tuple[int, T
 
 
 def _encoded_prompts(chat: Chat, prompts: list[Prompt]) -> tuple[list[list[int]], list[str]]:
-    """Each prompt's ids, and the reasoning tag that it leaves open, if any."""
+    """Return each prompt's ids, and the reasoning tag that it leaves open, if any."""
     texts = [chat.prompt_text(prompt) for prompt in prompts]
     return chat.encode_prompts(prompts, texts), [tags.opening if (tags := left_open(text)) else "" for text in texts]
 
@@ -135,7 +130,7 @@ def _as_text(chat: Chat, prompt: Prompt, response: Response) -> str:
 def load_dataset(
     config: Config, model: Model | None, held_out: bool = False, tokenizer: Tokenizer | None = None
 ) -> Dataset:
-    """With no `model`, lengths are not checked and there are no batches. `tokenizer` is the model's own."""
+    """Read and check the data. With no `model`, lengths are not checked and there are no batches."""
     check_given_responses(config)
     settings, kind = config.data, config.workflow.data
     sources, weights = _sources(config, held_out)
@@ -204,7 +199,7 @@ def _sources(config: Config, held_out: bool) -> tuple[list[str], list[float]]:
 
 
 def _mixed(sizes: list[int], weights: list[float]) -> np.ndarray:
-    """Interleaves the sources by `weights`. A pass holds every row, so a source too small for its weight repeats."""
+    """Interleave the sources by `weights`. A pass holds every row, so a source too small for its weight repeats."""
     scale = max(size / weight for size, weight in zip(sizes, weights, strict=True) if weight)
     if scale * sum(weights) > max(MAX_MIXED_ROWS, sum(sizes)):
         raise Refusal(f"With data.mix={weights}, a pass would have over {MAX_MIXED_ROWS:,} rows. Even out the shares.")

@@ -1,4 +1,4 @@
-"""Refuses a small file that stands for an enormous one, before its rows are read."""
+"""This module refuses a small file that expands to an enormous one, before its rows are read."""
 
 import mmap
 import re
@@ -23,23 +23,19 @@ def check_packed(file: Path, unpack: Callable[..., IO[bytes]], origin: Origin) -
 
 
 def check_parquet(content: IO[bytes], stored_bytes: int, origin: Origin) -> None:
-    """By its footer, and then with its text left in dictionaries, where a repeated value takes no room."""
+    """Check the footer's sizes, and then the text while it is still in dictionaries, where repeats take no room."""
     import pyarrow.parquet
 
     footer = pyarrow.parquet.read_metadata(content)
     groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
     chunks = [group.column(number) for group in groups for number in range(group.num_columns)]
-    _check(
-        sum(chunk.total_uncompressed_size + VALUE_BYTES * chunk.num_values for chunk in chunks), stored_bytes, origin
-    )
+    expanded = sum(chunk.total_uncompressed_size + VALUE_BYTES * chunk.num_values for chunk in chunks)
+    _check(expanded, stored_bytes, origin)
     first_row = 1
     for group in groups:  # pyarrow would hold several copies of such a row before it could be looked at
         if group.total_byte_size > max(group.num_rows, 1) * MAX_ROW_BYTES:
-            rows = (
-                f"one of rows {first_row} to {first_row + group.num_rows - 1}"
-                if group.num_rows > 1
-                else f"row {first_row}"
-            )
+            last_row = first_row + group.num_rows - 1
+            rows = f"one of rows {first_row} to {last_row}" if group.num_rows > 1 else f"row {first_row}"
             raise Refusal(f"{origin.name}, {rows}: {TOO_LARGE}.")
         first_row += group.num_rows
     texts = {chunk.path_in_schema for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"}
@@ -50,7 +46,7 @@ def check_parquet(content: IO[bytes], stored_bytes: int, origin: Origin) -> None
 
 
 def check_arrow(file: Path, origin: Origin) -> None:
-    """A compressed buffer starts with its whole length. pyarrow would allocate that before it could be asked."""
+    """Add up the lengths that the compressed buffers declare, which pyarrow would allocate without asking."""
     with file.open("rb") as stored, mmap.mmap(stored.fileno(), 0, access=mmap.ACCESS_READ) as content:
         starts = [found.end() for found in COMPRESSED_BUFFER.finditer(content) if found.end() % 8 == 0]
         _check(sum(int.from_bytes(content[at - 8 : at], "little") for at in starts), len(content), origin)

@@ -1,4 +1,4 @@
-"""The rows of one file, whose kind is told from its content."""
+"""This module reads the rows of one file, and tells its format from its content."""
 
 import bz2
 import codecs
@@ -39,7 +39,7 @@ def suffix_of(file: Path) -> str:
 
 
 def read_file(file: Path, settings: DataConfig, names: Collection[str], origin: Origin) -> Rows:
-    """A table's header is found by the `names` of the columns that are looked for."""
+    """Yield the file's rows. A table's header is found by the column `names` that are looked for."""
     try:
         with file.open("rb") as stored:
             magic = stored.read(8)
@@ -110,7 +110,8 @@ def _read_text(
         if kind == "auto" and (looks_like_json(head) or by_suffix == "json"):
             kind = "json"
         certain = "table" in (kind, by_suffix)
-        if kind in ("auto", "table") and (table := find_table(head, names, certain, settings.header)):
+        table = find_table(head, names, certain, settings.header) if kind in ("auto", "table") else None
+        if table:
             yield from read_table(as_text, table, origin)
             return
         with as_text() as text:
@@ -123,7 +124,7 @@ def _read_text(
 
 
 def _require_text(opened: Callable[[], IO[bytes]], origin: Origin) -> None:
-    """Zero bytes are valid UTF-8, but a text has few."""
+    """Refuse a binary file. Zero bytes are valid UTF-8, but a text has few."""
     with opened() as content:
         head = content.read(2**18)
     if head.count(0) > max(len(head) // 16, 1):

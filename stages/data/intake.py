@@ -1,4 +1,4 @@
-"""Checks each row, measures it and stores it, and counts the rows that are bad or too long."""
+"""An `Intake` checks, measures and stores each row, and counts the rows that are bad or too long."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,21 +8,19 @@ from typing import Any
 from conf.errors import Refusal
 from conf.schema.data import ASSUMED_PROMPT_TOKENS, DataConfig, RowLengths
 from stages.data.layouts import Example
-from stages.data.lengths import AtLeast, Counts, Limits, Screen, shortened, token_counts
+from stages.data.lengths import AtLeast, Counts, RowLimits, Screen, shortened, token_counts
 from stages.data.messages import Content
 from stages.data.rows import BadRow, Origin
 from stages.data.store import Canonical, Store, canonical
 from stages.data.tokenizer import Tokenizer
 
 BLOCK_ROWS, BLOCK_BYTES = 1024, 2**20  # what is sent to the tokenizer at once
-ROWS_MEASURED = 10_000  # Later rows are tokenised only if they may be too long, or the longest and not short.
+ROWS_MEASURED = 10_000  # Later rows are tokenized only if they may be too long, or the longest and not short.
 PLACES_SHOWN, MOST_FORMS = 3, 256
 
 
 class Intake:
-    """With no tokenizer and no limits, lengths are not checked."""
-
-    def __init__(self, settings: DataConfig, tokenizer: Tokenizer | None, limits: Limits | None) -> None:
+    def __init__(self, settings: DataConfig, tokenizer: Tokenizer | None, limits: RowLimits | None) -> None:
         self.settings, self.tokenizer, self.limits = settings, tokenizer, limits
         self.store, self.read = Store(), 0
         self.has_dialogues = False  # whether an example is trained on turn by turn

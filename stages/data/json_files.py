@@ -1,4 +1,4 @@
-"""JSON Lines, arrays and indented objects, read a row at a time."""
+"""This module reads JSON Lines, arrays and indented objects, a row at a time."""
 
 import json
 import re
@@ -6,18 +6,7 @@ from itertools import chain, islice
 from typing import IO, Any
 
 from conf.errors import Refusal
-from stages.data.rows import (
-    MAX_NESTING,
-    MAX_ROW_CHARACTERS,
-    TOO_DEEP,
-    TOO_LARGE,
-    BadRow,
-    Origin,
-    Rows,
-    bounded_lines,
-    checked_size,
-    nests_too_deep,
-)
+from stages.data.rows import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BadRow, Origin, Rows, bounded_lines, checked
 
 DECODER = json.JSONDecoder(strict=False)  # a raw tab in a string is clear enough
 BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
@@ -27,6 +16,7 @@ WRAPPERS = ("data", "rows", "records", "items", "examples", "prompts", "train")
 HOLDS_ROWS = re.compile(rf'"({"|".join(WRAPPERS)})"\s*:\s*\[|\A\s*\{{\s*"[^"]*"\s*:\s*(\{{\s*"\d+"|\[\s*")')
 MAX_OBJECT_CHARACTERS = 128 * 2**20  # it is read whole
 MAX_OBJECT_VALUES = 2**24  # each takes up to a hundred bytes once it is parsed
+LARGE_OBJECT = "{} is one JSON object of over {:,} {}, which is the limit. Save its rows as JSON Lines or one array."
 
 
 def looks_like_json(head: str) -> bool:
@@ -42,36 +32,32 @@ def read_json(text: IO[str], head: str, origin: Origin) -> Rows:
         by_line = whole or not (first.rstrip().endswith(("{", "[", ",")) or not rest or rest[0] in ' \t"')
     origin.format = "JSON Lines" if by_line else "JSON"
     if not by_line and first.startswith("{") and HOLDS_ROWS.search(head):
-        if (held := _one_object(text, origin)) is not None:
+        held = _one_object(text, origin)
+        if held is not None:
             origin.unit = "row"
-            return enumerate((BadRow(TOO_DEEP) if nests_too_deep(row) else checked_size(row) for row in held), 1)
+            return enumerate(map(checked, held), 1)
         text.seek(0)
     rows = _lines(text, origin) if by_line else _values(text, origin)
     start = list(islice(rows, 2))
-    if len(start) == 1 and (inner := _rows_within(start[0][1])):
+    inner = _rows_within(start[0][1]) if len(start) == 1 else None
+    if inner:
         origin.format, origin.unit = "JSON", "row"
         return enumerate(inner, 1)
     return chain(start, rows)
 
 
 def _one_object(text: IO[str], origin: Origin) -> list[Any] | None:
-    """The rows of a file that is one object. If it is anything else, reading it a row at a time will say what."""
+    """Return the rows of a file that is one object, or None, so that the row-by-row reader says what is wrong."""
     content = text.read(MAX_OBJECT_CHARACTERS + 1).removeprefix("\ufeff")
     if content.count("{") + content.count("[") + content.count(",") > MAX_OBJECT_VALUES:
-        raise Refusal(
-            f"{origin.name} is one JSON object of over {MAX_OBJECT_VALUES:,} brackets and commas, which is the limit. "
-            "Save its rows as JSON Lines, or as one array."
-        )
+        raise Refusal(LARGE_OBJECT.format(origin.name, MAX_OBJECT_VALUES, "brackets and commas"))
     try:
         return _rows_within(DECODER.decode(content))
     except json.JSONDecodeError as error:
         if error.msg == "Extra data":
             return None
         if len(content) >= MAX_OBJECT_CHARACTERS:
-            raise Refusal(
-                f"{origin.name} is one JSON object of over {MAX_OBJECT_CHARACTERS:,} characters, which is the limit. "
-                "Save its rows as JSON Lines, or as one array."
-            ) from None
+            raise Refusal(LARGE_OBJECT.format(origin.name, MAX_OBJECT_CHARACTERS, "characters")) from None
         raise origin.refusal(error.lineno, _explained(error)) from None
     except (ValueError, RecursionError):
         return None
@@ -90,11 +76,11 @@ def _parse_line(line: str) -> Any:
         return _explained(error)
     if line[end:].strip(" ,"):
         return BadRow(f"it is not JSON: more follows the row, at column {end + 1}")
-    return _checked(value, line)
+    return checked(value, line)
 
 
 def _values(text: IO[str], origin: Origin) -> Rows:
-    """The items of one array, or values that follow one another."""
+    """Yield the items of one array, or values that follow one another."""
     buffer, at, line, state = "", 0, 1, "start"
     while True:
         gap = BETWEEN_ROWS.match(buffer, at)
@@ -123,14 +109,8 @@ def _values(text: IO[str], origin: Origin) -> Rows:
                 continue
             raise origin.refusal(line + buffer.count("\n", at, getattr(error, "pos", at)), _explained(error)) from None
         source = buffer[at:end]
-        yield line, _checked(value, source)
+        yield line, checked(value, source)
         line, at = line + source.count("\n"), end
-
-
-def _checked(value: Any, source: str) -> Any:
-    if len(source) > MAX_ROW_CHARACTERS:
-        return BadRow(TOO_LARGE)
-    return BadRow(TOO_DEEP) if source.count("[") + source.count("{") > MAX_NESTING and nests_too_deep(value) else value
 
 
 def _explained(error: Exception) -> BadRow:
@@ -141,16 +121,15 @@ def _explained(error: Exception) -> BadRow:
 
 
 def _rows_within(value: Any) -> list[Any] | None:
-    """A file of one object may wrap its rows, as `{"data": [...]}`, or hold them by column, as pandas writes."""
+    """Return the rows that one object wraps, as in `{"data": [...]}`, or holds by column, as pandas writes them."""
     if not isinstance(value, dict) or not value:
         return None
     columns = list(value.values())
     if all(isinstance(column, dict) and column and all(map(str.isdigit, column)) for column in columns):
         return [{name: column.get(index) for name, column in value.items()} for index in columns[0]]
-    if isinstance(names := value.get("columns"), list) and isinstance(value.get("data"), list):  # pandas' `split`
-        return [
-            dict(zip(map(str, names), row, strict=False)) if isinstance(row, list) else row for row in value["data"]
-        ]
+    names, data = value.get("columns"), value.get("data")
+    if isinstance(names, list) and isinstance(data, list):  # pandas' `split`
+        return [dict(zip(map(str, names), row, strict=False)) if isinstance(row, list) else row for row in data]
     for name in WRAPPERS:
         if isinstance(value.get(name), list) and "prompt" not in value:
             return list(value[name])

@@ -1,18 +1,20 @@
-"""Which columns of a file hold the prompt and the responses, and each row as an `Example`."""
+"""A `ColumnLayout` finds the columns that hold the prompt and the responses, and makes each row an `Example`."""
 
+import math
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from conf.errors import Refusal
 from conf.schema.data import DataConfig
-from stages.chat import Response, as_turn, content_of, is_switched_off
+from stages.chat import Response, as_turn, content_of, is_switched_off, parsed_literal
 from stages.chat.dialogues import trained_turns
 from stages.data import messages
-from stages.data.columns import without_filler
+from stages.data.columns import JsonObject
 from stages.data.messages import Content, as_content, as_text
-from stages.data.rows import BadRow, Origin, Rows, folded
+from stages.data.rows import BadRow, Origin, Rows, folded, without_nulls
 from stages.data.tables import NUMBER, cell_value
 
 # In order of precedence. Two names of one rank in a file are ambiguous.
@@ -38,20 +40,20 @@ class Example(NamedTuple):
 
 
 def column_names(settings: DataConfig) -> frozenset[str]:
-    """The names by which a header is recognised."""
+    """Return the names by which a header is recognized."""
     named = [settings.prompt_key, settings.response_key, settings.chosen_key, settings.rejected_key, settings.pair_by]
     return KNOWN - set(OTHERS) | {folded(name) for name in named if name and not name.isdigit()}
 
 
 def read_examples(rows: Rows, kind: str, settings: DataConfig, origin: Origin) -> Iterator[tuple[int, Any]]:
-    """Each row's line, and its `Example` or a `BadRow`. The layout is decided once, from the first rows."""
+    """Yield each row's line, and its `Example` or a `BadRow`. The first rows decide the layout."""
     tidy = ((line, row) for line, value in rows if (row := _as_row(value)))
     first = list(islice(tidy, 200))
     sample = [row for _, row in first if isinstance(row, dict)]
     if not sample:
         yield from chain(first, tidy)
         return
-    layout = Layout(sample, kind, settings, origin)
+    layout = ColumnLayout(sample, kind, settings, origin)
     for line, row in layout.paired(chain(first, tidy)) if layout.pair_by else chain(first, tidy):
         try:
             yield line, row if isinstance(row, BadRow) else layout.example(row)
@@ -59,7 +61,7 @@ def read_examples(rows: Rows, kind: str, settings: DataConfig, origin: Origin) -
             yield line, error
 
 
-class Layout:
+class ColumnLayout:
     def __init__(self, sample: list[dict[str, Any]], kind: str, settings: DataConfig, origin: Origin) -> None:
         self.kind, self.settings, self.origin = kind, settings, origin
         self.columns = list(dict.fromkeys(name for row in sample for name in row))
@@ -98,7 +100,7 @@ class Layout:
         messages.require_text_only(row, "it")
         given = row
         if self.origin.format in COLUMNAR:
-            row = without_filler(row)
+            row = without_nulls(row, spared=JsonObject)  # a column's type gives every row the keys of all rows
         prompt = self._prompt(row)
         responses: tuple[Response, ...] = ()
         rest = {name: value for name, value in given.items() if name != self.prompt}
@@ -116,10 +118,9 @@ class Layout:
                 prompt, completion = self._completion(prompt, answer, row, is_apart)
                 prompt, every_turn = self._with_trained_turns(prompt, given_turns if is_apart else 0)
                 responses = (completion,)
-                earlier = (
-                    [prompt[at] for at in trained_turns(prompt)] if every_turn and isinstance(prompt, list) else []
-                )
-                messages.require_whole_weights([*earlier, as_turn(completion)])
+                if every_turn and isinstance(prompt, list):
+                    messages.require_whole_weights([prompt[at] for at in trained_turns(prompt)])
+                messages.require_whole_weights([as_turn(completion)])
             elif answer is not None:
                 rest.setdefault("completion", content_of(answer) or answer)
         if not responses and not (prompt.strip() if isinstance(prompt, str) else prompt[-1]["content"].strip()):
@@ -128,16 +129,18 @@ class Layout:
         return Example(prompt, responses, rest, every_turn, by_any_marks=self.settings.train_on == "all")
 
     def paired(self, rows: Rows) -> Rows:
-        """For each group of rows, the best one with its own response and the worst one's."""
+        """Yield the best row of each group, with its response as `chosen` and the worst row's as `rejected`."""
         name, _, wanted = (self.settings.prefer or "").partition(":")
-        if not (column := self._find(name)):
+        column = self._find(name)
+        if not column:
             raise self._refusal("needs a column that tells which row is preferred", "data.prefer=COLUMN[:VALUE]")
         groups: dict[str, list[tuple[float, int, dict[str, Any]]]] = {}
         for line, row in rows:
             try:
                 if isinstance(row, BadRow):
                     raise row
-                if not (key := as_text(_get(row, self.pair_by), str(self.pair_by)).strip()):
+                key = as_text(_get(row, self.pair_by), str(self.pair_by)).strip()
+                if not key:
                     raise BadRow(f"it has no {self.pair_by!r}")
                 value = _get(row, column)
                 rank = float(folded(value) == folded(wanted)) if wanted else _number(value, column)
@@ -157,7 +160,7 @@ class Layout:
         prompt = as_content(_get(row, self.prompt), self.prompt or "")
         history = row.get("history") or []
         if isinstance(history, str) and history.lstrip().startswith("["):  # a table's cell
-            history = messages.parsed_literal(history)
+            history = parsed_literal(history)
         is_pairs = isinstance(history, list) and all(isinstance(turn, list) and len(turn) == 2 for turn in history)
         if not isinstance(prompt, str) or not (self.alpaca or (prompt and history and is_pairs)):
             return prompt
@@ -171,8 +174,9 @@ class Layout:
     def _side_columns(self) -> tuple[str, ...]:
         named = self.settings.chosen_key, self.settings.rejected_key
         for names in [named, *OTHER_SIDES] if named == ("chosen", "rejected") else [named]:
-            if len(found := [column for name in names if (column := self._find(name))]) == 2:
-                return tuple(found)
+            found = tuple(filter(None, map(self._find, names)))
+            if len(found) == 2:
+                return found
         return ()
 
     def _dialogue(self, content: Content) -> Content:
@@ -205,10 +209,8 @@ class Layout:
         if not chosen or not rejected:
             raise BadRow(f"it has no {'rejected' if chosen else 'chosen'} response")
         if self.sides and self.sides[0] in DIALOGUES and self.sides[1] == "rejected_response":
-            rejected = [
-                *messages.as_messages(chosen)[:-1],
-                *(rejected if isinstance(rejected, list) else [as_turn(rejected)]),
-            ]
+            ending = rejected if isinstance(rejected, list) else [as_turn(rejected)]
+            rejected = messages.as_messages(chosen)[:-1] + ending
         return chosen, rejected
 
     def _completion(
@@ -234,12 +236,15 @@ class Layout:
         return prompt, answer
 
     def _column(self, setting: str, ranks: tuple[tuple[str, ...], ...] = ()) -> str | None:
-        if (named := getattr(self.settings, setting)) and self.origin.format != "text":
-            if not (column := self._find(named)):
+        named = getattr(self.settings, setting)
+        if named and self.origin.format != "text":
+            column = self._find(named)
+            if not column:
                 raise self._refusal(f"has no column {named!r}", f"data.{setting}")
             return column
         for names in ranks:
-            if len(found := [name for name in names if name in self._filled]) > 1:
+            found = [name for name in names if name in self._filled]
+            if len(found) > 1:
                 raise self._refusal(f"is ambiguous between {' and '.join(map(repr, found))}", f"data.{setting}")
             if found:
                 return found[0]
@@ -257,7 +262,7 @@ class Layout:
         return f"{by_name[folded(outer)]}.{inner}" if dot and folded(outer) in by_name else None
 
     def _only_text_column(self, sample: list[dict[str, Any]]) -> str | None:
-        """In a table with no header, whose other columns are numbers."""
+        """Return the one column of text in a table that has no header and otherwise holds numbers."""
         texts = [name for name in self._filled if not all(NUMBER.fullmatch(str(row.get(name, 0))) for row in sample)]
         return texts[0] if len(texts) == 1 and all(map(str.isdigit, self.columns)) else None
 
@@ -284,14 +289,16 @@ def _as_row(value: Any) -> Any:
 
 @lru_cache(maxsize=256)
 def _tidy_names(names: tuple[str, ...]) -> tuple[str, ...] | None:
-    """Known names in lower case, and others as they are. None where nothing changes, or two would become one."""
+    """Return the names with the known ones in lower case, or None if nothing changes or two would collide."""
     tidy = tuple(folded(name) if folded(name) in KNOWN else name.strip() for name in names)
     return tidy if tidy != names and len(set(tidy)) == len(tidy) else None
 
 
 def _get(row: dict[str, Any], column: str | None) -> Any:
-    if column is None or column in row:
-        return row.get(column or "") if column else None
+    if not column:
+        return None
+    if column in row:
+        return row[column]
     value: Any = row
     for part in column.split("."):
         value = value.get(part) if isinstance(value, dict) else None
@@ -299,9 +306,7 @@ def _get(row: dict[str, Any], column: str | None) -> Any:
 
 
 def _number(value: Any, column: str) -> float:
-    try:
-        if (number := float(value)) == number:
-            return number
-    except (TypeError, ValueError, OverflowError):
-        pass
+    with suppress(TypeError, ValueError, OverflowError):
+        if not math.isnan(float(value)):
+            return float(value)
     raise BadRow(f"{column!r} holds {str(value)[:40]!r}, where a number should be")

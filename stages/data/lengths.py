@@ -1,4 +1,4 @@
-"""Finds the rows that are too long, and shortens them. The functions that take a tokenizer run beside it."""
+"""This module finds and shortens the rows that are too long. Functions that take a `Chat` run beside the tokenizer."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from conf.errors import Refusal
 from conf.schema import Config, ModelConfig
-from stages.chat import ROW_FIELDS, Message, Response, Unrenderable, as_turn
+from stages.chat import Message, Response, Unrenderable, as_turn, row_fields
 from stages.chat.dialogues import encode_dialogue, trained_turns
 from stages.chat.reasoning import has_reasoning, reasoning_field
 from stages.chat.tokens import Chat, Exchange
@@ -21,14 +21,14 @@ from stages.model_files.metadata import positions, text_config
 from stages.ops.registry import find_op
 
 SLACK = 4  # tokens that no byte accounts for: BOS, EOS, a leading space
-MAX_ROW_TOKENS = 2**21  # whatever the model's positions, since tokenising takes about 400 bytes a token
-PIECE = 2**16  # characters. A text of several is counted by the piece before it is tokenised whole
+MAX_ROW_TOKENS = 2**21  # whatever the model's positions, since tokenizing takes about 400 bytes a token
+PIECE = 2**16  # characters. A text of several is counted by the piece before it is tokenized whole
 MANY_MESSAGES = 64  # encoding a dialogue turn by turn takes the square of their number
 Counts = tuple[int, int]  # the tokens of a prompt, and of the prompt with its longer response
 
 
 @dataclass(frozen=True)
-class Limits:
+class RowLimits:
     prompt: int
     whole: int  # a prompt with a given response
     origin: str  # for messages
@@ -43,13 +43,13 @@ class Limits:
 
 
 def token_models(config: Config) -> list[ModelConfig]:
-    """The workflow's models that are handed token ids. A frozen reward model gets text."""
+    """Return the workflow's models that are handed token ids. A frozen reward model gets text."""
     stages = [*config.workflow.stages.values(), *config.workflow.eval.values()]
     models = [config.models.get(stage.model or "") for stage in stages if stage.when and stage.op != "score"]
     return [model for model in models if model and model.path and not model.is_callable]
 
 
-def find_limits(config: Config, owner: ModelConfig, held_out: bool) -> Limits:
+def find_limits(config: Config, owner: ModelConfig, held_out: bool) -> RowLimits:
     """Return the limits on a row. `owner` is the model whose tokenizer encodes the data."""
     settings, trains = config.data, bool(config.workflow.stages)
     longest, whole, overlong = settings.max_prompt_tokens, settings.max_tokens, settings.overlong
@@ -85,22 +85,22 @@ def find_limits(config: Config, owner: ModelConfig, held_out: bool) -> Limits:
     else:
         longest, whole = most - new, most
         origin = f"{longest} tokens (the {most} {room} less sampling.max_new_tokens={new})"
-    return Limits(longest, whole, origin, vocabulary, scored, overlong, is_limited, dropped_beyond)
+    return RowLimits(longest, whole, origin, vocabulary, scored, overlong, is_limited, dropped_beyond)
 
 
 class Screen:
-    """Bounds the tokens of most rows without tokenising them, because a token covers at least one byte.
+    """A `Screen` bounds the tokens of most rows without tokenizing them, because a token covers at least one byte.
 
     A template treats plain turns alike, so one probe stands for all the rows that have the same roles.
     """
 
-    def __init__(self, tokenizer: Tokenizer, limits: Limits) -> None:
+    def __init__(self, tokenizer: Tokenizer, limits: RowLimits) -> None:
         self._tokenizer, self._limits = tokenizer, limits
         self._overheads: dict[tuple[tuple[str, ...], tuple[bool, bool]], float] = {}
         self._unembedded: list[str] | None = None
 
     def at_most(self, example: Example) -> Counts | None:
-        """Return counts that the example does not exceed, or None if only tokenising can tell."""
+        """Return counts that the example does not exceed, or None if only tokenizing can tell."""
         prompt = example.prompt
         responses = [response for response in example.responses if isinstance(response, str)]
         if len(responses) < len(example.responses):
@@ -129,22 +129,21 @@ def _is_plain(prompt: list[Message], responses: list[str], every_turn: bool) -> 
 
 
 def _bytes(text: str) -> int:
-    """Some tokenizers expand a character first, such as ㎡ to m2."""
+    """Return the text's bytes, also after normalization: some tokenizers first expand ㎡ to m2."""
     if text.isascii():
         return len(text)
     return max(len(form.encode(errors="replace")) for form in (text, unicodedata.normalize("NFKC", text)))
 
 
 def template_overhead(
-    chat: Chat, roles: tuple[str, ...], trained: tuple[bool, bool], finished: bool, limits: Limits
+    chat: Chat, roles: tuple[str, ...], trained: tuple[bool, bool], finished: bool, limits: RowLimits
 ) -> float:
-    """The bytes that the template adds to these turns; infinite where it refuses them or repeats their text."""
+    """Return the bytes that the template adds to these turns, or infinity if it refuses or repeats them."""
 
     def added(text: str) -> float:
         turns = [{"role": role, "content": text} for role in roles]
-        if isinstance(
-            token_counts(chat, [Example(turns, (text,) if finished else (), {}, *trained)], limits)[0], BadRow
-        ):
+        example = Example(turns, (text,) if finished else (), {}, *trained)
+        if isinstance(token_counts(chat, [example], limits)[0], BadRow):
             return math.inf
         whole = chat.prompt_text(turns) + ("".join(chat.response_text(turns, text)) if finished else "")
         longest = max(whole, chat.finished_text(turns, text), key=len) if limits.scored or any(trained) else whole
@@ -154,7 +153,7 @@ def template_overhead(
     return added("x") if added('a "b"\n<c>') <= added("x") else math.inf
 
 
-def token_counts(chat: Chat, examples: list[Example], limits: Limits) -> list[Counts | BadRow]:
+def token_counts(chat: Chat, examples: list[Example], limits: RowLimits) -> list[Counts | BadRow]:
     """Return each example's counts, or why the model cannot take it. Counting may stop once it is over the limits."""
     try:
         excesses = [_counts_if_far_over(chat, example, limits) for example in examples]
@@ -170,9 +169,10 @@ def token_counts(chat: Chat, examples: list[Example], limits: Limits) -> list[Co
     return [excess or next(counts) for excess in excesses]
 
 
-def _counts_of(chat: Chat, row: list[Exchange], every_turn: bool, limits: Limits) -> Counts | BadRow:
-    """With `every_turn`, the prompt is what comes before the first turn that is trained on."""
-    if (highest := max(max((*start, *end), default=0) for start, end in row)) >= limits.vocabulary:
+def _counts_of(chat: Chat, row: list[Exchange], every_turn: bool, limits: RowLimits) -> Counts | BadRow:
+    """Count a row's tokens. With `every_turn`, the prompt is what comes before the first turn that is trained on."""
+    highest = max(max((*start, *end), default=0) for start, end in row)
+    if highest >= limits.vocabulary:
         token = chat.tokenizer.convert_ids_to_tokens(highest)
         return BadRow(f"its token {token!r} has id {highest}, and the model's vocab_size is {limits.vocabulary}")
     prompt = len(row[0][0]) if every_turn else max(len(start) for start, _ in row)
@@ -180,11 +180,11 @@ def _counts_of(chat: Chat, row: list[Exchange], every_turn: bool, limits: Limits
 
 
 class AtLeast(int):
-    """A count of tokens that was not taken to its end."""
+    """`AtLeast` is a count of tokens that was stopped early."""
 
 
-def _counts_if_far_over(chat: Chat, example: Example, limits: Limits) -> Counts | None:
-    """Find a huge example too long without tokenising it whole, which would take gigabytes."""
+def _counts_if_far_over(chat: Chat, example: Example, limits: RowLimits) -> Counts | None:
+    """Find a huge example too long without tokenizing it whole, which would take gigabytes."""
     if not isinstance(example.prompt, str) and len(example.prompt) > limits.whole:  # a message takes a token
         return 1 if example.every_turn else len(example.prompt), AtLeast(len(example.prompt))
     has_many_turns = example.every_turn and not isinstance(example.prompt, str) and len(example.prompt) > MANY_MESSAGES
@@ -211,8 +211,8 @@ def _fewest_tokens(chat: Chat, text: str, enough: int) -> int:
     return tokens
 
 
-def _exchanges(chat: Chat, examples: list[Example], limits: Limits) -> list[list[Exchange]]:
-    """For each example: its prompt alone, each side of its pair, or each sequence of its dialogue."""
+def _exchanges(chat: Chat, examples: list[Example], limits: RowLimits) -> list[list[Exchange]]:
+    """Encode each example: its prompt alone, each side of its pair, or each sequence of its dialogue."""
     single = [example for example in examples if not example.every_turn]
     prompts = [example.prompt for example in single]
     encode = chat.encode_scored if limits.scored else chat.encode_exchanges
@@ -226,8 +226,8 @@ def _exchanges(chat: Chat, examples: list[Example], limits: Limits) -> list[list
     ]
 
 
-def shortened(chat: Chat, example: Example, limits: Limits) -> Example | BadRow:
-    """A prompt loses its start and a response its end. The text is cut, so the template stays whole."""
+def shortened(chat: Chat, example: Example, limits: RowLimits) -> Example | BadRow:
+    """Cut the start of the prompt and the end of each response. Only text is cut, so the template stays whole."""
     if example.every_turn:
         example = _first_turns(chat, example, limits)
     example = _roughly_cut(chat, example, limits)
@@ -242,14 +242,15 @@ def shortened(chat: Chat, example: Example, limits: Limits) -> Example | BadRow:
             if keep > 0 and all(responses) and responses != example.responses:
                 example = example._replace(responses=responses)
                 continue
-        if not (prompt := _without_start(chat, example.prompt, max(excess, overall if excess <= 0 else 0))):
+        prompt = _without_start(chat, example.prompt, excess if excess > 0 else overall)
+        if not prompt:
             return BadRow(f"no text of it is left within {limits.origin}")
         example = example._replace(prompt=prompt)
     return counts
 
 
-def _roughly_cut(chat: Chat, example: Example, limits: Limits) -> Example:
-    """Cut what is huge down to a little over the limit, so that the exact cut has less to tokenise."""
+def _roughly_cut(chat: Chat, example: Example, limits: RowLimits) -> Example:
+    """Cut what is huge down to a little over the limit, so that the exact cut has less to tokenize."""
 
     def cut(text: str, keep_the_end: bool) -> str:
         size = PIECE
@@ -273,7 +274,7 @@ def _roughly_cut(chat: Chat, example: Example, limits: Limits) -> Example:
     return example._replace(prompt=prompt, responses=tuple(map(cut_response, example.responses)))
 
 
-def _without_surplus_exchanges(chat: Chat, prompt: list[Message], limits: Limits) -> list[Message]:
+def _without_surplus_exchanges(chat: Chat, prompt: list[Message], limits: RowLimits) -> list[Message]:
     """Remove at once the oldest exchanges, as long as the prompt is over the limit without them too."""
     asked = [at for at, message in enumerate(prompt) if message["role"] == "user"]
 
@@ -293,11 +294,11 @@ def _without_surplus_exchanges(chat: Chat, prompt: list[Message], limits: Limits
 def _without_exchanges(prompt: list[Message], asked: list[int], exchanges: int) -> list[Message]:
     """Remove the oldest exchanges. `asked` holds the places of the user's messages."""
     first, *rest = prompt[: asked[0]] + prompt[asked[exchanges] :]
-    return [first | {name: prompt[0][name] for name in ROW_FIELDS if name in prompt[0]}, *rest]
+    return [first | row_fields(prompt), *rest]
 
 
-def _first_turns(chat: Chat, example: Example, limits: Limits) -> Example:
-    """As many turns as fit, and at least one. So each that is trained on keeps all that led to it."""
+def _first_turns(chat: Chat, example: Example, limits: RowLimits) -> Example:
+    """Keep as many first turns as fit, and at least one, so that each trained turn keeps all that led to it."""
     if isinstance(example.prompt, str):
         return example
     messages = [*example.prompt, as_turn(example.responses[0])]
@@ -317,7 +318,7 @@ def _first_turns(chat: Chat, example: Example, limits: Limits) -> Example:
 
 
 def _texts(response: Response) -> dict[str, str]:
-    """What may be cut, in the order in which it is generated. A tool call stays whole."""
+    """Return the texts that may be cut, in the order in which they are generated. A tool call stays whole."""
     turn = as_turn(response)
     return {name: turn[name] for name in (reasoning_field(turn), "content") if name}
 

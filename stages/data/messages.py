@@ -1,19 +1,17 @@
-"""A cell's value as text or as chat messages, whichever system wrote it."""
+"""This module reads a cell's value as text or as chat messages, whichever system wrote it."""
 
-import ast
 import json
 import re
 import unicodedata
-from contextlib import suppress
 from itertools import chain
 from os.path import commonprefix
 from typing import Any
 
 from conf.schema.data import DataConfig
-from stages.chat import LOSS_SWITCHES, Message, Response, is_switched_off
+from stages.chat import LOSS_SWITCHES, Message, Response, is_switched_off, parsed_literal
 from stages.chat.dialogues import trained_turns
 from stages.chat.reasoning import FIELDS, TAGS, reasoning_field
-from stages.chat.template import RESERVED, called_function
+from stages.chat.template import RESERVED, SCHEMA_KEYS, called_function
 from stages.data.rows import BadRow
 
 Content = str | list[Message]
@@ -21,6 +19,7 @@ Content = str | list[Message]
 ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "bot", "ai", "model"), "assistant")
 ROLES |= dict.fromkeys(("observation", "tool_response", "function_response", "function"), "tool")
 CALLING_ROLES = ("function_call", "tool_call")  # in ShareGPT and ms-swift, the content of such a turn is its calls
+ROLE_AND_TEXT = ("role", "content", "from", "value")
 TOOL_COLUMNS = ("tools", "functions", "tool_defs", "tool_definitions", "available_tools")
 WRAPPED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 MEDIA = ("image", "images", "video", "videos", "audio", "audios")
@@ -44,7 +43,7 @@ def as_text(value: Any, column: str) -> str:
     if value is None or value != value:  # pandas writes NaN for a missing value
         return ""
     if isinstance(value, bool | dict | list):
-        raise BadRow(f"{column!r} holds {json.dumps(value)[:40]}, where text should be")
+        raise BadRow(f"{column!r} holds {_shown(value)}, where text should be")
     return str(value)
 
 
@@ -55,7 +54,7 @@ def as_messages(content: Content) -> list[Message]:
 
 
 def without_answer(content: Content) -> tuple[Content, Response | None]:
-    """A dialogue up to the assistant's last turn, if it ends with one, and that turn."""
+    """Split a dialogue into what comes before the assistant's final turn, and that turn if there is one."""
     if isinstance(content, str) or content[-1]["role"] != "assistant":
         return content, None
     turn = {name: value for name, value in content[-1].items() if name == "content" or value not in ("", [], {})}
@@ -63,24 +62,25 @@ def without_answer(content: Content) -> tuple[Content, Response | None]:
 
 
 def up_to_last_trained_turn(content: Content) -> Content:
-    """What follows it could teach nothing."""
+    """Drop the messages after the last trained turn, which could teach nothing."""
     turns = [] if isinstance(content, str) else trained_turns(content)
     return content[: turns[-1] + 1] if turns else content
 
 
 def require_text_only(fields: dict[str, Any], owner: str) -> None:
-    if name := next((name for name in MEDIA if fields.get(name) and fields[name] == fields[name]), None):  # not NaN
-        raise BadRow(f"{owner} has {name!r}, and Rota trains on text only")
+    for name in MEDIA:
+        if fields.get(name) and fields[name] == fields[name]:  # not NaN
+            raise BadRow(f"{owner} has {name!r}, and Rota trains on text only")
 
 
 def split_pair(prompt: Content, chosen: Content, rejected: Content) -> tuple[Content, Response, Response]:
-    """The sides may be the responses alone, or repeat the prompt, which is then what they share."""
+    """Return a pair's prompt and responses. Sides that repeat the prompt are split where they begin to differ."""
     if isinstance(chosen, str) and isinstance(rejected, str):
         if prompt:
             return prompt, chosen, rejected
         shared = commonprefix([chosen, rejected])  # noqa: RUF071
         turn = shared.rfind(TRANSCRIPT_TURN)
-        end = turn + len(TRANSCRIPT_TURN) if turn >= 0 else len(shared[: max(shared.rfind(" "), 0)].rstrip())
+        end = turn + len(TRANSCRIPT_TURN) if turn >= 0 else len(shared.rpartition(" ")[0].rstrip())
         return chosen[:end], chosen[end:], rejected[end:]
     (first, preferred), (second, other) = split_exchange(prompt, chosen), split_exchange(prompt, rejected)
     if first != second:
@@ -90,7 +90,7 @@ def split_pair(prompt: Content, chosen: Content, rejected: Content) -> tuple[Con
 
 def split_exchange(prompt: Content, response: Content) -> tuple[Content, Response]:
     if isinstance(response, str):
-        return (as_messages(prompt) or "") if isinstance(prompt, list) else prompt, response
+        return prompt or "", response
     earlier, answer = without_answer(response)
     if answer is None:
         raise BadRow("its response does not end with a turn of the assistant")
@@ -100,7 +100,7 @@ def split_exchange(prompt: Content, response: Content) -> tuple[Content, Respons
 
 
 def with_settings(prompt: Content, row: dict[str, Any], settings: DataConfig) -> Content:
-    """The prompt in the settings' template, with the row's or the settings' system message and tools."""
+    """Return the prompt in `data.prompt_template`, with the row's or the settings' system message and tools."""
     if template := settings.prompt_template:
         if isinstance(prompt, str):
             prompt = template.replace("{prompt}", prompt)
@@ -129,7 +129,7 @@ def _system_text(system: Any) -> str:
 
 
 def _parsed(value: Any, name: str) -> Any:
-    """Tables, and files that keep one type for a column, hold an object as JSON text."""
+    """Parse an object that is held as JSON text, as in tables and in files with one type for each column."""
     try:
         return json.loads(value) if isinstance(value, str) and value.lstrip().startswith(("[", "{")) else value
     except (ValueError, RecursionError):
@@ -157,8 +157,7 @@ def _tools(fields: dict[str, Any], strictly: bool) -> list[dict[str, Any]]:
 
 
 def _is_a_function(schema: dict[str, Any]) -> bool:
-    is_described = any(key in schema for key in ("description", "parameters", "input_schema"))
-    return isinstance(schema.get("function"), dict) or ("name" in schema and is_described)
+    return isinstance(schema.get("function"), dict) or ("name" in schema and not set(schema).isdisjoint(SCHEMA_KEYS))
 
 
 def _template_args(args: Any) -> dict[str, Any]:
@@ -166,14 +165,14 @@ def _template_args(args: Any) -> dict[str, Any]:
     if not args or args != args:
         return {}
     if not isinstance(args, dict):
-        raise BadRow(f"'chat_template_kwargs' holds {json.dumps(args)[:40]}, where an object should be")
+        raise BadRow(f"'chat_template_kwargs' holds {_shown(args)}, where an object should be")
     if reserved := [name for name in args if name in RESERVED]:
         raise BadRow(f"'chat_template_kwargs' sets {reserved[0]!r}, which is not the template's to take")
     return {name: value for name, value in args.items() if value is not None}
 
 
 def _messages(items: list[Any], column: str) -> list[Message]:
-    """As in ms-swift, a turn that holds only calls belongs to the assistant's turn just before it."""
+    """Read a list of messages. As in ms-swift, a turn with only calls joins the assistant's turn before it."""
     messages: list[Message] = []
     for item in chain.from_iterable(map(_turns_in, items)):
         message = _message(item, column)
@@ -189,7 +188,7 @@ def _messages(items: list[Any], column: str) -> list[Message]:
 
 
 def _turns_in(item: Any) -> list[Any]:
-    """ms-swift's form of ShareGPT has a whole exchange in each item."""
+    """Return an item's turns. ms-swift's form of ShareGPT has a whole exchange in each item."""
     if isinstance(item, dict) and item.keys() == {"human", "assistant"}:
         return [{"role": role, "content": item[role]} for role in ("human", "assistant")]
     return [item]
@@ -198,7 +197,7 @@ def _turns_in(item: Any) -> list[Any]:
 def _role(item: Any, column: str) -> str:
     role = item.get("role") or item.get("from") if isinstance(item, dict) else None
     if not isinstance(role, str):
-        raise BadRow(f"{column!r} holds {json.dumps(item)[:40]}, where a message with a role and content should be")
+        raise BadRow(f"{column!r} holds {_shown(item)}, where a message with a role and content should be")
     role = role.strip().lower()
     spelt = role.replace("-", "_")
     return spelt if spelt in CALLING_ROLES else ROLES.get(spelt, role)
@@ -207,11 +206,7 @@ def _role(item: Any, column: str) -> str:
 def _message(item: Any, column: str) -> Message:
     role = _role(item, column)
     content = next((item[key] for key in ("content", "value", "refusal") if item.get(key) is not None), None)
-    more = {
-        key: value
-        for key, value in item.items()
-        if key not in ("role", "content", "from", "value") and value is not None
-    }
+    more = {key: value for key, value in item.items() if key not in ROLE_AND_TEXT and value is not None}
     if role in CALLING_ROLES:
         role = "assistant"
         if not (more.get("tool_calls") or more.get("function_call")):
@@ -227,9 +222,7 @@ def _message(item: Any, column: str) -> Message:
         more.pop("function_call", None)
         for name in FIELDS:
             if not isinstance(more.get(name, ""), str) and more[name]:
-                raise BadRow(
-                    f"a message in {column!r} has {json.dumps(more[name])[:40]} as {name!r}, where text should be"
-                )
+                raise BadRow(f"a message in {column!r} has {_shown(more[name])} as {name!r}, where text should be")
     if (content in (None, []) or content != content) and not (more.get("tool_calls") or reasoning_field(more)):
         raise BadRow(f"a message in {column!r} has no content")
     return {"role": role, "content": as_text(None if content == [] else content, column), **more}
@@ -240,10 +233,8 @@ def require_whole_weights(turns: list[Message]) -> None:
     for turn in turns:
         for name in (*LOSS_SWITCHES, "loss_scale"):
             if turn.get(name, 1) not in ((0, 1) if name in LOSS_SWITCHES else (1,)):
-                given = json.dumps(turn[name])[:40]
-                raise BadRow(
-                    f"a turn has {given} as its {name!r}, and a turn counts whole or, with 'weight' 0, not at all"
-                )
+                rule = "a turn counts whole or, with 'weight' 0, not at all"
+                raise BadRow(f"a turn has {_shown(turn[name])} as its {name!r}, and {rule}")
 
 
 def _text_and_calls(content: Any, column: str) -> tuple[str, list[Any]]:
@@ -264,30 +255,23 @@ def _text_and_calls(content: Any, column: str) -> tuple[str, list[Any]]:
     return text, [call if "function" in call else _as_tool_call(call) for call in calls]
 
 
-def parsed_literal(value: Any) -> Any:
-    """Return the value that a text holds as JSON or, as ms-swift allows, as a Python literal. Else return the text."""
-    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return json.loads(json.dumps(parse(value.strip())))
-    return value
-
-
 def _as_tool_call(call: dict[str, Any]) -> dict[str, Any]:
     function = {name: value for name, value in call.items() if name not in ("id", "type")}
     return {"id": call.get("id"), "type": "function", "function": function}
 
 
 def _calls(fields: dict[str, Any], column: str) -> dict[str, Any]:
-    """OpenAI's older `function_call` is one of `tool_calls`."""
+    """Return a message's checked `tool_calls`, which include OpenAI's older `function_call`."""
     calls = _parsed(fields.get("tool_calls") or fields.get("function_call"), "tool_calls")
     if not calls:
         return {}
     calls = calls if isinstance(calls, list) else [calls]
     for call in calls:
         is_object = isinstance(call, dict) and isinstance(call.get("function") or call, dict)
-        if not is_object or not isinstance(name := called_function(call).get("name"), str):
-            raise BadRow(f"a message in {column!r} has {json.dumps(call)[:40]}, where a call with a name should be")
-        function = called_function(call)
+        function = called_function(call) if is_object else {}
+        name = function.get("name")
+        if not isinstance(name, str):
+            raise BadRow(f"a message in {column!r} has {_shown(call)}, where a call with a name should be")
         misplaced = [key for key in ("parameters", "args", "input") if function.get(key)]
         if misplaced and not function.get("arguments"):
             raise BadRow(f"its call of {name[:40]!r} has {misplaced[0]!r}, where 'arguments' should be")
@@ -310,7 +294,11 @@ def _from_parts(parts: list[Any], column: str) -> dict[str, Any]:
         require_text_only(part, f"a message in {column!r}")
         text = next((part[key] for key in ("text", kind, "value") if part.get(key) is not None), None)
         if text is None:
-            raise BadRow(f"a message in {column!r} has a part with no 'text': {json.dumps(part)[:40]}")
+            raise BadRow(f"a message in {column!r} has a part with no 'text': {_shown(part)}")
         name = "content" if kind in TEXT_PARTS else FIELDS[0]
         fields[name] = fields.get(name, "") + as_text(text, column)
     return fields
+
+
+def _shown(value: Any) -> str:
+    return json.dumps(value)[:40]

@@ -1,4 +1,4 @@
-"""What `python -m flows.data` prints: a summary of the data, or every row as JSON."""
+"""`python -m flows.data` prints a summary of the data, or every row as JSON."""
 
 import json
 import sys
@@ -31,7 +31,7 @@ ToolsOf = Callable[[dict[str, Any]], list[dict[str, Any]]]  # the schemas of the
 
 @dataclass(frozen=True, eq=False)
 class WithTools(Dataset):
-    """The prompts as a rollout of several turns begins them: as messages, with its tools in place of the row's."""
+    """`WithTools` gives the prompts as a multi-turn rollout begins them: as messages, with the rollout's tools."""
 
     tools_of: ToolsOf
 
@@ -54,21 +54,16 @@ def print_preview(config: Config, tools_of: ToolsOf | None = None) -> None:
     data = load_dataset(config, model, held_out=bool(held_out and not runtime.data_path))
     if tools_of:
         data = WithTools(**vars(data), tools_of=tools_of)
-        if data.tokenizer and (fault := data.tokenizer.apply(_fault_of, data.examples([0])[0])):
-            raise Refusal(f"The settings under `rollout` cannot work with this model: {fault}.")
+        try:
+            if data.tokenizer:
+                data.tokenizer.apply(Chat.check, data.examples([0])[0].prompt, [])
+        except Unrenderable as error:
+            raise Refusal(f"The settings under `rollout` cannot work with this model: {error}.") from None
     for note in data.notes:
         print(note, file=sys.stderr)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     for line in as_json_lines(data) if config.data.preview == "jsonl" else summary(data, tokenizer):
         print(line)
-
-
-def _fault_of(chat: Chat, example: Example) -> str | None:
-    try:
-        chat.check(example.prompt, [])
-    except Unrenderable as error:
-        return str(error)
-    return None
 
 
 def as_json_lines(data: Dataset) -> Iterator[str]:
@@ -131,7 +126,6 @@ def _lengths(batch: Batch, all_turns: bool) -> dict[str, np.ndarray]:
 
 
 def _stretches(data: Dataset, index: int) -> Iterator[tuple[str, list[int]]]:
-    """An example's tokens, with what each stretch of them is."""
     ids = next(_ids(data, range(index, index + 1)))
     if not data.all_turns:
         labels = ["prompt tokens", *(f"{name} tokens, trained on" for name in RESPONSES[data.kind])]
@@ -162,6 +156,6 @@ def _spread(lengths: Any) -> str:
 
 
 def _shown(value: Any) -> str:
-    """As a literal, so that spaces show and control characters stay text."""
+    """Return the value as a literal, so that spaces show and control characters stay text."""
     text, half = repr(value), CHARACTERS_SHOWN // 2
     return text if len(text) <= CHARACTERS_SHOWN else f"{text[:half]} [...] {text[-half:]}"

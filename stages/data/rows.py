@@ -1,4 +1,4 @@
-"""What the readers share: a row with its place, the limits on one, and the notes on what was read."""
+"""The readers of all formats share these types, and these limits on a row."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ Rows = Iterator[tuple[int, Any]]  # each row's line, and its value or a `BadRow`
 
 @dataclass
 class Origin:
-    """A file or a hub data set, and what its reader found out about it."""
+    """An `Origin` is a file or a hub data set, with what its reader found out about it."""
 
     name: str
     format: str = ""
@@ -38,33 +38,48 @@ class Origin:
 
 
 def bounded_lines(text: IO[str], origin: Origin) -> Iterator[str]:
-    """Lines end at CR or LF only, never at U+2028 or the like. An endless one is not read to its end."""
+    """Yield the lines, which end at CR or LF only and never at U+2028. Refuse an endless line before its end."""
     for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
             raise origin.refusal(number, TOO_LARGE)
         yield line.removeprefix("\ufeff")  # joined files have a mark each
 
 
-def checked_size(row: Any) -> Any:
-    """Return a row that was not read as a line of text, or a `BadRow` if its texts are over the limit together."""
+def checked(row: Any, source: str | None = None) -> Any:
+    """Return `row`, or a `BadRow` if it is too large or too deep. `source` is its JSON text, which saves the walk."""
+    if (_characters(row) if source is None else len(source)) > MAX_ROW_CHARACTERS:
+        return BadRow(TOO_LARGE)
+    may_be_deep = source is None or source.count("[") + source.count("{") > MAX_NESTING
+    return BadRow(TOO_DEEP) if may_be_deep and nests_too_deep(row) else row
+
+
+def _characters(row: Any) -> int:
     waiting, characters = [row], 0
     while waiting and characters <= MAX_ROW_CHARACTERS:
         value = waiting.pop()
         characters += len(value) if isinstance(value, str) else 1
         if isinstance(value, dict | list):
             waiting += value.values() if isinstance(value, dict) else value
-    return BadRow(TOO_LARGE) if characters > MAX_ROW_CHARACTERS else row
+    return characters
+
+
+def without_nulls(value: Any, spared: type | tuple[()] = ()) -> Any:
+    """Remove the keys whose value is None, at any depth, except from dicts of the type `spared`."""
+    if isinstance(value, dict) and not isinstance(value, spared):
+        return {key: without_nulls(item, spared) for key, item in value.items() if item is not None}
+    return [without_nulls(item, spared) for item in value] if isinstance(value, list) else value
 
 
 def nests_too_deep(value: Any) -> bool:
     level = [value]
     for _ in range(MAX_NESTING):
         members = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
-        if not (level := [item for group in members for item in group if isinstance(item, dict | list)]):
+        level = [item for group in members for item in group if isinstance(item, dict | list)]
+        if not level:
             return False
     return True
 
 
 def folded(name: object) -> str:
-    """A column's name, without the differences that people do not mean."""
+    """Return a column's name in lower case, with underscores for its spaces."""
     return "_".join(str(name).lower().split())

@@ -1,4 +1,4 @@
-"""From an entry of `runtime.data_path` to the files or the hub data set that it names."""
+"""This module finds the files or the hub data set that an entry of `runtime.data_path` names."""
 
 import glob
 import os
@@ -23,7 +23,7 @@ SPLIT = re.compile(r"(?<![a-z])(train|test|dev|val|valid|validation|eval)(?![a-z
 def open_source(
     source: str, settings: DataConfig, names: Collection[str], held_out: bool, notes: list[str]
 ) -> Iterator[tuple[Origin, Rows]]:
-    """A source that does not exist is refused at once. Its rows are read as they are asked for."""
+    """Refuse a source that does not exist. Otherwise return its files, whose rows are read lazily."""
     if hub := _on_the_hub(source):
         origin, split = Origin(source, "hub data set"), hub["split"] or ("test" if held_out else "train")
         return iter([(origin, _read_hub(hub["forced"] or hub["name"], hub["config"], split, origin))])
@@ -32,8 +32,9 @@ def open_source(
 
 
 def check_source(given: object) -> None:
-    """Refuses a file or folder that is not here. The hub is not asked."""
-    for source in given if isinstance(given, list) else [given] if given else []:
+    """Refuse a file or folder that is not here. The hub is not asked."""
+    sources = given if isinstance(given, list) else filter(None, [given])
+    for source in sources:
         open_source(str(source), DataConfig(), (), False, [])
 
 
@@ -79,7 +80,7 @@ def _files(source: str, held_out: bool, notes: list[str]) -> list[Path]:
 
 
 def _in_folder(folder: Path, held_out: bool, notes: list[str]) -> list[Path]:
-    """Where the names show splits, training does not take the held-out files, nor evaluation the others."""
+    """Return a folder's data files. If their names show splits, take only the training or the held-out ones."""
     found = sorted(Path(name) for name in glob.glob("**", root_dir=folder, recursive=True) if (folder / name).is_file())
     found = [file for file in found if not NOT_DATA.fullmatch(file.name)]
     files = [file for file in found if suffix_of(file) in SUFFIXES]

@@ -1,4 +1,4 @@
-"""Examples by number. Beyond a few megabytes they wait in a temporary file, so memory does not grow with the data."""
+"""A `Store` holds examples by number. Beyond a few megabytes they go to a temporary file, so memory stays flat."""
 
 import hashlib
 import json
@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 from conf.errors import Refusal
 from stages.chat import content_of
 from stages.data.layouts import Example
-from stages.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow
+from stages.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, without_nulls
 
 CANONICAL = json.JSONEncoder(sort_keys=True, ensure_ascii=False, check_circular=False)
 
 
 class Canonical(NamedTuple):
-    """The same bytes for the same content, whatever the file's format or order of keys."""
+    """`Canonical` has the same bytes for the same content, whatever the file's format or order of keys."""
 
     text: bytes  # the prompt, the responses' text and the row. Stored runs hold its digest, so it must not change
     turns: bytes  # what responses hold beyond their text
@@ -37,17 +37,11 @@ def _encoded(value: list[Any]) -> bytes:
     if len(text) > 2 * MAX_ROW_CHARACTERS:  # a response stands in it twice
         raise BadRow(TOO_LARGE)
     if ": null" in text:
-        text = CANONICAL.encode(_without_nulls(value))
+        text = CANONICAL.encode(without_nulls(value))
     try:
         return text.encode()
     except UnicodeError:
         raise BadRow("it holds half of a surrogate pair, as where an emoji was cut in two") from None
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 class Store:
@@ -66,7 +60,7 @@ class Store:
             return Example(*pickle.loads(self._file.read(self._offsets[index + 1] - self._offsets[index])))
 
     def append(self, example: Example, content: Canonical) -> None:
-        """All are appended before any is read."""
+        """Add an example. Every example must be added before the first is read."""
         self.digest.update(content.text)
         self.turn_digest.update(content.turns)
         try:

@@ -1,4 +1,4 @@
-"""The training data as one endless sequence of prompts."""
+"""A `PromptStream` presents the training data as one endless sequence of prompts."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ class PromptStream:
     shuffle: bool
 
     def batch(self, positions: range, samples_per_prompt: int) -> Batch:
-        """`group_id` is a prompt's place among `positions`."""
+        """Return the prompts at `positions`. A row's `group_id` is its prompt's index among them."""
         return self.data.batch(self.rows(positions), samples_per_prompt)
 
     def rows(self, positions: range) -> np.ndarray:

@@ -1,9 +1,7 @@
-"""CSV and TSV as spreadsheets write them. Every cell stays text, so `007` and `1,000` are what they were."""
+"""This module reads CSV and TSV. Every cell stays text, so `007` and `1,000` are not changed."""
 
-import ast
 import csv
 import io
-import json
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -12,6 +10,7 @@ from itertools import islice
 from typing import IO, Any, NamedTuple
 
 from conf.errors import Refusal
+from stages.chat import parsed_literal
 from stages.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Origin, Rows, bounded_lines, folded, nests_too_deep
 
 SEPARATORS = ("\t", ",", ";", "|")
@@ -39,8 +38,6 @@ class Table(NamedTuple):
 
 
 class Header(NamedTuple):
-    """A row that may be the header."""
-
     known: int  # its cells that are known column names, up to 2
     start: int
     cells: list[str]
@@ -48,7 +45,7 @@ class Header(NamedTuple):
 
 
 def find_table(head: str, names: Collection[str], certain: bool, header: bool | None) -> Table | None:
-    """The table that a file starts with. Unless it is `certain` to be one, prose with commas is not taken for one."""
+    """Return the table that a file starts with. Unless `certain`, prose with commas is not taken for a table."""
     declared = re.match(r'"?sep=(.)"?[,;\t]*\n', head, re.I)
     separators, first = ((declared[1],), 1) if declared else (SEPARATORS, 0)
     samples = {one: _sample(head, one, first) for one in (*separators, ONE_COLUMN)}
@@ -106,7 +103,7 @@ def read_table(opened: Callable[[], IO[str]], table: Table, origin: Origin) -> R
 
 
 def _sample(head: str, separator: str, first: int) -> list[list[str]]:
-    """The first 50 records. Those before `first` are left empty."""
+    """Return the first 50 records, with those before `first` left empty."""
     return [[]] * first + list(islice(Table(separator, 0, False).records(io.StringIO(head)), first, 50))
 
 
@@ -115,7 +112,7 @@ def _filled(cells: list[str]) -> int:
 
 
 def _header_rows(sample: list[list[str]], names: Collection[str], certain: bool) -> Iterator[tuple[int, list[str]]]:
-    """Rows that name a known column, and have above them only what is narrower or set apart."""
+    """Yield the rows that name a known column, and have above them only what is narrower or set apart."""
     for at, cells in enumerate(sample[:30]):
         if any(folded(cell) in names for cell in cells):
             width = _filled(cells)
@@ -129,7 +126,7 @@ def _header_rows(sample: list[list[str]], names: Collection[str], certain: bool)
 
 
 def _heads_a_table(sample: list[list[str]], at: int) -> bool:
-    """In a file that may be a prompt a line, a column's name between commas may be a word of a sentence."""
+    """Return whether the row is a header, and not a sentence that has a column's name between its commas."""
     header, rows = sample[at], [cells for cells in sample[at + 1 :] if _filled(cells)]
     if len(header) == 1:
         return not any(map(_filled, sample[:at]))
@@ -181,10 +178,9 @@ def _names(cells: list[str], origin: Origin, line: int) -> list[str]:
 
 
 def cell_value(name: str, cell: str) -> Any:
-    """Messages, and the objects of verl and slime, are written into a cell as JSON or, by pandas, as literals."""
+    """Parse a cell that holds messages or an object of verl or slime, as JSON or as the literal that pandas writes."""
     if cell.startswith(("[", "{")) and (MESSAGES.match(cell) or folded(name) in OBJECT_COLUMNS):
-        for parse in (json.loads, lambda text: ast.literal_eval(text.replace("}\n {", "}, {"))):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                value = json.loads(json.dumps(parse(cell)))
-                return cell if nests_too_deep(value) else value
+        value = parsed_literal(cell.replace("}\n {", "}, {"))  # NumPy prints an array with no commas
+        if not (isinstance(value, str) or nests_too_deep(value)):
+            return value
     return cell

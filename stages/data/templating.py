@@ -1,4 +1,4 @@
-"""Whether the chat template and its settings suit the data. These functions run beside the tokenizer."""
+"""These functions check that the chat template and its settings suit the data. They run beside the tokenizer."""
 
 from conf.errors import Refusal
 from stages.chat import Unrenderable
@@ -26,7 +26,7 @@ def check_template(chat: Chat) -> None:
 
 
 def as_conversation(form: Content) -> Content:
-    """A rollout of several turns takes a text prompt for the user's message."""
+    """Make a text prompt the user's message, as a multi-turn rollout does."""
     if isinstance(form, str) and TEMPLATED.match(form):
         raise Refusal("The prompts are already in a chat template. For the settings under `rollout`, give messages.")
     return [{"role": "user", "content": form}] if isinstance(form, str) else form
@@ -51,7 +51,7 @@ def template_notes(chat: Chat, forms: list[Content], path: str, is_main_data: bo
 
 
 def refused_form(chat: Chat, forms: list[Content]) -> str | None:
-    """Why a reward model's template cannot take one of the data's prompts."""
+    """Return why a reward model's template cannot take one of the data's prompts."""
     try:
         chat.encode_finished(forms, [ANSWER] * len(forms))
     except Unrenderable as error:

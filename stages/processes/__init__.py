@@ -1,1 +1,1 @@
-"""Subprocesses that end with their owner, and their ports."""
+"""This package runs users' code in other processes, which end with their owner. `session.py` has the protocol."""

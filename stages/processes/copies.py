@@ -1,4 +1,4 @@
-"""An environment's attributes as Python literals, which the journal can hold, and the copy that a reward gets of it.
+"""This module turns an environment's attributes into literals for the journal, and those into a copy for a reward.
 
 A value that is no literal becomes a dict that names its class under `CLASS`. An attribute with no copy is `...`.
 """
@@ -168,7 +168,7 @@ def _name_of(kind: type) -> str:
 
 
 def _class_named(name: str) -> type | None:
-    """The module of a `file.py:name` has another name where the reward's file imports it as a neighbour."""
+    """Return the class or None. A `file.py:name` has another module name where a reward imports it itself."""
     module_name, _, path = name.partition(":")
     with suppress(Exception):
         module = sys.modules.get(module_name) or importlib.import_module(module_name.removeprefix("rota_user_"))

@@ -1,6 +1,7 @@
 """This module reads a failure of users' code or of a service: whether a server was away, and what to show of it."""
 
 import errno
+import logging
 import math
 import re
 import time
@@ -46,6 +47,25 @@ CLASS_CAUSES: dict[str, Cause] = {
 }
 GRPC_CAUSES: dict[str, Cause] = {"UNAVAILABLE": "away", "UNAUTHENTICATED": "away", "DEADLINE_EXCEEDED": "unclear"}
 UNREACHABLE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
+FIRST_PAUSE_S, LONGEST_PAUSE_S, REMINDER_S = 0.25, 10.0, 60.0
+log = logging.getLogger("rota")
+
+
+class BackOff:
+    """A `BackOff` paces the retries of an outage, and reminds the user of it. `setting` holds the time limit."""
+
+    def __init__(self, setting: str) -> None:
+        self._setting, self._told_at = setting, -math.inf
+
+    def pause_s(self, failures: int, retry_after_s: float, left_s: float) -> float:
+        """Return the next pause, which doubles with each of the earlier `failures` unless the server asks for more."""
+        doubled_s = min(FIRST_PAUSE_S * 2.0 ** min(failures, 10), LONGEST_PAUSE_S)
+        return min(max(doubled_s, retry_after_s), left_s)
+
+    def remind(self, what: str, reason: object, left_s: float) -> None:
+        if time.monotonic() - self._told_at >= REMINDER_S:
+            self._told_at = time.monotonic()
+            log.warning("%s. Waiting for up to %.0f s more (%s). %s", what, left_s, self._setting, reason)
 
 
 class Diagnosis(NamedTuple):
@@ -53,10 +73,25 @@ class Diagnosis(NamedTuple):
     retry_after_s: float = 0.0
     status: int = 0  # of HTTP, if the server answered
     address: str = ""  # the server's host, with its port if the URL has one
+    has_lost_state: bool = False  # a session or a process has gone, so the call cannot just be made again
+
+    @property
+    def was_answered(self) -> bool:
+        return self.status != 0
+
+
+class ServiceError(Exception):
+    """A reward service or an MCP server has failed, and the caller knows why."""
+
+    def __init__(self, message: str, diagnosis: Diagnosis) -> None:
+        super().__init__(message)
+        self.diagnosis = diagnosis
 
 
 def diagnose(error: BaseException) -> Diagnosis:
     """Return what the first error of a network client says, among `error` and the errors that led to it."""
+    if isinstance(error, ServiceError):
+        return error.diagnosis
     chain = list(_chain(error, set()))
     address = next(filter(None, map(_address, chain)), "")
     for one in chain:

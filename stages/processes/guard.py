@@ -1,4 +1,4 @@
-"""The parent of a `ManagedProcess`. It is run as a script with the standard library alone, so it starts at once.
+"""The guard is the parent of a `ManagedProcess`. It uses the standard library alone, so it starts at once.
 
 Its standard input is a socket to the owner, with one JSON value a line. It reads the command, and answers with the
 child's id and later with its exit status. When the owner's end closes, it kills all of its descendants.
@@ -53,7 +53,7 @@ def main() -> None:
 
 
 def _reap(child: "subprocess.Popen[bytes]", owner: socket.socket) -> bool:
-    """False once no child is left."""
+    """Reap the children that have ended, and return whether any child is left."""
     try:
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             if ended[0] == child.pid:

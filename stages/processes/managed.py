@@ -1,4 +1,4 @@
-"""A subprocess whose whole tree ends with its owner, even if the owner is killed and the child is stuck in C code."""
+"""A `ManagedProcess` ends with its owner, whole tree included, even if the owner is killed and the child is stuck."""
 
 import json
 import os
@@ -12,6 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from threading import Thread
 from typing import Any
+
+import psutil
 
 GUARD = Path(__file__).with_name("guard.py")
 GUARD_TIMEOUT_S = 30.0
@@ -48,7 +50,7 @@ class ManagedProcess:
         Thread(target=self._await_status, name="managed-process", daemon=True).start()
 
     def exit_status(self, wait_s: float = 0.0) -> int | None:
-        """None while it runs."""
+        """Return None while the child runs."""
         return self._status.result() if wait([self._status], wait_s).done else None
 
     def kill(self) -> None:
@@ -74,3 +76,23 @@ class ManagedProcess:
         with suppress(OSError, ValueError), self._replies:
             status = int(self._replies.readline())
         self._status.set_result(status)
+
+
+def child_environment(**variables: str) -> dict[str, str]:
+    """Return the environment for a `python -P` that finds the same modules as this process."""
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), **variables}
+
+
+def kill_tree(root: psutil.Process) -> None:
+    """Kill `root`, which may be this process, with its descendants and the process group that it leads."""
+    tree = []
+    with suppress(ChildProcessError, psutil.Error):
+        if root.pid == os.getpid():
+            os.waitpid(-1, os.WNOHANG)  # it raises if there is no child, which saves the search
+        tree = [root, *root.children(recursive=True)]  # a descendant may have left the group
+    for process in tree:
+        if process.pid != os.getpid():
+            with suppress(psutil.Error):
+                process.kill()
+    with suppress(OSError):
+        os.killpg(root.pid, signal.SIGKILL)  # the group outlives a leader that has crashed

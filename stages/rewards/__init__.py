@@ -1,1 +1,1 @@
-"""Rewards that are not models: Python functions and HTTP services, called in processes that can be killed."""
+"""This package calls the rewards that are Python functions or HTTP services, in processes that can be killed."""

@@ -1,4 +1,4 @@
-"""Holds a reward against the data's columns and its own settings, before launch."""
+"""This module checks a reward against the data's columns and its own settings, before launch."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ from conf.errors import Refusal
 from conf.schema import ModelConfig
 from stages.rewards import judging
 from stages.rewards.functions import load_reward
-from stages.rewards.reward import Need
+from stages.rewards.reward import ColumnNeed
 from stages.rewards.samples import has_column, look_up
 
 MOST_LISTED = 40
@@ -24,11 +24,12 @@ def check_columns(
     """
     mixture = sets[training] if training else [row for rows in sets.values() for row in rows]
     for need in load_reward(settings).needs() if settings.function else judging.needs(settings.judge):
-        filled = [_fills(row, need) for row in mixture]
+        # A table has None where a row of a mixture lacks the column.
+        filled = [any(look_up(row, column) is not None for column in need.columns) for row in mixture]
         if any(filled) and not all(filled):
             continue
         for source, rows in sets.items():
-            if not any(_has(row, need) for row in rows):
+            if not any(has_column(row, column) for row in rows for column in need.columns):
                 raise Refusal(_lacking(name, need, source, rows))
 
 
@@ -44,16 +45,7 @@ def check_settings(name: str, settings: ModelConfig, typed: Collection[str]) -> 
         raise Refusal(f"{key}.concurrency would do nothing: the function is not async. Raise its num_cpu instead.")
 
 
-def _has(row: Row, need: Need) -> bool:
-    return any(has_column(row, column) for column in need.columns)
-
-
-def _fills(row: Row, need: Need) -> bool:
-    """A table has None where a row of a mixture lacks the column."""
-    return any(has_column(row, column) and look_up(row, column) is not None for column in need.columns)
-
-
-def _lacking(name: str, need: Need, source: str, rows: Iterable[Row]) -> str:
+def _lacking(name: str, need: ColumnNeed, source: str, rows: Iterable[Row]) -> str:
     wanted = " or ".join(map(repr, need.columns))
     seen = dict.fromkeys(column for row in rows for column in row)
     found = ", ".join(map(repr, list(seen)[:MOST_LISTED])) or "none"

@@ -1,4 +1,4 @@
-"""Requests to a reward's HTTP endpoint: retried within a deadline, bounded in size, and with no secret in an error."""
+"""Requests to a reward service are retried within a deadline, bounded in size, and show no secret in an error."""
 
 import json
 import os
@@ -15,16 +15,15 @@ from tenacity.wait import wait_exponential
 from conf.errors import Refusal
 from conf.redaction import REDACTED, Redactor
 from conf.schema.reward import CallConfig
-from stages.processes.failures import Cause, cause_of_reply, retry_after_s
-from stages.rewards.outage import ServiceError, cause_of
+from stages.processes.failures import Cause, Diagnosis, ServiceError, cause_of_reply, diagnose, retry_after_s
 
 BACK_OFF = wait_exponential(multiplier=0.25)
 LARGEST_REPLY = 4 * 2**20
 GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
 
-class Endpoint:
-    """Posts JSON and takes JSON back, with retries. Any number of threads may use it."""
+class ServiceClient:
+    """A `ServiceClient` posts JSON and returns the JSON reply. Any number of threads may use it."""
 
     def __init__(self, url: str, call: CallConfig, headers: dict[str, str] | None = None, if_denied: str = "") -> None:
         try:
@@ -48,7 +47,7 @@ class Endpoint:
     def ask(self, body: dict[str, Any]) -> Any:
         budget_s = 0.9 * self.call.timeout_s  # in time to say why, before this process is killed
         retrying = Retrying(
-            retry=retry_if_exception(lambda error: cause_of(error) in ("away", "unclear")),
+            retry=retry_if_exception(lambda error: diagnose(error).cause in ("away", "unclear")),
             wait=_pause,
             stop=stop_after_attempt(self.call.retries + 1) | stop_before_delay(budget_s),
             reraise=True,
@@ -62,22 +61,22 @@ class Endpoint:
             with self.client.stream("POST", self.url, json=body, timeout=timeout_s) as reply:
                 content = _start_of(reply, LARGEST_REPLY + 1)
         except (httpx.TransportError, zlib.error) as error:
-            cause: Cause = "away" if cause_of(error) == "away" else "unclear"
-            raise ServiceError(f"{failed}: {type(error).__name__}: {error}", cause) from None
+            cause: Cause = "away" if diagnose(error).cause == "away" else "unclear"
+            raise ServiceError(f"{failed}: {type(error).__name__}: {error}", Diagnosis(cause)) from None
         if reply.is_success and len(content) > LARGEST_REPLY:
-            raise ServiceError(f"{failed}: its reply is larger than the limit of {LARGEST_REPLY >> 20} MiB", "sample")
+            raise ServiceError(f"{failed}: its reply is over the limit of {LARGEST_REPLY >> 20} MiB", Diagnosis())
         status, text = reply.status_code, content.decode("utf-8-sig", errors="replace")
         if reply.is_success:
             with suppress(ValueError, RecursionError):  # a proxy may answer with a page of its own
                 answer = json.loads(text)
-                if not (error_within := _error_in(answer)):
+                error_within = _error_in(answer)
+                if not error_within:
                     return answer
                 status, text = _status_of(error_within) or status, json.dumps(error_within)
         advice = self._if_denied if status in (401, 403) else ""
         raise ServiceError(
             f"{failed}: HTTP {reply.status_code}: {self.without_secrets(text)[:200]!r}{advice}",
-            cause_of_reply(status, text),
-            retry_after_s(reply.headers),
+            Diagnosis(cause_of_reply(status, text), retry_after_s(reply.headers)),
         )
 
     def without_secrets(self, text: str) -> str:
@@ -96,7 +95,7 @@ def _error_in(answer: Any) -> Any:
         return answer
     choices = answer.get("choices")
     choice = choices[0] if isinstance(choices, list) and choices and isinstance(choices[0], dict) else {}
-    ended_in_an_error = choice.get("finish_reason") == "error" and {"finish_reason": "error"}
+    ended_in_an_error = {"finish_reason": "error"} if choice.get("finish_reason") == "error" else None
     return answer.get("error") or choice.get("error") or ended_in_an_error
 
 
@@ -107,11 +106,11 @@ def _status_of(error: Any) -> int | None:
 
 def _pause(state: RetryCallState) -> float:
     error = state.outcome.exception() if state.outcome else None
-    return max(BACK_OFF(state), getattr(error, "retry_after_s", 0.0))
+    return max(BACK_OFF(state), diagnose(error).retry_after_s if error else 0.0)
 
 
 def _start_of(reply: httpx.Response, size: int) -> bytes:
-    """Reads no further, and unpacks no further: httpx would unpack each piece whole, whatever it grows to."""
+    """Read and unpack at most `size` bytes. httpx would unpack each piece whole, whatever it grows to."""
     content = bytearray()
     for piece in reply.iter_raw():
         content += piece

@@ -1,4 +1,4 @@
-"""The engine of a reward that is a function or a service."""
+"""A `CallableEngine` is the engine of a reward that is a function or a service."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -13,6 +13,8 @@ from stages.engines.base import Engine, ModelSpec, RankContext
 from stages.ops.failures import NOT_APPLICABLE
 from stages.ops.reward import Extras
 from stages.processes.failures import shortened
+from stages.processes.local import LocalRunner
+from stages.processes.session import MakeRunner
 from stages.rewards.functions import load_reward
 from stages.rewards.outage import Answers, Outage
 from stages.rewards.pool import NOT_SENT, RewardPool
@@ -30,12 +32,12 @@ class RewardAlwaysFails(RuntimeError):
 
 
 def check_callable(settings: ModelConfig) -> None:
-    """Raises `Refusal` for a function that cannot be imported or called, or a service that is described wrongly."""
+    """Refuse a function that cannot be imported or called, or a service that is described wrongly."""
     load_reward(settings)
 
 
 class CallableEngine(Engine):
-    def __init__(self, spec: ModelSpec, rank_context: RankContext) -> None:
+    def __init__(self, spec: ModelSpec, rank_context: RankContext, make_runner: MakeRunner = LocalRunner) -> None:
         super().__init__(spec, rank_context)
         self.last_error = ""  # one line on the newest failure
         self._failures_in_a_row, self._has_worked = 0, False
@@ -43,10 +45,10 @@ class CallableEngine(Engine):
         self._new: Answers = {}
         self._outage: Outage | None = None
         self._state = TrainerState()
-        self._pool = RewardPool(spec.name, spec.settings, rank_context.config)
+        self._pool = RewardPool(spec.name, spec.settings, rank_context.config, make_runner)
 
     def unless_away(self, stage: Callable[[], Result], known: Answers) -> Result | Outage:
-        """Calls a stage that uses `scores`. Its result counts only if the reward was reached for every sample."""
+        """Call a stage that uses `scores`. Return an `Outage` unless the reward was reached for every sample."""
         self._known, self._new, self._outage = known, {}, None
         failures_before = self._failures_in_a_row
         try:
@@ -92,7 +94,7 @@ class CallableEngine(Engine):
         return [answers[row] for row in range(len(batch))]
 
     def _calls(self, batch: Batch) -> list[Groups]:
-        """A batch function gets as many whole groups as `call.batch_size` allows, and any other a sample."""
+        """Split the batch into calls: whole groups up to `call.batch_size` for a batch function, else samples."""
         singles = [[row] for row in range(len(batch))]
         if not self._pool.batched:
             return [[group] for group in singles]
@@ -101,7 +103,7 @@ class CallableEngine(Engine):
         return [groups[start : start + count] for start in range(0, len(groups), count)]
 
     def _ask(self, calls: list[Groups], samples: list[Sample]) -> Iterator[tuple[int, Answer]]:
-        """A batch that fails as a whole is asked again group by group, so that one bad row costs only its group."""
+        """Yield each row's answer. A batch that fails is asked again by group, so one bad row costs only its group."""
         again: list[Groups] = []
         asked = [[samples[row] for row in _rows(groups)] for groups in calls]
         with closing(self._pool.answers(asked, self._state)) as replies:
@@ -125,7 +127,7 @@ class CallableEngine(Engine):
                 self._outage.reason = self.last_error
 
     def _count(self, answer: Answer) -> None:
-        """Failures are counted across calls, because a chunk may hold a single row."""
+        """Count failures across calls, because a chunk may hold a single row."""
         if not answer.error:
             self._failures_in_a_row, self._has_worked = 0, True
             return

@@ -1,4 +1,4 @@
-"""Finds what a text gives as its final answer to a maths problem. `maths.py` then parses and compares that."""
+"""This module finds a text's final answer to a maths problem. `maths.py` then parses and compares it."""
 
 import re
 from typing import NamedTuple
@@ -45,8 +45,8 @@ LONGEST_GAP, LONGEST_STATEMENT, MOST_MARKS = 40, 1000, 64
 MOST_WORDS = 3  # in a result, such as its unit
 
 
-class Mark(NamedTuple):
-    """A place where the text sets a result apart."""
+class MarkedResult(NamedTuple):
+    """A `MarkedResult` is a place where the text sets a result apart, such as a box or a label."""
 
     start: int
     end: int
@@ -62,7 +62,7 @@ def spelt_out(text: str) -> str:
 
 def marked_results(text: str) -> list[str] | None:
     """Return the results of the last mark, and of those that are listed with it. Return None if there is no mark."""
-    tagged = [Mark(*tag.span(), marked_results(tag[1]) or _stated(tag[1])) for tag in TAGGED.finditer(text)]
+    tagged = [MarkedResult(*tag.span(), marked_results(tag[1]) or _stated(tag[1])) for tag in TAGGED.finditer(text)]
     marks = tagged or _marks(text)
     if not marks:
         return None
@@ -94,17 +94,17 @@ def unmarked_results(text: str) -> list[str] | None:
     return None
 
 
-def boxes(text: str) -> list[Mark]:
+def boxes(text: str) -> list[MarkedResult]:
     """Return the last boxes that hold anything. One that is never closed holds no result."""
-    marks: list[Mark] = []
+    marks: list[MarkedResult] = []
     for box in list(BOX.finditer(text))[-MOST_MARKS:]:
         if marks and box.start() < marks[-1].end:
             continue
         end = box.end() if box[1] else _closing_brace(text, box.end())
         if end is None:
-            marks.append(Mark(box.start(), len(text), [""]))
+            marks.append(MarkedResult(box.start(), len(text), [""]))
         elif content := (box[1] or text[box.end() : end - 1]).strip():
-            marks.append(Mark(box.start(), end, marked_results(content) or [content]))
+            marks.append(MarkedResult(box.start(), end, marked_results(content) or [content]))
     return marks
 
 
@@ -112,8 +112,8 @@ def has_words(text: str) -> bool:
     return re.search(r"[A-Za-z]{2}", re.sub(r"\\[A-Za-z]+", "", UNITS.sub("", text))) is not None
 
 
-def _marks(text: str) -> list[Mark]:
-    """A label counts if it has no box of its own, and neither points to an earlier one nor opens the working."""
+def _marks(text: str) -> list[MarkedResult]:
+    """Return the marks in order. A label counts unless it has a box, points to an earlier one or opens the working."""
     boxed = boxes(text)
     marks, labels = list(boxed), list(LABELLED.finditer(text))[-MOST_MARKS:]
     for label in labels:
@@ -125,16 +125,16 @@ def _marks(text: str) -> list[Mark]:
             is_a_result = not marks and label is labels[-1] and 0 < len(statement.split()) <= MOST_WORDS
         is_boxed = any(box.start < label.end() and label.start() < box.end for box in boxed)
         if is_a_result and not is_boxed and not statement.rstrip("*_ ").endswith(":"):
-            marks.append(Mark(label.start(), end, _stated(statement)))
+            marks.append(MarkedResult(label.start(), end, _stated(statement)))
     last_end = max((mark.end for mark in marks), default=len(text))
     for stated in list(STATED.finditer(text, last_end))[-1:]:  # a plain "the answer is 18" takes an earlier one back
         statement = _first_sentence(stated[1])
         is_supposed = SUPPOSITION.search(SENTENCE_END.split(text[last_end : stated.start()])[-1])
         if _has_maths(statement) and not WORD.search(statement) and not is_supposed:
-            marks.append(Mark(stated.start(), stated.start(1) + len(statement), _stated(statement)))
+            marks.append(MarkedResult(stated.start(), stated.start(1) + len(statement), _stated(statement)))
     for hashes in list(HASHED_LINE.finditer(text))[-1:]:
         if not has_words(hashes[1]) and not BOX.search(hashes[1]):
-            marks.append(Mark(*hashes.span(), [hashes[1]]))
+            marks.append(MarkedResult(*hashes.span(), [hashes[1]]))
     return sorted(marks)
 
 

@@ -1,4 +1,4 @@
-"""From a model's settings to its `Reward`. A function's parameters tell whose style it is in."""
+"""This module builds a model's `Reward` from its settings. A function's parameters tell whose style it is in."""
 
 import inspect
 from collections.abc import Callable
@@ -45,15 +45,9 @@ OTHER_CALLS = (
 )
 # Names from the rewards of verl, TRL, OpenRLHF and slime, by the places in Rota's call where they would be misread.
 BATCHES = (
-    "prompts",
-    "completions",
-    "completion_ids",
-    "queries",
-    "responses",
-    "labels",
-    "data_sources",
-    "solution_strs",
-    "environments",
+    *("prompts", "completions", "completion_ids", "environments"),  # TRL
+    *("queries", "responses", "labels"),  # OpenRLHF
+    *("data_sources", "solution_strs"),  # verl
 )
 MISREAD = {
     "prompt": (*BATCHES, "response", "row", "data_source", "ground_truth", "solution_str", "completion", "args"),
@@ -63,11 +57,10 @@ MISREAD = {
 
 
 def load_reward(settings: ModelConfig) -> Reward:
-    """Or raises `Refusal`."""
     if settings.url:
-        from stages.rewards.service import load_service
+        from stages.rewards.service import JudgeService, Service
 
-        return load_service(settings)
+        return JudgeService(settings) if settings.judge.rubric else Service(settings)
     name = settings.function or ""
     if ":" not in name and name not in BUILT_IN:
         raise Refusal(
@@ -109,7 +102,7 @@ def _reward_of(function: Any, call: CallConfig) -> Reward:
 
 
 def _signature(function: Any) -> inspect.Signature:
-    """A wrapper that names its own parameters is called by them, whatever it wraps."""
+    """Return the signature. A wrapper that names its own parameters is called by them, whatever it wraps."""
     with suppress(TypeError, ValueError):
         own = inspect.signature(function, follow_wrapped=False)
         if named_parameters(own) and not any(one.kind is one.VAR_POSITIONAL for one in own.parameters.values()):
@@ -121,11 +114,12 @@ def _signature(function: Any) -> inspect.Signature:
 
 
 def _style_of(signature: inspect.Signature, call: CallConfig) -> str | None:
-    """Rota's own style comes first, so that its functions may name their further parameters as they like."""
+    """Detect the style. Rota's own comes first, so that its functions may name further parameters as they like."""
     if not _why_not_rota_style(signature, call):
         return "rota"
     names = list(named_parameters(signature))
-    if style := next((style for name, style in TELLING.items() if name in names), None):
+    style = next((style for name, style in TELLING.items() if name in names), None)
+    if style:
         return "openrlhf" if names[1:3] == ["prompts", "labels"] and "completions" not in names else style
     return "verl" if response_parameter(names) else None
 
@@ -151,7 +145,7 @@ def _require_rota_style(signature: inspect.Signature, call: CallConfig) -> None:
 
 
 def _is_a_factory(function: Any, signature: inspect.Signature, call: CallConfig) -> bool:
-    """It makes the reward from `call.args`: a class, or a function that says so or has no parameter for a sample."""
+    """Return whether `function` makes the reward: it is a class, returns a callable, or takes no sample."""
     returns = str(signature.return_annotation).partition("[")[0]
     if inspect.isclass(function) or returns.removesuffix("'>").endswith("Callable"):
         return True

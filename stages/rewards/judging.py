@@ -1,4 +1,4 @@
-"""What an LLM judge is told. `verdicts.py` reads its reply."""
+"""This module writes the prompt of an LLM judge. `verdicts.py` reads the reply."""
 
 import json
 import re
@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from conf.schema.reward import JudgeConfig
-from stages.chat import ROW_FIELDS, Message
+from stages.chat import Message, without_row_fields
 from stages.chat.template import called_function
-from stages.rewards.reward import Need
+from stages.rewards.reward import ColumnNeed
 from stages.rewards.samples import Sample, has_column, look_up
 from stages.rewards.verdicts import LABEL
 
@@ -43,11 +43,8 @@ def question(sample: Sample, judge: JudgeConfig, special_tokens: Iterable[str] =
 
 
 def quoted_case(sample: Sample, judge: JudgeConfig, special_tokens: Iterable[str] = ()) -> str:
-    """One line of JSON. No text in it can end its string, start a line, or be tokenised as a turn's frame."""
-    prompt: Any = sample.prompt
-    if not isinstance(prompt, str):
-        prompt = [{name: value for name, value in message.items() if name not in ROW_FIELDS} for message in prompt]
-    case = {"prompt": prompt}
+    """Return the case as one line of JSON. No text in it can end its string, start a line or give a special token."""
+    case: dict[str, Any] = {"prompt": without_row_fields(sample.prompt)}
     if judge.columns:
         case["reference"] = {name: look_up(sample.row, name) for name in judge.columns if has_column(sample.row, name)}
     response = _without_marks(json.dumps(_judged(sample), ensure_ascii=False), judge)
@@ -61,8 +58,8 @@ def judged_text(sample: Sample) -> str:
     return "\n".join(_texts_in(_judged(sample)))
 
 
-def needs(judge: JudgeConfig) -> list[Need]:
-    return [Need("judge.columns", (column,), "Name a column that the data has.") for column in judge.columns]
+def needs(judge: JudgeConfig) -> list[ColumnNeed]:
+    return [ColumnNeed("judge.columns", (column,), "Name a column that the data has.") for column in judge.columns]
 
 
 def _has_turns(sample: Sample) -> bool:
@@ -71,7 +68,7 @@ def _has_turns(sample: Sample) -> bool:
 
 
 def _judged(sample: Sample) -> str | list[Message]:
-    """A call's arguments are text, as OpenAI has them, so that all which the policy wrote is inside strings."""
+    """Return what is judged. A call's arguments stay text, so that all which the policy wrote is inside strings."""
     if not _has_turns(sample):
         return sample.open_reasoning + sample.response
     turns = []

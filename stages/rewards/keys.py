@@ -32,7 +32,7 @@ def variables_of(settings: ModelConfig) -> list[str]:
 
 
 def _takes_openais_key(url: str) -> bool:
-    """Another scheme or port is another listener, and plain HTTP shows a key to the network."""
+    """Return whether `url` may get OPENAI_API_KEY. Scheme and port count: another one is another listener."""
     try:
         judge = httpx.URL(url)
         if judge.scheme == "https" and judge.port is None and f".{judge.host}".endswith(f".{OPENAI_HOST}"):

@@ -1,4 +1,4 @@
-"""The built-in reward for maths: whether the response's final answer equals the row's."""
+"""The built-in reward `math` checks whether the response's final answer equals the row's."""
 
 import re
 from decimal import Decimal
@@ -10,6 +10,7 @@ from math_verify import parse, verify
 from stages.chat import Prompt
 from stages.chat.reasoning import split_reasoning
 from stages.rewards.final_answer import HASHES, UNITS, boxes, marked_results, spelt_out, unmarked_results
+from stages.rewards.samples import look_up
 
 ANSWER_KEYS = ("reward_model.ground_truth", "ground_truth", "answer", "label", "solution", "output", "completion")
 DELIMITERS = re.compile(r"\\?\$|(?<!\\)\\[()\[\]]")
@@ -26,11 +27,10 @@ NUMBER_WITH_COMMAS = re.compile(r"-?\d{1,3}(,\d{3})+(\.\d+)?")
 def math_reward(
     prompt: Prompt, response: str, row: dict[str, Any], answer_key: str | None = None, open_reasoning: str = ""
 ) -> float:
-    """1 or 0. A row with no readable answer raises, so that it is counted as a failure and not as a wrong response."""
+    """Return 1 or 0. A row with no readable answer raises, so that it counts as a failure and not as a wrong answer."""
     references = _find_answer(row, (answer_key,) if answer_key else ANSWER_KEYS)
-    expected = [
-        _parse_reference(_as_text(one)) for one in (references if isinstance(references, list) else [references])
-    ]
+    references = references if isinstance(references, list) else [references]
+    expected = [_parse_reference(_as_text(one)) for one in references]
     given = _readings(spelt_out(split_reasoning(open_reasoning + response)[1]))
     return float(any(verify(one, reading) for one in expected for reading in given))
 
@@ -63,9 +63,7 @@ def _parse_together(results: list[str]) -> list[Any]:
 
 def _find_answer(row: dict[str, Any], keys: tuple[str, ...]) -> Any:
     for key in keys:
-        value: Any = row
-        for part in key.split("."):
-            value = value.get(part) if isinstance(value, dict) else None
+        value = look_up(row, key)
         if value not in (None, "", []):
             return value
     raise KeyError(f"no reference answer under {', '.join(keys)} in a row with {sorted(row)}; set call.args.answer_key")
@@ -89,7 +87,7 @@ def _parse_reference(text: str) -> list[Any]:
 
 
 def _parse_result(text: str) -> list[Any]:
-    """A result alone, or in a sentence or a worked solution."""
+    """Parse a result that stands alone, in a sentence or in a worked solution."""
     maths = UNITS.sub("", text).replace("\\$", "")
     delimited = re.search(r"\$.*\$|\\\(|(?<!\\)\\\[", maths, re.DOTALL)
     is_prose = delimited or re.search(r"(?<![\\A-Za-z{])[A-Za-z]{3,} | [A-Za-z]{3,}\.?\s*\Z", maths)
@@ -97,7 +95,7 @@ def _parse_result(text: str) -> list[Any]:
 
 
 def _parse_bare(result: str) -> list[Any]:
-    """A result that stands alone, without the delimiters by which math-verify finds one in prose."""
+    """Parse a result that stands alone, without the delimiters by which math-verify finds one in prose."""
     result, is_a_percentage = PERCENT.subn("", _bare(result))
     if is_a_percentage and re.fullmatch(r"-?[\d.]+", result):  # math-verify reads 50% as 50 and 0.5, but not in a box
         return list(parse(f"{result}%"))

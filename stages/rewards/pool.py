@@ -1,4 +1,4 @@
-"""Spreads a chunk's calls over a reward's processes, and finds out whose fault a failure is."""
+"""A `RewardPool` spreads a chunk's calls over a reward's processes, and finds out whose fault a failure is."""
 
 import math
 from collections import deque
@@ -9,6 +9,7 @@ from dataclasses import replace
 from queue import SimpleQueue
 
 from conf.schema import Config, ModelConfig
+from stages.processes.session import MakeRunner
 from stages.rewards.process import RewardProcess
 from stages.rewards.samples import Answer, Sample, TrainerState
 
@@ -18,16 +19,16 @@ Samples = list[Sample]  # of one call
 
 
 class RewardPool:
-    """A reward that takes many calls at once gets them. A call that fails in that crowd is then made alone."""
+    """A concurrent reward gets many calls at once. A call that fails among them is then repeated alone."""
 
-    def __init__(self, name: str, settings: ModelConfig, config: Config) -> None:
+    def __init__(self, name: str, settings: ModelConfig, config: Config, make_runner: MakeRunner) -> None:
         self._most_in_flight = settings.call.concurrency
         self._in_flight = settings.call.concurrency  # for each process. It shrinks while the reward is overloaded
         self._state = TrainerState()
         self._unreached_in_a_row = 0
         self.control: Samples | None = None  # a call that was answered, to find out whether the reward still answers
         self._threads = ThreadPoolExecutor(settings.num_cpu, thread_name_prefix=f"reward-{name}")
-        self._processes = [RewardProcess(settings, config) for _ in range(settings.num_cpu)]
+        self._processes = [RewardProcess(settings, config, make_runner) for _ in range(settings.num_cpu)]
         self._idle: SimpleQueue[RewardProcess] = SimpleQueue()
         try:
             for process in self._processes:
@@ -43,7 +44,7 @@ class RewardPool:
         return self._unreached_in_a_row > 0
 
     def answers(self, calls: list[Samples], state: TrainerState) -> Generator[list[Answer], None, None]:
-        """In the order of `calls`. Closing the iterator drops those that have not begun."""
+        """Yield the answers in the order of `calls`. Closing the iterator drops the calls that have not begun."""
         self._state, self._unreached_in_a_row = state, 0
         crowded = self._all_at_once(calls) if self._concurrent and self._in_flight > 1 else {}
         is_away = any(answers[0].cause == "away" for answers in crowded.values())
@@ -71,7 +72,7 @@ class RewardPool:
         self._threads.shutdown(cancel_futures=True)
 
     def _all_at_once(self, calls: list[Samples]) -> dict[int, list[Answer]]:
-        """Stops sending once the reward is away, or as many calls in a row are in doubt as may be in flight."""
+        """Send calls until the reward is away, or as many in a row are in doubt as may be in flight."""
         waiting, replies = deque(enumerate(calls)), {}
         limit = min(self._in_flight, math.ceil(len(calls) / len(self._processes)))
 
@@ -127,5 +128,5 @@ class RewardPool:
 
 
 def _is_in_doubt(answer: Answer) -> bool:
-    """Whether the other calls in flight, or an outage, may be why it failed."""
+    """Return whether the other calls in flight, or an outage, may be why the call failed."""
     return answer.killed or answer.cause in IN_DOUBT

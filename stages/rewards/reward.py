@@ -1,4 +1,4 @@
-"""`Reward`, which the process that calls a reward sees of it, and Rota's own style."""
+"""`Reward` is the interface that a reward's process calls, and `RotaReward` implements it for Rota's own style."""
 
 import inspect
 from collections.abc import Awaitable, Callable, Iterable
@@ -12,15 +12,15 @@ from stages.rewards.samples import Answer, Sample, TrainerState, answer_of
 Runs = Literal["in_turn", "as_tasks", "in_threads"]  # one call at a time in the main thread, or many in flight
 
 
-class Call(NamedTuple):
+class RewardCall(NamedTuple):
     """`run` calls the user's code, and `answers` reads its result, once that is awaited if it must be."""
 
     run: Callable[[], Any | Awaitable[Any]]
     answers: Callable[[Any], list[Answer]]
 
 
-class Need(NamedTuple):
-    """Something that a reward takes from the data: from the first of `columns` that a row has."""
+class ColumnNeed(NamedTuple):
+    """A `ColumnNeed` is a value that a reward takes from the first of `columns` that a row has."""
 
     what: str
     columns: tuple[str, ...]
@@ -31,17 +31,17 @@ class Reward:
     batched = False  # whether a call takes several samples
     runs: Runs = "in_turn"
 
-    def call(self, samples: list[Sample], state: TrainerState) -> Call:
+    def call(self, samples: list[Sample], state: TrainerState) -> RewardCall:
         raise NotImplementedError
 
-    def needs(self) -> list[Need]:
+    def needs(self) -> list[ColumnNeed]:
         return []
 
     def load(self, config: Config) -> None:
-        """What is too slow for the checks before launch."""
+        """Do the set-up that is too slow for the checks before launch."""
 
     def hint(self, samples: list[Sample], error: Exception) -> str:
-        """A sentence to go with an error that the function raised."""
+        """Return a sentence to go with an error that the function raised."""
         return ""
 
 
@@ -60,14 +60,14 @@ class RotaReward(Reward):
             return self._function(prompt, response, row, open_reasoning=open_reasoning)
         return self._function(prompt, response, row)
 
-    def call(self, samples: list[Sample], state: TrainerState) -> Call:
+    def call(self, samples: list[Sample], state: TrainerState) -> RewardCall:
         (sample,) = samples
         run = partial(self, *sample[:4])
         if self._takes_messages and sample.messages is not None:
             run = partial(self._function, *sample[:3], messages=sample.messages)
         elif self._needs_messages:
             run = partial(self._function, *sample[:3], messages=[as_turn(sample.response)])
-        return Call(run, lambda result: [answer_of(result)])
+        return RewardCall(run, lambda result: [answer_of(result)])
 
 
 def takes_messages(parameters: Iterable[str], args: dict[str, Any]) -> bool:
@@ -75,7 +75,7 @@ def takes_messages(parameters: Iterable[str], args: dict[str, Any]) -> bool:
 
 
 def how_it_runs(function: Any) -> Runs:
-    """Only the outermost function counts: a plain wrapper around an async one may start a loop of its own."""
+    """Judge by the outermost function alone, since a plain wrapper around an async one may start its own loop."""
     while isinstance(function, partial):
         function = function.func
     is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)

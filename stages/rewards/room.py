@@ -1,4 +1,4 @@
-"""Before launch, this module finds a prompt that a reward model or a frozen judge could not read with any response."""
+"""This module finds the prompts that a reward model or a frozen judge could not read with any response."""
 
 from conf.schema.reward import JudgeConfig
 from stages.chat import Prompt
@@ -11,7 +11,7 @@ SHORTEST_RESPONSE = "a"
 
 
 def may_be_too_long(sample: Sample, judge: JudgeConfig, positions: float) -> bool:
-    """A token covers at least one byte, so most samples need no tokenizer."""
+    """Screen a sample without a tokenizer, by the rule that a token covers at least one byte."""
     shown = [sample.prompt, judge.rubric, sample.row if judge.columns else None]
     return 2 * len(ascii(shown)) + TEMPLATE_BYTES > positions
 

@@ -1,4 +1,4 @@
-"""What a reward is asked about, and what it answers."""
+"""A reward is asked about a `Sample`, and gives an `Answer`."""
 
 import hashlib
 import math
@@ -38,7 +38,7 @@ class Answer:
     crashed: bool = False  # and not at the time limit
 
     def stored(self) -> Any:
-        """As JSON, for an answer with no `error`."""
+        """Return the JSON form of an answer that has no `error`."""
         score = None if math.isnan(self.score) else self.score
         return {"score": score, "extras": self.extras} if self.extras else score
 
@@ -50,7 +50,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class TrainerState:
-    """How far the run is, under the names of transformers' class. Steps are the optimizer's."""
+    """`TrainerState` says how far the run is, with the names of transformers' class. Steps are the optimizer's."""
 
     global_step: int = 0
     max_steps: int = 0
@@ -72,7 +72,7 @@ class TrainerState:
 
 
 def samples_of(batch: Batch) -> list[tuple[str, Sample]]:
-    """Each with a key that stays the same across a resume, unless the sample was generated anew and differs."""
+    """Return each sample with a key that survives a resume, unless the sample was generated anew and differs."""
 
     def column(name: str, default: Any) -> Any:
         return batch[name] if name in batch else [default] * len(batch)
@@ -85,7 +85,6 @@ def samples_of(batch: Batch) -> list[tuple[str, Sample]]:
 
 
 def answer_of(result: Any, extras: dict[Any, Any] | None = None) -> Answer:
-    """From what a reward gave for one sample."""
     try:
         is_number = hasattr(result, "__float__") and abs(float(result)) < 3.4e38  # scores are float32
     except (TypeError, ValueError, OverflowError, RuntimeError):  # an array of several, for one
@@ -96,7 +95,7 @@ def answer_of(result: Any, extras: dict[Any, Any] | None = None) -> Answer:
 
 
 def plain_extras(extras: dict[Any, Any]) -> Extras:
-    """Finite numbers and short texts. Whatever else a function gives becomes text."""
+    """Return the extras as finite numbers and short texts. Any other value becomes text."""
     if len(extras) > MOST_EXTRAS:
         raise ValueError(f"the reward gave {len(extras)} extra values for a sample, and the limit is {MOST_EXTRAS}")
     plain: Extras = {}
@@ -111,23 +110,17 @@ def plain_extras(extras: dict[Any, Any]) -> Extras:
     return plain
 
 
-def look_up(row: dict[str, Any], column: str) -> Any:
-    """A row's value, with dots for nested keys, or raises `KeyError`. Reading the data may have lowered the name."""
+def look_up(row: dict[str, Any], column: str, default: Any = None) -> Any:
+    """Return a row's value. Dots name nested keys, and the reader may have put the name in lower case."""
     for name in (column, column.lower()):
         if name in row:
             return row[name]
     outer, dot, inner = column.partition(".")
-    if dot and isinstance(row.get(outer), dict):
-        return look_up(row[outer], inner)
-    raise KeyError(column)
+    return look_up(row[outer], inner, default) if dot and isinstance(row.get(outer), dict) else default
 
 
 def has_column(row: dict[str, Any], column: str) -> bool:
-    try:
-        look_up(row, column)
-    except KeyError:
-        return False
-    return True
+    return look_up(row, column, ...) is not ...
 
 
 def _key(sample_id: int, sample: Sample) -> str:

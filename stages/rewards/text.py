@@ -1,4 +1,4 @@
-"""The built-in rewards that look only at the response's text."""
+"""The built-in rewards `format` and `length` look only at the response's text."""
 
 import re
 from typing import Any
@@ -12,7 +12,7 @@ REASONING_THEN_ANSWER = "|".join(rf"\A\s*{re.escape(tags.opening)}.+?{re.escape(
 def format_reward(
     prompt: Prompt, response: str, row: dict[str, Any], pattern: str = REASONING_THEN_ANSWER, open_reasoning: str = ""
 ) -> float:
-    """1 if the regular expression is found in the response, else 0. A dot matches a newline too.
+    """Return 1 if the regular expression is found in the response, else 0. A dot matches a newline too.
 
     Where the prompt has opened the reasoning, the response is tried with that tag before it as well.
     """
@@ -22,6 +22,6 @@ def format_reward(
 def length_reward(
     prompt: Prompt, response: str, row: dict[str, Any], target: int = 100, at_most: bool = False
 ) -> float:
-    """0 at `target` characters, and 1 less for each `target` away. With `at_most`, a shorter response gets 0 too."""
+    """Return 0 at `target` characters, and 1 less for each `target` away. With `at_most`, shorter also gets 0."""
     excess = len(response) - target
     return -(max(excess, 0) if at_most else abs(excess)) / max(target, 1)

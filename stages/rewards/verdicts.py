@@ -19,7 +19,7 @@ LONGEST_LINE = 2000  # of which a verdict is looked for at the end
 FENCE = "```"
 
 
-class Mark(NamedTuple):
+class StatedScore(NamedTuple):
     score: float
     out_of: int | None
     is_labelled: bool
@@ -49,8 +49,8 @@ def read_verdict(reply: str, judge: JudgeConfig, judged: str = "") -> float | No
     return verdict.score if judge.min_score <= verdict.score <= judge.max_score else None
 
 
-def _chosen(marks: list[Mark]) -> Mark | None:
-    """A labelled mark goes before a bare number, and one at an end of the reply before one between."""
+def _chosen(marks: list[StatedScore]) -> StatedScore | None:
+    """Choose the verdict. A labelled mark beats a bare number, and one at an end of the reply beats one between."""
     marks = [mark for mark in marks if mark.is_labelled] or marks
     marks = [mark for mark in marks if mark.is_final] or marks
     marks = [mark for mark in marks if mark.place != "between"] or marks
@@ -58,7 +58,7 @@ def _chosen(marks: list[Mark]) -> Mark | None:
 
 
 def _after_reasoning(reply: str, judged: str) -> str:
-    """If the policy has written the closing tag, the judge may be quoting it, and so only its first use can count."""
+    """Strip the judge's reasoning. If the policy wrote the closing tag, only its first use counts: it may be quoted."""
     if "</think>" in reply and "</think>" not in judged:
         return reply.rpartition("</think>")[2]
     return reply.partition("</think>")[2] if reply.lstrip().startswith("<think>") else reply
@@ -76,15 +76,18 @@ def _own_lines(reply: str) -> list[str]:
 
 def _as_stated(text: str) -> str:
     with suppress(ValueError, RecursionError):
-        if isinstance(stated := json.loads(text), dict):
+        stated = json.loads(text)
+        if isinstance(stated, dict):
             by_name = {name.lower(): value for name, value in stated.items()}
             return f"Score: {by_name.get('score', by_name.get('rating'))}"
     return text
 
 
-def _marks_in(lines: list[str], at: int) -> list[Mark]:
+def _marks_in(lines: list[str], at: int) -> list[StatedScore]:
     line, is_last = lines[at], at == len(lines) - 1
-    place = "last" if is_last else "between" if at else "first"
+    place = "between" if at else "first"
+    if is_last:
+        place = "last"
     if place == "between" and _is_introduced(lines, at):
         return []
     if stated := next(filter(None, (form.fullmatch(line) for form in STATED)), None):
@@ -103,13 +106,13 @@ def _is_introduced(lines: list[str], at: int) -> bool:
     return at > 0 and not lines[at - 1].endswith((".", "!"))
 
 
-def _mark(found: re.Match[str], place: str) -> Mark:
+def _mark(found: re.Match[str], place: str) -> StatedScore:
     out_of = int(found["of"]) if found["of"] else None
-    return Mark(float(found["score"]), out_of, True, bool(found.groupdict().get("final")), place)
+    return StatedScore(float(found["score"]), out_of, True, bool(found.groupdict().get("final")), place)
 
 
-def _may_be_quoted(mark: Mark, judged: str, lines: int) -> bool:
-    """A judge may tidy what it quotes, so the label's wording, the spaces and the punctuation need not match."""
+def _may_be_quoted(mark: StatedScore, judged: str, lines: int) -> bool:
+    """Return whether `judged` holds the mark. A judge may tidy a quotation, so wording and spaces may differ."""
     number = rf"(?<![\d.])0*{re.escape(f'{abs(mark.score):g}')}(?:\.0+)?(?!\.?\d)"
     if mark.is_labelled and not mark.is_introduced:  # an honest answer may hold `score = 10`, or a matrix
         stated = rf"{LABEL}[*_\"' ]*(?::|>|is\b)[\W_]{{0,20}}{number}|\[\[ ?{number} ?\]\]"

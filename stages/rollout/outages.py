@@ -1,7 +1,6 @@
 """This module waits for a server that a rollout needs, and finds out whether the policy's own call is what fails."""
 
 import asyncio
-import logging
 import time
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
@@ -9,20 +8,17 @@ from contextlib import suppress
 from typing import Any
 
 from stages.chat.trajectory import Trajectory
-from stages.processes.failures import shortened
+from stages.processes.failures import BackOff, Diagnosis, shortened
 from stages.rollout.processes import UserCode
-from stages.rollout.trouble import Trouble
 
-FIRST_PAUSE_S, LONGEST_PAUSE_S, REMINDER_S = 0.25, 10.0, 60.0
-DOUBTS_TO_BLAME = 2  # times that the same call has failed, and its part has worked for another right after
+DOUBTS_TO_BLAME = 2  # a call is the policy's fault once it has failed this often while other calls worked
 TRIES_FOR_A_START = 3
-log = logging.getLogger("rota")
 
 
 class Away(Exception):
     """A part of the user's code cannot reach its server. `place` is the same if the same call fails again."""
 
-    def __init__(self, part: str, reason: str, trouble: Trouble, place: int = 0) -> None:
+    def __init__(self, part: str, reason: str, trouble: Diagnosis, place: int = 0) -> None:
         super().__init__(shortened(reason, 500))
         self.part, self.trouble, self.place = part, trouble, place
 
@@ -32,12 +28,13 @@ class StayedAway(Exception):
 
 
 class Outages:
-    """This runs the rollouts of one step through outages. `attempt(task, patience)` runs one from its beginning."""
+    """`Outages` runs one step's rollouts through outages. `attempt(task, patience)` runs one from its beginning."""
 
     def __init__(self, code: UserCode, attempt: Callable[[Any, "Patience"], Awaitable[Trajectory]]) -> None:
         self.settings, self._controls, self._attempt = code.settings, code.controls, attempt
         self.worked_at: dict[str, float] = defaultdict(float)  # by part
-        self.finished_at = self.failed_at = self._told_at = 0.0
+        self.finished_at = self.failed_at = 0.0
+        self.back_off = BackOff("rollout.outage_wait_s")
         self._probing, self._controlling = asyncio.Lock(), asyncio.Lock()
 
     @property
@@ -69,17 +66,8 @@ class Outages:
                     await self._attempt(self._controls[part], Patience(self, is_a_control=True))
         return self.worked_at[part] > since
 
-    def tell(self, away: Away, left_s: float) -> None:
-        if not self._told_at or time.monotonic() - self._told_at >= REMINDER_S:
-            self._told_at = time.monotonic()
-            log.warning(
-                "A rollout is waiting, since %s has no answer. Retrying for up to %.0f s more "
-                "(rollout.outage_wait_s). %s",
-                *(away.part, left_s, away),
-            )
-
     async def _attempt_in_turn(self, task: Any, patience: "Patience") -> Trajectory:
-        """While an outage lasts, one rollout at a time begins anew, since each repeats its calls' side effects."""
+        """Restart one rollout at a time while an outage lasts, since each repeats its calls' side effects."""
         if patience.failed_at > self.finished_at:
             async with self._probing:
                 if patience.failed_at > self.finished_at:
@@ -90,13 +78,13 @@ class Outages:
 
 
 class Patience:
-    """What one task has met of outages, over all its attempts."""
+    """`Patience` tracks the outages that one task has met, over all its attempts."""
 
     def __init__(self, outages: Outages, is_a_control: bool = False) -> None:
         self._outages, self._is_a_control = outages, is_a_control
         self.working_parts: set[str] = set()
         self.failed_at = self._first_failed_at = 0.0
-        self._failures: Counter[int] = Counter()  # these two are by the call's place
+        self._failures: Counter[int] = Counter()  # both counters are keyed by `Away.place`
         self._doubts: Counter[int] = Counter()
 
     def worked(self, part: str) -> None:
@@ -118,11 +106,11 @@ class Patience:
         self.failed_at = outages.failed_at = time.monotonic()
         self._first_failed_at = self._first_failed_at or self.failed_at
         left_s = max(self._first_failed_at, outages.finished_at) + limit_s - self.failed_at
-        back_off_s = min(FIRST_PAUSE_S * 2 ** min(self._failures[away.place], 10), LONGEST_PAUSE_S)
+        failures = self._failures[away.place]
         self._failures[away.place] += 1
         if left_s > 0:
-            outages.tell(away, left_s)
-            await asyncio.sleep(min(max(back_off_s, away.trouble.retry_after_s), left_s))
+            outages.back_off.remind(f"In a rollout, {away.part} has no answer", away, left_s)
+            await asyncio.sleep(outages.back_off.pause_s(failures, away.trouble.retry_after_s, left_s))
         if away.trouble.cause == "unclear" and await outages.has_worked(away.part, since=self.failed_at):
             self._doubts[away.place] += 1
             if self._doubts.total() <= 4 * DOUBTS_TO_BLAME:  # a rollout that differs each time must not go on for ever

@@ -8,7 +8,7 @@ import pytest
 
 from flows import launch
 from flows.store.directory import RunDirectory
-from stages.processes.ports import free_port
+from stages.backends.sglang.server import free_port
 from tests.support.in_process import tiny
 from tests.support.processes import SGLANG_PYTHON, rota
 from tests.support.ray_cluster import RayCluster

@@ -20,7 +20,7 @@ from flows.launch.arguments import run_command
 from flows.process.environment import home_for_ray, keep_off_the_proxy
 from flows.process.errors import RunFailed
 from flows.store.directory import RunDirectory
-from stages.processes.ports import free_port
+from stages.backends.sglang.server import free_port
 from tests.support.in_process import tiny
 from tests.support.processes import BIN, Command, rota
 

@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from stages.backends.sglang.server import free_port
 from stages.distributed.offload import release_memory
 from stages.distributed.process_group import open_store
-from stages.processes.ports import free_port
 from tests.engines.support import WorkerGroup, make, save_model, train
 
 MODEL = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 12}
@@ -88,7 +88,7 @@ def test_a_worker_group_under_torchrun(tmp_path):
     (tmp_path / "script.py").write_text("""
 from os import environ as env
 from stages.distributed.process_group import join_process_group
-from stages.processes.ports import free_port
+from stages.backends.sglang.server import free_port
 from tests.engines.support import make, train
 join_process_group(env["MASTER_ADDR"], int(env["MASTER_PORT"]), int(env["RANK"]), int(env["WORLD_SIZE"]), "cpu", 60)
 assert train(make("trainer", zero_stage=2)).sums["rows"] == 7

@@ -15,7 +15,7 @@ import pytest
 from tenacity import Retrying, stop_after_delay, wait_fixed
 
 from flows.process.errors import RunFailed
-from stages.processes.ports import free_port
+from stages.backends.sglang.server import free_port
 from stages.rollout.outages import StayedAway
 from stages.rollout.user.program import trouble_of
 from tests.rollout.support import (
@@ -106,11 +106,11 @@ def test_an_environment_or_an_agent_begins_anew_after_an_outage_and_gives_up_at_
 def test_the_loss_of_the_process_that_forks_costs_no_rollout(search, service):
     def kill_it(body):
         service.come_back()
-        processes = psutil.Process(search._process.pid)
+        processes = psutil.Process(search.runner.fork_server.process.pid)
         for process in [processes, *processes.children(recursive=True)]:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-        search._process.exit_status(wait_s=30)
+        search.runner.fork_server.exit_status(wait_s=30)
 
     service.trouble = kill_it
     assert results_of(roll(search, called("search", query="a"))) == ["found"]

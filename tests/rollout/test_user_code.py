@@ -19,7 +19,7 @@ from conf.schema.rollout import RolloutConfig
 from conf.secrets import public_settings
 from flows.launch.user_code import check_user_code
 from flows.plan.hardware import plan_for
-from stages.processes.ports import free_port
+from stages.backends.sglang.server import free_port
 from stages.rollout.adapters import AgentMisused
 from stages.rollout.calculator import calculator
 from stages.rollout.openai_format import ChatRequest

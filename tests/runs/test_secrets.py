@@ -10,7 +10,7 @@ import pytest
 
 from conf.errors import Refusal
 from conf.load import load_config
-from flows.cluster.variables import worker_variables
+from flows.cluster.worker_groups import worker_variables
 from flows.launch.exporting import export_run
 from flows.launch.resuming import forked_config, resumed_config
 from flows.process.errors import RunFailed

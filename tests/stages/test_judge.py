@@ -11,9 +11,9 @@ from numpy.testing import assert_array_equal
 from conf.errors import Refusal
 from conf.load import load_config
 from conf.schema.reward import JudgeConfig
+from stages.processes.failures import ServiceError
 from stages.rewards.functions import load_reward
 from stages.rewards.judging import quoted_case
-from stages.rewards.outage import ServiceError
 from stages.rewards.samples import Sample, TrainerState
 from stages.rewards.verdicts import read_verdict
 from tests.stages.scoring import CHAT, scored

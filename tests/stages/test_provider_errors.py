@@ -8,10 +8,9 @@ import pytest
 
 from conf.schema import ModelConfig
 from conf.schema.reward import CallConfig, JudgeConfig
-from stages.processes.failures import diagnose, retry_after_s
+from stages.processes.failures import Diagnosis, ServiceError, diagnose, retry_after_s
 from stages.processes.output import LARGEST_LOG
 from stages.rewards.functions import load_reward
-from stages.rewards.outage import ServiceError
 from stages.rewards.samples import Sample, TrainerState
 from tests.stages.scoring import scored
 from tests.support.service import serving
@@ -39,7 +38,7 @@ def answer_to(status, content, headers=()):
         try:
             return call.answers(call.run())[0]
         except ServiceError as failure:
-            return failure
+            return failure.diagnosis
 
 
 @pytest.mark.parametrize(
@@ -76,7 +75,7 @@ def test_this_is_never_held_against_a_sample_that_no_other_has_shown_up(status, 
 )
 def test_this_is_the_samples_own(status, content):
     answer = answer_to(status, content)
-    assert (answer.cause, isinstance(answer, ServiceError) or bool(answer.error)) == ("sample", True)
+    assert (answer.cause, isinstance(answer, Diagnosis) or bool(answer.error)) == ("sample", True)
 
 
 def test_a_content_of_several_parts_is_read_without_its_reasoning():

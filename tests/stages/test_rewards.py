@@ -22,9 +22,9 @@ from conf.schema import Config, ModelConfig
 from conf.schema.reward import CallConfig
 from stages import Batch
 from stages.engines.base import ModelSpec, RankContext
+from stages.processes.failures import diagnose
 from stages.rewards.engine import CallableEngine, RewardAlwaysFails, check_callable
 from stages.rewards.maths import math_reward
-from stages.rewards.outage import cause_of
 from stages.rewards.text import format_reward, length_reward
 from tests.stages.helpers import survivors
 from tests.support.service import serving
@@ -207,7 +207,7 @@ def test_a_reply_of_300_mb_is_refused_unread(start, compressed):
         engine = start(url=url)
         assert_array_equal(scores(engine, "huge", "small"), [NAN, 1])
     assert "limit of 4 MiB" in engine.last_error
-    status = Path(f"/proc/{engine._pool._processes[0]._process.pid}/status").read_text()
+    status = Path(f"/proc/{engine._pool._processes[0]._session.process.pid}/status").read_text()
     assert int(status.partition("VmHWM:")[2].split()[0]) < 250_000
 
 
@@ -228,7 +228,7 @@ def test_a_refused_connection_is_an_outage_with_any_client(ask, cause):
         unheard.bind(("127.0.0.1", 0))
         with pytest.raises((OSError, httpx.HTTPError)) as raised:
             ask(unheard.getsockname()[1])
-    assert cause_of(raised.value) == cause
+    assert diagnose(raised.value).cause == cause
 
 
 def test_a_silent_service_meets_the_deadline(start, service):

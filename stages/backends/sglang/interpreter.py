@@ -1,4 +1,4 @@
-"""The Python environment that has SGLang, which need not be the worker's."""
+"""This module inspects the Python environment that has SGLang, which need not be the worker's."""
 
 import json
 import os
@@ -39,15 +39,13 @@ ADVICE = (
 
 @dataclass(frozen=True)
 class Install:
-    """What one interpreter has of SGLang."""
-
     architectures: frozenset[str] | None = None  # those that it implements
     obstacle: str | None = None  # why no server can start on a GPU
     is_misnamed: bool = False  # whether the user named this interpreter for SGLang, and it has none
 
 
 def find_installs(config: Config) -> dict[str | None, Install]:
-    """Returns what this machine has of SGLang, by each `sglang.python` of the models with `engine=auto`."""
+    """Return what this machine has of SGLang, by each `sglang.python` of the models with `engine=auto`."""
     environment = os.environ | {name: str(value) for name, value in config.network.env.items()}
     models = {model.sglang.python: model for model in config.models.values() if model.engine == "auto"}
     return {python: _find_install(model, environment) for python, model in models.items()}
@@ -76,7 +74,7 @@ def sglang_python(settings: ModelConfig) -> str:
 
 
 def server_torch_version(settings: ModelConfig) -> str:
-    """Raises `Refusal` if the interpreter has no SGLang. It imports neither package, so it is quick."""
+    """Return the version, or raise `Refusal` if the interpreter has no SGLang. Neither package is imported."""
     return str(_inspect(sglang_python(settings))["torch"])
 
 
@@ -85,7 +83,7 @@ def check_sglang(settings: ModelConfig) -> None:
 
 
 def cuda_runtime_folders(settings: ModelConfig) -> list[str]:
-    """Where pip has put libcudart for this interpreter."""
+    """Return where pip has put libcudart for this interpreter."""
     packages = filter(None, _run(sglang_python(settings), NVIDIA_PROBE).stdout.splitlines())
     return sorted({str(file.parent) for package in packages for file in Path(package).glob("*/lib/libcudart.so.*")})
 
@@ -96,7 +94,7 @@ def check_compilers(environment: Mapping[str, str]) -> None:
 
 
 def _missing_compiler(environment: Mapping[str, str]) -> str | None:
-    """Looks for the compilers where SGLang does, which builds kernels as it starts on CUDA."""
+    """Return which compiler is missing, if any. SGLang builds kernels as it starts on CUDA."""
     search_path = environment.get("PATH")
     toolkit = environment.get("CUDA_HOME") or environment.get("CUDA_PATH")
     nvcc = f"{toolkit}/bin/nvcc" if toolkit else shutil.which("nvcc", path=search_path) or DEFAULT_NVCC

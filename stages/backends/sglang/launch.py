@@ -1,4 +1,4 @@
-"""The flags and the environment of one replica's server."""
+"""This module builds the flags and the environment of one replica's server."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""One SGLang server process: its start, its HTTP calls and its end."""
+"""A `Server` starts one SGLang process, calls it over HTTP and ends it."""
 
 import os
 import secrets
@@ -16,7 +16,6 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 from conf.schema.runtime import RuntimeConfig
 from stages.engines.base import EngineLost
 from stages.processes.managed import ManagedProcess
-from stages.processes.ports import free_port
 
 HOST = "127.0.0.1"
 PORT_ATTEMPTS = 5
@@ -29,7 +28,7 @@ class PortTaken(RuntimeError):
 
 
 class Server:
-    """Any number of threads may call it."""
+    """Any number of threads may call a `Server`."""
 
     def __init__(
         self,
@@ -75,7 +74,7 @@ class Server:
         return self._process.pid
 
     def call(self, path: str, body: dict[str, Any] | None = None, method: str = "POST") -> Any:
-        """The JSON of the reply, if it has any. A refusal raises."""
+        """Return the reply's JSON, if it has any. Raise if the server refuses the call."""
         assert self._process
         if self._process.exit_status() is not None:
             raise self._lost(path)
@@ -133,7 +132,7 @@ class Server:
         return b"address already in use" in self._log.read_bytes().lower()
 
     def _is_ready(self) -> bool:
-        """Warmed up, and ours: no other server knows the key."""
+        """Return whether the server has warmed up and is ours. No other server knows the key."""
         try:
             ready, info = (self._client.get(self.url + path, timeout=2) for path in ("/ready", "/model_info"))
             return ready.is_success and info.is_success and "weight_version" in info.json()
@@ -154,8 +153,15 @@ class Server:
         return f"The end of its log:\n{text[-LOG_TAIL_BYTES:]}"
 
 
+def free_port(host: str = HOST) -> int:
+    """Return a port that is free now. Another process may still take it first, so the caller retries its start."""
+    with socket.socket() as probe:
+        probe.bind((host, 0))
+        return int(probe.getsockname()[1])
+
+
 def _install_cpu_plugin(folder: Path) -> None:
-    """SGLang finds plugins by the entry points of the packages on its path."""
+    """Write the plugin as a package, since SGLang finds plugins by the entry points on its path."""
     shutil.copy(Path(__file__).with_name("cpu_plugin.py"), folder / "rota_cpu_plugin.py")
     package = folder / "rota_cpu_plugin-0.dist-info"
     package.mkdir()

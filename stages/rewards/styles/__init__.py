@@ -1,1 +1,1 @@
-"""Reward functions that were written for other systems, called as those systems call them. A file for each."""
+"""This package calls reward functions that were written for other systems as those systems call them."""

@@ -1,4 +1,4 @@
-"""What the styles share: filling a function's parameters from the settings, the samples and the data's columns."""
+"""A `StyledReward` fills a function's parameters from the settings, the samples and the data's columns."""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -8,7 +8,7 @@ from typing import Any
 from conf.errors import Refusal, suggest
 from conf.schema import Config
 from conf.schema.reward import CallConfig
-from stages.rewards.reward import Need, Reward, how_it_runs
+from stages.rewards.reward import ColumnNeed, Reward, how_it_runs
 from stages.rewards.samples import Sample, has_column, look_up
 
 VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -16,6 +16,7 @@ VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 class StyledReward(Reward):
     system = ""
+    _tokenizer: Any = None  # the policy's, in the styles that decode token ids
 
     def __init__(self, function: Callable[..., Any], signature: inspect.Signature, call: CallConfig) -> None:
         self.function, self.signature, self.settings = function, signature, call
@@ -31,7 +32,7 @@ class StyledReward(Reward):
         return self.takes_any or name in self.named
 
     def unfilled(self, given: Iterable[str]) -> list[str]:
-        """The parameters with no default that neither `given` nor `call.args` fills."""
+        """Return the parameters with no default that neither `given` nor `call.args` fills."""
         filled = {*given, *self.settings.args}
         return [name for name, one in self.named.items() if one.default is one.empty and name not in filled]
 
@@ -41,14 +42,14 @@ class StyledReward(Reward):
                 f"is in {self.system}'s style, and nothing fills its parameter '{unfilled[0]}'.\n{_fix(unfilled[0])}"
             )
 
-    def need(self, parameter: str, *columns: str) -> Need:
-        """`call.columns` replaces the usual columns."""
+    def need(self, parameter: str, *columns: str) -> ColumnNeed:
+        """Return what `parameter` needs of the data. `call.columns` replaces the usual `columns`."""
         if parameter in self.settings.columns:
             columns = (self.settings.columns[parameter],)
-        return Need(f"its parameter '{parameter}'", columns or (parameter,), _fix(parameter))
+        return ColumnNeed(f"its parameter '{parameter}'", columns or (parameter,), _fix(parameter))
 
     def bound(self, keywords: dict[str, Any], *positional: Any) -> Callable[[], Any]:
-        """`call.args` wins, as verl's `reward_kwargs` does."""
+        """Bind the function's arguments. `call.args` wins over `keywords`, as verl's `reward_kwargs` does."""
         taken = {name: value for name, value in keywords.items() if self.takes(name)}
         return partial(self.function, *positional, **(taken | self.settings.args))
 
@@ -72,11 +73,12 @@ def value_of(sample: Sample, columns: Iterable[str], default: Any = None) -> Any
 
 
 def one_each(result: Any, count: int) -> list[Any]:
-    """A batch function's result as a list, be it a tensor, an array or a generator."""
+    """Return a batch function's result as a list, be it a tensor, an array or a generator."""
     values = result.tolist() if hasattr(result, "tolist") else result
     if not isinstance(values, Iterable) or isinstance(values, str | bytes | dict):
         raise ValueError(f"the function gave {result!r:.200}, where a list of {count} rewards should be")
-    if len(values := list(values)) != count:
+    values = list(values)
+    if len(values) != count:
         raise ValueError(f"the function gave {len(values)} rewards for {count} samples")
     return [value[0] if isinstance(value, list) and len(value) == 1 else value for value in values]
 

@@ -1,4 +1,4 @@
-"""OpenRLHF: `function(queries, prompts, labels)` gives a dict with `rewards`, `scores` and `extra_logs`."""
+"""OpenRLHF's `function(queries, prompts, labels)` gives a dict with `rewards`, `scores` and `extra_logs`."""
 
 import dis
 import inspect
@@ -9,7 +9,7 @@ from typing import Any
 from conf.errors import Refusal
 from conf.schema import Config
 from conf.schema.reward import CallConfig
-from stages.rewards.reward import Call, Need
+from stages.rewards.reward import ColumnNeed, RewardCall
 from stages.rewards.samples import Answer, Sample, TrainerState, answer_of
 from stages.rewards.styles.base import StyledReward, one_each, policy_tokenizer, value_of
 
@@ -17,7 +17,7 @@ LABELS = ("label", "answer", "ground_truth", "reward_model.ground_truth", "solut
 
 
 class OneByOne(list[Any]):
-    """The results of a call for each sample."""
+    """`OneByOne` holds the results of calling the function once for each sample."""
 
 
 class OpenRlhfReward(StyledReward):
@@ -35,19 +35,18 @@ class OpenRlhfReward(StyledReward):
         self._needs_labels = third in call.columns or (len(positional) == 3 and _reads(function, positional[2]))
         self._more = [name for name in call.columns if name != third]
         self._takes_one = False
-        self._tokenizer: Any = None
 
-    def needs(self) -> list[Need]:
+    def needs(self) -> list[ColumnNeed]:
         return [self._labels] * self._needs_labels + list(map(self.need, self._more))
 
     def load(self, config: Config) -> None:
         self._tokenizer = policy_tokenizer(config)
 
-    def call(self, samples: list[Sample], state: TrainerState) -> Call:
-        return Call(partial(self._run, samples), partial(_answers, len(samples)))
+    def call(self, samples: list[Sample], state: TrainerState) -> RewardCall:
+        return RewardCall(partial(self._run, samples), partial(_answers, len(samples)))
 
     def _run(self, samples: list[Sample]) -> Any:
-        """OpenRLHF used to send batches and now sends single samples, so a function may give one reward for all."""
+        """Call with the batch, or with each sample if the function gives a single reward, as in newer OpenRLHF."""
         if not self._takes_one:
             result = self._ask(samples)
             self._takes_one = len(samples) > 1 and not inspect.isawaitable(result) and _is_single(result)
@@ -62,7 +61,7 @@ class OpenRlhfReward(StyledReward):
         return self.bound(more, queries, prompts, labels)()
 
     def _texts(self, sample: Sample) -> tuple[str, str]:
-        """The prompt in its template, and that with the response. Special tokens stay."""
+        """Return the templated prompt, and the same with the response. Special tokens stay."""
         if self._tokenizer is None or sample.prompt_ids is None or sample.response_ids is None:
             if not isinstance(sample.prompt, str):
                 raise ValueError("a query is made from a chat's prompt_ids and response_ids, which this stage lacks")
@@ -75,7 +74,7 @@ class OpenRlhfReward(StyledReward):
 
 
 def _reads(function: Any, parameter: str) -> bool:
-    """Every function in this style is handed labels, and many never look at them."""
+    """Return whether the function's code uses `parameter`. All are handed labels, and many never look at them."""
     while isinstance(function, partial):
         function = function.func
     function = inspect.unwrap(function)
@@ -111,7 +110,7 @@ def _listed(values: Any) -> list[Any]:
 
 
 def _for_each(values: Any, count: int) -> list[Any]:
-    """A value that is logged for the whole batch stands for each of its samples."""
+    """Return a logged value for each sample. A value for the whole batch is repeated."""
     listed = _listed(values)
     return listed if len(listed) == count else (listed[:1] or [None]) * count
 

@@ -1,4 +1,4 @@
-"""TRL: `function(prompts=, completions=, completion_ids=, **columns)` gives a list, in which None does not apply."""
+"""TRL's `function(prompts=, completions=, completion_ids=, **columns)` gives a list, where None does not apply."""
 
 import math
 from collections import defaultdict
@@ -8,9 +8,9 @@ from statistics import fmean
 from typing import Any
 
 from conf.schema import Config
-from stages.chat import ROW_FIELDS, Prompt, as_turn
+from stages.chat import Prompt, as_turn, without_row_fields
 from stages.processes.copies import copy_of
-from stages.rewards.reward import Call, Need
+from stages.rewards.reward import ColumnNeed, RewardCall
 from stages.rewards.samples import Answer, Sample, TrainerState, answer_of, has_column, plain_extras
 from stages.rewards.styles.base import StyledReward, one_each, value_of
 
@@ -25,13 +25,13 @@ class TrlReward(StyledReward):
     def load(self, config: Config) -> None:
         self._data_columns = config.data_columns
 
-    def needs(self) -> list[Need]:
+    def needs(self) -> list[ColumnNeed]:
         return [self.need(name) for name in dict.fromkeys([*self.unfilled(GIVEN), *self.settings.columns])]
 
-    def call(self, samples: list[Sample], state: TrainerState) -> Call:
+    def call(self, samples: list[Sample], state: TrainerState) -> RewardCall:
         logs = _Logs(len(samples))
         given: dict[str, Any] = {
-            "prompts": [_as_read(sample.prompt) for sample in samples],
+            "prompts": [without_row_fields(sample.prompt) for sample in samples],
             "completions": [_completion(sample) for sample in samples],
             "trainer_state": state,
             "log_metric": logs.log_metric,
@@ -41,7 +41,7 @@ class TrlReward(StyledReward):
             given["completion_ids"] = [sample.response_ids for sample in samples]
         if samples[0].environment is not None:
             given["environments"] = [copy_of(sample.environment or {}) for sample in samples]
-        return Call(self.bound(self._columns(samples) | given), partial(_answers, logs))
+        return RewardCall(self.bound(self._columns(samples) | given), partial(_answers, logs))
 
     def hint(self, samples: list[Sample], error: Exception) -> str:
         if isinstance(samples[0].prompt, str) and "string indices must be integers" in str(error):
@@ -49,7 +49,7 @@ class TrlReward(StyledReward):
         return ""
 
     def _columns(self, samples: list[Sample]) -> dict[str, list[Any]]:
-        """A row that lacks a column has None there, as in a `Dataset`, also if no row of this call has it."""
+        """Return the data's columns as lists. As in a `Dataset`, a row that lacks a column has None there."""
         names = [*self._data_columns, *(name for sample in samples for name in sample.row)]
         columns = {name: name for name in names if name not in NOT_COLUMNS}
         columns |= {name: name for name in self.named if any(has_column(sample.row, name) for sample in samples)}
@@ -58,8 +58,6 @@ class TrlReward(StyledReward):
 
 
 class _Logs:
-    """What a function logs during one call, as extras of its samples."""
-
     def __init__(self, count: int) -> None:
         self.count = count
         self._metrics: dict[str, list[float]] = defaultdict(list)
@@ -77,18 +75,13 @@ class _Logs:
 
 
 def _answers(logs: _Logs, result: Any) -> list[Answer]:
-    return [
-        Answer(math.nan, extras=plain_extras(logs.extras(row)))
-        if value is None or value != value  # TRL itself turns None into NaN
-        else answer_of(value, logs.extras(row))
-        for row, value in enumerate(one_each(result, logs.count))
-    ]
-
-
-def _as_read(prompt: Prompt) -> Prompt:
-    if isinstance(prompt, str):
-        return prompt
-    return [{name: value for name, value in message.items() if name not in ROW_FIELDS} for message in prompt]
+    answers = []
+    for row, value in enumerate(one_each(result, logs.count)):
+        if value is None or value != value:  # TRL itself turns None into NaN
+            answers.append(Answer(math.nan, extras=plain_extras(logs.extras(row))))
+        else:
+            answers.append(answer_of(value, logs.extras(row)))
+    return answers
 
 
 def _completion(sample: Sample) -> Prompt:

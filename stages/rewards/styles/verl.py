@@ -1,4 +1,4 @@
-"""verl: `function(data_source=, solution_str=, ground_truth=, extra_info=)` gives a number, or a dict with `score`.
+"""verl's `function(data_source=, solution_str=, ground_truth=, extra_info=)` gives a number, or a dict with `score`.
 
 Its batch form has these names in the plural, and gives a list.
 """
@@ -10,7 +10,7 @@ from typing import Any
 
 from conf.schema import Config
 from conf.schema.reward import CallConfig
-from stages.rewards.reward import Call, Need
+from stages.rewards.reward import ColumnNeed, RewardCall
 from stages.rewards.samples import Answer, Sample, TrainerState, answer_of
 from stages.rewards.styles.base import StyledReward, one_each, policy_tokenizer, value_of
 
@@ -31,22 +31,22 @@ class VerlReward(StyledReward):
         self._usual = {name + self.ending: columns for name, columns in COLUMNS.items()}
         self.require_filled([self._response, *self._usual])
         self._columns = self._usual | {name: (column,) for name, column in call.columns.items()}
-        self._tokenizer: Any = None
 
     def load(self, config: Config) -> None:
         self._tokenizer = policy_tokenizer(config) if config.rollout.is_multi_turn else None
 
-    def needs(self) -> list[Need]:
+    def needs(self) -> list[ColumnNeed]:
         wanted = [*self.unfilled([self._response, self._info]), *self.settings.columns]
         return [self.need(name, *self._columns[name]) for name in dict.fromkeys(wanted)]
 
-    def call(self, samples: list[Sample], state: TrainerState) -> Call:
+    def call(self, samples: list[Sample], state: TrainerState) -> RewardCall:
         (sample,) = samples
-        return Call(self.bound(self._keywords(sample)), lambda result: [_answer(result)])
+        return RewardCall(self.bound(self._keywords(sample)), lambda result: [_answer(result)])
 
     def _keywords(self, sample: Sample) -> dict[str, Any]:
         keywords = {name: value_of(sample, columns) for name, columns in self._columns.items()}
-        if isinstance(info := keywords[self._info] or {}, dict):
+        info = keywords[self._info] or {}
+        if isinstance(info, dict):
             keywords[self._info] = {"rollout_reward_scores": {}, **info, "num_turns": _num_turns(sample)}
         for name, one in self.named.items():
             if keywords.get(name, "") is None and one.default is not one.empty and not self.batched:
@@ -54,7 +54,7 @@ class VerlReward(StyledReward):
         return keywords | {self._response: self._solution(sample)}
 
     def _solution(self, sample: Sample) -> str:
-        """verl decodes all that follows the prompt, with the tools' results, and leaves out the special tokens."""
+        """Decode as verl does: all that follows the prompt, with the tools' results and without special tokens."""
         if sample.messages is None or sample.response_ids is None or self._tokenizer is None:
             return sample.response
         known = [token for token in sample.response_ids if token < len(self._tokenizer)]
@@ -64,20 +64,20 @@ class VerlReward(StyledReward):
 class VerlBatchReward(VerlReward):
     batched, ending = True, "s"
 
-    def call(self, samples: list[Sample], state: TrainerState) -> Call:
+    def call(self, samples: list[Sample], state: TrainerState) -> RewardCall:
         rows = [self._keywords(sample) for sample in samples]
         lists = {name: [row[name] for row in rows] for name in rows[0]}
-        return Call(self.bound(lists), lambda result: list(map(_answer, one_each(result, len(samples)))))
+        return RewardCall(self.bound(lists), lambda result: list(map(_answer, one_each(result, len(samples)))))
 
 
 def response_parameter(names: list[str]) -> str | None:
-    """verl's functions for single data sets take (response, ground_truth), and name the first as they like."""
+    """Return the first parameter of a function `(response, ground_truth)`, which verl lets have any name."""
     is_own_name = names[1:2] == ["ground_truth"] and names[0] not in ("prompt", *COLUMNS)
     return names[0] if is_own_name and "solution_str" not in names else None
 
 
 def _num_turns(sample: Sample) -> int:
-    """verl counts the prompt, each turn of the assistant, and the results between two of those as one."""
+    """Count as verl does: the prompt, each turn of the assistant, and the results between two turns as one."""
     turns = sum(message["role"] == "assistant" for message in sample.messages or ())
     return 2 * max(turns, 1)
 

@@ -1,1 +1,1 @@
-"""What runs in the processes that hold the user's tools, environment and agent. `serve.py` is their main program."""
+"""This package runs in the processes that hold the user's tools, environment and agent. Start at `serve.py`."""

@@ -1,4 +1,4 @@
-"""Imports what the `rollout` settings name, and refuses what does not suit them."""
+"""This module imports what the `rollout` settings name, and refuses what does not suit them."""
 
 import importlib
 import inspect
@@ -67,7 +67,7 @@ def style_of(environment: Any, setting: str) -> str:
 
 
 def methods_of(environment: Any) -> list[Function]:
-    """An environment's tools, in TRL's order."""
+    """Return an environment's tools, in TRL's order."""
     names = [name for name, _ in inspect.getmembers(type(environment), inspect.isfunction)]
     own = ("reset", "get_reward")
     return [getattr(environment, name) for name in names if not name.startswith("_") and name not in own]

@@ -1,4 +1,4 @@
-"""One rollout's session with an MCP server."""
+"""An `McpServer` is one rollout's connection to an MCP server."""
 
 import base64
 import json
@@ -15,8 +15,7 @@ from mcp.client.stdio import stdio_client
 from mcp.client.streamable_http import create_mcp_http_client, streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
-from stages.processes.failures import cause_of_reply, diagnose, retry_after_s
-from stages.rollout.trouble import ServerAway, Trouble
+from stages.processes.failures import Cause, Diagnosis, ServiceError, cause_of_reply, diagnose, retry_after_s
 
 LAST_WORDS_S = 1
 
@@ -53,13 +52,13 @@ class McpServer:
                 return schemas
 
     def call(self, name: str, arguments: dict[str, Any]) -> str:
-        """Return the tool's result. Raise `ServerAway` if the server or the way to it has failed, and not the tool."""
+        """Return the tool's result. Raise `ServiceError` if the server or the network has failed, and not the tool."""
         self._last_reply = None
         try:
             result = self._portal.call(self._client.call_tool, name, arguments)
         except ConnectionClosedError as error:
-            cause = "away" if diagnose(error).cause == "away" else "unclear"  # this call may have ended the server
-            raise ServerAway(f"The MCP server is gone: {error}", Trouble(cause, has_lost_state=True)) from None
+            cause: Cause = "away" if diagnose(error).cause == "away" else "unclear"  # the call may have ended it
+            raise ServiceError(f"The MCP server is gone: {error}", Diagnosis(cause, has_lost_state=True)) from None
         except MCPError as error:
             self._raise_if_away(error)
             raise RuntimeError(str(error)) from None
@@ -80,8 +79,8 @@ class McpServer:
         cause = cause_of_reply(reply.status_code, str(error))
         if cause in ("away", "unclear") and not (reply.is_success and is_mcp):
             has_lost_state = reply.status_code == 404  # a server that was started anew no longer knows the session
-            trouble = Trouble(cause, retry_after_s(reply.headers), has_lost_state=has_lost_state)
-            raise ServerAway(f"The MCP server answered with HTTP {reply.status_code}: {error}", trouble) from None
+            trouble = Diagnosis(cause, retry_after_s(reply.headers), has_lost_state=has_lost_state)
+            raise ServiceError(f"The MCP server answered with HTTP {reply.status_code}: {error}", trouble) from None
 
 
 def _through_stderr(stack: ExitStack) -> TextIO:
@@ -107,7 +106,7 @@ def _result_text(result: Any) -> str:
 
 
 def _says_the_same(texts: list[str], structured: Any) -> bool:
-    """The SDK's servers put a value that is no object under `result`, and write a text for each item of a list."""
+    """Return whether `texts` repeat `structured`. The SDK wraps a plain value in `result`, and splits a list."""
     parsed: list[Any] = list(texts)
     for at, text in enumerate(texts):
         with suppress(ValueError, RecursionError):

@@ -1,8 +1,8 @@
-"""The user's code for one rollout. The driver calls these methods, one at a time."""
+"""A `Program` is the user's code for one rollout. The driver calls its methods, one at a time."""
 
 import asyncio
 import inspect
-import os
+import math
 import signal
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,43 +14,33 @@ from conf.errors import Refusal
 from conf.redaction import Redactor
 from conf.schema.rollout import RolloutConfig
 from stages.processes.copies import plain_attributes
-from stages.processes.failures import diagnose
-from stages.rollout.trouble import ServerAway, Trouble
+from stages.processes.failures import Diagnosis, ServiceError, diagnose
 from stages.rollout.user.loading import Loaded, methods_of, require_distinct, schema_of, style_of
 from stages.rollout.user.seeding import Generators, seeded
-from stages.rollout.user.texts import as_reward, as_text, bounded
+from stages.user_code import resolved
 
 LONGEST_OPENING = 2**22  # characters
+Code = Callable[[], tuple[Loaded, str]]  # returns the user's code, and why this process had to import it, if it did
 
 
 class TimeLimit(BaseException):
-    """Not an `Exception`, which the user's code may catch."""
+    """A call has passed its time limit. This is no `Exception`, which the user's code may catch."""
 
 
 class Program:
-    """`code` gives the user's code, and the reason if this process has had to import it."""
-
-    def __init__(
-        self,
-        code: Callable[[], tuple[Loaded, str]],
-        settings: RolloutConfig,
-        generators: Generators,
-        redactor: Redactor,
-        for_the_policy: Redactor,
-    ) -> None:
-        self._code, self._settings, self._generators = code, settings, generators
+    def __init__(self, code: Code, settings: RolloutConfig, redactor: Redactor, for_the_policy: Redactor) -> None:
+        self._code, self._settings, self.generators = code, settings, Generators()
         self._redactor, self._for_the_policy = redactor, for_the_policy
         self._stack, self._runner = ExitStack(), asyncio.Runner()
         self._servers: dict[str, Any] = {}
         self._environment: Any = None
         self._return: float | None = None  # the sum of its steps' rewards
 
-    def start(self, seed: int, style: str | None) -> int:
+    def start(self, seed: int, style: str | None) -> None:
         self._seed, self._style = seed % 2**31, style
         self._loaded, self._why_imported = self._code()
         self._tools = {tool.__name__: tool for tool in self._loaded.tools}
-        self._generators.seed(self._seed)
-        return os.getpid()
+        self.generators.seed(self._seed)
 
     def describe(self) -> dict[str, Any]:
         """Return the fields of `processes.Described`."""
@@ -88,7 +78,7 @@ class Program:
         try:
             self._limited(self._server, server)
         except (Exception, TimeLimit) as error:
-            raise ServerAway(_innermost(error), Trouble("away")) from error
+            raise ServiceError(_innermost(error), Diagnosis("away")) from error
 
     def served_tool(self, server: str, name: str, arguments: dict[str, Any]) -> str:
         try:
@@ -96,19 +86,19 @@ class Program:
         except TimeLimit as error:
             if "url" not in self._settings.mcp_servers[server]:
                 raise
-            raise ServerAway(str(error), Trouble("unclear")) from None  # others share it, and it may be frozen
+            raise ServiceError(str(error), Diagnosis("unclear")) from None  # others share it, and it may be frozen
 
     def reset(self, name: str, row: dict[str, Any]) -> str | None:
         with seeded(self._seed):
             self._environment = self._limited(self._loaded.environments[name], **self._settings.environment_args)
-        self._generators.find(self._environment)
+        self.generators.find(self._environment)
         if self._style == "trl":
             self._tools = {method.__name__: method for method in methods_of(self._environment)}
         return self.reset_again(row)
 
     def reset_again(self, row: dict[str, Any]) -> str | None:
         """Reset the instance. Its random draws are the same each time."""
-        self._generators.seed(self._seed)
+        self.generators.seed(self._seed)
         with seeded(self._seed + 2**31):  # a stream that no constructor has
             if self._style == "gym":
                 return self._reset_as_gymnasium(row)
@@ -116,7 +106,7 @@ class Program:
         return None if observation is None else self._opening(observation)
 
     def step(self, action: str) -> str | None:
-        """The next observation, or None at the end."""
+        """Return the next observation, or None at the end."""
         observation, reward, terminated, truncated, _ = self._limited(self._environment.step, action)
         self._return = (self._return or 0.0) + (as_reward(reward, "The environment's `step`") or 0.0)
         return None if terminated or truncated else self._text(observation)
@@ -129,11 +119,10 @@ class Program:
 
     def agent(self, row: dict[str, Any], base_url: str, api_key: str) -> float | None:
         assert self._loaded.agent
-        result = self._loaded.agent(row, base_url, api_key)
-        return as_reward(self._runner.run(_awaited(result)) if inspect.isawaitable(result) else result, "The agent")
+        return as_reward(resolved(self._loaded.agent(row, base_url, api_key), self._runner), "The agent")
 
     def close(self) -> None:
-        """In TRL's style `close` would be a tool."""
+        """Close the MCP sessions and a Gymnasium environment. In TRL's style, `close` would be a tool."""
         with self._stack:
             if self._style == "gym" and hasattr(self._environment, "close"):
                 self._limited(self._environment.close)
@@ -151,7 +140,7 @@ class Program:
         return self._opening(result[0])
 
     def _opening(self, observation: Any) -> str:
-        """It is a part of the prompt, so it is never cut."""
+        """Return the text from `reset`, which is a part of the prompt and so is never cut."""
         text = self._shown(observation)
         if len(text) > LONGEST_OPENING:
             raise Refusal(
@@ -183,7 +172,7 @@ class Program:
         return str(self._for_the_policy.scrub(as_text(result)))
 
     def _limited(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        """Interrupts it at the limit, which keeps the process. If it does not end then, the driver kills that."""
+        """Call `function`, and interrupt it at the time limit. If it goes on, the driver kills the process."""
         limit_s = self._settings.timeout_s
         too_late = f"The call passed its limit of {limit_s:g} s."
 
@@ -199,18 +188,37 @@ class Program:
         return self._runner.run(_awaited(result, limit_s, too_late)) if inspect.isawaitable(result) else result
 
 
-def trouble_of(error: BaseException) -> Trouble | None:
+def trouble_of(error: BaseException) -> Diagnosis | None:
     """Return how `error` may be an outage, or None if it is an ordinary failure of the call."""
-    if isinstance(error, ServerAway):
-        return error.trouble
-    if isinstance(error, TimeLimit):
-        return None
-    cause, retry_after_s, status, address = diagnose(error)
+    diagnosis = diagnose(error)
     # A look-up that finds nothing, and a program that runs too long, are everyday results of the policy's calls.
-    ran_too_long = type(error) is TimeoutError and not address and str(error) != "timed out"  # a socket's own words
-    if cause in ("sample", "rejected") or status in (404, 410) or ran_too_long:
+    is_a_sockets = diagnosis.address or str(error) == "timed out"
+    ran_too_long = isinstance(error, TimeLimit) or (type(error) is TimeoutError and not is_a_sockets)
+    if diagnosis.cause in ("sample", "rejected") or diagnosis.status in (404, 410) or ran_too_long:
         return None
-    return Trouble(cause, retry_after_s, address, was_answered=bool(status))
+    return diagnosis
+
+
+def bounded(text: str, limit: int) -> str:
+    cut = text if len(text) <= limit else f"{text[:limit]} [cut: {len(text) - limit} more characters]"
+    return cut.encode(errors="replace").decode()
+
+
+def as_text(result: Any) -> str:
+    """Return a result as text. As in TRL, a list may hold the parts of a message, of which only text is shown."""
+    parts = result if isinstance(result, list) else []
+    if parts and all(isinstance(part, dict) and part.get("type") in ("text", "image") for part in parts):
+        return "".join(str(part.get("text", "[an image]")) for part in parts)
+    return str(result)
+
+
+def as_reward(value: Any, giver: str) -> float | None:
+    if value is None:
+        return None
+    reward = float(value) if hasattr(value, "__float__") else math.nan
+    if not math.isfinite(reward) or abs(reward) > 3e38:
+        raise ValueError(f"{giver} gave {value!r:.200}, where a reward is a finite number or None")
+    return reward
 
 
 def _innermost(error: BaseException) -> str:
@@ -219,7 +227,7 @@ def _innermost(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-async def _awaited(result: Any, limit_s: float | None = None, too_late: str = "") -> Any:
+async def _awaited(result: Any, limit_s: float, too_late: str) -> Any:
     try:
         async with asyncio.timeout(limit_s) as clock:
             return await result

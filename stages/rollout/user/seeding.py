@@ -14,7 +14,7 @@ ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 
 
 class Generators:
-    """The generators of Python, NumPy and torch that modules and given objects hold, however deep, in a fixed order."""
+    """`Generators` finds the Python, NumPy and torch generators in modules and given objects, in a fixed order."""
 
     def __init__(self) -> None:
         self._found: list[Any] = []
@@ -48,7 +48,7 @@ class Generators:
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Within this block the default generators follow from `seed`, and so does a new one that is given no seed."""
+    """Make the default generators follow from `seed`, and also each new generator that is given no seed."""
     entropy, original = random.Random(f"entropy {seed}"), random.Random.seed
 
     def seed_or_draw(generator: random.Random, a: Any = None, version: int = 2) -> None:

@@ -1,23 +1,36 @@
-"""This module finds out whether a process can be forked once it has imported the user's code, and what to do if not."""
+"""A `ForkServer` forks a process for each stream that a `ForkingRunner` hands over.
+
+A fork is cheap, but it loses threads and shares connections. So users' code is imported before the fork only if it
+holds neither. Otherwise only its libraries are, and each fork imports the code itself.
+"""
 
 import ctypes
 import gc
 import importlib
 import os
+import pickle
+import signal
+import socket
 import stat
 import sys
 import sysconfig
+import tempfile
 import threading
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fcntl import F_GETFL, fcntl
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from typing import Any
+from pkgutil import resolve_name
+from typing import Any, NoReturn, Protocol
 from unittest.mock import patch
 
 import psutil
+
+from stages.processes.managed import kill_tree
+from stages.processes.session import Channel, Job
 
 OPENMP_LIBRARIES = ("libgomp", "libomp", "libiomp")
 OMP_PAUSE_SOFT = 1
@@ -27,7 +40,7 @@ IDLE_THREADS = ("jemalloc_bg_thd", "TMonitor")
 
 @dataclass(frozen=True)
 class Imports:
-    """What importing the user's code took, so that each rollout can import it again with its libraries at hand."""
+    """`Imports` records what importing the user's code took, so that a fork can repeat it with its libraries loaded."""
 
     reason: str  # what a fork would break
     libraries: list[str]
@@ -55,7 +68,7 @@ class Imports:
 
     @contextmanager
     def as_at_first(self) -> Iterator[None]:
-        """Within this block, imports ignore later edits of the user's files, so no group mixes old and new code."""
+        """Make imports ignore later edits of the user's files, so that no group mixes old and new code."""
         get_code = SourceFileLoader.get_code
 
         def stored_code(loader: SourceFileLoader, name: str) -> Any:
@@ -65,6 +78,88 @@ class Imports:
 
         with patch.object(SourceFileLoader, "get_code", stored_code):
             yield
+
+
+class Forkable(Protocol):
+    """A job's server needs these members to run under a `ForkServer`."""
+
+    own_packages: set[str]  # the packages that count as the user's code, wherever they are installed
+
+    def preload(self) -> bool:
+        """Import the user's code, and return whether that worked."""
+
+    def before_forking(self, imports: Imports | None) -> None:
+        """Do the work that all forks share. `imports` is given if each fork has to import the code."""
+
+    def serve(self, channel: Channel) -> None: ...
+
+
+class ForkServer:
+    def __init__(self, job: Job) -> None:
+        self._server: Forkable = resolve_name(job.server)(*job.arguments)
+        self._imports: Imports | None = None
+
+    def serve(self, channel: Channel) -> NoReturn:
+        """Try each way of serving in a process of its own, since an import cannot be undone."""
+        self._control = socket.socket(fileno=os.dup(channel.fileno()))
+        self._imports = _in_a_child(self._serve_with_the_code)
+        _in_a_child(self._serve_with_its_libraries)
+        self._fork_for_each_stream()
+
+    def _serve_with_the_code(self) -> Imports:
+        modules, descriptors = set(sys.modules), open_descriptors()
+        reason = what_a_fork_breaks(descriptors) if self._server.preload() else ""
+        if not reason:
+            self._fork_for_each_stream()
+        return Imports.since(modules, self._server.own_packages, reason)
+
+    def _serve_with_its_libraries(self) -> None:
+        assert self._imports
+        self._imports.import_libraries()
+        if threading.active_count() == 1:
+            end_thread_pools()
+            self._fork_for_each_stream()
+
+    def _fork_for_each_stream(self) -> NoReturn:
+        self._server.before_forking(self._imports)
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # nobody waits for the forks
+        while streams := socket.recv_fds(self._control, 1, 1)[1]:
+            if os.fork() == 0:
+                self._control.close()
+                self._serve_one(streams[0])
+            os.close(streams[0])
+        os._exit(0)
+
+    def _serve_one(self, stream: int) -> NoReturn:
+        try:
+            os.setpgid(0, 0)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            channel = Channel(stream, stream)
+            channel.send(os.getpid())
+            self._server.serve(channel)
+        finally:
+            kill_tree(psutil.Process())
+            os._exit(1)
+
+
+def _in_a_child(serve: Callable[[], Any]) -> Any:
+    """Return what `serve` returns in a child, if it declines to serve. Otherwise this process ends with that child."""
+    with tempfile.TemporaryFile() as result:
+        child = os.fork()
+        if child == 0:
+            try:
+                os.setpgid(0, 0)
+                pickle.dump(serve(), result)
+                result.flush()
+            except BaseException:
+                traceback.print_exc()
+            kill_tree(psutil.Process())  # with all that the import has started
+            os._exit(1)
+        os.waitpid(child, 0)
+        if result.tell() == 0:
+            sys.exit()
+        result.seek(0)
+        return pickle.load(result)
 
 
 def open_descriptors() -> set[int]:
@@ -78,7 +173,8 @@ def end_thread_pools() -> None:
         if os.path.basename(mapped.path).startswith(OPENMP_LIBRARIES):
             with suppress(OSError, AttributeError):  # before OpenMP 5 the threads stay, and are then found
                 ctypes.CDLL(mapped.path).omp_pause_resource_all(OMP_PAUSE_SOFT)
-    if not (child := os.fork()):  # OpenBLAS ends its threads before each fork
+    child = os.fork()  # OpenBLAS ends its threads before each fork
+    if child == 0:
         os._exit(0)
     os.waitpid(child, 0)
 
@@ -101,7 +197,7 @@ def what_a_fork_breaks(earlier_descriptors: set[int]) -> str:
 
 
 def _has_state(descriptor: int) -> bool:
-    """Forks may share a log that they only write to, a copy of their output, and devices such as /dev/null."""
+    """Return False for what forks may share: a log that they only write to, their output, and /dev/null or the like."""
     status = os.fstat(descriptor)
     if any(os.path.sameopenfile(descriptor, standard) for standard in (1, 2)):
         return False
