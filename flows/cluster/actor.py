@@ -79,11 +79,8 @@ class RankActor:
     @ray.method(concurrency_group="control")
     def stacks(self) -> str:
         """Return the stacks of the threads that are inside a call."""
-        traces = [
-            traceback.extract_stack(frame)
-            for thread, frame in sys._current_frames().items()
-            if thread != threading.get_ident()
-        ]
+        frames = [frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident()]
+        traces = map(traceback.extract_stack, frames)
         busy = [trace for trace in traces if any(entry.filename == __file__ for entry in trace)]
         return "\n".join("".join(traceback.format_list(trace[-12:])) for trace in busy)
 
@@ -101,9 +98,8 @@ class RankActor:
         _log_to(worker_config.log)
         turn_telemetry_off()
         os.environ.update(worker_config.env)
-        os.environ["OMP_NUM_THREADS"] = worker_config.env.get("OMP_NUM_THREADS") or str(
-            max(1, len(os.sched_getaffinity(0)) // max(worker_config.neighbours, 1))
-        )
+        cores = max(1, len(os.sched_getaffinity(0)) // max(worker_config.neighbours, 1))
+        os.environ["OMP_NUM_THREADS"] = worker_config.env.get("OMP_NUM_THREADS") or str(cores)
         apply_network(config.network, worker_config.single_node)
         redactor_for(config).scrub_output()
         keep_off_the_proxy()

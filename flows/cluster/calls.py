@@ -100,18 +100,17 @@ class Waiter:
         if error := call.future.exception():
             raise WorkerLost(f"{where}: the worker is gone. {_first_lines(error)}", {call.worker_group})
         report = call.future.result()
-        if report.failure is None:
+        failure = report.failure
+        if failure is None:
             return report
-        if report.failure.kind == "refusal":
-            raise Refusal(report.failure.message)
-        if report.failure.kind == "engine_lost":
-            raise WorkerLost(f"{where}: {report.failure.message}", models={call.model})
+        if failure.kind == "refusal":
+            raise Refusal(failure.message)
+        if failure.kind == "engine_lost":
+            raise WorkerLost(f"{where}: {failure.message}", models={call.model})
         # A peer's death reaches the survivors as an error in a collective, often before it reaches the driver.
-        if COLLECTIVE_ERROR.search(report.failure.message):
-            raise WorkerLost(
-                f"{where}: a peer or the link to it is gone. {report.failure.message}", {call.worker_group}
-            )
-        raise RunFailed(f"{report.failure.traceback}\n{where} failed: {report.failure.message}")
+        if COLLECTIVE_ERROR.search(failure.message):
+            raise WorkerLost(f"{where}: a peer or the link to it is gone. {failure.message}", {call.worker_group})
+        raise RunFailed(f"{failure.traceback}\n{where} failed: {failure.message}")
 
     def _who_waits(self, calls: list[Call]) -> str:
         by_stack: dict[str, list[str]] = {}

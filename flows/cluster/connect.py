@@ -101,9 +101,8 @@ def survey(device: str) -> Hardware:
         raise Refusal(f"The cluster has GPUs, but torch on their node can use none. {gpus.obstacle}")
     cuda = device == "cuda" or (lists_gpus and not gpus.obstacle)
     slots = tuple(int(node.get("GPU" if cuda else "CPU", 0)) for node in nodes)
-    memory = [
-        node.get("memory", 0) + node.get("object_store_memory", 0) for node, n in zip(nodes, slots, strict=True) if n
-    ]
+    hosts = [node for node, count in zip(nodes, slots, strict=True) if count]
+    memory = [node.get("memory", 0) + node.get("object_store_memory", 0) for node in hosts]
     slot_bytes, host_bytes = min(gpus.sizes, default=None), min(memory, default=None)
     return Hardware("cuda" if cuda else "cpu", slots, slot_bytes, host_bytes, not gpus.bf16, gpus.obstacle)
 

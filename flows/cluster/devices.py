@@ -34,9 +34,8 @@ def library_options(network: NetworkConfig) -> dict[str, Any]:
 
 def apply_network(network: NetworkConfig, single_node: bool) -> None:
     """Set the network's variables. The settings win over the profile script, which may itself read them."""
-    chosen = {
-        name: str(value) for name, value in (network.env | (network.single_node_env if single_node else {})).items()
-    }
+    given = network.env | network.single_node_env if single_node else network.env
+    chosen = {name: str(value) for name, value in given.items()}
     os.environ.update(chosen)
     if script := profile_script(network, single_node):
         os.environ.update(_variables_after(script) | chosen)

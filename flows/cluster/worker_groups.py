@@ -52,9 +52,8 @@ class RayWorkerGroups:
                 raise RunFailed(unplaced(pool, self._slot_timeout_s, self._can_grow))
         for worker_group in self._plan.placement.worker_groups:
             if worker_group not in self._actors:
-                self._actors[worker_group] = [
-                    self._start_actor(worker_group, location) for location in self._locations(worker_group)
-                ]
+                locations = self._locations(worker_group)
+                self._actors[worker_group] = [self._start_actor(worker_group, location) for location in locations]
                 self._configuring[worker_group] = [
                     Call(worker_group, rank, "", send(actor.configure, self._worker_config(worker_group, rank)))
                     for rank, actor in enumerate(self._actors[worker_group])
@@ -66,9 +65,8 @@ class RayWorkerGroups:
         waiter.all([call for calls in self._configuring.values() for call in calls])
         joining: list[Call] = []
         for worker_group in list(self._configuring):
-            lead, *_ = self.identities[worker_group] = [
-                call.future.result().value for call in self._configuring.pop(worker_group)
-            ]
+            self.identities[worker_group] = [call.future.result().value for call in self._configuring.pop(worker_group)]
+            lead = self.identities[worker_group][0]
             rendezvous = (lead.address, lead.port) if lead.port else None
             joining += [
                 Call(worker_group, rank, "", send(actor.join, rendezvous))
@@ -103,9 +101,7 @@ class RayWorkerGroups:
         return ask(ray.put, value)
 
     def dead_groups(self) -> set[str]:
-        asked = {
-            send(actor.stacks): worker_group for worker_group, actors in list(self._actors.items()) for actor in actors
-        }
+        asked = {send(actor.stacks): name for name, actors in list(self._actors.items()) for actor in actors}
         done, _ = wait(asked, ANSWER_S)
         return {asked[answer] for answer in done if answer.exception()}
 

@@ -21,7 +21,8 @@ def watch(driver: int, signals: int, stop_signals: set[int]) -> None:
     while True:
         ready = select.select(sources, [], [], deadline and max(deadline - time.monotonic(), 0))[0]
         if 0 in ready:
-            if not (more := os.read(0, 4096)):
+            more = os.read(0, 4096)
+            if not more:
                 break
             received += more
         elif signals in ready:
@@ -38,7 +39,7 @@ def watch(driver: int, signals: int, stop_signals: set[int]) -> None:
             with suppress(OSError):
                 os.write(1, b"!")
         else:
-            if os.getppid() == driver:  # not even a thread of it runs
+            if os.getppid() == driver:  # the driver is still there, so not even its exit thread runs
                 os.kill(driver, signal.SIGKILL)
             return
     if not asked_to_exit:

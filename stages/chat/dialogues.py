@@ -28,7 +28,7 @@ class TokenSequence(NamedTuple):
     prompt_ids: list[int]  # up to the first token that counts
     response_ids: list[int]
     loss_mask: list[bool]  # for `response_ids`
-    last_turn: int  # its place in the dialogue
+    last_turn: int  # the index in the dialogue of this sequence's last turn
 
 
 def trained_turns(messages: Sequence[Message]) -> list[int]:

@@ -15,7 +15,7 @@ ANSWERED = [*ASKED, {"role": "assistant", "content": ANSWER}]
 @dataclass(frozen=True)
 class Ending:
     written: str  # what the template puts after the turn, which may go on past what a model generates
-    taught: str  # what stands in its place, up to and with `token`
+    taught: str  # what the model is trained to write in place of `written`, ending with `token`
     token: int | None
 
 
@@ -24,10 +24,8 @@ class Endings:
 
     def __init__(self, template: Template, tokenizer: Any, declared: Collection[int]) -> None:
         self._template, self._tokenizer, self._declared = template, tokenizer, declared
-        added = tokenizer.added_tokens_decoder
-        self._markers: dict[int, str] = {
-            index: token.content for index, token in added.items() if token.content.strip()
-        }
+        added: dict[int, Any] = tokenizer.added_tokens_decoder
+        self._markers = {index: str(token.content) for index, token in added.items() if token.content.strip()}
 
     @cached_property
     def of_answer(self) -> Ending:

@@ -47,7 +47,7 @@ class Dialect:
 
     content_in_parts: bool = False
     arguments: Literal["mapping", "as_given", "text"] = "mapping"  # of a tool call
-    no_content: str | None = ""  # beside tool calls
+    no_content: str | None = ""  # the content of a turn that has only tool calls
 
 
 class Template:

@@ -143,14 +143,11 @@ class Chat:
     def _encode(self, prompts: Sequence[Prompt], texts: list[str]) -> list[list[int]]:
         """Tokenize the texts. A templated one, or one that starts with BOS, already has its special tokens."""
         bos = self.tokenizer.bos_token
-        complete = [
-            self._is_templated(prompt) or bool(bos and text.startswith(bos))
-            for prompt, text in zip(prompts, texts, strict=True)
-        ]
         encoded: list[list[int]] = [[] for _ in texts]
         calls: dict[tuple[int, bool], list[int]] = {}
         for row, characters in enumerate(accumulate(map(len, texts))):
-            calls.setdefault((characters // CHARACTERS_A_CALL, complete[row]), []).append(row)
+            has_special_tokens = self._is_templated(prompts[row]) or bool(bos and texts[row].startswith(bos))
+            calls.setdefault((characters // CHARACTERS_A_CALL, has_special_tokens), []).append(row)
         for (_, has_special_tokens), rows in calls.items():
             result = self.tokenizer(
                 [texts[row] for row in rows],

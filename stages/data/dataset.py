@@ -39,11 +39,11 @@ class Dataset:
     order: np.ndarray  # for each row, its example in the store
     tokenizer: Tokenizer | None
     fingerprint: str  # of the rows' content and order
-    origins: list[tuple[Origin, int]]  # each with the rows that it gave
+    origins: list[tuple[Origin, int]]  # each source, and how many rows it gave
     notes: list[str]  # what the user should know, such as rows that were dropped
     forms: list[Content]  # a prompt for each order of roles, and one that is text
     scored: bool  # whether responses are encoded for a reward model
-    all_turns: bool  # then a dialogue may give several rows of a batch, which share their ids
+    all_turns: bool  # whether dialogues train turn by turn. One may then give several rows with the same ids
     lengths: RowLengths | None  # None without a tokenizer
     has_text_prompts: bool
 
@@ -109,7 +109,7 @@ def _encoded_dialogues(chat: Chat, examples: list[Example]) -> list[tuple[int, T
 def _encoded_prompts(chat: Chat, prompts: list[Prompt]) -> tuple[list[list[int]], list[str]]:
     """Return each prompt's ids, and the reasoning tag that it leaves open, if any."""
     texts = [chat.prompt_text(prompt) for prompt in prompts]
-    return chat.encode_prompts(prompts, texts), [tags.opening if (tags := left_open(text)) else "" for text in texts]
+    return chat.encode_prompts(prompts, texts), [tags.opening if tags else "" for tags in map(left_open, texts)]
 
 
 def _encoded(

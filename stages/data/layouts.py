@@ -283,7 +283,8 @@ def _as_row(value: Any) -> Any:
     if isinstance(value, BadRow) or value is None:
         return value
     if isinstance(value, str | list):
-        return value and {"text" if isinstance(value, str) else "messages": value}
+        column = "text" if isinstance(value, str) else "messages"
+        return {column: value} if value else None
     return BadRow(f"it holds only {value}, where an object or a text should be")
 
 

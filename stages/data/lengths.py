@@ -22,7 +22,7 @@ from stages.ops.registry import find_op
 
 SLACK = 4  # tokens that no byte accounts for: BOS, EOS, a leading space
 MAX_ROW_TOKENS = 2**21  # whatever the model's positions, since tokenizing takes about 400 bytes a token
-PIECE = 2**16  # characters. A text of several is counted by the piece before it is tokenized whole
+PIECE = 2**16  # characters. A much longer text is counted in pieces before it is tokenized whole
 MANY_MESSAGES = 64  # encoding a dialogue turn by turn takes the square of their number
 Counts = tuple[int, int]  # the tokens of a prompt, and of the prompt with its longer response
 
@@ -30,8 +30,8 @@ Counts = tuple[int, int]  # the tokens of a prompt, and of the prompt with its l
 @dataclass(frozen=True)
 class RowLimits:
     prompt: int
-    whole: int  # a prompt with a given response
-    origin: str  # for messages
+    whole: int  # the most tokens in a prompt and its response together
+    origin: str  # where the limits come from, in words
     vocabulary: float  # the rows of the smallest embedding table
     scored: bool  # whether responses are encoded for a reward model
     overlong: str  # what happens to a longer row: drop, truncate or refuse
@@ -45,7 +45,8 @@ class RowLimits:
 def token_models(config: Config) -> list[ModelConfig]:
     """Return the workflow's models that are handed token ids. A frozen reward model gets text."""
     stages = [*config.workflow.stages.values(), *config.workflow.eval.values()]
-    models = [config.models.get(stage.model or "") for stage in stages if stage.when and stage.op != "score"]
+    readers = [stage.model for stage in stages if stage.when and stage.model and find_op(stage.op).role != "reward"]
+    models = map(config.models.get, readers)
     return [model for model in models if model and model.path and not model.is_callable]
 
 
@@ -67,7 +68,8 @@ def find_limits(config: Config, owner: ModelConfig, held_out: bool) -> RowLimits
     room = f"positions of '{path}'" if most <= MAX_ROW_TOKENS else "that Rota takes in one row"
     most = int(min(most, MAX_ROW_TOKENS))
     vocabulary = min(text_config(described).get("vocab_size") or math.inf for described in stored.values())
-    updates = [op for stage in config.workflow.stages.values() if stage.when and (op := find_op(stage.op)).trains]
+    ops = [find_op(stage.op) for stage in config.workflow.stages.values() if stage.when]
+    updates = [op for op in ops if op.trains]
     scored = bool(updates) and all(op.needs == "scores" for op in updates)
 
     new = config.sampling.max_new_tokens
@@ -346,4 +348,6 @@ def _without_start(chat: Chat, prompt: Content, tokens: int) -> Content:
     if len(asked) > 1:  # the oldest exchange goes first
         return _without_exchanges(prompt, asked, 1)
     text = _without_start(chat, prompt[asked[0]]["content"], tokens)
-    return text and [{**message, "content": text} if at == asked[0] else message for at, message in enumerate(prompt)]
+    if not text:
+        return ""
+    return [{**message, "content": text} if at == asked[0] else message for at, message in enumerate(prompt)]

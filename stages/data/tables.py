@@ -38,7 +38,7 @@ class Table(NamedTuple):
 
 
 class Header(NamedTuple):
-    known: int  # its cells that are known column names, up to 2
+    known: int  # how many of this candidate header's cells are known column names, up to 2
     start: int
     cells: list[str]
     separator: str

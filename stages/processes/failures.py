@@ -51,16 +51,16 @@ FIRST_PAUSE_S, LONGEST_PAUSE_S, REMINDER_S = 0.25, 10.0, 60.0
 log = logging.getLogger("rota")
 
 
-class BackOff:
-    """A `BackOff` paces the retries of an outage, and reminds the user of it. `setting` holds the time limit."""
+def back_off_s(failures: int, retry_after_s: float) -> float:
+    """Return the pause before a retry, which doubles with each earlier failure unless the server asks for more."""
+    return max(min(FIRST_PAUSE_S * 2.0 ** min(failures, 10), LONGEST_PAUSE_S), retry_after_s)
+
+
+class OutageReminder:
+    """An `OutageReminder` tells the user of an outage once a minute. `setting` names the time limit."""
 
     def __init__(self, setting: str) -> None:
         self._setting, self._told_at = setting, -math.inf
-
-    def pause_s(self, failures: int, retry_after_s: float, left_s: float) -> float:
-        """Return the next pause, which doubles with each of the earlier `failures` unless the server asks for more."""
-        doubled_s = min(FIRST_PAUSE_S * 2.0 ** min(failures, 10), LONGEST_PAUSE_S)
-        return min(max(doubled_s, retry_after_s), left_s)
 
     def remind(self, what: str, reason: object, left_s: float) -> None:
         if time.monotonic() - self._told_at >= REMINDER_S:

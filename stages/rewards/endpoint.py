@@ -9,15 +9,12 @@ from contextlib import suppress
 from typing import Any
 
 import httpx
-from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt, stop_before_delay
-from tenacity.wait import wait_exponential
 
 from conf.errors import Refusal
 from conf.redaction import REDACTED, Redactor
 from conf.schema.reward import CallConfig
-from stages.processes.failures import Cause, Diagnosis, ServiceError, cause_of_reply, diagnose, retry_after_s
+from stages.processes.failures import Diagnosis, ServiceError, back_off_s, cause_of_reply, diagnose, retry_after_s
 
-BACK_OFF = wait_exponential(multiplier=0.25)
 LARGEST_REPLY = 4 * 2**20
 GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
@@ -45,14 +42,16 @@ class ServiceClient:
         )
 
     def ask(self, body: dict[str, Any]) -> Any:
-        budget_s = 0.9 * self.call.timeout_s  # in time to say why, before this process is killed
-        retrying = Retrying(
-            retry=retry_if_exception(lambda error: diagnose(error).cause in ("away", "unclear")),
-            wait=_pause,
-            stop=stop_after_attempt(self.call.retries + 1) | stop_before_delay(budget_s),
-            reraise=True,
-        )
-        return retrying(self._post, body, time.monotonic() + budget_s)
+        deadline = time.monotonic() + 0.9 * self.call.timeout_s  # in time to say why, before this process is killed
+        for failures in range(self.call.retries):
+            try:
+                return self._post(body, deadline)
+            except ServiceError as error:
+                pause_s = back_off_s(failures, error.diagnosis.retry_after_s)
+                if error.diagnosis.cause not in ("away", "unclear") or time.monotonic() + pause_s >= deadline:
+                    raise
+            time.sleep(pause_s)
+        return self._post(body, deadline)
 
     def _post(self, body: dict[str, Any], deadline: float) -> Any:
         failed = f"the service at {self.url.host} failed"
@@ -61,8 +60,8 @@ class ServiceClient:
             with self.client.stream("POST", self.url, json=body, timeout=timeout_s) as reply:
                 content = _start_of(reply, LARGEST_REPLY + 1)
         except (httpx.TransportError, zlib.error) as error:
-            cause: Cause = "away" if diagnose(error).cause == "away" else "unclear"
-            raise ServiceError(f"{failed}: {type(error).__name__}: {error}", Diagnosis(cause)) from None
+            diagnosis = Diagnosis("away" if diagnose(error).cause == "away" else "unclear")
+            raise ServiceError(f"{failed}: {type(error).__name__}: {error}", diagnosis) from None
         if reply.is_success and len(content) > LARGEST_REPLY:
             raise ServiceError(f"{failed}: its reply is over the limit of {LARGEST_REPLY >> 20} MiB", Diagnosis())
         status, text = reply.status_code, content.decode("utf-8-sig", errors="replace")
@@ -102,11 +101,6 @@ def _error_in(answer: Any) -> Any:
 def _status_of(error: Any) -> int | None:
     code = str(error.get("code")) if isinstance(error, dict) else ""
     return int(code) if re.fullmatch(r"[45]\d\d", code) else None
-
-
-def _pause(state: RetryCallState) -> float:
-    error = state.outcome.exception() if state.outcome else None
-    return max(BACK_OFF(state), diagnose(error).retry_after_s if error else 0.0)
 
 
 def _start_of(reply: httpx.Response, size: int) -> bytes:

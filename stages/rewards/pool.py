@@ -50,9 +50,8 @@ class RewardPool:
         is_away = any(answers[0].cause == "away" for answers in crowded.values())
         settled = {index: answers for index, answers in crowded.items() if not _is_in_doubt(answers[0])}
         self._unreached_in_a_row = len(self._processes) + 1 if is_away else 0
-        alone = {
-            index: self._threads.submit(self._answer, call) for index, call in enumerate(calls) if index not in settled
-        }
+        unsettled = [index for index in range(len(calls)) if index not in settled]
+        alone = {index: self._threads.submit(self._answer, calls[index]) for index in unsettled}
         was_overloaded = is_away
         try:
             for index in range(len(calls)):

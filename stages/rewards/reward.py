@@ -56,18 +56,16 @@ class RotaReward(Reward):
         self._needs_messages = self._takes_messages and parameters["messages"].default is inspect.Parameter.empty
 
     def __call__(self, prompt: Any, response: str, row: dict[str, Any], open_reasoning: str = "") -> Any:
-        if self._sees_open_reasoning:
-            return self._function(prompt, response, row, open_reasoning=open_reasoning)
-        return self._function(prompt, response, row)
+        return self.call([Sample(prompt, response, row, open_reasoning)], TrainerState()).run()
 
     def call(self, samples: list[Sample], state: TrainerState) -> RewardCall:
         (sample,) = samples
-        run = partial(self, *sample[:4])
+        more: dict[str, Any] = {"open_reasoning": sample.open_reasoning} if self._sees_open_reasoning else {}
         if self._takes_messages and sample.messages is not None:
-            run = partial(self._function, *sample[:3], messages=sample.messages)
+            more["messages"] = sample.messages
         elif self._needs_messages:
-            run = partial(self._function, *sample[:3], messages=[as_turn(sample.response)])
-        return RewardCall(run, lambda result: [answer_of(result)])
+            more["messages"] = [as_turn(sample.response)]
+        return RewardCall(partial(self._function, *sample[:3], **more), lambda result: [answer_of(result)])
 
 
 def takes_messages(parameters: Iterable[str], args: dict[str, Any]) -> bool:

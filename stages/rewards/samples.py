@@ -23,8 +23,8 @@ class Sample(NamedTuple):
     open_reasoning: str = ""
     prompt_ids: list[int] | None = None
     response_ids: list[int] | None = None
-    messages: list[Message] | None = None  # of a rollout of several turns, from the assistant's first on
-    environment: dict[str, str] | None = None  # its attributes at the end, as Python literals
+    messages: list[Message] | None = None  # a multi-turn rollout's messages, from the assistant's first on
+    environment: dict[str, str] | None = None  # the environment's final attributes, as Python literals
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Answer:
     retry_after_s: float = 0.0
     extras: Extras = field(default_factory=dict)
     killed: bool = False  # its process ended, with every call that was in flight
-    crashed: bool = False  # and not at the time limit
+    crashed: bool = False  # the process ended by itself, and not at the time limit
 
     def stored(self) -> Any:
         """Return the JSON form of an answer that has no `error`."""

@@ -15,7 +15,7 @@ STATED = [re.compile(rf"{form}\.?", re.I) for form in (LABELLED, rf"\[\[{NUMBER}
 BARE = re.compile(rf"{NUMBER}\.?", re.I)
 FIRST_SENTENCE = re.compile(rf"{LABELLED}(?:[.,;] | [-\u2013\u2014(])(?! ?\d)", re.I)
 LAST_SENTENCE = re.compile(rf"(?<=[.!] ){LABELLED}\.?\Z", re.I)
-LONGEST_LINE = 2000  # of which a verdict is looked for at the end
+LONGEST_LINE = 2000  # characters at the end of a line in which a verdict is looked for
 FENCE = "```"
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from stages.chat.trajectory import Trajectory
-from stages.processes.failures import BackOff, Diagnosis, shortened
+from stages.processes.failures import Diagnosis, OutageReminder, back_off_s, shortened
 from stages.rollout.processes import UserCode
 
 DOUBTS_TO_BLAME = 2  # a call is the policy's fault once it has failed this often while other calls worked
@@ -34,7 +34,7 @@ class Outages:
         self.settings, self._controls, self._attempt = code.settings, code.controls, attempt
         self.worked_at: dict[str, float] = defaultdict(float)  # by part
         self.finished_at = self.failed_at = 0.0
-        self.back_off = BackOff("rollout.outage_wait_s")
+        self.reminder = OutageReminder("rollout.outage_wait_s")
         self._probing, self._controlling = asyncio.Lock(), asyncio.Lock()
 
     @property
@@ -106,11 +106,11 @@ class Patience:
         self.failed_at = outages.failed_at = time.monotonic()
         self._first_failed_at = self._first_failed_at or self.failed_at
         left_s = max(self._first_failed_at, outages.finished_at) + limit_s - self.failed_at
-        failures = self._failures[away.place]
+        pause_s = back_off_s(self._failures[away.place], away.trouble.retry_after_s)
         self._failures[away.place] += 1
         if left_s > 0:
-            outages.back_off.remind(f"In a rollout, {away.part} has no answer", away, left_s)
-            await asyncio.sleep(outages.back_off.pause_s(failures, away.trouble.retry_after_s, left_s))
+            outages.reminder.remind(f"In a rollout, {away.part} has no answer", away, left_s)
+            await asyncio.sleep(min(pause_s, left_s))
         if away.trouble.cause == "unclear" and await outages.has_worked(away.part, since=self.failed_at):
             self._doubts[away.place] += 1
             if self._doubts.total() <= 4 * DOUBTS_TO_BLAME:  # a rollout that differs each time must not go on for ever

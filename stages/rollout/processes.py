@@ -2,7 +2,7 @@
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -42,7 +42,7 @@ class Described:
     servers: dict[str, str]  # from each tool of an MCP server to that server
     style: str | None  # the environment's: `trl` or `gym`
     has_reward: bool  # whether the environment or the agent may give one
-    why_imported: str  # what the code holds that a fork would break, if each rollout must therefore import it
+    why_imported: str  # why each rollout imports the code anew, or "" if it is forked after the import
     own_bytes: int  # the memory that a rollout's process shares with no other
 
     @property
@@ -116,12 +116,12 @@ class UserProcess:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if self._session and not self._session.is_closed and not kind:
-            with suppress(UserCodeFailed):
+        if not self._session or self._session.is_closed:
+            return
+        with closing(self._session), suppress(UserCodeFailed):
+            if not kind:
                 await self.call("close")
                 self._session.close(gently=True)
-        if self._session:
-            self._session.close()
 
     async def start(self) -> None:
         """Open the session, unless it is open. The policy has no part in that, so a failure is an outage."""

@@ -15,7 +15,9 @@ from flows.store.journal import ANSWERS, Journal, Record, Round
 from stages.batch import Batch
 from stages.ops.call import Outcome
 from stages.ops.failures import is_failure
-from stages.processes.failures import BackOff
+from stages.ops.registry import built_in_ops
+from stages.ops.reward import score
+from stages.processes.failures import OutageReminder, back_off_s
 from stages.rewards.outage import Answers
 from stages.rewards.samples import Answer, samples_of
 from stages.stage import Binding
@@ -27,7 +29,7 @@ def score_through_outages(context: StepContext, step: RunStep) -> None:
     """Score until an attempt meets no outage. Each attempt begins at another chunk, in case one is the cause."""
     kept = KeptAnswers(context.resources.directory.journal, context.experience.round, step.stage)
     settings, setting = context.resources.config.models[step.model], f"models.{step.model}.call.outage_wait_s"
-    back_off, reward = BackOff(setting), f"{context.title}: '{step.model}'"
+    reminder, reward = OutageReminder(setting), f"{context.title}: '{step.model}'"
     began, deadline, done_before, failures = 0.0, 0.0, -1, 0
     for attempt in count():
         outages = Inference(context, step, kept.answers, first_chunk=attempt).run()
@@ -48,8 +50,8 @@ def score_through_outages(context: StepContext, step: RunStep) -> None:
                 + (advice if settings.function else "")
             )
         failures += 1
-        back_off.remind(f"{reward} is away or overloaded", outage.reason, left_s)
-        context.pause(back_off.pause_s(failures, outage.retry_after_s, left_s))
+        reminder.remind(f"{reward} is away or overloaded", outage.reason, left_s)
+        context.pause(min(back_off_s(failures, outage.retry_after_s), left_s))
     if began:
         log.info("%s answers again, after %.0f s.", reward, time.monotonic() - began)
 
@@ -73,7 +75,7 @@ def reopen_failures(experience: Experience, journal: Journal, stages: list[Bindi
     """Drop the chunks in which a reward is missing, keep their other answers, and return those chunks' stages."""
     failed = [(stage, record) for stage in stages for record in experience.records(stage.name) if _has_failures(record)]
     for stage, record in failed:
-        if stage.op == "score":  # another op may write something else than the reward's answer
+        if built_in_ops().get(stage.op) is score:  # another op may write something else than the reward's answer
             inputs = experience.inputs(stage.name, record.rows)
             samples = samples_of(Batch({own: inputs[column] for own, column in stage.reads.items()}))
             scores = record.outcome.batch[stage.writes["score"]]

@@ -55,9 +55,8 @@ def _find_install(settings: ModelConfig, environment: Mapping[str, str]) -> Inst
     try:
         architectures = frozenset(_inspect(sglang_python(settings))["architectures"])
     except Refusal:
-        return Install(
-            obstacle=f"SGLang is not installed (`{INSTALL}` adds it)", is_misnamed=bool(named_python(settings))
-        )
+        obstacle = f"SGLang is not installed (`{INSTALL}` adds it)"
+        return Install(obstacle=obstacle, is_misnamed=bool(named_python(settings)))
     return Install(architectures, _missing_compiler(environment))
 
 

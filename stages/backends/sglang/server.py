@@ -124,9 +124,8 @@ class Server:
         self._process.kill()
         if self._port_was_taken():
             raise taken
-        raise RuntimeError(
-            f"SGLang ended as it started, with status {self._process.exit_status()}.\n{self._log_tail()}"
-        )
+        status = self._process.exit_status()
+        raise RuntimeError(f"SGLang ended as it started, with status {status}.\n{self._log_tail()}")
 
     def _port_was_taken(self) -> bool:
         return b"address already in use" in self._log.read_bytes().lower()

@@ -82,12 +82,8 @@ def _reads(function: Any, parameter: str) -> bool:
     if code is None:
         return False
     # From Python 3.13 on, one instruction may name two variables.
-    named = [
-        one.argval if isinstance(one.argval, tuple) else (one.argval,)
-        for one in dis.get_instructions(code)
-        if "LOAD" in one.opname and "CONST" not in one.opname
-    ]
-    return any(parameter in names for names in named)
+    loaded = [one.argval for one in dis.get_instructions(code) if "LOAD" in one.opname and "CONST" not in one.opname]
+    return any(parameter in (names if isinstance(names, tuple) else [names]) for names in loaded)
 
 
 def _answers(count: int, result: Any) -> list[Answer]:

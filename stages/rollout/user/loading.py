@@ -31,10 +31,8 @@ def load(settings: RolloutConfig) -> Loaded:
             raise Refusal(f"rollout.tools has a {type(tool).__name__}. A tool is a function, with a Google docstring.")
     environments = _environments(settings.environment) if settings.environment else {}
     (agent,) = _imported("agent", settings.agent) if settings.agent else [None]
-    for make_environment in environments.values():
-        _require_call(
-            make_environment, "rollout.environment", "with rollout.environment_args", **settings.environment_args
-        )
+    for make in environments.values():
+        _require_call(make, "rollout.environment", "with rollout.environment_args", **settings.environment_args)
     if agent:
         _require_call(agent, "rollout.agent", "as agent(row, base_url, api_key)", {}, "", "")
     if settings.mcp_servers:
@@ -47,11 +45,8 @@ def load(settings: RolloutConfig) -> Loaded:
 
 def own_packages(settings: RolloutConfig) -> set[str]:
     """Return the packages that the settings name, which are the user's code wherever they are installed."""
-    places = [
-        reference.rpartition(":")[0]
-        for reference in (*settings.tools, settings.environment, settings.agent)
-        if reference
-    ]
+    references = filter(None, (*settings.tools, settings.environment, settings.agent))
+    places = [reference.rpartition(":")[0] for reference in references]
     return {f"rota_user_{Path(place).stem}" if place.endswith(".py") else place.partition(".")[0] for place in places}
 
 

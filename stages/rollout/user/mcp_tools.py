@@ -48,7 +48,8 @@ class McpServer:
             for tool in page.tools:
                 function = {"name": tool.name, "description": tool.description or "", "parameters": tool.input_schema}
                 schemas.append({"type": "function", "function": function})
-            if not (cursor := page.next_cursor):
+            cursor = page.next_cursor
+            if not cursor:
                 return schemas
 
     def call(self, name: str, arguments: dict[str, Any]) -> str:
