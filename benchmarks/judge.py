@@ -14,6 +14,7 @@ import numpy as np
 from conf.load import load_config
 from stages.batch import Batch
 from stages.engines.base import ModelSpec, RankContext
+from stages.engines.settings import EngineSettings
 from stages.rewards.engine import CallableEngine
 from tests.support.service import chat_endpoint
 
@@ -31,7 +32,9 @@ def main() -> None:
         judge = [f"models.reward.url={url}", "models.reward.judge={model: mock, rubric: Is it right}"]
         config = load_config([*judge, *sys.argv[1:]])
         settings, began = config.models["reward"], time.perf_counter()
-        engine = CallableEngine(ModelSpec("reward", settings, "callable", "score"), RankContext(config, Path()))
+        engine = CallableEngine(
+            ModelSpec("reward", settings, "callable", "score"), RankContext(EngineSettings.of(config), Path()), config
+        )
         print(f"{settings.num_cpu} processes started in {time.perf_counter() - began:.2f} s")
         batch = Batch({"prompt": ["Name a number."] * SAMPLES, "response": [str(row) for row in range(SAMPLES)]})
         size = config.runtime.chunk_size  # a run hands over one chunk at a time

@@ -21,9 +21,9 @@ from conf.load import load_config
 from conf.schema import ModelConfig
 from conf.schema.optimizer import OptimizerConfig
 from stages import Batch, Context, Ragged
-from stages.backends.create import create_engine
 from stages.distributed.process_group import join_process_group, open_store
-from stages.engines.base import ModelSpec, RankContext
+from stages.engines.base import ModelSpec, RankContext, create_engine
+from stages.engines.settings import EngineSettings
 from stages.model_files.folders import model_folder
 from stages.ops.registry import find_op
 
@@ -137,7 +137,7 @@ def run_rota(workflow: str, settings: str, evidence: Evidence, scratch: str) -> 
     # With no momentum, AdamW moves a weight by lr g / (|g| + eps), from which g follows.
     optimizer = OptimizerConfig(lr=1e3, eps=1e3, betas=[0.0, 0.0], clip_grad=0)
     spec = ModelSpec("trainer", ModelConfig(path=MODEL, optimizer=optimizer), "trainer")
-    engine: Any = create_engine(spec, RankContext(config, Path(scratch)))
+    engine: Any = create_engine(spec, RankContext(EngineSettings.of(config), Path(scratch)))
     context, batch, stages = Context(config, model=engine), evidence.batch, config.workflow.stages
 
     def run(op: str) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from flows.cluster.devices import apply_network, claim_gpu
 from flows.cluster.scratch import Scratch
 from flows.process.environment import keep_off_the_proxy, turn_telemetry_off
 from stages.engines.base import Meter, RankContext
+from stages.engines.settings import EngineSettings
 from stages.processes.output import rotate_log
 from stages.worker.worker import Address, Report, Worker, collective_timeout_s, describe
 
@@ -132,7 +133,9 @@ class RankActor:
                 )
             self._use_device()
             join_process_group(*rendezvous, rank, size, device, collective_timeout_s(config))
-        self._worker = Worker(RankContext(config, self._scratch.path, device, rank, size, device_ids))
+        self._worker = Worker(
+            config, RankContext(EngineSettings.of(config), self._scratch.path, device, rank, size, device_ids)
+        )
 
     def _use_device(self) -> None:
         if self._local_device is not None:  # the current device is a thread's own

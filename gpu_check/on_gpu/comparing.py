@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stages.engines.kinds import Dtype
+from stages.engines.formats import Dtype
 
 
 class Mismatch(Exception):

@@ -10,9 +10,10 @@ import transformers
 
 from conf.schema import Config, ModelConfig, RuntimeConfig
 from conf.schema.optimizer import LoraConfig, OptimizerConfig
-from stages.backends.create import create_engine
-from stages.engines.base import ModelSpec, RankContext
-from stages.engines.kinds import Dtype, Kind
+from stages.engines.base import ModelSpec, RankContext, create_engine
+from stages.engines.formats import Dtype
+from stages.engines.kinds import Kind
+from stages.engines.settings import EngineSettings
 from stages.model_files.folders import load_tokenizer
 
 SMALL_LLAMA = {
@@ -78,5 +79,7 @@ def load_engine(
     source = "trainer" if kind in ("sampler", "sglang") else None
     shares = shared.spec.name if shared else None
     spec = ModelSpec(kind, model, kind, dtype=dtype, source=source, shares=shares)
-    rank_context = RankContext(config, Path(tempfile.mkdtemp()), "cuda", dist.get_rank(), dist.get_world_size())
+    rank_context = RankContext(
+        EngineSettings.of(config), Path(tempfile.mkdtemp()), "cuda", dist.get_rank(), dist.get_world_size()
+    )
     return create_engine(spec, rank_context, shared)

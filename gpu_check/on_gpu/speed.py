@@ -18,9 +18,9 @@ from gpu_check.on_gpu.models import best_dtype, load_engine, save_model
 from gpu_check.on_gpu.work import batch_of, random_tokens
 from stages.batch import Batch, Ragged
 from stages.engines.base import Meter, Outputs
+from stages.engines.formats import FORMATS
 from stages.engines.kinds import Kind
 from stages.metrics.flops import measure_flops
-from stages.model_files.tensors import DTYPES
 
 ENOUGH_S = 15  # after so long, a slow GPU is spared further repeats
 
@@ -80,7 +80,7 @@ def decoding() -> str:
     prompts = random_tokens(rows, prompt)
     sampling = SamplingConfig(max_new_tokens=response, ignore_eos=True)
     ours = _seconds(lambda: sampler.generate(Ragged.from_rows(prompts, np.int32), np.arange(rows), sampling))
-    model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=DTYPES[best_dtype()]).to("cuda")
+    model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=FORMATS[best_dtype()].dtype).to("cuda")
     ids = torch.tensor(prompts, dtype=torch.long, device="cuda")
     settings = {"max_new_tokens": response, "min_new_tokens": response, "do_sample": True, "top_k": 0}
     theirs = _seconds(lambda: model.generate(ids, attention_mask=torch.ones_like(ids), **settings))

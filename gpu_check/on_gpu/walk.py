@@ -10,7 +10,7 @@ from gpu_check.on_gpu.models import load_engine, save_model, shared_folder
 from gpu_check.on_gpu.reference import Reference
 from gpu_check.on_gpu.work import TEMPERATURE, fixed_batch, optimizer_state, sample, save_checkpoint, train, weights_of
 from stages.batch import Batch
-from stages.engines.kinds import Dtype
+from stages.engines.formats import Dtype
 from stages.models.packing import has_flash
 
 

@@ -18,7 +18,7 @@ class JudgeModel(FrozenModel):
     @cached_property
     def chat(self) -> Chat:
         """Its own template, whatever the policy's is."""
-        return load_chat(self.spec.settings, TemplateOptions(None, {}, self.config.data.template_time))
+        return load_chat(self.spec.settings, TemplateOptions(None, {}, self.settings.chat.template_time))
 
     def scores(self, batch: Batch) -> np.ndarray:
         judge, longest = self.spec.settings.judge, self.network.context or math.inf

@@ -48,7 +48,7 @@ class OffloadBuffer:
 
     def __init__(self, rank_context: RankContext, name: str) -> None:
         file = rank_context.scratch / f"{name.replace('/', '_')}.bin"
-        self.file = None if offloads_to_host(rank_context.config, rank_context.device) else file
+        self.file = None if offloads_to_host(rank_context.settings.offload_to, rank_context.device) else file
         self.device = rank_context.device
         self.stream = torch.cuda.Stream() if rank_context.device == "cuda" else None
         self.changed = True

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from stages.distributed.groups import consecutive_group
 from stages.distributed.process_group import load_deepspeed
 from stages.engines.base import Bucket, ModelSpec, RankContext, StaleWeights
+from stages.engines.formats import WeightFormat
 from stages.internals.deepspeed import shard_of, tp_group, whole_size
 from stages.internals.peft import plain_name
 
@@ -25,6 +26,7 @@ class Weight:
 
     parameter: Tensor
     shape: tuple[int, ...]  # of the whole tensor
+    format: WeightFormat
     rank_context: RankContext
     split_dim: int | None = None
     split_size: int = 1
@@ -55,12 +57,15 @@ class Weight:
     def assign(self, whole: Tensor) -> None:
         if shard_of(self.parameter) is not None:
             start, stop = self.held_range
-            self.held[: stop - start].copy_(whole.reshape(-1)[start:stop])
+            self.format.assign(self.held[: stop - start], whole.reshape(-1)[start:stop])
         else:
-            self.held.copy_(self.block_of(whole))
+            self.format.assign(self.held, self.block_of(whole))
 
     def whole(self) -> Tensor:
-        """A collective where it is sharded, and the live tensor where it is not."""
+        """Return the dense tensor. That takes a collective where it is sharded, and else may be the live one."""
+        return self.format.to_dense(self._gathered())
+
+    def _gathered(self) -> Tensor:
         if self.split_dim is not None:
             blocks = [torch.empty_like(self.held) for _ in range(self.split_size)]
             group = consecutive_group(self.split_size) if self.is_expert else tp_group()
@@ -85,7 +90,7 @@ class Weights(dict[str, Weight]):
             size = spec.ep_size if is_expert else spec.tp_size
             if dim is not None:
                 shape[dim] *= size
-            self[plain_name(name)] = Weight(parameter, tuple(shape), rank_context, dim, size, is_expert)
+            self[plain_name(name)] = Weight(parameter, tuple(shape), spec.format, rank_context, dim, size, is_expert)
 
     def trainable(self) -> dict[str, Weight]:
         return {name: weight for name, weight in self.items() if weight.parameter.requires_grad}

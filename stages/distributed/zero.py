@@ -13,7 +13,7 @@ from stages.internals.deepspeed import ClippedAdamW, init_without_broadcast, ini
 
 def _config(spec: ModelSpec, rank_context: RankContext, trainable: int = 0) -> dict[str, Any]:
     stage, optimizer = spec.zero_stage, spec.settings.optimizer
-    bucket = bucket_elements(rank_context.config.runtime.bucket_mb)
+    bucket = bucket_elements(rank_context.settings.bucket_mb)
     zero: dict[str, Any] = {
         "stage": stage,
         "reduce_bucket_size": max(1024, min(bucket, trainable)),

@@ -6,14 +6,18 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Literal, Protocol, runtime_checkable
 
 import numpy as np
 
-from conf.schema import Config, SamplingConfig
+from conf.schema import SamplingConfig
+from conf.schema.optimizer import OptimizerConfig
 from stages.batch import Batch, Ragged
-from stages.engines.kinds import ModelSpec, Part
+from stages.engines.kinds import KINDS, ModelSpec, Part
 from stages.engines.requests import Completion, Request
+from stages.engines.settings import EngineSettings
+from stages.engines.workload import Workload
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -42,7 +46,7 @@ class EngineLost(RuntimeError):
 class RankContext:
     """Where an engine runs: one rank of a worker group, whose ranks are torch's default process group."""
 
-    config: Config
+    settings: EngineSettings
     scratch: Path  # node-local, this process's own, removed when it ends
     device: Literal["cpu", "cuda", "meta"] = "cpu"  # on CUDA, the process's current device; `meta` rehearses it
     rank: int = 0
@@ -65,17 +69,18 @@ class Engine:
     """A loaded model. It starts with all its parts resident."""
 
     def __init__(self, spec: ModelSpec, rank_context: RankContext) -> None:
-        self.spec, self.config, self.rank_context = spec, rank_context.config, rank_context
+        self.spec, self.settings, self.rank_context = spec, rank_context.settings, rank_context
+        self.workload = self.settings.workload.for_model(spec, rank_context.world_size)
         self.resident: set[Part] = set(spec.parts)
         self.version = 0  # the episodes of updates that its weights hold
         self.meter = Meter()
         self.warnings: list[str] = []  # from loading; the driver logs the first rank's
         self.last_error = "its score is not finite"  # the cause of the newest missing reward
 
-    def use_settings(self, config: Config) -> None:
-        """Those of the update that follows. In a replay they may be older than the ones that it was loaded with."""
-        optimizer = config.models[self.spec.name].optimizer
-        self.config, self.spec = config, replace(self.spec, settings=replace(self.spec.settings, optimizer=optimizer))
+    def use_settings(self, workload: Workload, optimizer: OptimizerConfig) -> None:
+        """Take the settings of the next update. In a replay they may be older than those it was loaded with."""
+        self.spec = replace(self.spec, settings=replace(self.spec.settings, optimizer=optimizer))
+        self.workload = workload.for_model(self.spec, self.rank_context.world_size)
 
     def count_decay_from_the_end(self, episodes_left: int | None) -> None:
         """Once an episode has another number of steps, those done no longer say how far a trainer's decay is."""
@@ -110,6 +115,15 @@ class Engine:
 
     def _offload(self, part: Part) -> None:
         raise NotImplementedError
+
+
+def create_engine(spec: ModelSpec, rank_context: RankContext, shared: Engine | None = None) -> Engine:
+    """Load a model, which is a collective of the worker group. `shared` is the trainer that `spec.shares` names."""
+    if (shared.spec.name if shared else None) != spec.shares:
+        raise ValueError(f"'{spec.name}' shares the weights of {spec.shares}, and must be given just that engine")
+    engine_class = resolve_name(KINDS[spec.kind].engine)
+    engine: Engine = engine_class(spec, rank_context, shared) if shared else engine_class(spec, rank_context)
+    return engine
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,15 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
-from conf.schema import Config, ModelConfig
+from conf.schema import ModelConfig
 from conf.schema.optimizer import LoraConfig
+from stages.engines.formats import FORMATS, Dtype, WeightFormat
 from stages.engines.sync_policy import SyncPolicy
 
 Kind = Literal["trainer", "frozen", "sampler", "sglang", "callable", "judge"]
 Head = Literal["lm", "value", "score"]
 Part = Literal["weights", "optimizer", "kv_cache"]
-Dtype = Literal["fp32", "bf16"]
-TORCH_DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16"}
-DTYPE_BYTES = {"fp32": 4, "bf16": 2}
+DTYPE_BYTES = {name: one.value_bytes for name, one in FORMATS.items()}  # TEMP
 BF16_CAPABILITY = (8, 0)  # an older GPU, such as a T4 or a V100, only emulates bf16
 
 
@@ -43,9 +42,9 @@ def resolve_dtype(settings: ModelConfig, slots_have_bf16: bool) -> Dtype:
     return "bf16" if settings.dtype == "bf16" or (settings.dtype == "auto" and slots_have_bf16) else "fp32"
 
 
-def offloads_to_host(config: Config, device: str) -> bool:
-    """Otherwise offloaded parts go to the disk."""
-    return config.runtime.offload_to == "host" or (config.runtime.offload_to == "auto" and device == "cuda")
+def offloads_to_host(offload_to: str, device: str) -> bool:
+    """Return whether offloaded parts go to host memory, and not to the disk."""
+    return offload_to == "host" or (offload_to == "auto" and device == "cuda")
 
 
 @dataclass(frozen=True)
@@ -70,6 +69,10 @@ class ModelSpec:
     @property
     def parts(self) -> tuple[Part, ...]:
         return tuple(part for part in KINDS[self.kind].parts if not (self.shares and part == "weights"))
+
+    @property
+    def format(self) -> WeightFormat:
+        return FORMATS[self.dtype]
 
     @property
     def tp_size(self) -> int:

@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 
-from stages.model_files.tensors import DTYPES
+from stages.engines.formats import FORMATS, Dtype
 from stages.models.kernels import product
 
 SIZES = {"cpu": [1024], "cuda": [256, 512, 1024, 2048, 4096, 8192]}
@@ -13,7 +13,7 @@ LONG_ENOUGH_S = 0.02  # for a product's launch not to count
 
 
 @cache
-def measure_flops(device: str, dtype: str) -> float:
+def measure_flops(device: str, dtype: Dtype) -> float:
     """Time larger and larger products until one takes long enough, so that a slow device is not held up."""
     for size in SIZES[device]:
         seconds = _seconds_of_a_product(size, device, dtype)
@@ -22,9 +22,9 @@ def measure_flops(device: str, dtype: str) -> float:
     return 2 * size**3 / seconds
 
 
-def _seconds_of_a_product(size: int, device: str, dtype: str) -> float:
+def _seconds_of_a_product(size: int, device: str, dtype: Dtype) -> float:
     generator = torch.Generator(device).manual_seed(0)
-    matrix = torch.randn(size, size, generator=generator, device=device).to(DTYPES[dtype])
+    matrix = torch.randn(size, size, generator=generator, device=device).to(FORMATS[dtype].dtype)
     seconds = []
     for _ in range(6):
         start = time.perf_counter()

@@ -29,9 +29,9 @@ def check_profile(config: Config, stages: dict[str, int]) -> None:
 
 
 @contextmanager
-def profiled(engine: Engine, stage: str, episode: int, phase: str) -> Iterator[None]:
+def profiled(engine: Engine, config: Config, stage: str, episode: int, phase: str) -> Iterator[None]:
     """Each call leaves one file. A stage is called once for each chunk, and again when it is replayed."""
-    rank_context, chosen = engine.rank_context, engine.config.profile
+    rank_context, chosen = engine.rank_context, config.profile
     wanted = episode in chosen.episodes and rank_context.rank in chosen.ranks and stage in (chosen.stages or [stage])
     if not wanted or not engine.spec.on_torch:
         yield
@@ -42,7 +42,7 @@ def profiled(engine: Engine, stage: str, episode: int, phase: str) -> Iterator[N
     activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if rank_context.device == "cuda" else [])]
     with profile(activities=activities, record_shapes=True) as profiler:
         yield
-    folder = Path(str(engine.config.runtime.output_dir), "profiles")
+    folder = Path(str(config.runtime.output_dir), "profiles")
     folder.mkdir(exist_ok=True)
     files = (folder / f"{phase}-{episode}.{stage}.rank{rank_context.rank}.{call}.json.gz" for call in itertools.count())
     profiler.export_chrome_trace(str(next(file for file in files if not file.exists())))

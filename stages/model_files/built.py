@@ -16,6 +16,7 @@ from typing import Any
 from filelock import FileLock
 
 from conf.errors import Refusal
+from stages.processes.managed import child_environment
 
 DEADLINE_S = 4 * 3600  # merging an adapter into a 70B model reads and writes 280 GB
 
@@ -52,7 +53,7 @@ def with_torch(function: str, *args: Any) -> None:
         [sys.executable, "-P", "-m", __name__],
         input=pickle.dumps((function, args)),
         capture_output=True,
-        env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""},
+        env=child_environment(CUDA_VISIBLE_DEVICES=""),
         timeout=DEADLINE_S,
     )
     if done.returncode:

@@ -16,10 +16,7 @@ from torch import Tensor
 
 from conf.errors import Refusal
 from stages.engines.base import Bucket
-from stages.engines.kinds import TORCH_DTYPE_NAMES
 from stages.model_files.metadata import pickled_weight_files, stored_shapes, weight_files
-
-DTYPES: dict[str, torch.dtype] = {name: getattr(torch, own) for name, own in TORCH_DTYPE_NAMES.items()}
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -12,6 +12,7 @@ from typing import Any
 from conf.errors import Refusal
 from conf.schema import Config
 from stages.engines.base import ModelSpec
+from stages.engines.settings import EngineSettings
 from stages.model_files.built import built, stamps, with_torch
 from stages.model_files.folders import config_at_hand, folder_at_hand, is_on_hub, model_folder
 from stages.model_files.metadata import ADAPTER_CONFIG, has_weights, positions, read_json, rope_switch, text_config
@@ -42,20 +43,29 @@ def check_model(spec: ModelSpec) -> None:
 
 def replays_routing(spec: ModelSpec, config: Config) -> bool:
     """Whether it is the trainer of a generator whose choice of experts it follows."""
-    return config.algorithm.replay_routing and spec.head == "lm" and spec.name in config.workflow.sync.values()
+    return follows_routing(spec, EngineSettings.of(config))  # TEMP
+
+
+def follows_routing(spec: ModelSpec, settings: EngineSettings) -> bool:
+    """Return whether the model is the trainer of a generator whose choice of experts it replays."""
+    return settings.replay_routing and spec.head == "lm" and spec.name in settings.sync_sources
 
 
 def check_sequence_parallelism(spec: ModelSpec, config: Config) -> None:
-    key = f"models.{spec.name}.sequence_parallel_size"
+    check_sequence_split(spec, EngineSettings.of(config))  # TEMP
+
+
+def check_sequence_split(spec: ModelSpec, settings: EngineSettings) -> None:
+    key, longest = f"models.{spec.name}.sequence_parallel_size", settings.workload.longest_sample
     if spec.sp_size == 1 or spec.is_callable:
         return
-    if not config.runtime.fast_paths:
+    if not settings.fast_paths:
         raise Refusal(f"{key} needs packed rows, which runtime.fast_paths=false turns off.")
     switch = rope_switch((config_at_hand(spec.settings) if spec.settings.path else None) or {})
-    if config.longest_sample > switch:
+    if longest > switch:
         raise Refusal(
             f"{key}: beyond {switch:.0f} tokens '{spec.settings.path}' changes its RoPE scaling, which only the rank "
-            f"with a row's end would do. Samples here may have {config.longest_sample}."
+            f"with a row's end would do. Samples here may have {longest}."
         )
 
 

@@ -1,6 +1,7 @@
 """Builds a model from its configuration, with no data, and reads its `Shape` from the modules."""
 
 import json
+import math
 import re
 from contextlib import suppress
 from dataclasses import asdict
@@ -12,7 +13,7 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
-from stages.model_files.metadata import positions
+from stages.model_files.metadata import positions, rope_switch
 from stages.models.architectures import language_model, other_modalities, read_config, scalar_model
 from stages.models.capabilities import expert_modules, has_linear_head, packing_obstacle, windows
 from stages.models.heads import HEAD_PREFIXES
@@ -78,6 +79,7 @@ def _shape(model: Any, use: str) -> Shape:
         packable=packing_obstacle(model) is None,
         linear_head=use != "lm" or has_linear_head(model),
         recomputable=isinstance(blocks[0], GradientCheckpointingLayer),
+        switches_rope=rope_switch(model.config.to_dict()) < math.inf,
     )
 
 

@@ -15,9 +15,8 @@ from stages.engines.base import ModelSpec, RankContext
 from stages.internals.deepspeed import gather_as_one
 from stages.internals.transformers import kept_in_fp32
 from stages.model_files.folders import model_folder
-from stages.model_files.tensors import DTYPES
 from stages.models.capabilities import blocks_of_separate_experts, expert_modules, has_linear_head, packing_obstacle
-from stages.models.checks import check_model, check_sequence_parallelism
+from stages.models.checks import check_model, check_sequence_split
 from stages.models.kernels import replace_layers
 from stages.models.network import Network
 from stages.models.recomputation import recompute_experts, recompute_layers, tile_mlps
@@ -30,7 +29,7 @@ from stages.seeds import derive_seed
 def load_network(spec: ModelSpec, rank_context: RankContext) -> Network:
     folder = model_folder(spec.settings)
     check_model(spec)
-    check_sequence_parallelism(spec, rank_context.config)
+    check_sequence_split(spec, rank_context.settings)
     skeleton = build_skeleton(spec, folder)
     model = skeleton.model  # in eval mode for good: dropout would make one policy's ratio to itself differ from 1
     add_gradient_hooks, split_dims = split_layers(model, spec) if spec.tp_size > 1 else (None, {})
@@ -48,7 +47,7 @@ def load_network(spec: ModelSpec, rank_context: RankContext) -> Network:
 
 def _adapt_layers(model: Any, spec: ModelSpec, rank_context: RankContext) -> None:
     """Each wraps a layer's `forward`, so the order is from the inside out."""
-    fast_paths = rank_context.config.runtime.fast_paths
+    fast_paths = rank_context.settings.fast_paths
     packable = fast_paths and not packing_obstacle(model)
     fast = packable or (fast_paths and spec.head == "score")  # an encoder too
     replace_layers(model, fast, packable, spec.shards_weights)
@@ -88,7 +87,7 @@ def _fill_parameters(skeleton: Skeleton, weights: Weights, spec: ModelSpec, rank
         else:
             if is_sharded:
                 shard_parameter(parameter, spec, rank_context, from_rank_0=False)
-            seed = derive_seed(rank_context.config.runtime.seed, spec.seed_name, name)
+            seed = derive_seed(rank_context.settings.seed, spec.seed_name, name)
             # The file is mapped, so a rank reads only its shard.
             weight.assign(skeleton.layout.read(stored[0]) if stored else _new_tensor(name, weight.shape, seed))
         if is_sharded:
@@ -96,8 +95,7 @@ def _fill_parameters(skeleton: Skeleton, weights: Weights, spec: ModelSpec, rank
 
 
 def _allocate(parameter: Tensor, spec: ModelSpec, rank_context: RankContext) -> None:
-    data = torch.empty(parameter.shape, dtype=DTYPES[spec.dtype], device=rank_context.device)
-    allocated = nn.Parameter(data, parameter.requires_grad)
+    allocated = nn.Parameter(spec.format.allocate(parameter.shape, rank_context.device), parameter.requires_grad)
     vars(allocated).update(vars(parameter))
     torch.utils.swap_tensors(parameter, allocated)  # in place, so tied weights stay tied
 

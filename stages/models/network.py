@@ -16,7 +16,6 @@ from stages.engines.base import Meter, ModelSpec, RankContext
 from stages.engines.inputs import ROUTED_EXPERTS, ModelInput, PassTokens
 from stages.internals.transformers import attention_of, use_attention
 from stages.model_files.metadata import rope_switch
-from stages.model_files.tensors import DTYPES
 from stages.models.architectures import body_of, decoder_of
 from stages.models.attention import ATTENTION, Attend
 from stages.models.balancing import balancing_coefficient, balancing_losses
@@ -49,7 +48,7 @@ class Network(nn.Module):
         self.context = _context(model)
         self.max_length = math.inf if getattr(config, "rope_parameters", None) or not self.context else self.context
         self.rope_switch = rope_switch(config.to_dict())
-        self._dtype = DTYPES[spec.dtype]
+        self._dtype = spec.format.dtype
         self.vocabulary: int = config.vocab_size
         self._pad: int | None = getattr(config, "pad_token_id", None)
         # An encoder, or a model with its own code, pools its tokens in its own way.

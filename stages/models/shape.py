@@ -47,6 +47,7 @@ class Shape:
     packable: bool  # else its rows are padded
     linear_head: bool  # else its logits are made whole
     recomputable: bool  # whether `gradient_checkpointing` reaches its layers
+    switches_rope: bool  # whether its RoPE scaling depends on a batch's longest row
 
     @cached_property
     def distinct_layers(self) -> list[tuple[Layer, int]]:

@@ -17,7 +17,7 @@ from stages.distributed.tensor_parallel import split_plan
 from stages.engines.base import ModelSpec
 from stages.internals.transformers import Layout
 from stages.model_files.metadata import has_weights, read_json, text_config
-from stages.model_files.tensors import DTYPES, StoredModel
+from stages.model_files.tensors import StoredModel
 from stages.models.architectures import language_model, other_modalities, read_config, scalar_model
 from stages.models.heads import HEAD_PREFIXES, head_renames, head_rows, no_head, reads_classes
 from stages.models.lora import add_adapters
@@ -79,7 +79,7 @@ def model_without_data(spec: ModelSpec, folder: Path, stored: StoredModel | None
     trusted = spec.settings.trust_remote_code
     try:
         config = read_config(folder, trusted)
-        options = {"dtype": DTYPES[spec.dtype], "trust_remote_code": trusted}
+        options = {"dtype": spec.format.dtype, "trust_remote_code": trusted}
         if getattr(config.get_text_config(), "attn_logit_softcapping", None):
             options["attn_implementation"] = "eager"  # torch's kernel would leave the cap out
         if spec.head == "lm":

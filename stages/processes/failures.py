@@ -75,10 +75,6 @@ class Diagnosis(NamedTuple):
     address: str = ""  # the server's host, with its port if the URL has one
     has_lost_state: bool = False  # a session or a process has gone, so the call cannot just be made again
 
-    @property
-    def was_answered(self) -> bool:
-        return self.status != 0
-
 
 class ServiceError(Exception):
     """A reward service or an MCP server has failed, and the caller knows why."""

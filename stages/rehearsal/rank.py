@@ -12,11 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stages.batch import Batch
+from conf.schema import Config
+from stages.batch import Batch, Ragged
 from stages.engines.base import ModelSpec, Outputs, Part, RankContext, drain
+from stages.engines.settings import EngineSettings
+from stages.engines.workload import MicroBatch
 from stages.internals import meta_device
-from stages.model_files.tensors import DTYPES, in_buckets
-from stages.rehearsal.batches import fullest_micro_batch, longest_rows, most_rows, tokens_in
+from stages.model_files.metadata import positions
+from stages.model_files.tensors import in_buckets
 from stages.rehearsal.calls import Measurement, Script
 from stages.rehearsal.counting import Tally
 from stages.rehearsal.stand_ins import AbsentServer, CountedChannel, stand_ins, without_weights
@@ -28,8 +31,8 @@ MICRO_BATCHES = 3  # ZeRO-3 drops its last order of layers in the first, records
 class RehearsedRank:
     """Each method is one step, and says what it ran."""
 
-    def __init__(self, rank_context: RankContext, tally: Tally) -> None:
-        self._context, self._tally, self.worker = rank_context, tally, Worker(rank_context)
+    def __init__(self, config: Config, rank_context: RankContext, tally: Tally) -> None:
+        self._context, self._tally, self.worker = rank_context, tally, Worker(config, rank_context)
         self._engines: dict[str, Any] = self.worker.engines
 
     def load(self, model: str, spec: ModelSpec) -> str:
@@ -51,24 +54,23 @@ class RehearsedRank:
         engine = self._engines[model]
         if engine.spec.generates:
             return self._generate(engine)
-        rows = fullest_micro_batch(engine, trains)
+        fullest = engine.workload.fullest(trains, engine.network.packed, _positions(engine))
         if trains:
-            replicas = self._context.world_size // engine.spec.replica_size
-            entropy = engine.config.algorithm.entropy_coef > 0
-            batch = rows.batch(MICRO_BATCHES * replicas)
-            batch = batch.with_columns(group_id=np.arange(len(batch)) // rows.count)  # each is one micro-batch
+            entropy = self.worker.config.algorithm.entropy_coef > 0
+            batch = _batch_of(fullest, MICRO_BATCHES * engine.workload.replicas)
+            batch = batch.with_columns(group_id=np.arange(len(batch)) // fullest.rows)  # each is one micro-batch
             if engine.step(batch, _loss, entropy=entropy, whole_groups=True).skipped:
                 raise RuntimeError("the optimizer skipped its step")
         else:
-            batch = rows.batch(MICRO_BATCHES)
-            engine.batch_size = rows.count
+            batch = _batch_of(fullest, MICRO_BATCHES)
+            engine.workload = replace(engine.workload, inference_rows=fullest.rows)
             if engine.spec.head == "lm":
                 engine.logprobs(batch, 1.0)
             elif engine.spec.head == "value":
                 engine.values(batch)
             else:
                 engine.scores(batch)
-        return f"{MICRO_BATCHES} x {rows.count} rows, {tokens_in(rows, engine)[0]:,} tokens"
+        return f"{MICRO_BATCHES} x {fullest.rows} rows, {fullest.tokens:,} tokens"
 
     def take_from(self, model: str, source: str) -> str:
         self.worker.take_from(model, source)
@@ -93,10 +95,10 @@ class RehearsedRank:
         def arriving() -> Iterator[tuple[str, Tensor]]:
             for name, shape in shapes.items():
                 with self._tally.off_the_device():
-                    tensor = torch.empty(shape, dtype=DTYPES[engine.spec.dtype], device="meta")
+                    tensor = torch.empty(shape, dtype=engine.spec.format.dtype, device="meta")
                 yield name, tensor
 
-        buckets = in_buckets(arriving(), self._context.config.runtime.bucket_mb)
+        buckets = in_buckets(arriving(), self._context.settings.bucket_mb)
         if channel_size:
             channel = CountedChannel(channel_size, self._tally)
             buckets = ([(name, channel.broadcast(sent.clone())) for name, sent in bucket] for bucket in buckets)
@@ -105,11 +107,25 @@ class RehearsedRank:
 
     def _generate(self, engine: Any) -> str:
         """Fills the cache at its full size and stops. Then it decodes a few tokens, which take what any others do."""
-        rows, sampling = longest_rows(engine, most_rows(engine, trains=False)), engine.config.sampling
-        prompts, seeds = rows.batch()["prompt_ids"], np.arange(rows.count)
+        workload, sampling = engine.workload, self.worker.config.sampling
+        longest = workload.longest_rows(workload.most_rows(trains=False), engine.network.packed, _positions(engine))
+        prompts, seeds = _batch_of(longest)["prompt_ids"], np.arange(longest.rows)
         engine.generate(prompts, seeds, replace(sampling, stop=[], ignore_eos=False))
         engine.generate(prompts, seeds, replace(sampling, stop=[], ignore_eos=True, max_new_tokens=3))
-        return f"{rows.count} rows, {rows.count * (rows.prompt + rows.response):,} tokens of cache"
+        return f"{longest.rows} rows, {longest.rows * (longest.prompt + longest.response):,} tokens of cache"
+
+
+def _positions(engine: Any) -> float:
+    return positions(engine.network.model.config.to_dict())
+
+
+def _batch_of(sizes: MicroBatch, copies: int = 1) -> Batch:
+    """Return so many micro-batches of these `sizes`. No two of them share a prompt."""
+    rows = np.arange(sizes.rows * copies)
+    groups = rows // sizes.rows * sizes.rows + rows % sizes.rows // sizes.sharing
+    prompts = Ragged(np.repeat(groups, sizes.prompt).astype(np.int32), np.full(len(rows), sizes.prompt))
+    responses = Ragged(np.zeros(len(rows) * sizes.response, np.int32), np.full(len(rows), sizes.response))
+    return Batch({"sample_id": rows, "group_id": groups, "prompt_ids": prompts, "response_ids": responses})
 
 
 def _loss(batch: Batch, outputs: Outputs) -> tuple[Tensor, dict[str, Tensor]]:
@@ -125,7 +141,9 @@ def perform(script: Script, scratch: Path) -> dict[str, Measurement]:
     meta_device.use_cuda_kernels()
     meta_device.allow_fused_adamw()
     tally, measurements = Tally(), {}
-    rank = RehearsedRank(RankContext(script.config, scratch, "meta", 0, script.world_size), tally)
+    rank = RehearsedRank(
+        script.config, RankContext(EngineSettings.of(script.config), scratch, "meta", 0, script.world_size), tally
+    )
     with stand_ins(tally), meta_device.MetaDevice(tally.add_tensor, tally.add_collective):
         for name, call in script.calls.items():
             tally.reset()

@@ -22,7 +22,6 @@ from stages.engines.inputs import inputs_of
 from stages.internals.transformers import Layout, stored_shapes_of
 from stages.model_files.folders import config_at_hand, folder_at_hand
 from stages.model_files.metadata import is_classifier, scalar_classifier
-from stages.model_files.tensors import DTYPES
 from stages.models import skeleton
 from stages.models.heads import reads_classes
 from stages.models.probe import RAW_LOGITS, Probe
@@ -92,7 +91,7 @@ def stand_ins(tally: Tally) -> Iterator[None]:
 
     def build_skeleton(spec: ModelSpec, folder: Path) -> skeleton.Skeleton:
         with tally.off_the_device():
-            stored: Any = AbsentWeights(skeleton.model_without_data(spec, folder, None), DTYPES[spec.dtype])
+            stored: Any = AbsentWeights(skeleton.model_without_data(spec, folder, None), spec.format.dtype)
             built = skeleton.build_skeleton(spec, folder, stored)
         for module in built.model.modules():  # a tensor's `data` cannot move from the CPU to the meta device
             for name, buffer in module.named_buffers(recurse=False):

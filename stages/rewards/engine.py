@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from conf.schema import ModelConfig
+from conf.schema import Config, ModelConfig
 from stages.batch import Batch
 from stages.engines.base import Engine, ModelSpec, RankContext
 from stages.ops.failures import NOT_APPLICABLE
@@ -37,7 +37,9 @@ def check_callable(settings: ModelConfig) -> None:
 
 
 class CallableEngine(Engine):
-    def __init__(self, spec: ModelSpec, rank_context: RankContext, make_runner: MakeRunner = LocalRunner) -> None:
+    def __init__(
+        self, spec: ModelSpec, rank_context: RankContext, config: Config, make_runner: MakeRunner = LocalRunner
+    ) -> None:
         super().__init__(spec, rank_context)
         self.last_error = ""  # one line on the newest failure
         self._failures_in_a_row, self._has_worked = 0, False
@@ -45,7 +47,8 @@ class CallableEngine(Engine):
         self._new: Answers = {}
         self._outage: Outage | None = None
         self._state = TrainerState()
-        self._pool = RewardPool(spec.name, spec.settings, rank_context.config, make_runner)
+        self._config = config
+        self._pool = RewardPool(spec.name, spec.settings, config, make_runner)
 
     def unless_away(self, stage: Callable[[], Result], known: Answers) -> Result | Outage:
         """Call a stage that uses `scores`. Return an `Outage` unless the reward was reached for every sample."""
@@ -132,7 +135,7 @@ class CallableEngine(Engine):
             self._failures_in_a_row, self._has_worked = 0, True
             return
         self._failures_in_a_row += 1
-        config = self.rank_context.config
+        config = self._config
         group, limit = config.workflow.samples_per_prompt, config.runtime.sample_per_episode
         if not self._has_worked:
             limit = min(limit, PROMPTS_TO_GIVE_UP * group)

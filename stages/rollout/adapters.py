@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
-from stages.chat import ROW_FIELDS, Message, Prompt, Unrenderable
+from stages.chat import Message, Prompt, Unrenderable, without_row_fields
 from stages.chat.trajectory import Trajectory
 from stages.rollout.conversation import AgentMisused, Conversation, LimitReached
 from stages.rollout.endpoint import AgentEndpoint
@@ -101,7 +101,7 @@ class RolloutDriver:
             await self._run_agent(endpoint)
         except UserCodeFailed as failure:
             trouble = failure.trouble
-            if not (trouble and trouble.was_answered and trouble.address == urlsplit(endpoint.base_url).netloc):
+            if not (trouble and trouble.status and trouble.address == urlsplit(endpoint.base_url).netloc):
                 self._raise_if_away("the agent", failure)
             if limit_reward is None or not (self._trajectory.limit and self._trajectory.turns):
                 raise
@@ -234,10 +234,7 @@ class RolloutDriver:
         return messages
 
     def _row(self) -> dict[str, Any]:
-        prompt = self._task.prompt
-        if not isinstance(prompt, str):
-            prompt = [{name: value for name, value in one.items() if name not in ROW_FIELDS} for one in prompt]
-        row = {**self._task.row, "prompt": prompt}
+        row = {**self._task.row, "prompt": without_row_fields(self._task.prompt)}
         if self._name:
             del row["environment"]  # as in TRL, the column that has chosen the environment is not for it
         return row

@@ -59,7 +59,6 @@ class UserCode:
     def __init__(self, config: Config, make_runner: MakeRunner | None = None) -> None:
         self.settings, self.start_timeout_s = config.rollout, config.runtime.start_timeout_s
         self.for_the_policy = redactor_for_the_policy(config)
-        self.warned: set[str] = set()
         self.described = Described({"": []}, {"": []}, {}, None, False, "", 0)
         self.log: Path | None = None  # for what the code prints. With none, that goes to standard error
         self.openings: dict[int, int] = {}  # the hash of the text from `reset`, by the group's seed

@@ -17,7 +17,6 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from conf.errors import Refusal
 from conf.schema import Config
 from conf.secrets import scrub
-from stages.backends.create import create_engine
 from stages.batch import Batch
 from stages.engines.base import (
     Adapted,
@@ -33,9 +32,11 @@ from stages.engines.base import (
     StaleWeights,
     StreamingGenerator,
     Trainable,
+    create_engine,
     drain,
 )
 from stages.engines.requests import Completion, Request
+from stages.engines.workload import Workload
 from stages.metrics.counters import Traffic
 from stages.metrics.peak_memory import PeakMemory
 from stages.metrics.profiler import profiled
@@ -93,8 +94,8 @@ class StageCall:
 
 
 class Worker:
-    def __init__(self, rank_context: RankContext) -> None:
-        self.rank_context = rank_context
+    def __init__(self, config: Config, rank_context: RankContext) -> None:
+        self.config, self.rank_context = config, rank_context
         self.engines: dict[str, Engine] = {}
         self._writers: dict[str, Callable[[], list[Path]]] = {}
         self._channels: dict[Address, Channel] = {}
@@ -110,7 +111,7 @@ class Worker:
         try:
             value = method(self, model, *args)
         except (Exception, SystemExit) as error:
-            failure = describe(error, self.rank_context.config)
+            failure = describe(error, self.config)
         device_bytes = self._peak.read_device() if computes and not failure else 0
         if computes and not failure and self.rank_context.device == "cuda" and method is not Worker.exchange:
             from stages.distributed.offload import release_memory
@@ -128,7 +129,10 @@ class Worker:
         """Gives the engine's warnings."""
         if lost := self.engines.pop(model, None):
             lost.close()
-        self.engines[model] = create_engine(spec, self.rank_context, self.engines[spec.shares] if spec.shares else None)
+        if spec.is_callable:  # a reward is the user's code, which may read any setting
+            self.engines[model] = CallableEngine(spec, self.rank_context, self.config)
+        else:
+            self.engines[model] = create_engine(spec, self.rank_context, self.engines.get(spec.shares or ""))
         return list(self.engines[model].warnings)
 
     def onload(self, model: str, parts: Iterable[Part]) -> None:
@@ -141,12 +145,12 @@ class Worker:
         engine, stage = self.engines[model], call.stage
         if stage.trains:
             self._engine(model, Trainable).planned_episodes = call.planned_episodes
-            engine.use_settings(call.config)
+            engine.use_settings(Workload.of(call.config), call.config.models[model].optimizer)
             engine.count_decay_from_the_end(call.episodes_left)
         self._require_version(model, call)
         batch = batch if stage.trains else batch.loaded()  # an update reads only this rank's share
         compute = partial(call_stage, stage, batch, Context(call.config, call.episode, call.phase, engine))
-        with profiled(engine, stage.name, call.episode, call.phase):
+        with profiled(engine, self.config, stage.name, call.episode, call.phase):
             if call.answers is None:
                 outcome: Outcome | Outage = compute()
             else:
@@ -276,7 +280,7 @@ class Worker:
         from stages.distributed.transfer import Channel
 
         if address not in self._channels:
-            timeout_s = collective_timeout_s(self.rank_context.config)
+            timeout_s = collective_timeout_s(self.config)
             self._channels[address] = Channel(*address, rank, size, device, timeout_s)
         return self._channels[address]
 

@@ -15,11 +15,11 @@ import torch.distributed as dist
 
 from conf.schema import AlgorithmConfig, Config, ModelConfig, RuntimeConfig, SamplingConfig
 from conf.schema.optimizer import LoraConfig, OptimizerConfig
-from stages.backends.create import create_engine
 from stages.batch import Batch, Ragged
 from stages.distributed.process_group import join_process_group, open_store
-from stages.engines.base import Generated, ModelSpec, RankContext
+from stages.engines.base import Generated, ModelSpec, RankContext, create_engine
 from stages.engines.requests import UNFINISHED
+from stages.engines.settings import EngineSettings
 from stages.model_files.folders import load_tokenizer
 from stages.model_files.tensors import read_tensor
 
@@ -38,7 +38,11 @@ def make(kind, *args, runtime=None, shared=None, device="cpu", algorithm=None, *
     config = Config(runtime=RuntimeConfig(**(runtime or {})), algorithm=AlgorithmConfig(**(algorithm or {})))
     config.workflow.sync = {"sampler": "trainer"}
     rank_context = RankContext(
-        config, Path(tempfile.mkdtemp(dir=SCRATCH.name)), device, dist.get_rank(), dist.get_world_size()
+        EngineSettings.of(config),
+        Path(tempfile.mkdtemp(dir=SCRATCH.name)),
+        device,
+        dist.get_rank(),
+        dist.get_world_size(),
     )
     return create_engine(spec_of(kind, *args, shares=shared and shared.spec.name, **settings), rank_context, shared)
 

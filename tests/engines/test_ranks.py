@@ -18,6 +18,7 @@ from stages.distributed import transfer, zero
 from stages.distributed.process_group import open_store
 from stages.distributed.transfer import Channel
 from stages.engines.base import EngineLost, Meter, RankContext, StaleWeights
+from stages.engines.settings import EngineSettings
 from stages.worker.worker import Worker
 from tests.engines.support import (
     WorkerGroup,
@@ -261,7 +262,9 @@ def moments_after_uneven_steps(trainer):
 
 def test_bf16_zero3_recomputation_prefetch_and_an_idle_rank_give_the_gradients_of_fp32(on_pair):
     """The prefetch size is the one that a GPU gets. bf16 has 8 bits, so each operation is off by up to 0.4%."""
-    on_cuda = zero._config(spec_of("trainer", zero_stage=3), RankContext(Config(), Path(), "cuda"))["zero_optimization"]
+    on_cuda = zero._config(spec_of("trainer", zero_stage=3), RankContext(EngineSettings.of(Config()), Path(), "cuda"))[
+        "zero_optimization"
+    ]
     found = on_pair(as_the_llama_experiments, on_cuda["stage3_prefetch_bucket_size"])[0]
     assert torch.equal(found, on_pair(as_the_llama_experiments, 0)[0])
     expected = moments_after_uneven_steps(make("trainer", optimizer={"lr": 0.0}))
@@ -281,8 +284,7 @@ def test_in_bf16_the_gradients_of_many_micro_batches_add_up_in_fp32(stage, in_fp
 def synced_by_ipc(calls_answered, **settings):
     """With stand-ins for the server and for the handles. Gives the failure, and how many buffers were offered."""
     trainer = make("trainer", runtime={"bucket_mb": 0.05}, **settings)
-    rank_context = RankContext(Config(), Path(), rank=dist.get_rank(), world_size=2)
-    rank_context.config.runtime.bucket_mb = 0.05  # the handoff fills buckets of its own
+    rank_context = RankContext(trainer.settings, Path(), rank=dist.get_rank(), world_size=2)
     server = mock.MagicMock()
     server.folder.__truediv__().read_text.return_value = '""\n""\n'
     server.call.side_effect = [None] * calls_answered + [EngineLost("it has ended")] * 2
@@ -292,7 +294,7 @@ def synced_by_ipc(calls_answered, **settings):
         patches.enter_context(mock.patch("torch.cuda.ipc_collect"))
         offer = patches.enter_context(mock.patch("stages.internals.torch.reduce_tensor"))
         offer.return_value = None, [0] * 15
-        worker = Worker(rank_context)
+        worker = Worker(Config(), rank_context)
         worker.engines = {"trainer": trainer, "policy": SglangEngine(spec_of("sglang", **settings), rank_context)}
         worker.engines["policy"]._handoff._ipc = True
         failure = worker.perform(Worker.take_from, "policy", "trainer").failure

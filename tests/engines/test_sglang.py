@@ -22,6 +22,7 @@ from conf.schema.sglang import SglangConfig
 from stages.backends.sglang import SglangEngine, check_sglang, handoff, server
 from stages.backends.sglang.launch import server_environment, server_flags
 from stages.engines.base import EngineLost, ModelSpec, NotResident, RankContext, StaleWeights
+from stages.engines.settings import EngineSettings
 from stages.model_files.folders import model_folder
 from tests.engines.support import in_instalments, make
 from tests.stages.helpers import ragged, survivors
@@ -38,7 +39,9 @@ SAMPLING = SamplingConfig(max_new_tokens=6, temperature=0.7)
 def start(scratch, path="random:llama", tp=1, rank=0, world_size=None, args=(), dtype="fp32", config=None):
     settings = ModelConfig(path=path, tensor_model_parallel_size=tp, sglang=SglangConfig(PYTHON, args=list(args)))
     spec = ModelSpec("policy", settings, "sglang", dtype=dtype, source="ppo_policy")
-    return SglangEngine(spec, RankContext(config or Config(), Path(scratch), rank=rank, world_size=world_size or tp))
+    return SglangEngine(
+        spec, RankContext(EngineSettings.of(config or Config()), Path(scratch), rank=rank, world_size=world_size or tp)
+    )
 
 
 def model(seed=None, path="random:llama"):
@@ -379,7 +382,9 @@ def test_ipc_needs_one_torch_release_and_plain_segments(monkeypatch, release, al
 def test_on_cuda_a_server_sees_the_gpus_of_its_replica_alone(monkeypatch):
     monkeypatch.setenv("RANK", "2")
     spec = ModelSpec("policy", ModelConfig(tensor_model_parallel_size=2), "sglang", dtype="bf16")
-    rank_context = RankContext(Config(), Path(), "cuda", rank=2, world_size=4, device_ids=("0", "1", "6", "4"))
+    rank_context = RankContext(
+        EngineSettings.of(Config()), Path(), "cuda", rank=2, world_size=4, device_ids=("0", "1", "6", "4")
+    )
     environment = server_environment(spec, rank_context)
     assert (environment["CUDA_VISIBLE_DEVICES"], environment.get("RANK")) == ("6,4", None)
     assert {"--tp-size=2", "--dtype=bfloat16", "--enable-memory-saver"} <= set(server_flags(spec, rank_context, Path()))

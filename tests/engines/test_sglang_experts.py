@@ -19,6 +19,7 @@ from flows.plan.types import Hardware
 from stages.backends.sglang import SglangEngine
 from stages.backends.sglang.handoff import loaded_with
 from stages.engines.base import ModelSpec, RankContext, StaleWeights
+from stages.engines.settings import EngineSettings
 from stages.model_files.tensors import in_buckets
 from stages.models.capabilities import expert_modules
 from tests.engines.support import make, save_model, train
@@ -40,7 +41,7 @@ def start(folder, family, tp=1):
     config.algorithm.replay_routing = True
     sizes = {"tensor_model_parallel_size": tp}
     spec = ModelSpec("policy", ModelConfig(path, sglang=SglangConfig(PYTHON), **sizes), "sglang", source="ppo_policy")
-    return SglangEngine(spec, RankContext(config, Path(folder), world_size=tp))
+    return SglangEngine(spec, RankContext(EngineSettings.of(config), Path(folder), world_size=tp))
 
 
 def synced_from_a_trainer(engine, folder):

@@ -16,6 +16,7 @@ from flows.plan.hardware import plan_for
 from flows.plan.render import as_text
 from stages.backends.sglang import SglangEngine, adapters
 from stages.engines.base import ModelSpec, NotResident, RankContext, StaleWeights
+from stages.engines.settings import EngineSettings
 from tests.engines.support import save_model
 from tests.engines.test_sglang import PYTHON, buckets, gap, generate, model, needs_sglang
 
@@ -29,7 +30,7 @@ ON_SGLANG = ["models.policy.engine=sglang", "models.ppo_policy.lora.rank=4", "wo
 def start(scratch, lora, path="random:llama", tp=1, rank=0):
     settings = ModelConfig(path=str(path), tensor_model_parallel_size=tp, sglang=SglangConfig(PYTHON))
     spec = ModelSpec("policy", settings, "sglang", source="ppo_policy", adapters=lora)
-    return SglangEngine(spec, RankContext(Config(), Path(scratch), rank=rank, world_size=tp))
+    return SglangEngine(spec, RankContext(EngineSettings.of(Config()), Path(scratch), rank=rank, world_size=tp))
 
 
 def adapted(seed, lora=SOME, path="random:llama", targets=None):

@@ -18,6 +18,7 @@ from flows.plan.hardware import plan_for
 from stages.backends.sglang import check_compilers, handoff, interpreter
 from stages.backends.sglang.launch import server_environment, server_flags
 from stages.engines.base import ModelSpec, RankContext
+from stages.engines.settings import EngineSettings
 from stages.metrics.peak_memory import PeakMemory
 from stages.model_files.folders import model_folder
 from tests.engines.test_sglang import PYTHON, needs_sglang
@@ -34,7 +35,7 @@ print(json.dumps([vars(parser.parse_args(flags)) for flags in json.loads(sys.arg
 def policy_of(experiment, *overrides):
     config = load_config([f"+experiment={experiment}", *overrides])
     placed = plan_for(config).models["policy"]
-    return placed.spec, RankContext(config, Path(), "cuda", world_size=placed.ranks)
+    return placed.spec, RankContext(EngineSettings.of(config), Path(), "cuda", world_size=placed.ranks)
 
 
 @needs_sglang
@@ -77,7 +78,8 @@ def test_the_servers_library_path_ends_with_its_interpreters_cuda_runtime(tmp_pa
     monkeypatch.setenv("LD_LIBRARY_PATH", "/the/users/own")
     spec = ModelSpec("policy", ModelConfig(sglang=SglangConfig(str(tmp_path / "bin" / "python"))), "sglang")
     assert (
-        server_environment(spec, RankContext(Config(), Path(), "cuda"))["LD_LIBRARY_PATH"] == f"/the/users/own:{folder}"
+        server_environment(spec, RankContext(EngineSettings.of(Config()), Path(), "cuda"))["LD_LIBRARY_PATH"]
+        == f"/the/users/own:{folder}"
     )
 
 
@@ -101,7 +103,10 @@ def test_a_flag_that_would_undo_the_plan_is_refused(flag):
 
 def test_falling_back_from_ipc_is_warned_of_with_its_cause(monkeypatch):
     monkeypatch.setattr(handoff, "server_torch_version", lambda _: "1.0.0")
-    spec, rank_context = ModelSpec("policy", ModelConfig(), "sglang"), RankContext(Config(), Path(), "cuda")
+    spec, rank_context = (
+        ModelSpec("policy", ModelConfig(), "sglang"),
+        RankContext(EngineSettings.of(Config()), Path(), "cuda"),
+    )
     (warning,) = handoff.Handoff(spec, rank_context, model_folder("random:llama"), None).warnings
     assert "the server has torch 1.0.0" in warning
     assert not handoff.Handoff(spec, replace(rank_context, device="cpu"), model_folder("random:llama"), None).warnings

@@ -19,6 +19,7 @@ from flows.store.directory import RunDirectory
 from stages.backends.sglang import interpreter
 from stages.backends.sglang.launch import server_flags
 from stages.engines.base import RankContext
+from stages.engines.settings import EngineSettings
 from tests.support.in_process import resume, run, tiny
 from tests.support.planning import planned, printed
 from tests.support.processes import SGLANG_PYTHON
@@ -261,7 +262,9 @@ def test_a_plan_for_other_machines_does_not_depend_on_what_this_one_lacks(torch_
 def test_heads_that_flashinfer_rejects_get_sglangs_triton_kernels(tmp_path, changes, triton):
     overrides = [model_folder(tmp_path / "model", **changes), "models.policy.engine=sglang", "cluster=1x8"]
     config = load_config(["+experiment=tiny", "workflow=grpo", *overrides])
-    flags = server_flags(plan_for(config).models["policy"].spec, RankContext(config, Path(), "cuda"), Path())
+    flags = server_flags(
+        plan_for(config).models["policy"].spec, RankContext(EngineSettings.of(config), Path(), "cuda"), Path()
+    )
     assert ("--attention-backend=triton" in flags) == triton
 
 

@@ -62,6 +62,7 @@ def test_zero_3_reduces_each_gradient_once_in_each_micro_batch(rehearsed):
 def test_a_rehearsed_update_has_the_peak_of_a_real_one(tmp_path, settings):
     """In fp32, with LayerNorm and a key head for each query head, a CPU's kernels keep what a GPU's do."""
     from stages.engines.base import RankContext
+    from stages.engines.settings import EngineSettings
     from stages.rehearsal.rank import RehearsedRank
     from tests.engines.support import save_model
 
@@ -76,7 +77,7 @@ def test_a_rehearsed_update_has_the_peak_of_a_real_one(tmp_path, settings):
     )
     plan = plan_for(config)
     (update,) = (one for one in rehearse(plan, config) if one.step.id == "policy_update")
-    rank = RehearsedRank(RankContext(config, tmp_path), tally=None)
+    rank = RehearsedRank(config, RankContext(EngineSettings.of(config), tmp_path), tally=None)
     before = live_bytes()
     rank.worker.load("policy", plan.models["policy"].spec)
     real = live_bytes() - before + most_allocated(lambda: rank.run("policy", trains=True))

@@ -20,8 +20,8 @@ from conf.secrets import public_settings
 from flows.launch.user_code import check_user_code
 from flows.plan.hardware import plan_for
 from stages.backends.sglang.server import free_port
-from stages.rollout.adapters import AgentMisused
 from stages.rollout.calculator import calculator
+from stages.rollout.conversation import AgentMisused
 from stages.rollout.openai_format import ChatRequest
 from stages.rollout.processes import UserCode
 from stages.rollout.user.loading import load
@@ -138,7 +138,7 @@ def test_no_tool_is_called_at_the_last_turn(tools, tmp_path):
 def test_a_result_with_no_room_has_no_tokens_but_is_among_the_messages(tools):
     trajectory = roll(tools, ADD, limits=replace(ROOMY, new_tokens=len(CHAT.ids(ADD)) + 2))
     assert (results_of(trajectory), trajectory.limit) == (["3"], "sampling.max_new_tokens")
-    assert all(trajectory.rows[0].loss_mask)
+    assert all(trajectory.sequences[0].loss_mask)
 
 
 def test_a_rollout_finishes_while_anothers_tool_blocks(tools, tmp_path):
@@ -177,22 +177,23 @@ def test_an_environment_in_gymnasiums_style_sums_its_rewards_and_takes_a_rows_se
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_agent_on_the_openai_client_gives_the_tokens_that_the_same_tools_give(agent, tools, stream):
-    turns, warnings = ["Now. " + '<tool_call>{"arguments":{"b":2,"a":1},"name":"add"}</tool_call>', ADD + ADD], []
-    trajectory = roll(agent, *turns, row={"stream": stream}, warnings=warnings)
-    ((row,), (expected,)) = trajectory.rows, roll(tools, *turns).rows
+    turns = ["Now. " + '<tool_call>{"arguments":{"b":2,"a":1},"name":"add"}</tool_call>', ADD + ADD]
+    trajectory = roll(agent, *turns, row={"stream": stream})
+    ((row,), (expected,)) = trajectory.sequences, roll(tools, *turns).sequences
     assert (row.response_ids, row.loss_mask, trajectory.reward) == (expected.response_ids, expected.loss_mask, 3)
-    assert any("`temperature`" in warning for warning in warnings) != stream
 
 
 def test_a_rewritten_history_begins_a_row(agent):
     trajectory = roll(agent, "one", "two", row={"does": "forget"})
     trained = [(piece["row"], piece["text"]) for piece in trajectory.transcript if piece["trained"]]
     assert trained == [(0, "one</s>"), (0, "two</s>"), (1, "Done")]
-    assert CHAT.tokenizer.decode(trajectory.rows[1].prompt_ids) == "<turn>user\nIn short: two</s>\n<turn>assistant\n"
+    assert (
+        CHAT.tokenizer.decode(trajectory.sequences[1].prompt_ids) == "<turn>user\nIn short: two</s>\n<turn>assistant\n"
+    )
 
 
 def test_the_prompt_of_a_later_row_takes_none_of_the_new_tokens(agent):
-    (first, _) = roll(agent, "one", "two", row={"does": "forget"}).rows
+    (first, _) = roll(agent, "one", "two", row={"does": "forget"}).sequences
     just_enough = replace(ROOMY, new_tokens=len(first.response_ids) + 4)
     assert roll(agent, "one", "two", row={"does": "forget"}, limits=just_enough).response == "Done"
 
@@ -201,7 +202,10 @@ def test_the_prompt_of_a_later_row_takes_none_of_the_new_tokens(agent):
     ("fields", "refused"),
     [
         ({"top_p": 1, "frequency_penalty": 0, "logprobs": False, "parallel_tool_calls": True, "user": "me"}, None),
-        ({"top_p": 0.5}, "sampling.top_p"),
+        ({"extra_body": {"top_k": 5}}, "sampling.top_k"),
+        ({"temperature": 3}, "temperature"),
+        ({"tool_choice": "required"}, "`tool_choice`"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": {"not": {}}}}}, "force"),
         *(({name: 1}, f"`{name}`") for name in ("seed", "presence_penalty", "logprobs", "guided_regex")),
         ({"chat_template_kwargs": {"mood": "calm"}}, "`chat_template_kwargs.mood`"),
         ({"parallel_tool_calls": False}, "`parallel_tool_calls`"),

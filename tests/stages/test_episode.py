@@ -12,9 +12,9 @@ from conf.load import load_config
 from conf.schema import ModelConfig
 from conf.schema.optimizer import OptimizerConfig
 from stages import Batch, Context
-from stages.backends.create import create_engine
-from stages.engines.base import ModelSpec, RankContext, StepResult
+from stages.engines.base import ModelSpec, RankContext, StepResult, create_engine
 from stages.engines.requests import Completion
+from stages.engines.settings import EngineSettings
 from stages.model_files.folders import model_folder
 from stages.ops.registry import find_op
 from tests.stages.helpers import metric, named, ragged
@@ -60,7 +60,7 @@ def compare_with_reference(path, scratch):
 
     def load(name, kind, head="lm", path=path):
         settings = ModelConfig(path=path, optimizer=OptimizerConfig(**ADAM))
-        return create_engine(ModelSpec(name, settings, kind, head), RankContext(config, scratch))
+        return create_engine(ModelSpec(name, settings, kind, head), RankContext(EngineSettings.of(config), scratch))
 
     engines = {
         "policy": load("policy", "sampler"),

@@ -22,6 +22,7 @@ from conf.schema import Config, ModelConfig
 from conf.schema.reward import CallConfig
 from stages import Batch
 from stages.engines.base import ModelSpec, RankContext
+from stages.engines.settings import EngineSettings
 from stages.processes.failures import diagnose
 from stages.rewards.engine import CallableEngine, RewardAlwaysFails, check_callable
 from stages.rewards.maths import math_reward
@@ -37,7 +38,9 @@ def engine_for(function=None, url=None, num_cpu=1, **call):
     settings = ModelConfig(function=function, url=url, num_cpu=num_cpu, call=CallConfig(**call))
     config = Config()
     config.runtime.sample_per_episode = 8
-    return CallableEngine(ModelSpec("reward", settings, "callable", "score"), RankContext(config, Path()))
+    return CallableEngine(
+        ModelSpec("reward", settings, "callable", "score"), RankContext(EngineSettings.of(config), Path()), config
+    )
 
 
 @pytest.fixture

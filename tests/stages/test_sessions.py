@@ -17,6 +17,7 @@ from conf.load import load_config
 from conf.schema import Config, ModelConfig
 from conf.schema.reward import CallConfig
 from stages.engines.base import ModelSpec, RankContext
+from stages.engines.settings import EngineSettings
 from stages.processes.local import LocalRunner
 from stages.processes.managed import child_environment
 from stages.processes.session import HEADER, Job, Session, SessionEnded
@@ -83,7 +84,7 @@ class RelayedRunner:
 def test_rewards_run_through_another_runner(tmp_path, monkeypatch):
     settings = ModelConfig(function=OBEY, call=CallConfig(timeout_s=1))
     spec = ModelSpec("reward", settings, "callable", "score")
-    with closing(CallableEngine(spec, RankContext(Config(), Path()), RelayedRunner)) as engine:
+    with closing(CallableEngine(spec, RankContext(EngineSettings.of(Config()), Path()), RelayedRunner)) as engine:
         assert_array_equal(
             scores(engine, "1", "0", "spin", "4", pids=str(tmp_path / "pids")), [12, math.nan, math.nan, 3]
         )

@@ -19,6 +19,7 @@ from flows.runtime.loop import Loop
 from flows.runtime.schedule_run import ScheduleRun
 from flows.store.directory import RunDirectory
 from stages.engines.base import RankContext
+from stages.engines.settings import EngineSettings
 from stages.worker.worker import Worker
 
 
@@ -40,7 +41,10 @@ class InProcessWorkerGroups:
         for worker_group in self._threads:
             if worker_group not in self.workers:
                 self.workers[worker_group] = Worker(
-                    RankContext(self._prepared.config, Path(tempfile.mkdtemp(dir=self._scratch.name)), device)
+                    self._prepared.config,
+                    RankContext(
+                        EngineSettings.of(self._prepared.config), Path(tempfile.mkdtemp(dir=self._scratch.name)), device
+                    ),
                 )
 
     def stop(self, worker_groups):

@@ -12,6 +12,7 @@ from flows.plan.estimates.memory import Memory
 from flows.plan.estimates.rates import FP32_SHARE, Rates
 from flows.plan.steps import RunStep, Step, SyncStep, TransferStep
 from stages.engines.kinds import offloads_to_host
+from stages.engines.workload import Workload, decodes_in_graphs
 
 Seconds = dict[str, float]  # by cause, such as compute or collectives
 ACTIVATION_ACCESSES = 6  # how often a forward pass reads or writes each inner result
@@ -53,7 +54,7 @@ class Cost:
         is_stored = not spec.discards_weights and (step.kind == "onload" or spec.trains or bool(spec.source))
         size = own.weights if "weights" in step.parts and is_stored else 0.0
         size += own.optimizer if "optimizer" in step.parts and own.part("optimizer") else 0.0
-        to_host = offloads_to_host(own.config, own.hardware.device)
+        to_host = offloads_to_host(own.config.runtime.offload_to, own.hardware.device)
         return {"transfers": size / (self.rates.host if to_host else self.rates.disk)}
 
     def sync(self, step: SyncStep, trainer: Footprint) -> Seconds:
@@ -74,18 +75,14 @@ class Cost:
         return {"collectives": due * (gathering + sending), "transfers": due * taking}
 
     def _inference(self) -> Seconds:
-        own = self.footprint
-        rows = self._rows_of_a_replica
-        chunks = math.ceil(rows / max(own.config.runtime.chunk_size, self._group_size))
-        batches = chunks * self._micro_batches(rows / chunks, own.inference_rows)
+        rows, chunks = self.workload.replica_rows, math.ceil(self.workload.replica_rows / self.workload.chunk_rows)
+        batches = chunks * self._micro_batches(rows / chunks, self.workload.most_rows(trains=False))
         return self._passes(rows, batches, self.rates.flops, forwards=1, backwards=0)
 
     def _update(self) -> Seconds:
-        own, runtime = self.footprint, self.footprint.config.runtime
-        mini_batch = runtime.train_global_batch_size or runtime.sample_per_episode
-        steps = runtime.num_training_epoch * runtime.sample_per_episode / mini_batch
-        rows = self._sides * math.ceil(mini_batch / own.replicas)
-        batches = self._micro_batches(rows, self._sides * runtime.train_micro_batch_size)
+        own, workload = self.footprint, self.workload
+        steps, rows = workload.epochs * workload.samples / workload.mini_batch, workload.step_rows
+        batches = self._micro_batches(rows, workload.most_rows(trains=True))
         backwards = 1 if own.adapters else 2  # frozen weights need no gradient of their own
         seconds = Counter(self._passes(rows, batches, self.rates.training_flops, 1 + own.recomputes, backwards))
         seconds.update(self._optimizer_step())
@@ -94,7 +91,7 @@ class Cost:
     def _passes(self, rows: float, batches: int, flops: float, forwards: int, backwards: int) -> Seconds:
         """A replica's rows through the model. A backward pass counts as `backwards` forward passes."""
         own, spec, shape, rates = self.footprint, self.footprint.spec, self.footprint.shape, self.rates
-        prompts = min(rows, max(rows / self._group_size, batches)) if self._shares_prompts else rows
+        prompts = min(rows, max(rows / self.workload.group_size, batches)) if own.packed else rows
         prompt_tokens, outputs = prompts * self.lengths.prompt, rows * self._padded_response(rows / batches)
         tokens, passes = prompt_tokens + outputs, forwards + backwards
         attention = prompt_tokens * self._attention_flops(self.lengths.prompt / 2)
@@ -140,13 +137,13 @@ class Cost:
     def _generation(self) -> Seconds:
         """Each decoding step reads the weights, however few rows are left. Each token reads its row's cache."""
         own, spec, shape, rates = self.footprint, self.footprint.spec, self.footprint.shape, self.rates
-        config, lengths, rows = own.config, self.lengths, self._rows_of_a_replica
+        config, lengths, rows = own.config, self.lengths, self.workload.replica_rows
         tokens = rows * lengths.response
-        chunks = 1 if spec.in_server else math.ceil(rows / max(config.runtime.chunk_size, self._group_size))
+        chunks = 1 if spec.in_server else math.ceil(rows / self.workload.chunk_rows)
         at_once = min(self._rows_at_once, rows / chunks)
         # The slowest replica has the longest response of all that run side by side.
         longest = lengths.longest(config.runtime.sample_per_episode / chunks)
-        prefilled = lengths.prompt * (rows / self._group_size if self._shares_prompts or spec.in_server else rows)
+        prefilled = lengths.prompt * (rows / self.workload.group_size if own.packed or spec.in_server else rows)
         if per_round := config.sampling.tokens_per_round:  # a response that goes on is prefilled again
             rounds = max(lengths.response / per_round, 1)
             longest = min(longest, rounds * per_round)
@@ -160,7 +157,8 @@ class Cost:
         flops += tokens * per_token / self._speed(rates.decoding_flops)
         traffic = tokens * (own.cache_bytes(lengths.context, spec.tp_size) + LOGIT_ACCESSES * 4 * shape.vocab)
         traffic += (prefilled + tokens) * self._token_traffic / (3 if spec.in_server else 1)  # its kernels are fused
-        is_replayed = spec.in_server or own.hardware.device == "cpu" or (spec.tp_size == 1 and not shape.experts)
+        in_graphs = own.packed and decodes_in_graphs(spec, bool(shape.experts), shape.switches_rope)
+        is_replayed = spec.in_server or own.hardware.device == "cpu" or in_graphs
         launches = len(shape.layers) * (rates.decoding_layer_s if is_replayed else rates.layer_s)
         latency = self._exchanges(0, 1)
         reading = self._weights_read(tokens / steps) / rates.memory
@@ -176,7 +174,7 @@ class Cost:
     def _rows_at_once(self) -> float:
         own = self.footprint
         if not own.spec.in_server:
-            return own.inference_rows
+            return self.workload.most_rows(trains=False)
         fitting = own.kv_cache / own.cache_bytes(self.lengths.context, own.spec.tp_size)
         return max(min(own.server.requests, fitting), 1)
 
@@ -185,7 +183,7 @@ class Cost:
         own, shape = self.footprint, self.footprint.shape
         unchosen = (1 - shape.experts_per_token / shape.experts) ** rows if shape.experts else 0
         parameters = shape.layer_parameters - unchosen * shape.expert_parameters + shape.head_parameters
-        return float(parameters * own.width / own.spec.tp_size)
+        return float(parameters * own.weight_width / own.spec.tp_size)
 
     def _exchanges(self, tokens: float, batches: int) -> float:
         """What tensor, sequence and expert parallelism send in one direction through the layers."""
@@ -223,8 +221,8 @@ class Cost:
 
     def _micro_batches(self, rows: float, most_rows: int) -> int:
         own, lengths = self.footprint, self.lengths
-        tokens = rows * (lengths.prompt / (self._group_size if self._shares_prompts else 1) + lengths.response)
-        by_tokens = tokens / (own.config.runtime.max_tokens_per_pass * own.spec.sp_size)
+        tokens = rows * (lengths.prompt / (self.workload.group_size if own.packed else 1) + lengths.response)
+        by_tokens = tokens / self.workload.pass_tokens
         return math.ceil(min(max(rows / most_rows, by_tokens), rows))
 
     def _padded_response(self, rows: float) -> float:
@@ -256,7 +254,7 @@ class Cost:
     def _weights_in_use(self) -> float:
         own = self.footprint
         parameters = own.parameters - own.split_experts + own.split_experts / own.spec.ep_size
-        return parameters * own.width / own.spec.tp_size
+        return parameters * own.weight_width / own.spec.tp_size
 
     @property
     def _dense_trained(self) -> float:
@@ -265,22 +263,8 @@ class Cost:
         return (own.trained - (0 if own.adapters else own.split_experts)) / own.spec.tp_size
 
     @property
-    def _rows_of_a_replica(self) -> int:
-        """Groups are dealt whole, so with few of them some replicas have none."""
-        groups = self._sides * self.footprint.config.runtime.sample_per_episode / self._group_size
-        return math.ceil(groups / self.footprint.replicas) * self._group_size
-
-    @property
-    def _sides(self) -> int:
-        return 2 if self.footprint.config.workflow.data == "pairs" else 1
-
-    @property
-    def _group_size(self) -> int:
-        return self._sides * self.footprint.config.workflow.samples_per_prompt
-
-    @property
-    def _shares_prompts(self) -> bool:
-        return self.footprint.packed
+    def workload(self) -> Workload:
+        return self.footprint.workload
 
     @property
     def _node_size(self) -> int:

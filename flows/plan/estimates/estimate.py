@@ -41,7 +41,7 @@ def estimate(
         if part == "optimizer" or (part == "weights" and not memory.placement.models[step.model].spec.discards_weights)
     }
     offloaded_bytes = {slot: memory.level(slot, offloaded) - memory.level(slot, ()) for slot in node_of}
-    to_host = offloads_to_host(config, hardware.device)
+    to_host = offloads_to_host(config.runtime.offload_to, hardware.device)
     host = _host_bytes_by_use(node_of, offloaded_bytes if to_host else {}, phases["eval"], memory, hardware)
     shortfalls += _server_shortfalls(memory)
     shortfalls += _slot_shortfall(phases, peaks, hardware)

@@ -9,7 +9,7 @@ from flows.plan.types import Hardware, Placed
 from stages.backends.sglang.sizes import ServerSizes, server_sizes
 from stages.distributed.zero_sizes import MAX_LIVE_PARAMETERS, bucket_elements
 from stages.engines.base import ModelSpec, Part
-from stages.engines.kinds import DTYPE_BYTES
+from stages.engines.workload import Workload
 from stages.models.micro_batches import LOGIT_CHUNK, LOGITS_KEPT
 from stages.models.shape import Shape
 
@@ -43,7 +43,16 @@ class Footprint:
 
     @property
     def width(self) -> int:
-        return DTYPE_BYTES[self.spec.dtype]
+        """Return the bytes of an activation, a gradient, or a weight in transit."""
+        return self.spec.format.value_bytes
+
+    @property
+    def weight_width(self) -> float:
+        return self.spec.format.parameter_bytes
+
+    @cached_property
+    def workload(self) -> Workload:
+        return Workload.of(self.config).for_model(self.spec, self.placed.ranks)
 
     @cached_property
     def adapters(self) -> int:
@@ -69,7 +78,7 @@ class Footprint:
     @cached_property
     def weights(self) -> float:
         dense = self._share(self.parameters + self.adapters - self.split_experts, from_stage=3)
-        return (dense + self.split_experts / self.spec.ep_size) * self.width
+        return (dense + self.split_experts / self.spec.ep_size) * self.weight_width
 
     @cached_property
     def gradients(self) -> float:
@@ -89,8 +98,8 @@ class Footprint:
             room = self.server.memory_fraction * self._free_for_server - self.weights
             states = (self.server.requests - 1) * self.cache_bytes(0, spec.tp_size)
             return max(min(room, self.cache_bytes(self.server.tokens, spec.tp_size) + states), per_sample)
-        keeps_turns = self.config.rollout.is_multi_turn and self.packed and not spec.in_server  # as many tokens again
-        return self._rows(self.inference_rows) * per_sample * (2 if keeps_turns else 1)
+        keeps_turns = self.workload.has_turns and self.packed and not spec.in_server  # as many tokens again
+        return self.workload.most_rows(trains=False) * per_sample * (2 if keeps_turns else 1)
 
     def cache_bytes(self, tokens: float, tp_size: int) -> float:
         """Of one row, on one rank. Only transformers' own cache is sure to drop what has left a window."""
@@ -107,13 +116,13 @@ class Footprint:
 
     @property
     def server(self) -> ServerSizes:
-        return server_sizes(self.spec, self.config, self.replicas)
+        return server_sizes(self.spec, self.workload)
 
     def least_memory_fraction(self, tp_size: int) -> float:
         """What SGLang needs for its weights and one sample's cache."""
         if not self.spec.in_server or self.hardware.device != "cuda" or not self.hardware.slot_bytes:
             return 0.0
-        least = self.parameters * self.width / tp_size + self.cache_bytes(self.sample_tokens, tp_size)
+        least = self.parameters * self.weight_width / tp_size + self.cache_bytes(self.sample_tokens, tp_size)
         return least / self._free_for_server
 
     def part(self, part: Part) -> float:
@@ -243,29 +252,12 @@ class Footprint:
         return (working + (kept if trains else 0)) * self.width
 
     def _largest_micro_batch(self, trains: bool) -> tuple[int, int, int]:
-        """Its rows, and one rank's share of its tokens and of the positions whose outputs are wanted."""
-        spec, runtime, workflow = self.spec, self.config.runtime, self.config.workflow
-        sides = 2 if workflow.data == "pairs" else 1
-        rows = sides * self._rows(runtime.train_micro_batch_size if trains else self.inference_rows)
-        prompt = self.sample_tokens - self._response_tokens
-        scored = 0 if spec.generates else self._response_tokens  # a sampler's largest batch is its prompts
-        group_size = workflow.samples_per_prompt
-        goes_on = self.config.sampling.tokens_per_round or self.config.rollout.is_multi_turn
-        if spec.generates and goes_on:  # a begun response is its own prompt
-            prompt, group_size = self.sample_tokens, 1
-        elif self.config.rollout.gives_rewards:  # an environment or an agent may give each rollout its own prompt
-            group_size = 1
-        indivisible = sides if trains else 1  # a pair's rows share a micro-batch, whatever the limits
-        if self.packed:
-            prompts = math.ceil(rows / group_size)  # a group's prompt is computed once
-            limit = max(runtime.max_tokens_per_pass * spec.sp_size, prompt + indivisible * self._response_tokens)
-            tokens = min(prompts * prompt + rows * scored, limit)
-        else:
-            if not spec.generates:
-                rows = min(rows, max(runtime.max_tokens_per_pass // self.sample_tokens, indivisible))
-            tokens = rows * (prompt + scored)
-        tokens = math.ceil(tokens / spec.sp_size)
-        return rows, tokens, min(tokens, rows * max(scored, 1))
+        """Return its rows, and one rank's share of its tokens and of the positions whose outputs are wanted."""
+        fullest = self.workload.fullest(trains, self.packed, self.shape.positions or math.inf)
+        tokens = math.ceil(fullest.tokens / self.spec.sp_size)
+        # With short prompts, more rows fill the micro-batch, and nearly all its tokens are scored.
+        scored = 1 if self.spec.generates else self.workload.longest_response
+        return fullest.rows, tokens, min(tokens, self.workload.most_rows(trains) * scored)
 
     def _logits(self, tokens: int, outputs: int, trains: bool) -> float:
         device, vocab = self.hardware.device, self.shape.vocab
@@ -288,27 +280,9 @@ class Footprint:
         return self.config.runtime.fast_paths and self.shape.packable
 
     @property
-    def _response_tokens(self) -> int:
-        return min(self.config.longest_response, self.sample_tokens)
-
-    @property
-    def replicas(self) -> int:
-        return self.placed.ranks // self.spec.replica_size
-
-    @property
-    def inference_rows(self) -> int:
-        return self.spec.settings.generation_batch_size or self.config.runtime.generation_batch_size
-
-    @property
     def sample_tokens(self) -> int:
         longest = self.config.longest_sample
         return min(longest, self.shape.positions or longest)
-
-    def _rows(self, limit: int) -> int:
-        config, samples = self.config, self.config.runtime.sample_per_episode
-        if config.sampling.tokens_per_round and not (self.spec.generates or self.spec.trains):
-            samples *= config.workflow.samples_per_prompt  # each response that ends in a round may complete a group
-        return min(limit, math.ceil(samples / self.replicas))
 
     def _share(self, parameters: int, from_stage: int) -> float:
         """Tensor parallelism splits the layers; ZeRO, from the given stage on, splits what is left."""

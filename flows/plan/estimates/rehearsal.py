@@ -1,6 +1,5 @@
 """Has a plan's loading and one episode rehearsed, and sets what that measures beside the estimate."""
 
-import os
 import pickle
 import subprocess
 import sys
@@ -16,6 +15,7 @@ from flows.plan.estimates.memory import Memory
 from flows.plan.estimates.timing import memory_of
 from flows.plan.steps import RunStep, Step, SyncStep, TransferStep
 from flows.plan.types import Holding, Plan, WorkerGroup
+from stages.processes.managed import child_environment
 from stages.rehearsal.calls import Call, Measurement, Script
 
 DEADLINE_S = 3600
@@ -124,7 +124,7 @@ def _perform(script: Script) -> dict[str, Measurement]:
             capture_output=True,
             text=True,
             errors="replace",
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "CUDA_VISIBLE_DEVICES": ""},
+            env=child_environment(CUDA_VISIBLE_DEVICES=""),
             timeout=DEADLINE_S,
         )
         if done.returncode:

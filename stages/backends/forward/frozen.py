@@ -45,8 +45,7 @@ class FrozenModel(TorchEngine):
     def splitter(self, rows: Sequence[ModelInput], max_rows: int) -> Splitter:
         if self.network.must_go_alone(rows):
             max_rows = 1
-        max_tokens = self.config.runtime.max_tokens_per_pass * self.network.sp_size
-        return Splitter(rows, max_rows, max_tokens, self.network.packed)
+        return Splitter(rows, max_rows, self.workload.pass_tokens, self.network.packed)
 
     def _predict(
         self, head: str, rows: list[ModelInput], temperature: float = 1.0, alike: Sequence[int] = ()
@@ -58,7 +57,7 @@ class FrozenModel(TorchEngine):
         check_temperature(temperature)
         results = [np.empty(0)] * len(rows)
         with self.inferring():
-            micro_batches = self.splitter(rows, self.batch_size).split()[0]
+            micro_batches = self.splitter(rows, self.workload.inference_rows).split()[0]
             forward = self.deepspeed if self.owner.spec.shards_weights else self.network
             if self.owner.spec.sharded_forward:
                 needed = max(gather_objects(len(micro_batches), self.rank_context.world_size))

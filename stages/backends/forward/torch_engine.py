@@ -24,7 +24,7 @@ from stages.internals.deepspeed import release_gathered
 from stages.internals.peft import adapters_off
 from stages.model_files.folders import model_folder
 from stages.model_files.tensors import in_buckets
-from stages.models.checks import replays_routing
+from stages.models.checks import follows_routing
 from stages.models.heads import reads_classes
 from stages.models.loading import load_network
 from stages.models.network import Network
@@ -45,7 +45,6 @@ class TorchEngine(Engine):
         self.is_base_model = bool(shared) and spec.shares != spec.source
         if self.is_base_model and not self.network.lora:
             raise ValueError(f"'{spec.name}' cannot share '{spec.shares}', which has no adapters to leave out")
-        self.batch_size = spec.settings.generation_batch_size or self.config.runtime.generation_batch_size
         self._sync_failed = False
         if not shared:
             self.warnings += self._probe()
@@ -60,7 +59,7 @@ class TorchEngine(Engine):
     @cached_property
     def chat(self) -> Chat:
         """A frozen reward model keeps its own template. The others were handed ids by the data's."""
-        data = self.config.data
+        data = self.settings.chat
         own = TemplateOptions(None, self.scoring.template_args, data.template_time)
         return load_chat(self.spec.settings, own if reads_classes(self.spec) else template_options(data))
 
@@ -80,7 +79,7 @@ class TorchEngine(Engine):
         """Unsharded tensors are the live ones: copy what must outlast the next update or offload."""
         self.owner.require("weights")
         tensors = merged(self.network.weights, self.network.lora, with_adapters=not self.is_base_model)
-        buckets = in_buckets(tensors, self.config.runtime.bucket_mb)
+        buckets = in_buckets(tensors, self.settings.bucket_mb)
         while True:
             with metered(self.meter):
                 bucket = next(buckets, None)
@@ -94,7 +93,7 @@ class TorchEngine(Engine):
         """A LoRA trainer's trained tensors alone, whole on every rank: `MODULE.lora_A.weight` and `lora_B`."""
         self.owner.require("weights")
         tensors = ((name, weight.whole()) for name, weight in self.network.weights.trainable().items())
-        return in_buckets(tensors, self.config.runtime.bucket_mb)
+        return in_buckets(tensors, self.settings.bucket_mb)
 
     def receive_weights(self, buckets: Iterator[Bucket], version: int) -> None:
         if self.owner is self:
@@ -148,7 +147,7 @@ class TorchEngine(Engine):
 
         with torch.no_grad():
             probe = Probe(self.network, self.spec, run, agreed)
-            return probe.choose_paths(self.config.runtime.fast_paths, replays_routing(self.spec, self.config))
+            return probe.choose_paths(self.settings.fast_paths, follows_routing(self.spec, self.settings))
 
     def _before_change(self) -> None:
         """Before anything writes to the weights."""

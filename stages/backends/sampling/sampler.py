@@ -13,6 +13,7 @@ from stages.distributed.offload import release_memory
 from stages.engines.base import ModelSpec, Part, RankContext
 from stages.engines.requests import Completion, Request
 from stages.engines.responses import Responding
+from stages.engines.workload import decodes_in_graphs
 from stages.model_files.metadata import positions, rope_switch
 from stages.models.capabilities import experts_per_token
 
@@ -26,9 +27,8 @@ class Sampler(TorchEngine, Responding):
             raise ValueError(f"'{spec.name}' cannot sample from '{spec.shares}', whose weights ZeRO-3 has sharded")
         network = self.network
         self.max_length = network.max_length
-        # A graph cannot hold a choice that the host makes from the data, as experts and a switching RoPE do.
-        is_static = not experts_per_token(network.model) and network.rope_switch == math.inf
-        self.cache = KVCache(network, graphs=rank_context.device == "cuda" and spec.tp_size == 1 and is_static)
+        graphs = decodes_in_graphs(spec, bool(experts_per_token(network.model)), network.rope_switch < math.inf)
+        self.cache = KVCache(network, graphs=graphs and rank_context.device == "cuda")
         self._stream: Generation | None = None
         self.batching: Batching | None = None  # of the model's own forward pass, where it has no packed path
         if not (network.packed and network.has_even_layers):
@@ -57,7 +57,7 @@ class Sampler(TorchEngine, Responding):
         stored = self.network.model.config.to_dict()
         most = min(positions(stored), rope_switch(stored))
         with self.inferring():
-            self._stream = self._generation(rollouts, kept_tokens=int(min(self.config.longest_sample, most)))
+            self._stream = self._generation(rollouts, kept_tokens=int(min(self.workload.longest_sample, most)))
         return most
 
     def exchange(self, requests: dict[int, Request]) -> dict[int, Completion]:
@@ -77,14 +77,13 @@ class Sampler(TorchEngine, Responding):
 
     def _generation(self, rows: int, kept_tokens: int = 0) -> Generation:
         """Set up decoding for `rows` requests at a time, with a prefix cache of `kept_tokens` for each."""
-        slots, records_experts = max(min(self.batch_size, rows), 1), self.config.algorithm.replay_routing
+        slots, records_experts = max(min(self.workload.inference_rows, rows), 1), self.settings.replay_routing
         decoder: Decoder
         if self.batching:
-            decoder = PlainDecoder(self.network, self.batch_size, records_experts, self.batching)
+            decoder = PlainDecoder(self.network, self.workload.inference_rows, records_experts, self.batching)
         else:
             prefixes = PrefixCache(slots * kept_tokens) if kept_tokens else None
-            max_tokens = self.config.runtime.max_tokens_per_pass
-            decoder = PackedDecoder(self.cache, slots, max_tokens, records_experts, prefixes)
+            decoder = PackedDecoder(self.cache, slots, self.workload.pass_tokens, records_experts, prefixes)
         return Generation(decoder, self.chat, self.spec.name, self.version)
 
     def measured_bytes(self) -> dict[str, int]:

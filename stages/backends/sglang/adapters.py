@@ -15,7 +15,7 @@ from stages.distributed.weights import checked
 from stages.engines.base import Bucket, ModelSpec, StaleWeights
 from stages.model_files.folders import model_config
 from stages.model_files.metadata import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from stages.model_files.tensors import DTYPES, write_tensors
+from stages.model_files.tensors import write_tensors
 
 NAME = "policy"
 SIDES = ("lora_A.weight", "lora_B.weight")
@@ -26,7 +26,7 @@ class Adapters:
 
     def __init__(self, spec: ModelSpec, handoff: Handoff, server: Server | None) -> None:
         assert spec.adapters
-        self._name, self._lora, self._dtype = spec.name, spec.adapters, DTYPES[spec.dtype]
+        self._name, self._lora, self._dtype = spec.name, spec.adapters, spec.format.dtype
         self._handoff, self._server = handoff, server
         self._stacks = adapted_stacks(self._lora, model_config(spec.settings))
         kinds, rank = [kind for stack in self._stacks.values() for kind in stack], self._lora.rank

@@ -44,18 +44,18 @@ class SglangEngine(Engine, Responding):
         if rank_context.device == "cuda":
             check_compilers(os.environ)
         self._folder = model_folder(spec.settings)
-        self.chat = load_chat(spec.settings, template_options(self.config.data))
+        self.chat = load_chat(spec.settings, template_options(self.settings.chat))
         self._weights_are_whole = True
         self.server: Server | None = None
         self.max_length = math.inf
         self._threads: ThreadPoolExecutor | None = None
         self._sent: dict[int, Future[list[Completion]]] = {}
-        replays = self.config.algorithm.replay_routing
+        replays = self.settings.replay_routing
         if rank_context.rank % spec.tp_size == 0:
             flags, environment = server_flags(spec, rank_context, self._folder), server_environment(spec, rank_context)
             python = sglang_python(spec.settings)
             cpu_plugin = rank_context.device == "cpu" and (replays or spec.adapters is not None)
-            self.server = Server(python, flags, environment, rank_context.scratch, self.config.runtime, cpu_plugin)
+            self.server = Server(python, flags, environment, rank_context.scratch, self.settings, cpu_plugin)
         self._handoff = Handoff(spec, rank_context, self._folder, self.server)
         self.warnings += self._handoff.warnings
         if spec.why_merged:
@@ -87,7 +87,7 @@ class SglangEngine(Engine, Responding):
     def open_stream(self, rollouts: int) -> float:
         """Each request of a stream is sent by a thread of its own. SGLang batches them, and finds their caches."""
         self.close_stream()
-        self._threads = ThreadPoolExecutor(self.config.rollout.concurrency, thread_name_prefix="request")
+        self._threads = ThreadPoolExecutor(self.settings.concurrent_rollouts, thread_name_prefix="request")
         return positions(model_config(self.spec.settings)) - RESERVED_POSITIONS
 
     def exchange(self, requests: dict[int, Request]) -> dict[int, Completion]:

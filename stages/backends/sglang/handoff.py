@@ -19,7 +19,7 @@ from stages.backends.sglang.weight_loader import checksum, views
 from stages.distributed.weights import checked
 from stages.engines.base import Bucket, EngineLost, ModelSpec, RankContext, StaleWeights
 from stages.internals.torch import IpcTensor, ipc_handle
-from stages.model_files.tensors import DTYPES, dtype_name, in_buckets
+from stages.model_files.tensors import dtype_name, in_buckets
 from stages.models.skeleton import build_skeleton
 from stages.models.unused_tensors import OTHER_MODALITIES
 
@@ -32,7 +32,7 @@ class Handoff:
 
     def __init__(self, spec: ModelSpec, rank_context: RankContext, model: Path, server: Server | None) -> None:
         self._spec, self._rank_context, self._server = spec, rank_context, server
-        self._dtype = DTYPES[spec.dtype]
+        self._dtype = spec.format.dtype
         obstacle = ipc_obstacle(spec) if rank_context.device == "cuda" else None
         self._ipc = rank_context.device != "cpu" and not obstacle
         slower = f"Weights go to SGLang through host memory, which is slower than CUDA IPC: {obstacle}."
@@ -67,7 +67,7 @@ class Handoff:
 
     def compare_adapters(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
         """Raises unless the server's layers hold these. No other rank takes part."""
-        for bucket in in_buckets(tensors, self._rank_context.config.runtime.bucket_mb):
+        for bucket in in_buckets(tensors, self._rank_context.settings.bucket_mb):
             self._send_by_shared_memory(bucket, self._dtype, action="compare_adapters")
 
     def _untrained(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -77,7 +77,7 @@ class Handoff:
         return ((key, tensor) for key in keys if (tensor := layout.stored.read(key)).is_floating_point())
 
     def _send_all(self, tensors: Iterator[tuple[str, torch.Tensor]], dtype: torch.dtype) -> None:
-        for bucket in in_buckets(tensors, self._rank_context.config.runtime.bucket_mb, unit_of=loaded_with):
+        for bucket in in_buckets(tensors, self._rank_context.settings.bucket_mb, unit_of=loaded_with):
             if self._ipc:
                 self._send_by_ipc(bucket, dtype)
             elif self._server:

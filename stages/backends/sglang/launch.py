@@ -5,10 +5,9 @@ from pathlib import Path
 
 from stages.backends.sglang.interpreter import cuda_runtime_folders
 from stages.backends.sglang.lora_support import adapted_stacks
-from stages.backends.sglang.sizes import server_sizes
+from stages.backends.sglang.sizes import LARGEST_NUCLEUS, server_sizes
 from stages.backends.sglang.support import needs_triton
 from stages.engines.base import ModelSpec, RankContext
-from stages.engines.kinds import TORCH_DTYPE_NAMES
 from stages.model_files.folders import config_at_hand
 from stages.seeds import derive_seed
 
@@ -21,23 +20,28 @@ NOT_INHERITED = {
 
 
 def server_flags(spec: ModelSpec, rank_context: RankContext, model: Path) -> list[str]:
-    config = rank_context.config
+    settings = rank_context.settings
+    workload = settings.workload.for_model(spec, rank_context.world_size)
     flags = [
         f"--model-path={model.absolute()}",
-        f"--dtype={TORCH_DTYPE_NAMES[spec.dtype]}",
+        f"--dtype={spec.format.torch_name}",
         f"--tp-size={spec.tp_size}",
         f"--ep-size={spec.ep_size}",
-        f"--random-seed={derive_seed(config.runtime.seed, spec.name, rank_context.rank) % 2**31}",
+        f"--random-seed={derive_seed(settings.seed, spec.name, rank_context.rank) % 2**31}",
         "--weight-version=0",
-        "--grammar-backend=none",
+        f"--grammar-backend={'llguidance' if settings.serves_an_agent else 'none'}",
         "--log-level=warning",  # at `info` it prints its API key
         "--sleep-on-idle",
     ]
-    if not (config.sampling.stop or config.rollout.agent):  # it gets token ids, and needs text only to stop at a string
+    if not (
+        settings.has_stop_strings or settings.serves_an_agent
+    ):  # it gets token ids, and needs text only to stop at a string
         flags.append("--skip-tokenizer-init")
+    if settings.top_k > LARGEST_NUCLEUS:
+        flags.append(f"--sampling-mask-max-tokens={settings.top_k}")
     if spec.settings.trust_remote_code:
         flags.append("--trust-remote-code")
-    if config.algorithm.replay_routing:
+    if settings.replay_routing:
         flags.append("--enable-return-routed-experts")
     if spec.adapters:
         stacks = adapted_stacks(spec.adapters, config_at_hand(spec.settings) or {})
@@ -47,9 +51,9 @@ def server_flags(spec: ModelSpec, rank_context: RankContext, model: Path) -> lis
             flags.append("--lora-backend=torch_native")
     if rank_context.device == "cpu":
         flags += ["--device=cpu", "--attention-backend=torch_native", "--disable-overlap-schedule"]
-        flags += [f"--max-total-tokens={max(8192, 2 * config.longest_sample)}"]
+        flags += [f"--max-total-tokens={max(8192, 2 * workload.longest_sample)}"]
     else:
-        sizes = server_sizes(spec, config, max(rank_context.world_size // spec.tp_size, 1))
+        sizes = server_sizes(spec, workload)
         flags += [
             f"--mem-fraction-static={sizes.memory_fraction}",
             f"--max-total-tokens={sizes.tokens}",
@@ -58,7 +62,7 @@ def server_flags(spec: ModelSpec, rank_context: RankContext, model: Path) -> lis
         ]
         if needs_triton(config_at_hand(spec.settings) or {}, spec.dtype):
             flags.append("--attention-backend=triton")
-        if config.runtime.offload != "never":
+        if settings.offloads:
             # SGLang's prefill graphs refuse to start where graphs can be released.
             flags += ["--enable-memory-saver", "--disable-prefill-cuda-graph"]
             if spec.backs_up_weights:
@@ -77,7 +81,7 @@ def server_environment(spec: ModelSpec, rank_context: RankContext) -> dict[str, 
     if rank_context.device == "cuda":
         if rank_context.device_ids:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(rank_context.device_ids[ranks.start : ranks.stop])
-        if rank_context.config.runtime.offload != "never":
+        if rank_context.settings.offloads:
             environment["SGLANG_MEMORY_SAVER_CUDA_GRAPH"] = "1"  # or releasing the tag `cuda_graph` frees nothing
         # The library that SGLang preloads needs libcudart before torch has loaded it, and has no path of its own.
         folders = [environment.get("LD_LIBRARY_PATH"), *cuda_runtime_folders(spec.settings)]

@@ -13,8 +13,8 @@ from typing import Any
 import httpx
 from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
-from conf.schema.runtime import RuntimeConfig
 from stages.engines.base import EngineLost
+from stages.engines.settings import EngineSettings
 from stages.processes.managed import ManagedProcess
 
 HOST = "127.0.0.1"
@@ -36,13 +36,13 @@ class Server:
         flags: list[str],
         environment: dict[str, str],
         scratch: Path,
-        runtime: RuntimeConfig,
+        settings: EngineSettings,
         cpu_plugin: bool = False,
     ) -> None:
         scratch.mkdir(parents=True, exist_ok=True)
         self.folder = Path(tempfile.mkdtemp(prefix="sglang-", dir=scratch)).absolute()  # only this user can enter it
         self._log, self._key = self.folder / "server.log", "rota" + secrets.token_hex(24)
-        self._timeout_s = runtime.step_timeout_s
+        self._timeout_s = settings.step_timeout_s
         self._process: ManagedProcess | None = None
         self._client = httpx.Client(
             headers={"Authorization": f"Bearer {self._key}"},
@@ -63,7 +63,7 @@ class Server:
         }  # its sockets lie in TMPDIR, and a socket's path has 107 bytes
         retry = Retrying(stop=stop_after_attempt(PORT_ATTEMPTS), retry=retry_if_exception_type(PortTaken), reraise=True)
         try:
-            retry(self._start, command, environment, time.monotonic() + runtime.start_timeout_s)
+            retry(self._start, command, environment, time.monotonic() + settings.start_timeout_s)
         except BaseException:
             self.close()
             raise

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from conf.errors import Refusal
-from conf.schema import Config
 from stages.engines.base import ModelSpec
+from stages.engines.workload import Workload
 
 LARGEST_NUCLEUS = 4096  # SGLang reports the set that it drew from only under a top-k, which is this if none is given
 FEWEST_REQUESTS = 32  # an evaluation has more rows than a small episode
@@ -25,14 +25,13 @@ class ServerSizes:
     memory_fraction: float
 
 
-def server_sizes(spec: ModelSpec, config: Config, replicas: int) -> ServerSizes:
-    """Room for the replica's share of an episode, with every sample at its longest. `sglang.args` has the last word."""
-    group = config.workflow.samples_per_prompt
-    share = math.ceil(config.runtime.sample_per_episode / group / replicas) * group
-    only_evaluates = config.workflow.eval and not config.workflow.stages
-    wanted = MOST_REQUESTS if only_evaluates else min(max(share, FEWEST_REQUESTS), MOST_REQUESTS)
+def server_sizes(spec: ModelSpec, workload: Workload) -> ServerSizes:
+    """Make room for a replica's share of an episode, with every sample at its longest. `sglang.args` overrule this."""
+    wanted = min(max(workload.replica_rows, FEWEST_REQUESTS), MOST_REQUESTS)
+    if workload.only_evaluates:
+        wanted = MOST_REQUESTS
     requests = int(_given(spec, "--max-running-requests") or wanted)
-    tokens = int(_given(spec, "--max-total-tokens") or max(requests, 2) * config.longest_sample)
+    tokens = int(_given(spec, "--max-total-tokens") or max(requests, 2) * workload.longest_sample)
     return ServerSizes(requests, tokens, _given(spec, "--mem-fraction-static") or spec.settings.sglang.memory_fraction)
 
 

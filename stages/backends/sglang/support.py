@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stages.engines.kinds import Dtype
+from stages.engines.formats import Dtype
 from stages.model_files.metadata import text_config
 
 FLASHINFER_HEAD_WIDTHS = (64, 128, 256, 512)

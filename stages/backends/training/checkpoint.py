@@ -49,7 +49,7 @@ def save(
     def write(snapshot: Bucket) -> list[Path]:
         folder.mkdir(parents=True, exist_ok=True)
         files = []
-        for number, bucket in enumerate(in_buckets(snapshot, rank_context.config.runtime.bucket_mb)):
+        for number, bucket in enumerate(in_buckets(snapshot, rank_context.settings.bucket_mb)):
             files.append(write_tensors(bucket, folder / f"rank-{rank}-{number}.safetensors"))
             for key, _ in bucket:
                 pieces[key]["file"] = files[-1].name

@@ -14,9 +14,9 @@ from stages.backends.training.export import Export
 from stages.chat.loading import load_chat, template_options
 from stages.distributed.weights import merged
 from stages.engines.base import ModelSpec
+from stages.engines.settings import EngineSettings
 from stages.internals.peft import plain_name
 from stages.model_files.folders import model_folder
-from stages.model_files.tensors import DTYPES
 from stages.models.skeleton import build_skeleton
 
 
@@ -32,7 +32,7 @@ class StoredWeight:
 
 def export_checkpoint(spec: ModelSpec, config: Config, checkpoint: Path, folder: Path) -> None:
     """A checkpoint has the masters of what is trained. Frozen weights come from the model's own files."""
-    skeleton, dtype = build_skeleton(spec, model_folder(spec.settings)), DTYPES[spec.dtype]
+    skeleton, dtype = build_skeleton(spec, model_folder(spec.settings)), spec.format.dtype
     parameters = {plain_name(name): parameter for name, parameter in skeleton.model.named_parameters()}
     shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items() if parameter.requires_grad}
     pieces = read_pieces(checkpoint, shapes, skeleton.non_text)
@@ -44,7 +44,7 @@ def export_checkpoint(spec: ModelSpec, config: Config, checkpoint: Path, folder:
         elif name not in skeleton.non_text:
             weights[name] = StoredWeight(partial(skeleton.layout.read, skeleton.stored_as[name][0]), dtype)
     chat = load_chat(spec.settings, template_options(config.data))
-    export = Export(spec, skeleton, chat, config)
+    export = Export(spec, skeleton, chat, EngineSettings.of(config))
     if export.as_adapter:
         export.write(((name, weights[name].whole()) for name in shapes), folder)
     else:

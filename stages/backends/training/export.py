@@ -8,13 +8,11 @@ from pathlib import Path
 
 from torch import Tensor
 
-from conf.schema import Config
-from conf.secrets import redactor_for
 from stages.backends.forward.torch_engine import TorchEngine
 from stages.chat.tokens import Chat
 from stages.distributed.process_group import gather_objects
 from stages.engines.base import Bucket, ModelSpec, drain
-from stages.engines.kinds import TORCH_DTYPE_NAMES
+from stages.engines.settings import EngineSettings
 from stages.model_files.folders import copy_side_files, model_folder
 from stages.model_files.metadata import ADAPTER_WEIGHTS, read_json, scalar_classifier
 from stages.model_files.tensors import in_buckets, write_model, write_tensors
@@ -31,7 +29,7 @@ class Export:
     spec: ModelSpec
     skeleton: Skeleton
     chat: Chat
-    config: Config
+    settings: EngineSettings
 
     @property
     def as_adapter(self) -> bool:
@@ -46,12 +44,12 @@ class Export:
             write_tensors([(f"base_model.model.{name}", tensor) for name, tensor in tensors], folder / ADAPTER_WEIGHTS)
             write_adapter_config(self.skeleton.lora, self.spec, folder)
         else:
-            write_model(in_buckets(_as_stored(self, tensors), self.config.runtime.bucket_mb), folder)
+            write_model(in_buckets(_as_stored(self, tensors), self.settings.bucket_mb), folder)
 
 
 def export_model(engine: TorchEngine, folder: Path) -> None:
     """Every rank gathers, and rank 0 writes. All return once the files are there."""
-    export = Export(engine.spec, engine.network.skeleton, engine.chat, engine.config)
+    export = Export(engine.spec, engine.network.skeleton, engine.chat, engine.settings)
     buckets: Iterator[Bucket]
     if export.as_adapter:
         buckets = iter([[(name, weight.whole()) for name, weight in engine.network.weights.trainable().items()]])
@@ -84,7 +82,7 @@ def _write_side_files(export: Export, folder: Path) -> None:
                 _write_json(folder / name, stored | {"chat_template": template})
 
     config = read_json(folder / "config.json")
-    dtype = TORCH_DTYPE_NAMES[export.spec.dtype]
+    dtype = export.spec.format.torch_name
     sections = [config, *([config["text_config"]] if config.get("text_config") else [])]
     for section in sections:
         section |= {key: dtype for key in ("dtype", "torch_dtype") if key in section}
@@ -102,7 +100,7 @@ def _write_side_files(export: Export, folder: Path) -> None:
             section["pad_token_id"] = None if pad in export.chat.stop_ids else pad
         (folder / "generation_config.json").unlink(missing_ok=True)
     if export.spec.head == "score":
-        write_scoring_note(folder, redactor_for(export.config).scrub(export.chat.options.args))
+        write_scoring_note(folder, export.settings.redactor.scrub(export.chat.options.args))
     _write_json(folder / "config.json", config)
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from conf.schema import Config
 from conf.schema.optimizer import OptimizerConfig
 from stages.backends.forward.frozen import IDLE_MICRO_BATCH, FrozenModel, check_temperature
 from stages.backends.training import checkpoint
@@ -36,21 +35,13 @@ from stages.internals.deepspeed import (
 from stages.model_files.metadata import CLASSIFIER_SUFFIX
 
 
-def steps_per_episode(config: Config) -> int:
-    runtime = config.runtime
-    per_epoch = math.ceil(runtime.sample_per_episode / (runtime.train_global_batch_size or runtime.sample_per_episode))
-    return runtime.num_training_epoch * per_epoch
-
-
-def learning_rate(
-    settings: OptimizerConfig, config: Config, episodes: int, done: int, last_step: int | None = None
-) -> float:
+def learning_rate(settings: OptimizerConfig, planned_steps: int, done: int, last_step: int | None = None) -> float:
     """For the optimizer step that follows `done` others. With `last_step`, a decay counts back from there."""
     if done < settings.warmup_steps:
         return settings.lr * (done + 1) / settings.warmup_steps
     if settings.schedule == "constant":
         return settings.lr
-    end = settings.decay_steps or episodes * steps_per_episode(config)
+    end = settings.decay_steps or planned_steps
     if last_step is not None and not settings.decay_steps:
         done = max(end - (last_step - done), settings.warmup_steps)
     progress = min(1.0, (done - settings.warmup_steps) / max(1, end - settings.warmup_steps))
@@ -75,7 +66,7 @@ class Trainer(FrozenModel):
         if self.experts:
             count_in_norm(self.deepspeed, self.experts.gradient_norm)
         self.steps = 0  # that were applied: the one counter behind AdamW's bias correction and the schedule
-        self.planned_episodes = self.config.runtime.num_episode
+        self.planned_episodes = self.settings.episodes
         self._last_step: int | None = None
         self._gradient_bytes = 0
         model = self.network.model
@@ -85,7 +76,7 @@ class Trainer(FrozenModel):
             )
 
     def count_decay_from_the_end(self, episodes_left: int | None) -> None:
-        self._last_step = episodes_left and self.steps + episodes_left * steps_per_episode(self.config)
+        self._last_step = episodes_left and self.steps + episodes_left * self.workload.steps_per_episode
 
     def step(
         self,
@@ -98,9 +89,8 @@ class Trainer(FrozenModel):
     ) -> StepResult:
         self.require("weights", "optimizer")
         check_temperature(temperature)
-        lr = learning_rate(
-            self.spec.settings.optimizer, self.config, self.planned_episodes, self.steps, self._last_step
-        )
+        planned_steps = self.planned_episodes * self.workload.steps_per_episode
+        lr = learning_rate(self.spec.settings.optimizer, planned_steps, self.steps, self._last_step)
         if not len(batch):
             return StepResult(0.0, 0.0, lr, skipped=False)
         for buffer in self.buffers.values():
@@ -130,8 +120,8 @@ class Trainer(FrozenModel):
         samples = samples_of_inputs(batch)
         keys = batch[key][samples] if key in batch else samples
         together = [members.tolist() for members in Batch({key: keys}).groups(key)]
-        replicas = self.rank_context.world_size // self.spec.replica_size
-        shares = self.splitter(rows, self.config.runtime.train_micro_batch_size).split(together, replicas)
+        replicas = self.workload.replicas
+        shares = self.splitter(rows, self.workload.training_rows).split(together, replicas)
         micro_batches = shares[self.rank_context.rank // self.spec.replica_size]
         # ZeRO communicates in each backward pass, and split experts in each forward pass too.
         needed = max(map(len, shares)) if self.spec.zero_stage or self.spec.sharded_forward else 1
