@@ -1,6 +1,6 @@
 """The planner's seconds beside those that other projects have published: `python -m benchmarks.published_times`.
 
-Each row is planned with Rota's nearest layout. docs/time.md has the sources, and what they leave unsaid.
+Each row is planned with Rota's nearest layout. docs/planning.md has the sources, and what they leave unsaid.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""The commands of docs/walkthrough.md, as they stand there, with a small offline model."""
+"""The commands of the guides run as they stand there, with small offline models."""
 
 import os
 import re
@@ -7,21 +7,35 @@ import pytest
 
 from flows.store.changes import read_changes
 from flows.store.directory import RunDirectory
+from tests.engines.support import save_model
+from tests.rollout.support import TEMPLATE
 from tests.support.processes import BIN, ROOT, Command
 
+pytestmark = [pytest.mark.long, pytest.mark.timeout(1200)]
 
-@pytest.mark.long
-@pytest.mark.timeout(1200)
-def test_the_walk_through_goes_from_the_plan_to_an_export(cluster, server, tmp_path):
-    blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "docs" / "walkthrough.md").read_text(), re.S)
+
+def follow(guide, model, cluster, tmp_path):
+    blocks = re.findall(r"```bash\n(.*?)```", (ROOT / "docs" / guide).read_text(), re.S)
     (work := tmp_path / "work").mkdir()
-    env = {"MODEL": "random:gpt2", "PATH": f"{BIN}:{os.environ['PATH']}", "RAY_ADDRESS": cluster.address}
+    env = {"MODEL": model, "PATH": f"{BIN}:{os.environ['PATH']}", "RAY_ADDRESS": cluster.address}
     script = "\n".join(f"{block}echo 'block {number} is done'" for number, block in enumerate(blocks))
     with Command(["bash", "-euc", script], tmp_path / "log", env, work) as command:
         for number in range(len(blocks)):
             command.until_it_says(f"block {number} is done")
         assert command.status() == 0, command.output
+    return work, command
 
+
+def test_the_guide_to_an_agent_trains_it(cluster, server, tmp_path):
+    model = save_model(tmp_path / "model")
+    (model / "chat_template.jinja").write_text(TEMPLATE)
+    work, _ = follow("first-agent.md", str(model), cluster, tmp_path)
+    for row in RunDirectory(work / "parity").metrics.read():
+        assert (row["rollout_failures"], row["logprob_gap"] < 1e-3, 0 < row["reward_mean"] < 1) == (0, True, True)
+
+
+def test_the_walk_through_goes_from_the_plan_to_an_export(cluster, server, tmp_path):
+    work, command = follow("walkthrough.md", "random:gpt2", cluster, tmp_path)
     first, second = (RunDirectory(work / name) for name in ("first", "second"))
     assert [row["policy_lr"] for row in first.metrics.read()] == [3e-5] * 4 + [1e-5] * 2
     assert [row["policy_lr"] for row in second.metrics.read()] == [3e-5] * 2 + [1e-4] * 4

@@ -60,7 +60,7 @@ def losses(tmp_path_factory):
 
 
 def test_the_guides_loss_works_as_written(tmp_path, monkeypatch):
-    guide = (ROOT / "docs" / "losses.md").read_text()
+    guide = (ROOT / "docs" / "own-stage.md").read_text().partition("## Your own loss")[2]
     name, text = re.search(r"`(mine/\S+)`:\n\n```python\n(.*?)```", guide, re.DOTALL).groups()
     (tmp_path / "mine").mkdir()
     (tmp_path / name).write_text(text)

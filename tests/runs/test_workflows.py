@@ -123,7 +123,7 @@ def test_sft_then_a_reward_model_then_ppo(tmp_path):
 
 
 def test_the_guide_works_as_written(tmp_path, monkeypatch):
-    guide = (ROOT / "docs" / "own-stage.md").read_text()
+    guide = (ROOT / "docs" / "own-stage.md").read_text().partition("## Your own loss")[0]
     files = re.findall(r"`(mine/\S+)`:\n\n```\w+\n(.*?)```", guide, re.DOTALL)
     assert len(files) == 2
     assert sum(text.count("\n") for _, text in files) < 40
