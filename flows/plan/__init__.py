@@ -1,1 +1,1 @@
-"""Pure functions from the settings to one `Plan`. No torch, Ray or Prefect."""
+"""The planner turns settings into one `Plan` by pure functions. It imports neither torch, Ray nor Prefect."""

@@ -1,11 +1,10 @@
-"""Prints the plan for a run: its slots, its steps, whether it fits and its time. Needs no cluster and no weights."""
+"""Print the plan for a run: its slots, its steps, whether it fits and its time. This needs no cluster or weights."""
 
 import json
 import sys
 from textwrap import indent
 
 from conf.errors import Refusal
-from conf.schema import Config
 from flows.launch.arguments import config_from_arguments, run_command
 from flows.launch.calibration import calibrate
 from flows.launch.checks import check_effects, check_run, lacking
@@ -13,14 +12,13 @@ from flows.launch.layout import chooser_for
 from flows.launch.row_lengths import measured_rows
 from flows.launch.user_code import check_user_code
 from flows.plan.estimates.fetching import fetch_configs
-from flows.plan.estimates.rehearsal import RehearsedStep, overflows, rehearse
+from flows.plan.estimates.rehearsal import overflows, rehearse
 from flows.plan.estimates.timing import with_timing
 from flows.plan.hardware import hardware_for, plan_for
 from flows.plan.render import as_json, as_mermaid, as_text
 from flows.plan.render_rehearsal import rehearsal_json, rehearsal_text
 from flows.plan.search.advice import SearchResults, advise, idle_gpus, what_holds_it_back
 from flows.plan.search.fixes import find_fixes, long_rows_to_leave_out, why_it_does_not_fit
-from flows.plan.types import Plan
 from stages.chat.loading import template_text
 
 
@@ -62,34 +60,15 @@ def main() -> None:
         advice = why_none or advise(plan, chooser)
     rehearsed = rehearse(plan, config) if config.plan.rehearse else None
     lacks = [*lacking(config, plan), *data_faults]
-    show = _print_json if config.plan.format == "json" else _print_text
-    show(plan, config, searched, rehearsed, [*advice, *overflows(plan, rehearsed or [])], lacks)
-
-
-def _print_json(
-    plan: Plan,
-    config: Config,
-    searched: SearchResults | None,
-    rehearsed: list[RehearsedStep] | None,
-    advice: list[str],
-    lacks: list[str],
-) -> None:
-    fixes = find_fixes(plan, config) if plan.fits is False else []
-    if plan.fits is False:
-        advice = [*advice, *long_rows_to_leave_out(plan, config)]
-    extras: dict[str, object] = {"would_fit_with": fixes, "advice": advice, "launch_needs": lacks}
-    extras |= {} if rehearsed is None else {"rehearsal": rehearsal_json(rehearsed)}
-    print(json.dumps(as_json(plan) | extras | (searched.as_json() if searched else {}), indent=2))
-
-
-def _print_text(
-    plan: Plan,
-    config: Config,
-    searched: SearchResults | None,
-    rehearsed: list[RehearsedStep] | None,
-    advice: list[str],
-    lacks: list[str],
-) -> None:
+    advice += overflows(plan, rehearsed or [])
+    if config.plan.format == "json":
+        fixes = find_fixes(plan, config) if plan.fits is False else []
+        advice += long_rows_to_leave_out(plan, config) if plan.fits is False else []
+        extras: dict[str, object] = {"would_fit_with": fixes, "advice": advice, "launch_needs": lacks}
+        if rehearsed is not None:
+            extras["rehearsal"] = rehearsal_json(rehearsed)
+        print(json.dumps(as_json(plan) | extras | (searched.as_json() if searched else {}), indent=2))
+        return
     print(as_text(plan))
     if rehearsed is not None:
         print("", rehearsal_text(rehearsed), sep="\n")

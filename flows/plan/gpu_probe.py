@@ -1,4 +1,4 @@
-"""Prints what torch makes of each GPU, as one line of JSON. `gpus.py` runs this file as a program."""
+"""This program prints what torch makes of each GPU, as one line of JSON. `gpus.py` runs it."""
 
 import json
 import warnings
@@ -28,7 +28,7 @@ def report() -> dict[str, Any]:
 
 
 def _error_in_computing(index: int) -> str | None:
-    """Runs a kernel, since torch also lists a GPU that it has no kernels for."""
+    """Run a kernel, since torch also lists a GPU that it has no kernels for."""
     import torch
 
     try:

@@ -1,4 +1,4 @@
-"""Finds the GPUs of this machine that the installed torch can compute on, and says why not where it cannot."""
+"""`find_gpus` returns the GPUs of this machine that the installed torch can compute on, or why there are none."""
 
 import json
 import os
@@ -23,7 +23,7 @@ OLDEST_FOR_CUDA_13 = (7, 5)
 
 @dataclass(frozen=True)
 class Gpus:
-    """The GPUs that torch can use. `obstacle` is set where the machine has some, and torch can use none."""
+    """`Gpus` are those that torch can use. `obstacle` is set where the machine has some, and torch can use none."""
 
     sizes: tuple[float, ...] = ()  # the bytes of each
     bf16: bool = True  # whether all of them compute in it
@@ -31,7 +31,7 @@ class Gpus:
 
 
 def find_gpus(visible: str | None) -> Gpus:
-    """Returns the usable GPUs among those that `visible`, a value of CUDA_VISIBLE_DEVICES, names. None names all."""
+    """Return the usable GPUs among those that `visible`, a value of CUDA_VISIBLE_DEVICES, names. None names all."""
     has_driver = shutil.which("nvidia-smi") or DRIVER_FILE.exists()
     if not has_driver or (visible is not None and visible.strip() in ("", "-1")):
         return Gpus()
@@ -40,7 +40,7 @@ def find_gpus(visible: str | None) -> Gpus:
 
 @cache
 def _ask_torch(visible: str | None) -> Gpus:
-    """Runs the probe in a process of its own, which spares this one torch and a CUDA context."""
+    """Run the probe in a process of its own, which spares this one torch and a CUDA context."""
     environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     if visible is not None:
         environment["CUDA_VISIBLE_DEVICES"] = visible
@@ -62,7 +62,7 @@ def _ask_torch(visible: str | None) -> Gpus:
 
 
 def read_report(report: dict[str, Any]) -> Gpus:
-    """Returns what the report of `gpu_probe.py` means for a run."""
+    """Return what the report of `gpu_probe.py` means for a run."""
     # Ray hands out the first GPUs, and CUDA numbers the fastest first. So an old card for the screen is left out.
     usable = list(takewhile(lambda gpu: not gpu["error"], report["gpus"]))
     if any(not gpu["error"] for gpu in report["gpus"][len(usable) :]):
@@ -98,7 +98,7 @@ def _obstacle(report: dict[str, Any]) -> str:
 
 
 def _reinstall(backend: str) -> str:
-    """Returns a command that uses uv, since pip cannot choose among torch's builds for each CUDA."""
+    """Return a command that uses uv, since pip cannot choose among torch's builds for each CUDA."""
     python = shlex.quote(sys.executable)
     install = f"pip install --reinstall-package torch torch --torch-backend={backend}"
     return f"{python} -m pip install uv && {python} -m uv {install}"

@@ -1,4 +1,4 @@
-"""The hardware that the settings describe, filled in from this machine where they are silent."""
+"""A plan's hardware is what the settings describe, filled in from this machine where they are silent."""
 
 import copy
 import math
@@ -62,7 +62,7 @@ def compile_on(config: Config, hardware: Hardware) -> Plan:
 
 
 def described_hardware(config: Config) -> Hardware:
-    """Returns the hardware that the settings describe. It is this machine, unless they describe more than that."""
+    """Return the hardware that the settings describe. It is this machine, unless they describe more than that."""
     cluster = config.cluster
     nodes = (cluster.gpus_per_node,) * (cluster.num_nodes or 1) if cluster.gpus_per_node else None
     if cluster.address or (cluster.num_nodes or 1) > 1:
@@ -88,7 +88,7 @@ def embedded_hardware(config: Config) -> Hardware:
 
 
 def local_hardware(device: str) -> Hardware:
-    """Returns this machine, with the GPUs that torch can use. As CPU slots it offers as many as are asked for."""
+    """Return this machine, with the GPUs that torch can use. As CPU slots it offers as many as are asked for."""
     gpus = Gpus() if device == "cpu" else find_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))
     if gpus.sizes or device == "cuda":
         smallest = min(gpus.sizes, default=None)
@@ -97,7 +97,7 @@ def local_hardware(device: str) -> Hardware:
 
 
 def _for_this_run(here: Hardware, config: Config) -> Hardware:
-    """Returns this machine with its SGLang, or as CPU slots if the run outgrows a small GPU that it need not use."""
+    """Return this machine with its SGLang, or as CPU slots if the run outgrows a small GPU that it need not use."""
     size = here.slot_bytes
     if here.device == "cpu" or not size:
         return here
@@ -113,7 +113,7 @@ def _for_this_run(here: Hardware, config: Config) -> Hardware:
 
 
 def host_memory() -> float:
-    """A container's limit counts, where there is one."""
+    """Return the machine's memory, or its container's limit if that is lower."""
     limit = Path("/sys/fs/cgroup/memory.max")
     text = limit.read_text().strip() if limit.is_file() else ""
     return float(min(psutil.virtual_memory().total, int(text) if text.isdigit() else float("inf")))

@@ -1,4 +1,4 @@
-"""A plan as text, as JSON and as a Mermaid graph."""
+"""This module writes a plan as text, as JSON and as a Mermaid graph."""
 
 import textwrap
 from dataclasses import asdict
@@ -7,7 +7,7 @@ from typing import Any
 
 from tabulate import tabulate
 
-from flows.plan.estimates.estimate import gib
+from flows.plan.estimates.estimate import gib, listed
 from flows.plan.estimates.nodes import slots_in_words
 from flows.plan.render_time import duration, time_json, time_rows
 from flows.plan.steps import Step
@@ -69,12 +69,9 @@ def as_mermaid(plan: Plan) -> str:
     node = {step.id: f"s{index}" for index, step in enumerate(steps)}
     lines = ["flowchart TD"]
     for step in steps:
-        lines.append(
-            f'    {node[step.id]}["{step.label}"]' if step.kind == "run" else f'    {node[step.id]}(["{step.label}"])'
-        )
-        lines += [
-            f"    {node[name]} {'-.->' if name in step.streams else '-->'} {node[step.id]}" for name in step.after
-        ]
+        own, box = node[step.id], f'["{step.label}"]'
+        lines.append(f"    {own}{box}" if step.kind == "run" else f"    {own}({box})")
+        lines += [f"    {node[name]} {'-.->' if name in step.streams else '-->'} {own}" for name in step.after]
     if rounds := plan.rounds:
         ahead = f", {rounds.max_staleness} ahead of learning" if rounds.max_staleness else ""
         repeated = ", until the batch is full" if rounds.drops or rounds.tokens_per_round else ""
@@ -118,14 +115,14 @@ def as_text(plan: Plan) -> str:
 
 
 def why_on_cpus(plan: Plan) -> str | None:
-    """Returns why the plan leaves the GPUs of its machine alone, where nobody asked it to."""
+    """Return why the plan leaves the GPUs of its machine alone, where nobody asked it to."""
     if plan.hardware.device == "cpu" and plan.hardware.gpu_obstacle:
         return f"The slots are CPUs, though there is a GPU. {plan.hardware.gpu_obstacle}"
     return None
 
 
 def engines_in_words(plan: Plan) -> list[str]:
-    """Returns a sentence for each generator, with its engine and the reason."""
+    """Return a sentence for each generator, with its engine and the reason."""
     return [
         f"'{name}' generates with {'SGLang' if placed.spec.in_server else 'the built-in sampler'}: {reason}."
         for name, placed in plan.models.items()
@@ -171,8 +168,8 @@ def _slot_map(plan: Plan) -> list[str]:
 def _model_row(plan: Plan, placed: Placed) -> list[str]:
     spec, sizes = placed.spec, plan.estimate.models.get(placed.spec.name, {})
     if not placed.slots:
-        kind = "function" if spec.settings.function else "judge" if spec.settings.judge.rubric else "service"
-        return [spec.name, kind, f"{spec.settings.num_cpu} processes"]
+        remote = "judge" if spec.settings.judge.rubric else "service"
+        return [spec.name, "function" if spec.settings.function else remote, f"{spec.settings.num_cpu} processes"]
     parts = [gib(sizes[part]) if part in sizes else "" for part in ("weights", "optimizer", "kv_cache")]
     return [
         spec.name,
@@ -193,11 +190,12 @@ def parallelism_in_words(placed: Placed) -> str:
 
 
 def _step_row(step: Step, part: str, number: dict[str, str], peak: Peak | None) -> list[str]:
+    runs_on = (step.model or "driver") if step.kind == "run" else ""
     return [
         number[step.id],
         part,
         step.label,
-        step.transport if step.kind == "sync" else step.model or "driver" if step.kind == "run" else "",
+        step.transport if step.kind == "sync" else runs_on,
         ", ".join(f"{number[name]} (streamed)" if name in step.streams else number[name] for name in step.after),
         gib(peak.total) if peak else "",
         gib(peak.moved) if peak and peak.moved else "",
@@ -209,23 +207,18 @@ def _rounds_in_words(rounds: Rounds) -> list[list[str]]:
     if ahead := rounds.max_staleness:
         rows.append(["running ahead", f"the rollout of episode e + {ahead} runs while episode e learns"])
     if rounds.tokens_per_round:
-        rows.append(["instalments", f"a response gets up to {rounds.tokens_per_round:,} new tokens in a round"])
+        rows.append(["partial rollouts", f"a response gets up to {rounds.tokens_per_round:,} new tokens in a round"])
     if rounds.drops:
-        rows.append(["refill", f"replaces groups that are {', '.join(rounds.drops)}"])
+        rows.append(["dynamic sampling", f"replaces groups that are {', '.join(rounds.drops)}"])
     if rounds.drops or rounds.tokens_per_round:
         rows.append(["rounds", f"the rollout is repeated until the batch is full, at most {rounds.max_rounds} times"])
-    return [
-        *rows,
-        ["greatest lag", f"{rounds.greatest_lag}, in episodes between sampling a token and learning from it"],
-    ]
+    lag = f"{rounds.greatest_lag}, in episodes between sampling a token and learning from it"
+    return [*rows, ["greatest lag", lag]]
 
 
 def _totals(plan: Plan) -> list[list[str]]:
     def of(capacity: float | None) -> str:
         return f"of {gib(capacity)}" if capacity else ""
-
-    def listed(sizes: dict[str, float]) -> str:
-        return ", ".join(f"{name.replace('_', ' ')} {gib(size)}" for name, size in sizes.items() if size)
 
     estimate = plan.estimate
     peaks = [peak for phase in estimate.peaks.values() for peak in phase.values()]

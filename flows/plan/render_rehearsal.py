@@ -1,4 +1,4 @@
-"""A rehearsal in words and as JSON."""
+"""This module writes a rehearsal in words and as JSON."""
 
 from dataclasses import asdict
 from typing import Any

@@ -1,4 +1,4 @@
-"""A plan's predicted time, in words and as JSON."""
+"""This module writes a plan's predicted time in words and as JSON."""
 
 from typing import Any
 
@@ -10,7 +10,8 @@ def duration(seconds: float) -> str:
         return f"{seconds / 3600:,.1f} h"
     if seconds >= 600:
         return f"{seconds / 60:.0f} min"
-    return f"{seconds:.{0 if seconds >= 100 else 1 if seconds >= 1 else 2}f} s"
+    decimals = (seconds < 100) + (seconds < 1)
+    return f"{seconds:.{decimals}f} s"
 
 
 def hours(timing: TimeEstimate) -> float | None:
@@ -68,7 +69,7 @@ def _run_time(plan: Plan, timing: TimeEstimate) -> str:
 
 
 def deadline_warnings(plan: Plan, only_expected: bool = False) -> list[str]:
-    """For each step that passes its deadline as predicted, or else at the upper end of the range."""
+    """Return a warning for each step that passes its deadline as predicted, or at the upper end of the range."""
     timing, warnings = plan.timing, []
     for step in timing.steps if timing else ():
         assert timing
@@ -86,12 +87,8 @@ def deadline_warnings(plan: Plan, only_expected: bool = False) -> list[str]:
 def _grounds(plan: Plan, timing: TimeEstimate) -> list[str]:
     on_gpus = plan.hardware.device == "cuda"
     profile = f"the profile {timing.profile} (cluster.gpu)" if on_gpus else f"{timing.profile} for each slot"
-    if timing.calibrated_on:
-        rates = f"{profile}, fitted to {timing.calibrated_on}"
-    else:
-        rates = (
-            f"{profile}{', which no GPU run has confirmed' if on_gpus else ''}. plan.calibrate_from fits it to a run"
-        )
+    uncalibrated = f"{', which no GPU run has confirmed' if on_gpus else ''}. plan.calibrate_from fits it to a run"
+    rates = profile + (f", fitted to {timing.calibrated_on}" if timing.calibrated_on else uncalibrated)
     lengths = f"prompts of {timing.prompt_tokens:,.0f} tokens and responses of {timing.response_tokens:,.0f}"
     lengths += f", the longest {timing.longest_response:,.0f}"
     return [rates, lengths + (f". Guessed: set {' and '.join(timing.assumed)}" if timing.assumed else "")]

@@ -1,4 +1,4 @@
-"""The seconds of one step on its busiest rank, by what they are spent on."""
+"""`Cost` predicts the seconds of one step on its busiest rank, by what they are spent on."""
 
 import math
 from collections import Counter
@@ -39,17 +39,17 @@ def step_seconds(step: Step, memory: Memory, config: Config, lengths: Lengths, r
 
 @dataclass(frozen=True)
 class Cost:
-    """Of one model's steps."""
-
     footprint: Footprint
     lengths: Lengths
     rates: Rates
 
     def stage(self, trains: bool) -> Seconds:
-        return self._update() if trains else self._generation() if self.footprint.spec.generates else self._inference()
+        if trains:
+            return self._update()
+        return self._generation() if self.footprint.spec.generates else self._inference()
 
     def transfer(self, step: TransferStep) -> Seconds:
-        """A cache is dropped, and weights that have not changed are written only once."""
+        """Return the time of an offload or an onload. A cache is dropped, and unchanged weights are written once."""
         own, spec = self.footprint, self.footprint.spec
         is_stored = not spec.discards_weights and (step.kind == "onload" or spec.trains or bool(spec.source))
         size = own.weights if "weights" in step.parts and is_stored else 0.0
@@ -58,7 +58,7 @@ class Cost:
         return {"transfers": size / (self.rates.host if to_host else self.rates.disk)}
 
     def sync(self, step: SyncStep, trainer: Footprint) -> Seconds:
-        """Each rank of the trainer gathers the whole model, and each of the receiver takes it in."""
+        """Return the time of a sync, in which each trainer rank gathers the whole model and each receiver takes it in."""
         if step.transport == "alias":
             return {}
         rates, size = self.rates, trainer.parameters * trainer.width
@@ -89,7 +89,7 @@ class Cost:
         return {cause: steps * amount for cause, amount in seconds.items()}
 
     def _passes(self, rows: float, batches: int, flops: float, forwards: int, backwards: int) -> Seconds:
-        """A replica's rows through the model. A backward pass counts as `backwards` forward passes."""
+        """Return the time of a replica's `rows` through the model. A backward pass costs `backwards` forward ones."""
         own, spec, shape, rates = self.footprint, self.footprint.spec, self.footprint.shape, self.rates
         prompts = min(rows, max(rows / self.workload.group_size, batches)) if own.packed else rows
         prompt_tokens, outputs = prompts * self.lengths.prompt, rows * self._padded_response(rows / batches)
@@ -129,9 +129,8 @@ class Cost:
             size = own.shape.expert_parameters / spec.ep_size * (4 + own.width)
             seconds["collectives"] += size * (holders - 1) / holders / speed
         if spec.settings.optimizer.offload:
-            return seconds | {
-                "transfers": held * ((4 + own.width) / rates.host + OPTIMIZER_BYTES / HOST_OPTIMIZER_SPEED)
-            }
+            per_parameter = (4 + own.width) / rates.host + OPTIMIZER_BYTES / HOST_OPTIMIZER_SPEED
+            return seconds | {"transfers": held * per_parameter}
         return seconds | {"memory traffic": held * OPTIMIZER_BYTES / rates.memory}
 
     def _generation(self) -> Seconds:
@@ -179,14 +178,14 @@ class Cost:
         return max(min(own.server.requests, fitting), 1)
 
     def _weights_read(self, rows: float) -> float:
-        """In a decoding step, in bytes on one rank. Of the experts, only those that some row has chosen."""
+        """Return the bytes that a rank reads in a decoding step. An expert counts only if some row has chosen it."""
         own, shape = self.footprint, self.footprint.shape
         unchosen = (1 - shape.experts_per_token / shape.experts) ** rows if shape.experts else 0
         parameters = shape.layer_parameters - unchosen * shape.expert_parameters + shape.head_parameters
         return float(parameters * own.weight_width / own.spec.tp_size)
 
     def _exchanges(self, tokens: float, batches: int) -> float:
-        """What tensor, sequence and expert parallelism send in one direction through the layers."""
+        """Return the seconds that tensor, sequence and expert parallelism take in one pass through the layers."""
         own, spec, shape = self.footprint, self.footprint.spec, self.footprint.shape
         share, seconds = tokens * own.width / spec.sp_size, 0.0
         for layer, count in shape.distinct_layers:
@@ -201,7 +200,7 @@ class Cost:
         return seconds
 
     def _sharding(self, gathers: int, reduces: bool) -> float:
-        """What ZeRO sends for one micro-batch."""
+        """Return the seconds of ZeRO's collectives for one micro-batch."""
         own, spec = self.footprint, self.footprint.spec
         copies = own.placed.ranks // spec.tp_size
         size = gathers * (own.parameters - own.split_experts) * own.width if spec.shards_weights else 0.0
@@ -213,7 +212,7 @@ class Cost:
         return size * (ranks - 1) / ranks / self._ring_speed(ranks)
 
     def _ring_speed(self, ranks: int) -> float:
-        """Between nodes, a collective uses the adapters of all its ranks on a node."""
+        """Return a collective's bandwidth. Between nodes, it uses the adapters of all its ranks on a node."""
         tp_size, rates = self.footprint.spec.tp_size, self.rates
         if self.footprint.placed.ranks <= self._node_size:
             return rates.link
@@ -258,7 +257,7 @@ class Cost:
 
     @property
     def _dense_trained(self) -> float:
-        """The trained parameters of one rank's part of the model that ZeRO holds."""
+        """Return the trained parameters that ZeRO holds of one tensor-parallel rank's part of the model."""
         own = self.footprint
         return (own.trained - (0 if own.adapters else own.split_experts)) / own.spec.tp_size
 

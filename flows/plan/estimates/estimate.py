@@ -1,4 +1,4 @@
-"""Holds a schedule's peaks, host memory and slots against the hardware."""
+"""`estimate` compares a schedule's peaks, host memory and slots with what the hardware has."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -24,11 +24,9 @@ def estimate(
     config: Config,
     hardware: Hardware,
 ) -> Estimate:
-    shortfalls = []
+    placement, shortfalls = memory.placement, []
     try:
-        node_of = assign_nodes(
-            memory.placement.pools, hardware.nodes or (memory.placement.total_gpus,), hardware.device
-        )
+        node_of = assign_nodes(placement.pools, hardware.nodes or (placement.total_gpus,), hardware.device)
     except Refusal as refusal:
         shortfalls.append(str(refusal))
         node_of = {}
@@ -79,6 +77,10 @@ def gib(size: float) -> str:
     return f"{size / GIB:,.1f} GiB" if size >= GIB / 2 else f"{size / 2**20:,.1f} MiB"
 
 
+def listed(sizes: dict[str, float]) -> str:
+    return ", ".join(f"{name.replace('_', ' ')} {gib(size)}" for name, size in sizes.items() if size)
+
+
 def _server_shortfalls(memory: Memory) -> Iterator[str]:
     for name, footprint in memory.footprints.items():
         least = footprint.least_memory_fraction(footprint.spec.tp_size)
@@ -98,9 +100,7 @@ def _slot_shortfall(
         return
     peak, step = max(steps, key=lambda pair: pair[0].total)
     if peak.total > hardware.slot_bytes:
-        held = ", ".join(
-            f"{name} {gib(size)}" for name, size in sorted(peak.held.items(), key=lambda item: -item[1]) if size
-        )
+        held = listed(dict(Counter(peak.held).most_common()))
         yield (
             f"Step '{step.label}' needs {gib(peak.total)} on slot {peak.slot[1]} of pool '{peak.slot[0]}', which has "
             f"{gib(hardware.slot_bytes)}: {gib(peak.total - hardware.slot_bytes)} short ({held})."
@@ -112,10 +112,9 @@ def _host_shortfall(host: list[dict[str, float]], hardware: Hardware) -> Iterato
     usable = USABLE_HOST_SHARE * (hardware.host_bytes or 0)
     if hardware.host_bytes and totals and max(totals) > usable:
         node = totals.index(max(totals))
-        held = ", ".join(f"{name.replace('_', ' ')} {gib(size)}" for name, size in host[node].items() if size)
         yield (
             f"Node {node} needs {gib(totals[node])} of host memory and has {gib(hardware.host_bytes)}, of which Ray "
-            f"lets workers fill {USABLE_HOST_SHARE:.0%}: {gib(totals[node] - usable)} short ({held})."
+            f"lets workers fill {USABLE_HOST_SHARE:.0%}: {gib(totals[node] - usable)} short ({listed(host[node])})."
         )
 
 

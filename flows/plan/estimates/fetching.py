@@ -1,4 +1,4 @@
-"""Fetches the small files of the hub models that a plan would otherwise know nothing of."""
+"""`fetch_configs` downloads the small files of the hub models that a plan would otherwise know nothing of."""
 
 from conf.errors import Refusal
 from conf.schema import Config
@@ -6,7 +6,7 @@ from stages.model_files.folders import config_at_hand, model_folder
 
 
 def fetch_configs(config: Config) -> list[str]:
-    """For each model that the hub did not give, why not."""
+    """Return the reason for each model that the hub did not give."""
     stages = [stage for stage in (*config.workflow.stages.values(), *config.workflow.eval.values()) if stage.when]
     used = {
         name

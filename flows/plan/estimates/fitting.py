@@ -1,4 +1,4 @@
-"""Fits a profile's rates to the measured seconds of a plan's steps."""
+"""`fit_factors` fits a profile's rates to the measured seconds of a plan's steps."""
 
 from collections.abc import Mapping
 from dataclasses import fields
@@ -25,7 +25,7 @@ ITERATIONS, NUDGE = 12, 1e-3
 
 
 def fit_factors(plan: Plan, config: Config, lengths: Lengths, measured: Mapping[str, float]) -> dict[str, float]:
-    """By how much each rate was faster than its profile. Gauss-Newton on the logarithms, long steps weighing more."""
+    """Return how much faster each rate was than its profile, by Gauss-Newton on logarithms. Long steps weigh more."""
     memory, profile = memory_of(plan, config), rates_for(config, plan.hardware, plan.placement.total_gpus)
     members = np.array([[name in group for name in NAMES] for _, group in GROUPS], float)
     stiffness = np.array([held for held, _ in GROUPS])

@@ -1,4 +1,4 @@
-"""The bytes that one model keeps on each of its slots, and what its steps add while they run."""
+"""A `Footprint` counts the bytes that one model keeps on each of its slots, and what its steps add as they run."""
 
 import math
 from dataclasses import dataclass
@@ -30,8 +30,6 @@ PROCESS_BYTES = {"cuda": 2.0 * GIB, "cpu": 0.5 * GIB}  # CUDA's context and NCCL
 
 @dataclass(frozen=True)
 class Footprint:
-    """One model, on one of its slots."""
-
     placed: Placed
     shape: Shape
     config: Config
@@ -72,7 +70,7 @@ class Footprint:
 
     @cached_property
     def split_experts(self) -> int:
-        """The parameters that expert parallelism keeps outside DeepSpeed."""
+        """Return the number of parameters that expert parallelism keeps outside DeepSpeed."""
         return self.shape.expert_parameters if self.spec.on_torch and self.spec.ep_size > 1 else 0
 
     @cached_property
@@ -86,7 +84,7 @@ class Footprint:
 
     @cached_property
     def optimizer(self) -> float:
-        """Wherever it lives: with `optimizer.offload` that is host memory. In fp32, stages 0 and 3 step in place."""
+        """Return the optimizer's bytes, in host memory or not. In fp32, ZeRO stages 0 and 3 need no master copy."""
         in_place = self.width == 4 and self.spec.zero_stage in (0, 3)
         dense = self._share(self._trained_by_zero, from_stage=1) * (ADAM_BYTES + (0 if in_place else 4))
         return dense + (self.trained - self._trained_by_zero) * EXPERT_STATE_BYTES / self.placed.ranks
@@ -102,7 +100,7 @@ class Footprint:
         return self.workload.most_rows(trains=False) * per_sample * (2 if keeps_turns else 1)
 
     def cache_bytes(self, tokens: float, tp_size: int) -> float:
-        """Of one row, on one rank. Only transformers' own cache is sure to drop what has left a window."""
+        """Return one sequence's KV cache on one rank. Only transformers' own cache drops what has left a window."""
         in_server, total = self.spec.in_server, 0.0
         drops = not (in_server or self.packed)
         # Where there are fewer key-value heads than ranks, each rank has a whole one. A latent has no heads.
@@ -119,7 +117,7 @@ class Footprint:
         return server_sizes(self.spec, self.workload)
 
     def least_memory_fraction(self, tp_size: int) -> float:
-        """What SGLang needs for its weights and one sample's cache."""
+        """Return the share of a GPU that SGLang needs for its weights and one sample's cache."""
         if not self.spec.in_server or self.hardware.device != "cuda" or not self.hardware.slot_bytes:
             return 0.0
         least = self.parameters * self.weight_width / tp_size + self.cache_bytes(self.sample_tokens, tp_size)
@@ -138,7 +136,7 @@ class Footprint:
         return self.optimizer + self.gradients + min(self._zero_bucket, self._trained_by_zero) * self.width
 
     def computing(self, trains: bool) -> dict[str, float]:
-        """What a stage needs beyond the resident parts."""
+        """Return the bytes that a stage needs beyond the resident parts, by use."""
         spec, shape, device = self.spec, self.shape, self.hardware.device
         if spec.in_server:  # it sizes its own batches, in the share of the GPU that it leaves free
             return {"activations": SGLANG_WORKING_SHARE * (self.hardware.slot_bytes or 0) if device == "cuda" else 0.0}
@@ -171,7 +169,7 @@ class Footprint:
 
     @property
     def loading(self) -> float:
-        """Beyond its resident parts. A GPU takes each tensor straight into its place, and then runs the probe."""
+        """Return the bytes that loading adds. A GPU takes each tensor straight into its place, and then runs the probe."""
         spec = self.spec
         if self.hardware.device == "cpu" or spec.in_server or (spec.trains and spec.settings.optimizer.offload):
             return max(2 * self.bucket, self._gathered_weights)
@@ -181,7 +179,7 @@ class Footprint:
 
     @property
     def sending(self) -> float:
-        """To hand out its weights whole: the bucket that is in use, the one that fills, and the tensor after that."""
+        """Return the bytes for handing out whole weights: the bucket in use, the one that fills, and the next tensor."""
         spec, shape = self.spec, self.shape
         if not (spec.sharded_forward or spec.tp_size > 1 or self.adapters):
             return 0.0
@@ -190,12 +188,12 @@ class Footprint:
 
     @property
     def packing(self) -> float:
-        """For SGLang, which takes a bucket as one tensor, and experts as they are stored."""
+        """Return the bytes for repacking a bucket, which SGLang takes as one tensor with experts as they are stored."""
         return max(self.bucket, 2 * self.shape.largest_expert_tensor * self.width) if self.spec.in_server else 0.0
 
     @property
     def bucket(self) -> float:
-        """A tensor is never split, so a bucket is at least the largest one. A layer's experts are one."""
+        """Return a bucket's bytes. No tensor is split, and a layer's experts are one tensor."""
         return max(self._bucket_limit, self.shape.largest_tensor * self.width)
 
     @property
@@ -208,7 +206,7 @@ class Footprint:
 
     @property
     def _gathered_weights(self) -> float:
-        """Under ZeRO-3 the layer at work and the next are whole, and on a GPU whatever it has fetched ahead."""
+        """Return what ZeRO-3 holds whole: the layer at work, the next, and on a GPU all that it has prefetched."""
         if not self.spec.shards_weights:
             return 0.0
         shape, layer = self.shape, self._gathered_layer
@@ -237,7 +235,7 @@ class Footprint:
         return self.trained - (self.split_experts if self.spec.trains and not self.adapters else 0)
 
     def _activations(self, tokens: int, trains: bool) -> float:
-        """Those of the layer at work, and what all layers keep for the backward pass."""
+        """Return the activations of the layer at work, and what all layers keep for the backward pass."""
         hidden, tp_size, tile = self.shape.hidden, self.spec.tp_size, self.spec.settings.mlp_tile_tokens
         working = kept = 0.0
         for layer, count in self.shape.distinct_layers:
@@ -252,7 +250,7 @@ class Footprint:
         return (working + (kept if trains else 0)) * self.width
 
     def _largest_micro_batch(self, trains: bool) -> tuple[int, int, int]:
-        """Return its rows, and one rank's share of its tokens and of the positions whose outputs are wanted."""
+        """Return the fullest pass's rows, and one rank's share of its tokens and of its scored positions."""
         fullest = self.workload.fullest(trains, self.packed, self.shape.positions or math.inf)
         tokens = math.ceil(fullest.tokens / self.spec.sp_size)
         # With short prompts, more rows fill the micro-batch, and nearly all its tokens are scored.
@@ -272,7 +270,7 @@ class Footprint:
 
     @property
     def _free_for_server(self) -> float:
-        """What SGLang takes its fraction of: the GPU, less the actor's process and its own."""
+        """Return the bytes that SGLang takes its fraction of: the GPU, less the actor's process and its own."""
         return max((self.hardware.slot_bytes or 0) - 2 * PROCESS_BYTES["cuda"], 1.0)
 
     @property

@@ -1,4 +1,4 @@
-"""The lengths that times are predicted for. A response ends at each token with the same chance, or at its limit."""
+"""Times are predicted for `Lengths` in which a response ends at each token with one chance, or at its limit."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from conf.schema import Config
 
 @dataclass(frozen=True)
 class Lengths:
-    """In tokens. `prompt` and `response` are means."""
+    """`prompt` and `response` are mean numbers of tokens."""
 
     prompt: float
     response: float
@@ -19,7 +19,7 @@ class Lengths:
 
     @cached_property
     def end_chance(self) -> float:
-        """The one at which responses have their mean."""
+        """Return the chance of ending at a token that gives responses their mean length."""
         if self.response >= self.limit:
             return 0.0
         low, high = 0.0, 1 / self.response
@@ -29,14 +29,14 @@ class Lengths:
         return high
 
     def longest(self, responses: float) -> float:
-        """What the longest of so many is expected to have."""
+        """Return the expected length of the longest of so many `responses`."""
         if not self.end_chance:
             return self.limit
         return max(self.response, min(self.limit, (math.log(max(responses, 1)) + 0.58) / self.end_chance))
 
     @cached_property
     def context(self) -> float:
-        """How many tokens come before a response's token, on average. Long responses have more of the tokens."""
+        """Return the mean number of tokens before a response token. Long responses weigh more, having more tokens."""
         ends = self.end_chance * self.limit
         if ends < 1e-3:
             return self.prompt + self.response / 2
@@ -45,7 +45,7 @@ class Lengths:
 
 @dataclass(frozen=True)
 class Seen:
-    """What a run has shown of its data."""
+    """`Seen` holds what a finished run has shown of its data's lengths."""
 
     data: str  # its `runtime.data_path`
     prompt: float | None

@@ -1,4 +1,4 @@
-"""The memory of a placement: what its models hold together on each slot, and during each step."""
+"""`Memory` adds up what a placement's models hold together on each slot, and during each step."""
 
 from collections.abc import Iterable
 from functools import cache
@@ -11,7 +11,7 @@ from stages.models.shape import Shape
 
 
 class Memory:
-    """The sizes that the scheduler and the verifier work with. What is unknown counts as nothing."""
+    """The scheduler and the verifier work with these sizes. A model of unknown shape counts as nothing."""
 
     def __init__(self, placement: Placement, shapes: dict[str, Shape], config: Config, hardware: Hardware) -> None:
         self.placement = placement
@@ -29,7 +29,7 @@ class Memory:
         self._computing = cache(lambda model, trains: self.footprints[model].computing(trains))
 
     def distinct(self, places: frozenset[Slot]) -> list[Slot]:
-        """Slots with the same models are alike, so one of each sort stands for all."""
+        """Return one slot of `places` for each set of models, since slots with the same models are alike."""
         return sorted(slot for slot in self._distinct if slot in places)
 
     def breakdown(self, slot: Slot, resident: Iterable[Holding]) -> dict[str, float]:
@@ -53,7 +53,7 @@ class Memory:
         return self.footprints[model].part(part) if model in self.footprints else 0.0
 
     def synced(self, step: SyncStep) -> float:
-        """What each of the receiver's slots takes."""
+        """Return the bytes that each of the receiver's slots takes in a sync."""
         if self.placement.models[step.model].spec.adapters and (source := self.footprints.get(step.source)):
             return source.adapters * source.width
         return self.size((step.model, "weights"))
@@ -71,7 +71,7 @@ class Memory:
         return {"buffers": footprint.loading if step.kind == "load" else max(2 * footprint.bucket, footprint.sending)}
 
     def _syncing(self, step: SyncStep, receiver: Footprint) -> float:
-        """On the fuller side, where the two have slots of their own."""
+        """Return a sync's buffers. Where sender and receiver have slots of their own, the fuller side counts."""
         source = self.footprints.get(step.source)
         if source and receiver.spec.adapters:
             return 3 * self.synced(step)  # as gathered, as converted and as packed

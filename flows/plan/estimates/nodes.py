@@ -1,4 +1,4 @@
-"""Whether the pools can lie on the nodes at hand, and how."""
+"""`assign_nodes` lays the pools of slots onto the nodes at hand, or says why they do not fit."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from flows.plan.types import Plan, Pool, Slot
 
 
 def blocks(pool: Pool) -> list[range]:
-    """The runs of a pool's slots that may not be split between nodes."""
+    """Return the runs of a pool's slots that may not be split between nodes."""
     return [range(start, min(start + pool.block, pool.size)) for start in range(0, pool.size, pool.block)]
 
 
@@ -16,7 +16,7 @@ def slots_in_words(count: int, device: str) -> str:
 
 
 def assign_nodes(pools: dict[str, Pool], nodes: Sequence[int], device: str) -> dict[Slot, int]:
-    """From each slot to its node, given how many slots each node has. Large blocks choose first."""
+    """Return each slot's node, given how many slots each node has. Large blocks choose first."""
     needed = sum(pool.size for pool in pools.values())
     if needed > sum(nodes):
         shares = ", ".join(f"{name} {pool.size}" for name, pool in pools.items() if pool.size)
@@ -40,6 +40,6 @@ def assign_nodes(pools: dict[str, Pool], nodes: Sequence[int], device: str) -> d
 
 
 def cpus_needed(plan: Plan) -> int:
-    """One for each slot, and one for each process of a reward function or service."""
+    """Return a CPU for each slot, and one for each process of a reward function or service."""
     callables = [placed.spec.settings for placed in plan.models.values() if not placed.slots]
     return plan.placement.total_gpus + sum(settings.num_cpu for settings in callables)

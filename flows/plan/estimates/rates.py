@@ -1,4 +1,4 @@
-"""How fast a slot computes and moves bytes: profiles of common GPUs, and of a CPU core."""
+"""`Rates` say how fast a slot computes and moves bytes. They come from profiles of common GPUs, or of a CPU core."""
 
 import os
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ FP32_SHARE = 1 / 15  # of a GPU's bf16 speed, since fp32 products do not use its
 
 
 class Gpu(NamedTuple):
-    """As its maker states it. Bandwidths are in GB/s, and those of links for one direction."""
+    """A `Gpu` has its maker's figures. Bandwidths are in GB/s, and those of links for one direction."""
 
     memory_gib: float
     tflops: float  # dense bf16
@@ -43,7 +43,7 @@ GPUS = {
 
 @dataclass(frozen=True)
 class Rates:
-    """What one slot achieves. Those that end in `_s` are seconds; the others are amounts a second."""
+    """The fields that end in `_s` are seconds, and the others are amounts that one slot achieves in a second."""
 
     name: str
     flops: float

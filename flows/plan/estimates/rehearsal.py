@@ -1,4 +1,4 @@
-"""Has a plan's loading and one episode rehearsed, and sets what that measures beside the estimate."""
+"""`rehearse` runs a plan's loading and one episode on the meta device, and sets the peaks beside the estimate."""
 
 import pickle
 import subprocess
@@ -23,7 +23,7 @@ DEADLINE_S = 3600
 
 @dataclass(frozen=True)
 class RehearsedStep:
-    """On the first rank of one worker group. A sync between two groups has one of these for each."""
+    """A step is rehearsed on a worker group's first rank. A sync between two groups is rehearsed once for each."""
 
     phase: str
     step: Step
@@ -48,7 +48,7 @@ def rehearse(plan: Plan, config: Config) -> list[RehearsedStep]:
 
 
 def overflows(plan: Plan, steps: list[RehearsedStep]) -> Iterator[str]:
-    """A sentence for each step that fits its slot as planned, and would not with the tensors that were rehearsed."""
+    """Yield a sentence for each step that fits its slot as planned, but not as rehearsed."""
     capacity = plan.hardware.slot_bytes
     for one in steps:
         peak = plan.estimate.peaks[one.phase].get(one.step.id)
@@ -75,7 +75,7 @@ def _check(plan: Plan) -> None:
 
 
 def _planned(plan: Plan, group: WorkerGroup, memory: Memory) -> Iterator[tuple[str, Step, float]]:
-    """The plan has room for a cache from its onload. The sampler only makes it as it generates."""
+    """Yield each step with its planned bytes. A KV cache counts only from the first generation, which allocates it."""
     resident: set[Holding] = set()
     filled: set[Holding] = set()
     for phase in ("start", "train" if plan.trains else "eval"):
@@ -93,7 +93,7 @@ def _planned(plan: Plan, group: WorkerGroup, memory: Memory) -> Iterator[tuple[s
 
 
 def _call(step: Step, plan: Plan, group: WorkerGroup) -> Call | None:
-    """None for a step that another process does, or that reads or writes a checkpoint."""
+    """Return the call that rehearses a step, or None if another process does it or it only concerns a checkpoint."""
     if isinstance(step, SyncStep):
         return _sync_call(step, plan, group)
     if step.model is None or step.model not in group.models:

@@ -1,4 +1,4 @@
-"""Each model's `Shape`, from its `config.json`. Nothing is downloaded, and transformers is asked once for each."""
+"""This module finds each model's `Shape` from its `config.json`. It downloads nothing, and asks transformers once."""
 
 import hashlib
 import json
@@ -33,7 +33,7 @@ _known: dict[Source, dict[str, Shape]] = {}
 
 
 def find_shapes(specs: Iterable[ModelSpec]) -> dict[str, Shape]:
-    """A model that is not at hand, or that transformers cannot build, is left out."""
+    """Return the shapes by model name. A model that is not at hand, or that transformers cannot build, is left out."""
     sources = {spec.name: (source, _use(spec)) for spec in specs if (source := _source(spec.settings))}
     _describe({source for source, _ in sources.values()} - set(_known))
     return {name: _known[source][use] for name, (source, use) in sources.items() if use in _known[source]}
@@ -62,13 +62,13 @@ def _source(settings: ModelConfig) -> Source | None:
 
 @cache
 def _version() -> str:
-    """Changes with whatever makes a description."""
+    """Return a key that changes with transformers' version, and with the code that describes a model."""
     code = b"".join((Path(stages.models.__file__).parent / name).read_bytes() for name in DESCRIBING_FILES)
     return metadata.version("transformers") + hashlib.sha256(code).hexdigest()
 
 
 def _describe(sources: set[Source]) -> None:
-    """The first that is not stored has all of them described, since importing torch takes most of the time."""
+    """Load the stored shapes. If one is missing, one process describes them all, since importing torch is slow."""
     with ExitStack() as stack:
 
         @cache

@@ -1,4 +1,4 @@
-"""An episode's time: the critical path through its steps, and what follows from it."""
+"""An episode's predicted time is the critical path through its steps."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -12,6 +12,7 @@ from flows.plan.estimates.rates import Rates, rates_for
 from flows.plan.estimates.shapes import find_shapes
 from flows.plan.steps import RunStep, Step
 from flows.plan.types import Hardware, Placed, Plan, TimeEstimate
+from stages.engines.workload import Workload
 
 # The range allows for rates that are off by this factor, and for guessed lengths between these shares of their limits.
 SPREAD, CALIBRATED_SPREAD = 1.5, 1.25
@@ -20,39 +21,39 @@ SHORT, LONG = 0.2, 1.0
 
 @dataclass(frozen=True)
 class Calibration:
-    """How a real run differed from its profile."""
+    """A `Calibration` says how a real run differed from its hardware's profile."""
 
     run: str
     seen: Seen
     factors: dict[str, float] = field(default_factory=dict)  # by how much each of `Rates` was faster
     between_steps_s: float = 0.0  # of an episode, outside its steps
-    rounds: float = 1.0  # in an episode with refill
+    rounds: float = 1.0  # in an episode with dynamic sampling
 
 
 def with_timing(plan: Plan, config: Config, calibration: Calibration | None = None) -> Plan:
-    """A plan with a model of unknown shape stays without."""
-    lengths = expected_lengths(config, calibration.seen if calibration else None)
+    """Return the plan with its predicted time, or unchanged if a model's shape is unknown."""
+    seen = calibration.seen if calibration else None
+    lengths = expected_lengths(config, seen)
     memory = memory_of(plan, config)
     if memory.unknown:
         return plan
     rates = calibrated_rates(config, plan.hardware, plan.placement.total_gpus, calibration)
 
     def predict(share: float) -> float:
-        other = expected_lengths(config, calibration.seen if calibration else None, share)
+        other = expected_lengths(config, seen, share)
         return episode_seconds(plan, config, totals(causes_by_step(plan, memory, config, other, rates)), calibration)
 
     causes = causes_by_step(plan, memory, config, lengths, rates)
     seconds = totals(causes)
     episode = episode_seconds(plan, config, seconds, calibration)
     spread = CALIBRATED_SPREAD if calibration else SPREAD
-    repeats = _repeats(plan, calibration)
-    in_episode = {step: amount * repeats.get(step, 1) for step, amount in seconds.items()}
+    in_episode, episodes = _repeated(plan, seconds, calibration), config.runtime.num_episode if plan.trains else 1
     timing = TimeEstimate(
         steps=causes,
         episode=episode,
         low=predict(SHORT) / spread,
         high=predict(LONG) * spread,
-        episodes=None if config.runtime.num_data_epochs else config.runtime.num_episode if plan.trains else 1,
+        episodes=None if config.runtime.num_data_epochs else episodes,
         idle=_idle_shares(plan, in_episode, episode),
         bottleneck=max(in_episode, key=in_episode.__getitem__),
         deadline=config.runtime.step_timeout_s,
@@ -92,8 +93,7 @@ def episode_seconds(
     chunks = {step.id: _chunks(plan.models[step.model], config) for step in plan.episode if isinstance(step, RunStep)}
     if not plan.trains:
         return critical_path(plan.episode, seconds, chunks) + between
-    repeats = _repeats(plan, calibration)
-    repeated = {step: amount * repeats.get(step, 1) for step, amount in seconds.items()}
+    repeated = _repeated(plan, seconds, calibration)
     rollout, learn, sync = (critical_path(part, repeated, chunks) for part in plan.parts)
     runs_ahead = plan.rounds and plan.rounds.max_staleness
     return (max(rollout, learn) if runs_ahead else rollout + learn) + sync + between
@@ -114,22 +114,24 @@ def critical_path(steps: Iterable[Step], seconds: Mapping[str, float], chunks: M
 
 
 def _chunks(placed: Placed, config: Config) -> int:
-    """That a replica finishes one after another. A server has all of its own at once, and they end together."""
-    rows = config.runtime.sample_per_episode * placed.spec.replica_size / placed.ranks
-    return 1 if placed.spec.in_server else math.ceil(rows / config.runtime.chunk_size)
+    """Return how many chunks a replica finishes in turn. A server has all of its own at once."""
+    workload = Workload.of(config).for_model(placed.spec, placed.ranks)
+    return 1 if placed.spec.in_server else math.ceil(workload.replica_rows / workload.chunk_rows)
 
 
 def refills(plan: Plan) -> bool:
-    """Whether an episode repeats its whole rollout. With instalments a round is only a part of one."""
+    """Return whether dynamic sampling repeats a whole rollout. A round of partial rollouts is only a part of one."""
     return bool(plan.rounds and plan.rounds.drops and not plan.rounds.tokens_per_round)
 
 
-def _repeats(plan: Plan, calibration: Calibration | None) -> dict[str, float]:
-    return {step.id: calibration.rounds for step in plan.parts.rollout} if refills(plan) and calibration else {}
+def _repeated(plan: Plan, seconds: Mapping[str, float], calibration: Calibration | None) -> dict[str, float]:
+    """Return each step's seconds over all of an episode's rounds."""
+    rounds = calibration.rounds if calibration and refills(plan) else 1
+    return {**seconds, **{step.id: rounds * seconds[step.id] for step in plan.parts.rollout}}
 
 
 def _idle_shares(plan: Plan, seconds: Mapping[str, float], episode: float) -> dict[str, float]:
-    """As in a run's metrics, a slot is idle while it runs no stage."""
+    """Return each pool's idle share. As in a run's metrics, a slot is idle while it runs no stage."""
     busy = dict.fromkeys(plan.placement.pools, 0.0)
     for step in plan.episode:
         if isinstance(step, RunStep):
@@ -142,7 +144,7 @@ def _idle_shares(plan: Plan, seconds: Mapping[str, float], episode: float) -> di
 def _left_out(plan: Plan, config: Config, calibration: Calibration | None) -> Iterable[str]:
     yield from ("loading", "evaluations", "checkpoints") if plan.trains else ("loading", "all but one batch of rows")
     if plan.rounds and plan.rounds.drops and math.isclose(calibration.rounds if calibration else 1, 1):
-        yield "the rounds that refill adds"
+        yield "the rounds that dynamic sampling adds"
     if config.rollout.is_multi_turn:
         yield "waiting for tools"
     if any(placed.spec.kind == "judge" or placed.spec.settings.url for placed in plan.models.values()):

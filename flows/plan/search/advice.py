@@ -1,4 +1,4 @@
-"""What to do about a plan that does not fit or leaves GPUs idle, and a search's results in words and as JSON."""
+"""This module advises on a plan that does not fit or leaves GPUs idle, and writes a search's results."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +18,7 @@ WORTH_SAYING = 0.9  # a layout that takes at most this share of the plan's time
 
 
 def idle_gpus(plan: Plan) -> str | None:
-    """In a sentence, where the plan leaves some unused, or a pool without work for much of an episode."""
+    """Return a sentence if the plan leaves GPUs unused, or a pool without work for much of an episode."""
     used, available = plan.placement.total_gpus, sum(plan.hardware.nodes or ())
     if plan.hardware.device != "cuda":
         return None
@@ -26,13 +26,13 @@ def idle_gpus(plan: Plan) -> str | None:
         return f"The plan uses {used} of the cluster's {available} GPUs."
     idle = plan.timing.idle if plan.timing else {}
     pool = max(idle, key=idle.__getitem__, default=None)
-    return (
-        f"The pool '{pool}' is idle for {idle[pool]:.0%} of an episode." if pool and idle[pool] > MOSTLY_IDLE else None
-    )
+    if pool and idle[pool] > MOSTLY_IDLE:
+        return f"The pool '{pool}' is idle for {idle[pool]:.0%} of an episode."
+    return None
 
 
 def advise(plan: Plan, chooser: Chooser) -> list[str]:
-    """For a plan that was not searched. What it promises comes from a short search."""
+    """Return advice on a plan that was not searched. Whatever the advice promises, a short search has found."""
     idle = idle_gpus(plan)
     if plan.fits is not False and not idle:
         return []
@@ -48,16 +48,13 @@ def advise(plan: Plan, chooser: Chooser) -> list[str]:
     if plan.fits is False or is_larger or (plan.timing and best.seconds <= WORTH_SAYING * plan.timing.episode):
         used = best.plan.placement.total_gpus
         outcome = f"This one fits, on {used} slots, at {duration(best.seconds)} an episode:"
-        return [
-            *lines,
-            f"Add plan.search=true to have a layout chosen. {outcome}",
-            f"  {as_line(chooser.overrides(best))}",
-        ]
+        overrides = as_line(chooser.overrides(best))
+        return [*lines, f"Add plan.search=true to have a layout chosen. {outcome}", f"  {overrides}"]
     return [*lines, *what_holds_it_back(plan, chooser)]
 
 
 def what_holds_it_back(plan: Plan, chooser: Chooser) -> list[str]:
-    """For GPUs that stay idle in the best layout that the user's settings allow."""
+    """Say why GPUs stay idle in the best layout that the user's settings allow."""
     placing = sorted(key for key in chooser.kept if is_searched(key) and key.endswith(("num_gpu", "colocation")))
     if placing:
         return [f"Leave out {', '.join(placing)}, and plan.search=true places the models on all GPUs."]
@@ -87,9 +84,9 @@ class SearchResults:
     def as_text(self) -> str:
         found, few = self.found, best_few(self.found, self.chooser.check)
         gap = 1 - found.least_seconds / few[0].seconds
-        others = (
-            f"no other's episode can be more than {max(gap, 0.01):.0%} shorter" if gap > 1e-6 else "no other is faster"
-        )
+        others = "no other is faster"
+        if gap > 1e-6:
+            others = f"no other's episode can be more than {max(gap, 0.01):.0%} shorter"
         lines = [f"Search: {found.compiled:,} of {found.layouts:,} layouts were compiled, and {others}"]
         header = ["", "an episode", "fullest slot", "offloads", "layout"]
         lines += table([header, *(row for number, one in enumerate(few, 1) for row in _rows(str(number), one))])

@@ -1,4 +1,4 @@
-"""Finds the fastest layout that fits, by branch and bound.
+"""`Search` finds the fastest layout that fits, by branch and bound.
 
 The stages' own seconds, with no sync or offload, are a lower bound of an episode and need no schedule. Layouts are
 compiled in the order of that bound, until it reaches the best episode so far or the budget is spent.
@@ -72,7 +72,7 @@ class Setup(NamedTuple):
 
 @dataclass(frozen=True)
 class Frame:
-    """A placement and a size of micro-batches, with the setups that are worth trying in it, the fastest first."""
+    """A `Frame` is a placement and a size of micro-batches, with the setups worth trying in it, fastest first."""
 
     change: Change
     pool_of: dict[str, int]
@@ -93,10 +93,9 @@ class Search:
     ) -> None:
         self.config, self.hardware, self.calibration, self.check = config, hardware, calibration, check
         self.layouts = Layouts(config, hardware, slots, kept)
-        if unknown := [name for name in self.layouts.specs if name not in self.layouts.shapes]:
-            raise Refusal(
-                f"plan.search needs the shape of models.{unknown[0]}. Set its path to a folder or a hub name."
-            )
+        for name in self.layouts.specs:
+            if name not in self.layouts.shapes:
+                raise Refusal(f"plan.search needs the shape of models.{name}. Set its path to a folder or a hub name.")
         self.lengths = expected_lengths(config, calibration.seen if calibration else None)
         self.rates = calibrated_rates(config, hardware, self.layouts.slots, calibration)
         self._graph = self.layouts.graphs["train"] or self.layouts.graphs["eval"]
@@ -106,13 +105,11 @@ class Search:
     def run(self, budget: int = BUDGET) -> Found:
         """No GPU has confirmed the memory, so a layout keeps `plan.headroom` free wherever one can."""
         capacity = self.hardware.slot_bytes or math.inf
-        found = self._within(
-            capacity * (1 - self.config.plan.headroom) if self.hardware.slot_bytes else capacity, budget
-        )
+        found = self._within(capacity * (1 - self.config.plan.headroom), budget)
         return found if found.candidates else self._within(capacity, budget)
 
     def evaluate(self, change: Change, limit: float) -> Candidate | None:
-        """None if it is refused or does not fit. Offloaded parts go to the disk only if the host cannot hold them."""
+        """Return the candidate, or None if it cannot run. Offloads go to the disk only if the host is too small."""
         config = changed(self.config, change)
         try:
             plan = compile_on(config, self.hardware)
@@ -138,17 +135,15 @@ class Search:
                 frame = frames[choice[0]]
                 setups = (own[index].change for own, index in zip(frame.setups.values(), choice[1], strict=True))
                 candidate = self.evaluate(reduce(or_, setups, frame.change), limit)
-                tried[choice] = (
-                    candidate if candidate and (candidate.seconds >= best or candidate.passes(self.check)) else None
-                )
-            seconds = one.seconds if (one := tried[choice]) else math.inf
+                is_refused = candidate and candidate.seconds < best and not candidate.passes(self.check)
+                tried[choice] = None if is_refused else candidate
+            candidate = tried[choice]
+            seconds = candidate.seconds if candidate else math.inf
             best = min(best, seconds)
             return seconds
 
-        queue = sorted(
-            (self._bound(frame, fastest := (0,) * len(frame.setups)), (index, fastest))
-            for index, frame in enumerate(frames)
-        )
+        fastest = (0,) * len(self.layouts.specs)
+        queue = sorted((self._bound(frame, fastest), (index, fastest)) for index, frame in enumerate(frames))
         for choice in self._first_tries(frames, queue)[: budget // 4]:
             attempt(choice)
         # Where the bound leaves too many to compile, changing one setup at a time reaches a good layout sooner.
@@ -168,7 +163,7 @@ class Search:
         return Found(candidates, count, len(tried), min(queue[0][0] if queue else math.inf, best))
 
     def _first_tries(self, frames: list[Frame], queue: list[tuple[float, Choice]]) -> list[Choice]:
-        """The fastest and the smallest setups of the most promising frames, and of each pooling's best."""
+        """Return the fastest and the smallest setups of the most promising frames, and of each pooling's best."""
         poolings = {tuple(frames[index].pool_of.values()): index for _, (index, _) in reversed(queue)}
         tries = []
         for index in dict.fromkeys([*(index for _, (index, _) in queue[:3]), *poolings.values()]):
@@ -194,35 +189,26 @@ class Search:
                         choice = other
 
     def _frames(self, limit: float) -> Iterator[Frame]:
+        names = list(self.layouts.specs)
         for placement, pools, slots in self.layouts.placements():
             pool_of = {name: index for index, pool in enumerate(pools) for name in pool}
-            whole = frozenset(
-                name for pool in pools for name in pool if slots[name] == max(map(slots.__getitem__, pool))
-            )
+            whole = frozenset(name for name in names if slots[name] == max(slots[one] for one in pools[pool_of[name]]))
             for micro_batches in self.layouts.micro_batches(self.lengths):
-                setups = {
-                    name: self._worth_trying(name, slots[name], micro_batches, limit) for name in self.layouts.specs
-                }
+                setups = {name: self._worth_trying(name, slots[name], micro_batches, limit) for name in names}
                 if all(setups.values()):
                     least = {name: _least_from_each([one.seconds for one in own]) for name, own in setups.items()}
-                    yield Frame(
-                        placement | micro_batches, {name: pool_of[name] for name in setups}, whole, setups, least
-                    )
+                    yield Frame(placement | micro_batches, {one: pool_of[one] for one in names}, whole, setups, least)
 
     def _worth_trying(self, name: str, slots: int, micro_batches: Change, limit: float) -> list[Setup]:
-        """Those that fit a slot by themselves, less each for which another is as fast and no larger."""
+        """Return the setups that fit a slot by themselves, less each for which another is as fast and no larger."""
         key = repr((name, slots, micro_batches, limit))
         if key not in self._setups:
             if (name, slots) not in self._legal:
                 self._legal[name, slots] = self.layouts.setups(name, slots)
             base = changed(self.config, micro_batches | {f"models.{name}.num_gpu": slots})
-            fitting = (
-                setup for change in self._legal[name, slots] if (setup := self._measure(name, base, change, limit))
-            )
+            measured = (self._measure(name, base, change, limit) for change in self._legal[name, slots])
             worthy: list[Setup] = []
-            for setup in sorted(
-                fitting, key=lambda one: (sum(one.seconds), sum(one.sizes), self._distance(one.change))
-            ):
+            for setup in sorted(filter(None, measured), key=self._merit):
                 if not any(_dominates(other, setup) for other in worthy):
                     worthy.append(setup)
             self._setups[key] = worthy
@@ -245,17 +231,17 @@ class Search:
         split = (spec.tp_size, spec.sp_size, spec.ep_size, spec.shards_weights, spec.settings.mlp_tile_tokens)
         return Setup(change, seconds, sizes, split)
 
-    def _distance(self, change: Change) -> int:
-        return sum(value_of(self.config, key) != value for key, value in change.items())
+    def _merit(self, setup: Setup) -> tuple[float, float, int]:
+        changes = sum(value_of(self.config, key) != value for key, value in setup.change.items())
+        return sum(setup.seconds), sum(setup.sizes), changes
 
     def _bound(self, frame: Frame, setups: tuple[int, ...]) -> float:
-        """Of this choice, and of all with later setups."""
-        return self._path(
-            frame, {name: least[at] for (name, least), at in zip(frame.least.items(), setups, strict=True)}
-        )
+        """Return a lower bound of the episode for this choice of setups, and for every choice of later ones."""
+        least = {name: own[at] for (name, own), at in zip(frame.least.items(), setups, strict=True)}
+        return self._path(frame, least)
 
     def _path(self, frame: Frame, seconds: Mapping[str, tuple[float, ...]]) -> float:
-        """The stages alone. Each pool runs its own in turn, and whatever may stream or run ahead does so for free."""
+        """Return the time of the stages alone. A pool runs its own in turn, and streaming and running ahead are free."""
         starts: dict[str, float] = {}
         ends: dict[str, float] = {}
         free_at: dict[int | str, float] = {}

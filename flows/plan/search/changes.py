@@ -1,6 +1,7 @@
-"""Settings by their dotted keys: reading them, changing them in a copy, and writing them as overrides."""
+"""A `Change` maps dotted keys to new values. It can be applied to a copy of the settings, or written as overrides."""
 
 import copy
+import json
 import shlex
 from collections.abc import Mapping
 from functools import reduce
@@ -16,7 +17,7 @@ def value_of(config: Config, key: str) -> Any:
 
 
 def changed(config: Config, change: Mapping[str, Any]) -> Config:
-    """Only the sections on the way to a changed setting are copied, since a search makes thousands."""
+    """Return the changed settings. Only the sections on the way to a key are copied, since a search makes thousands."""
     copies: dict[tuple[str, ...], Any] = {(): copy.copy(config)}
     for key, value in change.items():
         *parents, name = key.split(".")
@@ -34,7 +35,7 @@ def as_overrides(change: Mapping[str, Any]) -> list[str]:
 
 
 def as_line(change: Mapping[str, Any]) -> str:
-    """For a shell."""
+    """Return the overrides, quoted for a shell."""
     return shlex.join(as_overrides(change))
 
 
@@ -52,4 +53,4 @@ def _put(section: Any, name: str, value: Any) -> None:
 def _shown(value: Any) -> str:
     if isinstance(value, list):
         return f"[{','.join(map(_shown, value))}]"
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    return value if isinstance(value, str) else json.dumps(value)

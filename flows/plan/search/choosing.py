@@ -1,4 +1,4 @@
-"""What a search is given for a config, and which of its results are worth showing."""
+"""A `Chooser` sets up the searches for a run's settings, and `best_few` picks the results worth showing."""
 
 import math
 from collections.abc import Mapping
@@ -36,7 +36,7 @@ class Chooser:
         return Search(self.config, self.hardware, self._slots(), self.kept, self.calibration, self.check).run(budget)
 
     def overrides(self, candidate: Candidate) -> Change:
-        """What differs from the settings. One `num_gpu` may follow another, so they are given all or none."""
+        """Return what differs from the settings. One `num_gpu` may follow another, so all are given or none."""
         differing = {key for key, value in candidate.change.items() if value_of(self.config, key) != value}
         is_resized = any(key.endswith(".num_gpu") for key in differing)
         if _pools(candidate.config, candidate) == _pools(self.config, candidate):
@@ -48,7 +48,7 @@ class Chooser:
         }
 
     def running_ahead(self) -> Candidate | str | None:
-        """The best layout with `runtime.max_staleness=1`, or why there is none. None where it does not apply."""
+        """Return the best layout with `runtime.max_staleness=1`, why there is none, or None if it does not apply."""
         if self.config.runtime.max_staleness or self.config.workflow.data != "prompts" or not self.config.workflow.sync:
             return None
         ahead = {"runtime.max_staleness": 1}
@@ -59,7 +59,7 @@ class Chooser:
         return replace(found.candidates[0], change=ahead | found.candidates[0].change)
 
     def why_none(self) -> list[str]:
-        """For a search that found nothing: what would let it."""
+        """Say what would let a search that found nothing find a layout."""
         slots = self._slots()
         lines = [f"No layout fits {slots_in_words(slots, self.hardware.device) if slots else 'this machine'}."]
         pinned = sorted(filter(is_searched, self.kept))
@@ -73,7 +73,7 @@ class Chooser:
         return [*lines, "Take slots with more memory, a smaller model, LoRA (lora.rank), or shorter samples."]
 
     def _slots(self) -> int | None:
-        """All GPUs. CPU slots only divide the same cores, so their number stays unless the cluster states one."""
+        """Return the slots to fill, which are all GPUs. CPU slots share the same cores, so their number is not chosen."""
         config, nodes = self.config, self.hardware.nodes
         if self.hardware.device == "cuda" or config.cluster.gpus_per_node:
             if not nodes or not sum(nodes):
@@ -85,7 +85,7 @@ class Chooser:
 
 
 def kept_settings(config: Config, chosen_before: Mapping[str, Any] | None = None) -> frozenset[str]:
-    """What the user has set. What an earlier search chose is not, though it stands in the stored settings."""
+    """Return the keys that the user has set. An earlier search's choices are stored too, but do not count."""
     values = {key: value for key, value, _ in walk(config)}
     for key in config.plan.keep:
         if key not in values and kind_of(key) != "setting":
@@ -95,7 +95,7 @@ def kept_settings(config: Config, chosen_before: Mapping[str, Any] | None = None
 
 
 def best_few(found: Found, check: Check) -> list[Candidate]:
-    """The fastest, the fastest that needs clearly less memory, the fastest with other pools, then other meshes."""
+    """Return the fastest layout, the fastest with clearly less memory, the fastest with other pools, then any."""
     best, *others = found.candidates
     smaller = (one for one in others if one.peak <= SMALLER * best.peak)
     elsewhere = (one for one in others if _pools(one.config, one) != _pools(best.config, best))

@@ -1,4 +1,4 @@
-"""For a plan that does not fit: the smallest changes of the settings that would."""
+"""`find_fixes` looks for the smallest changes of the settings that make a plan fit."""
 
 import math
 from bisect import bisect_left
@@ -63,7 +63,7 @@ def long_rows_to_leave_out(plan: Plan, config: Config) -> list[str]:
 
 
 def _suggestions(plan: Plan, config: Config) -> Iterator[Change]:
-    """Settings that save memory and leave the result as it is."""
+    """Yield changes that save memory and leave the result as it is."""
     specs = [placed.spec for placed in plan.models.values()]
     trainers = [spec for spec in specs if spec.trains]
     runtime = config.runtime
@@ -91,7 +91,7 @@ def _suggestions(plan: Plan, config: Config) -> Iterator[Change]:
 
 
 def _long_rows(plan: Plan, config: Config) -> Iterator[Change]:
-    """For samples that no limit of tokens can cut: a tiled MLP, or each on as many ranks as bring it to the limit."""
+    """Yield a tiled MLP and sequence parallelism, for samples that are longer than a pass's limit of tokens."""
     specs = [placed.spec for placed in plan.models.values() if placed.spec.can_shard and placed.spec.kind != "judge"]
     if config.longest_sample <= config.runtime.max_tokens_per_pass:
         return
@@ -123,7 +123,7 @@ def _servers(plan: Plan, config: Config) -> dict[str, Footprint]:
 
 
 def _wider_servers(plan: Plan, config: Config) -> Change:
-    """For SGLang servers that are too large for their share of a GPU, the least tensor parallelism that is not."""
+    """Return the least tensor parallelism with which each SGLang server fits its share of a GPU."""
     change: Change = {}
     for name, footprint in _servers(plan, config).items():
         shape, now = footprint.shape, footprint.spec.tp_size
@@ -136,7 +136,7 @@ def _wider_servers(plan: Plan, config: Config) -> Change:
 
 
 def _least_memory_fractions(plan: Plan, config: Config) -> Change:
-    """Each SGLang server's least share with a little to spare, which may be above or below its own."""
+    """Return each SGLang server's least share with a little to spare, which may be above or below its own."""
     change: Change = {}
     for name, footprint in _servers(plan, config).items():
         least = footprint.least_memory_fraction(footprint.spec.tp_size)
@@ -146,7 +146,7 @@ def _least_memory_fractions(plan: Plan, config: Config) -> Change:
 
 
 def _resizings(plan: Plan, config: Config, hardware: Hardware) -> Iterator[tuple[Change, Hardware]]:
-    """Smaller models on the nodes that there are, then more nodes, then larger models on more nodes."""
+    """Yield smaller models on the nodes that there are, then more nodes, then larger models on more nodes."""
     per_node = max(hardware.nodes or (0,))
     if not per_node:
         return

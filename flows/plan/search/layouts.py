@@ -1,4 +1,4 @@
-"""The layouts that a search chooses among: a placement, a size of micro-batches, and a setup for each model."""
+"""A layout is a placement, a size of micro-batches and a setup for each model. `Layouts` lists those to search."""
 
 import math
 import re
@@ -42,7 +42,7 @@ class Layouts:
     """Every choice is a `Change` that holds all the settings that it decides, and none of those that are `kept`."""
 
     def __init__(self, config: Config, hardware: Hardware, slots: int | None, kept: Collection[str]) -> None:
-        """Without `slots`, there are as many as the settings take."""
+        """If `slots` is None, the layouts have as many slots as the settings take."""
         self.config, self.hardware, self.kept = config, hardware, kept
         self.graphs = stage_graphs(config, hardware)
         stages = [node.stage for graph in self.graphs.values() for node in graph.values()]
@@ -59,7 +59,7 @@ class Layouts:
         self._is_allowed: dict[str, bool] = {}
 
     def placements(self) -> Iterator[tuple[Change, Pools, dict[str, int]]]:
-        """Each with its pools and the slots of every model. A model takes its whole pool, unless its number is kept."""
+        """Yield each placement with its pools and models' slots. A model takes its whole pool, unless its size is kept."""
         for pools in self._poolings():
             colocation = {} if "runtime.colocation" in self.kept else {"runtime.colocation": pools}
             for sizes in self._pool_sizes(pools):
@@ -72,7 +72,7 @@ class Layouts:
                 yield colocation | free, pools, slots
 
     def micro_batches(self, lengths: Lengths) -> list[Change]:
-        """Limits of tokens, each with limits of rows that let it be reached even by shorter samples."""
+        """Return limits of tokens, each with limits of rows that let even shorter samples reach it."""
         sample = SHORTER * (lengths.response + lengths.prompt / self.config.workflow.samples_per_prompt)
         found = []
         for tokens in self._values("runtime.max_tokens_per_pass", TOKENS_PER_PASS):
@@ -80,14 +80,13 @@ class Layouts:
             change = {"max_tokens_per_pass": tokens, "train_micro_batch_size": rows, "generation_batch_size": rows}
             if not any(spec.trains for spec in self.specs.values()):
                 del change["train_micro_batch_size"]
-            found.append(
-                {f"runtime.{key}": value for key, value in change.items() if f"runtime.{key}" not in self.kept}
-            )
+            change = {f"runtime.{key}": value for key, value in change.items()}
+            found.append({key: value for key, value in change.items() if key not in self.kept})
         offload = {} if "runtime.offload" in self.kept else {"runtime.offload": "auto"}  # which moves the least
         return [change | offload for index, change in enumerate(found) if change not in found[:index]]
 
     def setups(self, name: str, slots: int) -> list[Change]:
-        """Those of one model that the checks of a launch allow on so many slots."""
+        """Return the setups of one model that the checks of a launch allow on so many slots."""
         spec, prefix = self.specs[name], f"models.{name}."
         choices = {key: self._values(prefix + key, values) for key, values in self._choices(spec, slots).items()}
         found = []
@@ -114,11 +113,11 @@ class Layouts:
             is_stated = "runtime.generation_batch_size" in self.kept
             return choices | ({} if is_stated else {"generation_batch_size": SAMPLER_ROWS})
         is_long = config.longest_sample > min(TOKENS_PER_PASS) and shape.packable and spec.kind != "judge"
+        trainers_stages = (2, 3) if spec.dtype == "bf16" else (0, 2, 3)  # in bf16, stage 0 runs as stage 2
         choices |= {
             sequence: in_a_node if is_long else [1],
             expert: divisors(slots) if shape.expert_parameters and spec.kind != "judge" else [1],
-            # In bf16, stage 0 runs as stage 2.
-            "zero_stage": (0, 3) if not spec.trains else (2, 3) if spec.dtype == "bf16" else (0, 2, 3),
+            "zero_stage": trainers_stages if spec.trains else (0, 3),
             "mlp_tile_tokens": (None, MLP_TILE) if is_long and config.longest_sample > 2 * MLP_TILE else [None],
         }
         if spec.trains:
@@ -154,7 +153,7 @@ class Layouts:
         return [pool for pool in groups + alone if pool]
 
     def _poolings(self) -> list[Pools]:
-        """All together; the generators apart; those, the frozen models and the trainers apart; each trainer apart."""
+        """Return the ways to form pools: all models together, or generators, frozen models or critics apart."""
         names, specs = list(self.specs), self.specs
         if "runtime.colocation" in self.kept:
             return [self._pools_as_set()]
@@ -165,18 +164,15 @@ class Layouts:
         for apart in ([], [generators], [generators + frozen], [generators, frozen], [critics], [generators, critics]):
             rest = [name for name in names if not any(name in pool for pool in apart)]
             pools = [pool for pool in (*apart, rest) if pool]
-            if (
-                self.config.runtime.max_staleness
-                and generators
-                and not any(set(generators) <= set(pool) for pool in apart)
-            ):
+            are_together = generators and not any(set(generators) <= set(pool) for pool in apart)
+            if self.config.runtime.max_staleness and are_together:
                 continue
             if sorted(pools) not in map(sorted, poolings):
                 poolings.append(pools)
         return poolings
 
     def _pool_sizes(self, pools: Pools) -> Iterator[tuple[int, ...]]:
-        """The pools with a model whose slots may be chosen divide all the slots that the others leave."""
+        """Yield the pools' sizes. Those with a model of free size divide all the slots that the others leave."""
         least = [max(map(self._kept_slots, pool)) for pool in pools]
         is_free = [not all(map(self._kept_slots, pool)) for pool in pools]
         room = self.slots - sum(size for size, free in zip(least, is_free, strict=True) if not free)
