@@ -46,7 +46,9 @@ def test_without_a_sync_the_gap_check_fires(on_cluster, sglang, tmp_path, warned
 
 
 @pytest.mark.long
-def test_sglang_runs_ahead_with_partial_rollouts_and_dynamic_sampling_and_its_server_is_killed(on_cluster, sglang, tmp_path, warned):
+def test_sglang_runs_ahead_with_partial_rollouts_and_dynamic_sampling_and_its_server_is_killed(
+    on_cluster, sglang, tmp_path, warned
+):
     """SGLang's draws are not seeded. With no end token, every response takes three rounds."""
     lengths = ["sampling.stop=[]", "sampling.ignore_eos=true", "runtime.eval_episode_interval=0"]
     killer = harming("kill", "server_killer", tmp_path, "server", episode=3)

@@ -65,7 +65,6 @@ def test_the_checks_import_no_torch(tmp_path):
 import sys
 from conf.schema import ModelConfig
 from stages.engines import base
-from stages.backends import create
 from stages.models import checks
 for path in ("random:reward", {str(save_model(tmp_path, head="score", num_labels=1))!r}):
     checks.check_model(base.ModelSpec("reward", ModelConfig(path=path), "frozen", "score"))

@@ -136,7 +136,11 @@ def test_a_wrapper_adds_to_some_fields_and_overrides_others():
 
 
 def test_added_columns_join_those_that_depend_on_the_settings():
-    assert column_names(wider_generate.writes, tiny("algorithm.replay_routing=true"))[-2:] == ("routed_experts", "mood")
+    assert column_names(wider_generate.writes, tiny("algorithm.replay_routing=true"))[-3:] == (
+        "routed_experts",
+        "allowed",
+        "mood",
+    )
     with pytest.raises(Refusal, match=r"tokens_per_round joins .* 'mood'"):
         plan_for(using("sampling.tokens_per_round=3", generation="wider_generate"))
 

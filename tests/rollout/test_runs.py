@@ -5,6 +5,7 @@ import re
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from conf.errors import Refusal
@@ -18,6 +19,7 @@ from flows.store.samples import read_samples
 from stages.batch import Batch
 from stages.chat.trajectory import TokenSequence, Trajectory
 from stages.data.dataset import load_dataset
+from stages.engines.requests import Completion
 from stages.ops.converse import converse
 from stages.rollout.adapters import NO_PROMPT
 from stages.stage import Context
@@ -222,7 +224,7 @@ def test_failed_rollouts_pass_a_reward_model_the_critic_and_the_summary(caller, 
 
 def test_a_failed_rollout_keeps_its_loss_so_that_it_can_be_punished():
     row = TokenSequence([5])
-    row.add([6, 7], [-1.0, -1.0])
-    trajectories = [Trajectory(rows=[row]), Trajectory(rows=[row], error="It broke.")]
+    row.add_turn([], Completion(np.array([6, 7]), np.full(2, -1.0), True, np.zeros(2, int)), 1.0)
+    trajectories = [Trajectory(sequences=[row]), Trajectory(sequences=[row], error="It broke.")]
     written = converse(Batch({}), Context(load_config(COUNTER), 1, "train"), trajectories=trajectories)
     assert written["loss_mask"].tolist() == [[True, True], [True, True]]

@@ -140,7 +140,7 @@ def test_the_token_at_which_glm_stops_is_not_doubled_and_a_wrong_one_does_not_re
     chat = chat_of("glm4moe")
     call = as_generated(chat, calling("north"))
     for reply in (call, call.replace("<|observation|>", "<|user|>")):
-        (row,) = converse(chat, [reply, "Six.<|user|>"]).rows
+        (row,) = converse(chat, [reply, "Six.<|user|>"]).sequences
         assert chat.tokenizer.decode(row.response_ids).count("<|observation|>") == 1
 
 

@@ -202,7 +202,7 @@ def test_the_prompt_of_a_later_row_takes_none_of_the_new_tokens(agent):
     ("fields", "refused"),
     [
         ({"top_p": 1, "frequency_penalty": 0, "logprobs": False, "parallel_tool_calls": True, "user": "me"}, None),
-        ({"extra_body": {"top_k": 5}}, "sampling.top_k"),
+        ({"top_k": 5}, "sampling.top_k"),
         ({"temperature": 3}, "temperature"),
         ({"tool_choice": "required"}, "`tool_choice`"),
         ({"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": {"not": {}}}}}, "force"),
@@ -336,7 +336,7 @@ ONE_TOOL = f"rollout.tools={CODE}/tools.py:add"
     [
         ([ONE_TOOL, "workflow=sft"], "rollout.tools would do nothing"),
         ([ONE_TOOL, "rollout.agent=a:b"], "rollout.agent makes its own calls"),
-        ([ONE_TOOL, "sampling.tokens_per_round=4"], "cannot pause"),
+        ([ONE_TOOL, "sampling.tokens_per_round=4", "rollout.concurrency=2"], "keeps its process"),
         (["+rollout.mcp_servers.one.comand=x"], "rollout.mcp_servers.one must be"),
         (["rollout.agent=a:b", "rollout.host=192.0.2.1"], "cannot listen"),
         ([f"rollout.environment={CODE}/environments.py:Unrewarded", "models.reward.path=null"], "Nothing gives a"),

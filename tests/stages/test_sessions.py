@@ -84,7 +84,9 @@ class RelayedRunner:
 def test_rewards_run_through_another_runner(tmp_path, monkeypatch):
     settings = ModelConfig(function=OBEY, call=CallConfig(timeout_s=1))
     spec = ModelSpec("reward", settings, "callable", "score")
-    with closing(CallableEngine(spec, RankContext(EngineSettings.of(Config()), Path()), RelayedRunner)) as engine:
+    with closing(
+        CallableEngine(spec, RankContext(EngineSettings.of(Config()), Path()), Config(), RelayedRunner)
+    ) as engine:
         assert_array_equal(
             scores(engine, "1", "0", "spin", "4", pids=str(tmp_path / "pids")), [12, math.nan, math.nan, 3]
         )
