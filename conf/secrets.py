@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
 
-from conf.redaction import REDACTED as REDACTED
-from conf.redaction import SHORTEST_SECRET, SHORTEST_TOKEN, Redactor, map_texts
+from conf.redaction import REDACTED, SHORTEST_SECRET, SHORTEST_TOKEN, Redactor, map_texts
 from conf.schema import Config
 from conf.schema.setting import members, walk
 

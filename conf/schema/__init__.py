@@ -22,6 +22,7 @@ class Config:
     runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
     data: DataConfig = field(default_factory=DataConfig)
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
+    rollout: RolloutConfig = field(default_factory=RolloutConfig)
     algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     network: NetworkConfig = field(default_factory=NetworkConfig)
@@ -29,7 +30,6 @@ class Config:
     report: ReportConfig = field(default_factory=ReportConfig)
     doctor: DoctorConfig = field(default_factory=DoctorConfig)
     profile: ProfileConfig = field(default_factory=ProfileConfig)
-    rollout: RolloutConfig = field(default_factory=RolloutConfig)
 
     # Loading notes where the settings came from.
     from_environment: dict[str, str] = no_setting(dict)  # what `${oc.env:NAME}` read, by which secrets are known

@@ -29,13 +29,37 @@ class DataConfig:
     prefer: str | None = setting(
         None, "Which of them is chosen: `COLUMN` for the highest number, or `COLUMN:VALUE`.", changeable=True
     )
+    preview: str = setting(
+        "text", "What `flows.data` prints: a summary, or every row.", choices=("text", "jsonl"), changeable=True
+    )
 
-    # Prompts
+    # Prompts and the chat template
     prompt_template: str | None = setting(None, "Text around each prompt, which stands in it as `{prompt}`.")
     as_chat: bool = setting(False, "Make a text prompt a user's message, so that it goes through the chat template.")
     system_prompt: str | None = setting(None, "A system message for prompts that have none. Implies `as_chat`.")
+    chat_template: str | None = setting(
+        None, "A Jinja file in place of the model's template. The run keeps a copy.", changeable=True
+    )
+    template_args: dict[str, Any] = setting(
+        {}, "Keywords for the template, such as `enable_thinking`. A row's `chat_template_kwargs` win."
+    )
+    template_time: str | None = setting(
+        None, "What a template takes for now, such as 2025-01-31. Default: when the run began."
+    )
+    train_on: str = setting(
+        "auto",
+        "The assistant's turns that SFT trains on. `auto` is each, whole, but for those in a prompt's own column.",
+        choices=("auto", "all", "last"),
+    )
+
+    # Lengths
     max_prompt_tokens: int | None = setting(
         None, "The longest prompt, after the chat template. Default: what the model's positions allow.", at_least=1
+    )
+    max_tokens: int | None = setting(
+        None,
+        "The longest row. Default: `max_prompt_tokens` plus `sampling.max_new_tokens`, if you set both.",
+        at_least=3,
     )
     overlong: str = setting(
         "auto",
@@ -48,33 +72,6 @@ class DataConfig:
     shuffle: bool = setting(True, "Draw a new order for each pass over the data.")
     limit: int | None = setting(None, "Use only the first rows of the training data.", at_least=1)
     eval_limit: int | None = setting(None, "Use only the first rows of the held-out data.", at_least=1)
-
-    preview: str = setting(
-        "text", "What `flows.data` prints: a summary, or every row.", choices=("text", "jsonl"), changeable=True
-    )
-
-    # The chat template
-    chat_template: str | None = setting(
-        None, "A Jinja file in place of the model's template. The run keeps a copy.", changeable=True
-    )
-    template_args: dict[str, Any] = setting(
-        {}, "Keywords for the template, such as `enable_thinking`. A row's `chat_template_kwargs` win."
-    )
-    template_time: str | None = setting(
-        None, "What a template takes for now, such as 2025-01-31. Default: when the run began."
-    )
-
-    # Given responses
-    train_on: str = setting(
-        "auto",
-        "The assistant's turns that SFT trains on. `auto` is each, whole, but for those in a prompt's own column.",
-        choices=("auto", "all", "last"),
-    )
-    max_tokens: int | None = setting(
-        None,
-        "The longest row. Default: `max_prompt_tokens` plus `sampling.max_new_tokens`, if you set both.",
-        at_least=3,
-    )
 
 
 @dataclass(frozen=True)

@@ -12,35 +12,8 @@ PARALLEL_SIZES = ("tensor_model_parallel_size", "sequence_parallel_size", "exper
 
 @dataclass
 class ModelConfig:
+    # What the model is
     path: str | None = setting(None, "A hub name, a folder, or `random:NAME` for a small offline model.")
-    function: str | None = setting(None, "A reward function in place of `path`: built in, or `module_or_file:name`.")
-    url: str | None = setting(None, "A reward service or a judge's endpoint, in place of `path`.", changeable=True)
-    label: str | None = setting(None, "The class whose log-odds a classifier gives as its reward.")
-    trainable: bool | None = setting(None, "Whether it takes updates. Default: as the workflow uses it.")
-    num_gpu: int = setting(1, "Its slots. A function or service takes none.", at_least=0, changeable=True)
-    num_cpu: int = setting(2, "Processes that a function or service is called from.", at_least=1, changeable=True)
-    engine: str = setting(
-        "auto",
-        "A generator's engine. `auto`: SGLang where it is installed and can serve the model on GPUs.",
-        choices=("auto", "sglang", "torch"),
-        changeable=True,
-    )
-    dtype: str = setting(
-        "auto",
-        "`auto`: bf16 on a GPU from Ampere on. Master weights are always fp32.",
-        choices=("auto", "fp32", "bf16"),
-    )
-    zero_stage: int = setting(
-        0, "DeepSpeed's ZeRO stage. 3 shards a frozen model too.", choices=(0, 1, 2, 3), changeable=True
-    )
-    tensor_model_parallel_size: int = setting(1, "Slots that share each layer.", at_least=1, changeable=True)
-    gradient_checkpointing: bool = setting(False, "Recompute activations in the backward pass.", changeable=True)
-    generation_batch_size: int | None = setting(None, "Overrides the runtime's.", at_least=1, changeable=True)
-    sync_frequency: int = setting(1, "Episodes between a receiver's syncs.", at_least=1)
-    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
-    lora: LoraConfig = field(default_factory=LoraConfig)
-    sglang: SglangConfig = field(default_factory=SglangConfig)
-    call: CallConfig = field(default_factory=CallConfig)
     revision: str | None = setting(
         None,
         "A hub model's branch, tag or commit. Default: that of a model with the same `path`, or `main`.",
@@ -49,15 +22,45 @@ class ModelConfig:
     trust_remote_code: bool = setting(
         False, "Run the Python code that comes with the model, for all models with this `path`.", changeable=True
     )
-    judge: JudgeConfig = field(default_factory=JudgeConfig)
+    function: str | None = setting(None, "A reward function in place of `path`: built in, or `module_or_file:name`.")
+    url: str | None = setting(None, "A reward service or a judge's endpoint, in place of `path`.", changeable=True)
+    label: str | None = setting(None, "The class whose log-odds a classifier gives as its reward.")
+    trainable: bool | None = setting(None, "Whether it takes updates. Default: as the workflow uses it.")
+    dtype: str = setting(
+        "auto",
+        "`auto`: bf16 on a GPU from Ampere on. Master weights are always fp32.",
+        choices=("auto", "fp32", "bf16"),
+    )
+
+    # Where and how it runs
+    engine: str = setting(
+        "auto",
+        "A generator's engine. `auto`: SGLang where it is installed and can serve the model on GPUs.",
+        choices=("auto", "sglang", "torch"),
+        changeable=True,
+    )
+    num_gpu: int = setting(1, "Its slots. A function or service takes none.", at_least=0, changeable=True)
+    num_cpu: int = setting(2, "Processes that a function or service is called from.", at_least=1, changeable=True)
+    zero_stage: int = setting(
+        0, "DeepSpeed's ZeRO stage. 3 shards a frozen model too.", choices=(0, 1, 2, 3), changeable=True
+    )
+    tensor_model_parallel_size: int = setting(1, "Slots that share each layer.", at_least=1, changeable=True)
     sequence_parallel_size: int = setting(1, "Slots that share each row's tokens.", at_least=1, changeable=True)
     expert_model_parallel_size: int = setting(1, "Slots that share each layer's experts.", at_least=1, changeable=True)
+    gradient_checkpointing: bool = setting(False, "Recompute activations in the backward pass.", changeable=True)
     mlp_tile_tokens: int | None = setting(
         None, "An MLP takes this many tokens at a time, and keeps only its input.", at_least=1, changeable=True
     )
+    generation_batch_size: int | None = setting(None, "Overrides the runtime's.", at_least=1, changeable=True)
+    sync_frequency: int = setting(1, "Episodes between a receiver's syncs.", at_least=1)
     router_loss_coef: float | None = setting(
         None, "The weight of the experts' balancing loss. Default: as its `config.json` asks.", at_least=0
     )
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    sglang: SglangConfig = field(default_factory=SglangConfig)
+    call: CallConfig = field(default_factory=CallConfig)
+    judge: JudgeConfig = field(default_factory=JudgeConfig)
 
     @property
     def is_callable(self) -> bool:

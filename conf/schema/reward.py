@@ -11,17 +11,6 @@ OPENAI_KEY = "OPENAI_API_KEY"
 @dataclass
 class CallConfig:
     args: dict[str, Any] = setting({}, "Keyword arguments for the function, or further fields for the service.")
-    timeout_s: float = setting(30.0, "The deadline for one sample's reward.", above=0, changeable=True)
-    retries: int = setting(3, "Further tries at a service within that deadline.", at_least=0, changeable=True)
-    outage_wait_s: float = setting(
-        600.0,
-        "How long a reward that cannot be reached is waited for. Then the run stops.",
-        at_least=0,
-        changeable=True,
-    )
-    headers_from_env: dict[str, str] = setting(
-        {}, "From a service's HTTP headers to the environment variables that hold their values.", changeable=True
-    )
     style: str = setting(
         "auto",
         "Whose way of calling a function follows. `auto` tells it from the parameters.",
@@ -37,6 +26,17 @@ class CallConfig:
         at_least=1,
         at_most=1024,
         changeable=True,
+    )
+    timeout_s: float = setting(30.0, "The deadline for one sample's reward.", above=0, changeable=True)
+    retries: int = setting(3, "Further tries at a service within that deadline.", at_least=0, changeable=True)
+    outage_wait_s: float = setting(
+        600.0,
+        "How long a reward that cannot be reached is waited for. Then the run stops.",
+        at_least=0,
+        changeable=True,
+    )
+    headers_from_env: dict[str, str] = setting(
+        {}, "From a service's HTTP headers to the environment variables that hold their values.", changeable=True
     )
 
 

@@ -27,30 +27,30 @@ class RolloutConfig:
     request_temperature: bool = setting(
         True, "An agent's `temperature` has its effect. Setting `sampling.temperature` turns this off.", changeable=True
     )
+    host: str = setting("127.0.0.1", "The address on which the endpoint for agents listens.", changeable=True)
 
     max_turns: int = setting(16, "The most turns of the assistant in one rollout.", at_least=1)
     max_turn_tokens: int | None = setting(
         None, "The most tokens of one turn. `sampling.max_new_tokens` bounds all turns and results.", at_least=1
     )
     max_result_chars: int = setting(16384, "A longer tool result or observation is cut.", at_least=1, at_most=2**22)
+    limit_reward: float | None = setting(
+        None, "The reward of an agent that raises once it has met a limit of turns or tokens. Default: it has failed."
+    )
     timeout_s: float = setting(
         120.0,
         "The limit for one call of a tool or an environment, and for an agent between two requests.",
         above=0,
         changeable=True,
     )
-    concurrency: int = setting(
-        256, "The most rollouts in progress at once. Each has a process.", at_least=1, at_most=2**14, changeable=True
-    )
-    host: str = setting("127.0.0.1", "The address on which the endpoint for agents listens.", changeable=True)
-    limit_reward: float | None = setting(
-        None, "The reward of an agent that raises once it has met a limit of turns or tokens. Default: it has failed."
-    )
     outage_wait_s: float = setting(
         600.0,
         "How long a server that a tool, an environment or an agent cannot reach is waited for. Then the run stops.",
         at_least=0,
         changeable=True,
+    )
+    concurrency: int = setting(
+        256, "The most rollouts in progress at once. Each has a process.", at_least=1, at_most=2**14, changeable=True
     )
 
     @property

@@ -60,7 +60,6 @@ def _parser(command: str, description: str | None) -> argparse.ArgumentParser:
     add = parser.add_argument
     add("overrides", nargs="*", metavar="KEY=VALUE", help="such as +experiment=tiny runtime.seed=1")
     add("--config-dir", "-cd", help="a folder with your own workflow/, experiment/ or other groups")
-    add("--config", dest="config_dir", help=argparse.SUPPRESS)  # it was short for --config-dir, and no longer unique
     add("--config-name", "-cn", help="a YAML file of your own settings")
     add("--config-path", "-cp", help="the folder of that file and of its groups")
     add("--multirun", "-m", action="store_true", help="a run for each combination, as in runtime.seed=1,2")

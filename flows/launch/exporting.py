@@ -13,9 +13,10 @@ from typing import Any
 from conf.errors import Refusal, suggest
 from conf.load import reload_config
 from conf.overrides import parse_override
+from conf.redaction import REDACTED
 from conf.schema import AlgorithmConfig, Config
 from conf.schema.model import PARALLEL_SIZES
-from conf.secrets import REDACTED, without_variables
+from conf.secrets import without_variables
 from flows.launch.checks import naming
 from flows.launch.pinning import pin_revision
 from flows.plan.compiler.compile import stage_graphs

@@ -14,10 +14,11 @@ from pathlib import Path
 from conf.errors import Refusal
 from conf.from_python import INSTALLED, OWN_PACKAGES
 from conf.schema import Config
-from flows.store import checksums, durable
+from flows.store import durable
 from flows.store.code_files import MOST_BYTES, MOST_FILES, select
 from flows.store.directory import RunDirectory
 from flows.store.handed_over import DATA_FOLDER, data_from_python, restore_from_python
+from stages.worker.digests import digest
 
 LINK = "link"  # in the list, in place of a checksum
 log = logging.getLogger("rota")
@@ -50,11 +51,7 @@ class Shipment:
     def edited(self) -> list[Path]:
         """The originals that differ from what the run copied at its last start."""
         known = {source: self._listed.get(self._name(target)) for target, source in self._copies.items()}
-        return [
-            source
-            for source, digest in known.items()
-            if digest not in (None, LINK) and checksums.digest(source) != digest
-        ]
+        return [source for source, listed in known.items() if listed not in (None, LINK) and digest(source) != listed]
 
     def files_of(self, reference: str) -> set[Path]:
         """Return the originals that are copied for `reference`: its own file, and what that imports or reads."""
@@ -125,7 +122,7 @@ class Shipment:
 
     def _refuse_an_edit(self, target: Path, source: Path) -> None:
         written = self._listed.get(self._name(target))
-        if target.suffix != ".py" or not written or checksums.digest(target) in (None, written):
+        if target.suffix != ".py" or not written or digest(target) in (None, written):
             return
         if not source.read_bytes().startswith(target.read_bytes().rstrip(b"\0")):  # a crash only cuts a copy short
             raise Refusal(
@@ -135,9 +132,9 @@ class Shipment:
 
     def _copy(self, source: Path, target: Path) -> str:
         content = source.read_bytes()
-        digest = hashlib.sha256(content).hexdigest()
+        checksum = hashlib.sha256(content).hexdigest()
         self._make_room_for(target)
-        if target.is_symlink() or checksums.digest(target) != digest:
+        if target.is_symlink() or digest(target) != checksum:
             self._clear(target, replaced=True)
             temporary = durable.temporary_of(target)
             temporary.write_bytes(content)
@@ -145,7 +142,7 @@ class Shipment:
             os.replace(temporary, target)
         if target.suffix == ".py":
             Path(importlib.util.cache_from_source(str(target))).unlink(missing_ok=True)  # it may be damaged
-        return digest
+        return checksum
 
     def _clear(self, target: Path, replaced: bool = False) -> None:
         if not os.path.lexists(target) or not self._is_a_copy(target.parent):  # a link may lead out of `code/`
@@ -155,7 +152,7 @@ class Shipment:
             target.unlink()
         elif written is None and _is_an_empty_tree(target):  # its files have been moved away
             shutil.rmtree(target)
-        elif written is None or checksums.digest(target) != written:
+        elif written is None or digest(target) != written:
             kept = self._directory.supersede(target)
             log.warning("%s is not known to be what the run copied there. It is kept as %s.", target, kept)
         elif replaced and target.suffix != ".py":  # older data

@@ -12,9 +12,10 @@ from typing import Any
 
 from conf.errors import Refusal
 from conf.load import reload_config
+from conf.redaction import REDACTED
 from conf.schema import Config
 from conf.schema.setting import walk
-from conf.secrets import REDACTED, public_settings, redactor_for, without_variables
+from conf.secrets import public_settings, redactor_for, without_variables
 from flows.plan.steps import ModelStep
 from flows.plan.types import Plan
 from flows.store.changes import Change, config_at, read_changes

@@ -26,7 +26,6 @@ from flows.store.checkpoints import Checkpoints
 from flows.store.copies import Copies, as_lines
 from flows.store.journal import Journal
 from flows.store.marker import COPIES, MARKER, SETTINGS
-from flows.store.marker import FORMAT_VERSION as FORMAT_VERSION
 from flows.store.upgrade import SETTINGS_VERSION, upgrade_settings
 
 OUR_FILES = (SETTINGS, "plan.json", "metrics.jsonl", "steps.jsonl", "report.html", "trace.json", "doctor.json")

@@ -7,8 +7,8 @@ from typing import Any
 from conf.errors import Refusal
 from conf.from_python import DATA_KEY, came_from_python, convert_objects, keep
 from conf.schema import Config
-from flows.store import checksums
 from flows.store.directory import RunDirectory
+from stages.worker.digests import digest
 
 DATA_FOLDER = "from-python"  # in `code/`. A function is copied as any file of code is
 
@@ -32,9 +32,9 @@ def restore_from_python(config: Config, directory: RunDirectory) -> None:
         place = str(value) if DATA_KEY.fullmatch(key) else str(value).rpartition(":")[0]
         if not came_from_python(file := Path(place)):
             return value
-        code, digest = directory.path / "code", file.parent.name.rpartition("-")[2]
+        code, checksum = directory.path / "code", file.parent.name.rpartition("-")[2]
         copies = [code / DATA_FOLDER / file.parent.name / file.name, *code.glob(f"files-*/{file.name}"), file]
-        whole = next((copy for copy in copies if (checksums.digest(copy) or "").startswith(digest)), None)
+        whole = next((copy for copy in copies if (digest(copy) or "").startswith(checksum)), None)
         if not whole:
             raise Refusal(
                 f"{key} was handed over by a program, and its copy in '{code}' is missing or damaged.\n"

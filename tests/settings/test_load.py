@@ -3,7 +3,8 @@ import yaml
 
 from conf.errors import Refusal
 from conf.load import load_config, options, reload_config
-from conf.secrets import REDACTED, public_settings, scrub
+from conf.redaction import REDACTED
+from conf.secrets import public_settings, scrub
 from flows.plan.hardware import plan_for
 from flows.store.continuity import check_no_secret_is_missing
 
