@@ -32,7 +32,7 @@ RUNS = {
 
 
 def measured(directory: RunDirectory, settings: list[str]) -> float:
-    if not directory.metadata().get("finished"):
+    if not directory.metadata().finished:
         watch([sys.executable, "-m", "flows.train", *COMMON, *settings, f"runtime.output_dir={directory.path}"])
     return float(median(row["seconds"] for row in directory.metrics.read()[WARM_UP:]))
 

@@ -1,18 +1,23 @@
-"""The model shapes that ship in `conf/model/`, so that planning needs no download."""
+"""This module reads the YAML files that ship in `conf/`, each once."""
 
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import yaml
+from omegaconf import OmegaConf
+from yaml import safe_load
+
+CONF_DIR = Path(__file__).parent
+
+
+@cache
+def shipped_settings(file: Path) -> Any:
+    """Return a shipped file of settings as it is written, with no `${...}` resolved. The result is shared."""
+    return OmegaConf.to_container(OmegaConf.load(file))
 
 
 @cache
 def shipped_configs() -> dict[str, dict[str, Any]]:
-    """From a model's path to its configuration, in the keys of transformers' `config.json`."""
-    entries = [
-        entry
-        for file in sorted((Path(__file__).parent / "model").glob("*.yaml"))
-        for entry in yaml.safe_load(file.read_text(encoding="utf-8"))
-    ]
+    """Return the `config.json` of each model in `conf/model/` by its path, so that planning needs no download."""
+    entries = [entry for file in sorted(CONF_DIR.glob("model/*.yaml")) for entry in safe_load(file.read_bytes())]
     return {path: entry["config"] for entry in entries for path in entry["paths"]}

@@ -1,12 +1,12 @@
 """Checks of the settings alone. What depends on the workflow is checked by the planner."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from conf.errors import Refusal, suggest
 from conf.schema import Config
-from conf.schema.setting import walk
+from conf.schema.setting import leaves, walk
 
 TRAINING_SETTINGS = ("optimizer", "lora", "gradient_checkpointing")
 # The largest size of a number, by the last word of its setting. docs/planning.md states them.
@@ -44,25 +44,16 @@ def check_ranges(config: Config) -> None:
 
 def _check_sizes(key: str, value: Any) -> None:
     setting = key.rpartition(".")[2]
-    for place, number in _numbers(key, value):
+    for path, number in leaves(value):
+        if not isinstance(number, int | float):
+            continue
+        place = key + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path)
         not_finite = isinstance(number, float) and not math.isfinite(number)
         if not_finite and (math.isnan(number) or setting not in HANDED_ON):
             raise Refusal(f"{place} is {number}; it must be a finite number.")
         limit = LIMITS.get(setting, LARGEST_INTEGER if isinstance(number, int) else LARGEST_NUMBER)
         if abs(number) > limit and setting not in HANDED_ON:
             raise Refusal(f"{place} is {number}; its size must be at most {limit:,}.")
-
-
-def _numbers(key: str, value: Any) -> Iterator[tuple[str, float]]:
-    """Each number in a setting, with its place in the setting's lists and mappings."""
-    if isinstance(value, dict):
-        for name, item in value.items():
-            yield from _numbers(f"{key}.{name}", item)
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from _numbers(f"{key}[{index}]", item)
-    elif isinstance(value, int | float):
-        yield key, value
 
 
 def check_reach(config: Config, keys: Iterable[str]) -> None:

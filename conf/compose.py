@@ -22,13 +22,13 @@ from hydra.plugins.config_source import ConfigResult
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
+from conf.catalog import CONF_DIR
 from conf.errors import Refusal, suggest
 from conf.experiment_data import marked
 from conf.links import with_links
 from conf.overrides import Override, quoted
 from conf.user_files import GROUPS, PRIMARY, PrimaryFile, UserFiles, is_yaml, yaml_file
 
-CONF_DIR = Path(__file__).parent
 DEFAULT_WORKFLOW = "ppo"
 ENTRY, BASE = "rota_entry", "rota_base"  # names that neither a user's file nor a host program's schema has
 GROUP_KEY = re.compile(r"(?P<group>[\w-]+(/[\w-]+)*)(@[\w.]+)?")

@@ -22,7 +22,8 @@ from typing import Any
 import cloudpickle
 
 from conf.errors import Refusal
-from conf.schema import Config
+from conf.schema import Config, with_settings
+from conf.schema.setting import values_of
 
 PREFIX = "rota-from-python-"
 INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), sysconfig.get_path("stdlib"))
@@ -66,20 +67,17 @@ def as_setting(key: str, value: Any) -> Any:
     return value
 
 
-def convert_objects(config: Config, convert: Callable[[str, Any], Any]) -> None:
-    """Applies `convert(key, value)` to each setting that names data or code."""
-    runtime, workflow = config.runtime, config.workflow
-    runtime.data_path = convert("runtime.data_path", runtime.data_path)
-    runtime.eval_data_path = convert("runtime.eval_data_path", runtime.eval_data_path)
-    runtime.eval_sets = {name: convert(f"runtime.eval_sets.{name}", one) for name, one in runtime.eval_sets.items()}
-    config.algorithm.loss = convert("algorithm.loss", config.algorithm.loss)
-    for name in ("tools", "environment", "agent"):
-        setattr(config.rollout, name, convert(f"rollout.{name}", getattr(config.rollout, name)))
-    for name, model in config.models.items():
-        model.function = convert(f"models.{name}.function", model.function)
-    for section, stages in (("stages", workflow.stages), ("eval", workflow.eval)):
-        for name, stage in stages.items():
-            stage.op = convert(f"workflow.{section}.{name}.op", stage.op)
+def settings_that_match(config: Config, pattern: re.Pattern[str]) -> dict[str, Any]:
+    """Return the settings that `DATA_KEY` or `CODE_KEY` matches, by their keys."""
+    held_out = {f"runtime.eval_sets.{name}": source for name, source in config.runtime.eval_sets.items()}
+    return {key: value for key, value in (values_of(config) | held_out).items() if pattern.fullmatch(key)}
+
+
+def with_converted_objects(config: Config, convert: Callable[[str, Any], Any]) -> Config:
+    """Return `config` with `convert(key, value)` for each setting that names data or code."""
+    values = settings_that_match(config, DATA_KEY) | settings_that_match(config, CODE_KEY)
+    converted = {key: convert(key, value) for key, value in values.items()}
+    return with_settings(config, {key: value for key, value in converted.items() if value is not values[key]})
 
 
 def store_rows(key: str, rows: Any) -> str:

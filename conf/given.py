@@ -2,33 +2,28 @@
 
 import copy
 from collections.abc import Iterable, Sequence
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
-from conf.compose import CONF_DIR
+from conf.catalog import CONF_DIR, shipped_settings
 from conf.interpolations import REFERENCE
 from conf.keys import flattened, kind_of
 from conf.overrides import Override
-from conf.schema import Config, ModelConfig
-from conf.schema.setting import walk
+from conf.schema import Config, ModelConfig, with_settings
+from conf.schema.setting import look_up, values_of
 
 
 def default_values(config: Config) -> dict[str, Any]:
     """Return the schema's default for each key, also for the keys of the models that `config` names."""
-    return {key: value for key, value, _ in walk(Config(models={name: ModelConfig() for name in config.models}))}
+    return values_of(Config(models={name: ModelConfig() for name in config.models}))
 
 
 def own_settings(config: Config) -> list[str]:
     """The keys whose values are neither the defaults, nor what the shipped workflow and experiment say."""
-    defaults = default_values(config)
-    values = {key: value for key, value, _ in walk(config)}
-    layers = _shipped_layers(config)
+    defaults, values, layers = default_values(config), values_of(config), _shipped_layers(config)
 
     def is_shipped(key: str, value: Any) -> bool:
-        given = [_look_up(layer, key) for layer in layers]
+        given = [look_up(layer, key) for layer in layers]
         followed = [values.get(text[2:-1]) for text in given if isinstance(text, str) and text.startswith("${")]
         return value == defaults[key] or value in given + followed
 
@@ -42,20 +37,26 @@ def given_settings(config: Config) -> set[str]:
 
 def typed_settings(config: Config) -> list[str]:
     """Return the keys that the user typed, whatever their values, and those that a program assigned after loading."""
-    values = {key: value for key, value, _ in walk(config)}
+    values = values_of(config)
     assigned = {key for key in own_settings(config) if (key, values[key]) not in config.as_loaded.items()}
     return [key for key in values if key in config.typed or key in assigned]
 
 
+def with_given_temperature(config: Config) -> Config:
+    """Turn `rollout.request_temperature` off if a program has set the temperature or the agent since loading."""
+    is_given = config.sampling.temperature_was_assigned or "sampling.temperature" in typed_settings(config)
+    return with_settings(config, {"rollout.request_temperature": False} if config.rollout.agent and is_given else {})
+
+
 def note_given(config: Config, overrides: Sequence[Override], composed: dict[str, Any] | None = None) -> None:
     """Record in `config` which settings the user gave. `composed` is what the files say."""
-    if config.plan.search or config.rollout.agent:
-        written = _written(config, overrides, composed)
-        if config.plan.search:
-            _keep_from_the_search(config, written)
-        if config.rollout.agent and "sampling.temperature" in dict(written):
-            config.rollout.request_temperature = False  # which is stored, so that it also holds after a resume
-    config.as_loaded = copy.deepcopy({key: value for key, value, _ in walk(config)})
+    written = _written(config, overrides, composed)
+    if config.plan.search:
+        _keep_from_the_search(config, written)
+    config.sampling.temperature_was_assigned = "sampling.temperature" in dict(written)
+    if config.rollout.agent and config.sampling.temperature_was_assigned:
+        config.rollout.request_temperature = False  # which is stored, so that it also holds after a resume
+    config.as_loaded = copy.deepcopy(values_of(config))
     given = [one for one in overrides if not one.removes]
     typed = [key for one in given for key, _ in flattened({one.key: one.value})]
     # An entry of a dict, such as algorithm.rewards.form, makes that whole setting typed.
@@ -65,7 +66,7 @@ def note_given(config: Config, overrides: Sequence[Override], composed: dict[str
 def _written(config: Config, overrides: Iterable[Override], composed: dict[str, Any] | None) -> list[tuple[str, Any]]:
     """Return each key and value that was typed or stands in the user's files, also where the value is the default."""
     layers = _shipped_layers(config)
-    in_files = [pair for pair in flattened(composed or {}) if all(_look_up(one, pair[0]) != pair[1] for one in layers)]
+    in_files = [pair for pair in flattened(composed or {}) if all(look_up(one, pair[0]) != pair[1] for one in layers)]
     return in_files + [pair for override in overrides for pair in flattened({override.key: override.value})]
 
 
@@ -86,10 +87,6 @@ def _shipped_layers(config: Config) -> list[Any]:
 
 def _layers(file: Path) -> list[Any]:
     """A shipped file as it is written, and the files beside it that it builds on."""
-    tree: Any = OmegaConf.to_container(OmegaConf.load(file))
+    tree = shipped_settings(file)
     bases = [name for name in tree.get("defaults", ()) if isinstance(name, str) and name != "_self_"]
     return [tree, *(layer for name in bases for layer in _layers(file.with_stem(name)))]
-
-
-def _look_up(tree: Any, key: str) -> Any:
-    return reduce(lambda at, name: at.get(name) if isinstance(at, dict) else None, key.split("."), tree)

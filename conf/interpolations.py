@@ -4,17 +4,21 @@ import re
 from typing import Any
 
 from conf.errors import Refusal
+from conf.schema.setting import leaves
 
 MAX_REFERENCES = 2_000
 REFERENCE = re.compile(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.\[\]-]+)")
-Place = tuple[str, ...]
+KeyPath = tuple[str, ...]
 
 
 def check_interpolations(tree: Any) -> None:
     """`tree` is plain, with nothing resolved."""
-    references: dict[Place, list[Place]] = {}
-    _collect(tree, (), references)
-    waiting: list[tuple[Place, tuple[Place, ...]]] = [(place, (place,)) for place in references]
+    references: dict[KeyPath, list[KeyPath]] = {}
+    for path, value in leaves(tree):
+        place = tuple(map(str, path))
+        if found := REFERENCE.findall(str(value)):
+            references[place] = [(*place[: -len(dots)], *re.findall(r"[\w-]+", key)) for dots, key in found]
+    waiting: list[tuple[KeyPath, tuple[KeyPath, ...]]] = [(place, (place,)) for place in references]
     count = 0
     while waiting:
         place, chain = waiting.pop()
@@ -27,11 +31,3 @@ def check_interpolations(tree: Any) -> None:
             # A reference may be to a section, or lead through another reference. OmegaConf reports a cycle itself.
             reached = [other for other in references if other[: len(target)] == target[: len(other)]]
             waiting += [(other, (*chain, other)) for other in reached if other not in chain]
-
-
-def _collect(value: Any, place: Place, references: dict[Place, list[Place]]) -> None:
-    if isinstance(value, dict | list):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            _collect(item, (*place, str(key)), references)
-    elif isinstance(value, str) and (found := REFERENCE.findall(value)):
-        references[place] = [(*place[: -len(dots)], *re.findall(r"[\w-]+", key)) for dots, key in found]

@@ -11,10 +11,11 @@ from typing import Any, get_origin
 
 from omegaconf import DictConfig, OmegaConf
 
+from conf.catalog import CONF_DIR, shipped_settings
 from conf.chatlearn.experiment import save_experiment
 from conf.chatlearn.importer import Importer, is_option
 from conf.check import check_ranges, check_reach
-from conf.compose import CONF_DIR, GROUPS, Sources, compose, run_directory, with_time
+from conf.compose import GROUPS, Sources, compose, run_directory, with_time
 from conf.environment import noting_variables
 from conf.errors import Refusal, suggest
 from conf.experiment_data import leave_the_experiments_data, remove_marks
@@ -82,7 +83,7 @@ def reload_config(stored: dict[str, Any], overrides: Sequence[str] = ()) -> Conf
         if group not in ("cluster", "network"):
             raise Refusal(f"A resumed run keeps its {group}. Give the settings that should change, one by one.")
         kept = {"address": stored[group]["address"]} if group == "cluster" else {}
-        stored = {**stored, group: OmegaConf.merge(kept, OmegaConf.load(CONF_DIR / group / f"{choice.value}.yaml"))}
+        stored = {**stored, group: kept | shipped_settings(CONF_DIR / group / f"{choice.value}.yaml")}
     with noting_variables() as variables, explained():
         tree = _merged([with_links(stored)], values)
         config = _checked(tree, variables, has_its_weights=bool(stored["algorithm"].get("rewards")))
@@ -213,7 +214,7 @@ def _checked(tree: DictConfig, variables: dict[str, str], has_its_weights: bool 
     implied_rewards = [] if has_its_weights else _add_the_first_reward(tree)
     config = without_own_keys(OmegaConf.to_object(tree))
     config.from_environment, config.implied_rewards = dict(variables), implied_rewards
-    config.workflow.links = dict(find_links(unresolved["workflow"], "workflow"))
+    config.workflow.links = find_links(unresolved, "workflow")
     check_ranges(config)
     if config.rollout.environment and not config.runtime.data_path and config.workflow.stages:
         config.runtime.data_path = PROMPT_OF_THE_ENVIRONMENT

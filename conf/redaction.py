@@ -61,7 +61,9 @@ def map_texts(change: Callable[[str], str], value: Any) -> Any:
         return change(value.decode(errors="surrogateescape")).encode(errors="surrogateescape")
     if isinstance(value, dict):
         return {map_texts(change, key): map_texts(change, item) for key, item in value.items()}
-    if type(value) in (list, tuple, set):
+    if isinstance(value, list):
+        return [map_texts(change, item) for item in value]
+    if type(value) in (tuple, set):
         return type(value)(map_texts(change, item) for item in value)
     return value
 

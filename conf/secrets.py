@@ -3,12 +3,12 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import is_dataclass
 from typing import Any
 
 from conf.redaction import REDACTED, SHORTEST_SECRET, SHORTEST_TOKEN, Redactor, map_texts
 from conf.schema import Config
-from conf.schema.setting import members, walk
+from conf.schema.setting import leaves, members, walk
 
 SECRET_NAME = re.compile(
     r"(^|[_-])(token|secret|password|passwd|credentials?|authorization|auth_string|api[_-]?key|access[_-]key|private[_-]key)$",
@@ -38,7 +38,7 @@ def public_settings(config: Config) -> dict[str, Any]:
         if isinstance(value, dict):
             return {name: clean(item, f"{key}.{name}".lstrip(".")) for name, item in value.items()}
         if isinstance(value, list | tuple):
-            return type(value)(clean(item, key) for item in value)
+            return [clean(item, key) for item in value]
         if not isinstance(value, str):
             return value
         is_public = key in with_choices or _is_a_name(key, value)
@@ -58,6 +58,11 @@ def without_variables(stored: dict[str, Any], read_those_set: bool = False) -> d
         return backslashes[::2] + REDACTED
 
     return dict(map_texts(lambda text: STORED_VARIABLE.sub(replace, text), stored))
+
+
+def escaped(text: str) -> str:
+    """Return `text` so that OmegaConf takes no `${` in it for an interpolation."""
+    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", text)
 
 
 def scrub(text: str, config: Config) -> str:
@@ -80,7 +85,7 @@ def redactor_for_the_policy(config: Config) -> Redactor:
     It spares what the settings put into the prompt, and a short value that only its name makes a secret: a game may
     well show its `secret`, and a database's password may be `postgres`.
     """
-    prompted = "\n".join(text for key, text in _texts(_as_dict(config)) if key.startswith(READ_BY_THE_POLICY))
+    prompted = "\n".join(text for key, text in _texts(config) if key.startswith(READ_BY_THE_POLICY))
     named = {*config.from_environment.values(), *_named_by_rewards(config).values()}
     secrets = {}
     for label, secret in redactor_for(config).secrets.items():
@@ -91,9 +96,9 @@ def redactor_for_the_policy(config: Config) -> Redactor:
 
 def find_secrets(config: Config) -> dict[str, str]:
     """Return each secret under a label that outlasts its rotation: the setting or the variable that holds it."""
-    settings, names, with_choices = _as_dict(config), _names(config), _with_choices(config)
-    texts = [(key, text) for key, text in _texts(settings) if key not in with_choices and not _is_a_name(key, text)]
-    candidates = [*_secrets_in(settings, SHORTEST_SECRET)]
+    names, with_choices = _names(config), _with_choices(config)
+    texts = [(key, text) for key, text in _texts(config) if key not in with_choices and not _is_a_name(key, text)]
+    candidates = [*_secrets_in(_as_dict(config), SHORTEST_SECRET)]
     for _, value in sorted(config.from_environment.items()):
         candidates.append(value)
         if value.lstrip().startswith(("{", "[", "'", '"')):  # `oc.decode` may have taken it apart
@@ -127,7 +132,7 @@ def _stored_text(text: str, secrets: list[str], variables: dict[str, str]) -> st
     stored = ""
     for index, piece in enumerate(pieces):
         if index % 2 == 0:
-            stored += re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", piece)
+            stored += escaped(piece)
         elif piece in variables:
             backslashes = stored[len(stored.rstrip("\\")) :]  # unless they are doubled, they escape what follows
             stored += f"{backslashes}${{oc.env:{variables[piece]}}}"
@@ -136,21 +141,17 @@ def _stored_text(text: str, secrets: list[str], variables: dict[str, str]) -> st
     return stored
 
 
-def _as_dict(config: Config) -> dict[str, Any]:
-    whole = asdict(replace(config, as_loaded={}))
-    return {section.name: whole[section.name] for section in members(config)}
+def _as_dict(value: Any) -> Any:
+    """Return a section as nested dicts, without the fields that are no settings."""
+    if is_dataclass(value):
+        return {member.name: _as_dict(getattr(value, member.name)) for member in members(value)}
+    return {name: _as_dict(item) for name, item in value.items()} if isinstance(value, dict) else value
 
 
-def _texts(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """Yield each text in the settings, with its dotted key."""
-    if isinstance(value, dict):
-        for name, item in value.items():
-            yield from _texts(item, f"{key}.{name}".lstrip("."))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _texts(item, key)
-    elif isinstance(value, str):
-        yield key, value
+def _texts(config: Config) -> list[tuple[str, str]]:
+    """Return each text in the settings, with its dotted key."""
+    texts = [(path, value) for path, value in leaves(_as_dict(config)) if isinstance(value, str)]
+    return [(".".join(part for part in path if isinstance(part, str)), text) for path, text in texts]
 
 
 def _with_choices(config: Config) -> set[str]:
@@ -159,7 +160,7 @@ def _with_choices(config: Config) -> set[str]:
 
 
 def _names(config: Config) -> str:
-    return "\n".join(text for key, text in _texts(_as_dict(config)) if _is_a_name(key, text))
+    return "\n".join(text for key, text in _texts(config) if _is_a_name(key, text))
 
 
 def _is_a_name(key: str, value: str) -> bool:

@@ -1,13 +1,12 @@
 """`--cfg job`: the settings as YAML, which `--config-name` reads back."""
 
-from typing import Any
-
 from omegaconf import OmegaConf
 
-from conf.compose import CONF_DIR
+from conf.catalog import CONF_DIR, shipped_settings
 from conf.errors import Refusal
 from conf.links import find_links, with_links
 from conf.schema import Config
+from conf.schema.setting import look_up
 from conf.secrets import public_settings
 
 
@@ -15,13 +14,10 @@ def as_yaml(config: Config, resolve: bool = False, package: str | None = None) -
     """Unless `resolve`, a setting that follows another is shown as `${...}`, so that it goes on following it."""
     settings = public_settings(config)
     if not resolve:
-        base: Any = OmegaConf.to_container(OmegaConf.load(CONF_DIR / "config.yaml"))
-        links = dict(find_links(base["models"], "models")) | config.workflow.links
+        links = find_links(shipped_settings(CONF_DIR / "config.yaml"), "models") | config.workflow.links
         settings = with_links(settings | {"workflow": settings["workflow"] | {"links": links}})
     settings["workflow"]["links"] = {}
-    shown: Any = settings
-    for name in package.split(".") if package else ():
-        if not isinstance(shown, dict) or name not in shown:
-            raise Refusal(f"--package names '{package}', which is no section or setting.")
-        shown = shown[name]
+    shown = look_up(settings, package, default=...) if package else settings
+    if shown is ...:
+        raise Refusal(f"--package names '{package}', which is no section or setting.")
     return OmegaConf.to_yaml(shown) if isinstance(shown, dict | list) else f"{shown}\n"

@@ -1,10 +1,7 @@
 """Which settings a resume or a fork may change, although they change what is computed."""
 
 import re
-from typing import Any, Literal
-
-from conf.schema import Config, ModelConfig
-from conf.schema.workflow import StageConfig
+from typing import Literal
 
 Topic = Literal["evaluation", "rewards", "optimizer", "sampling", "algorithm", "data"]
 # The first that matches holds. Only a fork may change `data`, and a frozen model that is no reward.
@@ -30,15 +27,3 @@ STEPS_PER_EPISODE = {
 
 def topic_of(key: str) -> Topic | None:
     return next((topic for topic, pattern in TOPICS.items() if re.fullmatch(pattern, key)), None)
-
-
-def assign(config: Config, key: str, value: Any) -> None:
-    """Sets one setting by its dotted key. A model or stage that is not there is added."""
-    *parents, name = key.split(".")
-    section: Any = config
-    for parent in parents:
-        if isinstance(section, dict):
-            section = section.setdefault(parent, ModelConfig() if section is config.models else StageConfig())
-        else:
-            section = getattr(section, parent)
-    setattr(section, name, value)

@@ -1,7 +1,9 @@
 """The typed settings. Each default stands here and nowhere else."""
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from conf.schema.algorithm import AlgorithmConfig, SamplingConfig
 from conf.schema.cluster import ClusterConfig, NetworkConfig
@@ -11,12 +13,12 @@ from conf.schema.model import ModelConfig
 from conf.schema.report import PlanConfig, ReportConfig
 from conf.schema.rollout import RolloutConfig
 from conf.schema.runtime import RuntimeConfig
-from conf.schema.setting import no_setting
-from conf.schema.workflow import WorkflowConfig
+from conf.schema.setting import ConfigSection, no_setting
+from conf.schema.workflow import StageConfig, WorkflowConfig
 
 
 @dataclass
-class Config:
+class Config(ConfigSection):
     workflow: WorkflowConfig = field(default_factory=WorkflowConfig)
     models: dict[str, ModelConfig] = field(default_factory=dict)
     runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
@@ -82,3 +84,22 @@ class Config:
             return max(limit, measured.sample) if measured else limit
         longest = measured.sample if measured else self.longest_prompt + self.sampling.max_new_tokens
         return max(longest, math.ceil((self.plan.prompt_tokens or 0) + (self.plan.response_tokens or 0)))
+
+
+def with_settings(config: Config, values: Mapping[str, Any]) -> Config:
+    """Return `config` with other values for these dotted keys. Unchanged sections are shared with `config`.
+
+    A model or a stage that `config` lacks is added.
+    """
+
+    def changed(section: Any, path: list[str], value: Any, new_entry: type) -> Any:
+        if not path:
+            return value
+        name, *rest = path
+        if isinstance(section, dict):
+            return section | {name: changed(section.get(name) or new_entry(), rest, value, new_entry)}
+        return replace(section, **{name: changed(getattr(section, name), rest, value, new_entry)})
+
+    for key, value in values.items():
+        config = changed(config, key.split("."), value, ModelConfig if key.startswith("models.") else StageConfig)
+    return config

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from conf.schema.setting import setting
+from conf.schema.setting import ConfigSection, no_setting, setting
 
 
 @dataclass
-class SamplingConfig:
+class SamplingConfig(ConfigSection):
     max_new_tokens: int = setting(256, "The longest response.", at_least=1)
     tokens_per_round: int | None = setting(
         None, "The most new tokens that a response gets in one round. It goes on in the next.", at_least=1
@@ -19,9 +19,16 @@ class SamplingConfig:
     top_p: float = setting(1.0, "Sample from the smallest set of this probability.", above=0, at_most=1)
     top_k: int = setting(0, "Sample from this many tokens. 0 is all.", at_least=0)
 
+    temperature_was_assigned: bool = no_setting(bool)  # a program may assign the value that it has already
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "temperature" and name in vars(self):
+            self.temperature_was_assigned = True
+        super().__setattr__(name, value)
+
 
 @dataclass
-class AlgorithmConfig:
+class AlgorithmConfig(ConfigSection):
     # Rewards
     rewards: dict[str, float] = setting(
         {}, "From models to weights: the reward is their weighted sum. `models.reward` has 1 by default."

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from conf.schema.setting import setting
+from conf.schema.setting import ConfigSection, setting
 
 
 @dataclass
-class ClusterConfig:
+class ClusterConfig(ConfigSection):
     address: str | None = setting(
         None, "A Ray cluster's `host:port`, or `auto`. None: the one in `RAY_ADDRESS`, else embedded.", changeable=True
     )
@@ -46,7 +46,7 @@ class ClusterConfig:
 
 
 @dataclass
-class NetworkConfig:
+class NetworkConfig(ConfigSection):
     env: dict[str, Any] = setting({}, "Variables for every worker and SGLang server.", changeable=True)
     single_node_env: dict[str, Any] = setting({}, "Further variables for a job on one node.", changeable=True)
     library_dir: str | None = setting(None, "A folder put first in `LD_LIBRARY_PATH`.", changeable=True)

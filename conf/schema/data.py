@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from conf.schema.setting import setting
+from conf.schema.setting import ConfigSection, setting
 
 ASSUMED_PROMPT_TOKENS = 1024  # what a plan has room for while neither a limit nor the data says more
 
 
 @dataclass
-class DataConfig:
+class DataConfig(ConfigSection):
     # Reading. A resumed run may change these, because the rows that they lead to are compared.
     format: str = setting(
         "auto", "How a text file is read.", choices=("auto", "json", "table", "text"), changeable=True

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from conf.schema.setting import setting
+from conf.schema.setting import ConfigSection, setting
 
 
 @dataclass
-class DoctorConfig:
+class DoctorConfig(ConfigSection):
     before_run: bool = setting(False, "Check the run's slots first, and refuse the run on a fault.", changeable=True)
     format: str = setting("text", "How `flows.doctor` prints.", choices=("text", "json"), changeable=True)
     largest_mb: float | None = setting(
@@ -22,7 +22,7 @@ class DoctorConfig:
 
 
 @dataclass
-class ProfileConfig:
+class ProfileConfig(ConfigSection):
     episodes: list[int] = setting([], "Episodes that torch's profiler records, into `profiles/`.", changeable=True)
     stages: list[str] = setting([], "The stages that it records. Default: all that run on torch.", changeable=True)
     ranks: list[int] = setting([0], "The ranks that it records.", changeable=True)

@@ -4,14 +4,14 @@ from dataclasses import dataclass, field
 
 from conf.schema.optimizer import LoraConfig, OptimizerConfig
 from conf.schema.reward import CallConfig, JudgeConfig
-from conf.schema.setting import setting
+from conf.schema.setting import ConfigSection, setting
 from conf.schema.sglang import SglangConfig
 
 PARALLEL_SIZES = ("tensor_model_parallel_size", "sequence_parallel_size", "expert_model_parallel_size")
 
 
 @dataclass
-class ModelConfig:
+class ModelConfig(ConfigSection):
     # What the model is
     path: str | None = setting(None, "A hub name, a folder, or `random:NAME` for a small offline model.")
     revision: str | None = setting(

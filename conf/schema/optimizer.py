@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from conf.schema.setting import setting
+from conf.schema.setting import ConfigSection, setting
 
 
 @dataclass
-class OptimizerConfig:
+class OptimizerConfig(ConfigSection):
     lr: float = setting(1e-6, "AdamW's peak learning rate.", at_least=0)
     betas: list[float] = setting([0.9, 0.999], "AdamW's two decay rates.")
     eps: float = setting(1e-8, "AdamW's epsilon.", above=0)
@@ -20,7 +20,7 @@ class OptimizerConfig:
 
 
 @dataclass
-class LoraConfig:
+class LoraConfig(ConfigSection):
     rank: int = setting(0, "The adapters' rank. 0 trains all weights.", at_least=0)
     alpha: float | None = setting(None, "The adapters' scale times their rank. Default: twice the rank.", above=0)
     targets: list[str] = setting([], "The modules to adapt. Default: linear layers, but no head or routed expert.")

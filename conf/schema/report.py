@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from conf.schema.setting import setting
+from conf.schema.setting import ConfigSection, setting
 
 
 @dataclass
-class PlanConfig:
+class PlanConfig(ConfigSection):
     format: str = setting("text", "How `flows.plan` prints.", choices=("text", "json", "mermaid"), changeable=True)
     require_fit: bool = setting(
         True, "Refuse a run that is estimated not to fit in memory or on disk.", changeable=True
@@ -25,7 +25,7 @@ class PlanConfig:
 
 
 @dataclass
-class ReportConfig:
+class ReportConfig(ConfigSection):
     tensorboard: bool = setting(True, "Write metrics to `tensorboard/` in the run directory.", changeable=True)
     wandb_project: str | None = setting(None, "Send metrics to this Weights & Biases project.", changeable=True)
     samples_per_episode: int = setting(64, "Samples of an episode kept in `samples/`.", at_least=0, changeable=True)

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from conf.schema.setting import setting
+from conf.schema.setting import ConfigSection, setting
 
 OPENAI_KEY = "OPENAI_API_KEY"
 
 
 @dataclass
-class CallConfig:
+class CallConfig(ConfigSection):
     args: dict[str, Any] = setting({}, "Keyword arguments for the function, or further fields for the service.")
     style: str = setting(
         "auto",
@@ -41,7 +41,7 @@ class CallConfig:
 
 
 @dataclass
-class JudgeConfig:
+class JudgeConfig(ConfigSection):
     rubric: str | None = setting(
         None, "What to judge by, as text or a file. With it, the model at `url` or `path` is an LLM that judges."
     )

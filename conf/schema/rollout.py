@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from conf.schema.setting import setting
+from conf.schema.setting import ConfigSection, setting
 
 PROMPT_OF_THE_ENVIRONMENT = "builtin:environment"  # the data of an environment that has none
 
 
 @dataclass
-class RolloutConfig:
+class RolloutConfig(ConfigSection):
     tools: list[str] = setting([], "Functions that the policy may call, each as `file.py:name` or `module:name`.")
     mcp_servers: dict[str, Any] = setting(
         {}, "MCP servers whose tools it may call, by name: `{command, args, env, cwd}` or `{url, headers}`."

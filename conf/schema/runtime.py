@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from conf.schema.setting import setting
+from conf.schema.setting import ConfigSection, setting
 
 
 @dataclass
-class RuntimeConfig:
+class RuntimeConfig(ConfigSection):
     exp_name: str = setting("run", "The run's name in the UI and in the default `output_dir`.", changeable=True)
     output_dir: str | None = setting(
         None, "The run directory. Default: a new folder under `outputs/`.", changeable=True

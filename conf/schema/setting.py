@@ -1,9 +1,10 @@
-"""How a setting is declared: its default, its meaning, its range, and whether a resumed run may change it."""
+"""This module declares settings and their sections, lists them, and freezes them."""
 
-import copy
 from collections.abc import Callable, Iterator
-from dataclasses import Field, dataclass, field, fields, is_dataclass
-from typing import Any
+from copy import deepcopy
+from dataclasses import Field, FrozenInstanceError, dataclass, field, fields, is_dataclass, replace
+from functools import partial, reduce
+from typing import Any, NoReturn, Self
 
 
 @dataclass(frozen=True)
@@ -16,10 +17,59 @@ class Rules:
     changeable: bool = False  # True where a new value leaves the meaning of stored work as it is
 
 
+def _refuse_a_change(*_: Any, **__: Any) -> NoReturn:
+    raise FrozenInstanceError("A run's settings cannot change once it is launched. Change a copy.deepcopy of them.")
+
+
+class FrozenDict(dict[Any, Any]):
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse_a_change
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
+
+
+class FrozenList(list[Any]):
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse_a_change
+    append = clear = extend = insert = pop = remove = reverse = sort = _refuse_a_change
+
+    def __reduce__(self) -> Any:
+        return list, (list(self),)
+
+
+@dataclass
+class ConfigSection:
+    """A `ConfigSection` takes assignments unless `frozen` made it. A copy of a frozen section takes them again."""
+
+    __slots__ = ("_is_frozen",)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(self, "_is_frozen"):
+            _refuse_a_change()
+        if name not in self.__dataclass_fields__ and name != "_is_frozen":
+            raise AttributeError(f"{type(self).__name__} has no setting '{name}'.", name=name, obj=self)
+        super().__setattr__(name, value)
+
+    def __copy__(self) -> Self:
+        return replace(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return replace(self, **deepcopy(vars(self), memo))
+
+
+def frozen(value: Any) -> Any:
+    """Return a read-only copy of a section. What lies inside a list or mapping stays plain, for users' functions."""
+    if isinstance(value, ConfigSection) and not hasattr(value, "_is_frozen"):
+        value = replace(value, **{name: frozen(item) for name, item in vars(value).items()})
+        value._is_frozen = True
+    elif type(value) is dict:
+        value = FrozenDict({key: frozen(item) if is_dataclass(item) else deepcopy(item) for key, item in value.items()})
+    return FrozenList(deepcopy(value)) if type(value) is list else value
+
+
 def setting(default: Any, doc: str, **rules: Any) -> Any:
     metadata = {"rules": Rules(doc, **rules)}
     if isinstance(default, list | dict):
-        return field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
+        return field(default_factory=partial(deepcopy, default), metadata=metadata)
     return field(default=default, metadata=metadata)
 
 
@@ -34,7 +84,7 @@ def members(section: Any) -> list[Field[Any]]:
 
 
 def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Rules]]:
-    """Every setting below `section`, as its dotted key, value and rules."""
+    """Yield the dotted key, the value and the rules of every setting below `section`."""
     for item in members(section):
         key, value = prefix + item.name, getattr(section, item.name)
         if "rules" in item.metadata:
@@ -44,3 +94,24 @@ def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Rules]]:
         else:
             for name, member in value.items():
                 yield from walk(member, f"{key}.{name}.")
+
+
+def values_of(section: Any) -> dict[str, Any]:
+    return {key: value for key, value, _ in walk(section)}
+
+
+def leaves(tree: Any, path: tuple[str | int, ...] = ()) -> Iterator[tuple[tuple[str | int, ...], Any]]:
+    """Yield each plain value in nested dicts and lists, with its path. Only a list's index is an `int` there."""
+    if isinstance(tree, dict):
+        for name, item in tree.items():
+            yield from leaves(item, (*path, str(name)))
+    elif isinstance(tree, list | tuple):
+        for index, item in enumerate(tree):
+            yield from leaves(item, (*path, index))
+    else:
+        yield path, tree
+
+
+def look_up(tree: Any, key: str, default: Any = None) -> Any:
+    """Return the value of a dotted key in nested dicts."""
+    return reduce(lambda at, name: at.get(name, default) if isinstance(at, dict) else default, key.split("."), tree)

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from conf.schema.setting import setting
+from conf.schema.setting import ConfigSection, setting
 
 
 @dataclass
-class SglangConfig:
+class SglangConfig(ConfigSection):
     python: str | None = setting(
         None, "The interpreter that has SGLang. Default: `$ROTA_SGLANG_PYTHON`, or the worker's.", changeable=True
     )

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from conf.schema.setting import setting
+from conf.schema.setting import ConfigSection, setting
 
 
 @dataclass
-class StageConfig:
+class StageConfig(ConfigSection):
     op: str = setting("", "A built-in stage's name, `package.module:function` or `path/file.py:function`.")
     model: str | None = setting(None, "The model that it runs on. A stage with none runs in the driver.")
     rename: dict[str, str] = setting({}, "From the op's own column names to the workflow's.")
@@ -18,7 +18,7 @@ class StageConfig:
 
 
 @dataclass
-class WorkflowConfig:
+class WorkflowConfig(ConfigSection):
     name: str = setting("", "Set to the name of the workflow's file.", changeable=True)
     stages: dict[str, StageConfig] = field(default_factory=dict)
     eval: dict[str, StageConfig] = field(default_factory=dict)

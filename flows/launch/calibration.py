@@ -17,10 +17,8 @@ from flows.report.history import History
 from flows.store.continuity import stored_config
 from flows.store.directory import RunDirectory
 
-Record = dict[str, Any]
 
-
-def calibrate(config: Config, hardware: Hardware, stored: Record | None = None) -> Calibration | None:
+def calibrate(config: Config, hardware: Hardware, stored: dict[str, Any] | None = None) -> Calibration | None:
     """`stored` is what this run found at an earlier start, so that it can go on once the other run is gone."""
     path = config.plan.calibrate_from
     if not path:
@@ -62,7 +60,7 @@ def _read(directory: RunDirectory, device: str) -> Calibration:
     return replace(calibration, between_steps_s=max(median(row["seconds"] for row, _ in episodes) - in_steps, 0.0))
 
 
-def _lengths(config: Config, plan: Plan, episodes: list[tuple[Record, list[Record]]]) -> tuple[Lengths, Seen]:
+def _lengths(config: Config, plan: Plan, episodes: list[tuple[dict, list[dict]]]) -> tuple[Lengths, Seen]:
     """A prompt's length is what is left of the tokens that the first update computed."""
     update = next(node.stage for node in plan.graphs["train"].values() if node.stage.trains)
     spec, runtime = plan.models[str(update.model)].spec, config.runtime

@@ -12,7 +12,7 @@ from conf.chatlearn.importer import left_to_carry_over
 from conf.errors import Refusal
 from conf.given import given_settings, own_settings
 from conf.schema import Config
-from conf.schema.setting import walk
+from conf.schema.setting import values_of
 from flows.cluster.devices import profile_script
 from flows.launch.best_metric import check_best_metric
 from flows.launch.disk import disk_shortfalls
@@ -77,7 +77,9 @@ def check_effects(config: Config, plan: Plan, stored: Config | None = None) -> l
 
     A run that goes on from `stored` settings is not refused for what it began with.
     """
-    settled = set(own_settings(stored)) & _equal_settings(config, stored) if stored else set()
+    settled, values = set(), values_of(config)
+    if stored:
+        settled = set(own_settings(stored)) & {key for key, old in values_of(stored).items() if values.get(key) == old}
     idle = idle_settings(config, plan, settled)
     if idle.refused:
         raise Refusal("\n".join([*idle.refused, "Leave out what has no effect."]))
@@ -128,11 +130,6 @@ def naming(spec: ModelSpec) -> Iterator[None]:
     except Refusal as refusal:
         named = f"models.{spec.name}" in str(refusal)
         raise Refusal(str(refusal) if named else f"models.{spec.name}: {refusal}") from refusal
-
-
-def _equal_settings(config: Config, other: Config) -> set[str]:
-    values = {key: value for key, value, _ in walk(other)}
-    return {key for key, value, _ in walk(config) if (key, value) in values.items()}
 
 
 def _check_held_out(phase: str, source: Any) -> None:

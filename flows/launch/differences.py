@@ -6,22 +6,22 @@ from dataclasses import replace
 from typing import Any
 
 from conf.errors import Refusal
+from conf.from_python import CODE_KEY
 from conf.schema import Config, ModelConfig
 from conf.schema.setting import walk
 from conf.schema.workflow import StageConfig
 from conf.steering import NOTED, Topic, topic_of
 from flows.plan.types import Plan
-from flows.store.continuity import NO_WEIGHTS, Past, model_identities
+from flows.store.continuity import NO_WEIGHTS, StoredRun, model_identities
 
-CODE_SETTINGS = (".op", ".function", "algorithm.loss", "rollout.tools", "rollout.environment", "rollout.agent")
 OF_THE_FORK = ("runtime.fork_from", "runtime.fork_episode")
 
 
 class Differences:
-    def __init__(self, past: Past, config: Config, plan: Plan) -> None:
-        self._past, self._config, self._plan = past, config, plan
-        self.values = _compare(past, config, plan)
-        for key in OF_THE_FORK if past.fork else ():
+    def __init__(self, stored: StoredRun, config: Config, plan: Plan) -> None:
+        self._stored, self._config, self._plan = stored, config, plan
+        self.values = _compare(stored, config, plan)
+        for key in OF_THE_FORK if stored.fork else ():
             self.values.pop(key, None)
 
     @property
@@ -38,8 +38,8 @@ class Differences:
                 self._require_a_trainer(key)
         topics = {key: self._topic(key) for key in self.steered}
         fixed = [key for key, topic in topics.items() if topic is None]
-        for_a_fork = [key for key, topic in topics.items() if topic == "data" and not self._past.fork]
-        path = shlex.quote(str(self._past.directory.path))
+        for_a_fork = [key for key, topic in topics.items() if topic == "data" and not self._stored.fork]
+        path = shlex.quote(str(self._stored.directory.path))
         if fixed:
             keys = [*fixed, *for_a_fork]
             advice = "Go on without these changes, or start a new run in another runtime.output_dir."
@@ -53,7 +53,7 @@ class Differences:
             )
         else:
             return
-        problem = f"'{self._past.directory.path}' holds a run whose stored work would mean something else with:"
+        problem = f"'{self._stored.directory.path}' holds a run whose stored work would mean something else with:"
         raise Refusal("\n".join([problem, *(self._line(key) for key in keys[:10]), advice]))
 
     def _topic(self, key: str) -> Topic | None:
@@ -61,7 +61,7 @@ class Differences:
         topic, name = topic_of(key), key.split(".")[1]
         if not key.startswith("models.") or topic == "optimizer":
             return topic
-        placed, was_used = self._plan.models.get(name), name in self._past.metadata.get("models", {})
+        placed, was_used = self._plan.models.get(name), name in self._stored.metadata.models
         if placed and (placed.spec.trains or placed.spec.source or placed.spec.generates):
             return None
         if not placed or not was_used or not placed.spec.gets_tokens:
@@ -87,14 +87,14 @@ class Differences:
     def has_other_weights(self, key: str) -> bool:
         """At the same path."""
         (before, after), name = self.values[key], key.split(".")[1]
-        had_weights = self._past.metadata.get("models", {}).get(name) != NO_WEIGHTS
+        had_weights = self._stored.metadata.models.get(name) != NO_WEIGHTS
         return before == after and had_weights and bool(self._plan.models[name].slots)
 
 
-def _compare(past: Past, config: Config, plan: Plan) -> dict[str, tuple[Any, Any]]:
+def _compare(stored: StoredRun, config: Config, plan: Plan) -> dict[str, tuple[Any, Any]]:
     """The settings that change what is computed, each before and after. Other weights at one path count too."""
-    before, now = _values(past.config, config), _values(config, past.config)
-    was = past.metadata.get("models", {})
+    before, now = _values(stored.config, config), _values(config, stored.config)
+    was = stored.metadata.models
     unused = tuple(f"models.{name}." for name in config.models if name not in {*plan.models, *was})
     found = {
         key: (before[key], now[key])
@@ -124,6 +124,6 @@ def _values(config: Config, other: Config) -> dict[str, Any]:
 
 def _wherever_it_lies(key: str, value: Any) -> Any:
     """A file of code may move."""
-    if not (key.endswith(CODE_SETTINGS) and value):
+    if not (CODE_KEY.fullmatch(key) and value):
         return value
     return list(map(os.path.basename, value)) if isinstance(value, list) else os.path.basename(value)

@@ -17,14 +17,13 @@ from conf.redaction import REDACTED
 from conf.schema import AlgorithmConfig, Config
 from conf.schema.model import PARALLEL_SIZES
 from conf.secrets import without_variables
-from flows.launch.checks import naming
 from flows.launch.pinning import pin_revision
 from flows.plan.compiler.compile import stage_graphs
 from flows.plan.compiler.models import resolve_models
 from flows.plan.types import Hardware
 from flows.store import durable
 from flows.store.checkpoints import Manifest
-from flows.store.code import check_originals
+from flows.store.code import with_stored_objects
 from flows.store.continuity import identity_of
 from flows.store.directory import RunDirectory
 from flows.store.exported import CONFIGS
@@ -88,10 +87,9 @@ def _settings(directory: RunDirectory, overrides: Sequence[str]) -> Config:
     config = reload_config(without_variables(directory.settings(), read_those_set=True), overrides)
     if REDACTED in str(config.data.template_args):
         raise Refusal("data.template_args holds a secret, which was not stored. Export the variable that it names.")
-    check_originals(Config(workflow=config.workflow), directory)  # the stages say what each model is
+    config.workflow = with_stored_objects(Config(config.workflow), directory).workflow  # it says what each model is
     config.algorithm = replace(config.algorithm, loss=AlgorithmConfig.loss, loss_args={})  # its file may be gone
-    pinned = directory.metadata().get("pinned", {})
-    config.data.chat_template = pinned.get("chat_template") or template_text(config.data.chat_template)
+    config.data.chat_template = directory.metadata().pinned.chat_template or template_text(config.data.chat_template)
     return config
 
 
@@ -106,13 +104,12 @@ def _trainer(directory: RunDirectory, config: Config, name: str | None) -> Model
     if name not in trainers:
         raise Refusal(f"The run trains no model '{name}'. {suggest(name, trainers)}")
     spec, metadata = trainers[name], directory.metadata()
-    path, began_with = str(spec.settings.path), metadata.get("models", {}).get(name)
+    path, began_with = str(spec.settings.path), metadata.models.get(name)
     if began_with not in (None, identity_of(path)):
         problem = "holds other weights than the run began with" if os.path.exists(path) else "is not where it was"
         raise Refusal(f"'{path}' {problem}, and the export needs that model's files. Add models.{name}.path=FOLDER.")
     if is_on_hub(spec.settings):
-        with naming(spec):
-            pin_revision(name, spec.settings, metadata.get("pinned", {}))
+        spec.settings.revision = pin_revision(spec, metadata.pinned)["commit"]
     one_rank: dict[str, Any] = dict.fromkeys(PARALLEL_SIZES, 1)
     return replace(spec, settings=replace(spec.settings, **one_rank))
 

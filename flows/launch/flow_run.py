@@ -21,7 +21,7 @@ from flows.launch.session import how_to_resume, run_training
 from flows.process.errors import RunFailed, Stopped, gist, printable
 from flows.process.threads import in_thread
 from flows.report.terminal import places
-from flows.runtime.inputs import Prepared
+from flows.runtime.inputs import ResolvedRun
 from flows.ui.api import Api, answers
 from flows.ui.artifacts import Artifacts
 from flows.ui.logs import logged_to_the_run
@@ -34,26 +34,26 @@ log = logging.getLogger("rota")
 
 
 def run_as_flow(
-    prepared: Prepared, workers: WorkerGroups, api: Api, free_slots: Callable[[], None] = lambda: None
+    resolved: ResolvedRun, workers: WorkerGroups, api: Api, free_slots: Callable[[], None] = lambda: None
 ) -> None:
     ending: list[BaseException | None] = []
     stop_handler = signal.getsignal(signal.SIGTERM)
 
-    @flow(name="rota", flow_run_name=prepared.directory.path.name, persist_result=False)
+    @flow(name="rota", flow_run_name=resolved.directory.path.name, persist_result=False)
     def rota(workflow: str, run_dir: str) -> Any:
         if callable(stop_handler) and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, stop_handler)  # in place of Prefect's, which would call it a crash
         try:
-            with logged_to_the_run(prepared.config):
-                run_training(prepared, workers, in_prefect_task, [Artifacts(prepared)], free_slots)
-            get_run_logger().info("%s", "\n".join(places(prepared.directory)))
+            with logged_to_the_run(resolved.config):
+                run_training(resolved, workers, in_prefect_task, [Artifacts(resolved)], free_slots)
+            get_run_logger().info("%s", "\n".join(places(resolved.directory)))
         except BaseException as error:
             ending.append(error)
             if isinstance(error, Stopped):
-                return Cancelled(message=f"{error} {how_to_resume(prepared)}")
+                return Cancelled(message=f"{error} {how_to_resume(resolved)}")
             if isinstance(error, RunFailed | Refusal):
-                get_run_logger().error("%s", printable(scrub(str(error), prepared.config)))
-                return Failed(message=printable(scrub(gist(error), prepared.config)))
+                get_run_logger().error("%s", printable(scrub(str(error), resolved.config)))
+                return Failed(message=printable(scrub(gist(error), resolved.config)))
             raise
         ending.append(None)
 
@@ -61,14 +61,14 @@ def run_as_flow(
         try:
             api.own.wait_until_up()
         except RunFailed as error:
-            raise RunFailed(f"{error}\n{how_to_resume(prepared)}") from None
+            raise RunFailed(f"{error}\n{how_to_resume(resolved)}") from None
     with temporary_settings(api.settings() | {"client.max_retries": RETRIES}), prefect_kept_off_the_terminal():
         try:
-            rota(prepared.config.workflow.name, str(prepared.directory.path))
+            rota(resolved.config.workflow.name, str(resolved.directory.path))
         except Exception as error:
             if not ending:
                 cause = f"Prefect's server at {api.url} did not take the run: {error}"
-                raise RunFailed(f"{cause}\n{how_to_resume(prepared)}") from error
+                raise RunFailed(f"{cause}\n{how_to_resume(resolved)}") from error
             if ending == [None]:
                 log.warning("The run is complete, but Prefect's server could not be told: %s", error)
         finally:

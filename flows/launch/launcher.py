@@ -73,16 +73,16 @@ def _launch(config: Config, watchdog: Watchdog) -> Path:
 
     activity.update("checking the settings, and reading the data and the models")
     from flows.launch.session import start_or_resume, start_workers
-    from flows.runtime.inputs import Prepared
+    from flows.runtime.inputs import ResolvedRun
     from flows.ui.api import prefect_api
 
-    def train(prepared: Prepared) -> None:
+    def train(resolved: ResolvedRun) -> None:
         activity.update("starting the workers")
         log.info("Starting the workers.")
         with prefect_api() as api, ExitStack() as slots:  # the server, Ray and the workers start side by side
-            workers = slots.enter_context(start_workers(prepared))
+            workers = slots.enter_context(start_workers(resolved))
             from flows.launch.flow_run import run_as_flow
 
-            run_as_flow(prepared, workers, api, slots.close)
+            run_as_flow(resolved, workers, api, slots.close)
 
     return start_or_resume(config, watchdog, train)

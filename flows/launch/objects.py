@@ -3,12 +3,11 @@
 import re
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import replace
 from typing import Any
 
 from conf.errors import Refusal
 from conf.experiment_data import HELD_OUT, leave_the_experiments_data
-from conf.from_python import as_setting, convert_objects, is_like_a_path, store_rows
+from conf.from_python import as_setting, is_like_a_path, store_rows, with_converted_objects
 from conf.given import typed_settings
 from conf.load import Settings, load_config
 from conf.paths import anchor_paths
@@ -19,7 +18,12 @@ from stages.ops.registry import find_op
 
 def config_for(settings: Config | Settings, data: Any, eval_data: Any, reward: Any) -> Config:
     """The caller's own `Config` stays as it is."""
-    config = _without_objects(settings) if isinstance(settings, Config) else load_config(settings)
+    # Objects become files before the deep copy, which a data set or a function's state may not survive.
+    config = (
+        deepcopy(with_converted_objects(settings, as_setting))
+        if isinstance(settings, Config)
+        else load_config(settings)
+    )
     runtime = config.runtime
     if data is not None:
         runtime.data_path = _as_source("runtime.data_path", data)
@@ -36,21 +40,6 @@ def config_for(settings: Config | Settings, data: Any, eval_data: Any, reward: A
         anchor_paths(config)
     leave_the_experiments_data(config)
     return config
-
-
-def _without_objects(config: Config) -> Config:
-    """They go before the deep copy, which a data set or a function's state may not survive."""
-    workflow = config.workflow
-    stages, held_out = ({name: replace(one) for name, one in part.items()} for part in (workflow.stages, workflow.eval))
-    shallow = replace(
-        config,
-        runtime=replace(config.runtime),
-        algorithm=replace(config.algorithm),
-        models={name: replace(model) for name, model in config.models.items()},
-        workflow=replace(workflow, stages=stages, eval=held_out),
-    )
-    convert_objects(shallow, as_setting)
-    return deepcopy(shallow)
 
 
 def _as_source(key: str, data: Any) -> Any:

@@ -1,12 +1,14 @@
 """The episode in which a run stopped, and which of its journalled records a change makes useless."""
 
-import copy
 import logging
 import os
+from collections.abc import Iterator
 from functools import cached_property
+from pathlib import Path
 
 from conf.errors import Refusal
-from conf.schema import Config
+from conf.schema import Config, with_settings
+from conf.schema.setting import values_of
 from conf.steering import REWARDING_ROLLOUTS, topic_of
 from flows.launch.run_data import held_out_paths, setting_of
 from flows.plan.compiler.compile import stage_graphs
@@ -14,9 +16,9 @@ from flows.plan.compiler.graph import with_producers
 from flows.plan.compiler.rounds import KEEP
 from flows.plan.types import Graph, Plan
 from flows.runtime.in_force import replaced_stages
-from flows.store.changes import config_at, keep_earlier_code
-from flows.store.code import code_references
-from flows.store.continuity import Past
+from flows.store.changes import config_at
+from flows.store.code import code_references, earlier_code_reference
+from flows.store.continuity import StoredRun
 from flows.store.journal import Round
 from flows.store.rollouts import PHASE, STAGE
 
@@ -26,21 +28,22 @@ log = logging.getLogger("rota")
 class OpenEpisode:
     """The first episode that no weights were updated on. What came before it stays as it was."""
 
-    def __init__(self, past: Past, config: Config, plan: Plan) -> None:
-        self._past, self._config, self._plan, self._journal = past, config, plan, past.directory.journal
+    def __init__(self, stored: StoredRun, config: Config, plan: Plan) -> None:
+        self._stored, self._config, self._plan = stored, config, plan
         updates = {("train", name) for name, node in plan.graphs["train"].items() if node.stage.trains}
-        self._unfinished = [] if past.fork else [one for one in self._journal.episodes() if one > past.finished]
-        updated = [one for one in self._unfinished if updates & set(self._journal.files(one).values())]
-        self.number = max([past.finished, *updated]) + 1
+        updated = [episode for episode, files in stored.unfinished.items() if updates & set(files.values())]
+        self.number = max([stored.finished, *updated]) + 1
 
     @cached_property
     def first_unsampled(self) -> int:
         """The first episode whose responses are not all stored."""
         if not self._plan.rounds:
             return self.number + 1 if self._is_sampled() else self.number
-        checkpoints = [self._past.fork.checkpoint] if self._past.fork else self._past.directory.checkpoints.manifests()
+        checkpoints = (
+            [self._stored.fork.checkpoint] if self._stored.fork else self._stored.directory.checkpoints.manifests()
+        )
         sampled = [checkpoint.sampled_through or 0 for checkpoint in checkpoints]
-        sampled += [one for one in self._unfinished if (PHASE, STAGE) in self._journal.files(one).values()]
+        sampled += [episode for episode, files in self._stored.unfinished.items() if (PHASE, STAGE) in files.values()]
         return max([self.number - 1, *sampled]) + 1
 
     def rescores(self, keys: set[str]) -> bool:
@@ -56,9 +59,10 @@ class OpenEpisode:
 
     def _is_sampled(self) -> bool:
         samplers = _samplers(self._plan.graphs["train"])
-        if self.number not in self._unfinished or not samplers:
+        if self.number not in self._stored.unfinished or not samplers:
             return False
-        records = [self._journal.read(Round("train", self.number), name) for name in samplers]
+        journal, key = self._stored.directory.journal, Round("train", self.number)
+        records = [journal.read(key, name, remove_damaged=False) for name in samplers]
         samples = self._config.runtime.sample_per_episode
         return all(sum(len(record.rows) for record in stage) >= samples for stage in records)
 
@@ -70,23 +74,22 @@ class OpenEpisode:
 
     def evaluates_otherwise(self) -> bool:
         """Whether the journalled evaluations are of other stages or sets than new ones will be."""
-        if self._past.config == self._config:
+        if self._stored.config == self._config:
             return False
-        added = set(held_out_paths(self._config)) - set(held_out_paths(self._past.config))
+        added = set(held_out_paths(self._config)) - set(held_out_paths(self._stored.config))
         return bool(added) or self._before["eval"] != self._plan.graphs["eval"]
 
-    def supersede_outdated(self, in_training: set[str], in_evaluation: set[str], other_rows: set[str]) -> None:
+    def outdated_records(self, in_training: set[str], in_evaluation: set[str], other_rows: set[str]) -> Iterator[Path]:
         """By the settings that change. An evaluation that is not yet recorded always takes the newest."""
-        if not (in_training or in_evaluation or other_rows):
+        if not (self._stored.unfinished and (in_training or in_evaluation or other_rows)):
             return
         in_training = {key for key in in_training if topic_of(key) != "evaluation"}
         outdated = {
             phase: self._outdated(phase, keys) for phase, keys in (("train", in_training), ("eval", in_evaluation))
         }
         in_rounds = self._outdated("train", {key for key in in_evaluation if topic_of(key) != "evaluation"})
-        baseline = [] if self._past.finished else [0]
-        for episode in (*baseline, *self._unfinished):
-            for file, (phase, stage) in self._journal.files(episode).items():
+        for episode, files in self._stored.unfinished.items():
+            for file, (phase, stage) in files.items():
                 if phase == "train":
                     is_outdated = episode >= self.number and stage in outdated["train"]
                 elif phase.startswith(PHASE):
@@ -94,15 +97,15 @@ class OpenEpisode:
                 else:
                     is_outdated = stage in outdated["eval"] or setting_of(phase) in other_rows
                 if is_outdated:
-                    self._past.directory.supersede(file)
+                    yield file
 
-    def keep_code_for_a_replay(self, keys: set[str]) -> dict[str, str]:
+    def earlier_code(self, keys: set[str]) -> dict[str, str]:
         """Of the updates whose code changes with `keys`. The other stages are replayed from the journal."""
         updates = [name for name, node in self._plan.graphs["train"].items() if node.stage.trains]
         in_updates = {"algorithm.loss", *(f"workflow.stages.{name}.op" for name in updates)}
-        references, kept = code_references(self._past.config), {}
+        references, kept = code_references(self._stored.config), {}
         for key in sorted(keys & in_updates & set(references)):
-            if copied := keep_earlier_code(self._past.directory, references[key], self.number):
+            if copied := earlier_code_reference(self._stored.directory, references[key], self.number):
                 kept[key] = copied
             else:
                 log.warning(
@@ -114,7 +117,7 @@ class OpenEpisode:
 
     @cached_property
     def _before(self) -> dict[str, Graph]:
-        in_force = config_at(self._past.config, self._past.changes, self.number)
+        in_force = config_at(self._stored.config, self._stored.metadata.changes, self.number)
         return stage_graphs(_with_code_of(self._config, in_force), self._plan.hardware)
 
     def _outdated(self, phase: str, keys: set[str]) -> set[str]:
@@ -133,13 +136,10 @@ class OpenEpisode:
 
 
 def _with_code_of(newest: Config, stored: Config) -> Config:
-    """A file of stages may have moved since."""
-    stored = copy.deepcopy(stored)
-    for old, new in ((stored.workflow.stages, newest.workflow.stages), (stored.workflow.eval, newest.workflow.eval)):
-        for name in old.keys() & new.keys():
-            if os.path.basename(old[name].op) == os.path.basename(new[name].op):
-                old[name].op = new[name].op
-    return stored
+    """Return `stored` with the newest paths of its stages, since their files may have moved."""
+    before, ops = values_of(stored), {key: op for key, op in values_of(newest).items() if key.endswith(".op")}
+    moved = [key for key in ops.keys() & before.keys() if os.path.basename(ops[key]) == os.path.basename(before[key])]
+    return with_settings(stored, {key: ops[key] for key in moved})
 
 
 def _samplers(graph: Graph) -> set[str]:

@@ -7,11 +7,13 @@ from conf.errors import Refusal
 from conf.experiment_data import HELD_OUT, is_the_users
 from conf.load import reload_config
 from conf.overrides import parse_override
+from conf.redaction import REDACTED
 from conf.schema import Config
+from conf.schema.setting import values_of
 from conf.secrets import public_settings
-from flows.store.changes import config_at, read_changes
-from flows.store.code import check_originals
-from flows.store.continuity import check_no_secret_is_missing, stored_config
+from flows.store.changes import config_at
+from flows.store.code import with_stored_objects
+from flows.store.continuity import stored_config
 from flows.store.directory import RunDirectory
 from flows.store.forks import ForkPoint
 
@@ -24,8 +26,7 @@ def resumed_config(run_dir: str, overrides: Sequence[str] = ()) -> Config:
     config = reload_config(directory.settings(), ["runtime.allow_changes=true", *overrides])
     config.runtime.output_dir = str(directory.path)  # it may have moved
     check_no_secret_is_missing(config)
-    check_originals(config, directory)
-    return config
+    return with_stored_objects(config, directory)
 
 
 def forked_config(
@@ -40,7 +41,7 @@ def forked_config(
         _require_the_same_fork(directory, parent, episode)
         return resumed_config(new_dir, ["runtime.allow_changes=false", *overrides])
     first = ForkPoint.find(run_dir, episode).checkpoint.episode + 1
-    changes, settings = read_changes(parent), parent.settings()
+    changes, settings = parent.metadata().changes, parent.settings()
     if later := [change for change in changes if change.episode > first and change.settings]:
         settings = public_settings(config_at(reload_config(settings), changes, first))
     for change in later:
@@ -54,8 +55,13 @@ def forked_config(
     config.runtime.output_dir, config.runtime.allow_changes = str(directory.path), False
     config.runtime.fork_from, config.runtime.fork_episode = str(parent.path), first - 1
     check_no_secret_is_missing(config)
-    check_originals(config, parent)
-    return config
+    return with_stored_objects(config, parent)
+
+
+def check_no_secret_is_missing(config: Config) -> None:
+    for key, value in values_of(config).items():
+        if REDACTED in str(value):
+            raise Refusal(f"{key} held a secret, which was not stored. Give it again: {key}=...")
 
 
 def _require_the_same_fork(directory: RunDirectory, parent: RunDirectory, episode: int | str | None) -> None:

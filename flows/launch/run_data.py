@@ -26,6 +26,7 @@ log = logging.getLogger("rota")
 class RunData:
     training: Dataset | None
     held_out: dict[str, Dataset]  # by phase
+    columns: tuple[str, ...] = ()  # see `Config.data_columns`
 
     def by_setting(self) -> dict[str, Dataset]:
         training = {"data_path": self.training} if self.training else {}
@@ -99,8 +100,7 @@ def load_run_data(config: Config, plan: Plan) -> RunData:
     for phase in evaluated:
         _say_what_is_held_out(config, phase, data.held_out[phase], data.training)
     _check_reward_templates(plan, [form for rows in datasets for form in rows.forms])
-    config.data_columns = check_rewards(config, plan, data.by_setting())
-    return data
+    return replace(data, columns=check_rewards(config, plan, data.by_setting()))
 
 
 def episodes_for(config: Config, rows: int, first_position: int) -> int:

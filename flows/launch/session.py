@@ -5,6 +5,7 @@ import logging
 import shlex
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 
 from conf.errors import Refusal
@@ -14,11 +15,10 @@ from flows.cluster.calls import WorkerGroups
 from flows.cluster.connect import adopt_ray_address, embedded_cluster, joined_cluster, with_sglang
 from flows.cluster.growth import grown
 from flows.doctor.health_check import check_before_run
-from flows.launch.layout import choose_layout
-from flows.launch.original_paths import OriginalPaths
-from flows.launch.prepare import choose_directory, is_finished, prepare
+from flows.launch.layout import choose_layout, with_layout
+from flows.launch.prepare import is_finished, prepare, with_directory
+from flows.launch.resolve import inherit
 from flows.plan.estimates.nodes import cpus_needed
-from flows.plan.hardware import embedded_hardware
 from flows.plan.render import as_json
 from flows.process.environment import keep_off_the_proxy
 from flows.process.errors import RunFailed, Stopped
@@ -28,58 +28,59 @@ from flows.report.observer import Observer, Observers
 from flows.report.page import ReportAtTheEnd
 from flows.report.terminal import EpisodeLines, StragglerWarnings
 from flows.report.trackers import trackers
-from flows.runtime.inputs import Prepared
+from flows.runtime.inputs import ResolvedRun
 from flows.runtime.loop import Loop
 from flows.runtime.recovery import train_with_recovery
 from flows.runtime.scheduler import Submit, Task
+from flows.store.continuity import StoredRun, directory_of
 
 log = logging.getLogger("rota")
 
 
-def start_or_resume(config: Config, watchdog: Watchdog, train: Callable[[Prepared], None]) -> Path:
-    """Checks the run, takes its directory and calls `train`, unless it is finished. Gives the directory."""
-    redactor = redactor_for(config)
+def start_or_resume(settings: Config, watchdog: Watchdog, train: Callable[[ResolvedRun], None]) -> Path:
+    """Check the run, take its directory and call `train`, unless the run is finished. Return the directory."""
+    config, redactor = with_directory(settings), redactor_for(settings)
+    directory = directory_of(config)
     with scrubbed_log(redactor), scrubbed_errors(redactor):
-        return _start_or_resume(config, watchdog, train)
-
-
-def _start_or_resume(config: Config, watchdog: Watchdog, train: Callable[[Prepared], None]) -> Path:
-    keep_off_the_proxy()
-    adopt_ray_address(config.cluster)
-    path = choose_directory(config).path
-    _require_lasting_folder(path)
-    if is_finished(config):
-        advice = " Raise runtime.num_episode to go on." if config.workflow.stages else ""
-        log.info("The run in %s is already finished.%s", path, advice)
-        return path
-    with prepare_run(config) as prepared:
-        try:
-            watchdog.advise(how_to_resume(prepared))
-            log.info("Run directory: %s", path)
-            train(prepared)
-        except Stopped as stop:
-            raise Stopped(f"{stop} {how_to_resume(prepared)}") from None
-    return path
+        keep_off_the_proxy()
+        adopt_ray_address(config.cluster)
+        if "/runtime_resources/working_dir_files/" in str(directory.path):  # of `ray job submit --working-dir`
+            raise Refusal(
+                f"The run directory '{directory.path}' would be in Ray's temporary copy of the job's files. "
+                "Set runtime.output_dir to an absolute path that all nodes share."
+            )
+        if is_finished(config):
+            directory.repair_if_damaged()
+            advice = " Raise runtime.num_episode to go on." if config.workflow.stages else ""
+            log.info("The run in %s is already finished.%s", directory.path, advice)
+            return directory.path
+        with _prepare_on_the_cluster(config) if config.cluster.address else prepare(config) as resolved:
+            try:
+                watchdog.advise(how_to_resume(resolved))
+                log.info("Run directory: %s", directory.path)
+                train(resolved)
+            except Stopped as stop:
+                raise Stopped(f"{stop} {how_to_resume(resolved)}") from None
+    return directory.path
 
 
 @contextmanager
-def prepare_run(config: Config) -> Iterator[Prepared]:
-    """A cluster that exists is joined first, so that its size can refuse the run. An embedded one starts later."""
+def _prepare_on_the_cluster(settings: Config) -> Iterator[ResolvedRun]:
+    """Join the cluster first, so that its size can refuse the run. An embedded cluster starts only later."""
     with ExitStack() as stack:
-        if config.cluster.address:
-            found = with_sglang(stack.enter_context(joined_cluster(config.cluster)), config)
-            layout = choose_layout(config, found, choose_directory(config))  # it says what to ask an autoscaler for
-            with grown(config, found) as hardware:
-                prepared = stack.enter_context(prepare(config, hardware, layout))
-        else:
-            prepared = stack.enter_context(prepare(config, embedded_hardware(config)))
-        yield prepared
+        stored = StoredRun.find(settings)
+        config = inherit(settings, stored)
+        found = with_sglang(stack.enter_context(joined_cluster(config.cluster)), config)
+        layout = choose_layout(config, found, stored)  # it says what to ask an autoscaler for
+        with grown(with_layout(config, layout), found) as hardware:
+            resolved = stack.enter_context(prepare(settings, hardware, layout))
+        yield resolved
 
 
 @contextmanager
-def start_workers(prepared: Prepared) -> Iterator[WorkerGroups]:
+def start_workers(resolved: ResolvedRun) -> Iterator[WorkerGroups]:
     """Yields while their processes still import their libraries."""
-    config, plan = prepared.config, prepared.plan
+    config, plan = resolved.config, resolved.plan
     with ExitStack() as stack:
         try:
             if not config.cluster.address:
@@ -87,18 +88,18 @@ def start_workers(prepared: Prepared) -> Iterator[WorkerGroups]:
                 stack.enter_context(embedded_cluster(cpus_needed(plan), gpus, config.cluster.answer_timeout_s))
             from flows.cluster.worker_groups import RayWorkerGroups
 
-            workers = RayWorkerGroups(plan, config, prepared.directory.path)
+            workers = RayWorkerGroups(plan, config, resolved.directory.path)
             stack.callback(workers.close)
             if config.doctor.before_run:
-                check_before_run(config, plan, workers.locations, prepared.directory.path)
+                check_before_run(config, plan, workers.locations, resolved.directory.path)
             workers.start()
         except RunFailed as error:
-            raise RunFailed(f"{error}\n{how_to_resume(prepared)}") from None
+            raise RunFailed(f"{error}\n{how_to_resume(resolved)}") from None
         yield workers
 
 
 def run_training(
-    prepared: Prepared,
+    resolved: ResolvedRun,
     workers: WorkerGroups,
     submit: Submit,
     watchers: Iterable[Observer] = (),
@@ -106,9 +107,9 @@ def run_training(
 ) -> None:
     """Trains to the end, or raises an error that says how to go on. The slots are freed before any observer's end."""
     observers = Observers(
-        [ReportAtTheEnd(prepared.directory), *watchers, *trackers(prepared.config, prepared.directory)]
+        [ReportAtTheEnd(resolved.directory), *watchers, *trackers(resolved.config, resolved.directory)]
     )
-    redactor = redactor_for(prepared.config)
+    redactor = redactor_for(resolved.config)
 
     def submit_scrubbed(title: str, work: Callable[[], None], after: list[Task]) -> Task:
         return submit(title, scrubbed_errors(redactor)(work), after)
@@ -117,15 +118,15 @@ def run_training(
         with scrubbed_errors(redactor), ExitStack() as stack:
             stack.push(lambda _, error, __: observers.end(error))
             stack.callback(free_slots)
-            loop = Loop(prepared, workers, submit_scrubbed, observers)
+            loop = Loop(resolved, workers, submit_scrubbed, observers)
             stack.callback(loop.checkpointer.close)
             stack.callback(workers.halt.set)
-            if prepared.directory.has_work:
+            if resolved.directory.has_work:
                 checkpoint = f"the checkpoint of episode {loop.episode - 1} and " if loop.episode > 1 else ""
                 log.info("Resuming from %sthe journal.", checkpoint)
             observers.members.append(EpisodeLines(len(loop.results.history), loop.last_episode))
-            observers.members.append(StragglerWarnings(as_json(prepared.plan)))
-            originals = OriginalPaths(prepared)
+            observers.members.append(StragglerWarnings(as_json(resolved.plan)))
+            originals = OriginalPaths(resolved)
             log.addFilter(originals)
             stack.callback(log.removeFilter, originals)
             try:
@@ -133,28 +134,48 @@ def run_training(
             except RunFailed as error:
                 raise RunFailed(originals.restore(str(error))) from None
     except Refusal as refusal:
-        if not prepared.directory.has_work:
+        if not resolved.directory.has_work:
             raise
-        raise RunFailed(f"{refusal}\n{how_to_resume(prepared)}") from None
+        raise RunFailed(f"{refusal}\n{how_to_resume(resolved)}") from None
     except (RunFailed, OSError) as error:
         full = any(
             os_error in str(error)
             for os_error in (f"[Errno {errno.ENOSPC}]", f"[Errno {errno.EDQUOT}]", "No space left")
         )
         advice = "\nThe disk is full. Nothing that was stored is damaged: free some space." if full else ""
-        raise RunFailed(f"{error}{advice}\n{how_to_resume(prepared)}") from None
+        raise RunFailed(f"{error}{advice}\n{how_to_resume(resolved)}") from None
 
 
-def how_to_resume(prepared: Prepared) -> str:
-    if not prepared.directory.exists:  # it was removed in mid-run
+def how_to_resume(resolved: ResolvedRun) -> str:
+    if not resolved.directory.exists:  # it was removed in mid-run
         return ""
-    return f"Finished work is kept. To go on: python -m flows.resume {shlex.quote(str(prepared.directory.path))}"
+    return f"Finished work is kept. To go on: python -m flows.resume {shlex.quote(str(resolved.directory.path))}"
 
 
-def _require_lasting_folder(run_path: Path) -> None:
-    """`ray job submit --working-dir` starts the command in a copy that Ray deletes, on one node."""
-    if "/runtime_resources/working_dir_files/" in str(run_path):
-        raise Refusal(
-            f"The run directory '{run_path}' would be in Ray's temporary copy of the job's files. "
-            "Set runtime.output_dir to an absolute path that all nodes share."
-        )
+class OriginalPaths(logging.Filter):
+    """Workers run copies of the user's code. This filter has tracebacks name the originals, which the user edits."""
+
+    def __init__(self, resolved: ResolvedRun) -> None:
+        stages = [node.stage for graph in resolved.plan.graphs.values() for node in graph.values()]
+        functions = [placed.spec.settings.function for placed in resolved.plan.models.values()]
+        self._originals: dict[str, str] = {}
+        for original in [*(stage.op for stage in stages), *filter(None, functions), resolved.config.algorithm.loss]:
+            place, copy = (
+                original.rpartition(":")[0],
+                resolved.code.references.get(original, original).rpartition(":")[0],
+            )
+            package = place.split(".")[0]
+            if place.endswith(".py"):
+                self._originals[f"{Path(copy).parent}/"] = f"{Path(place).parent}/"
+            elif package and (found := find_spec(package)) and found.origin:
+                source = Path(found.origin).parent if found.submodule_search_locations else Path(found.origin)
+                self._originals[str(resolved.directory.path / "code" / source.name)] = str(source)
+
+    def restore(self, text: str) -> str:
+        for copy, original in self._originals.items():
+            text = text.replace(f'File "{copy}', f'File "{original}')
+        return text
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        record.msg, record.args = self.restore(record.getMessage()), ()
+        return True

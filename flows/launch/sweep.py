@@ -9,23 +9,25 @@ from dataclasses import replace
 from pathlib import Path
 
 from conf.errors import Refusal
-from conf.schema import Config
+from conf.schema import Config, with_settings
 from conf.schema.optimizer import OptimizerConfig
 from conf.secrets import scrub
 from conf.sweep import Point
 from flows.cluster.connect import adopt_ray_address
 from flows.launch.checks import check_effects, check_run, lacking
-from flows.launch.layout import choose_layout
-from flows.launch.pinning import pin_revisions
-from flows.launch.prepare import choose_directory, is_finished, plan_that_fits
+from flows.launch.layout import choose_layout, with_layout
+from flows.launch.pinning import pin_revisions, pin_template, with_pins
+from flows.launch.prepare import is_finished, with_directory
+from flows.launch.resolve import inherit, plan_that_fits
 from flows.launch.row_lengths import without_assumed_lengths
 from flows.launch.run_data import load_run_data
 from flows.plan.hardware import embedded_hardware, plan_for
 from flows.process.errors import RunFailed, printable
 from flows.report.progress import activity, showing_progress
 from flows.report.terminal import headline
-from flows.store.continuity import stored_config
+from flows.store.continuity import StoredRun, directory_of
 from flows.store.directory import RunDirectory
+from flows.store.metadata import Pins
 
 log = logging.getLogger("rota")
 
@@ -50,15 +52,15 @@ def run_sweep(points: list[Point], run: Callable[[Config], None]) -> None:
     print()
     finished = [point for point in points if point not in failed]
     for point in points:
-        outcome = headline(_directory(point).metrics.read()[-1]) if point in finished else "failed"
+        outcome = headline(directory_of(point.config).metrics.read()[-1]) if point in finished else "failed"
         _say(point, f"{' '.join(point.swept) or point.name}: {outcome}")
-    paths = [shlex.quote(str(_directory(point).path)) for point in finished]
+    paths = [shlex.quote(str(directory_of(point.config).path)) for point in finished]
     if len(paths) > 1:
         print("To compare:", printable(f"python -m flows.report {' '.join(paths)}"), sep="\n")
     if failed:
         raise RunFailed(
             f"{len(failed)} of {len(points)} runs failed. The same command with the same "
-            f"runtime.output_dir ({_directory(failed[0]).path.parent}) goes on with them."
+            f"runtime.output_dir ({directory_of(failed[0].config).path.parent}) goes on with them."
         )
 
 
@@ -67,9 +69,8 @@ def _give_directories(points: list[Point]) -> None:
     given = [point.config.runtime.output_dir for point in points]
     if len(points) > 1 and all(given) and len(set(given)) == len(points):
         return
-    shared = deepcopy(points[0].config)
-    shared.runtime.exp_name, shared.runtime.output_dir = f"{shared.runtime.exp_name}-sweep", None
-    default = choose_directory(shared).path
+    shared = {"runtime.exp_name": f"{points[0].config.runtime.exp_name}-sweep", "runtime.output_dir": None}
+    default = directory_of(with_directory(with_settings(points[0].config, shared))).path
     for point, folder in zip(points, given, strict=True):
         if folder and RunDirectory(folder).exists:
             raise Refusal(f"'{folder}' is a run directory. Give the sweep another runtime.output_dir for its runs.")
@@ -84,16 +85,18 @@ def _check(point: Point, data_read: set[str]) -> None:
         with _quietly():
             if is_finished(config):
                 return
-            if config.cluster.address and config.plan.search:
+            stored = StoredRun.find(config)
+            given = inherit(config, stored)
+            if given.cluster.address and given.plan.search:
                 return  # it has no plan until the cluster is joined
-            directory = _directory(point)
-            choose_layout(config, embedded_hardware(config), directory)
+            config = with_layout(given, choose_layout(given, embedded_hardware(given), stored))
             plan = plan_for(config) if config.cluster.address else plan_that_fits(config, embedded_hardware(config))
             check_run(without_assumed_lengths(config), plan, weights="skip")
-            check_effects(config, plan, stored_config(directory) if directory.has_work else None)
+            check_effects(given, plan, stored.config if stored else None)
             if lack := next(lacking(config, plan), None):
                 raise Refusal(lack)
-            pin_revisions(config, plan, {})
+            before = Pins() if not stored or stored.fork else stored.metadata.pinned
+            config = with_pins(config, replace(pin_template(config, before), revisions=pin_revisions(plan, Pins())))
             plan = plan_for(config)
             check_run(without_assumed_lengths(config), plan, weights="as_stored")
             if (reading := _what_decides_the_data(config)) not in data_read:
@@ -107,7 +110,7 @@ def _what_decides_the_data(config: Config) -> str:
     """So that a sweep of learning rates or seeds reads its data once."""
     models = {name: replace(model, optimizer=OptimizerConfig()) for name, model in config.models.items()}
     runtime = replace(config.runtime, seed=0, output_dir=None)
-    return repr((config.data, config.sampling, config.workflow, models, runtime))
+    return repr((replace(config.data, template_time=None), config.sampling, config.workflow, models, runtime))
 
 
 @contextmanager
@@ -119,10 +122,6 @@ def _quietly() -> Iterator[None]:
         yield
     finally:
         log.setLevel(level)
-
-
-def _directory(point: Point) -> RunDirectory:
-    return RunDirectory(str(point.config.runtime.output_dir))
 
 
 def _say(point: Point, text: str) -> None:

@@ -1,12 +1,10 @@
 """What a run directory says of its run, read once for the report and for a comparison."""
 
-import json
 from functools import cached_property
 from typing import Any
 
 from conf.errors import Refusal
 from flows.analysis.stragglers import Stragglers
-from flows.store.changes import read_changes
 from flows.store.directory import RunDirectory
 from flows.store.samples import evaluated_phases
 
@@ -16,20 +14,19 @@ class History:
         directory.require()
         self.directory, self.settings = directory, directory.settings()
         try:
-            self.plan = json.loads((directory.path / "plan.json").read_bytes())
-            self.metrics, self.steps = directory.metrics.read(), directory.steps.read()
+            self.plan, self.metrics, self.steps = directory.plan(), directory.metrics.read(), directory.steps.read()
         except (OSError, ValueError) as error:
             raise Refusal(f"The plan, metrics or steps in '{directory.path}' cannot be read: {error}") from error
         self.stragglers = Stragglers(self.plan)
         self.times = self.stragglers.add_run(self.steps)
-        self.baseline, self.changes = directory.metadata().get("baseline", {}), read_changes(directory)
+        self.baseline, self.changes = directory.metadata().baseline or {}, directory.metadata().changes
 
     @cached_property
     def phases(self) -> list[str]:
         """`eval` for the unnamed held-out set and `eval_NAME` for each named one, also if a resume has dropped it."""
         runtime = self.settings["runtime"]
         phases = ["eval"] if runtime.get("eval_data_path") else []
-        phases += [f"eval_{name}" for name in runtime.get("eval_sets") or ()]
+        phases += [f"eval_{name}" for name in runtime["eval_sets"]]
         return list(dict.fromkeys(phases + evaluated_phases(self.directory.path))) or ["eval"]
 
     def curve(self, metric: str) -> list[tuple[int, float]]:

@@ -41,14 +41,14 @@ class ReportAtTheEnd(Observer):
 def write_report(run: History, comparison: SideBySide | None = None) -> Path:
     directory, metrics, steps, plan, settings = run.directory, run.metrics, run.steps, run.plan, run.settings
     metadata, timed = directory.metadata(), episode_steps(steps)
-    ahead = (plan.get("rounds") or {}).get("max_staleness", 0)
+    ahead = (plan["rounds"] or {}).get("max_staleness", 0)
     page = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
     html = page.get_template("report.html.j2").render(
         name=directory.path.name,
         workflow=plan["workflow"],
         slots=slots_in_words(plan["total_gpus"], plan["hardware"]["device"]),
         progress=f"{len(metrics)} episodes, finished"
-        if metadata.get("finished")
+        if metadata.finished
         else f"{len(metrics)} of {settings['runtime']['num_episode']} episodes",
         minutes=sum(row["seconds"] for row in metrics) / 60,
         headline=headline(metrics[-1], ", ") if metrics else "",

@@ -6,8 +6,9 @@ from statistics import mean
 
 from flows.report.history import History
 from flows.report.paired import FEWEST_ROWS, LEVEL, Difference, difference_of, paired_difference, shared_rows
-from flows.store.row_scores import RowScores, read_row_scores, row_scores_of_samples
+from flows.store.row_scores import RowScores, read_row_scores
 from flows.store.samples import read_samples
+from flows.store.upgrade import row_scores_of_samples
 
 WORDS = {"reward_mean": "reward", "reverse_kl": "reverse KL"}
 IN_TRAINING = {"loss": "policy_loss"}  # where a held-out metric has another name there
@@ -107,7 +108,7 @@ def _held_out(name: str, run: History, phase: str, metric: Metric) -> Score | No
             rows = {}
     else:
         rows = row_scores_of_samples(read_samples(path, phase, episode), metric.name)
-    is_rescaled = any(first <= episode for first in run.directory.metadata().get("rescaled", []))
+    is_rescaled = any(first <= episode for first in run.directory.metadata().rescaled)
     return Score(name, value, episode, None if is_rescaled else dict(curve).get(0), rows)
 
 

@@ -117,7 +117,7 @@ def _code_digests(run: History, model: str) -> tuple[str, ...]:
     function = run.settings.get("models", {}).get(model, {}).get("function") or ""
     place = function.rpartition(":")[0]
     name = f"files-*/{escape(PurePath(place).name)}" if place.endswith(".py") else f"{place.replace('.', '/')}.py"
-    copies = run.directory.metadata().get("code", {})
+    copies = run.directory.metadata().code
     return tuple(sorted(digest for copy, digest in copies.items() if PurePath(copy).match(name)))
 
 

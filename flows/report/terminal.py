@@ -100,9 +100,9 @@ def _is_a_set(name: str, metrics: dict[str, Any]) -> bool:
 def summary(directory: RunDirectory) -> str:
     last = directory.metrics.read()[-1]
     lines = _before_and_after(directory, last["episode"])
-    if baseline := directory.metadata().get("baseline"):
+    if baseline := directory.metadata().baseline:
         before = headline(baseline)
-        if rescaled := directory.metadata().get("rescaled"):
+        if rescaled := directory.metadata().rescaled:
             before = f"not comparable, since the evaluation changed at episode {max(rescaled)}"
         final = {name: value for name, value in last.items() if name.startswith("eval_")}
         lines += [f"Before: {before}", f"After:  {headline(final)}"]
@@ -124,7 +124,7 @@ def _before_and_after(directory: RunDirectory, episode: int) -> list[str]:
         text = " ".join(str(value[-1]["content"] if isinstance(value, list) else value).split())
         return text if len(text) <= LONGEST_SAMPLE else text[:LONGEST_SAMPLE] + "..."
 
-    phases = ["eval", *(f"eval_{name}" for name in directory.settings()["runtime"].get("eval_sets", ()))]
+    phases = ["eval", *(f"eval_{name}" for name in directory.settings()["runtime"]["eval_sets"])]
     phase = next((phase for phase in phases if sample_file(directory.path, phase, episode).exists()), "eval")
     pairs = zip(read_samples(directory.path, phase, 0), read_samples(directory.path, phase, episode), strict=False)
     by_prompt = {

@@ -76,7 +76,7 @@ class WeightsAndBiases(Observer):
         os.environ["WANDB_ERROR_REPORTING"] = "false"
         import wandb
 
-        run_id = self._directory.metadata().get("wandb_id") or secrets.token_hex(8)
+        run_id = self._directory.metadata().wandb_id or secrets.token_hex(8)
         self._directory.record_metadata(wandb_id=run_id)
         run = wandb.init(
             project=self._config.report.wandb_project,

@@ -1,6 +1,6 @@
 """When the held-out sets are evaluated."""
 
-from flows.runtime.inputs import Prepared
+from flows.runtime.inputs import ResolvedRun
 from flows.runtime.results import Results
 from flows.runtime.rollouts import Rollouts
 from flows.runtime.schedule_run import ScheduleRun, Schedules
@@ -8,21 +8,21 @@ from flows.runtime.schedule_run import ScheduleRun, Schedules
 
 class Evaluator:
     def __init__(
-        self, prepared: Prepared, schedules: Schedules, rollouts: Rollouts, results: Results, restored: int
+        self, resolved: ResolvedRun, schedules: Schedules, rollouts: Rollouts, results: Results, restored: int
     ) -> None:
-        self._prepared, self._schedules, self._rollouts, self._results = prepared, schedules, rollouts, results
-        self._runtime, self._state = prepared.config.runtime, schedules.resources.state
+        self._resolved, self._schedules, self._rollouts, self._results = resolved, schedules, rollouts, results
+        self._runtime, self._state = resolved.config.runtime, schedules.resources.state
         # Before this episode, evaluations had other stages or rows. They are not replayed, and their state is void.
-        self._since = prepared.directory.metadata().get("evaluated_since", 0)
+        self._since = resolved.metadata.evaluated_since
         if restored < self._since:
             states = self._state.stage_states
             self._state.stage_states = {key: state for key, state in states.items() if key.startswith("train.")}
 
     def evaluate_baseline_if_due(self) -> None:
         applied = self._state.applied
-        if not self._prepared.held_out or not applied or any(applied.values()):
+        if not self._resolved.held_out or not applied or any(applied.values()):
             return
-        is_recorded = "baseline" in self._prepared.directory.metadata()
+        is_recorded = self._resolved.directory.metadata().baseline is not None
         is_final = is_recorded and self._results.history  # until an episode has ended, missing rewards may be filled in
         if self._runtime.eval_at_start and not is_final:
             self._results.record_baseline(self._evaluate(0))
@@ -31,27 +31,27 @@ class Evaluator:
 
     def evaluate_if_due(self, episode: int) -> list[ScheduleRun]:
         """One for each set. None where the episode's figures are recorded already."""
-        if not self._prepared.held_out:
+        if not self._resolved.held_out:
             return []
         if recorded := self._results.history.get(episode):
             if any(name.startswith("eval_") for name in recorded):
                 self._replay(episode)
             return []
-        is_due = episode == self._prepared.last_episode or episode % self._runtime.eval_episode_interval == 0
+        is_due = episode == self._resolved.last_episode or episode % self._runtime.eval_episode_interval == 0
         return self._evaluate(episode) if is_due else []
 
     def _evaluate(self, episode: int) -> list[ScheduleRun]:
         return [
             self._schedules.perform("eval", episode, self._rollouts.for_evaluation(phase, episode))
-            for phase in self._prepared.held_out
+            for phase in self._resolved.held_out
         ]
 
     def _replay(self, episode: int) -> None:
         """Brings back the `state` that the stages in the driver had after that evaluation."""
-        in_driver = [name for name, node in self._prepared.plan.graphs["eval"].items() if node.stage.model is None]
+        in_driver = [name for name, node in self._resolved.plan.graphs["eval"].items() if node.stage.model is None]
         if not in_driver or episode < self._since:
             return
-        for phase in self._prepared.held_out:
+        for phase in self._resolved.held_out:
             experience = self._rollouts.for_evaluation(phase, episode)
             if any(experience.missing(name).any() for name in in_driver):
                 self._schedules.perform("eval", episode, experience)

@@ -1,21 +1,21 @@
 """The settings and the stages of each episode, in a run that was changed on the way."""
 
 from collections.abc import Iterable, Sequence
-from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
-from conf.schema import Config
-from conf.steering import STEPS_PER_EPISODE, assign
+from conf.schema import Config, with_settings
+from conf.schema.setting import frozen
+from conf.steering import STEPS_PER_EPISODE
 from flows.plan.compiler.compile import stage_graphs
 from flows.plan.types import Graph, Plan
-from flows.store.changes import Change, config_at
+from flows.store.changes import RunChange, config_at
 
 
 class InForce:
     """`config` and `plan` are the newest. An earlier episode is only ever replayed, so it needs no plan of its own."""
 
-    def __init__(self, config: Config, plan: Plan, changes: Sequence[Change], run_path: Path) -> None:
+    def __init__(self, config: Config, plan: Plan, changes: Sequence[RunChange], run_path: Path) -> None:
         self._config, self._plan, self._changes, self._run_path = config, plan, changes, run_path
 
     def config(self, episode: int) -> Config:
@@ -25,11 +25,7 @@ class InForce:
             if change.episode > episode:  # a copy holds back to the change that named its code
                 earlier_code = {key: copy for key, copy in earlier_code.items() if key not in change.settings}
                 earlier_code |= change.earlier_code
-        if earlier_code:
-            config = deepcopy(config)
-            for key, copy in earlier_code.items():
-                assign(config, key, str(self._run_path / copy))
-        return config
+        return frozen(with_settings(config, {key: str(self._run_path / copy) for key, copy in earlier_code.items()}))
 
     def graph(self, episode: int) -> Graph:
         config = self.config(episode)

@@ -1,12 +1,17 @@
 """What a launch hands to the loop."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from conf.schema import Config
 from flows.plan.types import Plan
-from flows.store.changes import Change
+from flows.store.changes import RunChange
+from flows.store.code import Shipment
 from flows.store.directory import RunDirectory
+from flows.store.forks import ForkPoint
+from flows.store.metadata import Metadata
 from stages.data.dataset import Dataset
 from stages.data.tokenizer import Tokenizer
 from stages.rollout.processes import UserCode
@@ -22,18 +27,24 @@ class MultiTurn:
 
 
 @dataclass(frozen=True)
-class Prepared:
-    """A run that has passed every check, and holds the lock of its directory."""
+class ResolvedRun:
+    """A `ResolvedRun` has passed every check. Assigning to any of its settings raises."""
 
-    config: Config
+    settings: Config  # as the run stores them
+    config: Config  # as the workers get them: with the pins, and with what was measured in the data
     plan: Plan
     directory: RunDirectory
+    metadata: Metadata
     data: Dataset | None
     held_out: dict[str, Dataset]  # by phase: `eval`, or `eval_NAME` for a named set
-    code: dict[str, str] = field(default_factory=dict)  # from each `file.py:name` to its copy in the run directory
-    changes: list[Change] = field(default_factory=list)
-    turns: MultiTurn | None = None
-    seed_names: dict[str, str] = field(default_factory=dict)  # each model's `ModelSpec.seed_name`
+    code: Shipment
+    turns: MultiTurn | None
+    resources: ExitStack = field(default_factory=ExitStack)  # closing it ends the processes of `turns`
+
+    # `prepare` does these to the stored work before the run goes on.
+    new_changes: tuple[RunChange, ...] = ()
+    outdated_records: tuple[Path, ...] = ()
+    fork: ForkPoint | None = None
 
     @property
     def last_episode(self) -> int:

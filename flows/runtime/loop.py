@@ -13,7 +13,7 @@ from flows.runtime.checkpointing import Checkpointer
 from flows.runtime.evaluation import Evaluator
 from flows.runtime.hashing import confirmed_by_ranks
 from flows.runtime.in_force import InForce
-from flows.runtime.inputs import Prepared
+from flows.runtime.inputs import ResolvedRun
 from flows.runtime.results import Results
 from flows.runtime.rollouts import Rollouts
 from flows.runtime.rounds.rollouts import RolloutsInRounds
@@ -24,23 +24,22 @@ from flows.runtime.worker_state import WorkerState
 
 
 class Loop:
-    def __init__(self, prepared: Prepared, workers: WorkerGroups, submit: Submit, observer: Observer) -> None:
-        config, plan, directory = prepared.config, prepared.plan, prepared.directory
-        restored = directory.checkpoints.newest_whole(partial(confirmed_by_ranks, prepared, workers))
+    def __init__(self, resolved: ResolvedRun, workers: WorkerGroups, submit: Submit, observer: Observer) -> None:
+        config, plan, directory = resolved.config, resolved.plan, resolved.directory
+        restored = directory.checkpoints.newest_whole(partial(confirmed_by_ranks, resolved, workers))
         self.episode = restored.episode + 1 if restored else 1  # the furthest that it has begun
-        self.last_episode = prepared.last_episode
-        _require_the_fork_point(prepared, self.episode - 1)
+        self.last_episode = resolved.last_episode
+        _require_the_fork_point(resolved, self.episode - 1)
         directory.drop_what_cannot_be_replayed(self.episode - 1)
         state = WorkerState(plan, restored.states if restored else {})
-        self.resources = Resources(
-            config, plan, directory, prepared.code, workers, state, prepared.turns, prepared.seed_names
-        )
-        in_force = InForce(config, plan, prepared.changes, directory.path)
+        code, seed_names = resolved.code.references, resolved.metadata.pinned.first_paths or {}
+        self.resources = Resources(config, plan, directory, code, workers, state, resolved.turns, seed_names)
+        in_force = InForce(config, plan, resolved.metadata.changes, directory.path)
         self.schedules = Schedules(self.resources, in_force, submit, observer)
         self.results = Results(self.schedules)
         rollouts = RolloutsInRounds if plan.rounds else Rollouts
-        self.rollouts = rollouts(prepared, self.schedules, restored, len(self.results.history))
-        self.evaluator = Evaluator(prepared, self.schedules, self.rollouts, self.results, self.episode - 1)
+        self.rollouts = rollouts(resolved, self.schedules, restored, len(self.results.history))
+        self.evaluator = Evaluator(resolved, self.schedules, self.rollouts, self.results, self.episode - 1)
         self.checkpointer = Checkpointer(self.schedules)
 
     def train(self) -> None:
@@ -71,9 +70,9 @@ class Loop:
         return range(first, self.last_episode + 1)
 
 
-def _require_the_fork_point(prepared: Prepared, restored: int) -> None:
+def _require_the_fork_point(resolved: ResolvedRun, restored: int) -> None:
     """What came before it was its parent's work, with its parent's data."""
-    runtime = prepared.config.runtime
+    runtime = resolved.config.runtime
     if restored < (runtime.fork_episode or 0):
         raise Refusal(
             f"This fork has no whole checkpoint of episode {runtime.fork_episode}, where it began, or of a later one. "

@@ -102,8 +102,8 @@ class Results:
         """Return the lowest score of each earlier round on the same data, since the reward last changed."""
         metadata = self._directory.metadata()
         name = "reward_min" if schedule.phase == "train" else f"{schedule.phase}_reward_min"
-        since = max((first for first in metadata.get("rescaled", []) if first <= schedule.episode), default=0)
-        rows = {0: metadata.get("baseline", {}), **self.history}
+        since = max((first for first in metadata.rescaled if first <= schedule.episode), default=0)
+        rows = {0: metadata.baseline or {}, **self.history}
         lowest = [row.get(name) for episode, row in rows.items() if since <= episode < schedule.episode]
         return [score for score in lowest if score is not None]
 

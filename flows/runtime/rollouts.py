@@ -6,11 +6,12 @@ from flows.plan.types import Graph
 from flows.process.errors import RunFailed
 from flows.runtime.checkpointing import StreamState
 from flows.runtime.experience import Experience
-from flows.runtime.inputs import Prepared
+from flows.runtime.inputs import ResolvedRun
 from flows.runtime.schedule_run import ScheduleRun, Schedules
 from flows.runtime.steps.outages import reopen_failures
 from flows.store.checkpoints import Manifest
 from flows.store.journal import Record, Round
+from flows.store.upgrade import position_of
 from stages.batch import Batch
 from stages.data.stream import PromptStream
 
@@ -19,21 +20,21 @@ class Rollouts:
     """Each episode is the next batch of prompts, sampled whole when its turn comes. `rounds/` has the other way."""
 
     def __init__(
-        self, prepared: Prepared, schedules: Schedules, restored: Manifest | None, finished_episodes: int
+        self, resolved: ResolvedRun, schedules: Schedules, restored: Manifest | None, finished_episodes: int
     ) -> None:
-        config, self._prepared = prepared.config, prepared
+        config, self._resolved = resolved.config, resolved
         self._schedules, self._in_force = schedules, schedules.in_force
-        data = prepared.data
+        data = resolved.data
         self._stream = PromptStream(data, config.runtime.seed, config.data.shuffle) if data else None
         self._group_size = config.workflow.samples_per_prompt
         self._prompts = config.runtime.sample_per_episode // self._group_size
         self._offset = 0  # of the stream from where whole episodes alone would have taken it
-        if restored and restored.position is not None:
-            self._offset = restored.position - self.position_after(restored.episode)
+        if restored:
+            self._offset = position_of(restored, config) - self.position_after(restored.episode)
         # Where the run stopped. Episode 0 is the baseline, which counts once an episode has followed it.
-        self._unfinished = {Round(phase, finished_episodes + 1) for phase in ("train", *prepared.held_out)}
+        self._unfinished = {Round(phase, finished_episodes + 1) for phase in ("train", *resolved.held_out)}
         if not finished_episodes:
-            self._unfinished |= {Round(phase, 0) for phase in prepared.held_out}
+            self._unfinished |= {Round(phase, 0) for phase in resolved.held_out}
 
     def restore(self) -> None:
         """Takes the samples that the newest checkpoint holds."""
@@ -43,7 +44,7 @@ class Rollouts:
         positions = range(self.position_after(episode.episode - 1), self.position_after(episode.episode))
         prompts = self._stream.batch(positions, self._group_size) if self._stream else Batch({})
         episode.experience = self._recall_training(episode.episode, prompts, {})
-        episode.perform(self._prepared.plan.parts.rollout)
+        episode.perform(self._resolved.plan.parts.rollout)
 
     def ahead_of(self, episode: ScheduleRun) -> dict[str, Callable[[], object]]:
         """The work that goes on while the episode learns, by its title."""
@@ -60,9 +61,9 @@ class Rollouts:
         return self._offset + episode * self._prompts
 
     def for_evaluation(self, phase: str, episode: int) -> Experience:
-        held_out, key = self._prepared.held_out[phase], Round(phase, episode)
+        held_out, key = self._resolved.held_out[phase], Round(phase, episode)
         prompts = held_out.batch(range(len(held_out)), self._group_size)
-        return self._recall(key, self._prepared.plan.graphs["eval"], prompts, reopen=self._stopped_in(key))
+        return self._recall(key, self._resolved.plan.graphs["eval"], prompts, reopen=self._stopped_in(key))
 
     def _recall_training(self, episode: int, rows: Batch, given: dict[str, Record]) -> Experience:
         key = Round("train", episode)
@@ -85,7 +86,7 @@ class Rollouts:
         self, key: Round, graph: Graph, rows: Batch, given: dict[str, Record] | None = None, *, reopen: bool
     ) -> Experience:
         """To `reopen` is to ask again for a missing reward that nothing was trained on: its cause may be fixed."""
-        plan, journal, given = self._prepared.plan, self._prepared.directory.journal, given or {}
+        plan, journal, given = self._resolved.plan, self._resolved.directory.journal, given or {}
         experience = Experience(key, graph, rows)
         experience.recall(journal, given)
         stages = [node.stage for node in graph.values()]

@@ -1,31 +1,25 @@
 """The changes that resumes and forks have made to a run. The marker holds them, beside the newest settings."""
 
-import copy
 import json
 import re
-import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from conf.redaction import REDACTED
-from conf.schema import Config
-from conf.schema.setting import walk
-from conf.steering import assign
-from flows.store import durable
-from flows.store.directory import RunDirectory
+from conf.schema import Config, with_settings
+from conf.schema.setting import values_of
 
 LONGEST_SHOWN = 200  # characters of a value, which may be a whole rubric
 
 
 @dataclass(frozen=True)
-class Change:
-    episode: int  # the first under it
+class RunChange:
+    episode: int  # the first episode that it holds for
     settings: dict[str, Sequence[Any]] = field(default_factory=dict)  # each key's value before and after
     notes: list[str] = field(default_factory=list)  # what no setting shows, such as an edited file
-    linked: list[str] = field(default_factory=list)  # those of `settings` that only followed another one
-    # For a setting that named an update's code: the copy of that code as it was, from the run directory.
+    linked: list[str] = field(default_factory=list)  # the keys of `settings` that only followed another setting
+    # For each setting that names an update's code: the copy of that code as it was, relative to the run directory.
     earlier_code: dict[str, str] = field(default_factory=dict)
 
     def describe(self) -> str:
@@ -37,23 +31,16 @@ class Change:
         return "; ".join([*settings, *self.notes])
 
 
-def read_changes(directory: RunDirectory) -> list[Change]:
-    """In the order in which they were made."""
-    return [Change(**stored) for stored in directory.metadata().get("changes", [])]
-
-
-def config_at(newest: Config, changes: Sequence[Change], episode: int) -> Config:
-    """The settings that were in force in `episode`."""
+def config_at(newest: Config, changes: Sequence[RunChange], episode: int) -> Config:
+    """Return the settings that were in force in `episode`."""
     later = [change for change in changes if change.episode > episode and change.settings]
     if not later:
         return newest
-    config = copy.deepcopy(newest)
-    values = {key: value for key, value, _ in walk(newest)}
-    for change in reversed(later):
-        for key, (before, _) in change.settings.items():
-            assign(config, key, _with_secrets(copy.deepcopy(before), values.get(key)))
-    config.workflow.eval = {name: stage for name, stage in config.workflow.eval.items() if stage.op}  # added later
-    return config
+    earlier = {key: before for change in reversed(later) for key, (before, _) in change.settings.items()}
+    values = values_of(newest)
+    config = with_settings(newest, {key: _with_secrets(value, values.get(key)) for key, value in earlier.items()})
+    evaluation = {name: stage for name, stage in config.workflow.eval.items() if stage.op}  # the others came later
+    return replace(config, workflow=replace(config.workflow, eval=evaluation))
 
 
 def _with_secrets(earlier: Any, newest: Any) -> Any:
@@ -67,21 +54,6 @@ def _with_secrets(earlier: Any, newest: Any) -> Any:
         if re.fullmatch(pattern, newest, re.DOTALL):
             return newest
     return earlier
-
-
-def keep_earlier_code(directory: RunDirectory, reference: str, episode: int) -> str | None:
-    """Copies the run's present copy of `file.py:name`, with the files beside it. None if it has no one such copy."""
-    place, _, name = reference.rpartition(":")
-    homes = [home for home in directory.path.glob("code/files-*") if (home / Path(place).name).is_file()]
-    if not place.endswith(".py") or len(homes) != 1:
-        return None
-    kept = directory.path / "code" / f"before-{episode:06d}-{homes[0].name}"
-    if not kept.exists():  # an earlier change at this episode has the older code
-        temporary = kept.with_suffix(durable.TEMPORARY)
-        shutil.rmtree(temporary, ignore_errors=True)
-        shutil.copytree(homes[0], temporary, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
-        durable.rename(temporary, kept)
-    return f"{kept.relative_to(directory.path) / Path(place).name}:{name}"
 
 
 def _shown(value: Any) -> str:

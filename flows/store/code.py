@@ -9,18 +9,30 @@ import itertools
 import logging
 import os
 import shutil
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from conf.errors import Refusal
-from conf.from_python import INSTALLED, OWN_PACKAGES
+from conf.from_python import (
+    CODE_KEY,
+    DATA_KEY,
+    INSTALLED,
+    OWN_PACKAGES,
+    came_from_python,
+    keep,
+    settings_that_match,
+    with_converted_objects,
+)
 from conf.schema import Config
+from conf.schema.setting import leaves
 from flows.store import durable
 from flows.store.code_files import MOST_BYTES, MOST_FILES, select
 from flows.store.directory import RunDirectory
-from flows.store.handed_over import DATA_FOLDER, data_from_python, restore_from_python
 from stages.worker.digests import digest
 
 LINK = "link"  # in the list, in place of a checksum
+DATA_FOLDER = "from-python"  # in `code/`, for the rows that a program handed over
 log = logging.getLogger("rota")
 
 
@@ -30,7 +42,7 @@ class Shipment:
     def __init__(self, config: Config, directory: RunDirectory) -> None:
         self.references: dict[str, str] = {}  # from each to the one that workers use
         self._directory, self._folder = directory, directory.path / "code"
-        self._listed: dict[str, str] = directory.metadata().get("code", {})
+        self._listed: dict[str, str] = directory.metadata().code
         self._copies: dict[Path, Path] = {}  # from the place in `code/` to the original
         self._links: dict[Path, Path] = {}
         self._homes: dict[Path, Path] = {}  # from a folder in `code/` to the user's
@@ -43,8 +55,9 @@ class Shipment:
             self._add(reference)
         for (source, home), starts in self._starts.items():
             self._add_folder(source, home, starts)
-        for file in data_from_python(config):
-            self._copies[self._folder / DATA_FOLDER / file.parent.name / file.name] = file
+        for file in (Path(str(source)) for _, source in leaves(settings_that_match(config, DATA_KEY))):
+            if came_from_python(file) and file.is_file():
+                self._copies[self._folder / DATA_FOLDER / file.parent.name / file.name] = file
         for target, source in self._copies.items():
             self._refuse_an_edit(target, source)
 
@@ -179,26 +192,62 @@ class Shipment:
 
 
 def code_references(config: Config) -> dict[str, str]:
-    """By the settings that hold them."""
-    workflow = config.workflow
-    references = {f"workflow.stages.{name}.op": stage.op for name, stage in workflow.stages.items()}
-    references |= {f"workflow.eval.{name}.op": stage.op for name, stage in workflow.eval.items()}
-    references |= {f"models.{name}.function": model.function or "" for name, model in config.models.items()}
-    references["algorithm.loss"] = config.algorithm.loss
-    references |= {f"rollout.tools[{index}]": tool for index, tool in enumerate(config.rollout.tools)}
-    references |= {"rollout.environment": config.rollout.environment or "", "rollout.agent": config.rollout.agent or ""}
-    return {key: reference for key, reference in references.items() if _place(reference)}
+    """Return each `file.py:name` and `module:name` in the settings, by its key."""
+    references = settings_that_match(config, CODE_KEY)
+    references |= {f"rollout.tools[{index}]": tool for index, tool in enumerate(references.pop("rollout.tools"))}
+    return {key: reference for key, reference in references.items() if _place(reference or "")}
 
 
-def check_originals(config: Config, directory: RunDirectory) -> None:
-    """Points to the run's copy of a file that is gone. What a program handed over is taken from that copy."""
-    restore_from_python(config, directory)
+def with_stored_objects(config: Config, directory: RunDirectory) -> Config:
+    """Take what a program handed over from the run's copies, and refuse a file of code that is gone."""
+    config = with_converted_objects(config, partial(_restored, directory.path / "code"))
     for key, reference in code_references(config).items():
         place, _, name = reference.rpartition(":")
-        copies = [home / Path(place).name for home in sorted(directory.path.glob("code/files-*"))]
-        if place.endswith(".py") and not Path(place).exists() and (copy := next(filter(Path.is_file, copies), None)):
+        copies = _copies_of(place, directory)
+        if copies and not Path(place).exists():
             setting = key.partition("[")[0]
-            raise Refusal(f"'{place}' is gone. Name its new place, or the run's copy of it: {setting}={copy}:{name}")
+            raise Refusal(
+                f"'{place}' is gone. Name its new place, or the run's copy of it: {setting}={copies[0]}:{name}"
+            )
+    return config
+
+
+def earlier_code_reference(directory: RunDirectory, reference: str, episode: int) -> str | None:
+    """Return where the run will keep `file.py:name` as it was before `episode`, or None if it has no one copy of it."""
+    place, _, name = reference.rpartition(":")
+    copies = _copies_of(place, directory)
+    return f"code/before-{episode:06d}-{copies[0].parent.name}/{copies[0].name}:{name}" if len(copies) == 1 else None
+
+
+def keep_earlier_code(directory: RunDirectory, reference: str) -> None:
+    """Copy the run's present code to where `earlier_code_reference` points, with the files beside it."""
+    kept = (directory.path / _place(reference)).parent
+    if not kept.exists():  # an earlier change at this episode has the older code
+        home, temporary = kept.with_name(kept.name.split("-", 2)[2]), kept.with_suffix(durable.TEMPORARY)
+        shutil.rmtree(temporary, ignore_errors=True)
+        shutil.copytree(home, temporary, symlinks=True, ignore=shutil.ignore_patterns("__pycache__"))
+        durable.rename(temporary, kept)
+
+
+def _copies_of(place: str, directory: RunDirectory) -> list[Path]:
+    copies = [home / Path(place).name for home in sorted(directory.path.glob("code/files-*"))]
+    return [copy for copy in copies if place.endswith(".py") and copy.is_file()]
+
+
+def _restored(code: Path, key: str, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_restored(code, key, source) for source in value]
+    place = str(value) if DATA_KEY.fullmatch(key) else _place(str(value))
+    file = Path(place)
+    if not came_from_python(file):
+        return value
+    for copy in (code / DATA_FOLDER / file.parent.name / file.name, *code.glob(f"files-*/{file.name}"), file):
+        if (digest(copy) or "").startswith(file.parent.name.rpartition("-")[2]):
+            return str(keep(copy, file.name)) + value.removeprefix(place)
+    raise Refusal(
+        f"{key} was handed over by a program, and its copy in '{code}' is missing or damaged.\n"
+        f"Run that program again with this runtime.output_dir, or set {key} anew."
+    )
 
 
 def _is_an_empty_tree(path: Path) -> bool:

@@ -4,60 +4,57 @@ import copy
 import hashlib
 import json
 import os
-import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from conf.errors import Refusal
 from conf.load import reload_config
-from conf.redaction import REDACTED
 from conf.schema import Config
-from conf.schema.setting import walk
 from conf.secrets import public_settings, redactor_for, without_variables
 from flows.plan.steps import ModelStep
 from flows.plan.types import Plan
-from flows.store.changes import Change, config_at, read_changes
+from flows.store.changes import config_at
 from flows.store.directory import RunDirectory
 from flows.store.forks import ForkPoint
+from flows.store.metadata import Metadata
 
 NO_WEIGHTS = "a function or service"
 
 
 @dataclass(frozen=True)
-class Past:
-    """The run's own stored work, or for a fork that has not begun, its parent's up to the checkpoint."""
+class StoredRun:
+    """A `StoredRun` is the work that a launch continues: the run's own, or a new fork's parent up to its checkpoint."""
 
-    directory: RunDirectory
+    directory: RunDirectory = field(compare=False)
     config: Config  # with no secrets
-    metadata: dict[str, Any]
-    changes: list[Change]
+    metadata: Metadata
     finished: int  # episodes
+    unfinished: dict[int, dict[Path, tuple[str, str]]]  # `Journal.files` of each episode that has only begun
     fork: ForkPoint | None = None
 
     @classmethod
-    def find(cls, config: Config, directory: RunDirectory) -> "Past | None":
+    def find(cls, config: Config) -> "StoredRun | None":
+        """Return what a launch of `config` continues, or None for a run that starts from nothing."""
+        directory = directory_of(config)
+        directory.require_free()
         if directory.has_work:
-            stored, changes = _history(directory, config)
-            return cls(directory, stored, directory.metadata(), changes, directory.finished_episodes())
+            journal, finished = directory.journal, directory.finished_episodes()
+            unfinished = {one: journal.files(one) for one in journal.episodes() if one > finished or not finished}
+            return cls(directory, *_history(directory, config), finished, unfinished)
         if not config.runtime.fork_from:
             return None
         fork = ForkPoint.find(config.runtime.fork_from, config.runtime.fork_episode)
-        stored, changes = _history(fork.parent, config)
-        episode = fork.checkpoint.episode
-        in_force = config_at(stored, changes, episode + 1)
-        metadata = fork.parent.metadata()
-        for change in reversed(changes):
-            if change.episode > episode + 1:  # what the parent noted since is of models that the fork does not have
-                metadata = _without_models_of(change, metadata)
-        # A fork undoes its parent's later settings, but reads the files and held-out rows as they are now.
-        has_newer_files = any(change.notes for change in changes if change.episode > episode + 1)
-        for key in ("rescaled", "rescored"):
-            firsts = metadata.get(key, [])
-            metadata[key] = [min(first, episode + 1) for first in firsts if has_newer_files or first <= episode + 1]
-        earlier = [change for change in changes if change.episode <= episode + 1]
-        return cls(fork.parent, in_force, metadata, earlier, episode, fork)
+        stored, metadata = _history(fork.parent, config)
+        first = fork.checkpoint.episode + 1
+        return cls(
+            fork.parent, config_at(stored, metadata.changes, first), _as_of(first, metadata), first - 1, {}, fork
+        )
+
+
+def directory_of(config: Config) -> RunDirectory:
+    assert config.runtime.output_dir, "`with_directory` comes first"
+    return RunDirectory(config.runtime.output_dir)
 
 
 def stored_config(directory: RunDirectory) -> Config:
@@ -65,18 +62,29 @@ def stored_config(directory: RunDirectory) -> Config:
     return _read_back(directory.settings())
 
 
-def _history(directory: RunDirectory, now: Config) -> tuple[Config, list[Change]]:
-    """Return a run's settings and changes, without what has become a secret since they were stored."""
-    stored, changes = stored_config(directory), read_changes(directory)
+def _history(directory: RunDirectory, now: Config) -> tuple[Config, Metadata]:
+    """Return a run's settings and metadata, without what has become a secret since they were stored."""
+    stored, metadata = stored_config(directory), directory.metadata()
     if not now.from_environment:
-        return stored, changes
-    stored = comparable_config(replace(stored, from_environment=now.from_environment))
-    return stored, [_scrubbed(change, now) for change in changes]
+        return stored, metadata
+    scrub = redactor_for(now).scrub
+    changes = [
+        replace(one, settings={key: scrub(one.settings[key]) for key in one.settings}) for one in metadata.changes
+    ]
+    return comparable_config(replace(stored, from_environment=now.from_environment)), replace(metadata, changes=changes)
 
 
-def _scrubbed(change: Change, now: Config) -> Change:
-    redactor = redactor_for(now)
-    return replace(change, settings={key: redactor.scrub(values) for key, values in change.settings.items()})
+def _as_of(first: int, parent: Metadata) -> Metadata:
+    """Return a parent's metadata for a fork that goes on with the episode `first`."""
+    later = [change for change in parent.changes if change.episode > first]
+    # A fork undoes its parent's later settings, but reads the files and held-out rows as they are now.
+    has_newer_files = any(change.notes for change in later)
+    return replace(
+        parent.without_models(key for change in later for key in change.settings),
+        changes=[change for change in parent.changes if change.episode <= first],
+        rescaled=[min(episode, first) for episode in parent.rescaled if has_newer_files or episode <= first],
+        rescored=[min(episode, first) for episode in parent.rescored if has_newer_files or episode <= first],
+    )
 
 
 def comparable_config(config: Config) -> Config:
@@ -107,29 +115,10 @@ def export_settings(plan: Plan) -> list[str]:
     ]
 
 
-def check_no_secret_is_missing(config: Config) -> None:
-    for key, value, _ in walk(config):
-        if REDACTED in str(value):
-            raise Refusal(f"{key} held a secret, which was not stored. Give it again: {key}=...")
-
-
 def _sampled(file: Path) -> bytes:
     size = file.stat().st_size
     with open(file, "rb") as stream:
         return b"".join(os.pread(stream.fileno(), 4096, size * index // 64) for index in range(64))
-
-
-def _without_models_of(change: Change, metadata: dict[str, Any]) -> dict[str, Any]:
-    names = {key.split(".")[1] for key in change.settings if re.fullmatch(r"models\.\w+\.path", key)}
-    return forget_models(names, metadata)
-
-
-def forget_models(names: set[str], metadata: dict[str, Any]) -> dict[str, Any]:
-    """The marker's content without the identities and the hub's commits of these models."""
-    pinned = metadata.get("pinned", {})
-    revisions = {name: pin for name, pin in pinned.get("revisions", {}).items() if name not in names}
-    models = {name: identity for name, identity in metadata.get("models", {}).items() if name not in names}
-    return metadata | {"models": models, "pinned": pinned | {"revisions": revisions}}
 
 
 def _read_back(settings: dict[str, Any]) -> Config:

@@ -10,6 +10,7 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,8 @@ from flows.store.checkpoints import Checkpoints
 from flows.store.copies import Copies, as_lines
 from flows.store.journal import Journal
 from flows.store.marker import COPIES, MARKER, SETTINGS
-from flows.store.upgrade import SETTINGS_VERSION, upgrade_settings
+from flows.store.metadata import SETTINGS_VERSION, Metadata
+from flows.store.upgrade import upgrade_plan, upgrade_settings
 
 OUR_FILES = (SETTINGS, "plan.json", "metrics.jsonl", "steps.jsonl", "report.html", "trace.json", "doctor.json")
 OUR_FOLDERS = ("journal", "checkpoints", "export", "samples", "code", "profiles", COPIES)
@@ -41,7 +43,7 @@ class RunDirectory:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
         self.journal = Journal(self.path / "journal")
-        self.checkpoints = Checkpoints(self.path / "checkpoints", lambda: self.metadata().get("rescaled", []))
+        self.checkpoints = Checkpoints(self.path / "checkpoints", lambda: self.metadata().rescaled)
         self.metrics = durable.JsonLines(self.path / "metrics.jsonl")
         self.steps = durable.JsonLines(self.path / "steps.jsonl", durable=False)
         self.copies = Copies(self.path / COPIES, self.metrics)
@@ -56,10 +58,11 @@ class RunDirectory:
     @property
     def has_work(self) -> bool:
         """Any one kind of stored work is enough, since the others may have been left out of a copy."""
-        if not self.exists or self.metadata().get("forking"):  # a copy that was cut off is made again
+        metadata = self.metadata()
+        if not self.exists or metadata.forking:  # a copy that was cut off is made again
             return False
         traces = (self.journal.episodes(), self.checkpoints.folders(), self.metrics.path.exists(), self.copies.files())
-        return any(traces) or any(self.metadata().get(key) for key in ("baseline", "finished", "export_files"))
+        return any(traces) or bool(metadata.baseline or metadata.finished or metadata.export_files)
 
     def require_marker(self) -> None:
         if not self.exists:
@@ -82,8 +85,8 @@ class RunDirectory:
         if os.path.lexists(self.path) and not os.path.isdir(self.path):
             raise Refusal(f"runtime.output_dir is '{self.path}', which is a file. Name a folder.")
         if self.exists:
-            if "settings" in (metadata := self.metadata()) or self.has_work or (self.path / SETTINGS).exists():
-                marker.settings_text(self.path, metadata)
+            if self.has_work or (self.path / SETTINGS).exists():
+                marker.settings_text(self.path, self.metadata())
         elif taken := [name for name in OUR_NAMES if os.path.lexists(self.path / name)]:
             raise Refusal(
                 f"'{self.path}' is not a run directory, since it lacks {MARKER}, but it holds {', '.join(taken)}, "
@@ -103,7 +106,7 @@ class RunDirectory:
             )
 
     def plan(self) -> dict[str, Any]:
-        return checksums.parse_json(self.path / "plan.json")
+        return upgrade_plan(checksums.parse_json(self.path / "plan.json"))
 
     def has_plan(self) -> bool:
         try:
@@ -111,15 +114,11 @@ class RunDirectory:
         except checksums.Damaged:
             return False
 
-    def metadata(self) -> dict[str, Any]:
-        """`run.json`: the format, the data's fingerprints, and once it is finished, at which episode."""
-        return marker.read_metadata(self.path) if self.exists else {}
+    def metadata(self) -> Metadata:
+        return marker.read_metadata(self.path) if self.exists else Metadata()
 
-    def record_metadata(self, **metadata: Any) -> None:
-        stored = self.metadata()
-        if stored and checksums.KEY not in stored and (self.path / SETTINGS).exists():
-            stored["settings"] = marker.settings_text(self.path, stored)
-        marker.write_metadata(self.path, durable.finite({**stored, **metadata}))
+    def record_metadata(self, **fields: Any) -> None:
+        marker.write_metadata(self.path, replace(self.metadata(), **fields))
 
     def settings(self) -> dict[str, Any]:
         metadata = self.metadata()
@@ -127,14 +126,14 @@ class RunDirectory:
         upgrade_settings(settings, metadata)
         return settings
 
-    def record_settings(self, config: Config, **metadata: Any) -> None:
-        """At each moment `config.yaml` is either absent or what the marker says."""
+    def record_settings(self, config: Config, metadata: Metadata | None = None) -> None:
+        """Store the settings and `metadata` in one write. `config.yaml` is at each moment absent or up to date."""
         text = yaml.safe_dump(public_settings(config), sort_keys=False, allow_unicode=True)
-        file = self.path / SETTINGS
-        if file.exists() and self.metadata().get("settings") != text:
-            self.record_metadata()  # a run of the first release has its settings only in that file
+        file, before = self.path / SETTINGS, self.metadata()
+        if file.exists() and before.settings != text:
+            marker.write_metadata(self.path, before)  # until now the file may have been their only copy
             file.unlink()
-        self.record_metadata(**metadata, settings=text, settings_version=SETTINGS_VERSION)
+        marker.write_metadata(self.path, replace(metadata or before, settings=text, settings_version=SETTINGS_VERSION))
         durable.write_file(file, text)
 
     def finished_episodes(self) -> int:
@@ -144,8 +143,11 @@ class RunDirectory:
         """The metrics of the finished episodes, from the copies where `metrics.jsonl` is damaged."""
         return self._compare_with_copies()[0]
 
-    def needs_repair(self) -> bool:
-        return bool(self._repairs()[1])
+    def repair_if_damaged(self) -> None:
+        """Repair a finished run. One that is whole is neither locked nor written to."""
+        if self._repairs()[1]:
+            with self.locked(), self.writing():
+                self.repair()
 
     def repair(self) -> None:
         """Writes again what is damaged among the settings, metrics, samples and steps. What was there is kept."""

@@ -23,12 +23,14 @@ log = logging.getLogger("rota")
 class ForkPoint:
     parent: RunDirectory
     checkpoint: Manifest
+    with_best: bool = True  # whether the parent's best checkpoint is copied too
+    with_pending: bool = True  # whether the samples that wait in the checkpoint are copied
 
     @classmethod
     def find(cls, run_dir: str, episode: int | str | None) -> "ForkPoint":
         parent = RunDirectory(run_dir)
         parent.require_marker()
-        checkpoint, began = parent.checkpoints.find(episode), parent.settings()["runtime"].get("fork_episode") or 0
+        checkpoint, began = parent.checkpoints.find(episode), parent.settings()["runtime"]["fork_episode"] or 0
         if checkpoint.episode < began:
             raise Refusal(
                 f"'{parent.path}' is a fork from episode {began}, and holds the checkpoint of episode "
@@ -36,7 +38,7 @@ class ForkPoint:
             )
         return cls(parent, checkpoint)
 
-    def copy_to(self, fork: RunDirectory, position: int, with_best: bool, with_pending: bool) -> None:
+    def copy_to(self, fork: RunDirectory) -> None:
         """May be repeated after a crash. Files are copied, not linked, so that no damage reaches both runs."""
         episode = self.checkpoint.episode
         rows = self.parent.finished_rows()[:episode]
@@ -51,13 +53,12 @@ class ForkPoint:
                 if (file := place(self.parent.path, phase, number)).is_file():
                     durable.write_file(place(fork.path, phase, number), file.read_bytes())
             fork.copies.keep(number, row, sorted(phases))
-        best = self.parent.checkpoints.best(through=episode) if with_best else None
+        best = self.parent.checkpoints.best(through=episode) if self.with_best else None
         if best and best.episode < episode:
             self._copy_checkpoint(best, fork)
-        checkpoint = replace(self.checkpoint, position=position)
-        self._copy_checkpoint(checkpoint if with_pending else _without_pending(checkpoint), fork)
-        baseline = {key: value for key, value in self.parent.metadata().items() if key == "baseline"}
-        fork.record_metadata(**baseline, forking=False)
+        checkpoint = replace(self.checkpoint, position=fork.metadata().first_position)
+        self._copy_checkpoint(checkpoint if self.with_pending else _without_pending(checkpoint), fork)
+        fork.record_metadata(baseline=self.parent.metadata().baseline, forking=False)
 
     def _copy_checkpoint(self, manifest: Manifest, fork: RunDirectory) -> None:
         source, temporary = self.parent.checkpoints.path(manifest.episode), fork.checkpoints.begin(manifest.episode)

@@ -68,7 +68,7 @@ class Journal:
         durable.write_parts(file, parts)
         return Record(*decode_parts(parts, file), file)  # as a resumed run would read it, so that the two cannot differ
 
-    def read(self, key: Round, stage: str) -> list[Record]:
+    def read(self, key: Round, stage: str, remove_damaged: bool = True) -> list[Record]:
         records = []
         for file, name in durable.named(self.path(key.episode), RECORD):
             if name["place"] != key.place(stage):
@@ -76,7 +76,7 @@ class Journal:
             content = file.read_bytes()
             if checksum([content]) == name["checksum"]:
                 records.append(Record(*decode(content, file), file))
-            else:
+            elif remove_damaged:
                 log.warning("The journal record %s is damaged. Its rows are computed again.", file)
                 file.unlink()
         return records

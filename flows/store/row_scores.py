@@ -24,7 +24,7 @@ def scores_file(run_path: Path, phase: str, episode: int) -> Path:
 def write_row_scores(run_path: Path, phase: str, episode: int, batch: Batch) -> None:
     """For all rows, however few samples are kept."""
     groups = batch.groups()
-    totals = _score_totals(batch) | token_totals(batch)
+    totals = score_totals(batch) | token_totals(batch)
     metrics = {
         name: [[float(sums[rows].sum()), float(counts[rows].sum())] for rows in groups]
         for name, (sums, counts) in totals.items()
@@ -41,16 +41,6 @@ def read_row_scores(run_path: Path, phase: str, episode: int, metric: str) -> Ro
         return {}
     keys = [(prompt, columns) for prompt, columns in stored.get("rows", ())]
     return added_up(zip(keys, stored.get("metrics", {}).get(metric, ()), strict=False))
-
-
-def row_scores_of_samples(samples: list[dict[str, Any]], metric: str) -> RowScores:
-    """For a run that has no such file. Samples are the first rows only, and their columns may be cut."""
-    if not samples or not all({"group_id", "prompt", "response", "score"} <= sample.keys() for sample in samples):
-        return {}
-    columns = {name: [sample.get(name) for sample in samples] for name in samples[0] if name != "row"}
-    batch = Batch({**columns, "score": np.array(columns["score"], dtype=float)})
-    sums, counts = _score_totals(batch).get(metric, (np.zeros(len(batch)),) * 2)
-    return added_up((row_key(batch, rows), (sums[rows].sum(), counts[rows].sum())) for rows in batch.groups())
 
 
 def added_up(rows: Iterable[tuple[RowKey, Sequence[Any]]]) -> RowScores:
@@ -87,7 +77,7 @@ def token_totals(batch: Batch) -> dict[str, Totals]:
     return {name: (row_sums(mask.like(values), mask), row_sums(mask, mask)) for name, values in per_token.items()}
 
 
-def _score_totals(batch: Batch) -> dict[str, Totals]:
+def score_totals(batch: Batch) -> dict[str, Totals]:
     numbers = {name: column for name, column in batch.columns.items() if isinstance(column, np.ndarray)}
     values = {
         f"reward{name.removeprefix('score')}_mean": column.astype(float)

@@ -23,8 +23,7 @@ from flows.report.observer import Observer
 from flows.report.sample_rows import extremes_by_prompt
 from flows.report.terminal import places
 from flows.report.timeline import TimeSpent
-from flows.runtime.inputs import Prepared
-from flows.store.changes import read_changes
+from flows.runtime.inputs import ResolvedRun
 from flows.store.samples import read_samples
 from flows.ui.markdown import as_code_block, as_picture, as_table
 
@@ -47,9 +46,9 @@ Content = tuple[str, str, Any]  # type, description and data
 
 
 class Artifacts(Observer):
-    def __init__(self, prepared: Prepared) -> None:
-        self._prepared, self._flow_run = prepared, UUID(flow_run.id)
-        self._time_spent, self._stragglers = TimeSpent(), Stragglers(as_json(prepared.plan))
+    def __init__(self, resolved: ResolvedRun) -> None:
+        self._resolved, self._flow_run = resolved, UUID(flow_run.id)
+        self._time_spent, self._stragglers = TimeSpent(), Stragglers(as_json(resolved.plan))
         self._times: deque[StepTimes] = deque(maxlen=HEAT_MAP_STEPS)
         self._ids: dict[tuple[str | None, str | None], UUID] | None = None
         self._sent: dict[str, Content] = {}
@@ -106,9 +105,9 @@ class Artifacts(Observer):
                 self._sent[key] = content
 
     def _contents(self) -> dict[str, Content]:
-        plan, directory = self._prepared.plan, self._prepared.directory
+        plan, directory = self._resolved.plan, self._resolved.directory
         metrics = directory.metrics.read()
-        total = self._prepared.last_episode
+        total = self._resolved.last_episode
         contents: dict[str, Content] = {
             "plan": ("markdown", "The slots, and the steps of an episode", as_code_block(as_text(plan))),
             "results": ("markdown", "Where the results are", as_code_block("\n".join(places(directory)))),
@@ -116,12 +115,12 @@ class Artifacts(Observer):
         }
         if not metrics:
             return contents
-        baseline = directory.metadata().get("baseline", {})
-        changes = [change.episode for change in read_changes(directory) if change.describe()]
+        baseline = directory.metadata().baseline or {}
+        changes = [change.episode for change in directory.metadata().changes if change.describe()]
         for title, picture in charts(metrics, baseline, only=PICTURES, changes=changes).items():
             contents[PICTURES[title]] = "markdown", title, as_picture(title, picture)
         samples = read_samples(
-            directory.path, "train" if plan.trains else next(iter(self._prepared.held_out)), len(metrics)
+            directory.path, "train" if plan.trains else next(iter(self._resolved.held_out)), len(metrics)
         )
         table = as_table(extremes_by_prompt(samples, LONGEST_TEXT)[:PROMPTS_SHOWN])
         contents["samples"] = "markdown", f"Samples of episode {len(metrics)}", table

@@ -21,13 +21,13 @@ from conf.load import load_config, options
 from conf.overrides import quoted
 from conf.schema import Config
 from conf.secrets import scrub
-from flows.launch.prepare import choose_directory
+from flows.launch.prepare import with_directory
 from flows.launch.resuming import forked_config, resumed_config
 from flows.launch.session import how_to_resume, run_training, start_or_resume, start_workers
 from flows.process.errors import RunFailed, gist, printable
 from flows.process.signals import Watchdog
 from flows.report.terminal import headline, places
-from flows.runtime.inputs import Prepared
+from flows.runtime.inputs import ResolvedRun
 from flows.store.directory import RunDirectory
 from flows.ui.artifacts import Artifacts
 from flows.ui.logs import logged_to_the_run, send_logs
@@ -94,8 +94,7 @@ def train(
         config = load_config([*given, *reward_overrides(reward or ""), *_filled(overrides)])
         folder = lasting(runs_folder.strip() or RUNS_FOLDER, "~")
         config.runtime.output_dir = config.runtime.output_dir and lasting(config.runtime.output_dir, folder)
-        choose_directory(config, folder, suffix=flow_run.id)  # Retry keeps the id
-        return config
+        return with_directory(config, folder, suffix=flow_run.id)  # Retry keeps the id
 
     return _run(settings)
 
@@ -169,17 +168,17 @@ def _run(settings: Callable[[], Config]) -> Any:
         return Failed(message=printable(scrub(gist(error), config)))
 
 
-def _train(prepared: Prepared) -> None:
+def _train(resolved: ResolvedRun) -> None:
     with ExitStack() as slots:
         try:
-            workers = slots.enter_context(start_workers(prepared))
-            run_training(prepared, workers, in_prefect_task, [Artifacts(prepared)], slots.close)
+            workers = slots.enter_context(start_workers(resolved))
+            run_training(resolved, workers, in_prefect_task, [Artifacts(resolved)], slots.close)
         except TerminationSignal:
-            log.warning("Stopped. %s", how_to_resume(prepared))
+            log.warning("Stopped. %s", how_to_resume(resolved))
             slots.close()
             send_logs()  # Prefect is about to end the process without it
             raise
-    log.info("Finished: %s", headline(prepared.directory.metrics.read()[-1]))
+    log.info("Finished: %s", headline(resolved.directory.metrics.read()[-1]))
 
 
 @contextmanager

@@ -106,6 +106,6 @@ def test_the_slots_are_free_before_a_dead_prefect_server_is_waited_for(alone, tm
         run.until_it_says("episode 1/")
         raylet = process_of(run, "/raylet")
         process_of(run, "/server.py").kill()
-        run.until(lambda: RunDirectory(tmp_path / "run").metadata().get("finished"), "the export")
+        run.until(lambda: RunDirectory(tmp_path / "run").metadata().finished, "the export")
         wait_for(lambda: not running([raylet]), "Ray to end", 30)
         assert run.status() == 0, run.output

@@ -5,7 +5,6 @@ import re
 
 import pytest
 
-from flows.store.changes import read_changes
 from flows.store.directory import RunDirectory
 from tests.engines.support import save_model
 from tests.rollout.support import TEMPLATE
@@ -39,5 +38,5 @@ def test_the_walk_through_goes_from_the_plan_to_an_export(cluster, server, tmp_p
     first, second = (RunDirectory(work / name) for name in ("first", "second"))
     assert [row["policy_lr"] for row in first.metrics.read()] == [3e-5] * 4 + [1e-5] * 2
     assert [row["policy_lr"] for row in second.metrics.read()] == [3e-5] * 2 + [1e-4] * 4
-    assert [[change.episode for change in read_changes(run)] for run in (first, second)] == [[5], [3]]
+    assert [[change.episode for change in run.metadata().changes] for run in (first, second)] == [[5], [3]]
     assert "The concert was" in command.output.rpartition("The model of episode 4 is in model")[2]

@@ -27,10 +27,11 @@ def profiled(tmp_path_factory):
 def stored(folder, steps, samples, workflow="sft"):
     """A run directory around simulated steps, which have no packet counters, as older runs have none."""
     directory = RunDirectory(folder)
-    directory.record_metadata()
+    settings = json.dumps({"runtime": {"num_episode": 9, "sample_per_episode": samples}})
+    directory.record_metadata(settings=settings)
     plan = {**simulated.plan(), "workflow": workflow, "total_gpus": len(steps[0]["ranks"])}
     (folder / "plan.json").write_text(json.dumps(plan))
-    (folder / "config.yaml").write_text(json.dumps({"runtime": {"num_episode": 9, "sample_per_episode": samples}}))
+    (folder / "config.yaml").write_text(settings)
     for step in steps:
         directory.steps.append(step)
         directory.metrics.append({"episode": step["episode"], "seconds": step["end"] - step["start"]})

@@ -216,8 +216,6 @@ def test_sft_on_every_turn_has_transformers_loss(tmp_path, rewrites):
         loss = model(torch.tensor([prompt + turn]), labels=torch.tensor([[-100] * len(prompt) + turn])).loss
         total, count = total + loss.item() * len(turn), count + len(turn)
     (row,) = directory.metrics.read()
-    assert [row["policy_loss"], directory.metadata()["baseline"]["eval_loss"]] == pytest.approx(
-        [total / count] * 2, 1e-5
-    )
+    assert [row["policy_loss"], directory.metadata().baseline["eval_loss"]] == pytest.approx([total / count] * 2, 1e-5)
     assert row["policy_steps"] == 1
     assert len(read_samples(directory.path, "train", 1)) == (4 if rewrites else 2)

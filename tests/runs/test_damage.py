@@ -52,7 +52,7 @@ class Stopped:
 
 def result_of(directory):
     export = {file.name: file.read_bytes() for file in directory.export.iterdir() if file.is_file()}
-    return outcome_of(directory) | {"export": export, "baseline": directory.metadata()["baseline"]}
+    return outcome_of(directory) | {"export": export, "baseline": directory.metadata().baseline}
 
 
 def kept(folder, *overrides):

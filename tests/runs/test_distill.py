@@ -35,7 +35,7 @@ def test_the_reverse_kl_is_transformers_with_a_teacher_of_another_size(tmp_path,
         list(map(AutoModelForCausalLM.from_pretrained, folders)),
     )
     for phase, number, found in (
-        ("eval", 0, directory.metadata()["baseline"]["eval_reverse_kl"]),
+        ("eval", 0, directory.metadata().baseline["eval_reverse_kl"]),
         ("train", 1, directory.metrics.read()[0]["reverse_kl"]),
     ):
         samples = read_samples(directory.path, phase, number)
@@ -121,5 +121,5 @@ def test_the_student_nears_its_teacher(tmp_path):
     settings += ["models.ppo_policy.optimizer.lr=0.01", "runtime.eval_episode_interval=20", "runtime.keep_best=false"]
     settings += ["runtime.sample_per_episode=32", "runtime.train_global_batch_size=16"]
     directory = run(tmp_path / "student", *DISTILL, *settings, "runtime.save_episode_interval=20")
-    before, after = directory.metadata()["baseline"]["eval_reverse_kl"], directory.metrics.read()[-1]["eval_reverse_kl"]
+    before, after = directory.metadata().baseline["eval_reverse_kl"], directory.metrics.read()[-1]["eval_reverse_kl"]
     assert after < 0.5 * before

@@ -89,7 +89,7 @@ def test_a_policy_that_crashes_where_it_used_to_score_badly_is_no_better(tmp_pat
     settings = [f"models.reward.function={CODE}:fails_on_the_hard_row_later", "models.reward.call.batch_size=1"]
     settings += [*held_out(tmp_path, ["easy", "hard"]), f"runtime.data_path={tmp_path / 'rows.jsonl'}"]
     directory = run(tmp_path / "run", "workflow=reinforce_pp", *settings, "runtime.num_episode=1")
-    before, (after,) = directory.metadata()["baseline"], directory.metrics.read()
+    before, (after,) = directory.metadata().baseline, directory.metrics.read()
     assert (before["eval_reward_mean"], after["eval_reward_failures"], after["eval_reward_mean"]) == (-5.5, 1, -10.5)
 
 

@@ -11,7 +11,6 @@ from transformers import AutoModelForCausalLM
 from conf.errors import Refusal
 from flows.launch.exporting import export_run
 from flows.process.errors import RunFailed
-from flows.store.changes import read_changes
 from flows.store.directory import RunDirectory
 from flows.store.samples import read_samples
 from tests.runs.test_resume import DEMANDING, flip_a_byte
@@ -35,9 +34,9 @@ def test_a_fork_with_no_change_equals_its_parent_and_leaves_it_alone(parent, tmp
     before = contents(parent.path)
     child = fork(parent.path, tmp_path, 1)
     assert outcome_of(child) == outcome_of(parent)
-    assert child.metadata()["baseline"] == parent.metadata()["baseline"]
+    assert child.metadata().baseline == parent.metadata().baseline
     assert child.checkpoints.best() == parent.checkpoints.best()
-    assert (read_changes(child), computed_twice(child)) == ([], [])
+    assert (child.metadata().changes, computed_twice(child)) == ([], [])
     assert contents(parent.path) == before
 
 
@@ -47,7 +46,7 @@ def test_a_fork_with_a_change_equals_a_resume_with_it(parent, tmp_path):
         run(tmp_path / "steered", *DEMANDING, *EACH_KEPT, before_step=stop_at(3, "generation"))
     steered, child = resume(tmp_path / "steered", *changes), fork(parent.path, tmp_path / "fork", 2, *changes)
     assert outcome_of(child) == outcome_of(steered) != outcome_of(parent)
-    assert read_changes(child) == read_changes(steered)
+    assert child.metadata().changes == steered.metadata().changes
     # From before the change, a fork has the settings of that time.
     assert outcome_of(fork(steered.path, tmp_path / "earlier", 1)) == outcome_of(parent)
     assert outcome_of(fork(steered.path, tmp_path / "at the change", 2)) == outcome_of(steered)
@@ -65,7 +64,7 @@ def test_a_fork_begins_other_data_at_its_first_row_and_outlives_its_parent(paren
     assert prompts == [f"row {number}" for number in range(8)]
     assert metrics_of(child)[:2] == metrics_of(parent)[:2]
     assert len(metrics_of(child)) == 4
-    assert "runtime.data_path holds other rows" in read_changes(child)[0].describe()
+    assert "runtime.data_path holds other rows" in child.metadata().changes[0].describe()
 
 
 @pytest.mark.parametrize("every", EVERY)

@@ -142,7 +142,7 @@ def test_a_programs_run_resumes_from_its_directory_alone(tmp_path, warned):
 
     samples = read_samples(moved, "train", 2) + read_samples(moved, "eval", 2)
     assert [sample["score"] for sample in samples] == [20 * sample["row"]["number"] for sample in samples]
-    assert (len(samples), directory.metadata().get("changes", []), warned()) == (8 + 4, [], "")
+    assert (len(samples), directory.metadata().changes, warned()) == (8 + 4, [], "")
     next(Path(moved, "code", "from-python").rglob("data_path.jsonl")).write_text("")
     Path(directory.settings()["runtime"]["data_path"]).unlink()
     with pytest.raises(Refusal, match=r"runtime\.data_path was handed over by a program"):

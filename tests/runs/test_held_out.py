@@ -5,7 +5,6 @@ from collections import Counter
 import pytest
 
 from conf.errors import Refusal
-from flows.store.changes import read_changes
 from flows.store.samples import read_samples
 from tests.runs.test_steering import UNSAVED, column, stopped
 from tests.support.in_process import resume, run
@@ -28,7 +27,7 @@ def sets(tmp_path):
 
 def test_each_set_has_its_own_metrics_and_samples_and_resumes_alone(tmp_path, sets):
     whole = run(tmp_path / "whole", *UNSAVED, *sets)
-    for row in (whole.metadata()["baseline"], whole.metrics.read()[-1]):
+    for row in (whole.metadata().baseline, whole.metrics.read()[-1]):
         assert (row["eval_low_reward_mean"], row["eval_high_reward_mean"]) == (1, 5)
         assert row["eval_reward_mean"] != 3  # of runtime.eval_data_path
     assert {sample["row"]["worth"] for sample in read_samples(whole.path, "eval_high", 4)} == {5}
@@ -47,7 +46,7 @@ def test_a_set_is_added_to_a_run_and_its_past_is_not_evaluated_with_new_weights(
     directory = resume(stopped(tmp_path / "run", 3, "generation", *sets[:2]), sets[2])
     assert column(directory, "eval_low_reward_mean") == [None, 1, None, 1]
     assert column(directory, "eval_high_reward_mean") == [None, None, None, 5]
-    assert [change.describe() for change in read_changes(directory)] == ["held-out set eval_high added"]
+    assert [change.describe() for change in directory.metadata().changes] == ["held-out set eval_high added"]
 
 
 def test_the_best_checkpoint_is_chosen_anew_only_when_its_own_set_changes(tmp_path, sets):
@@ -56,9 +55,9 @@ def test_the_best_checkpoint_is_chosen_anew_only_when_its_own_set_changes(tmp_pa
     with pytest.raises(Refusal, match=r"eval_sets\.high would have no effect"):
         resume(directory.path, sets[2])
     resume(directory.path, sets[2], "runtime.eval_data_path=null", "runtime.num_episode=2")
-    assert directory.metadata()["rescaled"] == []
+    assert directory.metadata().rescaled == []
     resume(directory.path, f"runtime.eval_sets.low={tmp_path}/high.jsonl", "runtime.num_episode=3")
-    assert directory.metadata()["rescaled"] == [3]
+    assert directory.metadata().rescaled == [3]
 
 
 def test_an_evaluation_alone_takes_named_sets(tmp_path, sets):

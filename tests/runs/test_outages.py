@@ -117,7 +117,7 @@ def test_a_function_that_always_failed_is_fixed_and_the_run_resumes(tmp_path, un
     file.write_text(text.replace("{}", "dict(response=response)"))
     directory = resume(tmp_path / "run")
     assert outcome_of(directory) == undisturbed
-    assert directory.metadata()["baseline"]["eval_reward_failures"] == 0
+    assert directory.metadata().baseline["eval_reward_failures"] == 0
 
 
 def test_a_run_that_the_first_release_left_blocked_resumes(tmp_path, service):

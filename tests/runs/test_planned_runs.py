@@ -40,7 +40,7 @@ def test_a_run_takes_the_best_layout_once_and_learns_the_same(tmp_path, plain, m
     assert stored_config(directory).runtime.offload == "auto"
     for ours, theirs in zip(directory.metrics.read(), plain.metrics.read(), strict=True):
         assert ours["reward_mean"] == pytest.approx(theirs["reward_mean"], abs=1e-3)
-    assert run(tmp_path, *SEARCH).metadata()["finished"] == 2
+    assert run(tmp_path, *SEARCH).metadata().finished == 2
 
 
 def test_the_report_sets_predicted_beside_measured(plain):

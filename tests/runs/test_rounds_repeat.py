@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from flows.cluster.calls import Call
-from flows.store.changes import read_changes
 from stages import stage
 from stages.worker.worker import Worker
 from tests.runs.test_resume import flip_a_byte
@@ -145,7 +144,7 @@ def test_a_new_reward_scores_the_groups_that_wait_and_new_sampling_waits_for_the
     assert after[:12] == before[:12]
     assert [one["response_ids"] for one in after[12:18]] == [one["response_ids"] for one in before[12:18]]
     assert all(one["score"] < -0.9 for one in after[12:]), [one["score"] for one in after]
-    waited = {key: change.episode for change in read_changes(directory) for key in change.settings}
+    waited = {key: change.episode for change in directory.metadata().changes for key in change.settings}
     assert (waited["models.reward.function"], waited["sampling.temperature"] > 3) == (3, True)
 
 

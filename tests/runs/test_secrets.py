@@ -14,7 +14,6 @@ from flows.cluster.worker_groups import worker_variables
 from flows.launch.exporting import export_run
 from flows.launch.resuming import forked_config, resumed_config
 from flows.process.errors import RunFailed
-from flows.store import marker
 from flows.store.directory import RunDirectory
 from flows.store.samples import read_samples
 from stages.models.scoring import read_scoring_note
@@ -114,7 +113,7 @@ def test_a_run_that_stored_a_secret_in_clear_goes_on_without_it(tmp_path, lenien
     run(folder, *lenient, f"+{ARGS}.access={PLANTED['FORGE']}")
     assert files_with_a_secret(folder)
     directory = run(folder, *lenient, f"+{ARGS}.access=${{oc.env:FORGE}}", "runtime.num_episode=2")
-    assert (len(directory.metrics.read()), directory.metadata()["changes"]) == (2, [])
+    assert (len(directory.metrics.read()), directory.metadata().changes) == (2, [])
     assert files_with_a_secret(folder) == []
 
 
@@ -132,7 +131,7 @@ def test_the_key_that_earlier_releases_stored_for_each_judge_counts_as_not_named
     directory = RunDirectory(tmp_path)
     directory.record_settings(load_config(judge))
     assert resumed_config(str(tmp_path)).models["reward"].judge.api_key_env == "OPENAI_API_KEY"
-    marker.write_metadata(tmp_path, {"settings": directory.metadata()["settings"]})
+    directory.record_metadata(settings_version=None)
     assert resumed_config(str(tmp_path)).models["reward"].judge.api_key_env is None
 
 

@@ -9,7 +9,7 @@ from flows.launch.exporting import export_run
 from flows.process.errors import RunFailed
 from flows.report.terminal import summary
 from flows.runtime.in_force import InForce
-from flows.store.changes import Change, read_changes
+from flows.store.changes import RunChange
 from flows.store.directory import RunDirectory
 from flows.store.samples import read_samples
 from stages.user_code import forget_imported_files
@@ -69,7 +69,7 @@ def test_a_change_holds_from_the_first_new_episode_and_the_replay_has_the_old_se
     assert responses(steered, 3) == responses(unchanged, 3)
     assert column(steered, "kl")[2] == column(unchanged, "kl")[2]  # which the replayed weights decide
     assert outcome_of(steered)["export"] != outcome_of(unchanged)["export"]
-    (change,) = read_changes(steered)
+    (change,) = steered.metadata().changes
     assert change.episode == 3
     assert change.describe() == "models.ppo_policy.optimizer.lr: 0.001 -> 0.003; algorithm.kl_coef: 0.04 -> 0.5"
 
@@ -109,10 +109,10 @@ def test_a_changed_run_that_is_killed_anywhere_equals_one_that_never_was(
         resume(folder, *LR_AND_KL, before_step=kills.freeze)
     assert len(kills.distinct()) > 30
     for killed in kills.distinct()[::every]:
-        is_stored = read_changes(RunDirectory(killed))
+        is_stored = RunDirectory(killed).metadata().changes
         directory = resume(killed, *([] if is_stored else LR_AND_KL))
         assert outcome_of(directory) == outcome_of(steered), killed
-        assert read_changes(directory) == read_changes(steered), killed
+        assert directory.metadata().changes == steered.metadata().changes, killed
         assert computed_twice(directory) == [], killed
 
 
@@ -121,7 +121,7 @@ def test_the_same_overrides_again_are_no_second_change(after_two, steered, tmp_p
     with pytest.raises(Interrupted):
         resume(folder, *LR_AND_KL, before_step=stop_at(4, "reward"))
     directory = resume(folder, *LR_AND_KL)
-    assert (outcome_of(directory), read_changes(directory)) == (outcome_of(steered), read_changes(steered))
+    assert (outcome_of(directory), directory.metadata().changes) == (outcome_of(steered), steered.metadata().changes)
 
 
 def test_a_kl_that_was_off_brings_in_the_reference(tmp_path):
@@ -175,7 +175,7 @@ def test_new_sampling_waits_for_an_episode_whose_samples_are_there(tmp_path, ste
     directory = resume(folder, "sampling.max_new_tokens=6", "sampling.temperature=0.5")
     assert [len(responses(directory, episode)[0]) for episode in (1, 2, 3, 4)] == [4] * (first - 1) + [6] * (5 - first)
     assert max(column(directory, "logprob_gap")) < 1e-4  # each update had its own episode's temperature
-    assert [change.episode for change in read_changes(directory)] == [first]
+    assert [change.episode for change in directory.metadata().changes] == [first]
     assert computed_twice(directory) == []
 
 
@@ -191,7 +191,7 @@ def test_rewards_are_replaced_and_added_and_earlier_ones_are_not_asked_again(
     assert metrics_of(directory)[:2] == metrics_of(unchanged)[:2]
     assert [round(mean, -1) for mean in column(directory, "reward_mean")[2:]] == [100, 300]
     assert responses(directory, 3) == responses(unchanged, 3)
-    assert [change.episode for change in read_changes(directory)] == [3, 4]
+    assert [change.episode for change in directory.metadata().changes] == [3, 4]
 
 
 def test_a_lost_record_of_a_replaced_reward_is_not_computed_by_the_new_one(after_two, tmp_path, reward_file):
@@ -207,7 +207,7 @@ def test_an_edited_reward_is_announced_and_scores_the_whole_open_episode(tmp_pat
     directory = resume(folder)
     assert f"Changed from episode 2: {reward_file} was edited" in warned()
     assert [round(mean, -1) for mean in column(directory, "reward_mean")] == [0, 100, 100, 100]
-    assert [(change.episode, change.notes) for change in read_changes(directory)] == [
+    assert [(change.episode, change.notes) for change in directory.metadata().changes] == [
         (2, [f"{reward_file} was edited"])
     ]
 
@@ -269,15 +269,15 @@ def test_the_copy_of_an_edited_loss_is_not_for_the_episodes_before_that_loss(tmp
     config = tiny(tmp_path, "workflow=grpo")
     config.algorithm.loss = "/mine/loss.py:loss"
     changes = [
-        Change(3, {"algorithm.loss": ["default", config.algorithm.loss]}),
-        Change(5, notes=["/mine/loss.py was edited"], earlier_code={"algorithm.loss": "kept/loss.py:loss"}),
+        RunChange(3, {"algorithm.loss": ["default", config.algorithm.loss]}),
+        RunChange(5, notes=["/mine/loss.py was edited"], earlier_code={"algorithm.loss": "kept/loss.py:loss"}),
     ]
     losses = [InForce(config, None, changes, tmp_path).config(episode).algorithm.loss for episode in (2, 3, 4, 5)]
     assert losses == ["default", *[f"{tmp_path}/kept/loss.py:loss"] * 2, "/mine/loss.py:loss"]
 
 
 def test_a_long_text_in_a_change_is_shown_on_one_short_line():
-    shown = Change(2, {"models.reward.judge.rubric": [None, "Be kind.\n" * 1000]}).describe()
+    shown = RunChange(2, {"models.reward.judge.rubric": [None, "Be kind.\n" * 1000]}).describe()
     assert shown.startswith('models.reward.judge.rubric: null -> "Be kind.\\nBe kind.')
     assert len(shown) < 300
 

@@ -48,7 +48,7 @@ def letters(prompt, response, row):
 def test_it_learns_on_held_out_prompts(tmp_path, settings, metric, least_gain):
     directory = run(tmp_path, *BRISK, "runtime.num_episode=14", "runtime.eval_episode_interval=14", *settings)
     before, after = (
-        figures[f"eval_{metric}"] for figures in (directory.metadata()["baseline"], directory.metrics.read()[-1])
+        figures[f"eval_{metric}"] for figures in (directory.metadata().baseline, directory.metrics.read()[-1])
     )
     assert (after - before) / least_gain > 1, (before, after)
 
@@ -67,7 +67,7 @@ def test_adapters_alone_learn(tmp_path):
         "runtime.eval_episode_interval=30",
     ]
     directory = run(tmp_path / "run", *settings)
-    assert directory.metrics.read()[-1]["eval_reward_mean"] > directory.metadata()["baseline"]["eval_reward_mean"] + 0.2
+    assert directory.metrics.read()[-1]["eval_reward_mean"] > directory.metadata().baseline["eval_reward_mean"] + 0.2
 
 
 @pytest.mark.slow

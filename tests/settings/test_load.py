@@ -5,8 +5,8 @@ from conf.errors import Refusal
 from conf.load import load_config, options, reload_config
 from conf.redaction import REDACTED
 from conf.secrets import public_settings, scrub
+from flows.launch.resuming import check_no_secret_is_missing
 from flows.plan.hardware import plan_for
-from flows.store.continuity import check_no_secret_is_missing
 
 
 @pytest.mark.parametrize("group", ["experiment", "workflow", "cluster", "network"])

@@ -10,10 +10,9 @@ from unittest.mock import patch
 
 from conf.load import load_config
 from flows.cluster.calls import Call
-from flows.launch.prepare import is_finished, prepare
+from flows.launch.prepare import is_finished, prepare, with_directory
 from flows.launch.resuming import forked_config, resumed_config
 from flows.launch.session import run_training
-from flows.plan.hardware import embedded_hardware
 from flows.process.threads import in_thread
 from flows.runtime.loop import Loop
 from flows.runtime.schedule_run import ScheduleRun
@@ -95,9 +94,12 @@ def run_config(config, before_step=lambda schedule, step: None, workers_class=In
         before_step(schedule, step)
         perform_step(schedule, step)
 
-    if not is_finished(config):
+    config = with_directory(config)
+    if is_finished(config):
+        RunDirectory(config.runtime.output_dir).repair_if_damaged()
+    else:
         with (
-            prepare(config, embedded_hardware(config)) as prepared,
+            prepare(config) as prepared,
             patch.object(Loop, "train", watched_train),
             patch.object(ScheduleRun, "perform_step", watched_step),
         ):

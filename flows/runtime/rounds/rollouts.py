@@ -16,7 +16,7 @@ from flows.plan.compiler.graph import with_producers
 from flows.plan.types import Graph
 from flows.runtime.checkpointing import StreamState
 from flows.runtime.extras import extras_column, extras_state
-from flows.runtime.inputs import Prepared
+from flows.runtime.inputs import ResolvedRun
 from flows.runtime.rollouts import Rollouts
 from flows.runtime.rounds.filling import Filling
 from flows.runtime.rounds.round import RoundRun
@@ -41,18 +41,18 @@ from stages.ops.call import Outcome
 
 class RolloutsInRounds(Rollouts):
     def __init__(
-        self, prepared: Prepared, schedules: Schedules, restored: Manifest | None, finished_episodes: int
+        self, resolved: ResolvedRun, schedules: Schedules, restored: Manifest | None, finished_episodes: int
     ) -> None:
-        super().__init__(prepared, schedules, restored, finished_episodes)
-        assert prepared.plan.rounds
-        self._rounds, self._journal = prepared.plan.rounds, prepared.directory.journal
-        self._rescored: list[int] = prepared.directory.metadata().get("rescored", [])
+        super().__init__(resolved, schedules, restored, finished_episodes)
+        assert resolved.plan.rounds
+        self._rounds, self._journal = resolved.plan.rounds, resolved.directory.journal
+        self._rescored: list[int] = resolved.metadata.rescored
         self._made: dict[int, Rollout] = {}
         self._begins_after = -1  # the episode that the first rollout follows, unless a checkpoint has a later one
         self._first_states: dict[str, Any] = {}  # of a round's stages, after that episode
 
     def restore(self) -> None:
-        checkpoints = self._prepared.directory.checkpoints
+        checkpoints = self._resolved.directory.checkpoints
         checkpoint = checkpoints.newest_whole()
         stored = checkpointed_rollouts(checkpoints.path(checkpoint.episode), checkpoint) if checkpoint else {}
         self._made |= stored
@@ -63,7 +63,7 @@ class RolloutsInRounds(Rollouts):
         )
 
     def collect(self, episode: ScheduleRun) -> None:
-        number, steps = episode.episode, self._prepared.plan.parts.rollout
+        number, steps = episode.episode, self._resolved.plan.parts.rollout
         rollout, graph = self._rollout(number, episode), self._in_force.graph(number)
         self._made = {later: made for later, made in self._made.items() if later >= number}
         batch = self._without_outdated_scores(rollout.batch, rollout, number)
@@ -124,8 +124,8 @@ class RolloutsInRounds(Rollouts):
 
     def _end_of_the_data(self, number: int) -> float:
         """The id of the first group past `runtime.num_data_epochs`. No such group may overtake a long response."""
-        last = self._prepared.last_episode
-        return last * self._prompts if self._prepared.config.runtime.num_data_epochs and number <= last else math.inf
+        last = self._resolved.last_episode
+        return last * self._prompts if self._resolved.config.runtime.num_data_epochs and number <= last else math.inf
 
     def _pending_before(self, number: int, beside: ScheduleRun) -> Pending:
         if number - 1 == self._begins_after:

@@ -6,13 +6,15 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from conf.schema.workflow import StageConfig
+from conf.schema import with_settings
+from conf.schema.setting import frozen
 from flows.cluster.calls import Call, Lane
 from flows.plan.steps import RunStep
 from flows.process.errors import Halted, RunFailed, WorkerLost
 from flows.runtime.steps.chunks import deal_chunks
 from flows.runtime.steps.context import StepContext
 from flows.store import durable
+from flows.store.code import code_references
 from stages.ops.call import Outcome
 from stages.rewards.outage import Answers, Outage
 from stages.worker.drafts import Chunk, Draft
@@ -24,15 +26,11 @@ log = logging.getLogger("rota")
 def stage_call(context: StepContext, step: RunStep, versions: range) -> StageCall:
     """Return the call of the step's stage. It names the user's code by its copies in the run directory."""
     stage, config, code = context.experience.graph[step.stage].stage, context.resources.config, context.resources.code
-
-    def shipped(stages: dict[str, StageConfig]) -> dict[str, StageConfig]:
-        return {name: replace(entry, op=code.get(entry.op, entry.op)) for name, entry in stages.items()}
-
-    workflow = replace(config.workflow, stages=shipped(config.workflow.stages), eval=shipped(config.workflow.eval))
-    algorithm = replace(config.algorithm, loss=code.get(config.algorithm.loss, config.algorithm.loss))
-    config = replace(config, workflow=workflow, algorithm=algorithm)
-    stage = replace(stage, op=code.get(stage.op, stage.op))
-    return StageCall(stage, config, context.episode, context.schedule, versions)
+    named = {key: name for key, name in code_references(config).items() if key.startswith(("workflow.", "algorithm."))}
+    config = frozen(with_settings(config, {key: code.get(name, name) for key, name in named.items()}))
+    return StageCall(
+        replace(stage, op=code.get(stage.op, stage.op)), config, context.episode, context.schedule, versions
+    )
 
 
 def journal_outcome(context: StepContext, stage: str, rows: np.ndarray, result: Outcome | Draft) -> None:
