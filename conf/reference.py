@@ -1,4 +1,4 @@
-"""Writes the table of all settings from the schema: `python -m conf.reference > docs/settings.md`."""
+"""`python -m conf.reference > docs/settings.md` writes the table of all settings from the schema."""
 
 import json
 from itertools import groupby
@@ -11,9 +11,9 @@ from conf.steering import Topic, topic_of
 INTRODUCTION = """# Settings
 
 Every setting, with its default. [Configuration](configuration.md) says how to give them. Under "On resume", `yes` marks
-what any launch of a stored run may change, `change` what `flows.resume` takes as a [change of course](steering.md), and
-`fork` what only a fork may change. A model's `path` and `dtype` can change only if it is frozen. This page is made from
-`conf/schema/` by `python -m conf.reference`.
+what any launch of a stored run may change, `fork` what only a fork may change, and `change` what `flows.resume` takes
+as a [change of course](resume.md#changing-course). A model's `path` and `dtype` can change only if it is frozen.
+This page is made from `conf/schema/` by `python -m conf.reference`.
 """
 ON_RESUME: dict[Topic | None, str] = {None: "", "data": "fork"}
 

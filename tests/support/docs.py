@@ -80,6 +80,7 @@ def broken_commands(text):
     is_refused = "\n".join(blocks(text, "console"))  # such a block shows a command with its refusal
     for line in [*"\n".join(scripts).splitlines(), *inline_code(text)]:
         for command, rest in re.findall(r"python -m flows\.([a-z][\w.]*)(.*)", line):
+            rest = re.sub(r"\$\{\w+:-([^}]*)\}", r"\1", rest)  # the shell's default
             rest = re.sub(r"\$(\w+)", lambda found: variables.get(found[1], ""), rest)
             if not importlib.util.find_spec(f"flows.{command}"):
                 yield f"flows.{command}"
