@@ -29,6 +29,7 @@ TEMPLATES = [
     "qwen3_5_think",
     "llama3_1",
     "glm4moe",
+    "glm5_2",
     "gptoss",
     "deepseekv3",
     "lfm2_2_5",
@@ -82,3 +83,29 @@ def test_forced_json_is_the_content_and_fits_its_schema(template):
 def test_a_schema_that_no_grammar_can_force_is_refused_with_its_cause(schema, cause):
     with pytest.raises(Unconstrainable, match=cause):
         grammar_for(chat_for(PLAIN), [{"role": "user", "content": "Hi"}], Constraint(schema))
+
+
+def accepts(chat, messages, constraint, text):
+    matcher = Matcher(chat, grammar_for(chat, messages, constraint))
+    for token in chat.ids(text):
+        if not matcher.mask(len(chat.tokenizer))[token]:
+            return False
+        matcher.advance(token)
+    return True
+
+
+def test_a_model_may_think_before_a_forced_reply_unless_thinking_is_off():
+    chat, forced = chat_for(real_template("qwen3")), Constraint(tools=[CLOCK])
+    call = '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call><|im_end|>'
+    thought = f"<think>\nI need the time.\n</think>\n\n{call}"
+    assert accepts(chat, ASKED, forced, thought)
+    reply = Replies(chat).read(chat.encode_prompts([ASKED])[0], chat.ids(thought), TOOLS)
+    assert (reply["reasoning_content"], len(reply["tool_calls"])) == ("I need the time.", 1)
+    unthinking = [ASKED[0] | {"chat_template_kwargs": {"enable_thinking": False}}]
+    assert [accepts(chat, unthinking, forced, text) for text in (call, thought, "No.")] == [True, False, False]
+
+
+def test_forced_json_cannot_run_on_in_whitespace():
+    chat, asked = chat_for(PLAIN), [{"role": "user", "content": "Hi"}]
+    texts = ('{"a": 1}', '{"a":1}', '{"a":  1}', '{\n"a": 1}')
+    assert [accepts(chat, asked, Constraint({"type": "object"}), text) for text in texts] == [True, True, False, False]

@@ -36,7 +36,7 @@ FEATURES = {
     "SGLang": [],
 }
 PAIRS = [pair for pair in combinations(FEATURES, 2) if pair != ("built-in sampler", "SGLang")]
-# The pairs that once were refused or wrong run in CI too.
+# These pairs share the most code, so they run in CI too.
 IN_CI = [("routing replay", "turns"), ("partial rollouts", "turns"), ("routing replay", "own loss"), ("turns", "top-p")]
 
 
