@@ -37,7 +37,7 @@ def main() -> int:
 def run(checks: list[Check], minutes: float) -> int:
     # These import NumPy, which a Python without the required packages may lack too.
     from gpu_check.machine import Unusable, find_machine
-    from gpu_check.runner import Runner
+    from gpu_check.runner import CheckRunner
     from gpu_check.table import render
 
     start = time.monotonic()
@@ -47,7 +47,7 @@ def run(checks: list[Check], minutes: float) -> int:
         print(f"gpu-check cannot run: {reason}", file=sys.stderr)
         return 2
     results = []
-    with Runner(machine, deadline=start + minutes * 60) as runner:
+    with CheckRunner(machine, deadline=start + minutes * 60) as runner:
         for number, check in enumerate(checks, 1):
             print(f"[{number}/{len(checks)}] {check.name}", file=sys.stderr, flush=True)
             results.append(runner.run(check))

@@ -1,4 +1,4 @@
-"""The list of checks, in the order in which they run. The tests run all but SGLang's on the pretend GPU."""
+"""`CHECKS` lists the checks, in the order in which they run. The tests run all but SGLang's on the pretend GPU."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -1,4 +1,4 @@
-"""What this machine has: its GPUs and its packages, and so which checks can run on it."""
+"""A `Machine` has this machine's GPUs and packages, and says which checks can run on it."""
 
 import os
 import platform
@@ -24,7 +24,7 @@ class Unusable(Exception):
 
 
 @dataclass(frozen=True)
-class Gpu:
+class FoundGpu:
     name: str
     capability: tuple[int, int]
     total_bytes: int
@@ -32,7 +32,7 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Machine:
-    gpus: list[Gpu]
+    gpus: list[FoundGpu]
     free_bytes: int  # on the first GPU
     versions: dict[str, str]
 
@@ -62,7 +62,7 @@ def find_machine() -> Machine:
         raise Unusable(found["obstacle"])
     if found["free_bytes"] < LEAST_FREE_BYTES:
         raise Unusable("the first GPU has under 1 GiB free. Name a free one in CUDA_VISIBLE_DEVICES.")
-    return Machine([Gpu(**gpu) for gpu in found["gpus"]], found["free_bytes"], _versions() | found["versions"])
+    return Machine([FoundGpu(**gpu) for gpu in found["gpus"]], found["free_bytes"], _versions() | found["versions"])
 
 
 def _versions() -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Child processes, one for each GPU, that call functions by name. They end with this process."""
+"""`Ranks` are child processes, one for each GPU, that call functions by name. They end with this process."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""Runs checks one after another within a time for all, in new processes after each failure."""
+"""This module runs the checks within one time limit, in new processes after each failure, and renders their report."""
 
 import math
 import time
@@ -22,7 +22,7 @@ class Result:
     details: str = ""  # of a failure
 
 
-class Runner:
+class CheckRunner:
     def __init__(self, machine: Machine, deadline: float) -> None:
         self._machine, self._deadline = machine, deadline
         self._ranks: Ranks | None = None

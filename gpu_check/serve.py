@@ -1,4 +1,4 @@
-"""The program of one rank: it calls the functions that `Ranks` names, and sends back a result or a traceback."""
+"""Each rank runs this program. It calls the functions that `Ranks` names, and sends back a result or a traceback."""
 
 import faulthandler
 import gc

@@ -1,4 +1,4 @@
-"""Batch: immutable named columns, per sample or per token.
+"""A `Batch` holds immutable named columns, with a value for each sample or for each token.
 
 The columns that the shipped stages share:
 
@@ -35,7 +35,7 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class Ragged:
-    """Rows of different lengths, stored end to end."""
+    """A `Ragged` holds rows of different lengths, stored end to end."""
 
     values: np.ndarray
     lengths: np.ndarray
@@ -53,7 +53,7 @@ class Ragged:
 
     @classmethod
     def blank(cls, rows: int, dtype: Any) -> Ragged:
-        """Return so many rows with no values."""
+        """Return `rows` empty rows."""
         return cls(np.zeros(0, dtype), np.zeros(rows))
 
     def __len__(self) -> int:
@@ -76,23 +76,23 @@ class Ragged:
 
     @property
     def empty(self) -> np.ndarray:
-        """No values, of this column's type and shape."""
+        """Return an array of length 0 with this column's dtype and value shape."""
         return self.values[:0]
 
     @property
     def row_index(self) -> np.ndarray:
-        """For each value, the row that it belongs to."""
+        """Return, for each value, the number of its row."""
         return np.repeat(np.arange(len(self)), self.lengths)
 
     def like(self, values: np.ndarray) -> Ragged:
-        """Other values in rows of the same lengths."""
+        """Return a `Ragged` of other `values`, in rows of the same lengths."""
         return Ragged(values, self.lengths)
 
     def select(self, rows: np.ndarray) -> Ragged:
         return Ragged(np.concatenate([self.empty, *self.read_rows(rows)]), self.lengths[rows])
 
     def extended(self, more: Ragged) -> Ragged:
-        """Each row, followed by that row of `more`."""
+        """Return each row followed by the same row of `more`."""
         order = np.argsort(np.concatenate([self.row_index, more.row_index]), kind="stable")
         return Ragged(_end_to_end([self.values, more.values])[order], self.lengths + more.lengths)
 
@@ -105,7 +105,7 @@ class RowSource(Protocol):
 
 
 class LazyRagged(Ragged):
-    """A `Ragged` that only knows where its rows are. Iterating reads one at a time, and `values` reads them all.
+    """A `LazyRagged` only knows where its rows are. Iterating reads one at a time, and `values` reads them all.
 
     `select`, `Batch.concat` and pickling read nothing, so a rank that is given a whole batch reads only its share.
     """
@@ -113,7 +113,7 @@ class LazyRagged(Ragged):
     def __init__(
         self, sources: Sequence[RowSource], places: np.ndarray, lengths: np.ndarray, empty: np.ndarray
     ) -> None:
-        """For each row, its source and its number there."""
+        """Row `i` is row `places[i]` of `sources[i]`."""
         self._sources, self._places, self._empty = sources, places, empty
         object.__setattr__(self, "lengths", _frozen(lengths))
 
@@ -204,12 +204,12 @@ class Batch:
         return Batch({name: _select(column, index) for name, column in self._columns.items()})
 
     def loaded(self) -> Batch:
-        """With every column in memory, so that it outlives the journal's files."""
+        """Return the batch with every column in memory, so that it outlives the journal's files."""
         lazy = {name: column for name, column in self._columns.items() if isinstance(column, LazyRagged)}
         return self.with_columns(**{name: column.like(column.values) for name, column in lazy.items()})
 
     def groups(self, by: str = "group_id") -> list[np.ndarray]:
-        """The row numbers of each distinct value of a column, in order of first appearance."""
+        """Return the row numbers of each distinct value of the column `by`, in order of first appearance."""
         members: dict[Any, list[int]] = {}
         for row, key in enumerate(self[by].tolist()):
             members.setdefault(key, []).append(row)
@@ -221,7 +221,7 @@ class Batch:
 
 
 def _end_to_end(arrays: list[np.ndarray]) -> np.ndarray:
-    """A token's value may be an array, whose shape a column with no tokens does not know."""
+    """Concatenate `arrays`. A token's value may be an array itself, whose shape the empty ones do not have."""
     shape = next((array.shape[1:] for array in arrays if len(array)), ())
     return np.concatenate([array if len(array) else array.reshape(0, *shape) for array in arrays])
 

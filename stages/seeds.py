@@ -1,4 +1,4 @@
-"""Seeds as functions of what they are for, never of a rank or of a global generator's state."""
+"""A seed is derived from what it is for, never from a rank or from a global generator's state."""
 
 import hashlib
 

@@ -1,1 +1,1 @@
-"""The code that runs in a rank, with torch and a GPU."""
+"""These modules run in a rank, with torch and a GPU."""

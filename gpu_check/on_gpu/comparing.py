@@ -1,4 +1,4 @@
-"""Compares an engine's numbers with the right ones, allowing for the rounding of the GPU's arithmetic."""
+"""This module compares an engine's numbers with transformers' own, allowing for the GPU's rounding."""
 
 import numpy as np
 import torch
@@ -33,8 +33,8 @@ def rounds_coarsely(dtype: Dtype) -> bool:
     return bool(((on_gpu @ on_gpu).cpu() - exact).norm() > 1e-5 * exact.norm())
 
 
-class Comparison:
-    """Raises `Mismatch` at an error above the limit, and keeps the largest errors for the table."""
+class Tolerances:
+    """`Tolerances` raises `Mismatch` at an error above its limit, and keeps the largest errors for the table."""
 
     def __init__(self, dtype: Dtype) -> None:
         self.is_coarse = rounds_coarsely(dtype)

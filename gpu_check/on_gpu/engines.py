@@ -1,4 +1,4 @@
-"""Checks of what a walk leaves out: turns, the memory that an offload frees, and traffic between GPUs."""
+"""These functions check what a walk leaves out: turns, offloads, traffic between GPUs, and SGLang."""
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from conf.schema import SamplingConfig
-from gpu_check.on_gpu.comparing import Comparison, expect, expect_identical
+from gpu_check.on_gpu.comparing import Tolerances, expect, expect_identical
 from gpu_check.on_gpu.models import best_dtype, from_first_rank, load_engine, save_model
 from gpu_check.on_gpu.reference import Reference
 from gpu_check.on_gpu.work import (
@@ -24,7 +24,7 @@ from gpu_check.on_gpu.work import (
     weights_of,
 )
 from stages.distributed.process_group import open_store
-from stages.distributed.transfer import Channel, checksums
+from stages.distributed.transfer import WeightChannel, checksums
 from stages.engines.inputs import ModelInput
 from stages.engines.requests import Completion, Request
 
@@ -32,8 +32,8 @@ WIDE = {"hidden_size": 1024}  # its copies last long enough to overlap with othe
 
 
 def turns() -> str:
-    """A second turn attends to the first one's cached states, through another kernel than a prompt does."""
-    path, compare = save_model(), Comparison(best_dtype())
+    """Check that a second turn attends to the first one's cached states, which takes another kernel than a prompt."""
+    path, compare = save_model(), Tolerances(best_dtype())
     sampler, reference = load_engine("sampler", path, best_dtype()), Reference(path)
     sampler.open_stream(rollouts=3)
     contexts = PROMPTS[:3]
@@ -59,12 +59,12 @@ def _complete(sampler: Any, contexts: list[np.ndarray]) -> list[Completion]:
 
 
 def offload(place: str, zero_stage: int) -> str:
-    """A trainer leaves the GPU and comes back in a second thread, as in a run, while another model computes."""
+    """Offload a trainer and bring it back in a second thread, as a run does, while another model computes."""
     dtype = best_dtype() if zero_stage else "fp32"  # in bf16, stage 0 would run as stage 2
     trainer = load_engine("trainer", save_model(WIDE), dtype, runtime={"offload_to": place}, zero_stage=zero_stage)
     other_path, batch = save_model(), fixed_batch()
     other, expected = load_engine("frozen", other_path, dtype), Reference(other_path).logprobs(batch)
-    compare = Comparison(dtype)
+    compare = Tolerances(dtype)
 
     def infer() -> None:
         compare.logprobs("the other model", other.logprobs(batch, TEMPERATURE).values, expected)
@@ -100,13 +100,13 @@ def timed_collectives(zero_stage: int) -> None:
 
 
 def broadcast(through: str) -> None:
-    """The first rank sends its weights to the second, as a sync between worker groups does."""
+    """Send the first rank's weights to the second, as a sync between worker groups does."""
     model = load_engine("frozen", save_model(), "fp32")
     weights, (bucket,) = weights_of(model), model.weight_buckets()
     expect(checksums(bucket) == checksums(list(weights.items())), "a checksum differs between the GPU and the CPU")
     is_sender = dist.get_rank() == 0
     port = from_first_rank(open_store("127.0.0.1") if is_sender else None)
-    channel = Channel("127.0.0.1", port, dist.get_rank(), 2, through, timeout_s=60)
+    channel = WeightChannel("127.0.0.1", port, dist.get_rank(), 2, through, timeout_s=60)
     if is_sender:
         channel.send([bucket])
     else:

@@ -1,4 +1,4 @@
-"""Random models on the disk, and the engines that load them on this rank's GPU."""
+"""This module saves random models, and loads engines from them on this rank's GPU."""
 
 import tempfile
 from pathlib import Path

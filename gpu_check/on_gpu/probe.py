@@ -1,4 +1,4 @@
-"""A rank's first calls: it describes the GPUs, or takes one and joins the others."""
+"""A rank calls one of these functions first: it describes the GPUs, or takes one and joins the other ranks."""
 
 import warnings
 from typing import Any

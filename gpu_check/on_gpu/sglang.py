@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from conf.schema.sglang import SglangConfig
-from gpu_check.on_gpu.comparing import Comparison, expect
+from gpu_check.on_gpu.comparing import Tolerances, expect
 from gpu_check.on_gpu.models import load_engine, save_model, wait_for_all_ranks
 from gpu_check.on_gpu.work import PROMPTS, TEMPERATURE, fixed_batch, sample, train
 
@@ -19,8 +19,8 @@ CACHE_BYTES = CACHE_TOKENS * LAYERS * 2 * SHAPE["num_key_value_heads"] * SHAPE["
 
 
 def frees_memory_and_takes_weights() -> str:
-    """One server spans all the ranks' GPUs."""
-    path, compare, ranks = save_model(SHAPE | {"num_hidden_layers": LAYERS}), Comparison("bf16"), dist.get_world_size()
+    """Offload one SGLang server on all the ranks' GPUs for an update, and sync it, as an episode does."""
+    path, compare, ranks = save_model(SHAPE | {"num_hidden_layers": LAYERS}), Tolerances("bf16"), dist.get_world_size()
     trainer = load_engine("trainer", path, "bf16", zero_stage=3)
     # The cache has a size of its own, so the fraction only has to leave room for it on the smallest GPU.
     server = SglangConfig(memory_fraction=0.8, args=[f"--max-total-tokens={CACHE_TOKENS}"])

@@ -1,4 +1,4 @@
-"""The benchmark: an update, decoding and an offload, each against what the same GPU does without Rota."""
+"""This benchmark times an update, decoding and an offload, each against what the same GPU does without Rota."""
 
 import statistics
 import time
@@ -28,7 +28,7 @@ ENOUGH_S = 15  # after so long, a slow GPU is spared further repeats
 @dataclass(frozen=True)
 class Size:
     name: str
-    gpu_gib: float  # that must be free
+    gpu_gib: float  # the memory that must be free
     host_gib: float
     shape: dict[str, Any]
     update: tuple[int, int, int]  # rows, prompt tokens and response tokens. No two prompts are the same
@@ -110,7 +110,7 @@ def _model() -> tuple[Size, Path]:
 
 
 def _free_host_bytes() -> float:
-    """A container's limit counts, where there is one."""
+    """Return the free host memory, within a container's limit where there is one."""
     free, limit = psutil.virtual_memory().available, Path("/sys/fs/cgroup/memory.max")
     if limit.is_file() and limit.read_text().strip().isdigit():
         free = min(free, int(limit.read_text()) - psutil.Process().memory_info().rss)

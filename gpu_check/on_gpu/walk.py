@@ -1,11 +1,11 @@
-"""Takes one model through two episodes on the GPU, beside transformers' own model on the CPU."""
+"""A walk takes one model through two episodes on the GPU, beside transformers' own model on the CPU."""
 
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from gpu_check.on_gpu.comparing import Comparison, expect, expect_identical
+from gpu_check.on_gpu.comparing import Tolerances, expect, expect_identical
 from gpu_check.on_gpu.models import load_engine, save_model, shared_folder
 from gpu_check.on_gpu.reference import Reference
 from gpu_check.on_gpu.work import TEMPERATURE, fixed_batch, optimizer_state, sample, save_checkpoint, train, weights_of
@@ -28,7 +28,7 @@ def walk(
     With `shares`, the sampler uses the trainer's weights and not a copy. With `graphs`, it must decode with CUDA
     graphs. With `packs`, the model must get packed rows, and no warning of a slower path.
     """
-    compare, shape = Comparison(dtype), dict(shape or {})
+    compare, shape = Tolerances(dtype), dict(shape or {})
     if compare.is_coarse and "num_experts" in shape:
         # Rounding would send a token to other experts than the reference does, which is no fault.
         shape["num_experts_per_tok"] = shape["num_experts"]
@@ -66,7 +66,7 @@ def _expect_fast_paths(trainer: Any, sampler: Any) -> None:
         expect(has_flash(query), "load: the model does not get FlashAttention")
 
 
-def _update(trainer: Any, reference: Reference, batch: Batch, compare: Comparison) -> None:
+def _update(trainer: Any, reference: Reference, batch: Batch, compare: Tolerances) -> None:
     before = reference.weights()
     result = train(trainer, batch)
     reference.train(batch)
@@ -80,7 +80,7 @@ def _update(trainer: Any, reference: Reference, batch: Batch, compare: Compariso
 
 
 def _offload_and_onload(trainer: Any) -> None:
-    """Other tensors take the weights' place meanwhile, so a graph that kept the old addresses would read NaN."""
+    """Fill the freed memory with NaN before the onload, so that a CUDA graph with the old addresses would fail."""
     trainer.offload(["weights", "optimizer"])
     squatters = [torch.full((4096,), torch.nan, device="cuda") for _ in range(200)]
     trainer.onload(["weights", "optimizer"])

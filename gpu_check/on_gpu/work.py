@@ -1,4 +1,4 @@
-"""What the checks ask of an engine: samples, a step on them, and copies of its state."""
+"""These helpers ask an engine for samples, for a step on them, and for copies of its state."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -43,7 +43,7 @@ def sample(generator: Any, prompts: Sequence[np.ndarray] = PROMPTS) -> tuple[Bat
 
 
 def summed_loss(batch: Batch, logprobs: Tensor, entropy: Tensor) -> Tensor:
-    """Each token has a weight of its own, so that tokens which change places change the loss."""
+    """Return a loss in which each token has its own weight, so that tokens which change places change the loss."""
     weights = torch.tensor(np.sin(batch["response_ids"].values), dtype=torch.float32, device=logprobs.device)
     return (logprobs * weights + entropy * weights.square()).sum()
 

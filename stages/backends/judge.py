@@ -1,4 +1,4 @@
-"""A frozen language model as a judge. It writes nothing: its reward is the mean of the verdicts that it might give."""
+"""A `JudgeModel` is a frozen language model that generates nothing. Its reward is the score that it expects to give."""
 
 import math
 from functools import cached_property
@@ -17,7 +17,7 @@ from stages.rewards.samples import samples_of
 class JudgeModel(FrozenModel):
     @cached_property
     def chat(self) -> Chat:
-        """Its own template, whatever the policy's is."""
+        """Load the judge's own template, whatever the policy's is."""
         return load_chat(self.spec.settings, TemplateOptions(None, {}, self.settings.chat.template_time))
 
     def scores(self, batch: Batch) -> np.ndarray:

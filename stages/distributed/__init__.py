@@ -1,1 +1,1 @@
-"""Process groups, ZeRO, tensor parallelism, weight transfer and offload."""
+"""These modules spread a model over ranks, and move its weights: process groups, parallelism, transfer and offload."""

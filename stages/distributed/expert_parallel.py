@@ -11,7 +11,7 @@ from stages.distributed.groups import all_to_all, consecutive_group
 
 
 def split_experts(modules: dict[str, Any], size: int) -> dict[str, int]:
-    """For a model that has no data yet. Gives each split parameter's dimension."""
+    """Give each rank a block of the experts of a model with no weights yet. Return each parameter's split dimension."""
     dims = {}
     for prefix, experts in modules.items():
         for name, whole in list(experts.named_parameters(recurse=False)):
@@ -21,7 +21,7 @@ def split_experts(modules: dict[str, Any], size: int) -> dict[str, int]:
 
 
 def distribute_experts(modules: Iterable[Any], size: int) -> None:
-    """Once they are split and filled. Their parameters become plain attributes, which DeepSpeed does not see.
+    """Send tokens to their experts' ranks, and make the experts' loaded parameters invisible to DeepSpeed.
 
     It would take them for copies of one another, and its own support for experts averages their gradients' norms.
     """

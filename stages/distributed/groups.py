@@ -12,12 +12,12 @@ from stages.internals.torch import group_timeout
 
 
 def consecutive_group(size: int) -> Any:
-    """This rank's run of `size` ranks. The first call for a size is a collective of all ranks."""
+    """Return this rank's group of `size` consecutive ranks. The first call for a size is a collective of all."""
     return _own_group(tuple(range(first, first + size) for first in range(0, dist.get_world_size(), size)))
 
 
 def strided_group(stride: int) -> Any:
-    """The ranks that have this rank's place in their `consecutive_group(stride)`."""
+    """Return the group of the ranks that have this rank's place in their `consecutive_group(stride)`."""
     return _own_group(tuple(range(first, dist.get_world_size(), stride) for first in range(stride)))
 
 
@@ -29,7 +29,7 @@ def _own_group(partition: tuple[range, ...]) -> Any:
 
 
 def all_to_all(tensor: Tensor, group: Any, sent: list[int] | None = None, received: list[int] | None = None) -> Tensor:
-    """Each rank gets a run of the first dimension from each: equal ones, or as long as `sent` and `received` say."""
+    """Exchange slices of the first dimension, with gradients: equal ones, or of the sizes `sent` and `received`."""
     result: Tensor = _AllToAll.apply(tensor, group, sent, received)
     return result
 

@@ -1,4 +1,4 @@
-"""Frees the memory behind tensors and fills it again. Storages are resized in place, so every view survives."""
+"""This module frees the memory behind tensors, and fills it again. Storages are resized in place, so views survive."""
 
 import ctypes
 import threading
@@ -27,7 +27,7 @@ def bytes_of(tensors: Iterable[Tensor]) -> int:
 
 
 def reuse_freed_memory() -> None:
-    """Has glibc keep freed blocks until `release_memory`. Mapping each large tensor afresh slows a CPU update."""
+    """Have glibc keep freed blocks until `release_memory`. Mapping each large tensor afresh slows a CPU update."""
     if configure := getattr(ctypes.CDLL(None), "mallopt", None):
         trim_threshold, mmap_max, arena_max = -1, -4, -8  # from malloc.h
         for option, value in ((trim_threshold, -1), (mmap_max, 0), (arena_max, 1)):
@@ -35,7 +35,7 @@ def reuse_freed_memory() -> None:
 
 
 def release_memory(device: str) -> None:
-    """Hands what the allocator has cached back to the system, for other processes on the slot."""
+    """Hand what the allocator has cached back to the system, for other processes on the slot."""
     if device == "cuda":
         with CUDA_MEMORY_LOCK:
             torch.cuda.empty_cache()
@@ -44,7 +44,7 @@ def release_memory(device: str) -> None:
 
 
 class OffloadBuffer:
-    """Where one part waits. The copy stays after `fetch`, so a part that has not `changed` is written only once."""
+    """An `OffloadBuffer` holds one offloaded part. Its copy outlives `fetch`, and is rewritten only if `changed`."""
 
     def __init__(self, rank_context: RankContext, name: str) -> None:
         file = rank_context.scratch / f"{name.replace('/', '_')}.bin"
@@ -57,7 +57,7 @@ class OffloadBuffer:
         self._dropped: list[tuple[torch.UntypedStorage, int]] = []
 
     def put(self, keep: Iterable[Tensor], drop: Iterable[Tensor] = ()) -> None:
-        """`drop` is working space, which comes back as zeros. What is not on the device stays where it is."""
+        """Store `keep` and free it. `drop` is only freed, and returns as zeros. Tensors off the device stay."""
         kept, dropped = (
             [(storage, storage.nbytes()) for storage in storages_of(t for t in part if t.device.type == self.device)]
             for part in (keep, drop)
@@ -85,7 +85,7 @@ class OffloadBuffer:
 
     @contextmanager
     def _moving(self) -> Iterator[None]:
-        """On a stream of its own, so that another engine computes meanwhile. Any thread may call."""
+        """Copy on a CUDA stream of its own, so that another engine can compute meanwhile. Any thread may call."""
         if self.stream is None:
             yield
             return
@@ -143,5 +143,5 @@ def _as_bytes(storage: torch.UntypedStorage) -> Tensor:
 
 
 def _memory(tensor: Tensor) -> ctypes.Array[ctypes.c_char]:
-    """Not through numpy: a storage that numpy has seen can never be resized again."""
+    """Return a tensor's bytes as a buffer. NumPy would do that too, but its storage could never be resized again."""
     return (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())

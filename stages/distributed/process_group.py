@@ -1,4 +1,4 @@
-"""A worker group: one process for each slot, joined in torch's default process group."""
+"""A worker group's processes form torch's default process group. This module joins it, and makes groups within it."""
 
 import os
 import socket
@@ -18,7 +18,7 @@ _stores: dict[int, dist.TCPStore] = {}  # by port
 
 
 def open_store(host: str) -> int:
-    """Serves a rendezvous on `host` alone until `close_store`, and gives its port."""
+    """Serve a rendezvous on `host` alone until `close_store`, and return its port."""
     listener = socket.create_server((host, 0), family=_family(host), backlog=socket.SOMAXCONN)
     port = int(listener.getsockname()[1])
     _stores[port] = dist.TCPStore(
@@ -32,14 +32,14 @@ def close_store(port: int) -> None:
 
 
 def connect(host: str, port: int, purpose: str, timeout_s: float) -> dist.Store:
-    """A client of the store at `host`. From here on gloo listens where that host is reached, unless told otherwise."""
+    """Return a client of the store at `host`. By default gloo then listens on the interface that reaches it."""
     if interface := _interface_towards(host, port):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     return dist.PrefixStore(purpose, dist.TCPStore(host, port, timeout=timedelta(seconds=timeout_s)))
 
 
 def join_process_group(host: str, port: int, rank: int, world_size: int, device: str, timeout_s: float) -> None:
-    """Under torchrun, `host` and `port` are its MASTER_ADDR and MASTER_PORT. A group that exists is kept."""
+    """Join the group, or keep one that exists. Under torchrun, pass its MASTER_ADDR and MASTER_PORT."""
     local = torch.cuda.current_device() if device == "cuda" else 0
     os.environ.update(RANK=str(rank), WORLD_SIZE=str(world_size), LOCAL_RANK=str(local), DS_ACCELERATOR=device)
     if device == "cpu":
@@ -61,7 +61,7 @@ def join_process_group(host: str, port: int, rank: int, world_size: int, device:
 
 @cache
 def load_deepspeed() -> Any:
-    """DeepSpeed, attached to the worker group, with its collectives timed."""
+    """Return the module `deepspeed`, attached to the worker group, with its collectives timed."""
     if not dist.is_initialized():
         raise RuntimeError("a trainer or a sharded model needs join_process_group first, on one rank too")
     deepspeed = attach()
@@ -71,7 +71,7 @@ def load_deepspeed() -> Any:
 
 
 def gather_objects(item: Any, world_size: int) -> list[Any]:
-    """Every rank's `item`, in rank order."""
+    """Return every rank's `item`, in rank order."""
     if world_size == 1:
         return [item]
     items = [None] * world_size

@@ -1,4 +1,4 @@
-"""Sequence parallelism: each rank of a replica has a run of the tokens, and in attention all tokens of some heads."""
+"""This module splits one model's work over ranks: by its tensors, by its experts, or by a micro-batch's tokens."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from stages.distributed.groups import all_sum, all_to_all, consecutive_group
 
 
 class TokenShare:
-    """One rank's run of a micro-batch's `tokens`. All runs are as long, so the last ones may end in padding."""
+    """A `TokenShare` is one rank's slice of `tokens` under sequence parallelism. The last ones may end in padding."""
 
     def __init__(self, tokens: int, rank: int, ranks: int) -> None:
         self.tokens, self.rank, self.ranks = tokens, rank % ranks, ranks
@@ -26,7 +26,7 @@ class TokenShare:
         return self._padded(values, padding)[self.start : self.start + self.length]
 
     def own(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Which of `places` lie in this run, and where in it."""
+        """Return the indices of the `places` that lie in this slice, and where in it they lie."""
         numbers = np.flatnonzero((places >= self.start) & (places < self.start + self.length))
         return numbers, places[numbers] - self.start
 
@@ -34,14 +34,14 @@ class TokenShare:
         return tensor if self.group is None else all_sum(tensor, self.group)
 
     def joined(self, part: Tensor, numbers: Tensor, count: int, dim: int) -> Tensor:
-        """All ranks' results. This rank's `part` has those at `numbers`, of `count` along `dim`."""
+        """Join all ranks' results into `count` along `dim`. This rank's `part` has those at `numbers`."""
         if self.group is None:
             return part
         shape = [count if axis == dim else size for axis, size in enumerate(part.shape)]
         return self.summed(part.new_zeros(shape).index_copy(dim, numbers, part))
 
     def attention(self, attend: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """From attention over all the tokens, that over this rank's."""
+        """Wrap `attend`, so that in attention each rank has all the tokens of some of the heads."""
         return attend if self.group is None else partial(self._attend, attend)
 
     def _attend(

@@ -12,7 +12,7 @@ STYLES = {"colwise", "rowwise", "replicated_with_grad_allreduce"}
 
 
 def split_plan(model: Any, spec: ModelSpec) -> dict[str, str]:
-    """How transformers would split each layer."""
+    """Return transformers' tensor-parallel plan. Attention and MLPs are split, and embeddings and heads are not."""
     plan = {key: style for key, style in (model.config.base_model_tp_plan or {}).items() if "embed" not in key}
     if not plan or not set(plan.values()) <= STYLES:
         raise Refusal(
@@ -23,7 +23,7 @@ def split_plan(model: Any, spec: ModelSpec) -> dict[str, str]:
 
 
 def split_layers(model: Any, spec: ModelSpec) -> tuple[Callable[[], None], dict[str, int]]:
-    """Splits a model that has no data yet. Gives what to call once it has, and each split parameter's dimension."""
+    """Split a model with no weights yet, by AutoTP. Return what to call once it has them, and the split dimensions."""
     load_deepspeed()
     before = {name: parameter.shape for name, parameter in model.named_parameters()}
     add_gradient_hooks = apply_autotp(model, split_plan(model, spec), spec.tp_size)

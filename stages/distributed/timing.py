@@ -1,4 +1,4 @@
-"""Splits the time of collectives into waiting for peers and transmitting.
+"""This module splits the time of collectives into waiting for peers and transmitting.
 
 A probe, which is an all-reduce of one element, goes ahead of a collective. It ends when the last peer has arrived,
 and what follows is transmission. To keep them cheap, probes are spaced by bytes sent. A collective without one is
@@ -33,7 +33,7 @@ _records: list[_Record] = []  # not thread-local: on CUDA the backward pass runs
 
 @contextmanager
 def metered(meter: Meter) -> Iterator[None]:
-    """Charges the collectives inside to `meter`."""
+    """Charge the time of the collectives inside this block to `meter`."""
     _records.append(_Record())
     try:
         yield
@@ -78,14 +78,14 @@ def _on_cpu(run: Callable[[], Any], group: Any, probe: bool) -> tuple[Any, list[
 
 
 class _Finished:
-    """Stands for work that has been waited for. Some of gloo's would copy its result again on a second wait."""
+    """`_Finished` replaces work that was waited for. Some of gloo's would copy its result again on a second wait."""
 
     def wait(self) -> bool:
         return True
 
 
 def _on_cuda(run: Callable[[], Any], group: Any, probe: bool) -> tuple[Any, list[Any]]:
-    """Only a watching stream waits, so the host runs ahead, and ZeRO-3's prefetching still overlaps compute."""
+    """Time on a separate stream, so that the host runs ahead, and ZeRO-3's prefetching still overlaps compute."""
     caller, watcher = torch.cuda.current_stream(), _watcher()
 
     def now() -> torch.cuda.Event:

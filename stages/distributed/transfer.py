@@ -1,4 +1,4 @@
-"""Carries buckets of weights between worker groups: by broadcast, or through a folder. Both check what arrives."""
+"""This module carries weights between worker groups, by broadcast or through a folder, and checks what arrives."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -22,7 +22,7 @@ RUN = 256
 
 
 def checksums(bucket: Bucket) -> list[int]:
-    """Of each tensor's bits, computed where it lies, and the same on any device.
+    """Return a checksum of each tensor's bits. It is computed on the tensor's device, and is the same on any.
 
     Runs of words are added up with wrap-around, and the runs are weighted by their place.
     """
@@ -46,8 +46,8 @@ def _damaged(bucket: Bucket, sent: list[dict[str, Any]]) -> list[str]:
     return [entry["name"] for entry, found in zip(sent, _describe(bucket), strict=True) if entry != found]
 
 
-class Channel:
-    """A process group of its own, from rank 0 to all the others. Each needs a store that no other channel has used."""
+class WeightChannel:
+    """A `WeightChannel` is a process group in which rank 0 sends to the others. Each needs a new store."""
 
     def __init__(self, host: str, port: int, rank: int, size: int, device: str, timeout_s: float) -> None:
         store, timeout = connect(host, port, "channel", timeout_s), timedelta(seconds=timeout_s)
@@ -62,7 +62,7 @@ class Channel:
         self.broadcast(torch.tensor([0], device=self.device)).item()  # on CUDA, reading it waits for all before it
 
     def receive(self) -> Iterator[Bucket]:
-        """After a damaged bucket it takes the rest unseen, so that the sender ends, and then raises."""
+        """Yield the buckets. After a damaged one, discard the rest, so that the sender can end, and then raise."""
         damaged: list[str] = []
         while length := int(self._take([1], torch.long)):
             sent = json.loads(bytes(self._take([length], torch.uint8).tolist()))
@@ -79,7 +79,7 @@ class Channel:
             self.group = None
 
     def abort(self) -> None:
-        """For a channel whose peer is gone, which NCCL's orderly shutdown would wait for."""
+        """Close a channel whose peer is gone, which NCCL's orderly shutdown would wait for."""
         if self.group is not None:
             self.group.abort()
             self.group = None
@@ -95,7 +95,7 @@ class Channel:
 
 
 def write_buckets(buckets: Iterable[Bucket], folder: Path) -> list[Path]:
-    """Gives the files. The index is last, so a folder that was cut off midway does not read."""
+    """Write the buckets, and return the files. The index comes last, so a half-written folder cannot be read."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / INDEX).unlink(missing_ok=True)
     index = {}

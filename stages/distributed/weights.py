@@ -1,4 +1,4 @@
-"""A model's parameters under transformers' names, as whole tensors, however they are sharded or adapted."""
+"""`Weights` shows a model's parameters as whole tensors under transformers' names, however they are sharded."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class HasWhole(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """One parameter. Tensor or expert parallelism leaves a rank a block of it, and ZeRO-3 a flat range of that."""
+    """A `Weight` is one parameter. Tensor or expert parallelism gives a rank a block, and ZeRO-3 a flat range."""
 
     parameter: Tensor
     shape: tuple[int, ...]  # of the whole tensor
@@ -38,13 +38,13 @@ class Weight:
 
     @property
     def held(self) -> Tensor:
-        """What this rank keeps in memory."""
+        """Return the part that this rank keeps in memory."""
         shard = shard_of(self.parameter)
         return (self.parameter if shard is None else shard).data
 
     @property
     def held_range(self) -> tuple[int, int]:
-        """Where `held` lies in the flattened block. ZeRO-3 pads it beyond that."""
+        """Return where `held` lies in the flattened block. ZeRO-3 pads `held` beyond that range."""
         size = self.held.numel()
         if shard_of(self.parameter) is None:
             return 0, size
@@ -101,7 +101,7 @@ class Weights(dict[str, Weight]):
 
 
 def merged(weights: Mapping[str, HasWhole], lora: Any, with_adapters: bool = True) -> Iterator[tuple[str, Tensor]]:
-    """Each weight with its adapter added in. `lora` is peft's configuration, or None."""
+    """Yield each weight with its adapter added in. `lora` is peft's configuration, or None."""
     scale = lora.lora_alpha / lora.r if lora and with_adapters else 0.0
     for name, weight in weights.items():
         if ".lora_" in name:
@@ -112,7 +112,7 @@ def merged(weights: Mapping[str, HasWhole], lora: Any, with_adapters: bool = Tru
 
 
 def checked(buckets: Iterable[Bucket], shapes: Mapping[str, tuple[int, ...]]) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor of `shapes`, once. A fault raises only after `buckets` is drained, since peers wait on it."""
+    """Yield each tensor of `shapes` once. A fault raises only after `buckets` is drained, since peers wait on it."""
     pending, faults = dict(shapes), []
     for name, tensor in chain.from_iterable(buckets):
         expected = pending.pop(name, None)

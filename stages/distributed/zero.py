@@ -1,4 +1,4 @@
-"""DeepSpeed's configuration for a model, and its engine around a network."""
+"""This module configures DeepSpeed for a model, and wraps a network in its engine."""
 
 from typing import Any
 
@@ -41,14 +41,14 @@ def _config(spec: ModelSpec, rank_context: RankContext, trainable: int = 0) -> d
 
 
 def shard_parameter(parameter: Tensor, spec: ModelSpec, rank_context: RankContext, from_rank_0: bool) -> None:
-    """Without `from_rank_0` nothing is sent, and each rank keeps its range of what it has."""
+    """Shard `parameter` by ZeRO-3. Without `from_rank_0` nothing is sent, and each rank cuts its own copy."""
     deepspeed = load_deepspeed()
     shard = deepspeed.zero.Init if from_rank_0 else init_without_broadcast()
     shard(module=nn.ParameterList([parameter]), config_dict_or_path=_config(spec, rank_context), dtype=parameter.dtype)
 
 
 def wrap(network: nn.Module, spec: ModelSpec, rank_context: RankContext) -> Any:
-    """DeepSpeed's engine around a trainer's network, or around a frozen one that ZeRO-3 shards."""
+    """Return DeepSpeed's engine around a trainer's network, or around a frozen one that ZeRO-3 shards."""
     parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
     adamw = torch.optim.AdamW if spec.zero_stage else ClippedAdamW
     optimizer = adamw(parameters, fused=True) if parameters else None  # each step sets its hyperparameters

@@ -1,4 +1,4 @@
-"""The sizes that ZeRO is set to, in elements. The planner counts with them too, so this file does not import torch."""
+"""These are ZeRO's sizes, in elements. The planner counts with them too, so this module does not import torch."""
 
 MAX_LIVE_PARAMETERS = 10**9  # on a GPU, ZeRO-3 gathers the next layers ahead of time until it has so many
 

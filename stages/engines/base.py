@@ -1,4 +1,4 @@
-"""`Engine`, and a protocol for each thing that an engine can do. This file does not import torch."""
+"""This module defines `Engine`, and a protocol for each thing that an engine can do. It does not import torch."""
 
 from __future__ import annotations
 
@@ -26,12 +26,12 @@ Bucket = list[tuple[str, "Tensor"]]  # whole tensors under transformers' names; 
 
 
 def drain(buckets: Iterator[Bucket]) -> None:
-    """Buckets come from collectives, so a rank that has no use for the rest must still take them."""
+    """Consume the remaining buckets. Each comes from a collective, so even a rank that needs none must take part."""
     deque(buckets, maxlen=0)
 
 
 class NotResident(RuntimeError):
-    """A computation was asked of a part that is offloaded."""
+    """An engine was asked to compute with a part that is offloaded."""
 
 
 class StaleWeights(RuntimeError):
@@ -44,7 +44,7 @@ class EngineLost(RuntimeError):
 
 @dataclass(frozen=True)
 class RankContext:
-    """Where an engine runs: one rank of a worker group, whose ranks are torch's default process group."""
+    """A `RankContext` places an engine on one rank of a worker group, which is torch's default process group."""
 
     settings: EngineSettings
     scratch: Path  # node-local, this process's own, removed when it ends
@@ -56,23 +56,23 @@ class RankContext:
 
 @dataclass
 class Meter:
-    """What one rank did since the worker last read it."""
+    """A `Meter` counts what one rank did since the worker last read it."""
 
     tokens: int = 0
     flops: float = 0.0
     wait_s: float = 0.0  # until the last peer reached a collective
     transmit_s: float = 0.0  # inside collectives, once all were there
-    profiled: bool = False  # torch's profiler slowed it
+    profiled: bool = False  # whether torch's profiler slowed the work
 
 
 class Engine:
-    """A loaded model. It starts with all its parts resident."""
+    """An `Engine` is a loaded model. It starts with all its parts resident on the device."""
 
     def __init__(self, spec: ModelSpec, rank_context: RankContext) -> None:
         self.spec, self.settings, self.rank_context = spec, rank_context.settings, rank_context
         self.workload = self.settings.workload.for_model(spec, rank_context.world_size)
         self.resident: set[Part] = set(spec.parts)
-        self.version = 0  # the episodes of updates that its weights hold
+        self.version = 0  # the number of episodes whose updates the weights hold
         self.meter = Meter()
         self.warnings: list[str] = []  # from loading; the driver logs the first rank's
         self.last_error = "its score is not finite"  # the cause of the newest missing reward
@@ -83,17 +83,17 @@ class Engine:
         self.workload = workload.for_model(self.spec, self.rank_context.world_size)
 
     def count_decay_from_the_end(self, episodes_left: int | None) -> None:
-        """Once an episode has another number of steps, those done no longer say how far a trainer's decay is."""
+        """Place a learning-rate decay by the episodes left, for a run whose steps per episode have changed."""
 
     def onload(self, parts: Iterable[Part]) -> None:
-        """Returns when the parts are back. A part that is resident already is left alone."""
+        """Bring `parts` back to the device, and wait for them. A part that is already resident is left alone."""
         for part in parts:
             if part not in self.resident:
                 self._onload(part)
                 self.resident.add(part)
 
     def offload(self, parts: Iterable[Part]) -> None:
-        """Returns when the memory is free."""
+        """Move `parts` off the device, and wait until their memory is free."""
         for part in parts:
             if part in self.resident:
                 self.resident.remove(part)
@@ -104,11 +104,11 @@ class Engine:
             raise NotResident(f"'{self.spec.name}' cannot compute: its {' and '.join(missing)} are not resident")
 
     def measured_bytes(self) -> dict[str, int]:
-        """This rank's tensors by what they are: `weights`, `gradients`, `optimizer`, `kv_cache`."""
+        """Return the bytes of this rank's `weights`, `gradients`, `optimizer` and `kv_cache`."""
         return {}
 
     def close(self) -> None:
-        """Ends the processes and removes the files that it owns."""
+        """End the engine's processes, and remove its files."""
 
     def _onload(self, part: Part) -> None:
         raise NotImplementedError
@@ -134,7 +134,7 @@ class Generated:
     logprobs: Ragged  # float32, at the temperature (1 when greedy), and within the sets of `allowed` if there are any
     finish_reason: tuple[str, ...]  # `stop` or `length`; in a partial rollout, also `unfinished`
     version: int
-    cached_tokens: int = 0  # of the prompts, which were not computed again
+    cached_tokens: int = 0  # the prompt tokens that came from a cache
     # With `algorithm.replay_routing`: int16 [positions, layers that have experts, experts per token]. A row has the
     # positions that no earlier round had, so a whole response has all but its last token's.
     experts: Ragged | None = None
@@ -142,7 +142,7 @@ class Generated:
 
 
 class Model(Protocol):
-    """What a stage may read of any engine."""
+    """`Model` lists what a stage may read of any engine."""
 
     spec: ModelSpec
     rank_context: RankContext
@@ -175,7 +175,7 @@ class StreamingGenerator(Protocol):
     """A `StreamingGenerator` takes requests at any time, as rollouts of several turns make them."""
 
     def open_stream(self, rollouts: int) -> float:
-        """Allocate the cache for about so many rollouts, and return the most tokens that one may have."""
+        """Allocate the cache for about `rollouts` rollouts, and return the most tokens that one may have."""
 
     def exchange(self, requests: dict[int, Request]) -> dict[int, Completion]:
         """Add requests under their tickets, work for a moment on all in flight, and return those that have ended."""
@@ -185,33 +185,33 @@ class StreamingGenerator(Protocol):
 
 
 class Scorer(Model, Protocol):
-    """Kinds `frozen`, `trainer` and `callable`, for a stage that needs `scores`."""
+    """A stage that needs `scores` gets a `Scorer`, of kind `frozen`, `trainer` or `callable`."""
 
     last_error: str
 
     def scores(self, batch: Batch) -> np.ndarray:
-        """One float32 for each row, from the text of `prompt` and `response`, by the model's own template.
+        """Return one float32 for each row, from the text of `prompt` and `response` in the model's own template.
 
         A function also sees `row`. NaN marks a missing reward.
         """
 
 
 class Predictor(Scorer, Protocol):
-    """Kinds `frozen` and `trainer`, for a stage that needs `logprobs` or `values`. Results are float32."""
+    """A stage that needs `logprobs` or `values` gets a `Predictor`, of kind `frozen` or `trainer`."""
 
     def logprobs(self, batch: Batch, temperature: float, alike: Sequence[int] = ()) -> Ragged:
-        """Return the log-probability of each of `response_ids`, given `prompt_ids` and the response before it.
+        """Return the float32 log-probability of each of `response_ids`, given the tokens before it.
 
         The ids in `alike` count as one token: each of them gets the probability of them all.
         """
 
     def values(self, batch: Batch) -> Ragged:
-        """Of the state in which each of `response_ids` was chosen."""
+        """Return the float32 value of the state in which each of `response_ids` was chosen."""
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """A trainer's differentiable fp32 outputs for a micro-batch, by its head. Tokens lie end to end, row by row."""
+    """`Outputs` are a trainer's differentiable fp32 results for a micro-batch. Tokens lie end to end, row by row."""
 
     logprobs: Tensor | None = None  # [response tokens]
     entropy: Tensor | None = None  # [response tokens], when asked for
@@ -219,7 +219,7 @@ class Outputs:
     scores: Tensor | None = None  # [rows]
 
 
-# Gives a micro-batch's share of the loss, already divided by the mini-batch's global count, and sums to report.
+# It returns a micro-batch's share of the loss, already divided by the mini-batch's global count, and sums to report.
 LossFunction = Callable[[Batch, Outputs], tuple["Tensor", dict[str, "Tensor"]]]
 
 
@@ -234,28 +234,28 @@ class StepResult:
 
 @runtime_checkable
 class Checkpointed(Protocol):
-    """The kinds that run on torch. Every method is a collective of the worker group."""
+    """Every engine that runs on torch is `Checkpointed`. Each method is a collective of the worker group."""
 
     def weight_buckets(self) -> Iterator[Bucket]:
-        """The weights, whole on every rank one bucket at a time, with LoRA merged."""
+        """Yield the weights a bucket at a time, whole on every rank, with LoRA merged."""
 
     def write_weights(self, folder: Path) -> None:
-        """Rank 0 writes the buckets, for a receiver to read."""
+        """Write the buckets from rank 0, for a receiver to read."""
 
     def save(self, folder: Path) -> Callable[[], list[Path]]:
-        """Takes a snapshot that any rank count and ZeRO stage can restore, and returns what writes it.
+        """Take a snapshot that any rank count and ZeRO stage can restore, and return a function that writes it.
 
         The returned function uses no collective and no live tensor, so it may run beside later steps.
         It gives the files that this rank wrote.
         """
 
     def restore(self, folder: Path) -> None:
-        """The weights, and a trainer's optimizer and learning-rate schedule."""
+        """Load the weights, and a trainer's optimizer and learning-rate schedule."""
 
 
 @runtime_checkable
 class Trainable(Predictor, Checkpointed, Protocol):
-    """Kind `trainer`, for a stage that `trains`. Every method is a collective of the worker group."""
+    """A stage that `trains` gets a `Trainable`, of kind `trainer`. Each method is a collective of its ranks."""
 
     planned_episodes: int  # where a decay with no `decay_steps` ends
 
@@ -268,35 +268,35 @@ class Trainable(Predictor, Checkpointed, Protocol):
         entropy: bool = False,
         whole_groups: bool = False,
     ) -> StepResult:
-        """One optimizer step. Every rank gives the same whole mini-batch, and takes its own share of it.
+        """Take one optimizer step. Every rank passes the same whole mini-batch, and trains on its share of it.
 
         Rows with one `sample_id`, or with `whole_groups` one `group_id`, stay in one micro-batch.
         """
 
     def export(self, folder: Path) -> None:
-        """The model and its tokenizer, for transformers alone. It needs only `weights` resident."""
+        """Write the model and its tokenizer, for transformers to load. Only `weights` need be resident."""
 
 
 @runtime_checkable
 class Adapted(Protocol):
-    """Kind `trainer`, with LoRA."""
+    """A `trainer` with LoRA is `Adapted`."""
 
     def adapter_buckets(self) -> Iterator[Bucket]:
-        """The trained tensors alone, whole on every rank. A collective of the worker group."""
+        """Yield only the trained tensors, whole on every rank. This is a collective of the worker group."""
 
 
 @runtime_checkable
 class Receiver(Protocol):
-    """Kinds `frozen`, `sampler` and `sglang`."""
+    """A `Receiver` takes a trainer's weights. It is of kind `frozen`, `sampler` or `sglang`."""
 
     def receive_weights(self, buckets: Iterator[Bucket], version: int) -> None:
-        """Takes every weight, checks that it arrived, and drops all caches. It needs only `weights` resident.
+        """Take every weight, check that it arrived, and drop all caches. Only `weights` need be resident.
 
         Every rank drains `buckets`. A missing or unknown name raises. A model that `shares` gets no buckets,
         and one with `adapters` gets only those.
         """
 
     def set_aside(self, folder: Path) -> None:
-        """Keeps a copy of its weights for `put_back`, in `folder` or in memory."""
+        """Keep a copy of the weights for `put_back`, in `folder` or in memory."""
 
     def put_back(self, folder: Path, version: int) -> None: ...

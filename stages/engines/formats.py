@@ -14,11 +14,11 @@ Dtype = Literal["fp32", "bf16"]
 
 @dataclass(frozen=True)
 class WeightFormat:
-    """These formats are dense. A quantized one would have fewer `parameter_bytes`, and its own three methods."""
+    """Both formats are dense. A quantized one would have fewer `parameter_bytes`, and override the methods."""
 
-    torch_name: str  # of the dtype that the model computes in
-    value_bytes: int  # of a number of that dtype: an activation, a gradient, or a weight in transit
-    parameter_bytes: float  # of a weight at rest
+    torch_name: str  # the name of the dtype that the model computes in
+    value_bytes: int  # the size of one number of that dtype: an activation, a gradient, or a weight in transit
+    parameter_bytes: float  # the size of one stored weight
 
     @property
     def dtype(self) -> "torch.dtype":

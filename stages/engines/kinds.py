@@ -1,4 +1,4 @@
-"""The kinds of engine, and `ModelSpec`, which answers every question about a model that depends on its kind."""
+"""`KINDS` lists the kinds of engine, and `ModelSpec` answers every question that depends on a model's kind."""
 
 import math
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ BF16_CAPABILITY = (8, 0)  # an older GPU, such as a T4 or a V100, only emulates 
 @dataclass(frozen=True)
 class EngineKind:
     engine: str  # `module:class`, imported only when it is loaded, so that a reward function never pays for torch
-    parts: tuple[Part, ...]  # what it holds on a slot
+    parts: tuple[Part, ...]  # what the engine holds on a slot
     trains: bool = False
     generates: bool = False
     in_server: bool = False
@@ -49,7 +49,7 @@ def offloads_to_host(offload_to: str, device: str) -> bool:
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """A model's settings, with what the plan decided for it."""
+    """A `ModelSpec` holds a model's settings, and what the plan decided for it."""
 
     name: str
     settings: ModelConfig
@@ -60,11 +60,11 @@ class ModelSpec:
     # The trainer in this process whose weights it uses in place of a copy: as they are if that is its
     # `source`, else without their LoRA adapters. Such a model has no `weights` part of its own.
     shares: str | None = None
-    staleness: int = 0  # of a generator: the episodes that it runs ahead of its `source`
-    adapters: LoraConfig | None = None  # those of its `source`, if it keeps its own base and a sync sends only them
+    staleness: int = 0  # the episodes that a generator runs ahead of its `source`
+    adapters: LoraConfig | None = None  # the `source`'s LoRA settings, if a sync sends only the adapters
     why_merged: str | None = None  # why a server gets merged weights, though `lora.sync` asks for the adapters
     seed_name: str = ""  # joins the seed of new heads and adapters, in the runs that flows/store/upgrade.py reads
-    why_engine: str | None = None  # of a generator: why it has this `kind`
+    why_engine: str | None = None  # why a generator has this `kind`
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -84,17 +84,17 @@ class ModelSpec:
 
     @property
     def ep_size(self) -> int:
-        """Consecutive ranks, this many at a time, hold all experts between them. On torch each has its own rows."""
+        """Return how many consecutive ranks hold all experts between them. On torch each has its own rows."""
         return self.settings.expert_model_parallel_size
 
     @property
     def replica_size(self) -> int:
-        """Consecutive ranks, this many at a time, form one replica and are given the same rows."""
+        """Return how many consecutive ranks form one replica, and so are given the same rows."""
         return self.tp_size * self.sp_size
 
     @property
     def rank_multiple(self) -> int:
-        """What its number of slots must be a multiple of."""
+        """Return the number that the model's count of slots must be a multiple of."""
         return math.lcm(self.replica_size, self.ep_size)
 
     @property
@@ -107,22 +107,22 @@ class ModelSpec:
 
     @property
     def is_callable(self) -> bool:
-        """Whether it is a function or a service, which has no weights and takes no slot."""
+        """Return whether the model is a function or a service, which has no weights and takes no slot."""
         return not KINDS[self.kind].parts
 
     @property
     def in_server(self) -> bool:
-        """Whether it lives in a server that the first rank of each replica owns, and that batches for itself."""
+        """Return whether the model runs in a server, which the first rank of each replica owns."""
         return KINDS[self.kind].in_server
 
     @property
     def on_torch(self) -> bool:
-        """Whether it computes in the worker's own process."""
+        """Return whether the model computes in the worker's own process."""
         return not (self.is_callable or self.in_server)
 
     @property
     def gets_tokens(self) -> bool:
-        """Whether it is handed the data's token ids. A reward that is not trained is handed text."""
+        """Return whether the model is given the data's token ids. A frozen reward model is given text."""
         return not self.is_callable and self.kind != "judge" and (self.trains or self.head != "score")
 
     @property
@@ -136,12 +136,12 @@ class ModelSpec:
 
     @property
     def discards_weights(self) -> bool:
-        """Whether only a sync undoes an offload."""
+        """Return whether an offload loses the weights, so that only a sync brings them back."""
         return self.in_server and self.source is not None and not self.backs_up_weights
 
     @property
     def backs_up_weights(self) -> bool:
-        """Whether SGLang keeps in host memory what it releases. No sync brings back an older version, or a base."""
+        """Return whether SGLang keeps released weights on the host. No sync restores an old version or a base."""
         return self.in_server and (self.sync_policy.lags or self.adapters is not None)
 
     @property
@@ -150,7 +150,7 @@ class ModelSpec:
 
     @property
     def zero_stage(self) -> int:
-        """The stage that runs, which may not be the one that is set."""
+        """Return the ZeRO stage that runs, which may differ from the setting."""
         stage = self.settings.zero_stage
         if not self.trains:  # lower stages shard only gradients and the optimizer
             return 3 if stage == 3 and self.can_shard else 0
@@ -158,10 +158,10 @@ class ModelSpec:
 
     @property
     def shards_weights(self) -> bool:
-        """Whether ZeRO gathers each layer for its turn."""
+        """Return whether ZeRO shards the weights, and gathers each layer just before it runs."""
         return self.zero_stage == 3
 
     @property
     def sharded_forward(self) -> bool:
-        """Whether a forward pass is a collective of several replicas, so that each must get the same calls."""
+        """Return whether a forward pass is a collective of several replicas, which must then make the same calls."""
         return self.shards_weights or (self.on_torch and self.ep_size > 1)

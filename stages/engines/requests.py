@@ -28,7 +28,7 @@ class Request:
 
     @property
     def truncates(self) -> bool:
-        """Return whether top-p or top-k narrows the draws."""
+        """Return whether top-p or top-k sampling is on."""
         return self.sampling.temperature > 0 and (self.sampling.top_p < 1 or self.sampling.top_k > 0)
 
 
@@ -36,11 +36,11 @@ class Request:
 class Completion:
     ids: np.ndarray  # int32, with the stop token if one was sampled
     logprobs: np.ndarray  # float32, at the temperature (1 when greedy)
-    stopped: bool  # at a stop token or string; else it was cut
+    stopped: bool  # whether it ended at a stop token or string, and not at `max_tokens`
     versions: np.ndarray  # for each token, the weights that sampled it
-    cached_tokens: int = 0  # of the input, which the generator did not compute again
+    cached_tokens: int = 0  # the input tokens that came from a cache
     allowed: Sequence[TokenSet | None] = ()  # for each token, with `records_sets`, if its draw was narrowed
-    # With `algorithm.replay_routing`: those of the positions from `Request.seen` up to the last token but one.
+    # With `algorithm.replay_routing`: the experts of the positions from `Request.seen` up to the last token but one.
     routed_experts: np.ndarray | None = None
 
     @classmethod

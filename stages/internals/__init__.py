@@ -1,1 +1,1 @@
-"""Each library's private or undocumented API, in one file. tests/engines/test_internals.py fails when it moves."""
+"""Each module here holds the uses of one library's private API. tests/engines/test_internals.py fails if that moves."""

@@ -1,4 +1,4 @@
-"""DeepSpeed's private API: its process groups, AutoTP, and where each ZeRO stage keeps its tensors.
+"""This module uses DeepSpeed's private API: its process groups, AutoTP, and where each ZeRO stage keeps its tensors.
 
 DeepSpeed itself is imported on use, since it picks its accelerator as it is imported.
 """
@@ -25,7 +25,7 @@ COLLECTIVES = (
 
 
 def attach() -> Any:
-    """The module `deepspeed`, on torch's default process group."""
+    """Return the module `deepspeed`, set up on torch's default process group."""
     import deepspeed
 
     # On a CPU it would otherwise spend minutes compiling a shared-memory all-reduce.
@@ -37,7 +37,7 @@ def attach() -> Any:
 
 
 def intercept_collectives(call: Callable[..., Any]) -> None:
-    """From now on, each of its collectives goes through `call(collective, group, *args, **kwargs)`."""
+    """Route each of DeepSpeed's collectives through `call(collective, group, *args, **kwargs)` from now on."""
     from deepspeed.comm.comm import cdb
 
     def intercepted(collective: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -54,7 +54,7 @@ def tp_group() -> Any:
 
 
 def apply_autotp(model: Any, plan: dict[str, str], tp_size: int) -> Callable[[], None]:
-    """Gives what adds the hooks that sum the gradients of unsplit parameters."""
+    """Split `model` by `plan`. Return a function that adds the hooks which sum unsplit parameters' gradients."""
     from deepspeed.module_inject.auto_tp import AutoTP
     from deepspeed.module_inject.autotp_config import AutoTPConfig
     from deepspeed.module_inject.layers import set_autotp_mode
@@ -96,7 +96,7 @@ def initialize(network: Any, optimizer: Any, config: dict[str, Any], tp_size: in
 
 
 class ClippedAdamW(torch.optim.AdamW):
-    """For stage 0, where DeepSpeed would apply a gradient that is not finite. It reads the two results by name."""
+    """`ClippedAdamW` clips, and skips a non-finite gradient, at stage 0. DeepSpeed reads its results by name."""
 
     max_norm, overflow, _global_grad_norm = 0.0, False, 0.0
     tp_group: Any = None
@@ -123,16 +123,16 @@ class ClippedAdamW(torch.optim.AdamW):
 
 
 def squared_norm(grad: Tensor) -> Tensor:
-    """By rows first: a CPU adds one long vector up in fp32, and loses the third digit."""
+    """Return the squared norm, summed by rows first. A CPU that adds one long vector in fp32 loses the third digit."""
     return torch.linalg.vector_norm(grad, dim=-1).square().sum()
 
 
 def count_in_norm(engine: Any, other_norm: Callable[[], Tensor]) -> None:
-    """Has a step clip, and skip, by the norm of its own gradients together with others."""
+    """Make each step clip, and skip, by the joint norm of the engine's gradients and `other_norm()`."""
     optimizer, stage = engine.optimizer, engine.zero_optimization_stage()
 
     def with_other(own: Tensor) -> Tensor:
-        """ZeRO marks a norm that is not finite by a negative one."""
+        """Return the joint norm. A negative `own` stays, since it is ZeRO's mark for a norm that is not finite."""
         return torch.where(own < 0, own, torch.hypot(own, other_norm().to(own)))
 
     if stage == 0:
@@ -146,7 +146,7 @@ def count_in_norm(engine: Any, other_norm: Callable[[], Tensor]) -> None:
 
 
 def gather_as_one(module: Any) -> None:
-    """Has ZeRO-3 gather all of a module's parameters for each call of it, whichever of them the call uses."""
+    """Have ZeRO-3 gather all of a module's parameters for each call of it, whichever of them the call uses."""
     module._z3_leaf = True
     # Their gradients are reduced once the input has its own, so it needs one.
     module.register_forward_pre_hook(
@@ -156,7 +156,7 @@ def gather_as_one(module: Any) -> None:
 
 @cache
 def init_without_broadcast() -> Any:
-    """`zero.Init` first sends each parameter from rank 0 to all the others. This one leaves that out."""
+    """Return a subclass of `zero.Init` that does not first broadcast each parameter from rank 0."""
     from deepspeed import zero
 
     class Init(zero.Init):
@@ -168,7 +168,7 @@ def init_without_broadcast() -> Any:
 
 
 def shard_of(parameter: Tensor) -> Tensor | None:
-    """This rank's flat, padded range of a parameter that ZeRO-3 has sharded."""
+    """Return this rank's flat, padded range of a parameter, or None unless ZeRO-3 has sharded it."""
     return getattr(parameter, "ds_tensor", None)
 
 
@@ -177,14 +177,14 @@ def whole_size(parameter: Tensor) -> int:
 
 
 def release_gathered(engine: Any) -> None:
-    """ZeRO-3 keeps small parameters gathered between micro-batches. They must go before a shard changes or moves."""
+    """Drop the small parameters that ZeRO-3 keeps gathered. They must go before a shard changes or moves."""
     if engine.zero_optimization_partition_weights():
         engine.optimizer.empty_partition_cache()
 
 
 @dataclass(frozen=True)
 class Fragment:
-    """The range of a weight's flattened block that this rank's optimizer steps."""
+    """A `Fragment` is the range of a weight's flattened block that this rank's optimizer steps."""
 
     start: int
     stop: int
@@ -192,12 +192,12 @@ class Fragment:
 
 
 def adamw(engine: Any) -> Any:
-    """torch's optimizer, inside whatever ZeRO has wrapped around it."""
+    """Return torch's optimizer, from inside whatever ZeRO has wrapped around it."""
     return engine.basic_optimizer
 
 
 def tune(engine: Any, settings: OptimizerConfig, lr: float) -> None:
-    """For the next step. A resume may change any of these, and a replay changes them back."""
+    """Set the hyperparameters for the next step. A resume may change them, and a replay changes them back."""
     optimizer = adamw(engine)
     set_hyperparameters(optimizer, settings, lr)
     if isinstance(optimizer, ClippedAdamW):
@@ -212,14 +212,14 @@ def set_hyperparameters(optimizer: Any, settings: OptimizerConfig, lr: float) ->
 
 
 def masters(engine: Any) -> list[Tensor]:
-    """The fp32 tensors that AdamW steps."""
+    """Return the fp32 tensors that AdamW steps."""
     if engine.zero_optimization_partition_weights():
         return list(engine.optimizer.fp32_partitioned_groups_flat)
     return list(adamw(engine).param_groups[0]["params"])
 
 
 def create_moments(engine: Any) -> None:
-    """Now and not at the first step, so that a trainer's size is the same from the start."""
+    """Allocate AdamW's state before the first step, so that a trainer's size is the same from the start."""
     for master in masters(engine):
         state = {name: torch.zeros_like(master) for name in MOMENTS}
         adamw(engine).state[master] = {"step": master.new_zeros(()), **state}
@@ -243,7 +243,7 @@ def fragment(engine: Any, parameter: Any, held_range: tuple[int, int]) -> Fragme
 
 
 def gradients(engine: Any) -> Iterator[Tensor]:
-    """Every tensor that holds gradients now, whatever the stage."""
+    """Yield every tensor that holds gradients now, at any ZeRO stage."""
     optimizer = engine.optimizer
     yield from (parameter.grad for parameter in engine.module.parameters() if parameter.grad is not None)
     yield from getattr(optimizer, "grad_partitions_flat_buffers", {}).values()
@@ -252,7 +252,7 @@ def gradients(engine: Any) -> Iterator[Tensor]:
 
 
 def working_space(engine: Any) -> Iterator[Tensor]:
-    """The buffers that ZeRO keeps between steps, whose contents do not matter then."""
+    """Yield the buffers that ZeRO keeps between steps, whose contents do not matter then."""
     yield from getattr(engine.optimizer, "grad_partitions_flat_buffers", {}).values()
     for bucket in getattr(engine.optimizer, "ipg_buckets", {}).values():
         yield from [bucket.buffer] if isinstance(bucket.buffer, Tensor) else bucket.buffer or ()

@@ -1,4 +1,4 @@
-"""The private API with which torch's meta device stands in for a GPU, in a process group that has no peers.
+"""This module uses private APIs to make torch's meta device stand in for a GPU, in a process group with no peers.
 
 A meta tensor has a shape and a storage of the right size, but no data.
 """
@@ -27,7 +27,7 @@ COLLECTIVES = {
 
 
 class MetaDevice(TorchDispatchMode):
-    """Answers what a meta tensor cannot: every value that is read is 0, and experts are chosen equally often.
+    """`MetaDevice` answers what a meta tensor cannot: every value reads as 0, and experts are chosen equally often.
 
     `on_result` gets each operator's meta tensors, and `on_collective` a collective's name, ranks and bytes.
     """
@@ -52,7 +52,7 @@ class MetaDevice(TorchDispatchMode):
         return result
 
     def _compute(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Many meta kernels are slow Python, and every layer asks the same of them. So their answers are kept."""
+        """Run an operator, and cache its result's shape. Many meta kernels are slow, and every layer repeats them."""
         effect = _effect(operator)
         if effect is None or not (args and all(tensor.is_meta for tensor in _tensors(args))):
             return operator(*args, **kwargs)
@@ -80,7 +80,7 @@ class MetaDevice(TorchDispatchMode):
 
 
 def _answer(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """For the operators that need data, or None."""
+    """Return a made-up result for an operator that needs data, or None for any other."""
     if operator is aten._local_scalar_dense.default and args[0].is_meta:
         return torch.zeros((), dtype=args[0].dtype).item()
     if operator is aten._to_copy.default and args[0].is_meta and str(kwargs.get("device")) == "cpu":
@@ -99,7 +99,7 @@ def _answer(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 @cache
 def _effect(operator: Any) -> str | None:
-    """Whether it only makes new tensors, or only fills its first argument. None for a view, or any other."""
+    """Return "new" if an operator only makes tensors, "in place" if it only fills its first argument, else None."""
     schema = operator._schema
     if not schema.returns or not all("Tensor" in str(result.type) for result in schema.returns):
         return None
@@ -136,14 +136,14 @@ def _from_layout(layout: Any) -> Any:
 
 
 def backward_node() -> str | None:
-    """The name of what autograd is differentiating now."""
+    """Return the name of the node that autograd is differentiating now."""
     node = torch._C._current_autograd_node()
     return str(node.name()) if node else None
 
 
 @cache
 def use_cuda_kernels() -> Any:
-    """On the meta device torch would spell these two out, with intermediate results that CUDA's kernels never hold."""
+    """Make RMSNorm and attention allocate as on CUDA. The meta versions hold intermediates that CUDA's never do."""
     library = torch.library.Library("aten", "IMPL")
     library.impl("rms_norm", _rms_norm, "AutogradMeta")
     library.impl("scaled_dot_product_attention", _attention, "AutogradMeta")
@@ -177,7 +177,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """Of CUDA's fused kernels only FlashAttention lets heads share keys, and it takes neither a mask nor fp32."""
+    """Allocate as CUDA would. Only FlashAttention lets heads share keys, and it takes neither a mask nor fp32."""
     if mask is not None and mask.dtype == torch.bool:
         mask = query.new_empty(mask.shape)
     if query.shape[1] != key.shape[1] and (mask is not None or query.dtype == torch.float32):
@@ -187,20 +187,20 @@ def _attention(
 
 
 def join_fake_group(world_size: int) -> None:
-    """As rank 0. Each collective returns at once."""
+    """Join, as rank 0, a process group in which each collective returns at once."""
     import torch.testing._internal.distributed.fake_pg  # noqa: F401 (it registers the backend)
 
     dist.init_process_group("cpu:fake,meta:fake", store=dist.HashStore(), rank=0, world_size=world_size)
 
 
 def allow_fused_adamw() -> None:
-    """torch lists the devices that have a fused optimizer."""
+    """Make torch accept a fused optimizer on the meta device."""
     optimizers: Any = import_module("torch.optim.optimizer")
     optimizers._get_fused_kernels_supported_devices = lambda: ["meta"]
 
 
 def use_meta_accelerator() -> None:
-    """Has DeepSpeed put its tensors on the meta device. As on a CPU, it then uses no streams."""
+    """Have DeepSpeed put its tensors on the meta device. As on a CPU, it then uses no streams."""
     from deepspeed.accelerator import set_accelerator
     from deepspeed.accelerator.cpu_accelerator import CPU_Accelerator
 

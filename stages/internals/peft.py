@@ -1,4 +1,4 @@
-"""The layers that peft puts into a model."""
+"""This module relies on the layers that peft puts into a model."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from torch import nn
 
 
 def plain_name(name: str) -> str:
-    """Without the levels that peft's layers add."""
+    """Return a parameter's name without the levels that peft's layers add."""
     return name.replace(".base_layer.", ".").replace(".default.", ".")
 
 

@@ -1,4 +1,4 @@
-"""torch's private operators, NCCL's deadline, and the handles of CUDA IPC."""
+"""This module uses torch's private API: some operators, NCCL's deadline, and the handles of CUDA IPC."""
 
 from datetime import timedelta
 from typing import Any
@@ -14,7 +14,7 @@ DEVICE_ARGUMENT = 6  # of `rebuild_cuda_tensor`
 def flash_attention(
     states: list[Tensor], bounds: list[Tensor], longest: list[int], scale: float, window: int | None = None
 ) -> Tensor:
-    """Causal, over query, key and value `states`. `bounds` and `longest` are of the queries, then of the keys."""
+    """Attend causally over query, key and value `states`. `bounds` and `longest` are each [queries', keys']."""
     output: Tensor
     options = {"scale": scale} | ({"window_size_left": window - 1, "window_size_right": 0} if window else {})
     output, *_ = torch.ops.aten._flash_attention_forward(*states, *bounds, *longest, 0.0, True, False, **options)
@@ -24,14 +24,14 @@ def flash_attention(
 def cpu_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """With the logarithm of each softmax's denominator. `mask` is added to the scores."""
+    """Return attention's output, and the logarithm of each softmax's denominator. `mask` is added to the scores."""
     attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     output, log_sums = attend(query, key, value, attn_mask=mask, scale=scale)
     return output, log_sums
 
 
 def onednn_weight(weight: Tensor, rows: int) -> Any:
-    """A copy in the layout that suits products with so many rows."""
+    """Return a copy of `weight` in the layout that suits products with `rows` rows."""
     return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), rows)
 
 
@@ -41,7 +41,7 @@ def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
 
 
 def divide_gradients(optimizer: Any, divisor: Tensor | None) -> None:
-    """Has a fused optimizer's kernel divide each gradient as it reads it."""
+    """Have a fused optimizer's kernel divide each gradient as it reads it."""
     optimizer.grad_scale = divisor
 
 
@@ -52,7 +52,7 @@ def nccl_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> A
 
 
 def group_timeout() -> timedelta:
-    """The worker group's deadline, which a group made within it would not inherit."""
+    """Return the worker group's timeout, which a group made within it would not inherit."""
     world: Any = dist.group.WORLD
     device = torch.device("cuda" if dist.get_backend() == "nccl" else "cpu")
     timeout: timedelta = world._get_backend(device).options._timeout
@@ -60,14 +60,14 @@ def group_timeout() -> timedelta:
 
 
 def ipc_handle(tensor: Tensor, device: int) -> list[Any]:
-    """For a process that counts the tensor's GPU as `device`."""
+    """Return a handle to `tensor`, for a process in which its GPU has the number `device`."""
     handle = list(reduce_tensor(tensor)[1])
     handle[DEVICE_ARGUMENT] = device
     return handle
 
 
 class IpcTensor(list[Any]):
-    """An `ipc_handle` that unpickles as the tensor that it points to."""
+    """An `IpcTensor` is an `ipc_handle` that unpickles as the tensor that it points to."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return rebuild_cuda_tensor, tuple(self)

@@ -1,4 +1,4 @@
-"""transformers' private rules for how a model's tensors lie in its files, applied in both directions.
+"""This module applies transformers' private rules for how a model's tensors lie in its files, in both directions.
 
 A stored tensor may have another name than in the model, or be one of many that make one, as an expert's is. Each
 group is converted alone, so no more than a layer's experts are in memory at once.
@@ -24,13 +24,13 @@ from stages.model_files.tensors import StoredModel
 
 
 def ignored_on_load(model: Any) -> list[str]:
-    """Patterns of the stored tensors that transformers itself would drop in silence."""
+    """Return the patterns of the stored tensors that transformers itself would drop in silence."""
     found = (getattr(module, "_keys_to_ignore_on_load_unexpected", None) for module in model.modules())
     return [pattern for patterns in found for pattern in patterns or ()]
 
 
 def kept_in_fp32(model: Any) -> Iterable[str]:
-    """Patterns of the tensors that stay in fp32 in any dtype, such as the bias that chooses experts."""
+    """Return the patterns of the tensors that stay in fp32 in any dtype, such as the bias that chooses experts."""
     return getattr(model, "_keep_in_fp32_modules_strict", None) or ()
 
 
@@ -43,35 +43,35 @@ def use_attention(config: Any, name: str) -> None:
 
 
 def stored_shapes_of(model: Any) -> dict[str, tuple[int, ...]]:
-    """The tensors that transformers would save for a model, which need have no data. A tied one is saved once."""
+    """Return the shapes that transformers would save for a model, which needs no weights. A tied one comes once."""
     tied = dict(model.named_parameters(remove_duplicate=False)).keys() - dict(model.named_parameters()).keys()
     state = {name: tensor.to("meta") for name, tensor in model.state_dict().items() if name not in tied}
     return {name: tuple(tensor.shape) for name, tensor in revert_weight_conversion(model, state).items()}
 
 
 @dataclass
-class Group:
-    """Stored tensors, and the model's tensors that they make."""
+class TensorGroup:
+    """A `TensorGroup` is some stored tensors, and the model's tensors that are made from them."""
 
     keys: dict[str, str | None] = field(default_factory=dict)  # each with the converter's pattern that it matches
     converter: Any = None
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
 
-class Layout:
-    """For a model that has no adapters yet. `renames` are stored names beyond those that transformers knows."""
+class TensorLayout:
+    """A `TensorLayout` maps a model without adapters to its files. `renames` adds to transformers' own renamings."""
 
     def __init__(self, model: Any, stored: StoredModel, renames: dict[str, str]) -> None:
         self._model, self.stored = model, stored
         self.unused: list[str] = []
-        self._groups: dict[str, Group] = {}
+        self._groups: dict[str, TensorGroup] = {}
         self._last: dict[str, Tensor] = {}
         rules = get_model_conversion_mapping(model)
         renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
         by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
         state, prefix = model.state_dict(), model.base_model_prefix
-        groups: dict[str, Group] = {}
+        groups: dict[str, TensorGroup] = {}
         for key in sorted(stored.shapes, key=dot_natural_key):
             name, pattern = rename_source_key(renames.get(key, key), renamings, converters, prefix, state)
             if name not in state:
@@ -79,7 +79,7 @@ class Layout:
             if name not in state or (pattern is None and name in groups):
                 self.unused.append(key)
             else:
-                groups.setdefault(name, Group(converter=by_pattern.get(pattern))).keys[key] = pattern
+                groups.setdefault(name, TensorGroup(converter=by_pattern.get(pattern))).keys[key] = pattern
         self._used_rules = [rule for rule in rules if rule.was_used()]
         for name, group in groups.items():
             made = self._convert(name, group, lambda key: torch.empty(stored.shapes[key], device="meta"))
@@ -93,11 +93,11 @@ class Layout:
         return self._groups[name].shapes[name]
 
     def keys(self, name: str) -> list[str]:
-        """The stored tensors that it is made from."""
+        """Return the names of the stored tensors that the model's tensor `name` is made from."""
         return list(self._groups[name].keys)
 
     def is_converted(self, name: str) -> bool:
-        """Whether `read` computes it from stored tensors, and does not just map one."""
+        """Return whether `read` computes the tensor from stored ones, and does not just map one."""
         return self._groups[name].converter is not None
 
     def read(self, name: str) -> Tensor:
@@ -107,7 +107,7 @@ class Layout:
         return self._last.pop(name)
 
     def as_stored(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """The model's tensors, named and cut as in its files. One that was not in them keeps its name."""
+        """Yield the model's tensors, named and split as in its files. One that was not in them keeps its name."""
         waiting: dict[str, Tensor] = {}
         for name, tensor in tensors:
             group = self._groups.get(name)
@@ -122,7 +122,7 @@ class Layout:
                     short = key.removeprefix(f"{self._model.base_model_prefix}.")
                     yield short if short in group.keys else key, part.clone(memory_format=torch.contiguous_format)
 
-    def _convert(self, name: str, group: Group, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
+    def _convert(self, name: str, group: TensorGroup, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         if group.converter is None:
             return {name: read(next(iter(group.keys)))}
         converter = copy.deepcopy(group.converter)

@@ -1,1 +1,1 @@
-"""Measurements of a rank: its memory, speed and packets, and its profile."""
+"""These modules measure a rank: its memory, speed and packets, and its profile."""

@@ -1,4 +1,4 @@
-"""What this host's kernel and RDMA adapters have counted: packets sent, sent again, and received after a gap.
+"""This module reads the system's counters: the process's peak memory, and the packets of TCP and RDMA.
 
 A lost packet shows at both ends, as `resent` on the sender and as `gaps` on the receiver. The counters are the whole
 host's, or its network namespace's. Where Linux offers none, they are absent.
@@ -27,7 +27,7 @@ class Traffic:
         self._last, self._due = read_counters(), 0.0
 
     def news(self) -> dict[str, int]:
-        """What was counted since the last news. Asked again too soon, it has none yet."""
+        """Return the counters' growth since the last reading, or nothing if that reading is too recent."""
         start = time.monotonic()
         if start < self._due:
             return {}

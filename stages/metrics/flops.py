@@ -14,7 +14,7 @@ LONG_ENOUGH_S = 0.02  # for a product's launch not to count
 
 @cache
 def measure_flops(device: str, dtype: Dtype) -> float:
-    """Time larger and larger products until one takes long enough, so that a slow device is not held up."""
+    """Return the device's FLOP/s in matrix products. Sizes grow only until one takes long enough to time."""
     for size in SIZES[device]:
         seconds = _seconds_of_a_product(size, device, dtype)
         if seconds >= LONG_ENOUGH_S:

@@ -30,7 +30,7 @@ class PeakMemory:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
     def read_device(self) -> int:
-        """All that is in use on a GPU: torch's cache at its largest, NCCL, and other processes such as SGLang."""
+        """Return all the bytes in use on a GPU: torch's cache at its largest, NCCL, and processes such as SGLang."""
         if not self._cuda:
             return 0
         free, total = self._cuda.mem_get_info()

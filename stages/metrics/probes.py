@@ -1,4 +1,4 @@
-"""What the doctor does on one slot: looks at its machine, and times collectives and transfers."""
+"""These functions describe one slot's machine, and time its device and its links, mostly for the health check."""
 
 import os
 import platform
@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stages.distributed.transfer import Channel
+from stages.distributed.transfer import WeightChannel
 
 PACKAGES = ("rota-rlhf", "torch", "ray", "deepspeed", "transformers", "sglang")
 NETWORK_VARIABLES = ("NCCL_IB_", "NCCL_NET", "NCCL_SOCKET_", "NCCL_FASTRAK_IFNAME", "GLOO_SOCKET_")
@@ -46,7 +46,7 @@ def describe_slot(device: str) -> dict[str, Any]:
 
 
 def time_collective(name: str, count: int, repeats: int, device: str) -> tuple[float, int]:
-    """The seconds of one call on `count` floats in all, and how many of this rank's results are wrong."""
+    """Return the seconds of one call on `count` floats in all, and how many of this rank's results are wrong."""
     call, result, right = _prepared(name, count, device)
     call()
     wrong = int((result != right).sum())
@@ -60,7 +60,7 @@ def time_collective(name: str, count: int, repeats: int, device: str) -> tuple[f
 
 
 def _prepared(name: str, count: int, device: str) -> tuple[Callable[[], Any], Tensor, Tensor]:
-    """Small whole numbers, whose sums are exact in any order. They differ by place and by rank."""
+    """Return a collective, its output and the right output. Small whole numbers make sums exact in any order."""
     rank, ranks = dist.get_rank(), dist.get_world_size()
     share, pattern = count // ranks, (torch.arange(count, device=device, dtype=torch.int32) % 251).float()
     own, offsets = slice(rank * share, (rank + 1) * share), sum(other % 13 for other in range(ranks))
@@ -77,8 +77,8 @@ def _prepared(name: str, count: int, device: str) -> tuple[Callable[[], Any], Te
 
 
 def time_pair(host: str, port: int, side: int, size: int, device: str, timeout_s: float) -> float:
-    """Bytes a second between two ranks, there and back, in a group of their own. Side 0 decides when to stop."""
-    channel = Channel(host, port, side, 2, device, timeout_s)
+    """Return the bytes a second of round trips between two ranks, in a new group. Side 0 decides when to stop."""
+    channel = WeightChannel(host, port, side, 2, device, timeout_s)
     message = torch.ones(max(size // 4, 1), device=device)
 
     def trip(last: bool) -> float:

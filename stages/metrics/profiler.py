@@ -1,4 +1,4 @@
-"""Puts torch's profiler on the calls that `profile` chooses."""
+"""This module runs torch's profiler on the stage calls that the `profile` settings choose."""
 
 import itertools
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from stages.engines.base import Engine
 
 
 def check_profile(config: Config, stages: dict[str, int]) -> None:
-    """`stages` has those that run on torch, each with its number of ranks."""
+    """Refuse `profile` settings that choose nothing. `stages` maps each stage on torch to its number of ranks."""
     profile = config.profile
     for name in profile.stages:
         if name not in stages:
@@ -30,7 +30,7 @@ def check_profile(config: Config, stages: dict[str, int]) -> None:
 
 @contextmanager
 def profiled(engine: Engine, config: Config, stage: str, episode: int, phase: str) -> Iterator[None]:
-    """Each call leaves one file. A stage is called once for each chunk, and again when it is replayed."""
+    """Profile a chosen call into a file of its own. A stage is called for each chunk, and again in a replay."""
     rank_context, chosen = engine.rank_context, config.profile
     wanted = episode in chosen.episodes and rank_context.rank in chosen.ranks and stage in (chosen.stages or [stage])
     if not wanted or not engine.spec.on_torch:

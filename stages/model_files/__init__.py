@@ -1,1 +1,1 @@
-"""Models as they are stored: from a `path` to a folder of plain weights."""
+"""These modules handle models on disk, from a `path` setting to a folder of plain weights."""

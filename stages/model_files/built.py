@@ -1,4 +1,4 @@
-"""Folders that Rota makes from others, once for each recipe, and work that needs torch in a process without it."""
+"""This module caches the folders that Rota derives from models, and runs torch for a process that has none."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ DEADLINE_S = 4 * 3600  # merging an adapter into a 70B model reads and writes 28
 
 
 def built(name: str, recipe: Any, write: Callable[[Path], None]) -> Path:
-    """A folder that one process writes, and all of this user's then share."""
+    """Return the folder for `recipe`. The first process to ask writes it, and all of this user's then share it."""
     home = Path(tempfile.gettempdir()) / f"rota-models-{os.getuid()}"
     home.mkdir(mode=0o700, exist_ok=True)
     folder = home / f"{name}-{hashlib.sha256(json.dumps(recipe).encode()).hexdigest()[:12]}"
@@ -39,13 +39,13 @@ def built(name: str, recipe: Any, write: Callable[[Path], None]) -> Path:
 
 
 def stamps(*folders: Path) -> list[Any]:
-    """For a recipe: changes whenever a file in the folders does."""
+    """Return a value for a recipe that changes whenever a file in `folders` does."""
     files = sorted(file.resolve() for folder in folders for file in folder.iterdir() if file.is_file())
     return [[str(file), file.stat().st_size, file.stat().st_mtime_ns] for file in files]
 
 
 def with_torch(function: str, *args: Any) -> None:
-    """Calls `module:name`. The driver is spared torch, and on a rank other than 0 transformers would save nothing."""
+    """Call `module:name`. A child does it to spare the driver torch, and on ranks where transformers saves nothing."""
     if "torch" in sys.modules and os.environ.get("RANK", "0") == "0":
         resolve_name(function)(*args)
         return

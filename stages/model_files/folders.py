@@ -1,4 +1,4 @@
-"""From a model's `path` to a local folder with whole, plain weights."""
+"""This module turns a model's `path` into a local folder with whole, plain weights."""
 
 import json
 import re
@@ -15,12 +15,12 @@ from stages.model_files.built import built, stamps, with_torch
 from stages.model_files.metadata import ADAPTER_CONFIG, has_weights, read_json, side_files, text_config
 from stages.model_files.random_models import RANDOM_PREFIX, random_model, random_shape
 
-Model = str | ModelConfig  # a path, or the settings that also give its revision
+PathOrSettings = str | ModelConfig  # a path, or the settings that also give its revision
 DEQUANTISED = ("fp8", "mxfp8", "mxfp4", "compressed-tensors", "bitsandbytes")
 
 
-def model_folder(model: Model, weights: bool = True) -> Path:
-    """The folder for a hub name, a folder or `random:NAME`. Without `weights`, only small files are fetched.
+def model_folder(model: PathOrSettings, weights: bool = True) -> Path:
+    """Return the folder for a hub name, a folder or `random:NAME`. Without `weights`, fetch only small files.
 
     An adapter stands for its base model with the adapter merged in, and a quantised model for its dequantised weights.
     """
@@ -38,7 +38,7 @@ def model_folder(model: Model, weights: bool = True) -> Path:
 
 
 def stored_folder(settings: ModelConfig, weights: bool = False) -> Path:
-    """The files as they were published."""
+    """Return the folder of the files as they were published, with nothing merged or dequantized."""
     folder = Path(str(settings.path)).expanduser()
     return folder if folder.is_dir() else hub.download(str(settings.path), settings.revision, weights)
 
@@ -48,8 +48,8 @@ def is_on_hub(settings: ModelConfig) -> bool:
     return not (path.startswith(RANDOM_PREFIX) or Path(path).expanduser().is_dir())
 
 
-def model_config(model: Model) -> dict[str, Any]:
-    """The model's `config.json`. A random model is not built for it."""
+def model_config(model: PathOrSettings) -> dict[str, Any]:
+    """Return the model's `config.json`, without building a random model."""
     path = str(_settings(model).path)
     if path.startswith(RANDOM_PREFIX):
         return random_shape(path)
@@ -57,13 +57,13 @@ def model_config(model: Model) -> dict[str, Any]:
 
 
 def folder_at_hand(settings: ModelConfig) -> Path | None:
-    """The model's folder, if it is here with no download and no building."""
+    """Return the model's folder if it needs no download and no building, or else None."""
     folder = Path(str(settings.path)).expanduser()
     return folder if folder.is_dir() else hub.cached(str(settings.path), settings.revision)
 
 
 def config_at_hand(settings: ModelConfig) -> dict[str, Any] | None:
-    """With no download: from its folder or the hub's cache, or else the dimensions that ship with Rota."""
+    """Return `config.json` with no download: from a folder, the hub's cache, or the copies that ship with Rota."""
     folder = folder_at_hand(settings)
     if folder and (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file():
         return config_at_hand(_base_of(folder))
@@ -72,7 +72,7 @@ def config_at_hand(settings: ModelConfig) -> dict[str, Any] | None:
     return read_json(folder / "config.json") if folder else shipped_configs().get(str(settings.path))
 
 
-def load_tokenizer(model: Model) -> Any:
+def load_tokenizer(model: PathOrSettings) -> Any:
     from transformers import AutoTokenizer
 
     settings, folder = _settings(model), model_folder(model, weights=False)
@@ -91,7 +91,7 @@ def copy_side_files(source: Path, target: Path) -> None:
         shutil.copyfile(source / name, target / name)
 
 
-def _settings(model: Model) -> ModelConfig:
+def _settings(model: PathOrSettings) -> ModelConfig:
     return ModelConfig(path=model) if isinstance(model, str) else model
 
 

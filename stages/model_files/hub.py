@@ -14,7 +14,7 @@ SKIPPED = ["[!a]*/*", "a[!d]*/*", "ad[!d]*/*", "consolidated*"]
 
 @cache
 def download(name: str, revision: str | None, weights: bool) -> Path:
-    """The snapshot's folder, which is named after its commit."""
+    """Fetch a model from the hub, and return the snapshot's folder, which is named after its commit."""
     from huggingface_hub import is_offline_mode, snapshot_download
     from huggingface_hub.errors import IncompleteSnapshotError
     from huggingface_hub.utils import disable_progress_bars
@@ -47,7 +47,7 @@ def download(name: str, revision: str | None, weights: bool) -> Path:
 
 
 def cached(name: str, revision: str | None) -> Path | None:
-    """Its snapshot, if the cache has one. Nothing is asked of the hub."""
+    """Return the model's snapshot if the hub's cache has one. The hub itself is not asked."""
     from huggingface_hub import try_to_load_from_cache
 
     try:

@@ -1,4 +1,4 @@
-"""What a model's folder says of it, without torch."""
+"""This module reads a model's configuration and the headers of its weights, without torch."""
 
 import json
 import math
@@ -26,13 +26,13 @@ def read_json(file: Path) -> dict[str, Any]:
 
 
 def side_files(folder: Path) -> list[Path]:
-    """The configuration, tokenizer, processor, code and licence, by their places in the folder."""
+    """Return the relative paths of the configuration, tokenizer, processor, code and licence."""
     found = {file for pattern in (*SIDE_FILES, NAMED_TEMPLATES) for file in folder.glob(pattern) if file.is_file()}
     return sorted(file.relative_to(folder) for file in found if not any(map(file.match, NOT_SIDE_FILES)))
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The safetensors files that transformers would load, of those that are there."""
+    """Return the safetensors files that transformers would load, or none if any of them is missing."""
     if (folder / "model.safetensors").is_file():
         return [folder / "model.safetensors"]
     index = folder / "model.safetensors.index.json"
@@ -49,7 +49,7 @@ def has_weights(folder: Path) -> bool:
 
 
 def stored_shapes(file: Path) -> dict[str, tuple[int, ...]]:
-    """The tensors of a safetensors file, from its header."""
+    """Return the shape of each tensor in a safetensors file, from its header."""
     try:
         with safe_open(file, "numpy") as stored:
             return {name: tuple(stored.get_slice(name).get_shape()) for name in stored.offset_keys()}
@@ -58,7 +58,7 @@ def stored_shapes(file: Path) -> dict[str, tuple[int, ...]]:
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Of a multimodal model, the language model's."""
+    """Return the language model's part of a multimodal configuration, or else the whole configuration."""
     return dict(config.get("text_config") or config)
 
 
@@ -67,12 +67,12 @@ def is_classifier(config: dict[str, Any]) -> bool:
 
 
 def scalar_classifier(family: str) -> dict[str, Any]:
-    """The entries of `config.json` that make a model of `family`, such as `Llama`, a classifier with one output."""
+    """Return the entries of `config.json` that make a model of `family`, such as `Llama`, a one-output classifier."""
     return {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}, "architectures": [family + CLASSIFIER_SUFFIX]}
 
 
 def positions(config: dict[str, Any]) -> float:
-    """The longest sample that the model takes."""
+    """Return the most tokens that the model takes in one sequence."""
     config = text_config(config)
     stated = next((config[key] for key in POSITION_KEYS if (config.get(key) or 0) > 0), math.inf)
     rope = _rope(config)
@@ -80,7 +80,7 @@ def positions(config: dict[str, Any]) -> float:
 
 
 def rope_switch(config: dict[str, Any]) -> float:
-    """The length above which transformers gives every position of a batch other rotary frequencies."""
+    """Return the length above which transformers gives every position of a batch other rotary frequencies."""
     config = text_config(config)
     rope = _rope(config)
     kind, original = rope.get("rope_type") or rope.get("type"), "original_max_position_embeddings"

@@ -1,4 +1,4 @@
-"""`random:NAME`: small models with seeded weights and a byte tokenizer, built on first use."""
+"""A `random:NAME` model is small, has seeded weights and a byte tokenizer, and is built on first use."""
 
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ CHAT_TEMPLATE = (
 
 
 def random_vocabulary() -> dict[str, int]:
-    """The special tokens, then one for each byte in GPT-2's printable alphabet."""
+    """Return the special tokens, and then a token for each byte in GPT-2's printable alphabet."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     alphabet = map(chr, [*printable, *range(256, 512 - len(printable))])
     return {token: index for index, token in enumerate([*SPECIAL_TOKENS, *alphabet])}

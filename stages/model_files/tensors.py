@@ -1,4 +1,4 @@
-"""Tensors in safetensors files, read one at a time and written a bucket at a time."""
+"""This module reads safetensors files a tensor at a time, and writes them a bucket at a time."""
 
 import json
 import os
@@ -26,7 +26,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 def in_buckets(
     tensors: Iterable[tuple[str, Tensor]], bucket_mb: float, unit_of: Callable[[str], str] | None = None
 ) -> Iterator[Bucket]:
-    """Yields buckets of at most `bucket_mb`, in which neighbours with the same `unit_of(name)` stay together.
+    """Yield buckets of at most `bucket_mb`, in which neighbours with the same `unit_of(name)` stay together.
 
     A tensor or a unit over the limit goes alone.
     """
@@ -47,7 +47,7 @@ def in_buckets(
 
 
 def read_tensor(file: Path, name: str) -> Tensor:
-    """Mapped, not copied: only the pages that are touched are read, and they go with the tensor."""
+    """Memory-map a tensor. Only the pages that are touched are read, and they are freed with the tensor."""
     with safe_open(file, "pt") as stored:
         tensor: Tensor = stored.get_tensor(name)
         return tensor
@@ -66,7 +66,7 @@ def write_tensors(bucket: Bucket, file: Path) -> Path:
 
 
 def write_model(buckets: Iterable[Bucket], folder: Path) -> None:
-    """In transformers' layout: one file, or several with an index."""
+    """Write the weights in transformers' layout: one file, or several with an index."""
     written, size = [], 0
     for number, bucket in enumerate(buckets):
         written.append((write_tensors(bucket, folder / f"part-{number}"), [name for name, _ in bucket]))
@@ -83,7 +83,7 @@ def write_model(buckets: Iterable[Bucket], folder: Path) -> None:
 
 
 class StoredModel:
-    """The tensors in a model's folder. They are mapped, so a rank reads only those that it takes."""
+    """A `StoredModel` memory-maps the tensors in a model's folder, so a rank reads only those that it takes."""
 
     def __init__(self, folder: Path) -> None:
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -106,7 +106,7 @@ class StoredModel:
 
 
 def _read_pickled(file: Path) -> dict[str, Tensor]:
-    """torch cannot map the format that it wrote before 1.6."""
+    """Load a `.bin` file, memory-mapped unless it has torch's format from before 1.6."""
     try:
         return dict(torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file)))
     except (pickle.UnpicklingError, RuntimeError, EOFError) as error:

@@ -1,1 +1,1 @@
-"""A transformers model in memory: loading, heads, LoRA, packed rows and log-probabilities."""
+"""These modules hold a transformers model in memory: loading, heads, LoRA, packing and log-probabilities."""

@@ -1,4 +1,4 @@
-"""Which class of transformers a model is, with the head that a run wants of it."""
+"""This module picks the transformers class for a model and the head that a run needs, and finds the model's parts."""
 
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,7 @@ def read_config(folder: Path, trust_remote_code: bool) -> Any:
 
 
 def causal_class(config: Any) -> Any:
-    """A multimodal model that has no class for text alone is loaded whole."""
+    """Return the auto class for generation. A multimodal model with no class for text alone is loaded whole."""
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in _own_code(config):
         return transformers.AutoModelForCausalLM
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
@@ -31,7 +31,7 @@ def language_model(config: Any, **options: Any) -> Any:
 
 
 def scalar_model(config: Any, any_classifier: bool, **options: Any) -> Any:
-    """With the linear head `score` on each token. With `any_classifier`, one that pools in its own way will do."""
+    """Build the model with a linear head `score` on each token. `any_classifier` also allows one that pools."""
     classifiers = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     if type(config) in classifiers or "AutoModelForSequenceClassification" in _own_code(config):
         model = _without_data(transformers.AutoModelForSequenceClassification, config, options)
@@ -47,19 +47,19 @@ def scalar_model(config: Any, any_classifier: bool, **options: Any) -> Any:
 
 
 def body_of(model: Any) -> Any:
-    """The module that gives the last hidden states."""
+    """Return the module that gives the last hidden states."""
     if model.base_model is not model:
         return model.base_model
     return next(child for child in model.children() if isinstance(child, transformers.PreTrainedModel))
 
 
 def decoder_of(model: Any) -> Any:
-    """The body, or of a multimodal model its part for text."""
+    """Return the body, or the language model inside a multimodal one."""
     return body_of(model) if model.config.get_text_config() is model.config else model.get_decoder()
 
 
 def other_modalities(model: Any) -> set[str]:
-    """The parameters that text never reaches, such as a vision tower's."""
+    """Return the names of the parameters that text never reaches, such as a vision tower's."""
     if model.config.get_text_config() is model.config:
         return set()
     heads = [head for name in ("score", "lm_head") if (head := getattr(model, name, None)) is not None]
@@ -85,7 +85,7 @@ def _own_code(config: Any) -> dict[str, str]:
 
 
 def _without_data(auto: Any, config: Any, options: dict[str, Any]) -> Any:
-    """The model with its buffers, and with parameters that have no data."""
+    """Build the model with real buffers, and with its parameters on the meta device."""
 
     def on_meta(_module: nn.Module, _name: str, parameter: Tensor | None) -> Any:
         return None if parameter is None or parameter.is_meta else nn.Parameter(parameter.to("meta"))

@@ -1,4 +1,4 @@
-"""Attention for packed rows. transformers runs the layers, and hands each one's attention to the caller."""
+"""This module computes attention for packed sequences. transformers runs the layers, and calls an `Attend` in each."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from transformers import AttentionInterface
 from stages.models.recomputation import recomputed
 
 ATTENTION = "rota"
-SCORES_AT_ONCE = {"cpu": 1 << 22} | dict.fromkeys(["cuda", "meta"], 1 << 27)  # where no fused kernel serves
+SCORES_AT_ONCE = {"cpu": 1 << 22} | dict.fromkeys(["cuda", "meta"], 1 << 27)  # without a fused kernel
 POSITIONS = ("position_ids", "cache_position")  # tensors that a layer passes on, and that attention has no use for
 
 
@@ -20,12 +20,12 @@ POSITIONS = ("position_ids", "cache_position")  # tensors that a layer passes on
 class AttentionOptions:
     scale: float
     window: int | None = None  # how many tokens a query sees, its own included
-    cap: float | None = None  # of the scores, by tanh
+    cap: float | None = None  # the soft cap that tanh puts on the scores
     sinks: Tensor | None = None  # [heads]: one more score in the softmax, which has no value
 
     @property
     def is_fused(self) -> bool:
-        """Whether torch's kernels compute these scores."""
+        """Return whether torch's fused kernels support these options."""
         return not self.cap and self.sinks is None
 
     def hides_any_of(self, keys: int) -> bool:
@@ -66,13 +66,13 @@ AttentionInterface.register(ATTENTION, _delegate)
 
 
 def visible(query_positions: Tensor, key_positions: Tensor, window: int | None) -> Tensor:
-    """[rows, 1, queries, keys], from positions of [rows, queries] and [keys]."""
+    """Return the causal mask [rows, 1, queries, keys], from positions of shape [rows, queries] and [keys]."""
     behind = query_positions[:, None, :, None] - key_positions
     return (behind >= 0) if window is None else (behind >= 0) & (behind < window)
 
 
 def attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, firsts: list[int], options: AttentionOptions) -> Tensor:
-    """Causal attention with any options, a block of queries at a time, so that no step holds all the scores.
+    """Compute causal attention with any options, a block of queries at a time, so as never to hold all scores.
 
     The states are [rows, heads, tokens, width]. In each row the first query has its place of `firsts` among the keys.
     """

@@ -12,7 +12,7 @@ from stages.engines.base import ModelSpec
 
 
 def balancing_coefficient(model: Any, spec: ModelSpec) -> float:
-    """By default it is on where transformers would add it: to a language model's loss, with `output_router_logits`."""
+    """Return the balancing loss's weight. By default it is on where transformers adds it: `output_router_logits`."""
     if not spec.trains:
         return 0.0
     if spec.settings.router_loss_coef is not None:
@@ -28,7 +28,7 @@ def balancing_coefficient(model: Any, spec: ModelSpec) -> float:
 def balancing_losses(
     router_logits: Sequence[Tensor], top_k: int, places: list[np.ndarray], share: TokenShare
 ) -> Tensor:
-    """[rows]: over the experts, the share of tokens that one gets times its mean probability, times their number."""
+    """Return the Switch Transformers balancing loss of each sequence alone, so that micro-batches do not matter."""
     probabilities = [logits.flatten(0, -2).float().softmax(-1) for logits in router_logits]
     chosen = [torch.zeros_like(layer).scatter_(1, layer.topk(top_k).indices, 1.0) for layer in probabilities]
     by_token = torch.stack([sum(probabilities[1:], probabilities[0]), sum(chosen[1:], chosen[0])])

@@ -1,4 +1,4 @@
-"""What a model's layers allow, read from its modules and configuration. It needs no weights."""
+"""This module reads what a model's layers allow, and refuses settings that they do not. It needs no weights."""
 
 import inspect
 from typing import Any
@@ -10,7 +10,7 @@ TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk", "num
 
 
 def packing_obstacle(model: Any) -> str | None:
-    """Why its rows cannot lie end to end. A model with none must still pass the probe of `stages.models.probe`."""
+    """Return why the model's sequences cannot be packed, or None. It must then still pass the `PathProbe`."""
     config = model.config.get_text_config()
     layer_types = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None) or ()
     if others := sorted(set(layer_types) - PACKABLE_LAYERS):
@@ -21,14 +21,14 @@ def packing_obstacle(model: Any) -> str | None:
 
 
 def windows(config: Any) -> list[int | None]:
-    """For each layer, how many tokens one may attend to, itself included. None is all."""
+    """Return each layer's sliding window, which counts the token itself, or None for full attention."""
     size = getattr(config, "sliding_window", None) or None
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     return [size if kind == "sliding_attention" else None for kind in kinds]
 
 
 def expert_modules(model: nn.Module) -> dict[str, Any]:
-    """The modules that keep a layer's experts in tensors whose first dimension is the expert.
+    """Return the modules that keep a layer's experts in tensors whose first dimension is the expert.
 
     Each is called with the tokens' states, their experts and those experts' weights.
     """
@@ -40,17 +40,17 @@ def expert_modules(model: nn.Module) -> dict[str, Any]:
 
 
 def blocks_of_separate_experts(model: nn.Module) -> list[nn.Module]:
-    """The modules that keep a list of experts and call only the chosen ones, as a model's own code often does."""
+    """Return the modules that keep a list of experts and call only the chosen ones, as remote code often does."""
     return [module for module in model.modules() if isinstance(getattr(module, "experts", None), nn.ModuleList)]
 
 
 def has_linear_head(model: Any) -> bool:
-    """Whether the logits may be made a chunk at a time."""
+    """Return whether the head is a plain linear layer, so that logits can be computed a chunk at a time."""
     return type(model.get_output_embeddings()) is nn.Linear
 
 
 def dense_mlps(model: nn.Module) -> dict[str, nn.Module]:
-    """The MLPs that are only linear layers and an activation, and so treat each token by itself."""
+    """Return the MLPs that are only linear layers and an activation, and so treat each token by itself."""
     return {
         name: module
         for name, module in model.named_modules()

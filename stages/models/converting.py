@@ -1,4 +1,4 @@
-"""Writes plain weights for a quantised model, through transformers, and for an adapter, through peft.
+"""These functions write plain weights for a quantized model, through transformers, or an adapter, through peft.
 
 Each holds the whole model in host memory, once on a node.
 """
@@ -16,7 +16,7 @@ import transformers
 from torch import nn
 
 from conf.errors import Refusal
-from stages.internals.transformers import Layout
+from stages.internals.transformers import TensorLayout
 from stages.model_files.metadata import ADAPTER_CONFIG, is_classifier, read_json
 from stages.model_files.tensors import StoredModel, in_buckets, write_model
 from stages.models.architectures import causal_class, read_config
@@ -38,7 +38,7 @@ def dequantise(source: Path, target: Path, trust_remote_code: bool) -> None:
 
 
 def merge_adapter(adapter: Path, base: Path, target: Path, trust_remote_code: bool) -> None:
-    """In fp32, since bf16 would round a small change away."""
+    """Write `base` with `adapter` merged in. The merge is in fp32, since bf16 would round a small change away."""
     import peft
 
     with _refusing(f"peft cannot merge the adapter '{adapter}'"):
@@ -93,7 +93,7 @@ def _load(folder: Path, config: Any, classifies: bool, trust_remote_code: bool, 
 
 
 def _fit_vocabulary(model: Any, stored: dict[str, torch.Tensor]) -> None:
-    """An adapter that was trained with added tokens holds the larger embedding."""
+    """Resize the embedding to the adapter's, which is larger if it was trained with added tokens."""
     table = model.get_input_embeddings()
     name = next(name for name, module in model.named_modules() if module is table)
     for key in (f"base_model.model.{name}.weight", f"base_model.model.{name}.base_layer.weight"):
@@ -102,7 +102,7 @@ def _fit_vocabulary(model: Any, stored: dict[str, torch.Tensor]) -> None:
 
 
 def _untie(model: nn.Module) -> None:
-    """Merging into a tied weight would change its other use too."""
+    """Give each tied weight its own copy, since merging into it would change its other use too."""
     seen: set[int] = set()
     for module in model.modules():
         if isinstance(module, nn.Linear | nn.Embedding):
@@ -112,8 +112,8 @@ def _untie(model: nn.Module) -> None:
 
 
 def _save(model: Any, source: Path, target: Path, changes: dict[str, Any]) -> None:
-    """Under the source's tensor names, with what the class that loaded it left out, such as a vision tower."""
-    layout, state = Layout(model, StoredModel(source), {}), model.state_dict()
+    """Save under the source's tensor names, with the tensors that the class left out, such as a vision tower."""
+    layout, state = TensorLayout(model, StoredModel(source), {}), model.state_dict()
     names = [*dict(model.named_parameters()), *(name for name, _ in model.named_buffers() if name in state)]
     unused = ((key, layout.stored.read(key)) for key in layout.unused if is_harmless(key, model, None))
     write_model(in_buckets(chain(layout.as_stored((name, state[name]) for name in names), unused), FILE_MB), target)

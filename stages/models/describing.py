@@ -1,4 +1,4 @@
-"""Builds a model from its configuration, with no data, and reads its `Shape` from the modules."""
+"""This module builds a model from its configuration, with no weights, and reads its `Shape` from the modules."""
 
 import json
 import math
@@ -25,7 +25,7 @@ TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "moe_
 
 
 def write_shapes(folders: list[tuple[Path, bool]]) -> None:
-    """Into each folder, beside its `config.json`, its shape for each use that it can be put to."""
+    """Write `shapes.json` beside each folder's `config.json`, with a `Shape` for each head that it can have."""
     for folder, trusted in folders:
         shapes = {}
         for use in ("lm", "scalar", "classes"):
@@ -84,7 +84,7 @@ def _shape(model: Any, use: str) -> Shape:
 
 
 def _layer(block: nn.Module, config: Any, hidden: int, top_k: int, window: int | None) -> Layer:
-    widths = {False: 0, True: 0}  # by whether it is in the MLP
+    widths = {False: 0, True: 0}  # keyed by whether a layer is in the MLP
     for name, module in block.named_modules():
         if isinstance(module, nn.Linear | Conv1D):
             outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
@@ -110,7 +110,7 @@ def _layer(block: nn.Module, config: Any, hidden: int, top_k: int, window: int |
 
 
 def _attends(module: nn.Module, config: Any) -> bool:
-    """RWKV has no heads, and calls its recurrence attention."""
+    """Return whether `module` is softmax attention. RWKV has no heads, and calls its recurrence attention."""
     kind = type(module).__name__
     is_linear = "Linear" in kind or "Lightning" in kind or _state(module)
     return "Attention" in kind and not is_linear and bool(getattr(config, "num_attention_heads", 0))
@@ -136,7 +136,7 @@ def _attention_widths(attention: Any, config: Any, hidden: int) -> tuple[int, in
 
 
 def _state(module: Any) -> int:
-    """A convolution's last inputs, or the matrix of a delta rule or a state-space block."""
+    """Return the size of a recurrent state: a convolution's last inputs, or a delta rule's or SSM's matrix."""
     if isinstance(module, nn.Conv1d):
         return module.in_channels * module.kernel_size[0]
     if hasattr(module, "head_k_dim") and hasattr(module, "num_v_heads"):

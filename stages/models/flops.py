@@ -31,7 +31,7 @@ class Flops:
         self._passes_in_training = 2 if skeleton.lora else 3
 
     def count(self, meter: Meter, tokens: int, attended: int, outputs: int) -> None:
-        """`attended` is the pairs of a query and a key."""
+        """Add a pass to `meter`. `attended` is the number of pairs of a query and a key."""
         forward = tokens * self.per_token + attended * self.per_pair + outputs * self.per_output
         meter.tokens += tokens
         meter.flops += forward * (self._passes_in_training if torch.is_grad_enabled() else 1)

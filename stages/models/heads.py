@@ -1,4 +1,4 @@
-"""The scalar head of a reward model or a critic: where it is stored, and which of its outputs is the reward."""
+"""This module finds the scalar head of a reward model or a critic, and which of its outputs is the reward."""
 
 from pathlib import Path
 from typing import Any
@@ -11,23 +11,23 @@ HEAD_PREFIXES = ("score.", "classif", "pre_classifier.")
 
 
 def reads_classes(spec: ModelSpec) -> bool:
-    """Whether the stored head is used as it is. Any other scalar head has one output, and may be new."""
+    """Return whether the stored head is used as it is. Any other scalar head has one output, and may be new."""
     return spec.on_torch and spec.head == "score" and not spec.gets_tokens and not spec.source
 
 
 def head_renames(config: dict[str, Any], spec: ModelSpec) -> dict[str, str]:
-    """OpenRLHF names its head in the configuration."""
+    """Return the renaming of a stored head to `score`. OpenRLHF gives its head's name in the configuration."""
     prefix = config.get("value_head_prefix")
     return {f"{prefix}.weight": "score.weight"} if prefix not in (None, "score") and spec.head != "lm" else {}
 
 
 def head_rows(config: dict[str, Any], spec: ModelSpec, shapes: dict[str, tuple[int, ...]]) -> int | None:
-    """The outputs of the linear head among the stored `shapes`, if there is one."""
+    """Return the number of outputs of the linear head among the stored `shapes`, or None if there is none."""
     return next((shapes[name][0] for name in ("score.weight", *head_renames(config, spec)) if name in shapes), None)
 
 
 def check_head(spec: ModelSpec, config: dict[str, Any], folder: Path | None) -> None:
-    """From the files' headers where the weights are here, and else from what the configuration says."""
+    """Refuse a missing head or a wrong label, by the weights' headers if they are here, else by `config`."""
     shapes = {
         name: shape for file in (weight_files(folder) if folder else ()) for name, shape in stored_shapes(file).items()
     }
@@ -43,7 +43,7 @@ def check_head(spec: ModelSpec, config: dict[str, Any], folder: Path | None) -> 
 
 
 def label_index(spec: ModelSpec, config: dict[str, Any]) -> int | None:
-    """The class that is rewarded, or None for a scalar head."""
+    """Return the index of the rewarded class, or None for a scalar head."""
     named = {str(name): int(index) for index, name in (config.get("id2label") or {}).items()}
     classes = named or {f"LABEL_{index}": index for index in range(config.get("num_labels", 2))}
     label, key = spec.settings.label, f"models.{spec.name}.label"

@@ -1,4 +1,4 @@
-"""Faster forms of the layers that take the time."""
+"""This module has forms of the costly layers that take less time or memory."""
 
 import os
 from collections.abc import Iterator
@@ -14,9 +14,9 @@ from transformers.pytorch_utils import Conv1D
 from stages.internals.torch import onednn_linear, onednn_weight
 
 LINEAR = (nn.Linear, Conv1D)
-ONEDNN_ABOVE = 1 << 16  # weights; below, choosing a kernel costs more than it saves
-WIDE_FROM = 1 << 14  # outputs, as a head has
-BAND = 4096  # rows of a sum: a CPU adds that much of a product up while it is still in cache
+ONEDNN_ABOVE = 1 << 16  # elements; for a smaller weight, choosing a kernel costs more than it saves
+WIDE_FROM = 1 << 14  # the outputs from which a layer counts as wide, as a head is
+BAND = 4096  # the rows of a product that a CPU adds up at a time, while they are still in its cache
 
 
 def replace_layers(model: nn.Module, fast: bool, norms: bool, sharded: bool) -> None:
@@ -31,14 +31,14 @@ def replace_layers(model: nn.Module, fast: bool, norms: bool, sharded: bool) -> 
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None, fast: bool = True) -> Tensor:
-    """`left @ right.T + bias`."""
+    """Return `left @ right.T + bias`."""
     if fast and left.numel() and _prefers_onednn(right):
         return onednn_linear(left, right, bias)
     return nn.functional.linear(left, right, bias)
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total += left @ right.T`, with no temporary of that size on a CPU or in one dtype."""
+    """Add `left @ right.T` to `total`, with no temporary of that size on a CPU or where the dtypes match."""
     if total.dtype == left.dtype and not _prefers_onednn(right):
         total.addmm_(left, right.T)
         return
@@ -49,7 +49,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 @contextmanager
 def prepacked(model: nn.Module, rows: int) -> Iterator[None]:
-    """Keeps a copy of each weight in oneDNN's layout. With few rows, rearranging one costs as much as using it."""
+    """Keep a copy of each weight in oneDNN's layout. With few rows, rearranging one costs as much as using it."""
     linear: list[Any] = [layer for layer in model.modules() if type(layer) in LINEAR]
     layers = [layer for layer in linear if _suits_onednn(layer.weight)]
     try:
@@ -68,14 +68,14 @@ def _suits_onednn(weight: Tensor) -> bool:
 
 @cache
 def _has_onednn() -> bool:
-    # It keeps half a megabyte of code for each shape, and most micro-batches have a new one. Its limit is 1024.
+    # oneDNN keeps half a megabyte of code for each shape, and most micro-batches have a new one. Its limit is 1024.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "256")
     return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def _prefers_onednn(weight: Tensor) -> bool:
-    """Only on Intel's processors does MKL use AVX-512, or keep its speed over a wide output.
+    """Return whether oneDNN beats MKL, which uses AVX-512 and stays fast on wide outputs only on Intel's CPUs.
 
     Timing the two would make results vary by run.
     """
@@ -98,7 +98,7 @@ def _linear(layer: Any, fast: bool, inputs: Tensor) -> Tensor:
 
 
 class _Linear(torch.autograd.Function):
-    """Saves the parameter itself. torch's saves a view, which would keep what ZeRO-3 has gathered until backward."""
+    """`_Linear` saves the parameter itself. torch saves a view, which would keep ZeRO-3's gathered weight alive."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, fast: bool) -> Tensor:
@@ -123,7 +123,7 @@ class _Linear(torch.autograd.Function):
 
 
 def _is_plain_rms_norm(layer: Any) -> bool:
-    """Norms differ by architecture under one name, so it is tried on a few numbers."""
+    """Return whether `layer` computes the usual RMSNorm on a few numbers. Architectures differ under that name."""
     states, weight = torch.linspace(-1, 3, 16).view(2, 8), torch.linspace(0.5, 2, 8)
     try:
         found = torch.func.functional_call(layer, {"weight": weight}, states)

@@ -1,4 +1,4 @@
-"""Loads a model one tensor at a time, each straight into this rank's shard."""
+"""`load_network` loads a model one tensor at a time, straight into this rank's shard, and wraps its layers."""
 
 import re
 from typing import Any
@@ -46,10 +46,10 @@ def load_network(spec: ModelSpec, rank_context: RankContext) -> Network:
 
 
 def _adapt_layers(model: Any, spec: ModelSpec, rank_context: RankContext) -> None:
-    """Each wraps a layer's `forward`, so the order is from the inside out."""
+    """Wrap the layers' `forward` methods as the settings ask. The innermost wrapper comes first."""
     fast_paths = rank_context.settings.fast_paths
     packable = fast_paths and not packing_obstacle(model)
-    fast = packable or (fast_paths and spec.head == "score")  # an encoder too
+    fast = packable or (fast_paths and spec.head == "score")  # an encoder that scores qualifies too
     replace_layers(model, fast, packable, spec.shards_weights)
     if packable and spec.head == "lm" and has_linear_head(model):
         # Tied, the embedding's few rows of gradient are added to the head's, with no second table of zeros.

@@ -1,4 +1,4 @@
-"""From hidden states to the log-probabilities of chosen tokens, with only a chunk of the logits at a time."""
+"""This module turns hidden states into the log-probabilities of chosen tokens, a chunk of the logits at a time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,13 +18,13 @@ RULED_OUT = -1e9  # a logit whose probability is exactly 0. Unlike -inf, it leav
 
 @dataclass(frozen=True)
 class LogitTransform:
-    """What a model does to its head's outputs: it scales them, and then caps them by tanh."""
+    """A `LogitTransform` is what a model does to its head's outputs: it scales them, and then caps them by tanh."""
 
     scale: float = 1.0
     cap: float | None = None
 
     def __call__(self, logits: Tensor) -> Tensor:
-        """In fp32, and in place where `logits` is."""
+        """Return the transformed logits in fp32. If `logits` is in fp32 already, it is changed in place."""
         logits = logits.float()
         if self.cap:
             return logits.mul_(self.scale / self.cap).tanh_().mul_(self.cap)

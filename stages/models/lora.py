@@ -1,4 +1,4 @@
-"""Low-rank adapters, through peft."""
+"""This module adds LoRA adapters to a model, through peft."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -20,7 +20,7 @@ EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2"
 
 
 def add_adapters(model: Any, spec: ModelSpec, non_text: Collection[str]) -> Any:
-    """Leaves only the adapters and a scalar head trainable. Gives peft's configuration."""
+    """Add the adapters, leave only them and a scalar head trainable, and return peft's configuration."""
     import peft
 
     lora, layers = spec.settings.lora, adaptable_layers(model, non_text)
@@ -84,7 +84,7 @@ def _layers_out_of_reach(model: Any) -> dict[str, str]:
 
 
 def _is_linear(layer: nn.Module) -> bool:
-    """A router may be a subclass that returns more than its product."""
+    """Return whether LoRA can adapt `layer`. A router may be a subclass that returns more than its product."""
     return isinstance(layer, nn.Linear | Conv1D) and "Router" not in type(layer).__name__
 
 

@@ -1,4 +1,4 @@
-"""Which rows go through the model together, and on which replica. A function of the data and the settings alone."""
+"""A `Splitter` cuts sequences into micro-batches, and deals them to replicas, by the data and the settings alone."""
 
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -18,27 +18,27 @@ def alike(keys: Iterable[Hashable]) -> list[list[int]]:
 
 
 class Splitter:
-    """Cuts rows into micro-batches. One exceeds `max_rows` or `max_tokens` only if it is a single set of `together`."""
+    """A micro-batch exceeds `max_rows` or `max_tokens` only if it is a single set of `together`."""
 
-    def __init__(self, rows: Sequence[ModelInput], max_rows: int, max_tokens: int, packed: bool) -> None:
+    def __init__(self, sequences: Sequence[ModelInput], max_rows: int, max_tokens: int, packed: bool) -> None:
         self.max_rows, self.max_tokens, self.packed = max_rows, max_tokens, packed
         numbers: dict[Hashable, int] = {}
-        self.prompts = [numbers.setdefault(row.cache_key, len(numbers)) for row in rows]
-        self.lengths = [(len(row.prompt), len(row.response)) for row in rows]
+        self.prompts = [numbers.setdefault(one.cache_key, len(numbers)) for one in sequences]
+        self.lengths = [(len(one.prompt), len(one.response)) for one in sequences]
 
     def tokens(self, members: list[int]) -> int:
-        """What a micro-batch computes: packed, a shared prompt once; else every row as long as the longest."""
+        """Return a micro-batch's tokens. Packed, a shared prompt counts once. Padded, all count as the longest."""
         if not self.packed:
-            return len(members) * max((sum(self.lengths[row]) for row in members), default=0)
-        prompts = {self.prompts[row]: self.lengths[row][0] for row in members}
-        return sum(prompts.values()) + sum(self.lengths[row][1] for row in members)
+            return len(members) * max((sum(self.lengths[index]) for index in members), default=0)
+        prompts = {self.prompts[index]: self.lengths[index][0] for index in members}
+        return sum(prompts.values()) + sum(self.lengths[index][1] for index in members)
 
     def split(self, together: Sequence[Sequence[int]] | None = None, replicas: int = 1) -> list[list[list[int]]]:
-        """For each replica, its micro-batches. Each set of rows in `together` is indivisible; by default, each row."""
-        together = [[row] for row in range(len(self.prompts))] if together is None else together
+        """Return each replica's micro-batches, as indices. The indices of each set in `together` are never parted."""
+        together = [[index] for index in range(len(self.prompts))] if together is None else together
         families: dict[int, list[list[int]]] = {}
-        for number, rows in enumerate(together):
-            families.setdefault(self.prompts[rows[0]] if self.packed else number, []).append(list(rows))
+        for number, indices in enumerate(together):
+            families.setdefault(self.prompts[indices[0]] if self.packed else number, []).append(list(indices))
         # A prompt's rows stay together too, but not beyond one replica's share.
         share = min(self.max_rows, -(-len(self.prompts) // replicas))
         units = [unit for family in families.values() for unit in self._fill(family, share)]

@@ -1,4 +1,4 @@
-"""A transformers model as a function from rows to its head's outputs, by the packed path or the plain one."""
+"""A `Network` runs `ModelInput`s through a transformers model and its head, either packed or padded."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ from stages.models.skeleton import Skeleton
 
 
 class Network(nn.Module):
-    """It starts on the plain path with whole logits. `stages.models.probe` then turns on what the model allows."""
+    """A `Network` starts padded and with whole logits. `PathProbe` then turns on the fast paths that work."""
 
     def __init__(
         self, skeleton: Skeleton, weights: Weights, routing: Routing, spec: ModelSpec, rank_context: RankContext
@@ -43,7 +43,7 @@ class Network(nn.Module):
         self.packed = False
         self.logit_transform: LogitTransform | None = None  # with one, the logits are made a chunk at a time
         self.sp_size, self._rank = 1, rank_context.rank
-        self.has_even_layers = False  # whether each has keys and values of its own, and all of one shape
+        self.has_even_layers = False  # whether each layer has its own keys and values, all of one shape
         # Learned positions end at the table's last row. Rotary ones go on.
         self.context = _context(model)
         self.max_length = math.inf if getattr(config, "rope_parameters", None) or not self.context else self.context
@@ -54,9 +54,9 @@ class Network(nn.Module):
         # An encoder, or a model with its own code, pools its tokens in its own way.
         has_score = isinstance(getattr(model, "score", None), nn.Linear)
         self.pools_itself = spec.head != "lm" and (not has_score or (reads_classes(spec) and model.is_custom_code()))
-        self.pad = None if self.pools_itself else self._pad  # that a score is never read at
+        self.pad = None if self.pools_itself else self._pad  # the token at which a score is never read
         self.router_loss_coef = balancing_coefficient(model, spec)
-        self.router_loss: Tensor | None = None  # the last micro-batch's, summed over its rows
+        self.router_loss: Tensor | None = None  # the last micro-batch's, summed over its sequences
         # Looked up once, and in a tuple, so that torch does not count them as further submodules.
         self._parts = (decoder_of(model), model.get_output_embeddings() if spec.head == "lm" else None)
         self._own_attention = attention_of(self.decoder.config)
@@ -77,16 +77,16 @@ class Network(nn.Module):
 
     def forward(
         self,
-        rows: Sequence[ModelInput],
+        sequences: Sequence[ModelInput],
         meter: Meter,
         temperature: float = 1.0,
         entropy: bool = False,
         alike: Sequence[int] = (),
     ) -> Tensor:
-        """In fp32. `lm`: as `chosen_logprobs`; `value`: [response tokens]; `score`: [rows, classes]."""
-        scored, (rows, wanted) = rows, self._inputs(rows)
+        """Return in fp32: [2, tokens] for `lm` (see `chosen_logprobs`), [tokens] for `value`, else [rows, classes]."""
+        scored, (sequences, wanted) = sequences, self._inputs(sequences)
         pad = self._pad if self._pad is not None and self._pad in range(self.vocabulary) else 0
-        layout = Pack(rows, self.device) if self.packed else Padded(rows, self.device, pad)
+        layout = Pack(sequences, self.device) if self.packed else Padded(sequences, self.device, pad)
         self.flops.count(meter, layout.tokens, layout.attended, sum(map(len, wanted)))
         share = TokenShare(layout.size, self._rank, self.sp_size)
         self.give(layout.contents, share)
@@ -109,7 +109,7 @@ class Network(nn.Module):
         return result[:, 0] if self.head == "value" else result
 
     def give(self, tokens: PassTokens, share: TokenShare | None = None) -> None:
-        """Hand the model what the next forward pass needs beside ids. Every pass of every engine begins here.
+        """Hand the model what the next forward pass needs beside token ids. Every pass of every engine calls this.
 
         What is given stays until the next pass, so a layer that is recomputed for the backward pass finds it again.
         """
@@ -123,13 +123,13 @@ class Network(nn.Module):
         tensor = torch.tensor(values, device=self.device)
         return share.of(tensor, fill) if share else tensor
 
-    def must_go_alone(self, rows: Sequence[ModelInput]) -> bool:
-        """Whether a row's result would depend on its neighbours."""
-        longest = max((len(row) for row in rows), default=0)
+    def must_go_alone(self, sequences: Sequence[ModelInput]) -> bool:
+        """Return whether a sequence's result would depend on the others in its micro-batch."""
+        longest = max((len(one) for one in sequences), default=0)
         return longest > self.rope_switch or (self.pools_itself and self._pad is None)
 
     def hidden(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """For the sampler: [tokens, width] for tokens that lie end to end."""
+        """Return the hidden states [tokens, width] of packed tokens, for the sampler."""
         hidden: Tensor = self._decode(ids, positions, attend).last_hidden_state[0]
         return hidden
 
@@ -138,7 +138,7 @@ class Network(nn.Module):
         return self.logit_transform(self.head_layer(hidden))
 
     def as_published(self, **inputs: Any) -> Any:
-        """The model's own forward pass, with its own attention."""
+        """Run the model's own forward pass, with its own attention."""
         packed = self.packed
         self.use_packing(False)
         try:
@@ -146,25 +146,26 @@ class Network(nn.Module):
         finally:
             self.use_packing(packed)
 
-    def _inputs(self, rows: Sequence[ModelInput]) -> tuple[Sequence[ModelInput], list[np.ndarray]]:
-        """The rows as the model takes them, and in each the positions whose outputs are wanted."""
-        longest = max(map(len, rows))
+    def _inputs(self, sequences: Sequence[ModelInput]) -> tuple[Sequence[ModelInput], list[np.ndarray]]:
+        """Return the sequences as the model takes them, and in each the positions whose outputs are wanted."""
+        longest = max(map(len, sequences))
         if longest > self.max_length:
             raise ValueError(f"a sample of {longest} tokens is longer than the model's {self.max_length} positions")
         if self.head != "lm":  # another model's table may have more spare rows, and sample one
             last = self.vocabulary - 1
-            rows = [
-                replace(row, prompt=row.prompt.clip(max=last), response=row.response.clip(max=last)) for row in rows
+            sequences = [
+                replace(one, prompt=one.prompt.clip(max=last), response=one.response.clip(max=last))
+                for one in sequences
             ]
         if self.head == "score":
-            return rows, [np.array([len(row) - 1]) for row in rows]
-        wanted = [len(row.prompt) - 1 + np.arange(len(row.response)) for row in rows]
+            return sequences, [np.array([len(one) - 1]) for one in sequences]
+        wanted = [len(one.prompt) - 1 + np.arange(len(one.response)) for one in sequences]
         if self.router_loss_coef or longest > self.rope_switch:  # both count the last token
-            return rows, wanted
-        return [replace(row, response=row.response[:-1]) for row in rows], wanted  # nothing follows it
+            return sequences, wanted
+        return [replace(one, response=one.response[:-1]) for one in sequences], wanted  # it predicts nothing
 
     def _states(self, layout: Pack | Padded, share: TokenShare) -> Tensor:
-        """For this rank's tokens: what the head takes, or the logits where they are made whole."""
+        """Return the hidden states of this rank's tokens, or their logits if the head cannot run in chunks."""
         balances = bool(self.router_loss_coef) and torch.is_grad_enabled()
         options = {"output_router_logits": balances} if self.router_loss_coef else {}
         whole_logits = self.head == "lm" and self.logit_transform is None
@@ -197,7 +198,7 @@ def _context(model: Any) -> int | None:
 
 
 def _lm_head(layer: Any, logits: Callable[[Tensor], Tensor], hidden: Tensor, *request: Any) -> Tensor:
-    """Inside the layer's own call, so that ZeRO-3 gathers its weight for the forward and the backward pass."""
+    """Replace the head's `forward`. ZeRO-3 gathers its weight only inside that call, in both directions."""
     if not request:
         return logits(hidden)
     targets, entropy, transform, alike = request

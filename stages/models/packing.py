@@ -1,4 +1,4 @@
-"""How a micro-batch's rows lie in one sequence of tokens: end to end, or padded to one length."""
+"""`Pack` lays a micro-batch's sequences end to end, and `Padded` pads them to one length."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -13,53 +13,53 @@ from stages.internals.torch import flash_attention
 from stages.models.attention import AttentionOptions, attend_in_blocks
 from stages.models.micro_batches import alike
 
-SHARED_PREFIX_SAVES = 0.02  # of a pack's tokens, at least: the prompts then need a mask, which costs more than none
+SHARED_PREFIX_SAVES = 0.02  # the least share of tokens worth saving, since a shared prefix needs a slower mask
 SPLIT_SAVES = 10_000  # the pairs of a query and a key that one more call of attention must save
 Segment = tuple[np.ndarray, np.ndarray]  # the places of some tokens, and of those that they attend to
 
 
 class Padded:
-    """Padded on the right, where padding shifts no position."""
+    """`Padded` pads on the right, where padding shifts no position."""
 
-    def __init__(self, rows: Sequence[ModelInput], device: str, pad: int) -> None:
-        lengths = np.array([len(row.prompt) + len(row.response) for row in rows])
+    def __init__(self, sequences: Sequence[ModelInput], device: str, pad: int) -> None:
+        lengths = np.array([len(one.prompt) + len(one.response) for one in sequences])
         real = np.arange(lengths.max()) < lengths[:, None]
         ids = np.full(real.shape, pad)
-        ids[real] = np.concatenate([part for row in rows for part in (row.prompt, row.response)])
+        ids[real] = np.concatenate([part for one in sequences for part in (one.prompt, one.response)])
         arrays = {"input_ids": ids, "attention_mask": real}
         self.inputs = {name: torch.tensor(array, dtype=torch.long, device=device) for name, array in arrays.items()}
         self.places = [number * real.shape[1] + np.arange(length) for number, length in enumerate(lengths)]
         self.size, self.tokens = real.size, int(lengths.sum())
-        self.contents = PassTokens(rows, self.places, list(map(np.arange, lengths)), self.size)
+        self.contents = PassTokens(sequences, self.places, list(map(np.arange, lengths)), self.size)
         self.attended = int((lengths * (lengths + 1) // 2).sum())
 
 
 class Pack:
-    """Rows end to end with no padding. Each distinct prompt is there once, and so is a prefix that all of them share.
+    """A `Pack` has no padding. Each distinct prompt is there once, and so is a prefix that all of them share.
 
     A trunk is that prefix, or the rest of a prompt, with its response if it has just one. A branch is one of several
     responses to a prompt.
     """
 
-    def __init__(self, rows: Sequence[ModelInput], device: str, cached: Sequence[int] = ()) -> None:
-        """The pack leaves out each row's first `cached` tokens. `attend` gets their keys after those of the pack."""
-        self.places: list[np.ndarray] = [np.empty(0)] * len(rows)  # of each row's tokens among the keys
+    def __init__(self, sequences: Sequence[ModelInput], device: str, cached: Sequence[int] = ()) -> None:
+        """Leave out each sequence's first `cached` tokens. `attend` gets their keys after those of the pack."""
+        self.places: list[np.ndarray] = [np.empty(0)] * len(sequences)  # of each one's tokens among the keys
         self.trunks: list[Segment] = []
         self.branches: list[Segment] = []
         self.size = 0
-        families = alike(row.cache_key for row in rows)
+        families = alike(one.cache_key for one in sequences)
         if any(cached):
-            ends = sum(map(len, rows)) - sum(cached) + np.cumsum(cached)
+            ends = sum(map(len, sequences)) - sum(cached) + np.cumsum(cached)
             heads = [np.arange(end - length, end) for end, length in zip(ends, cached, strict=True)]
         else:
-            prefix = self._take(_shared_prefix(rows, [rows[members[0]].prompt for members in families]))
+            prefix = self._take(_shared_prefix(sequences, [sequences[members[0]].prompt for members in families]))
             heads = [prefix] * len(families)
             if len(prefix):
                 self.trunks.append((prefix, prefix))
         for members, head in zip(families, heads, strict=True):
-            prompt = np.concatenate([head, self._take(len(rows[members[0]].prompt) - len(head))])
+            prompt = np.concatenate([head, self._take(len(sequences[members[0]].prompt) - len(head))])
             for number in members:
-                response = self._take(len(rows[number].response))
+                response = self._take(len(sequences[number].response))
                 self.places[number] = np.concatenate([prompt, response])
                 if len(members) > 1 and len(response):
                     self.branches.append((response, self.places[number]))
@@ -67,10 +67,10 @@ class Pack:
             self.trunks.append((trunk[len(head) :], trunk))
 
         ids, positions = np.empty((2, self.size + sum(cached)), np.int64)
-        for row, places in zip(rows, self.places, strict=True):
-            ids[places], positions[places] = np.concatenate([row.prompt, row.response]), np.arange(len(places))
+        for one, places in zip(sequences, self.places, strict=True):
+            ids[places], positions[places] = np.concatenate([one.prompt, one.response]), np.arange(len(places))
         own = [places[places < self.size] for places in self.places]
-        self.contents = PassTokens(rows, own, [positions[places] for places in own], self.size)
+        self.contents = PassTokens(sequences, own, [positions[places] for places in own], self.size)
         self.ids, self.positions = (torch.tensor(array[: self.size], device=device) for array in (ids, positions))
         self.tokens = self.size
         self.attended = int(positions[: self.size].sum()) + self.size  # pairs of a query and a key
@@ -91,14 +91,14 @@ class Pack:
         return PaddedAttention(self.trunks, self.branches, self.ids.device)
 
 
-def _shared_prefix(rows: Sequence[ModelInput], prompts: list[np.ndarray]) -> int:
-    """The length of what the distinct `prompts` begin with, such as a system message. Each keeps a token of its own."""
-    if any(row.cache_key[1] for row in rows):  # the same tokens may come with other inputs, such as other experts
+def _shared_prefix(sequences: Sequence[ModelInput], prompts: list[np.ndarray]) -> int:
+    """Return the length of the `prompts`' common start, such as a system message. Each keeps a token of its own."""
+    if any(one.cache_key[1] for one in sequences):  # the same tokens may come with other inputs, such as other experts
         return 0
     longest = max(min(map(len, prompts)) - 1, 0)
     differs = np.ptp([prompt[:longest] for prompt in prompts], axis=0) > 0
     length = int(np.append(differs, True).argmax())
-    tokens = sum(map(len, prompts)) + sum(len(row.response) for row in rows)
+    tokens = sum(map(len, prompts)) + sum(len(one.response) for one in sequences)
     return length if (len(prompts) - 1) * length >= SHARED_PREFIX_SAVES * tokens else 0
 
 
@@ -119,7 +119,7 @@ def flash_takes(width: int, capability: tuple[int, int]) -> bool:
 
 
 class FlashAttention:
-    """One call of the variable-length kernel. Its causal mask ends at the last key, which is what a branch needs."""
+    """`FlashAttention` is one call of the varlen kernel. Its causal mask ends at the last key, as branches need."""
 
     def __init__(self, trunks: list[Segment], branches: list[Segment], device: torch.device) -> None:
         queries, keys = zip(*sorted(trunks + branches, key=lambda segment: segment[0][0]), strict=True)
@@ -138,7 +138,7 @@ class FlashAttention:
 
 
 class PaddedAttention:
-    """For any device and dtype: trunks and branches in padded batches, by size. Only attention sees the padding."""
+    """`PaddedAttention` works on any device and dtype. It pads segments of similar size, for attention alone."""
 
     def __init__(self, trunks: list[Segment], branches: list[Segment], device: torch.device) -> None:
         parts = [part for segments in (trunks, branches) if segments for part in _by_size(segments)]
@@ -156,7 +156,7 @@ class PaddedAttention:
 
 
 def _by_size(segments: list[Segment]) -> list[list[Segment]]:
-    """Parts the large from the small where that saves the most padding, for as long as it saves enough."""
+    """Split the large segments from the small where that saves the most padding, for as long as it saves enough."""
     rising = sorted(segments, key=lambda segment: len(segment[0]) * len(segment[1]))
     padded = np.maximum.accumulate([(len(queries), len(keys)) for queries, keys in rising]).prod(axis=1)
     saved = (padded[-1] - padded) * np.arange(1, len(rising) + 1)
@@ -167,7 +167,7 @@ def _by_size(segments: list[Segment]) -> list[list[Segment]]:
 
 
 class _Batch:
-    """Segments padded to one length by repeating their last token."""
+    """A `_Batch` pads segments to one length by repeating their last token."""
 
     def __init__(self, segments: list[Segment], device: torch.device) -> None:
         self.queries, self.keys = (torch.tensor(_padded(side), device=device) for side in zip(*segments, strict=True))

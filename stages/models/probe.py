@@ -1,4 +1,4 @@
-"""Finds out, as a model loads, which fast paths give what its own forward pass does."""
+"""A `PathProbe` finds out, as a model loads, which fast paths give the same results as its own forward pass."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,8 +22,8 @@ RAW_LOGITS = (2.0**-10, 4.0, -32.0, 2.0**30)  # the first shows a scale, the las
 POISONED = 4  # a token whose embedding becomes NaN, which any leak between rows then shows in any precision
 
 
-class Probe:
-    """`forward` runs rows through the network. `agreed` gives the first of all ranks' objections, if any has one."""
+class PathProbe:
+    """`forward` runs sequences through the network. `agreed` returns the first objection of any rank, or None."""
 
     def __init__(
         self,
@@ -35,10 +35,14 @@ class Probe:
         self._network, self._spec, self._forward, self._agreed = network, spec, forward, agreed
         self._name = f"models.{spec.name}: a {network.model.config.model_type} model"
         ids = 5 + np.arange(24) % max(1, network.vocabulary - 5)
-        self._rows = [ModelInput(ids[:5], ids[5:9]), ModelInput(ids[9:10], ids[10:16]), ModelInput(ids[:5], ids[16:24])]
+        self._sequences = [
+            ModelInput(ids[:5], ids[5:9]),
+            ModelInput(ids[9:10], ids[10:16]),
+            ModelInput(ids[:5], ids[16:24]),
+        ]
 
     def choose_paths(self, fast_paths: bool, replays_routing: bool) -> list[str]:
-        """Turns on the chunked head and packing where they pass. Gives a notice for what does not."""
+        """Turn on the chunked head and packing where they pass. Return a notice for each that does not."""
         network, notices = self._network, []
         if network.head == "lm" and (obstacle := self._objection(self._try_chunked_head)):
             network.logit_transform = None
@@ -59,14 +63,14 @@ class Probe:
         return notices
 
     def _require_replay(self) -> None:
-        """Sends every token to the first experts, and looks whether it arrives there."""
-        routing, row = self._network.routing, self._rows[0]
+        """Refuse a model whose routing cannot be replayed. The test sends every token to the first experts."""
+        routing, one = self._network.routing, self._sequences[0]
         if not routing.layers:
             raise Refusal(f"{self._name} has no experts whose choice algorithm.replay_routing could replay.")
-        top_k, count = experts_per_token(self._network.model) or 1, len(row.prompt) + len(row.response) - 1
+        top_k, count = experts_per_token(self._network.model) or 1, len(one.prompt) + len(one.response) - 1
         given = np.broadcast_to(np.arange(top_k, dtype=np.int16)[::-1], (count, len(routing.layers), top_k))
         with routing.recording():
-            self._forward([replace(row, routed_experts=given)])
+            self._forward([replace(one, routed_experts=given)])
             obeyed = np.array_equal(routing.take()[:count], given)
         if not obeyed:
             raise Refusal(
@@ -86,18 +90,18 @@ class Probe:
         network = self._network
         if not has_linear_head(network.model):
             return "its head is more than a linear layer"
-        whole = self._forward(self._rows)[0]
+        whole = self._forward(self._sequences)[0]
         raw, final = torch.tensor(RAW_LOGITS), self._final_logits()
         scale = float(final[0] / raw[0])
         cap = float(final[-1]) if final[-1] < scale * raw[-1] / 2 else None
         network.logit_transform = LogitTransform(1.0 if abs(scale - 1) < 1e-6 else scale, cap)
-        is_close = self._is_close(self._forward(self._rows)[0], whole)
+        is_close = self._is_close(self._forward(self._sequences)[0], whole)
         if not (is_close and torch.allclose(network.logit_transform(raw.clone()), final, rtol=1e-4)):
             return "it does more to its logits than to scale and cap them"
         return None
 
     def _final_logits(self) -> Tensor:
-        """What the model makes of `RAW_LOGITS` from its head."""
+        """Return the logits that the model gives when its head outputs `RAW_LOGITS`."""
         network, found = self._network, []
 
         def raw(_layer: Any, _inputs: Any, output: Tensor) -> Tensor:
@@ -109,18 +113,18 @@ class Probe:
             found.append(output.logits[0, 0, : len(RAW_LOGITS)].float().cpu())
 
         with network.head_layer.register_forward_hook(raw), network.model.register_forward_hook(keep):
-            self._forward(self._rows[:1])
+            self._forward(self._sequences[:1])
         return found[0]
 
     def _try_packing(self) -> str | None:
         network = self._network
         if network.head == "lm" and network.logit_transform is None:
             return "it needs whole logits"
-        separate = self._head_inputs(self._rows)
+        separate = self._head_inputs(self._sequences)
         network.use_packing(True)
-        first = ModelInput(self._rows[0].prompt, np.full(2, POISONED))
+        first = ModelInput(self._sequences[0].prompt, np.full(2, POISONED))
         with self._poisoning(), self._attention_calls() as calls:
-            packed = self._head_inputs([first, *self._rows])[-len(separate) :]
+            packed = self._head_inputs([first, *self._sequences])[-len(separate) :]
         layers, handed_windows, shapes = zip(*calls, strict=True)
         network.has_even_layers = layers == tuple(range(len(layers))) and len(set(shapes)) == 1
         if packed.isnan().any() and not separate.isnan().any():
@@ -129,10 +133,10 @@ class Probe:
             return "its layers do not hand on the windows that its configuration has"
         return None if self._is_close(packed, separate) else "packed rows give other results than separate ones"
 
-    def _head_inputs(self, rows: list[ModelInput]) -> Tensor:
+    def _head_inputs(self, sequences: list[ModelInput]) -> Tensor:
         found: list[Tensor] = []
         with self._network.head_layer.register_forward_pre_hook(lambda _, inputs: found.append(inputs[0])):
-            self._forward(rows)
+            self._forward(sequences)
         return found[0].float()
 
     def _poisoning(self) -> Any:
@@ -143,7 +147,7 @@ class Probe:
 
     @contextmanager
     def _attention_calls(self) -> Iterator[list[tuple[int, int | None, torch.Size]]]:
-        """Each as its layer, its window and the shape of a token's keys."""
+        """Record each call of attention as its layer, its window and the shape of a token's keys."""
         calls = []
 
         def watch(_decoder: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -157,11 +161,11 @@ class Probe:
             yield calls
 
     def _is_close(self, found: Tensor, wanted: Tensor) -> bool:
-        """Weights that are not finite show in the first step, under their own name."""
+        """Compare two results. NaN passes, since the first step reports weights that are not finite more clearly."""
         return not (found - wanted).abs().mean() > TOLERANCE[self._spec.dtype] * wanted.std() + 1e-6
 
     def _require_causal(self) -> None:
-        """What a model cannot do must show now, not in the first episode."""
+        """Refuse a model that fails on text or sees later tokens, so that it shows before the first episode."""
         prompt = np.arange(5, 8)
         try:
             short, other = (

@@ -34,7 +34,7 @@ def recompute_experts(model: nn.Module) -> None:
 
 
 def tile_mlps(model: nn.Module, tokens: int, shards_weights: bool) -> None:
-    """Has each MLP, and each layer's experts, take so many tokens at a time."""
+    """Run each MLP, and each layer's experts, on `tokens` tokens at a time."""
     for mlp in dense_mlps(model).values():
         mlp.forward = partial(_tiled, mlp.forward, tokens)
         if shards_weights:  # or it would gather once for each tile, and ranks have different numbers of them

@@ -1,4 +1,4 @@
-"""Records which experts each token is sent to, or sends it to given ones."""
+"""This module handles a mixture of experts' routers: it records their choices, replays them, and balances them."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,7 +16,7 @@ FREE = -1  # in place of an expert: the router chooses
 
 
 class Routing:
-    """Choices are [tokens, layers with experts, experts per token]."""
+    """`Routing` records or replays choices of shape [tokens, layers with experts, experts per token]."""
 
     def __init__(self, model: nn.Module) -> None:
         modules = expert_modules(model)
@@ -37,7 +37,7 @@ class Routing:
             yield
 
     def take(self) -> np.ndarray:
-        """The choices of the one forward pass since the last call."""
+        """Return the choices of the one forward pass since the last call."""
         chosen = torch.stack(self._recorded, dim=1).to(torch.int16).cpu().numpy()
         self._recorded.clear()
         return chosen
@@ -53,7 +53,7 @@ class Routing:
 
 
 class _GivenTopK(TorchFunctionMode):
-    """Answers a router's `topk` over the experts. The router then weighs them by its own formula, with gradients."""
+    """`_GivenTopK` overrides a router's `topk`. The router still weighs the experts itself, with gradients."""
 
     def __init__(self, given: Tensor, experts: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The text of an exchange as a reward model's own tokens, and a classifier's logits as a reward."""
+"""This module tokenizes a prompt and its response for a reward model, and turns a classifier's logits into a reward."""
 
 import json
 from dataclasses import dataclass, field
@@ -21,7 +21,7 @@ NOTE = "scoring.json"  # beside a reward model that was trained here
 
 @dataclass(frozen=True)
 class Scoring:
-    """How a reward model was trained, and so must be given its text. By default, as transformers gives it."""
+    """`Scoring` says how a reward model saw its text in training. The defaults are what transformers does."""
 
     at_eos: bool = False  # the score is read at the response's end token
     whole_turn: bool = False  # it saw even what its template hides
@@ -39,10 +39,10 @@ def write_scoring_note(folder: Path, template_args: dict[str, Any]) -> None:
     (folder / NOTE).write_text(json.dumps(vars(Scoring(True, True, template_args))))
 
 
-def scored_rows(
+def scored_inputs(
     chat: Chat, batch: Batch, scoring: Scoring, context: int | None, pad: int | None
 ) -> list[ModelInput | None]:
-    """Each row ends at the token where its score is read. transformers reads it before any trailing `pad`.
+    """Tokenize each sample up to where its score is read. transformers reads it before any trailing `pad`.
 
     A sample that is longer than the model's context gives None, since a cut would lose a part of what is judged.
     """
@@ -89,7 +89,7 @@ def _common_start(rows: list[list[int]]) -> int:
 
 
 def label_score(logits: np.ndarray, label: int, problem_type: str | None) -> np.ndarray:
-    """A class's log-odds. Where the outputs do not exclude each other, that is its logit."""
+    """Return the log-odds of the class `label`. Where classes do not exclude each other, that is its logit."""
     if problem_type in ("multi_label_classification", "regression"):
         return logits[:, label]
     result: np.ndarray = logits[:, label] - np.logaddexp.reduce(np.delete(logits, label, axis=1), axis=1)

@@ -18,7 +18,7 @@ def _forward(block: nn.Module, forward: Callable[..., Any], hidden: Tensor, *arg
 
 
 class _ZeroGradients(torch.autograd.Function):
-    """It comes first in the block, and so last in its backward pass: all the block's gradients are complete at once."""
+    """`_ZeroGradients` is first in a block, and so last in backward, where it completes all gradients at once."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, *parameters: Tensor) -> Tensor:

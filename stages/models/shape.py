@@ -1,4 +1,4 @@
-"""A model's dimensions: all that the planner knows of it. `describing.py` reads them from its modules."""
+"""A `Shape` holds a model's dimensions, which are all that the planner knows of it. `describing.py` reads them."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -7,26 +7,26 @@ from functools import cached_property
 
 @dataclass(frozen=True)
 class Layer:
-    """Sizes are in elements. A width is for one token."""
+    """A layer's sizes are in elements, and each width is for one token."""
 
     parameters: int
-    expert_parameters: int  # of those, in the tensors that expert parallelism splits
+    expert_parameters: int  # the part of `parameters` that expert parallelism splits
     mixer_width: int  # the inner results of its attention or state-space block
-    mlp_width: int  # the same of its MLP, or of the experts that a token goes to
+    mlp_width: int  # the inner results of its MLP, or of the experts that a token goes to
     query_width: int  # 0 in a layer with no attention
     kv_width: int  # keys and values together, as attention takes them
     latent_width: int  # what SGLang and transformers cache in their place, under latent attention
     window: int | None
-    state: int  # that a row carries from token to token
+    state: int  # the recurrent state that a sequence carries from token to token
 
     def attended(self, length: float) -> float:
-        """How many positions the last token of a row attends to."""
+        """Return how many positions the last of `length` tokens attends to."""
         return min(length, self.window or length)
 
 
 @dataclass(frozen=True)
 class Shape:
-    """With the head that a run gives the model."""
+    """A `Shape` includes the head that a run gives the model."""
 
     family: str
     vocab: int
@@ -36,27 +36,26 @@ class Shape:
     positions: int  # 0 where there is no limit
     layers: tuple[Layer, ...]
     parameters: int
-    untrained_parameters: int  # of other modalities
+    untrained_parameters: int  # those of other modalities, such as a vision tower
     embedding_parameters: int
-    head_parameters: int  # those that it shares with the embedding too
+    head_parameters: int  # including any that are tied to the embedding
     largest_dense_tensor: int
     largest_expert_tensor: int
     experts: int
     experts_per_token: int
     adaptable: tuple[tuple[str, int], ...]  # the layers that LoRA can adapt, each with its inputs plus outputs
-    packable: bool  # else its rows are padded
-    linear_head: bool  # else its logits are made whole
+    packable: bool  # if False, sequences are padded
+    linear_head: bool  # if False, the logits cannot be computed in chunks
     recomputable: bool  # whether `gradient_checkpointing` reaches its layers
     switches_rope: bool  # whether its RoPE scaling depends on a batch's longest row
 
     @cached_property
     def distinct_layers(self) -> list[tuple[Layer, int]]:
-        """Each with how many are like it."""
+        """Return each distinct layer with its count."""
         return list(Counter(self.layers).items())
 
     @cached_property
     def layer_parameters(self) -> int:
-        """Of all layers."""
         return sum(layer.parameters for layer in self.layers)
 
     @cached_property
@@ -65,7 +64,7 @@ class Shape:
 
     @property
     def idle_parameters(self) -> int:
-        """Of the experts that a token does not go to."""
+        """Return the parameters of the experts that a token is not routed to."""
         return self.expert_parameters * (self.experts - self.experts_per_token) // max(self.experts, 1)
 
     @property

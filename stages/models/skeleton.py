@@ -1,4 +1,4 @@
-"""A model with no data yet, compared with its files: every tensor is used, known to be harmless, or refused by name."""
+"""A `Skeleton` is a model with no weights yet, matched to its files. Each tensor there is used, harmless or refused."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ from stages.chat.loading import load_chat
 from stages.chat.template import TemplateOptions
 from stages.distributed.tensor_parallel import split_plan
 from stages.engines.base import ModelSpec
-from stages.internals.transformers import Layout
+from stages.internals.transformers import TensorLayout
 from stages.model_files.metadata import has_weights, read_json, text_config
 from stages.model_files.tensors import StoredModel
 from stages.models.architectures import language_model, other_modalities, read_config, scalar_model
@@ -30,14 +30,14 @@ PLAIN_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 @dataclass(frozen=True)
 class Skeleton:
     model: Any
-    layout: Layout
+    layout: TensorLayout
     # For each parameter, those of its names that the files hold: several if it is tied, none if it is new.
     stored_as: dict[str, list[str]]
     non_text: set[str]  # the parameters of other modalities, which are never trained
     lora: Any  # peft's configuration
 
     def trained_as_stored(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """A trainer's weights, named and cut as in the model's files, less those that it never changes."""
+        """Yield a trainer's weights, named and split as in the model's files, without those of other modalities."""
 
         def with_tied() -> Iterator[tuple[str, Tensor]]:
             for name, tensor in (entry for entry in tensors if entry[0] not in self.non_text):
@@ -48,7 +48,7 @@ class Skeleton:
         return self.layout.as_stored(with_tied())
 
     def untrained_keys(self) -> list[str]:
-        """The stored tensors behind the model's buffers and its other modalities."""
+        """Return the stored names of the model's buffers, and of its other modalities' weights."""
         names = (*sorted(self.non_text), *dict(self.model.named_buffers()))
         return list(dict.fromkeys(key for name in names if name in self.layout for key in self.layout.keys(name)))
 
@@ -57,7 +57,7 @@ def build_skeleton(spec: ModelSpec, folder: Path, stored: StoredModel | None = N
     stored = stored or StoredModel(folder)
     model = model_without_data(spec, folder, stored)
     try:
-        layout = Layout(model, stored, head_renames(model.config.to_dict(), spec))
+        layout = TensorLayout(model, stored, head_renames(model.config.to_dict(), spec))
     except (RuntimeError, ValueError) as error:
         raise _refusal(spec, f"has tensors that transformers cannot put together: {error}") from error
     stored_as, non_text = _untied_where_they_differ(model, layout), other_modalities(model)
@@ -66,7 +66,7 @@ def build_skeleton(spec: ModelSpec, folder: Path, stored: StoredModel | None = N
 
 
 def inspect_models(models: list[tuple[ModelSpec, Path]]) -> None:
-    """Refuses what loading would. Of a model whose weights are not here, only the architecture is looked at."""
+    """Refuse what loading would refuse. If a model's weights are not here, check only its architecture."""
     for spec, folder in models:
         if has_weights(folder):
             build_skeleton(spec, folder)
@@ -107,8 +107,8 @@ def _make_trainable(spec: ModelSpec, model: Any) -> Any:
     return add_adapters(model, spec, non_text) if spec.lora_rank else None
 
 
-def _untied_where_they_differ(model: Any, layout: Layout) -> dict[str, list[str]]:
-    """As in transformers, two stored tensors outweigh a configuration that ties them."""
+def _untied_where_they_differ(model: Any, layout: TensorLayout) -> dict[str, list[str]]:
+    """Untie weights that are stored with different values, as transformers does. Return `Skeleton.stored_as`."""
     names: dict[int, list[str]] = defaultdict(list)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names[id(parameter)].append(name)
@@ -126,7 +126,7 @@ def _untied_where_they_differ(model: Any, layout: Layout) -> dict[str, list[str]
 
 
 def _check_tensors(
-    spec: ModelSpec, model: Any, layout: Layout, stored_as: dict[str, list[str]], non_text: set[str]
+    spec: ModelSpec, model: Any, layout: TensorLayout, stored_as: dict[str, list[str]], non_text: set[str]
 ) -> None:
     for name, parameter in model.named_parameters():
         source = next(iter(stored_as[name]), None)
@@ -152,7 +152,7 @@ def _check_tensors(
 
 
 def _check_tokenizer(spec: ModelSpec, folder: Path) -> None:
-    """Many tokenizers have a few added tokens beyond the table. Those matter only in a row that holds them."""
+    """Refuse a tokenizer with ids beyond the embedding table. Added tokens that no row needs may lie beyond it."""
     if not reads_classes(spec) and not any(folder.glob("*token*")):
         return  # a critic or a reference is handed ids
     chat = load_chat(replace(spec.settings, path=str(folder)), TemplateOptions())

@@ -16,7 +16,7 @@ VALUE_HEADS = r"^(v_head|value_head|score)\."  # such as PPO leaves beside a pol
 
 
 def is_harmless(name: str, model: Any, head: str | None) -> bool:
-    """Whether a stored tensor that the model lacks has no part in the outputs of its `head`, or with None of any."""
+    """Return whether the model can drop a stored tensor with no effect on `head`, or with None on any head."""
     patterns = [DERIVED, OTHER_MODALITIES, DRAFT_LAYERS, *ignored_on_load(model)]
     if head is not None:
         patterns.append(VALUE_HEADS if head == "lm" else LANGUAGE_HEADS)

@@ -1,4 +1,4 @@
-"""What the planner asks of a rehearsed rank, and what it gets back. This file does not import torch."""
+"""These types carry the planner's calls to a rehearsed rank, and its answers. This module does not import torch."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -8,14 +8,14 @@ from conf.schema import Config
 
 @dataclass(frozen=True)
 class Call:
-    method: Literal["load", "onload", "offload", "run", "take_from", "send", "receive"]  # of `RehearsedRank`
+    method: Literal["load", "onload", "offload", "run", "take_from", "send", "receive"]  # see rank.py
     model: str
     args: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True)
 class Script:
-    """For the first rank of one worker group."""
+    """A `Script` lists the calls of the first rank of one worker group."""
 
     config: Config
     world_size: int
@@ -24,7 +24,7 @@ class Script:
 
 @dataclass(frozen=True)
 class Collective:
-    """All the calls of one kind on groups of one size. A call's bytes are those of its larger side."""
+    """A `Collective` sums up the calls of one kind on groups of one size. A call's bytes are its larger side's."""
 
     name: str
     ranks: int

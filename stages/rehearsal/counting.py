@@ -1,4 +1,4 @@
-"""Counts the bytes of the meta tensors that are alive, and of the collectives."""
+"""A `Tally` counts the bytes of the meta tensors that are alive, and of the collectives."""
 
 import sys
 import weakref
@@ -45,7 +45,7 @@ class Tally:
 
     @contextmanager
     def off_the_device(self) -> Iterator[None]:
-        """For tensors that a real run has in host memory, or with no data."""
+        """Do not count the tensors made in this block, which a real run has in host memory, or with no data."""
         before, self._counting = self._counting, False
         try:
             yield
@@ -65,7 +65,7 @@ class Tally:
             self._collectives[name, ranks].append(size)
 
     def recount(self) -> None:
-        """After an offload or an onload, which resize storages with no operator."""
+        """Read all storages' sizes again, since an offload or an onload resizes them with no operator."""
         for known in list(self._storages.values()):
             if (storage := known.reference()) is not None:
                 self._resize(known, storage.nbytes(), "its end")
@@ -85,7 +85,7 @@ class Tally:
 
 
 def _caller() -> str:
-    """Such as `deepspeed: DeepSpeedZeroOptimizer.step`, or `autograd: MulBackward0` for a derivative of torch's."""
+    """Name the code that allocates, as in `deepspeed: DeepSpeedZeroOptimizer.step` or `autograd: MulBackward0`."""
     frame: FrameType | None = sys._getframe(1)
     while frame:
         module = frame.f_globals.get("__name__", "")

@@ -1,4 +1,4 @@
-"""One rank of a worker group, whose device is the meta device. It changes torch and DeepSpeed for its process."""
+"""This program runs one rank of a worker group on the meta device. It patches torch and DeepSpeed in its process."""
 
 import os
 import pickle
@@ -29,7 +29,7 @@ MICRO_BATCHES = 3  # ZeRO-3 drops its last order of layers in the first, records
 
 
 class RehearsedRank:
-    """Each method is one step, and says what it ran."""
+    """A `RehearsedRank` has the steps that differ from a `Worker`'s. Each may return a description of its work."""
 
     def __init__(self, config: Config, rank_context: RankContext, tally: Tally) -> None:
         self._context, self._tally, self.worker = rank_context, tally, Worker(config, rank_context)
@@ -77,7 +77,7 @@ class RehearsedRank:
         return ""
 
     def send(self, model: str, adapters_only: bool, channel_size: int | None) -> str:
-        """To another worker group. With no channel the buckets go to the disk."""
+        """Send the weights to another worker group. With no `channel_size`, they would go to the disk."""
         engine = self._engines[model]
         buckets = engine.adapter_buckets() if adapters_only else engine.weight_buckets()
         if channel_size:
@@ -106,7 +106,7 @@ class RehearsedRank:
         return ""
 
     def _generate(self, engine: Any) -> str:
-        """Fills the cache at its full size and stops. Then it decodes a few tokens, which take what any others do."""
+        """Allocate the cache at its full size. Then decode a few tokens, which take as much memory as any others."""
         workload, sampling = engine.workload, self.worker.config.sampling
         longest = workload.longest_rows(workload.most_rows(trains=False), engine.network.packed, _positions(engine))
         prompts, seeds = _batch_of(longest)["prompt_ids"], np.arange(longest.rows)
@@ -120,7 +120,7 @@ def _positions(engine: Any) -> float:
 
 
 def _batch_of(sizes: MicroBatch, copies: int = 1) -> Batch:
-    """Return so many micro-batches of these `sizes`. No two of them share a prompt."""
+    """Return `copies` micro-batches of these `sizes`. No two of them share a prompt."""
     rows = np.arange(sizes.rows * copies)
     groups = rows // sizes.rows * sizes.rows + rows % sizes.rows // sizes.sharing
     prompts = Ragged(np.repeat(groups, sizes.prompt).astype(np.int32), np.full(len(rows), sizes.prompt))
@@ -129,7 +129,7 @@ def _batch_of(sizes: MicroBatch, copies: int = 1) -> Batch:
 
 
 def _loss(batch: Batch, outputs: Outputs) -> tuple[Tensor, dict[str, Tensor]]:
-    """A real one holds a few numbers more for each token."""
+    """Stand in for a real loss, which holds only a few numbers more for each token."""
     return torch.stack([output.sum() for output in vars(outputs).values() if output is not None]).sum(), {}
 
 

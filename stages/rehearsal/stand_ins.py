@@ -1,4 +1,4 @@
-"""What a rehearsal replaces in the engines: all that needs files, values, CUDA's runtime or a server."""
+"""This module replaces, for a rehearsal, all in the engines that needs files, values, CUDA's runtime or a server."""
 
 import json
 from collections.abc import Iterator
@@ -16,20 +16,20 @@ from stages.backends.forward.torch_engine import TorchEngine
 from stages.backends.sglang.adapters import Adapters
 from stages.backends.sglang.handoff import Handoff
 from stages.distributed.offload import OffloadBuffer
-from stages.distributed.transfer import Channel
+from stages.distributed.transfer import WeightChannel
 from stages.engines.base import Bucket, Engine, ModelSpec, RankContext
 from stages.engines.inputs import inputs_of
-from stages.internals.transformers import Layout, stored_shapes_of
+from stages.internals.transformers import TensorLayout, stored_shapes_of
 from stages.model_files.folders import config_at_hand, folder_at_hand
 from stages.model_files.metadata import is_classifier, scalar_classifier
 from stages.models import skeleton
 from stages.models.heads import reads_classes
-from stages.models.probe import RAW_LOGITS, Probe
+from stages.models.probe import RAW_LOGITS, PathProbe
 from stages.rehearsal.counting import Tally
 
 
 def without_weights(spec: ModelSpec, folder: Path) -> ModelSpec:
-    """The same model, from a new `folder` that has only its configuration and its code."""
+    """Return `spec` with its path set to a new `folder`, which has only the model's configuration and code."""
     config = dict(config_at_hand(spec.settings) or {})
     config.pop("quantization_config", None)  # a run dequantises it
     if reads_classes(spec) and not is_classifier(config):  # the dimensions that ship with Rota leave the head out
@@ -44,7 +44,7 @@ def without_weights(spec: ModelSpec, folder: Path) -> ModelSpec:
 
 
 class AbsentWeights:
-    """In place of `StoredModel`: the tensors that transformers would save for a model."""
+    """`AbsentWeights` stands in for `StoredModel`, with the tensors that transformers would save for a model."""
 
     def __init__(self, model: Any, dtype: torch.dtype) -> None:
         self.shapes, self._dtype = stored_shapes_of(model), dtype
@@ -54,7 +54,7 @@ class AbsentWeights:
 
 
 class AbsentServer(Engine):
-    """The worker's side of an SGLang engine, which packs each sync's tensors for a server that is not there."""
+    """`AbsentServer` is the worker's side of an SGLang engine. It packs each sync's tensors, and sends nothing."""
 
     def __init__(self, spec: ModelSpec, rank_context: RankContext) -> None:
         super().__init__(spec, rank_context)
@@ -74,8 +74,8 @@ class AbsentServer(Engine):
         raise NotImplementedError
 
 
-class CountedChannel(Channel):
-    """The sending end, with no peers."""
+class CountedChannel(WeightChannel):
+    """A `CountedChannel` has no peers, and only counts what is broadcast."""
 
     def __init__(self, size: int, tally: Tally) -> None:
         self.device, self._size, self._tally = "meta", size, tally
@@ -87,7 +87,7 @@ class CountedChannel(Channel):
 
 @contextmanager
 def stand_ins(tally: Tally) -> Iterator[None]:
-    read = Layout.read
+    read = TensorLayout.read
 
     def build_skeleton(spec: ModelSpec, folder: Path) -> skeleton.Skeleton:
         with tally.off_the_device():
@@ -98,7 +98,7 @@ def stand_ins(tally: Tally) -> Iterator[None]:
                 setattr(module, name, buffer.to("meta"))
         return built
 
-    def read_in_host_memory(layout: Layout, name: str) -> Tensor:
+    def read_in_host_memory(layout: TensorLayout, name: str) -> Tensor:
         with tally.off_the_device():
             return read(layout, name)
 
@@ -111,13 +111,13 @@ def stand_ins(tally: Tally) -> Iterator[None]:
     replacements: list[Any] = [
         mock.patch("stages.models.loading.build_skeleton", build_skeleton),
         mock.patch("stages.backends.sglang.handoff.build_skeleton", build_skeleton),
-        mock.patch.object(Layout, "read", read_in_host_memory),
+        mock.patch.object(TensorLayout, "read", read_in_host_memory),
         # With every value 0, the probe finds no difference between the fast paths and the plain one.
-        mock.patch.object(Probe, "_final_logits", return_value=torch.tensor(RAW_LOGITS)),
-        mock.patch.object(Probe, "_require_replay", nothing),
+        mock.patch.object(PathProbe, "_final_logits", return_value=torch.tensor(RAW_LOGITS)),
+        mock.patch.object(PathProbe, "_require_replay", nothing),
         # There is no tokenizer: a reward model is given ids, and the sampler stops at its first token, which is 0.
         mock.patch.object(TorchEngine, "chat", SimpleNamespace(stop_ids=[0])),
-        mock.patch("stages.backends.forward.frozen.scored_rows", lambda _, batch, *others: inputs_of(batch)),
+        mock.patch("stages.backends.forward.frozen.scored_inputs", lambda _, batch, *others: inputs_of(batch)),
         mock.patch.object(OffloadBuffer, "_write", nothing),
         mock.patch.object(OffloadBuffer, "_read", nothing),
         mock.patch("stages.distributed.process_group.intercept_collectives", nothing),

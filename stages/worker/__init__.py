@@ -1,1 +1,1 @@
-"""One rank of a worker group."""
+"""This package runs one rank of a worker group."""

@@ -5,7 +5,7 @@ from pathlib import Path
 
 
 def digest(file: Path) -> str | None:
-    """None if there is no such file."""
+    """Return a file's SHA-256, as manifests hold it, or None if there is no such file."""
     if not file.is_file():
         return None
     with open(file, "rb") as stream:

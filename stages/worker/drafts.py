@@ -17,8 +17,8 @@ from stages.worker.record_format import checksum, decode_parts, encode_parts
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    rows: np.ndarray  # of the episode's batch
-    stem: Path  # of its record's file
+    rows: np.ndarray  # the chunk's row numbers in the episode's batch
+    stem: Path  # the path of its record, without checksum and suffix
 
     def file(self, checksum: str) -> Path:
         return Path(f"{self.stem}.{checksum}.safetensors")
@@ -26,9 +26,9 @@ class Chunk:
 
 @dataclass(frozen=True)
 class Draft:
-    temporary: Path  # whole, and on disk
+    temporary: Path  # the complete record, already on disk
     file: Path  # the name that it is to have
-    outcome: Outcome  # as decoded from it. Its large columns refer to `file`
+    outcome: Outcome  # decoded from the record. Its large columns refer to `file`
 
 
 def write_draft(chunk: Chunk, outcome: Outcome) -> Draft:

@@ -1,4 +1,4 @@
-"""A stage's outcome in the safetensors format.
+"""A record holds a stage's outcome in the safetensors format. Its large token columns are read from the file on use.
 
 Rota lays the file out itself: it must know where each row lies, and the library would copy every column twice.
 """
@@ -44,7 +44,7 @@ def encode(rows: np.ndarray, outcome: Outcome) -> bytes:
 
 
 def encode_parts(rows: np.ndarray, outcome: Outcome) -> list[memoryview]:
-    """The header, and then each array's own memory. The widest come first, which keeps them all aligned."""
+    """Return the header, and then each array's own memory. The widest dtypes come first, so all stay aligned."""
     arrays = dict(sorted(_arrays(rows, outcome), key=lambda item: (-item[1].itemsize, item[0])))
     ends = accumulate(array.nbytes for array in arrays.values())
     entries = {
@@ -58,7 +58,7 @@ def encode_parts(rows: np.ndarray, outcome: Outcome) -> list[memoryview]:
 
 
 def decode(content: bytes, file: Path | None = None) -> tuple[np.ndarray, Outcome]:
-    """Given the `file` that holds `content`, large token columns refer to it."""
+    """Return a record's rows and outcome. Given the `file` that holds `content`, large token columns stay there."""
     start = SIZE_BYTES + int.from_bytes(content[:SIZE_BYTES], "little")
     header, data = memoryview(content)[:start], memoryview(content)[start:]
     parts = [data[slice(*entry["data_offsets"])] for entry in _entries(header).values()]

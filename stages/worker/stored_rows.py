@@ -30,7 +30,7 @@ class StoredRows:
 
 
 def stored_rows(tokens: Ragged, file: Path, offset: int) -> LazyRagged:
-    """`file` holds the values of `tokens` from the byte `offset` on."""
+    """Return `tokens` as a lazy column, whose values `file` holds from the byte `offset` on."""
     empty = tokens.empty.copy()
     bounds = offset + np.append(0, tokens.ends) * empty.itemsize * math.prod(empty.shape[1:])
     checksums = np.array([xxh3_64_intdigest(row.data) for row in tokens], np.uint64)

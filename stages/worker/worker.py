@@ -1,4 +1,4 @@
-"""One rank of a worker group: holds its models' engines, and does what the plan's steps ask of them."""
+"""A `Worker` is one rank of a worker group. It holds its models' engines, and does what the plan's steps ask."""
 
 # `Worker._engine` takes protocols, which mypy refuses for a `type[...]` though `isinstance` accepts them.
 # mypy: disable-error-code="type-abstract"
@@ -50,7 +50,7 @@ from stages.worker.drafts import Chunk, Draft, write_draft
 from stages.worker.record_format import has_large_column
 
 if TYPE_CHECKING:
-    from stages.distributed.transfer import Channel
+    from stages.distributed.transfer import WeightChannel
 
 Address = tuple[str, int]
 FileEntry = tuple[str, int, str]  # path, size and SHA-256
@@ -60,7 +60,7 @@ HASHING_THREADS = 4
 
 @dataclass(frozen=True)
 class Failure:
-    """An exception as text, so that the driver needs neither torch nor a user's modules to read it."""
+    """A `Failure` is an exception as text, so that the driver needs neither torch nor a user's modules to read it."""
 
     kind: Literal["refusal", "engine_lost", "error"]
     message: str
@@ -80,17 +80,17 @@ class Report:
 
 @dataclass(frozen=True)
 class StageCall:
-    """What a rank needs to run a stage, beside its rows."""
+    """A `StageCall` has what a rank needs to run a stage, beside its rows."""
 
     stage: Binding
     config: Config
     episode: int
     phase: str
-    versions: range  # of the weights that it may compute with
+    versions: range  # the versions of the weights that the stage may compute with
     planned_episodes: int = 0  # where an update's learning-rate schedule ends
     answers: Answers | None = None  # the rewards that a function or service gave before an outage
-    episodes_left: int | None = None  # with this one, if the run's episodes have not all had as many steps
-    chunk: Chunk | None = None  # in inference
+    episodes_left: int | None = None  # counting this one; set if the steps per episode have changed
+    chunk: Chunk | None = None  # set for an inference stage
 
 
 class Worker:
@@ -98,12 +98,12 @@ class Worker:
         self.config, self.rank_context = config, rank_context
         self.engines: dict[str, Engine] = {}
         self._writers: dict[str, Callable[[], list[Path]]] = {}
-        self._channels: dict[Address, Channel] = {}
+        self._channels: dict[Address, WeightChannel] = {}
         self._peak = PeakMemory(rank_context.device)
         self._traffic = Traffic()
 
     def perform(self, method: Callable[..., Any], model: str, *args: Any) -> Report:
-        """Calls one of the methods below, and measures it."""
+        """Call one of the methods below, and measure it."""
         computes = method not in (Worker.onload, Worker.offload, Worker.write)  # those run beside the others
         if computes:
             self._peak.reset()
@@ -126,7 +126,7 @@ class Worker:
         return Report(value, failure, seconds, meter, self._peak.read(), traffic, device_bytes)
 
     def load(self, model: str, spec: ModelSpec) -> list[str]:
-        """Gives the engine's warnings."""
+        """Load a model, and return its engine's warnings."""
         if lost := self.engines.pop(model, None):
             lost.close()
         if spec.is_callable:  # a reward is the user's code, which may read any setting
@@ -173,7 +173,7 @@ class Worker:
         self._engine(model, StreamingGenerator).close_stream()
 
     def skip_update(self, model: str, episode: int) -> None:
-        """For an episode that has no samples."""
+        """Advance the model's version for an episode that has no samples."""
         self.engines[model].version = episode
 
     def measure_flops(self, model: str) -> float:
@@ -182,7 +182,7 @@ class Worker:
         return measure_flops(self.rank_context.device, self.engines[model].spec.dtype)
 
     def take_from(self, model: str, source: str) -> None:
-        """A sync within the worker group."""
+        """Sync `model` from `source`, which is in the same worker group."""
         spec = self.engines[model].spec
         buckets = iter(()) if spec.shares else self._buckets(source, adapters_only=spec.adapters is not None)
         self._receive(model, buckets, self.engines[source].version)
@@ -202,7 +202,7 @@ class Worker:
         self._receive(model, self._channel(address, 1 + self.rank_context.rank, size, device).receive(), version)
 
     def close_channel(self, model: str, address: Address, serves_its_store: bool) -> None:
-        """After the loss of the worker group at its other end."""
+        """Drop a channel after the loss of the worker group at its other end."""
         from stages.distributed.process_group import close_store
 
         if channel := self._channels.pop(address, None):
@@ -233,7 +233,7 @@ class Worker:
         self._writers[model] = self._engine(model, Checkpointed).save(folder)
 
     def write(self, model: str) -> list[FileEntry]:
-        """Writes the last snapshot, and returns when its files are on the disk."""
+        """Write the last snapshot, and wait until its files are on the disk."""
         return [_sealed(file) for file in self._writers.pop(model)()]
 
     def hash_files(self, model: str, files: list[Path]) -> list[str | None]:
@@ -276,17 +276,17 @@ class Worker:
             drain(buckets)  # the peers are in these collectives, and they are not lost
             raise
 
-    def _channel(self, address: Address, rank: int, size: int, device: str) -> "Channel":
-        from stages.distributed.transfer import Channel
+    def _channel(self, address: Address, rank: int, size: int, device: str) -> "WeightChannel":
+        from stages.distributed.transfer import WeightChannel
 
         if address not in self._channels:
             timeout_s = collective_timeout_s(self.config)
-            self._channels[address] = Channel(*address, rank, size, device, timeout_s)
+            self._channels[address] = WeightChannel(*address, rank, size, device, timeout_s)
         return self._channels[address]
 
 
 def collective_timeout_s(config: Config) -> float:
-    """Past the driver's own deadlines, since the driver can say who was waiting for whom."""
+    """Return a timeout longer than the driver's own, since the driver can say who was waiting for whom."""
     return max(config.runtime.step_timeout_s, config.runtime.start_timeout_s) + 60
 
 

@@ -16,7 +16,7 @@ from stages.distributed.transfer import read_buckets, write_buckets
 from stages.engines.base import StaleWeights
 from stages.model_files.folders import load_tokenizer, model_folder
 from stages.models import logprobs, packing
-from stages.models.scoring import Scoring, scored_rows
+from stages.models.scoring import Scoring, scored_inputs
 from tests.engines.support import (
     assert_close,
     batch_of,
@@ -99,7 +99,7 @@ def test_there_is_one_bos(at_eos):
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     tokenizer.chat_template = "<s>" + tokenizer.chat_template
     batch = Batch({"prompt": ("plain", CHAT, "<s>templated", "long " * 99), "response": ("end",) * 4})
-    *fitting, too_long = scored_rows(Chat(tokenizer), batch, Scoring(at_eos), 64, None)
+    *fitting, too_long = scored_inputs(Chat(tokenizer), batch, Scoring(at_eos), 64, None)
     assert too_long is None
     for row in fitting:
         ids = [*row.prompt, *row.response]

@@ -16,7 +16,7 @@ from stages.backends.sglang import SglangEngine
 from stages.batch import LazyRagged
 from stages.distributed import transfer, zero
 from stages.distributed.process_group import open_store
-from stages.distributed.transfer import Channel
+from stages.distributed.transfer import WeightChannel
 from stages.engines.base import EngineLost, Meter, RankContext, StaleWeights
 from stages.engines.settings import EngineSettings
 from stages.worker.worker import Worker
@@ -343,7 +343,7 @@ def test_the_early_rank_is_the_one_that_waits(on_pair, stage):
 
 
 def broadcast(port, damage):
-    channel, buckets = Channel("127.0.0.1", port, dist.get_rank(), 2, "cpu", 60), []
+    channel, buckets = WeightChannel("127.0.0.1", port, dist.get_rank(), 2, "cpu", 60), []
     model = make("frozen", dtype="bf16", runtime={"bucket_mb": 0.05})
     try:
         if dist.get_rank() == 0:

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 
 from gpu_check.machine import find_machine
-from gpu_check.runner import Runner
+from gpu_check.runner import CheckRunner
 from tests.pretend_gpu.machine import PretendMachine
 
 
@@ -19,7 +19,7 @@ def pretend(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def runner(pretend):
-    with Runner(find_machine(), deadline=time.monotonic() + 3600) as runner:
+    with CheckRunner(find_machine(), deadline=time.monotonic() + 3600) as runner:
         yield runner
 
 

@@ -14,14 +14,14 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from gpu_check.checks import CHECKS, Check
-from gpu_check.machine import Gpu, Machine
-from gpu_check.runner import OUT_OF_TIME, Result, Runner
+from gpu_check.machine import FoundGpu, Machine
+from gpu_check.runner import OUT_OF_TIME, CheckRunner, Result
 from gpu_check.table import render
 from tests.pretend_gpu.machine import PretendMachine
 from tests.support.processes import ROOT
 
 GIB = 2**30
-T4 = Machine([Gpu("Tesla T4", (7, 5), 15 * GIB)], 14 * GIB, {"torch": "2.11.0"})
+T4 = Machine([FoundGpu("Tesla T4", (7, 5), 15 * GIB)], 14 * GIB, {"torch": "2.11.0"})
 
 
 def brought_by(packages):
@@ -158,7 +158,7 @@ def test_it_goes_on_past_a_crash_a_hang_and_a_poisoned_context(runner):
 
 def test_the_time_for_all_ends_a_check_and_is_no_failure(pretend):
     start = time.monotonic()
-    with Runner(T4, deadline=start + 2) as runner:
+    with CheckRunner(T4, deadline=start + 2) as runner:
         results = [runner.run(planted("hang")), runner.run(planted("process_id"))]
     assert [(result.status, result.note) for result in results] == [("skipped", OUT_OF_TIME)] * 2
     assert time.monotonic() - start < 60

@@ -11,7 +11,7 @@ from conf.schema import ModelConfig
 from stages import Batch
 from stages.chat.tokens import Chat
 from stages.model_files.folders import load_tokenizer
-from stages.models.scoring import Scoring, scored_rows
+from stages.models.scoring import Scoring, scored_inputs
 from tests.data.support import saved
 from tests.rollout.support import CODE, TEMPLATE, called, roll, small_run, user_code
 from tests.stages.scoring import scored
@@ -41,7 +41,7 @@ def read_by_a_reward_model(template, turns, at_eos=False):
     tokenizer = load_tokenizer("random:llama")
     tokenizer.chat_template = template
     batch = Batch({"prompt": ["Tidy up."], "response": ["Nothing happened."], "rollout_messages": [turns]})
-    (row,) = scored_rows(Chat(tokenizer), batch, Scoring(at_eos, at_eos), 4096, None)
+    (row,) = scored_inputs(Chat(tokenizer), batch, Scoring(at_eos, at_eos), 4096, None)
     return tokenizer, tokenizer.decode([*row.prompt, *row.response])
 
 

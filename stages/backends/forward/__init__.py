@@ -1,1 +1,1 @@
-"""The engine that only predicts, and what all torch engines share."""
+"""This package has the engine that only predicts, and the base class of all torch engines."""

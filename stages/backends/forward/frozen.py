@@ -1,4 +1,4 @@
-"""A model that predicts: log-probabilities, values or scores. A trainer is one too."""
+"""A `FrozenModel` predicts log-probabilities, values or scores. `Trainer` is a subclass of it."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from stages.distributed.process_group import gather_objects
 from stages.engines.inputs import ModelInput, inputs_of
 from stages.models.heads import label_index
 from stages.models.micro_batches import Splitter
-from stages.models.scoring import label_score, scored_rows
+from stages.models.scoring import label_score, scored_inputs
 
 # For a rank that has run out of rows while its peers' collectives still need it.
 IDLE_MICRO_BATCH = [ModelInput(np.zeros(1, np.int32), np.zeros(1, np.int32))]
@@ -27,12 +27,12 @@ class FrozenModel(TorchEngine):
 
     def scores(self, batch: Batch) -> np.ndarray:
         config = self.network.model.config
-        rows = scored_rows(self.chat, batch, self.scoring, self.network.context, self.network.pad)
-        fitting = [at for at, row in enumerate(rows) if row is not None]
-        if len(fitting) < len(rows):
+        sequences = scored_inputs(self.chat, batch, self.scoring, self.network.context, self.network.pad)
+        fitting = [at for at, one in enumerate(sequences) if one is not None]
+        if len(fitting) < len(sequences):
             self.last_error = "the prompt and the response have more tokens than the model has positions"
-        results = self._predict("score", [row for row in rows if row is not None])
-        scores = np.full(len(rows), np.nan, np.float32)
+        results = self._predict("score", [one for one in sequences if one is not None])
+        scores = np.full(len(sequences), np.nan, np.float32)
         if not results:
             return scores
         logits = np.concatenate(results)
@@ -42,39 +42,39 @@ class FrozenModel(TorchEngine):
             scores[fitting] = label_score(logits, label_index(self.spec, config.to_dict()) or 0, config.problem_type)
         return scores
 
-    def splitter(self, rows: Sequence[ModelInput], max_rows: int) -> Splitter:
-        if self.network.must_go_alone(rows):
+    def splitter(self, sequences: Sequence[ModelInput], max_rows: int) -> Splitter:
+        if self.network.must_go_alone(sequences):
             max_rows = 1
-        return Splitter(rows, max_rows, self.workload.pass_tokens, self.network.packed)
+        return Splitter(sequences, max_rows, self.workload.pass_tokens, self.network.packed)
 
     def _predict(
-        self, head: str, rows: list[ModelInput], temperature: float = 1.0, alike: Sequence[int] = ()
+        self, head: str, sequences: list[ModelInput], temperature: float = 1.0, alike: Sequence[int] = ()
     ) -> list[np.ndarray]:
         if head != self.network.head:
             raise ValueError(
                 f"'{self.spec.name}' has a {self.network.head} head, and was asked for a {head} head's work"
             )
         check_temperature(temperature)
-        results = [np.empty(0)] * len(rows)
+        results = [np.empty(0)] * len(sequences)
         with self.inferring():
-            micro_batches = self.splitter(rows, self.workload.inference_rows).split()[0]
+            micro_batches = self.splitter(sequences, self.workload.inference_rows).split()[0]
             forward = self.deepspeed if self.owner.spec.shards_weights else self.network
             if self.owner.spec.sharded_forward:
                 needed = max(gather_objects(len(micro_batches), self.rank_context.world_size))
                 micro_batches += [[]] * (needed - len(micro_batches))
             for members in micro_batches:
-                chosen = [rows[row] for row in members] or IDLE_MICRO_BATCH
+                chosen = [sequences[at] for at in members] or IDLE_MICRO_BATCH
                 output: Tensor = forward(chosen, self.meter, temperature, alike=alike)
-                sizes = [1 if head == "score" else len(row.response) for row in chosen]
+                sizes = [1 if head == "score" else len(one.response) for one in chosen]
                 parts = torch.split((output[0] if head == "lm" else output).cpu(), sizes)
-                for row, part in zip(members, parts, strict=False):
-                    results[row] = part.numpy()
+                for at, part in zip(members, parts, strict=False):
+                    results[at] = part.numpy()
             self._release_gathered()  # on CUDA, ZeRO-3 has prefetched for a backward pass that does not come
         return results
 
 
 def _by_sample(batch: Batch, results: list[np.ndarray]) -> Ragged:
-    """The prompts of a sample's later rows get 0."""
+    """Join the sequences' results by sample, with 0 at the prompt tokens that `prompt_mask` marks."""
     by_row = Ragged.from_rows(results, np.float32)
     if "prompt_mask" not in batch:
         return by_row

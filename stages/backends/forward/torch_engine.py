@@ -1,4 +1,4 @@
-"""What the torch engines have in common: a network, its residency, and its weights going in and out."""
+"""`TorchEngine` is the base of the torch engines: it loads a `Network`, offloads it, and sends or receives weights."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -28,14 +28,14 @@ from stages.models.checks import follows_routing
 from stages.models.heads import reads_classes
 from stages.models.loading import load_network
 from stages.models.network import Network
-from stages.models.probe import Probe
+from stages.models.probe import PathProbe
 from stages.models.scoring import Scoring, read_scoring_note
 
 
 class TorchEngine(Engine):
     def __init__(self, spec: ModelSpec, rank_context: RankContext, shared: "TorchEngine | None" = None) -> None:
         super().__init__(spec, rank_context)
-        self.owner = shared or self  # of the weights
+        self.owner = shared or self  # the engine that holds the weights
         stored: list[Part] = [part for part in spec.parts if part != "kv_cache"]  # a cache is dropped, not stored
         self.buffers = {part: OffloadBuffer(rank_context, f"{spec.name}-{part}") for part in stored}
         self.network: Network = shared.network if shared else load_network(spec, rank_context)
@@ -58,7 +58,7 @@ class TorchEngine(Engine):
 
     @cached_property
     def chat(self) -> Chat:
-        """A frozen reward model keeps its own template. The others were handed ids by the data's."""
+        """Load the chat template: a frozen reward model's own, or else the one that tokenized the data."""
         data = self.settings.chat
         own = TemplateOptions(None, self.scoring.template_args, data.template_time)
         return load_chat(self.spec.settings, own if reads_classes(self.spec) else template_options(data))
@@ -76,7 +76,7 @@ class TorchEngine(Engine):
             yield
 
     def weight_buckets(self) -> Iterator[Bucket]:
-        """Unsharded tensors are the live ones: copy what must outlast the next update or offload."""
+        """Yield the weights. Unsharded ones are the live tensors, so copy what must outlast an update or offload."""
         self.owner.require("weights")
         tensors = merged(self.network.weights, self.network.lora, with_adapters=not self.is_base_model)
         buckets = in_buckets(tensors, self.settings.bucket_mb)
@@ -87,10 +87,10 @@ class TorchEngine(Engine):
                 return
             yield bucket
             if self.owner.spec.sharded_forward or self.spec.tp_size > 1:
-                release_memory("cpu")  # of the buckets that were gathered before
+                release_memory("cpu")  # free the buckets that were gathered before
 
     def adapter_buckets(self) -> Iterator[Bucket]:
-        """A LoRA trainer's trained tensors alone, whole on every rank: `MODULE.lora_A.weight` and `lora_B`."""
+        """Yield a LoRA trainer's `MODULE.lora_A.weight` and `MODULE.lora_B.weight`, whole on every rank."""
         self.owner.require("weights")
         tensors = ((name, weight.whole()) for name, weight in self.network.weights.trainable().items())
         return in_buckets(tensors, self.settings.bucket_mb)
@@ -138,19 +138,19 @@ class TorchEngine(Engine):
         def agreed(objection: str | None) -> str | None:
             return next(filter(None, gather_objects(objection, ranks)), None)
 
-        def run(rows: list[ModelInput]) -> Tensor:
+        def run(sequences: list[ModelInput]) -> Tensor:
             try:
-                output: Tensor = forward(rows, Meter())
+                output: Tensor = forward(sequences, Meter())
                 return output
             finally:
                 self._release_gathered()
 
         with torch.no_grad():
-            probe = Probe(self.network, self.spec, run, agreed)
+            probe = PathProbe(self.network, self.spec, run, agreed)
             return probe.choose_paths(self.settings.fast_paths, follows_routing(self.spec, self.settings))
 
     def _before_change(self) -> None:
-        """Before anything writes to the weights."""
+        """Drop ZeRO-3's gathered copies and mark the offloaded ones as stale, before the weights are written to."""
         self._release_gathered()
         for buffer in self.buffers.values():
             buffer.changed = True

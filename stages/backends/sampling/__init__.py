@@ -1,1 +1,1 @@
-"""The built-in generator."""
+"""This package is the built-in generator."""

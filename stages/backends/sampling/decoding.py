@@ -20,7 +20,7 @@ from stages.models.micro_batches import alike
 from stages.models.network import Network
 from stages.models.packing import Pack
 
-LENGTH_CLASS = 64  # tokens; prompts of one class keep their order
+LENGTH_CLASS = 64  # prompts are sorted by their length in steps of so many tokens
 
 
 class Decoder(ExitStack):
@@ -29,7 +29,7 @@ class Decoder(ExitStack):
     def __init__(self, network: Network, slots: int, records_experts: bool) -> None:
         super().__init__()
         self.network, self.slots, self._records_experts = network, slots, records_experts
-        self.rows = np.zeros(0, np.int64)  # the tickets in flight, in the order of the logits
+        self.tickets = np.zeros(0, np.int64)  # of the requests in flight, in the order of the logits
         self.contexts: dict[int, ModelInput] = {}  # each request's input, with its begun response in the prompt
         self._cached: dict[int, int] = {}
         self._experts: dict[int, list[np.ndarray]] = {}
@@ -40,11 +40,11 @@ class Decoder(ExitStack):
         self.contexts |= {ticket: request.input.as_prompt() for ticket, request in requests.items()}
 
     def next_logits(self, meter: Meter) -> Tensor:
-        """Return the logits of the next token of each of `rows`, which may have been joined by waiting requests."""
+        """Return the next token's logits for each of `tickets`. Waiting requests may join `tickets` first."""
         raise NotImplementedError
 
     def advance(self, tokens: np.ndarray, going_on: np.ndarray) -> None:
-        """Take each row's token, and drop the rows that have ended."""
+        """Take each request's new token, and drop the requests that have ended."""
         raise NotImplementedError
 
     def take_record(self, ticket: int) -> tuple[int, np.ndarray | None]:
@@ -68,15 +68,15 @@ class Decoder(ExitStack):
 @dataclass(frozen=True)
 class Prefilled:
     number: int  # the same for the requests that share this prompt
-    states: Tensor  # of its whole pack: [layers, key or value, heads, tokens, width]
-    places: np.ndarray  # of the prompt's tokens in `states`
-    hidden: Tensor  # of its last token
+    states: Tensor  # the states of the prompt's whole pack: [layers, key or value, heads, tokens, width]
+    places: np.ndarray  # where the prompt's tokens lie in `states`
+    hidden: Tensor  # the hidden state of the prompt's last token
 
 
 class PackedDecoder(Decoder):
     """With continuous batching, a waiting request takes a slot as soon as one is free.
 
-    The rows in flight fill the first slots. With `prefixes`, a prompt is computed only beyond what an earlier
+    The requests in flight fill the first slots. With `prefixes`, a prompt is computed only beyond what an earlier
     request has left there.
     """
 
@@ -90,7 +90,7 @@ class PackedDecoder(Decoder):
         self._ready: deque[tuple[int, Prefilled]] = deque()
         self._numbers = count()
         self._sampled: dict[int, list[int]] = {}
-        self._in_slots = np.zeros((0, 2), np.int64)  # the number and the length of each row's prompt
+        self._in_slots = np.zeros((0, 2), np.int64)  # the number and the length of each slot's prompt
         self._positions = self._tokens = np.zeros(0, np.int64)
         if self.network.device == "cpu":
             self.enter_context(prepacked(self.network, slots))
@@ -99,7 +99,7 @@ class PackedDecoder(Decoder):
     def add(self, requests: dict[int, Request]) -> None:
         super().add(requests)
         self.longest = max([self.longest, *(len(request.input) + request.max_tokens for request in requests.values())])
-        if len(self.rows) or self._ready:
+        if len(self.tickets) or self._ready:
             self.cache.lengthen(self.longest)
         tickets = list(requests)
         families = [[tickets[at] for at in same] for same in alike(self.contexts[one].cache_key for one in tickets)]
@@ -111,21 +111,24 @@ class PackedDecoder(Decoder):
                 self._waiting.append(family)
 
     def next_logits(self, meter: Meter) -> Tensor:
-        hidden = [self._decode(meter)] if len(self.rows) else []
-        while len(self.rows) < self.slots and (self._ready or self._waiting):
+        hidden = [self._decode(meter)] if len(self.tickets) else []
+        while len(self.tickets) < self.slots and (self._ready or self._waiting):
             if not self._ready:
                 self._prefill(self._next_prompts(), meter)
             ticket, prompt = self._ready.popleft()
-            self.cache.start(len(self.rows), prompt.states[..., prompt.places, :])
-            self.rows, self._positions = np.append(self.rows, ticket), np.append(self._positions, len(prompt.places))
+            self.cache.start(len(self.tickets), prompt.states[..., prompt.places, :])
+            self.tickets, self._positions = (
+                np.append(self.tickets, ticket),
+                np.append(self._positions, len(prompt.places)),
+            )
             self._in_slots = np.append(self._in_slots, [[prompt.number, len(prompt.places)]], axis=0)
             hidden.append(prompt.hidden[None])
-        self.network.flops.count(meter, 0, 0, len(self.rows))
+        self.network.flops.count(meter, 0, 0, len(self.tickets))
         logits: Tensor = self.network.logits(torch.cat(hidden))
         return logits
 
     def advance(self, tokens: np.ndarray, going_on: np.ndarray) -> None:
-        for slot, ticket in enumerate(self.rows.tolist() if self._prefixes else ()):
+        for slot, ticket in enumerate(self.tickets.tolist() if self._prefixes else ()):
             self._sampled.setdefault(ticket, []).append(tokens[slot])
             if not going_on[slot]:
                 computed = np.array(self._sampled.pop(ticket)[:-1], np.int32)
@@ -136,11 +139,11 @@ class PackedDecoder(Decoder):
         order[gaps] = len(order) + np.flatnonzero(going_on[len(order) :])
         for gap in gaps.tolist():
             self.cache.move(order[gap], gap, self._positions[order[gap]])
-        self.rows, self._positions, self._tokens = self.rows[order], self._positions[order], tokens[order]
+        self.tickets, self._positions, self._tokens = self.tickets[order], self._positions[order], tokens[order]
         self._in_slots = self._in_slots[order]
 
     def _decode(self, meter: Meter) -> Tensor:
-        tickets, slots = self.rows.tolist(), np.arange(len(self.rows))[:, None]
+        tickets, slots = self.tickets.tolist(), np.arange(len(self.tickets))[:, None]
         contexts = [self.contexts[ticket] for ticket in tickets]
         self.network.give(PassTokens(contexts, slots, self._positions[:, None], len(tickets)))
         has_ids_alone = not any(context.cache_key[1] for context in contexts)
@@ -179,7 +182,7 @@ class PackedDecoder(Decoder):
         self.network.give(pack.contents)
         hidden, states = self.network.hidden(pack.ids, pack.positions, attend), torch.stack(layers)
         self.network.flops.count(meter, pack.size, pack.attended, 0)
-        if not len(self.rows):
+        if not len(self.tickets):
             self.cache.reserve(states, self.slots, self.longest)
 
         for family, prefix, start in zip(families, known, starts, strict=True):

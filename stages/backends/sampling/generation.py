@@ -17,7 +17,7 @@ from stages.engines.requests import Completion, Request
 
 
 @dataclass
-class _InFlight:
+class _Running:
     request: Request
     uniforms: np.ndarray  # one for each token that it may still get
     stop: StopStrings | None
@@ -33,7 +33,7 @@ class Generation:
     def __init__(self, decoder: Decoder, chat: Chat, model: str, version: int) -> None:
         self.decoder, self._chat, self._model, self._version = decoder, chat, model, version
         self._stop_ids = set(chat.stop_ids)
-        self.in_flight: dict[int, _InFlight] = {}
+        self.in_flight: dict[int, _Running] = {}
 
     def add(self, requests: dict[int, Request]) -> None:
         for ticket, request in requests.items():
@@ -41,65 +41,65 @@ class Generation:
             uniforms = np.random.default_rng(request.seed).random(begun + request.max_tokens, np.float32)[begun:]
             stop = StopStrings(self._chat.tokenizer, strings) if strings else None
             matcher = Matcher(self._chat, request.grammar) if request.grammar else None
-            self.in_flight[ticket] = _InFlight(request, uniforms, stop, matcher)
+            self.in_flight[ticket] = _Running(request, uniforms, stop, matcher)
         self.decoder.add(requests)
 
     def step(self, meter: Meter) -> dict[int, Completion]:
         """Draw one token for each request that has a slot, and return the completions of those that end with it."""
         logits = self.decoder.next_logits(meter)
-        tickets = self.decoder.rows.tolist()
-        rows = [self.in_flight[ticket] for ticket in tickets]
+        tickets = self.decoder.tickets.tolist()
+        running = [self.in_flight[ticket] for ticket in tickets]
         alike: dict[tuple[float, float, int], list[int]] = {}
-        for place, row in enumerate(rows):
-            sampling = row.request.sampling
+        for place, one in enumerate(running):
+            sampling = one.request.sampling
             alike.setdefault((sampling.temperature, sampling.top_p, sampling.top_k), []).append(place)
         for places in alike.values():
-            self._draw(logits if len(alike) == 1 else logits[places], [rows[place] for place in places])
+            self._draw(logits if len(alike) == 1 else logits[places], [running[place] for place in places])
 
-        stopped = np.array([self._has_stopped(row) for row in rows])
-        going_on = ~stopped & np.array([len(row.ids) < row.request.max_tokens for row in rows])
-        self.decoder.advance(np.array([row.ids[-1] for row in rows], np.int32), going_on)
+        stopped = np.array([self._has_stopped(one) for one in running])
+        going_on = ~stopped & np.array([len(one.ids) < one.request.max_tokens for one in running])
+        self.decoder.advance(np.array([one.ids[-1] for one in running], np.int32), going_on)
         return {tickets[at]: self._completion(tickets[at], bool(stopped[at])) for at in np.flatnonzero(~going_on)}
 
-    def _draw(self, logits: Tensor, rows: list[_InFlight]) -> None:
-        """Add a token to each of `rows`, which share their temperature, top-p and top-k."""
-        masks = {place: row.matcher.mask(logits.shape[1]) for place, row in enumerate(rows) if row.matcher}
+    def _draw(self, logits: Tensor, running: list[_Running]) -> None:
+        """Add a token to each of `running`, which share their temperature, top-p and top-k."""
+        masks = {place: one.matcher.mask(logits.shape[1]) for place, one in enumerate(running) if one.matcher}
         if masks:
             is_refused = torch.tensor(~np.stack(list(masks.values())), device=logits.device)
             logits[list(masks)] = logits[list(masks)].masked_fill(is_refused, -torch.inf)
-        request = rows[0].request
-        uniforms = torch.tensor(np.array([row.uniforms[len(row.ids)] for row in rows]), device=logits.device)
+        request = running[0].request
+        uniforms = torch.tensor(np.array([one.uniforms[len(one.ids)] for one in running]), device=logits.device)
         drawn = draw(logits, uniforms, request.sampling)
         tokens, logprobs = drawn.tokens.tolist(), drawn.logprobs.tolist()
         if np.isnan(logprobs).any():
             raise FloatingPointError(f"the logits of '{self._model}' are not finite: its weights have diverged")
-        records_nucleus = request.truncates and any(row.request.records_sets for row in rows)
+        records_nucleus = request.truncates and any(one.request.records_sets for one in running)
         sets, log_masses = kept_sets(drawn.weights) if records_nucleus else ([], [])
 
-        for place, row in enumerate(rows):
-            row.ids.append(tokens[place])
-            row.logprobs.append(logprobs[place])
-            if row.matcher:
-                row.matcher.advance(tokens[place])
-            if row.request.records_sets and records_nucleus:
-                row.allowed.append(sets[place])
-                row.logprobs[-1] -= log_masses[place]
-            elif row.request.records_sets and row.matcher:
-                row.allowed.append(TokenSet.of(masks[place]))
+        for place, one in enumerate(running):
+            one.ids.append(tokens[place])
+            one.logprobs.append(logprobs[place])
+            if one.matcher:
+                one.matcher.advance(tokens[place])
+            if one.request.records_sets and records_nucleus:
+                one.allowed.append(sets[place])
+                one.logprobs[-1] -= log_masses[place]
+            elif one.request.records_sets and one.matcher:
+                one.allowed.append(TokenSet.of(masks[place]))
 
-    def _has_stopped(self, row: _InFlight) -> bool:
-        if row.ids[-1] in self._stop_ids and not row.request.sampling.ignore_eos:
+    def _has_stopped(self, one: _Running) -> bool:
+        if one.ids[-1] in self._stop_ids and not one.request.sampling.ignore_eos:
             return True
-        return bool(row.stop and row.stop.ends(np.concatenate([row.request.input.response, row.ids])))
+        return bool(one.stop and one.stop.ends(np.concatenate([one.request.input.response, one.ids])))
 
     def _completion(self, ticket: int, stopped: bool) -> Completion:
-        row, (cached, experts) = self.in_flight.pop(ticket), self.decoder.take_record(ticket)
+        one, (cached, experts) = self.in_flight.pop(ticket), self.decoder.take_record(ticket)
         return Completion(
-            np.array(row.ids, np.int32),
-            np.array(row.logprobs, np.float32),
+            np.array(one.ids, np.int32),
+            np.array(one.logprobs, np.float32),
             stopped,
-            np.full(len(row.ids), self._version, np.int32),
+            np.full(len(one.ids), self._version, np.int32),
             cached,
-            row.allowed,
-            None if experts is None else experts[row.request.seen :],
+            one.allowed,
+            None if experts is None else experts[one.request.seen :],
         )

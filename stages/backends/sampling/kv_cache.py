@@ -1,4 +1,4 @@
-"""The sampler's preallocated keys and values, and one decoding step over them. On a GPU that step is a CUDA graph."""
+"""A `KVCache` holds the keys and values of the requests in flight. Its decoding step is a CUDA graph on a GPU."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ SPLIT_SAVES = 512  # the tokens of padding that a second call of attention must 
 
 
 class Span(NamedTuple):
-    """Neighbouring slots that attention pads to one length."""
+    """A `Span` is a run of neighbouring slots that attention pads to one length."""
 
     slots: slice
     length: int
@@ -38,7 +38,7 @@ class KVCache:
         self._pool: Any = None
 
     def reserve(self, prefilled: Tensor, slots: int, length: int) -> None:
-        """Makes room for rows whose states are shaped like `prefilled`. No row may be in flight."""
+        """Make room for `slots` requests whose states are shaped like `prefilled`. None may be in flight."""
         if self.use_graphs:
             length = _round_up(length, GRAPH_LENGTH_STEP)
         if slots > self.states.shape[2] or length > self.states.shape[4]:
@@ -53,7 +53,7 @@ class KVCache:
             self._graphs, self._addresses, self._pool = {}, addresses, None
 
     def lengthen(self, length: int) -> None:
-        """Make room for longer rows, and keep those that are in flight."""
+        """Make room for longer sequences, and keep those that are in flight."""
         if self.use_graphs:
             length = _round_up(length, GRAPH_LENGTH_STEP)
         if self.states.numel() and length > self.states.shape[4]:
@@ -95,7 +95,7 @@ class KVCache:
 
         @cache
         def masks(window: int | None) -> tuple[Tensor, Tensor]:
-            """As booleans, and as the terms that torch's kernel would otherwise make of them in each layer."""
+            """Return the mask as booleans, and as the added terms that torch would otherwise make in each layer."""
             seen = visible(positions[:, None], torch.arange(length, device=tokens.device), window)
             return seen, self.states.new_zeros(seen.shape).masked_fill_(~seen, -torch.inf)
 
@@ -128,7 +128,7 @@ class KVCache:
 
 
 def _spans(lengths: np.ndarray) -> list[Span]:
-    """Parts the long rows in the first slots from the short ones after them, where that saves the most padding."""
+    """Split the long sequences in the first slots from the short ones after them, where it saves most padding."""
     longest_from = np.maximum.accumulate(lengths[::-1])[::-1]
     saved = (longest_from[0] - longest_from) * np.arange(len(lengths), 0, -1)
     if saved[cut := int(saved.argmax())] < SPLIT_SAVES:

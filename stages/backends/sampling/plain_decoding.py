@@ -1,4 +1,4 @@
-"""Generation for any architecture, by the model's own forward pass and cache."""
+"""This module generates with any architecture, through the model's own forward pass and cache."""
 
 import inspect
 import logging
@@ -32,20 +32,20 @@ class PlainDecoder(Decoder):
         self.waiting: list[int] = []
         self.cache: Any = None
         self.ids: np.ndarray  # the tokens that the model is given next
-        self.real: np.ndarray  # of all tokens so far, which are not padding
-        self.places: np.ndarray  # of `rows` in the batch
+        self.real: np.ndarray  # the mask of all tokens so far that are not padding
+        self.places: np.ndarray  # the batch's row for each of `tickets`
 
     def add(self, requests: dict[int, Request]) -> None:
         super().add(requests)
         self.waiting = sorted([*self.waiting, *requests], key=lambda ticket: len(self.contexts[ticket]))
 
     def next_logits(self, meter: Meter) -> Tensor:
-        is_first_step = not len(self.rows)
+        is_first_step = not len(self.tickets)
         if is_first_step:
             self._start()
-        width, tickets = self.ids.shape[1], self.rows.tolist()
+        width, tickets = self.ids.shape[1], self.tickets.tolist()
         real, seen = self.real[:, -width:], self.real.cumsum(1)[:, -width:]
-        self.network.flops.count(meter, int(real.sum()), int(seen.sum()), len(self.rows))
+        self.network.flops.count(meter, int(real.sum()), int(seen.sum()), len(self.tickets))
         places = [place * width + np.flatnonzero(real[place]) for place in self.places]
         positions = [seen.flat[own] - 1 for own in places]
         self.network.give(PassTokens([self.contexts[ticket] for ticket in tickets], places, positions, self.ids.size))
@@ -72,20 +72,20 @@ class PlainDecoder(Decoder):
     def advance(self, tokens: np.ndarray, going_on: np.ndarray) -> None:
         latest = np.zeros((len(self.ids), 1), np.int64)
         latest[self.places, 0] = tokens
-        self.rows, self.places = self.rows[going_on], self.places[going_on]
+        self.tickets, self.places = self.tickets[going_on], self.places[going_on]
         self.ids = np.concatenate([self.ids, latest], axis=1) if self.batching == "uncached" else latest
         self.real = np.pad(self.real, [(0, 0), (0, 1)], constant_values=True)
         if self.batching == "even" or going_on.all() or not going_on.any():
             return  # not every cache can drop a row, so in an even batch a row that has ended runs on unseen
         if self.batching == "padded":
             self.cache.reorder_cache(torch.tensor(self.places, device=self.network.device))
-        self.ids, self.real, self.places = self.ids[self.places], self.real[self.places], np.arange(len(self.rows))
+        self.ids, self.real, self.places = self.ids[self.places], self.real[self.places], np.arange(len(self.tickets))
 
     def _start(self) -> None:
         prompts = [self.contexts[ticket].prompt for ticket in self.waiting[: self.slots]]
         if self.batching != "padded":
             prompts = [prompt for prompt in prompts if len(prompt) == len(prompts[0])]
-        self.rows, self.waiting = np.array(self.waiting[: len(prompts)]), self.waiting[len(prompts) :]
+        self.tickets, self.waiting = np.array(self.waiting[: len(prompts)]), self.waiting[len(prompts) :]
         self.places, self.cache = np.arange(len(prompts)), None
         lengths = np.array([len(prompt) for prompt in prompts])
         self.real = np.arange(lengths.max())[::-1] < lengths[:, None]
@@ -94,7 +94,7 @@ class PlainDecoder(Decoder):
 
 
 def choose_batching(network: Network) -> Batching:
-    """The fastest way that gives what a whole forward pass does. Architectures differ, and do not all say how."""
+    """Return the fastest batching that matches an uncached forward pass. Models do not say which they support."""
     wanted = _probe(network, "uncached")
     tolerance = TOLERANCE[next(network.model.parameters()).dtype] * wanted.std()
     ways: tuple[Batching, ...] = ("padded", "even")
@@ -110,15 +110,15 @@ def choose_batching(network: Network) -> Batching:
 
 
 def _probe(network: Network, batching: Batching) -> Tensor:
-    """The logits of a few rows of given tokens, which start and end at different lengths."""
+    """Return the logits of a few fixed sequences, which start and end at different lengths."""
     prompts, steps = [np.arange(5, 14), np.arange(20, 21), np.arange(30, 39), np.arange(40, 42)], np.array([2, 5, 4, 3])
     logits: list[list[Tensor]] = [[] for _ in prompts]
     decoder = PlainDecoder(network, len(prompts), False, batching)
     decoder.add({row: Request(ModelInput(ids, ids[:0]), 1, 0, SamplingConfig()) for row, ids in enumerate(prompts)})
-    while decoder.waiting or len(decoder.rows):
+    while decoder.waiting or len(decoder.tickets):
         found = decoder.next_logits(Meter())
-        for row, values in zip(decoder.rows, found, strict=True):
+        for row, values in zip(decoder.tickets, found, strict=True):
             logits[row].append(values.float())
-        done = np.array([len(logits[row]) for row in decoder.rows])
-        decoder.advance(7 + decoder.rows + done, done < steps[decoder.rows])
+        done = np.array([len(logits[row]) for row in decoder.tickets])
+        decoder.advance(7 + decoder.tickets + done, done < steps[decoder.tickets])
     return torch.stack([values for row in logits for values in row]).nan_to_num(neginf=0)

@@ -12,14 +12,14 @@ from stages.engines.inputs import ModelInput
 class Prefix:
     input: ModelInput  # its prompt begins with the tokens that `states` are of
     states: Tensor  # [layers, key or value, heads, tokens, width]
-    experts: np.ndarray | None = None  # that the sampler chose for those tokens
+    experts: np.ndarray | None = None  # the experts that the sampler chose for those tokens
 
     def __len__(self) -> int:
         return self.states.shape[3]
 
 
 class PrefixCache:
-    """The cache is searched by tokens, so it also finds a prompt that rollouts share. The least recently used go."""
+    """A `PrefixCache` keeps states while rollouts wait for tools. It matches by tokens, and drops the least recent."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity  # in tokens

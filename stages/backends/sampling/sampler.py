@@ -17,7 +17,7 @@ from stages.engines.workload import decodes_in_graphs
 from stages.model_files.metadata import positions, rope_switch
 from stages.models.capabilities import experts_per_token
 
-STEPS_AN_EXCHANGE = 8  # a new request waits for so many. All ranks of a replica must stop at the same step
+STEPS_AN_EXCHANGE = 8  # a count and not a time, since all ranks of a replica must stop at the same step
 
 
 class Sampler(TorchEngine, Responding):
@@ -30,7 +30,7 @@ class Sampler(TorchEngine, Responding):
         graphs = decodes_in_graphs(spec, bool(experts_per_token(network.model)), network.rope_switch < math.inf)
         self.cache = KVCache(network, graphs=graphs and rank_context.device == "cuda")
         self._stream: Generation | None = None
-        self.batching: Batching | None = None  # of the model's own forward pass, where it has no packed path
+        self.batching: Batching | None = None  # set only for a model that cannot use `PackedDecoder`
         if not (network.packed and network.has_even_layers):
             with self.inferring():
                 self.batching = choose_batching(network)

@@ -10,10 +10,10 @@ CALL_COSTS = 1024  # the tokens that could be read in the time that one more cal
 
 
 class SharedPrompts:
-    """For rows that have one of a few prompts. As much of each is shared as the shortest has."""
+    """`SharedPrompts` decodes on a CPU, reading each prompt from one slot only, up to the shortest one's length."""
 
     def __init__(self, prompts: np.ndarray, lengths: np.ndarray) -> None:
-        """For each row: a number that stands for its prompt, and that prompt's length."""
+        """`prompts` has a number that identifies each slot's prompt, and `lengths` has that prompt's length."""
         _, firsts, sizes = np.unique(prompts, return_index=True, return_counts=True)
         self._firsts, self._sizes, self._length = firsts.tolist(), sizes.tolist(), int(lengths.min())
         self.pays = (len(prompts) - len(firsts)) * self._length >= CALL_COSTS * (len(firsts) + 1)
@@ -21,7 +21,7 @@ class SharedPrompts:
         self._places = self._order.argsort()
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
-        """All are [rows, heads, tokens, width]. The two parts are weighed by their softmax's denominators."""
+        """Attend to the prompt and the rest apart, and weigh the two. States are [rows, heads, tokens, width]."""
         cut = self._length
         own, own_log_sum = cpu_attention(query, keys[:, :, cut:], values[:, :, cut:], mask[..., cut:], scale)
         by_prompt = query.index_select(0, self._order).transpose(0, 1).split(self._sizes, dim=1)

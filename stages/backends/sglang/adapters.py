@@ -1,4 +1,4 @@
-"""A trainer's LoRA adapters on their way into a server, which keeps the base that it loaded."""
+"""`Adapters` sends a trainer's LoRA adapters to a server, which keeps the base model that it loaded."""
 
 import json
 import shutil
@@ -22,7 +22,7 @@ SIDES = ("lora_A.weight", "lora_B.weight")
 
 
 class Adapters:
-    """Every rank has one, and gets every bucket. Only the first rank of a replica has a `server`."""
+    """Every rank has an `Adapters`, and gets every bucket. Only the first rank of a replica has a `server`."""
 
     def __init__(self, spec: ModelSpec, handoff: Handoff, server: Server | None) -> None:
         assert spec.adapters
@@ -44,7 +44,7 @@ class Adapters:
 
     @property
     def request_fields(self) -> dict[str, str]:
-        """Until the first sync the base alone is right, since new adapters add nothing."""
+        """Return the fields that select the adapter. Before the first sync there are none: new adapters add 0."""
         return {"lora_path": NAME} if self.held else {}
 
     def receive(self, buckets: Iterator[Bucket]) -> None:
@@ -76,7 +76,7 @@ class Adapters:
         self.held, self._is_checked = tensors, False
 
     def check_once(self) -> None:
-        """Compares what the server's layers compute with to what was sent. It needs the KV cache.
+        """Compare the adapters in the server's layers with those that were sent. The KV cache must be resident.
 
         SGLang moves an adapter into its layers only for a request, and then skips what it cannot place.
         """

@@ -1,4 +1,4 @@
-"""An SGLang plugin for a server on a CPU. It may import only torch and SGLang.
+"""This SGLang plugin is for a server on a CPU. It may import only torch and SGLang.
 
 SGLang's LoRA layers and its record of routing pin host memory for a GPU's sake, which torch refuses without one.
 """

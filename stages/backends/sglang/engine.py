@@ -1,4 +1,4 @@
-"""The generator whose weights and KV cache live in an SGLang server."""
+"""`SglangEngine` is the generator whose weights and KV cache live in an SGLang server."""
 
 import math
 import os
@@ -68,7 +68,7 @@ class SglangEngine(Engine, Responding):
         self._token_flops = 2 * sum(shape.numel() for shape in self._handoff.shapes.values())  # for the whole replica
 
     def complete(self, requests: Sequence[Request]) -> list[Completion]:
-        """SGLang heeds a seed only with `--enable-deterministic-inference`. Else each server has one random stream."""
+        """Complete the requests. SGLang heeds their seeds only with `--enable-deterministic-inference`."""
         self.require("weights", "kv_cache")
         if not self._weights_are_whole:
             raise NotResident(f"'{self.spec.name}' cannot generate before a sync: SGLang's weights were discarded")
@@ -85,7 +85,7 @@ class SglangEngine(Engine, Responding):
         return [self._sampling.read(request, reply) for request, reply in zip(requests, replies, strict=True)]
 
     def open_stream(self, rollouts: int) -> float:
-        """Each request of a stream is sent by a thread of its own. SGLang batches them, and finds their caches."""
+        """Start the threads that send one request each. SGLang batches the requests, and finds their caches."""
         self.close_stream()
         self._threads = ThreadPoolExecutor(self.settings.concurrent_rollouts, thread_name_prefix="request")
         return positions(model_config(self.spec.settings)) - RESERVED_POSITIONS
@@ -117,7 +117,7 @@ class SglangEngine(Engine, Responding):
         self._take_version(version)
 
     def set_aside(self, folder: Path) -> None:
-        """The copy is in host memory, so `folder` stays empty."""
+        """Keep a copy of the weights in host memory. `folder` stays empty."""
         self.require("weights")
         if self._adapters:
             self._adapters_set_aside = self._adapters.held

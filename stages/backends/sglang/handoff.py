@@ -1,4 +1,4 @@
-"""Hands buckets of weights to a server through memory: CUDA IPC where that can work, else shared memory."""
+"""A `Handoff` passes weights to a server through memory: by CUDA IPC where that works, else by shared memory."""
 
 import base64
 import json
@@ -28,7 +28,7 @@ ATTENTION_BLOCK = re.compile(r".*?(attn|attention)\.")
 
 
 class Handoff:
-    """Every rank has one, and gets every bucket. Only the first rank of a replica has a `server`."""
+    """Every rank has a `Handoff`, and gets every bucket. Only the first rank of a replica has a `server`."""
 
     def __init__(self, spec: ModelSpec, rank_context: RankContext, model: Path, server: Server | None) -> None:
         self._spec, self._rank_context, self._server = spec, rank_context, server
@@ -43,7 +43,7 @@ class Handoff:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """Where ranks exchange handles, all leave this block at once, and all raise if any server was lost in it."""
+        """Make ranks that exchange IPC handles leave this block at once, and all raise if any lost its server."""
         if not self._ipc or self._spec.tp_size == 1:
             yield
             return
@@ -66,12 +66,12 @@ class Handoff:
         self.order({"action": "check"})
 
     def compare_adapters(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> None:
-        """Raises unless the server's layers hold these. No other rank takes part."""
+        """Raise unless the server's layers hold `tensors`. No other rank takes part."""
         for bucket in in_buckets(tensors, self._rank_context.settings.bucket_mb):
             self._send_by_shared_memory(bucket, self._dtype, action="compare_adapters")
 
     def _untrained(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """The server holds these as weights too, so they were erased with the rest."""
+        """Yield the stored tensors that no trainer sends. The server erased them with the other weights."""
         layout = self._skeleton.layout
         keys = [*self._skeleton.untrained_keys(), *(key for key in layout.unused if re.search(OTHER_MODALITIES, key))]
         return ((key, tensor) for key in keys if (tensor := layout.stored.read(key)).is_floating_point())
@@ -84,7 +84,7 @@ class Handoff:
                 self._send_by_shared_memory(bucket, dtype)
 
     def _send_by_shared_memory(self, bucket: Bucket, dtype: torch.dtype, action: str = "load") -> None:
-        """An anonymous file: it takes no room in /dev/shm, and no kill can leave it behind."""
+        """Send through an anonymous file, which takes no room in /dev/shm, and which no kill can leave behind."""
         layout, size = self._layout(bucket, dtype)
         with open(os.memfd_create("rota-bucket"), "rb+") as memory:
             memory.truncate(size)
@@ -93,7 +93,7 @@ class Handoff:
             self.order(self._pack(bucket, layout, flat, dtype) | {"action": action, "file": file, "size": size})
 
     def _send_by_ipc(self, bucket: Bucket, dtype: torch.dtype) -> None:
-        """Each rank offers its copy to the server's rank on its own GPU, so that none opens another's."""
+        """Offer each rank's copy to the server's rank on the same GPU, so that no process opens another GPU."""
         layout, size = self._layout(bucket, dtype)
         flat = torch.zeros(size, dtype=torch.uint8, device=self._rank_context.device)
         order = self._pack(bucket, layout, flat, dtype)
@@ -121,7 +121,7 @@ class Handoff:
         return {"action": "load", "layout": layout, "dtype": dtype_name(dtype), "checksum": checksum(flat)}
 
     def order(self, order: dict[str, Any], tensors: list[Any] | None = None) -> None:
-        """Has weight_loader.py carry out an order on every rank of the server. It travels as a tensor's name."""
+        """Have weight_loader.py carry out `order` on every rank of the server. It travels as a tensor's name."""
         if not self._server:
             return
         report = self._server.folder / "loader-report.jsonl"
@@ -137,7 +137,7 @@ class Handoff:
 
 
 def loaded_with(name: str) -> str:
-    """Returns a key that is equal for the tensors that must reach SGLang in one call.
+    """Return a key that is equal for the tensors that must reach SGLang in one call.
 
     Some of its loaders fuse projections of one attention block, such as DeepSeek's `q_a_proj` and `kv_a_proj_with_mqa`.
     They hold the first only until the call ends.

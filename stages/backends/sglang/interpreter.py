@@ -39,7 +39,7 @@ ADVICE = (
 
 @dataclass(frozen=True)
 class Install:
-    architectures: frozenset[str] | None = None  # those that it implements
+    architectures: frozenset[str] | None = None  # the model classes that SGLang implements
     obstacle: str | None = None  # why no server can start on a GPU
     is_misnamed: bool = False  # whether the user named this interpreter for SGLang, and it has none
 
@@ -73,7 +73,7 @@ def sglang_python(settings: ModelConfig) -> str:
 
 
 def server_torch_version(settings: ModelConfig) -> str:
-    """Return the version, or raise `Refusal` if the interpreter has no SGLang. Neither package is imported."""
+    """Return torch's version there, or raise `Refusal` if there is no SGLang. Neither package is imported."""
     return str(_inspect(sglang_python(settings))["torch"])
 
 

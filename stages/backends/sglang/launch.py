@@ -33,10 +33,8 @@ def server_flags(spec: ModelSpec, rank_context: RankContext, model: Path) -> lis
         "--log-level=warning",  # at `info` it prints its API key
         "--sleep-on-idle",
     ]
-    if not (
-        settings.has_stop_strings or settings.serves_an_agent
-    ):  # it gets token ids, and needs text only to stop at a string
-        flags.append("--skip-tokenizer-init")
+    if not (settings.has_stop_strings or settings.serves_an_agent):
+        flags.append("--skip-tokenizer-init")  # the server gets token ids, and needs text only to stop at a string
     if settings.top_k > LARGEST_NUCLEUS:
         flags.append(f"--sampling-mask-max-tokens={settings.top_k}")
     if spec.settings.trust_remote_code:

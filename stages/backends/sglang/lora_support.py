@@ -21,7 +21,7 @@ FLAGS_IN_THE_WAY = (
 
 
 def adapter_obstacle(server: ModelSpec, trainer: ModelSpec, device: str) -> str | None:
-    """Why the server needs its trainer's adapters merged into the weights."""
+    """Return why the server needs its trainer's adapters merged into the weights, or None."""
     ours, theirs = server.settings, trainer.settings
     if (ours.path, ours.revision) != (theirs.path, theirs.revision):
         return f"its path or revision is not that of '{trainer.name}', so it has another base"
@@ -55,7 +55,7 @@ def _is_padded_on_a_cpu(config: dict[str, Any], tp_size: int) -> bool:
 
 
 def _stacks_of(config: dict[str, Any]) -> dict[str, tuple[str, ...]]:
-    """By an MLP's names, SGLang would adapt the experts."""
+    """Return the layers that SGLang may adapt. With experts it gets no MLP names, which would adapt the experts."""
     return ATTENTION if config.get("model_type") in WITH_EXPERTS else STACKS
 
 

@@ -109,7 +109,7 @@ class ServerSampling:
         return sets
 
     def _experts(self, reply: Reply, positions: int) -> np.ndarray:
-        """Return the experts of so many positions, which are fewer than the server has if a stop string cut them."""
+        """Return the experts of the first `positions` positions. The server has more if a stop string cut them."""
         reported = np.frombuffer(base64.b64decode(reply.get("routed_experts") or ""), np.int32)
         by_layer = reported.reshape(-1, self._config.num_hidden_layers, self._config.num_experts_per_tok)
         experts = by_layer[:positions, self._expert_layers].astype(np.int16)  # it reports dense layers too

@@ -20,8 +20,8 @@ OWN_FLAGS = (
 
 @dataclass(frozen=True)
 class ServerSizes:
-    requests: int  # that are decoded together; the others wait in its queue
-    tokens: int  # in the KV cache, unless `memory_fraction` holds fewer
+    requests: int  # how many are decoded together; the others wait in a queue
+    tokens: int  # the size of the KV cache, unless `memory_fraction` holds fewer
     memory_fraction: float
 
 
@@ -46,7 +46,7 @@ def check_flags(spec: ModelSpec) -> None:
 
 
 def _given(spec: ModelSpec, flag: str) -> float | None:
-    """The flag's last value in `sglang.args`, with SGLang's suffixes: 8k is 8,000, and 8Ki is 8,192."""
+    """Return the flag's last value in `sglang.args`. As in SGLang, 8k is 8,000, and 8Ki is 8,192."""
     words = [word for argument in spec.settings.sglang.args for word in argument.split("=", 1)]
     if flag not in words:
         return None

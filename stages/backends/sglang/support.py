@@ -1,4 +1,4 @@
-"""Says which models SGLang can serve on a GPU, and with which attention kernels."""
+"""This module says what SGLang can serve, and at which sizes. The planner and the server's flags both ask here."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ NARROWEST_HEAD = min(FLASHINFER_HEAD_WIDTHS)
 
 
 def serving_obstacle(config: dict[str, Any], dtype: Dtype, architectures: frozenset[str] | None) -> str | None:
-    """Returns why `engine=auto` keeps the model with this `config.json` from SGLang, or None.
+    """Return why `engine=auto` keeps the model with this `config.json` from SGLang, or None.
 
     `architectures` are those that the installed SGLang implements, where that is known.
     """
@@ -26,12 +26,12 @@ def serving_obstacle(config: dict[str, Any], dtype: Dtype, architectures: frozen
 
 
 def needs_triton(config: dict[str, Any], dtype: Dtype) -> bool:
-    """Returns whether FlashInfer, which is SGLang's own choice on most GPUs, would reject the model."""
+    """Return whether FlashInfer, which is SGLang's own choice on most GPUs, would reject the model."""
     return dtype == "fp32" or head_width(config) not in (None, *FLASHINFER_HEAD_WIDTHS)
 
 
 def head_width(config: dict[str, Any]) -> int | None:
-    """Returns the width of an ordinary attention head, or None where the model has none or does not say."""
+    """Return the width of an ordinary attention head, or None where the model has none or does not say."""
     text = text_config(config)
     if text.get("kv_lora_rank"):  # latent attention has kernels of its own
         return None

@@ -1,4 +1,4 @@
-"""Runs inside each rank of the SGLang server, as its `--custom-weight-loader`. It may import only torch.
+"""This module runs inside each rank of the SGLang server, as its `--custom-weight-loader`. It may import only torch.
 
 SGLang skips a name that it does not know and still reports success. So a sync first fills every parameter with
 NaN, and whatever is still NaN at the end did not arrive. Findings go to a file, since an exception ends the server.
@@ -18,7 +18,7 @@ def checksum(flat: torch.Tensor) -> int:
 
 
 def views(flat: torch.Tensor, layout: list[Any], dtype: torch.dtype) -> list[tuple[str, torch.Tensor]]:
-    """The tensors that lie in a buffer of bytes, by a layout of (name, shape, first byte, end)."""
+    """Return the tensors in the byte buffer `flat`. Each entry of `layout` is (name, shape, first byte, end)."""
     return [(name, flat[start:end].view(dtype).view(shape)) for name, shape, start, end in layout]
 
 
@@ -66,7 +66,7 @@ def _carry_out(order: dict[str, Any], model: Any, flat: torch.Tensor) -> str:
 
 
 def _holds_adapter(model: Any, name: str, whole: torch.Tensor) -> bool:
-    """Whether this rank's part of it is in the one place that the server has for an adapter."""
+    """Return whether the server's only adapter slot holds this rank's part of `whole`."""
     module, side, _ = name.rsplit(".", 2)
     layer = model.get_submodule(module)
     if side == "lora_A":

@@ -1,1 +1,1 @@
-"""The engine that takes updates, its checkpoints and its export."""
+"""This package has the engine that trains, with its checkpoints and its export."""

@@ -1,4 +1,4 @@
-"""A trainer's state as flat ranges of its parameters, which any rank count and ZeRO stage can put together again.
+"""A checkpoint holds flat ranges of a trainer's parameters, which any rank count and ZeRO stage can join again.
 
 Each rank writes what its optimizer steps: `rank-R-N.safetensors`, with `STATE/PARAMETER` for the fp32 master and the
 two moments, and `rank-R.json`, which says where each range belongs. Frozen weights are not stored.
@@ -30,7 +30,7 @@ FragmentOf = Callable[[Weight], Fragment | None]
 def save(
     weights: Weights, fragment_of: FragmentOf, is_sharded: bool, steps: int, rank_context: RankContext, folder: Path
 ) -> Callable[[], list[Path]]:
-    """`is_sharded` is whether ZeRO shares the optimizer's state out. That of split experts always is."""
+    """Snapshot the state, and return its writer. `is_sharded` says whether ZeRO shards it. Split experts' always is."""
     rank, ranks = rank_context.rank, rank_context.world_size
     tensors: Bucket = []
     pieces: dict[str, Piece] = {}
@@ -70,7 +70,7 @@ def save(
 
 
 def restore(weights: Weights, fragment_of: FragmentOf, folder: Path, non_text: Collection[str]) -> int:
-    """Gives the optimizer steps done. A rank reads only what it holds, unless a weight is split in another way."""
+    """Load the state, and return its step count. A rank reads only its share, unless the split has changed."""
     trained = weights.trainable()
     pieces = read_pieces(folder, {name: weight.shape for name, weight in trained.items()}, non_text)
     for name, weight in trained.items():
@@ -83,7 +83,7 @@ def restore(weights: Weights, fragment_of: FragmentOf, folder: Path, non_text: C
 
 
 def read_pieces(folder: Path, trained: dict[str, tuple[int, ...]], non_text: Collection[str]) -> dict[str, list[Piece]]:
-    """Where the ranges of each `STATE/PARAMETER` lie. `trained` has the names and shapes that are due."""
+    """Return where the ranges of each `STATE/PARAMETER` lie. `trained` has the names and shapes to expect."""
     pieces: dict[str, list[Piece]] = defaultdict(list)
     for rank in range(_index(folder, 0)["ranks"]):
         for key, piece in _index(folder, rank)["pieces"].items():
@@ -99,7 +99,7 @@ def read_pieces(folder: Path, trained: dict[str, tuple[int, ...]], non_text: Col
 
 
 def read_whole(folder: Path, key: str, pieces: list[Piece]) -> Tensor:
-    """One tensor in fp32, from the ranges of all the ranks that wrote it."""
+    """Return one tensor in fp32, from the ranges of all the ranks that wrote it."""
     split = pieces[0]["split"]
     dim, count = (split["dim"], split["of"]) if split else (0, 1)
     shape = [size // count if axis == dim else size for axis, size in enumerate(pieces[0]["shape"])]
@@ -123,7 +123,7 @@ def _index(folder: Path, rank: int) -> dict[str, Any]:
 
 
 def _read(folder: Path, key: str, pieces: list[Piece], weight: Weight, start: int, target: Tensor) -> None:
-    """Fills `target` from `start` on in this rank's flattened block of the tensor."""
+    """Fill `target` with this rank's flattened block of the tensor, from `start` on."""
     split = pieces[0]["split"]
     if split == _split(weight):
         _copy(folder, key, (p for p in pieces if not split or p["block"] == weight.block), start, target)

@@ -31,7 +31,7 @@ class StoredWeight:
 
 
 def export_checkpoint(spec: ModelSpec, config: Config, checkpoint: Path, folder: Path) -> None:
-    """A checkpoint has the masters of what is trained. Frozen weights come from the model's own files."""
+    """Export with no engine or process group: trained weights from `checkpoint`, frozen ones from the model."""
     skeleton, dtype = build_skeleton(spec, model_folder(spec.settings)), spec.format.dtype
     parameters = {plain_name(name): parameter for name, parameter in skeleton.model.named_parameters()}
     shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items() if parameter.requires_grad}

@@ -1,4 +1,4 @@
-"""AdamW for the experts that expert parallelism has split. It shards as ZeRO-2 does, among the ranks with one block."""
+"""`ExpertOptimizer` is AdamW for experts under expert parallelism. Ranks with the same experts shard it like ZeRO-2."""
 
 import math
 from collections.abc import Iterator
@@ -34,14 +34,14 @@ class ExpertOptimizer:
             self._adamw.state[master] = {"step": master.new_zeros(()), **moments}
 
     def gradient_norm(self) -> Tensor:
-        """Over all ranks."""
+        """Return the norm of the experts' gradients over all ranks."""
         square = torch.stack([squared_norm(_in_rows(grad)) for grad in self.gradients.values()]).sum()
         square = square.to(self._context.device)
         load_deepspeed().comm.all_reduce(square)
         return square.sqrt()
 
     def step(self, settings: OptimizerConfig, lr: float, norm: float) -> None:
-        """`norm` is that of the whole model's gradient. One that is not finite is dropped."""
+        """Step with gradients clipped by `norm`, the whole model's. If that is not finite, only clear them."""
         if math.isfinite(norm):
             set_hyperparameters(self._adamw, settings, lr)
             excess = (norm + 1e-6) / settings.clip_grad if settings.clip_grad else 0.0
@@ -71,7 +71,7 @@ class ExpertOptimizer:
             state["step"].fill_(steps)
 
     def _accumulate(self, total: Tensor, parameter: Tensor) -> None:
-        """Like DeepSpeed, it takes the mean over all ranks."""
+        """Add this rank's shard of a gradient to `total`. As in DeepSpeed, it is the mean over all ranks."""
         assert parameter.grad is not None
         own = whole = self._padded(parameter.grad).float()
         parameter.grad = None

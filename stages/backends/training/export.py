@@ -1,4 +1,4 @@
-"""Writes a trainer's model as it was stored, or its adapters for peft."""
+"""An `Export` writes a trained model in the layout that it was loaded from, or its adapters for peft."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -24,7 +24,7 @@ from stages.models.unused_tensors import is_harmless
 
 @dataclass(frozen=True)
 class Export:
-    """All that an export needs beside the trained tensors, which come from a trainer or from a checkpoint."""
+    """An `Export` has all that is needed beside the trained tensors, which come from a trainer or a checkpoint."""
 
     spec: ModelSpec
     skeleton: Skeleton
@@ -36,7 +36,7 @@ class Export:
         return self.skeleton.lora is not None and self.spec.settings.lora.export == "adapter"
 
     def write(self, tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-        """`tensors` are the trainable ones for an adapter, and else all, with any adapters merged in."""
+        """Write `tensors`. For an adapter they are the trainable ones, and else all, with any adapters merged."""
         folder.mkdir(parents=True, exist_ok=True)
         _write_side_files(self, folder)
         if self.as_adapter:
@@ -64,7 +64,7 @@ def export_model(engine: TorchEngine, folder: Path) -> None:
 
 
 def _as_stored(export: Export, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """The trained tensors under their stored names. What training never touches is copied from the model's files."""
+    """Yield the trained tensors under their stored names, and then the untrained ones from the model's files."""
     skeleton = export.skeleton
     yield from skeleton.trained_as_stored(tensors)
     head = "lm" if export.spec.head == "lm" else None  # a language model's head would be stale beside a scalar one
@@ -105,7 +105,7 @@ def _write_side_files(export: Export, folder: Path) -> None:
 
 
 def _write_stop_tokens(export: Export, folder: Path) -> None:
-    """A server stops only at what `generation_config.json` names, or without that file `config.json`."""
+    """Add the stop tokens to `generation_config.json`. Servers read them there, or else in `config.json`."""
     file = folder / "generation_config.json"
     generation = read_json(file if file.is_file() else folder / "config.json")
     named = generation.get("eos_token_id")

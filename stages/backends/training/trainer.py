@@ -1,4 +1,4 @@
-"""A model that takes updates, on DeepSpeed."""
+"""A `Trainer` updates a model's weights, on DeepSpeed."""
 
 import math
 from collections import Counter
@@ -36,7 +36,7 @@ from stages.model_files.metadata import CLASSIFIER_SUFFIX
 
 
 def learning_rate(settings: OptimizerConfig, planned_steps: int, done: int, last_step: int | None = None) -> float:
-    """For the optimizer step that follows `done` others. With `last_step`, a decay counts back from there."""
+    """Return the rate of the step that follows `done` others. With `last_step`, a decay counts back from there."""
     if done < settings.warmup_steps:
         return settings.lr * (done + 1) / settings.warmup_steps
     if settings.schedule == "constant":
@@ -50,7 +50,7 @@ def learning_rate(settings: OptimizerConfig, planned_steps: int, done: int, last
 
 
 def _by_sample(batch: Batch, output: Tensor) -> Tensor:
-    """The prompts of a sample's later rows get 0."""
+    """Return `output` with 0 inserted at the prompt tokens that `prompt_mask` marks."""
     if "prompt_mask" not in batch:
         return output
     predicted = torch.tensor(~batch["prompt_mask"].values, device=output.device)
@@ -65,7 +65,7 @@ class Trainer(FrozenModel):
         self.experts = ExpertOptimizer(experts, spec, rank_context) if experts else None
         if self.experts:
             count_in_norm(self.deepspeed, self.experts.gradient_norm)
-        self.steps = 0  # that were applied: the one counter behind AdamW's bias correction and the schedule
+        self.steps = 0  # counts only applied steps, for both AdamW's bias correction and the schedule
         self.planned_episodes = self.settings.episodes
         self._last_step: int | None = None
         self._gradient_bytes = 0
@@ -115,13 +115,13 @@ class Trainer(FrozenModel):
     def _accumulate(
         self, batch: Batch, loss: LossFunction, temperature: float, entropy: bool, whole_groups: bool
     ) -> tuple[float, dict[str, float]]:
-        """The forward and backward passes of this rank's share. Gives its loss and its sums."""
-        rows, key = outlines_of(batch), "group_id" if whole_groups else "sample_id"
+        """Run the forward and backward passes of this rank's share. Return its loss and its sums."""
+        outlines, key = outlines_of(batch), "group_id" if whole_groups else "sample_id"
         samples = samples_of_inputs(batch)
         keys = batch[key][samples] if key in batch else samples
         together = [members.tolist() for members in Batch({key: keys}).groups(key)]
         replicas = self.workload.replicas
-        shares = self.splitter(rows, self.workload.training_rows).split(together, replicas)
+        shares = self.splitter(outlines, self.workload.training_rows).split(together, replicas)
         micro_batches = shares[self.rank_context.rank // self.spec.replica_size]
         # ZeRO communicates in each backward pass, and split experts in each forward pass too.
         needed = max(map(len, shares)) if self.spec.zero_stage or self.spec.sharded_forward else 1
@@ -134,8 +134,8 @@ class Trainer(FrozenModel):
             if members:
                 share, sums = loss(micro_batch, self._outputs(_by_sample(micro_batch, output), entropy))
                 if router_loss is not None:
-                    share = share + self.network.router_loss_coef * router_loss / len(rows)
-                    sums = {**sums, "router_loss": router_loss / len(rows)}
+                    share = share + self.network.router_loss_coef * router_loss / len(outlines)
+                    sums = {**sums, "router_loss": router_loss / len(outlines)}
                 # DeepSpeed takes the mean over ranks, and each of a sequence's ranks has a part of its gradient.
                 objective = objective + share * replicas * self.spec.sp_size
                 losses.append(share.detach())
@@ -179,12 +179,12 @@ class Trainer(FrozenModel):
         export_model(self, folder)
 
     def measured_bytes(self) -> dict[str, int]:
-        """Gradients are as the last step held them."""
+        """Return the parts' bytes, with the gradients as the last step held them."""
         optimizer = sum(tensor.nbytes for tensor in self._optimizer_state())
         return {**super().measured_bytes(), "gradients": self._gradient_bytes, "optimizer": optimizer}
 
     def _optimizer_state(self) -> list[Tensor]:
-        """In fp32 a master may be the weight itself, and then it goes with the weights."""
+        """Return the masters and the moments. In fp32 a master may be the weight itself, and is then left out."""
         weights = {weight.held.untyped_storage() for weight in self.network.weights.values()}
         stepped, state = masters(self.deepspeed), adamw(self.deepspeed).state
         own = [master for master in stepped if master.untyped_storage() not in weights]
