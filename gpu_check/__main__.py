@@ -6,6 +6,7 @@ The exit status is 0 if no check failed, 1 if one did, and 2 if there is no GPU 
 import argparse
 import sys
 import time
+from contextlib import closing
 from importlib.util import find_spec
 
 from gpu_check.checks import CHECKS, REQUIRED, Check
@@ -37,8 +38,7 @@ def main() -> int:
 def run(checks: list[Check], minutes: float) -> int:
     # These import NumPy, which a Python without the required packages may lack too.
     from gpu_check.machine import Unusable, find_machine
-    from gpu_check.runner import CheckRunner
-    from gpu_check.table import render
+    from gpu_check.runner import CheckRunner, render
 
     start = time.monotonic()
     try:
@@ -47,7 +47,7 @@ def run(checks: list[Check], minutes: float) -> int:
         print(f"gpu-check cannot run: {reason}", file=sys.stderr)
         return 2
     results = []
-    with CheckRunner(machine, deadline=start + minutes * 60) as runner:
+    with closing(CheckRunner(machine, deadline=start + minutes * 60)) as runner:
         for number, check in enumerate(checks, 1):
             print(f"[{number}/{len(checks)}] {check.name}", file=sys.stderr, flush=True)
             results.append(runner.run(check))

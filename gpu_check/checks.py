@@ -7,7 +7,7 @@ REQUIRED = ("torch", "transformers", "deepspeed")  # by every check
 WALK = "gpu_check.on_gpu.walk:walk"
 ENGINES = "gpu_check.on_gpu.engines"
 SPEED = "gpu_check.on_gpu.speed"
-SGLANG = "gpu_check.on_gpu.sglang:frees_memory_and_takes_weights"
+SGLANG = f"{ENGINES}:sglang"
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,19 @@
 """`Ranks` are child processes, one for each GPU, that call functions by name. They end with this process."""
 
+import faulthandler
+import gc
 import os
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from stages.processes.managed import ManagedProcess
@@ -18,6 +22,7 @@ ROOT = Path(__file__).resolve().parents[1]
 SHOWN_LINES = 25
 # The checks reach no network, and listen only on loopback.
 VARIABLES = {"HF_HUB_OFFLINE": "1", "NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}
+SHOWN_FRAMES = 8
 
 
 class RankFailure(Exception):
@@ -41,7 +46,7 @@ class Ranks:
         self._processes: list[ManagedProcess] = []
         for rank in range(size):
             ours, theirs = Pipe()
-            command = [sys.executable, "-m", "gpu_check.serve", str(theirs.fileno())]
+            command = [sys.executable, "-m", __name__, str(theirs.fileno())]
             with theirs, self._log(rank).open("w") as log:
                 process = ManagedProcess(
                     command, variables, [theirs.fileno()], cwd=ROOT, stdout=log, stderr=subprocess.STDOUT
@@ -111,3 +116,26 @@ class Ranks:
 
     def _log_end(self, rank: int) -> str:
         return "\n".join(self._log(rank).read_text(errors="replace").splitlines()[-SHOWN_LINES:])
+
+
+def serve(pipe: Connection) -> None:
+    """Run in a rank: call the functions that `Ranks` names, and send back a result or a traceback."""
+    while True:
+        function, arguments = pipe.recv()
+        try:
+            result = resolve_name(function)(**arguments)
+            if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+                # A kernel's error shows only at a later call, which would be the next check's.
+                sys.modules["torch"].cuda.synchronize()
+        except Exception as error:
+            first_line = str(error).strip().partition("\n")[0]
+            pipe.send(((f"{type(error).__name__}: {first_line}", traceback.format_exc(-SHOWN_FRAMES)), None))
+        else:
+            gc.collect()  # engines hold cycles, and the next check needs their memory
+            pipe.send((None, result))
+
+
+if __name__ == "__main__":
+    faulthandler.enable(all_threads=False)
+    faulthandler.register(signal.SIGUSR1)
+    serve(Connection(int(sys.argv[1])))

@@ -24,7 +24,7 @@ The columns that the shipped stages share:
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -210,14 +210,19 @@ class Batch:
 
     def groups(self, by: str = "group_id") -> list[np.ndarray]:
         """Return the row numbers of each distinct value of the column `by`, in order of first appearance."""
-        members: dict[Any, list[int]] = {}
-        for row, key in enumerate(self[by].tolist()):
-            members.setdefault(key, []).append(row)
-        return [np.array(rows) for rows in members.values()]
+        return [np.array(rows) for rows in indices_by_key(self[by].tolist())]
 
     @staticmethod
     def concat(batches: Sequence[Batch]) -> Batch:
         return Batch({name: _concat([batch[name] for batch in batches]) for name in batches[0].columns})
+
+
+def indices_by_key(keys: Iterable[Hashable]) -> list[list[int]]:
+    """Return the indices of each distinct key, in order of first appearance."""
+    members: dict[Hashable, list[int]] = {}
+    for index, key in enumerate(keys):
+        members.setdefault(key, []).append(index)
+    return list(members.values())
 
 
 def _end_to_end(arrays: list[np.ndarray]) -> np.ndarray:

@@ -1,9 +1,15 @@
 """This module compares an engine's numbers with transformers' own, allowing for the GPU's rounding."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
+import transformers
 from torch import Tensor
 
+from gpu_check.on_gpu.models import OPTIMIZER
+from gpu_check.on_gpu.work import TEMPERATURE, summed_loss
+from stages.batch import Batch
 from stages.engines.formats import Dtype
 
 
@@ -17,9 +23,8 @@ def expect(condition: object, otherwise: str) -> None:
 
 
 def expect_identical(what: str, found: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
-    expect(
-        found.keys() == expected.keys(), f"{what}: the names differ, as {sorted(found.keys() ^ expected.keys())[:1]}"
-    )
+    unmatched = sorted(found.keys() ^ expected.keys())
+    expect(not unmatched, f"{what}: the names differ, as {unmatched[:1]}")
     for name, tensor in expected.items():
         expect(torch.equal(found[name], tensor), f"{what}: '{name}' differs")
 
@@ -70,3 +75,52 @@ def _largest_error(what: str, found: dict[str, Tensor], expected: dict[str, Tens
         errors.append(float((found[name] - tensor).norm()) / max(float(tensor.norm()), smallest_norm))
         expect(errors[-1] <= limit, f"{what}: '{name}' is off by {errors[-1]:.2g} of its norm")
     return max(errors)
+
+
+class Reference:
+    """A `Reference` is transformers' own model, trained by torch's AdamW in fp32 on the CPU, one row at a time."""
+
+    def __init__(self, path: Path, adapter: Path | None = None) -> None:
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            path, dtype=torch.float32, attn_implementation="eager"
+        )
+        if adapter:
+            import peft
+
+            self.model = peft.PeftModel.from_pretrained(
+                self.model, adapter, is_trainable=True, torch_device="cpu"
+            ).get_base_model()
+        self._trained = {
+            name.replace(".default.", "."): parameter
+            for name, parameter in self.model.named_parameters()
+            if parameter.requires_grad
+        }
+        self._adamw = torch.optim.AdamW(self._trained.values(), OPTIMIZER["lr"], eps=OPTIMIZER["eps"], weight_decay=0)
+
+    def logprobs(self, batch: Batch) -> np.ndarray:
+        with torch.no_grad():
+            return self._outputs(batch)[0].numpy()
+
+    def train(self, batch: Batch) -> None:
+        self._adamw.zero_grad()
+        (summed_loss(batch, *self._outputs(batch)) / len(batch["response_ids"].values)).backward()
+        self.grad_norm = float(torch.nn.utils.clip_grad_norm_(self._trained.values(), OPTIMIZER["clip_grad"]))
+        self._adamw.step()
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name: parameter.detach().clone() for name, parameter in self._trained.items()}
+
+    def mean_gradients(self) -> dict[str, Tensor]:
+        """Return AdamW's first moments."""
+        return {name: self._adamw.state[parameter]["exp_avg"] for name, parameter in self._trained.items()}
+
+    def _outputs(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return the log-probability and the entropy of each response token."""
+        logprobs, entropies = [], []
+        for prompt, response in zip(batch["prompt_ids"], batch["response_ids"], strict=True):
+            ids = torch.tensor(np.concatenate([prompt, response]), dtype=torch.long)
+            logits = self.model(ids[None], use_cache=False).logits[0, len(prompt) - 1 : -1]
+            distributions = torch.distributions.Categorical(logits=logits / TEMPERATURE)
+            logprobs.append(distributions.log_prob(ids[len(prompt) :]))
+            entropies.append(distributions.entropy())
+        return torch.cat(logprobs), torch.cat(entropies)

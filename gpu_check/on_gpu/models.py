@@ -16,7 +16,7 @@ from stages.engines.kinds import Kind
 from stages.engines.settings import EngineSettings
 from stages.model_files.folders import load_tokenizer
 
-SMALL_LLAMA = {
+SMALL_LLAMA: dict[str, Any] = {
     "model_type": "llama",
     "vocab_size": 260,  # that of the byte tokenizer
     "hidden_size": 64,
@@ -64,8 +64,7 @@ def save_model(shape: dict[str, Any] | None = None, device: str = "cpu") -> Path
     model.save_pretrained(folder)  # every rank calls this, but only the first one writes
     if dist.get_rank() == 0:
         load_tokenizer("random:llama").save_pretrained(folder)
-    first: Path = from_first_rank(folder)
-    return first
+    return from_first_rank(folder)
 
 
 def load_engine(
@@ -79,7 +78,6 @@ def load_engine(
     source = "trainer" if kind in ("sampler", "sglang") else None
     shares = shared.spec.name if shared else None
     spec = ModelSpec(kind, model, kind, dtype=dtype, source=source, shares=shares)
-    rank_context = RankContext(
-        EngineSettings.of(config), Path(tempfile.mkdtemp()), "cuda", dist.get_rank(), dist.get_world_size()
-    )
+    scratch = Path(tempfile.mkdtemp())
+    rank_context = RankContext(EngineSettings.of(config), scratch, "cuda", dist.get_rank(), dist.get_world_size())
     return create_engine(spec, rank_context, shared)

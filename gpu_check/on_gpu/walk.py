@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
-from gpu_check.on_gpu.comparing import Tolerances, expect, expect_identical
+from gpu_check.on_gpu.comparing import Reference, Tolerances, expect, expect_identical
 from gpu_check.on_gpu.models import load_engine, save_model, shared_folder
-from gpu_check.on_gpu.reference import Reference
 from gpu_check.on_gpu.work import TEMPERATURE, fixed_batch, optimizer_state, sample, save_checkpoint, train, weights_of
 from stages.batch import Batch
 from stages.engines.formats import Dtype
@@ -70,9 +69,8 @@ def _update(trainer: Any, reference: Reference, batch: Batch, compare: Tolerance
     before = reference.weights()
     result = train(trainer, batch)
     reference.train(batch)
-    compare.gradients(
-        "gradients", {"norm": torch.tensor(result.grad_norm)}, {"norm": torch.tensor(reference.grad_norm)}
-    )
+    found, expected = torch.tensor(result.grad_norm), torch.tensor(reference.grad_norm)
+    compare.gradients("gradients", {"norm": found}, {"norm": expected})
     state = optimizer_state(trainer)
     compare.gradients("gradients", {name: state[f"exp_avg/{name}"] for name in before}, reference.mean_gradients())
     changes = {name: weight - before[name] for name, weight in reference.weights().items()}

@@ -56,8 +56,7 @@ def train(trainer: Any, batch: Batch) -> StepResult:
         assert outputs.entropy is not None
         return summed_loss(micro_batch, outputs.logprobs, outputs.entropy) / tokens, {}
 
-    result: StepResult = trainer.step(batch, loss, temperature=TEMPERATURE, entropy=True)
-    return result
+    return trainer.step(batch, loss, temperature=TEMPERATURE, entropy=True)
 
 
 def weights_of(engine: Any) -> dict[str, Tensor]:

@@ -44,5 +44,5 @@ class JudgeModel(FrozenModel):
 
     @cached_property
     def _special_tokens(self) -> list[str]:
-        added = self.tokenizer.added_tokens_decoder.values()
+        added = self.chat.tokenizer.added_tokens_decoder.values()
         return [token.content for token in added if token.special and not token.content.startswith("<")]

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from stages.distributed.offload import reuse_freed_memory
 from stages.distributed.timing import timed
 from stages.internals.deepspeed import attach, intercept_collectives
+from stages.internals.torch import group_timeout
 
 _stores: dict[int, dist.TCPStore] = {}  # by port
 
@@ -77,6 +78,23 @@ def gather_objects(item: Any, world_size: int) -> list[Any]:
     items = [None] * world_size
     load_deepspeed().comm.all_gather_object(items, item)
     return items
+
+
+def consecutive_group(size: int) -> Any:
+    """Return this rank's group of `size` consecutive ranks. The first call for a size is a collective of all."""
+    return _own_group(tuple(range(first, first + size) for first in range(0, dist.get_world_size(), size)))
+
+
+def strided_group(stride: int) -> Any:
+    """Return the group of the ranks that have this rank's place in their `consecutive_group(stride)`."""
+    return _own_group(tuple(range(first, dist.get_world_size(), stride) for first in range(stride)))
+
+
+@cache
+def _own_group(partition: tuple[range, ...]) -> Any:
+    if len(partition) == 1:
+        return dist.group.WORLD
+    return dist.new_subgroups_by_enumeration(list(map(list, partition)), timeout=group_timeout())[0]
 
 
 def _family(host: str) -> socket.AddressFamily:

@@ -1,23 +1,18 @@
 """`Weights` shows a model's parameters as whole tensors under transformers' names, however they are sharded."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from stages.distributed.groups import consecutive_group
-from stages.distributed.process_group import load_deepspeed
+from stages.distributed.process_group import consecutive_group, load_deepspeed
 from stages.engines.base import Bucket, ModelSpec, RankContext, StaleWeights
 from stages.engines.formats import WeightFormat
 from stages.internals.deepspeed import shard_of, tp_group, whole_size
 from stages.internals.peft import plain_name
-
-
-class HasWhole(Protocol):
-    def whole(self) -> Tensor: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,15 +95,21 @@ class Weights(dict[str, Weight]):
             self[name].assign(tensor)
 
 
-def merged(weights: Mapping[str, HasWhole], lora: Any, with_adapters: bool = True) -> Iterator[tuple[str, Tensor]]:
+def merged(
+    names: Collection[str], read: Callable[[str], Tensor], lora: Any, with_adapters: bool = True
+) -> Iterator[tuple[str, Tensor]]:
     """Yield each weight with its adapter added in. `lora` is peft's configuration, or None."""
     scale = lora.lora_alpha / lora.r if lora and with_adapters else 0.0
-    for name, weight in weights.items():
+    for name in names:
         if ".lora_" in name:
             continue
-        down, up = (weights.get(name.removesuffix("weight") + f"lora_{side}.weight") for side in "AB")
-        whole = weight.whole()
-        yield name, _merge(whole, down.whole(), up.whole(), scale, lora.fan_in_fan_out) if down and up else whole
+        down, up = (name.removesuffix("weight") + f"lora_{side}.weight" for side in "AB")
+        weight = read(name)
+        if down in names:
+            a, b = read(down), read(up)
+            left, right = (a.T, b.T) if lora.fan_in_fan_out else (b, a)  # GPT-2's weights are transposed
+            weight = torch.addmm(weight.float(), left.float(), right.float(), alpha=scale).to(weight.dtype)
+        yield name, weight
 
 
 def checked(buckets: Iterable[Bucket], shapes: Mapping[str, tuple[int, ...]]) -> Iterator[tuple[str, Tensor]]:
@@ -124,9 +125,3 @@ def checked(buckets: Iterable[Bucket], shapes: Mapping[str, tuple[int, ...]]) ->
             yield name, tensor
     if faults := faults + [f"'{name}' is missing" for name in pending]:
         raise StaleWeights(f"the weights are not this model's ({len(faults)} faults): {'; '.join(faults[:4])}")
-
-
-def _merge(weight: Tensor, down: Tensor, up: Tensor, scale: float, transposed: bool) -> Tensor:
-    """GPT-2's layers keep their weights `transposed`."""
-    left, right = (down.T, up.T) if transposed else (up, down)
-    return torch.addmm(weight.float(), left.float(), right.float(), alpha=scale).to(weight.dtype)

@@ -122,8 +122,7 @@ def create_engine(spec: ModelSpec, rank_context: RankContext, shared: Engine | N
     if (shared.spec.name if shared else None) != spec.shares:
         raise ValueError(f"'{spec.name}' shares the weights of {spec.shares}, and must be given just that engine")
     engine_class = resolve_name(KINDS[spec.kind].engine)
-    engine: Engine = engine_class(spec, rank_context, shared) if shared else engine_class(spec, rank_context)
-    return engine
+    return engine_class(spec, rank_context, shared) if shared else engine_class(spec, rank_context)
 
 
 @dataclass(frozen=True)

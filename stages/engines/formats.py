@@ -24,8 +24,7 @@ class WeightFormat:
     def dtype(self) -> "torch.dtype":
         import torch
 
-        dtype: torch.dtype = getattr(torch, self.torch_name)
-        return dtype
+        return getattr(torch, self.torch_name)
 
     def allocate(self, shape: tuple[int, ...], device: str) -> "torch.Tensor":
         import torch

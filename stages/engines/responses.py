@@ -41,8 +41,8 @@ def respond(
 
     reasons = []
     for completion, most in zip(completions, left, strict=True):
-        goes_on = len(completion.ids) == budget < most
-        reasons.append("stop" if completion.stopped else UNFINISHED if goes_on else "length")
+        why_cut = UNFINISHED if len(completion.ids) == budget < most else "length"
+        reasons.append("stop" if completion.stopped else why_cut)
     experts = [one.routed_experts for one in completions if one.routed_experts is not None]
     sets = map(encode_sets, (one.allowed for one in completions), begun.lengths.tolist())
     return Generated(

@@ -4,7 +4,7 @@ DeepSpeed itself is imported on use, since it picks its accelerator as it is imp
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -218,11 +218,11 @@ def masters(engine: Any) -> list[Tensor]:
     return list(adamw(engine).param_groups[0]["params"])
 
 
-def create_moments(engine: Any) -> None:
+def create_moments(optimizer: Any, stepped: Iterable[Tensor]) -> None:
     """Allocate AdamW's state before the first step, so that a trainer's size is the same from the start."""
-    for master in masters(engine):
+    for master in stepped:
         state = {name: torch.zeros_like(master) for name in MOMENTS}
-        adamw(engine).state[master] = {"step": master.new_zeros(()), **state}
+        optimizer.state[master] = {"step": master.new_zeros(()), **state}
 
 
 def fragment(engine: Any, parameter: Any, held_range: tuple[int, int]) -> Fragment | None:

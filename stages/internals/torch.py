@@ -15,19 +15,15 @@ def flash_attention(
     states: list[Tensor], bounds: list[Tensor], longest: list[int], scale: float, window: int | None = None
 ) -> Tensor:
     """Attend causally over query, key and value `states`. `bounds` and `longest` are each [queries', keys']."""
-    output: Tensor
     options = {"scale": scale} | ({"window_size_left": window - 1, "window_size_right": 0} if window else {})
-    output, *_ = torch.ops.aten._flash_attention_forward(*states, *bounds, *longest, 0.0, True, False, **options)
-    return output
+    return torch.ops.aten._flash_attention_forward(*states, *bounds, *longest, 0.0, True, False, **options)[0]
 
 
 def cpu_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
     """Return attention's output, and the logarithm of each softmax's denominator. `mask` is added to the scores."""
-    attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    output, log_sums = attend(query, key, value, attn_mask=mask, scale=scale)
-    return output, log_sums
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=mask, scale=scale)
 
 
 def onednn_weight(weight: Tensor, rows: int) -> Any:
@@ -36,8 +32,7 @@ def onednn_weight(weight: Tensor, rows: int) -> Any:
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
-    return result
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
 
 
 def divide_gradients(optimizer: Any, divisor: Tensor | None) -> None:
@@ -55,8 +50,7 @@ def group_timeout() -> timedelta:
     """Return the worker group's timeout, which a group made within it would not inherit."""
     world: Any = dist.group.WORLD
     device = torch.device("cuda" if dist.get_backend() == "nccl" else "cpu")
-    timeout: timedelta = world._get_backend(device).options._timeout
-    return timeout
+    return world._get_backend(device).options._timeout
 
 
 def ipc_handle(tensor: Tensor, device: int) -> list[Any]:

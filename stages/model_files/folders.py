@@ -15,11 +15,11 @@ from stages.model_files.built import built, stamps, with_torch
 from stages.model_files.metadata import ADAPTER_CONFIG, has_weights, read_json, side_files, text_config
 from stages.model_files.random_models import RANDOM_PREFIX, random_model, random_shape
 
-PathOrSettings = str | ModelConfig  # a path, or the settings that also give its revision
+Model = str | ModelConfig  # a path, or the settings that also give its revision
 DEQUANTISED = ("fp8", "mxfp8", "mxfp4", "compressed-tensors", "bitsandbytes")
 
 
-def model_folder(model: PathOrSettings, weights: bool = True) -> Path:
+def model_folder(model: Model, weights: bool = True) -> Path:
     """Return the folder for a hub name, a folder or `random:NAME`. Without `weights`, fetch only small files.
 
     An adapter stands for its base model with the adapter merged in, and a quantised model for its dequantised weights.
@@ -48,7 +48,7 @@ def is_on_hub(settings: ModelConfig) -> bool:
     return not (path.startswith(RANDOM_PREFIX) or Path(path).expanduser().is_dir())
 
 
-def model_config(model: PathOrSettings) -> dict[str, Any]:
+def model_config(model: Model) -> dict[str, Any]:
     """Return the model's `config.json`, without building a random model."""
     path = str(_settings(model).path)
     if path.startswith(RANDOM_PREFIX):
@@ -72,7 +72,7 @@ def config_at_hand(settings: ModelConfig) -> dict[str, Any] | None:
     return read_json(folder / "config.json") if folder else shipped_configs().get(str(settings.path))
 
 
-def load_tokenizer(model: PathOrSettings) -> Any:
+def load_tokenizer(model: Model) -> Any:
     from transformers import AutoTokenizer
 
     settings, folder = _settings(model), model_folder(model, weights=False)
@@ -91,7 +91,7 @@ def copy_side_files(source: Path, target: Path) -> None:
         shutil.copyfile(source / name, target / name)
 
 
-def _settings(model: PathOrSettings) -> ModelConfig:
+def _settings(model: Model) -> ModelConfig:
     return ModelConfig(path=model) if isinstance(model, str) else model
 
 

@@ -49,8 +49,7 @@ def in_buckets(
 def read_tensor(file: Path, name: str) -> Tensor:
     """Memory-map a tensor. Only the pages that are touched are read, and they are freed with the tensor."""
     with safe_open(file, "pt") as stored:
-        tensor: Tensor = stored.get_tensor(name)
-        return tensor
+        return stored.get_tensor(name)
 
 
 def write_tensors(bucket: Bucket, file: Path) -> Path:

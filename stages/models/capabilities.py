@@ -5,6 +5,10 @@ from typing import Any
 
 from torch import nn
 
+from conf.errors import Refusal
+from stages.engines.base import ModelSpec
+from stages.models.architectures import decoder_of
+
 PACKABLE_LAYERS = {"full_attention", "sliding_attention"}
 TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_k", "moe_topk", "num_experts_per_token")
 
@@ -69,6 +73,61 @@ def gives_router_logits(model: nn.Module) -> bool:
 def experts_per_token(model: Any) -> int | None:
     owners = (model, model.config.get_text_config())
     return next((count for owner in owners for name in TOP_K_NAMES if (count := getattr(owner, name, None))), None)
+
+
+def balancing_coefficient(model: Any, spec: ModelSpec) -> float:
+    """Return the balancing loss's weight. By default it is on where transformers adds it: `output_router_logits`."""
+    if not spec.trains:
+        return 0.0
+    if spec.settings.router_loss_coef is not None:
+        return spec.settings.router_loss_coef
+    config = model.config.get_text_config()
+    if spec.head != "lm" or not getattr(config, "output_router_logits", False):
+        return 0.0
+    names = ("router_aux_loss_coef", "aux_loss_coef")
+    found = (getattr(owner, name) for owner in (model, config) for name in names if hasattr(owner, name))
+    return float(next(found, 0.0))
+
+
+def check_requirements(model: Any, spec: ModelSpec) -> None:
+    faults = {
+        "sequence_parallel_size": spec.sp_size > 1 and _sequence_fault(model, spec.sp_size),
+        "expert_model_parallel_size": spec.ep_size > 1 and _experts_fault(model, spec.ep_size),
+        "mlp_tile_tokens": spec.on_torch and spec.settings.mlp_tile_tokens and _tiling_fault(model),
+        "router_loss_coef": balancing_coefficient(model, spec) and _balancing_fault(model),
+    }
+    for key, fault in faults.items():
+        if fault:
+            raise Refusal(f"models.{spec.name}.{key} does not suit '{spec.settings.path}': {fault}.")
+
+
+def _sequence_fault(model: Any, size: int) -> str | None:
+    if obstacle := packing_obstacle(model):
+        return f"it needs packed rows, and {obstacle}"
+    heads = model.config.get_text_config().num_attention_heads
+    return f"{size} does not divide its {heads} attention heads" if heads % size else None
+
+
+def _experts_fault(model: Any, size: int) -> str | None:
+    modules = expert_modules(model).values()
+    if not modules:
+        return "it has no experts that transformers keeps in one tensor a layer. zero_stage=3 shards any model"
+    for experts in modules:
+        if experts.num_experts % size:
+            return f"{size} does not divide its {experts.num_experts} experts"
+        if any(len(parameter) != experts.num_experts for parameter in experts.parameters()):
+            return "its experts share some of their weights"
+    return None
+
+
+def _tiling_fault(model: Any) -> str | None:
+    has_mlps = dense_mlps(decoder_of(model)) or expert_modules(decoder_of(model))
+    return None if has_mlps else "its layers have no MLP that is a module of its own"
+
+
+def _balancing_fault(model: Any) -> str | None:
+    can_balance = experts_per_token(model) and gives_router_logits(model)
+    return None if can_balance else "it has no routers whose logits transformers gives. Set it to 0"
 
 
 def _holds_experts(module: nn.Module) -> bool:

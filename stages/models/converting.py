@@ -20,7 +20,7 @@ from stages.internals.transformers import TensorLayout
 from stages.model_files.metadata import ADAPTER_CONFIG, is_classifier, read_json
 from stages.model_files.tensors import StoredModel, in_buckets, write_model
 from stages.models.architectures import causal_class, read_config
-from stages.models.unused_tensors import is_harmless
+from stages.models.skeleton import is_harmless
 
 FILE_MB = 4096
 MERGE_TOLERANCE = 1e-3  # of the largest logit; merging in fp32 is good to 1e-5

@@ -1,7 +1,7 @@
 """This module has forms of the costly layers that take less time or memory."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
@@ -9,9 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
+from stages.internals.deepspeed import gather_as_one
 from stages.internals.torch import onednn_linear, onednn_weight
+from stages.models.capabilities import dense_mlps, expert_modules
 
 LINEAR = (nn.Linear, Conv1D)
 ONEDNN_ABOVE = 1 << 16  # elements; for a smaller weight, choosing a kernel costs more than it saves
@@ -28,6 +31,30 @@ def replace_layers(model: nn.Module, fast: bool, norms: bool, sharded: bool) -> 
             layer.forward = partial(nn.functional.gelu, approximate="tanh")
         elif norms and kind.endswith("RMSNorm") and _is_plain_rms_norm(layer):
             layer.forward = partial(_rms_norm, layer)
+
+
+def recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call `forward` under gradient checkpointing, which keeps only its inputs for the backward pass."""
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    # ZeRO-3 changes the shapes of parameters between the two runs, which torch's check would take for a fault.
+    return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, determinism_check="none", **kwargs)
+
+
+def tile_mlps(model: nn.Module, tokens: int, shards_weights: bool) -> None:
+    """Run each MLP, and each layer's experts, on `tokens` tokens at a time."""
+    for mlp in dense_mlps(model).values():
+        mlp.forward = partial(_tiled, mlp.forward, tokens)
+        if shards_weights:  # or it would gather once for each tile, and ranks have different numbers of them
+            gather_as_one(mlp)
+    for experts in expert_modules(model).values():
+        experts.forward = partial(_tiled, experts.forward, tokens)
+
+
+def _tiled(forward: Callable[..., Tensor], tokens: int, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    inputs = (*args, *kwargs.values())
+    tiles = zip(*(tensor.split(tokens, dim=-2) for tensor in inputs), strict=True)
+    return torch.cat([recomputed(forward, *tile) for tile in tiles], dim=-2)
 
 
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None, fast: bool = True) -> Tensor:
@@ -93,8 +120,7 @@ def _is_intel() -> bool:
 def _linear(layer: Any, fast: bool, inputs: Tensor) -> Tensor:
     if getattr(layer, "packed", None) is not None:
         return onednn_linear(inputs, layer.packed, layer.bias)
-    result: Tensor = _Linear.apply(inputs, layer.weight, layer.bias, isinstance(layer, Conv1D), fast)
-    return result
+    return _Linear.apply(inputs, layer.weight, layer.bias, isinstance(layer, Conv1D), fast)
 
 
 class _Linear(torch.autograd.Function):

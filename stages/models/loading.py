@@ -1,14 +1,16 @@
 """`load_network` loads a model one tensor at a time, straight into this rank's shard, and wraps its layers."""
 
 import re
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from stages.distributed.expert_parallel import distribute_experts, split_experts
 from stages.distributed.offload import release_memory
-from stages.distributed.tensor_parallel import split_layers
+from stages.distributed.parallelism import distribute_experts, split_experts, split_layers
 from stages.distributed.weights import Weights
 from stages.distributed.zero import shard_parameter
 from stages.engines.base import ModelSpec, RankContext
@@ -17,11 +19,9 @@ from stages.internals.transformers import kept_in_fp32
 from stages.model_files.folders import model_folder
 from stages.models.capabilities import blocks_of_separate_experts, expert_modules, has_linear_head, packing_obstacle
 from stages.models.checks import check_model, check_sequence_split
-from stages.models.kernels import replace_layers
+from stages.models.kernels import recomputed, replace_layers, tile_mlps
 from stages.models.network import Network
-from stages.models.recomputation import recompute_experts, recompute_layers, tile_mlps
 from stages.models.routing import Routing
-from stages.models.separate_experts import give_gradients_to_all
 from stages.models.skeleton import Skeleton, build_skeleton
 from stages.seeds import derive_seed
 
@@ -60,7 +60,9 @@ def _adapt_layers(model: Any, spec: ModelSpec, rank_context: RankContext) -> Non
     if tile := spec.settings.mlp_tile_tokens:
         tile_mlps(model, tile, spec.shards_weights)
     elif spec.shards_weights and spec.ep_size == 1 and not recomputes_layers:
-        recompute_experts(model)
+        # The experts' products save views of the weights, which would keep every layer gathered until backward.
+        for experts in expert_modules(model).values():
+            experts.forward = partial(recomputed, experts.forward)
     if spec.ep_size > 1:
         distribute_experts(expert_modules(model).values(), spec.ep_size)
     if spec.shards_weights:  # ZeRO-3 requires all ranks to call the same modules, and tiles are as many as the tokens
@@ -68,11 +70,32 @@ def _adapt_layers(model: Any, spec: ModelSpec, rank_context: RankContext) -> Non
             gather_as_one(experts)
     for block in blocks_of_separate_experts(model):  # ranks choose different ones, and must communicate the same
         if spec.trains:
-            give_gradients_to_all(block)
+            block.forward = partial(_all_gradients, block, block.forward)
         if spec.shards_weights:
             gather_as_one(block)
-    if recomputes_layers:
-        recompute_layers(model)
+    if recomputes_layers:  # transformers' own switch works only in training mode, which would bring dropout back
+        for layer in model.modules():
+            if isinstance(layer, GradientCheckpointingLayer):
+                layer.forward = partial(recomputed, layer.forward)
+
+
+def _all_gradients(block: nn.Module, forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Give the experts that were not chosen a gradient too, since ZeRO needs all ranks' gradients in one order."""
+    trained = [parameter for parameter in block.parameters() if parameter.requires_grad]
+    return forward(_ZeroGradients.apply(hidden, *trained), *args, **kwargs)
+
+
+class _ZeroGradients(torch.autograd.Function):
+    """`_ZeroGradients` is first in a block, and so last in backward, where it completes all gradients at once."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.layouts = [(parameter.shape, parameter.dtype) for parameter in parameters]
+        return hidden.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+        return grad, *(grad.new_zeros(shape, dtype=dtype) for shape, dtype in ctx.layouts)
 
 
 def _fill_parameters(skeleton: Skeleton, weights: Weights, spec: ModelSpec, rank_context: RankContext) -> None:

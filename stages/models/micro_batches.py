@@ -1,20 +1,12 @@
 """A `Splitter` cuts sequences into micro-batches, and deals them to replicas, by the data and the settings alone."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 
 from stages.engines.inputs import ModelInput
 
 # By device, in logits: how many exist at a time, and how many stay for the backward pass, which recomputes the rest.
 LOGIT_CHUNK = {"cpu": 1 << 24} | dict.fromkeys(["cuda", "meta"], 1 << 27)
 LOGITS_KEPT = {"cpu": 1 << 25} | dict.fromkeys(["cuda", "meta"], 1 << 29)
-
-
-def alike(keys: Iterable[Hashable]) -> list[list[int]]:
-    """The row numbers of each distinct key, in order of first appearance."""
-    members: dict[Hashable, list[int]] = {}
-    for row, key in enumerate(keys):
-        members.setdefault(key, []).append(row)
-    return list(members.values())
 
 
 class Splitter:

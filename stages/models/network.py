@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stages.distributed.sequence_parallel import TokenShare
+from stages.distributed.parallelism import TokenShare
 from stages.distributed.weights import Weights
 from stages.engines.base import Meter, ModelSpec, RankContext
 from stages.engines.inputs import ROUTED_EXPERTS, ModelInput, PassTokens
@@ -18,13 +18,11 @@ from stages.internals.transformers import attention_of, use_attention
 from stages.model_files.metadata import rope_switch
 from stages.models.architectures import body_of, decoder_of
 from stages.models.attention import ATTENTION, Attend
-from stages.models.balancing import balancing_coefficient, balancing_losses
-from stages.models.capabilities import experts_per_token
-from stages.models.flops import Flops
+from stages.models.capabilities import balancing_coefficient, expert_modules, experts_per_token
 from stages.models.heads import reads_classes
 from stages.models.logprobs import LogitTransform, Targets, chosen_logprobs, plain_logprobs
 from stages.models.packing import Pack, Padded
-from stages.models.routing import FREE, Routing
+from stages.models.routing import FREE, Routing, balancing_losses
 from stages.models.skeleton import Skeleton
 
 
@@ -91,8 +89,7 @@ class Network(nn.Module):
         share = TokenShare(layout.size, self._rank, self.sp_size)
         self.give(layout.contents, share)
         if self.pools_itself and isinstance(layout, Padded):
-            scores: Tensor = self.model(**layout.inputs).logits
-            return scores.float()
+            return self.model(**layout.inputs).logits.float()
 
         places = np.concatenate([places[at] for places, at in zip(layout.places, wanted, strict=True)])
         numbers, own = share.own(places)
@@ -130,8 +127,7 @@ class Network(nn.Module):
 
     def hidden(self, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """Return the hidden states [tokens, width] of packed tokens, for the sampler."""
-        hidden: Tensor = self._decode(ids, positions, attend).last_hidden_state[0]
-        return hidden
+        return self._decode(ids, positions, attend).last_hidden_state[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
         assert self.logit_transform
@@ -152,11 +148,8 @@ class Network(nn.Module):
         if longest > self.max_length:
             raise ValueError(f"a sample of {longest} tokens is longer than the model's {self.max_length} positions")
         if self.head != "lm":  # another model's table may have more spare rows, and sample one
-            last = self.vocabulary - 1
-            sequences = [
-                replace(one, prompt=one.prompt.clip(max=last), response=one.response.clip(max=last))
-                for one in sequences
-            ]
+            clip = partial(np.clip, a_min=None, a_max=self.vocabulary - 1)
+            sequences = [replace(one, prompt=clip(one.prompt), response=clip(one.response)) for one in sequences]
         if self.head == "score":
             return sequences, [np.array([len(one) - 1]) for one in sequences]
         wanted = [len(one.prompt) - 1 + np.arange(len(one.response)) for one in sequences]
@@ -177,8 +170,7 @@ class Network(nn.Module):
         if balances:
             top_k = experts_per_token(self.model) or 1
             self.router_loss = balancing_losses(output.router_logits, top_k, layout.places, share).sum()
-        states: Tensor = output.logits if whole_logits else output.last_hidden_state
-        return states
+        return output.logits if whole_logits else output.last_hidden_state
 
     def _decode(self, ids: Tensor, positions: Tensor, attend: Attend, **options: Any) -> Any:
         mask = torch.ones_like(ids)[None]  # without one, GPT-2 searches the ids for padding
@@ -187,6 +179,33 @@ class Network(nn.Module):
 
     def _indices(self, array: np.ndarray) -> Tensor:
         return torch.tensor(array, dtype=torch.long, device=self.device)
+
+
+class Flops:
+    """`Flops` counts one rank's work. Padding and recomputation do not count, and a shared prompt counts once."""
+
+    def __init__(self, skeleton: Skeleton, weights: Weights, spec: ModelSpec) -> None:
+        model = skeleton.model
+        config, top_k = model.config.get_text_config(), experts_per_token(model)
+        embeddings = {id(layer.weight) for layer in model.modules() if isinstance(layer, nn.Embedding)}
+        body = {id(parameter) for parameter in body_of(model).parameters()} - embeddings
+        experts, active = expert_modules(model), 0.0
+        for name, weight in weights.items():
+            if name.rpartition(".")[0] in experts:
+                active += math.prod(weight.shape[1:]) * (top_k or weight.shape[0])
+            elif id(weight.parameter) in body and name not in skeleton.non_text:
+                active += math.prod(weight.shape)
+        layers, width = getattr(config, "num_hidden_layers", 0), getattr(config, "hidden_size", 0)
+        self.per_token = 2 * active / spec.replica_size
+        self.per_pair = 4 * layers * width / spec.replica_size
+        self.per_output = 2 * width * (config.vocab_size if spec.head == "lm" else 1) / spec.sp_size
+        self._passes_in_training = 2 if skeleton.lora else 3
+
+    def count(self, meter: Meter, tokens: int, attended: int, outputs: int) -> None:
+        """Add a pass to `meter`. `attended` is the number of pairs of a query and a key."""
+        forward = tokens * self.per_token + attended * self.per_pair + outputs * self.per_output
+        meter.tokens += tokens
+        meter.flops += forward * (self._passes_in_training if torch.is_grad_enabled() else 1)
 
 
 def _context(model: Any) -> int | None:

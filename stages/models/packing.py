@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from stages.batch import indices_by_key
 from stages.engines.inputs import ModelInput, PassTokens
 from stages.internals.torch import flash_attention
 from stages.models.attention import AttentionOptions, attend_in_blocks
-from stages.models.micro_batches import alike
 
 SHARED_PREFIX_SAVES = 0.02  # the least share of tokens worth saving, since a shared prefix needs a slower mask
 SPLIT_SAVES = 10_000  # the pairs of a query and a key that one more call of attention must save
@@ -47,7 +47,7 @@ class Pack:
         self.trunks: list[Segment] = []
         self.branches: list[Segment] = []
         self.size = 0
-        families = alike(one.cache_key for one in sequences)
+        families = indices_by_key(one.cache_key for one in sequences)
         if any(cached):
             ends = sum(map(len, sequences)) - sum(cached) + np.cumsum(cached)
             heads = [np.arange(end - length, end) for end, length in zip(ends, cached, strict=True)]

@@ -35,11 +35,8 @@ class PathProbe:
         self._network, self._spec, self._forward, self._agreed = network, spec, forward, agreed
         self._name = f"models.{spec.name}: a {network.model.config.model_type} model"
         ids = 5 + np.arange(24) % max(1, network.vocabulary - 5)
-        self._sequences = [
-            ModelInput(ids[:5], ids[5:9]),
-            ModelInput(ids[9:10], ids[10:16]),
-            ModelInput(ids[:5], ids[16:24]),
-        ]
+        shared = ids[:5]
+        self._inputs = [ModelInput(shared, ids[5:9]), ModelInput(ids[9:10], ids[10:16]), ModelInput(shared, ids[16:])]
 
     def choose_paths(self, fast_paths: bool, replays_routing: bool) -> list[str]:
         """Turn on the chunked head and packing where they pass. Return a notice for each that does not."""
@@ -64,7 +61,7 @@ class PathProbe:
 
     def _require_replay(self) -> None:
         """Refuse a model whose routing cannot be replayed. The test sends every token to the first experts."""
-        routing, one = self._network.routing, self._sequences[0]
+        routing, one = self._network.routing, self._inputs[0]
         if not routing.layers:
             raise Refusal(f"{self._name} has no experts whose choice algorithm.replay_routing could replay.")
         top_k, count = experts_per_token(self._network.model) or 1, len(one.prompt) + len(one.response) - 1
@@ -90,12 +87,12 @@ class PathProbe:
         network = self._network
         if not has_linear_head(network.model):
             return "its head is more than a linear layer"
-        whole = self._forward(self._sequences)[0]
+        whole = self._forward(self._inputs)[0]
         raw, final = torch.tensor(RAW_LOGITS), self._final_logits()
         scale = float(final[0] / raw[0])
         cap = float(final[-1]) if final[-1] < scale * raw[-1] / 2 else None
         network.logit_transform = LogitTransform(1.0 if abs(scale - 1) < 1e-6 else scale, cap)
-        is_close = self._is_close(self._forward(self._sequences)[0], whole)
+        is_close = self._is_close(self._forward(self._inputs)[0], whole)
         if not (is_close and torch.allclose(network.logit_transform(raw.clone()), final, rtol=1e-4)):
             return "it does more to its logits than to scale and cap them"
         return None
@@ -113,18 +110,18 @@ class PathProbe:
             found.append(output.logits[0, 0, : len(RAW_LOGITS)].float().cpu())
 
         with network.head_layer.register_forward_hook(raw), network.model.register_forward_hook(keep):
-            self._forward(self._sequences[:1])
+            self._forward(self._inputs[:1])
         return found[0]
 
     def _try_packing(self) -> str | None:
         network = self._network
         if network.head == "lm" and network.logit_transform is None:
             return "it needs whole logits"
-        separate = self._head_inputs(self._sequences)
+        separate = self._head_inputs(self._inputs)
         network.use_packing(True)
-        first = ModelInput(self._sequences[0].prompt, np.full(2, POISONED))
+        first = ModelInput(self._inputs[0].prompt, np.full(2, POISONED))
         with self._poisoning(), self._attention_calls() as calls:
-            packed = self._head_inputs([first, *self._sequences])[-len(separate) :]
+            packed = self._head_inputs([first, *self._inputs])[-len(separate) :]
         layers, handed_windows, shapes = zip(*calls, strict=True)
         network.has_even_layers = layers == tuple(range(len(layers))) and len(set(shapes)) == 1
         if packed.isnan().any() and not separate.isnan().any():

@@ -1,6 +1,6 @@
 """This module handles a mixture of experts' routers: it records their choices, replays them, and balances them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from stages.distributed.parallelism import TokenShare
 from stages.models.capabilities import expert_modules
 
 FREE = -1  # in place of an expert: the router chooses
@@ -68,3 +69,17 @@ class _GivenTopK(TorchFunctionMode):
             return result  # a choice among groups of experts, or within one
         indices = torch.where(self.given == FREE, result.indices, self.given)
         return type(result)((scores.gather(-1, indices), indices))
+
+
+def balancing_losses(
+    router_logits: Sequence[Tensor], top_k: int, places: list[np.ndarray], share: TokenShare
+) -> Tensor:
+    """Return the Switch Transformers balancing loss of each sequence alone, so that micro-batches do not matter."""
+    probabilities = [logits.flatten(0, -2).float().softmax(-1) for logits in router_logits]
+    chosen = [torch.zeros_like(layer).scatter_(1, layer.topk(top_k).indices, 1.0) for layer in probabilities]
+    by_token = torch.stack([sum(probabilities[1:], probabilities[0]), sum(chosen[1:], chosen[0])])
+    own = [torch.tensor(share.own(row)[1], device=by_token.device) for row in places]
+    by_row = share.summed(torch.stack([by_token.index_select(1, at).sum(1) for at in own]))
+    counts = torch.tensor([len(row) * len(router_logits) for row in places], device=by_row.device)
+    means = by_row / counts[:, None, None]
+    return means.prod(1).sum(-1) * means.shape[-1]

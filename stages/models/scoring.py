@@ -92,5 +92,4 @@ def label_score(logits: np.ndarray, label: int, problem_type: str | None) -> np.
     """Return the log-odds of the class `label`. Where classes do not exclude each other, that is its logit."""
     if problem_type in ("multi_label_classification", "regression"):
         return logits[:, label]
-    result: np.ndarray = logits[:, label] - np.logaddexp.reduce(np.delete(logits, label, axis=1), axis=1)
-    return result
+    return logits[:, label] - np.logaddexp.reduce(np.delete(logits, label, axis=1), axis=1)

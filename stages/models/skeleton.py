@@ -1,5 +1,6 @@
 """A `Skeleton` is a model with no weights yet, matched to its files. Each tensor there is used, harmless or refused."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -13,18 +14,25 @@ from conf.errors import Refusal
 from stages.chat.endings import ANSWERED
 from stages.chat.loading import load_chat
 from stages.chat.template import TemplateOptions
-from stages.distributed.tensor_parallel import split_plan
+from stages.distributed.parallelism import split_plan
 from stages.engines.base import ModelSpec
-from stages.internals.transformers import TensorLayout
+from stages.internals.transformers import TensorLayout, ignored_on_load
 from stages.model_files.metadata import has_weights, read_json, text_config
 from stages.model_files.tensors import StoredModel
 from stages.models.architectures import language_model, other_modalities, read_config, scalar_model
+from stages.models.capabilities import check_requirements
 from stages.models.heads import HEAD_PREFIXES, head_renames, head_rows, no_head, reads_classes
 from stages.models.lora import add_adapters
-from stages.models.requirements import check_requirements
-from stages.models.unused_tensors import is_harmless
 
 PLAIN_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+# Stored by older releases of transformers, and computed from the configuration now.
+DERIVED = r"rotary_emb\.inv_freq$|(^|\.)position_ids$|\.(attn|attention)\.(masked_)?bias$|\.causal_mask$"
+OTHER_MODALITIES = r"(^|\.)(visual|(vision|audio)_(tower|model)|multi_modal_projector|embed_(vision|audio))\."
+DRAFT_LAYERS = r"(^|\.)(mtp|mtp_layers)\."  # which guess further tokens for speculative decoding
+LANGUAGE_HEADS = (
+    r"(^|\.)(lm_head|embed_out|pooler)\.|^(head|cls|output_projection|vocab_[a-z_]+)\.|^decoder\.(weight|bias)$"
+)
+VALUE_HEADS = r"^(v_head|value_head|score)\."  # such as PPO leaves beside a policy
 
 
 @dataclass(frozen=True)
@@ -95,6 +103,17 @@ def model_without_data(spec: ModelSpec, folder: Path, stored: StoredModel | None
         if "trust_remote_code" in str(error):
             cause = f"it needs its own code. If you trust that, set models.{spec.name}.trust_remote_code=true"
         raise _refusal(spec, f"cannot be loaded with a {spec.head} head: {cause.rstrip('.')}") from error
+
+
+def is_harmless(name: str, model: Any, head: str | None) -> bool:
+    """Return whether the model can drop a stored tensor with no effect on `head`, or with None on any head."""
+    patterns = [DERIVED, OTHER_MODALITIES, DRAFT_LAYERS, *ignored_on_load(model)]
+    if head is not None:
+        patterns.append(VALUE_HEADS if head == "lm" else LANGUAGE_HEADS)
+    config = model.config.get_text_config()
+    first = config.num_hidden_layers if (drafts := getattr(config, "num_nextn_predict_layers", 0)) else 0
+    patterns += [rf"\.layers\.{number}\." for number in range(first, first + (drafts or 0))]
+    return any(re.search(pattern, name) for pattern in patterns)
 
 
 def _make_trainable(spec: ModelSpec, model: Any) -> Any:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from conf.schema import Config
 from stages.batch import Batch, Ragged
-from stages.engines.base import ModelSpec, Outputs, Part, RankContext, drain
+from stages.engines.base import ModelSpec, Outputs, RankContext, drain
 from stages.engines.settings import EngineSettings
 from stages.engines.workload import MicroBatch
 from stages.internals import meta_device
@@ -42,14 +42,6 @@ class RehearsedRank:
             return ""
         return " ".join(self.worker.load(model, spec))
 
-    def onload(self, model: str, parts: tuple[Part, ...]) -> str:
-        self.worker.onload(model, parts)
-        return ""
-
-    def offload(self, model: str, parts: tuple[Part, ...]) -> str:
-        self.worker.offload(model, parts)
-        return ""
-
     def run(self, model: str, trains: bool) -> str:
         engine = self._engines[model]
         if engine.spec.generates:
@@ -72,20 +64,15 @@ class RehearsedRank:
                 engine.scores(batch)
         return f"{MICRO_BATCHES} x {fullest.rows} rows, {fullest.tokens:,} tokens"
 
-    def take_from(self, model: str, source: str) -> str:
-        self.worker.take_from(model, source)
-        return ""
-
-    def send(self, model: str, adapters_only: bool, channel_size: int | None) -> str:
+    def send(self, model: str, adapters_only: bool, channel_size: int | None) -> None:
         """Send the weights to another worker group. With no `channel_size`, they would go to the disk."""
         engine = self._engines[model]
         buckets = engine.adapter_buckets() if adapters_only else engine.weight_buckets()
         if channel_size:
             CountedChannel(channel_size, self._tally).send(buckets)
         drain(buckets)
-        return ""
 
-    def receive(self, model: str, channel_size: int | None) -> str:
+    def receive(self, model: str, channel_size: int | None) -> None:
         engine = self._engines[model]
         if isinstance(engine, AbsentServer):
             shapes: dict[str, Any] = engine.adapters.trained if engine.adapters else engine.handoff.shapes
@@ -103,7 +90,6 @@ class RehearsedRank:
             channel = CountedChannel(channel_size, self._tally)
             buckets = ([(name, channel.broadcast(sent.clone())) for name, sent in bucket] for bucket in buckets)
         engine.receive_weights(buckets, 0)
-        return ""
 
     def _generate(self, engine: Any) -> str:
         """Allocate the cache at its full size. Then decode a few tokens, which take as much memory as any others."""
@@ -141,19 +127,19 @@ def perform(script: Script, scratch: Path) -> dict[str, Measurement]:
     meta_device.use_cuda_kernels()
     meta_device.allow_fused_adamw()
     tally, measurements = Tally(), {}
-    rank = RehearsedRank(
-        script.config, RankContext(EngineSettings.of(script.config), scratch, "meta", 0, script.world_size), tally
-    )
+    rank_context = RankContext(EngineSettings.of(script.config), scratch, "meta", 0, script.world_size)
+    rank = RehearsedRank(script.config, rank_context, tally)
     with stand_ins(tally), meta_device.MetaDevice(tally.add_tensor, tally.add_collective):
         for name, call in script.calls.items():
             tally.reset()
+            performer = rank if hasattr(rank, call.method) else rank.worker
             try:
-                work = getattr(rank, call.method)(call.model, *call.args)
+                work = getattr(performer, call.method)(call.model, *call.args)
             except Exception as error:
                 error.add_note(f"in the step '{name}'")
                 raise
             tally.recount()
-            measurements[name] = tally.measurement(work)
+            measurements[name] = tally.measurement(work or "")
     return measurements
 
 

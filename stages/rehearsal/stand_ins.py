@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from stages.backends.forward.torch_engine import TorchEngine
-from stages.backends.sglang.adapters import Adapters
-from stages.backends.sglang.handoff import Handoff
+from stages.backends.sglang.handoff import Adapters, Handoff
 from stages.distributed.offload import OffloadBuffer
 from stages.distributed.transfer import WeightChannel
 from stages.engines.base import Bucket, Engine, ModelSpec, RankContext
@@ -118,10 +117,9 @@ def stand_ins(tally: Tally) -> Iterator[None]:
         # There is no tokenizer: a reward model is given ids, and the sampler stops at its first token, which is 0.
         mock.patch.object(TorchEngine, "chat", SimpleNamespace(stop_ids=[0])),
         mock.patch("stages.backends.forward.frozen.scored_inputs", lambda _, batch, *others: inputs_of(batch)),
-        mock.patch.object(OffloadBuffer, "_write", nothing),
-        mock.patch.object(OffloadBuffer, "_read", nothing),
+        mock.patch.multiple(OffloadBuffer, _write=nothing, _read=nothing),
         mock.patch("stages.distributed.process_group.intercept_collectives", nothing),
-        mock.patch("stages.distributed.groups.group_timeout", nothing),
+        mock.patch("stages.distributed.process_group.group_timeout", nothing),
         mock.patch("stages.backends.sglang.handoff.ipc_handle", no_handle),
         mock.patch("torch.cuda.ipc_collect", nothing),
     ]

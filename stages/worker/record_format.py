@@ -5,16 +5,18 @@ Rota lays the file out itself: it must know where each row lies, and the library
 
 import hashlib
 import json
+import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
-from stages.batch import Batch, Ragged
+from stages.batch import Batch, LazyRagged, Ragged
 from stages.ops.call import Outcome
-from stages.worker.stored_rows import stored_rows
 
 FORMAT_VERSION = 1
 SIZE_BYTES = 8  # at the start of the file: the length of its header
@@ -86,6 +88,34 @@ def decode_parts(parts: Sequence[memoryview], file: Path | None) -> tuple[np.nda
                 columns[name] = tokens.like(array.copy())
     metrics = {name: (total, count) for name, (total, count) in rest["metrics"].items()}
     return arrays["rows"].copy(), Outcome(Batch(columns), metrics, rest["warnings"], rest["state"])
+
+
+@dataclass(frozen=True, eq=False)
+class StoredRows:
+    """`StoredRows` reads a token column from a journal file, so that the driver need hold no tokens."""
+
+    file: Path
+    bounds: np.ndarray  # the byte at which each row begins, and the last one's end
+    checksums: np.ndarray  # each row's own, since the file's own checksum needs the whole file
+    empty: np.ndarray
+
+    def read_rows(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        with open(self.file, "rb") as stream:
+            for row in rows.tolist():
+                start, stop = self.bounds[row : row + 2].tolist()
+                stream.seek(start)
+                content = stream.read(stop - start)
+                if xxh3_64_intdigest(content) != int(self.checksums[row]):
+                    raise OSError(f"The journal record {self.file} is damaged. A resume computes its rows again.")
+                yield np.frombuffer(content, self.empty.dtype).reshape(-1, *self.empty.shape[1:])
+
+
+def stored_rows(tokens: Ragged, file: Path, offset: int) -> LazyRagged:
+    """Return `tokens` as a lazy column, whose values `file` holds from the byte `offset` on."""
+    empty = tokens.empty.copy()
+    bounds = offset + np.append(0, tokens.ends) * empty.itemsize * math.prod(empty.shape[1:])
+    checksums = np.array([xxh3_64_intdigest(row.data) for row in tokens], np.uint64)
+    return LazyRagged.of(StoredRows(file.absolute(), bounds, checksums, empty), tokens.lengths, empty)
 
 
 def _entries(header: memoryview) -> dict[str, Any]:

@@ -18,27 +18,11 @@ from conf.errors import Refusal
 from conf.schema import Config
 from conf.secrets import scrub
 from stages.batch import Batch
-from stages.engines.base import (
-    Adapted,
-    Bucket,
-    Checkpointed,
-    Engine,
-    EngineLost,
-    Meter,
-    ModelSpec,
-    Part,
-    RankContext,
-    Receiver,
-    StaleWeights,
-    StreamingGenerator,
-    Trainable,
-    create_engine,
-    drain,
-)
+from stages.engines import base
+from stages.engines.base import Bucket, Engine, EngineLost, Meter, ModelSpec, Part, RankContext, StaleWeights, drain
 from stages.engines.requests import Completion, Request
 from stages.engines.workload import Workload
-from stages.metrics.counters import Traffic
-from stages.metrics.peak_memory import PeakMemory
+from stages.metrics.counters import PeakMemory, Traffic
 from stages.metrics.profiler import profiled
 from stages.ops.call import Outcome, call_stage
 from stages.processes.failures import shortened
@@ -132,7 +116,7 @@ class Worker:
         if spec.is_callable:  # a reward is the user's code, which may read any setting
             self.engines[model] = CallableEngine(spec, self.rank_context, self.config)
         else:
-            self.engines[model] = create_engine(spec, self.rank_context, self.engines.get(spec.shares or ""))
+            self.engines[model] = base.create_engine(spec, self.rank_context, self.engines.get(spec.shares or ""))
         return list(self.engines[model].warnings)
 
     def onload(self, model: str, parts: Iterable[Part]) -> None:
@@ -144,7 +128,7 @@ class Worker:
     def run(self, model: str, call: StageCall, batch: Batch) -> Outcome | Draft | Outage:
         engine, stage = self.engines[model], call.stage
         if stage.trains:
-            self._engine(model, Trainable).planned_episodes = call.planned_episodes
+            self._engine(model, base.Trainable).planned_episodes = call.planned_episodes
             engine.use_settings(Workload.of(call.config), call.config.models[model].optimizer)
             engine.count_decay_from_the_end(call.episodes_left)
         self._require_version(model, call)
@@ -164,13 +148,13 @@ class Worker:
 
     def open_stream(self, model: str, call: StageCall, rollouts: int) -> float:
         self._require_version(model, call)
-        return self._engine(model, StreamingGenerator).open_stream(rollouts)
+        return self._engine(model, base.StreamingGenerator).open_stream(rollouts)
 
     def exchange(self, model: str, requests: dict[int, Request]) -> dict[int, Completion]:
-        return self._engine(model, StreamingGenerator).exchange(requests)
+        return self._engine(model, base.StreamingGenerator).exchange(requests)
 
     def close_stream(self, model: str) -> None:
-        self._engine(model, StreamingGenerator).close_stream()
+        self._engine(model, base.StreamingGenerator).close_stream()
 
     def skip_update(self, model: str, episode: int) -> None:
         """Advance the model's version for an episode that has no samples."""
@@ -224,13 +208,13 @@ class Worker:
         self._receive(model, read_buckets(folder), version)
 
     def set_aside(self, model: str, folder: Path) -> None:
-        self._engine(model, Receiver).set_aside(folder)
+        self._engine(model, base.Receiver).set_aside(folder)
 
     def put_back(self, model: str, folder: Path, version: int) -> None:
-        self._engine(model, Receiver).put_back(folder, version)
+        self._engine(model, base.Receiver).put_back(folder, version)
 
     def snapshot(self, model: str, folder: Path) -> None:
-        self._writers[model] = self._engine(model, Checkpointed).save(folder)
+        self._writers[model] = self._engine(model, base.Checkpointed).save(folder)
 
     def write(self, model: str) -> list[FileEntry]:
         """Write the last snapshot, and wait until its files are on the disk."""
@@ -241,11 +225,11 @@ class Worker:
             return list(threads.map(digest, files))
 
     def restore(self, model: str, folder: Path, version: int) -> None:
-        self._engine(model, Checkpointed).restore(folder)
+        self._engine(model, base.Checkpointed).restore(folder)
         self.engines[model].version = version
 
     def export(self, model: str, folder: Path) -> None:
-        self._engine(model, Trainable).export(folder)
+        self._engine(model, base.Trainable).export(folder)
 
     def close(self) -> None:
         while self.engines:
@@ -266,12 +250,12 @@ class Worker:
 
     def _buckets(self, model: str, adapters_only: bool) -> Iterator[Bucket]:
         if adapters_only:
-            return self._engine(model, Adapted).adapter_buckets()
-        return self._engine(model, Checkpointed).weight_buckets()
+            return self._engine(model, base.Adapted).adapter_buckets()
+        return self._engine(model, base.Checkpointed).weight_buckets()
 
     def _receive(self, model: str, buckets: Iterator[Bucket], version: int) -> None:
         try:
-            self._engine(model, Receiver).receive_weights(buckets, version)
+            self._engine(model, base.Receiver).receive_weights(buckets, version)
         except EngineLost:
             drain(buckets)  # the peers are in these collectives, and they are not lost
             raise

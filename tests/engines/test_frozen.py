@@ -134,7 +134,7 @@ def test_a_trained_reward_model_scores_the_same_from_text(tmp_path, lora):
     train(trainer), train(trainer)
     trainer.export(tmp_path)
     prompts = trainer.chat.encode_prompts(texts["prompt"])
-    responses = [[*trainer.tokenizer.encode(text, add_special_tokens=False), 2] for text in texts["response"]]
+    responses = [[*trainer.chat.tokenizer.encode(text, add_special_tokens=False), 2] for text in texts["response"]]
 
     def loss(batch, outputs):
         seen.update(zip(batch["sample_id"], outputs.scores.tolist(), strict=True))

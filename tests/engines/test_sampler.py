@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from conf.schema import SamplingConfig
-from stages.backends.sampling import kv_cache, shared_prompts
-from stages.backends.sampling.drawing import draw
+from stages.backends.sampling import kv_cache
+from stages.backends.sampling.generation import draw
 from stages.batch import Ragged
 from stages.engines.base import NotResident
 from stages.models import kernels
@@ -64,14 +64,14 @@ def test_a_groups_prompt_is_read_once_and_its_rows_sample_the_same(kind, config,
     path = save_model(tmp_path, kind, initializer_range=0.2, eos_token_id=list(range(2, 260, 15)), **config)
     prompts = [np.arange(length) + length for length in (40, 33, 36) for _ in range(6)] + [np.arange(35) + 3]
     plain = sample(make("sampler", path, runtime={"fast_paths": False}), prompts)
-    attend, shapes = shared_prompts.cpu_attention, []
+    attend, shapes = kv_cache.cpu_attention, []
 
     def recording(query, keys, *others):
         shapes.append((keys.shape[0], keys.shape[2]))
         return attend(query, keys, *others)
 
-    monkeypatch.setattr(shared_prompts, "cpu_attention", recording)
-    monkeypatch.setattr(shared_prompts, "CALL_COSTS", 1)
+    monkeypatch.setattr(kv_cache, "cpu_attention", recording)
+    monkeypatch.setattr(kv_cache, "CALL_COSTS", 1)
     fast = sample(make("sampler", path, generation_batch_size=14), prompts)
     assert fast.response_ids.tolist() == plain.response_ids.tolist()
     assert_close(fast.logprobs, plain.logprobs)
@@ -169,7 +169,7 @@ def test_ids_outside_the_tokenizer(tmp_path):
     generated = sample(sampler, PROMPTS)
     assert generated.response_ids.values.max() >= 260
     assert_close(generated.logprobs, make("trainer", path).logprobs(batch_of(PROMPTS, generated.response_ids), 1.0))
-    letter = sampler.tokenizer.convert_tokens_to_ids("a")
+    letter = sampler.chat.tokenizer.convert_tokens_to_ids("a")
     assert sampler.decode(Ragged.from_rows([[1999, letter, 260, 2], []], np.int32)) == ("a", "")
 
 

@@ -373,7 +373,7 @@ def test_an_interpreter_without_sglang_is_refused(tmp_path):
     [(torch.__version__, "", True), ("1.0.0", "", False), (torch.__version__, "expandable_segments:True", False)],
 )
 def test_ipc_needs_one_torch_release_and_plain_segments(monkeypatch, release, allocator, works):
-    monkeypatch.setattr(handoff, "server_torch_version", lambda _: release)
+    monkeypatch.setattr(handoff, "check_sglang", lambda _: release)
     monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF", raising=False)
     monkeypatch.setenv("PYTORCH_ALLOC_CONF", allocator)
     assert (handoff.ipc_obstacle(ModelSpec("policy", ModelConfig(), "sglang")) is None) == works

@@ -14,7 +14,7 @@ from conf.schema.optimizer import LoraConfig
 from conf.schema.sglang import SglangConfig
 from flows.plan.hardware import plan_for
 from flows.plan.render import as_text
-from stages.backends.sglang import SglangEngine, adapters
+from stages.backends.sglang import SglangEngine, handoff
 from stages.engines.base import ModelSpec, NotResident, RankContext, StaleWeights
 from stages.engines.settings import EngineSettings
 from tests.engines.support import save_model
@@ -97,12 +97,12 @@ class TestOneServer:
             generate(shared)
 
     def test_an_adapter_that_sglang_skips_in_silence_is_noticed(self, shared, monkeypatch):
-        write = adapters.write_tensors
+        write = handoff.write_tensors
 
         def misname(bucket, file):
             write([(name.replace("layers.1.mlp.down", "blocks.1.mlp.down"), tensor) for name, tensor in bucket], file)
 
-        monkeypatch.setattr(adapters, "write_tensors", misname)
+        monkeypatch.setattr(handoff, "write_tensors", misname)
         shared.receive_weights(buckets(adapted(7)[1]), 7)
         with pytest.raises(StaleWeights, match=r"not as they were sent.*layers\.1\.mlp\.down_proj"):
             generate(shared)

@@ -19,7 +19,7 @@ from stages.backends.sglang import check_compilers, handoff, interpreter
 from stages.backends.sglang.launch import server_environment, server_flags
 from stages.engines.base import ModelSpec, RankContext
 from stages.engines.settings import EngineSettings
-from stages.metrics.peak_memory import PeakMemory
+from stages.metrics.counters import PeakMemory
 from stages.model_files.folders import model_folder
 from tests.engines.test_sglang import PYTHON, needs_sglang
 
@@ -102,7 +102,7 @@ def test_a_flag_that_would_undo_the_plan_is_refused(flag):
 
 
 def test_falling_back_from_ipc_is_warned_of_with_its_cause(monkeypatch):
-    monkeypatch.setattr(handoff, "server_torch_version", lambda _: "1.0.0")
+    monkeypatch.setattr(handoff, "check_sglang", lambda _: "1.0.0")
     spec, rank_context = (
         ModelSpec("policy", ModelConfig(), "sglang"),
         RankContext(EngineSettings.of(Config()), Path(), "cuda"),

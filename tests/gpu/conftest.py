@@ -1,5 +1,6 @@
 import os
 import time
+from contextlib import closing
 from unittest import mock
 
 import pytest
@@ -19,7 +20,7 @@ def pretend(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def runner(pretend):
-    with CheckRunner(find_machine(), deadline=time.monotonic() + 3600) as runner:
+    with closing(CheckRunner(find_machine(), deadline=time.monotonic() + 3600)) as runner:
         yield runner
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 import venv
+from contextlib import closing
 from importlib import metadata
 from pathlib import Path
 
@@ -15,8 +16,7 @@ from packaging.utils import canonicalize_name
 
 from gpu_check.checks import CHECKS, Check
 from gpu_check.machine import FoundGpu, Machine
-from gpu_check.runner import OUT_OF_TIME, CheckRunner, Result
-from gpu_check.table import render
+from gpu_check.runner import OUT_OF_TIME, CheckRunner, Result, render
 from tests.pretend_gpu.machine import PretendMachine
 from tests.support.processes import ROOT
 
@@ -158,7 +158,7 @@ def test_it_goes_on_past_a_crash_a_hang_and_a_poisoned_context(runner):
 
 def test_the_time_for_all_ends_a_check_and_is_no_failure(pretend):
     start = time.monotonic()
-    with CheckRunner(T4, deadline=start + 2) as runner:
+    with closing(CheckRunner(T4, deadline=start + 2)) as runner:
         results = [runner.run(planted("hang")), runner.run(planted("process_id"))]
     assert [(result.status, result.note) for result in results] == [("skipped", OUT_OF_TIME)] * 2
     assert time.monotonic() - start < 60

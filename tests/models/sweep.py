@@ -105,7 +105,7 @@ def check_reward(folder, model):
     scores = make("frozen", export, "score").scores(TEXTS)
     assert_close(scores, trainer.scores(TEXTS), TOLERANCE)
     pairs = zip(TEXTS["prompt"], TEXTS["response"], strict=True)
-    rows = [torch.tensor([[*trainer.tokenizer(prompt + response)["input_ids"], 2]]) for prompt, response in pairs]
+    rows = [torch.tensor([[*trainer.chat.tokenizer(prompt + response)["input_ids"], 2]]) for prompt, response in pairs]
     with torch.no_grad():
         if type(model.config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
             classifier = load_whole(export, transformers.AutoModelForSequenceClassification)

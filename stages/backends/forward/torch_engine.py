@@ -63,10 +63,6 @@ class TorchEngine(Engine):
         own = TemplateOptions(None, self.scoring.template_args, data.template_time)
         return load_chat(self.spec.settings, own if reads_classes(self.spec) else template_options(data))
 
-    @property
-    def tokenizer(self) -> Any:
-        return self.chat.tokenizer
-
     @contextmanager
     def inferring(self) -> Iterator[None]:
         self.owner.require("weights")
@@ -78,7 +74,8 @@ class TorchEngine(Engine):
     def weight_buckets(self) -> Iterator[Bucket]:
         """Yield the weights. Unsharded ones are the live tensors, so copy what must outlast an update or offload."""
         self.owner.require("weights")
-        tensors = merged(self.network.weights, self.network.lora, with_adapters=not self.is_base_model)
+        weights = self.network.weights
+        tensors = merged(weights, lambda name: weights[name].whole(), self.network.lora, not self.is_base_model)
         buckets = in_buckets(tensors, self.settings.bucket_mb)
         while True:
             with metered(self.meter):
@@ -140,8 +137,7 @@ class TorchEngine(Engine):
 
         def run(sequences: list[ModelInput]) -> Tensor:
             try:
-                output: Tensor = forward(sequences, Meter())
-                return output
+                return forward(sequences, Meter())
             finally:
                 self._release_gathered()
 

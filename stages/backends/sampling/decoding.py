@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from stages.backends.sampling.kv_cache import KVCache
-from stages.backends.sampling.prefix_cache import Prefix, PrefixCache
+from stages.batch import indices_by_key
 from stages.engines.base import Meter
 from stages.engines.inputs import ModelInput, PassTokens
 from stages.engines.requests import Request
 from stages.models.attention import AttentionOptions
 from stages.models.kernels import prepacked
-from stages.models.micro_batches import alike
 from stages.models.network import Network
 from stages.models.packing import Pack
 
@@ -66,6 +65,49 @@ class Decoder(ExitStack):
 
 
 @dataclass(frozen=True)
+class Prefix:
+    input: ModelInput  # its prompt begins with the tokens that `states` are of
+    states: Tensor  # [layers, key or value, heads, tokens, width]
+    experts: np.ndarray | None = None  # the experts that the sampler chose for those tokens
+
+    def __len__(self) -> int:
+        return self.states.shape[3]
+
+
+class PrefixCache:
+    """A `PrefixCache` keeps states while rollouts wait for tools. It matches by tokens, and drops the least recent."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity  # in tokens
+        self._entries: list[Prefix] = []
+
+    def longest(self, context: ModelInput) -> Prefix | None:
+        """Return the longest kept beginning of a prompt. It never has the last token, which gives the logits."""
+        shared = [min(_shared(entry.input, context), len(context) - 1) for entry in self._entries]
+        if not any(shared):
+            return None
+        entry, length = self._entries.pop(int(np.argmax(shared))), max(shared)
+        self._entries.append(entry)
+        experts = None if entry.experts is None else entry.experts[:length]
+        return Prefix(entry.input, entry.states[..., :length, :], experts)
+
+    def keep(self, prefix: Prefix) -> None:
+        self._entries = [entry for entry in self._entries if _shared(entry.input, prefix.input) < len(entry)]
+        self._entries.append(prefix)
+        held = sum(map(len, self._entries))
+        while held > self.capacity:
+            held -= len(self._entries.pop(0))
+
+
+def _shared(one: ModelInput, other: ModelInput) -> int:
+    if one.cache_key[1] != other.cache_key[1]:
+        return 0
+    length = min(len(one.prompt), len(other.prompt))
+    differs = one.prompt[:length] != other.prompt[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+@dataclass(frozen=True)
 class Prefilled:
     number: int  # the same for the requests that share this prompt
     states: Tensor  # the states of the prompt's whole pack: [layers, key or value, heads, tokens, width]
@@ -102,7 +144,8 @@ class PackedDecoder(Decoder):
         if len(self.tickets) or self._ready:
             self.cache.lengthen(self.longest)
         tickets = list(requests)
-        families = [[tickets[at] for at in same] for same in alike(self.contexts[one].cache_key for one in tickets)]
+        keys = [self.contexts[ticket].cache_key for ticket in tickets]
+        families = [[tickets[at] for at in same] for same in indices_by_key(keys)]
         # Long prompts take the first slots, so that attention need not pad the short ones to their length.
         for family in sorted(families, key=lambda family: -(len(self.contexts[family[0]]) // LENGTH_CLASS)):
             if self._prefixes and requests[family[0]].seen:  # a later turn goes first, while its states are still kept
@@ -117,15 +160,12 @@ class PackedDecoder(Decoder):
                 self._prefill(self._next_prompts(), meter)
             ticket, prompt = self._ready.popleft()
             self.cache.start(len(self.tickets), prompt.states[..., prompt.places, :])
-            self.tickets, self._positions = (
-                np.append(self.tickets, ticket),
-                np.append(self._positions, len(prompt.places)),
-            )
+            self.tickets = np.append(self.tickets, ticket)
+            self._positions = np.append(self._positions, len(prompt.places))
             self._in_slots = np.append(self._in_slots, [[prompt.number, len(prompt.places)]], axis=0)
             hidden.append(prompt.hidden[None])
         self.network.flops.count(meter, 0, 0, len(self.tickets))
-        logits: Tensor = self.network.logits(torch.cat(hidden))
-        return logits
+        return self.network.logits(torch.cat(hidden))
 
     def advance(self, tokens: np.ndarray, going_on: np.ndarray) -> None:
         for slot, ticket in enumerate(self.tickets.tolist() if self._prefixes else ()):

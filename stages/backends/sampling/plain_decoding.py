@@ -66,8 +66,7 @@ class PlainDecoder(Decoder):
             output = self.network.as_published(**inputs, **{self.cache_name: self.cache}, use_cache=True)
             self.cache = output[self.cache_name]
         self._keep_experts(tickets, places if is_first_step else [own[-1:] for own in places])
-        logits: Tensor = output.logits[self.places.tolist(), -1]
-        return logits
+        return output.logits[self.places.tolist(), -1]
 
     def advance(self, tokens: np.ndarray, going_on: np.ndarray) -> None:
         latest = np.zeros((len(self.ids), 1), np.int64)

@@ -4,11 +4,10 @@ import math
 from collections.abc import Sequence
 
 from stages.backends.forward.torch_engine import TorchEngine
-from stages.backends.sampling.decoding import Decoder, PackedDecoder
+from stages.backends.sampling.decoding import Decoder, PackedDecoder, PrefixCache
 from stages.backends.sampling.generation import Generation
 from stages.backends.sampling.kv_cache import KVCache
 from stages.backends.sampling.plain_decoding import Batching, PlainDecoder, choose_batching
-from stages.backends.sampling.prefix_cache import PrefixCache
 from stages.distributed.offload import release_memory
 from stages.engines.base import ModelSpec, Part, RankContext
 from stages.engines.requests import Completion, Request

@@ -11,15 +11,7 @@ from stages.backends.sglang.interpreter import check_compilers, check_sglang, sg
 from stages.backends.sglang.launch import server_environment, server_flags
 from stages.backends.sglang.server import Server
 from stages.chat.loading import load_chat, template_options
-from stages.engines.base import (
-    Bucket,
-    Engine,
-    ModelSpec,
-    NotResident,
-    Part,
-    RankContext,
-    StaleWeights,
-)
+from stages.engines.base import Bucket, Engine, ModelSpec, NotResident, Part, RankContext, StaleWeights
 from stages.engines.requests import Completion, Request
 from stages.engines.responses import Responding
 from stages.model_files.folders import model_config, model_folder
@@ -35,8 +27,7 @@ class SglangEngine(Engine, Responding):
     """The first rank of each replica owns its server. The others hold nothing, and are given no rows."""
 
     def __init__(self, spec: ModelSpec, rank_context: RankContext) -> None:
-        from stages.backends.sglang.adapters import Adapters
-        from stages.backends.sglang.handoff import Handoff
+        from stages.backends.sglang.handoff import Adapters, Handoff
         from stages.backends.sglang.sampling import ServerSampling
 
         super().__init__(spec, rank_context)

@@ -72,13 +72,9 @@ def sglang_python(settings: ModelConfig) -> str:
     return os.path.abspath(found)  # not resolved: a virtual environment's interpreter is a link
 
 
-def server_torch_version(settings: ModelConfig) -> str:
-    """Return torch's version there, or raise `Refusal` if there is no SGLang. Neither package is imported."""
+def check_sglang(settings: ModelConfig) -> str:
+    """Refuse an interpreter that has no SGLang, and return the version of its torch. Neither package is imported."""
     return str(_inspect(sglang_python(settings))["torch"])
-
-
-def check_sglang(settings: ModelConfig) -> None:
-    server_torch_version(settings)
 
 
 def cuda_runtime_folders(settings: ModelConfig) -> list[str]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from stages.backends.sglang.server import Server
 from stages.backends.sglang.sizes import LARGEST_NUCLEUS
+from stages.batch import indices_by_key
 from stages.chat.grammars import Matcher
 from stages.chat.stop_strings import StopStrings
 from stages.chat.tokens import Chat
@@ -29,12 +30,10 @@ class ServerSampling:
 
     def send(self, requests: Sequence[Request], fields: dict[str, Any]) -> list[Reply]:
         """Return the server's replies. One call reports routing from one position on, so each position has its own."""
-        calls: dict[int, list[int]] = {}
-        for number, request in enumerate(requests):
-            calls.setdefault(request.seen if self._replays else 0, []).append(number)
+        calls = indices_by_key(request.seen if self._replays else 0 for request in requests)
 
-        def call(first_position: int) -> list[Reply]:
-            own = [requests[number] for number in calls[first_position]]
+        def call(numbers: list[int]) -> list[Reply]:
+            own = [requests[number] for number in numbers]
             body = fields | {
                 "input_ids": [request.input.as_prompt().prompt.tolist() for request in own],
                 "sampling_params": list(map(self._parameters, own)),
@@ -42,12 +41,12 @@ class ServerSampling:
                 "return_sampling_mask": [request.records_sets and request.truncates for request in own],
             }
             if self._replays:
-                body |= {"return_routed_experts": True, "routed_experts_start_len": first_position}
+                body |= {"return_routed_experts": True, "routed_experts_start_len": own[0].seen}
             return [reply["meta_info"] for reply in self._server.call("/generate", body)]
 
         replies: dict[int, Reply] = {}
         with ThreadPoolExecutor(len(calls)) as threads:
-            for numbers, answered in zip(calls.values(), threads.map(call, calls), strict=True):
+            for numbers, answered in zip(calls, threads.map(call, calls), strict=True):
                 replies.update(zip(numbers, answered, strict=True))
         for reply in replies.values():
             if reply["finish_reason"]["type"] not in ("stop", "length"):

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from conf.schema.optimizer import OptimizerConfig
-from stages.distributed.groups import strided_group
-from stages.distributed.process_group import load_deepspeed
+from stages.distributed.process_group import load_deepspeed, strided_group
 from stages.distributed.weights import Weight
 from stages.engines.base import ModelSpec, RankContext
-from stages.internals.deepspeed import MOMENTS, Fragment, set_hyperparameters, squared_norm
+from stages.internals.deepspeed import MOMENTS, Fragment, create_moments, set_hyperparameters, squared_norm
 from stages.internals.torch import divide_gradients
 
 
@@ -29,14 +28,12 @@ class ExpertOptimizer:
             master.grad = self.gradients[weight] = torch.zeros_like(master)
             weight.parameter.register_post_accumulate_grad_hook(partial(self._accumulate, master.grad))
         self._adamw = torch.optim.AdamW(self._masters.values(), fused=True)
-        for master in self._masters.values():
-            moments = {name: torch.zeros_like(master) for name in MOMENTS}
-            self._adamw.state[master] = {"step": master.new_zeros(()), **moments}
+        create_moments(self._adamw, self._masters.values())
 
     def gradient_norm(self) -> Tensor:
         """Return the norm of the experts' gradients over all ranks."""
-        square = torch.stack([squared_norm(_in_rows(grad)) for grad in self.gradients.values()]).sum()
-        square = square.to(self._context.device)
+        in_rows = (grad.view(-1, math.gcd(len(grad), 4096)) for grad in self.gradients.values())
+        square = torch.stack([squared_norm(grad) for grad in in_rows]).sum().to(self._context.device)
         load_deepspeed().comm.all_reduce(square)
         return square.sqrt()
 
@@ -83,7 +80,3 @@ class ExpertOptimizer:
     def _padded(self, block: Tensor) -> Tensor:
         missing = -block.numel() % self._copies
         return torch.nn.functional.pad(block.flatten(), (0, missing)) if missing else block.flatten()
-
-
-def _in_rows(flat: Tensor) -> Tensor:
-    return flat.view(-1, math.gcd(len(flat), 4096))

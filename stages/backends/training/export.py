@@ -3,23 +3,19 @@
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
 from pathlib import Path
 
 from torch import Tensor
 
-from stages.backends.forward.torch_engine import TorchEngine
 from stages.chat.tokens import Chat
-from stages.distributed.process_group import gather_objects
-from stages.engines.base import Bucket, ModelSpec, drain
+from stages.engines.base import ModelSpec
 from stages.engines.settings import EngineSettings
 from stages.model_files.folders import copy_side_files, model_folder
 from stages.model_files.metadata import ADAPTER_WEIGHTS, read_json, scalar_classifier
 from stages.model_files.tensors import in_buckets, write_model, write_tensors
 from stages.models.lora import write_adapter_config
 from stages.models.scoring import NOTE, write_scoring_note
-from stages.models.skeleton import Skeleton
-from stages.models.unused_tensors import is_harmless
+from stages.models.skeleton import Skeleton, is_harmless
 
 
 @dataclass(frozen=True)
@@ -45,22 +41,6 @@ class Export:
             write_adapter_config(self.skeleton.lora, self.spec, folder)
         else:
             write_model(in_buckets(_as_stored(self, tensors), self.settings.bucket_mb), folder)
-
-
-def export_model(engine: TorchEngine, folder: Path) -> None:
-    """Every rank gathers, and rank 0 writes. All return once the files are there."""
-    export = Export(engine.spec, engine.network.skeleton, engine.chat, engine.settings)
-    buckets: Iterator[Bucket]
-    if export.as_adapter:
-        buckets = iter([[(name, weight.whole()) for name, weight in engine.network.weights.trainable().items()]])
-    else:
-        buckets = engine.weight_buckets()
-    try:
-        if engine.rank_context.rank == 0:
-            export.write(chain.from_iterable(buckets), folder)
-    finally:
-        drain(buckets)  # after a failed write too, or the other ranks would wait in their gathers
-        gather_objects(None, engine.rank_context.world_size)
 
 
 def _as_stored(export: Export, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
@@ -109,7 +89,8 @@ def _write_stop_tokens(export: Export, folder: Path) -> None:
     file = folder / "generation_config.json"
     generation = read_json(file if file.is_file() else folder / "config.json")
     named = generation.get("eos_token_id")
-    named = named if isinstance(named, list) else [] if named is None else [named]
+    if not isinstance(named, list):
+        named = [] if named is None else [named]
     if added := [token for token in export.chat.stop_ids if token not in named]:
         if not file.is_file():
             generation = {key: generation[key] for key in ("bos_token_id", "pad_token_id") if key in generation}

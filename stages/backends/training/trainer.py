@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -12,26 +13,15 @@ from conf.schema.optimizer import OptimizerConfig
 from stages.backends.forward.frozen import IDLE_MICRO_BATCH, FrozenModel, check_temperature
 from stages.backends.training import checkpoint
 from stages.backends.training.expert_optimizer import ExpertOptimizer
-from stages.backends.training.export import export_model
-from stages.batch import Batch
+from stages.backends.training.export import Export
+from stages.batch import Batch, indices_by_key
 from stages.distributed.offload import bytes_of
 from stages.distributed.process_group import gather_objects
 from stages.distributed.timing import metered
 from stages.distributed.weights import Weight
-from stages.engines.base import LossFunction, ModelSpec, Outputs, Part, RankContext, StepResult
+from stages.engines.base import LossFunction, ModelSpec, Outputs, Part, RankContext, StepResult, drain
 from stages.engines.inputs import inputs_of, outlines_of, samples_of_inputs
-from stages.internals.deepspeed import (
-    MOMENTS,
-    Fragment,
-    adamw,
-    count_in_norm,
-    create_moments,
-    fragment,
-    gradients,
-    masters,
-    tune,
-    working_space,
-)
+from stages.internals import deepspeed as internals
 from stages.model_files.metadata import CLASSIFIER_SUFFIX
 
 
@@ -60,11 +50,11 @@ def _by_sample(batch: Batch, output: Tensor) -> Tensor:
 class Trainer(FrozenModel):
     def __init__(self, spec: ModelSpec, rank_context: RankContext) -> None:
         super().__init__(spec, rank_context)
-        create_moments(self.deepspeed)
+        internals.create_moments(internals.adamw(self.deepspeed), internals.masters(self.deepspeed))
         experts = [weight for weight in self.network.weights.trainable().values() if weight.is_expert]
         self.experts = ExpertOptimizer(experts, spec, rank_context) if experts else None
         if self.experts:
-            count_in_norm(self.deepspeed, self.experts.gradient_norm)
+            internals.count_in_norm(self.deepspeed, self.experts.gradient_norm)
         self.steps = 0  # counts only applied steps, for both AdamW's bias correction and the schedule
         self.planned_episodes = self.settings.episodes
         self._last_step: int | None = None
@@ -97,8 +87,8 @@ class Trainer(FrozenModel):
             buffer.changed = True
         with torch.enable_grad(), metered(self.meter):
             total, sums = self._accumulate(batch, loss, temperature, entropy, whole_groups)
-            self._gradient_bytes = bytes_of([*gradients(self.deepspeed), *self._expert_gradients()])
-            tune(self.deepspeed, self.spec.settings.optimizer, lr)
+            self._gradient_bytes = bytes_of([*internals.gradients(self.deepspeed), *self._expert_gradients()])
+            internals.tune(self.deepspeed, self.spec.settings.optimizer, lr)
             self.deepspeed.step()
             applied = self.deepspeed.was_step_applied()
             norm = float(self.deepspeed.get_global_grad_norm()) if applied else math.nan
@@ -119,9 +109,8 @@ class Trainer(FrozenModel):
         outlines, key = outlines_of(batch), "group_id" if whole_groups else "sample_id"
         samples = samples_of_inputs(batch)
         keys = batch[key][samples] if key in batch else samples
-        together = [members.tolist() for members in Batch({key: keys}).groups(key)]
         replicas = self.workload.replicas
-        shares = self.splitter(outlines, self.workload.training_rows).split(together, replicas)
+        shares = self.splitter(outlines, self.workload.training_rows).split(indices_by_key(keys.tolist()), replicas)
         micro_batches = shares[self.rank_context.rank // self.spec.replica_size]
         # ZeRO communicates in each backward pass, and split experts in each forward pass too.
         needed = max(map(len, shares)) if self.spec.zero_stage or self.spec.sharded_forward else 1
@@ -161,22 +150,30 @@ class Trainer(FrozenModel):
         self.require("weights", "optimizer")
         self._before_change()
         self.steps = checkpoint.restore(self.network.weights, self._fragment, folder, self.network.skeleton.non_text)
-        for master in masters(self.deepspeed):
-            adamw(self.deepspeed).state[master]["step"].fill_(self.steps)
+        for master in internals.masters(self.deepspeed):
+            internals.adamw(self.deepspeed).state[master]["step"].fill_(self.steps)
         if self.experts:
             self.experts.set_steps(self.steps)
 
-    def _fragment(self, weight: Weight) -> Fragment | None:
+    def _fragment(self, weight: Weight) -> internals.Fragment | None:
         if self.experts and weight.is_expert:
             return self.experts.fragment(weight)
-        return fragment(self.deepspeed, weight.parameter, weight.held_range)
+        return internals.fragment(self.deepspeed, weight.parameter, weight.held_range)
 
     def _expert_gradients(self) -> list[Tensor]:
         return list(self.experts.gradients.values()) if self.experts else []
 
     def export(self, folder: Path) -> None:
+        """Gather on every rank, and write on rank 0. All return once the files are there."""
         self.require("weights")
-        export_model(self, folder)
+        export = Export(self.spec, self.network.skeleton, self.chat, self.settings)
+        buckets = self.adapter_buckets() if export.as_adapter else self.weight_buckets()
+        try:
+            if self.rank_context.rank == 0:
+                export.write(chain.from_iterable(buckets), folder)
+        finally:
+            drain(buckets)  # after a failed write too, or the other ranks would wait in their gathers
+            gather_objects(None, self.rank_context.world_size)
 
     def measured_bytes(self) -> dict[str, int]:
         """Return the parts' bytes, with the gradients as the last step held them."""
@@ -186,14 +183,14 @@ class Trainer(FrozenModel):
     def _optimizer_state(self) -> list[Tensor]:
         """Return the masters and the moments. In fp32 a master may be the weight itself, and is then left out."""
         weights = {weight.held.untyped_storage() for weight in self.network.weights.values()}
-        stepped, state = masters(self.deepspeed), adamw(self.deepspeed).state
+        stepped, state = internals.masters(self.deepspeed), internals.adamw(self.deepspeed).state
         own = [master for master in stepped if master.untyped_storage() not in weights]
-        moments = [state[master][name] for master in stepped for name in MOMENTS]
+        moments = [state[master][name] for master in stepped for name in internals.MOMENTS]
         return [*own, *moments, *(self.experts.state() if self.experts else ())]
 
     def _offload(self, part: Part) -> None:
         if part == "optimizer":
-            drop = [*working_space(self.deepspeed), *self._expert_gradients()]
+            drop = [*internals.working_space(self.deepspeed), *self._expert_gradients()]
             self.buffers[part].put(self._optimizer_state(), drop)
         else:
             super()._offload(part)
