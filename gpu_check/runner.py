@@ -78,7 +78,10 @@ class CheckRunner:
 
 def render(machine: Machine, results: list[Result], seconds: float) -> str:
     """Return the report, in Markdown that reads as text: the machine, a row for each check, and the tracebacks."""
-    lines = [f"- GPU: {count} x {gpu}" for gpu, count in _gpus(machine).items()]
+    gpus = Counter((gpu.name, round(gpu.total_bytes / 2**30), *gpu.capability) for gpu in machine.gpus)
+    lines = []
+    for (name, gib, major, minor), count in gpus.items():
+        lines.append(f"- GPU: {count} x {name}, {gib} GiB, compute capability {major}.{minor}")
     lines.append(f"- Free on the first GPU: {machine.free_bytes / 2**30:.1f} GiB")
     lines.append("- Versions: " + ", ".join(f"{name} {version}" for name, version in machine.versions.items()))
     counts = Counter(result.status for result in results)
@@ -92,13 +95,6 @@ def render(machine: Machine, results: list[Result], seconds: float) -> str:
     for details, names in names_by_details.items():
         lines += ["", f"Failed: {'; '.join(names)}", "```", details.rstrip(), "```"]
     return "\n".join(lines)
-
-
-def _gpus(machine: Machine) -> Counter[str]:
-    return Counter(
-        f"{gpu.name}, {gpu.total_bytes / 2**30:.0f} GiB, compute capability {gpu.capability[0]}.{gpu.capability[1]}"
-        for gpu in machine.gpus
-    )
 
 
 def _table(results: list[Result]) -> list[str]:

@@ -61,7 +61,8 @@ def dense_mlps(model: nn.Module) -> dict[str, nn.Module]:
         if type(module).__name__.endswith("MLP")
         and len(inspect.signature(type(module).forward).parameters) == 2
         and all(parameter.dim() <= 2 for parameter in module.parameters())
-        and not any(map(_holds_experts, module.children()))
+        and not any(isinstance(child, nn.ModuleList) for child in module.children())
+        and not any(type(child).__name__.endswith("Experts") for child in module.children())
         and ".experts." not in name
     }
 
@@ -128,7 +129,3 @@ def _tiling_fault(model: Any) -> str | None:
 def _balancing_fault(model: Any) -> str | None:
     can_balance = experts_per_token(model) and gives_router_logits(model)
     return None if can_balance else "it has no routers whose logits transformers gives. Set it to 0"
-
-
-def _holds_experts(module: nn.Module) -> bool:
-    return isinstance(module, nn.ModuleList) or type(module).__name__.endswith("Experts")

@@ -60,11 +60,10 @@ def add_adapters(model: Any, spec: ModelSpec, non_text: Collection[str]) -> Any:
 
 def adaptable_layers(model: Any, non_text: Collection[str]) -> dict[str, Any]:
     body = {id(module) for module in body_of(model).modules()}
-    layers = {
-        name: layer
-        for name, layer in model.named_modules()
-        if id(layer) in body and _is_linear(layer) and f"{name}.weight" not in non_text
-    }
+    linear = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D)}
+    layers = {name: layer for name, layer in linear.items() if id(layer) in body and f"{name}.weight" not in non_text}
+    # A router may be a subclass that returns more than its product.
+    layers = {name: layer for name, layer in layers.items() if "Router" not in type(layer).__name__}
     if model.config.model_type in MAMBA_FAMILIES:
         layers = {name: layer for name, layer in layers.items() if not name.endswith(MAMBA_LAYERS)}
     return layers
@@ -81,11 +80,6 @@ def _layers_out_of_reach(model: Any) -> dict[str, str]:
     if model.config.model_type in MAMBA_FAMILIES:
         layers |= {name: "a layer of Mamba" for name, _ in model.named_modules() if name.endswith(MAMBA_LAYERS)}
     return layers
-
-
-def _is_linear(layer: nn.Module) -> bool:
-    """Return whether LoRA can adapt `layer`. A router may be a subclass that returns more than its product."""
-    return isinstance(layer, nn.Linear | Conv1D) and "Router" not in type(layer).__name__
 
 
 def _matches(name: str, target: str) -> bool:

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from conf.schema import SamplingConfig
 from stages.backends.sampling import kv_cache
-from stages.backends.sampling.generation import draw
+from stages.backends.sampling.sampler import draw
 from stages.batch import Ragged
 from stages.engines.base import NotResident
 from stages.models import kernels

@@ -27,8 +27,8 @@ class ExpertOptimizer:
             self._masters[weight] = master
             master.grad = self.gradients[weight] = torch.zeros_like(master)
             weight.parameter.register_post_accumulate_grad_hook(partial(self._accumulate, master.grad))
-        self._adamw = torch.optim.AdamW(self._masters.values(), fused=True)
-        create_moments(self._adamw, self._masters.values())
+        self.adamw = torch.optim.AdamW(self._masters.values(), fused=True)
+        create_moments(self.adamw, self._masters.values())
 
     def gradient_norm(self) -> Tensor:
         """Return the norm of the experts' gradients over all ranks."""
@@ -40,10 +40,10 @@ class ExpertOptimizer:
     def step(self, settings: OptimizerConfig, lr: float, norm: float) -> None:
         """Step with gradients clipped by `norm`, the whole model's. If that is not finite, only clear them."""
         if math.isfinite(norm):
-            set_hyperparameters(self._adamw, settings, lr)
+            set_hyperparameters(self.adamw, settings, lr)
             excess = (norm + 1e-6) / settings.clip_grad if settings.clip_grad else 0.0
-            divide_gradients(self._adamw, next(self.state()).new_tensor(excess) if excess > 1 else None)
-            self._adamw.step()
+            divide_gradients(self.adamw, next(self.state()).new_tensor(excess) if excess > 1 else None)
+            self.adamw.step()
             for weight, master in self._masters.items():
                 own = master.to(weight.held)
                 whole = own.new_empty(len(own) * self._copies)
@@ -56,16 +56,12 @@ class ExpertOptimizer:
         master = self._masters[weight]
         start = self._copy * len(master)
         stop = min(start + len(master), weight.held.numel())
-        states = {"master": master, **{name: self._adamw.state[master][name] for name in MOMENTS}}
+        states = {"master": master, **{name: self.adamw.state[master][name] for name in MOMENTS}}
         return Fragment(start, stop, {name: s[: stop - start] for name, s in states.items()}) if stop > start else None
 
     def state(self) -> Iterator[Tensor]:
         for master in self._masters.values():
-            yield from (master, *(self._adamw.state[master][name] for name in MOMENTS))
-
-    def set_steps(self, steps: int) -> None:
-        for state in self._adamw.state.values():
-            state["step"].fill_(steps)
+            yield from (master, *(self.adamw.state[master][name] for name in MOMENTS))
 
     def _accumulate(self, total: Tensor, parameter: Tensor) -> None:
         """Add this rank's shard of a gradient to `total`. As in DeepSpeed, it is the mean over all ranks."""

@@ -150,10 +150,9 @@ class Trainer(FrozenModel):
         self.require("weights", "optimizer")
         self._before_change()
         self.steps = checkpoint.restore(self.network.weights, self._fragment, folder, self.network.skeleton.non_text)
-        for master in internals.masters(self.deepspeed):
-            internals.adamw(self.deepspeed).state[master]["step"].fill_(self.steps)
-        if self.experts:
-            self.experts.set_steps(self.steps)
+        states = [internals.adamw(self.deepspeed).state[master] for master in internals.masters(self.deepspeed)]
+        for state in chain(states, self.experts.adamw.state.values() if self.experts else ()):
+            state["step"].fill_(self.steps)
 
     def _fragment(self, weight: Weight) -> internals.Fragment | None:
         if self.experts and weight.is_expert:
