@@ -11,6 +11,8 @@ import pytest
 
 from flows.cluster.calls import Call
 from stages import stage
+from stages.ops.generate import COLUMNS, generate
+from stages.ops.registry import built_in_ops
 from stages.worker.worker import Worker
 from tests.runs.test_resume import flip_a_byte
 from tests.support.in_process import InProcessWorkerGroups, Interrupted, fork, resume, run, stop_at
@@ -25,6 +27,20 @@ WAIT_S = 120
 @pytest.fixture(scope="module")
 def unbroken(tmp_path_factory):
     return cache(lambda way: run(tmp_path_factory.mktemp(way), *SMALL, *WAYS[way], *EACH_KEPT))
+
+
+@pytest.mark.slow
+def test_samples_that_were_stored_before_the_column_allowed_existed_are_trained_on(tmp_path, unbroken, monkeypatch):
+    @stage(like=generate, writes=COLUMNS)
+    def as_released(batch, context):
+        return {name: column for name, column in generate(batch, context).items() if name != "allowed"}
+
+    with monkeypatch.context() as patch:
+        patch.setitem(built_in_ops(), "generate", as_released)
+        patch.setattr("flows.plan.compiler.rounds.generate", as_released)
+        with pytest.raises(Interrupted):
+            run(tmp_path, *SMALL, *WAYS["all"], *EACH_KEPT, before_step=stop_at(3, "policy_update"))
+    assert outcome_of(resume(tmp_path)) == outcome_of(unbroken("all"))
 
 
 def delayed(side):

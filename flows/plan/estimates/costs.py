@@ -58,7 +58,7 @@ class Cost:
         return {"transfers": size / (self.rates.host if to_host else self.rates.disk)}
 
     def sync(self, step: SyncStep, trainer: Footprint) -> Seconds:
-        """Return the time of a sync, in which each trainer rank gathers the whole model and each receiver takes it in."""
+        """Return the time of a sync, in which each rank gathers or takes in the whole model."""
         if step.transport == "alias":
             return {}
         rates, size = self.rates, trainer.parameters * trainer.width

@@ -169,7 +169,7 @@ class Footprint:
 
     @property
     def loading(self) -> float:
-        """Return the bytes that loading adds. A GPU takes each tensor straight into its place, and then runs the probe."""
+        """Return the bytes that loading adds. A GPU takes each tensor into its place, and then runs the probe."""
         spec = self.spec
         if self.hardware.device == "cpu" or spec.in_server or (spec.trains and spec.settings.optimizer.offload):
             return max(2 * self.bucket, self._gathered_weights)
@@ -179,7 +179,7 @@ class Footprint:
 
     @property
     def sending(self) -> float:
-        """Return the bytes for handing out whole weights: the bucket in use, the one that fills, and the next tensor."""
+        """Return the bytes for sending whole weights: the bucket in use, the one that fills, and the next tensor."""
         spec, shape = self.spec, self.shape
         if not (spec.sharded_forward or spec.tp_size > 1 or self.adapters):
             return 0.0

@@ -241,7 +241,7 @@ class Search:
         return self._path(frame, least)
 
     def _path(self, frame: Frame, seconds: Mapping[str, tuple[float, ...]]) -> float:
-        """Return the time of the stages alone. A pool runs its own in turn, and streaming and running ahead are free."""
+        """Return the time of the stages alone. A pool runs its own in turn. Streaming and running ahead are free."""
         starts: dict[str, float] = {}
         ends: dict[str, float] = {}
         free_at: dict[int | str, float] = {}

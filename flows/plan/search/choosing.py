@@ -73,7 +73,7 @@ class Chooser:
         return [*lines, "Take slots with more memory, a smaller model, LoRA (lora.rank), or shorter samples."]
 
     def _slots(self) -> int | None:
-        """Return the slots to fill, which are all GPUs. CPU slots share the same cores, so their number is not chosen."""
+        """Return the slots to fill, which are all GPUs. CPU slots share their cores, so their number stays."""
         config, nodes = self.config, self.hardware.nodes
         if self.hardware.device == "cuda" or config.cluster.gpus_per_node:
             if not nodes or not sum(nodes):

@@ -59,7 +59,7 @@ class Layouts:
         self._is_allowed: dict[str, bool] = {}
 
     def placements(self) -> Iterator[tuple[Change, Pools, dict[str, int]]]:
-        """Yield each placement with its pools and models' slots. A model takes its whole pool, unless its size is kept."""
+        """Yield each placement with its pools and models' slots. A model fills its pool, unless its size is kept."""
         for pools in self._poolings():
             colocation = {} if "runtime.colocation" in self.kept else {"runtime.colocation": pools}
             for sizes in self._pool_sizes(pools):
