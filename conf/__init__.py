@@ -1,1 +1,1 @@
-"""What to run: Hydra's YAML files, and the typed schema that holds every default."""
+"""This package says what to run: Hydra's YAML files, and the typed schema that holds every default."""

@@ -1,15 +1,16 @@
-"""Checks of the settings alone. What depends on the workflow is checked by the planner."""
+"""These checks need only the settings. The planner checks what depends on the workflow's stages."""
 
 import math
 from collections.abc import Iterable
 from typing import Any
 
 from conf.errors import Refusal, suggest
+from conf.keys import leaves
 from conf.schema import Config
-from conf.schema.setting import leaves, walk
+from conf.schema.setting import walk
 
 TRAINING_SETTINGS = ("optimizer", "lora", "gradient_checkpointing")
-# The largest size of a number, by the last word of its setting. docs/planning.md states them.
+# The largest size of a number, by the last word of its setting.
 LIMITS: dict[str, float] = {
     **dict.fromkeys(("num_gpu", "tensor_model_parallel_size", "num_nodes", "gpus_per_node"), 2**14),
     **dict.fromkeys(("sequence_parallel_size", "expert_model_parallel_size"), 2**14),
@@ -22,7 +23,7 @@ LIMITS: dict[str, float] = {
     "seed": 2**64,
 }
 LARGEST_INTEGER, LARGEST_NUMBER = 2**31, 1e30  # in any other setting
-# Their numbers are for a user's own code, to which an infinite bound or a long id can make sense.
+# These settings go to a user's own code, to which an infinite bound or a long id can make sense.
 HANDED_ON = ("args", "loss_args", "template_args", "environment_args", "env", "single_node_env")
 
 
@@ -57,7 +58,7 @@ def _check_sizes(key: str, value: Any) -> None:
 
 
 def check_reach(config: Config, keys: Iterable[str]) -> None:
-    """Refuses typed settings for training on a model that only receives a trainer's weights."""
+    """Refuse typed settings for training on a model that only receives a trainer's weights."""
     for key in keys:
         section, name, setting, *_ = *key.split("."), "", ""
         if section == "models" and name in config.workflow.sync and setting in TRAINING_SETTINGS:

@@ -1,4 +1,4 @@
-"""Data and functions that a program hands over, as files. From there on they are like any others.
+"""This module stores the data and functions that a program hands over as files, which are then like any others.
 
 The files last as long as this process. A run keeps its own copies, from which a resume makes them again.
 """
@@ -22,7 +22,8 @@ from typing import Any
 import cloudpickle
 
 from conf.errors import Refusal
-from conf.schema import Config, with_settings
+from conf.keys import with_settings
+from conf.schema import Config
 from conf.schema.setting import values_of
 
 PREFIX = "rota-from-python-"
@@ -43,7 +44,6 @@ import pickle
 
 
 def as_setting(key: str, value: Any) -> Any:
-    """A value as a file of settings could hold it."""
     if CODE_KEY.fullmatch(key) and callable(value):
         return _reference(key, value)
     if key == "rollout.tools" and isinstance(value, list | tuple):
@@ -68,7 +68,6 @@ def as_setting(key: str, value: Any) -> Any:
 
 
 def settings_that_match(config: Config, pattern: re.Pattern[str]) -> dict[str, Any]:
-    """Return the settings that `DATA_KEY` or `CODE_KEY` matches, by their keys."""
     held_out = {f"runtime.eval_sets.{name}": source for name, source in config.runtime.eval_sets.items()}
     return {key: value for key, value in (values_of(config) | held_out).items() if pattern.fullmatch(key)}
 
@@ -81,8 +80,7 @@ def with_converted_objects(config: Config, convert: Callable[[str, Any], Any]) -
 
 
 def store_rows(key: str, rows: Any) -> str:
-    """A list of rows, a `datasets.Dataset` or a `DataFrame`, as the path of a file."""
-    with tempfile.NamedTemporaryFile(dir=_folder()) as file:
+    with tempfile.NamedTemporaryFile(dir=_folder().name) as file:
         if _is_a_table(rows):
             _write_table(key, rows, file)
         elif isinstance(rows, list | tuple):
@@ -95,10 +93,10 @@ def store_rows(key: str, rows: Any) -> str:
 
 
 def keep(source: Path, name: str) -> Path:
-    """A copy in this process's folder. Its parent's name ends with its digest, by which a run's copy is found."""
+    """Copy `source` into a folder of this process that ends with its digest, by which a run's copy is found."""
     with source.open("rb") as content:
         digest = hashlib.file_digest(content, "sha256").hexdigest()
-    target = _folder() / f"{Path(name).stem}-{digest[:16]}" / name
+    target = Path(_folder().name, f"{Path(name).stem}-{digest[:16]}", name)
     target.parent.mkdir(exist_ok=True)
     return target if target.exists() else Path(shutil.copyfile(source, target))
 
@@ -112,16 +110,12 @@ def came_from_python(path: Path) -> bool:
 
 
 @cache
-def _temporary() -> "tempfile.TemporaryDirectory[str]":
+def _folder() -> "tempfile.TemporaryDirectory[str]":
     return tempfile.TemporaryDirectory(prefix=PREFIX, ignore_cleanup_errors=True)
 
 
-def _folder() -> Path:
-    return Path(_temporary().name)
-
-
 def _names_files(value: Any) -> bool:
-    """A list of texts is a list of paths, unless one reads as a prompt: it has a space, and is like no path."""
+    """Return whether `value` is paths. A text that has a space and is like no path is a prompt."""
     if not isinstance(value, list | tuple):
         return isinstance(value, str | os.PathLike | int | None)
     if not all(isinstance(item, str | os.PathLike | int) for item in value):
@@ -164,22 +158,23 @@ def _json_lines(key: str, rows: Any) -> Iterator[bytes]:
     if not rows:
         raise Refusal(f"{key} has no rows.")
     for index, row in enumerate(rows):
-        named = {"text": row} if isinstance(row, str) else {"messages": row} if isinstance(row, list) else row
+        if isinstance(row, str | list):
+            row = {"text" if isinstance(row, str) else "messages": row}
         try:
-            yield json.dumps(named, default=plain).encode() + b"\n"
+            yield json.dumps(row, default=plain).encode() + b"\n"
         except (TypeError, ValueError, RecursionError) as error:
             raise Refusal(f"{key}[{index}] cannot be stored: {error}.") from None
 
 
 def _reference(key: str, function: Any) -> str:
-    """A function that can be imported is named. Any other is pickled, with what it refers to."""
+    """Return the name of a function that can be imported. Any other is pickled, with what it refers to."""
     name = getattr(function, "__name__", "")
     own_name = name if name.isidentifier() else "function"
     return _importable_name(function) or _pickle_file(key, own_name, function, _module_of(function))
 
 
 def _tool_references(key: str, tools: list[Any]) -> list[Any]:
-    """Those that cannot be imported are pickled together, so that tools which share an object still do."""
+    """Pickle the tools that cannot be imported together, so that tools which share an object still do."""
     unnamed = [tool for tool in tools if callable(tool) and not _importable_name(tool)]
     named = [as_setting(key, tool) for tool in tools if tool not in unnamed]
     return [*named, _pickle_file(key, "tools", unnamed, _module_of(unnamed[0]))] if unnamed else named
@@ -202,7 +197,7 @@ def _importable_name(function: Any) -> str | None:
 
 def _pickle_file(key: str, name: str, value: Any, home: ModuleType | None) -> str:
     version, content = sys.version.split()[0], base64.b64encode(_pickled(key, value, home)).decode()
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=_folder()) as loader:
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=_folder().name) as loader:
         loader.write(LOADER.format(version=version, name=name, content=content))
         loader.flush()
         owner = key.split(".")[-1 if key == "algorithm.loss" else -2]
@@ -210,7 +205,7 @@ def _pickle_file(key: str, name: str, value: Any, home: ModuleType | None) -> st
 
 
 def _pickled(key: str, function: Any, home: ModuleType | None) -> bytes:
-    """The user's own modules go by value, since a worker or a later resume may not find them."""
+    """Pickle the user's own modules by value, since a worker or a later resume may not find them."""
     roots = (Path.cwd(), Path(sys.path[0]).resolve())
     registered = cloudpickle.list_registry_pickle_by_value()
     with ExitStack() as stack:

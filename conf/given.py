@@ -1,25 +1,23 @@
-"""Tells what a user has set from what Rota's defaults and shipped files say."""
+"""This module tells what a user has set from what Rota's defaults and shipped files say."""
 
 import copy
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from conf.catalog import CONF_DIR, shipped_settings
-from conf.interpolations import REFERENCE
-from conf.keys import flattened, kind_of
-from conf.overrides import Override
-from conf.schema import Config, ModelConfig, with_settings
-from conf.schema.setting import look_up, values_of
+from conf.keys import flattened, kind_of, look_up, with_settings
+from conf.loading.interpolations import REFERENCE
+from conf.loading.overrides import Override
+from conf.schema import Config, ModelConfig
+from conf.schema.setting import values_of
 
 
 def default_values(config: Config) -> dict[str, Any]:
-    """Return the schema's default for each key, also for the keys of the models that `config` names."""
     return values_of(Config(models={name: ModelConfig() for name in config.models}))
 
 
 def own_settings(config: Config) -> list[str]:
-    """The keys whose values are neither the defaults, nor what the shipped workflow and experiment say."""
+    """Return the keys whose values are neither the defaults nor what the shipped workflow and experiment say."""
     defaults, values, layers = default_values(config), values_of(config), _shipped_layers(config)
 
     def is_shipped(key: str, value: Any) -> bool:
@@ -78,15 +76,10 @@ def _keep_from_the_search(config: Config, given: list[tuple[str, Any]]) -> None:
 
 
 def _shipped_layers(config: Config) -> list[Any]:
-    layers = _layers(CONF_DIR / "config.yaml")
+    files = [CONF_DIR / "config.yaml"]
     for group, name in (("workflow", config.workflow.name), ("experiment", config.runtime.exp_name)):
-        for file in (file for file in (CONF_DIR / group).glob("*.yaml") if file.stem == name):
-            layers += _layers(file)
-    return layers
-
-
-def _layers(file: Path) -> list[Any]:
-    """A shipped file as it is written, and the files beside it that it builds on."""
-    tree = shipped_settings(file)
-    bases = [name for name in tree.get("defaults", ()) if isinstance(name, str) and name != "_self_"]
-    return [tree, *(layer for name in bases for layer in _layers(file.with_stem(name)))]
+        files += [file for file in (CONF_DIR / group).glob("*.yaml") if file.stem == name]
+    for file in files:  # the list grows by the files that each builds on
+        bases = shipped_settings(file).get("defaults", ())
+        files += [file.with_stem(name) for name in bases if isinstance(name, str) and name != "_self_"]
+    return list(map(shipped_settings, files))

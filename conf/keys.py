@@ -1,22 +1,24 @@
-"""Dotted keys, and what each is in the schema."""
+"""This module reads and replaces settings by their dotted keys."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import is_dataclass
+from dataclasses import is_dataclass, replace
+from functools import reduce
 from typing import Any, Literal, get_args, get_origin
 
-from conf.schema import Config
+from conf.schema import Config, ModelConfig
 from conf.schema.setting import members
+from conf.schema.workflow import StageConfig
 
 
 def kind_of(key: str) -> Literal["section", "setting"] | None:
-    """A key inside a setting that is a mapping, such as `call.args.scale`, counts as a setting."""
+    """Return what `key` names. A key inside a mapping, such as `call.args.scale`, counts as a setting."""
     if (kind := type_of(key)) is None:
         return None
     return "section" if _is_a_section(kind) else "setting"
 
 
 def type_of(key: str) -> Any:
-    """None for a key that the schema lacks."""
+    """Return the type of `key`, or None if the schema lacks it."""
     kind: Any = Config
     for name in key.split("."):
         if not _is_a_section(kind):
@@ -29,13 +31,48 @@ def type_of(key: str) -> Any:
 
 
 def flattened(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value of nested or dotted settings, by its dotted key. A setting that is a mapping stays whole."""
+    """Yield each value of nested or dotted settings by its dotted key. A setting that is a mapping stays whole."""
     for name, value in tree.items():
         key = f"{prefix}{name}"
         if isinstance(value, Mapping) and value and kind_of(key.replace("+", "")) != "setting":
             yield from flattened(value, f"{key}.")
         else:
             yield key, value
+
+
+def leaves(tree: Any, path: tuple[str | int, ...] = ()) -> Iterator[tuple[tuple[str | int, ...], Any]]:
+    """Yield each plain value in nested dicts and lists, with its path. Only a list's index is an `int` there."""
+    if isinstance(tree, dict):
+        for name, item in tree.items():
+            yield from leaves(item, (*path, str(name)))
+    elif isinstance(tree, list | tuple):
+        for index, item in enumerate(tree):
+            yield from leaves(item, (*path, index))
+    else:
+        yield path, tree
+
+
+def look_up(tree: Any, key: str, default: Any = None) -> Any:
+    return reduce(lambda at, name: at.get(name, default) if isinstance(at, dict) else default, key.split("."), tree)
+
+
+def with_settings(config: Config, values: Mapping[str, Any]) -> Config:
+    """Return `config` with other values for these dotted keys. Unchanged sections are shared with `config`.
+
+    A model or a stage that `config` lacks is added.
+    """
+
+    def changed(section: Any, path: list[str], value: Any, new_entry: type) -> Any:
+        if not path:
+            return value
+        name, *rest = path
+        if isinstance(section, dict):
+            return section | {name: changed(section.get(name) or new_entry(), rest, value, new_entry)}
+        return replace(section, **{name: changed(getattr(section, name), rest, value, new_entry)})
+
+    for key, value in values.items():
+        config = changed(config, key.split("."), value, ModelConfig if key.startswith("models.") else StageConfig)
+    return config
 
 
 def _is_a_section(kind: Any) -> bool:

@@ -1,4 +1,4 @@
-"""TRL's and verl's names for Rota's settings. They answer a user who gives one, and make docs/migrating.md's tables."""
+"""This module knows TRL's and verl's names for Rota's settings. It answers a user who gives one, and makes tables."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -269,14 +269,13 @@ NAMES: dict[str, list[Name]] = {
 
 
 def refuse_other_names(keys: Iterable[str], workflow: str | None) -> None:
-    """One refusal answers all of them, since they come as a whole command or file."""
+    """Answer all such `keys` in one refusal, since they come as a whole command or file."""
     answers = [answer for key in dict.fromkeys(keys) if not kind_of(key) and (answer := _answer(key, workflow))]
     if answers:
         raise Refusal("\n".join([*answers[:MOST_ANSWERS], "docs/migrating.md has the whole table."]))
 
 
 def tables() -> str:
-    """For docs/migrating.md."""
 
     def cell(names: str) -> str:
         return ", ".join(f"`{name.removeprefix('actor_rollout_ref.')}`" for name in names.split())
@@ -290,7 +289,7 @@ def tables() -> str:
 
 
 def _answer(key: str, workflow: str | None) -> str | None:
-    """A name counts also where it stands under one of Rota's sections, as in `algorithm.beta`."""
+    """Say what `key` is in Rota. A name counts also under one of Rota's sections, as in `algorithm.beta`."""
     found = next(_matches(key, workflow), None) or next(_matches(key.rpartition(".")[2], workflow), None)
     if not found:
         return None

@@ -17,7 +17,7 @@ URL_PATH = re.compile(r"\w+://[^/]+(/.*)")
 
 
 class Redactor:
-    """`secrets` maps a label, such as the setting or the variable that holds a secret, to that secret."""
+    """A `Redactor` knows each secret under a label, such as the setting or the variable that holds it."""
 
     def __init__(self, secrets: Mapping[str, str]) -> None:
         self.secrets = dict(secrets)
@@ -28,7 +28,6 @@ class Redactor:
         self._unmask = _replacing({mask: secret for secret, mask in masks.items()})
 
     def scrub(self, value: Any) -> Any:
-        """Return `value` with `REDACTED` in the place of each secret."""
         return map_texts(self._scrub, value) if self.secrets else value
 
     def mask(self, value: Any) -> Any:

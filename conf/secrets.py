@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import is_dataclass
 from typing import Any
 
+from conf.keys import leaves
 from conf.redaction import REDACTED, SHORTEST_SECRET, SHORTEST_TOKEN, Redactor, map_texts
 from conf.schema import Config
-from conf.schema.setting import leaves, members, walk
+from conf.schema.setting import members, walk
 
 SECRET_NAME = re.compile(
     r"(^|[_-])(token|secret|password|passwd|credentials?|authorization|auth_string|api[_-]?key|access[_-]key|private[_-]key)$",
@@ -149,7 +150,6 @@ def _as_dict(value: Any) -> Any:
 
 
 def _texts(config: Config) -> list[tuple[str, str]]:
-    """Return each text in the settings, with its dotted key."""
     texts = [(path, value) for path, value in leaves(_as_dict(config)) if isinstance(value, str)]
     return [(".".join(part for part in path if isinstance(part, str)), text) for path, text in texts]
 

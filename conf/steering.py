@@ -1,4 +1,4 @@
-"""Which settings a resume or a fork may change, although they change what is computed."""
+"""This module says which settings a resume or a fork may change, although they change what is computed."""
 
 import re
 from typing import Literal

@@ -1,4 +1,4 @@
-"""`--multirun`: from overrides with sweeps in Hydra's grammar to the points, each with a name."""
+"""This module turns the overrides of `--multirun` into the points of a sweep, each with a name."""
 
 import hashlib
 import itertools
@@ -11,9 +11,9 @@ from hydra._internal.grammar.grammar_functions import Glob
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from conf.compose import Sources
 from conf.errors import Refusal
 from conf.load import load_settings, swept_in_files
+from conf.loading.compose import Sources
 from conf.schema import Config
 from conf.secrets import scrub
 
@@ -21,14 +21,14 @@ MOST_POINTS, LONGEST_NAME = 1000, 100
 
 
 @dataclass(frozen=True)
-class Point:
+class SweepPoint:
     name: str  # for its directory. It depends on its own values only, so a sweep may grow and be started again
     swept: list[str]  # the overrides that set it apart
     config: Config
 
 
-def load_sweep(overrides: list[str], sources: Sources, workflow: str | None) -> list[Point]:
-    """Every combination. As in Hydra, the last sweep varies fastest."""
+def load_sweep(overrides: list[str], sources: Sources, workflow: str | None) -> list[SweepPoint]:
+    """Return a point for every combination. As in Hydra, the last sweep varies fastest."""
     axes = [_choices(text, sources) for text in overrides]
     typed = {_key(text) for text in overrides}
     in_files = swept_in_files([axis[0] for axis in axes], sources, workflow)
@@ -43,7 +43,7 @@ def load_sweep(overrides: list[str], sources: Sources, workflow: str | None) -> 
             config = load_settings(combination, sources, workflow, sweeping=True)
         except Refusal as refusal:
             raise Refusal(f"At {' '.join(swept)}: {refusal}" if swept else str(refusal)) from None
-        points.append(Point(_name(labels, swept, config), swept, config))
+        points.append(SweepPoint(_name(labels, swept, config), swept, config))
     return points
 
 
@@ -74,7 +74,6 @@ def _choices(text: str, sources: Sources) -> list[str]:
 
 
 def _labels(keys: list[str]) -> list[str]:
-    """The keys' last words, or the whole keys where two end alike."""
     if repeated := [key for key, times in Counter(keys).items() if times > 1]:
         raise Refusal(f"{repeated[0]} is swept twice. Give all its values at once.")
     ends = [key.rpartition(".")[2] for key in keys]
@@ -82,7 +81,7 @@ def _labels(keys: list[str]) -> list[str]:
 
 
 def _name(labels: list[str], swept: list[str], config: Config) -> str:
-    """Without `=` and `,`, so that the directory can stand in a later override."""
+    """Return a folder's name without `=` and `,`, so that it can stand in a later override."""
     whole = "_".join(f"{label}-{text.partition('=')[2]}" for label, text in zip(labels, swept, strict=True))
     safe = re.sub(r"[^\w.+-]+", "-", scrub(whole, config), flags=re.ASCII).strip("-")
     if safe == whole and len(safe) <= LONGEST_NAME:

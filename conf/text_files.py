@@ -1,4 +1,4 @@
-"""Users' text files: their encoding, and YAML within limits."""
+"""This module decodes users' text files, and reads their YAML within limits."""
 
 import codecs
 from collections.abc import Iterator
@@ -16,7 +16,6 @@ MAX_YAML_BYTES, MAX_YAML_NESTING = 2**20, 32
 
 
 def marked_encoding(start: bytes) -> str | None:
-    """Return the encoding that a file's byte-order mark names, if it has one."""
     return next((encoding for mark, encoding in MARKS.items() if start.startswith(mark)), None)
 
 

@@ -1,4 +1,4 @@
-"""When and where stages run. Only what `__all__` names is public."""
+"""This package decides when and where stages run. Only what `__all__` names is public."""
 
 from flows.process import import_path  # noqa: F401  (first: it decides what `conf` and `stages` are)
 

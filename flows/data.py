@@ -1,4 +1,4 @@
-"""Shows the data as it was read: its layout, its lengths, and the first rows as the model will see them."""
+"""Show the data as it was read: its layout, its lengths, and the first rows as the model will see them."""
 
 from contextlib import closing
 

@@ -1,4 +1,4 @@
-"""Trains a policy by DPO or IPO, on pairs of a chosen and a rejected response."""
+"""Train a policy by DPO or IPO, on pairs of a chosen and a rejected response."""
 
 from flows.launch.launcher import train_command
 

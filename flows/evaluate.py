@@ -1,4 +1,4 @@
-"""Measures a policy's mean reward and pass@k, without training."""
+"""Measure a policy's mean reward and pass@k, without training."""
 
 from flows.launch.launcher import train_command
 

@@ -1,10 +1,9 @@
-"""Writes a checkpoint of a run, stopped or running, as a folder for transformers. Needs no cluster and no GPU."""
+"""Write a checkpoint of a run, stopped or running, as a folder for transformers. It needs no cluster or GPU."""
 
 import argparse
 import logging
 
-from flows.launch.arguments import run_command
-from flows.launch.checkpoint_argument import add_episode_argument
+from flows.launch.arguments import add_episode_argument, run_command
 from flows.launch.exporting import export_run
 from flows.process.errors import printable
 

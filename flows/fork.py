@@ -1,9 +1,8 @@
-"""Starts a new run from a checkpoint of another, with its optimizers. The other run is only read."""
+"""Start a new run from a checkpoint of another, with its optimizers. The other run is only read."""
 
 import argparse
 
-from flows.launch.arguments import run_command
-from flows.launch.checkpoint_argument import add_episode_argument
+from flows.launch.arguments import add_episode_argument, run_command
 from flows.launch.launcher import launch_from_terminal
 from flows.launch.resuming import forked_config
 

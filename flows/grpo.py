@@ -1,4 +1,4 @@
-"""Trains a policy by GRPO: each response is measured against its group, with no critic."""
+"""Train a policy by GRPO: each response is measured against its group, with no critic."""
 
 from flows.launch.launcher import train_command
 

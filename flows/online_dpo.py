@@ -1,4 +1,4 @@
-"""Trains a policy by DPO on its own responses, ranked by a reward."""
+"""Train a policy by DPO on its own responses, ranked by a reward."""
 
 from flows.launch.launcher import train_command
 

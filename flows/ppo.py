@@ -1,4 +1,4 @@
-"""Trains a policy by PPO, with a reference, a reward and a critic."""
+"""Train a policy by PPO, with a reference, a reward and a critic."""
 
 from flows.launch.launcher import train_command
 

@@ -1,4 +1,4 @@
-"""Continues a run from the stage where it stopped, with other settings if you give some."""
+"""Continue a run from the stage where it stopped, with other settings if you give some."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""Trains a reward model on pairs of a chosen and a rejected response."""
+"""Train a reward model on pairs of a chosen and a rejected response."""
 
 from flows.launch.launcher import train_command
 

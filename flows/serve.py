@@ -1,4 +1,4 @@
-"""Starts Prefect's UI with a deployment for each experiment, and runs what is started there."""
+"""Start Prefect's UI with a deployment for each experiment, and run what is started there."""
 
 import argparse
 import os

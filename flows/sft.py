@@ -1,4 +1,4 @@
-"""Fine-tunes a policy on given responses."""
+"""Fine-tune a policy on given responses."""
 
 from flows.launch.launcher import train_command
 

@@ -1,4 +1,4 @@
-"""Runs any workflow, your own too: workflow=NAME, with --config-dir for its folder."""
+"""Run any workflow, your own too: workflow=NAME, with --config-dir for its folder."""
 
 from flows.launch.launcher import train_command
 

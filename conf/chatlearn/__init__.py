@@ -1,1 +1,1 @@
-"""Takes a run's settings from ChatLearn's configuration files."""
+"""This package takes a run's settings from ChatLearn's configuration files."""

@@ -1,5 +1,6 @@
-"""Reads ChatLearn's YAML: its variables and its includes. Nothing in a file or a variable is evaluated."""
+"""This module reads ChatLearn's YAML, with its variables and includes. Nothing in them is evaluated."""
 
+import math
 import os
 import re
 from dataclasses import dataclass, replace
@@ -9,21 +10,22 @@ from typing import Any
 import yaml
 
 from conf.errors import Refusal
+from conf.keys import leaves
 from conf.text_files import MAX_YAML_NESTING, read_yaml_text, refusing_bad_yaml
 
 MAX_VALUES = 50_000
 VARIABLE = re.compile(r"\$\{\s*([\w.-]+)\s*(?::((?:[^{}]|\{[^{}]*\})*))?\}")
 WORDS = {"true": True, "false": False, "none": None, "null": None, "~": None, "": None}
 PLAIN_TAGS = {f"tag:yaml.org,2002:{name}" for name in "map seq str int float bool null merge timestamp value".split()}  # noqa: SIM905
+SWITCHES = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+KINDS = {int: "a whole number", float: "a number", bool: "True or False", str: "a text"}
 
 
 @dataclass(frozen=True)
 class Leaf:
-    """A value, and where it came from."""
-
     value: Any
     text: str  # as it was written, for a name such as `007`
-    place: str
+    place: str  # its file and line
     unset: str | None = None  # the variable that it lacks
 
 
@@ -45,16 +47,12 @@ def typed(text: str) -> Any:
 
 
 def merged(base: Tree, over: Tree) -> Tree:
-    both = {key: merged(base[key], item) for key, item in over.items() if _are_trees(base.get(key), item)}
-    return {**base, **over, **both}
+    both = [key for key in over if isinstance(base.get(key), dict) and isinstance(over[key], dict)]
+    return base | over | {key: merged(base[key], over[key]) for key in both}
 
 
-def _are_trees(*items: Any) -> bool:
-    return all(isinstance(item, dict) for item in items)
-
-
-class Reader:
-    """The files of one configuration. Their paths are relative to the entry file's folder."""
+class ChatLearnFiles:
+    """`ChatLearnFiles` reads the files of one configuration, whose paths are relative to the entry file's folder."""
 
     def __init__(self, entry: str) -> None:
         self.entry = Path(entry).expanduser()
@@ -104,7 +102,7 @@ class Reader:
         return tree if isinstance(tree, dict) else {}
 
     def _convert(self, node: yaml.Node, file: Path, depth: int) -> Any:
-        """Aliases are counted as they are expanded, so that a few lines cannot stand for billions of values."""
+        """Convert a node, and count its aliases as they expand, so that a few lines cannot stand for billions."""
         place = f"{file}, line {node.start_mark.line + 1}"
         self._values += 1 + (len(node.value) // 100 if isinstance(node, yaml.ScalarNode) else 0)
         if self._values > MAX_VALUES or depth > MAX_YAML_NESTING:
@@ -149,3 +147,50 @@ def _scalar(node: yaml.ScalarNode, place: str) -> Leaf:
         return Leaf(None, "", place, unset[0])
     leaf = Leaf(text if node.style and not whole else typed(text), text, place)
     return replace(leaf, place=f"{place} (variable '{whole[1]}')") if whole and os.environ.get(whole[1]) else leaf
+
+
+class Section:
+    """A `Section` ticks off its keys as they are taken. A later tree wins, except where its value is null."""
+
+    def __init__(self, name: str, *trees: Tree) -> None:
+        self.name = name
+        self.leaves: dict[str, Leaf] = {}
+        for path, leaf in leaves(trees):
+            key = ".".join(map(str, path[1:]))
+            if leaf.value is not None or key not in self.leaves:
+                self.leaves[key] = leaf
+        self._taken: set[str] = set()
+
+    def take(self, kind: type, *keys: str) -> Any:
+        """Return the value of the first of these spellings that has one, or None."""
+        self._taken.update(keys)
+        found = [self._converted(key, kind) for key in keys if key in self.leaves]
+        return next((value for value in found if value is not None), None)
+
+    def unset(self, *keys: str) -> str | None:
+        return next((leaf.unset for key in keys if (leaf := self.leaves.get(key)) and leaf.unset), None)
+
+    def rest(self) -> dict[str, Leaf]:
+        return {key: leaf for key, leaf in self.leaves.items() if key not in self._taken}
+
+    def _converted(self, key: str, kind: type) -> Any:
+        leaf = self.leaves[key]
+        value = typed(leaf.value) if isinstance(leaf.value, str) and kind is not list else leaf.value
+        if value is None:
+            return None
+        if kind is list:
+            items = value if isinstance(value, list) else [leaf.text]
+            if all(isinstance(item, str | int | float) or _are_names(item) for item in items):
+                return items
+        elif kind is str and not isinstance(leaf.value, list):
+            return leaf.text
+        elif kind is bool and str(value).lower() in SWITCHES:
+            return SWITCHES[str(value).lower()]
+        elif kind in (int, float) and type(value) in (int, float) and math.isfinite(value) and kind(value) == value:
+            return kind(value)
+        wanted = KINDS.get(kind, "a name or a list of names")
+        raise Refusal(f"{leaf.place}: {self.name}.{key} is {leaf.text[:60]!r}; it must be {wanted}.")
+
+
+def _are_names(item: Any) -> bool:
+    return isinstance(item, list) and all(isinstance(name, str) for name in item)

@@ -1,13 +1,12 @@
-"""Translates what holds for the whole run. ChatLearn repeats much of it in every model's file."""
+"""This module translates what holds for the whole run. ChatLearn repeats much of it in every model's file."""
 
 from typing import Any
 
-from conf.chatlearn.dialect import typed
-from conf.chatlearn.layer import Layer
-from conf.chatlearn.models import positive
-from conf.chatlearn.roles import Model
-from conf.chatlearn.sections import Section
+from conf.chatlearn.dialect import Section, typed
+from conf.chatlearn.models import ImportedModel, positive
+from conf.chatlearn.translation import Translation
 from conf.errors import Refusal, suggest
+from conf.keys import look_up
 from conf.schema.algorithm import SamplingConfig
 
 RUNTIME: dict[str, type] = {
@@ -43,12 +42,12 @@ SHARED: list[tuple[str, str, type, tuple[str, ...]]] = [
 ]
 
 
-class Run:
-    def __init__(self, models: list[Model], runtime: Section, layer: Layer) -> None:
+class RunTranslator:
+    def __init__(self, models: list[ImportedModel], runtime: Section, layer: Translation) -> None:
         self.models, self.runtime, self.layer = models, runtime, layer
 
     def agreed(self, role: str, kind: type, *keys: str) -> Any:
-        """The value in the file of the model with this role, or else in another's."""
+        """Return the value in the file of the model with this role, or else in another model's."""
         sections = [model.keys for model in sorted(self.models, key=lambda model: model.role != role)]
         found = [(section.name, section.take(kind, *keys)) for section in (*sections, self.runtime)]
         given = [(name, value) for name, value in found if value is not None]
@@ -59,7 +58,7 @@ class Run:
         return given[0][1] if given else None
 
     def translate(self, workflow: str, below: dict[str, Any]) -> None:
-        """`below` is what the workflow's and the experiment's files say."""
+        """Translate the run's keys. `below` is what the workflow's and the experiment's files say."""
         for name, kind in RUNTIME.items():
             value = self.runtime.take(kind, name)
             value = max(value, 0) if name == "eval_episode_interval" and value else value
@@ -75,7 +74,7 @@ class Run:
         self._sampling(below)
         self._losses(workflow)
         for name, value in DEFAULTS.items():
-            if name not in below["runtime"] and self.layer.get(f"runtime.{name}") is None:
+            if name not in below["runtime"] and look_up(self.layer.settings, f"runtime.{name}") is None:
                 self.layer.put(f"runtime.{name}", value)
 
     def _colocation(self) -> None:
@@ -94,14 +93,14 @@ class Run:
         self.layer.put("runtime.colocation", groups, reported=False)
 
     def _sizes(self, workflow: str, below: dict[str, Any]) -> None:
-        """ChatLearn allows sizes that do not divide one another."""
+        """Round the batch sizes, since ChatLearn allows sizes that do not divide one another."""
         layer, group = self.layer, positive(self.agreed("policy", int, "num_inference_per_prompt"))
         usual = below["workflow"].get("samples_per_prompt", 1)
         if group == 1 and usual > 1:
             layer.note("replaced", f"num_inference_per_prompt=1 by {usual}, as {workflow} compares responses")
         elif below["workflow"].get("data", "prompts") == "prompts":
             layer.put("workflow.samples_per_prompt", group)
-        group = layer.get("workflow.samples_per_prompt") or usual
+        group = look_up(layer.settings, "workflow.samples_per_prompt") or usual
         if (compared := self.agreed("ppo_policy", int, "train_to_compare_num_responses") or 1) > 2:
             layer.note("differs", f"train_to_compare_num_responses={compared}: the best and the worst are compared")
         samples, step = (self.runtime.take(int, name) for name in ("sample_per_episode", "train_global_batch_size"))
@@ -122,10 +121,8 @@ class Run:
 
     def _data(self) -> None:
         layer, runtime = self.layer, self.runtime
-        pairs, shares = (
-            self.agreed("reference", list, "reward_data"),
-            self.agreed("reference", list, "reward_data_probs"),
-        )
+        pairs = self.agreed("reference", list, "reward_data")
+        shares = self.agreed("reference", list, "reward_data_probs")
         paths, ratio = runtime.take(list, "data_path"), runtime.take(list, "data_ratio")
         if paths and pairs and paths != pairs:
             layer.note("differs", f"reward_data={pairs[0]}: runtime.data_path is read")
@@ -138,10 +135,8 @@ class Run:
         layer.put("data.eval_limit", positive(runtime.take(int, "eval_data_num_limit")))
         query = runtime.take(str, "query_key")  # the usual value is left to the layouts: such files often say `prompt`
         layer.put("data.prompt_key", self.agreed("policy", str, "prompt_key") or (None if query == "query" else query))
-        chat, template = (
-            self.agreed("policy", bool, "apply_chat_template"),
-            self.agreed("policy", str, "input_template"),
-        )
+        chat = self.agreed("policy", bool, "apply_chat_template")
+        template = self.agreed("policy", str, "input_template")
         layer.put("data.as_chat", chat)
         layer.put("data.prompt_template", template.replace("{}", "{prompt}") if template and not chat else None)
 
@@ -155,11 +150,8 @@ class Run:
         layer.put("sampling.top_k", top_k and max(top_k, 0))
         layer.put("sampling.top_p", 1.0 if top_p == 0 else top_p)
         layer.put("sampling.ignore_eos", sampled(bool, "ignore_eos") or (True if stops is False else None))
-        held_k, held_p, held = (
-            sampled(int, "eval_top_k"),
-            sampled(float, "eval_top_p"),
-            sampled(float, "eval_temperature"),
-        )
+        held_k, held_p = sampled(int, "eval_top_k"), sampled(float, "eval_top_p")
+        held = sampled(float, "eval_temperature")
         layer.put("sampling.eval_temperature", 0.0 if held_k == 1 else held)
         if held_k != 1 and (held_k not in (None, top_k) or held_p not in (None, top_p)):
             layer.note("differs", "eval_top_k, eval_top_p: evaluation samples with the top_k and top_p of training")
@@ -174,8 +166,6 @@ class Run:
         if limit := min(filter(None, [prompt, whole and whole - (new or longest)]), default=None):
             layer.put("data.max_prompt_tokens", limit)
             layer.put("data.overlong", "truncate")
-            if below["workflow"].get("data", "prompts") != "prompts":
-                layer.put("data.max_tokens", limit + (new or longest))
 
     def _losses(self, workflow: str) -> None:
         layer = self.layer
@@ -187,17 +177,16 @@ class Run:
             layer.put("algorithm.dpo_loss", "ipo")
         if self.agreed("ppo_value", bool, "clipped_value_only") and workflow == "ppo":
             layer.note("differs", "clipped_value_only: the value loss is the larger of the clipped and the plain one")
-        if workflow == "ppo" and layer.get("algorithm.kl_coef"):
+        if workflow == "ppo" and look_up(layer.settings, "algorithm.kl_coef"):
             layer.note("differs", "the KL is summed over a response, where ChatLearn's Megatron example averages it")
         if workflow in ("ppo", "grpo", "rloo", "reinforce_pp") and all(one.role != "reference" for one in self.models):
             layer.set("algorithm.kl_coef", 0.0)
             layer.note("replaced", "the KL's weight by 0, as there is no reference")
-        rewards = {one.name: (one.keys.take(float, "raw_reward_coeff"), one) for one in self.models}
-        weights = {
-            name: 1.0 if weight is None or model.on_cpu else weight
-            for name, (weight, model) in rewards.items()
-            if model.role == "reward"
-        }
+        weights = {}
+        for model in self.models:
+            weight = model.keys.take(float, "raw_reward_coeff")
+            if model.role == "reward":
+                weights[model.name] = 1.0 if weight is None or model.on_cpu else weight
         if workflow != "reward_model" and list(weights.values()) not in ([], [1.0]):
             layer.put("algorithm.rewards", weights)
 

@@ -1,20 +1,41 @@
-"""The typed settings. Each default stands here and nowhere else."""
+"""`Config` holds the typed settings. Each default stands in this package and nowhere else."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, field
 
 from conf.schema.algorithm import AlgorithmConfig, SamplingConfig
 from conf.schema.cluster import ClusterConfig, NetworkConfig
 from conf.schema.data import ASSUMED_PROMPT_TOKENS, DataConfig, RowLengths
 from conf.schema.doctor import DoctorConfig, ProfileConfig
 from conf.schema.model import ModelConfig
-from conf.schema.report import PlanConfig, ReportConfig
 from conf.schema.rollout import RolloutConfig
 from conf.schema.runtime import RuntimeConfig
-from conf.schema.setting import ConfigSection, no_setting
-from conf.schema.workflow import StageConfig, WorkflowConfig
+from conf.schema.setting import ConfigSection, changeable, no_setting
+from conf.schema.workflow import WorkflowConfig
+
+
+@dataclass
+class PlanConfig(ConfigSection):
+    format: str = changeable("text", "How `flows.plan` prints.", choices=("text", "json", "mermaid"))
+    require_fit: bool = changeable(True, "Refuse a run that is estimated not to fit in memory or on disk.")
+    headroom: float = changeable(
+        0.1, "The share of a slot that `offload=auto` keeps free if it can.", at_least=0, at_most=1
+    )
+    search: bool = changeable(False, "Choose the fastest layout that fits the cluster.")
+    keep: list[str] = changeable([], "Settings that a search leaves alone. Those that you set are added.")
+    calibrate_from: str | None = changeable(None, "A run directory whose times the rates are fitted to.")
+    response_tokens: float | None = changeable(
+        None, "The expected mean of a response. Default: as calibrated, or half its limit.", at_least=1
+    )
+    prompt_tokens: float | None = changeable(None, "The expected mean of a prompt, in tokens.", at_least=1)
+    rehearse: bool = changeable(False, "First run the engines as one rank, on tensors with no data.")
+
+
+@dataclass
+class ReportConfig(ConfigSection):
+    tensorboard: bool = changeable(True, "Write metrics to `tensorboard/` in the run directory.")
+    wandb_project: str | None = changeable(None, "Send metrics to this Weights & Biases project.")
+    samples_per_episode: int = changeable(64, "Samples of an episode kept in `samples/`.", at_least=0)
 
 
 @dataclass
@@ -37,26 +58,26 @@ class Config(ConfigSection):
     from_environment: dict[str, str] = no_setting(dict)  # what `${oc.env:NAME}` read, by which secrets are known
     typed: frozenset[str] = no_setting(frozenset)  # the keys that the user typed
     as_loaded: dict[str, object] = no_setting(dict)  # every value, which shows what a program has assigned since
-    of_the_experiment: dict[str, object] = no_setting(dict)  # see conf/experiment_data.py
+    of_the_experiment: dict[str, object] = no_setting(dict)  # what a shipped experiment says of its own data
     implied_rewards: list[str] = no_setting(list)  # the entries of `algorithm.rewards` that nobody wrote
 
     # A launch notes what it has found in the data.
     row_lengths: RowLengths | None = no_setting(lambda: None)
-    data_columns: tuple[str, ...] = no_setting(tuple)  # of any scored row. A reward in TRL's style gets them all
+    data_columns: tuple[str, ...] = no_setting(tuple)  # those of any scored row, for rewards in TRL's style
 
     @property
     def samples_in_rounds(self) -> bool:
-        """Whether an episode may train on samples from earlier episodes' rounds, and so from older weights."""
+        """Return whether an episode may train on samples from earlier episodes' rounds, and so from older weights."""
         return bool(self.runtime.max_staleness or self.runtime.refill or self.sampling.tokens_per_round)
 
     @property
     def row_limit(self) -> int | None:
-        """The limit of tokens that the settings put on a whole row of the data, if any."""
+        """Return the limit of tokens that the settings put on a whole row of the data, if any."""
         return self.data.max_prompt_tokens if self.workflow.data == "prompts" else self.data.max_tokens
 
     @property
     def longest_prompt(self) -> int:
-        """The tokens of a prompt that the plan has room for. Held-out rows may be longer than the limit."""
+        """Return the tokens of a prompt that the plan has room for. Held-out rows may be longer than the limit."""
         limit, measured = self.data.max_prompt_tokens, self.row_lengths
         if limit:
             return max(limit, measured.prompt) if measured else limit
@@ -67,7 +88,7 @@ class Config(ConfigSection):
 
     @property
     def longest_response(self) -> int:
-        """The most tokens of a sample that may be scored. Under `data.max_tokens` that is nearly all of them."""
+        """Return the most tokens of a sample that may be scored. Under `data.max_tokens` that is nearly all of them."""
         if self.workflow.data == "prompts":
             return self.sampling.max_new_tokens
         if self.data.max_tokens:
@@ -76,7 +97,7 @@ class Config(ConfigSection):
 
     @property
     def longest_sample(self) -> int:
-        """The tokens of a prompt with its response that the plan has room for. A model's positions may allow fewer."""
+        """Return the tokens of a prompt with its response that the plan has room for. A model may allow fewer."""
         if self.workflow.data == "prompts":
             return self.longest_prompt + self.sampling.max_new_tokens
         limit, measured = self.data.max_tokens, self.row_lengths
@@ -84,22 +105,3 @@ class Config(ConfigSection):
             return max(limit, measured.sample) if measured else limit
         longest = measured.sample if measured else self.longest_prompt + self.sampling.max_new_tokens
         return max(longest, math.ceil((self.plan.prompt_tokens or 0) + (self.plan.response_tokens or 0)))
-
-
-def with_settings(config: Config, values: Mapping[str, Any]) -> Config:
-    """Return `config` with other values for these dotted keys. Unchanged sections are shared with `config`.
-
-    A model or a stage that `config` lacks is added.
-    """
-
-    def changed(section: Any, path: list[str], value: Any, new_entry: type) -> Any:
-        if not path:
-            return value
-        name, *rest = path
-        if isinstance(section, dict):
-            return section | {name: changed(section.get(name) or new_entry(), rest, value, new_entry)}
-        return replace(section, **{name: changed(getattr(section, name), rest, value, new_entry)})
-
-    for key, value in values.items():
-        config = changed(config, key.split("."), value, ModelConfig if key.startswith("models.") else StageConfig)
-    return config

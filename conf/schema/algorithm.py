@@ -1,16 +1,16 @@
-"""Hyperparameters of sampling, advantages and losses."""
+"""These settings are the hyperparameters of sampling, advantages and losses."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from conf.schema.setting import ConfigSection, no_setting, setting
+from conf.schema.setting import ConfigSection, changeable, no_setting, setting
 
 
 @dataclass
 class SamplingConfig(ConfigSection):
     max_new_tokens: int = setting(256, "The longest response.", at_least=1)
     tokens_per_round: int | None = setting(
-        None, "The most new tokens that a response gets in one round. It goes on in the next.", at_least=1
+        None, "Partial rollouts: the most new tokens of a response in one round. It goes on in the next.", at_least=1
     )
     stop: list[str] = setting([], "A response ends with the token that completes one of these. `\\n` is a line break.")
     ignore_eos: bool = setting(False, "Always generate `max_new_tokens`.")
@@ -34,13 +34,15 @@ class AlgorithmConfig(ConfigSection):
         {}, "From models to weights: the reward is their weighted sum. `models.reward` has 1 by default."
     )
     score_clip: float | None = setting(None, "Clip scores to plus or minus this before training on them.", above=0)
-    pass_score: float = setting(1.0, "The least score that counts as a pass in pass@k.", changeable=True)
+    pass_score: float = changeable(1.0, "The least score that counts as a pass in pass@k.")
     drop_truncated: bool = setting(False, "Do not train on responses that were cut at `max_new_tokens`.")
     truncation_penalty: float = setting(0.0, "Taken off a cut-off response's score, after `score_clip`.", at_least=0)
     overlong_buffer: int = setting(
         0, "Over these last tokens of `max_new_tokens`, a response's penalty rises from 0. 0 is no penalty.", at_least=0
     )
-    overlong_penalty: float = setting(1.0, "That penalty at `max_new_tokens`, on the reward's scale.", at_least=0)
+    overlong_penalty: float = setting(
+        1.0, "The overlong penalty at `max_new_tokens`, on the reward's scale.", at_least=0
+    )
 
     # Distance from the reference
     kl_coef: float = setting(0.05, "The weight of the KL to the reference; its first value if adaptive.", at_least=0)

@@ -1,9 +1,9 @@
-"""How rows are read from users' files."""
+"""These settings say how rows are read from users' files."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from conf.schema.setting import ConfigSection, setting
+from conf.schema.setting import ConfigSection, changeable, setting
 
 ASSUMED_PROMPT_TOKENS = 1024  # what a plan has room for while neither a limit nor the data says more
 
@@ -11,35 +11,29 @@ ASSUMED_PROMPT_TOKENS = 1024  # what a plan has room for while neither a limit n
 @dataclass
 class DataConfig(ConfigSection):
     # Reading. A resumed run may change these, because the rows that they lead to are compared.
-    format: str = setting(
-        "auto", "How a text file is read.", choices=("auto", "json", "table", "text"), changeable=True
+    format: str = changeable("auto", "How a text file is read.", choices=("auto", "json", "table", "text"))
+    encoding: str | None = changeable(
+        None, "A text file's encoding, such as cp1252. Default: UTF-8, or as its byte-order mark says."
     )
-    encoding: str | None = setting(
-        None, "A text file's encoding, such as cp1252. Default: UTF-8, or as its byte-order mark says.", changeable=True
+    header: bool | None = changeable(None, "Whether a table names its columns. Default: detected.")
+    bad_rows: str = changeable("refuse", "What happens to an unusable row.", choices=("refuse", "skip"))
+    prompt_key: str | None = changeable(
+        None, "The prompt's column: a name, `outer.inner` or a number from 1. Default: by layout."
     )
-    header: bool | None = setting(None, "Whether a table names its columns. Default: detected.", changeable=True)
-    bad_rows: str = setting("refuse", "What happens to an unusable row.", choices=("refuse", "skip"), changeable=True)
-    prompt_key: str | None = setting(
-        None, "The prompt's column: a name, `outer.inner` or a number from 1. Default: by layout.", changeable=True
+    response_key: str | None = changeable(None, "The column of a completion. Default: by layout.")
+    chosen_key: str = changeable("chosen", "The column of a pair's preferred response.")
+    rejected_key: str = changeable("rejected", "The column of a pair's other response.")
+    pair_by: str | None = changeable(None, "Make a pair of the rows that agree in this column.")
+    prefer: str | None = changeable(
+        None, "Which row of a pair is chosen: `COLUMN` for the highest number, or `COLUMN:VALUE`."
     )
-    response_key: str | None = setting(None, "The column of a completion. Default: by layout.", changeable=True)
-    chosen_key: str = setting("chosen", "The column of a pair's preferred response.", changeable=True)
-    rejected_key: str = setting("rejected", "The column of its other response.", changeable=True)
-    pair_by: str | None = setting(None, "Make a pair of the rows that agree in this column.", changeable=True)
-    prefer: str | None = setting(
-        None, "Which of them is chosen: `COLUMN` for the highest number, or `COLUMN:VALUE`.", changeable=True
-    )
-    preview: str = setting(
-        "text", "What `flows.data` prints: a summary, or every row.", choices=("text", "jsonl"), changeable=True
-    )
+    preview: str = changeable("text", "What `flows.data` prints: a summary, or every row.", choices=("text", "jsonl"))
 
     # Prompts and the chat template
     prompt_template: str | None = setting(None, "Text around each prompt, which stands in it as `{prompt}`.")
     as_chat: bool = setting(False, "Make a text prompt a user's message, so that it goes through the chat template.")
     system_prompt: str | None = setting(None, "A system message for prompts that have none. Implies `as_chat`.")
-    chat_template: str | None = setting(
-        None, "A Jinja file in place of the model's template. The run keeps a copy.", changeable=True
-    )
+    chat_template: str | None = changeable(None, "A Jinja file in place of the model's template. The run keeps a copy.")
     template_args: dict[str, Any] = setting(
         {}, "Keywords for the template, such as `enable_thinking`. A row's `chat_template_kwargs` win."
     )
@@ -76,7 +70,7 @@ class DataConfig(ConfigSection):
 
 @dataclass(frozen=True)
 class RowLengths:
-    """The lengths of a run's rows in tokens, as measured when they were read. The plan is sized by them."""
+    """`RowLengths` are the tokens of a run's rows, as measured when they were read. The plan is sized by them."""
 
     prompt: int = 1  # no row's prompt is longer
     sample: int = 3  # no prompt with its given response is longer

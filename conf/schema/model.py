@@ -1,10 +1,10 @@
-"""One entry of `models`."""
+"""These settings describe one entry of `models`."""
 
 from dataclasses import dataclass, field
 
 from conf.schema.optimizer import LoraConfig, OptimizerConfig
 from conf.schema.reward import CallConfig, JudgeConfig
-from conf.schema.setting import ConfigSection, setting
+from conf.schema.setting import ConfigSection, changeable, setting
 from conf.schema.sglang import SglangConfig
 
 PARALLEL_SIZES = ("tensor_model_parallel_size", "sequence_parallel_size", "expert_model_parallel_size")
@@ -14,16 +14,15 @@ PARALLEL_SIZES = ("tensor_model_parallel_size", "sequence_parallel_size", "exper
 class ModelConfig(ConfigSection):
     # What the model is
     path: str | None = setting(None, "A hub name, a folder, or `random:NAME` for a small offline model.")
-    revision: str | None = setting(
-        None,
-        "A hub model's branch, tag or commit. Default: that of a model with the same `path`, or `main`.",
-        changeable=True,  # the commit that it leads to is compared
+    # A resumed run may name another revision, because the commit that it leads to is compared.
+    revision: str | None = changeable(
+        None, "A hub model's branch, tag or commit. Default: that of a model with the same `path`, or `main`."
     )
-    trust_remote_code: bool = setting(
-        False, "Run the Python code that comes with the model, for all models with this `path`.", changeable=True
+    trust_remote_code: bool = changeable(
+        False, "Run the Python code that comes with the model, for all models with this `path`."
     )
     function: str | None = setting(None, "A reward function in place of `path`: built in, or `module_or_file:name`.")
-    url: str | None = setting(None, "A reward service or a judge's endpoint, in place of `path`.", changeable=True)
+    url: str | None = changeable(None, "A reward service or a judge's endpoint, in place of `path`.")
     label: str | None = setting(None, "The class whose log-odds a classifier gives as its reward.")
     trainable: bool | None = setting(None, "Whether it takes updates. Default: as the workflow uses it.")
     dtype: str = setting(
@@ -33,25 +32,22 @@ class ModelConfig(ConfigSection):
     )
 
     # Where and how it runs
-    engine: str = setting(
+    engine: str = changeable(
         "auto",
         "A generator's engine. `auto`: SGLang where it is installed and can serve the model on GPUs.",
         choices=("auto", "sglang", "torch"),
-        changeable=True,
     )
-    num_gpu: int = setting(1, "Its slots. A function or service takes none.", at_least=0, changeable=True)
-    num_cpu: int = setting(2, "Processes that a function or service is called from.", at_least=1, changeable=True)
-    zero_stage: int = setting(
-        0, "DeepSpeed's ZeRO stage. 3 shards a frozen model too.", choices=(0, 1, 2, 3), changeable=True
+    num_gpu: int = changeable(1, "Its slots. A function or service takes none.", at_least=0)
+    num_cpu: int = changeable(2, "Processes that a function or service is called from.", at_least=1)
+    zero_stage: int = changeable(0, "DeepSpeed's ZeRO stage. 3 shards a frozen model too.", choices=(0, 1, 2, 3))
+    tensor_model_parallel_size: int = changeable(1, "Slots that share each layer.", at_least=1)
+    sequence_parallel_size: int = changeable(1, "Slots that share each row's tokens.", at_least=1)
+    expert_model_parallel_size: int = changeable(1, "Slots that share each layer's experts.", at_least=1)
+    gradient_checkpointing: bool = changeable(False, "Recompute activations in the backward pass.")
+    mlp_tile_tokens: int | None = changeable(
+        None, "An MLP takes this many tokens at a time, and keeps only its input.", at_least=1
     )
-    tensor_model_parallel_size: int = setting(1, "Slots that share each layer.", at_least=1, changeable=True)
-    sequence_parallel_size: int = setting(1, "Slots that share each row's tokens.", at_least=1, changeable=True)
-    expert_model_parallel_size: int = setting(1, "Slots that share each layer's experts.", at_least=1, changeable=True)
-    gradient_checkpointing: bool = setting(False, "Recompute activations in the backward pass.", changeable=True)
-    mlp_tile_tokens: int | None = setting(
-        None, "An MLP takes this many tokens at a time, and keeps only its input.", at_least=1, changeable=True
-    )
-    generation_batch_size: int | None = setting(None, "Overrides the runtime's.", at_least=1, changeable=True)
+    generation_batch_size: int | None = changeable(None, "Overrides the runtime's.", at_least=1)
     sync_frequency: int = setting(1, "Episodes between a receiver's syncs.", at_least=1)
     router_loss_coef: float | None = setting(
         None, "The weight of the experts' balancing loss. Default: as its `config.json` asks.", at_least=0

@@ -1,8 +1,8 @@
-"""How a trainer's weights are updated."""
+"""These settings say how a trainer's weights are updated."""
 
 from dataclasses import dataclass
 
-from conf.schema.setting import ConfigSection, setting
+from conf.schema.setting import ConfigSection, changeable, setting
 
 
 @dataclass
@@ -16,7 +16,7 @@ class OptimizerConfig(ConfigSection):
     warmup_steps: int = setting(0, "Optimizer steps of linear warm-up.", at_least=0)
     decay_steps: int | None = setting(None, "The step where decay ends. Default: the run's last.", at_least=1)
     min_lr: float = setting(0.0, "The rate where decay ends.", at_least=0)
-    offload: bool = setting(False, "Keep the state in host memory and step there (ZeRO 1 to 3).", changeable=True)
+    offload: bool = changeable(False, "Keep the state in host memory and step there (ZeRO 1 to 3).")
 
 
 @dataclass
@@ -24,10 +24,9 @@ class LoraConfig(ConfigSection):
     rank: int = setting(0, "The adapters' rank. 0 trains all weights.", at_least=0)
     alpha: float | None = setting(None, "The adapters' scale times their rank. Default: twice the rank.", above=0)
     targets: list[str] = setting([], "The modules to adapt. Default: linear layers, but no head or routed expert.")
-    export: str = setting("merged", "What `export/` holds.", choices=("merged", "adapter"), changeable=True)
-    sync: str = setting(
+    export: str = changeable("merged", "What `export/` holds.", choices=("merged", "adapter"))
+    sync: str = changeable(
         "auto",
         "`auto`: a receiver uses the adapters themselves where it can. `merged`: it holds merged weights of its own.",
         choices=("auto", "merged"),
-        changeable=True,
     )

@@ -1,9 +1,9 @@
-"""A reward that is a function, a service or a judge instead of a reward model."""
+"""These settings are for a reward that is a function, a service or a judge."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from conf.schema.setting import ConfigSection, setting
+from conf.schema.setting import ConfigSection, changeable, setting
 
 OPENAI_KEY = "OPENAI_API_KEY"
 
@@ -20,23 +20,16 @@ class CallConfig(ConfigSection):
         {}, "From a parameter of another system's function to the data's column for it, with dots for nested keys."
     )
     batch_size: int = setting(32, "The most samples in one call of a batch function. A group stays whole.", at_least=1)
-    concurrency: int = setting(
-        32,
-        "The most calls of an async function or a service in flight in each process.",
-        at_least=1,
-        at_most=1024,
-        changeable=True,
+    concurrency: int = changeable(
+        32, "The most calls of an async function or a service in flight in each process.", at_least=1, at_most=1024
     )
-    timeout_s: float = setting(30.0, "The deadline for one sample's reward.", above=0, changeable=True)
-    retries: int = setting(3, "Further tries at a service within that deadline.", at_least=0, changeable=True)
-    outage_wait_s: float = setting(
-        600.0,
-        "How long a reward that cannot be reached is waited for. Then the run stops.",
-        at_least=0,
-        changeable=True,
+    timeout_s: float = changeable(30.0, "The deadline for one sample's reward.", above=0)
+    retries: int = changeable(3, "Further tries at a service within that deadline.", at_least=0)
+    outage_wait_s: float = changeable(
+        600.0, "How long a reward that cannot be reached is waited for. Then the run stops.", at_least=0
     )
-    headers_from_env: dict[str, str] = setting(
-        {}, "From a service's HTTP headers to the environment variables that hold their values.", changeable=True
+    headers_from_env: dict[str, str] = changeable(
+        {}, "From a service's HTTP headers to the environment variables that hold their values."
     )
 
 
@@ -51,8 +44,7 @@ class JudgeConfig(ConfigSection):
     min_score: int = setting(0, "The verdict for the worst response.")
     max_score: int = setting(10, "The verdict for the best response.")
     columns: list[str] = setting([], "The data's columns that the judge sees too, such as a reference answer.")
-    api_key_env: str | None = setting(
+    api_key_env: str | None = changeable(
         None,
         "The environment variable that holds the endpoint's key. Default: `OPENAI_API_KEY`, for its own host only.",
-        changeable=True,
     )

@@ -1,9 +1,9 @@
-"""Rollouts of several turns: tools, environments and agents."""
+"""These settings are for rollouts of several turns: tools, environments and agents."""
 
 from dataclasses import dataclass
 from typing import Any
 
-from conf.schema.setting import ConfigSection, setting
+from conf.schema.setting import ConfigSection, changeable, setting
 
 PROMPT_OF_THE_ENVIRONMENT = "builtin:environment"  # the data of an environment that has none
 
@@ -12,22 +12,22 @@ PROMPT_OF_THE_ENVIRONMENT = "builtin:environment"  # the data of an environment 
 class RolloutConfig(ConfigSection):
     tools: list[str] = setting([], "Functions that the policy may call, each as `file.py:name` or `module:name`.")
     mcp_servers: dict[str, Any] = setting(
-        {}, "MCP servers whose tools it may call, by name: `{command, args, env, cwd}` or `{url, headers}`."
+        {}, "MCP servers whose tools the policy may call, by name: `{command, args, env, cwd}` or `{url, headers}`."
     )
     environment: str | None = setting(
         None, "A class, or a function that makes an environment for each rollout, or a dict of those as in TRL."
     )
-    environment_args: dict[str, Any] = setting({}, "Keyword arguments for it.")
+    environment_args: dict[str, Any] = setting({}, "Keyword arguments for the environment.")
     environment_style: str = setting(
         "auto",
         "`auto` takes it for Gymnasium's if it has `step` and its `reset` takes a `seed`.",
         choices=("auto", "trl", "gym"),
     )
     agent: str | None = setting(None, "`agent(row, base_url, api_key)`, which talks to the policy as to OpenAI.")
-    request_temperature: bool = setting(
-        True, "An agent's `temperature` has its effect. Setting `sampling.temperature` turns this off.", changeable=True
+    request_temperature: bool = changeable(
+        True, "An agent's `temperature` has its effect. Setting `sampling.temperature` turns this off."
     )
-    host: str = setting("127.0.0.1", "The address on which the endpoint for agents listens.", changeable=True)
+    host: str = changeable("127.0.0.1", "The address on which the endpoint for agents listens.")
 
     max_turns: int = setting(16, "The most turns of the assistant in one rollout.", at_least=1)
     max_turn_tokens: int | None = setting(
@@ -37,20 +37,16 @@ class RolloutConfig(ConfigSection):
     limit_reward: float | None = setting(
         None, "The reward of an agent that raises once it has met a limit of turns or tokens. Default: it has failed."
     )
-    timeout_s: float = setting(
-        120.0,
-        "The limit for one call of a tool or an environment, and for an agent between two requests.",
-        above=0,
-        changeable=True,
+    timeout_s: float = changeable(
+        120.0, "The limit for one call of a tool or an environment, and for an agent between two requests.", above=0
     )
-    outage_wait_s: float = setting(
+    outage_wait_s: float = changeable(
         600.0,
         "How long a server that a tool, an environment or an agent cannot reach is waited for. Then the run stops.",
         at_least=0,
-        changeable=True,
     )
-    concurrency: int = setting(
-        256, "The most rollouts in progress at once. Each has a process.", at_least=1, at_most=2**14, changeable=True
+    concurrency: int = changeable(
+        256, "The most rollouts in progress at once. Each has a process.", at_least=1, at_most=2**14
     )
 
     @property

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import Field, FrozenInstanceError, dataclass, field, fields, is_dataclass, replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NoReturn, Self
 
 
@@ -14,7 +14,7 @@ class Rules:
     at_least: float | None = None
     above: float | None = None
     at_most: float | None = None
-    changeable: bool = False  # True where a new value leaves the meaning of stored work as it is
+    changeable: bool = False
 
 
 def _refuse_a_change(*_: Any, **__: Any) -> NoReturn:
@@ -73,6 +73,11 @@ def setting(default: Any, doc: str, **rules: Any) -> Any:
     return field(default=default, metadata=metadata)
 
 
+def changeable(default: Any, doc: str, **rules: Any) -> Any:
+    """Declare a setting that any launch of a stored run may change, since the stored work keeps its meaning."""
+    return setting(default, doc, changeable=True, **rules)
+
+
 def no_setting(default: Callable[[], Any]) -> Any:
     """Declare a field that travels with the settings, and that users neither give nor see."""
     return field(default_factory=default, repr=False, compare=False, metadata={"omegaconf_ignore": True})
@@ -98,20 +103,3 @@ def walk(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Rules]]:
 
 def values_of(section: Any) -> dict[str, Any]:
     return {key: value for key, value, _ in walk(section)}
-
-
-def leaves(tree: Any, path: tuple[str | int, ...] = ()) -> Iterator[tuple[tuple[str | int, ...], Any]]:
-    """Yield each plain value in nested dicts and lists, with its path. Only a list's index is an `int` there."""
-    if isinstance(tree, dict):
-        for name, item in tree.items():
-            yield from leaves(item, (*path, str(name)))
-    elif isinstance(tree, list | tuple):
-        for index, item in enumerate(tree):
-            yield from leaves(item, (*path, index))
-    else:
-        yield path, tree
-
-
-def look_up(tree: Any, key: str, default: Any = None) -> Any:
-    """Return the value of a dotted key in nested dicts."""
-    return reduce(lambda at, name: at.get(name, default) if isinstance(at, dict) else default, key.split("."), tree)

@@ -1,9 +1,9 @@
-"""The syntax of a workflow file."""
+"""These settings are the syntax of a workflow file."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
-from conf.schema.setting import ConfigSection, setting
+from conf.schema.setting import ConfigSection, changeable, setting
 
 
 @dataclass
@@ -19,15 +19,13 @@ class StageConfig(ConfigSection):
 
 @dataclass
 class WorkflowConfig(ConfigSection):
-    name: str = setting("", "Set to the name of the workflow's file.", changeable=True)
+    name: str = changeable("", "Set to the name of the workflow's file.")
     stages: dict[str, StageConfig] = field(default_factory=dict)
     eval: dict[str, StageConfig] = field(default_factory=dict)
     sync: dict[str, str] = setting({}, "From each receiver to the trainer whose weights it takes.")
     data: str = setting("prompts", "What a row of the data holds.", choices=("prompts", "completions", "pairs"))
     samples_per_prompt: int = setting(1, "Responses generated for each prompt: the size of a group.", at_least=1)
-    export: str | None = setting(None, "The trainer written to `export/`. Default: the first one.", changeable=True)
+    export: str | None = changeable(None, "The trainer written to `export/`. Default: the first one.")
     best: str = setting("eval_reward_mean", "The metric that picks the best checkpoint; `-name` for lower is better.")
-    blockers: list[str] = setting([], "What imported settings lack: they are planned, but not run.", changeable=True)
-    links: dict[str, str] = setting(
-        {}, "Set to the workflow's `${...}`, which a resumed run goes on following.", changeable=True
-    )
+    blockers: list[str] = changeable([], "What imported settings lack: they are planned, but not run.")
+    links: dict[str, str] = changeable({}, "Set to the workflow's `${...}`, which a resumed run goes on following.")

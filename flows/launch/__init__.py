@@ -1,1 +1,1 @@
-"""From a command's arguments to a running loop: the checks before a run, its start and its end."""
+"""This package leads from a command's arguments to a running loop: a run's checks, its start and its end."""

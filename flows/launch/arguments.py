@@ -1,4 +1,4 @@
-"""What all commands share: their arguments, their exit status, and errors without a traceback."""
+"""All commands share these arguments, this exit status, and errors without a traceback."""
 
 import argparse
 import os
@@ -6,14 +6,13 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from conf.compose import Sources
 from conf.errors import Refusal
-from conf.load import load_settings, options
+from conf.load import as_yaml, load_settings, options
+from conf.loading.compose import Sources
 from conf.other_names import refuse_other_names
 from conf.schema import Config
 from conf.secrets import scrub
-from conf.shown import as_yaml
-from conf.sweep import Point, load_sweep
+from conf.sweep import SweepPoint, load_sweep
 from flows.process.errors import RunFailed, Stopped, printable
 
 _loaded: list[Config] = []  # this command's settings, whose secrets its last message must not show
@@ -26,8 +25,8 @@ def config_from_arguments(command: str, description: str | None, workflow: str |
     return settings
 
 
-def settings_from_arguments(command: str, description: str | None, workflow: str | None) -> Config | list[Point]:
-    """With `--multirun`, the sweep's points. With `--cfg`, it prints the settings and exits."""
+def settings_from_arguments(command: str, description: str | None, workflow: str | None) -> Config | list[SweepPoint]:
+    """Return the settings, or with `--multirun` the sweep's points. With `--cfg`, print them and exit."""
     parser = _parser(command, description)
     arguments, unknown = parser.parse_known_intermixed_args()
     if unknown:
@@ -70,7 +69,7 @@ def _parser(command: str, description: str | None) -> argparse.ArgumentParser:
 
 
 def run_command(main: Callable[[], int | None]) -> NoReturn:
-    """Exit status 0: done. 2: refused before any work. 1: failed or stopped while running."""
+    """Exit with 0 when done, with 2 if refused before any work, and with 1 if failed or stopped while running."""
     try:
         status = main() or 0
         sys.stdout.flush()
@@ -92,3 +91,12 @@ def _complain(message: object, status: int) -> int:
         text = scrub(text, config)
     print(printable(text), file=sys.stderr)
     return status
+
+
+def add_episode_argument(parser: argparse.ArgumentParser) -> None:
+    meaning = "the checkpoint's episode, or `best`. Default: the newest"
+    parser.add_argument("--episode", type=_episode, metavar="N", help=meaning)
+
+
+def _episode(text: str) -> int | str:
+    return text if text == "best" else int(text)

@@ -1,10 +1,11 @@
-"""`plan.calibrate_from`: what a stored run says of its machine's speed and of its data's lengths."""
+"""This module reads a machine's speed and its data's lengths from the run in `plan.calibrate_from`."""
 
 from dataclasses import replace
 from statistics import fmean, median
 from typing import Any
 
 from conf.errors import Refusal
+from conf.keys import with_settings
 from conf.schema import Config
 from flows.analysis.predictions import measured_steps, steady_episodes
 from flows.plan.estimates.fetching import fetch_configs
@@ -17,9 +18,11 @@ from flows.report.history import History
 from flows.store.continuity import stored_config
 from flows.store.directory import RunDirectory
 
+ENGINES = {"sglang": "sglang", "sampler": "torch"}  # `auto` might choose another engine here than the run had
+
 
 def calibrate(config: Config, hardware: Hardware, stored: dict[str, Any] | None = None) -> Calibration | None:
-    """`stored` is what this run found at an earlier start, so that it can go on once the other run is gone."""
+    """Return the calibration. `stored` is what this run found at an earlier start, since the other may be gone."""
     path = config.plan.calibrate_from
     if not path:
         return None
@@ -39,9 +42,8 @@ def _read(directory: RunDirectory, device: str) -> Calibration:
     episodes = steady_episodes(run.metrics, run.steps)
     if not (episodes and run.settings["workflow"]["stages"]):
         raise Refusal(f"'{directory.path}' has no finished training episode whose steps were all timed.")
-    config = stored_config(directory)
-    for name, model in run.plan["models"].items():  # `auto` might choose another engine here than the run had
-        config.models[name].engine = {"sglang": "sglang", "sampler": "torch"}.get(model["engine"], "auto")
+    engines = {f"models.{name}.engine": ENGINES.get(one["engine"], "auto") for name, one in run.plan["models"].items()}
+    config = with_settings(stored_config(directory), engines)
     fetch_configs(config)
     plan = plan_for(config, Hardware.from_json(hardware))
     if unknown := memory_of(plan, config).unknown:
@@ -61,7 +63,7 @@ def _read(directory: RunDirectory, device: str) -> Calibration:
 
 
 def _lengths(config: Config, plan: Plan, episodes: list[tuple[dict, list[dict]]]) -> tuple[Lengths, Seen]:
-    """A prompt's length is what is left of the tokens that the first update computed."""
+    """Return the measured lengths. A prompt's is what is left of the tokens that the first update computed."""
     update = next(node.stage for node in plan.graphs["train"].values() if node.stage.trains)
     spec, runtime = plan.models[str(update.model)].spec, config.runtime
     footprint = memory_of(plan, config).footprints[spec.name]

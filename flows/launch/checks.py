@@ -1,32 +1,44 @@
-"""The one judge of what can run. `flows.plan` and a launch both ask it, with whatever files are at hand."""
+"""These checks decide what can run. `flows.plan` and a launch both use them, with whatever files are at hand."""
 
+import math
 import os
+import shutil
+import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from conf.chatlearn.importer import left_to_carry_over
-from conf.errors import Refusal
+from conf.errors import Refusal, suggest
 from conf.given import given_settings, own_settings
 from conf.schema import Config
 from conf.schema.setting import values_of
 from flows.cluster.devices import profile_script
-from flows.launch.best_metric import check_best_metric
-from flows.launch.disk import disk_shortfalls
 from flows.launch.run_data import check_set_names, evaluated_paths, held_out_paths, setting_of
 from flows.plan.compiler.unused import idle_settings
+from flows.plan.estimates.estimate import gib
 from flows.plan.estimates.shapes import find_shape, find_shapes
-from flows.plan.types import Hardware, Plan
+from flows.plan.steps import ModelStep
+from flows.plan.types import Graph, Hardware, Plan
 from flows.report.trackers import check_trackers
+from flows.runtime.metrics import LOOP_METRICS
+from flows.store.directory import RunDirectory
+from flows.store.durable import nearest_folder
 from stages.backends.sglang import check_compilers, check_sglang
 from stages.backends.sglang.interpreter import named_python
 from stages.chat.loading import template_options
 from stages.data.sources import check_source
 from stages.engines.base import ModelSpec
+from stages.engines.kinds import DTYPE_BYTES
 from stages.metrics.profiler import check_profile
+from stages.model_files.folders import config_at_hand, folder_at_hand, is_on_hub
+from stages.model_files.metadata import has_weights
 from stages.models.checks import (
     check_architectures,
     check_lengths,
@@ -35,13 +47,17 @@ from stages.models.checks import (
     check_vocabularies,
     replays_routing,
 )
+from stages.ops.registry import find_op
 from stages.rewards.engine import check_callable
+
+ROUND_METRICS = ("rounds", "groups_*", "staleness_max", "stale_token_fraction")
+MISSPELT = 0.92  # a name that is this similar to a known one is a typo, not a reward's extra
 
 
 def check_run(config: Config, plan: Plan, weights: Literal["skip", "as_stored", "converted"]) -> None:
-    """Refuses what could run nowhere. Nothing is downloaded.
+    """Refuse what could run nowhere. Nothing is downloaded.
 
-    Holding the models against their `weights` takes seconds, and converting an adapter or quantised weights longer.
+    Holding the models against their `weights` takes seconds, and converting an adapter or quantized weights longer.
     """
     specs = [placed.spec for name, placed in plan.models.items() if not left_to_carry_over(name, placed.spec.settings)]
     check_profile(config, _stages_on_torch(plan))
@@ -65,7 +81,9 @@ def check_run(config: Config, plan: Plan, weights: Literal["skip", "as_stored", 
                 check_callable(spec.settings)
     check_vocabularies(specs, teachers={str(stage.model) for stage in plan.stages if stage.role == "teacher"})
     for spec in (spec for spec in specs if replays_routing(spec, config)):
-        _check_has_experts(spec)
+        shape = find_shape(spec)
+        if shape and not shape.experts:
+            raise Refusal(f"algorithm.replay_routing would do nothing: '{spec.settings.path}' has no experts.")
     for spec in (spec for spec in specs if spec.source):
         _check_same_shape(spec, plan.models[str(spec.source)].spec)
     if weights != "skip":
@@ -89,7 +107,7 @@ def check_effects(config: Config, plan: Plan, stored: Config | None = None) -> l
 
 
 def lacking(config: Config, plan: Plan) -> Iterator[str]:
-    """What a launch on this machine needs beyond a plan. It may be there where the run will start."""
+    """Yield what a launch needs and this machine lacks. It may be there where the run will start."""
     yield from config.workflow.blockers
     if plan.hardware.device == "cuda" and plan.hardware.gpu_obstacle:
         yield needs_a_usable_gpu(plan.hardware)
@@ -155,11 +173,6 @@ def _stages_on_torch(plan: Plan) -> dict[str, int]:
     return {name: model.ranks for name, model in placed.items() if model.spec.on_torch}
 
 
-def _check_has_experts(spec: ModelSpec) -> None:
-    if (shape := find_shape(spec)) and not shape.experts:
-        raise Refusal(f"algorithm.replay_routing would do nothing: '{spec.settings.path}' has no experts.")
-
-
 def _check_same_shape(spec: ModelSpec, source: ModelSpec) -> None:
     shapes = find_shapes([spec, source]).values()
     if len({(shape.family, shape.vocab, shape.hidden, shape.heads, shape.layers) for shape in shapes}) > 1:
@@ -167,3 +180,123 @@ def _check_same_shape(spec: ModelSpec, source: ModelSpec) -> None:
             f"models.{spec.name} takes its weights from models.{source.name}, but '{spec.settings.path}' and "
             f"'{source.settings.path}' differ in shape. Give both the same path."
         )
+
+
+def check_best_metric(config: Config, plan: Plan) -> None:
+    """Refuse a `workflow.best` that no episode would log."""
+    name, held_out = config.workflow.best.removeprefix("-"), list(evaluated_paths(config, plan))
+    if name.startswith("eval_") and not held_out:  # `idle_settings` refuses that
+        return
+    known = {*LOOP_METRICS, *(ROUND_METRICS if plan.rounds else ())}
+    if not name.startswith("eval_"):
+        known |= _declared(plan.graphs["train"], config)
+    evaluated = _declared(plan.graphs["eval"], config)
+    known |= {f"{phase}_{metric}" for phase in {"eval", *held_out} for metric in evaluated if held_out}
+    whole_names = {metric for metric in known if "*" not in metric}
+    if name in whole_names:
+        return
+    patterns = known - whole_names
+    has_own_op = bool(patterns & {"*", "eval_*"})  # which has not said what it logs
+    is_misspelt = not has_own_op and get_close_matches(name, whole_names, cutoff=MISSPELT)
+    if is_misspelt or not any(fnmatchcase(name, pattern) for pattern in patterns):
+        raise Refusal(f"workflow.best is '{name}', which is no metric of this run. {suggest(name, whole_names)}")
+
+
+def _declared(graph: Graph, config: Config) -> set[str]:
+    """Return the metrics that the stages declare. A name that several log may have a stage's name in front."""
+    by_stage = {}
+    for name, node in graph.items():
+        logs = find_op(node.stage.op).logs
+        by_stage[name] = set(logs(config, node.stage) if callable(logs) else logs)
+    names = set[str]().union(*by_stage.values())
+    for stage, own in by_stage.items():
+        others = set(LOOP_METRICS).union(*(logs for other, logs in by_stage.items() if other != stage))
+        names |= {f"{stage}_{metric}" for metric in own if metric in others or "*" in others}
+    return names
+
+
+class DiskNeed(NamedTuple):
+    folder: Path
+    what: str
+    size: float
+    advice: str
+
+
+def disk_shortfalls(config: Config, plan: Plan) -> Iterator[str]:
+    by_file_system: dict[int, list[DiskNeed]] = defaultdict(list)
+    for need in _needs(config, plan):
+        if need.size > 0:
+            by_file_system[nearest_folder(need.folder).stat().st_dev].append(need)
+    for needs in by_file_system.values():
+        folder, total = nearest_folder(needs[0].folder), sum(need.size for need in needs)
+        usage = shutil.disk_usage(folder)
+        if usage.total and total > usage.free:  # some network file systems report no size at all
+            listed = ", ".join(f"{need.what} {gib(need.size)}" for need in needs)
+            advice = ", or ".join(dict.fromkeys(need.advice for need in needs))
+            yield (
+                f"The run needs {gib(total)} on the disk of '{folder}', which has {gib(usage.free)} free ({listed}).\n"
+                f"Free some space, or {advice}. To run it all the same: plan.require_fit=false"
+            )
+
+
+def _needs(config: Config, plan: Plan) -> Iterator[DiskNeed]:
+    directory = RunDirectory(config.runtime.output_dir or "outputs")
+    elsewhere = "set runtime.output_dir to a larger disk"
+    checkpoint, export = plan.estimate.disk["checkpoint"], _export_bytes(plan)
+    kept, saves = _checkpoints_kept_and_saved(config)
+    # One more is written before the oldest is removed. The export comes after that, and takes its room.
+    at_once = kept + 1 if saves > kept and checkpoint > export else min(kept, saves)
+    stored = _bytes_in(directory.checkpoints.folder) if config.runtime.output_dir else 0
+    fewer = f"{elsewhere}, or lower runtime.keep_checkpoints" if config.runtime.keep_checkpoints > 1 else elsewhere
+    yield DiskNeed(directory.path, "checkpoints", at_once * checkpoint - stored, fewer)
+    if at_once <= kept:
+        yield DiskNeed(directory.path, "the export", export, fewer)
+    if config.cluster.address:  # the others lie on each node's own disks
+        return
+    scratch = Path(config.runtime.scratch_dir or tempfile.gettempdir())
+    yield DiskNeed(scratch, "offload files", plan.estimate.disk["offload"], "set runtime.scratch_dir to a larger disk")
+    if downloads := _download_bytes(plan):
+        from huggingface_hub.constants import HF_HUB_CACHE
+
+        yield DiskNeed(Path(HF_HUB_CACHE), "downloads", downloads, "set HF_HOME to a larger disk")
+
+
+def _checkpoints_kept_and_saved(config: Config) -> tuple[int, float]:
+    runtime = config.runtime
+    keeps_best = runtime.keep_best and bool(runtime.eval_data_path or runtime.eval_sets)
+    kept = runtime.keep_checkpoints + keeps_best
+    if runtime.num_data_epochs:  # only the data can tell how many episodes there are
+        return kept, math.inf
+    saves = math.ceil(runtime.num_episode / runtime.save_episode_interval)
+    if keeps_best and runtime.eval_episode_interval:
+        saves += runtime.num_episode // runtime.eval_episode_interval
+    return kept, runtime.num_episode if runtime.save_minutes else min(saves, runtime.num_episode)
+
+
+def _export_bytes(plan: Plan) -> float:
+    total = 0.0
+    for step in plan.phases["export"]:
+        if isinstance(step, ModelStep) and step.kind == "export" and step.model in plan.estimate.models:
+            spec, sizes = plan.models[step.model].spec, plan.estimate.models[step.model]
+            as_adapter = spec.lora_rank and spec.settings.lora.export == "adapter"
+            total += sizes["trained_parameters" if as_adapter else "parameters"] * DTYPE_BYTES[spec.dtype]
+    return total
+
+
+def _download_bytes(plan: Plan) -> float:
+    """Return the least that the hub's cache lacks: 16 bits a parameter, and nothing for a quantized model."""
+    sizes = {}
+    for name, estimate in plan.estimate.models.items():
+        settings = plan.models[name].spec.settings
+        if not is_on_hub(settings) or "quantization_config" in (config_at_hand(settings) or {}):
+            continue
+        folder = folder_at_hand(settings)
+        if folder is None:
+            sizes[settings.path, settings.revision] = 2 * estimate["parameters"]
+        elif (folder / "config.json").is_file() and not has_weights(folder):
+            sizes[settings.path, settings.revision] = max(2 * estimate["parameters"] - _bytes_in(folder), 0)
+    return sum(sizes.values())
+
+
+def _bytes_in(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())

@@ -1,4 +1,4 @@
-"""Exports a checkpoint of a run. The run's directory is only read, so the run may be going on."""
+"""This module exports a checkpoint of a run. The run's directory is only read, so the run may be going on."""
 
 import logging
 import os
@@ -12,7 +12,7 @@ from typing import Any
 
 from conf.errors import Refusal, suggest
 from conf.load import reload_config
-from conf.overrides import parse_override
+from conf.loading.overrides import parse_override
 from conf.redaction import REDACTED
 from conf.schema import AlgorithmConfig, Config
 from conf.schema.model import PARALLEL_SIZES
@@ -22,11 +22,9 @@ from flows.plan.compiler.compile import stage_graphs
 from flows.plan.compiler.models import resolve_models
 from flows.plan.types import Hardware
 from flows.store import durable
-from flows.store.checkpoints import Manifest
 from flows.store.code import with_stored_objects
 from flows.store.continuity import identity_of
-from flows.store.directory import RunDirectory
-from flows.store.exported import CONFIGS
+from flows.store.directory import CONFIGS, RunDirectory
 from stages.chat.loading import template_text
 from stages.engines.base import ModelSpec
 from stages.model_files.folders import is_on_hub
@@ -43,7 +41,7 @@ def export_run(
     model: str | None = None,
     overrides: Sequence[str] = (),
 ) -> int:
-    """Gives the checkpoint's episode."""
+    """Export the checkpoint to `out_dir`, and return its episode."""
     directory, target = RunDirectory(run_dir), Path(out_dir).expanduser().absolute()
     directory.require_marker()
     checkpoint = directory.checkpoints.find(episode)
@@ -51,11 +49,14 @@ def export_run(
     config = _settings(directory, overrides)
     spec = _trainer(directory, config, model or config.workflow.export)
     _require_an_effect(overrides, spec)
-    _require_whole(directory, checkpoint, spec.name)
+    source = directory.checkpoints.path(checkpoint.episode)
+    files = {name: entry for name, entry in checkpoint.files.items() if name.startswith(f"{spec.name}/")}
+    if damage := directory.checkpoints.damage(replace(checkpoint, files=files)):
+        raise Refusal(f"'{source}' is damaged: {damage}. Export another one.")
 
     from stages.backends.training.checkpoint_export import export_checkpoint  # torch, after all that can refuse
 
-    source, temporary = directory.checkpoints.path(checkpoint.episode), target / f"export.{time.time_ns()}.partial"
+    temporary = target / f"export.{time.time_ns()}.partial"
     log.info("Exporting '%s' from %s.", spec.name, source)
     try:
         durable.make_folder(temporary)
@@ -94,7 +95,7 @@ def _settings(directory: RunDirectory, overrides: Sequence[str]) -> Config:
 
 
 def _trainer(directory: RunDirectory, config: Config, name: str | None) -> ModelSpec:
-    """As on the device that the run had, which decides an automatic dtype. It is put together on one rank."""
+    """Return the trainer on one rank of the device that the run had, which decides an automatic dtype."""
     if not directory.has_plan():
         raise Refusal(f"'{directory.path / 'plan.json'}' cannot be read. Resuming the run writes it again.")
     hardware = Hardware.from_json(directory.plan()["hardware"])
@@ -120,9 +121,3 @@ def _require_an_effect(overrides: Sequence[str], spec: ModelSpec) -> None:
     for override in map(parse_override, overrides):
         if override.key not in keys and not MOVED_STAGE.fullmatch(override.key):
             raise Refusal(f"{override.key} has no effect on the export of '{spec.name}'. It takes {', '.join(keys)}.")
-
-
-def _require_whole(directory: RunDirectory, checkpoint: Manifest, model: str) -> None:
-    files = {name: entry for name, entry in checkpoint.files.items() if name.startswith(f"{model}/")}
-    if damage := directory.checkpoints.damage(replace(checkpoint, files=files)):
-        raise Refusal(f"'{directory.checkpoints.path(checkpoint.episode)}' is damaged: {damage}. Export another one.")

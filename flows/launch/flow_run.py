@@ -1,4 +1,4 @@
-"""A run from the command line as a Prefect flow. How it ends is decided by the training, never by the server."""
+"""This module makes a run from the command line a Prefect flow. The training decides how it ends, never the server."""
 
 import logging
 import signal
@@ -78,7 +78,7 @@ def run_as_flow(
 
 
 def _flush(api: Api) -> None:
-    """Task states travel as events, which a server records a moment after it gets them."""
+    """Wait for the task states, which travel as events that a server records a moment after it gets them."""
     patience_s = FLUSH_S if answers(api.url) else 0
     for worker in (APILogWorker, EventsWorker):
         with suppress(Exception):

@@ -1,10 +1,11 @@
-"""`plan.search` in a launch: the best layout becomes the run's own settings, and is chosen only once."""
+"""Under `plan.search` a launch chooses the best layout once, and makes it the run's own settings."""
 
 import logging
 from dataclasses import replace
 
 from conf.errors import Refusal
-from conf.schema import Config, with_settings
+from conf.keys import with_settings
+from conf.schema import Config
 from conf.schema.setting import values_of
 from flows.launch.calibration import calibrate
 from flows.launch.checks import check_run
@@ -43,7 +44,6 @@ def stored_layout(config: Config, stored: StoredRun) -> Change | None:
 
 
 def choose_layout(config: Config, found: Hardware, stored: StoredRun | None) -> Change | None:
-    """Return the settings of the fastest layout that fits, or None without `plan.search`."""
     if not config.plan.search:
         return None
     if reasons := fetch_configs(config):

@@ -1,4 +1,4 @@
-"""The episode in which a run stopped, and which of its journalled records a change makes useless."""
+"""This module finds the episode in which a run stopped, and the journalled records that a change outdates."""
 
 import logging
 import os
@@ -7,7 +7,8 @@ from functools import cached_property
 from pathlib import Path
 
 from conf.errors import Refusal
-from conf.schema import Config, with_settings
+from conf.keys import with_settings
+from conf.schema import Config
 from conf.schema.setting import values_of
 from conf.steering import REWARDING_ROLLOUTS, topic_of
 from flows.launch.run_data import held_out_paths, setting_of
@@ -15,18 +16,18 @@ from flows.plan.compiler.compile import stage_graphs
 from flows.plan.compiler.graph import with_producers
 from flows.plan.compiler.rounds import KEEP
 from flows.plan.types import Graph, Plan
-from flows.runtime.in_force import replaced_stages
-from flows.store.changes import config_at
+from flows.runtime.schedule_run import replaced_stages
 from flows.store.code import code_references, earlier_code_reference
 from flows.store.continuity import StoredRun
 from flows.store.journal import Round
+from flows.store.metadata import config_at
 from flows.store.rollouts import PHASE, STAGE
 
 log = logging.getLogger("rota")
 
 
 class OpenEpisode:
-    """The first episode that no weights were updated on. What came before it stays as it was."""
+    """The `OpenEpisode` is the first that no weights were updated on. What came before it stays as it was."""
 
     def __init__(self, stored: StoredRun, config: Config, plan: Plan) -> None:
         self._stored, self._config, self._plan = stored, config, plan
@@ -36,24 +37,23 @@ class OpenEpisode:
 
     @cached_property
     def first_unsampled(self) -> int:
-        """The first episode whose responses are not all stored."""
+        """Return the first episode whose responses are not all stored."""
         if not self._plan.rounds:
             return self.number + 1 if self._is_sampled() else self.number
-        checkpoints = (
-            [self._stored.fork.checkpoint] if self._stored.fork else self._stored.directory.checkpoints.manifests()
-        )
+        fork = self._stored.fork
+        checkpoints = [fork.checkpoint] if fork else self._stored.directory.checkpoints.manifests()
         sampled = [checkpoint.sampled_through or 0 for checkpoint in checkpoints]
         sampled += [episode for episode, files in self._stored.unfinished.items() if (PHASE, STAGE) in files.values()]
         return max([self.number - 1, *sampled]) + 1
 
     def rescores(self, keys: set[str]) -> bool:
-        """Whether these changes outdate the scores of the groups that rounds have finished."""
+        """Return whether changing `keys` outdates the scores of the groups that rounds have finished."""
         keys = {key for key in keys if topic_of(key) not in ("evaluation", "sampling", "optimizer")}
         if not (self._plan.rounds and keys):
             return False
         now = self._plan.graphs["train"]
         stages = [now[name].stage for name in self._plan.rounds.stages]
-        # A filter has had its say on these groups.
+        # A filter has already kept these groups, and is not asked again.
         is_read = any(stage.may_read(keys) and set(stage.writes.values()) != {KEEP} for stage in stages)
         return is_read or bool(replaced_stages(self._before["train"], now, keys))
 
@@ -73,14 +73,14 @@ class OpenEpisode:
             raise Refusal(f"These settings would switch the update '{differing[0]}' on or off. Start a new run.")
 
     def evaluates_otherwise(self) -> bool:
-        """Whether the journalled evaluations are of other stages or sets than new ones will be."""
+        """Return whether the journalled evaluations are of other stages or sets than new ones will be."""
         if self._stored.config == self._config:
             return False
         added = set(held_out_paths(self._config)) - set(held_out_paths(self._stored.config))
         return bool(added) or self._before["eval"] != self._plan.graphs["eval"]
 
     def outdated_records(self, in_training: set[str], in_evaluation: set[str], other_rows: set[str]) -> Iterator[Path]:
-        """By the settings that change. An evaluation that is not yet recorded always takes the newest."""
+        """Yield the records that these changed keys outdate. An unrecorded evaluation takes the newest settings."""
         if not (self._stored.unfinished and (in_training or in_evaluation or other_rows)):
             return
         in_training = {key for key in in_training if topic_of(key) != "evaluation"}
@@ -100,7 +100,7 @@ class OpenEpisode:
                     yield file
 
     def earlier_code(self, keys: set[str]) -> dict[str, str]:
-        """Of the updates whose code changes with `keys`. The other stages are replayed from the journal."""
+        """Return where to keep the code of each update that `keys` change. Other stages replay from the journal."""
         updates = [name for name, node in self._plan.graphs["train"].items() if node.stage.trains]
         in_updates = {"algorithm.loss", *(f"workflow.stages.{name}.op" for name in updates)}
         references, kept = code_references(self._stored.config), {}

@@ -1,11 +1,12 @@
-"""Fixes for the whole of a run what could change under it: hub commits, the chat template and its clock."""
+"""This module fixes for a whole run what could change under it: hub commits, the chat template and its clock."""
 
 import hashlib
 from dataclasses import replace
 from datetime import datetime
 
 from conf.errors import Refusal
-from conf.schema import Config, with_settings
+from conf.keys import with_settings
+from conf.schema import Config
 from flows.launch.checks import naming
 from flows.plan.types import Plan
 from flows.store.metadata import Pins, Revision
@@ -30,10 +31,9 @@ def pin_template(config: Config, before: Pins, may_change: bool = False) -> Pins
 
 
 def with_pins(config: Config, pins: Pins) -> Config:
-    values = {f"models.{name}.revision": revision["commit"] for name, revision in pins.revisions.items()}
-    return with_settings(
-        config, values | {"data.chat_template": pins.chat_template, "data.template_time": pins.template_time}
-    )
+    commits = {f"models.{name}.revision": revision["commit"] for name, revision in pins.revisions.items()}
+    data = replace(config.data, chat_template=pins.chat_template, template_time=pins.template_time)
+    return with_settings(replace(config, data=data), commits)
 
 
 def pin_revisions(plan: Plan, before: Pins) -> dict[str, Revision]:
@@ -43,7 +43,7 @@ def pin_revisions(plan: Plan, before: Pins) -> dict[str, Revision]:
 
 
 def chat_digests(datasets: dict[str, Dataset], before: dict[str, str], replaced: set[str]) -> dict[str, str]:
-    """What the rows' own fingerprints leave out: their reasoning and tool calls, and the model's template."""
+    """Return digests of what the rows' fingerprints leave out: reasoning, tool calls and the model's template."""
     digests, free = {}, {_turns_in(setting) for setting in replaced}
     for setting, data in datasets.items():
         digests[_turns_in(setting)] = data.store.turn_digest.hexdigest()

@@ -11,13 +11,7 @@ from conf.errors import Refusal
 from conf.schema import Config
 from flows.launch.pinning import pin_template, with_pins
 from flows.launch.resolve import inherit, resolve
-from flows.launch.run_data import (
-    evaluated_paths,
-    held_out_paths,
-    read_run_data,
-    setting_of,
-    tokenizer_owner,
-)
+from flows.launch.run_data import evaluated_paths, held_out_paths, read_run_data, setting_of, tokenizer_owner
 from flows.launch.steering import Steering
 from flows.plan.hardware import plan_for
 from flows.plan.render import as_json
@@ -27,7 +21,7 @@ from flows.runtime.inputs import ResolvedRun, last_episode
 from flows.store import durable
 from flows.store.code import Shipment, keep_earlier_code
 from flows.store.continuity import StoredRun, export_settings
-from flows.store.exported import export_damage
+from flows.store.directory import export_damage
 
 log = logging.getLogger("rota")
 

@@ -6,12 +6,12 @@ from dataclasses import asdict, replace
 
 from conf.errors import Refusal
 from conf.given import with_given_temperature
-from conf.schema import Config, with_settings
+from conf.keys import with_settings
+from conf.schema import Config
 from conf.schema.setting import frozen
 from flows.cluster.scratch import Scratch
 from flows.launch.calibration import calibrate
-from flows.launch.checks import check_effects, check_run, lacking, naming, needs_a_usable_gpu
-from flows.launch.disk import disk_shortfalls
+from flows.launch.checks import check_effects, check_run, disk_shortfalls, lacking, naming, needs_a_usable_gpu
 from flows.launch.layout import choose_layout, stored_layout, with_layout
 from flows.launch.pinning import chat_digests, pin_revisions, pin_template, with_pins
 from flows.launch.row_lengths import without_assumed_lengths
@@ -55,8 +55,8 @@ def resolve(
     _require_the_gpus(given, hardware, directory)
     if layout is None:
         layout = choose_layout(given, hardware, stored)
-    settings = with_layout(given, layout)
-    pins = _checked_pins(settings, given, plan_that_fits(settings, hardware), stored)
+    settings = frozen(with_layout(given, layout))
+    pins = checked_pins(settings, given, plan_that_fits(settings, hardware), stored)
 
     config = with_pins(settings, pins)
     plan = plan_that_fits(config, hardware)  # the models' configurations are at hand now
@@ -92,9 +92,7 @@ def resolve(
             forking=bool(stored and stored.fork),
         )
         code = Shipment(settings, directory)
-        run = ResolvedRun(
-            frozen(settings), config, plan, directory, metadata, data.training, data.held_out, code, turns
-        )
+        run = ResolvedRun(settings, config, plan, directory, metadata, data.training, data.held_out, code, turns)
         run = _continued(run, stored, data) if stored else _with_last_episode(run, first_position=0)
         return replace(run, resources=resources.pop_all())
 
@@ -116,7 +114,7 @@ def inherit(settings: Config, stored: StoredRun | None) -> Config:
     return config
 
 
-def _checked_pins(settings: Config, given: Config, plan: Plan, stored: StoredRun | None) -> Pins:
+def checked_pins(settings: Config, given: Config, plan: Plan, stored: StoredRun | None) -> Pins:
     """Refuse what needs no download to be seen, and then pin the template and the models' commits."""
     check_run(without_assumed_lengths(settings), plan, weights="skip")
     if lack := next(lacking(settings, plan), None):
@@ -149,11 +147,10 @@ def _continued(run: ResolvedRun, stored: StoredRun, data: RunData) -> ResolvedRu
     elif before.template_time and before.chat_template != pins.chat_template:
         steering.notes.append("data.chat_template is another template")
     run = _with_last_episode(run, steering.first_position())
-    steering.require_an_effect(run.last_episode)
-    if stored.fork and stored.finished == run.last_episode:
-        log.warning(
-            "The fork trains nothing: runtime.num_episode counts its parent's %d episodes too.", stored.finished
-        )
+    last = run.last_episode
+    steering.require_an_effect(last)
+    if stored.fork and stored.finished == last:
+        log.warning("The fork trains nothing: runtime.num_episode counts its parent's %d episodes too.", last)
     changes, with_best = steering.new_changes(), run.config.runtime.keep_best and not steering.rescales
     return replace(
         run,
@@ -168,11 +165,10 @@ def _with_last_episode(run: ResolvedRun, first_position: int) -> ResolvedRun:
     epochs = run.config.runtime.num_data_epochs
     if not (epochs and run.data):
         return run
-    end = {"runtime.num_episode": episodes_for(run.config, len(run.data), first_position)}
-    log.info("runtime.num_data_epochs=%g ends with episode %d.", epochs, *end.values())
-    return replace(
-        run, settings=frozen(with_settings(run.settings, end)), config=frozen(with_settings(run.config, end))
-    )
+    runtime = frozen(replace(run.config.runtime, num_episode=episodes_for(run.config, len(run.data), first_position)))
+    log.info("runtime.num_data_epochs=%g ends with episode %d.", epochs, runtime.num_episode)
+    settings, config = (frozen(replace(one, runtime=runtime)) for one in (run.settings, run.config))
+    return replace(run, settings=settings, config=config)
 
 
 def _say_what_was_chosen(plan: Plan, searched: bool) -> None:

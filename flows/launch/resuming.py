@@ -1,21 +1,20 @@
-"""The settings with which a stored run goes on, in its own directory or as a fork."""
+"""This module makes the settings with which a stored run goes on, in its own directory or as a fork."""
 
 import logging
 from collections.abc import Sequence
 
 from conf.errors import Refusal
-from conf.experiment_data import HELD_OUT, is_the_users
 from conf.load import reload_config
-from conf.overrides import parse_override
+from conf.loading.completion import HELD_OUT, is_the_users
+from conf.loading.overrides import parse_override
 from conf.redaction import REDACTED
 from conf.schema import Config
 from conf.schema.setting import values_of
 from conf.secrets import public_settings
-from flows.store.changes import config_at
 from flows.store.code import with_stored_objects
-from flows.store.continuity import stored_config
+from flows.store.continuity import ForkPoint, stored_config
 from flows.store.directory import RunDirectory
-from flows.store.forks import ForkPoint
+from flows.store.metadata import config_at
 
 log = logging.getLogger("rota")
 
@@ -32,13 +31,16 @@ def resumed_config(run_dir: str, overrides: Sequence[str] = ()) -> Config:
 def forked_config(
     run_dir: str, new_dir: str, episode: int | str | None = None, overrides: Sequence[str] = ()
 ) -> Config:
-    """The settings that the parent had in the episode after the checkpoint, with `overrides` on top."""
+    """Return the settings that the parent had in the episode after the checkpoint, with `overrides` on top."""
     directory, parent = RunDirectory(new_dir), RunDirectory(run_dir)
     for override in map(parse_override, overrides):
         if override.key in ("runtime.output_dir", "runtime.fork_from", "runtime.fork_episode"):
             raise Refusal(f"{override.key} is set by the fork's own arguments. Leave it out.")
-    if directory.has_work:
-        _require_the_same_fork(directory, parent, episode)
+    if directory.has_work:  # the same command again goes on with the fork, as when a job is put back in its queue
+        stored = stored_config(directory).runtime
+        is_same_episode = not isinstance(episode, int) or episode == stored.fork_episode
+        if stored.fork_from != str(parent.path) or not is_same_episode:
+            raise Refusal(f"'{directory.path}' holds another run already. Give the fork a new folder.")
         return resumed_config(new_dir, ["runtime.allow_changes=false", *overrides])
     first = ForkPoint.find(run_dir, episode).checkpoint.episode + 1
     changes, settings = parent.metadata().changes, parent.settings()
@@ -62,11 +64,3 @@ def check_no_secret_is_missing(config: Config) -> None:
     for key, value in values_of(config).items():
         if REDACTED in str(value):
             raise Refusal(f"{key} held a secret, which was not stored. Give it again: {key}=...")
-
-
-def _require_the_same_fork(directory: RunDirectory, parent: RunDirectory, episode: int | str | None) -> None:
-    """The same command again goes on with the fork, as when a job is put back in its queue."""
-    stored = stored_config(directory).runtime
-    is_same_episode = not isinstance(episode, int) or episode == stored.fork_episode
-    if stored.fork_from != str(parent.path) or not is_same_episode:
-        raise Refusal(f"'{directory.path}' holds another run already. Give the fork a new folder.")

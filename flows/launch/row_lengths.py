@@ -1,4 +1,4 @@
-"""Measures the rows for a plan that is made before a launch has read them: by `flows.plan`, and by a search."""
+"""This module measures the rows for a plan that comes before a launch has read them: `flows.plan`, or a search."""
 
 from contextlib import closing
 from dataclasses import replace
@@ -37,6 +37,5 @@ def without_assumed_lengths(config: Config) -> Config:
 
 
 def _has_tokenizer_at_hand(model: ModelConfig) -> bool:
-    """A plan needs only `config.json`, so a folder may hold nothing else."""
     folder = folder_at_hand(model)
     return any(folder.glob("tokenizer*")) if folder else not is_on_hub(model)

@@ -1,4 +1,4 @@
-"""Prefect's UI with a deployment for each experiment."""
+"""This module serves Prefect's UI with a deployment for each experiment."""
 
 import os
 import re
@@ -93,6 +93,5 @@ def _run_deployments(url: str, runs_folder: str, limit: int) -> None:
 
 
 def _about(experiment: str) -> str:
-    """The comment at the top of its file."""
     lines = (CONF_DIR / "experiment" / f"{experiment}.yaml").read_text(encoding="utf-8").splitlines()[1:]
     return " ".join(line.removeprefix("# ") for line in takewhile(lambda line: line.startswith("#"), lines))

@@ -1,7 +1,8 @@
-"""The start and the end of a run, from a terminal and from the UI alike: its checks, workers and observers."""
+"""This module starts and ends a run, from a terminal and from the UI alike: its checks, workers and observers."""
 
 import errno
 import logging
+import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -31,8 +32,9 @@ from flows.report.trackers import trackers
 from flows.runtime.inputs import ResolvedRun
 from flows.runtime.loop import Loop
 from flows.runtime.recovery import train_with_recovery
-from flows.runtime.scheduler import Submit, Task
+from flows.runtime.scheduler import Submit, TaskHandle
 from flows.store.continuity import StoredRun, directory_of
+from flows.store.directory import DISK_FULL
 
 log = logging.getLogger("rota")
 
@@ -79,7 +81,7 @@ def _prepare_on_the_cluster(settings: Config) -> Iterator[ResolvedRun]:
 
 @contextmanager
 def start_workers(resolved: ResolvedRun) -> Iterator[WorkerGroups]:
-    """Yields while their processes still import their libraries."""
+    """Start the workers, and yield while their processes still import their libraries."""
     config, plan = resolved.config, resolved.plan
     with ExitStack() as stack:
         try:
@@ -105,13 +107,11 @@ def run_training(
     watchers: Iterable[Observer] = (),
     free_slots: Callable[[], None] = lambda: None,
 ) -> None:
-    """Trains to the end, or raises an error that says how to go on. The slots are freed before any observer's end."""
-    observers = Observers(
-        [ReportAtTheEnd(resolved.directory), *watchers, *trackers(resolved.config, resolved.directory)]
-    )
-    redactor = redactor_for(resolved.config)
+    """Train to the end, or raise an error that says how to go on. The slots are freed before any observer ends."""
+    directory, redactor = resolved.directory, redactor_for(resolved.config)
+    observers = Observers([ReportAtTheEnd(directory), *watchers, *trackers(resolved.config, directory)])
 
-    def submit_scrubbed(title: str, work: Callable[[], None], after: list[Task]) -> Task:
+    def submit_scrubbed(title: str, work: Callable[[], None], after: list[TaskHandle]) -> TaskHandle:
         return submit(title, scrubbed_errors(redactor)(work), after)
 
     try:
@@ -138,11 +138,8 @@ def run_training(
             raise
         raise RunFailed(f"{refusal}\n{how_to_resume(resolved)}") from None
     except (RunFailed, OSError) as error:
-        full = any(
-            os_error in str(error)
-            for os_error in (f"[Errno {errno.ENOSPC}]", f"[Errno {errno.EDQUOT}]", "No space left")
-        )
-        advice = "\nThe disk is full. Nothing that was stored is damaged: free some space." if full else ""
+        is_full = re.search(rf"\[Errno ({errno.ENOSPC}|{errno.EDQUOT})\]|No space left", str(error))
+        advice = DISK_FULL if is_full else ""
         raise RunFailed(f"{error}{advice}\n{how_to_resume(resolved)}") from None
 
 
@@ -160,10 +157,8 @@ class OriginalPaths(logging.Filter):
         functions = [placed.spec.settings.function for placed in resolved.plan.models.values()]
         self._originals: dict[str, str] = {}
         for original in [*(stage.op for stage in stages), *filter(None, functions), resolved.config.algorithm.loss]:
-            place, copy = (
-                original.rpartition(":")[0],
-                resolved.code.references.get(original, original).rpartition(":")[0],
-            )
+            place = original.rpartition(":")[0]
+            copy = resolved.code.references.get(original, original).rpartition(":")[0]
             package = place.split(".")[0]
             if place.endswith(".py"):
                 self._originals[f"{Path(copy).parent}/"] = f"{Path(place).parent}/"

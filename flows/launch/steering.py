@@ -1,30 +1,109 @@
-"""What a launch changes in a stored run: in its settings, data and code. It decides from which episode each holds."""
+"""This module finds what a launch changes in a stored run's settings, data and code, and from which episode."""
 
 import logging
+import os
 import shlex
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from conf.errors import Refusal
-from conf.schema import Config
-from conf.steering import REWARDING_ROLLOUTS, topic_of
-from flows.launch.differences import Differences
+from conf.from_python import CODE_KEY
+from conf.schema import Config, ModelConfig
+from conf.schema.setting import walk
+from conf.schema.workflow import StageConfig
+from conf.steering import NOTED, REWARDING_ROLLOUTS, Topic, topic_of
 from flows.launch.outdated import OpenEpisode
 from flows.launch.run_data import held_out_paths, rating_sets, setting_of
 from flows.plan.types import Plan
-from flows.store.changes import RunChange
 from flows.store.code import Shipment, code_references
-from flows.store.continuity import StoredRun, comparable_config
-from flows.store.metadata import Metadata, Pins
+from flows.store.continuity import NO_WEIGHTS, StoredRun, comparable_config, model_identities
+from flows.store.metadata import Metadata, Pins, RunChange
 from flows.store.upgrade import position_of
 
 FILES_NAMED = 5
 COUNTED_FROM = {"algorithm.overlong_buffer": "sampling.max_new_tokens"}  # so the two change in one episode
+OF_THE_FORK = ("runtime.fork_from", "runtime.fork_episode")
 log = logging.getLogger("rota")
 
 
+class Differences:
+    """`Differences` compares a launch's settings with the stored run's, and refuses what may not change."""
+
+    def __init__(self, stored: StoredRun, config: Config, plan: Plan) -> None:
+        self._stored, self._config, self._plan = stored, config, plan
+        self.values = _compare(stored, config, plan)
+        for key in OF_THE_FORK if stored.fork else ():
+            self.values.pop(key, None)
+
+    @property
+    def steered(self) -> list[str]:
+        """Return the keys that change what is computed. The user's own come first, since a message names the first."""
+        return sorted((key for key in self.values if not NOTED.fullmatch(key)), key=self.is_linked)
+
+    def is_linked(self, key: str) -> bool:
+        return self._config.workflow.links.get(key) in self.values
+
+    def refuse_what_may_not_change(self, allowed: bool) -> None:
+        for key in self.steered:
+            if topic_of(key) == "optimizer":
+                self._require_a_trainer(key)
+        topics = {key: self._topic(key) for key in self.steered}
+        fixed = [key for key, topic in topics.items() if topic is None]
+        for_a_fork = [key for key, topic in topics.items() if topic == "data" and not self._stored.fork]
+        path = shlex.quote(str(self._stored.directory.path))
+        if fixed:
+            keys = [*fixed, *for_a_fork]
+            advice = "Go on without these changes, or start a new run in another runtime.output_dir."
+        elif for_a_fork:
+            keys, advice = for_a_fork, f"A fork may change these: python -m flows.fork {path} NEW_DIR KEY=VALUE"
+        elif topics and not allowed:
+            keys = [key for key in topics if not self.is_linked(key)]
+            advice = (
+                f"To go on with them: python -m flows.resume {path} KEY=VALUE, or add runtime.allow_changes=true.\n"
+                "For a new run, choose another runtime.output_dir."
+            )
+        else:
+            return
+        problem = f"'{self._stored.directory.path}' holds a run whose stored work would mean something else with:"
+        raise Refusal("\n".join([problem, *(self._line(key) for key in keys[:10]), advice]))
+
+    def _topic(self, key: str) -> Topic | None:
+        """Return the topic of `key`. For a model's own settings, it depends on what the model is for."""
+        topic, name = topic_of(key), key.split(".")[1]
+        if not key.startswith("models.") or topic == "optimizer":
+            return topic
+        placed, was_used = self._plan.models.get(name), name in self._stored.metadata.models
+        if placed and (placed.spec.trains or placed.spec.source or placed.spec.generates):
+            return None
+        if not placed or not was_used or not placed.spec.gets_tokens:
+            return "rewards"
+        return "data" if topic else None  # a reference or a teacher
+
+    def _require_a_trainer(self, key: str) -> None:
+        name = key.split(".")[1]
+        trainers = [other for other, placed in self._plan.models.items() if placed.spec.trains]
+        if name not in trainers:
+            meant = self._config.workflow.sync.get(name) or next(iter(trainers), None)
+            advice = f" Set {key.replace(name, meant, 1)}." if meant else ""
+            raise Refusal(f"{key} would do nothing: '{name}' is not trained in this workflow.{advice}")
+
+    def _line(self, key: str) -> str:
+        before, after = self.values[key]
+        if self.has_other_weights(key):
+            after = "other weights than the run began with"
+        elif before == after:
+            return f"  {key.removesuffix('.path')}: a model in place of a function or service, or the reverse"
+        return f"  {key}: {before!r} -> {after!r}"
+
+    def has_other_weights(self, key: str) -> bool:
+        (before, after), name = self.values[key], key.split(".")[1]
+        had_weights = self._stored.metadata.models.get(name) != NO_WEIGHTS
+        return before == after and had_weights and bool(self._plan.models[name].slots)
+
+
 class Steering:
-    """`__init__` refuses what the settings alone rule out. Data and code are looked at later, when they are at hand."""
+    """`Steering` refuses at once what the settings rule out. `compare` looks at data and code once they are read."""
 
     def __init__(self, stored: StoredRun, config: Config, plan: Plan) -> None:
         self.stored, self._plan, self._config = stored, plan, comparable_config(config)
@@ -42,7 +121,7 @@ class Steering:
 
     @property
     def rescales(self) -> bool:
-        """Whether new evaluations cannot be compared with the stored ones."""
+        """Return whether new evaluations cannot be compared with the stored ones."""
         evaluating = {node.stage.model for node in self._plan.graphs["eval"].values()}
         unrated = tuple(f"models.{name}." for name in self._plan.models if name not in evaluating)
         topics = {topic_of(key) for key in (*self._steered, *self._edited) if not key.startswith(unrated)}
@@ -56,7 +135,7 @@ class Steering:
 
     @property
     def keeps_pending(self) -> bool:
-        """Whether the samples that wait for a later episode suit the new settings. In a fork they may not."""
+        """Return whether the samples that wait for a later episode suit the new settings. In a fork they may not."""
         resized = any(topic_of(key) == "data" for key in self._steered)
         return not (resized or "data_path" in self.other_rows)
 
@@ -141,7 +220,7 @@ class Steering:
         )
 
     def new_changes(self) -> list[RunChange]:
-        """One for each episode from which some hold."""
+        """Return one `RunChange` for each episode from which something changes."""
         changes = {self._open.number: RunChange(self._open.number, notes=list(self.notes))}
         for key, values in self._differences.values.items():
             episode = self._first_episode(key)
@@ -155,7 +234,7 @@ class Steering:
         return found
 
     def _first_episode(self, key: str) -> int:
-        """Finished samples are never thrown away, so new sampling may have to wait an episode."""
+        """Return the episode from which `key` holds. New sampling may have to wait, since samples are never dropped."""
         keys = {key, COUNTED_FROM.get(key, key)}
         waits = any(topic_of(one) == "sampling" for one in keys & set(self._steered)) and self.keeps_pending
         earlier = [change.episode for change in self.stored.metadata.changes if keys & set(change.settings)]
@@ -184,3 +263,39 @@ class Steering:
             command = f"flows.fork {path} NEW_DIR" if setting == "data_path" else f"flows.resume {path}"
             lines.append(f"To go on with the new rows: python -m {command}")
         return "\n".join(lines)
+
+
+def _compare(stored: StoredRun, config: Config, plan: Plan) -> dict[str, tuple[Any, Any]]:
+    """Return the old and new value of each setting that changes what is computed, or holds other weights."""
+    before, now = _values(stored.config, config), _values(config, stored.config)
+    was = stored.metadata.models
+    unused = tuple(f"models.{name}." for name in config.models if name not in {*plan.models, *was})
+    found = {
+        key: (before[key], now[key])
+        for key in now
+        if not key.startswith(unused) and _wherever_it_lies(key, before[key]) != _wherever_it_lies(key, now[key])
+    }
+    for name, identity in model_identities(plan).items():
+        key = f"models.{name}.path"
+        earlier = was.get(name, identity)
+        if was.get(name) == identity:  # it has only moved, or is not used
+            found.pop(key, None)
+        elif earlier != identity and (identity != now[key] or earlier == NO_WEIGHTS):
+            found[key] = before[key], now[key]
+    return found
+
+
+def _values(config: Config, other: Config) -> dict[str, Any]:
+    """Return the values to compare. A model or stage that only `other` has counts with its defaults."""
+    stages = {name: StageConfig() for name in other.workflow.stages} | config.workflow.stages
+    evaluation = {name: StageConfig() for name in other.workflow.eval} | config.workflow.eval
+    workflow = replace(config.workflow, stages=stages, eval=evaluation)
+    padded = replace(config, workflow=workflow, models={name: ModelConfig() for name in other.models} | config.models)
+    return {key: value for key, value, rules in walk(padded) if not rules.changeable or NOTED.fullmatch(key)}
+
+
+def _wherever_it_lies(key: str, value: Any) -> Any:
+    """Strip the folder from a file of code, which may move."""
+    if not (CODE_KEY.fullmatch(key) and value):
+        return value
+    return list(map(os.path.basename, value)) if isinstance(value, list) else os.path.basename(value)

@@ -1,24 +1,24 @@
-"""`--multirun`: checks every point, runs them one after another, and says how to compare them."""
+"""This module runs `--multirun`: it checks every point, runs them in turn, and says how to compare them."""
 
 import logging
 import shlex
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
 from conf.errors import Refusal
-from conf.schema import Config, with_settings
+from conf.keys import with_settings
+from conf.schema import Config
 from conf.schema.optimizer import OptimizerConfig
 from conf.secrets import scrub
-from conf.sweep import Point
+from conf.sweep import SweepPoint
 from flows.cluster.connect import adopt_ray_address
-from flows.launch.checks import check_effects, check_run, lacking
+from flows.launch.checks import check_run
 from flows.launch.layout import choose_layout, with_layout
-from flows.launch.pinning import pin_revisions, pin_template, with_pins
+from flows.launch.pinning import with_pins
 from flows.launch.prepare import is_finished, with_directory
-from flows.launch.resolve import inherit, plan_that_fits
+from flows.launch.resolve import checked_pins, inherit, plan_that_fits
 from flows.launch.row_lengths import without_assumed_lengths
 from flows.launch.run_data import load_run_data
 from flows.plan.hardware import embedded_hardware, plan_for
@@ -27,13 +27,12 @@ from flows.report.progress import activity, showing_progress
 from flows.report.terminal import headline
 from flows.store.continuity import StoredRun, directory_of
 from flows.store.directory import RunDirectory
-from flows.store.metadata import Pins
 
 log = logging.getLogger("rota")
 
 
-def run_sweep(points: list[Point], run: Callable[[Config], None]) -> None:
-    """A point that fails does not stop the others. A signal does."""
+def run_sweep(points: list[SweepPoint], run: Callable[[Config], None]) -> None:
+    """Run every point. One that fails does not stop the others, but a signal does."""
     _give_directories(points)
     with showing_progress():
         log.info("Checking the sweep's %d runs.", len(points))
@@ -50,11 +49,10 @@ def run_sweep(points: list[Point], run: Callable[[Config], None]) -> None:
             failed.append(point)
             _say(point, str(error))
     print()
-    finished = [point for point in points if point not in failed]
     for point in points:
-        outcome = headline(directory_of(point.config).metrics.read()[-1]) if point in finished else "failed"
+        outcome = headline(directory_of(point.config).metrics.read()[-1]) if point not in failed else "failed"
         _say(point, f"{' '.join(point.swept) or point.name}: {outcome}")
-    paths = [shlex.quote(str(directory_of(point.config).path)) for point in finished]
+    paths = [shlex.quote(str(directory_of(point.config).path)) for point in points if point not in failed]
     if len(paths) > 1:
         print("To compare:", printable(f"python -m flows.report {' '.join(paths)}"), sep="\n")
     if failed:
@@ -64,8 +62,8 @@ def run_sweep(points: list[Point], run: Callable[[Config], None]) -> None:
         )
 
 
-def _give_directories(points: list[Point]) -> None:
-    """`runtime.output_dir` is the folder of them all, unless it differs for each already."""
+def _give_directories(points: list[SweepPoint]) -> None:
+    """Give each point a folder inside `runtime.output_dir`, unless that differs for each already."""
     given = [point.config.runtime.output_dir for point in points]
     if len(points) > 1 and all(given) and len(set(given)) == len(points):
         return
@@ -77,52 +75,39 @@ def _give_directories(points: list[Point]) -> None:
         point.config.runtime.output_dir = str(Path(folder or default, point.name))
 
 
-def _check(point: Point, data_read: set[str]) -> None:
-    """What a launch refuses, short of fetching weights or joining a cluster. Nothing is written."""
+def _check(point: SweepPoint, data_read: set[str]) -> None:
+    """Refuse what a launch would, short of fetching weights or joining a cluster. No run directory is made."""
     config = deepcopy(point.config)
     adopt_ray_address(config.cluster)
+    level = log.level
+    log.setLevel(logging.ERROR)  # each run gives its own notices when it starts
     try:
-        with _quietly():
-            if is_finished(config):
-                return
-            stored = StoredRun.find(config)
-            given = inherit(config, stored)
-            if given.cluster.address and given.plan.search:
-                return  # it has no plan until the cluster is joined
-            config = with_layout(given, choose_layout(given, embedded_hardware(given), stored))
-            plan = plan_for(config) if config.cluster.address else plan_that_fits(config, embedded_hardware(config))
-            check_run(without_assumed_lengths(config), plan, weights="skip")
-            check_effects(given, plan, stored.config if stored else None)
-            if lack := next(lacking(config, plan), None):
-                raise Refusal(lack)
-            before = Pins() if not stored or stored.fork else stored.metadata.pinned
-            config = with_pins(config, replace(pin_template(config, before), revisions=pin_revisions(plan, Pins())))
-            plan = plan_for(config)
-            check_run(without_assumed_lengths(config), plan, weights="as_stored")
-            if (reading := _what_decides_the_data(config)) not in data_read:
-                load_run_data(config, plan)
-                data_read.add(reading)
+        if is_finished(config):
+            return
+        stored = StoredRun.find(config)
+        given = inherit(config, stored)
+        if given.cluster.address and given.plan.search:
+            return  # it has no plan until the cluster is joined
+        config = with_layout(given, choose_layout(given, embedded_hardware(given), stored))
+        plan = plan_for(config) if config.cluster.address else plan_that_fits(config, embedded_hardware(config))
+        config = with_pins(config, checked_pins(config, given, plan, stored))
+        plan = plan_for(config)
+        check_run(without_assumed_lengths(config), plan, weights="as_stored")
+        if (reading := _what_decides_the_data(config)) not in data_read:
+            load_run_data(config, plan)
+            data_read.add(reading)
     except Refusal as refusal:
         raise Refusal(scrub(f"At {' '.join(point.swept) or point.name}: {refusal}", config)) from None
+    finally:
+        log.setLevel(level)
 
 
 def _what_decides_the_data(config: Config) -> str:
-    """So that a sweep of learning rates or seeds reads its data once."""
+    """Return a key for the data, so that a sweep of learning rates or seeds reads it once."""
     models = {name: replace(model, optimizer=OptimizerConfig()) for name, model in config.models.items()}
     runtime = replace(config.runtime, seed=0, output_dir=None)
     return repr((replace(config.data, template_time=None), config.sampling, config.workflow, models, runtime))
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Each run gives its own notices when it starts."""
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        log.setLevel(level)
-
-
-def _say(point: Point, text: str) -> None:
+def _say(point: SweepPoint, text: str) -> None:
     print(printable(scrub(text, point.config)), flush=True)

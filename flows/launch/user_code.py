@@ -1,4 +1,4 @@
-"""Loads a rollout's tools, environment or agent before launch, and holds them against the model and the workflow."""
+"""This module loads a rollout's tools, environment or agent before launch, and holds them against the model."""
 
 import logging
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from dataclasses import replace
 from conf.errors import Refusal
 from conf.schema import Config
 from conf.schema.data import RowLengths
-from flows.launch.run_data import RunData, tokenizer_owner
+from flows.launch.run_data import RunData, each_example, tokenizer_owner
 from flows.plan.types import Plan
 from flows.process.environment import keep_off_the_proxy
 from flows.runtime.inputs import MultiTurn
@@ -27,7 +27,6 @@ log = logging.getLogger("rota")
 
 @contextmanager
 def multi_turn(config: Config, plan: Plan, data: RunData) -> Iterator[MultiTurn | None]:
-    """None for rollouts of one turn."""
     if not config.rollout.is_multi_turn:
         yield None
         return
@@ -50,7 +49,7 @@ def multi_turn(config: Config, plan: Plan, data: RunData) -> Iterator[MultiTurn 
 
 
 def check_user_code(config: Config, plan: Plan) -> None:
-    """For a plan. The template is checked too if the model's files are here."""
+    """Check the code for `flows.plan`, and the template too if the model's files are here."""
     if not config.rollout.is_multi_turn:
         return
     owner = tokenizer_owner(plan)
@@ -118,13 +117,13 @@ def _check_template(config: Config, code: UserCode, tokenizer: Tokenizer) -> Non
 
 
 def _check_environment_names(code: UserCode, data: RunData) -> None:
-    """With a dict of environments, each row names its own, as in TRL."""
+    """Refuse a row that names none of a dict of environments, as TRL does."""
     names = list(code.described.tools_of)
     if names == [""]:
         return
     for setting, rows in data.by_setting().items():
-        for index in range(len(rows)):
-            name = code.described.environment_of(rows.examples([index])[0].row)
+        for example in each_example(rows):
+            name = code.described.environment_of(example.row)
             if name not in names:
                 raise Refusal(
                     f"rollout.environment is a dict, so each row's column `environment` must be one of {names}. "

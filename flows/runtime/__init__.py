@@ -1,1 +1,1 @@
-"""The training loop, and what it works with. No Ray or Prefect."""
+"""This package holds the training loop and what it works with. It imports neither Ray nor Prefect."""

@@ -1,8 +1,9 @@
-"""When to take a checkpoint, and writing it while training goes on."""
+"""This module decides when to take a checkpoint, writes it while training goes on, and verifies it on a restore."""
 
 import hashlib
 import logging
 import math
+import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -12,21 +13,21 @@ from pathlib import Path
 from typing import Any
 
 from conf.errors import suggest
-from flows.cluster.calls import Waiter
-from flows.process.errors import RunFailed
+from flows.cluster.calls import Waiter, WorkerGroups
+from flows.process.errors import RunFailed, WorkerLost
+from flows.runtime.inputs import ResolvedRun
 from flows.runtime.schedule_run import Schedules
 from flows.store import durable
 from flows.store.checkpoints import Manifest
 from stages.worker.worker import Worker
 
 CLOSING_S = 10
+ON_RANKS_FROM_BYTES = 8 << 30  # the driver hashes less while the workers start
 log = logging.getLogger("rota")
 
 
 @dataclass(frozen=True)
 class StreamState:
-    """What a checkpoint holds of the prompt stream."""
-
     position: int  # the prompts that were trained on or dropped
     files: dict[str, bytes] = field(default_factory=dict)  # the samples that wait, by their path in the checkpoint
     sampled_through: int | None = None
@@ -57,7 +58,7 @@ class Checkpointer:
         try:
             saved = self._schedules.perform("save", episode, folder=temporary)
         except BaseException:
-            self._store.abandon(temporary)
+            shutil.rmtree(temporary, ignore_errors=True)
             raise
         versions = {step.model: state.versions[step.model] for step in saved.steps if step.kind == "save"}
         best = self._store.best_with(best_metric, episode) if self._runtime.keep_best else None
@@ -68,7 +69,7 @@ class Checkpointer:
         self._writing = self._thread.submit(self._write, temporary, manifest, stream.files)
 
     def wait(self) -> None:
-        """Raises what kept the last checkpoint from being committed."""
+        """Wait for the last checkpoint, and raise what kept it from being committed."""
         writing, self._writing, self._being_written = self._writing, None, []
         if writing:
             limit_s = 2 * self._runtime.step_timeout_s  # one for the workers, and one for the commit
@@ -80,7 +81,7 @@ class Checkpointer:
             writing.result()
 
     def close(self) -> None:
-        """A commit that has begun gets a moment to end."""
+        """Give a commit that has begun a moment to end."""
         self._thread.shutdown(wait=False)
         wait([self._writing] if self._writing else [], CLOSING_S)
 
@@ -99,11 +100,8 @@ class Checkpointer:
     def _best_metric(self, metrics: dict[str, Any]) -> float | None:
         best = self._resources.config.workflow.best
         name = best.removeprefix("-")
-        if (
-            name not in metrics
-            and not self._warned
-            and (held_out := [key for key in metrics if key.startswith("eval_")])
-        ):
+        held_out = [key for key in metrics if key.startswith("eval_")]
+        if held_out and name not in metrics and not self._warned:
             self._warned = True
             log.warning("No best checkpoint is kept: workflow.best names no metric. %s", suggest(name, held_out))
         value = metrics.get(name)
@@ -114,11 +112,9 @@ class Checkpointer:
     def _write(self, temporary: Path, manifest: Manifest, own_files: dict[str, bytes]) -> None:
         resources, runtime = self._resources, self._runtime
         try:
-            calls = [
-                call
-                for model in manifest.versions
-                for call in resources.submit_to_all(model, Worker.write, lane="write")
-            ]
+            calls = []
+            for model in manifest.versions:
+                calls += resources.submit_to_all(model, Worker.write, lane="write")
             what = f"writing the checkpoint of episode {manifest.episode}"
             reports = Waiter(resources.workers, what, runtime.step_timeout_s).all(calls)
             files = [file for report in reports for file in report.value]
@@ -128,8 +124,35 @@ class Checkpointer:
             earlier = self._store.manifests()
             self._store.commit(temporary, manifest, files)
         except BaseException:
-            self._store.abandon(temporary)
+            shutil.rmtree(temporary, ignore_errors=True)
             raise
         self._store.retain(runtime.keep_checkpoints, runtime.keep_best)
         if earlier:  # what follows the one before stays, in case the newest is found damaged
             resources.directory.journal.prune(through=earlier[-1].episode)
+
+
+def confirmed_by_ranks(resolved: ResolvedRun, workers: WorkerGroups, folder: Path, manifest: Manifest) -> set[str]:
+    """Have the trainers' ranks hash a share each of a large checkpoint. Return the files that match `manifest`."""
+    sizes = {name: size for name, (size, _) in manifest.files.items()}
+    trainers = [placed for placed in resolved.plan.models.values() if placed.spec.trains]
+    ranks = sorted({(placed.worker_group, rank) for placed in trainers for rank in range(placed.ranks)})
+    if not ranks or sum(sizes.values()) < ON_RANKS_FROM_BYTES:
+        return set()
+    names = sorted(sizes, key=sizes.__getitem__)
+    shares = {rank: names[number :: len(ranks)] for number, rank in enumerate(ranks)}
+    try:
+        workers.wait_until_ready()
+        calls = [
+            workers.submit(*rank, "write", Worker.hash_files, "", [folder / name for name in share])
+            for rank, share in shares.items()
+        ]
+        timeout_s = resolved.config.runtime.start_timeout_s
+        reports = Waiter(workers, f"checking {folder.name}", timeout_s, "runtime.start_timeout_s").all(calls)
+    except WorkerLost:  # the loop meets the same loss, and recovers from it
+        return set()
+    return {
+        name
+        for share, report in zip(shares.values(), reports, strict=True)
+        for name, found in zip(share, report.value, strict=True)
+        if found == manifest.files[name][1]
+    }

@@ -1,4 +1,4 @@
-"""When the held-out sets are evaluated."""
+"""The `Evaluator` decides when the held-out sets are evaluated."""
 
 from flows.runtime.inputs import ResolvedRun
 from flows.runtime.results import Results
@@ -30,7 +30,7 @@ class Evaluator:
             self._replay(0)
 
     def evaluate_if_due(self, episode: int) -> list[ScheduleRun]:
-        """One for each set. None where the episode's figures are recorded already."""
+        """Evaluate each set, unless the episode's metrics are recorded already."""
         if not self._resolved.held_out:
             return []
         if recorded := self._results.history.get(episode):
@@ -47,7 +47,7 @@ class Evaluator:
         ]
 
     def _replay(self, episode: int) -> None:
-        """Brings back the `state` that the stages in the driver had after that evaluation."""
+        """Bring back the `state` that the stages in the driver had after that evaluation."""
         in_driver = [name for name, node in self._resolved.plan.graphs["eval"].items() if node.stage.model is None]
         if not in_driver or episode < self._since:
             return

@@ -1,4 +1,4 @@
-"""What a launch hands to the loop."""
+"""A launch hands these values to the loop."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -7,11 +7,10 @@ from typing import Any
 
 from conf.schema import Config
 from flows.plan.types import Plan
-from flows.store.changes import RunChange
 from flows.store.code import Shipment
+from flows.store.continuity import ForkPoint
 from flows.store.directory import RunDirectory
-from flows.store.forks import ForkPoint
-from flows.store.metadata import Metadata
+from flows.store.metadata import Metadata, RunChange
 from stages.data.dataset import Dataset
 from stages.data.tokenizer import Tokenizer
 from stages.rollout.processes import UserCode
@@ -19,8 +18,6 @@ from stages.rollout.processes import UserCode
 
 @dataclass(frozen=True)
 class MultiTurn:
-    """What rollouts of several turns need in the driver."""
-
     code: UserCode
     tokenizer: Tokenizer
     paused: list[Any] = field(default_factory=list)  # the `RolloutPool` of the partial rollouts, once there is one

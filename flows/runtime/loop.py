@@ -1,4 +1,4 @@
-"""The only training loop.
+"""`Loop` is the only training loop.
 
 A new run, a resumed one and one that has just lost a worker all enter `train` from the top. A stage that the journal
 has is not computed again, and an update that the weights hold is skipped.
@@ -9,18 +9,15 @@ from functools import partial
 from conf.errors import Refusal
 from flows.cluster.calls import WorkerGroups
 from flows.report.observer import Observer
-from flows.runtime.checkpointing import Checkpointer
+from flows.runtime.checkpointing import Checkpointer, confirmed_by_ranks
 from flows.runtime.evaluation import Evaluator
-from flows.runtime.hashing import confirmed_by_ranks
-from flows.runtime.in_force import InForce
 from flows.runtime.inputs import ResolvedRun
 from flows.runtime.results import Results
 from flows.runtime.rollouts import Rollouts
 from flows.runtime.rounds.rollouts import RolloutsInRounds
-from flows.runtime.schedule_run import ScheduleRun, Schedules
+from flows.runtime.schedule_run import InForce, ScheduleRun, Schedules
 from flows.runtime.scheduler import Submit
-from flows.runtime.steps.context import Resources
-from flows.runtime.worker_state import WorkerState
+from flows.runtime.steps.context import Resources, WorkerState
 
 
 class Loop:
@@ -65,13 +62,13 @@ class Loop:
         episode.perform(parts.sync)  # publish the new weights
 
     def _episodes(self) -> range:
-        """From the first that some trainer lacks. After a lost trainer, that is where the replay starts."""
+        """Return the episodes from the first that some trainer lacks. After a lost trainer, the replay starts there."""
         first = min([self.episode, *(episode + 1 for episode in self.resources.state.applied.values())])
         return range(first, self.last_episode + 1)
 
 
 def _require_the_fork_point(resolved: ResolvedRun, restored: int) -> None:
-    """What came before it was its parent's work, with its parent's data."""
+    """Refuse to replay a fork from before it began, which was its parent's work, with its parent's data."""
     runtime = resolved.config.runtime
     if restored < (runtime.fork_episode or 0):
         raise Refusal(

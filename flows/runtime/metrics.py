@@ -1,9 +1,12 @@
-"""A round's metrics, from what its stages logged. Chunks of one stage add up; two stages never do."""
+"""This module computes an episode's metrics: what its stages logged, its speed, and how long each slot was idle."""
 
 from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
 
 import numpy as np
 
+from flows.plan.types import Plan, Slot
 from flows.runtime.experience import Experience
 from flows.store.journal import Record
 from stages.ops.failures import failure_score, is_failure
@@ -11,7 +14,7 @@ from stages.stage import Binding
 
 LOOP_METRICS = ("episode", "seconds", "tokens_per_second", "mfu", "idle_share", "slot_idle_share", "pool_idle_share")
 # The extras of a reward that say whether the answer is right. Of others, Rota cannot know which way is better.
-VERDICT_EXTRAS = ("acc", "accuracy", "correct", "is_correct", "passed", "score", "success")
+CORRECTNESS_EXTRAS = ("acc", "accuracy", "correct", "is_correct", "passed", "score", "success")
 
 
 def stage_metrics(experience: Experience, earlier_scores: Sequence[float] = ()) -> dict[str, float]:
@@ -34,7 +37,7 @@ def stage_metrics(experience: Experience, earlier_scores: Sequence[float] = ()) 
 
 
 def _precedence(stage: Binding) -> tuple[bool, bool, bool]:
-    """The reward that is trained on keeps `reward_mean`, and a built-in op keeps its names against a user's."""
+    """Rank a stage: the trained reward keeps `reward_mean`, and a built-in op keeps its names against a user's."""
     renamed = any(own != column for own, column in stage.writes.items())
     return "score" not in stage.writes.values(), renamed, stage.is_own
 
@@ -56,7 +59,7 @@ def _of_stage(experience: Experience, name: str, earlier_scores: Sequence[float]
         count_failures("reward_mean", sums["reward_failures"][0], failure_score(known))
         if np.isfinite(scores).any():
             sums["reward_min"] = float(scores[np.isfinite(scores)].min()), 1
-    for metric in sums.keys() & {f"{stage.model}_{extra}" for extra in VERDICT_EXTRAS}:
+    for metric in sums.keys() & {f"{stage.model}_{extra}" for extra in CORRECTNESS_EXTRAS}:
         count_failures(metric, float(is_failure(scores).sum()), failure_score(np.array([_value(*sums[metric])])))
     return {metric: _value(total, count) for metric, (total, count) in sums.items()}
 
@@ -74,3 +77,34 @@ def _value(total: float, count: float | None) -> float:
     if count is None:
         return int(total) if total.is_integer() else total
     return total / count if count else float("nan")
+
+
+def throughput(plan: Plan, steps: list[dict[str, Any]], seconds: float, slot_flops: float | None) -> dict[str, Any]:
+    computing: dict[Slot, list[tuple[float, float]]] = {}
+    tokens = flops = 0.0
+    for step in steps:
+        if step["kind"] != "run" or not step["model"]:
+            continue
+        placed = plan.models[step["model"]]
+        for rank in step["ranks"] if placed.slots else ():
+            spans = computing.setdefault((placed.pool, placed.slots[rank["rank"]]), [])
+            spans.append((step["start"], min(step["end"], step["start"] + rank["seconds"] - rank["wait_s"])))
+            flops += rank["flops"]
+            tokens += rank["tokens"] if rank["rank"] % placed.spec.replica_size == 0 else 0
+    idle = {
+        name: [
+            round(1 - sum(end - start for start, end in computing.get((name, slot), ())) / seconds, 4)
+            for slot in range(pool.size)
+        ]
+        for name, pool in plan.placement.pools.items()
+        if pool.size
+    }
+    slots = max(plan.placement.total_gpus, 1)
+    by_pool = {"pool_idle_share": {name: round(fmean(shares), 4) for name, shares in idle.items()}}
+    return {
+        "tokens_per_second": tokens / seconds,
+        "mfu": flops / (seconds * slots * slot_flops) if slot_flops else None,
+        "idle_share": sum(map(sum, idle.values())) / slots,
+        "slot_idle_share": idle,
+        **(by_pool if plan.rounds else {}),
+    }

@@ -1,4 +1,4 @@
-"""Recovery from lost workers. It is a resume in which the survivors keep what they hold."""
+"""Recovery from lost workers is a resume in which the survivors keep what they hold."""
 
 import logging
 
@@ -14,7 +14,7 @@ log = logging.getLogger("rota")
 
 
 def train_with_recovery(loop: Loop) -> None:
-    """Enters the loop again after each loss of workers, a bounded number of times for any one episode."""
+    """Enter the loop again after each loss of workers, a bounded number of times for any one episode."""
     restarts, furthest, lost = 0, loop.episode, None
     while True:
         try:
@@ -52,7 +52,7 @@ def _clean_up_after(lost: WorkerLost, loop: Loop) -> None:
 
 
 def _held_older_weights(lost: Placed, loop: Loop) -> bool:
-    """Than its trainer has now, and will need them again."""
+    """Return whether the lost model held older weights than its trainer has now, and still needs them."""
     policy, versions = lost.spec.sync_policy, loop.resources.state.versions
     is_overtaken = policy.staleness > 0 and versions.get(str(lost.spec.source), 0) >= loop.episode
     return policy.is_checkpointed or (is_overtaken and loop.rollouts.is_behind(loop.episode))
@@ -69,7 +69,7 @@ def _close_broken_channels(resources: Resources) -> None:
 
 
 def _empty_the_slots(resources: Resources) -> None:
-    """The `start` schedule expects empty slots, and the survivors stopped in the middle of an episode."""
+    """Offload the survivors, which stopped in mid-episode, since the `start` schedule expects empty slots."""
     waiter = Waiter(resources.workers, "making room for a restart", resources.config.runtime.step_timeout_s)
     transfers = [step for steps in resources.plan.phases.values() for step in steps if isinstance(step, TransferStep)]
     moved = {(step.model, part) for step in transfers for part in step.parts}

@@ -1,4 +1,4 @@
-"""What a run leaves for its user: metrics, samples and the exported model."""
+"""`Results` writes what a run leaves for its user: metrics, samples and the exported model."""
 
 import shutil
 import time
@@ -11,12 +11,11 @@ from conf.errors import suggest
 from conf.given import own_settings
 from conf.secrets import redactor_for
 from flows.process.errors import RunFailed
-from flows.runtime.extras import with_extras
-from flows.runtime.metrics import stage_metrics
+from flows.runtime.experience import with_extras
+from flows.runtime.metrics import stage_metrics, throughput
 from flows.runtime.schedule_run import ScheduleRun, Schedules
-from flows.runtime.throughput import throughput
 from flows.store import durable
-from flows.store.exported import replace_export
+from flows.store.directory import replace_export
 from flows.store.samples import write_samples
 from stages.ops.failures import failure_score
 
@@ -40,7 +39,7 @@ class Results:
         self._directory.record_metadata(baseline=baseline)
 
     def record_episode(self, trained: ScheduleRun, evaluated: list[ScheduleRun]) -> dict[str, Any]:
-        """An episode's line is written last, and once: with it, the episode counts as done."""
+        """Write the episode's samples, and last and only once its metrics, with which it counts as done."""
         episode = trained.episode
         if episode in self.history:
             return self.history[episode]
@@ -68,7 +67,7 @@ class Results:
         self._directory.record_metadata(finished=last_episode)
 
     def _require_the_best_metric(self, baseline: dict[str, float]) -> None:
-        """Only an evaluation shows what the user's own stages and rewards log."""
+        """Stop if `workflow.best` is not logged. Only an evaluation shows what the user's own code logs."""
         config = self._resources.config
         name = config.workflow.best.removeprefix("-")
         if name.startswith("eval_") and name not in baseline and "workflow.best" in own_settings(config):
@@ -108,7 +107,7 @@ class Results:
         return [score for score in lowest if score is not None]
 
     def _held_out_metrics(self, evaluated: list[ScheduleRun]) -> dict[str, float]:
-        """Where all sets have names, the metric that picks the best checkpoint is their mean."""
+        """Return each set's metrics. Where all sets have names, the metric of `workflow.best` is their mean."""
         by_phase = {schedule.phase: self._metrics(schedule) for schedule in evaluated}
         metrics = {f"{phase}_{name}": value for phase, own in by_phase.items() for name, value in own.items()}
         best = self._resources.config.workflow.best.removeprefix("-")

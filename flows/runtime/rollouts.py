@@ -1,4 +1,4 @@
-"""Which prompts each episode takes, and what the journal already has of its experience."""
+"""This module decides which prompts each episode takes, and recalls what the journal has of its experience."""
 
 from collections.abc import Callable
 
@@ -17,11 +17,9 @@ from stages.data.stream import PromptStream
 
 
 class Rollouts:
-    """Each episode is the next batch of prompts, sampled whole when its turn comes. `rounds/` has the other way."""
+    """`Rollouts` makes each episode of the next batch of prompts, sampled whole. `rounds/` has the other way."""
 
-    def __init__(
-        self, resolved: ResolvedRun, schedules: Schedules, restored: Manifest | None, finished_episodes: int
-    ) -> None:
+    def __init__(self, resolved: ResolvedRun, schedules: Schedules, restored: Manifest | None, finished: int) -> None:
         config, self._resolved = resolved.config, resolved
         self._schedules, self._in_force = schedules, schedules.in_force
         data = resolved.data
@@ -32,26 +30,26 @@ class Rollouts:
         if restored:
             self._offset = position_of(restored, config) - self.position_after(restored.episode)
         # Where the run stopped. Episode 0 is the baseline, which counts once an episode has followed it.
-        self._unfinished = {Round(phase, finished_episodes + 1) for phase in ("train", *resolved.held_out)}
-        if not finished_episodes:
+        self._unfinished = {Round(phase, finished + 1) for phase in ("train", *resolved.held_out)}
+        if not finished:
             self._unfinished |= {Round(phase, 0) for phase in resolved.held_out}
 
     def restore(self) -> None:
-        """Takes the samples that the newest checkpoint holds."""
+        """Take the samples that the newest checkpoint holds."""
 
     def collect(self, episode: ScheduleRun) -> None:
-        """Gives the episode its experience, with all that the rollout's stages write."""
+        """Give the episode its experience, with all that the rollout's stages write."""
         positions = range(self.position_after(episode.episode - 1), self.position_after(episode.episode))
         prompts = self._stream.batch(positions, self._group_size) if self._stream else Batch({})
         episode.experience = self._recall_training(episode.episode, prompts, {})
         episode.perform(self._resolved.plan.parts.rollout)
 
     def ahead_of(self, episode: ScheduleRun) -> dict[str, Callable[[], object]]:
-        """The work that goes on while the episode learns, by its title."""
+        """Return the work that goes on while the episode learns, by its title."""
         return {}
 
     def is_behind(self, episode: int) -> bool:
-        """Whether a rollout still needs the weights from before the episode's update."""
+        """Return whether a rollout still needs the weights from before the episode's update."""
         return False
 
     def stream_after(self, episode: int) -> StreamState:
@@ -77,7 +75,7 @@ class Rollouts:
         return experience
 
     def _stopped_in(self, key: Round) -> bool:
-        """True only once."""
+        """Return whether the run stopped in this round, and clear that mark."""
         stopped = key in self._unfinished
         self._unfinished.discard(key)
         return stopped
@@ -85,7 +83,7 @@ class Rollouts:
     def _recall(
         self, key: Round, graph: Graph, rows: Batch, given: dict[str, Record] | None = None, *, reopen: bool
     ) -> Experience:
-        """To `reopen` is to ask again for a missing reward that nothing was trained on: its cause may be fixed."""
+        """Recall a round. With `reopen`, ask again for a missing reward that nothing was trained on."""
         plan, journal, given = self._resolved.plan, self._resolved.directory.journal, given or {}
         experience = Experience(key, graph, rows)
         experience.recall(journal, given)

@@ -1,4 +1,4 @@
-"""Starts each step as soon as its edges allow. Where a step runs is up to `submit`: in a Prefect task, or a thread."""
+"""The `Scheduler` starts each step as soon as its edges allow. `submit` runs it, in a Prefect task or a thread."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -13,8 +13,8 @@ from flows.process.errors import Halted, WorkerLost
 HALT_S = 3  # for the steps to notice that the run is ending
 
 
-class Task(Protocol):
-    """Prefect's futures and the standard library's both fit."""
+class TaskHandle(Protocol):
+    """A `TaskHandle` is a future of Prefect or of the standard library."""
 
     def add_done_callback(self, fn: Callable[[Any], Any], /) -> None: ...
 
@@ -22,24 +22,24 @@ class Task(Protocol):
 
 
 # Starts work under a title, and returns at once. The tasks that it follows have finished; a UI draws them as edges.
-Submit = Callable[[str, Callable[[], None], list[Task]], Task]
+Submit = Callable[[str, Callable[[], None], list[TaskHandle]], TaskHandle]
 
 
 class Scheduler:
-    """For one run of one schedule. After a step's error no other step starts."""
+    """A `Scheduler` serves one run of one schedule. After a step's error no other step starts."""
 
     def __init__(self, submit: Submit, halt: Event) -> None:
         self.failed = Event()
         self._submit, self._halt = submit, halt
         self._errors: list[BaseException] = []
-        self._tasks: dict[str, Task] = {}
+        self._tasks: dict[str, TaskHandle] = {}
         self._finished: set[str] = set()
         self._skipped: set[str] = set()
         self._begun: set[str] = set()
         self._ended: SimpleQueue[str] = SimpleQueue()
 
     def in_task(self, title: str, work: Callable[[], None]) -> None:
-        """Runs `work` in a task of its own. A signal's exception is then raised here, and is no crash of a task."""
+        """Run `work` in a task of its own. A signal's exception is then raised here, and is no crash of a task."""
         ended = Event()
         task = self._submit(title, partial(self._attempt, title, work), [])
         task.add_done_callback(lambda _: ended.set())
@@ -53,15 +53,15 @@ class Scheduler:
         task.result()
 
     def skip(self, steps: Iterable[Step]) -> None:
-        """Their work was done elsewhere, so no step waits for them."""
+        """Mark `steps` as done elsewhere, so that no step waits for them."""
         self._skipped.update(step.id for step in steps)
 
     def start_beside(self, title: str, work: Callable[[], object]) -> None:
-        """The next `run` waits for it too, and takes its error as a step's."""
+        """Start `work`. The next `run` waits for it too, and takes its error as a step's."""
         self._start(title, work, title, [])
 
     def run(self, steps: Iterable[Step], perform: Callable[[Step], None], title: Callable[[Step], str]) -> None:
-        """Returns when `steps` have finished. They may wait for the steps of an earlier call."""
+        """Return when `steps` have finished. They may wait for the steps of an earlier call."""
         waiting = list(steps)
         try:
             while (waiting and not self._errors) or len(self._finished) < len(self._tasks):
@@ -82,7 +82,7 @@ class Scheduler:
         is_ready = all(name in (self._tasks if name in step.streams else self._finished) for name in after)
         return is_ready and not self._errors
 
-    def _start(self, name: str, work: Callable[[], object], title: str, edges: list[Task]) -> None:
+    def _start(self, name: str, work: Callable[[], object], title: str, edges: list[TaskHandle]) -> None:
         self._tasks[name] = self._submit(title, partial(self._attempt, name, work), edges)
         self._tasks[name].add_done_callback(lambda _: self._ended.put(name))
 
@@ -104,7 +104,7 @@ class Scheduler:
             raise
 
     def _raise_errors(self) -> None:
-        """The first fault, or else all the losses as one. A step that was only halted is not the cause."""
+        """Raise the first fault, or else all the losses as one. A step that was only halted is not the cause."""
         losses = [error for error in self._errors if isinstance(error, WorkerLost)]
         faults = [error for error in self._errors if not isinstance(error, WorkerLost | Halted)]
         if faults:

@@ -1,1 +1,1 @@
-"""The run directory: its lock, settings, journal, checkpoints and logs. It is the truth about a run."""
+"""This package keeps the run directory, which is the truth about a run: its settings, journal and checkpoints."""

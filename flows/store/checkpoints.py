@@ -1,11 +1,10 @@
-"""Checkpoints. The workers fill a temporary folder; one manifest and one rename commit it for all models at once."""
+"""Workers write a checkpoint into a temporary folder. One manifest and one rename commit it for all models."""
 
 import logging
 import re
-import shutil
 import time
 from bisect import bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from threading import Lock
@@ -32,15 +31,15 @@ class Manifest:
     files: dict[str, tuple[int, str]] = field(default_factory=dict)  # size and SHA-256
     format: int = FORMAT_VERSION
     best: tuple[float, int] | None = None  # the best kept checkpoint's metric and episode, to notice if it is lost
-    position: int | None = None  # in the prompt stream. The first release stored none
+    position: int | None = None  # in the prompt stream. `position_of` reads it from any release
     sampled_through: int | None = None  # with rollouts in rounds: the last episode whose samples it holds
 
 
-Confirm = Callable[[Path, Manifest], set[str]]  # gives those of a checkpoint's files that others have found whole
+Confirm = Callable[[Path, Manifest], set[str]]  # returns the checkpoint's files that workers have found whole
 
 
 class Checkpoints:
-    """`rescaled` gives the episodes from which evaluations measure something else. No rating spans one of them."""
+    """`Checkpoints` are rated against each other only between two of the episodes that `rescaled` returns."""
 
     def __init__(self, folder: Path, rescaled: Callable[[], list[int]] = list) -> None:
         self.folder, self._rescaled = folder, rescaled
@@ -51,11 +50,11 @@ class Checkpoints:
         return self.folder / f"episode-{episode:06d}"
 
     def manifests(self) -> list[Manifest]:
-        """Oldest first. One that cannot be read is left out."""
+        """Return the manifests that can be read, oldest first."""
         return [manifest for folder in self.folders() if (manifest := _read_manifest(folder))]
 
     def newest_whole(self, confirm: Confirm | None = None) -> Manifest | None:
-        """Checks every byte, once. A damaged checkpoint is renamed, not removed, and the one before is tried."""
+        """Return the newest checkpoint whose every byte is right. A damaged one is renamed, not removed."""
         with self._lock:
             for folder in reversed(self.folders()):
                 manifest = _read_manifest(folder)
@@ -69,7 +68,7 @@ class Checkpoints:
         return None
 
     def find(self, episode: int | str | None) -> Manifest:
-        """The one that a user asks for: by its episode, as `best`, or with None the newest."""
+        """Return the checkpoint that a user asks for: by its episode, as `best`, or with None the newest."""
         manifests = self.manifests()
         if not manifests:
             raise Refusal(
@@ -89,18 +88,20 @@ class Checkpoints:
         )
 
     def best(self, through: int | None = None) -> Manifest | None:
-        """As it stood after the episode `through`. Default: now."""
-        return _best_of(one for one in self.manifests() if self.is_comparable(one.episode, through))
+        """Return the best checkpoint as of the episode `through`, or as of now."""
+        comparable = [one for one in self.manifests() if self.is_comparable(one.episode, through)]
+        rated = [one for one in comparable if one.best_metric is not None]
+        return max(rated, key=lambda manifest: manifest.best_metric or 0.0, default=None)
 
     def is_comparable(self, episode: int, later: int | None = None) -> bool:
-        """Whether an evaluation can be compared with that of the episode `later`. Default: with new ones."""
+        """Return whether an episode's evaluation can be compared with that of `later`, or else with new ones."""
         rescaled = sorted(self._rescaled())
         if later is None:
             return episode >= max(rescaled, default=0)
         return episode <= later and bisect_right(rescaled, episode) == bisect_right(rescaled, later)
 
     def why_not_the_best(self) -> str:
-        """Empty if `best` is whole, and no better one has been lost."""
+        """Say why `best` cannot be used. The text is empty if it is whole, and no better one has been lost."""
         best, manifests = self.best(), self.manifests()
         if manifests and (noted := manifests[-1].best) and self.is_comparable(noted[1]):
             lost = [self.path(noted[1])] if best is None or noted[0] > (best.best_metric or 0.0) else []
@@ -111,10 +112,10 @@ class Checkpoints:
         if best is None:
             return "no checkpoint has an evaluation"
         damage = self.damage(best)
-        return damage and f"{self.path(best.episode)}/{damage}"
+        return f"{self.path(best.episode)}/{damage}" if damage else ""
 
     def best_with(self, best_metric: float | None, episode: int) -> tuple[float, int] | None:
-        """For the manifest of a new checkpoint. The earlier of two equals wins."""
+        """Return the best metric and its episode, for a new manifest. The earlier of two equals wins."""
         manifests = self.manifests()
         candidates = [(one.best_metric, one.episode) for one in manifests]
         candidates += [one.best for one in manifests[-1:] if one.best]
@@ -126,10 +127,16 @@ class Checkpoints:
         return _read_manifest(self.path(episode)) is not None
 
     def damage(self, manifest: Manifest, confirm: Confirm | None = None) -> str:
-        """Empty if there is none. This process hashes the files that `confirm` has not found whole."""
+        """Say what is damaged, if anything. This process hashes the files that `confirm` has not found whole."""
         if manifest.episode in self._known_whole:
             return ""
-        return _find_damage(self.path(manifest.episode), manifest, confirm)
+        folder = self.path(manifest.episode)
+        log.info("Checking %s (%.1f GB).", folder.name, sum(size for size, _ in manifest.files.values()) / 1e9)
+        whole = confirm(folder, manifest) if confirm else set()
+        for name, found in checksums.digests(folder, (name for name in manifest.files if name not in whole)).items():
+            if found != manifest.files[name][1]:
+                return f"{name} does not match its checksum" if found else f"{name} is missing"
+        return ""
 
     def begin(self, episode: int) -> Path:
         # A name of its own: a worker of an abandoned save may still be writing to the last one.
@@ -147,7 +154,7 @@ class Checkpoints:
         self._known_whole = {manifest.episode}
 
     def retain(self, newest: int, best: bool) -> None:
-        """With `best`, the best before each change of the evaluation stays too."""
+        """Keep the `newest` checkpoints. With `best`, keep the best before each change of the evaluation too."""
         ends = [None, *(episode - 1 for episode in self._rescaled())] if best else []
         kept = [self.best(through=end) for end in ends]
         for manifest in self.manifests()[:-newest]:
@@ -158,27 +165,19 @@ class Checkpoints:
         for manifest in self.manifests():
             self._remove(manifest)
 
-    def abandon(self, temporary: Path) -> None:
-        shutil.rmtree(temporary, ignore_errors=True)
-
     def folders(self) -> list[Path]:
-        """Oldest first, the damaged ones too. One in which only a user's files are left is none."""
+        """Return the checkpoints' folders, oldest first, the damaged ones too."""
         folders = [folder for folder, _ in durable.named(self.folder, FOLDER) if folder.is_dir()]
         return [folder for folder in folders if any(next(folder.glob(ours), None) for ours in (MANIFEST, *MODEL_FILES))]
 
     def _remove(self, manifest: Manifest) -> None:
-        """Only what the manifest lists. It goes last, so that the next call finishes a removal that was cut off."""
+        """Remove what the manifest lists. It goes last, so that the next call finishes a removal that was cut off."""
         folder = self.path(manifest.episode)
         files = [folder / name for name in (*manifest.files, MANIFEST)]
         for file in files:
             file.unlink(missing_ok=True)
         for parent in sorted({file.parent for file in files}, reverse=True):
             durable.remove_if_empty(parent)
-
-
-def _best_of(manifests: Iterable[Manifest]) -> Manifest | None:
-    rated = [manifest for manifest in manifests if manifest.best_metric is not None]
-    return max(rated, key=lambda manifest: manifest.best_metric or 0.0, default=None)
 
 
 def _read_manifest(folder: Path) -> Manifest | None:
@@ -190,12 +189,3 @@ def _read_manifest(folder: Path) -> Manifest | None:
         return manifest if manifest.files and is_inside and folder.name == f"episode-{manifest.episode:06d}" else None
     except (ValueError, TypeError):
         return None
-
-
-def _find_damage(folder: Path, manifest: Manifest, confirm: Confirm | None) -> str:
-    log.info("Checking %s (%.1f GB).", folder.name, sum(size for size, _ in manifest.files.values()) / 1e9)
-    whole = confirm(folder, manifest) if confirm else set()
-    for name, found in checksums.digests(folder, (name for name in manifest.files if name not in whole)).items():
-        if found != manifest.files[name][1]:
-            return f"{name} does not match its checksum" if found else f"{name} is missing"
-    return ""

@@ -1,4 +1,4 @@
-"""JSON files that carry their own checksum, and checksums of other files."""
+"""This module writes JSON files that carry their own checksum, and takes checksums of other files."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ KEY = "checksum"
 
 
 class Damaged(ValueError):
-    """The file is not as it was written. The message says how, without naming it."""
+    """`Damaged` says how a file is not as it was written, without naming the file."""
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
@@ -23,7 +23,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Keeps the checksum in the result. A file of the first release has none."""
+    """Return the content with its checksum, which is verified if there is one."""
     content = parse_json(path)
     verify(content)
     return content

@@ -1,4 +1,4 @@
-"""Copies the user's own stages and rewards into the run directory, where the workers of every node find them.
+"""This module copies the user's own code into the run directory, where the workers of every node find it.
 
 The marker lists what was copied. No code is ever deleted: a copy that has to go moves to `superseded-...`.
 """
@@ -13,19 +13,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from conf import from_python
 from conf.errors import Refusal
-from conf.from_python import (
-    CODE_KEY,
-    DATA_KEY,
-    INSTALLED,
-    OWN_PACKAGES,
-    came_from_python,
-    keep,
-    settings_that_match,
-    with_converted_objects,
-)
+from conf.from_python import CODE_KEY, DATA_KEY, INSTALLED, OWN_PACKAGES, came_from_python, settings_that_match
+from conf.keys import leaves
 from conf.schema import Config
-from conf.schema.setting import leaves
 from flows.store import durable
 from flows.store.code_files import MOST_BYTES, MOST_FILES, select
 from flows.store.directory import RunDirectory
@@ -37,10 +29,10 @@ log = logging.getLogger("rota")
 
 
 class Shipment:
-    """`__init__` refuses an edited copy; only `ship` writes. Modules are importable with `code/` on the path."""
+    """A `Shipment` refuses an edited copy as it is made, and writes only in `ship`. Modules import from `code/`."""
 
     def __init__(self, config: Config, directory: RunDirectory) -> None:
-        self.references: dict[str, str] = {}  # from each to the one that workers use
+        self.references: dict[str, str] = {}  # from each `file.py:name` to the copy that workers import
         self._directory, self._folder = directory, directory.path / "code"
         self._listed: dict[str, str] = directory.metadata().code
         self._copies: dict[Path, Path] = {}  # from the place in `code/` to the original
@@ -62,7 +54,7 @@ class Shipment:
             self._refuse_an_edit(target, source)
 
     def edited(self) -> list[Path]:
-        """The originals that differ from what the run copied at its last start."""
+        """Return the originals that differ from what the run copied at its last start."""
         known = {source: self._listed.get(self._name(target)) for target, source in self._copies.items()}
         return [source for source, listed in known.items() if listed not in (None, LINK) and digest(source) != listed]
 
@@ -174,7 +166,7 @@ class Shipment:
             self._directory.supersede(target)
 
     def _make_room_for(self, target: Path) -> None:
-        """Nothing may be written through a link, which leads into the user's own folders."""
+        """Clear the way to `target`. Nothing may be written through a link, which leads into the user's folders."""
         for parent in reversed(target.parents[: len(target.relative_to(self._folder).parts) - 1]):
             if parent.is_symlink() or parent.is_file():
                 self._clear(parent)
@@ -200,7 +192,7 @@ def code_references(config: Config) -> dict[str, str]:
 
 def with_stored_objects(config: Config, directory: RunDirectory) -> Config:
     """Take what a program handed over from the run's copies, and refuse a file of code that is gone."""
-    config = with_converted_objects(config, partial(_restored, directory.path / "code"))
+    config = from_python.with_converted_objects(config, partial(_restored, directory.path / "code"))
     for key, reference in code_references(config).items():
         place, _, name = reference.rpartition(":")
         copies = _copies_of(place, directory)
@@ -243,7 +235,7 @@ def _restored(code: Path, key: str, value: Any) -> Any:
         return value
     for copy in (code / DATA_FOLDER / file.parent.name / file.name, *code.glob(f"files-*/{file.name}"), file):
         if (digest(copy) or "").startswith(file.parent.name.rpartition("-")[2]):
-            return str(keep(copy, file.name)) + value.removeprefix(place)
+            return str(from_python.keep(copy, file.name)) + value.removeprefix(place)
     raise Refusal(
         f"{key} was handed over by a program, and its copy in '{code}' is missing or damaged.\n"
         f"Run that program again with this runtime.output_dir, or set {key} anew."

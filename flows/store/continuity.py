@@ -1,25 +1,99 @@
-"""What a launch continues from, and what the models and the export of that work are known by."""
+"""This module finds the stored work that a launch continues, and what its models and its export are known by."""
 
-import copy
 import hashlib
 import json
+import logging
 import os
+import shutil
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import product
 from pathlib import Path
 from typing import Any
 
+from conf.errors import Refusal
 from conf.load import reload_config
 from conf.schema import Config
+from conf.schema.setting import frozen
 from conf.secrets import public_settings, redactor_for, without_variables
 from flows.plan.steps import ModelStep
 from flows.plan.types import Plan
-from flows.store.changes import config_at
+from flows.store import checksums, durable
+from flows.store.checkpoints import Manifest
+from flows.store.copies import as_lines
 from flows.store.directory import RunDirectory
-from flows.store.forks import ForkPoint
-from flows.store.metadata import Metadata
+from flows.store.metadata import Metadata, config_at
+from flows.store.rollouts import rollout_files
+from flows.store.row_scores import scores_file
+from flows.store.samples import evaluated_phases, sample_file
 
 NO_WEIGHTS = "a function or service"
+log = logging.getLogger("rota")
+
+
+@dataclass(frozen=True)
+class ForkPoint:
+    """A `ForkPoint` is where a fork begins. It copies the parent's checkpoint and history into the fork."""
+
+    parent: RunDirectory
+    checkpoint: Manifest
+    with_best: bool = True  # whether the parent's best checkpoint is copied too
+    with_pending: bool = True  # whether the samples that wait in the checkpoint are copied
+
+    @classmethod
+    def find(cls, run_dir: str, episode: int | str | None) -> "ForkPoint":
+        parent = RunDirectory(run_dir)
+        parent.require_marker()
+        checkpoint, began = parent.checkpoints.find(episode), parent.settings()["runtime"]["fork_episode"] or 0
+        if checkpoint.episode < began:
+            raise Refusal(
+                f"'{parent.path}' is a fork from episode {began}, and holds the checkpoint of episode "
+                f"{checkpoint.episode} only as its best. Fork the run that it came from."
+            )
+        return cls(parent, checkpoint)
+
+    def copy_to(self, fork: RunDirectory) -> None:
+        """Copy the files, and link none, so that no damage reaches both runs. This may be repeated after a crash."""
+        episode = self.checkpoint.episode
+        rows = self.parent.finished_rows()[:episode]
+        fork.checkpoints.remove_all()
+        fork.copies.drop_after(-1)
+        durable.write_file(fork.metrics.path, as_lines(rows))
+        steps = [step for step in self.parent.steps.salvage()[0] if step.get("episode", 0) <= episode]
+        durable.write_file(fork.steps.path, as_lines([step for step in steps if step.get("schedule") != "export"]))
+        phases = ["train", *evaluated_phases(self.parent.path)]
+        for number, row in enumerate([None, *rows]):
+            for phase, place in product(phases, (sample_file, scores_file)):
+                if (file := place(self.parent.path, phase, number)).is_file():
+                    durable.write_file(place(fork.path, phase, number), file.read_bytes())
+            fork.copies.keep(number, row, sorted(phases))
+        best = self.parent.checkpoints.best(through=episode) if self.with_best else None
+        if best and best.episode < episode:
+            self._copy_checkpoint(best, fork)
+        checkpoint = replace(self.checkpoint, position=fork.metadata().first_position)
+        self._copy_checkpoint(checkpoint if self.with_pending else _without_pending(checkpoint), fork)
+        fork.record_metadata(baseline=self.parent.metadata().baseline, forking=False)
+
+    def _copy_checkpoint(self, manifest: Manifest, fork: RunDirectory) -> None:
+        source, temporary = self.parent.checkpoints.path(manifest.episode), fork.checkpoints.begin(manifest.episode)
+        log.info("Copying %s (%.1f GB).", source, sum(size for size, _ in manifest.files.values()) / 1e9)
+        try:
+            for name in manifest.files:
+                durable.make_folder((temporary / name).parent)
+                shutil.copyfile(source / name, temporary / name)
+                durable.sync(temporary / name)
+            found = checksums.digests(temporary, manifest.files)
+            if damaged := [name for name, (_, digest) in manifest.files.items() if found[name] != digest]:
+                raise Refusal(f"'{source / damaged[0]}' does not match its checksum. Fork from another checkpoint.")
+            files = [(str(temporary / name), size, digest) for name, (size, digest) in manifest.files.items()]
+            fork.checkpoints.commit(temporary, replace(manifest, best=None), files)
+        except FileNotFoundError as error:
+            raise Refusal(
+                f"'{error.filename}' is missing. If its run goes on, it may just have removed that checkpoint. "
+                "Fork from another one."
+            ) from None
+        finally:
+            shutil.rmtree(temporary, ignore_errors=True)
 
 
 @dataclass(frozen=True)
@@ -47,9 +121,8 @@ class StoredRun:
         fork = ForkPoint.find(config.runtime.fork_from, config.runtime.fork_episode)
         stored, metadata = _history(fork.parent, config)
         first = fork.checkpoint.episode + 1
-        return cls(
-            fork.parent, config_at(stored, metadata.changes, first), _as_of(first, metadata), first - 1, {}, fork
-        )
+        in_force = config_at(stored, metadata.changes, first)
+        return cls(fork.parent, in_force, _as_of(first, metadata), fork.checkpoint.episode, {}, fork)
 
 
 def directory_of(config: Config) -> RunDirectory:
@@ -58,7 +131,6 @@ def directory_of(config: Config) -> RunDirectory:
 
 
 def stored_config(directory: RunDirectory) -> Config:
-    """With no secrets."""
     return _read_back(directory.settings())
 
 
@@ -67,10 +139,8 @@ def _history(directory: RunDirectory, now: Config) -> tuple[Config, Metadata]:
     stored, metadata = stored_config(directory), directory.metadata()
     if not now.from_environment:
         return stored, metadata
-    scrub = redactor_for(now).scrub
-    changes = [
-        replace(one, settings={key: scrub(one.settings[key]) for key in one.settings}) for one in metadata.changes
-    ]
+    scrub, changes = redactor_for(now).scrub, metadata.changes
+    changes = [replace(one, settings={key: scrub(one.settings[key]) for key in one.settings}) for one in changes]
     return comparable_config(replace(stored, from_environment=now.from_environment)), replace(metadata, changes=changes)
 
 
@@ -88,7 +158,7 @@ def _as_of(first: int, parent: Metadata) -> Metadata:
 
 
 def comparable_config(config: Config) -> Config:
-    """As it would be read back from a run directory."""
+    """Return `config` as it would be read back from a run directory."""
     return _read_back(public_settings(config))
 
 
@@ -101,13 +171,13 @@ def model_identities(plan: Plan) -> dict[str, str]:
 
 
 def identity_of(path: str) -> str:
-    """A folder is known by samples of its weights, since hashing them all would take minutes. Others, by their name."""
+    """Return a digest of samples of a folder's weights, since all of them would take minutes, or else `path`."""
     files = sorted(Path(path).glob("*.safetensors")) + sorted(Path(path).glob("pytorch_model*.bin"))
     return hashlib.sha256(b"".join(map(_sampled, files))).hexdigest() if files else path
 
 
 def export_settings(plan: Plan) -> list[str]:
-    """What `export/` holds. A finished run is exported again if this changes."""
+    """Describe what `export/` holds. A finished run is exported again if this changes."""
     return [
         f"{step.id} {plan.models[step.model].spec.settings.lora.export}"
         for step in plan.phases["export"]
@@ -122,12 +192,23 @@ def _sampled(file: Path) -> bytes:
 
 
 def _read_back(settings: dict[str, Any]) -> Config:
-    """A secret may be rotated, or its variable unset by now."""
-    text = json.dumps(without_variables(settings))
-    return copy.deepcopy(_reloaded(text, Path.cwd()))
+    """Load stored settings without their secrets, which may be rotated or unset by now."""
+    return _reloaded(json.dumps(without_variables(settings)), Path.cwd())
 
 
 @lru_cache(maxsize=4)
 def _reloaded(text: str, cwd: Path) -> Config:
-    """A launch asks several times, and OmegaConf is slow. Relative paths are taken from `cwd`."""
-    return reload_config(json.loads(text))
+    """Load settings once, since OmegaConf is slow. `cwd` is in the cache's key for their relative paths."""
+    return frozen(reload_config(json.loads(text)))
+
+
+def _without_pending(checkpoint: Manifest) -> Manifest:
+    pending = rollout_files(checkpoint)
+    if pending:
+        log.warning(
+            "The samples that wait in the checkpoint do not suit the fork's settings, and are left out. "
+            "It goes on with prompt %d of the stream, so a few prompts may come twice and as many not at all.",
+            (checkpoint.position or 0) + 1,
+        )
+    files = {name: entry for name, entry in checkpoint.files.items() if name not in pending}
+    return replace(checkpoint, files=files, sampled_through=None)

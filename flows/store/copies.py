@@ -1,4 +1,4 @@
-"""`copies/`: each episode's metrics and samples once more, with a checksum. They outlive the journal."""
+"""`copies/` holds each episode's metrics and samples once more, with a checksum. They outlive the journal."""
 
 import json
 import re
@@ -18,7 +18,7 @@ class Copies:
         self.folder, self._metrics = folder, metrics
 
     def keep(self, episode: int, metrics: dict[str, Any] | None, phases: Iterable[str]) -> None:
-        """Episode 0 has samples and no metrics."""
+        """Copy an episode's metrics and samples. Episode 0 has no metrics."""
         files = [sample_file(self.folder.parent, phase, episode) for phase in phases]
         samples = {file.name: file.read_bytes().decode(errors="replace") for file in files if file.is_file()}
         checksums.write_json(self.folder / f"episode-{episode:06d}.json", {"metrics": metrics, "samples": samples})
@@ -29,7 +29,7 @@ class Copies:
                 file.unlink()
 
     def compare(self, at_least: int) -> tuple[list[dict[str, Any]], dict[Path, bytes]]:
-        """The metrics of the finished episodes, and the right content of each file that lacks it.
+        """Return the metrics of the finished episodes, and the right content of each file that lacks it.
 
         The episodes after `at_least` may be lost, since a resume can go through them again.
         """
@@ -65,7 +65,7 @@ class Copies:
             try:
                 copy = checksums.read_json(file)
             except checksums.Damaged:
-                continue  # the original stands alone, as in a run of the first release
+                continue  # the original stands alone
             if checksums.KEY in copy:
                 copies[episode] = copy
         return copies

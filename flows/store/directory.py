@@ -1,6 +1,5 @@
-"""The files of one run, and who may write them."""
+"""A `RunDirectory` knows the files of one run, and who may write them."""
 
-import copy
 import errno
 import logging
 import os
@@ -10,6 +9,7 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from copy import deepcopy
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -22,20 +22,25 @@ from conf.errors import Refusal
 from conf.schema import Config
 from conf.secrets import public_settings
 from flows.process.errors import RunFailed
-from flows.store import checksums, durable, marker
+from flows.store import checksums, durable
 from flows.store.checkpoints import Checkpoints
 from flows.store.copies import Copies, as_lines
 from flows.store.journal import Journal
-from flows.store.marker import COPIES, MARKER, SETTINGS
-from flows.store.metadata import SETTINGS_VERSION, Metadata
-from flows.store.upgrade import upgrade_plan, upgrade_settings
+from flows.store.metadata import FORMAT_VERSION, SETTINGS_VERSION, Metadata
+from flows.store.upgrade import unlisted_export_damage, upgrade_metadata, upgrade_plan, upgrade_settings
 
+MARKER, SETTINGS, COPIES = "run.json", "config.yaml", "copies"  # the marker alone makes a folder a run directory
 OUR_FILES = (SETTINGS, "plan.json", "metrics.jsonl", "steps.jsonl", "report.html", "trace.json", "doctor.json")
 OUR_FOLDERS = ("journal", "checkpoints", "export", "samples", "code", "profiles", COPIES)
 OUR_NAMES = (*OUR_FILES, *OUR_FOLDERS)
 SHARED_FOLDERS = ("logs", "scores", "tensorboard", "wandb")  # a run only adds to these
 # Folders that were being filled or removed. The long number is the time at which one was made.
 LEFTOVER = re.compile(r"(export|probe|sync\.\w+|episode-\d{6,}|\d{6,})\.(\d{19}|own|removed)\.partial")
+DISK_FULL = "\nThe disk is full. Nothing that was stored is damaged: free some space."
+_parsed = lru_cache(maxsize=4)(yaml.safe_load)  # a launch asks several times, and PyYAML is slow
+CONFIGS = ("config.json", "adapter_config.json")  # one of these makes a folder a model
+# What a loader would take for a part of the new model, if an export with no list had left it.
+MODEL_FILE = re.compile(r"(adapter_)?(config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?)")
 log = logging.getLogger("rota")
 
 
@@ -52,12 +57,12 @@ class RunDirectory:
 
     @property
     def exists(self) -> bool:
-        """Whether there is a marker. `metadata` refuses one that is not valid."""
+        """Return whether there is a `run.json`. `metadata` refuses one that is not valid."""
         return os.path.exists(self.path / MARKER)
 
     @property
     def has_work(self) -> bool:
-        """Any one kind of stored work is enough, since the others may have been left out of a copy."""
+        """Return whether any kind of work is stored, since the other kinds may have been left out of a copy."""
         metadata = self.metadata()
         if not self.exists or metadata.forking:  # a copy that was cut off is made again
             return False
@@ -67,11 +72,11 @@ class RunDirectory:
     def require_marker(self) -> None:
         if not self.exists:
             problem = f"'{self.path}' is not a run directory: it lacks {MARKER}."
-            raise Refusal(f"{problem} {marker.how_to_restore(self.path)}".strip())
+            raise Refusal(f"{problem} {self._how_to_restore()}".strip())
         self.require_free()
 
     def require(self) -> None:
-        """For a reader, which changes nothing: refuses a directory whose settings, plan or results are not whole."""
+        """Refuse, for a command that only reads, a directory whose settings, plan or results are not whole."""
         self.require_marker()
         again = "Resuming the run writes it again, even if the run is finished."
         if not self.has_plan():
@@ -81,17 +86,17 @@ class RunDirectory:
                 raise Refusal(f"'{file}' cannot be read: it is damaged or missing. {again}")
 
     def require_free(self) -> None:
-        """Refuses a folder in which a run would overwrite what it did not write."""
+        """Refuse a folder in which a run would overwrite what it did not write."""
         if os.path.lexists(self.path) and not os.path.isdir(self.path):
             raise Refusal(f"runtime.output_dir is '{self.path}', which is a file. Name a folder.")
         if self.exists:
             if self.has_work or (self.path / SETTINGS).exists():
-                marker.settings_text(self.path, self.metadata())
+                self._settings_text()
         elif taken := [name for name in OUR_NAMES if os.path.lexists(self.path / name)]:
             raise Refusal(
                 f"'{self.path}' is not a run directory, since it lacks {MARKER}, but it holds {', '.join(taken)}, "
                 "which a run would overwrite.\n"
-                f"{marker.how_to_restore(self.path) or 'Choose another runtime.output_dir.'}"
+                f"{self._how_to_restore() or 'Choose another runtime.output_dir.'}"
             )
         for name in (*OUR_NAMES, *SHARED_FOLDERS):
             kind, is_right = ("file", os.path.isfile) if name in OUR_FILES else ("folder", os.path.isdir)
@@ -102,7 +107,7 @@ class RunDirectory:
         if not self.exists:
             raise RunFailed(
                 f"The run directory was removed or moved while the run went on: '{self.path / MARKER}' is gone. "
-                f"If it was moved, resume it in its new place. {marker.how_to_restore(self.path)}".strip()
+                f"If it was moved, resume it in its new place. {self._how_to_restore()}".strip()
             )
 
     def plan(self) -> dict[str, Any]:
@@ -115,15 +120,29 @@ class RunDirectory:
             return False
 
     def metadata(self) -> Metadata:
-        return marker.read_metadata(self.path) if self.exists else Metadata()
+        if not self.exists:
+            return Metadata()
+        try:
+            content = checksums.parse_json(self.path / MARKER)
+            version = content.get("format")
+            if type(version) is not int or version < 1:
+                raise checksums.Damaged(f"its format is {version!r:.40}, not {FORMAT_VERSION}")
+            if version > FORMAT_VERSION:
+                raise Refusal(
+                    f"'{self.path / MARKER}' has format {version}, which is newer than this Rota. Upgrade Rota."
+                )
+            checksums.verify(content)
+            return upgrade_metadata(content, self.path / SETTINGS)
+        except checksums.Damaged as damage:
+            problem = f"'{self.path / MARKER}' is damaged, or is not Rota's: {damage}. So this is not a run directory."
+            raise Refusal(f"{problem}\n{self._how_to_restore() or 'Choose another runtime.output_dir.'}") from None
 
     def record_metadata(self, **fields: Any) -> None:
-        marker.write_metadata(self.path, replace(self.metadata(), **fields))
+        self._write_metadata(replace(self.metadata(), **fields))
 
     def settings(self) -> dict[str, Any]:
-        metadata = self.metadata()
-        settings = copy.deepcopy(_parsed(marker.settings_text(self.path, metadata)))
-        upgrade_settings(settings, metadata)
+        settings: dict[str, Any] = deepcopy(_parsed(self._settings_text()))
+        upgrade_settings(settings, self.metadata())
         return settings
 
     def record_settings(self, config: Config, metadata: Metadata | None = None) -> None:
@@ -131,16 +150,16 @@ class RunDirectory:
         text = yaml.safe_dump(public_settings(config), sort_keys=False, allow_unicode=True)
         file, before = self.path / SETTINGS, self.metadata()
         if file.exists() and before.settings != text:
-            marker.write_metadata(self.path, before)  # until now the file may have been their only copy
+            self._write_metadata(before)  # until now the file may have been their only copy
             file.unlink()
-        marker.write_metadata(self.path, replace(metadata or before, settings=text, settings_version=SETTINGS_VERSION))
+        self._write_metadata(replace(metadata or before, settings=text, settings_version=SETTINGS_VERSION))
         durable.write_file(file, text)
 
     def finished_episodes(self) -> int:
         return len(self.finished_rows())
 
     def finished_rows(self) -> list[dict[str, Any]]:
-        """The metrics of the finished episodes, from the copies where `metrics.jsonl` is damaged."""
+        """Return the metrics of the finished episodes, from the copies where `metrics.jsonl` is damaged."""
         return self._compare_with_copies()[0]
 
     def repair_if_damaged(self) -> None:
@@ -150,7 +169,7 @@ class RunDirectory:
                 self.repair()
 
     def repair(self) -> None:
-        """Writes again what is damaged among the settings, metrics, samples and steps. What was there is kept."""
+        """Write again what is damaged among the settings, metrics, samples and steps. What was there is kept."""
         rows, fixes = self._repairs()
         for file, content in fixes.items():
             if os.path.lexists(file):
@@ -162,24 +181,23 @@ class RunDirectory:
         self.copies.drop_after(len(rows))
 
     def supersede(self, entry: Path, name: str | None = None) -> Path:
-        """Moves what a run can no longer use, but must not delete, out of the way."""
+        """Move what a run can no longer use, but must not delete, out of the way."""
         kept = self._place_among_superseded(name or str(entry.relative_to(self.path)))
         shutil.move(entry, kept)
         return kept
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """For the writes before a run starts."""
+        """Turn a write that fails before the run starts into a `Refusal`."""
         try:
             yield
         except OSError as error:
-            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-            advice = "\nThe disk is full. Nothing that was stored is damaged: free some space." if is_full else ""
+            advice = DISK_FULL if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
             raise Refusal(f"The run directory '{self.path}' cannot be written: {error}.{advice}") from error
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The kernel holds the lock, so it ends with its owner however that ends."""
+        """Lock the directory. The kernel holds the lock, so it ends with its owner however that ends."""
         lock = FileLock(self.path / ".lock", thread_local=False)
         with self.writing():
             durable.make_folder(self.path)
@@ -200,7 +218,7 @@ class RunDirectory:
             lock.release()
 
     def drop_what_cannot_be_replayed(self, restored: int) -> None:
-        """After a gap in the journal, later episodes came from weights that can no longer be had."""
+        """Set aside the episodes after a gap in the journal, whose weights can no longer be had."""
         rows, journalled = self.metrics.read(), self.journal.episodes()
         gap = next((row["episode"] for row in rows[restored:] if row["episode"] not in journalled), None)
         if gap is None:
@@ -220,6 +238,36 @@ class RunDirectory:
             for leftover, _ in durable.named(folder, LEFTOVER):
                 shutil.rmtree(leftover, ignore_errors=True)
 
+    def _settings_text(self) -> str:
+        """Return `config.yaml`, checked against the marker's copy. If the file is missing, return that copy."""
+        file, written = self.path / SETTINGS, self.metadata().settings
+        if written is not None and not file.exists():
+            return written
+        try:
+            text = file.read_bytes().decode(errors="replace")
+        except OSError as error:
+            raise Refusal(f"'{file}' cannot be read: {error.strerror}.") from error
+        if written is not None and text != written:
+            raise Refusal(
+                f"'{file}' is not as the run wrote it: it was edited, or is damaged.\n"
+                f"To change a setting, give it as an override: python -m flows.resume RUN_DIR key=value\n"
+                f"Move {SETTINGS} away first, and it is written again from {MARKER}."
+            )
+        if written is None:
+            raise Refusal(
+                f"'{file}' is cut short or damaged. Restore it from a copy.\n"
+                "To change a setting, do not edit it but give an override: python -m flows.resume RUN_DIR key=value"
+            )
+        return text
+
+    def _write_metadata(self, metadata: Metadata) -> None:
+        for place in (self.path, self.copies.folder):
+            checksums.write_json(place / MARKER, durable.finite(metadata.as_json()))
+
+    def _how_to_restore(self) -> str:
+        copy = self.copies.folder / MARKER
+        return f"If it was one, put '{copy}' in the place of {MARKER}." if copy.is_file() else ""
+
     def _compare_with_copies(self) -> tuple[list[dict[str, Any]], dict[Path, bytes]]:
         saved = max((manifest.episode for manifest in self.checkpoints.manifests()), default=0)
         return self.copies.compare(at_least=saved)
@@ -230,7 +278,7 @@ class RunDirectory:
         if not is_whole:
             fixes[self.steps.path] = as_lines(steps)
         if not (self.path / SETTINGS).exists():
-            fixes[self.path / SETTINGS] = marker.settings_text(self.path, self.metadata()).encode()
+            fixes[self.path / SETTINGS] = self._settings_text().encode()
         return rows, fixes
 
     def _place_among_superseded(self, name: str) -> Path:
@@ -240,7 +288,7 @@ class RunDirectory:
         return self._superseded / name
 
     def _try_renaming_a_folder(self) -> None:
-        """Some mounts of object stores cannot, which would show only at the first checkpoint."""
+        """Refuse a mount that cannot rename a folder, which would otherwise show only at the first checkpoint."""
         made = time.time_ns()
         first, second = (self.path / f"probe.{number}{durable.TEMPORARY}" for number in (made, made + 1))
         try:
@@ -260,7 +308,28 @@ class RunDirectory:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-@lru_cache(maxsize=4)
-def _parsed(settings: str) -> dict[str, Any]:
-    """A launch asks several times, and PyYAML is slow."""
-    return dict(yaml.safe_load(settings))
+def replace_export(directory: RunDirectory, temporary: Path) -> None:
+    """Replace the export. `CONFIGS` go first and come last, so that half of an export is never taken for a model."""
+    export = directory.export
+    names = [str(file.relative_to(temporary)) for file in temporary.rglob("*") if file.is_file()]
+    for name in names:
+        durable.sync(temporary / name)
+    new, old = checksums.digests(temporary, names), directory.metadata().export_files or {}
+    in_the_way = {*old, *new, *(file.name for file, _ in durable.named(export, MODEL_FILE))}
+    present = [name for name in in_the_way if os.path.lexists(export / name)]
+    for name, found in checksums.digests(export, sorted(present, key=lambda name: name not in CONFIGS)).items():
+        if found and found in (old.get(name), new.get(name)):
+            (export / name).unlink()
+        else:
+            kept = directory.supersede(export / name)
+            log.warning("export/%s is not known to be what the run wrote. It is kept as %s.", name, kept)
+    directory.record_metadata(export_files=new)
+    durable.move_into(temporary, export, last=CONFIGS)
+
+
+def export_damage(directory: RunDirectory) -> str:
+    export, written = directory.export, directory.metadata().export_files
+    if written is None:
+        return unlisted_export_damage(export, CONFIGS)
+    found = checksums.digests(export, written)
+    return next((f"{export / name} is missing or has changed" for name in written if found[name] != written[name]), "")

@@ -1,4 +1,4 @@
-"""Writes that a crash leaves either whole or absent."""
+"""A crash leaves these writes either whole or absent."""
 
 import json
 import math
@@ -51,7 +51,6 @@ def make_folder(folder: Path) -> None:
 
 
 def nearest_folder(path: Path) -> Path:
-    """Returns the folder that `path` is, or else the nearest one above it that exists."""
     path = path.absolute()
     return next(place for place in (path, *path.parents) if os.path.isdir(place))
 
@@ -62,7 +61,7 @@ def rename(source: Path, target: Path) -> None:
 
 
 def move_into(source: Path, target: Path, last: Collection[str]) -> None:
-    """One rename, unless a user's files lie in `target`. Then the entries named in `last` mark it as whole."""
+    """Rename `source`, unless a user's files lie in `target`. Then move its entries, with those in `last` last."""
     if not target.is_symlink():
         remove_if_empty(target)
     if not target.exists():
@@ -82,7 +81,7 @@ def remove_if_empty(folder: Path) -> None:
 
 
 def named(folder: Path, pattern: re.Pattern[str]) -> list[tuple[Path, re.Match[str]]]:
-    """The entries whose whole name fits. Whatever else lies in the folder is someone else's."""
+    """Return the entries whose whole name fits `pattern`. Whatever else lies in the folder is someone else's."""
     try:
         names = sorted(os.listdir(folder))
     except (FileNotFoundError, NotADirectoryError):
@@ -99,7 +98,7 @@ def sync(path: Path) -> None:
 
 
 def finite(value: Any) -> Any:
-    """JSON has no NaN, so what is not a finite number becomes null."""
+    """Replace each number that is not finite by None, since JSON has no NaN."""
     if isinstance(value, dict):
         return {key: finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -108,7 +107,7 @@ def finite(value: Any) -> Any:
 
 
 class JsonLines:
-    """A log that is only appended to. A line that a crash tore does not count, and is overwritten."""
+    """`JsonLines` is a log that is only appended to. A line that a crash tore does not count, and is overwritten."""
 
     def __init__(self, path: Path, durable: bool = True) -> None:
         self.path, self._durable = path, durable
@@ -121,7 +120,7 @@ class JsonLines:
         return records
 
     def salvage(self) -> tuple[list[dict[str, Any]], bool]:
-        """The lines that can be read, and whether those are all."""
+        """Return the lines that can be read, and whether those are all."""
         *lines, torn = self.path.read_bytes().split(b"\n") if self.path.is_file() else [b""]
         records = [_parsed(line) for line in lines if line.strip()]
         return [record for record in records if record], all(records) and b"\0" not in torn

@@ -1,4 +1,4 @@
-"""Each finished stage's output, or each finished chunk of it, as one safetensors file.
+"""The journal holds each finished stage's output, or each finished chunk of it, as one safetensors file.
 
     journal/000012/train.generation.000128.<checksum>.safetensors
 
@@ -26,7 +26,7 @@ log = logging.getLogger("rota")
 
 
 class Round(NamedTuple):
-    """One pass of a schedule over a batch of prompts. It is the key of that pass's records."""
+    """A `Round` is one pass of a schedule over a batch of prompts, and the key of that pass's records."""
 
     phase: str  # `train`, `rollout`, `eval`, or `eval_NAME` for a named held-out set
     episode: int
@@ -82,12 +82,11 @@ class Journal:
         return records
 
     def files(self, episode: int) -> dict[Path, tuple[str, str]]:
-        """Each record of an episode, with its phase and its stage."""
+        """Return the file of each record of an episode, with its phase and its stage."""
         places = {file: name["place"].partition(".") for file, name in durable.named(self.path(episode), RECORD)}
         return {file: (phase, stage.removesuffix(ANSWERS)) for file, (phase, _, stage) in places.items()}
 
     def episodes(self) -> list[int]:
-        """Those that have a record."""
         folders = [folder for folder, _ in durable.named(self.folder, EPISODE) if durable.named(folder, RECORD)]
         return sorted(int(folder.name) for folder in folders if folder == self.path(int(folder.name)))
 

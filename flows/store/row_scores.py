@@ -1,4 +1,4 @@
-"""`scores/`: what each held-out row gave to an evaluation's metrics, so that runs can be compared row by row."""
+"""`scores/` holds what each held-out row gave to an evaluation's metrics, so that runs compare row by row."""
 
 import hashlib
 import json
@@ -22,7 +22,6 @@ def scores_file(run_path: Path, phase: str, episode: int) -> Path:
 
 
 def write_row_scores(run_path: Path, phase: str, episode: int, batch: Batch) -> None:
-    """For all rows, however few samples are kept."""
     groups = batch.groups()
     totals = score_totals(batch) | token_totals(batch)
     metrics = {
@@ -34,7 +33,7 @@ def write_row_scores(run_path: Path, phase: str, episode: int, batch: Batch) -> 
 
 
 def read_row_scores(run_path: Path, phase: str, episode: int, metric: str) -> RowScores:
-    """Empty if the file is missing or damaged, or the metric is no mean over rows."""
+    """Return one metric's scores, or none if the file is missing or damaged, or the metric is no mean over rows."""
     try:
         stored = checksums.read_json(scores_file(run_path, phase, episode))
     except checksums.Damaged:
@@ -44,7 +43,7 @@ def read_row_scores(run_path: Path, phase: str, episode: int, metric: str) -> Ro
 
 
 def added_up(rows: Iterable[tuple[RowKey, Sequence[Any]]]) -> RowScores:
-    """Equal rows become one, and rows with no value are left out."""
+    """Add up equal rows, and leave out those with no value."""
     scores: RowScores = {}
     for key, (total, count) in rows:
         if count and total is not None:
@@ -54,7 +53,7 @@ def added_up(rows: Iterable[tuple[RowKey, Sequence[Any]]]) -> RowScores:
 
 
 def row_key(batch: Batch, rows: np.ndarray) -> RowKey:
-    """The same under another system message or chat template. A given response is a part of its row."""
+    """Return a key that outlasts another system message or chat template. A given response is a part of it."""
     prompt = batch["prompt"][rows[-1]]
     texts = [prompt] if isinstance(prompt, str) else [one["content"] for one in prompt if one["role"] != "system"]
     if "response" in batch and "finish_reason" not in batch:
@@ -64,7 +63,6 @@ def row_key(batch: Batch, rows: np.ndarray) -> RowKey:
 
 
 def token_totals(batch: Batch) -> dict[str, Totals]:
-    """The metrics that are means over tokens."""
     ragged = {name: column for name, column in batch.columns.items() if isinstance(column, Ragged)}
     if (mask := ragged.get("loss_mask")) is None:
         return {}

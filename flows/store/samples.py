@@ -1,4 +1,4 @@
-"""`samples/`: a readable part of each episode, as JSON lines."""
+"""`samples/` holds a readable part of each episode, as JSON lines."""
 
 import json
 import re
@@ -13,18 +13,9 @@ from flows.store.row_scores import token_totals, write_row_scores
 from stages.batch import Batch
 from stages.ops.failures import is_failure
 
-SHOWN = (
-    "sample_id",
-    "group_id",
-    "prompt",
-    "response",
-    "chosen",
-    "finish_reason",
-    "extras",
-    "rollout_messages",
-    "rollout_error",
-    "transcript",
-)
+OF_TURNS = ("rollout_messages", "rollout_error", "transcript")
+SHOWN = ("sample_id", "group_id", "prompt", "response", "chosen", "finish_reason", "extras", *OF_TURNS)
+LINE_ENDS = {point: f"\\u{point:04x}" for point in (0x85, 0x2028, 0x2029)}
 LONGEST_VALUE = 2000  # characters of one of the data's columns, which may hold whole test suites
 
 
@@ -51,7 +42,7 @@ def write_samples(
         _show_failure(rows[failed], counted_as)
     if rows:
         # U+2028 and its kin stay escaped, since many readers take them for line ends.
-        lines = (json.dumps(durable.finite(row), ensure_ascii=False).translate(_LINE_ENDS) + "\n" for row in rows)
+        lines = (json.dumps(durable.finite(row), ensure_ascii=False).translate(LINE_ENDS) + "\n" for row in rows)
         durable.write_file(sample_file(run_path, phase, episode), "".join(lines))
 
 
@@ -76,14 +67,14 @@ def _with_failures_at(counted_as: float, batch: Batch) -> Batch:
 
 
 def _show_failure(sample: dict[str, Any], counted_as: float) -> None:
-    """A rollout that failed at a limit shows its worth as its score, as it does with a `rollout.limit_reward`."""
+    """Show what a failed sample counts as. At a limit that is its score too, as with a `rollout.limit_reward`."""
     sample["counted_as"] = counted_as
     if sample.get("rollout_error") and sample.get("finish_reason") == "length":
         sample["score"] = counted_as
 
 
 def _row_values(batch: Batch) -> dict[str, list[Any]]:
-    """Each number that a stage has written for a row, and the row's own mean of each metric over tokens."""
+    """Return each number that a stage has written for a row, and the row's own mean of each metric over tokens."""
     numbers = {name: column for name, column in batch.columns.items() if isinstance(column, np.ndarray)}
     numbers |= {name: sums / np.maximum(counts, 1) for name, (sums, counts) in token_totals(batch).items()}
     return {name: column.tolist() for name, column in numbers.items() if column.ndim == 1 and name != "weight_version"}
@@ -94,6 +85,3 @@ def _shortened(value: Any) -> Any:
         return {name: _shortened(inner) for name, inner in value.items()}
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return value if len(text) <= LONGEST_VALUE else text[:LONGEST_VALUE] + " [...]"
-
-
-_LINE_ENDS = {point: f"\\u{point:04x}" for point in (0x85, 0x2028, 0x2029)}

@@ -14,13 +14,13 @@ from jinja2 import Environment, TemplateSyntaxError
 from safetensors import SafetensorError, safe_open
 
 from conf.given import given_settings
-from conf.schema import Config, with_settings
+from conf.keys import with_settings
+from conf.schema import Config
 from conf.schema.reward import OPENAI_KEY
 from conf.schema.setting import values_of
 from flows.store import checksums
-from flows.store.changes import RunChange
 from flows.store.checkpoints import Manifest
-from flows.store.metadata import SETTINGS_VERSION, Metadata, Pins
+from flows.store.metadata import SETTINGS_VERSION, Metadata, Pins, RunChange
 from flows.store.row_scores import RowScores, added_up, row_key, score_totals
 from stages.batch import Batch, Ragged
 from stages.engines.inputs import ALLOWED, INPUT_COLUMNS, TEMPERATURES
@@ -161,14 +161,14 @@ def _if_whole(settings: str) -> str | None:
 
 
 def _forget_the_default_key(settings: dict[str, Any]) -> None:
-    """Version 1 stored OPENAI_API_KEY for each judge, although the user had not named it for that host."""
+    """Drop the OPENAI_API_KEY that version 1 stored for each judge, although the user had not named it."""
     for model in settings.get("models", {}).values():
         if model.get("judge", {}).get("api_key_env") == OPENAI_KEY:
             model["judge"]["api_key_env"] = None
 
 
 def _spell_out_the_row_limits(settings: dict[str, Any]) -> None:
-    """Version 1 limited a given response by the sampler's limit, and took the default beside `max_tokens` for none."""
+    """State version 1's limits: the sampler's held for a given response, and `max_tokens` lifted the default."""
     data = settings["data"]
     if settings["workflow"].get("data", "prompts") == "prompts":
         return

@@ -18,7 +18,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from conf.errors import Refusal
 from conf.load import load_config, options
-from conf.overrides import quoted
+from conf.loading.overrides import quoted
 from conf.schema import Config
 from conf.secrets import scrub
 from flows.launch.prepare import with_directory

@@ -9,7 +9,7 @@ from prefect.states import Cancelled, Failed, State
 
 from conf.errors import Refusal
 from flows.process.errors import Halted, RunFailed, WorkerLost, gist, printable
-from flows.runtime.scheduler import Task
+from flows.runtime.scheduler import TaskHandle
 
 
 @task(task_run_name="{title}", cache_policy=NO_CACHE, persist_result=False)
@@ -24,5 +24,5 @@ def step(title: str, work: Callable[[], None]) -> State[Any] | None:
     return None
 
 
-def in_prefect_task(title: str, work: Callable[[], None], after: list[Task]) -> Task:
+def in_prefect_task(title: str, work: Callable[[], None], after: list[TaskHandle]) -> TaskHandle:
     return step.submit(title, work, wait_for=after)  # type: ignore[call-overload]

@@ -7,7 +7,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from conf.chatlearn.dialect import Reader
+from conf.chatlearn.dialect import ChatLearnFiles
 from conf.errors import Refusal
 from conf.load import load_config, reload_config
 from conf.secrets import public_settings
@@ -21,7 +21,7 @@ def read(folder, **files):
 
     for name, text in files.items():
         (folder / f"{name}.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
-    return plain(Reader(str(folder / "entry.yaml")).entry_file())
+    return plain(ChatLearnFiles(str(folder / "entry.yaml")).entry_file())
 
 
 @pytest.mark.parametrize(

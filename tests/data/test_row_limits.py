@@ -7,7 +7,7 @@ import pytest
 
 from conf.errors import Refusal
 from conf.load import load_config
-from flows.launch.objects import config_for
+from flows.launch.launcher import config_for
 from flows.launch.prepare import prepare
 from flows.launch.resuming import forked_config
 from flows.launch.row_lengths import measured_rows

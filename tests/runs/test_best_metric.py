@@ -2,7 +2,7 @@
 
 import pytest
 
-from flows.launch.best_metric import check_best_metric
+from flows.launch.checks import check_best_metric
 from flows.plan.hardware import plan_for
 from tests.rollout.support import FIVE_TURNS, save_caller
 from tests.support.in_process import run_config, tiny

@@ -6,7 +6,7 @@ import pytest
 
 from conf.errors import Refusal
 from conf.load import load_config
-from flows.launch.disk import disk_shortfalls
+from flows.launch.checks import disk_shortfalls
 from flows.plan.hardware import plan_for
 from tests.support.in_process import resume, run
 

@@ -12,7 +12,7 @@ import pytest
 from conf.errors import Refusal
 from conf.load import load_config
 from flows.launch import launcher
-from flows.launch.objects import config_for
+from flows.launch.launcher import config_for
 from flows.store.samples import read_samples
 from stages.data.dataset import load_dataset
 from stages.rewards.text import length_reward
@@ -24,7 +24,7 @@ ROWS = [{"prompt": [{"role": "user", "content": f"Say {number}"}], "number": num
 PROGRAM = """
 import sys
 import helper
-from flows.launch.objects import config_for
+from flows.launch.launcher import config_for
 from tests.support.in_process import run_config
 
 def make(scale):

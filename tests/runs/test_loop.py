@@ -7,8 +7,8 @@ import pytest
 
 from flows.cluster.calls import Call
 from flows.process.errors import RunFailed
-from flows.runtime.steps import models, sync
-from flows.runtime.steps.chunks import deal_chunks
+from flows.runtime.steps import perform, sync
+from flows.runtime.steps.inference import deal_chunks
 from stages import Batch, stage
 from stages.distributed import process_group
 from tests.support.in_process import InProcessWorkerGroups, Interrupted, resume, run, stop_at
@@ -76,8 +76,8 @@ def test_a_missed_sync_is_fatal_and_an_undeclared_one_shows_in_the_gap(tmp_path,
 
 
 def test_a_worker_refuses_to_compute_with_what_is_offloaded(tmp_path, monkeypatch):
-    real = models.transfer
-    monkeypatch.setattr(models, "transfer", lambda context, step: step.kind == "offload" and real(context, step))
+    real = perform.transfer
+    monkeypatch.setattr(perform, "transfer", lambda context, step: step.kind == "offload" and real(context, step))
     with pytest.raises(RunFailed, match="not resident"):
         run(tmp_path, *SMALL)
 

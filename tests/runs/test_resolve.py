@@ -11,7 +11,7 @@ import pytest
 from conf.load import load_config
 from conf.schema.setting import frozen, values_of
 from flows.launch import prepare as preparing
-from flows.launch.objects import config_for
+from flows.launch.launcher import config_for
 from flows.launch.resolve import inherit, resolve
 from flows.store.continuity import StoredRun
 from tests.fixtures.make_run import SETTINGS

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
-from flows.runtime import hashing
+from flows.runtime import checkpointing
 from flows.store import checksums
 from flows.store.journal import Journal, Round
 from stages import Batch, Ragged
@@ -122,7 +122,7 @@ def test_ranks_hash_a_large_checkpoint(tmp_path, monkeypatch, in_memory, is_dama
     victim = next(newest.rglob("*.safetensors"))
     if is_damaged:
         victim.write_bytes(victim.read_bytes()[:-4] + b"oops")
-    monkeypatch.setattr(hashing, "ON_RANKS_FROM_BYTES", 0)
+    monkeypatch.setattr(checkpointing, "ON_RANKS_FROM_BYTES", 0)
     monkeypatch.setattr(checksums, "digest", lambda file: by_driver.append(file) or digest(file))
     assert outcome_of(resume(tmp_path)) == in_memory
     assert [file for file in by_driver if file.is_relative_to(newest)] == [victim] * is_damaged

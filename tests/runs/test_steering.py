@@ -8,9 +8,9 @@ from conf.errors import Refusal
 from flows.launch.exporting import export_run
 from flows.process.errors import RunFailed
 from flows.report.terminal import summary
-from flows.runtime.in_force import InForce
-from flows.store.changes import RunChange
+from flows.runtime.schedule_run import InForce
 from flows.store.directory import RunDirectory
+from flows.store.metadata import RunChange
 from flows.store.samples import read_samples
 from stages.user_code import forget_imported_files
 from tests.support.in_process import Interrupted, resume, run, stop_at, tiny

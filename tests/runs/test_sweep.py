@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from conf.compose import Sources
 from conf.errors import Refusal
+from conf.loading.compose import Sources
 from conf.sweep import load_sweep
 from flows.launch import launcher
 from flows.launch.sweep import run_sweep

@@ -6,9 +6,9 @@ import sys
 import pytest
 import yaml
 
-from conf.compose import Sources
 from conf.errors import Refusal
 from conf.load import load_config
+from conf.loading.compose import Sources
 from conf.sweep import load_sweep
 from flows.launch.arguments import config_from_arguments
 

@@ -4,12 +4,11 @@ from urllib.parse import quote
 import pytest
 from omegaconf import OmegaConf
 
-from conf.compose import Sources
 from conf.errors import Refusal
-from conf.load import load_config, reload_config
+from conf.load import as_yaml, load_config, reload_config
+from conf.loading.compose import Sources
 from conf.redaction import Redactor
 from conf.secrets import public_settings, redactor_for_the_policy, scrub, without_variables
-from conf.shown import as_yaml
 from conf.sweep import load_sweep
 
 PATH = "/home/alexandra/postgres/data.jsonl"

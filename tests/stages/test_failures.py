@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from conf.schema import Config
-from flows.runtime.rounds.dropping import dropped_groups
+from flows.runtime.rounds.groups import dropped_groups
 from stages.batch import Ragged
 from stages.estimators import row_sums
 from stages.ops.advantage import discounted_returns, gae, group_advantage, leave_one_out

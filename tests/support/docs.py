@@ -9,10 +9,10 @@ import textwrap
 from dataclasses import fields
 from functools import cache
 
-from conf.compose import Sources
 from conf.errors import Refusal
 from conf.keys import kind_of
 from conf.load import GROUPS, load_config, options
+from conf.loading.compose import Sources
 from conf.other_names import NAMES
 from conf.schema import Config
 from conf.schema.setting import members
@@ -89,8 +89,15 @@ def broken_commands(text):
 
 
 def broken_links(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
-    return [target for target in targets if not (page.parent / target).exists()]
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())):
+        file = page.parent / target if target else page
+        if not file.exists() or (anchor and file.suffix == ".md" and anchor not in _anchors(file)):
+            yield f"{target}#{anchor}"
+
+
+def _anchors(page):
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 def _resolves(name):

@@ -1,1 +1,1 @@
-"""Sampling in rounds: running ahead of the trainer, long responses in instalments, and refill."""
+"""This package samples in rounds: for running ahead of the trainer, partial rollouts and dynamic sampling."""

@@ -1,43 +1,96 @@
-"""Fills one episode's batch, round by round. Only tokens and the order of the stream decide what is in it."""
+"""This module fills an episode's batch round by round. Only tokens and the stream's order decide what is in it."""
 
+import hashlib
 import logging
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
-from conf.schema import Config
+from flows.plan.compiler.rounds import part_of
+from flows.plan.steps import Step
 from flows.plan.types import Graph, Rounds
 from flows.process.errors import RunFailed
+from flows.runtime.experience import Experience, extras_as_columns
 from flows.runtime.metrics import summed
-from flows.runtime.rounds.dropping import dropped_groups
-from flows.runtime.rounds.groups import joined, split, split_oldest, unfinished_rows
-from flows.runtime.rounds.round import RoundRun
-from flows.store.journal import Record
-from flows.store.rollouts import Pending, Rollout, Sums, count_groups
-from stages.batch import Batch
+from flows.runtime.rounds.groups import continued, dropped_groups, joined, split, unfinished_rows, with_empty_responses
+from flows.runtime.schedule_run import InForce, ScheduleRun
+from flows.store.journal import Record, Round
+from flows.store.rollouts import EpisodeBatch, Pending, Sums, count_groups
+from stages.batch import Batch, Ragged
 from stages.data.stream import PromptStream
+from stages.engines.inputs import ALLOWED
 from stages.engines.requests import TOKEN_VERSIONS
 from stages.engines.sync_policy import version_before
 from stages.ops.failures import is_failure
+from stages.ops.generate import BEGUN
 
 log = logging.getLogger("rota")
 
 
-class Filling:
-    """Every group before `pending.position` is in one place: an earlier batch, `pending`, or the count of drops."""
+Recall = Callable[[Round, Graph, Batch], Experience]
+
+
+class RoundRun:
+    """A `RoundRun` performs the plan's rollout steps once, on new prompts and on the partial rollouts."""
+
+    def __init__(self, schedule: ScheduleRun, key: Round, graph: Graph, rounds: Rounds, recall: Recall) -> None:
+        self._schedule, self._key, self._graph, self._rounds, self._recall = schedule, key, graph, rounds, recall
+        self.records: dict[str, list[Record]] = {}  # by stage
+
+    def run(self, prompts: Batch, begun: Batch) -> tuple[Batch, Batch]:
+        """Return the groups that the round finished, with every stage's columns, and those that are still partial."""
+        steps = self._schedule.resources.plan.parts.rollout
+        if not self._rounds.tokens_per_round:
+            return self._perform(steps, prompts), begun
+        generation = self._graph[self._rounds.generation].stage
+        at = [step.id for step in steps].index(generation.name)
+        prompts = self._perform(steps[:at], prompts)
+        rows = joined(begun, with_empty_responses(prompts, generation))
+        unfinished = unfinished_rows(rows, generation)[::-1]  # new groups first, so that no chunk parts their rows
+        waiting = np.setdiff1d(np.arange(len(begun)), unfinished_rows(begun, generation))  # for their group's others
+        rows = joined(self._continue(steps[at], rows.select(unfinished)), begun.select(waiting))
+        begun, finished = split(rows, rows["group_id"][unfinished_rows(rows, generation)])
+        return self._perform(steps[at + 1 :], finished), begun
+
+    def _continue(self, step: Step, rows: Batch) -> Batch:
+        graph = part_of(self._graph, [step.id])
+        generation = graph[step.id].stage
+        graph[step.id] = replace(graph[step.id], stage=replace(generation, reads=generation.reads | {BEGUN: BEGUN}))
+        # A chunk holds so many groups. Most begun ones have few rows left, so these are regrouped to fill it.
+        blocks = np.arange(len(rows)) // self._schedule.resources.config.workflow.samples_per_prompt
+        given = rows.with_columns(group_id=blocks, **{BEGUN: rows[generation.writes["response_ids"]]})
+        return continued(rows, self._perform((step,), given, graph), generation)
+
+    def _perform(self, steps: tuple[Step, ...], rows: Batch, graph: Graph | None = None) -> Batch:
+        graph = graph or part_of(self._graph, [step.stage for step in steps if step.kind == "run"])
+        experience = self._recall(self._key._replace(inputs=_digest(rows)), graph, rows)
+        self._schedule.experience = experience
+        self._schedule.perform(steps)
+        self.records |= {name: experience.records(name) for name in graph}
+        if not len(rows):
+            return rows
+        return experience.everything().loaded().with_columns(**extras_as_columns(experience))
+
+
+def _digest(rows: Batch) -> str:
+    """Digest a round's tokens, which depend on the rounds before, so that a record serves only for the same ones."""
+    digest = hashlib.sha256(rows["sample_id"].tobytes() if len(rows) else b"")
+    for _, column in sorted(rows.without(ALLOWED).columns.items()):  # the sets follow from the tokens
+        if isinstance(column, Ragged) and column.values.dtype.kind == "i":
+            digest.update(column.lengths.tobytes() + column.values.tobytes())
+    return digest.hexdigest()[:12]
+
+
+class EpisodeFiller:
+    """An `EpisodeFiller` begins groups with ids below `end`. Each ends in a batch, in `pending`, or as a drop."""
 
     def __init__(
-        self,
-        episode: int,
-        pending: Pending,
-        stream: PromptStream,
-        graph: Graph,
-        rounds: Rounds,
-        config: Config,
-        end: float,
+        self, episode: int, pending: Pending, stream: PromptStream, in_force: InForce, rounds: Rounds, end: float
     ) -> None:
-        """It begins no group whose id is `end` or more."""
+        config, graph = in_force.config(episode), in_force.graph(episode)
+        rounds = replace(rounds, max_rounds=config.runtime.max_rounds or rounds.max_rounds)
         self._episode, self._pending, self._stream, self._end = episode, pending, stream, end
         self._generation, self._rounds, self._config = graph[rounds.generation].stage, rounds, config
         self._group_size = config.workflow.samples_per_prompt
@@ -49,7 +102,7 @@ class Filling:
 
     @property
     def needs_a_round(self) -> bool:
-        """Begun responses get one in every episode, which bounds their lag."""
+        """Return whether to go on. Partial rollouts get a round in every episode, which bounds their staleness."""
         is_owed = self.rounds_done == 0 and len(self._pending.begun) > 0
         return is_owed or (not self._is_full and self.rounds_done < self._rounds.max_rounds)
 
@@ -67,10 +120,12 @@ class Filling:
         self._pending = replace(pending, position=position, next_group=next_group, begun=begun, ready=ready)
         self.rounds_done += 1
 
-    def result(self, scoring: int) -> Rollout:
+    def result(self, scoring: int) -> EpisodeBatch:
         if not self._is_full:
             self._say_that_it_is_short()
-        batch, left = split_oldest(self._pending.ready, self._wanted)
+        batch = left = self._pending.ready
+        if len(batch):
+            batch, left = split(batch, np.unique(batch["group_id"])[: self._wanted])  # the oldest groups go first
         pending = replace(self._pending, ready=left)
         metrics = {name: summed(records) for name, records in self._records.items()}
         counts = {"rounds": self.rounds_done, "groups_trained": count_groups(batch), "groups_pending": pending.groups}
@@ -78,7 +133,7 @@ class Filling:
         counts |= {f"groups_dropped_{reason}": self._dropped[reason] for reason in self._rounds.drops}
         own: Sums = {name: (float(count), None) for name, count in counts.items()}
         metrics[self._generation.name] = metrics.get(self._generation.name, {}) | own | self._staleness(batch)
-        return Rollout(batch, pending, metrics, scoring)
+        return EpisodeBatch(batch, pending, metrics, scoring)
 
     @property
     def _is_full(self) -> bool:
@@ -100,7 +155,7 @@ class Filling:
         return split(finished, np.array(list(dropped)))[1] if dropped else finished
 
     def _require_some_score(self, scores: np.ndarray) -> None:
-        """A reward that is broken would otherwise have every group dropped, episode after episode."""
+        """Stop on a broken reward, which would otherwise have every group dropped, episode after episode."""
         self._failures += is_failure(scores).tolist()
         if all(self._failures) and len(self._failures) >= max(self._wanted, 2) * self._group_size:
             raise RunFailed(
@@ -109,7 +164,7 @@ class Filling:
             )
 
     def _staleness(self, batch: Batch) -> Sums:
-        """Over the batch's tokens: the updates between the weights that sampled each and those that learn from it."""
+        """Count, for each token, the updates between the weights that sampled it and those that learn from it."""
         name = self._generation.writes
         if not len(batch) or not {"weight_version", "response_ids"} <= set(name):
             return {"staleness": (0.0, 0.0)}

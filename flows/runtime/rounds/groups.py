@@ -1,19 +1,25 @@
-"""Batches of whole groups, as they pass from round to round. Their rows are in the order of the prompt stream."""
+"""These functions join, split and drop whole groups. A batch's rows are in the order of the prompt stream."""
+
+from collections.abc import Callable
 
 import numpy as np
 
+from conf.schema import Config
+from flows.plan.compiler.rounds import KEEP
 from flows.process.errors import RunFailed
 from stages.batch import Batch, Ragged
 from stages.engines.inputs import INPUT_COLUMNS
 from stages.engines.requests import TOKEN_VERSIONS, UNFINISHED
-from stages.stage import Binding
+from stages.ops.advantage import failed_rows, shaped_scores
+from stages.ops.failures import with_failures_last
+from stages.stage import Binding, Context
 
 TOKEN_COLUMNS: dict[str, type] = {"response_ids": np.int32, "loss_mask": bool, "sampler_logprobs": np.float32}
 TOKEN_COLUMNS |= {name: column.dtype for name, column in INPUT_COLUMNS.items() if column.is_sampled}
 
 
 def joined(*batches: Batch) -> Batch:
-    """With the columns that all of them have."""
+    """Join the batches, with the columns that all of them have."""
     filled = [batch for batch in batches if len(batch)]
     if not filled:
         return Batch({})
@@ -26,13 +32,8 @@ def joined(*batches: Batch) -> Batch:
 
 
 def split(batch: Batch, group_ids: np.ndarray) -> tuple[Batch, Batch]:
-    """Those groups, and the others."""
     is_named = np.isin(batch["group_id"], group_ids)
     return batch.select(np.flatnonzero(is_named)), batch.select(np.flatnonzero(~is_named))
-
-
-def split_oldest(batch: Batch, groups: int) -> tuple[Batch, Batch]:
-    return split(batch, np.unique(batch["group_id"])[:groups]) if len(batch) else (batch, batch)
 
 
 def unfinished_rows(batch: Batch, generation: Binding) -> np.ndarray:
@@ -63,3 +64,53 @@ def continued(begun: Batch, written: Batch, generation: Binding) -> Batch:
     has_tokens = begun[name["response_ids"]].lengths > 0
     columns[name["weight_version"]] = np.where(has_tokens, begun[name["weight_version"]], new_version)
     return begun.with_columns(**columns)
+
+
+def _is_filtered(group: Batch, config: Config) -> bool:
+    if not (isinstance(group[KEEP], np.ndarray) and group[KEEP].ndim == 1 and np.isin(group[KEEP], (0, 1)).all()):
+        raise RunFailed(f"The column '{KEEP}' must hold true or false for each sample.")
+    return not group[KEEP].all()
+
+
+def _is_cut(group: Batch, config: Config) -> bool:
+    return all(reason == "length" for reason in group["finish_reason"])
+
+
+def _is_unscored(group: Batch, config: Config) -> bool:
+    """Return whether no sample has a score. A lone sample that failed is kept, and ranks last in its episode."""
+    if len(group) == 1 and failed_rows(group).any():
+        return False
+    return not np.isfinite(group["score"]).any()
+
+
+def _is_tied(group: Batch, config: Config) -> bool:
+    """Return whether the scores are equal, as the advantage's stage will see them."""
+    can_be_shaped = "finish_reason" in group and "loss_mask" in group
+    scores = shaped_scores(group, Context(config)) if can_be_shaped else group["score"]
+    scores = with_failures_last(scores, failed_rows(group), [np.arange(len(group))])
+    return len(np.unique(scores[np.isfinite(scores)])) < 2
+
+
+def _is_unpaired(group: Batch, config: Config) -> bool:
+    whole = np.flatnonzero([reason != "length" for reason in group["finish_reason"]])
+    return len(whole) < 2 or _is_tied(group.select(whole), config)
+
+
+REASONS: dict[str, Callable[[Batch, Config], bool]] = {
+    "filtered": _is_filtered,
+    "cut": _is_cut,
+    "unscored": _is_unscored,
+    "tied": _is_tied,
+    "unpaired": _is_unpaired,
+}
+READ = (KEEP, "score", "finish_reason", "loss_mask")
+
+
+def dropped_groups(batch: Batch, reasons: tuple[str, ...], config: Config) -> dict[int, str]:
+    """Return the id of each group that dynamic sampling replaces, with the first of `reasons` that holds."""
+    dropped, columns = {}, Batch({name: batch[name] for name in READ if name in batch})
+    for rows in batch.groups() if reasons and len(batch) else ():
+        group = columns.select(rows)
+        if reason := next((reason for reason in reasons if REASONS[reason](group, config)), None):
+            dropped[int(batch["group_id"][rows[0]])] = reason
+    return dropped

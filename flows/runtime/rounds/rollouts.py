@@ -1,4 +1,4 @@
-"""The rollouts of a run that samples in rounds.
+"""`RolloutsInRounds` makes the episodes of a run that samples in rounds.
 
 Episode e's rollout runs while episode `e - max_staleness` learns, and that episode's sync waits for it. So between two
 episodes the generator is idle and has the trainer's weights, and no older version is needed again.
@@ -15,52 +15,41 @@ import numpy as np
 from flows.plan.compiler.graph import with_producers
 from flows.plan.types import Graph
 from flows.runtime.checkpointing import StreamState
-from flows.runtime.extras import extras_column, extras_state
+from flows.runtime.experience import extras_column, extras_state
 from flows.runtime.inputs import ResolvedRun
 from flows.runtime.rollouts import Rollouts
-from flows.runtime.rounds.filling import Filling
-from flows.runtime.rounds.round import RoundRun
+from flows.runtime.rounds.filling import EpisodeFiller, RoundRun
 from flows.runtime.schedule_run import ScheduleRun, Schedules
-from flows.runtime.worker_state import state_key
+from flows.runtime.steps.context import state_key
 from flows.store.checkpoints import Manifest
 from flows.store.journal import Record, Round
-from flows.store.rollouts import (
-    PHASE,
-    Pending,
-    Rollout,
-    as_files,
-    checkpointed_rollouts,
-    count_groups,
-    read_rollout,
-    write_rollout,
-)
+from flows.store.rollouts import PHASE, EpisodeBatch, Pending, as_files, checkpointed_rollouts, count_groups
 from flows.store.upgrade import with_later_columns
 from stages.batch import Batch
 from stages.ops.call import Outcome
 
 
 class RolloutsInRounds(Rollouts):
-    def __init__(
-        self, resolved: ResolvedRun, schedules: Schedules, restored: Manifest | None, finished_episodes: int
-    ) -> None:
-        super().__init__(resolved, schedules, restored, finished_episodes)
+    def __init__(self, resolved: ResolvedRun, schedules: Schedules, restored: Manifest | None, finished: int) -> None:
+        super().__init__(resolved, schedules, restored, finished)
         assert resolved.plan.rounds
         self._rounds, self._journal = resolved.plan.rounds, resolved.directory.journal
         self._rescored: list[int] = resolved.metadata.rescored
-        self._made: dict[int, Rollout] = {}
+        self._made: dict[int, EpisodeBatch] = {}
         self._begins_after = -1  # the episode that the first rollout follows, unless a checkpoint has a later one
         self._first_states: dict[str, Any] = {}  # of a round's stages, after that episode
 
     def restore(self) -> None:
         checkpoints = self._resolved.directory.checkpoints
         checkpoint = checkpoints.newest_whole()
-        stored = checkpointed_rollouts(checkpoints.path(checkpoint.episode), checkpoint) if checkpoint else {}
+        if not checkpoint:
+            self._begins_after, self._first_states = 0, {}
+            return
+        stored = checkpointed_rollouts(checkpoints.path(checkpoint.episode), checkpoint)
         self._made |= stored
-        self._begins_after = -1 if stored else checkpoint.episode if checkpoint else 0
+        self._begins_after = -1 if stored else checkpoint.episode
         own = [state_key("train", stage) for stage in self._rounds.stages]
-        self._first_states = (
-            {key: state for key, state in checkpoint.states.items() if key in own} if checkpoint else {}
-        )
+        self._first_states = {key: state for key, state in checkpoint.states.items() if key in own}
 
     def collect(self, episode: ScheduleRun) -> None:
         number, steps = episode.episode, self._resolved.plan.parts.rollout
@@ -76,7 +65,7 @@ class RolloutsInRounds(Rollouts):
             episode.scheduler.skip(steps)
 
     def ahead_of(self, episode: ScheduleRun) -> dict[str, Callable[[], object]]:
-        """Also past the last episode, so that a run that is made longer finds the samples of its older weights."""
+        """Sample ahead, also past the last episode, so that a run that is made longer has samples of older weights."""
         lacking = self._lacking(episode.episode)
 
         def make_all() -> None:
@@ -99,31 +88,29 @@ class RolloutsInRounds(Rollouts):
         ahead = range(episode + 1, episode + self._rounds.max_staleness + 1)
         return [number for number in ahead if number not in self._made]
 
-    def _rollout(self, number: int, beside: ScheduleRun) -> Rollout:
+    def _rollout(self, number: int, beside: ScheduleRun) -> EpisodeBatch:
         if number not in self._made:
-            self._made[number] = read_rollout(self._journal, number) or self._make(number, beside)
+            self._made[number] = EpisodeBatch.read(self._journal, number) or self._make(number, beside)
         return self._made[number]
 
-    def _make(self, number: int, beside: ScheduleRun) -> Rollout:
-        """Its steps count towards the time of the episode that they run `beside`."""
+    def _make(self, number: int, beside: ScheduleRun) -> EpisodeBatch:
+        """Sample an episode's batch. Its steps count towards the time of the episode that they run `beside`."""
         assert self._stream
         pending, graph = self._pending_before(number, beside), self._in_force.graph(number)
-        config, states = self._in_force.config(number), dict(pending.states)
-        rounds = replace(self._rounds, max_rounds=config.runtime.max_rounds or self._rounds.max_rounds)
-        end = self._end_of_the_data(number)
-        filling = Filling(number, replace(pending, states=states), self._stream, graph, rounds, config, end)
-        while filling.needs_a_round:
-            key = Round(PHASE, number, filling.rounds_done + 1)
+        rounds, states, end = self._rounds, dict(pending.states), self._end_of_the_data(number)
+        filler = EpisodeFiller(number, replace(pending, states=states), self._stream, self._in_force, rounds, end)
+        while filler.needs_a_round:
+            key = Round(PHASE, number, filler.rounds_done + 1)
             schedule = self._schedules.open_round(key, states, pending.first_version, beside.records)
             round_run = RoundRun(schedule, key, graph, rounds, partial(self._recall, reopen=True))
-            schedule.scheduler.in_task(schedule.heading, partial(filling.add, round_run))
+            schedule.scheduler.in_task(schedule.heading, partial(filler.add, round_run))
         for file, (phase, _) in self._journal.files(number).items():
             if phase == "train":  # of a rollout that was damaged, and may have had other rows
                 file.unlink()
-        return write_rollout(self._journal, number, filling.result(self._scoring(number)))
+        return filler.result(self._scoring(number)).write(self._journal, number)
 
     def _end_of_the_data(self, number: int) -> float:
-        """The id of the first group past `runtime.num_data_epochs`. No such group may overtake a long response."""
+        """Return the id of the first group past `runtime.num_data_epochs`, which must not overtake a long response."""
         last = self._resolved.last_episode
         return last * self._prompts if self._resolved.config.runtime.num_data_epochs and number <= last else math.inf
 
@@ -133,15 +120,14 @@ class RolloutsInRounds(Rollouts):
             return Pending(self.position_after(number - 1), first_group, number - 1, states=self._first_states)
         before = self._rollout(number - 1, beside)
         begun = with_later_columns(before.pending.begun, self._in_force.graph(number)[self._rounds.generation].stage)
-        return replace(
-            before.pending, begun=begun, ready=self._without_outdated_scores(before.pending.ready, before, number)
-        )
+        ready = self._without_outdated_scores(before.pending.ready, before, number)
+        return replace(before.pending, begun=begun, ready=ready)
 
     def _scoring(self, number: int) -> int:
         return sum(first <= number for first in self._rescored)
 
-    def _without_outdated_scores(self, batch: Batch, source: Rollout, number: int) -> Batch:
-        """Groups that wait keep their responses through a change of rewards, and their episode scores them again."""
+    def _without_outdated_scores(self, batch: Batch, source: EpisodeBatch, number: int) -> Batch:
+        """Drop the scores of groups that waited through a change of rewards, so that they are scored again."""
         graph = self._in_force.graph(number)
         for node in graph.values():
             batch = with_later_columns(batch, node.stage)
@@ -153,8 +139,8 @@ class RolloutsInRounds(Rollouts):
         return Batch({name: column for name, column in batch.columns.items() if name not in outdated})
 
 
-def _as_records(batch: Batch, rollout: Rollout, graph: Graph) -> dict[str, Record]:
-    """For each stage whose columns the batch has, one record, as if it had run on these rows."""
+def _as_records(batch: Batch, rollout: EpisodeBatch, graph: Graph) -> dict[str, Record]:
+    """Return one record for each stage whose columns the batch has, as if the stage had run on these rows."""
     records = {}
     for name, node in graph.items():
         columns = list(node.stage.writes.values())

@@ -1,1 +1,1 @@
-"""What each kind of planned step does."""
+"""This package does each kind of planned step."""

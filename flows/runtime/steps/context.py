@@ -1,7 +1,7 @@
-"""What a step is given: the run's resources, its own place in the run, and a way to call its ranks."""
+"""A step is given the run's resources, its own place in the run, and a way to call its ranks."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Event
@@ -14,18 +14,62 @@ from flows.plan.types import Plan
 from flows.process.errors import Halted, WorkerLost
 from flows.runtime.experience import Experience
 from flows.runtime.inputs import MultiTurn
-from flows.runtime.worker_state import WorkerState
 from flows.store.directory import RunDirectory
-from stages.worker.worker import Report, Worker
+from stages.worker.worker import Address, Report, Worker
 
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
+WorkerMethod = Callable[[Worker, str, *Arguments], Result]
+METERED = ("wait_s", "transmit_s", "tokens", "flops")  # the fields of a `Meter` that add up over a step's calls
 RECORDED_AS = {"set_aside": "sync", "put_back": "sync"}  # reports count their time with the sync that needs them
+
+
+def state_key(phase: str, stage: str) -> str:
+    return f"{phase}.{stage}"
+
+
+@dataclass
+class WorkerState:
+    """`WorkerState` is what the living workers hold, so that after a loss steps repeat only what it undid."""
+
+    plan: Plan
+    stage_states: dict[str, Any]  # `context.state` of each stage in the driver, by `state_key`
+    slot_flops: float | None = None  # what one slot can do in a second
+    loaded: set[str] = field(default_factory=set)
+    versions: dict[str, int] = field(default_factory=dict)  # trainers and receivers whose weights are good
+    applied: dict[str, int] = field(default_factory=dict)  # for each update, the last episode that the weights hold
+    channels: dict[tuple[str, str], Address] = field(default_factory=dict)  # between worker groups
+    # The surviving ends of channels to lost workers: the worker group, the address and whether it was the sender.
+    broken_channels: list[tuple[str, Address, bool]] = field(default_factory=list)
+    # The version and folder of a lagging generator's own weights, while an evaluation samples from newer ones.
+    set_aside: dict[str, tuple[int, Path]] = field(default_factory=dict)
+
+    def restored(self, model: str, version: int) -> None:
+        self.versions[model] = version
+        graph = self.plan.graphs["train"]
+        self.applied |= {
+            name: version for name, node in graph.items() if node.stage.trains and node.stage.model == model
+        }
+
+    def offloaded(self, model: str, parts: Iterable[str]) -> None:
+        if "weights" in parts and self.plan.models[model].spec.discards_weights:
+            self.versions.pop(model, None)
+
+    def forget(self, worker_groups: set[str], models: set[str]) -> None:
+        for name, placed in self.plan.models.items():
+            if placed.worker_group in worker_groups or name in models:
+                self.loaded.discard(name)
+                self.versions.pop(name, None)
+                self.set_aside.pop(name, None)
+        for pair in [pair for pair in self.channels if worker_groups & set(pair)]:
+            address = self.channels.pop(pair)
+            self.broken_channels += [(worker_group, address, worker_group == pair[0]) for worker_group in pair]
+        self.broken_channels = [end for end in self.broken_channels if end[0] not in worker_groups]
 
 
 @dataclass(frozen=True)
 class Resources:
-    """What all the steps of a run share. It knows nothing of the loop."""
+    """All the steps of a run share these `Resources`, which know nothing of the loop."""
 
     config: Config
     plan: Plan
@@ -45,24 +89,19 @@ class Resources:
         return self.state.stage_states if self.round_states is None else self.round_states
 
     def submit(
-        self,
-        model: str,
-        rank: int,
-        method: Callable[[Worker, str, *Arguments], Result],
-        *args: *Arguments,
-        lane: Lane = "compute",
+        self, model: str, rank: int, method: WorkerMethod[*Arguments, Result], *args: *Arguments, lane: Lane = "compute"
     ) -> Call[Result]:
         return self.workers.submit(self.plan.models[model].worker_group, rank, lane, method, model, *args)
 
     def submit_to_all(
-        self, model: str, method: Callable[[Worker, str, *Arguments], Result], *args: *Arguments, lane: Lane = "compute"
+        self, model: str, method: WorkerMethod[*Arguments, Result], *args: *Arguments, lane: Lane = "compute"
     ) -> list[Call[Result]]:
         return [self.submit(model, rank, method, *args, lane=lane) for rank in range(self.plan.models[model].ranks)]
 
 
 @dataclass
 class StepContext:
-    """One step in progress. It waits for the step's calls, and adds up what each rank reports."""
+    """A `StepContext` waits for the calls of one step, and adds up what each rank reports."""
 
     resources: Resources
     step: Step
@@ -81,23 +120,20 @@ class StepContext:
 
     @property
     def data_note(self) -> str:
-        """For a stage's errors and warnings: held-out rows may lack what the training rows have."""
+        """Name the held-out rows for a stage's errors and warnings, since they may lack what the training rows have."""
         runtime, name = self.resources.config.runtime, self.eval_set
-        setting, path = (
-            (f"eval_sets.{name}", runtime.eval_sets[name]) if name else ("eval_data_path", runtime.eval_data_path)
-        )
+        setting = f"eval_sets.{name}" if name else "eval_data_path"
+        path = runtime.eval_sets[name] if name else runtime.eval_data_path
         is_held_out = self.schedule == "eval" and path
         return f"\nThese are the held-out rows of {path} (runtime.{setting})." if is_held_out else ""
 
     @property
     def eval_set(self) -> str:
-        """Empty unless the rows are those of a named held-out set."""
         return self.experience.round.phase.partition("_")[2] if self.schedule == "eval" else ""
 
     def call_all(
-        self, model: str, method: Callable[[Worker, str, *Arguments], Result], *args: *Arguments, lane: Lane = "compute"
+        self, model: str, method: WorkerMethod[*Arguments, Result], *args: *Arguments, lane: Lane = "compute"
     ) -> list[Result]:
-        """Runs a method of `Worker` on every rank of `model`, and gives their results."""
         return self.wait(self.resources.submit_to_all(model, method, *args, lane=lane))
 
     def wait(self, calls: list[Call[Result]]) -> list[Result]:
@@ -109,7 +145,7 @@ class StepContext:
             raise
 
     def pause(self, seconds: float) -> None:
-        """For a wait with a limit of its own. The step's deadline starts anew after it."""
+        """Wait for `seconds`, and then start the step's deadline anew."""
         if self.resources.workers.halt.wait(seconds):
             raise Halted("the run is ending")
         self.waiter = self._new_waiter()
@@ -118,13 +154,7 @@ class StepContext:
         if call.model != self.step.model:
             return
         meter = report.meter
-        sums = {
-            "seconds": report.seconds,
-            "wait_s": meter.wait_s,
-            "transmit_s": meter.transmit_s,
-            "tokens": meter.tokens,
-            "flops": meter.flops,
-        }
+        sums = {"seconds": report.seconds} | {name: getattr(meter, name) for name in METERED}
         entry = self._ranks.setdefault(call.rank, dict.fromkeys([*sums, "peak_bytes"], 0))
         entry.update({name: round(entry[name] + amount, 6) for name, amount in sums.items()})
         entry["peak_bytes"] = max(entry["peak_bytes"], report.peak_bytes)

@@ -1,20 +1,21 @@
-"""Runs a stage chunk by chunk on a model's replicas, and journals each chunk as it finishes."""
+"""This module runs a stage chunk by chunk on a model's replicas, and journals each chunk as it finishes."""
 
 import logging
+import math
 from collections import deque
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from conf.schema import with_settings
+from conf.keys import with_settings
 from conf.schema.setting import frozen
 from flows.cluster.calls import Call, Lane
 from flows.plan.steps import RunStep
 from flows.process.errors import Halted, RunFailed, WorkerLost
-from flows.runtime.steps.chunks import deal_chunks
 from flows.runtime.steps.context import StepContext
 from flows.store import durable
 from flows.store.code import code_references
+from stages.batch import Batch
 from stages.ops.call import Outcome
 from stages.rewards.outage import Answers, Outage
 from stages.worker.drafts import Chunk, Draft
@@ -28,13 +29,12 @@ def stage_call(context: StepContext, step: RunStep, versions: range) -> StageCal
     stage, config, code = context.experience.graph[step.stage].stage, context.resources.config, context.resources.code
     named = {key: name for key, name in code_references(config).items() if key.startswith(("workflow.", "algorithm."))}
     config = frozen(with_settings(config, {key: code.get(name, name) for key, name in named.items()}))
-    return StageCall(
-        replace(stage, op=code.get(stage.op, stage.op)), config, context.episode, context.schedule, versions
-    )
+    stage = replace(stage, op=code.get(stage.op, stage.op))
+    return StageCall(stage, config, context.episode, context.schedule, versions)
 
 
 def journal_outcome(context: StepContext, stage: str, rows: np.ndarray, result: Outcome | Draft) -> None:
-    """Durable first: only then may another stage build on it."""
+    """Make a result durable, and only then let other stages build on it."""
     directory = context.resources.directory
     directory.require_still_there()  # or the journal would make a folder in its place
     try:
@@ -57,7 +57,7 @@ class _Replica:
 
 
 class Inference:
-    """`answers` are the rewards that were given before an outage. Each replica begins at its chunk `first_chunk`."""
+    """`Inference` begins each replica at its `first_chunk`. `answers` are the rewards from before an outage."""
 
     def __init__(
         self, context: StepContext, step: RunStep, answers: Answers | None = None, first_chunk: int = 0
@@ -78,7 +78,7 @@ class Inference:
             replica.chunks.rotate(-first_chunk)
 
     def run(self) -> list[Outage]:
-        """A replica stops at an outage, or when it is lost. The others finish their chunks before a loss is raised."""
+        """Run the chunks. A replica stops at an outage or a loss, and the others finish before a loss is raised."""
         losses: list[WorkerLost] = []
         outages: list[Outage] = []
         while busy := [replica for replica in self._replicas if replica.chunks or replica.in_flight]:
@@ -103,14 +103,14 @@ class Inference:
         return outages
 
     def _all_can_start(self, replicas: list[_Replica]) -> bool:
-        """A sharded forward is a collective, in which a replica would wait for a chunk that may never come."""
+        """Return whether a sharded forward can start. It is a collective, so every replica needs its chunk."""
         return all(not replica.in_flight and self._has_ready_chunk(replica) for replica in replicas)
 
     def _has_ready_chunk(self, replica: _Replica) -> bool:
         return bool(replica.chunks) and self._experience.ready(self._step.stage, replica.chunks[0])
 
     def _send_chunks(self, replica: _Replica) -> None:
-        """A server batches for itself, so it gets all its chunks at once. Other engines get one at a time, in order."""
+        """Send a server all its chunks at once, since it batches for itself. Other engines get one at a time."""
         at_once, submit = self._spec.in_server, self._context.resources.submit
         lane: Lane = "parallel" if at_once else "compute"
         while self._has_ready_chunk(replica) and (at_once or not replica.in_flight):
@@ -144,3 +144,21 @@ class Inference:
             elif len(rows):
                 journal_outcome(self._context, self._step.stage, rows, reports[0].value)
         return outages
+
+
+def deal_chunks(
+    batch: Batch, missing: np.ndarray, replicas: int, size: int, sharded_forward: bool
+) -> list[list[np.ndarray]]:
+    """Deal whole groups into each replica's chunks, by data and settings alone and never by timing.
+
+    With a sharded forward each replica gets equally many chunks, some of them empty.
+    """
+    groups = batch.groups()
+    per_chunk = max(size // max(map(len, groups)), 1)
+    count = replicas * math.ceil(len(groups) / (replicas * per_chunk))
+    parts = np.array_split(range(len(groups)), count)
+    chunks = [np.concatenate([groups[index] for index in part]) for part in parts if len(part)]
+    chunks = [rows[missing[rows]] for rows in chunks if missing[rows].any()]
+    if sharded_forward:
+        chunks += [np.zeros(0, np.int64)] * (-len(chunks) % replicas)
+    return [chunks[replica::replicas] for replica in range(replicas)]

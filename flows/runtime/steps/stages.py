@@ -1,4 +1,4 @@
-"""`run` steps: a stage in the driver, an update on a trainer, or inference on a model's replicas."""
+"""A `run` step is a stage in the driver, an update on a trainer, or inference on a model's replicas."""
 
 import copy
 import sys
@@ -13,10 +13,9 @@ from conf.errors import Refusal
 from flows.plan.steps import DriverStep, RunStep
 from flows.process.errors import RunFailed, WorkerLost
 from flows.process.threads import in_thread
-from flows.runtime.steps.context import StepContext
+from flows.runtime.steps.context import StepContext, state_key
 from flows.runtime.steps.inference import Inference, journal_outcome, stage_call
 from flows.runtime.steps.outages import score_through_outages
-from flows.runtime.worker_state import state_key
 from stages.ops.call import Outcome, call_stage
 from stages.ops.failures import is_failure
 from stages.ops.reward import shows_a_bug
@@ -67,19 +66,16 @@ def _in_driver(context: StepContext, step: DriverStep) -> None:
     experience, states = context.experience, context.resources.stage_states
     key = state_key("train" if context.schedule == "train" else experience.round.phase, step.stage)
     if experience.missing(step.stage).any():
-        resources, state = context.resources, copy.deepcopy(states.get(key, {}))
-        given: Context = Context(
-            resources.config, context.episode, context.schedule, state=state, changed=resources.changed
-        )
-        outcome = _call_here(context, step, given)
-        journal_outcome(context, step.stage, experience.all_rows, outcome)
+        config, changed, state = context.resources.config, context.resources.changed, copy.deepcopy(states.get(key, {}))
+        given: Context = Context(config, context.episode, context.schedule, state=state, changed=changed)
+        journal_outcome(context, step.stage, experience.all_rows, _call_here(context, step, given))
     else:
         context.notes["source"] = "journal"
     states[key] = experience.state_after(step.stage)
 
 
 def _call_here(context: StepContext, step: DriverStep, stage_context: Context) -> Outcome:
-    """On a thread of its own, so that a stage that hangs meets the step's deadline."""
+    """Call the stage on a thread of its own, so that one that hangs meets the step's deadline."""
     experience, threads = context.experience, []
 
     def call() -> Outcome:

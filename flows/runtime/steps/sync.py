@@ -1,4 +1,4 @@
-"""The steps that give a receiver other weights. `SyncPolicy` says when, and the plan says by which transport."""
+"""These steps give a receiver other weights. `SyncPolicy` says when, and the plan says by which transport."""
 
 import shutil
 import time
@@ -27,7 +27,7 @@ def sync(context: StepContext, step: SyncStep) -> None:
 
 
 def set_aside(context: StepContext, model: str) -> None:
-    """Before a lagging generator takes the newest weights for an evaluation."""
+    """Store a lagging generator's own weights, before it takes the newest ones for an evaluation."""
     state = context.resources.state
     if model in state.set_aside or state.versions[model] == context.episode:
         context.notes["skipped"] = True
@@ -39,7 +39,7 @@ def set_aside(context: StepContext, model: str) -> None:
 
 
 def put_back(context: StepContext, model: str) -> None:
-    """After it, so that training samples with the same weights whether or not there was an evaluation."""
+    """Undo `set_aside`, so that training samples with the same weights whether or not there was an evaluation."""
     state = context.resources.state
     if model not in state.set_aside:
         context.notes["skipped"] = True

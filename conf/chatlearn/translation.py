@@ -1,10 +1,24 @@
-"""What is said of a key that is not translated. A key that is not listed here is reported as unknown."""
+"""A `Translation` holds the settings that a ChatLearn configuration stands for, and the report on them."""
 
 import re
+import shutil
+import textwrap
+from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any
 
-from conf.chatlearn.dialect import Leaf, typed
+from conf.chatlearn.dialect import Leaf, Section, typed
+from conf.secrets import escaped
 
+HEADINGS = {
+    "translated": "Translated",
+    "replaced": "Replaced",
+    "differs": "Not applied, so training differs",
+    "unknown": "Unknown, and not applied",
+    "unset": "Variables that are not set",
+    "idle": "No meaning here",
+}
+MOST_IDLE_SHOWN = 12
 # Keys that change training unless they have one of these values, and what happens in their place.
 DIFFERS: dict[str, tuple[tuple[Any, ...], str]] = {
     "ngram_coef": ((0,), "there is no n-gram reward; add it as a reward function"),
@@ -56,8 +70,65 @@ IDLE = re.compile(
 )
 
 
+@dataclass
+class Translation:
+    settings: dict[str, Any] = field(default_factory=dict)  # nested, as OmegaConf takes them
+    notes: dict[str, dict[str, list[str]]] = field(default_factory=lambda: {heading: {} for heading in HEADINGS})
+
+    def put(self, key: str, value: Any, reported: bool = True) -> None:
+        """Set a value from a file or a variable, which is text whatever it looks like. None sets nothing."""
+        if value is None:
+            return
+        self.set(key, literal(value))
+        if reported:
+            model = re.fullmatch(r"models\.(\w+)\.(.+)", key)
+            self.note("translated", f"{model[2] if model else key}={value}", model[1] if model else None)
+
+    def set(self, key: str, value: Any) -> None:
+        *parents, name = key.split(".")
+        reduce(lambda tree, parent: tree.setdefault(parent, {}), parents, self.settings)[name] = value
+
+    def note(self, heading: str, text: str, model: str | None = None) -> None:
+        models = self.notes[heading].setdefault(text, [])
+        if model and model not in models:
+            models.append(model)
+
+    def account_for(self, section: Section, model: str | None = None, trains: bool = True) -> None:
+        for key, leaf in section.rest().items():
+            if leaf.value is not None:
+                heading, text = classify(key, leaf, trains)
+                self.note(heading, text, None if heading == "idle" else model)
+        for key, leaf in section.leaves.items():
+            if leaf.unset and (key not in section.rest() or classify(key, leaf, trains)[0] != "idle"):
+                self.note("unset", leaf.unset)
+
+    def report(self, title: str, model_count: int) -> str:
+        lines, width = [title], max(shutil.get_terminal_size((120, 0)).columns, 60)
+        wrapper = textwrap.TextWrapper(width, " " * 4, " " * 6, break_long_words=False, break_on_hyphens=False)
+        for heading, notes in self.notes.items():
+            by_models: dict[str, list[str]] = {}
+            for text, models in notes.items():
+                names = "all models" if len(models) == model_count > 1 else ", ".join(models)
+                by_models.setdefault(names, []).append(text)
+            if heading == "idle" and len(notes) > MOST_IDLE_SHOWN:
+                by_models[""][MOST_IDLE_SHOWN:] = [f"and {len(notes) - MOST_IDLE_SHOWN} more of their kind"]
+            if notes:
+                lines.append(f"  {HEADINGS[heading]}")
+            for names, texts in by_models.items():
+                for text in texts if heading in ("replaced", "differs") else [", ".join(texts)]:
+                    shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+                    lines += wrapper.wrap(f"{names}: {shown}" if names else shown)
+        return "\n".join(lines)
+
+
+def literal(value: Any) -> Any:
+    if isinstance(value, list):
+        return [literal(item) for item in value]
+    return escaped(value) if isinstance(value, str) else value
+
+
 def classify(key: str, leaf: Leaf, trains: bool) -> tuple[str, str]:
-    """The report's heading for a key, and its entry."""
+    """Return the report's heading and entry for a key that is not translated."""
     name, value = key.rpartition(".")[2], typed(leaf.value) if isinstance(leaf.value, str) else leaf.value
     shown = f"{key}={str(leaf.value)[:40]}"
     if name in DIFFERS:
