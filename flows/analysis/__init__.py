@@ -1,1 +1,1 @@
-"""Verdicts on ranks and links, for the doctor and for a run's report."""
+"""This package analyses the times of steps, and diagnoses slow ranks and links for the doctor and the report."""

@@ -9,7 +9,7 @@ Episode = tuple[Record, list[Record]]  # its metrics, and the steps of its train
 
 
 def steady_episodes(metrics: list[Record], steps: list[Record]) -> list[Episode]:
-    """Those that were computed in one go, less the first. Their `seconds` are without evaluation and checkpoint."""
+    """Return the episodes computed in one go, less the first. `seconds` leaves out evaluations and checkpoints."""
     by_episode: dict[int, list[Record]] = defaultdict(list)
     for step in steps:
         by_episode[step["episode"]].append(step)
@@ -30,7 +30,7 @@ def steady_episodes(metrics: list[Record], steps: list[Record]) -> list[Episode]
 
 
 def measured_steps(episodes: list[Episode]) -> dict[str, float]:
-    """For each step's id, the median over the episodes. The rounds of one are added up."""
+    """Return each step's median seconds over the episodes, by its id. An episode's rounds are added up."""
     sums: list[dict[str, float]] = []
     for _, steps in episodes:
         sums.append(defaultdict(float))
@@ -45,7 +45,7 @@ def _is_unusual(step: Record) -> bool:
 
 
 def _has_repeats(steps: list[Record]) -> bool:
-    """As after a lost worker or a resume."""
+    """Return whether a step ran twice, as after a lost worker or a resume."""
     return max(Counter((step["id"], step.get("round"), step.get("eval_set")) for step in steps).values()) > 1
 
 

@@ -1,11 +1,12 @@
-"""Names the rank that keeps its peers waiting, and tells a slow device from a slow link and from uneven data.
+"""`Stragglers` finds the rank that keeps its peers waiting, and tells a slow device from a slow link and uneven data.
 
-Ranks are compared within a step, and the differences are added up over an episode. A verdict needs the same
+Ranks are compared within a step, and the differences are added up over an episode. A diagnosis needs the same
 difference in most of the last episodes, of a size that noise does not reach, and at a cost that matters.
 """
 
 import math
 from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from operator import itemgetter
@@ -13,9 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from flows.analysis.packet_loss import packet_loss
-from flows.analysis.times import Place, Reader, Record, StepTimes, of_the_others
-from flows.analysis.verdict import Verdict, listed
+from flows.analysis.hardware import CHECK_THE_DEVICE, HardwareDiagnosis, listed, packet_loss
+from flows.analysis.times import Place, Record, StepTimes, TimesReader, of_the_others
 
 WINDOW, FEWEST_EPISODES, PERSISTENT = 10, 3, 0.8
 LEAST_SECONDS, LEAST_SHARE = 1.0, 0.05  # what it must have cost in the window, and of the rank's time
@@ -24,7 +24,7 @@ SLOW_DEVICE = {"cuda": 1.15, "cpu": 1.75}
 SLOW_LINK = {"cuda": 1.5, "cpu": 2.5}
 UNEVEN = 1.3
 ALIKE = 0.8  # of the worst rank's excess: another that has this much cannot be told from it
-MOST_VERDICTS = 4  # of a kind, at one time
+MOST_DIAGNOSES = 4  # of one kind, at one time
 COUNTERS = [f"{protocol}_{name}" for protocol in ("tcp", "rdma") for name in ("sent", "resent", "gaps")]
 # A rank's seconds in an episode, beside what its peers took.
 SECONDS, COMPUTING, DUE, WAITING, PEERS_WAITING, TRANSMITTING, PEERS_TRANSMITTING = range(7)
@@ -40,11 +40,11 @@ class Episode:
 
 class Stragglers:
     def __init__(self, plan: dict[str, Any]) -> None:
-        self.reader = Reader(plan)
+        self.reader = TimesReader(plan)
         self.times: list[StepTimes] = []  # of the episode that was added last
         self._window: deque[Episode] = deque(maxlen=WINDOW)
-        self._longest: dict[tuple[Place, ...], StepTimes] = {}  # of each worker group. Verdicts name its ranks
-        self._found: dict[tuple[Any, ...], tuple[int, int, Verdict]] = {}
+        self._longest: dict[tuple[Place, ...], StepTimes] = {}  # of each worker group. Diagnoses name its ranks
+        self._found: dict[tuple[Any, ...], tuple[int, int, HardwareDiagnosis]] = {}
         self._compared = 0
 
     def add_run(self, steps: list[Record]) -> list[StepTimes]:
@@ -55,8 +55,8 @@ class Stragglers:
                 times += self.times
         return times
 
-    def add(self, steps: list[Record]) -> list[Verdict]:
-        """Takes one episode's steps, and gives the verdicts that are new."""
+    def add(self, steps: list[Record]) -> list[HardwareDiagnosis]:
+        """Add one episode's steps, and return the diagnoses that are new."""
         self.times = self.reader.read(steps)
         if not steps:
             return []
@@ -67,31 +67,31 @@ class Stragglers:
             self._compared += 1
         self._window.append(episode)
         news = []
-        for verdict in self._judge() if len(self._window) >= FEWEST_EPISODES else ():
-            key = verdict.kind, verdict.hosts, verdict.rank if verdict.kind == "slow_device" else None
+        for diagnosis in self._judge() if len(self._window) >= FEWEST_EPISODES else ():
+            key = diagnosis.kind, diagnosis.hosts, diagnosis.rank if diagnosis.kind == "slow_device" else None
             if key not in self._found:
-                news.append(verdict)
+                news.append(diagnosis)
             first = self._found[key][0] if key in self._found else self._window[0].number
-            self._found[key] = first, episode.number, verdict
+            self._found[key] = first, episode.number, diagnosis
         return news
 
-    def verdicts(self) -> list[Verdict]:
-        """All that ever held, faults first."""
+    def diagnoses(self) -> list[HardwareDiagnosis]:
+        """Return every diagnosis that has held at some time, faults first."""
         dated = [
-            replace(verdict, finding=f"{verdict.finding} Seen within episodes {first} to {last}.")
-            for first, last, verdict in self._found.values()
+            replace(diagnosis, finding=f"{diagnosis.finding} Seen within episodes {first} to {last}.")
+            for first, last, diagnosis in self._found.values()
         ]
-        return sorted(dated, key=lambda verdict: not verdict.fault)
+        return sorted(dated, key=lambda diagnosis: not diagnosis.fault)
 
     def in_words(self) -> list[str]:
-        return [str(verdict) for verdict in self.verdicts()] or [self.all_clear()]
+        return [str(diagnosis) for diagnosis in self.diagnoses()] or [self.all_clear()]
 
     def all_clear(self) -> str:
-        """What to say where there is no verdict."""
+        """Return the sentence to show when there is no diagnosis."""
         if not self._compared:
-            return "No verdict: no stage ran on several ranks that can be compared."
+            return "No diagnosis: no stage ran on several ranks that can be compared."
         if self._compared < FEWEST_EPISODES:
-            return f"No verdict yet: that takes {FEWEST_EPISODES} episodes."
+            return f"No diagnosis yet: that takes {FEWEST_EPISODES} episodes."
         return f"No fault: in {self._compared} episodes, no rank kept the others waiting persistently."
 
     def _compare(self, step: StepTimes, episode: Episode) -> None:
@@ -111,15 +111,15 @@ class Stragglers:
             cost = min(computing[fullest], usual[fullest] * load[fullest]) - usual[fullest]
             episode.uneven[step.name] = float(load[fullest]), float(cost), float(step.seconds.max())
 
-    def _judge(self) -> list[Verdict]:
-        devices: list[Verdict] = []
-        links: list[Verdict] = []
+    def _judge(self) -> list[HardwareDiagnosis]:
+        devices: list[HardwareDiagnosis] = []
+        links: list[HardwareDiagnosis] = []
         for places in self._window[-1].sums:
             history = [episode.sums[places] for episode in self._window if places in episode.sums]
             if len(history) >= FEWEST_EPISODES:
                 sums = np.stack(history, axis=1)  # figure, episode, rank
-                slow = self._slow_devices(sums, self._longest[places])
-                named = {verdict.rank for verdict in slow}  # a slow processor is slow to send as well
+                slow = list(self._slow_devices(sums, self._longest[places]))
+                named = {diagnosis.rank for diagnosis in slow}  # a slow processor is slow to send as well
                 devices += slow
                 links += [link for link in self._slow_links(sums, self._longest[places]) if link.rank not in named]
         if lossy := self._lossy():  # the counters know better: in a ring, the host behind the bad link is late too
@@ -127,34 +127,28 @@ class Stragglers:
             links = [replace(lossy, finding=f"{lossy.finding} {own.finding}") if own else lossy]
         return devices + links + self._uneven()
 
-    def _slow_devices(self, sums: np.ndarray, step: StepTimes) -> list[Verdict]:
+    def _slow_devices(self, sums: np.ndarray, step: StepTimes) -> Iterator[HardwareDiagnosis]:
         total = sums.sum(1)
         ranks = _culprits(sums, COMPUTING, DUE, SLOW_DEVICE[self.reader.device])
-        return [
-            Verdict(
-                "slow_device",
-                f"{_name(step, index)} computes {total[COMPUTING, index] / total[DUE, index]:.1f} times as long as its "
-                f"peers need for that much work, which costs "
-                f"{(total[COMPUTING, index] - total[DUE, index]) / sums.shape[1]:.2f} s an episode.",
-                "Look for throttling, errors and other processes there (`nvidia-smi -q -d PERFORMANCE,ECC`, `top`). "
-                f"To see inside its steps: profile.episodes=[N] profile.ranks=[{step.ranks[index]}]",
-                hosts=(step.places[index].host,),
-                rank=step.ranks[index],
+        for index in ranks[:MOST_DIAGNOSES]:
+            spent, due, rank = total[COMPUTING, index], total[DUE, index], step.ranks[index]
+            finding = (
+                f"{_name(step, index)} computes {spent / due:.1f} times as long as its peers need for that much work, "
+                f"which costs {(spent - due) / sums.shape[1]:.2f} s an episode."
             )
-            for index in ranks[:MOST_VERDICTS]
-        ]
+            next_step = f"{CHECK_THE_DEVICE} To see inside its steps: profile.episodes=[N] profile.ranks=[{rank}]"
+            yield HardwareDiagnosis("slow_device", finding, next_step, hosts=(step.places[index].host,), rank=rank)
 
-    def _slow_links(self, sums: np.ndarray, step: StepTimes) -> list[Verdict]:
-        """The rank that transmits long and waits little. Those beside it may be dragged along, so a host has one."""
+    def _slow_links(self, sums: np.ndarray, step: StepTimes) -> Iterator[HardwareDiagnosis]:
+        """Diagnose ranks that transmit long and wait little. One may slow its neighbours, so a host gets only one."""
         if self.reader.device == "cpu" and len({place.host for place in step.places}) == 1:
-            return []
+            return
         mean, on_host = sums.mean(1), defaultdict(list)
         excess = mean[TRANSMITTING] - mean[PEERS_TRANSMITTING]
         for index in _culprits(sums, TRANSMITTING, PEERS_TRANSMITTING, SLOW_LINK[self.reader.device]):
             if mean[WAITING, index] - mean[PEERS_WAITING, index] < excess[index] / 4:
                 on_host[step.places[index].host].append(index)
-        verdicts = []
-        for host, (index, *others) in list(on_host.items())[:MOST_VERDICTS]:
+        for host, (index, *others) in list(on_host.items())[:MOST_DIAGNOSES]:
             alike = sorted(step.ranks[other] for other in others if excess[other] > ALIKE * excess[index])
             finding = (
                 f"{_name(step, index)} transmits for {mean[TRANSMITTING, index]:.2f} s an episode and waits for "
@@ -164,17 +158,16 @@ class Stragglers:
             finding += f" As slow on that host, so that any may be the cause: rank {listed(alike)}." if alike else ""
             next_step = "Run `python -m flows.doctor` with this run's settings: it measures each rank's link alone."
             rank = None if alike else step.ranks[index]
-            verdicts.append(Verdict("slow_link", finding, next_step, hosts=(host,), rank=rank))
-        return verdicts
+            yield HardwareDiagnosis("slow_link", finding, next_step, hosts=(host,), rank=rank)
 
-    def _lossy(self) -> Verdict | None:
-        """One burst is not a bad link, so the loss must also show without its worst episode."""
+    def _lossy(self) -> HardwareDiagnosis | None:
+        """Diagnose packet loss. One burst is no bad link, so the loss must also show without its worst episode."""
         worst = max(self._window, key=lambda episode: sum(map(_resent, episode.counters.values())))
         rest = _added([episode for episode in self._window if episode is not worst])
-        return packet_loss(rest) and packet_loss(_added(list(self._window)))
+        return packet_loss(_added(list(self._window))) if packet_loss(rest) else None
 
-    def _uneven(self) -> list[Verdict]:
-        """The rank with the most work may be another in each episode, so none is named."""
+    def _uneven(self) -> list[HardwareDiagnosis]:
+        """Diagnose uneven data. The rank with the most work may be another in each episode, so none is named."""
         found = []
         for name in self._window[-1].uneven:
             loads, costs, seconds = np.array([one.uneven[name] for one in self._window if name in one.uneven]).T
@@ -192,11 +185,11 @@ class Stragglers:
             "Give each rank more samples to even out (runtime.train_global_batch_size, runtime.sample_per_episode), "
             "or limit the longest ones (data.max_prompt_tokens, sampling.max_new_tokens)."
         )
-        return [Verdict("uneven_data", finding, next_step, fault=False)]
+        return [HardwareDiagnosis("uneven_data", finding, next_step, fault=False)]
 
 
 def _culprits(sums: np.ndarray, own: int, usual: int, factor: float) -> list[int]:
-    """The ranks whose `own` figure is persistently `factor` times the `usual` one, costliest first."""
+    """Return the ranks whose `own` figure is persistently `factor` times the `usual` one, costliest first."""
     persistent = (sums[own] > factor * sums[usual]).sum(0) >= math.ceil(PERSISTENT * sums.shape[1])
     cost = (sums[own] - sums[usual]).sum(0)
     found = np.flatnonzero(persistent & (cost >= np.maximum(LEAST_SECONDS, LEAST_SHARE * sums[SECONDS].sum(0))))
@@ -209,7 +202,7 @@ def _name(step: StepTimes, index: int) -> str:
 
 
 def _counters(steps: list[Record]) -> dict[str, Counter[str]]:
-    """Every process reports its whole host's packets, so only one process of each host is counted."""
+    """Return each host's packet counters. Every process reports its whole host's, so only one of them is counted."""
     told: dict[tuple[str, Any], Counter[str]] = defaultdict(Counter)
     for step in steps:
         first = {rank["host"]: rank for rank in reversed(step["ranks"])} if step["slots"] else {}

@@ -1,4 +1,4 @@
-"""The lines of steps.jsonl as arrays with an entry for each rank, and how each rank differs from its peers."""
+"""This module reads the times in steps.jsonl: of each rank in a step, and of each step in an episode."""
 
 from dataclasses import dataclass
 from operator import itemgetter
@@ -41,13 +41,13 @@ def step_name(step: Record) -> str:
 
 
 def episode_steps(steps: list[Record]) -> list[Record]:
-    """Without loading, the export, the evaluation before training, and what came from the journal."""
+    """Return the episodes' steps, without loading, the export, the baseline and what came from the journal."""
     timed = (step for step in steps if step["schedule"] in ("train", "eval", "save") and step["episode"])
     return [step for step in timed if step["source"] == "computed" and not step.get("replayed")]
 
 
-class Reader:
-    """`plan` is as in plan.json."""
+class TimesReader:
+    """A `TimesReader` turns lines of steps.jsonl into `StepTimes`. `plan` is the content of plan.json."""
 
     def __init__(self, plan: dict[str, Any]) -> None:
         self.device = plan["hardware"]["device"]
@@ -56,7 +56,7 @@ class Reader:
         self._layouts: dict[Any, tuple[tuple[int, ...], tuple[Place, ...]]] = {}
 
     def read(self, steps: list[Record]) -> list[StepTimes]:
-        """The stages that ran on slots, without those that the profiler slowed."""
+        """Return the times of the stages that ran on slots, without those that the profiler slowed."""
         return [
             self._times(step)
             for step in episode_steps(steps)
@@ -79,7 +79,7 @@ class Reader:
 
 
 def of_the_others(values: np.ndarray) -> np.ndarray:
-    """For each entry, the median of the others. Among a few ranks, a slow one would shift a median that included it."""
+    """Return for each entry the median of the others. Among few ranks, a slow one would shift the median of all."""
     order = np.argsort(values)
     place, ordered = np.argsort(order), values[order]
     low, high = (len(values) - 2) // 2, (len(values) - 1) // 2

@@ -23,7 +23,7 @@ from stages.engines.settings import EngineSettings
 from stages.processes.output import rotate_log
 from stages.worker.worker import Address, Report, Worker, collective_timeout_s, describe
 
-MOST_PARALLEL_CALLS = 256
+THREADS = {"transfer": 1, "write": 1, "parallel": 256, "control": 2}  # of each lane beside the one that computes
 LARGEST_WORKER_LOG = 32 * 2**20  # bytes
 
 
@@ -133,9 +133,8 @@ class RankActor:
                 )
             self._use_device()
             join_process_group(*rendezvous, rank, size, device, collective_timeout_s(config))
-        self._worker = Worker(
-            config, RankContext(EngineSettings.of(config), self._scratch.path, device, rank, size, device_ids)
-        )
+        rank_context = RankContext(EngineSettings.of(config), self._scratch.path, device, rank, size, device_ids)
+        self._worker = Worker(config, rank_context)
 
     def _use_device(self) -> None:
         if self._local_device is not None:  # the current device is a thread's own
@@ -170,6 +169,4 @@ def _log_to(file: Path) -> None:
 
 
 # Not a decorator, so that Ray sends the class by name. A worker then imports `flows` first, for import_path.py.
-RemoteRank = ray.remote(concurrency_groups={"transfer": 1, "write": 1, "parallel": MOST_PARALLEL_CALLS, "control": 2})(
-    RankActor
-)
+RemoteRank = ray.remote(concurrency_groups=THREADS)(RankActor)

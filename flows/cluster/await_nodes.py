@@ -13,9 +13,8 @@ TIMEOUT_S = 900  # a container's image may have to be unpacked first
 
 
 def await_nodes(address: str, count: int) -> None:
-    retrying = Retrying(
-        retry=retry_if_exception_type(Refusal), wait=wait_fixed(2), stop=stop_after_delay(TIMEOUT_S), reraise=True
-    )
+    on_refusal = retry_if_exception_type(Refusal)
+    retrying = Retrying(retry=on_refusal, wait=wait_fixed(2), stop=stop_after_delay(TIMEOUT_S), reraise=True)
     try:
         retrying(_require_nodes, address, count)
     except Refusal as refusal:

@@ -67,9 +67,8 @@ def embedded_cluster(cpus: int, gpus: int, timeout_s: float = ClusterConfig.answ
     with ExitStack() as stack:
         stack.callback(scratch.close)
         stack.enter_context(environment({**LOOPBACK, **EMBEDDED, "RAY_AUTH_TOKEN": token}))
-        retrying = Retrying(
-            stop=stop_after_attempt(START_ATTEMPTS), retry=retry_if_exception_type(RunFailed), reraise=True
-        )
+        on_failure = retry_if_exception_type(RunFailed)
+        retrying = Retrying(retry=on_failure, stop=stop_after_attempt(START_ATTEMPTS), reraise=True)
         try:
             address = retrying(lambda: stack.enter_context(_head(cpus, gpus, scratch.path)))
         except RunFailed as error:
@@ -129,13 +128,9 @@ def _head(cpus: int, gpus: int, folder: Path) -> Iterator[str]:
     with ExitStack() as stack:
         pipe = stack.enter_context(open(reading))
         with open(writing, "w"), open(output, "wb") as stream:
-            head = ManagedProcess(
-                [sys.executable, "-P", str(script), str(writing), str(cpus), str(gpus), str(folder)],
-                pass_fds=[writing],
-                env={**os.environ, **home_for_ray(folder / "home")},
-                stdout=stream,
-                stderr=stream,
-            )
+            command = [sys.executable, "-P", str(script), str(writing), str(cpus), str(gpus), str(folder)]
+            env = {**os.environ, **home_for_ray(folder / "home")}
+            head = ManagedProcess(command, env, pass_fds=[writing], stdout=stream, stderr=stream)
         stack.callback(_end, head)
         import ray  # noqa: F401  (while the head starts)
 
@@ -177,13 +172,11 @@ def _on_a_gpu_node(function: Callable[[Any], Answer], argument: Any) -> Answer:
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     node = next(node for node in live_nodes() if node["Resources"].get("GPU"))
-    probe = ray.remote(lambda: function(argument)).options(
-        num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-    )
+    strategy = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+    probe = ray.remote(lambda: function(argument)).options(num_cpus=0, scheduling_strategy=strategy)
     try:
         answer: Answer = results([send(probe)], PROBE_TIMEOUT_S)[0]
     except (ray.exceptions.RayError, TimeoutError) as error:
-        raise Refusal(
-            f"The node {node['NodeManagerHostname']} cannot run Rota. Is it installed there?\n{error}"
-        ) from error
+        host = node["NodeManagerHostname"]
+        raise Refusal(f"The node {host} cannot run Rota. Is it installed there?\n{error}") from error
     return answer

@@ -23,7 +23,7 @@ def grown(config: Config, found: Hardware) -> Iterator[Hardware]:
     The request is the run's placement groups, which end with the driver. `request_resources` would outlive a killed
     one, and replace other jobs' requests.
     """
-    from flows.cluster.pools import require_room, reserve
+    from flows.cluster.pools import require_room, reserved
 
     cluster, plan = config.cluster, plan_for(config, replace(found, nodes=None))
     try:
@@ -39,9 +39,5 @@ def grown(config: Config, found: Hardware) -> Iterator[Hardware]:
     if too_small:
         needed = slots_in_words(plan.placement.total_gpus, found.device)
         log.info("Asking the autoscaler for %s, for up to %g s.", needed, slot_timeout_s(cluster))
-    pools = reserve(plan, slot_timeout_s(cluster), can_grow=True)
-    try:
+    with reserved(plan, slot_timeout_s(cluster), can_grow=True):
         yield with_sglang(survey(found.device), config)
-    finally:
-        for pool in pools.values():
-            pool.release()

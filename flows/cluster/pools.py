@@ -1,6 +1,8 @@
 """This module reserves each pool as a placement group, and finds out where its slots are."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -119,6 +121,16 @@ def reserve(plan: Plan, timeout_s: float, can_grow: bool = False) -> dict[str, R
     return reservations
 
 
+@contextmanager
+def reserved(plan: Plan, timeout_s: float, can_grow: bool = False) -> Iterator[dict[str, Reservation]]:
+    pools = reserve(plan, timeout_s, can_grow)
+    try:
+        yield pools
+    finally:
+        for pool in pools.values():
+            pool.release()
+
+
 def unplaced(reservation: Reservation, timeout_s: float, can_grow: bool) -> str:
     def listed(amounts: dict[str, Any]) -> str:
         return " and ".join(f"{amounts.get(kind, 0):g} {kind}s" for kind in reservation.bundles[0])
@@ -138,15 +150,13 @@ def unplaced(reservation: Reservation, timeout_s: float, can_grow: bool) -> str:
 def require_room(plan: Plan) -> None:
     nodes = [node["Resources"] for node in live_nodes()]
     cpus = [int(node.get("CPU", 0)) for node in nodes]
-    if cpus_needed(plan) > sum(cpus):
-        raise Refusal(
-            f"The plan needs {cpus_needed(plan)} CPUs, one for each slot and reward process; available: {sum(cpus)}."
-        )
+    needed = cpus_needed(plan)
+    if needed > sum(cpus):
+        raise Refusal(f"The plan needs {needed} CPUs, one for each slot and reward process; available: {sum(cpus)}.")
     for name, placed in plan.models.items():
-        if not placed.slots and placed.spec.settings.num_cpu > max(cpus):
-            raise Refusal(
-                f"models.{name}.num_cpu needs {placed.spec.settings.num_cpu} CPUs on one node; available: {max(cpus)}."
-            )
+        num_cpu = placed.spec.settings.num_cpu
+        if not placed.slots and num_cpu > max(cpus):
+            raise Refusal(f"models.{name}.num_cpu needs {num_cpu} CPUs on one node; available: {max(cpus)}.")
     if plan.hardware.device == "cuda":
         usable = [min(count, int(node.get("GPU", 0))) for count, node in zip(cpus, nodes, strict=True)]
         try:

@@ -23,9 +23,8 @@ class Scratch:
             _sweep(root)
             self.path = Path(tempfile.mkdtemp(prefix=PREFIX, dir=root))
         except OSError as error:
-            raise Refusal(
-                f"The scratch folder '{root}' cannot be written: {error.strerror}. Set runtime.scratch_dir."
-            ) from error
+            cause = f"The scratch folder '{root}' cannot be written: {error.strerror}."
+            raise Refusal(f"{cause} Set runtime.scratch_dir.") from error
         self._lock = FileLock(self.path / "owner.lock", thread_local=False)
         self._lock.acquire(timeout=10)
 

@@ -1,1 +1,1 @@
-"""Checks of a cluster before a run, and verdicts on the ranks of a run."""
+"""This package checks a cluster's devices and network before a run."""

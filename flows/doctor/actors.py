@@ -1,4 +1,4 @@
-"""A probe on each slot, as Ray actors. A question to them ends by its deadline, whatever they do."""
+"""`RayProbes` runs a `Probe` on each slot as a Ray actor. Every call ends by its deadline, even if a probe hangs."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import wait
@@ -26,7 +26,7 @@ class RayProbes:
         self.hosts = [addresses[location.node] for location in locations]
 
     def start(self, ranks: Iterable[int]) -> Answers:
-        """Starts these ranks, anew if they run, and gives what they find."""
+        """Start or restart the probes of `ranks`, and return each one's description of its slot."""
         network, arguments = self._config.network, {}
         for rank in ranks:
             if rank in self._actors:

@@ -1,4 +1,4 @@
-"""The health check of a cluster's slots: as a command, or before a run."""
+"""This module reserves a cluster's slots and checks their health, for the doctor's command or before a run."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from flows.cluster.connect import adopt_ray_address, embedded_cluster, joined_cl
 from flows.cluster.growth import grown
 from flows.cluster.link import live_nodes
 from flows.doctor.diagnosis import diagnose
-from flows.doctor.measurement import Findings, Measurement
+from flows.doctor.measurement import ClusterCheck, Findings
 from flows.doctor.render import as_json
 from flows.plan.estimates.nodes import assign_nodes, cpus_needed, slots_in_words
 from flows.plan.hardware import embedded_hardware, plan_for
@@ -32,7 +32,7 @@ log = logging.getLogger("rota")
 
 
 def check_cluster(config: Config) -> Findings:
-    """The slots that a run with these settings would take, or all if the settings name no model."""
+    """Measure the slots that a run with these settings would take, or all slots if the settings name no model."""
     folder = Path(config.runtime.output_dir or "outputs")
     with ExitStack() as stack:
         marker = stack.enter_context(_marker(durable.nearest_folder(folder)))
@@ -51,29 +51,32 @@ def check_cluster(config: Config) -> Findings:
         if not cluster.address:
             gpus = sum(hardware.nodes or ()) if hardware.device == "cuda" else 0
             stack.enter_context(embedded_cluster(cpus_needed(plan), gpus, cluster.answer_timeout_s))
-        spread = whole and hardware.device == "cpu" and cluster.address
-        locations = _some_on_each_node() if spread else stack.enter_context(_reserved(plan, config))
-        return _measure(config, hardware.device, locations, marker)
+        if whole and hardware.device == "cpu" and cluster.address:
+            return _measure(config, hardware.device, _some_on_each_node(), marker)
+        from flows.cluster.pools import reserved, slot_locations
+
+        with reserved(plan, cluster.placement_timeout_s) as pools:
+            return _measure(config, hardware.device, slot_locations(plan, pools), marker)
 
 
 def check_before_run(config: Config, plan: Plan, locations: Sequence[SlotLocation], run_path: Path) -> None:
     log.info("The doctor is checking %s.", slots_in_words(len(locations), plan.hardware.device))
     with _marker(run_path) as marker:
         findings = _measure(config, plan.hardware.device, locations, marker)
-    verdicts = diagnose(findings)
-    durable.write_json(run_path / "doctor.json", redactor_for(config).scrub(as_json(findings, verdicts)))
-    if any(verdict.fault for verdict in verdicts):
+    diagnoses = diagnose(findings)
+    durable.write_json(run_path / "doctor.json", redactor_for(config).scrub(as_json(findings, diagnoses)))
+    if any(diagnosis.fault for diagnosis in diagnoses):
         more = f"The figures are in {run_path / 'doctor.json'}. To run all the same: doctor.before_run=false"
-        raise Refusal("\n".join([*map(str, verdicts), more]))
-    for verdict in verdicts:
-        log.warning("%s", verdict)
+        raise Refusal("\n".join([*map(str, diagnoses), more]))
+    for diagnosis in diagnoses:
+        log.warning("%s", diagnosis)
 
 
 def _measure(config: Config, device: str, locations: Sequence[SlotLocation], marker: Path) -> Findings:
     from flows.doctor.actors import RayProbes
 
     with closing(RayProbes(config, device, locations)) as probes:
-        return Measurement(probes, config.doctor, device, marker).run()
+        return ClusterCheck(probes, config.doctor, device, marker).run()
 
 
 def _all_slots(config: Config, hardware: Hardware) -> int:
@@ -95,18 +98,6 @@ def _some_on_each_node() -> list[SlotLocation]:
     counts = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in nodes}
     most = CPU_SLOTS_A_NODE if sum(map(bool, counts.values())) == 1 else 1
     return [SlotLocation(0, node, "") for node, count in counts.items() for _ in range(min(count, most))]
-
-
-@contextmanager
-def _reserved(plan: Plan, config: Config) -> Iterator[list[SlotLocation]]:
-    from flows.cluster.pools import reserve, slot_locations
-
-    pools = reserve(plan, config.cluster.placement_timeout_s)
-    try:
-        yield slot_locations(plan, pools)
-    finally:
-        for pool in pools.values():
-            pool.release()
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Takes the doctor's measurements: of each node, between pairs of nodes, and of collectives among all slots.
+"""A `ClusterCheck` measures each node, the links between pairs of nodes, and collectives among all slots.
 
 The pairs come before the collectives. A broken link would hang those, and only the pairs can say whose it is.
 """
@@ -6,19 +6,69 @@ The pairs come before the collectives. A broken link would hang those, and only 
 import statistics
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
 from conf.schema.doctor import DoctorConfig
-from flows.doctor.bandwidth import BUS_FACTOR, FLOAT_BYTES, GROWTH, Timing, message_sizes, rounds_of_pairs, timing
 from stages.metrics.counters import growth
 
+# How much crosses the busiest link for each byte of the message, on n ranks.
+BUS_FACTOR: dict[str, Callable[[int], float]] = {
+    "all_reduce": lambda n: 2 * (n - 1) / n,
+    "all_gather": lambda n: (n - 1) / n,
+    "reduce_scatter": lambda n: (n - 1) / n,
+    "broadcast": lambda n: 1.0,
+}
+FLOAT_BYTES = 4
+SMALLEST, GROWTH = 1024, 8
 LARGEST_MB = {"cuda": 256, "cpu": 4}
 SECONDS_A_SIZE, MOST_REPEATS = 0.25, 20
 TOO_SLOW_S = 0.5  # after a collective that took this long, larger ones are left out
 ANSWER_S = 5.0  # for a question that needs no work
+
+
+@dataclass(frozen=True)
+class Timing:
+    """A `Timing` has the columns of one line of nccl-tests."""
+
+    collective: str
+    size: int
+    count: int
+    type: str
+    redop: str
+    root: int
+    time_us: float
+    algbw: float  # GB/s
+    busbw: float
+    wrong: int
+
+
+def timing(collective: str, size: int, ranks: int, seconds: float, wrong: int) -> Timing:
+    algbw = size / seconds / 1e9
+    count = size // FLOAT_BYTES // (ranks if collective in ("all_gather", "reduce_scatter") else 1)
+    redop, root = "sum" if "reduce" in collective else "none", 0 if collective == "broadcast" else -1
+    busbw = algbw * BUS_FACTOR[collective](ranks)
+    return Timing(collective, size, count, "float", redop, root, seconds * 1e6, algbw, busbw, wrong)
+
+
+def message_sizes(largest: int, ranks: int) -> list[int]:
+    """Return sizes in bytes that rise to `largest`. Each is a whole number of floats for every rank."""
+    unit, sizes = FLOAT_BYTES * ranks, [largest]
+    while sizes[-1] // GROWTH >= SMALLEST:
+        sizes.append(sizes[-1] // GROWTH)
+    return sorted({max(size // unit, 1) * unit for size in sizes})
+
+
+def rounds_of_pairs(count: int) -> list[list[tuple[int, int]]]:
+    """Return a round robin of `count` nodes: each meets every other once, and at most one in a round."""
+    circle, rounds = list(range(count + count % 2)), []  # of an odd number, one rests
+    for _ in range(len(circle) - 1):
+        pairs = [sorted((circle[index], circle[-1 - index])) for index in range(len(circle) // 2)]
+        rounds.append([(first, second) for first, second in pairs if second < count])
+        circle = [circle[0], circle[-1], *circle[1:-1]]
+    return [pairs for pairs in rounds if pairs]
 
 
 @dataclass
@@ -34,7 +84,7 @@ class Probes(Protocol):
     def start(self, ranks: Iterable[int]) -> Answers: ...
 
     def ask(self, method: str, arguments: Mapping[int, tuple[Any, ...]], timeout_s: float) -> Answers:
-        """Calls a method of `flows.doctor.probe.Probe` on the ranks that `arguments` has."""
+        """Call a method of `flows.doctor.probe.Probe` on each rank in `arguments`."""
 
 
 @dataclass
@@ -58,7 +108,7 @@ class Link:
 class Breakdown:
     during: str
     errors: dict[int, str]  # by rank
-    silent: list[int] = field(default_factory=list)  # those that then did not even tell the time
+    silent: list[int] = field(default_factory=list)  # the failed ranks that no longer answer at all
 
 
 @dataclass
@@ -74,7 +124,7 @@ class Findings:
     breakdowns: list[Breakdown] = field(default_factory=list)
 
 
-class Measurement:
+class ClusterCheck:
     def __init__(self, probes: Probes, settings: DoctorConfig, device: str, marker: Path) -> None:
         """`marker` is a file that the driver has put where the run directory lies."""
         self._probes, self._settings, self._marker = probes, settings, marker
@@ -91,14 +141,13 @@ class Measurement:
         self._check_nodes()
         for rank, flops in self._ask_or_drop("a matrix product", "speed", dict.fromkeys(self._healthy, ())).items():
             self.findings.slots[rank]["tflops"] = flops / 1e12
-        nodes = [ranks for node in self.findings.nodes if (ranks := [r for r in node.ranks if r in self._healthy])]
+        nodes = [ranks for ranks in map(self._healthy_on, self.findings.nodes) if ranks]
         rounds = rounds_of_pairs(len(nodes))[: self._settings.rounds]
         for number, pairs in enumerate(rounds, 1):
             # GPUs have adapters of their own, so each is paired with the same GPU of the other node.
             rails = [pair for one, other in pairs for pair in zip(nodes[one], nodes[other], strict=False)]
-            self._measure_pairs(
-                number, [pair for pair in rails if set(pair) <= set(self._healthy)], number < len(rounds)
-            )
+            working = [pair for pair in rails if set(pair) <= set(self._healthy)]
+            self._measure_pairs(number, working, more_rounds=number < len(rounds))
         if len(self._healthy) > 1 and not any(link.error for link in self.findings.links):
             self._time_collectives()
         return self.findings
@@ -113,7 +162,7 @@ class Measurement:
         return self._probes.ask(method, arguments, self._settings.timeout_s)
 
     def _ask_or_drop(self, during: str, method: str, arguments: Mapping[int, tuple[Any, ...]]) -> dict[int, Any]:
-        """Ranks that fail take no further part."""
+        """Return the ranks' answers. A rank that fails is recorded in a `Breakdown`, and takes no further part."""
         answers = self._ask(method, arguments)
         if answers.errors:
             silent = self._probes.ask("clock", dict.fromkeys(answers.errors, ()), ANSWER_S).errors
@@ -121,10 +170,11 @@ class Measurement:
             self._healthy = [rank for rank in self._healthy if rank not in answers.errors]
         return answers.values
 
+    def _healthy_on(self, node: Node) -> list[int]:
+        return [rank for rank in node.ranks if rank in self._healthy]
+
     def _check_nodes(self) -> None:
-        leads = {
-            ranks[0]: node for node in self.findings.nodes if (ranks := [r for r in node.ranks if r in self._healthy])
-        }
+        leads = {ranks[0]: node for node in self.findings.nodes if (ranks := self._healthy_on(node))}
         seen = self._ask("sees", dict.fromkeys(leads, (self._marker,))).values  # a dead mount gives no answer
         for rank, node in leads.items():
             node.sees_run_directory, asked = seen.get(rank, False), time.time()
@@ -149,9 +199,8 @@ class Measurement:
         for one, other in pairs:
             error = answers.errors.get(one) or answers.errors.get(other)
             speed = None if error else answers.values[one] / 1e9
-            self.findings.links.append(
-                Link(number, (one, other), speed, error, (resent[hosts[one]], resent[hosts[other]]))
-            )
+            retransmissions = resent[hosts[one]], resent[hosts[other]]
+            self.findings.links.append(Link(number, (one, other), speed, error, retransmissions))
         if answers.errors and more_rounds:  # they may be stuck, or NCCL may have ended them
             self._start(answers.errors)
 

@@ -1,11 +1,11 @@
-"""The doctor's findings and verdicts, for a terminal and as JSON."""
+"""The doctor's findings and diagnoses, for a terminal and as JSON."""
 
 from dataclasses import asdict
 from typing import Any
 
 from tabulate import tabulate
 
-from flows.analysis.verdict import Verdict
+from flows.analysis.hardware import HardwareDiagnosis
 from flows.doctor.measurement import Findings, Link, Node
 from flows.plan.estimates.nodes import slots_in_words
 
@@ -14,16 +14,16 @@ MOST_LINKS = 12
 Row = dict[str, Any]
 
 
-def as_json(findings: Findings, verdicts: list[Verdict]) -> dict[str, Any]:
+def as_json(findings: Findings, diagnoses: list[HardwareDiagnosis]) -> dict[str, Any]:
     return {
         "format": FORMAT_VERSION,
-        "healthy": not any(verdict.fault for verdict in verdicts),
-        "verdicts": [asdict(verdict) for verdict in verdicts],
+        "healthy": not any(diagnosis.fault for diagnosis in diagnoses),
+        "verdicts": [asdict(diagnosis) for diagnosis in diagnoses],
         **asdict(findings),
     }
 
 
-def as_text(findings: Findings, verdicts: list[Verdict]) -> str:
+def as_text(findings: Findings, diagnoses: list[HardwareDiagnosis]) -> str:
     nodes = "1 node" if len(findings.nodes) == 1 else f"{len(findings.nodes)} nodes"
     lines = [f"{slots_in_words(len(findings.hosts), findings.device)} on {nodes}"]
     lines.append(_table([_node_row(findings, node) for node in findings.nodes], 1))
@@ -42,8 +42,8 @@ def as_text(findings: Findings, verdicts: list[Verdict]) -> str:
     if links := sorted(findings.links, key=lambda link: link.gb_per_s or 0):
         shown = f", the slowest {MOST_LINKS} of {len(links)} pairs" if len(links) > MOST_LINKS else ""
         lines += ["", f"Between nodes{shown}", _table([_link_row(findings, link) for link in links[:MOST_LINKS]], 2)]
-    lines += ["", *map(str, verdicts)]
-    return "\n".join(lines + ([] if any(verdict.fault for verdict in verdicts) else ["No fault found."]))
+    lines += ["", *map(str, diagnoses)]
+    return "\n".join(lines + ([] if any(diagnosis.fault for diagnosis in diagnoses) else ["No fault found."]))
 
 
 def _table(rows: list[Row], left_aligned: int) -> str:

@@ -1,1 +1,1 @@
-"""What a run shows: progress, trackers, artifacts and the HTML report."""
+"""This package shows a run: on the terminal, in trackers and in the HTML report."""

@@ -1,4 +1,4 @@
-"""Writes each run's report.html and trace.json, and prints its verdicts. Of several runs, says which is better."""
+"""Write each run's report.html and trace.json, and print its hardware diagnosis. Of several runs, say which is best."""
 
 import argparse
 from pathlib import Path

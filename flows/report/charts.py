@@ -1,4 +1,4 @@
-"""Which curves the HTML report and Prefect's artifacts show."""
+"""This module chooses the curves that the HTML report and Prefect's artifacts show."""
 
 import re
 from collections.abc import Container, Sequence
@@ -36,7 +36,7 @@ def charts(
     phases: Sequence[str] = (),
     changes: Sequence[int] = (),
 ) -> dict[str, str]:
-    """Those of `CHARTS` that the run has figures for, and each named set's own. `changes` are episodes to mark."""
+    """Draw the `CHARTS` that the run has figures for, and each named set's own. `changes` are episodes to mark."""
     from flows.report.line_chart import GREY, line_chart
 
     parts = _reward_parts(metrics, "") or _reward_parts(metrics, "eval_")
@@ -51,7 +51,7 @@ def charts(
 
 
 def overlaid_charts(runs: dict[str, History], scores: dict[str, str]) -> dict[str, str]:
-    """A chart for each metric, with a line for each of the first runs. `scores`, from metric to title, come first."""
+    """Draw a chart for each metric, with a line for each of the first runs. The metrics in `scores` come first."""
     from flows.report.line_chart import COLOURS, line_chart
 
     shown = dict(zip(runs, COLOURS, strict=False))
@@ -80,7 +80,7 @@ def _of_set(metrics: list[dict[str, Any]], phase: str) -> dict[str, dict[str, st
 
 
 def _reward_parts(metrics: list[dict[str, Any]], prefix: str) -> dict[str, dict[str, str]]:
-    """The parts of a weighted sum, before their weights, `PARTS_A_CHART` at a time."""
+    """Return charts for the parts of a weighted sum, before their weights, `PARTS_A_CHART` at a time."""
     names = dict.fromkeys(name for row in metrics for name in row)
     parts = [(name, match[1]) for name in names if (match := re.fullmatch(rf"{prefix}reward_(.+)_mean", name))]
     pages = [dict(parts[start : start + PARTS_A_CHART]) for start in range(0, len(parts), PARTS_A_CHART)]

@@ -15,7 +15,7 @@ PANELS = {"computing": ("#1d4ed8", np.fmax), "waiting": ("#4b5563", np.fmin), "t
 
 
 def heat_map(steps: Sequence[StepTimes]) -> str:
-    """Empty where no step had several ranks."""
+    """Draw a row for each rank and a column for each step, shaded by the rank's time. Return "" for single ranks."""
     steps = [step for step in steps if len(step.ranks) > 1]
     if not steps:
         return ""
@@ -54,7 +54,7 @@ def heat_map(steps: Sequence[StepTimes]) -> str:
 
 
 def _shaded(cells: np.ndarray) -> str:
-    """One path for each shade keeps thousands of cells small."""
+    """Draw the cells with one path for each shade, which keeps thousands of them small."""
     shades = np.rint(np.nan_to_num(cells) * SHADES)
     paths = {
         shade: "".join(f"M{column} {row}h1v1h-1z" for row, column in np.argwhere(shades == shade).tolist())

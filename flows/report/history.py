@@ -1,4 +1,4 @@
-"""What a run directory says of its run, read once for the report and for a comparison."""
+"""A `History` is what a run directory says of its run, read once for the report and for a comparison."""
 
 from functools import cached_property
 from typing import Any
@@ -23,7 +23,7 @@ class History:
 
     @cached_property
     def phases(self) -> list[str]:
-        """`eval` for the unnamed held-out set and `eval_NAME` for each named one, also if a resume has dropped it."""
+        """Return `eval` for the unnamed held-out set and `eval_NAME` for each named one, even if since dropped."""
         runtime = self.settings["runtime"]
         phases = ["eval"] if runtime.get("eval_data_path") else []
         phases += [f"eval_{name}" for name in runtime["eval_sets"]]
@@ -40,6 +40,6 @@ class History:
 
 
 def curve(metrics: list[dict[str, Any]], baseline: dict[str, Any], name: str) -> list[tuple[int, float]]:
-    """A metric's (episode, value) points. The evaluation before training is episode 0."""
+    """Return a metric's (episode, value) points. The evaluation before training is episode 0."""
     rows = [{**baseline, "episode": 0}, *metrics]
     return [(row["episode"], row[name]) for row in rows if row.get(name) is not None]

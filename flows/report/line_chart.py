@@ -1,4 +1,4 @@
-"""A line chart as SVG, drawn by leather. Import it late: leather imports IPython wherever that is installed."""
+"""`line_chart` draws an SVG with leather. Import it late: leather imports IPython wherever that is installed."""
 
 import math
 import re
@@ -40,7 +40,7 @@ class Mark(leather.Line):
 
 
 def line_chart(title: str, series: dict[str, list[tuple[int, float]]], marks: Sequence[tuple[int, str]] = ()) -> str:
-    """`series` goes from a label to the (episode, value) points of its line. `marks` are episodes, with a colour."""
+    """Draw a line for each label's (episode, value) points in `series`, and a dashed one at each of `marks`."""
     chart = leather.Chart(title)
     episodes, values = [episode for episode, _ in marks], []
     for (label, points), colour in zip(series.items(), cycle(COLOURS)):

@@ -1,4 +1,4 @@
-"""Whatever watches a run. Training never depends on it."""
+"""An `Observer` watches a run. Training never depends on it."""
 
 import logging
 from collections.abc import Iterable
@@ -9,20 +9,20 @@ log = logging.getLogger("rota")
 
 class Observer:
     def step_started(self, title: str) -> None:
-        """Called from the step's own thread."""
+        """Note that a step has begun. The step's own thread calls this."""
 
     def episode_finished(self, metrics: dict[str, Any], steps: list[dict[str, Any]]) -> None:
-        """`metrics` is the episode's line of metrics.jsonl, and `steps` its lines of steps.jsonl."""
+        """Take the episode's line of metrics.jsonl, and its lines of steps.jsonl."""
 
     def failed(self) -> None:
-        """The run is ending before its last episode, by an error or a signal. `close` follows."""
+        """Note that an error or a signal is ending the run before its last episode. `close` follows."""
 
     def close(self) -> None:
-        """The run has ended, well or not."""
+        """Finish up, since the run has ended, well or not."""
 
 
 class Observers(Observer):
-    """Tells each of its members. One that fails is reported once, and the run goes on."""
+    """`Observers` passes each event to its members. One that fails is reported once, and the run goes on."""
 
     def __init__(self, members: Iterable[Observer] = ()) -> None:
         self.members = list(members)

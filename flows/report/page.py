@@ -1,19 +1,20 @@
-"""`report.html`: one page with nothing outside it, made from the run directory alone. The trace goes beside it."""
+"""`write_report` makes the self-contained `report.html` and `trace.json` from the run directory alone."""
 
 import json
 from pathlib import Path
+from statistics import fmean, median
 from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from conf.errors import Refusal
-from flows.analysis.times import episode_steps
+from flows.analysis.predictions import measured_steps, steady_episodes
+from flows.analysis.times import Record, episode_steps
 from flows.plan.estimates.nodes import slots_in_words
 from flows.report.charts import charts
 from flows.report.heat_map import heat_map
 from flows.report.history import History
 from flows.report.observer import Observer
-from flows.report.predicted import predicted_and_measured, what_it_assumed
 from flows.report.sample_rows import Exchange, before_and_after, best_and_worst, by_prompt
 from flows.report.side_by_side import SideBySide
 from flows.report.terminal import headline
@@ -40,19 +41,17 @@ class ReportAtTheEnd(Observer):
 
 def write_report(run: History, comparison: SideBySide | None = None) -> Path:
     directory, metrics, steps, plan, settings = run.directory, run.metrics, run.steps, run.plan, run.settings
-    metadata, timed = directory.metadata(), episode_steps(steps)
+    done, total, timed = len(metrics), settings["runtime"]["num_episode"], episode_steps(steps)
     ahead = (plan["rounds"] or {}).get("max_staleness", 0)
     page = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
     html = page.get_template("report.html.j2").render(
         name=directory.path.name,
         workflow=plan["workflow"],
         slots=slots_in_words(plan["total_gpus"], plan["hardware"]["device"]),
-        progress=f"{len(metrics)} episodes, finished"
-        if metadata.finished
-        else f"{len(metrics)} of {settings['runtime']['num_episode']} episodes",
+        progress=f"{done} episodes, finished" if directory.metadata().finished else f"{done} of {total} episodes",
         minutes=sum(row["seconds"] for row in metrics) / 60,
         headline=headline(metrics[-1], ", ") if metrics else "",
-        verdicts=run.stragglers.verdicts(),
+        diagnoses=run.stragglers.diagnoses(),
         all_clear=run.stragglers.all_clear(),
         heat_map=heat_map(run.times),
         comparison=comparison,
@@ -84,13 +83,8 @@ def _memory(steps: list[dict[str, Any]]) -> list[dict[str, str]]:
         own = [step for step in runs if step["stage"] == stage]
         measured = max(rank.get("device_bytes") or rank["peak_bytes"] for step in own for rank in step["ranks"])
         estimated = max(step["estimated_peak_bytes"] for step in own)
-        rows.append(
-            {
-                "stage": stage,
-                "estimated peak": f"{estimated / 2**30:.2f} GiB",
-                "measured peak": f"{measured / 2**30:.2f} GiB",
-            }
-        )
+        peaks = {"estimated peak": estimated, "measured peak": measured}
+        rows.append({"stage": stage} | {name: f"{size / 2**30:.2f} GiB" for name, size in peaks.items()})
     return rows
 
 
@@ -114,9 +108,8 @@ def _sample_sets(directory: RunDirectory, phases: list[str]) -> dict[str, list[E
     for phase in (*phases, "train"):
         title = "Training" if phase == "train" else f"Held out{_set_name(phase)}"
         episodes = sample_episodes(directory.path, phase)
-        spread = {
-            episodes[round(index * (len(episodes) - 1) / (SAMPLE_SETS - 1))] for index in range(SAMPLE_SETS) if episodes
-        }
+        last = len(episodes) - 1
+        spread = {episodes[round(index * last / (SAMPLE_SETS - 1))] for index in range(SAMPLE_SETS) if episodes}
         for episode in sorted(spread, reverse=True):
             sets[f"{title}, {_when(episode)}"] = by_prompt(read_samples(directory.path, phase, episode), LONGEST_TEXT)
     return sets
@@ -128,3 +121,32 @@ def _set_name(phase: str) -> str:
 
 def _when(episode: int) -> str:
     return f"episode {episode}" if episode else "before training"
+
+
+def predicted_and_measured(plan: Record, metrics: list[Record], steps: list[Record]) -> list[dict[str, str]]:
+    """Return a row for the episode and one for each step, or none if the plan was stored without times."""
+    episodes = steady_episodes(metrics, steps)
+    if not (plan.get("seconds_per_episode") and episodes):
+        return []
+    measured = measured_steps(episodes)
+    rows = [_time_row("an episode", plan["seconds_per_episode"], median(row["seconds"] for row, _ in episodes))]
+    planned = [step for step in plan["steps"] if step["id"] in measured]
+    return rows + [_time_row(step["id"], step["seconds"], measured[step["id"]]) for step in planned]
+
+
+def what_it_assumed(plan: Record, metrics: list[Record]) -> str:
+    time = plan.get("time")
+    if not time:
+        return ""
+    rates = f"rates fitted to {time['calibrated_on']}" if time["calibrated_on"] else f"the profile '{time['profile']}'"
+    lengths = [row["response_length"] for row in metrics if row.get("response_length")]
+    actual = f" They had {fmean(lengths):,.0f}." if lengths else ""
+    return (
+        f"The prediction took {rates}, prompts of {time['prompt_tokens']:,.0f} tokens and responses of "
+        f"{time['response_tokens']:,.0f}.{actual} For a closer one, give this run as plan.calibrate_from."
+    )
+
+
+def _time_row(name: str, predicted: float, measured: float) -> dict[str, str]:
+    error = f"{predicted / measured - 1:+.0%}" if measured >= 0.005 else ""
+    return {"step": name, "predicted s": f"{predicted:.2f}", "measured s": f"{measured:.2f}", "error": error}

@@ -1,4 +1,4 @@
-"""Shows that a run is at work: a live bar on a terminal, and elsewhere a line whenever it has been silent for long."""
+"""This module shows that a run is at work: by a live bar on a terminal, and elsewhere by a line after a silence."""
 
 import logging
 import sys
@@ -22,18 +22,16 @@ log = logging.getLogger("rota")
 
 
 class TerminalHandler(logging.Handler):
-    """Prints above the live bar."""
+    """A `TerminalHandler` prints log records above the live bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        warns = record.levelno >= logging.WARNING
         activity.spoke()
-        console.print(
-            printable(("Warning: " if warns else "") + record.getMessage()), style="yellow" if warns else None
-        )
+        prefix, style = ("Warning: ", "yellow") if record.levelno >= logging.WARNING else ("", None)
+        console.print(printable(prefix + record.getMessage()), style=style)
 
 
 class Activity:
-    """What the run is doing now. It shows only within `shown`."""
+    """An `Activity` is what the run is doing now. It is displayed only within `shown`."""
 
     _description: str
     _task: TaskID
@@ -53,7 +51,7 @@ class Activity:
         self._reset()
 
     def update(self, description: str | None = None, **bar: Any) -> None:
-        """`bar` may hold its `total`, what is `completed`, and `figures` to show."""
+        """Change the description. `bar` may hold the `total`, what is `completed`, and `figures` to show."""
         self._description = description or self._description
         self._bar.update(self._task, description=self._description, **bar)
 
@@ -61,7 +59,7 @@ class Activity:
         self._spoke_at = time.monotonic()
 
     def be_patient(self) -> None:
-        """Once episodes end, their own lines tell that the run is alive."""
+        """Allow the longest silence, since the episodes' own lines now show that the run is alive."""
         self._silence_s = LONGEST_SILENCE_S
 
     @contextmanager
@@ -101,19 +99,16 @@ activity = Activity()
 
 @contextmanager
 def showing_progress(on_stderr: bool = False) -> Iterator[None]:
-    """The program's own log files go on getting Rota's messages. Its console would only repeat them."""
+    """Show Rota's messages. The calling program's log files get them too, but its console would only repeat them."""
     consoles = (sys.stdout, sys.stderr)
-    handlers = [
-        TerminalHandler(),
-        *(one for one in logging.root.handlers if getattr(one, "stream", None) not in consoles),
-    ]
+    log_files = [one for one in logging.root.handlers if getattr(one, "stream", None) not in consoles]
     with ExitStack() as stack:
         stack.callback(setattr, console, "stderr", console.stderr)
         stack.callback(setattr, log, "propagate", log.propagate)
         stack.callback(log.setLevel, log.level)
         console.stderr, log.propagate = on_stderr, False
         log.setLevel(logging.INFO)
-        for handler in handlers:
+        for handler in (TerminalHandler(), *log_files):
             log.addHandler(handler)
             stack.callback(log.removeHandler, handler)
         with activity.shown():

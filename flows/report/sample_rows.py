@@ -1,4 +1,4 @@
-"""Samples as plain text, arranged for reading: by prompt, by reward, or before and after training."""
+"""This module arranges samples as plain text for reading: by prompt, by reward, or before and after training."""
 
 import json
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ def by_prompt(samples: list[Sample], longest: int) -> list[Exchange]:
 
 
 def extremes_by_prompt(samples: list[Sample], longest: int) -> list[Exchange]:
-    """Of a large group, only the best and the worst response."""
+    """Return each prompt with at most two responses: of a larger group, the best and the worst."""
     exchanges = []
     for group in _groups(samples).values():
         ranked = _ranked(group)
@@ -50,7 +50,7 @@ def best_and_worst(samples: list[Sample], count: int, longest: int) -> tuple[lis
 
 
 def before_and_after(before: list[Sample], after: list[Sample], longest: int) -> list[Exchange]:
-    """The first response to each prompt that both have. Given responses, as in SFT, are the same in both."""
+    """Return the first sampled response to each prompt in both lists. Given responses, as in SFT, do not change."""
     later = {prompt_text(group[0].get("prompt", "")): group[0] for group in _groups(after).values()}
     return [
         _exchange([first, later[prompt]], longest, ["before", "after"])
@@ -90,9 +90,8 @@ def _exchange(samples: list[Sample], longest: int, labels: list[str] | None = No
 
 def _response(sample: Sample, label: str, longest: int) -> Response:
     pieces = [(_cut(str(piece["text"]), longest), bool(piece["trained"])) for piece in sample.get("transcript") or ()]
-    return Response(
-        _cut(_as_text(sample.get("response", "")), longest), [*filter(None, [label]), *_notes(sample)], pieces
-    )
+    text = _cut(_as_text(sample.get("response", "")), longest)
+    return Response(text, [*filter(None, [label]), *_notes(sample)], pieces)
 
 
 def _notes(sample: Sample) -> Iterator[str]:
@@ -104,15 +103,19 @@ def _notes(sample: Sample) -> Iterator[str]:
     for name, value in sample.items():
         if isinstance(value, int | float) and not name.startswith("score") and name not in NOT_VALUES:
             yield f"{name} {value:.4g}"
-    for name, value in list(_fields(sample.get("extras") or {}))[:MOST_FIELDS]:
+    for name, value in _fields(sample.get("extras") or {})[:MOST_FIELDS]:
         yield _cut(f"{name}: {_as_text(value)}", LONGEST_FIELD)
 
 
-def _fields(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in row.items():
+def _fields(row: dict[str, Any]) -> list[tuple[str, Any]]:
+    return [(name, value) for name, value in flattened(row) if value is not None]
+
+
+def flattened(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
         if isinstance(value, dict):
-            yield from _fields(value, f"{prefix}{name}.")
-        elif value is not None:
+            yield from flattened(value, f"{prefix}{name}.")
+        else:
             yield f"{prefix}{name}", value
 
 

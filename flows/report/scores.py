@@ -1,18 +1,66 @@
-"""Which of several runs scores better on each held-out set, and whether that is more than noise."""
+"""`standings` says which of several runs scores best on each held-out set, and whether that is more than noise."""
 
 import math
 from dataclasses import dataclass
-from statistics import mean
+from math import sqrt
+from statistics import NormalDist, mean
+
+import numpy as np
 
 from flows.report.history import History
-from flows.report.paired import FEWEST_ROWS, LEVEL, Difference, difference_of, paired_difference, shared_rows
-from flows.store.row_scores import RowScores, read_row_scores
+from flows.store.row_scores import RowScores, added_up, read_row_scores
 from flows.store.samples import read_samples
 from flows.store.upgrade import row_scores_of_samples
 
+LEVEL = 0.95
+FEWEST_ROWS = 6  # with fewer, even a win on every row happens by chance more often than the level allows
+RESAMPLES, DRAWS_AT_ONCE = 4000, 2**20
 WORDS = {"reward_mean": "reward", "reverse_kl": "reverse KL"}
 IN_TRAINING = {"loss": "policy_loss"}  # where a held-out metric has another name there
-LAST_EPISODES = 5  # that a training score is the mean of
+LAST_EPISODES = 5  # a training score is the mean over these
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A `Difference` is the first run's score minus the second's, with its confidence interval."""
+
+    rows: int
+    value: float
+    low: float
+    high: float
+
+    @property
+    def is_noise(self) -> bool:
+        return self.low <= 0 <= self.high
+
+
+def shared_rows(first: RowScores, second: RowScores) -> np.ndarray:
+    """Return for each row that both runs were evaluated on the first run's sum and count, then the second's."""
+    if not first.keys() & second.keys():  # the other columns may differ, or be unknown
+        first, second = (added_up(((prompt, ""), own) for (prompt, _), own in run.items()) for run in (first, second))
+    return np.array([(*first[key], *second[key]) for key in sorted(first.keys() & second.keys())]).reshape(-1, 4)
+
+
+def paired_difference(rows: np.ndarray) -> Difference:
+    """Bootstrap over prompts, each with all its responses in both runs. The same rows give the same interval."""
+    size, random = len(rows), np.random.default_rng(0)
+    blocks = np.array_split(np.arange(RESAMPLES), min(1 + size * RESAMPLES // DRAWS_AT_ONCE, RESAMPLES))
+    resampled = np.concatenate([difference_of(rows[random.integers(size, size=(len(one), size))]) for one in blocks])
+    low, high = np.quantile(resampled, [_tail(size), 1 - _tail(size)])
+    return Difference(size, float(difference_of(rows)), float(low), float(high))
+
+
+def difference_of(rows: np.ndarray) -> np.ndarray:
+    """Return the difference of the means in `shared_rows`, or in each of a stack of them."""
+    first_sum, first_count, second_sum, second_count = rows.sum(-2).T
+    return np.asarray(first_sum / first_count - second_sum / second_count)
+
+
+def _tail(size: int) -> float:
+    """Return the interval's lower quantile. Plain percentiles are too narrow for few rows, so follow Student's t."""
+    z, freedom = NormalDist().inv_cdf((1 + LEVEL) / 2), size - 1
+    t = z + (z**3 + z) / (4 * freedom) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * freedom**2)  # Fisher's expansion
+    return NormalDist().cdf(-t * sqrt(size / freedom))
 
 
 @dataclass(frozen=True)
@@ -36,12 +84,12 @@ class Score:
 
 @dataclass(frozen=True)
 class Standing:
-    """The runs on one held-out set, or in training."""
+    """A `Standing` ranks the runs on one held-out set, or in training."""
 
     title: str
     metric: str  # as in metrics.jsonl
     scores: list[Score]  # the best first
-    verdicts: list[str]
+    conclusions: list[str]
 
     def rows(self) -> list[dict[str, str]]:
         return [
@@ -56,7 +104,7 @@ class Standing:
 
 
 def common_metric(runs: list[History]) -> Metric | None:
-    """What `workflow.best` names in the first run, if the others measure that on the same kind of data."""
+    """Return the metric that a run's `workflow.best` names, if another run measures it on the same kind of data."""
     workflows = [run.settings.get("workflow", {}) for run in runs]
     if len({workflow.get("data") for workflow in workflows}) > 1:
         return None
@@ -71,24 +119,24 @@ def common_metric(runs: list[History]) -> Metric | None:
 
 
 def standings(runs: dict[str, History], metric: Metric) -> list[Standing]:
-    """One for each held-out set that two runs have. With none, one of the training scores."""
+    """Return a `Standing` for each held-out set that two runs have, or else one for the training scores."""
     direction = "higher is better" if metric.sign > 0 else "lower is better"
     found = []
     for phase in dict.fromkeys(phase for run in runs.values() for phase in run.phases):
         scores = [score for name, run in runs.items() if (score := _held_out(name, run, phase, metric))]
         if len(scores) > 1:
             ranked = _ranked(scores, metric)
-            verdicts = [_verdict(ranked[0], other, metric) for other in ranked[1:]]
+            conclusions = [_conclusion(ranked[0], other, metric) for other in ranked[1:]]
             where = "" if phase == "eval" else f" on {phase.removeprefix('eval_')}"
             title = f"Held-out {metric.words}{where} ({direction})"
-            found.append(Standing(title, f"{phase}_{metric.name}", ranked, verdicts + _absent(runs, scores)))
+            found.append(Standing(title, f"{phase}_{metric.name}", ranked, conclusions + _absent(runs, scores)))
     scores = [score for name, run in runs.items() if (score := _in_training(name, run, metric))]
     if found or len(scores) < 2:
         return found
     ranked = _ranked(scores, metric)
-    verdicts = [_unpaired(ranked[0], other, "they have no held-out set in common") for other in ranked[1:]]
+    conclusions = [_unpaired(ranked[0], other, "they have no held-out set in common") for other in ranked[1:]]
     title = f"Training {metric.words}, over the last {LAST_EPISODES} episodes ({direction})"
-    return [Standing(title, IN_TRAINING.get(metric.name, metric.name), ranked, verdicts + _absent(runs, scores))]
+    return [Standing(title, IN_TRAINING.get(metric.name, metric.name), ranked, conclusions + _absent(runs, scores))]
 
 
 def _measures(run: History, metric: Metric) -> bool:
@@ -97,7 +145,7 @@ def _measures(run: History, metric: Metric) -> bool:
 
 
 def _held_out(name: str, run: History, phase: str, metric: Metric) -> Score | None:
-    """The run's last evaluation."""
+    """Return the score of the run's last evaluation on `phase`."""
     if phase not in run.phases or not (curve := run.curve(f"{phase}_{metric.name}")):
         return None
     (episode, value), path = curve[-1], run.directory.path
@@ -118,7 +166,7 @@ def _in_training(name: str, run: History, metric: Metric) -> Score | None:
 
 
 def _ranked(scores: list[Score], metric: Metric) -> list[Score]:
-    """Where the runs' rows differ, the shared ones say who leads."""
+    """Sort the scores, best first. Where the runs' rows differ, the shared rows decide the leader."""
     ranked = sorted(scores, key=lambda score: -metric.sign * score.value)
     leader = ranked[0]
     for other in ranked[1:]:
@@ -128,7 +176,7 @@ def _ranked(scores: list[Score], metric: Metric) -> list[Score]:
     return [leader, *(score for score in ranked if score is not leader)]
 
 
-def _verdict(leader: Score, other: Score, metric: Metric) -> str:
+def _conclusion(leader: Score, other: Score, metric: Metric) -> str:
     if lacking := [score.run for score in (leader, other) if not score.rows]:
         return _unpaired(leader, other, f"{lacking[0]} has no {metric.words} for single rows")
     rows = shared_rows(leader.rows or {}, other.rows or {})
@@ -153,10 +201,8 @@ def _in_figures(difference: Difference) -> str:
 
 def _unpaired(leader: Score, other: Score, reason: str) -> str:
     gap = leader.value - other.value
-    claim = (
-        f"{leader.run} is ahead of {other.run} by {abs(gap):.3g}" if gap else f"{leader.run} is level with {other.run}"
-    )
-    return f"{claim}. No pairing is possible, since {reason}, so this may be noise."
+    claim = f"ahead of {other.run} by {abs(gap):.3g}" if gap else f"level with {other.run}"
+    return f"{leader.run} is {claim}. No pairing is possible, since {reason}, so this may be noise."
 
 
 def _absent(runs: dict[str, History], scores: list[Score]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The frame and the labels of the report's pictures."""
+"""These functions write the frame and the labels of the report's pictures."""
 
 from html import escape
 

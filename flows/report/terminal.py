@@ -1,4 +1,4 @@
-"""What the terminal shows: a line for each episode, and a closing summary."""
+"""This module writes the terminal's line for each episode, and the closing summary."""
 
 import logging
 import re
@@ -33,7 +33,7 @@ log = logging.getLogger("rota")
 
 
 class EpisodeLines(Observer):
-    """Before the first episode, it also has a line for each model that loads and for the baseline."""
+    """`EpisodeLines` logs a line for each episode, and before the first for each model and for the baseline."""
 
     def __init__(self, done: int, total: int) -> None:
         self._total = total
@@ -65,14 +65,14 @@ class EpisodeLines(Observer):
 
 
 class StragglerWarnings(Observer):
-    """Warns once of each verdict, when it first holds."""
+    """`StragglerWarnings` warns of each hardware diagnosis once, when it first holds."""
 
     def __init__(self, plan: dict[str, Any]) -> None:
         self._stragglers = Stragglers(plan)
 
     def episode_finished(self, metrics: dict[str, Any], steps: list[dict[str, Any]]) -> None:
-        for verdict in self._stragglers.add(steps):
-            log.warning("%s", verdict)
+        for diagnosis in self._stragglers.add(steps):
+            log.warning("%s", diagnosis)
 
 
 def headline(metrics: dict[str, Any], separator: str = "  ") -> str:
@@ -93,7 +93,7 @@ def headline(metrics: dict[str, Any], separator: str = "  ") -> str:
 
 
 def _is_a_set(name: str, metrics: dict[str, Any]) -> bool:
-    """The parts and extras of `models.reward` look like the metrics of a set, but count no failures of their own."""
+    """Tell a held-out set from a part or extra of `models.reward`, which counts no failures of its own."""
     return not name.endswith("reward") or f"eval_{name}_reward_failures" in metrics
 
 
@@ -110,12 +110,9 @@ def summary(directory: RunDirectory) -> str:
 
 
 def places(directory: RunDirectory) -> list[str]:
-    """Where the results are, as far as they exist."""
-    paths = {
-        "Run directory": directory.path,
-        "Report": directory.path / "report.html",
-        "Exported model": directory.export,
-    }
+    """Return a line for the path of each result that exists."""
+    report = directory.path / "report.html"
+    paths = {"Run directory": directory.path, "Report": report, "Exported model": directory.export}
     return [f"{name}: {path}" for name, path in paths.items() if path.exists()]
 
 
@@ -134,9 +131,6 @@ def _before_and_after(directory: RunDirectory, episode: int) -> list[str]:
     }
     lines = []
     for before, after in list(by_prompt.values())[:SAMPLES_SHOWN]:
-        lines += [
-            short(before["prompt"]),
-            f"  before: {short(before['response'])}",
-            f"  after:  {short(after['response'])}",
-        ]
+        lines.append(short(before["prompt"]))
+        lines += [f"  before: {short(before['response'])}", f"  after:  {short(after['response'])}"]
     return [*lines, ""] if lines else []

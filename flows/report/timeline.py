@@ -1,4 +1,4 @@
-"""Where the time went: as a table, and as an SVG with a lane for each slot."""
+"""This module shows where the time went: as a table, and as an SVG with a lane for each slot."""
 
 from collections import defaultdict
 from html import escape
@@ -8,7 +8,7 @@ from flows.report.svg import svg, text
 
 COLOURS = {"run": "#2563eb", "offload": "#ea580c", "onload": "#f59e0b", "sync": "#16a34a", "save": "#9333ea"}
 ROLLOUT, IDLE = "#0891b2", "#eef0f3"
-WIDTH, LEFT, RIGHT, TOP = 1200, 130, 12, 34
+WIDTH, LEFT, LANE_WIDTH, TOP = 1200, 130, 1058, 34
 
 
 class TimeSpent:
@@ -23,20 +23,16 @@ class TimeSpent:
         return self
 
     def rows(self) -> list[dict[str, str]]:
-        """Shares are of all steps' time together, which passes the wall time where steps overlap."""
-        total = sum(self._seconds.values()) or 1.0
+        """Return a row for each step. Shares are of all steps' time, which passes the wall time where they overlap."""
+        total, episodes = sum(self._seconds.values()) or 1.0, len(self._episodes)
         return [
-            {
-                "step": name,
-                "seconds an episode": f"{seconds / len(self._episodes):.3f}",
-                "share": f"{seconds / total:.1%}",
-            }
+            {"step": name, "seconds an episode": f"{seconds / episodes:.3f}", "share": f"{seconds / total:.1%}"}
             for name, seconds in sorted(self._seconds.items(), key=lambda item: -item[1])
         ]
 
 
 def last_episodes(steps: list[Record], count: int, ahead: int) -> list[Record]:
-    """With the rounds that ran beside them, which are those of episodes `ahead` later."""
+    """Return the last `count` episodes' steps, with the rounds that ran beside them for episodes `ahead` later."""
     beside = [step["episode"] - (ahead if step.get("round") else 0) for step in steps]
     first = max(beside, default=0) - count + 1
     return [step for step, episode in zip(steps, beside, strict=True) if episode >= first]
@@ -54,20 +50,16 @@ def timeline(steps: list[Record]) -> str:
     bottom = top[lanes[-1]] + lane_height
 
     def across(moment: float) -> float:
-        return round(LEFT + (moment - start) / (end - start or 1) * (WIDTH - LEFT - RIGHT), 1)
+        return round(LEFT + (moment - start) / (end - start or 1) * LANE_WIDTH, 1)
 
     parts = []
     in_rounds = any(step.get("round") for step in steps)
     legend = ({"rollout": ROLLOUT} if in_rounds else {}) | COLOURS | {"idle": IDLE}
     for index, (kind, colour) in enumerate(legend.items()):
-        parts += [
-            f'<rect x="{LEFT + 90 * index}" y="10" width="12" height="12" fill="{colour}"/>',
-            text(LEFT + 90 * index + 17, 20, kind),
-        ]
+        left = LEFT + 90 * index
+        parts += [f'<rect x="{left}" y="10" width="12" height="12" fill="{colour}"/>', text(left + 17, 20, kind)]
     for index, lane in enumerate(lanes):
-        parts.append(
-            f'<rect x="{LEFT}" y="{top[lane]}" width="{WIDTH - LEFT - RIGHT}" height="{lane_height}" fill="{IDLE}"/>'
-        )
+        parts.append(f'<rect x="{LEFT}" y="{top[lane]}" width="{LANE_WIDTH}" height="{lane_height}" fill="{IDLE}"/>')
         if lane_height >= 12 or index % 8 == 0:
             parts.append(text(LEFT - 8, top[lane] + lane_height / 2 + 4, f"{lane[0]} / {lane[1]}", 'text-anchor="end"'))
     for step in sorted(steps, key=lambda step: step["kind"] in ("onload", "offload")):
@@ -80,10 +72,8 @@ def timeline(steps: list[Record]) -> str:
         label = f"{name}, episode {step['episode']}" if in_rounds and width > 6.2 * (len(name) + 16) else name
         for slot in step["slots"]:
             y = top[step["pool"], slot] + lane_height - height
-            parts.append(
-                f'<rect x="{x}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}" '
-                f'fill="{colour}"><title>{hint}</title></rect>'
-            )
+            box = f'x="{x}" y="{y:.1f}" width="{width:.1f}" height="{height:.1f}"'
+            parts.append(f'<rect {box} fill="{colour}"><title>{hint}</title></rect>')
             if height >= 14 and width > 6.2 * len(name) + 6:
                 parts.append(text(x + 4, y + height / 2 + 4, label, 'fill="#fff" pointer-events="none"'))
     parts += [

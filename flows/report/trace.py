@@ -1,4 +1,4 @@
-"""`trace.json`: a run's steps in the Trace Event format, which Perfetto opens. A host is a process, a slot a thread."""
+"""`trace` writes a run's steps in Perfetto's Trace Event format. A host is a process there, and a slot a thread."""
 
 from collections import Counter, defaultdict
 from typing import Any
@@ -24,11 +24,9 @@ def trace(steps: list[Record]) -> dict[str, Any]:
             ends = busy_until[lane]  # slices of a thread must nest, so a step that overlaps another gets the next
             level = next((level for level, until in enumerate(ends) if until <= start), len(ends))
             ends[level : level + 1] = [end]
-            where = {
-                "ph": "X",
-                "pid": processes.setdefault(lane[0], len(processes) + 1),
-                "tid": threads.setdefault((*lane, level), len(threads) + 1000),
-            }
+            pid = processes.setdefault(lane[0], len(processes) + 1)
+            tid = threads.setdefault((*lane, level), len(threads) + 1000)
+            where = {"ph": "X", "pid": pid, "tid": tid}
             args = {"episode": step["episode"], "model": step["model"], "source": step["source"], **rank}
             span = {"name": step_name(step), "cat": step["kind"], "ts": start, "dur": end - start}
             events.append({**where, **span, "args": args})
@@ -51,7 +49,7 @@ def _last_episodes(steps: list[Record]) -> list[Record]:
 
 
 def _parts(rank: Record, start: int, end: int) -> list[Record]:
-    """A step records only totals, so they lie end to end. The profiler shows their real order."""
+    """Return a slice for each kind of time. A step records only totals, so they lie end to end, not in real order."""
     computing = rank["seconds"] - rank["wait_s"] - rank["transmit_s"]
     parts = []
     for name, seconds in (("computing", computing), ("waiting", rank["wait_s"]), ("transmitting", rank["transmit_s"])):
@@ -62,9 +60,8 @@ def _parts(rank: Record, start: int, end: int) -> list[Record]:
 
 
 def _names(processes: dict[str, int], threads: dict[tuple[str, str, int, int], int]) -> list[Record]:
-    events = [
-        {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": host}} for host, pid in processes.items()
-    ]
+    hosts = processes.items()
+    events = [{"ph": "M", "name": "process_name", "pid": pid, "args": {"name": host}} for host, pid in hosts]
     for index, ((host, pool, slot, level), tid) in enumerate(sorted(threads.items())):
         name = pool + (f" / {slot}" if slot >= 0 else "") + (" (alongside)" if level else "")
         where = {"ph": "M", "pid": processes[host], "tid": tid}

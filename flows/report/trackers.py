@@ -1,4 +1,4 @@
-"""Metrics for TensorBoard and for Weights & Biases."""
+"""These observers send metrics to TensorBoard and to Weights & Biases."""
 
 import importlib.util
 import os
@@ -48,7 +48,7 @@ class TensorBoard(Observer):
 
 
 class WeightsAndBiases(Observer):
-    """A resumed run goes on in the same W&B run."""
+    """`WeightsAndBiases` logs to one W&B run, which a resume continues."""
 
     def __init__(self, config: Config, directory: RunDirectory) -> None:
         self._config, self._directory = config, directory

@@ -1,4 +1,4 @@
-"""Finds a Prefect server: the configured one, else the one of `flows.serve`, else one that is started for the run."""
+"""`prefect_api` finds a server: the configured one, else that of `flows.serve`, else one that it starts for the run."""
 
 import base64
 import logging
@@ -27,28 +27,18 @@ log = logging.getLogger("rota")
 
 
 class OwnServer:
-    """A Prefect server that Rota starts. `names` are the host as the user gave it, and then its further names."""
+    """An `OwnServer` is a Prefect server that Rota starts. `names` are the host as given, then its further names."""
 
     def __init__(self, listener: socket.socket, with_ui: bool, env: dict[str, str], names: Sequence[str] = ()) -> None:
         host, port = listener.getsockname()[:2]
         self.url = f"http://{'127.0.0.1' if host == '0.0.0.0' else host}:{port}/api"
         keep_off_the_proxy(host)
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        script, mode = Path(__file__).with_name("server.py"), "ui" if with_ui else "headless"
+        command = [sys.executable, "-P", str(script), str(listener.fileno()), mode, *(names or [host])]
+        env = {**os.environ, "PREFECT_API_DATABASE_MIGRATE_ON_START": "false", **env}
         with listener:
-            self.process = ManagedProcess(
-                [
-                    sys.executable,
-                    "-P",
-                    str(Path(__file__).with_name("server.py")),
-                    str(listener.fileno()),
-                    "ui" if with_ui else "headless",
-                    *(names or [host]),
-                ],
-                pass_fds=[listener.fileno()],
-                env={**os.environ, "PREFECT_API_DATABASE_MIGRATE_ON_START": "false", **env},
-                stdout=self._output,
-                stderr=self._output,
-            )
+            self.process = ManagedProcess(command, env, [listener.fileno()], stdout=self._output, stderr=self._output)
 
     def wait_until_up(self) -> None:
         deadline = time.monotonic() + START_TIMEOUT_S
@@ -83,7 +73,7 @@ class Api:
 
 @contextmanager
 def prefect_api() -> Iterator[Api]:
-    """An own server is still starting. It uses Prefect's usual database, so the run shows in a later UI too."""
+    """Yield the server. An own one is still starting, and uses Prefect's usual database, so a later UI has the run."""
     api = configured_api() or _served_api()
     if api and answers(api.url):
         yield api
@@ -132,7 +122,7 @@ def _takes(url: str, password: str) -> bool:
 
 
 def answers(url: str, timeout_s: float = ANSWER_S) -> bool:
-    """Any answer short of a server error counts: one that wants a key is there all the same."""
+    """Return whether a server is at `url`. Any reply but a server error counts, such as one that asks for a key."""
     try:
         return httpx.get(f"{url.rstrip('/')}/health", timeout=timeout_s).status_code < 500
     except (httpx.HTTPError, httpx.InvalidURL) as error:
@@ -141,7 +131,7 @@ def answers(url: str, timeout_s: float = ANSWER_S) -> bool:
 
 @contextmanager
 def announced(url: str) -> Iterator[None]:
-    """Lets runs from the command line find this server, for as long as it lives."""
+    """Let runs from the command line find this server, for as long as it lives."""
     note = _announcement()
     note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     lock = FileLock(f"{note}.lock")

@@ -1,11 +1,14 @@
-"""A flow run's artifacts. Each exists once and is kept up to date, from a thread that training never waits for."""
+"""`Artifacts` keeps a flow run's artifacts up to date, from a thread that training never waits for."""
 
+import base64
 import contextvars
 import json
 import logging
+import re
 import textwrap
 import threading
 from collections import deque
+from html import escape
 from typing import Any
 from uuid import UUID
 
@@ -20,12 +23,11 @@ from flows.plan.render import as_json, as_text
 from flows.report.charts import charts
 from flows.report.heat_map import heat_map
 from flows.report.observer import Observer
-from flows.report.sample_rows import extremes_by_prompt
+from flows.report.sample_rows import Exchange, extremes_by_prompt
 from flows.report.terminal import places
 from flows.report.timeline import TimeSpent
 from flows.runtime.inputs import ResolvedRun
 from flows.store.samples import read_samples
-from flows.ui.markdown import as_code_block, as_picture, as_table
 
 PICTURES = {
     "Reward": "reward",
@@ -80,9 +82,8 @@ class Artifacts(Observer):
                 failing = False
             except Exception as error:
                 if not failing:
-                    log.warning(
-                        "The UI's artifacts are behind, and training goes on: %s: %s", type(error).__name__, error
-                    )
+                    cause = f"{type(error).__name__}: {error}"
+                    log.warning("The UI's artifacts are behind, and training goes on: %s", cause)
                 failing = True
                 self._news.set()
             if self._ending.wait(REFRESH_S):
@@ -90,7 +91,7 @@ class Artifacts(Observer):
 
     def _publish(self) -> None:
         with get_client(sync_client=True) as client:
-            if self._ids is None:  # a retry takes over those of its first attempt
+            if self._ids is None:  # a retry takes over the artifacts of its first attempt
                 mine = ArtifactFilter(flow_run_id=ArtifactFilterFlowRunId(any_=[self._flow_run]))
                 self._ids = {(old.key, old.type): old.id for old in client.read_artifacts(artifact_filter=mine)}
             for key, content in self._contents().items():
@@ -119,16 +120,48 @@ class Artifacts(Observer):
         changes = [change.episode for change in directory.metadata().changes if change.describe()]
         for title, picture in charts(metrics, baseline, only=PICTURES, changes=changes).items():
             contents[PICTURES[title]] = "markdown", title, as_picture(title, picture)
-        samples = read_samples(
-            directory.path, "train" if plan.trains else next(iter(self._resolved.held_out)), len(metrics)
-        )
+        phase = "train" if plan.trains else next(iter(self._resolved.held_out))
+        samples = read_samples(directory.path, phase, len(metrics))
         table = as_table(extremes_by_prompt(samples, LONGEST_TEXT)[:PROMPTS_SHOWN])
         contents["samples"] = "markdown", f"Samples of episode {len(metrics)}", table
         with self._lock:
             contents["time"] = "table", "Where the time went", json.dumps(self._time_spent.rows())
-            times, verdicts = list(self._times), self._stragglers.in_words()
+            times, diagnoses = list(self._times), self._stragglers.in_words()
         if picture := heat_map(times):
             contents["ranks"] = "markdown", "How each rank spent each step", as_picture("Ranks", picture)
-            text = "\n\n".join(textwrap.fill(" ".join(verdict.split()), 100) for verdict in verdicts)
+            text = "\n\n".join(textwrap.fill(" ".join(diagnosis.split()), 100) for diagnosis in diagnoses)
             contents["verdicts"] = "markdown", "Whether a rank holds the others up", as_code_block(text)
         return contents
+
+
+def as_code_block(text: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}\n{text}\n{fence}"
+
+
+def as_picture(title: str, svg: str) -> str:
+    """Embed an SVG in Markdown. Below an artifact of the type `image`, the UI would print the whole data URL."""
+    return f"![{title}](data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()})"
+
+
+def as_table(exchanges: list[Exchange]) -> str:
+    """Return the samples as one line of HTML, inside which Markdown means nothing, so that their text stays text.
+
+    An artifact of the type `table` would not do: one UI cuts its cells to a line, and the other reads them as Markdown.
+    """
+    rows = []
+    for exchange in exchanges:
+        data = "".join(f"<br><sub>{_html(field)}</sub>" for field in exchange.data)
+        rows.append(f'<tr><td colspan="2"><b>{_html(exchange.prompt)}</b>{data}</td></tr>')
+        for response in exchange.responses:
+            notes = "<br>".join(map(_html, response.notes))
+            pieces = response.pieces[1:]  # the first is the prompt
+            turns = [_html(text) if trained else f"<sub><i>{_html(text)}</i></sub>" for text, trained in pieces]
+            text = "<br>".join(turns) or _html(response.text)
+            rows.append(f'<tr><td width="25%">{notes}</td><td>{text}</td></tr>')
+    return f"<table>{''.join(rows)}</table>"
+
+
+def _html(text: str) -> str:
+    lines = escape(text.replace("\0", "\N{REPLACEMENT CHARACTER}")).expandtabs(4).splitlines()
+    return "<br>".join(line.replace("  ", "\N{NO-BREAK SPACE} ") for line in lines)  # indentation stays

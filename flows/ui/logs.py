@@ -14,7 +14,7 @@ log = logging.getLogger("rota")
 
 @contextmanager
 def logged_to_the_run(config: Config) -> Iterator[None]:
-    """Also leaves out Prefect's own line for each finished task, which would bury the rest or repeat an error."""
+    """Send Rota's messages to the flow run's log without secrets, and drop Prefect's line for each finished task."""
     from prefect import get_run_logger
 
     run_log, tasks = get_run_logger(), logging.getLogger("prefect.task_runs")
@@ -38,7 +38,7 @@ def logged_to_the_run(config: Config) -> Iterator[None]:
 
 
 def send_logs() -> None:
-    """Prefect sends them in batches, seconds later."""
+    """Send the log records now. Prefect would send them in batches, seconds later."""
     from prefect.logging.handlers import APILogWorker
 
     with suppress(Exception):

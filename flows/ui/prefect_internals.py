@@ -1,4 +1,4 @@
-"""The only use of Prefect's private API: its background services, when its server may be gone."""
+"""Only this module uses Prefect's private API, to quiet its background services when its server may be gone."""
 
 import logging
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ DRAIN_S = 20
 
 @contextmanager
 def prefect_kept_off_the_terminal() -> Iterator[None]:
-    """Its lines still reach the run's log in the UI. Of an absent server, `Artifacts` warns once."""
+    """Silence Prefect's loggers. Their lines still reach the UI, and `Artifacts` warns once of an absent server."""
     prefect_log, services = logging.getLogger("prefect"), logging.getLogger("prefect._internal")
     before = prefect_log.propagate, services.handlers, logging.raiseExceptions
     prefect_log.addHandler(logging.NullHandler())
@@ -22,7 +22,7 @@ def prefect_kept_off_the_terminal() -> Iterator[None]:
 
 
 def drop_what_is_unsent() -> None:
-    """At exit Prefect would spend 7 s on each event for a server that is gone. It has no public way to give up."""
+    """Empty Prefect's queues. At exit it would spend 7 s on each event for a lost server, with no public way out."""
     from prefect._internal.concurrency.services import _active_services
 
     stopped = [service for service in list(_active_services) if service._stopped]

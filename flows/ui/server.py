@@ -1,4 +1,4 @@
-"""Prefect's server, as a process of its own on a socket that its owner has bound.
+"""This script runs Prefect's server as a process of its own, on a socket that its owner has bound.
 
 Its command is `server.py FD ui|headless HOST [ALLOWED_HOST...]`. It runs as a script, so it imports nothing of Rota.
 """
@@ -54,7 +54,7 @@ class OwnPagesOnly:
         return None
 
     def _is_own(self, name: str) -> bool:
-        """A foreign site can point its name at this machine, but it cannot serve a page from this machine's address."""
+        """Return whether `name` is this server's. A foreign site can point its name here, but not use our address."""
         try:
             return ipaddress.ip_address(name).is_loopback or self._is_on_a_network
         except ValueError:
@@ -69,7 +69,7 @@ def _without_port(host: str) -> str:
 
 
 def queue_sqlite_writers() -> None:
-    """Makes each transaction take SQLite's write lock as it begins, where it waits for its turn.
+    """Make each transaction take SQLite's write lock as it begins, where it waits for its turn.
 
     Prefect begins most as readers. SQLite refuses at once to let a reader write if another has written meanwhile, as
     the recorder of a run's tasks does all the time. The server answers that with 503, and the UI does not ask again.

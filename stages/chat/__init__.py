@@ -47,10 +47,12 @@ def row_fields(messages: Sequence[Message]) -> Message:
     return {name: messages[0][name] for name in ROW_FIELDS if name in messages[0]}
 
 
+def bare_message(message: Message) -> Message:
+    return {name: value for name, value in message.items() if name not in ROW_FIELDS}
+
+
 def without_row_fields(prompt: Prompt) -> Prompt:
-    if isinstance(prompt, str):
-        return prompt
-    return [{name: value for name, value in message.items() if name not in ROW_FIELDS} for message in prompt]
+    return prompt if isinstance(prompt, str) else list(map(bare_message, prompt))
 
 
 def parsed_literal(value: Any, allow_nan: bool = True) -> Any:

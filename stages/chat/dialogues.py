@@ -24,7 +24,7 @@ PARTLY_MARKED = (
 )
 
 
-class TokenSequence(NamedTuple):
+class TrainedTurns(NamedTuple):
     prompt_ids: list[int]  # up to the first token that counts
     response_ids: list[int]
     loss_mask: list[bool]  # for `response_ids`
@@ -35,12 +35,12 @@ def trained_turns(messages: Sequence[Message]) -> list[int]:
     return [at for at, one in enumerate(messages) if one["role"] == "assistant" and not is_switched_off(one)]
 
 
-def encode_last_turn(chat: Chat, prompt: Prompt, response: Response) -> list[TokenSequence]:
+def encode_last_turn(chat: Chat, prompt: Prompt, response: Response) -> list[TrainedTurns]:
     ((start, end),) = chat.encode_exchanges([prompt], [response])
-    return [TokenSequence(start, end, [True] * len(end), 0 if isinstance(prompt, str) else len(prompt))]
+    return [TrainedTurns(start, end, [True] * len(end), 0 if isinstance(prompt, str) else len(prompt))]
 
 
-def encode_dialogue(chat: Chat, prompt: Prompt, response: Response, by_any_marks: bool = False) -> list[TokenSequence]:
+def encode_dialogue(chat: Chat, prompt: Prompt, response: Response, by_any_marks: bool = False) -> list[TrainedTurns]:
     """Encode a dialogue. Marks that leave out reasoning or a stop token are followed only with `by_any_marks`."""
     if isinstance(prompt, str):
         return encode_last_turn(chat, prompt, response)
@@ -49,7 +49,7 @@ def encode_dialogue(chat: Chat, prompt: Prompt, response: Response, by_any_marks
     return [marked] if marked else _turn_by_turn(chat, messages)
 
 
-def _as_marked(chat: Chat, messages: list[Message], by_any_marks: bool) -> TokenSequence | None:
+def _as_marked(chat: Chat, messages: list[Message], by_any_marks: bool) -> TrainedTurns | None:
     """Return None where the marks lose a part of a turn, or cannot tell one that is switched off from the others."""
     assert chat.template
     ids, mask = chat.template.marked(messages)
@@ -71,24 +71,24 @@ def _as_marked(chat: Chat, messages: list[Message], by_any_marks: bool) -> Token
             return None
         chat.notes.add(PARTLY_MARKED)
     first = min(counted)
-    return TokenSequence(ids[:first], ids[first:], [at in counted for at in range(first, len(ids))], len(messages) - 1)
+    return TrainedTurns(ids[:first], ids[first:], [at in counted for at in range(first, len(ids))], len(messages) - 1)
 
 
-def _turn_by_turn(chat: Chat, messages: list[Message]) -> list[TokenSequence]:
+def _turn_by_turn(chat: Chat, messages: list[Message]) -> list[TrainedTurns]:
     turns = trained_turns(messages)
     if len(turns) > 1 and not _is_prompted(chat, messages[: turns[0]]):
         chat.notes.add(UNPROMPTED)
         turns = turns[1:]
-    sequences: list[TokenSequence] = []
+    sequences: list[TrainedTurns] = []
     for at in turns:  # one at a time, since all the prompts together grow with the square of the turns
         ((start, end),) = chat.encode_exchanges([messages[:at]], [messages[at]])
         so_far = sequences[-1].prompt_ids + sequences[-1].response_ids if sequences else []
         if so_far and start[: len(so_far)] == so_far:
             earlier, between = sequences.pop(), start[len(so_far) :]
             mask = earlier.loss_mask + [False] * len(between) + [True] * len(end)
-            sequences.append(TokenSequence(earlier.prompt_ids, earlier.response_ids + between + end, mask, at))
+            sequences.append(TrainedTurns(earlier.prompt_ids, earlier.response_ids + between + end, mask, at))
         else:
-            sequences.append(TokenSequence(start, end, [True] * len(end), at))
+            sequences.append(TrainedTurns(start, end, [True] * len(end), at))
     if len(sequences) > 1:
         chat.notes.add(SPLIT)
     return sequences

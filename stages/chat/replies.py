@@ -11,6 +11,7 @@ from stages.chat.reasoning import FIELDS, TAGS, left_open, reasoning_field
 from stages.chat.template import ASKED, CALL, TOOL, VALUE, called_function
 from stages.chat.tokens import Chat
 
+Parsed = tuple[str, str, list[ToolCall]]  # the reasoning, the text and the calls
 PROBE = ToolCall(TOOL, {"key": VALUE, "count": 7})
 _PROPERTIES = {"key": {"type": "string", "description": "A key."}, "count": {"type": "integer", "description": "N."}}
 _PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": list(_PROPERTIES)}
@@ -56,9 +57,7 @@ class Replies:
             message["tool_calls"] = [{"type": "function", "function": call._asdict()} for call in calls]
         return message
 
-    def _split(
-        self, prompt: str, text: str, reader: Reader | None, tools: Sequence[Any]
-    ) -> tuple[str, str, list[ToolCall]]:
+    def _split(self, prompt: str, text: str, reader: Reader | None, tools: Sequence[Any]) -> Parsed:
         """Return the reasoning, the text and the calls. A call inside the reasoning does not count."""
         if "<|channel|>" in self._template.source:
             text, calls = reader(text, _parameters(tools)) if reader else (text, [])
@@ -72,9 +71,7 @@ class Replies:
             text = text.lstrip()
         return reasoning.strip(), *(reader(text, _parameters(tools)) if reader else (text, []))
 
-    def _by_transformers(
-        self, context: Sequence[int], sampled: list[int], tools: Sequence[Any]
-    ) -> tuple[str, str, list[ToolCall]]:
+    def _by_transformers(self, context: Sequence[int], sampled: list[int], tools: Sequence[Any]) -> Parsed:
         try:
             prefix = [token for token in context if token < len(self._tokenizer)]
             parsed = self._tokenizer.parse_response(sampled, prefix=prefix, tools=list(tools))

@@ -1,4 +1,4 @@
-"""`sampling.stop`: the one rule by which every sampler ends a response at a string."""
+"""`StopStrings` is the one rule by which every sampler ends a response at a string of `sampling.stop`."""
 
 import re
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ class StopStrings:
         self._window = 1 + max((len(string.encode()) for string in self.strings), default=0)
 
     def ends(self, tokens: np.ndarray) -> bool:
-        """Whether a response that has not ended before does so with the last of these tokens."""
+        """Return whether the last of `tokens` ends a response that has not ended before."""
         for size in range(self._window, self._window + CHARACTER_BYTES):
             text = self._text(tokens[-size:])
             if not text.startswith(UNDECODABLE):  # begun inside a character, some tokenizers garble what follows
@@ -39,7 +39,7 @@ class StopStrings:
         return self._found_in(text)
 
     def length(self, tokens: np.ndarray) -> int | None:
-        """Where a response that was sampled without this rule ends by it, if it does."""
+        """Return the length at which this rule ends a response that was sampled without it, or None."""
         ends_earlier = self._found_in(self._text(tokens[:-1]))
         lengths = range(1, len(tokens) + 1) if ends_earlier else [len(tokens)]
         return next((length for length in lengths if self.ends(tokens[:length])), None)
@@ -52,5 +52,5 @@ class StopStrings:
 
 
 def _unescaped(string: str) -> str:
-    """A command line has no other way to give a line break. A doubled backslash keeps its `n`."""
+    """Turn a backslash and `n` into a line break, for command lines. A doubled backslash keeps its `n`."""
     return re.sub(r"(\\?)\\n", lambda match: "\\n" if match[1] else "\n", string)

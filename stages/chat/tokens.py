@@ -149,12 +149,8 @@ class Chat:
             has_special_tokens = self._is_templated(prompts[row]) or bool(bos and texts[row].startswith(bos))
             calls.setdefault((characters // CHARACTERS_A_CALL, has_special_tokens), []).append(row)
         for (_, has_special_tokens), rows in calls.items():
-            result = self.tokenizer(
-                [texts[row] for row in rows],
-                add_special_tokens=not has_special_tokens,
-                return_attention_mask=False,
-                verbose=False,
-            )
+            options = {"add_special_tokens": not has_special_tokens, "return_attention_mask": False, "verbose": False}
+            result = self.tokenizer([texts[row] for row in rows], **options)
             for row, ids in zip(rows, result["input_ids"], strict=True):
                 encoded[row] = ids
         return encoded
@@ -180,7 +176,6 @@ def _split(start: list[int], ids: list[int]) -> Exchange:
 def _text_alone(message: Message) -> str:
     for name in (reasoning_field(message), "tool_calls", "tools", "chat_template_kwargs"):
         if name and message.get(name):
-            raise Unrenderable(
-                f"it has {name!r}, which needs messages and a chat template (data.chat_template names one)"
-            )
+            needs = "messages and a chat template (data.chat_template names one)"
+            raise Unrenderable(f"it has {name!r}, which needs {needs}")
     return str(message["content"])

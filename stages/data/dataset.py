@@ -14,7 +14,7 @@ from conf.schema import Config, ModelConfig
 from conf.schema.data import RowLengths
 from stages.batch import Batch, Ragged
 from stages.chat import Prompt, Response, TurnText
-from stages.chat.dialogues import TokenSequence, encode_dialogue, encode_last_turn
+from stages.chat.dialogues import TrainedTurns, encode_dialogue, encode_last_turn
 from stages.chat.loading import template_options
 from stages.chat.reasoning import left_open, reasons_or_calls
 from stages.chat.tokens import Chat, Exchange
@@ -94,8 +94,8 @@ def _shared_columns(examples: list[Example], groups: np.ndarray, prompts: Sequen
     return {"sample_id": groups, "group_id": groups, "prompt": prompts, "row": rows, "open_reasoning": no_tags}
 
 
-def _encoded_dialogues(chat: Chat, examples: list[Example]) -> list[tuple[int, TokenSequence, Prompt, str]]:
-    encoded: list[tuple[int, TokenSequence, Prompt, str]] = []
+def _encoded_dialogues(chat: Chat, examples: list[Example]) -> list[tuple[int, TrainedTurns, Prompt, str]]:
+    encoded: list[tuple[int, TrainedTurns, Prompt, str]] = []
     for number, (prompt, (response,), _, every_turn, by_any_marks) in enumerate(examples):
         encode = partial(encode_dialogue, by_any_marks=by_any_marks) if every_turn else encode_last_turn
         *earlier, last = encode(chat, prompt, response)
@@ -192,9 +192,8 @@ def _sources(config: Config, held_out: bool) -> tuple[list[str], list[float]]:
         raise Refusal("data.prompt_template must hold {prompt}, which stands for each row's prompt.")
     weights = [] if held_out else settings.mix
     if weights and (len(weights) != len(sources) or not any(weights) or not all(0 <= w < math.inf for w in weights)):
-        raise Refusal(
-            f"data.mix is {weights}. Give a share of 0 or more to the {len(sources)} source(s) in runtime.{key}."
-        )
+        fix = f"Give a share of 0 or more to the {len(sources)} source(s) in runtime.{key}."
+        raise Refusal(f"data.mix is {weights}. {fix}")
     return [str(source) for source in sources], weights
 
 

@@ -14,8 +14,7 @@ from typing import IO, Any
 from conf.errors import Refusal
 from conf.schema.data import DataConfig
 from conf.text_files import line_ends, marked_encoding, undecodable
-from stages.data.columns import arrow_rows
-from stages.data.expansion import check_arrow, check_batches, check_packed, check_parquet
+from stages.data.arrow import arrow_rows, check_arrow, check_batches, check_packed, check_parquet
 from stages.data.json_files import looks_like_json, read_json
 from stages.data.rows import Origin, Rows, bounded_lines
 from stages.data.tables import find_table, read_table

@@ -12,7 +12,7 @@ from conf.schema.data import DataConfig
 from stages.chat import Response, as_turn, content_of, is_switched_off, parsed_literal
 from stages.chat.dialogues import trained_turns
 from stages.data import messages
-from stages.data.columns import JsonObject
+from stages.data.arrow import JsonObject
 from stages.data.messages import Content, as_content, as_text
 from stages.data.rows import BadRow, Origin, Rows, folded, without_nulls
 from stages.data.tables import NUMBER, cell_value

@@ -10,7 +10,7 @@ from pathlib import Path
 import conf
 from conf.errors import Refusal, suggest
 from conf.schema.data import DataConfig
-from stages.data.columns import arrow_rows
+from stages.data.arrow import arrow_rows
 from stages.data.files import PACKED_SUFFIXES, SUFFIXES, read_file, suffix_of
 from stages.data.rows import Origin, Rows
 

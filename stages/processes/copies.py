@@ -109,9 +109,7 @@ def _attributes(instance: Any) -> dict[str, Any]:
 
 
 def _fields(instance: Any) -> dict[str, Any]:
-    if hasattr(instance, "__dict__"):
-        return dict(vars(instance))
-    return _attributes(instance)
+    return dict(vars(instance)) if hasattr(instance, "__dict__") else _attributes(instance)
 
 
 def _rebuilt(literal: Any) -> Any:

@@ -63,9 +63,8 @@ def load_reward(settings: ModelConfig) -> Reward:
         return JudgeService(settings) if settings.judge.rubric else Service(settings)
     name = settings.function or ""
     if ":" not in name and name not in BUILT_IN:
-        raise Refusal(
-            f"There is no built-in reward '{name}'. {suggest(name, BUILT_IN)} Your own is `file.py:function`."
-        )
+        hint = suggest(name, BUILT_IN)
+        raise Refusal(f"There is no built-in reward '{name}'. {hint} Your own is `file.py:function`.")
     try:
         function = import_object(BUILT_IN.get(name, name))
     except Refusal as refusal:

@@ -1,25 +1,146 @@
 """A reward over HTTP is a service in Rota's own protocol, or a judge behind OpenAI's chat completions."""
 
+import json
 import math
+import os
+import re
+import time
+import zlib
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import httpx
+
 from conf.errors import Refusal
+from conf.redaction import REDACTED, Redactor
 from conf.schema import Config, ModelConfig
+from conf.schema.reward import CallConfig
 from conf.secrets import redactor_for
-from stages.processes.failures import Diagnosis, ServiceError
+from stages.processes.failures import Diagnosis, ServiceError, back_off_s, cause_of_reply, diagnose, retry_after_s
 from stages.rewards import judging
-from stages.rewards.endpoint import ServiceClient, secret_in
+from stages.rewards.judging import read_verdict
 from stages.rewards.keys import key_variable
 from stages.rewards.reward import ColumnNeed, Reward, RewardCall
 from stages.rewards.samples import Answer, Sample, TrainerState, answer_of
-from stages.rewards.verdicts import read_verdict
 
+LARGEST_REPLY = 4 * 2**20
+GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 ROUTE = "/chat/completions"
 NO_KEY = (
     ". It was sent no key, since OPENAI_API_KEY goes only to OpenAI and to OPENAI_BASE_URL. "
     "Name this endpoint's variable in judge.api_key_env."
 )
+
+
+class ServiceClient:
+    """A `ServiceClient` posts JSON and returns the JSON reply. Any number of threads may use it.
+
+    Requests are retried within a deadline, replies are bounded in size, and no error shows a secret.
+    """
+
+    def __init__(self, url: str, call: CallConfig, headers: dict[str, str] | None = None, if_denied: str = "") -> None:
+        try:
+            self.url = httpx.URL(url)
+        except httpx.InvalidURL as error:
+            raise Refusal(f"The reward service's url is not valid: {error}.") from None
+        if self.url.scheme not in ("http", "https") or not self.url.host:
+            raise Refusal("A reward service's url must start with http:// or https:// and a host.")
+        self.call, self.redactor, self._if_denied = call, Redactor({}), if_denied
+        self.headers = dict(headers or {})
+        for header, variable in call.headers_from_env.items():
+            self.headers[header] = secret_in(variable, f"call.headers_from_env.{header}")
+        local = self.url.host in ("localhost", "127.0.0.1", "::1")  # a proxy cannot reach these
+        self.client = httpx.Client(
+            headers={"Accept-Encoding": "gzip", **self.headers},
+            trust_env=not local,
+            follow_redirects=False,  # the headers and the body hold keys that are for this host alone
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=call.concurrency),
+        )
+
+    def ask(self, body: dict[str, Any]) -> Any:
+        deadline = time.monotonic() + 0.9 * self.call.timeout_s  # in time to say why, before this process is killed
+        for failures in range(self.call.retries):
+            try:
+                return self._post(body, deadline)
+            except ServiceError as error:
+                pause_s = back_off_s(failures, error.diagnosis.retry_after_s)
+                if error.diagnosis.cause not in ("away", "unclear") or time.monotonic() + pause_s >= deadline:
+                    raise
+            time.sleep(pause_s)
+        return self._post(body, deadline)
+
+    def _post(self, body: dict[str, Any], deadline: float) -> Any:
+        failed = f"the service at {self.url.host} failed"
+        try:
+            timeout_s = max(deadline - time.monotonic(), 0.01)
+            with self.client.stream("POST", self.url, json=body, timeout=timeout_s) as reply:
+                content = _start_of(reply, LARGEST_REPLY + 1)
+        except (httpx.TransportError, zlib.error) as error:
+            diagnosis = Diagnosis("away" if diagnose(error).cause == "away" else "unclear")
+            raise ServiceError(f"{failed}: {type(error).__name__}: {error}", diagnosis) from None
+        if reply.is_success and len(content) > LARGEST_REPLY:
+            raise ServiceError(f"{failed}: its reply is over the limit of {LARGEST_REPLY >> 20} MiB", Diagnosis())
+        status, text = reply.status_code, content.decode("utf-8-sig", errors="replace")
+        if reply.is_success:
+            with suppress(ValueError, RecursionError):  # a proxy may answer with a page of its own
+                answer = json.loads(text)
+                error_within = _error_in(answer)
+                if not error_within:
+                    return answer
+                status, text = _status_of(error_within) or status, json.dumps(error_within)
+        advice = self._if_denied if status in (401, 403) else ""
+        raise ServiceError(
+            f"{failed}: HTTP {reply.status_code}: {self.without_secrets(text)[:200]!r}{advice}",
+            Diagnosis(cause_of_reply(status, text), retry_after_s(reply.headers)),
+        )
+
+    def without_secrets(self, text: str) -> str:
+        for value in self.headers.values():
+            text = text.replace(value.split()[-1], REDACTED)
+        return str(self.redactor.scrub(text))
+
+
+def _error_in(answer: Any) -> Any:
+    """Return the error that a reply with status 200 holds. OpenRouter's may be in a choice, and Gemini's in a list."""
+    if isinstance(answer, list) and answer:
+        answer = answer[0]
+    if not isinstance(answer, dict) or answer.get("score") is not None:
+        return None
+    if answer.get("object") == "error":  # vLLM's, in its earlier releases
+        return answer
+    choices = answer.get("choices")
+    choice = choices[0] if isinstance(choices, list) and choices and isinstance(choices[0], dict) else {}
+    ended_in_an_error = {"finish_reason": "error"} if choice.get("finish_reason") == "error" else None
+    return answer.get("error") or choice.get("error") or ended_in_an_error
+
+
+def _status_of(error: Any) -> int | None:
+    code = str(error.get("code")) if isinstance(error, dict) else ""
+    return int(code) if re.fullmatch(r"[45]\d\d", code) else None
+
+
+def _start_of(reply: httpx.Response, size: int) -> bytes:
+    """Read and unpack at most `size` bytes. httpx would unpack each piece whole, whatever it grows to."""
+    content = bytearray()
+    for piece in reply.iter_raw():
+        content += piece
+        if len(content) >= size:
+            return bytes(content[:size])
+    if content and reply.headers.get("Content-Encoding", "identity").lower() != "identity":
+        return zlib.decompressobj(GZIP_OR_ZLIB).decompress(content, size)
+    return bytes(content)
+
+
+def secret_in(variable: str, setting: str) -> str:
+    value = os.environ.get(variable, "").strip()
+    if not (value and value.isascii() and value.isprintable()):
+        # The variable is not named: a user who put the token itself here would see it printed.
+        raise Refusal(
+            f"{setting} must name an environment variable that holds one line of text.\n"
+            "Export that variable here, and wherever the run's workers start."
+        )
+    return value
 
 
 class RemoteReward(Reward):

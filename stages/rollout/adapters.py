@@ -1,4 +1,4 @@
-"""How each kind of user code drives a conversation: tools, an environment in either style, or an agent."""
+"""A `RolloutDriver` runs a conversation with the user's code: tools, an environment in either style, or an agent."""
 
 import asyncio
 import json
@@ -30,7 +30,7 @@ class RolloutTask:
 
 
 class RolloutDriver:
-    """Runs one task to its end. A failure is the trajectory's `error`, but an outage raises `Away`."""
+    """A `RolloutDriver` runs one task. A failure becomes the trajectory's `error`, but an outage raises `Away`."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class RolloutDriver:
         self._code, self._endpoint, self._conversation, self._task = code, endpoint, conversation, task
         self._trajectory, self._described, self._patience = conversation.trajectory, code.described, patience
         self._name = code.described.environment_of(task.row)
-        # Apart, so that killing a tool that is stuck does not lose the environment.
+        # These are two processes, so that killing a stuck tool does not lose the environment.
         self._program = UserProcess(code, task.group_seed if endpoint else task.seed)  # an agent may draw its problem
         self._environment = UserProcess(code, task.group_seed)
         self._connected: set[str] = set()  # the MCP servers
@@ -72,7 +72,7 @@ class RolloutDriver:
         return False
 
     async def _with_tools(self) -> None:
-        """As in TRL: until a turn has no call."""
+        """Call tools as TRL does, until a turn has no call."""
         has_environment = self._described.style == "trl"
         messages = self._opening(await self._reset() if has_environment else "")
         turn = await self._conversation.reply(messages)
@@ -85,7 +85,7 @@ class RolloutDriver:
             await self._end_environment()
 
     async def _with_steps(self) -> None:
-        """As in Gymnasium: each turn is an action, and each observation the user's next message."""
+        """Step a Gymnasium environment: each turn is an action, and each observation the user's next message."""
         messages = self._opening(await self._reset(), separator="\n\n")
         turn = await self._conversation.reply(messages)
         with suppress(LimitReached):
@@ -95,7 +95,7 @@ class RolloutDriver:
         await self._end_environment()
 
     async def _with_agent(self, endpoint: AgentEndpoint) -> None:
-        """An agent that raises at a limit has failed like any other, unless the user has given that a reward."""
+        """Run the agent. One that raises at a limit has failed, unless `rollout.limit_reward` gives it a reward."""
         limit_reward = self._code.settings.limit_reward
         try:
             await self._run_agent(endpoint)
@@ -125,9 +125,8 @@ class RolloutDriver:
                 await asyncio.wait([agent])
         endpoint.raise_if_failed()  # an agent may have caught Rota's own failure, and given a reward for it
         if agent.exception() and session.was_misused and self._trajectory.turns:
-            raise AgentMisused(
-                f"{agent.exception()}\nThe agent failed on a request that was refused. {session.refusal}"
-            )
+            cause = f"The agent failed on a request that was refused. {session.refusal}"
+            raise AgentMisused(f"{agent.exception()}\n{cause}")
         self._trajectory.reward = agent.result()
         if not self._trajectory.turns:
             raise UserCodeFailed(session.refusal or "The agent returned without a request to its base_url.")
@@ -151,11 +150,10 @@ class RolloutDriver:
         return {"role": "tool", "name": name, "tool_call_id": call["id"], "content": content}
 
     async def _call_tool(self, name: str, arguments: dict[str, Any]) -> Any:
-        """After an outage the call is made again. Only if a server has lost its session does the rollout begin anew."""
+        """Call a tool, and again after an outage. The rollout restarts only if a server has lost its session."""
         server, has_waited = self._described.servers.get(name), False
-        part, method = (
-            (f"the MCP server '{server}'", ["served_tool", server]) if server else (f"the tool `{name}`", ["tool"])
-        )
+        part = f"the MCP server '{server}'" if server else f"the tool `{name}`"
+        method = ["served_tool", server] if server else ["tool"]
         while True:
             try:
                 if server:
@@ -222,7 +220,7 @@ class RolloutDriver:
             raise away from None
 
     def _opening(self, observation: str, separator: str = "") -> list[Message]:
-        """The run's tools take the place of any that the row lists."""
+        """Return the prompt with `observation` added. The run's tools replace any that the row lists."""
         prompt = self._task.prompt
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(map(dict, prompt))
         given = messages[-1]["content"].replace(NO_PROMPT, "")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from conf.schema import Config, SamplingConfig
-from stages.chat import ROW_FIELDS, Message
+from stages.chat import ROW_FIELDS, Message, bare_message
 from stages.chat.grammars import Constraint, Unconstrainable, grammar_for
 from stages.chat.template import called_function
 from stages.chat.trajectory import TokenSequence, Trajectory
@@ -125,9 +125,9 @@ class Conversation:
 
         self._unread = []
         if trajectory.sequences:
-            trajectory.messages += map(_without_row_fields, news)
+            trajectory.messages += map(bare_message, news)
         else:
-            trajectory.prompt = list(map(_without_row_fields, messages))
+            trajectory.prompt = list(map(bare_message, messages))
         if not sequence:
             sequence, added = TokenSequence(added), []
             trajectory.sequences.append(sequence)
@@ -171,7 +171,7 @@ class Conversation:
 
     async def finish(self) -> Trajectory:
         """A result that the policy had no room or turn to read has no tokens, but it happened, so rewards see it."""
-        self.trajectory.messages += map(_without_row_fields, self._unread)
+        self.trajectory.messages += map(bare_message, self._unread)
         pieces = [(number, *piece) for number, one in enumerate(self.trajectory.sequences) for piece in one.pieces()]
         texts = await self._with_chat(encoding.texts, [ids for _, ids, _ in pieces])
         self.trajectory.transcript = [
@@ -196,10 +196,8 @@ class Conversation:
         return room
 
     def _continued_by(self, messages: list[Message]) -> TokenSequence | None:
-        given = list(map(_meaning, messages))
-        begun = [
-            one for one in self.trajectory.sequences if list(map(_meaning, one.messages)) == given[: len(one.messages)]
-        ]
+        given, sequences = list(map(_meaning, messages)), self.trajectory.sequences
+        begun = [one for one in sequences if list(map(_meaning, one.messages)) == given[: len(one.messages)]]
         return max(begun, key=lambda one: len(one.messages), default=None)
 
 
@@ -214,7 +212,3 @@ def _meaning(message: Message) -> tuple[Any, ...]:
 def _after_the_last_turn(messages: list[Message]) -> list[Message]:
     last = max((at for at, message in enumerate(messages) if message["role"] == "assistant"), default=-1)
     return messages[last + 1 :]
-
-
-def _without_row_fields(message: Message) -> Message:
-    return {name: value for name, value in message.items() if name not in ROW_FIELDS}

@@ -1,4 +1,4 @@
-"""What a conversation asks of the tokenizer. Each function takes the `Chat`, since that may be in another process."""
+"""A `Conversation` tokenizes with these functions. Each takes the `Chat`, since that may be in another process."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -32,7 +32,7 @@ def ids_after(chat: Chat, history: Sequence[Message], last_token: int, following
 
 
 def read_reply(chat: Chat, context: list[int], sampled: list[int], tools: list[Message] | None) -> tuple[Message, str]:
-    """The turn as a message, and as the text that a reward sees of a response."""
+    """Return the sampled turn as a message, and as the text that a reward sees."""
     return _helpers(chat)[1].read(context, sampled, tools), chat.decode(sampled)
 
 
@@ -46,14 +46,14 @@ def open_reasoning(chat: Chat, context: list[int]) -> str:
 
 
 def texts(chat: Chat, pieces: list[list[int]]) -> list[str]:
-    """With every special token."""
+    """Decode each piece with its special tokens."""
     known = len(chat.tokenizer)
     return [chat.tokenizer.decode([token for token in piece if token < known]) for piece in pieces]
 
 
 @lru_cache(maxsize=4)
 def require_tools(chat: Chat) -> None:
-    """Raises `Unrenderable` unless the template shows tools, their calls and their results."""
+    """Raise `Unrenderable` unless the template shows tools, their calls and their results."""
     continuation, replies = _helpers(chat)
     asked = {**ASKED[0], "tools": PROBE_TOOLS}
     chat.check([asked], [])

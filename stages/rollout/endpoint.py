@@ -1,4 +1,4 @@
-"""The OpenAI-compatible endpoint through which agents talk to the policy. A key stands for one rollout."""
+"""An `AgentEndpoint` is the OpenAI-compatible server through which agents reach the policy. Each rollout has a key."""
 
 import asyncio
 import json
@@ -34,11 +34,11 @@ def listening_socket(host: str) -> socket.socket:
 
 
 class AgentSession:
-    """An agent's requests are answered one at a time, in their order."""
+    """An `AgentSession` answers one agent's requests, one at a time and in their order."""
 
     def __init__(self, conversation: Conversation) -> None:
         self.key, self.conversation = f"rota-{secrets.token_hex(24)}", conversation
-        self.refusal = ""  # the last
+        self.refusal = ""  # the message of the last refused request
         self.was_misused = False  # whether the last request asked for what Rota does not do
         self.lock = asyncio.Lock()
         self.is_open, self._was_at_a_limit, self._idle_since = True, False, time.monotonic()
@@ -49,7 +49,7 @@ class AgentSession:
         return 0.0 if self.lock.locked() else time.monotonic() - self._idle_since
 
     async def reply(self, request: ChatRequest, is_retry: bool) -> Turn:
-        """A refused request counts as none, so an agent that repeats it for ever meets its time limit."""
+        """Return the next turn. A refused request counts as idle time, so repeating it meets the time limit."""
         async with self.lock:
             if not self.is_open:
                 raise LimitReached("The rollout has ended.")
@@ -63,7 +63,7 @@ class AgentSession:
             return self._last[1]
 
     async def _next_turn(self, request: ChatRequest) -> Turn:
-        """At a limit it first gives a turn with no call, on which an agent's loop ends and it gives its reward."""
+        """Sample a turn. At a limit, first give one with no call, so that the agent ends and gives its reward."""
         try:
             return await self.conversation.reply(request.as_messages(), request.options())
         except LimitReached:
@@ -148,9 +148,8 @@ class AgentEndpoint:
             status, session.refusal = 503, "The run is ending."
         except Exception as error:
             self._failure = self._failure or error
-            status, session.refusal = (
-                (400, str(error)) if isinstance(error, AgentMisused) else (500, "The run has failed.")
-            )
+            is_misuse = isinstance(error, AgentMisused)
+            status, session.refusal = (400, str(error)) if is_misuse else (500, "The run has failed.")
         return _error(status, session.refusal, code)
 
     async def _chat(self, session: AgentSession, request: Request) -> Response:
@@ -163,9 +162,8 @@ class AgentEndpoint:
         chat = ChatRequest.model_validate(self._redactor.scrub(json.loads(body)))
         chat.require_known_fields(session.conversation.rules.sampling)
         if unread := await session.conversation.unread_by_the_template(list(chat.chat_template_kwargs or ())):
-            raise NotCarriedOut(
-                f"The chat template does not read the request's `chat_template_kwargs.{unread[0][:40]}`."
-            )
+            field = f"chat_template_kwargs.{unread[0][:40]}"
+            raise NotCarriedOut(f"The chat template does not read the request's `{field}`.")
         turn = await session.reply(chat, is_retry=request.headers.get("x-stainless-retry-count", "0") != "0")
         if chat.stream:
             return Response("".join(events(chat, turn)), media_type="text/event-stream")

@@ -172,7 +172,7 @@ def completion(request: ChatRequest, turn: Turn) -> Json:
 
 
 def events(request: ChatRequest, turn: Turn) -> Iterator[str]:
-    """The turn comes in one piece, since its calls are known only at its end."""
+    """Yield the turn as server-sent events. It comes in one piece, since its calls are known only at its end."""
     head, delta = _head(request, "chat.completion.chunk"), _as_sent(turn.message)
     for index, call in enumerate(delta.get("tool_calls", ())):
         call["index"] = index
@@ -201,7 +201,9 @@ def _head(request: ChatRequest, kind: str) -> Json:
 
 
 def _finish_reason(turn: Turn) -> str:
-    return "length" if turn.is_cut else "tool_calls" if turn.message.get("tool_calls") else "stop"
+    if turn.is_cut:
+        return "length"
+    return "tool_calls" if turn.message.get("tool_calls") else "stop"
 
 
 def _usage(turn: Turn) -> Json:

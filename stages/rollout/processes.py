@@ -137,7 +137,7 @@ class UserProcess:
             raise UserCodeFailed(str(error), is_fatal=True, trouble=NOT_STARTED) from None
 
     async def call(self, method: str, *arguments: Any, timed: bool = True) -> Any:
-        """Call a method of `user.program.Program`."""
+        """Call a method of `user.serve.Program`."""
         await self.start()
         limit_s = self._code.settings.timeout_s
         return await self._exchange(method, arguments, limit_s + GRACE_S if timed else None, f"{limit_s:g} s")

@@ -1,4 +1,4 @@
-"""The doctor's course and verdicts, on probes that stand in for what this machine cannot show."""
+"""The doctor's course and diagnoses, on probes that stand in for what this machine cannot show."""
 
 import itertools
 import json
@@ -9,10 +9,9 @@ from pathlib import Path
 import pytest
 
 from conf.schema.doctor import DoctorConfig
-from flows.analysis.packet_loss import packet_loss
-from flows.doctor.bandwidth import message_sizes, rounds_of_pairs, timing
+from flows.analysis.hardware import packet_loss
 from flows.doctor.diagnosis import diagnose
-from flows.doctor.measurement import Answers, Measurement
+from flows.doctor.measurement import Answers, ClusterCheck, message_sizes, rounds_of_pairs, timing
 from flows.doctor.probe import Probe
 from flows.doctor.render import as_json, as_text
 from stages.metrics import counters
@@ -71,11 +70,11 @@ class FakeProbes:
 
 
 def measured(faults, nodes=4):
-    findings = Measurement(FakeProbes(faults, nodes), DoctorConfig(), "cuda", Path("/runs/.marker")).run()
-    verdicts = diagnose(findings)
-    assert all(verdict.finding in as_text(findings, verdicts) for verdict in verdicts)
-    assert json.loads(json.dumps(as_json(findings, verdicts)))["healthy"] == (not any(v.fault for v in verdicts))
-    return [(verdict.kind, verdict.hosts, verdict.rank) for verdict in verdicts]
+    findings = ClusterCheck(FakeProbes(faults, nodes), DoctorConfig(), "cuda", Path("/runs/.marker")).run()
+    diagnoses = diagnose(findings)
+    assert all(diagnosis.finding in as_text(findings, diagnoses) for diagnosis in diagnoses)
+    assert json.loads(json.dumps(as_json(findings, diagnoses)))["healthy"] == (not any(v.fault for v in diagnoses))
+    return [(diagnosis.kind, diagnosis.hosts, diagnosis.rank) for diagnosis in diagnoses]
 
 
 HANGS = TimeoutError("no answer in 30 s")
@@ -103,7 +102,7 @@ NODES = ("node0", "node1", "node2", "node3")
         ({**ALL_HANG, ("clock", 3): HANGS}, [("lost_rank", ("node1",), 3)]),
     ],
 )
-def test_each_fault_gets_its_verdict_alone(faults, expected):
+def test_each_fault_gets_its_diagnosis_alone(faults, expected):
     assert measured(faults) == expected
 
 
@@ -141,8 +140,8 @@ def counted(protocol, lost, hosts=4, sent=100_000):
     ],
 )
 def test_loss_is_blamed_on_the_host_at_one_end_of_all_of_it(lost, hosts):
-    verdict = packet_loss(counted("tcp", lost))
-    assert (verdict and verdict.hosts) == hosts
+    diagnosis = packet_loss(counted("tcp", lost))
+    assert (diagnosis and diagnosis.hosts) == hosts
 
 
 def test_rdma_may_lose_far_less_and_points_to_the_lossless_queue():

@@ -8,12 +8,12 @@ from xml.etree import ElementTree
 import pytest
 
 from conf.errors import Refusal
-from flows.analysis.times import Reader
+from flows.analysis.times import TimesReader
 from flows.report import trace
 from flows.report.__main__ import main
-from flows.report.compare import compare
 from flows.report.heat_map import heat_map
 from flows.report.history import History
+from flows.report.side_by_side import compare
 from flows.store.directory import RunDirectory
 from tests.doctor import simulated
 from tests.support.in_process import run
@@ -73,7 +73,7 @@ def test_runs_that_cannot_be_compared_are_refused(tmp_path):
 
 
 def test_the_heat_map_of_512_ranks_is_small_and_shows_the_one():
-    times = Reader(simulated.plan()).read(simulated.run(0, episodes=200, bad_link=300))
+    times = TimesReader(simulated.plan()).read(simulated.run(0, episodes=200, bad_link=300))
     picture = heat_map(times)
     assert len(picture) < 300_000
     *_, transmitting = ElementTree.fromstring(picture).findall("{*}g")

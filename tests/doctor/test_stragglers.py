@@ -16,7 +16,7 @@ def judged(steps, **plan):
 
 
 def named(steps, **plan):
-    return [(verdict.kind, verdict.rank) for verdict in judged(steps, **plan).verdicts()]
+    return [(diagnosis.kind, diagnosis.rank) for diagnosis in judged(steps, **plan).diagnoses()]
 
 
 def steady(computing, work=(1, 1, 1), episodes=5, counters=lambda episode: None):
@@ -28,16 +28,16 @@ def steady(computing, work=(1, 1, 1), episodes=5, counters=lambda episode: None)
 @pytest.mark.parametrize("drag", [0, 0.5])
 def test_among_512_ranks_the_bad_link_is_named_and_not_its_waiting_peers(drag):
     culprits = np.random.default_rng(0).integers(512, size=100).tolist()
-    verdicts = [named(simulated.run(seed, bad_link=rank, drag=drag)) for seed, rank in enumerate(culprits)]
-    assert sum(found == [("slow_link", rank)] for found, rank in zip(verdicts, culprits, strict=True)) >= 99
+    diagnoses = [named(simulated.run(seed, bad_link=rank, drag=drag)) for seed, rank in enumerate(culprits)]
+    assert sum(found == [("slow_link", rank)] for found, rank in zip(diagnoses, culprits, strict=True)) >= 99
 
 
 def test_where_a_whole_group_transmits_as_long_only_its_host_is_named():
-    (verdict,) = judged(simulated.run(0, episodes=10, bad_link=83, drag=1)).verdicts()
-    assert (verdict.kind, verdict.hosts, verdict.rank) == ("slow_link", ("host10",), None)
+    (diagnosis,) = judged(simulated.run(0, episodes=10, bad_link=83, drag=1)).diagnoses()
+    assert (diagnosis.kind, diagnosis.hosts, diagnosis.rank) == ("slow_link", ("host10",), None)
 
 
-def test_512_healthy_ranks_get_no_verdict():
+def test_512_healthy_ranks_get_no_diagnosis():
     assert [named(simulated.run(seed, episodes=12)) for seed in range(30)] == [[]] * 30
 
 
@@ -48,8 +48,8 @@ def test_a_slow_device_is_named_and_not_its_group():
 
 
 def test_uneven_data_is_no_fault_and_hides_no_slow_device():
-    (verdict,) = judged(simulated.run(0, uneven=0.3)).verdicts()
-    assert (verdict.kind, verdict.fault) == ("uneven_data", False)
+    (diagnosis,) = judged(simulated.run(0, uneven=0.3)).diagnoses()
+    assert (diagnosis.kind, diagnosis.fault) == ("uneven_data", False)
     assert named(simulated.run(0, uneven=0.15, slow=99, slower=2))[0] == ("slow_device", 99)
 
 
@@ -59,7 +59,7 @@ def test_a_fault_that_begins_late_is_warned_of_once(warned):
         observer.episode_finished({}, [step])
         assert not warned() or step["episode"] > 41
     assert warned().count("Fault: slow device. Rank 5 of policy (slot 5 of pool, on host0)") == 1
-    assert "to 60." in judged(steps).verdicts()[0].finding
+    assert "to 60." in judged(steps).diagnoses()[0].finding
 
 
 @pytest.mark.parametrize(
@@ -77,13 +77,13 @@ def test_a_fault_that_begins_late_is_warned_of_once(warned):
         ([{**step, "profiled": True} for step in steady([1, 1, 9])], []),
     ],
 )
-def test_a_verdict_needs_size_cost_and_persistence(steps, expected):
+def test_a_diagnosis_needs_size_cost_and_persistence(steps, expected):
     assert named(steps, device="cpu") == expected
 
 
 def test_sglangs_overlapping_calls_are_not_compared():
     stragglers = judged(steady([1, 1, 9]), engine="sglang")
-    assert (stragglers.verdicts(), stragglers.all_clear()[:10]) == ([], "No verdict")
+    assert (stragglers.diagnoses(), stragglers.all_clear()[:12]) == ([], "No diagnosis")
 
 
 def test_the_counters_name_the_host_but_not_for_one_burst():
@@ -95,9 +95,9 @@ def test_the_counters_name_the_host_but_not_for_one_burst():
             2: {**sent, "tcp_gaps": 990},
         }
 
-    (verdict,) = judged(steady([1, 1, 1], counters=ring)).verdicts()
-    assert (verdict.kind, verdict.hosts) == ("slow_link", ("host1",))
-    assert "host1 1,250 (2.5% of its packets)" in verdict.finding
+    (diagnosis,) = judged(steady([1, 1, 1], counters=ring)).diagnoses()
+    assert (diagnosis.kind, diagnosis.hosts) == ("slow_link", ("host1",))
+    assert "host1 1,250 (2.5% of its packets)" in diagnosis.finding
     assert named(steady([1, 1, 1], counters=lambda episode: ring(episode) if episode == 2 else None)) == []
 
 

@@ -11,7 +11,7 @@ def measure(hosts, tmp_path, *settings):
     assert "{\n" in doctor.output, doctor.output
     found = json.loads(doctor.output[doctor.output.index("{\n") :])
     assert status == (0 if found["healthy"] else 1)
-    return found, [(verdict["kind"], verdict["hosts"]) for verdict in found["verdicts"] if verdict["fault"]]
+    return found, [(diagnosis["kind"], diagnosis["hosts"]) for diagnosis in found["verdicts"] if diagnosis["fault"]]
 
 
 def test_healthy_hosts_have_no_fault(hosts, tmp_path):
@@ -34,7 +34,7 @@ def test_a_host_that_does_not_see_the_run_directory_is_named(hosts, tmp_path, un
     assert found["collectives"]
 
 
-def test_transfers_that_hang_end_in_a_verdict(hosts, tmp_path):
+def test_transfers_that_hang_end_in_a_diagnosis(hosts, tmp_path):
     """As with a wrong MTU: small packets pass between two hosts, and full ones never do."""
     hosts.filter('iifname "port1" oifname "port2" meta length > 1400')
     _, faults = measure(hosts, tmp_path, "doctor.timeout_s=8")

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.long
 
 
 def kinds(run):
-    return [(verdict.kind, verdict.hosts, verdict.rank) for verdict in run.stragglers.verdicts()]
+    return [(diagnosis.kind, diagnosis.hosts, diagnosis.rank) for diagnosis in run.stragglers.diagnoses()]
 
 
 def test_a_run_completes_across_two_hosts_with_their_own_addresses(tmp_path):
@@ -75,6 +75,6 @@ def test_a_healthy_run_has_no_fault(train, supervised, tmp_path, seed):
         settings = ["+experiment=tiny", *(f"models.{name}.num_gpu={ranks}" for name in models)]
         settings += ["runtime.sample_per_episode=48", "runtime.train_global_batch_size=24", "runtime.offload=never"]
     run, output = train(tmp_path / "run", *settings, f"runtime.seed={seed}", "runtime.num_episode=10")
-    assert [verdict for verdict in run.stragglers.verdicts() if verdict.fault] == []
+    assert [diagnosis for diagnosis in run.stragglers.diagnoses() if diagnosis.fault] == []
     assert run.stragglers.all_clear().startswith("No fault: in 10 episodes")
     assert "Fault" not in output

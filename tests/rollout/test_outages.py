@@ -17,7 +17,7 @@ from tenacity import Retrying, stop_after_delay, wait_fixed
 from flows.process.errors import RunFailed
 from stages.backends.sglang.server import free_port
 from stages.rollout.outages import StayedAway
-from stages.rollout.user.program import trouble_of
+from stages.rollout.user.serve import trouble_of
 from tests.rollout.support import (
     CODE,
     MCP_OVER_STDIO,

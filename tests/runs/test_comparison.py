@@ -12,7 +12,7 @@ import pytest
 from conf.errors import Refusal
 from conf.redaction import Redactor
 from flows.report.__main__ import main
-from flows.report.paired import paired_difference
+from flows.report.scores import paired_difference
 from flows.store.directory import RunDirectory
 from flows.store.row_scores import read_row_scores, scores_file
 from flows.store.samples import read_samples, write_samples

@@ -17,7 +17,7 @@ from flows.report.sample_rows import extremes_by_prompt
 from flows.report.trackers import TensorBoard, WeightsAndBiases
 from flows.store.directory import RunDirectory
 from flows.store.samples import read_samples, sample_file
-from flows.ui.markdown import as_table
+from flows.ui.artifacts import as_table
 from tests.support.in_process import Interrupted, run, stop_at, tiny
 from tests.support.processes import ROOT
 

@@ -13,9 +13,8 @@ from conf.load import load_config
 from conf.schema.reward import JudgeConfig
 from stages.processes.failures import ServiceError
 from stages.rewards.functions import load_reward
-from stages.rewards.judging import quoted_case
+from stages.rewards.judging import quoted_case, read_verdict
 from stages.rewards.samples import Sample, TrainerState
-from stages.rewards.verdicts import read_verdict
 from tests.stages.scoring import CHAT, scored
 from tests.support.service import chat_endpoint, serving
 

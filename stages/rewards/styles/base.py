@@ -38,9 +38,8 @@ class StyledReward(Reward):
 
     def require_filled(self, given: Iterable[str]) -> None:
         if unfilled := self.unfilled([*given, *self.settings.columns]):
-            raise Refusal(
-                f"is in {self.system}'s style, and nothing fills its parameter '{unfilled[0]}'.\n{_fix(unfilled[0])}"
-            )
+            name = unfilled[0]
+            raise Refusal(f"is in {self.system}'s style, and nothing fills its parameter '{name}'.\n{_fix(name)}")
 
     def need(self, parameter: str, *columns: str) -> ColumnNeed:
         """Return what `parameter` needs of the data. `call.columns` replaces the usual `columns`."""

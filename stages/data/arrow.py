@@ -1,17 +1,20 @@
-"""This module refuses a small file that expands to an enormous one, before its rows are read."""
+"""This module reads rows from Arrow's record batches, and first refuses a file that expands enormously."""
 
+import json
 import mmap
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from conf.errors import Refusal
-from stages.data.rows import MAX_ROW_BYTES, TOO_LARGE, Origin
+from stages.data.rows import MAX_ROW_BYTES, MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Origin, Rows, checked
 
 MAX_RATIO, ALWAYS_READ = 200, 64 * 2**20  # text packs to a third or a tenth
 VALUE_BYTES = 16  # what any value costs, also one that takes no room in the file
 COMPRESSED_BUFFER = re.compile(rb"\x00\x00(?=\x28\xb5\x2f\xfd|\x04\x22\x4d\x18)")  # its length ends, zstd or LZ4 begins
+JSON_TYPE = "arrow.json"  # `datasets` calls it Json
+NOT_IN_JSON = ("binary", "time", "date", "decimal", "duration", "map", "extension")
 
 
 def check_packed(file: Path, unpack: Callable[..., IO[bytes]], origin: Origin) -> None:
@@ -83,3 +86,54 @@ def _check(expanded: int, stored: int, origin: Origin) -> None:
             f"{origin.name} expands to over {MAX_RATIO} times its size, which is the limit beyond "
             f"{ALWAYS_READ // 2**20} MiB. If that is meant, save it as plain JSON Lines."
         )
+
+
+class JsonObject(dict[str, Any]):
+    """A `JsonObject` was stored as JSON text. Unlike a struct's, its nulls were written by the user."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)  # it is a plain dict once the example is stored
+
+
+def arrow_rows(batches: Iterable[Any], origin: Origin) -> Rows:
+    """Return the numbered rows. A value that JSON has no type for, such as a date or a decimal, becomes text."""
+    origin.unit = "row"
+    return enumerate((row for batch in batches for row in _rows_of(batch)), 1)
+
+
+def _rows_of(batch: Any) -> Iterator[Any]:
+    size = sum(map(expanded_bytes, batch.columns))
+    is_large = size > MAX_ROW_CHARACTERS
+    if is_large and len(batch) > 1:
+        for half in (batch.slice(0, len(batch) // 2), batch.slice(len(batch) // 2)):
+            yield from _rows_of(half)
+        return
+    if size > MAX_ROW_BYTES:
+        yield BadRow(TOO_LARGE)
+        return
+    rows, types = batch.to_pylist(), " ".join(str(kind) for kind in batch.schema.types)
+    if any(kind in types for kind in NOT_IN_JSON):
+        rows = json.loads(json.dumps(rows, default=_as_text))
+    for row in map(checked, rows) if is_large else rows:
+        yield _with_json_parsed(row, batch.schema) if JSON_TYPE in types and isinstance(row, dict) else row
+
+
+def _with_json_parsed(row: dict[str, Any], schema: Any) -> Any:
+    try:
+        return checked({field.name: _parsed(row[field.name], field.type) for field in schema})
+    except (ValueError, RecursionError):
+        return BadRow("a value of the type Json is not JSON")
+
+
+def _parsed(value: Any, kind: Any) -> Any:
+    if value is None or JSON_TYPE not in str(kind):
+        return value
+    if isinstance(value, dict):
+        return {field.name: _parsed(value[field.name], field.type) for field in kind}
+    if isinstance(value, list):
+        return [_parsed(item, kind.value_type) for item in value] if hasattr(kind, "value_type") else value
+    return json.loads(value, object_hook=JsonObject)
+
+
+def _as_text(value: Any) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
