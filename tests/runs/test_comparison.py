@@ -45,7 +45,9 @@ def scored(folder, scores, rows=None, workflow="grpo", best="eval_reward_mean", 
     rows, scores = np.arange(len(scores)) if rows is None else np.array(rows), np.array(scores, dtype=np.float32)
     stages = {"reward": {"op": "score", "model": "reward", "sum_of": {}}}
     settings |= {"workflow": {"name": workflow, "best": best, "data": "prompts", "stages": stages, "eval": {}}}
-    (folder / "config.yaml").write_text(json.dumps(directory.settings() | settings))
+    text = json.dumps(directory.settings() | settings)
+    (folder / "config.yaml").write_text(text)
+    directory.record_metadata(settings=text)
     prompts = [f"q{row}" for row in rows]
     if system:
         prompts = [[{"role": "system", "content": system}, {"role": "user", "content": text}] for text in prompts]
