@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from flows.cluster.connect import ALLOCATOR
-from flows.report.timeline import TimeSpent
+from flows.report.time_views import TimeSpent
 from flows.store.directory import RunDirectory
 
 ROOT = Path(__file__).parents[1]

@@ -15,12 +15,12 @@ import ray
 from conf.errors import Refusal
 from conf.schema import Config
 from conf.secrets import redactor_for
-from flows.cluster.devices import apply_network, claim_gpu
+from flows.cluster.devices import apply_network, claim_gpu, use_device
 from flows.cluster.scratch import Scratch
 from flows.process.environment import keep_off_the_proxy, turn_telemetry_off
 from stages.engines.base import Meter, RankContext
 from stages.engines.settings import EngineSettings
-from stages.processes.output import rotate_log
+from stages.processes.local import rotate_log
 from stages.worker.worker import Address, Report, Worker, collective_timeout_s, describe
 
 THREADS = {"transfer": 1, "write": 1, "parallel": 256, "control": 2}  # of each lane beside the one that computes
@@ -71,7 +71,7 @@ class RankActor:
 
     def perform(self, method: Callable[..., Any], model: str, *args: Any) -> Report:
         assert self._worker
-        self._use_device()
+        use_device(self._local_device)
         report = self._worker.perform(method, model, *args)
         if os.fstat(1).st_size > LARGEST_WORKER_LOG:
             rotate_log(self._worker_config.log, LARGEST_WORKER_LOG)
@@ -131,16 +131,10 @@ class RankActor:
                     f"torch {torch.__version__} on {socket.gethostname()} finds no CUDA device. "
                     "Install a CUDA build, or set cluster.device=cpu."
                 )
-            self._use_device()
+            use_device(self._local_device)
             join_process_group(*rendezvous, rank, size, device, collective_timeout_s(config))
         rank_context = RankContext(EngineSettings.of(config), self._scratch.path, device, rank, size, device_ids)
         self._worker = Worker(config, rank_context)
-
-    def _use_device(self) -> None:
-        if self._local_device is not None:  # the current device is a thread's own
-            import torch
-
-            torch.cuda.set_device(self._local_device)
 
 
 def _reported(config: Config, function: Callable[..., Any], *args: Any) -> Report:

@@ -1,13 +1,23 @@
-"""This module finds out whether a cluster autoscales. Ray has no public call, so it reads what `ray status` reads."""
+"""This module asks an autoscaler for a run's nodes. Ray has no public call to find one, so it does as `ray status`."""
 
 import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 from tenacity import Retrying, retry_if_result, stop_after_delay, wait_fixed
 
-from conf.schema import ClusterConfig
+from conf.errors import Refusal
+from conf.schema import ClusterConfig, Config
+from flows.cluster.connect import survey, with_sglang
 from flows.cluster.link import ask
+from flows.plan.estimates.nodes import slots_in_words
+from flows.plan.hardware import plan_for
+from flows.plan.types import Hardware
 
 FIRST_REPORT_S = 10  # an autoscaler reports every 5 s
+log = logging.getLogger("rota")
 
 
 def can_grow(cluster: ClusterConfig, patience_s: float = 0) -> bool:
@@ -47,3 +57,30 @@ def _node_types() -> list[str]:
 def _is_made_up(node_type: str) -> bool:
     """Return whether Ray has named the type after a node's id of 56 digits, as for a node started by hand."""
     return node_type.startswith("node_") and len(node_type) == len("node_") + 56
+
+
+@contextmanager
+def grown(config: Config, found: Hardware) -> Iterator[Hardware]:
+    """Yield the hardware to plan for, and hold its slots meanwhile, since an autoscaler takes idle nodes away.
+
+    The request is the run's placement groups, which end with the driver. `request_resources` would outlive a killed
+    one, and replace other jobs' requests.
+    """
+    from flows.cluster.pools import require_room, reserved
+
+    cluster, plan = config.cluster, plan_for(config, replace(found, nodes=None))
+    try:
+        require_room(plan)
+        too_small = False
+    except Refusal:
+        too_small = True
+    if not can_grow(cluster, FIRST_REPORT_S if too_small else 0):
+        yield found
+        return
+    if cluster.device == "auto" and found.device == "cpu":
+        log.warning("The cluster has no GPU now, so the slots are CPUs. To ask it for GPUs, set cluster.device=cuda.")
+    if too_small:
+        needed = slots_in_words(plan.placement.total_gpus, found.device)
+        log.info("Asking the autoscaler for %s, for up to %g s.", needed, slot_timeout_s(cluster))
+    with reserved(plan, slot_timeout_s(cluster), can_grow=True):
+        yield with_sglang(survey(found.device), config)

@@ -55,3 +55,11 @@ def _variables_after(script: str) -> dict[str, str]:
     if result.returncode:
         raise Refusal(f"network.profile_script failed on {os.uname().nodename}: {result.stderr.strip()}")
     return dict(entry.split("=", 1) for entry in result.stdout.split("\0") if "=" in entry)
+
+
+def use_device(local: int | None) -> None:
+    """Make the claimed GPU current, which each thread must do for itself. A CPU's slot has None."""
+    if local is not None:
+        import torch
+
+        torch.cuda.set_device(local)

@@ -21,7 +21,7 @@ from flows.cluster.link import ask, send, tidy
 from flows.cluster.pools import SlotLocation, reserve, slot_locations, unplaced
 from flows.plan.types import Plan
 from flows.process.errors import ClusterLost, RunFailed
-from stages.rewards.keys import variables_of
+from stages.rewards.service import variables_of
 
 ANSWER_S = 5.0  # for a question that needs no work
 HUB_PREFIXES = ("HF_", "HUGGINGFACE_", "HUGGING_FACE_", "TRANSFORMERS_")

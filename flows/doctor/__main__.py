@@ -6,9 +6,8 @@ doctor.format=json prints JSON. Exit status: 0 healthy, 1 a fault, 2 refused.
 
 import json
 
-from flows.doctor.diagnosis import diagnose
+from flows.doctor.diagnosis import as_json, as_text, diagnose
 from flows.doctor.health_check import check_cluster
-from flows.doctor.render import as_json, as_text
 from flows.launch.arguments import config_from_arguments, run_command
 from flows.process.errors import printable
 

@@ -13,12 +13,11 @@ from typing import TYPE_CHECKING
 from conf.errors import Refusal
 from conf.schema import Config
 from conf.secrets import redactor_for
+from flows.cluster.autoscaler import grown
 from flows.cluster.connect import adopt_ray_address, embedded_cluster, joined_cluster
-from flows.cluster.growth import grown
 from flows.cluster.link import live_nodes
-from flows.doctor.diagnosis import diagnose
+from flows.doctor.diagnosis import as_json, diagnose
 from flows.doctor.measurement import ClusterCheck, Findings
-from flows.doctor.render import as_json
 from flows.plan.estimates.nodes import assign_nodes, cpus_needed, slots_in_words
 from flows.plan.hardware import embedded_hardware, plan_for
 from flows.plan.types import Hardware, Placement, Plan, Pool

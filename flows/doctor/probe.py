@@ -1,4 +1,4 @@
-"""The doctor's process on one slot. It takes its device and the network's variables just as a worker does."""
+"""A `Probe` is the doctor's process on one slot. It takes its device and the network's variables as a worker does."""
 
 import os
 import time
@@ -7,7 +7,7 @@ from typing import Any
 
 from conf.errors import Refusal
 from conf.schema import NetworkConfig
-from flows.cluster.devices import apply_network, claim_gpu
+from flows.cluster.devices import apply_network, claim_gpu, use_device
 from flows.process.environment import turn_telemetry_off
 from stages.metrics.counters import read_counters
 
@@ -31,14 +31,14 @@ class Probe:
 
         if device == "cuda" and not torch.cuda.is_available():
             raise Refusal(f"torch {torch.__version__} finds no CUDA device.")
-        self._use_device()
+        use_device(self._local)
         return {**describe_slot(device), "gpu": gpu, "local_device": self._local}
 
     def clock(self) -> float:
         return time.time()
 
     def sees(self, marker: Path) -> bool:
-        """Listing the folder first makes NFS look again."""
+        """Return whether `marker` is visible here. Listing its folder makes NFS look again."""
         return marker.parent.is_dir() and marker.name in os.listdir(marker.parent)
 
     def counters(self) -> dict[str, int]:
@@ -47,7 +47,7 @@ class Probe:
     def speed(self) -> float:
         from stages.metrics.flops import measure_flops
 
-        self._use_device()
+        use_device(self._local)
         return measure_flops(self._device, "bf16" if self._device == "cuda" else "fp32")
 
     def open_store(self, host: str) -> int:
@@ -58,23 +58,17 @@ class Probe:
     def pair(self, host: str, port: int, side: int, size: int, timeout_s: float) -> float:
         from stages.metrics.probes import time_pair
 
-        self._use_device()
+        use_device(self._local)
         return time_pair(host, port, side, size, self._device, timeout_s)
 
     def join(self, host: str, port: int, rank: int, ranks: int, timeout_s: float) -> None:
         from stages.distributed.process_group import join_process_group
 
-        self._use_device()
+        use_device(self._local)
         join_process_group(host, port, rank, ranks, self._device, timeout_s)
 
     def collective(self, name: str, count: int, repeats: int) -> tuple[float, int]:
         from stages.metrics.probes import time_collective
 
-        self._use_device()
+        use_device(self._local)
         return time_collective(name, count, repeats, self._device)
-
-    def _use_device(self) -> None:
-        if self._local is not None:  # the current device is a thread's own
-            import torch
-
-            torch.cuda.set_device(self._local)

@@ -7,7 +7,7 @@ from typing import Any
 from conf.errors import Refusal
 from conf.keys import with_settings
 from conf.schema import Config
-from flows.analysis.predictions import measured_steps, steady_episodes
+from flows.analysis.times import measured_steps, steady_episodes
 from flows.plan.estimates.fetching import fetch_configs
 from flows.plan.estimates.fitting import fit_factors
 from flows.plan.estimates.lengths import Lengths, Seen, length_limits

@@ -33,7 +33,7 @@ from flows.store.durable import nearest_folder
 from stages.backends.sglang import check_compilers, check_sglang
 from stages.backends.sglang.interpreter import named_python
 from stages.chat.loading import template_options
-from stages.data.sources import check_source
+from stages.data.files import check_source
 from stages.engines.base import ModelSpec
 from stages.engines.kinds import DTYPE_BYTES
 from stages.metrics.profiler import check_profile
@@ -48,7 +48,7 @@ from stages.models.checks import (
     replays_routing,
 )
 from stages.ops.registry import find_op
-from stages.rewards.engine import check_callable
+from stages.rewards.functions import load_reward
 
 ROUND_METRICS = ("rounds", "groups_*", "staleness_max", "stale_token_fraction")
 MISSPELT = 0.92  # a name that is this similar to a known one is a typo, not a reward's extra
@@ -78,7 +78,7 @@ def check_run(config: Config, plan: Plan, weights: Literal["skip", "as_stored", 
             check_lengths(spec, config)
             check_sequence_parallelism(spec, config)
             if spec.settings.function:
-                check_callable(spec.settings)
+                load_reward(spec.settings)
     check_vocabularies(specs, teachers={str(stage.model) for stage in plan.stages if stage.role == "teacher"})
     for spec in (spec for spec in specs if replays_routing(spec, config)):
         shape = find_shape(spec)
@@ -160,7 +160,7 @@ def _check_held_out(phase: str, source: Any) -> None:
 def _check_environment(spec: ModelSpec, config: Config, plan: Plan) -> None:
     with naming(spec):
         if spec.settings.url:
-            check_callable(spec.settings)
+            load_reward(spec.settings)
         # `engine=auto` takes SGLang only where it is installed, unless an interpreter is named for it.
         if spec.in_server and (spec.settings.engine == "sglang" or named_python(spec.settings)):
             check_sglang(spec.settings)

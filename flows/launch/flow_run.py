@@ -24,9 +24,8 @@ from flows.report.terminal import places
 from flows.runtime.inputs import ResolvedRun
 from flows.ui.api import Api, answers
 from flows.ui.artifacts import Artifacts
-from flows.ui.logs import logged_to_the_run
 from flows.ui.prefect_internals import drop_what_is_unsent, prefect_kept_off_the_terminal
-from flows.ui.tasks import in_prefect_task
+from flows.ui.tasks import in_prefect_task, logged_to_the_run
 
 FLUSH_S = 10
 RETRIES = 3  # of a request, over 14 s. With more, a finished run would wait minutes for an absent server

@@ -40,7 +40,7 @@ def launch(
 
     SIGTERM raises `Stopped`. If the run has not ended 24 s later, the process exits with status 1.
     """
-    from flows.report.progress import in_a_notebook, showing_progress
+    from flows.report.terminal import in_a_notebook, showing_progress
     from stages.user_code import forget_imported_files
 
     forget_imported_files()  # a notebook may have edited them since its last launch
@@ -54,8 +54,7 @@ def launch(
 
 
 def launch_from_terminal(config: Config) -> None:
-    from flows.report.progress import showing_progress
-    from flows.report.terminal import summary
+    from flows.report.terminal import showing_progress, summary
     from flows.store.directory import RunDirectory
 
     with showing_progress(), stopped_by(signal.SIGINT, signal.SIGTERM) as watchdog:
@@ -77,7 +76,7 @@ def train_command(command: str, description: str | None, workflow: str | None = 
 
 
 def _launch(config: Config, watchdog: Watchdog) -> Path:
-    from flows.report.progress import activity
+    from flows.report.terminal import activity
 
     activity.update("checking the settings, and reading the data and the models")
     from flows.launch.session import start_or_resume, start_workers

@@ -8,8 +8,8 @@ from conf.schema.data import RowLengths
 from flows.launch.run_data import held_out_paths, read_run_data
 from flows.launch.user_code import with_tools
 from flows.plan.estimates.lengths import lengths_are_assumed
+from stages.data.files import is_at_hand
 from stages.data.lengths import token_models
-from stages.data.sources import is_at_hand
 from stages.model_files.folders import folder_at_hand, is_on_hub
 from stages.rollout.processes import UserCode
 

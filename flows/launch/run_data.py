@@ -14,18 +14,16 @@ from conf.schema import Config, ModelConfig
 from conf.schema.data import RowLengths
 from flows.plan.types import Plan
 from stages.chat.template import TemplateOptions
-from stages.data.dataset import Dataset, load_dataset
+from stages.data.dataset import Dataset, load_dataset, refused_form
+from stages.data.layouts import Example
 from stages.data.messages import Content
-from stages.data.store import Example
-from stages.data.templating import refused_form
 from stages.data.tokenizer import Tokenizer
 from stages.engines.base import ModelSpec
 from stages.model_files.folders import model_config
 from stages.model_files.metadata import positions
 from stages.models.heads import reads_classes
-from stages.rewards.columns import check_columns, check_settings
-from stages.rewards.room import least_tokens, may_be_too_long
-from stages.rewards.samples import Sample
+from stages.rewards.checks import check_columns, check_settings, least_tokens, may_be_too_long
+from stages.rewards.reward import Sample
 
 SET_NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,63}")  # it becomes a part of file names and metrics
 PROMPTS_AT_ONCE = 256

@@ -12,8 +12,16 @@ from typing import Any
 
 from conf.errors import Refusal
 from conf.load import CONF_DIR, options
-from flows.ui.api import Api, OwnServer, announced, answers, configured_api
-from flows.ui.password import configured_password, keep_password, password_file
+from flows.ui.api import (
+    Api,
+    OwnServer,
+    announced,
+    answers,
+    configured_api,
+    configured_password,
+    keep_password,
+    password_file,
+)
 
 POLL_S = 2
 HOST_NAME = re.compile(r"([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(:[0-9]+)?")

@@ -12,9 +12,9 @@ from pathlib import Path
 from conf.errors import Refusal
 from conf.schema import Config
 from conf.secrets import redactor_for
+from flows.cluster.autoscaler import grown
 from flows.cluster.calls import WorkerGroups
 from flows.cluster.connect import adopt_ray_address, embedded_cluster, joined_cluster, with_sglang
-from flows.cluster.growth import grown
 from flows.doctor.health_check import check_before_run
 from flows.launch.layout import choose_layout, with_layout
 from flows.launch.prepare import is_finished, prepare, with_directory
@@ -22,8 +22,7 @@ from flows.launch.resolve import inherit
 from flows.plan.estimates.nodes import cpus_needed
 from flows.plan.render import as_json
 from flows.process.environment import keep_off_the_proxy
-from flows.process.errors import RunFailed, Stopped
-from flows.process.secrecy import scrubbed_errors, scrubbed_log
+from flows.process.errors import RunFailed, Stopped, scrubbed_errors, scrubbed_log
 from flows.process.signals import Watchdog
 from flows.report.observer import Observer, Observers
 from flows.report.page import ReportAtTheEnd

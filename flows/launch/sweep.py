@@ -23,8 +23,7 @@ from flows.launch.row_lengths import without_assumed_lengths
 from flows.launch.run_data import load_run_data
 from flows.plan.hardware import embedded_hardware, plan_for
 from flows.process.errors import RunFailed, printable
-from flows.report.progress import activity, showing_progress
-from flows.report.terminal import headline
+from flows.report.terminal import activity, headline, showing_progress
 from flows.store.continuity import StoredRun, directory_of
 from flows.store.directory import RunDirectory
 

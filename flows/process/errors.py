@@ -1,9 +1,16 @@
-"""These errors end a run early, after it has started."""
+"""These errors end a run after it has started. These helpers make errors and log lines safe to show and to store."""
 
+import logging
 import re
-from collections.abc import Iterable, Sequence
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+from conf.errors import Refusal
+from conf.redaction import Redactor
 
 TRACEBACK = "Traceback (most recent call last):"
+log = logging.getLogger("rota")
 
 
 class RunFailed(Exception):
@@ -49,3 +56,34 @@ def gist(error: BaseException) -> str:
 def printable(text: str) -> str:
     """Escape control characters, so that users' and models' text cannot steer the terminal."""
     return "".join(char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in text)
+
+
+@contextmanager
+def scrubbed_log(redactor: Redactor) -> Iterator[None]:
+    """Keep a run's secrets out of the driver's log, which Prefect and job schedulers store."""
+
+    def scrub(record: logging.LogRecord) -> bool:
+        record.msg, record.args = redactor.scrub(record.getMessage()), ()
+        return True
+
+    log.addFilter(scrub)
+    try:
+        yield
+    finally:
+        log.removeFilter(scrub)
+
+
+@contextmanager
+def scrubbed_errors(redactor: Redactor) -> Iterator[None]:
+    """Let an error pass as it is, unless it or one of its causes shows a secret."""
+    try:
+        yield
+    except Exception as error:
+        trace = "".join(traceback.format_exception(error))
+        scrubbed = redactor.scrub(trace)
+        if scrubbed == trace:
+            raise
+        if isinstance(error, Refusal | RunFailed | WorkerLost | Halted):
+            error.args = (redactor.scrub(str(error)),)
+            raise error from None
+        raise RunFailed(scrubbed) from None  # another library's error may build its text from anything

@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import leather
 
-from flows.report.svg import svg
+from flows.report.time_views import svg
 
 COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#db2777", "#0891b2", "#a16207", "#111827")
 GREY = "#6b7280"

@@ -8,17 +8,15 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from conf.errors import Refusal
-from flows.analysis.predictions import measured_steps, steady_episodes
-from flows.analysis.times import Record, episode_steps
+from flows.analysis.times import Record, episode_steps, measured_steps, steady_episodes
 from flows.plan.estimates.nodes import slots_in_words
 from flows.report.charts import charts
-from flows.report.heat_map import heat_map
 from flows.report.history import History
 from flows.report.observer import Observer
 from flows.report.sample_rows import Exchange, before_and_after, best_and_worst, by_prompt
 from flows.report.side_by_side import SideBySide
 from flows.report.terminal import headline
-from flows.report.timeline import TimeSpent, last_episodes, timeline
+from flows.report.time_views import TimeSpent, heat_map, last_episodes, timeline
 from flows.report.trace import trace
 from flows.store import durable
 from flows.store.directory import RunDirectory

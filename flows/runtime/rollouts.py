@@ -13,7 +13,7 @@ from flows.store.checkpoints import Manifest
 from flows.store.journal import Record, Round
 from flows.store.upgrade import position_of
 from stages.batch import Batch
-from stages.data.stream import PromptStream
+from stages.data.dataset import PromptStream
 
 
 class Rollouts:

@@ -3,6 +3,7 @@
 import base64
 import logging
 import os
+import secrets
 import socket
 import sys
 import tempfile
@@ -11,15 +12,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import httpx
 from filelock import FileLock, Timeout
 
 from flows.process.environment import keep_off_the_proxy
 from flows.process.errors import RunFailed
-from flows.ui.password import configured_password, new_password, stored_password
 from stages.processes.managed import ManagedProcess
+
+if TYPE_CHECKING:
+    from prefect.settings import Settings
 
 START_TIMEOUT_S = 300  # the first start makes the database, which takes a minute on a slow machine
 ANSWER_S = 10
@@ -91,9 +94,7 @@ def prefect_api() -> Iterator[Api]:
 
 def configured_api() -> Api | None:
     """Return the server in `PREFECT_API_URL`. It gets the stored password only if it is that of `flows.serve`."""
-    from prefect.settings import get_current_settings
-
-    api = get_current_settings().api
+    api = _prefect_settings().api
     if not api.url:
         return None
     # The announced address is used in place of `localhost`, which may first mean ::1, where another user can listen.
@@ -156,6 +157,55 @@ def served_url() -> str | None:
 
 
 def _announcement() -> Path:
+    return _prefect_settings().home / "rota-serve-url"
+
+
+def new_password() -> str:
+    """Return a random password in the form `name:password`, which Prefect's login page takes as one text."""
+    return f"rota:{secrets.token_hex(16)}"
+
+
+def configured_password() -> str | None:
+    """Return the password that the user has given Prefect: the server's, or else the client's."""
+    settings = _prefect_settings()
+    for given in (settings.server.api.auth_string, settings.api.auth_string):
+        if given and given.get_secret_value():
+            return given.get_secret_value()
+    return None
+
+
+def password_file() -> Path:
+    """Return the file that holds the password of `flows.serve`, unless Prefect's settings have one."""
+    return _prefect_settings().home / "rota-serve-password"
+
+
+def stored_password() -> str | None:
+    """Return the file's password, unless another user could have read or written it."""
+    try:
+        with open(password_file(), encoding="utf-8", errors="replace") as file:
+            status = os.fstat(file.fileno())
+            if status.st_uid != os.getuid() or status.st_mode & 0o077:
+                return None
+            return file.read().strip() or None
+    except OSError:
+        return None
+
+
+def keep_password() -> str:
+    """Return the stored password, after making one if there is none. It lasts, so that runs outlive a restart."""
+    path = password_file()
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with FileLock(f"{path}.lock", timeout=10):
+        password = stored_password()
+        if password is None:
+            password = new_password()
+            path.unlink(missing_ok=True)
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+                print(password, file=file)
+    return password
+
+
+def _prefect_settings() -> "Settings":
     from prefect.settings import get_current_settings
 
-    return get_current_settings().home / "rota-serve-url"
+    return get_current_settings()

@@ -21,11 +21,10 @@ from flows.analysis.stragglers import Stragglers
 from flows.analysis.times import StepTimes
 from flows.plan.render import as_json, as_text
 from flows.report.charts import charts
-from flows.report.heat_map import heat_map
 from flows.report.observer import Observer
 from flows.report.sample_rows import Exchange, extremes_by_prompt
 from flows.report.terminal import places
-from flows.report.timeline import TimeSpent
+from flows.report.time_views import TimeSpent, heat_map
 from flows.runtime.inputs import ResolvedRun
 from flows.store.samples import read_samples
 

@@ -1,4 +1,4 @@
-"""The flows behind the deployments. Their signatures and docstrings are the UI's run forms."""
+"""These are the flows behind the deployments. Their signatures and docstrings are the UI's run forms."""
 
 import logging
 import os
@@ -30,8 +30,7 @@ from flows.report.terminal import headline, places
 from flows.runtime.inputs import ResolvedRun
 from flows.store.directory import RunDirectory
 from flows.ui.artifacts import Artifacts
-from flows.ui.logs import logged_to_the_run, send_logs
-from flows.ui.tasks import in_prefect_task
+from flows.ui.tasks import in_prefect_task, logged_to_the_run, send_logs
 from stages.rewards.functions import BUILT_IN
 
 Experiment: Any = Literal[tuple(options("experiment"))]
@@ -125,7 +124,7 @@ def fork(run_dir: str, new_dir: str, episode: int | Blank = None, overrides: lis
 
 
 def reward_overrides(reward: str) -> list[str]:
-    """Whatever kind of reward the experiment has gives way."""
+    """Return the overrides that replace the experiment's reward, of whatever kind, with `reward`."""
     reward = reward.strip()
     if not reward:
         return []
@@ -140,7 +139,7 @@ def reward_overrides(reward: str) -> list[str]:
 
 
 def lasting(path: str, parent: str) -> str:
-    """A work pool's worker deletes the folder that it starts a run in. What would lie there goes to `parent`."""
+    """Return an absolute path. One in a work pool's temporary folder, which is deleted, moves to `parent`."""
     absolute, here = Path(os.path.abspath(os.path.expanduser(path))), Path.cwd()
     context = FlowRunContext.get()
     on_a_work_pool = context and context.flow_run and context.flow_run.work_pool_name
@@ -183,7 +182,7 @@ def _train(resolved: ResolvedRun) -> None:
 
 @contextmanager
 def _watched() -> Iterator[Watchdog]:
-    """Prefect's own handler stays, since only it can tell a Cancel from a crash. The watchdog adds the deadline."""
+    """Give SIGTERM a deadline. Prefect's own handler stays, since only it can tell a Cancel from a crash."""
     watchdog = Watchdog([signal.SIGTERM])
     try:
         yield watchdog

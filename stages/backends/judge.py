@@ -11,7 +11,7 @@ from stages.chat.loading import load_chat
 from stages.chat.template import TemplateOptions
 from stages.chat.tokens import Chat
 from stages.rewards import judging
-from stages.rewards.samples import samples_of
+from stages.rewards.reward import samples_of
 
 
 class JudgeModel(FrozenModel):

@@ -11,10 +11,10 @@ from functools import partial
 
 from conf.redaction import map_texts
 from stages.chat import Message, Unrenderable, row_fields
-from stages.chat.endings import Ending
 from stages.chat.reasoning import TAGS
 from stages.chat.template import ANSWER, ASKED, VALUE, called_function
 from stages.chat.tokens import Chat
+from stages.chat.turns import Ending
 
 
 class LiteralText:
@@ -79,10 +79,8 @@ class Continuation:
 
     def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
         """Encode a prompt. Messages may name a tag such as <think> but no special token, and tool results neither."""
-        literal = self._literal
-        return literal.encode(
-            self._template.prompt, messages, lambda one: literal.control if one["role"] == "tool" else literal.special
-        )
+        control, special, render = self._literal.control, self._literal.special, self._template.prompt
+        return self._literal.encode(render, messages, lambda one: control if one["role"] == "tool" else special)
 
     def ids_after(self, history: Sequence[Message], stop_token: int | None, following: Sequence[Message]) -> list[int]:
         """Return the ids between the last turn of `history` and the next. A turn that was cut has no `stop_token`."""

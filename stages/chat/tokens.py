@@ -6,10 +6,9 @@ from itertools import accumulate
 from typing import Any
 
 from stages.chat import Message, Prompt, Response, Unrenderable, as_turn
-from stages.chat.endings import ANSWERED, Endings
 from stages.chat.reasoning import TAGS, reasoning_field
 from stages.chat.template import QUESTION, Template, TemplateOptions
-from stages.chat.turns import TurnRenderer, lost_part
+from stages.chat.turns import ANSWERED, Endings, TurnRenderer, lost_part
 
 Exchange = tuple[list[int], list[int]]  # a prompt's ids and a response's. Neither is empty
 CHARACTERS_A_CALL = 2**18  # the tokenizer holds hundreds of bytes for each

@@ -13,21 +13,22 @@ from conf.errors import Refusal
 from conf.schema import Config, ModelConfig
 from conf.schema.data import RowLengths
 from stages.batch import Batch, Ragged
-from stages.chat import Prompt, Response, TurnText
+from stages.chat import Prompt, Response, TurnText, Unrenderable
 from stages.chat.dialogues import TrainedTurns, encode_dialogue, encode_last_turn
 from stages.chat.loading import template_options
 from stages.chat.reasoning import left_open, reasons_or_calls
+from stages.chat.template import ANSWER, ASKED, RESERVED
 from stages.chat.tokens import Chat, Exchange
-from stages.data.intake import Intake
+from stages.data.files import open_source
+from stages.data.intake import Intake, Store
 from stages.data.layouts import Example, column_names, read_examples
 from stages.data.lengths import find_limits
-from stages.data.messages import Content, without_answer
+from stages.data.messages import TEMPLATED, Content, without_answer
 from stages.data.rows import Origin
-from stages.data.sources import open_source
-from stages.data.store import Store
-from stages.data.templating import as_conversation, check_template, template_notes
 from stages.data.tokenizer import Tokenizer
 from stages.model_files.folders import Model
+from stages.model_files.random_models import RANDOM_PREFIX
+from stages.seeds import derive_seed
 
 MAX_MIXED_ROWS = 50_000_000
 
@@ -207,3 +208,79 @@ def _mixed(sizes: list[int], weights: list[float]) -> np.ndarray:
     rows = [start + np.arange(count) % max(size, 1) for start, size, count in zip(starts, sizes, counts, strict=False)]
     turns = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in counts])
     return np.concatenate(rows)[np.argsort(turns, kind="stable")]
+
+
+@dataclass(frozen=True)
+class PromptStream:
+    """A `PromptStream` presents the training data as one endless sequence of prompts.
+
+    The row at a position follows from `seed` alone, so a position is all that a checkpoint needs to hold.
+    With 100 rows, positions 0 to 99 are the first pass over the data. Each pass has an order of its own.
+    """
+
+    data: Dataset
+    seed: int
+    shuffle: bool
+
+    def batch(self, positions: range, samples_per_prompt: int) -> Batch:
+        """Return the prompts at `positions`. A row's `group_id` is its prompt's index among them."""
+        return self.data.batch(self.rows(positions), samples_per_prompt)
+
+    def rows(self, positions: range) -> np.ndarray:
+        epochs, rows = np.divmod(np.array(positions), len(self.data))
+        for epoch in np.unique(epochs) if self.shuffle else ():
+            # RandomState's stream is frozen across NumPy releases, so the order survives an upgrade.
+            random = np.random.RandomState(derive_seed(self.seed, "order", int(epoch)) % 2**32)
+            rows[epochs == epoch] = random.permutation(len(self.data))[rows[epochs == epoch]]
+        return rows
+
+
+def check_template(chat: Chat) -> None:
+    chat.notes.clear()
+    options, template = chat.options, chat.template
+    for name in options.args:
+        if name in RESERVED:
+            raise Refusal(f"data.template_args.{name} is set by Rota, and cannot be given.")
+        if not (template and template.reads(name)):
+            lack = "the chat template does not read it" if template else "the model has no chat template"
+            raise Refusal(f"data.template_args.{name} would do nothing: {lack}.")
+    if options.text:
+        try:
+            chat.prompt_text(ASKED)
+        except Unrenderable as error:
+            if "raise_exception" not in options.text or "TemplateSyntaxError" in repr(error.__context__):
+                raise Refusal(f"data.chat_template does not render a single question: {error.__context__}") from None
+
+
+def as_conversation(form: Content) -> Content:
+    """Make a text prompt the user's message, as a multi-turn rollout does."""
+    if isinstance(form, str) and TEMPLATED.match(form):
+        raise Refusal("The prompts are already in a chat template. For the settings under `rollout`, give messages.")
+    return [{"role": "user", "content": form}] if isinstance(form, str) else form
+
+
+def template_notes(chat: Chat, forms: list[Content], path: str, is_main_data: bool) -> list[str]:
+    texts = [form for form in forms if isinstance(form, str)]
+    has_messages = len(texts) < len(forms)
+    if is_main_data and not has_messages and (chat.options.args or chat.options.text):
+        setting = "template_args" if chat.options.args else "chat_template"
+        raise Refusal(f"data.{setting} would do nothing, since every prompt is plain text. Set data.as_chat=true.")
+    notes = sorted(chat.notes)
+    is_real = not path.startswith(RANDOM_PREFIX)
+    if chat.template and is_real and any(text and not TEMPLATED.match(text) for text in texts):
+        notes.append(
+            f"'{path}' has a chat template, but prompts that are plain text do not go through it. "
+            "For an instruction-tuned model, set data.as_chat=true."
+        )
+    if has_messages and not chat.template:
+        notes.append(f"'{path}' has no chat template, so messages are joined as text. data.chat_template names one.")
+    return notes
+
+
+def refused_form(chat: Chat, forms: list[Content]) -> str | None:
+    """Return why a reward model's template cannot take one of the data's prompts."""
+    try:
+        chat.encode_finished(forms, [ANSWER] * len(forms))
+    except Unrenderable as error:
+        return str(error)
+    return None

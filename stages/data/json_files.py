@@ -99,9 +99,8 @@ def _values(text: IO[str], origin: Origin) -> Rows:
         try:
             value, end = DECODER.raw_decode(buffer, at)
         except (ValueError, RecursionError) as error:
-            cut = isinstance(error, json.JSONDecodeError) and (
-                error.msg.startswith("Unterminated") or error.pos > len(buffer) - 16
-            )
+            near_end = len(buffer) - 16
+            cut = isinstance(error, json.JSONDecodeError) and ("Unterminated" in error.msg or error.pos > near_end)
             if cut and len(buffer) - at > MAX_ROW_CHARACTERS:
                 raise origin.refusal(line, TOO_LARGE) from None
             if cut and (more := text.read(max(BLOCK, len(buffer) - at))):

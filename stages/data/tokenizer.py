@@ -17,8 +17,7 @@ from conf.schema import ModelConfig
 from stages.chat.loading import load_chat
 from stages.chat.template import TemplateOptions
 from stages.model_files.folders import model_folder
-from stages.processes.local import LocalRunner
-from stages.processes.output import CappedStderr
+from stages.processes.local import CappedStderr, LocalRunner
 from stages.processes.session import Channel, Job, SessionEnded
 
 Result = TypeVar("Result")

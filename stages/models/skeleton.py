@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from conf.errors import Refusal
-from stages.chat.endings import ANSWERED
 from stages.chat.loading import load_chat
 from stages.chat.template import TemplateOptions
+from stages.chat.turns import ANSWERED
 from stages.distributed.parallelism import split_plan
 from stages.engines.base import ModelSpec
 from stages.internals.transformers import TensorLayout, ignored_on_load

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from conf.schema import Config, ModelConfig
+from conf.schema import Config
 from stages.batch import Batch
 from stages.engines.base import Engine, ModelSpec, RankContext
 from stages.ops.failures import NOT_APPLICABLE
@@ -15,10 +15,8 @@ from stages.ops.reward import Extras
 from stages.processes.failures import shortened
 from stages.processes.local import LocalRunner
 from stages.processes.session import MakeRunner
-from stages.rewards.functions import load_reward
-from stages.rewards.outage import Answers, Outage
 from stages.rewards.pool import NOT_SENT, RewardPool
-from stages.rewards.samples import Answer, Sample, TrainerState, samples_of
+from stages.rewards.reward import Answer, Answers, Outage, Sample, TrainerState, samples_of
 from stages.stage import Context
 
 PROMPTS_TO_GIVE_UP = 16  # for a reward that has not worked once
@@ -29,11 +27,6 @@ Groups = list[list[int]]  # the rows of one call, group by group
 
 class RewardAlwaysFails(RuntimeError):
     """So many samples in a row had no reward that the fault is the reward's, not theirs."""
-
-
-def check_callable(settings: ModelConfig) -> None:
-    """Refuse a function that cannot be imported or called, or a service that is described wrongly."""
-    load_reward(settings)
 
 
 class CallableEngine(Engine):

@@ -57,6 +57,7 @@ MISREAD = {
 
 
 def load_reward(settings: ModelConfig) -> Reward:
+    """Return the reward. Refuse a function that cannot be imported or called, or a service that is set wrongly."""
     if settings.url:
         from stages.rewards.service import JudgeService, Service
 

@@ -11,8 +11,7 @@ from conf.keys import leaves
 from conf.schema.reward import JudgeConfig
 from stages.chat import Message, without_row_fields
 from stages.chat.template import called_function
-from stages.rewards.reward import ColumnNeed
-from stages.rewards.samples import Sample, has_column, look_up
+from stages.rewards.reward import ColumnNeed, Sample, has_column, look_up
 
 LABEL = r"(?:score|rating|verdict|grade)"
 NUMBER = r"(?P<score>[-+]?\d{1,9}(?:\.\d{1,20})?)(?: ?(?:/|out of) ?(?P<of>\d{1,9}))?"

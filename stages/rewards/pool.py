@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from conf.schema import Config, ModelConfig
 from stages.processes.failures import Cause
-from stages.processes.output import CappedStderr
+from stages.processes.local import CappedStderr
 from stages.processes.session import Job, MakeRunner, SessionEnded
-from stages.rewards.samples import Answer, Sample, TrainerState
+from stages.rewards.reward import Answer, Sample, TrainerState
 
 NOT_SENT = Answer(math.nan, "it was not sent", "away")
 IN_DOUBT = ("unclear", "rejected")

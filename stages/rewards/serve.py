@@ -16,8 +16,7 @@ from conf.secrets import redactor_for
 from stages.processes.failures import ServiceError, diagnose, shortened
 from stages.processes.session import Channel
 from stages.rewards.functions import load_reward
-from stages.rewards.reward import Reward
-from stages.rewards.samples import Answer, Sample, TrainerState
+from stages.rewards.reward import Answer, Reward, Sample, TrainerState
 from stages.user_code import resolved
 
 

@@ -15,14 +15,12 @@ import httpx
 from conf.errors import Refusal
 from conf.redaction import REDACTED, Redactor
 from conf.schema import Config, ModelConfig
-from conf.schema.reward import CallConfig
+from conf.schema.reward import OPENAI_KEY, CallConfig
 from conf.secrets import redactor_for
 from stages.processes.failures import Diagnosis, ServiceError, back_off_s, cause_of_reply, diagnose, retry_after_s
 from stages.rewards import judging
 from stages.rewards.judging import read_verdict
-from stages.rewards.keys import key_variable
-from stages.rewards.reward import ColumnNeed, Reward, RewardCall
-from stages.rewards.samples import Answer, Sample, TrainerState, answer_of
+from stages.rewards.reward import Answer, ColumnNeed, Reward, RewardCall, Sample, TrainerState, answer_of
 
 LARGEST_REPLY = 4 * 2**20
 GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
@@ -31,6 +29,8 @@ NO_KEY = (
     ". It was sent no key, since OPENAI_API_KEY goes only to OpenAI and to OPENAI_BASE_URL. "
     "Name this endpoint's variable in judge.api_key_env."
 )
+OPENAI_BASE_URL = "OPENAI_BASE_URL"
+OPENAI_HOST = "api.openai.com"  # its regions are below it, such as eu.api.openai.com
 
 
 class ServiceClient:
@@ -225,3 +225,35 @@ def _text_of(content: Any) -> str:
         return "" if content is None else str(content)
     parts = [{"text": part} if isinstance(part, str) else part for part in content]
     return "".join(part["text"] for part in parts if part.get("type", "text") in ("text", "output_text"))
+
+
+def key_variable(settings: ModelConfig) -> str | None:
+    """Return the variable whose key a judge is sent: the one that the user has named, or OpenAI's for its own host."""
+    has_own_header = any(header.lower() == "authorization" for header in settings.call.headers_from_env)
+    if has_own_header or not (settings.url and settings.judge.rubric):
+        return None
+    if settings.judge.api_key_env:
+        return settings.judge.api_key_env
+    if os.environ.get(OPENAI_KEY, "").strip() and _takes_openais_key(settings.url):
+        return OPENAI_KEY
+    return None
+
+
+def variables_of(settings: ModelConfig) -> list[str]:
+    """Return the variables that a worker needs in order to send the same keys as this process would."""
+    names, key = list(settings.call.headers_from_env.values()), key_variable(settings)
+    if key:
+        names += [key, OPENAI_BASE_URL]
+    return names
+
+
+def _takes_openais_key(url: str) -> bool:
+    """Return whether `url` may get OPENAI_API_KEY. Scheme and port count: another one is another listener."""
+    try:
+        judge = httpx.URL(url)
+        if judge.scheme == "https" and judge.port is None and f".{judge.host}".endswith(f".{OPENAI_HOST}"):
+            return True
+        base = httpx.URL(os.environ.get(OPENAI_BASE_URL, "").strip())
+    except httpx.InvalidURL:
+        return False
+    return (judge.scheme, judge.host, judge.port) == (base.scheme, base.host, base.port)

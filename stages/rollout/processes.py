@@ -14,8 +14,7 @@ from conf.errors import Refusal
 from conf.schema import Config
 from conf.secrets import redactor_for, redactor_for_the_policy
 from stages.processes.failures import Diagnosis
-from stages.processes.local import ForkingRunner
-from stages.processes.output import CappedStderr, append_to_log
+from stages.processes.local import CappedStderr, ForkingRunner, append_to_log
 from stages.processes.session import Job, MakeRunner, Session, SessionEnded
 
 GRACE_S = 3.0  # for a call that has passed its limit to end by itself

@@ -27,7 +27,7 @@ from stages.metrics.profiler import profiled
 from stages.ops.call import Outcome, call_stage
 from stages.processes.failures import shortened
 from stages.rewards.engine import CallableEngine
-from stages.rewards.outage import Answers, Outage
+from stages.rewards.reward import Answers, Outage
 from stages.stage import Binding, Context
 from stages.worker.digests import digest
 from stages.worker.drafts import Chunk, Draft, write_draft

@@ -9,8 +9,7 @@ from prefect.settings import temporary_settings
 from starlette.responses import PlainTextResponse
 from starlette.testclient import TestClient
 
-from flows.ui.api import announced, configured_api, prefect_api
-from flows.ui.password import configured_password, keep_password, password_file
+from flows.ui.api import announced, configured_api, configured_password, keep_password, password_file, prefect_api
 from flows.ui.server import OwnPagesOnly
 
 LOOPBACK, EVERYWHERE, PROXIED = ["127.0.0.1"], ["0.0.0.0"], ["127.0.0.1", "rota.example"]

@@ -10,10 +10,9 @@ import pytest
 
 from conf.schema.doctor import DoctorConfig
 from flows.analysis.hardware import packet_loss
-from flows.doctor.diagnosis import diagnose
+from flows.doctor.diagnosis import as_json, as_text, diagnose
 from flows.doctor.measurement import Answers, ClusterCheck, message_sizes, rounds_of_pairs, timing
 from flows.doctor.probe import Probe
-from flows.doctor.render import as_json, as_text
 from stages.metrics import counters
 
 

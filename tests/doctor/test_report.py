@@ -11,9 +11,9 @@ from conf.errors import Refusal
 from flows.analysis.times import TimesReader
 from flows.report import trace
 from flows.report.__main__ import main
-from flows.report.heat_map import heat_map
 from flows.report.history import History
 from flows.report.side_by_side import compare
+from flows.report.time_views import heat_map
 from flows.store.directory import RunDirectory
 from tests.doctor import simulated
 from tests.support.in_process import run

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from flows.process.errors import RunFailed
-from stages.processes.output import LARGEST_LOG
+from stages.processes.local import LARGEST_LOG
 from tests.rollout.support import CODE, called, results_of, roll, small_run, user_code
 from tests.support.in_process import run
 from tests.support.rounds import trained_samples

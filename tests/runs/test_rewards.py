@@ -8,7 +8,7 @@ from conf.errors import Refusal
 from flows.process.errors import RunFailed
 from flows.store.samples import read_samples
 from stages.rewards.judging import VERDICT_ALONE, instructions, quoted_case
-from stages.rewards.samples import Sample
+from stages.rewards.reward import Sample
 from tests.stages.scoring import FILE
 from tests.support.in_process import resume, run, tiny
 from tests.support.results import outcome_of

@@ -13,7 +13,7 @@ from flows.launch import launcher
 from flows.launch.sweep import run_sweep
 from flows.process.errors import RunFailed
 from flows.report import __main__ as report
-from flows.report import progress
+from flows.report import terminal
 from flows.report.terminal import headline
 from flows.store.directory import RunDirectory
 from tests.support.in_process import run, run_config
@@ -68,17 +68,17 @@ def test_the_whole_sweep_is_checked_before_its_first_run(tmp_path, sweep, cause)
 
 
 def test_loading_and_the_baseline_are_shown_before_the_first_episode(tmp_path, capsys):
-    with progress.showing_progress():
+    with terminal.showing_progress():
         run(tmp_path, *SMALL)
     shown = capsys.readouterr().out
     assert shown.index("Loading policy.") < shown.index("Evaluating the model before") < shown.index("episode 1/1")
 
 
 def test_a_long_silence_is_broken(capsys, monkeypatch):
-    monkeypatch.setattr(progress, "FIRST_SILENCE_S", 0.05)
+    monkeypatch.setattr(terminal, "FIRST_SILENCE_S", 0.05)
     shown, deadline = "", time.monotonic() + 60
-    with progress.showing_progress(on_stderr=True):
-        progress.activity.update("start / load policy")
+    with terminal.showing_progress(on_stderr=True):
+        terminal.activity.update("start / load policy")
         while "start / load policy ..." not in shown and time.monotonic() < deadline:
             time.sleep(0.02)
             shown += capsys.readouterr().err

@@ -14,7 +14,7 @@ from conf.schema.reward import JudgeConfig
 from stages.processes.failures import ServiceError
 from stages.rewards.functions import load_reward
 from stages.rewards.judging import quoted_case, read_verdict
-from stages.rewards.samples import Sample, TrainerState
+from stages.rewards.reward import Sample, TrainerState
 from tests.stages.scoring import CHAT, scored
 from tests.support.service import chat_endpoint, serving
 

@@ -12,7 +12,7 @@ from conf.schema import ModelConfig
 from conf.schema.reward import CallConfig
 from stages.ops.failures import is_not_applicable
 from stages.rewards.functions import load_reward
-from stages.rewards.samples import Sample, TrainerState
+from stages.rewards.reward import Sample, TrainerState
 from tests.stages.helpers import ragged
 from tests.stages.scoring import CHAT, scored
 

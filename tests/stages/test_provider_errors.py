@@ -9,9 +9,9 @@ import pytest
 from conf.schema import ModelConfig
 from conf.schema.reward import CallConfig, JudgeConfig
 from stages.processes.failures import Diagnosis, ServiceError, diagnose, retry_after_s
-from stages.processes.output import LARGEST_LOG
+from stages.processes.local import LARGEST_LOG
 from stages.rewards.functions import load_reward
-from stages.rewards.samples import Sample, TrainerState
+from stages.rewards.reward import Sample, TrainerState
 from tests.stages.scoring import scored
 from tests.support.service import serving
 

@@ -15,9 +15,9 @@ from stages import Batch, Context
 from stages.model_files.folders import load_tokenizer
 from stages.ops.failures import NOT_APPLICABLE, is_not_applicable
 from stages.ops.reward import require_some_score, weighted_sum
-from stages.rewards.columns import check_columns, check_settings
+from stages.rewards.checks import check_columns, check_settings
 from stages.rewards.functions import load_reward
-from stages.rewards.samples import Answer
+from stages.rewards.reward import Answer
 from tests.stages.helpers import metric, ragged
 from tests.stages.scoring import CHAT, FILE, scored
 from tests.support.service import serving

@@ -24,7 +24,8 @@ from stages import Batch
 from stages.engines.base import ModelSpec, RankContext
 from stages.engines.settings import EngineSettings
 from stages.processes.failures import diagnose
-from stages.rewards.engine import CallableEngine, RewardAlwaysFails, check_callable
+from stages.rewards.engine import CallableEngine, RewardAlwaysFails
+from stages.rewards.functions import load_reward
 from stages.rewards.maths import math_reward
 from stages.rewards.text import format_reward, length_reward
 from tests.stages.helpers import survivors
@@ -148,7 +149,7 @@ def test_the_processes_end_when_their_owner_is_killed(tmp_path):
 )
 def test_a_wrong_reward_is_refused_before_launch(settings, cause):
     with pytest.raises(Refusal, match=cause):
-        check_callable(settings)
+        load_reward(settings)
 
 
 @pytest.fixture

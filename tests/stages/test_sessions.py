@@ -22,7 +22,7 @@ from stages.processes.local import LocalRunner
 from stages.processes.managed import child_environment
 from stages.processes.session import HEADER, Job, Session, SessionEnded
 from stages.rewards.engine import CallableEngine
-from stages.rewards.outage import Outage
+from stages.rewards.reward import Outage
 from stages.rollout.outages import StayedAway
 from stages.rollout.processes import UserCode
 from tests.rollout.support import CODE, called, results_of, roll

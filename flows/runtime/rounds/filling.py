@@ -19,7 +19,7 @@ from flows.runtime.schedule_run import InForce, ScheduleRun
 from flows.store.journal import Record, Round
 from flows.store.rollouts import EpisodeBatch, Pending, Sums, count_groups
 from stages.batch import Batch, Ragged
-from stages.data.stream import PromptStream
+from stages.data.dataset import PromptStream
 from stages.engines.inputs import ALLOWED
 from stages.engines.requests import TOKEN_VERSIONS
 from stages.engines.sync_policy import version_before

@@ -17,7 +17,7 @@ from flows.store import durable
 from flows.store.code import code_references
 from stages.batch import Batch
 from stages.ops.call import Outcome
-from stages.rewards.outage import Answers, Outage
+from stages.rewards.reward import Answers, Outage
 from stages.worker.drafts import Chunk, Draft
 from stages.worker.worker import StageCall, Worker
 

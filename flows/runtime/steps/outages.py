@@ -18,8 +18,7 @@ from stages.ops.failures import is_failure
 from stages.ops.registry import built_in_ops
 from stages.ops.reward import score
 from stages.processes.failures import OutageReminder, back_off_s
-from stages.rewards.outage import Answers
-from stages.rewards.samples import Answer, samples_of
+from stages.rewards.reward import Answer, Answers, samples_of
 from stages.stage import Binding
 
 log = logging.getLogger("rota")

@@ -8,8 +8,7 @@ from typing import Any
 from conf.errors import Refusal, suggest
 from conf.schema import Config
 from conf.schema.reward import CallConfig
-from stages.rewards.reward import ColumnNeed, Reward, how_it_runs
-from stages.rewards.samples import Sample, has_column, look_up
+from stages.rewards.reward import ColumnNeed, Reward, Sample, has_column, how_it_runs, look_up
 
 VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 

@@ -9,8 +9,7 @@ from typing import Any
 from conf.errors import Refusal
 from conf.schema import Config
 from conf.schema.reward import CallConfig
-from stages.rewards.reward import ColumnNeed, RewardCall
-from stages.rewards.samples import Answer, Sample, TrainerState, answer_of
+from stages.rewards.reward import Answer, ColumnNeed, RewardCall, Sample, TrainerState, answer_of
 from stages.rewards.styles.base import StyledReward, one_each, policy_tokenizer, value_of
 
 LABELS = ("label", "answer", "ground_truth", "reward_model.ground_truth", "solution")

@@ -10,8 +10,16 @@ from typing import Any
 from conf.schema import Config
 from stages.chat import Prompt, as_turn, without_row_fields
 from stages.processes.copies import copy_of
-from stages.rewards.reward import ColumnNeed, RewardCall
-from stages.rewards.samples import Answer, Sample, TrainerState, answer_of, has_column, plain_extras
+from stages.rewards.reward import (
+    Answer,
+    ColumnNeed,
+    RewardCall,
+    Sample,
+    TrainerState,
+    answer_of,
+    has_column,
+    plain_extras,
+)
 from stages.rewards.styles.base import StyledReward, one_each, value_of
 
 GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")

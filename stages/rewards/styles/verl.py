@@ -10,8 +10,7 @@ from typing import Any
 
 from conf.schema import Config
 from conf.schema.reward import CallConfig
-from stages.rewards.reward import ColumnNeed, RewardCall
-from stages.rewards.samples import Answer, Sample, TrainerState, answer_of
+from stages.rewards.reward import Answer, ColumnNeed, RewardCall, Sample, TrainerState, answer_of
 from stages.rewards.styles.base import StyledReward, one_each, policy_tokenizer, value_of
 
 COLUMNS = {

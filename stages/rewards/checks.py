@@ -1,17 +1,21 @@
-"""This module checks a reward against the data's columns and its own settings, before launch."""
+"""Before launch, this module checks a reward against its settings, the data's columns and the prompts' lengths."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from conf.errors import Refusal
 from conf.schema import ModelConfig
+from conf.schema.reward import JudgeConfig
+from stages.chat import Prompt
+from stages.chat.tokens import Chat
 from stages.rewards import judging
 from stages.rewards.functions import load_reward
-from stages.rewards.reward import ColumnNeed
-from stages.rewards.samples import has_column, look_up
+from stages.rewards.reward import ColumnNeed, Sample, has_column, look_up
 
 MOST_LISTED = 40
 Row = dict[str, Any]
+TEMPLATE_BYTES = 2000  # more than a template or a judge's instructions add to a text
+SHORTEST_RESPONSE = "a"
 
 
 def check_columns(
@@ -54,3 +58,17 @@ def _lacking(name: str, need: ColumnNeed, source: str, rows: Iterable[Row]) -> s
         f"models.{name}: nothing fills {need.what}, since {source} has no column {wanted}. "
         f"Its columns beside the prompt: {found}.\n{fix}"
     )
+
+
+def may_be_too_long(sample: Sample, judge: JudgeConfig, positions: float) -> bool:
+    """Screen a sample without a tokenizer, by the rule that a token covers at least one byte."""
+    shown = [sample.prompt, judge.rubric, sample.row if judge.columns else None]
+    return 2 * len(ascii(shown)) + TEMPLATE_BYTES > positions
+
+
+def least_tokens(chat: Chat, samples: list[Sample], judge: JudgeConfig) -> list[int]:
+    """Return how many tokens the model reads for each sample's prompt, with the shortest response."""
+    prompts: list[Prompt] = [sample.prompt for sample in samples]
+    if judge.rubric:
+        prompts = [judging.question(sample, judge) for sample in samples]
+    return list(map(len, chat.encode_finished(prompts, [SHORTEST_RESPONSE] * len(prompts))))
