@@ -81,7 +81,7 @@ def _versions() -> dict[str, str]:
 
 def _sglang_obstacle() -> str | None:
     try:
-        from stages.backends.sglang import check_compilers, check_sglang
+        from stages.backends.sglang.interpreter import check_compilers, check_sglang
     except ModuleNotFoundError as error:
         return f"needs SGLang, and {error.name} for Rota's client of it"
     try:

@@ -45,7 +45,7 @@ class Probe:
         return read_counters()
 
     def speed(self) -> float:
-        from stages.metrics.flops import measure_flops
+        from stages.metrics.probes import measure_flops
 
         use_device(self._local)
         return measure_flops(self._device, "bf16" if self._device == "cuda" else "fp32")

@@ -30,12 +30,10 @@ from flows.report.trackers import check_trackers
 from flows.runtime.metrics import LOOP_METRICS
 from flows.store.directory import RunDirectory
 from flows.store.durable import nearest_folder
-from stages.backends.sglang import check_compilers, check_sglang
-from stages.backends.sglang.interpreter import named_python
+from stages.backends.sglang.interpreter import check_compilers, check_sglang, named_python
 from stages.chat.loading import template_options
 from stages.data.files import check_source
 from stages.engines.base import ModelSpec
-from stages.engines.kinds import DTYPE_BYTES
 from stages.metrics.profiler import check_profile
 from stages.model_files.folders import config_at_hand, folder_at_hand, is_on_hub
 from stages.model_files.metadata import has_weights
@@ -279,7 +277,7 @@ def _export_bytes(plan: Plan) -> float:
         if isinstance(step, ModelStep) and step.kind == "export" and step.model in plan.estimate.models:
             spec, sizes = plan.models[step.model].spec, plan.estimate.models[step.model]
             as_adapter = spec.lora_rank and spec.settings.lora.export == "adapter"
-            total += sizes["trained_parameters" if as_adapter else "parameters"] * DTYPE_BYTES[spec.dtype]
+            total += sizes["trained_parameters" if as_adapter else "parameters"] * spec.format.value_bytes
     return total
 
 

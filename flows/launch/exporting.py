@@ -54,7 +54,7 @@ def export_run(
     if damage := directory.checkpoints.damage(replace(checkpoint, files=files)):
         raise Refusal(f"'{source}' is damaged: {damage}. Export another one.")
 
-    from stages.backends.training.checkpoint_export import export_checkpoint  # torch, after all that can refuse
+    from stages.backends.training.export import export_checkpoint  # torch, after all that can refuse
 
     temporary = target / f"export.{time.time_ns()}.partial"
     log.info("Exporting '%s' from %s.", spec.name, source)

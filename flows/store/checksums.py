@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from flows.store import durable
-from stages.worker.digests import digest
+from stages.worker.record_format import digest
 
 KEY = "checksum"
 

@@ -21,7 +21,7 @@ from conf.schema import Config
 from flows.store import durable
 from flows.store.code_files import MOST_BYTES, MOST_FILES, select
 from flows.store.directory import RunDirectory
-from stages.worker.digests import digest
+from stages.worker.record_format import digest
 
 LINK = "link"  # in the list, in place of a checksum
 DATA_FOLDER = "from-python"  # in `code/`, for the rows that a program handed over

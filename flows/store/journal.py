@@ -15,8 +15,7 @@ import numpy as np
 
 from flows.store import durable
 from stages.ops.call import Outcome
-from stages.worker.drafts import Chunk, Draft
-from stages.worker.record_format import checksum, decode, decode_parts, encode_parts
+from stages.worker.record_format import Chunk, Draft, checksum, decode, decode_parts, encode_parts
 
 EPISODE = re.compile(r"[0-9]{6,}")
 RECORD = re.compile(r"(?P<place>\w+\.[\w-]+)\.[0-9]{6,}\.(?P<checksum>[0-9a-f]{16})\.safetensors")

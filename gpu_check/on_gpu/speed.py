@@ -20,7 +20,7 @@ from stages.batch import Batch, Ragged
 from stages.engines.base import Meter, Outputs
 from stages.engines.formats import FORMATS
 from stages.engines.kinds import Kind
-from stages.metrics.flops import measure_flops
+from stages.metrics.probes import measure_flops
 
 ENOUGH_S = 15  # after so long, a slow GPU is spared further repeats
 

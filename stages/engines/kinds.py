@@ -12,7 +12,6 @@ from stages.engines.sync_policy import SyncPolicy
 Kind = Literal["trainer", "frozen", "sampler", "sglang", "callable", "judge"]
 Head = Literal["lm", "value", "score"]
 Part = Literal["weights", "optimizer", "kv_cache"]
-DTYPE_BYTES = {name: one.value_bytes for name, one in FORMATS.items()}  # TEMP
 BF16_CAPABILITY = (8, 0)  # an older GPU, such as a T4 or a V100, only emulates bf16
 
 
@@ -31,10 +30,10 @@ KINDS: dict[Kind, EngineKind] = {
     "frozen": EngineKind("stages.backends.forward.frozen:FrozenModel", ("weights",)),
     "sampler": EngineKind("stages.backends.sampling.sampler:Sampler", ("weights", "kv_cache"), generates=True),
     "sglang": EngineKind(
-        "stages.backends.sglang:SglangEngine", ("weights", "kv_cache"), generates=True, in_server=True
+        "stages.backends.sglang.engine:SglangEngine", ("weights", "kv_cache"), generates=True, in_server=True
     ),
     "callable": EngineKind("stages.rewards.engine:CallableEngine", ()),
-    "judge": EngineKind("stages.backends.judge:JudgeModel", ("weights",)),
+    "judge": EngineKind("stages.backends.forward.frozen:JudgeModel", ("weights",)),
 }
 
 

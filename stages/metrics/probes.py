@@ -8,6 +8,7 @@ import statistics
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -17,10 +18,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stages.distributed.transfer import WeightChannel
+from stages.engines.formats import FORMATS, Dtype
+from stages.models.kernels import product
 
 PACKAGES = ("rota-rlhf", "torch", "ray", "deepspeed", "transformers", "sglang")
 NETWORK_VARIABLES = ("NCCL_IB_", "NCCL_NET", "NCCL_SOCKET_", "NCCL_FASTRAK_IFNAME", "GLOO_SOCKET_")
 PAIR_SECONDS, MOST_TRIPS = 1.0, 12
+MATRIX_SIZES = {"cpu": [1024], "cuda": [256, 512, 1024, 2048, 4096, 8192]}
+LONG_ENOUGH_S = 0.02  # for a product's launch not to count
 
 
 def describe_slot(device: str) -> dict[str, Any]:
@@ -43,6 +48,27 @@ def describe_slot(device: str) -> dict[str, Any]:
         "shared_memory": shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None,
         "variables": {name: value for name, value in os.environ.items() if name.startswith(NETWORK_VARIABLES)},
     }
+
+
+@cache
+def measure_flops(device: str, dtype: Dtype) -> float:
+    """Return the device's FLOP/s in matrix products. Sizes grow only until one takes long enough to time."""
+    for size in MATRIX_SIZES[device]:
+        seconds = _seconds_of_a_product(size, device, dtype)
+        if seconds >= LONG_ENOUGH_S:
+            break
+    return 2 * size**3 / seconds
+
+
+def _seconds_of_a_product(size: int, device: str, dtype: Dtype) -> float:
+    generator = torch.Generator(device).manual_seed(0)
+    matrix = torch.randn(size, size, generator=generator, device=device).to(FORMATS[dtype].dtype)
+    seconds = []
+    for _ in range(6):
+        start = time.perf_counter()
+        product(matrix, matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - start)
+    return min(seconds)
 
 
 def time_collective(name: str, count: int, repeats: int, device: str) -> tuple[float, int]:

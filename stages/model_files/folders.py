@@ -3,20 +3,33 @@
 import json
 import re
 import shutil
+import sys
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from conf.catalog import shipped_configs
 from conf.errors import Refusal
 from conf.schema import ModelConfig
-from stages.model_files import hub, metadata
+from stages.model_files import metadata
 from stages.model_files.built import built, stamps, with_torch
-from stages.model_files.metadata import ADAPTER_CONFIG, has_weights, read_json, side_files, text_config
+from stages.model_files.metadata import (
+    ADAPTER_CONFIG,
+    NAMED_TEMPLATES,
+    SIDE_FILES,
+    has_weights,
+    read_json,
+    side_files,
+    text_config,
+)
 from stages.model_files.random_models import RANDOM_PREFIX, random_model, random_shape
 
 Model = str | ModelConfig  # a path, or the settings that also give its revision
 DEQUANTISED = ("fp8", "mxfp8", "mxfp4", "compressed-tensors", "bitsandbytes")
+# Of the folders in a repository, only that of named templates is wanted.
+SKIPPED = ["[!a]*/*", "a[!d]*/*", "ad[!d]*/*", "consolidated*"]
 
 
 def model_folder(model: Model, weights: bool = True) -> Path:
@@ -40,7 +53,7 @@ def model_folder(model: Model, weights: bool = True) -> Path:
 def stored_folder(settings: ModelConfig, weights: bool = False) -> Path:
     """Return the folder of the files as they were published, with nothing merged or dequantized."""
     folder = Path(str(settings.path)).expanduser()
-    return folder if folder.is_dir() else hub.download(str(settings.path), settings.revision, weights)
+    return folder if folder.is_dir() else download(str(settings.path), settings.revision, weights)
 
 
 def is_on_hub(settings: ModelConfig) -> bool:
@@ -59,7 +72,7 @@ def model_config(model: Model) -> dict[str, Any]:
 def folder_at_hand(settings: ModelConfig) -> Path | None:
     """Return the model's folder if it needs no download and no building, or else None."""
     folder = Path(str(settings.path)).expanduser()
-    return folder if folder.is_dir() else hub.cached(str(settings.path), settings.revision)
+    return folder if folder.is_dir() else _cached_snapshot(str(settings.path), settings.revision)
 
 
 def config_at_hand(settings: ModelConfig) -> dict[str, Any] | None:
@@ -89,6 +102,51 @@ def copy_side_files(source: Path, target: Path) -> None:
     for name in side_files(source):
         (target / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(source / name, target / name)
+
+
+@cache
+def download(name: str, revision: str | None, weights: bool) -> Path:
+    """Fetch a model from the hub, and return the snapshot's folder, which is named after its commit."""
+    from huggingface_hub import is_offline_mode, snapshot_download
+    from huggingface_hub.errors import IncompleteSnapshotError
+    from huggingface_hub.utils import disable_progress_bars
+
+    def fetch(patterns: list[str]) -> Path:
+        try:
+            with nullcontext() if weights and sys.stderr.isatty() else disable_progress_bars():
+                folder = snapshot_download(
+                    name,
+                    revision=revision,
+                    allow_patterns=patterns,
+                    ignore_patterns=SKIPPED,
+                    local_files_only=is_offline_mode(),  # or else a commit's missing files are asked for one by one
+                )
+                return Path(folder)
+        except IncompleteSnapshotError as offline:  # what it lacks may not be needed, and what is will be named
+            return Path(offline.snapshot_path)
+
+    small = [*SIDE_FILES, NAMED_TEMPLATES]
+    try:
+        folder = fetch([*small, "*.safetensors"] if weights else small)
+        return fetch(["pytorch_model*.bin", "adapter_model.bin"]) if weights and not has_weights(folder) else folder
+    except Exception as error:
+        cause = next(iter(str(error).strip().splitlines()), "")
+        at = f" at revision '{revision}'" if revision else ""
+        raise Refusal(
+            f"The model '{name}' is not a folder here, and the hub did not give it{at} "
+            f"({type(error).__name__}: {cause}).\nCheck the name. A gated model needs HF_TOKEN."
+        ) from error
+
+
+def _cached_snapshot(name: str, revision: str | None) -> Path | None:
+    """Return the model's snapshot if the hub's cache has one. The hub itself is not asked."""
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        found = try_to_load_from_cache(name, "config.json", revision=revision)
+    except ValueError:  # not a hub name
+        return None
+    return Path(found).parent if isinstance(found, str) else None
 
 
 def _settings(model: Model) -> ModelConfig:

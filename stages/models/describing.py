@@ -18,7 +18,7 @@ from stages.models.architectures import language_model, other_modalities, read_c
 from stages.models.capabilities import expert_modules, has_linear_head, packing_obstacle, windows
 from stages.models.heads import HEAD_PREFIXES
 from stages.models.lora import adaptable_layers
-from stages.models.shape import Layer, Shape
+from stages.models.shape import LayerShape, Shape
 
 MLP_NAME = re.compile(r"mlp|moe|ffn|feed_forward|expert|intermediate|^fc\d|^output|(gate|up|down)_proj")
 TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "moe_top_k")
@@ -83,7 +83,7 @@ def _shape(model: Any, use: str) -> Shape:
     )
 
 
-def _layer(block: nn.Module, config: Any, hidden: int, top_k: int, window: int | None) -> Layer:
+def _layer(block: nn.Module, config: Any, hidden: int, top_k: int, window: int | None) -> LayerShape:
     widths = {False: 0, True: 0}  # keyed by whether a layer is in the MLP
     for name, module in block.named_modules():
         if isinstance(module, nn.Linear | Conv1D):
@@ -96,7 +96,7 @@ def _layer(block: nn.Module, config: Any, hidden: int, top_k: int, window: int |
         widths[True] += top_k * (size // module.num_experts // hidden + 2 * hidden)  # each takes a copy of the token
     attention = next((module for module in block.modules() if _attends(module, config)), None)
     query, kv, latent = _attention_widths(attention, config, hidden) if attention else (0, 0, 0)
-    return Layer(
+    return LayerShape(
         parameters=sum(parameter.numel() for parameter in block.parameters()),
         expert_parameters=expert_parameters,
         mixer_width=widths[False],

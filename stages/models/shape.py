@@ -6,7 +6,7 @@ from functools import cached_property
 
 
 @dataclass(frozen=True)
-class Layer:
+class LayerShape:
     """A layer's sizes are in elements, and each width is for one token."""
 
     parameters: int
@@ -34,7 +34,7 @@ class Shape:
     heads: int
     kv_heads: int
     positions: int  # 0 where there is no limit
-    layers: tuple[Layer, ...]
+    layers: tuple[LayerShape, ...]
     parameters: int
     untrained_parameters: int  # those of other modalities, such as a vision tower
     embedding_parameters: int
@@ -50,7 +50,7 @@ class Shape:
     switches_rope: bool  # whether its RoPE scaling depends on a batch's longest row
 
     @cached_property
-    def distinct_layers(self) -> list[tuple[Layer, int]]:
+    def distinct_layers(self) -> list[tuple[LayerShape, int]]:
         """Return each distinct layer with its count."""
         return list(Counter(self.layers).items())
 

@@ -7,7 +7,7 @@ from conf.schema import Config
 
 
 @dataclass(frozen=True)
-class Call:
+class RankCall:
     method: Literal["load", "onload", "offload", "run", "take_from", "send", "receive"]  # see rank.py
     model: str
     args: tuple[Any, ...] = ()
@@ -19,7 +19,7 @@ class Script:
 
     config: Config
     world_size: int
-    calls: dict[str, Call]  # in order, each under the name that an error gives it
+    calls: dict[str, RankCall]  # in order, each under the name that an error gives it
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Collective:
 
 
 @dataclass(frozen=True)
-class Measurement:
+class StepUsage:
     peak_bytes: int
     where: str  # the code that made the peak's last tensor
     held: dict[str, int]  # the peak's bytes, by the code that made them

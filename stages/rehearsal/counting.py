@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from stages.internals.meta_device import backward_node
-from stages.rehearsal.calls import Collective, Measurement
+from stages.rehearsal.calls import Collective, StepUsage
 
 BLOCK_BYTES = 512  # CUDA's allocator rounds each size up to this
 # An allocation is credited to the innermost caller outside these.
@@ -38,10 +38,10 @@ class Tally:
         self._collectives: dict[tuple[str, int], list[int]] = defaultdict(list)
         self._peak, self._where, self._held = self._total, "its start", dict(self._by_origin)
 
-    def measurement(self, work: str) -> Measurement:
+    def measurement(self, work: str) -> StepUsage:
         held = dict(Counter({origin: size for origin, size in self._held.items() if size}).most_common())
         collectives = (Collective(*key, len(sizes), sum(sizes), max(sizes)) for key, sizes in self._collectives.items())
-        return Measurement(self._peak, self._where, held, tuple(collectives), work)
+        return StepUsage(self._peak, self._where, held, tuple(collectives), work)
 
     @contextmanager
     def off_the_device(self) -> Iterator[None]:

@@ -20,7 +20,7 @@ from stages.engines.workload import MicroBatch
 from stages.internals import meta_device
 from stages.model_files.metadata import positions
 from stages.model_files.tensors import in_buckets
-from stages.rehearsal.calls import Measurement, Script
+from stages.rehearsal.calls import Script, StepUsage
 from stages.rehearsal.counting import Tally
 from stages.rehearsal.stand_ins import AbsentServer, CountedChannel, stand_ins, without_weights
 from stages.worker.worker import Worker
@@ -119,7 +119,7 @@ def _loss(batch: Batch, outputs: Outputs) -> tuple[Tensor, dict[str, Tensor]]:
     return torch.stack([output.sum() for output in vars(outputs).values() if output is not None]).sum(), {}
 
 
-def perform(script: Script, scratch: Path) -> dict[str, Measurement]:
+def perform(script: Script, scratch: Path) -> dict[str, StepUsage]:
     os.environ.update(RANK="0", WORLD_SIZE=str(script.world_size), LOCAL_RANK="0", DS_ACCELERATOR="cpu")
     torch.set_num_threads(1)
     meta_device.join_fake_group(script.world_size)

@@ -6,6 +6,8 @@ Rota lays the file out itself: it must know where each row lies, and the library
 import hashlib
 import json
 import math
+import os
+import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -39,6 +41,14 @@ def checksum(parts: Iterable[bytes | memoryview]) -> str:
     for part in parts:
         digest.update(part)
     return digest.hexdigest()[:16]
+
+
+def digest(file: Path) -> str | None:
+    """Return a file's SHA-256, as manifests hold it, or None if there is no such file."""
+    if not file.is_file():
+        return None
+    with open(file, "rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def encode(rows: np.ndarray, outcome: Outcome) -> bytes:
@@ -116,6 +126,41 @@ def stored_rows(tokens: Ragged, file: Path, offset: int) -> LazyRagged:
     bounds = offset + np.append(0, tokens.ends) * empty.itemsize * math.prod(empty.shape[1:])
     checksums = np.array([xxh3_64_intdigest(row.data) for row in tokens], np.uint64)
     return LazyRagged.of(StoredRows(file.absolute(), bounds, checksums, empty), tokens.lengths, empty)
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    rows: np.ndarray  # the chunk's row numbers in the episode's batch
+    stem: Path  # the path of its record, without checksum and suffix
+
+    def file(self, checksum: str) -> Path:
+        return Path(f"{self.stem}.{checksum}.safetensors")
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A `Draft` is a large record that a rank has written itself, so that its tokens never pass through the driver.
+
+    Only the driver renames it into the journal, so a rank that was given up for lost can add nothing there.
+    """
+
+    temporary: Path  # the complete record, already on disk
+    file: Path  # the name that it is to have
+    outcome: Outcome  # decoded from the record. Its large columns refer to `file`
+
+
+def write_draft(chunk: Chunk, outcome: Outcome) -> Draft:
+    parts = encode_parts(chunk.rows, outcome)
+    file, temporary = chunk.file(checksum(parts)), Path(f"{chunk.file(secrets.token_hex(8))}.partial")
+    try:
+        with open(temporary, "xb") as stream:
+            stream.writelines(parts)
+            stream.flush()
+            os.fsync(stream.fileno())
+    except OSError:
+        temporary.unlink(missing_ok=True)
+        raise
+    return Draft(temporary, file, decode_parts(parts, file)[1])
 
 
 def _entries(header: memoryview) -> dict[str, Any]:

@@ -29,9 +29,7 @@ from stages.processes.failures import shortened
 from stages.rewards.engine import CallableEngine
 from stages.rewards.reward import Answers, Outage
 from stages.stage import Binding, Context
-from stages.worker.digests import digest
-from stages.worker.drafts import Chunk, Draft, write_draft
-from stages.worker.record_format import has_large_column
+from stages.worker.record_format import Chunk, Draft, digest, has_large_column, write_draft
 
 if TYPE_CHECKING:
     from stages.distributed.transfer import WeightChannel
@@ -161,7 +159,7 @@ class Worker:
         self.engines[model].version = episode
 
     def measure_flops(self, model: str) -> float:
-        from stages.metrics.flops import measure_flops
+        from stages.metrics.probes import measure_flops
 
         return measure_flops(self.rank_context.device, self.engines[model].spec.dtype)
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from conf.schema import Config
-from stages.backends.sglang import SglangEngine
+from stages.backends.sglang.engine import SglangEngine
 from stages.batch import LazyRagged
 from stages.distributed import transfer, zero
 from stages.distributed.process_group import open_store

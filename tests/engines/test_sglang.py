@@ -19,8 +19,10 @@ import torch
 from conf.errors import Refusal
 from conf.schema import Config, ModelConfig, SamplingConfig
 from conf.schema.sglang import SglangConfig
-from stages.backends.sglang import SglangEngine, check_sglang, handoff, server
-from stages.backends.sglang.launch import server_environment, server_flags
+from stages.backends.sglang import handoff, server
+from stages.backends.sglang.engine import SglangEngine
+from stages.backends.sglang.interpreter import check_sglang
+from stages.backends.sglang.server import server_environment, server_flags
 from stages.engines.base import EngineLost, ModelSpec, NotResident, RankContext, StaleWeights
 from stages.engines.settings import EngineSettings
 from stages.model_files.folders import model_folder

@@ -16,7 +16,7 @@ from conf.schema.sglang import SglangConfig
 from flows.plan.compiler.compile import stage_graphs
 from flows.plan.compiler.models import resolve_models
 from flows.plan.types import Hardware
-from stages.backends.sglang import SglangEngine
+from stages.backends.sglang.engine import SglangEngine
 from stages.backends.sglang.handoff import loaded_with
 from stages.engines.base import ModelSpec, RankContext, StaleWeights
 from stages.engines.settings import EngineSettings

@@ -14,7 +14,8 @@ from conf.schema.optimizer import LoraConfig
 from conf.schema.sglang import SglangConfig
 from flows.plan.hardware import plan_for
 from flows.plan.render import as_text
-from stages.backends.sglang import SglangEngine, handoff
+from stages.backends.sglang import handoff
+from stages.backends.sglang.engine import SglangEngine
 from stages.engines.base import ModelSpec, NotResident, RankContext, StaleWeights
 from stages.engines.settings import EngineSettings
 from tests.engines.support import save_model

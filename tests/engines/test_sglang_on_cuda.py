@@ -15,8 +15,9 @@ from conf.load import load_config
 from conf.schema import Config, ModelConfig
 from conf.schema.sglang import SglangConfig
 from flows.plan.hardware import plan_for
-from stages.backends.sglang import check_compilers, handoff, interpreter
-from stages.backends.sglang.launch import server_environment, server_flags
+from stages.backends.sglang import handoff, interpreter
+from stages.backends.sglang.interpreter import check_compilers
+from stages.backends.sglang.server import server_environment, server_flags
 from stages.engines.base import ModelSpec, RankContext
 from stages.engines.settings import EngineSettings
 from stages.metrics.counters import PeakMemory

@@ -20,7 +20,7 @@ from stages import Batch, Context
 from stages.engines.base import Checkpointed, Generator, Predictor, Receiver, Scorer, Trainable
 from stages.backends.forward.frozen import FrozenModel
 from stages.backends.sampling.sampler import Sampler
-from stages.backends.sglang import SglangEngine
+from stages.backends.sglang.engine import SglangEngine
 from stages.backends.training.trainer import Trainer
 from stages.rewards.engine import CallableEngine
 

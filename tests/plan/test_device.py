@@ -17,7 +17,7 @@ from flows.plan.hardware import embedded_hardware, plan_for
 from flows.plan.render import as_json, as_text
 from flows.store.directory import RunDirectory
 from stages.backends.sglang import interpreter
-from stages.backends.sglang.launch import server_flags
+from stages.backends.sglang.server import server_flags
 from stages.engines.base import RankContext
 from stages.engines.settings import EngineSettings
 from tests.support.in_process import resume, run, tiny

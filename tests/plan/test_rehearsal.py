@@ -13,7 +13,7 @@ from conf.load import CONF_DIR, load_config
 from flows.plan.estimates.rehearsal import RehearsedStep, overflows, rehearse
 from flows.plan.hardware import plan_for
 from flows.plan.render_rehearsal import rehearsal_text
-from stages.rehearsal.calls import Measurement
+from stages.rehearsal.calls import StepUsage
 from tests.engines.conftest import alone  # noqa: F401
 from tests.support.allocations import live_bytes, most_allocated
 from tests.support.planning import planned
@@ -88,7 +88,7 @@ def test_a_step_that_rehearses_beyond_its_slot_is_named():
     plan = plan_for(load_config(["+experiment=llama8b"]))
     (step,) = (step for step in plan.episode if step.id == "policy_update")
     room = plan.hardware.slot_bytes - plan.estimate.peaks["train"][step.id].total
-    fitting = RehearsedStep("train", step, "group", 1e9, Measurement(int(1e9 + room / 2), "the head", {}, (), ""))
+    fitting = RehearsedStep("train", step, "group", 1e9, StepUsage(int(1e9 + room / 2), "the head", {}, (), ""))
     beyond = replace(fitting, measured=replace(fitting.measured, peak_bytes=int(1e9 + 2 * room)))
     assert not list(overflows(plan, [fitting]))
     assert "Step 'policy_update' rehearsed" in next(overflows(plan, [beyond]))

@@ -13,7 +13,7 @@ from conf.errors import Refusal
 from flows.launch.prepare import prepare
 from flows.plan.__main__ import main as plan_command
 from flows.plan.hardware import embedded_hardware
-from stages.model_files import hub
+from stages.model_files.folders import download
 from tests.chat.support import PLAIN, say, tokenizer_for
 from tests.data.support import saved
 from tests.models.tiny import save_tiny
@@ -172,7 +172,7 @@ def test_a_push_to_the_hub_does_not_change_a_resumed_run(tmp_path, monkeypatch):
 
     def push(commit):
         (repository / "refs" / "main").write_text(commit)
-        hub.download.cache_clear()
+        download.cache_clear()
 
     settings = (*FROZEN_SFT, dialogue(tmp_path), "models.policy.path=someone/model")
     push(old)
@@ -186,7 +186,7 @@ def test_a_push_to_the_hub_does_not_change_a_resumed_run(tmp_path, monkeypatch):
         (row,) = run(tmp_path / revision, *settings, f"models.policy.revision={revision}").metrics.read()
         assert (row["policy_loss"] == first) == is_old
     shutil.rmtree(repository)
-    hub.download.cache_clear()
+    download.cache_clear()
 
 
 @pytest.mark.parametrize("revision", [None, "a" * 40])
@@ -203,4 +203,4 @@ def test_an_offline_cache_may_lack_the_licence(tmp_path, monkeypatch, revision):
     ):
         (repository / name).parent.mkdir()
         (repository / name).write_text(text)
-    assert hub.download.__wrapped__("someone/model", revision, weights=True) == snapshot
+    assert download.__wrapped__("someone/model", revision, weights=True) == snapshot

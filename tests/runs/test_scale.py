@@ -13,7 +13,7 @@ from stages import Batch, Ragged
 from stages.batch import LazyRagged
 from stages.ops.call import Outcome
 from stages.worker import record_format
-from stages.worker.drafts import write_draft
+from stages.worker.record_format import write_draft
 from tests.support.in_process import Interrupted, resume, run, stop_at
 from tests.support.results import computed_twice, outcome_of
 

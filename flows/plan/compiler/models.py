@@ -8,9 +8,7 @@ from conf.schema.model import PARALLEL_SIZES
 from flows.plan.compiler.binding import bind_stages, check_name
 from flows.plan.estimates.footprint import GIB
 from flows.plan.types import Hardware
-from stages.backends.sglang.lora_support import adapter_obstacle
-from stages.backends.sglang.sizes import check_flags
-from stages.backends.sglang.support import serving_obstacle
+from stages.backends.sglang.support import adapter_obstacle, check_flags, serving_obstacle
 from stages.engines.kinds import KINDS, Head, Kind, ModelSpec, resolve_dtype
 from stages.engines.sync_policy import SyncPolicy
 from stages.model_files.folders import config_at_hand

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from conf.schema import Config
 from flows.plan.types import Hardware, Placed
-from stages.backends.sglang.sizes import ServerSizes, server_sizes
+from stages.backends.sglang.support import ServerSizes, server_sizes
 from stages.distributed.zero_sizes import MAX_LIVE_PARAMETERS, bucket_elements
 from stages.engines.base import ModelSpec, Part
 from stages.engines.workload import Workload

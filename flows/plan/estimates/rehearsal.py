@@ -16,7 +16,7 @@ from flows.plan.estimates.timing import memory_of
 from flows.plan.steps import RunStep, Step, SyncStep, TransferStep
 from flows.plan.types import Holding, Plan, WorkerGroup
 from stages.processes.managed import child_environment
-from stages.rehearsal.calls import Call, Measurement, Script
+from stages.rehearsal.calls import RankCall, Script, StepUsage
 
 DEADLINE_S = 3600
 
@@ -29,7 +29,7 @@ class RehearsedStep:
     step: Step
     worker_group: str
     planned_bytes: float  # the plan's tensors in this rank's process, with the steps taken in the order of their list
-    measured: Measurement
+    measured: StepUsage
 
 
 def rehearse(plan: Plan, config: Config) -> list[RehearsedStep]:
@@ -92,7 +92,7 @@ def _planned(plan: Plan, group: WorkerGroup, memory: Memory) -> Iterator[tuple[s
                 resident, filled = resident - moved, filled - moved
 
 
-def _call(step: Step, plan: Plan, group: WorkerGroup) -> Call | None:
+def _call(step: Step, plan: Plan, group: WorkerGroup) -> RankCall | None:
     """Return the call that rehearses a step, or None if another process does it or it only concerns a checkpoint."""
     if isinstance(step, SyncStep):
         return _sync_call(step, plan, group)
@@ -100,23 +100,23 @@ def _call(step: Step, plan: Plan, group: WorkerGroup) -> Call | None:
         return None
     spec = plan.models[step.model].spec
     if step.kind == "load" and not spec.is_callable:
-        return Call("load", step.model, (spec,))
+        return RankCall("load", step.model, (spec,))
     if isinstance(step, TransferStep) and spec.on_torch:
-        return Call(step.kind, step.model, (step.parts,))
-    return Call("run", step.model, (step.trains,)) if isinstance(step, RunStep) and spec.on_torch else None
+        return RankCall(step.kind, step.model, (step.parts,))
+    return RankCall("run", step.model, (step.trains,)) if isinstance(step, RunStep) and spec.on_torch else None
 
 
-def _sync_call(step: SyncStep, plan: Plan, group: WorkerGroup) -> Call | None:
+def _sync_call(step: SyncStep, plan: Plan, group: WorkerGroup) -> RankCall | None:
     receiver = plan.models[step.model]
     channel_size = 1 + receiver.ranks if step.transport == "broadcast" else None
     if step.model in group.models and step.source in group.models:
-        return Call("take_from", step.model, (step.source,))
+        return RankCall("take_from", step.model, (step.source,))
     if step.source in group.models:
-        return Call("send", step.source, (receiver.spec.adapters is not None, channel_size))
-    return Call("receive", step.model, (channel_size,)) if step.model in group.models else None
+        return RankCall("send", step.source, (receiver.spec.adapters is not None, channel_size))
+    return RankCall("receive", step.model, (channel_size,)) if step.model in group.models else None
 
 
-def _perform(script: Script) -> dict[str, Measurement]:
+def _perform(script: Script) -> dict[str, StepUsage]:
     with tempfile.TemporaryDirectory(prefix="rota-rehearsal-") as folder:
         Path(folder, "script").write_bytes(pickle.dumps(script))
         done = subprocess.run(
@@ -132,5 +132,5 @@ def _perform(script: Script) -> dict[str, Measurement]:
                 f"The rehearsal ended with status {done.returncode}. A run may fail in the same place, unless the "
                 f"model's code needs its tensors' values there.\n{done.stderr.strip()[-4000:]}"
             )
-        measurements: dict[str, Measurement] = pickle.loads(Path(folder, "measurements").read_bytes())
+        measurements: dict[str, StepUsage] = pickle.loads(Path(folder, "measurements").read_bytes())
         return measurements

@@ -18,7 +18,7 @@ from stages.engines.base import ModelSpec
 from stages.model_files.built import built, stamps, with_torch
 from stages.model_files.folders import config_at_hand, folder_at_hand, model_folder
 from stages.models.heads import reads_classes
-from stages.models.shape import Layer, Shape
+from stages.models.shape import LayerShape, Shape
 
 DESCRIBING_FILES = ("describing.py", "shape.py", "architectures.py", "capabilities.py", "lora.py")
 
@@ -97,7 +97,7 @@ def _describe(sources: set[Source]) -> None:
 
 def _read(folder: Path) -> dict[str, Shape]:
     def shape(fields: dict[str, Any]) -> Shape:
-        fields["layers"] = tuple(Layer(**layer) for layer in fields["layers"])
+        fields["layers"] = tuple(LayerShape(**layer) for layer in fields["layers"])
         fields["adaptable"] = tuple(map(tuple, fields["adaptable"]))
         return Shape(**fields)
 

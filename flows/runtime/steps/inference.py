@@ -18,7 +18,7 @@ from flows.store.code import code_references
 from stages.batch import Batch
 from stages.ops.call import Outcome
 from stages.rewards.reward import Answers, Outage
-from stages.worker.drafts import Chunk, Draft
+from stages.worker.record_format import Chunk, Draft
 from stages.worker.worker import StageCall, Worker
 
 log = logging.getLogger("rota")

@@ -7,10 +7,12 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
+from stages.backends.sglang.handoff import Adapters, Handoff
 from stages.backends.sglang.interpreter import check_compilers, check_sglang, sglang_python
-from stages.backends.sglang.launch import server_environment, server_flags
-from stages.backends.sglang.server import Server
+from stages.backends.sglang.sampling import ServerSampling
+from stages.backends.sglang.server import Server, server_environment, server_flags
 from stages.chat.loading import load_chat, template_options
+from stages.distributed.offload import release_memory
 from stages.engines.base import Bucket, Engine, ModelSpec, NotResident, Part, RankContext, StaleWeights
 from stages.engines.requests import Completion, Request
 from stages.engines.responses import Responding
@@ -27,9 +29,6 @@ class SglangEngine(Engine, Responding):
     """The first rank of each replica owns its server. The others hold nothing, and are given no rows."""
 
     def __init__(self, spec: ModelSpec, rank_context: RankContext) -> None:
-        from stages.backends.sglang.handoff import Adapters, Handoff
-        from stages.backends.sglang.sampling import ServerSampling
-
         super().__init__(spec, rank_context)
         check_sglang(spec.settings)
         if rank_context.device == "cuda":
@@ -127,8 +126,6 @@ class SglangEngine(Engine, Responding):
 
     def onload(self, parts: Iterable[Part]) -> None:
         if self.rank_context.device == "cuda":
-            from stages.distributed.offload import release_memory
-
             release_memory("cuda")  # the server cannot use what torch has cached in this process
         super().onload(sorted(parts, key=lambda part: part != "weights"))
 

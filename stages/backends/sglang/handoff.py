@@ -17,8 +17,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stages.backends.sglang.interpreter import check_sglang
-from stages.backends.sglang.lora_support import adapted_stacks
 from stages.backends.sglang.server import LOADER, Server
+from stages.backends.sglang.support import adapted_stacks
 from stages.backends.sglang.weight_loader import checksum, views
 from stages.distributed.weights import checked
 from stages.engines.base import Bucket, EngineLost, ModelSpec, RankContext, StaleWeights

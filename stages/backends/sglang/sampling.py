@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from stages.backends.sglang.server import Server
-from stages.backends.sglang.sizes import LARGEST_NUCLEUS
+from stages.backends.sglang.support import LARGEST_NUCLEUS
 from stages.batch import indices_by_key
 from stages.chat.grammars import Matcher
 from stages.chat.stop_strings import StopStrings

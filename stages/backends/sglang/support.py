@@ -1,12 +1,40 @@
 """This module says what SGLang can serve, and at which sizes. The planner and the server's flags both ask here."""
 
+import math
+from dataclasses import dataclass
 from typing import Any
 
+from conf.errors import Refusal
+from conf.schema.optimizer import LoraConfig
+from stages.engines.base import ModelSpec
 from stages.engines.formats import Dtype
+from stages.engines.workload import Workload
+from stages.model_files.folders import config_at_hand
 from stages.model_files.metadata import text_config
 
 FLASHINFER_HEAD_WIDTHS = (64, 128, 256, 512)
 NARROWEST_HEAD = min(FLASHINFER_HEAD_WIDTHS)
+# SGLang's layers, each with those of transformers that it stacks.
+ATTENTION = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "o_proj": ("o_proj",)}
+STACKS = ATTENTION | {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+# SGLang guesses an adapter's shapes from `config.json`. For these families the tests show that it guesses right.
+DENSE = ("llama", "mistral", "qwen2", "qwen3")
+WITH_EXPERTS = ("qwen3_moe",)
+CPU_MLP_MULTIPLE = 32  # on a CPU, SGLang pads each rank's part of an MLP to this
+# Flags that serve other adapters, or that change the base under them.
+FLAGS_IN_THE_WAY = (
+    *("--enable-lora", "--lora-paths", "--lora-target-modules", "--max-lora-rank", "--max-loras-per-batch"),
+    *("--quantization", "--speculative-algorithm", "--enable-dp-attention", "--model-impl"),
+)
+LARGEST_NUCLEUS = 4096  # SGLang reports the set that it drew from only under a top-k, which is this if none is given
+FEWEST_REQUESTS = 32  # an evaluation has more rows than a small episode
+MOST_REQUESTS = 512  # the largest batch that SGLang itself captures a CUDA graph for
+# Flags that would change what the plan has decided, or where the engine finds its server.
+OWN_FLAGS = (
+    *("--tp", "--tp-size", "--tensor-parallel-size", "--dp", "--dp-size", "--data-parallel-size", "--pp-size"),
+    *("--pipeline-parallel-size", "--model", "--model-path", "--host", "--port", "--api-key"),
+    *("--ep", "--ep-size", "--expert-parallel-size"),
+)
 
 
 def serving_obstacle(config: dict[str, Any], dtype: Dtype, architectures: frozenset[str] | None) -> str | None:
@@ -41,3 +69,90 @@ def head_width(config: dict[str, Any]) -> int | None:
     if not width and isinstance(hidden, int) and isinstance(heads, int):
         width = hidden // heads
     return width if isinstance(width, int) else None
+
+
+def adapter_obstacle(server: ModelSpec, trainer: ModelSpec, device: str) -> str | None:
+    """Return why the server needs its trainer's adapters merged into the weights, or None."""
+    ours, theirs = server.settings, trainer.settings
+    if (ours.path, ours.revision) != (theirs.path, theirs.revision):
+        return f"its path or revision is not that of '{trainer.name}', so it has another base"
+    for flag in (argument.partition("=")[0] for argument in ours.sglang.args):
+        if flag in FLAGS_IN_THE_WAY:
+            return f"its sglang.args has {flag}"
+    config = config_at_hand(ours) if ours.path else None
+    if config is None:
+        return "its config.json is not here yet. A run fetches it, and decides again"
+    family = config.get("model_type")
+    if family not in DENSE + WITH_EXPERTS:
+        return f"SGLang is given adapters only for {', '.join(DENSE + WITH_EXPERTS)}, and this is a {family} model"
+    known = {layer for stack in _stacks_of(config).values() for layer in stack}
+    has_dense_layers = config.get("mlp_only_layers") or config.get("decoder_sparse_step", 1) != 1
+    if _kinds(theirs.lora) - known or (has_dense_layers and not theirs.lora.targets):
+        return f"in a {family} model SGLang adapts only {', '.join(sorted(known))}. See lora.targets"
+    if device == "cpu" and _is_padded_on_a_cpu(config, server.tp_size):
+        return "on a CPU, SGLang pads its layers for this tensor_model_parallel_size, and adapters then do not fit"
+    return None
+
+
+def adapted_stacks(lora: LoraConfig, config: dict[str, Any]) -> dict[str, tuple[str, ...]]:
+    kinds = _kinds(lora)
+    return {name: stack for name, stack in _stacks_of(config).items() if not kinds or kinds.intersection(stack)}
+
+
+def _is_padded_on_a_cpu(config: dict[str, Any], tp_size: int) -> bool:
+    mlp_width = 0 if config.get("model_type") in WITH_EXPERTS else config.get("intermediate_size", 0)
+    heads = config.get("num_key_value_heads") or config.get("num_attention_heads", 0)
+    return bool(heads % tp_size or mlp_width % (CPU_MLP_MULTIPLE * tp_size))
+
+
+def _stacks_of(config: dict[str, Any]) -> dict[str, tuple[str, ...]]:
+    """Return the layers that SGLang may adapt. With experts it gets no MLP names, which would adapt the experts."""
+    return ATTENTION if config.get("model_type") in WITH_EXPERTS else STACKS
+
+
+def _kinds(lora: LoraConfig) -> set[str]:
+    return {target.rpartition(".")[2] for target in lora.targets}
+
+
+@dataclass(frozen=True)
+class ServerSizes:
+    requests: int  # how many are decoded together; the others wait in a queue
+    tokens: int  # the size of the KV cache, unless `memory_fraction` holds fewer
+    memory_fraction: float
+
+
+def server_sizes(spec: ModelSpec, workload: Workload) -> ServerSizes:
+    """Make room for a replica's share of an episode, with every sample at its longest. `sglang.args` overrule this."""
+    wanted = min(max(workload.replica_rows, FEWEST_REQUESTS), MOST_REQUESTS)
+    if workload.only_evaluates:
+        wanted = MOST_REQUESTS
+    requests = int(_given(spec, "--max-running-requests") or wanted)
+    tokens = int(_given(spec, "--max-total-tokens") or max(requests, 2) * workload.longest_sample)
+    return ServerSizes(requests, tokens, _given(spec, "--mem-fraction-static") or spec.settings.sglang.memory_fraction)
+
+
+def check_flags(spec: ModelSpec) -> None:
+    for flag in (argument.partition("=")[0] for argument in spec.settings.sglang.args):
+        if flag in OWN_FLAGS:
+            raise Refusal(
+                f"models.{spec.name}.sglang.args has {flag}, which Rota decides. Leave it out: the model's path, "
+                "num_gpu, tensor_model_parallel_size and expert_model_parallel_size say what is served, and on how "
+                "many GPUs."
+            )
+
+
+def _given(spec: ModelSpec, flag: str) -> float | None:
+    """Return the flag's last value in `sglang.args`. As in SGLang, 8k is 8,000, and 8Ki is 8,192."""
+    words = [word for argument in spec.settings.sglang.args for word in argument.split("=", 1)]
+    if flag not in words:
+        return None
+    text = [*words, ""][len(words) - words[::-1].index(flag)]
+    units = {"k": 10**3, "M": 10**6, "G": 10**9, "Ki": 2**10, "Mi": 2**20, "Gi": 2**30}
+    suffix = next((suffix for suffix in units if text.endswith(suffix)), "")
+    try:
+        value = float(text.removesuffix(suffix)) * units.get(suffix, 1)
+    except ValueError:
+        value = math.nan
+    if not 0 < value < math.inf:
+        raise Refusal(f"models.{spec.name}.sglang.args gives {flag} the value '{text}'. It needs a number above 0.")
+    return value
