@@ -1,5 +1,5 @@
 # @package _global_
-# distilgpt2 learns from gpt2. docs/distillation.md first fine-tunes that teacher on reviews.
+# distilgpt2 learns from gpt2. docs/workflows.md first fine-tunes that teacher on reviews.
 defaults:
   - override /workflow: distill
 

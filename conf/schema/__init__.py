@@ -64,6 +64,7 @@ class Config(ConfigSection):
     # A launch notes what it has found in the data.
     row_lengths: RowLengths | None = no_setting(lambda: None)
     data_columns: tuple[str, ...] = no_setting(tuple)  # those of any scored row, for rewards in TRL's style
+    tokenizer_model: str = no_setting(lambda: "policy")  # the model whose tokenizer has made the samples' ids
 
     @property
     def samples_in_rounds(self) -> bool:

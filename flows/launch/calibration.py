@@ -11,7 +11,7 @@ from flows.analysis.times import measured_steps, steady_episodes
 from flows.plan.estimates.fetching import fetch_configs
 from flows.plan.estimates.fitting import fit_factors
 from flows.plan.estimates.lengths import Lengths, Seen, length_limits
-from flows.plan.estimates.timing import Calibration, episode_seconds, memory_of, refills
+from flows.plan.estimates.timing import Calibration, episode_seconds, memory_of, samples_dynamically
 from flows.plan.hardware import plan_for
 from flows.plan.types import Hardware, Plan
 from flows.report.history import History
@@ -55,7 +55,7 @@ def _read(directory: RunDirectory, device: str) -> Calibration:
         raise Refusal(f"'{directory.path}' has no time for the stage '{min(missing)}'.")
 
     lengths, seen = _lengths(config, plan, episodes)
-    rounds = fmean(metrics.get("rounds", 1) for metrics, _ in episodes) if refills(plan) else 1.0
+    rounds = fmean(metrics.get("rounds", 1) for metrics, _ in episodes) if samples_dynamically(plan) else 1.0
     measured |= {step.id: measured[step.id] / rounds for step in plan.parts.rollout if step.id in measured}
     calibration = Calibration(str(directory.path), seen, fit_factors(plan, config, lengths, measured), rounds=rounds)
     in_steps = episode_seconds(plan, config, dict.fromkeys(own, 0.0) | measured, calibration)

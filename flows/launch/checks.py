@@ -34,6 +34,7 @@ from stages.backends.sglang.interpreter import check_compilers, check_sglang, na
 from stages.chat.loading import template_options
 from stages.data.files import check_source
 from stages.engines.base import ModelSpec
+from stages.engines.settings import EngineSettings
 from stages.metrics.profiler import check_profile
 from stages.model_files.folders import config_at_hand, folder_at_hand, is_on_hub
 from stages.model_files.metadata import has_weights
@@ -70,15 +71,16 @@ def check_run(config: Config, plan: Plan, weights: Literal["skip", "as_stored", 
         raise Refusal(f"runtime.num_data_epochs would do nothing: the workflow '{plan.workflow}' does not train.")
     if runtime.fork_episode and not runtime.fork_from:
         raise Refusal("runtime.fork_episode needs runtime.fork_from. Use `python -m flows.fork`, which sets both.")
+    engine_settings = EngineSettings.of(config)
     for spec in specs:
         with naming(spec):
             check_model(spec)
             check_lengths(spec, config)
-            check_sequence_parallelism(spec, config)
+            check_sequence_parallelism(spec, engine_settings)
             if spec.settings.function:
                 load_reward(spec.settings)
     check_vocabularies(specs, teachers={str(stage.model) for stage in plan.stages if stage.role == "teacher"})
-    for spec in (spec for spec in specs if replays_routing(spec, config)):
+    for spec in (spec for spec in specs if replays_routing(spec, engine_settings)):
         shape = find_shape(spec)
         if shape and not shape.experts:
             raise Refusal(f"algorithm.replay_routing would do nothing: '{spec.settings.path}' has no experts.")

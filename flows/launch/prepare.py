@@ -111,7 +111,7 @@ def _require_nothing_new(config: Config, plan: Plan, steering: Steering) -> None
         return
     # An evaluation is nothing but its scores, so they must be those of the code and the rows as they are now.
     pinned = with_pins(config, pin_template(config, steering.pins()))
-    data = read_run_data(pinned, tokenizer_owner(plan), evaluated_paths(config, plan), trains=False)
+    data = read_run_data(pinned, tokenizer_owner(plan).settings, evaluated_paths(config, plan), trains=False)
     steering.compare(data.fingerprints(), Shipment(config, stored.directory))
     if steering.notes:
         raise Refusal(

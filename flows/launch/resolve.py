@@ -15,7 +15,7 @@ from flows.launch.checks import check_effects, check_run, disk_shortfalls, lacki
 from flows.launch.layout import choose_layout, stored_layout, with_layout
 from flows.launch.pinning import chat_digests, pin_revisions, pin_template, with_pins
 from flows.launch.row_lengths import without_assumed_lengths
-from flows.launch.run_data import RunData, episodes_for, load_run_data
+from flows.launch.run_data import RunData, episodes_for, load_run_data, tokenizer_owner
 from flows.launch.steering import Steering
 from flows.launch.user_code import multi_turn, with_tools
 from flows.plan.estimates.lengths import lengths_are_assumed
@@ -64,7 +64,7 @@ def resolve(
     if config.plan.require_fit and (shortfall := next(disk_shortfalls(config, plan), None)):
         raise Refusal(shortfall)
     data = load_run_data(config, plan)
-    config = replace(config, data_columns=data.columns)
+    config = replace(config, data_columns=data.columns, tokenizer_model=tokenizer_owner(plan).name)
     with ExitStack() as resources:
         turns = resources.enter_context(multi_turn(config, plan, data))
         config = frozen(replace(config, row_lengths=with_tools(config, data, turns.code) if turns else data.lengths()))

@@ -102,7 +102,7 @@ def read_run_data(config: Config, owner: ModelConfig, evaluated: dict[str, Any],
 def load_run_data(config: Config, plan: Plan) -> RunData:
     """Read the rows, report on them, and hold them against the rewards."""
     evaluated = evaluated_paths(config, plan)
-    data = read_run_data(config, tokenizer_owner(plan), evaluated, plan.trains)
+    data = read_run_data(config, tokenizer_owner(plan).settings, evaluated, plan.trains)
     datasets = data.by_setting().values()
     for note in dict.fromkeys(note for rows in datasets for note in rows.notes):
         log.warning("%s", note)
@@ -121,12 +121,12 @@ def episodes_for(config: Config, rows: int, first_position: int) -> int:
     return max((runtime.fork_episode or 0) + max(math.ceil(left / prompts), 0), 1)
 
 
-def tokenizer_owner(plan: Plan) -> ModelConfig:
+def tokenizer_owner(plan: Plan) -> ModelSpec:
     """Return the first model that is handed token ids. A frozen reward model gets text, so it comes last."""
     specs = [placed.spec for placed in plan.models.values() if placed.slots]
     if not specs:
         raise Refusal("The workflow has no model with a tokenizer, so its data cannot be read.")
-    return min(specs, key=lambda spec: not spec.gets_tokens).settings
+    return min(specs, key=lambda spec: not spec.gets_tokens)
 
 
 def _load_held_out(config: Config, phase: str, path: Any, owner: ModelConfig, tokenizer: Tokenizer | None) -> Dataset:

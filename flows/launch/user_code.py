@@ -52,7 +52,7 @@ def check_user_code(config: Config, plan: Plan) -> None:
     """Check the code for `flows.plan`, and the template too if the model's files are here."""
     if not config.rollout.is_multi_turn:
         return
-    owner = tokenizer_owner(plan)
+    owner = tokenizer_owner(plan).settings
     with _loaded(config, plan) as code:
         if owner.path and (not is_on_hub(owner) or folder_at_hand(owner)):
             _check_template(config, code, Tokenizer(owner, template_options(config.data)))

@@ -1,4 +1,4 @@
-"""What can be refused from a model's settings and files, before launch. torch is imported only in another process."""
+"""These checks refuse a model by its settings and files, before launch. They import torch only in another process."""
 
 import json
 import math
@@ -11,7 +11,7 @@ from typing import Any
 
 from conf.errors import Refusal
 from conf.schema import Config
-from stages.engines.base import ModelSpec
+from stages.engines.kinds import ModelSpec
 from stages.engines.settings import EngineSettings
 from stages.model_files.built import built, stamps, with_torch
 from stages.model_files.folders import config_at_hand, folder_at_hand, is_on_hub, model_folder
@@ -23,7 +23,7 @@ PLACEHOLDER = re.compile(r"reserved|unused|place.?holder|extra_|special_\d", re.
 
 
 def check_model(spec: ModelSpec) -> None:
-    """From what is at hand, with no download."""
+    """Refuse a model's options, its split and its head, by the files that need no download."""
     if spec.is_callable:
         return
     _check_options(spec)
@@ -41,21 +41,12 @@ def check_model(spec: ModelSpec) -> None:
             check_head(spec, config, folder)
 
 
-def replays_routing(spec: ModelSpec, config: Config) -> bool:
-    """Whether it is the trainer of a generator whose choice of experts it follows."""
-    return follows_routing(spec, EngineSettings.of(config))  # TEMP
-
-
-def follows_routing(spec: ModelSpec, settings: EngineSettings) -> bool:
+def replays_routing(spec: ModelSpec, settings: EngineSettings) -> bool:
     """Return whether the model is the trainer of a generator whose choice of experts it replays."""
     return settings.replay_routing and spec.head == "lm" and spec.name in settings.sync_sources
 
 
-def check_sequence_parallelism(spec: ModelSpec, config: Config) -> None:
-    check_sequence_split(spec, EngineSettings.of(config))  # TEMP
-
-
-def check_sequence_split(spec: ModelSpec, settings: EngineSettings) -> None:
+def check_sequence_parallelism(spec: ModelSpec, settings: EngineSettings) -> None:
     key, longest = f"models.{spec.name}.sequence_parallel_size", settings.workload.longest_sample
     if spec.sp_size == 1 or spec.is_callable:
         return
@@ -70,7 +61,7 @@ def check_sequence_split(spec: ModelSpec, settings: EngineSettings) -> None:
 
 
 def check_lengths(spec: ModelSpec, config: Config) -> None:
-    """For a model that is handed generated tokens."""
+    """Refuse samples that are too long for a model that is handed generated tokens."""
     stored = config_at_hand(spec.settings) if spec.settings.path else None
     if stored is None or spec.is_callable or reads_classes(spec) or config.workflow.data != "prompts":
         return
@@ -91,7 +82,7 @@ def check_lengths(spec: ModelSpec, config: Config) -> None:
 
 
 def check_vocabularies(specs: Iterable[ModelSpec], teachers: Collection[str] = ()) -> None:
-    """Models that are handed token ids must agree on them. The op of `teachers` copes with a student's wider table."""
+    """Refuse models that would read a token id differently. A student may have more ids than its `teachers`."""
     users = [spec for spec in specs if spec.gets_tokens and spec.settings.path]
     _check_table_sizes([spec for spec in users if spec.name not in teachers])
     for teacher in (spec for spec in users if spec.name in teachers):
@@ -111,9 +102,9 @@ def check_vocabularies(specs: Iterable[ModelSpec], teachers: Collection[str] = (
 
 
 def check_architectures(specs: Iterable[ModelSpec], convert: bool) -> None:
-    """Builds each model at hand without its data, and compares it with its files. A success is remembered.
+    """Build each model at hand without its data, and compare it with its files. A success is remembered.
 
-    With `convert`, adapters are merged and quantised weights dequantised first. Otherwise those are left for later.
+    With `convert`, adapters are merged and quantized weights dequantized first. Otherwise those are left for later.
     """
     models: dict[str, tuple[ModelSpec, Path]] = {}
     for spec in specs:
@@ -156,7 +147,7 @@ def _check_table_sizes(specs: list[ModelSpec]) -> None:
 
 
 def _check_teacher(teacher: ModelSpec, student: ModelSpec) -> None:
-    """Added tokens count too: they frame the turns, and two families may give one id to different markers."""
+    """Compare the added tokens too: they frame the turns, and two families may give one id to different markers."""
     theirs, ours = _added_tokens(teacher), _added_tokens(student)
     if theirs is None or ours is None or _vocabulary(teacher) != _vocabulary(student):
         return  # not at hand yet, or refused for the rest of its vocabulary
@@ -222,7 +213,7 @@ def _check_split(spec: ModelSpec, config: dict[str, Any]) -> None:
 
 
 def _vocabulary(spec: ModelSpec) -> Any:
-    """Added tokens are left out: a reward model often has a padding token more."""
+    """Return the model's vocabulary without its added tokens, since a reward model often has a padding token more."""
     if str(spec.settings.path).startswith(RANDOM_PREFIX):
         return random_vocabulary()
     folder = folder_at_hand(spec.settings)

@@ -18,7 +18,7 @@ from stages.internals.deepspeed import gather_as_one
 from stages.internals.transformers import kept_in_fp32
 from stages.model_files.folders import model_folder
 from stages.models.capabilities import blocks_of_separate_experts, expert_modules, has_linear_head, packing_obstacle
-from stages.models.checks import check_model, check_sequence_split
+from stages.models.checks import check_model, check_sequence_parallelism
 from stages.models.kernels import recomputed, replace_layers, tile_mlps
 from stages.models.network import Network
 from stages.models.routing import Routing
@@ -29,7 +29,7 @@ from stages.seeds import derive_seed
 def load_network(spec: ModelSpec, rank_context: RankContext) -> Network:
     folder = model_folder(spec.settings)
     check_model(spec)
-    check_sequence_split(spec, rank_context.settings)
+    check_sequence_parallelism(spec, rank_context.settings)
     skeleton = build_skeleton(spec, folder)
     model = skeleton.model  # in eval mode for good: dropout would make one policy's ratio to itself differ from 1
     add_gradient_hooks, split_dims = split_layers(model, spec) if spec.tp_size > 1 else (None, {})

@@ -162,10 +162,7 @@ def test_a_wrong_declaration_is_refused():
 
 
 # flows/report/side_by_side.py reads the settings of stored runs, whose code may be gone.
-MAY_NAME_OPS = {
-    "flows/report/side_by_side.py",
-    "stages/rewards/styles/base.py",
-}
+MAY_NAME_OPS = {"flows/report/side_by_side.py"}
 ALSO_COLUMNS = {"score", "logprobs", "values", "teacher_logprobs", "reverse_kl", "pass_at_k"}
 
 

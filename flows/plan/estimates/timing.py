@@ -119,14 +119,14 @@ def _chunks(placed: Placed, config: Config) -> int:
     return 1 if placed.spec.in_server else math.ceil(workload.replica_rows / workload.chunk_rows)
 
 
-def refills(plan: Plan) -> bool:
+def samples_dynamically(plan: Plan) -> bool:
     """Return whether dynamic sampling repeats a whole rollout. A round of partial rollouts is only a part of one."""
     return bool(plan.rounds and plan.rounds.drops and not plan.rounds.tokens_per_round)
 
 
 def _repeated(plan: Plan, seconds: Mapping[str, float], calibration: Calibration | None) -> dict[str, float]:
     """Return each step's seconds over all of an episode's rounds."""
-    rounds = calibration.rounds if calibration and refills(plan) else 1
+    rounds = calibration.rounds if calibration and samples_dynamically(plan) else 1
     return {**seconds, **{step.id: rounds * seconds[step.id] for step in plan.parts.rollout}}
 
 

@@ -16,6 +16,7 @@ from flows.runtime.steps.context import StepContext
 from flows.store import durable
 from flows.store.code import code_references
 from stages.batch import Batch
+from stages.engines.workload import groups_per_chunk
 from stages.ops.call import Outcome
 from stages.rewards.reward import Answers, Outage
 from stages.worker.record_format import Chunk, Draft
@@ -154,7 +155,7 @@ def deal_chunks(
     With a sharded forward each replica gets equally many chunks, some of them empty.
     """
     groups = batch.groups()
-    per_chunk = max(size // max(map(len, groups)), 1)
+    per_chunk = groups_per_chunk(size, max(map(len, groups)))
     count = replicas * math.ceil(len(groups) / (replicas * per_chunk))
     parts = np.array_split(range(len(groups)), count)
     chunks = [np.concatenate([groups[index] for index in part]) for part in parts if len(part)]

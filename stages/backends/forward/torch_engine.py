@@ -24,7 +24,7 @@ from stages.internals.deepspeed import release_gathered
 from stages.internals.peft import adapters_off
 from stages.model_files.folders import model_folder
 from stages.model_files.tensors import in_buckets
-from stages.models.checks import follows_routing
+from stages.models.checks import replays_routing
 from stages.models.heads import reads_classes
 from stages.models.loading import load_network
 from stages.models.network import Network
@@ -143,7 +143,7 @@ class TorchEngine(Engine):
 
         with torch.no_grad():
             probe = PathProbe(self.network, self.spec, run, agreed)
-            return probe.choose_paths(self.settings.fast_paths, follows_routing(self.spec, self.settings))
+            return probe.choose_paths(self.settings.fast_paths, replays_routing(self.spec, self.settings))
 
     def _before_change(self) -> None:
         """Drop ZeRO-3's gathered copies and mark the offloaded ones as stale, before the weights are written to."""

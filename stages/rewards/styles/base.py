@@ -60,10 +60,8 @@ def policy_tokenizer(config: Config) -> Any:
     """Return the tokenizer of the samples' ids, or None if no model of the workflow has one."""
     from stages.model_files.folders import load_tokenizer
 
-    stages = [*config.workflow.stages.values(), *config.workflow.eval.values()]
-    models = [config.models[stage.model] for stage in stages if stage.model and stage.when and stage.op != "score"]
-    owner = next((model for model in models if model.path and not model.is_callable), None)
-    return load_tokenizer(owner) if owner else None
+    owner = config.models.get(config.tokenizer_model)
+    return load_tokenizer(owner) if owner and owner.path and not owner.is_callable else None
 
 
 def value_of(sample: Sample, columns: Iterable[str], default: Any = None) -> Any:
