@@ -7,6 +7,7 @@ from typing import Any
 
 from tabulate import tabulate
 
+from flows.plan.compiler.binding import given_inputs
 from flows.plan.estimates.estimate import gib, listed
 from flows.plan.estimates.nodes import slots_in_words
 from flows.plan.render_time import duration, time_json, time_rows
@@ -93,6 +94,9 @@ def as_text(plan: Plan) -> str:
     lines += [f"  {sentence}" for sentence in engines_in_words(plan)]
     for spec in (placed.spec for placed in plan.models.values() if placed.spec.why_merged):
         lines.append(f"  '{spec.name}' is sent merged weights, and not the adapters alone: {spec.why_merged}.")
+    for name in plan.models:
+        if inputs := given_inputs(name, plan.stages):
+            lines.append(f"  '{name}' is given {', '.join(inputs)} beside the token ids.")
     phase = _main_phase(plan)
     number = {step.id: str(index) for index, step in enumerate(plan.phases[phase], 1)}
     part_of = {step.id: name for name, part in plan.parts._asdict().items() for step in part}

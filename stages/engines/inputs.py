@@ -16,23 +16,30 @@ from stages.batch import Batch, Ragged
 from stages.engines.allowed import TokenSet, decode_sets
 
 ROUTED_EXPERTS, ALLOWED, TEMPERATURES = "routed_experts", "allowed", "temperatures"
+Per = Literal["sample", "position", "response"]
 
 
 class InputColumn(NamedTuple):
     """An `InputColumn` says how a field of `ModelInput` lies in the batch's column of the same name."""
 
-    # It has one value for the whole sample, for each token but a sequence's last, or for each response token.
-    # Those of the response only shape the distribution that a token is scored in, and change no hidden state.
-    per: Literal["sample", "position", "response"]
+    per: Per
     dtype: type
-    # For a column that generation writes: whether it does under these settings. Any other is written by a stage
-    # before generation, and the sampler gets it too.
-    is_sampled: Callable[[Config], Any] | None = None
-    policy_only: bool = False  # if False, the reference and the critic get it as well
+    is_sampled: Callable[[Config], Any] | None
+    policy_only: bool
 
 
-def input_column(*args: Any, **kwargs: Any) -> Any:
-    return field(default=None, metadata={"column": InputColumn(*args, **kwargs)})
+def input_column(
+    per: Per, dtype: type, is_sampled: Callable[[Config], Any] | None = None, policy_only: bool = False
+) -> Any:
+    """Declare a field of `ModelInput` that is filled from the batch. A sample whose value is empty gets None.
+
+    `per` is "sample" for one value, "position" for one at each token but the last, or "response" for one at each
+    response token. A "response" input changes only how its token is scored, and no hidden state.
+    Give `is_sampled` if generation writes the column. It returns whether generation does so under some settings.
+    Without it, another stage writes the column, and the sampler reads it too.
+    With `policy_only`, the reference and the critic do not get the input.
+    """
+    return field(default=None, metadata={"column": InputColumn(per, dtype, is_sampled, policy_only)})
 
 
 @dataclass(frozen=True)
@@ -54,17 +61,22 @@ class ModelInput:
         return len(self.prompt) + len(self.response)
 
     @cached_property
+    def extra_inputs(self) -> bytes:
+        """Return the bytes of what comes with the prompt beside its ids. Most prompts have none."""
+        inputs = self._prompt_inputs().items()
+        return b"".join(repr(name).encode() + np.asarray(value).tobytes() for name, value in inputs)
+
+    @cached_property
     def cache_key(self) -> tuple[bytes, bytes]:
-        """Return the prompt's ids and its other inputs. Sequences with equal keys may compute their prompt once."""
-        others = [repr(name).encode() + np.asarray(value).tobytes() for name, value in self._prompt_inputs().items()]
-        return self.prompt.tobytes(), b"".join(others)
+        """Return a key of the prompt. Sequences with equal keys may compute their prompt once."""
+        return self.prompt.tobytes(), self.extra_inputs
 
     def as_prompt(self) -> ModelInput:
         """Return the input whose prompt is this prompt and this response."""
         return replace(self, prompt=np.concatenate([self.prompt, self.response]), response=self.response[:0])
 
     def outline(self) -> ModelInput:
-        """Return an input with the same lengths and `cache_key`, which holds on to no response."""
+        """Return a light copy by which to plan micro-batches. It has the same lengths and prompt, and no response."""
         copies: dict[str, Any] = {name: np.copy(value) for name, value in self._prompt_inputs().items()}
         return ModelInput(self.prompt.copy(), np.broadcast_to(0, len(self.response)), **copies)
 
@@ -137,7 +149,6 @@ def _sequences(batch: Batch) -> Iterator[ModelInput]:
     names = [name for name in INPUT_COLUMNS if name in batch]
     columns = [batch[name] for name in ("prompt_ids", "response_ids", *names)]
     for cuts, prompt, ids, *values in zip(_cuts(batch), *columns, strict=True):
-        # An empty row, as the experts have in an evaluation, stands for no input.
         given = {name: value for name, value in zip(names, values, strict=True) if np.size(value)}
         if ALLOWED in given:
             given[ALLOWED] = decode_sets(given[ALLOWED], len(ids))

@@ -93,7 +93,7 @@ class Pack:
 
 def _shared_prefix(sequences: Sequence[ModelInput], prompts: list[np.ndarray]) -> int:
     """Return the length of the `prompts`' common start, such as a system message. Each keeps a token of its own."""
-    if any(one.cache_key[1] for one in sequences):  # the same tokens may come with other inputs, such as other experts
+    if any(one.extra_inputs for one in sequences):  # the same tokens may come with other inputs, such as other experts
         return 0
     longest = max(min(map(len, prompts)) - 1, 0)
     differs = np.ptp([prompt[:longest] for prompt in prompts], axis=0) > 0

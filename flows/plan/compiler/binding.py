@@ -110,6 +110,13 @@ def _model_inputs(stage: Binding, config: Config) -> list[str]:
     return names
 
 
+def given_inputs(model: str, stages: list[Binding]) -> list[str]:
+    """Return the columns of `ModelInput` that `model` gets from one of `stages` other than generation."""
+    written = {column for stage in stages for column in stage.writes.values()}
+    read = {own for stage in stages if stage.model == model for own, column in stage.reads.items() if column in written}
+    return [name for name, column in INPUT_COLUMNS.items() if name in read and not column.is_sampled]
+
+
 def _checked_op(name: str, stage: StageConfig, config: Config) -> Stage:
     check_name(name, "stage")
     op = _op_of(name, stage)

@@ -3,7 +3,7 @@
 from conf.check import check_batch_sizes
 from conf.errors import Refusal
 from conf.schema import Config
-from flows.plan.compiler.binding import bind_stages
+from flows.plan.compiler.binding import bind_stages, given_inputs
 from flows.plan.compiler.graph import build_graph, leading_to
 from flows.plan.compiler.models import resolve_models, sampler_differs
 from flows.plan.compiler.parts import divide_after_a_round, divide_episode
@@ -70,13 +70,23 @@ def stage_graphs(config: Config, hardware: Hardware) -> dict[str, Graph]:
         check_batch_sizes(config)
     _run_checks([node.stage for node in (*train.values(), *held_out.values())], config)
     held_out = held_out or leading_to(train, "score")
-    readers = [name for name, node in held_out.items() if set(given) & set(node.stage.reads.values())]
-    if readers and (config.runtime.eval_data_path or config.runtime.eval_sets):
-        raise Refusal(
-            f"Stage '{readers[0]}' reads '{TOKEN_VERSIONS}', which an evaluation lacks: it samples whole responses. "
-            "Give the evaluation stages of its own, in workflow.eval."
-        )
+    if config.runtime.eval_data_path or config.runtime.eval_sets:
+        _check_evaluation([node.stage for node in held_out.values()], [node.stage for node in train.values()], given)
     return {"train": train, "eval": held_out}
+
+
+def _check_evaluation(held_out: list[Binding], train: list[Binding], only_in_training: tuple[str, ...]) -> None:
+    for stage in held_out:
+        if set(only_in_training) & set(stage.reads.values()):
+            raise Refusal(
+                f"Stage '{stage.name}' reads '{TOKEN_VERSIONS}', which an evaluation lacks: it samples whole "
+                "responses. Give the evaluation stages of its own, in workflow.eval."
+            )
+        if stage.model and (lacking := {*given_inputs(stage.model, train)} - {*given_inputs(stage.model, held_out)}):
+            raise Refusal(
+                f"'{stage.model}' gets the input '{min(lacking)}' in training, and would be evaluated without it. "
+                "Add the stage that writes that column to workflow.eval."
+            )
 
 
 def _run_checks(stages: list[Binding], config: Config) -> None:

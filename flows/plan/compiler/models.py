@@ -5,7 +5,7 @@ from dataclasses import replace
 from conf.errors import Refusal, suggest
 from conf.schema import Config, ModelConfig
 from conf.schema.model import PARALLEL_SIZES
-from flows.plan.compiler.binding import bind_stages, check_name
+from flows.plan.compiler.binding import bind_stages, check_name, given_inputs
 from flows.plan.estimates.footprint import GIB
 from flows.plan.types import Hardware
 from stages.backends.sglang.support import adapter_obstacle, check_flags, serving_obstacle
@@ -21,7 +21,9 @@ HEADS: dict[str | None, Head] = {"sampling": "lm", "logprobs": "lm", "values": "
 def resolve_models(stages: list[Binding], config: Config, hardware: Hardware) -> dict[str, ModelSpec]:
     """Return a spec for each model that some stage uses. The other models are left out of the run."""
     uses = {name: [stage for stage in stages if stage.model == name] for name in config.models}
-    specs = {name: _spec(name, used, config, hardware) for name, used in uses.items() if used}
+    specs = {
+        name: _spec(name, used, given_inputs(name, stages), config, hardware) for name, used in uses.items() if used
+    }
     for spec in specs.values():
         if spec.generates:
             _check_generator(spec, hardware.device)
@@ -49,13 +51,13 @@ def sampler_differs(config: Config, hardware: Hardware) -> bool:
     return any(
         resolve_dtype(model, hardware.bf16) == "bf16"
         or SyncPolicy(model.sync_frequency).lags
-        or KINDS[_choose_engine(model, hardware)[0]].in_server
+        or KINDS[_choose_engine(name, model, given_inputs(name, stages), hardware)[0]].in_server
         for name, model in config.models.items()
         if name in generators | trainers
     )
 
 
-def _spec(name: str, uses: list[Binding], config: Config, hardware: Hardware) -> ModelSpec:
+def _spec(name: str, uses: list[Binding], inputs: list[str], config: Config, hardware: Hardware) -> ModelSpec:
     check_name(name, "model")
     model = config.models[name]
     needs = {stage.needs: stage.name for stage in uses}
@@ -69,7 +71,7 @@ def _spec(name: str, uses: list[Binding], config: Config, hardware: Hardware) ->
     kind: Kind = "trainer" if updates else "frozen"
     why_engine = None
     if "sampling" in needs and not updates:
-        kind, why_engine = _choose_engine(model, hardware)
+        kind, why_engine = _choose_engine(name, model, inputs, hardware)
     if model.is_callable:
         if set(needs) != {"scores"} or updates:
             raise Refusal(
@@ -137,8 +139,13 @@ def _check_sync(receiver: ModelSpec, source: ModelSpec | None, source_name: str)
         raise Refusal(f"{pair}, but one has a {receiver.head} head and the other a {source.head} head.")
 
 
-def _choose_engine(model: ModelConfig, hardware: Hardware) -> tuple[Kind, str]:
+def _choose_engine(name: str, model: ModelConfig, inputs: list[str], hardware: Hardware) -> tuple[Kind, str]:
     """Return a generator's kind of engine, and the reason that the plan shows."""
+    if inputs:
+        reason = f"it is given '{inputs[0]}' with each prompt, and SGLang takes only token ids"
+        if model.engine == "sglang":
+            raise Refusal(f"models.{name}.engine=sglang cannot serve '{name}': {reason}. Set it to auto.")
+        return "sampler", reason
     if model.engine != "auto":
         return "sglang" if model.engine == "sglang" else "sampler", f"its engine is set to {model.engine}"
     if hardware.device == "cpu":

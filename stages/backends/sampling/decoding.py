@@ -100,7 +100,7 @@ class PrefixCache:
 
 
 def _shared(one: ModelInput, other: ModelInput) -> int:
-    if one.cache_key[1] != other.cache_key[1]:
+    if one.extra_inputs != other.extra_inputs:
         return 0
     length = min(len(one.prompt), len(other.prompt))
     differs = one.prompt[:length] != other.prompt[:length]
@@ -186,7 +186,7 @@ class PackedDecoder(Decoder):
         tickets, slots = self.tickets.tolist(), np.arange(len(self.tickets))[:, None]
         contexts = [self.contexts[ticket] for ticket in tickets]
         self.network.give(PassTokens(contexts, slots, self._positions[:, None], len(tickets)))
-        has_ids_alone = not any(context.cache_key[1] for context in contexts)
+        has_ids_alone = not any(context.extra_inputs for context in contexts)
         hidden = self.cache.decode(self._tokens, self._positions, self._in_slots, has_ids_alone)
         self._keep_experts(tickets, slots)
         self._positions = self._positions + 1

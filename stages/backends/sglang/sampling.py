@@ -79,7 +79,7 @@ class ServerSampling:
         )
 
     def _parameters(self, request: Request) -> dict[str, Any]:
-        if request.input.cache_key[1]:
+        if request.input.extra_inputs:
             raise ValueError(f"SGLang takes only token ids, and '{self._name}' was given other inputs with a prompt")
         sampling = request.sampling
         parameters: dict[str, Any] = {
