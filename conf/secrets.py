@@ -194,7 +194,7 @@ def _names_a_secret(name: str) -> bool:
 
 
 def _secrets_in_urls(text: str, shortest_user: int) -> Iterator[str]:
-    """Over HTTP a token may stand in the place of the user. Over ssh and the like, that is only a name."""
+    """Yield the secrets in the URLs of `text`. Over HTTP the user may be a token, while over ssh it is only a name."""
     yield from URL_QUERY.findall(text)
     for match in URL_USER.finditer(text):
         if match["password"]:

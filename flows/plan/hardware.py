@@ -41,7 +41,7 @@ def hardware_for(config: Config, found: Hardware | None = None) -> Hardware:
     hardware = found or described_hardware(config)
 
     def size(setting_gb: float | None, known: float | None) -> float | None:
-        """A setting may hold a run to less than was found, but cannot give it more."""
+        """Return the bytes that a run may use. A setting can lower what was found, but cannot raise it."""
         return min(setting_gb * GIB, (found and known) or math.inf) if setting_gb else known
 
     return replace(

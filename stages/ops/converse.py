@@ -126,7 +126,7 @@ def _token_columns(trajectory: Trajectory) -> dict[str, Any]:
 
 
 def _finish_reason(trajectory: Trajectory) -> str:
-    """A limit comes before an error, so that the settings for cut responses also hold for one that then failed."""
+    """Return why a rollout ended. A limit wins over an error, so that the settings for cut responses still hold."""
     if trajectory.is_paused:
         return UNFINISHED
     if trajectory.limit:

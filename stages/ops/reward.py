@@ -30,7 +30,7 @@ class ScorerWithExtras(Protocol):
 
 
 def _metrics_of_score(config: Config, bound: Binding) -> list[str]:
-    """The user's own function or service may give extras of any name."""
+    """Return the metrics that `score` may log. A user's function or service may add extras of any name."""
     model = config.models[str(bound.model)]
     gives_extras = bool(model.url) or ":" in (model.function or "")
     return [*SCORE_METRICS, f"{bound.model}_*"] if gives_extras else list(SCORE_METRICS)

@@ -170,7 +170,7 @@ class Conversation:
             raise LimitReached(f"The rollout has had its {self.rules.turns} turns ({TURNS}).")
 
     async def finish(self) -> Trajectory:
-        """A result that the policy had no room or turn to read has no tokens, but it happened, so rewards see it."""
+        """Return the trajectory. A tool's result that the policy never read has no tokens, but rewards see it."""
         self.trajectory.messages += map(bare_message, self._unread)
         pieces = [(number, *piece) for number, one in enumerate(self.trajectory.sequences) for piece in one.pieces()]
         texts = await self._with_chat(encoding.texts, [ids for _, ids, _ in pieces])

@@ -25,7 +25,7 @@ def divide_episode(steps: tuple[Step, ...], graph: Graph, placement: Placement) 
 
 
 def divide_after_a_round(steps: tuple[Step, ...], round_steps: int) -> EpisodeParts:
-    """The first `round_steps` are the rollout. Learn is the other stages, with all that they wait for."""
+    """Make the first `round_steps` the rollout. The other stages, with all that they wait for, become learn."""
     rollout, rest = steps[:round_steps], steps[round_steps:]
     learn = {step.id for step in rest if step.kind == "run"}
     for step in reversed(rest):

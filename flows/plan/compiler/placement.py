@@ -86,7 +86,7 @@ def _lay_out(members: list[ModelSpec], size: int) -> dict[str, tuple[int, ...]]:
 def _form_worker_groups(
     specs: dict[str, ModelSpec], ranges: dict[str, tuple[str, tuple[int, ...]]]
 ) -> dict[str, WorkerGroup]:
-    """A process has one tensor-parallel size. SGLang's is its server's own, so it joins any worker group."""
+    """Group the models by slots and tensor-parallel size. SGLang splits in its server, so it joins any group."""
     members: dict[tuple[str, tuple[int, ...], int], list[str]] = {}
     for spec in sorted(specs.values(), key=lambda spec: spec.in_server):
         key = (*ranges[spec.name], spec.tp_size)
@@ -130,6 +130,6 @@ def _is_base_of(spec: ModelSpec, trainer: ModelSpec) -> bool:
 
 
 def _is_split_alike(spec: ModelSpec, trainer: ModelSpec) -> bool:
-    """A model is handed rows by its own sizes, and the network that it shares computes by the trainer's."""
+    """Return whether a model is split as its trainer is, which it must be to share the trainer's network."""
     sizes = [(model.sp_size, model.ep_size, model.shards_weights) for model in (spec, trainer)]
     return sizes[0] == sizes[1]

@@ -100,7 +100,7 @@ class _Replay:
                     _expect(self._precedes(other.id, step.id), f"{other.id} and {step.id} may run at once")
 
     def check_residency(self, before: frozenset[Holding], after: frozenset[Holding]) -> None:
-        """Steps that touch one part are in order, so the list's order shows what every order would."""
+        """Check that each step finds its parts resident. Steps on one part are ordered, so one walk covers all."""
         resident, discarded = set(before), set()
         for step in self.steps:
             touched = self._touched(step)

@@ -134,7 +134,7 @@ class Cost:
         return seconds | {"memory traffic": held * OPTIMIZER_BYTES / rates.memory}
 
     def _generation(self) -> Seconds:
-        """Each decoding step reads the weights, however few rows are left. Each token reads its row's cache."""
+        """Return the time of generation. Each decoding step reads all weights, and each token its row's cache."""
         own, spec, shape, rates = self.footprint, self.footprint.spec, self.footprint.shape, self.rates
         config, lengths, rows = own.config, self.lengths, self.workload.replica_rows
         tokens = rows * lengths.response

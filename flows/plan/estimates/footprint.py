@@ -246,7 +246,8 @@ class Footprint:
             mlp = min(tokens, tile or tokens) * layer.mlp_width / tp_size
             freed = 0 if trains else min(mixer, mlp)  # with no backward pass, the two are never there together
             working = max(working, outside_mlp + mlp - freed)
-            kept += count * (tokens * hidden if self.recomputes else outside_mlp + (0 if tile else mlp))
+            whole_layer = outside_mlp if tile else outside_mlp + mlp
+            kept += count * (tokens * hidden if self.recomputes else whole_layer)
         return (working + (kept if trains else 0)) * self.width
 
     def _largest_micro_batch(self, trains: bool) -> tuple[int, int, int]:

@@ -99,7 +99,7 @@ def _of_a_gpu(config: Config, hardware: Hardware) -> Rates:
 
 
 def _of_cpu_cores(config: Config, hardware: Hardware, slots: int) -> Rates:
-    """A node's slots divide its cores, as its workers do."""
+    """Return the rates of a CPU slot, which has an equal share of its node's cores."""
     neighbours = max(min(slots, max(hardware.nodes or (slots,))), 1)
     given = os.environ.get("OMP_NUM_THREADS", "")
     cores = int(given) if given.isdigit() and int(given) else max(len(os.sched_getaffinity(0)) // neighbours, 1)

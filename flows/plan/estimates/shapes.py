@@ -44,7 +44,9 @@ def find_shape(spec: ModelSpec) -> Shape | None:
 
 
 def _use(spec: ModelSpec) -> str:
-    return "lm" if spec.head == "lm" else "classes" if reads_classes(spec) else "scalar"
+    if spec.head == "lm":
+        return "lm"
+    return "classes" if reads_classes(spec) else "scalar"
 
 
 def _source(settings: ModelConfig) -> Source | None:

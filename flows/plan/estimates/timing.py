@@ -100,7 +100,7 @@ def episode_seconds(
 
 
 def critical_path(steps: Iterable[Step], seconds: Mapping[str, float], chunks: Mapping[str, int]) -> float:
-    """A step that streams starts on its producer's first chunk, and ends a chunk after its last."""
+    """Return when the last step ends. A streaming step starts and ends one chunk after its producer does."""
     starts: dict[str, float] = {}
     ends: dict[str, float] = {}
     for step in steps:

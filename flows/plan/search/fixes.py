@@ -25,7 +25,7 @@ SHORTEST_LIMIT = 16  # of tokens in a row
 
 
 def find_fixes(plan: Plan, config: Config) -> list[str]:
-    """Each fix is a line of overrides, made of suggestions, that was compiled and found to fit."""
+    """Return lines of overrides, each of which was compiled and found to make the plan fit."""
     hardware = plan.hardware
     if hardware.device == "cpu" and not config.cluster.gpu_memory_gb:
         hardware = replace(hardware, slot_bytes=None)

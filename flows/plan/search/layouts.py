@@ -42,7 +42,7 @@ class Layouts:
     """Every choice is a `Change` that holds all the settings that it decides, and none of those that are `kept`."""
 
     def __init__(self, config: Config, hardware: Hardware, slots: int | None, kept: Collection[str]) -> None:
-        """If `slots` is None, the layouts have as many slots as the settings take."""
+        """Prepare the layouts on `slots` slots, or on as many as the settings take if that is None."""
         self.config, self.hardware, self.kept = config, hardware, kept
         self.graphs = stage_graphs(config, hardware)
         stages = [node.stage for graph in self.graphs.values() for node in graph.values()]

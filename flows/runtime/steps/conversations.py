@@ -57,7 +57,7 @@ class Conversations:
         self._has_worked = is_a_remainder or len(self._missing) < len(experience.data)
 
     def run(self) -> None:
-        """A failed rollout is journalled last: if all fail, none is, and a resume runs them with the fixed code."""
+        """Run and journal the missing rollouts. If all fail, journal none, so a resume runs them with fixed code."""
         call = stage_call(self._context, self._step, self._versions)
         everyone, pool = [rank for ranks in self._replicas for rank in ranks], None
         try:

@@ -47,7 +47,7 @@ class RolloutPool:
         self._runner.close()
 
     async def _end(self) -> None:
-        """The rollouts go before the endpoint, which answers their agents while they end."""
+        """End the rollouts, and only then the endpoint, which answers their agents meanwhile."""
         for tasks in ([rollout.result for rollout in self._in_progress.values()], list(filter(None, [self._serving]))):
             for task in tasks:
                 task.cancel()
