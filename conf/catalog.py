@@ -1,19 +1,12 @@
-"""This module reads the YAML files that ship in `conf/`, each once."""
+"""This module reads the shapes of the models that ship in `conf/model/`."""
 
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
 from yaml import safe_load
 
 CONF_DIR = Path(__file__).parent
-
-
-@cache
-def shipped_settings(file: Path) -> Any:
-    """Return a shipped file of settings as it is written, with no `${...}` resolved. The result is shared."""
-    return OmegaConf.to_container(OmegaConf.load(file))
 
 
 @cache

@@ -2,14 +2,24 @@
 
 import copy
 from collections.abc import Iterable, Sequence
+from functools import cache
+from pathlib import Path
 from typing import Any
 
-from conf.catalog import CONF_DIR, shipped_settings
+from omegaconf import OmegaConf
+
+from conf.catalog import CONF_DIR
 from conf.keys import flattened, kind_of, look_up, with_settings
 from conf.loading.interpolations import REFERENCE
 from conf.loading.overrides import Override
 from conf.schema import Config, ModelConfig
 from conf.schema.setting import values_of
+
+
+@cache
+def shipped_settings(file: Path) -> Any:
+    """Return a shipped file of settings as it is written, with no `${...}` resolved. The result is shared."""
+    return OmegaConf.to_container(OmegaConf.load(file))
 
 
 def default_values(config: Config) -> dict[str, Any]:

@@ -11,11 +11,11 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from conf.catalog import CONF_DIR, shipped_settings
+from conf.catalog import CONF_DIR
 from conf.chatlearn.importer import Importer, is_option, save_experiment
 from conf.check import check_ranges, check_reach
 from conf.errors import Refusal, suggest
-from conf.given import given_settings, note_given
+from conf.given import given_settings, note_given, shipped_settings
 from conf.keys import look_up
 from conf.loading.completion import anchor_paths, leave_the_experiments_data, remove_marks, settle_judges, share_sources
 from conf.loading.compose import GROUPS, Sources, compose, run_directory, with_time
