@@ -9,15 +9,17 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
 
 from stages.chat import ROW_FIELDS, Message
 from stages.chat.reasoning import TAGS, left_open
 from stages.chat.template import ANSWER, ASKED, CALL, TOOL, VALUE
 from stages.chat.tokens import Chat
+
+if TYPE_CHECKING:  # llguidance is imported where it is used, since `make gpu-check` runs without it
+    from llguidance import LLTokenizer
 
 Schema = dict[str, Any]
 FIRST_KEY, SECOND_KEY, NUMBER = "rota_a", "rota_b", 7357  # of the call by which a template shows its format
@@ -44,6 +46,8 @@ class Matcher:
     """A `Matcher` follows one reply through a grammar."""
 
     def __init__(self, chat: Chat, grammar: str) -> None:
+        from llguidance import LLMatcher
+
         self._matcher = LLMatcher(_vocabulary(chat), grammar, log_level=0)
 
     def mask(self, width: int) -> np.ndarray:
@@ -59,6 +63,8 @@ class Matcher:
 
 def grammar_for(chat: Chat, messages: Sequence[Message], constraint: Constraint) -> str:
     """Return the grammar of the reply to `messages`, or raise `Unconstrainable`."""
+    from llguidance import LLMatcher
+
     rules = _Rules(chat, messages[0])
     replies = [rules.call(tool) for tool in constraint.tools]
     if constraint.schema is not None:
@@ -169,7 +175,7 @@ class _Rules:
 
 
 @lru_cache(maxsize=4)
-def _vocabulary(chat: Chat) -> LLTokenizer:
+def _vocabulary(chat: Chat) -> "LLTokenizer":
     from llguidance.hf import from_tokenizer
 
     try:
