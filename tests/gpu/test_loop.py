@@ -7,6 +7,8 @@ import sys
 import pytest
 
 from flows.store.directory import RunDirectory
+from tests.engines.support import save_model
+from tests.rollout.support import CODE, TEMPLATE, small_run
 from tests.support.processes import ROOT
 
 
@@ -36,3 +38,11 @@ def test_tiny_plans_for_cuda_and_runs_to_the_end(tmp_path):
 @pytest.mark.long
 def test_tiny_runs_in_fp32_on_a_gpu_without_bf16(tmp_path):
     assert_ran_on_cuda(run_on_the_pretend_gpu(tmp_path, machine=["--capability", "7.5"]), "fp32", 1e-4)
+
+
+@pytest.mark.slow
+def test_an_agents_grammars_temperatures_and_top_p_are_trained_on_with_cuda(tmp_path):
+    model = save_model(tmp_path / "model", max_position_embeddings=2048)
+    (model / "chat_template.jinja").write_text(TEMPLATE)
+    settings = [*small_run(model), f"rollout.agent={CODE}/structured.py:parses", "data.max_prompt_tokens=1024"]
+    assert_ran_on_cuda(run_on_the_pretend_gpu(tmp_path / "run", *settings, "runtime.num_episode=3"), "bf16", 0.01)
