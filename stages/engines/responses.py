@@ -51,7 +51,7 @@ def respond(
         tuple(reasons),
         model.version,
         sum(one.cached_tokens for one in completions),
-        Ragged.from_rows(experts, np.int16) if experts else None,
+        Ragged.from_rows(experts, np.int16) if len(experts) == len(completions) else None,
         Ragged.from_rows(sets, np.int32),
     )
 
