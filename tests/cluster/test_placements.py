@@ -133,7 +133,8 @@ def test_a_run_resumes_on_another_number_of_ranks(laid_out, plain, on_cluster, t
 @pytest.mark.long
 def test_large_records_are_written_by_one_rank_of_each_replica(on_cluster, tmp_path):
     large = [
-        *(*ONE_STEP, "workflow=grpo", "runtime.sample_per_episode=256", "runtime.train_global_batch_size=256"),
+        *(setting for setting in ONE_STEP if "ppo_value" not in setting),
+        *("workflow=grpo", "runtime.sample_per_episode=256", "runtime.train_global_batch_size=256"),
         *("runtime.chunk_size=256", "sampling.max_new_tokens=80", "sampling.ignore_eos=true"),
     ]
     split = [f"models.{name}.num_gpu=2" for name in ("policy", "reference", "ppo_policy")]

@@ -183,7 +183,7 @@ class Footprint:
         spec, shape = self.spec, self.shape
         if not (spec.sharded_forward or spec.tp_size > 1 or self.adapters):
             return 0.0
-        dense = shape.largest_dense_tensor * self.width + 2 * self._bucket_limit
+        dense = shape.largest_dense_tensor * self.width + 2 * self.bucket_limit
         return max(dense, 4 * shape.largest_expert_tensor * self.width)  # experts are gathered, and then joined
 
     @property
@@ -194,10 +194,10 @@ class Footprint:
     @property
     def bucket(self) -> float:
         """Return a bucket's bytes. No tensor is split, and a layer's experts are one tensor."""
-        return max(self._bucket_limit, self.shape.largest_tensor * self.width)
+        return max(self.bucket_limit, self.shape.largest_tensor * self.width)
 
     @property
-    def _bucket_limit(self) -> float:
+    def bucket_limit(self) -> float:
         return min(self.config.runtime.bucket_mb * 2**20, self.parameters * self.width)
 
     @property

@@ -76,6 +76,8 @@ class Memory:
         if source and receiver.spec.adapters:
             return 3 * self.synced(step)  # as gathered, as converted and as packed
         sending = source.sending if source else 0.0
+        if sending and receiver.spec.in_server:  # SGLang's handoff fills a bucket of its own from the gathered tensors
+            sending += receiver.bucket_limit
         if step.transport == "handoff":
             return sending + receiver.packing
         return max(sending, 2 * receiver.bucket + receiver.packing)
