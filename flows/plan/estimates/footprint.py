@@ -177,13 +177,13 @@ class Footprint:
         moments = self._share(self._trained_by_zero, from_stage=1) * ADAM_BYTES  # which are made after it
         return max(probe - moments, 0.0)
 
-    @property
-    def sending(self) -> float:
+    def sending(self, to_server: bool = False) -> float:
         """Return the bytes for sending whole weights: the bucket in use, the one that fills, and the next tensor."""
         spec, shape = self.spec, self.shape
         if not (spec.sharded_forward or spec.tp_size > 1 or self.adapters):
             return 0.0
-        dense = shape.largest_dense_tensor * self.width + 2 * self.bucket_limit
+        buckets = 3 if to_server else 2  # SGLang's handoff fills one of its own
+        dense = shape.largest_dense_tensor * self.width + buckets * self._bucket_limit
         return max(dense, 4 * shape.largest_expert_tensor * self.width)  # experts are gathered, and then joined
 
     @property
@@ -194,10 +194,10 @@ class Footprint:
     @property
     def bucket(self) -> float:
         """Return a bucket's bytes. No tensor is split, and a layer's experts are one tensor."""
-        return max(self.bucket_limit, self.shape.largest_tensor * self.width)
+        return max(self._bucket_limit, self.shape.largest_tensor * self.width)
 
     @property
-    def bucket_limit(self) -> float:
+    def _bucket_limit(self) -> float:
         return min(self.config.runtime.bucket_mb * 2**20, self.parameters * self.width)
 
     @property

@@ -68,16 +68,14 @@ class Memory:
             return {}
         if isinstance(step, SyncStep):
             return {"buffers": self._syncing(step, footprint)}
-        return {"buffers": footprint.loading if step.kind == "load" else max(2 * footprint.bucket, footprint.sending)}
+        return {"buffers": footprint.loading if step.kind == "load" else max(2 * footprint.bucket, footprint.sending())}
 
     def _syncing(self, step: SyncStep, receiver: Footprint) -> float:
         """Return a sync's buffers. Where sender and receiver have slots of their own, the fuller side counts."""
         source = self.footprints.get(step.source)
         if source and receiver.spec.adapters:
             return 3 * self.synced(step)  # as gathered, as converted and as packed
-        sending = source.sending if source else 0.0
-        if sending and receiver.spec.in_server:  # SGLang's handoff fills a bucket of its own from the gathered tensors
-            sending += receiver.bucket_limit
+        sending = source.sending(to_server=receiver.spec.in_server) if source else 0.0
         if step.transport == "handoff":
             return sending + receiver.packing
         return max(sending, 2 * receiver.bucket + receiver.packing)
