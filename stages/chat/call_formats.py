@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from stages.chat import parsed_literal
+from stages.chat.schemas import JSON_TYPES, Schema
 
 
 class ToolCall(NamedTuple):
@@ -19,7 +20,7 @@ class ToolCall(NamedTuple):
     arguments: dict[str, Any]
 
 
-Parameters = dict[str, dict[str, Any]]  # from a tool's name to the JSON schema of each of its parameters
+Parameters = dict[str, dict[str, list[Schema]]]  # from a tool's name to the `alternatives` of each parameter
 Reader = Callable[[str, Parameters], tuple[str, list[ToolCall]]]
 ReadCall = Callable[[re.Match[str], Parameters], tuple[list[ToolCall], int]]  # gives where they end too
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, SyntaxError, RecursionError, MemoryError)
@@ -27,10 +28,6 @@ BAR = "\uff5c"  # DeepSeek's
 NO_ARGUMENTS = re.compile(rf"\s*(\Z|```|<[|{BAR}]|\[TOOL_CALLS\])")
 DAMAGED_OPENING = re.compile(r"^<parameter\b|<arg_key>|<arg_value>", re.MULTILINE)
 DAMAGED_CLOSING = re.compile(r"</parameter|</arg_value|</[^<>\s]*>?\s*\Z")
-JSON_TYPES: dict[type, set[str]] = {
-    **{str: {"string"}, bool: {"boolean"}, int: {"integer", "number"}, float: {"number"}},
-    **{list: {"array"}, dict: {"object"}, type(None): {"null"}},
-}
 
 
 def _read(opening: str, read_call: ReadCall, text: str, parameters: Parameters) -> tuple[str, list[ToolCall]]:
@@ -91,42 +88,36 @@ def _tagged(tags: ArgumentTags, match: re.Match[str], parameters: Parameters) ->
         is_damaged = DAMAGED_OPENING.search(text) or (not is_closed and DAMAGED_CLOSING.search(text))
         if key in arguments or is_damaged:
             raise ValueError("the tags do not tell where this value ends")
-        arguments[key] = _typed(text.removeprefix(tags.margin).removesuffix(tags.margin), schemas.get(key))
+        arguments[key] = _typed(text.removeprefix(tags.margin).removesuffix(tags.margin), schemas.get(key, []))
     return [ToolCall(match["name"], arguments)], match.end()
 
 
-def _typed(text: str, schema: Any) -> Any:
+def _typed(text: str, options: list[Schema]) -> Any:
     """Convert a value to the type in the tool's schema, since 7 and "7" look alike in tags."""
-    types = _types(schema)
+    if any(one.get("const") == text for one in options):
+        return text
     value = parsed_literal(text, allow_nan=False)  # a template may print Python's `False`
-    return value if "string" not in types or (types - {"string"}) & JSON_TYPES[type(value)] else text
-
-
-def _types(schema: Any) -> set[str]:
-    """Return the JSON types that a schema allows, which are none if it does not say."""
-    if not isinstance(schema, dict):
-        return set()
-    declared = schema.get("type") or []
-    types = {declared} if isinstance(declared, str) else set(declared)
-    for option in (*schema.get("anyOf", ()), *schema.get("oneOf", ()), *schema.get("allOf", ())):
-        types |= _types(option)
-    for value in [schema["const"]] if "const" in schema else schema.get("enum", ()):
-        types |= JSON_TYPES[type(value)]
-    return types | {"null"} if schema.get("nullable") else types
+    found, types = JSON_TYPES[type(value)], [one.get("type") for one in options]
+    fits = found in types or (found == "integer" and "number" in types)
+    return value if "string" not in types or (fits and found != "string") else text
 
 
 def _python(match: re.Match[str], parameters: Parameters) -> tuple[list[ToolCall], int]:
     """Read `f(a=1)` on each line, or `[f(a=1), g()]`."""
-    lines: list[Any] = ast.parse(match["body"].strip()).body
+    source = match["body"].strip()
+    lines: list[Any] = ast.parse(source).body
     nodes = [node for line in lines for node in getattr(line.value, "elts", [line.value])]
     if any(node.args for node in nodes):
         raise ValueError("a tool is called by keywords")
-    calls = [ToolCall(node.func.id, {word.arg: _literal(word.value) for word in node.keywords}) for node in nodes]
+    calls = [ToolCall(one.func.id, {word.arg: _literal(source, word.value) for word in one.keywords}) for one in nodes]
     return calls, match.end()
 
 
-def _literal(node: ast.expr) -> Any:
-    return json.loads(node.id if isinstance(node, ast.Name) else json.dumps(ast.literal_eval(node)))
+def _literal(source: str, node: ast.expr) -> Any:
+    """Read a value as JSON, which has `true` and other escapes, or else as Python."""
+    with suppress(ValueError):
+        return json.loads(ast.get_source_segment(source, node) or "")
+    return json.loads(json.dumps(ast.literal_eval(node)))
 
 
 _FUNCTION = r"<tool_call>\s*<function=(?P<name>[^\s>]+)>(?P<body>.*?)</function>\s*</tool_call>"

@@ -13,21 +13,27 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from stages.chat import ROW_FIELDS, Message
+from stages.chat import Message, row_fields
 from stages.chat.reasoning import TAGS, left_open
+from stages.chat.schemas import JSON_TYPES, Schema, alternatives, dereferenced, of_property
 from stages.chat.template import ANSWER, ASKED, CALL, TOOL, VALUE
 from stages.chat.tokens import Chat
 
 if TYPE_CHECKING:  # llguidance is imported where it is used, since `make gpu-check` runs without it
     from llguidance import LLTokenizer
 
-Schema = dict[str, Any]
 FIRST_KEY, SECOND_KEY, NUMBER = "rota_a", "rota_b", 7357  # of the call by which a template shows its format
 AS_JSON = re.compile(rf'\{{\s*"{FIRST_KEY}":\s*"{VALUE}",\s*"{SECOND_KEY}":\s*{NUMBER}\s*\}}')
 ONE_BY_ONE = re.compile(rf"(.*){FIRST_KEY}(.*){VALUE}(.*){SECOND_KEY}(.*){NUMBER}(.*)", re.DOTALL)
+ANCHORS = re.compile(r"(\^?)(.*?)((?<!\\)\$|)", re.DOTALL)
 # With free whitespace, a policy could fill its turn with that.
 SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 ANY_TEXT = "/(?s:.*)/"
+# These keywords tie a tool's arguments to each other.
+ACROSS_ARGUMENTS = (
+    *("anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "minProperties", "maxProperties"),
+    *("dependentRequired", "dependentSchemas", "dependencies", "patternProperties", "propertyNames"),
+)
 
 
 class Unconstrainable(Exception):
@@ -66,7 +72,10 @@ def grammar_for(chat: Chat, messages: Sequence[Message], constraint: Constraint)
     from llguidance import LLMatcher
 
     rules = _Rules(chat, messages[0])
-    replies = [rules.call(tool) for tool in constraint.tools]
+    try:
+        replies = [rules.call(tool) for tool in constraint.tools]
+    except (TypeError, AttributeError, LookupError) as error:
+        raise Unconstrainable(f"a tool's `parameters` are no JSON schema ({error})") from error
     if constraint.schema is not None:
         replies.append(rules.answer(constraint.schema))
     grammar = "\n".join([f"start: {' | '.join(replies)}", *rules.named])
@@ -81,7 +90,7 @@ class _Rules:
 
     def __init__(self, chat: Chat, first: Message) -> None:
         self._chat, self.named = chat, list[str]()
-        self._asked = [ASKED[0] | {name: first[name] for name in ROW_FIELDS if name in first}]
+        self._asked = [ASKED[0] | row_fields([first])]
         added = chat.tokenizer.get_added_vocab()
         self._special = {text: token for text, token in added.items() if _vocabulary(chat).is_special_token(token)}
         longest_first = sorted(self._special, key=len, reverse=True)
@@ -92,11 +101,17 @@ class _Rules:
         return f"{self._opening(opening)} {self._json(schema)} {self._literal(closing)}"
 
     def call(self, tool: Schema) -> str:
-        schema = {"type": "object", "additionalProperties": False} | (tool.get("parameters") or {})
+        given = tool.get("parameters") or {}
+        schema = {"type": "object"} | dereferenced(given, given)
+        tying = [keyword for keyword in ACROSS_ARGUMENTS if keyword in schema]
+        if not tying:
+            schema.setdefault("additionalProperties", False)
         text = self._rendered_call(tool["name"], {FIRST_KEY: VALUE, SECOND_KEY: NUMBER})
         if arguments := AS_JSON.search(text):
             opening, closing = text[: arguments.start()], text[arguments.end() :]
             return f"{self._opening(opening)} {self._json(schema)} {self._literal(closing)}"
+        if tying:
+            raise Unconstrainable(f"the chat template writes each argument by itself, so `{tying[0]}` cannot tie them")
         calls = self._calls_by_keywords(text, schema)
         if not schema.get("required"):
             calls.append(self._opening(self._rendered_call(tool["name"], {})))
@@ -111,13 +126,9 @@ class _Rules:
         opening, _, between, assignment, closing = parts.groups()
         end_tag = re.match(r"\s*</\w+>|", between)[0]  # type: ignore[index]
         between, closing = between.removeprefix(quote + end_tag), closing.removeprefix(end_tag)
-        required, definitions = schema.get("required", ()), {"$defs": schema.get("$defs", {})}
-        arguments = {}
-        for key, own in (schema.get("properties") or {}).items():
-            if not quote and own.get("type") == "string":  # between tags, a string has no quotes
-                value = self._text(own.get("enum"), end_tag)
-            else:
-                value = f"{self._json(definitions | own)} {self._literal(end_tag)}"
+        required, arguments = schema.get("required", ()), {}
+        for key in schema.get("properties") or ():
+            value = self._json(of_property(schema, key)) if quote else self._tagged(schema, key, end_tag)
             arguments[key] = f"{self._literal(key + assignment)} {value}"
         calls, keys = [], list(arguments)
         for number, first in enumerate(keys):
@@ -129,6 +140,35 @@ class _Rules:
                 break
         return calls
 
+    def _tagged(self, schema: Schema, key: str, end: str) -> str:
+        """Return a rule for an argument between tags and then `end`. There a string has no quotes."""
+        options, own = alternatives(schema["properties"][key], schema), of_property(schema, key)
+        rules = [self._unquoted(one, end) for one in options if one.get("type") == "string"]
+        if rules:
+            own["allOf"].append({"type": [name for name in JSON_TYPES.values() if name != "string"]})
+        if len(rules) < len(options):
+            rules.append(f"{self._json(own)} {self._literal(end)}")
+        return f"({' | '.join(rules)})"
+
+    def _unquoted(self, schema: Schema, end: str) -> str:
+        """Return a rule for a string of `schema` with no quotes, and then `end`."""
+        from llguidance import regex_to_lark
+
+        if "const" in schema:
+            return self._literal(schema["const"] + end)
+        if "format" in schema:
+            raise Unconstrainable(f"a string between tags takes a `pattern`, but not the `format` {schema['format']!r}")
+        if not schema.keys() & {"pattern", "minLength", "maxLength"}:
+            return self._text(end)
+        # A schema's pattern may match anywhere, and llguidance's must match the whole text.
+        start, pattern, stop = ANCHORS.fullmatch(schema.get("pattern", "")).groups()  # type: ignore[union-attr]
+        whole = f"{'' if start else '(?s:.*)'}({pattern}){'' if stop else '(?s:.*)'}"
+        length = f"(?s:.){{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}"
+        text = f"/{regex_to_lark(whole, 'dw')}/ & /{length}/ & ~/(?s:.*)<(\\/|parameter|arg_)(?s:.*)/"
+        plain_end, *special_end = self._at_special.split(end)
+        terminal = self._named(f": ({text}) {json.dumps(plain_end)}", "TEXT")
+        return f"{terminal} {self._literal(''.join(special_end))}"
+
     def _opening(self, text: str) -> str:
         """Return `text` as a rule, in which the model may reason where the template has left the reasoning empty."""
         left = left_open(self._chat.prompt_text(self._asked))
@@ -137,12 +177,10 @@ class _Rules:
             return self._literal(text)
         before, found, after = text.partition(tags.closing)
         opening = before.rstrip() if found else ""
-        return f"{self._literal(opening)} {self._text(None, tags.closing)} {self._literal(after if found else text)}"
+        return f"{self._literal(opening)} {self._text(tags.closing)} {self._literal(after if found else text)}"
 
-    def _text(self, choices: list[str] | None, end: str) -> str:
-        """Return a rule for one of `choices`, or for any text, and then `end`."""
-        if choices:
-            return f"({' | '.join(self._literal(choice + end) for choice in choices)})"
+    def _text(self, end: str) -> str:
+        """Return a rule for any text and then `end`."""
         plain_end = self._at_special.split(end)[0]
         if plain_end != end:  # plain text never has a special token, so that ends it
             return f"{self._named(f': {ANY_TEXT}')} {self._literal(end.lstrip())}"
@@ -151,8 +189,9 @@ class _Rules:
     def _json(self, schema: Schema) -> str:
         return self._named(f": %json {json.dumps(schema | {'x-guidance': SPACING})}")
 
-    def _named(self, definition: str) -> str:
-        name = f"part_{len(self.named)}"
+    def _named(self, definition: str, kind: str = "part") -> str:
+        """Return the name of a new rule, or of a new terminal if `kind` is in capitals."""
+        name = f"{kind}_{len(self.named)}"
         self.named.append(name + definition)
         return name
 

@@ -8,6 +8,7 @@ from typing import Any
 from stages.chat import Message, Unrenderable
 from stages.chat.call_formats import MALFORMED, READERS, TAGGED, Parameters, Reader, ToolCall
 from stages.chat.reasoning import FIELDS, TAGS, left_open, reasoning_field
+from stages.chat.schemas import alternatives, dereferenced
 from stages.chat.template import ASKED, CALL, TOOL, VALUE, called_function
 from stages.chat.tokens import Chat
 
@@ -99,21 +100,9 @@ class Replies:
 
 
 def _parameters(tools: Sequence[Any]) -> Parameters:
-    schemas = {function["name"]: function.get("parameters") or {} for function in map(called_function, tools)}
-    return {
-        name: {key: _resolved(one, schema) for key, one in (schema.get("properties") or {}).items()}
-        for name, schema in schemas.items()
-    }
-
-
-def _resolved(schema: Any, root: dict[str, Any], depth: int = 4) -> Any:
-    """Follow the `$ref` by which pydantic names an enum or a model, also within a union."""
-    if not isinstance(schema, dict) or not depth:
-        return schema
-    if "$ref" in schema:
-        target: Any = root
-        for step in str(schema["$ref"]).split("/")[1:]:
-            target = target.get(step) if isinstance(target, dict) else None
-        return _resolved(target, root, depth - 1)
-    unions = [name for name in ("anyOf", "oneOf", "allOf") if name in schema]
-    return schema | {name: [_resolved(one, root, depth - 1) for one in schema[name]] for name in unions}
+    parameters: Parameters = {}
+    for function in map(called_function, tools):
+        root = function.get("parameters") or {}
+        properties = dereferenced(root, root).get("properties") or {}
+        parameters[function["name"]] = {key: alternatives(own, root) for key, own in properties.items()}
+    return parameters

@@ -31,12 +31,12 @@ class InputColumn(NamedTuple):
 def input_column(
     per: Per, dtype: type, is_sampled: Callable[[Config], Any] | None = None, policy_only: bool = False
 ) -> Any:
-    """Declare a field of `ModelInput` that is filled from the batch. A sample whose value is empty gets None.
+    """Declare a field of `ModelInput` that is filled from the batch. A sample with an empty array gets None.
 
     `per` is "sample" for one value, "position" for one at each token but the last, or "response" for one at each
     response token. A "response" input changes only how its token is scored, and no hidden state.
-    Give `is_sampled` if generation writes the column. It returns whether generation does so under some settings.
-    Without it, another stage writes the column, and the sampler reads it too.
+    `is_sampled` is a function of the `Config`, which returns whether generation writes the column in that run.
+    Without one, another stage writes the column, and the sampler reads it too.
     With `policy_only`, the reference and the critic do not get the input.
     """
     return field(default=None, metadata={"column": InputColumn(per, dtype, is_sampled, policy_only)})

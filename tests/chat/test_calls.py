@@ -60,6 +60,11 @@ def test_a_tagged_value_comes_back_as_the_template_was_given_it(name, schema, va
         assert (arguments, type(arguments["x"])) == ({"x": value}, type(value))
 
 
+def test_a_call_in_python_may_hold_json_at_any_depth():
+    text = """<|tool_call_start|>[f(a=[{"on": false}], b='x', c=True)]<|tool_call_end|>"""
+    assert READERS["LFM2"](text, {}) == ("", [ToolCall("f", {"a": [{"on": False}], "b": "x", "c": True})])
+
+
 @pytest.mark.parametrize("with_a_response_template", [False, True])
 @pytest.mark.parametrize(
     ("body", "is_read"),

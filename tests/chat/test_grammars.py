@@ -38,7 +38,7 @@ TEMPLATES = [
 ]
 
 
-def random_replies(chat, constraint, count):
+def random_replies(chat, constraint, count, tools=TOOLS):
     """Each token is drawn from the allowed ones. Brackets and quotes are favoured, so that texts are short."""
     grammar, rng = grammar_for(chat, ASKED, constraint), np.random.default_rng(0)
     texts = chat.token_texts(range(len(chat.tokenizer)))
@@ -58,7 +58,7 @@ def random_replies(chat, constraint, count):
             matcher.advance(token)
             ids.append(int(token))
             assert len(ids) < 3000, chat.tokenizer.decode(ids[:300])
-        yield Replies(chat).read(context, ids, TOOLS)
+        yield Replies(chat).read(context, ids, tools)
 
 
 @pytest.mark.parametrize("template", TEMPLATES)
@@ -77,6 +77,56 @@ def test_forced_json_is_the_content_and_fits_its_schema(template):
     schema = PARAMETERS | {"additionalProperties": False}
     for reply in random_replies(chat_for(real_template(template)), Constraint(schema), 4):
         jsonschema.validate(json.loads(reply["content"]), schema)
+
+
+def object_of(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+FLAG, PORT = object_of(on={"type": "boolean"}), {"type": "string", "enum": ["north", "7"]}
+AS_PEOPLE_WRITE_THEM = [
+    object_of(
+        enum={"$ref": "#/$defs/Port"},
+        described={"allOf": [{"$ref": "#/$defs/Port"}], "description": "A port."},
+        optional={"anyOf": [PORT, {"type": "null"}]},
+        literal={"type": "string", "const": "only"},
+        untyped={"enum": ["1", 2]},
+    )
+    | {"$defs": {"Port": PORT}},
+    object_of(
+        code={"type": "string", "pattern": r"^\d{3}$"},
+        path={"type": "string", "pattern": "/", "minLength": 2, "maxLength": 4},
+        short={"type": ["string", "null"], "maxLength": 2},
+    ),
+    object_of(
+        flags={"type": "array", "items": {"$ref": "#/definitions/Flag"}, "minItems": 1, "maxItems": 2},
+        same={"$ref": "#/properties/flags"},
+    )
+    | {"definitions": {"Flag": FLAG}},
+    {"$ref": "#/$defs/Tree", "$defs": {"Tree": object_of(child={"anyOf": [{"$ref": "#/$defs/Tree"}, PORT]})}},
+]
+
+
+@pytest.mark.parametrize("template", ["qwen2_5", "qwen3_5_think", "glm4moe", "lfm2_2_5"])
+def test_forced_arguments_keep_to_references_unions_and_limits_of_strings(template):
+    chat = chat_for(real_template(template))
+    for schema in AS_PEOPLE_WRITE_THEM:
+        tool = {"name": "f", "description": "A tool.", "parameters": schema}
+        for reply in random_replies(chat, Constraint(tools=[tool]), 4, [{"type": "function", "function": tool}]):
+            jsonschema.validate(reply["tool_calls"][0]["function"]["arguments"], schema)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "cause"),
+    [
+        (object_of(day={"type": "string", "format": "date"}), "`format` 'date'"),
+        ({"anyOf": [FLAG, object_of(port=PORT)]}, "`anyOf`"),
+        ({"properties": [1]}, "no JSON schema"),
+    ],
+)
+def test_arguments_that_cannot_be_forced_between_tags_are_refused_with_the_cause(parameters, cause):
+    with pytest.raises(Unconstrainable, match=cause):
+        grammar_for(chat_for(real_template("glm4moe")), ASKED, Constraint(tools=[CLOCK | {"parameters": parameters}]))
 
 
 @pytest.mark.parametrize(("schema", "cause"), [({"type": "nothing"}, "nothing"), ({"not": {"type": "string"}}, "not")])
