@@ -149,6 +149,12 @@ class Steering:
             return self.stored.metadata.first_position
         return 0 if "data_path" in self.other_rows else position_of(self.stored.fork.checkpoint, self.stored.config)
 
+    def _substitutes(self) -> list[list[int]]:
+        if "data_path" in self.other_rows:
+            return []
+        fork = self.stored.fork
+        return fork.substitutes() if fork and not self.keeps_pending else self.stored.metadata.substitutes
+
     def compare(self, fingerprints: dict[str, str], shipment: Shipment) -> None:
         """Note the data sets and the files of code that differ from the stored ones."""
         changed = [key for key, old in self.stored.metadata.data.items() if fingerprints.get(key, old) != old]
@@ -212,6 +218,7 @@ class Steering:
             metadata,
             first_settings_version=before.first_settings_version,
             first_position=self.first_position(),
+            substitutes=self._substitutes(),
             data=before.data | metadata.data,  # a held-out set may come back
             changes=[*before.changes, *(one for one in new_changes if one.settings or one not in before.changes)],
             rescaled=sorted(rescaled),

@@ -22,8 +22,8 @@ class Rollouts:
     def __init__(self, resolved: ResolvedRun, schedules: Schedules, restored: Manifest | None, finished: int) -> None:
         config, self._resolved = resolved.config, resolved
         self._schedules, self._in_force = schedules, schedules.in_force
-        data = resolved.data
-        self._stream = PromptStream(data, config.runtime.seed, config.data.shuffle) if data else None
+        data, substitutes = resolved.data, dict(resolved.metadata.substitutes)
+        self._stream = PromptStream(data, config.runtime.seed, config.data.shuffle, substitutes) if data else None
         self._group_size = config.workflow.samples_per_prompt
         self._prompts = config.runtime.sample_per_episode // self._group_size
         self._offset = 0  # of the stream from where whole episodes alone would have taken it

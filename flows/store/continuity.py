@@ -23,7 +23,7 @@ from flows.store.checkpoints import Manifest
 from flows.store.copies import as_lines
 from flows.store.directory import RunDirectory
 from flows.store.metadata import Metadata, config_at
-from flows.store.rollouts import rollout_files
+from flows.store.rollouts import rollout_files, waiting_positions
 from flows.store.row_scores import scores_file
 from flows.store.samples import evaluated_phases, sample_file
 
@@ -51,6 +51,16 @@ class ForkPoint:
                 f"{checkpoint.episode} only as its best. Fork the run that it came from."
             )
         return cls(parent, checkpoint)
+
+    def substitutes(self) -> list[list[int]]:
+        """Return the `PromptStream.substitutes` by which a fork samples the prompts of the waiting groups anew."""
+        folder, files = self.parent.checkpoints.path(self.checkpoint.episode), self.checkpoint.files
+        for name, found in checksums.digests(folder, rollout_files(self.checkpoint)).items():
+            if found != files[name][1]:
+                raise Refusal(f"'{folder / name}' is missing or damaged. Fork from another checkpoint.")
+        earlier = dict(self.parent.metadata().substitutes)
+        waiting = [earlier.get(position, position) for position in waiting_positions(folder, self.checkpoint)]
+        return [list(item) for item in (earlier | dict(enumerate(waiting, self.checkpoint.position or 0))).items()]
 
     def copy_to(self, fork: RunDirectory) -> None:
         """Copy the files, and link none, so that no damage reaches both runs. This may be repeated after a crash."""
@@ -204,11 +214,5 @@ def _reloaded(text: str, cwd: Path) -> Config:
 
 def _without_pending(checkpoint: Manifest) -> Manifest:
     pending = rollout_files(checkpoint)
-    if pending:
-        log.warning(
-            "The samples that wait in the checkpoint do not suit the fork's settings, and are left out. "
-            "It goes on with prompt %d of the stream, so a few prompts may come twice and as many not at all.",
-            (checkpoint.position or 0) + 1,
-        )
     files = {name: entry for name, entry in checkpoint.files.items() if name not in pending}
     return replace(checkpoint, files=files, sampled_through=None)

@@ -72,6 +72,7 @@ class Metadata:
     rescored: list[int] = field(default_factory=list)  # the episodes from which waiting groups are scored again
     evaluated_since: int = 0  # earlier evaluations had other stages or rows
     first_position: int = 0  # of a fork's first prompt in the stream
+    substitutes: list[Any] = field(default_factory=list)  # the items of `PromptStream.substitutes`, each as a list
     forking: bool = False  # True while a fork copies its parent's checkpoint
 
     baseline: dict[str, Any] | None = None  # the metrics of the evaluation before training

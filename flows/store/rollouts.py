@@ -84,3 +84,14 @@ def rollout_files(manifest: Manifest) -> list[str]:
 def checkpointed_rollouts(folder: Path, manifest: Manifest) -> dict[int, EpisodeBatch]:
     files = (folder / name for name in rollout_files(manifest))
     return {int(file.stem): EpisodeBatch.from_outcome(decode(file.read_bytes())[1]) for file in files}
+
+
+def waiting_positions(folder: Path, manifest: Manifest) -> list[int]:
+    """Return the stream's positions of the groups that a checkpoint holds and has not learnt from."""
+    rollouts = checkpointed_rollouts(folder, manifest)
+    if not rollouts:
+        return []
+    pending = rollouts[max(rollouts)].pending
+    batches = [pending.begun, pending.ready, *(rollouts[one].batch for one in rollouts if one > manifest.episode)]
+    groups = {int(group) for batch in batches if len(batch) for group in batch["group_id"]}
+    return [group + pending.position - pending.next_group for group in sorted(groups)]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -221,13 +221,15 @@ class PromptStream:
     data: Dataset
     seed: int
     shuffle: bool
+    # A fork that leaves its parent's waiting groups out first takes their prompts, each in place of a position.
+    substitutes: dict[int, int] = field(default_factory=dict)
 
     def batch(self, positions: range, samples_per_prompt: int) -> Batch:
         """Return the prompts at `positions`. A row's `group_id` is its prompt's index among them."""
         return self.data.batch(self.rows(positions), samples_per_prompt)
 
     def rows(self, positions: range) -> np.ndarray:
-        epochs, rows = np.divmod(np.array(positions), len(self.data))
+        epochs, rows = np.divmod(np.array([self.substitutes.get(one, one) for one in positions]), len(self.data))
         for epoch in np.unique(epochs) if self.shuffle else ():
             # RandomState's stream is frozen across NumPy releases, so the order survives an upgrade.
             random = np.random.RandomState(derive_seed(self.seed, "order", int(epoch)) % 2**32)

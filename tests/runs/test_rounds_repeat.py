@@ -18,7 +18,7 @@ from tests.runs.test_resume import flip_a_byte
 from tests.support.in_process import InProcessWorkerGroups, Interrupted, fork, resume, run, stop_at
 from tests.support.kills import states_left_by_a_kill
 from tests.support.results import computed_twice, outcome_of
-from tests.support.rounds import SMALL, WAYS, trained_samples
+from tests.support.rounds import AHEAD, SMALL, WAYS, trained_samples
 
 EACH_KEPT = ["runtime.save_episode_interval=1", "runtime.keep_checkpoints=9"]
 WAIT_S = 120
@@ -136,7 +136,7 @@ def test_a_damaged_rollout_is_made_again(tmp_path, unbroken, warned, victim):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["instalments", "all"])
-def test_a_fork_that_begins_or_ends_rounds_takes_up_the_stream_and_says_what_it_leaves(tmp_path, unbroken, warned, way):
+def test_a_fork_that_begins_or_ends_rounds_takes_up_the_stream(tmp_path, unbroken, way):
     plain = run(tmp_path / "plain", *SMALL, "runtime.num_episode=2", *WAYS[way][1:2] * (way == "all"))
     own = [setting for setting in WAYS[way] if "filter" not in setting]
     begun = fork(plain.path, tmp_path / "begun", 2, *own, "runtime.num_episode=4")
@@ -147,7 +147,24 @@ def test_a_fork_that_begins_or_ends_rounds_takes_up_the_stream_and_says_what_it_
     off = ["runtime.max_staleness=0", "runtime.refill=false", "sampling.tokens_per_round=null"]
     ended = fork(unbroken(way).path, tmp_path / "ended", 2, *off)
     assert ["rounds" in row for row in ended.metrics.read()] == [True, True, False, False]
-    assert "are left out. It goes on with prompt" in warned()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ahead", [[], AHEAD], ids=["partial rollouts", "and running ahead"])
+def test_forks_that_cannot_use_the_waiting_samples_train_on_each_prompt_once(tmp_path, ahead):
+    data = tmp_path / "rows.jsonl"
+    data.write_text("".join(f'{{"prompt": "Row {row:02d}"}}\n' for row in range(60)))
+    settings = [one for one in SMALL if not one.startswith("data.")]
+    settings += [*ahead, f"runtime.data_path={data}", "data.shuffle=false", "sampling.tokens_per_round=4"]
+    settings += ["sampling.max_new_tokens=40", "runtime.sample_per_episode=12"]
+    parent = run(tmp_path / "parent", *settings, "runtime.num_episode=2")
+    first = fork(parent.path, tmp_path / "first", 2, "sampling.tokens_per_round=5", "runtime.num_episode=3")
+    off = ["runtime.max_staleness=0", "sampling.tokens_per_round=null"]
+    fork(first.path, tmp_path / "second", 3, *off, "runtime.num_episode=4")
+    second = resume(tmp_path / "second", "runtime.num_episode=7")
+    prompts = [sample["prompt"] for sample in trained_samples(second)][::2]
+    assert sorted(prompts[:12]) != sorted(prompts)[:12]  # some long responses were overtaken
+    assert sorted(prompts) == [f"Row {row:02d}" for row in range(42)]
 
 
 @pytest.mark.slow
