@@ -5,7 +5,9 @@ import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -155,6 +157,18 @@ for source in (ShippedFiles, UserFiles, PrimaryFile):
 
 def compose(choices: list[Override], sources: Sources, workflow: str | None) -> tuple[dict[Any, Any], dict[str, Any]]:
     """Return the settings that the files give, which `remove_marks` must follow, and what they say under `hydra`."""
+    if sources == Sources():
+        return deepcopy(_compose_shipped(tuple(choices), workflow))
+    return _compose(choices, sources, workflow)
+
+
+@lru_cache
+def _compose_shipped(choices: tuple[Override, ...], workflow: str | None) -> tuple[dict[Any, Any], dict[str, Any]]:
+    """Compose Rota's own files once for a sweep or a server. Unlike the user's, they do not change meanwhile."""
+    return _compose(list(choices), Sources(), workflow)
+
+
+def _compose(choices: list[Override], sources: Sources, workflow: str | None) -> tuple[dict[Any, Any], dict[str, Any]]:
     primary = sources.primary()
     defaults = [BASE, {"workflow": workflow or DEFAULT_WORKFLOW}, *([PRIMARY] if primary else []), "_self_"]
     ConfigStore.instance().store(ENTRY, {"defaults": defaults})

@@ -6,8 +6,9 @@ A user's files may also hold keys of their own, such as `lr`, for settings to re
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, field, is_dataclass, make_dataclass, replace
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any, get_origin
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -125,9 +126,7 @@ def merged_settings(layers: list[dict[str, Any]], overrides: list[Override]) -> 
     given = [key for layer in (*layers, *({one.key: one.value} for one in overrides)) for key, _ in flattened(layer)]
     workflow = layers[0].get("workflow", {}).get("name")
     refuse_other_names((key for key in given if key.split(".")[0] not in own_keys), workflow)
-    own_fields: list[Any] = [(name, Any, field(default=None)) for name in own_keys]
-    schema = make_dataclass("Config", own_fields, bases=(Config,)) if own_keys else Config
-    tree: DictConfig = OmegaConf.structured(schema)
+    tree = deepcopy(_defaults(tuple(own_keys)))
     tree.merge_with(*layers)
     for override in overrides:
         with explained(override.key):
@@ -139,6 +138,12 @@ def merged_settings(layers: list[dict[str, Any]], overrides: list[Override]) -> 
             raise Refusal("runtime.num_episode and runtime.num_data_epochs both say how long to train. Give one.")
         tree.runtime.num_data_epochs = None  # that of a file, or of the stored run, gives way
     return tree
+
+
+@lru_cache
+def _defaults(own_keys: tuple[str, ...]) -> DictConfig:
+    own_fields: list[Any] = [(name, Any, field(default=None)) for name in own_keys]
+    return OmegaConf.structured(make_dataclass("Config", own_fields, bases=(Config,)) if own_keys else Config)
 
 
 def _as_a_list_if_due(override: Override) -> Override:
