@@ -1,5 +1,6 @@
 """After an edit of what gives the rewards, old and new scores never stand side by side."""
 
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -51,17 +52,17 @@ def scores(directory, phase, episode):
 def test_rollouts_from_before_an_edit_of_their_environment_are_made_again(tmp_path, mine, phase):
     write, kept = Journal.write, []
 
-    def stop_after_one_record(journal, key, stage, rows, *rest, **options):
-        if (key.phase, key.episode, stage) == (phase, 1, "generation"):
-            if kept:
-                raise Interrupted
-            kept.append(len(rows))
-        return write(journal, key, stage, rows, *rest, **options)
+    def stop_after_one_rollout(journal, key, stage, rows, outcome):
+        if (key.phase, key.episode, stage) != (phase, 1, "generation"):
+            return write(journal, key, stage, rows, outcome)
+        if not kept:  # only one rollout, since a fast machine puts all eight in one record
+            kept.append(write(journal, key, stage, rows[:1], replace(outcome, batch=outcome.batch.select([0]))))
+        raise Interrupted
 
     settings = [f"models.policy.path={save_caller(tmp_path / 'model')}", f"rollout.environment={mine}/game.py:Game"]
-    with patch.object(Journal, "write", stop_after_one_record), pytest.raises(Interrupted):
+    with patch.object(Journal, "write", stop_after_one_rollout), pytest.raises(Interrupted):
         run(tmp_path / "run", *SMALL, *settings, "rollout.concurrency=1", "runtime.num_episode=1")
-    assert 0 < kept[0] < 8
+    assert kept[0].file.exists()
     (mine / "worth.py").write_text("WORTH = 20\n")
     assert scores(resume(tmp_path / "run"), phase, 1) == {20}
 
