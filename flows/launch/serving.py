@@ -12,6 +12,7 @@ from typing import Any
 
 from conf.errors import Refusal
 from conf.load import CONF_DIR, options
+from flows.process.guards import keep_password
 from flows.ui.api import (
     Api,
     OwnServer,
@@ -19,7 +20,6 @@ from flows.ui.api import (
     answers,
     configured_api,
     configured_password,
-    keep_password,
     password_file,
 )
 
@@ -74,7 +74,8 @@ def _password() -> tuple[str, str]:
     if configured:
         return configured, "To log in, give your PREFECT_SERVER_API_AUTH_STRING, or else your PREFECT_API_AUTH_STRING."
     try:
-        return keep_password(), f"To log in, paste the whole line from: cat {shlex.quote(str(password_file()))}"
+        path = password_file()
+        return keep_password(path), f"To log in, paste the whole line from: cat {shlex.quote(str(path))}"
     except OSError as error:
         raise Refusal(f"The password cannot be kept in '{password_file()}': {error}. Set PREFECT_HOME.") from error
 

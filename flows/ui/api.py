@@ -3,7 +3,7 @@
 import base64
 import logging
 import os
-import secrets
+import site
 import socket
 import sys
 import tempfile
@@ -17,8 +17,10 @@ from typing import TYPE_CHECKING, Any
 import httpx
 from filelock import FileLock, Timeout
 
+from flows.process import guards
 from flows.process.environment import keep_off_the_proxy
 from flows.process.errors import RunFailed
+from flows.process.import_path import ROOT
 from stages.processes.managed import ManagedProcess
 
 if TYPE_CHECKING:
@@ -37,9 +39,11 @@ class OwnServer:
         self.url = f"http://{'127.0.0.1' if host == '0.0.0.0' else host}:{port}/api"
         keep_off_the_proxy(host)
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
-        script, mode = Path(__file__).with_name("server.py"), "ui" if with_ui else "headless"
-        command = [sys.executable, "-P", str(script), str(listener.fileno()), mode, *(names or [host])]
+        mode = "ui" if with_ui else "headless"
+        command = [sys.executable, "-P", "-m", "flows.ui.server", str(listener.fileno()), mode, *(names or [host])]
         env = {**os.environ, "PREFECT_API_DATABASE_MIGRATE_ON_START": "false", **env}
+        if str(ROOT) not in site.getsitepackages():  # a checkout, which need not be installed
+            env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
         with listener:
             self.process = ManagedProcess(command, env, [listener.fileno()], stdout=self._output, stderr=self._output)
 
@@ -83,7 +87,7 @@ def prefect_api() -> Iterator[Api]:
         return
     if api:
         log.warning("Prefect's server at %s does not answer, so this run is recorded on this machine.", api.url)
-    password = new_password()  # loopback is open to every user of the machine
+    password = guards.new_password()  # loopback is open to every user of the machine
     env = {"PREFECT_SERVER_API_AUTH_STRING": password, "PREFECT_API_BLOCKS_REGISTER_ON_START": "false"}
     server = OwnServer(socket.create_server(("127.0.0.1", 0)), with_ui=False, env=env)
     try:
@@ -100,7 +104,7 @@ def configured_api() -> Api | None:
     # The announced address is used in place of `localhost`, which may first mean ::1, where another user can listen.
     address = api.url.rstrip("/").replace("//localhost:", "//127.0.0.1:", 1)
     if not api.auth_string and address == served_url():
-        return Api(address, password=configured_password() or stored_password())
+        return Api(address, password=configured_password() or guards.stored_password(password_file()))
     return Api(api.url)
 
 
@@ -108,7 +112,7 @@ def _served_api() -> Api | None:
     """Return the server of `flows.serve`, if it is up and this process knows its password."""
     url = served_url()
     if url:
-        for password in (configured_password(), stored_password()):
+        for password in (configured_password(), guards.stored_password(password_file())):
             if password and _takes(url, password):
                 return Api(url, password=password)
     return None
@@ -160,11 +164,6 @@ def _announcement() -> Path:
     return _prefect_settings().home / "rota-serve-url"
 
 
-def new_password() -> str:
-    """Return a random password in the form `name:password`, which Prefect's login page takes as one text."""
-    return f"rota:{secrets.token_hex(16)}"
-
-
 def configured_password() -> str | None:
     """Return the password that the user has given Prefect: the server's, or else the client's."""
     settings = _prefect_settings()
@@ -176,33 +175,7 @@ def configured_password() -> str | None:
 
 def password_file() -> Path:
     """Return the file that holds the password of `flows.serve`, unless Prefect's settings have one."""
-    return _prefect_settings().home / "rota-serve-password"
-
-
-def stored_password() -> str | None:
-    """Return the file's password, unless another user could have read or written it."""
-    try:
-        with open(password_file(), encoding="utf-8", errors="replace") as file:
-            status = os.fstat(file.fileno())
-            if status.st_uid != os.getuid() or status.st_mode & 0o077:
-                return None
-            return file.read().strip() or None
-    except OSError:
-        return None
-
-
-def keep_password() -> str:
-    """Return the stored password, after making one if there is none. It lasts, so that runs outlive a restart."""
-    path = password_file()
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with FileLock(f"{path}.lock", timeout=10):
-        password = stored_password()
-        if password is None:
-            password = new_password()
-            path.unlink(missing_ok=True)
-            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-                print(password, file=file)
-    return password
+    return guards.password_file(_prefect_settings().home)
 
 
 def _prefect_settings() -> "Settings":

@@ -7,10 +7,11 @@ import httpx
 import pytest
 from prefect.settings import temporary_settings
 from starlette.responses import PlainTextResponse
+from starlette.routing import Mount, Router
 from starlette.testclient import TestClient
 
-from flows.ui.api import announced, configured_api, configured_password, keep_password, password_file, prefect_api
-from flows.ui.server import OwnPagesOnly
+from flows.process.guards import OwnPagesOnly, PasswordRequired, keep_password
+from flows.ui.api import announced, configured_api, configured_password, password_file, prefect_api
 
 LOOPBACK, EVERYWHERE, PROXIED = ["127.0.0.1"], ["0.0.0.0"], ["127.0.0.1", "rota.example"]
 
@@ -44,6 +45,26 @@ def test_only_the_servers_own_names_and_pages_are_answered(names, host, origin, 
     assert client.get("/", headers=headers).status_code == status
 
 
+def test_an_answer_forbids_foreign_frames():
+    client = TestClient(OwnPagesOnly(PlainTextResponse("Hello"), "127.0.0.1"), base_url="http://127.0.0.1")
+    assert client.get("/").headers["Content-Security-Policy"] == "frame-ancestors 'self'"
+
+
+def test_the_password_buys_a_cookie_that_opens_only_its_own_pages():
+    def mounted():
+        pages = PasswordRequired(PlainTextResponse("Hello"), "rota:right")
+        return TestClient(Router([Mount("/pages", pages)]), base_url="http://127.0.0.1:4200")
+
+    client = mounted()
+    for login in (None, ("rota", "wrong"), ("rota", "rïght")):
+        refused = client.get("/pages/a", auth=login)
+        assert (refused.status_code, "Hello" in refused.text, len(client.cookies)) == (401, False, 0)
+    cookie = client.get("/pages/a", auth=("rota", "right")).headers["Set-Cookie"]
+    assert cookie.endswith("; Path=/pages; HttpOnly; SameSite=Lax")
+    assert client.get("/pages/b").text == "Hello"
+    assert mounted().get("/pages/b", headers={"Cookie": cookie.partition(";")[0]}).status_code == 401
+
+
 @pytest.fixture
 def home(tmp_path):
     with temporary_settings({"home": tmp_path / "prefect"}):
@@ -51,16 +72,16 @@ def home(tmp_path):
 
 
 def test_the_password_lasts_unless_others_could_read_it(home):
-    first = keep_password()
-    assert keep_password() == first
+    first = keep_password(password_file())
+    assert keep_password(password_file()) == first
     password_file().chmod(0o644)
-    assert keep_password() != first
+    assert keep_password(password_file()) != first
     assert stat.S_IMODE(password_file().stat().st_mode) == 0o600
 
 
 @pytest.mark.parametrize("setting", ["server.api.auth_string", "api.auth_string"])
 def test_prefects_own_password_wins(home, setting):
-    keep_password()
+    keep_password(password_file())
     with temporary_settings({setting: "me:mine"}):
         assert configured_password() == "me:mine"
 
@@ -70,7 +91,7 @@ def test_the_password_goes_only_to_the_server_that_it_was_made_for(home):
         with temporary_settings({"api.url": url}):
             return configured_api().password
 
-    password = keep_password()
+    password = keep_password(password_file())
     with announced("http://127.0.0.1:4200/api"):
         assert password_for("http://localhost:4200/api/") == password
         assert password_for("http://127.0.0.1:4201/api") is None
