@@ -36,7 +36,7 @@ def assert_closed_to_others(processes):
     folder = Path(head.cmdline()[-1])
     assert list(folder.glob("*/session_latest/logs"))
     assert folder.stat().st_mode & 0o077 == 0
-    (server,) = [process for process, command in commands.items() if "ui/server.py" in command]
+    (server,) = [process for process, command in commands.items() if "flows.ui.server" in command]
     (port,) = {one.laddr.port for one in server.net_connections() if one.status == psutil.CONN_LISTEN}
     url = f"http://127.0.0.1:{port}/api"
     assert httpx.post(f"{url}/flow_runs/filter", timeout=60).status_code == 401

@@ -105,7 +105,7 @@ def test_the_slots_are_free_before_a_dead_prefect_server_is_waited_for(alone, tm
     with rota("ppo", *long_run(tmp_path, "runtime.num_episode=4"), log=tmp_path / "log", **alone[1]) as run:
         run.until_it_says("episode 1/")
         raylet = process_of(run, "/raylet")
-        process_of(run, "/server.py").kill()
+        process_of(run, "flows.ui.server").kill()
         run.until(lambda: RunDirectory(tmp_path / "run").metadata().finished, "the export")
         wait_for(lambda: not running([raylet]), "Ray to end", 30)
         assert run.status() == 0, run.output
