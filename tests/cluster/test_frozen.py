@@ -28,7 +28,7 @@ except RunFailed as error:
 def process_of(command, words):
     for process in running(command.descendants()):
         with suppress(psutil.NoSuchProcess):
-            if any(part.endswith(words) for part in process.cmdline()[:3]):
+            if any(part.endswith(words) for part in process.cmdline()[:4]):
                 return process
 
 
