@@ -22,6 +22,7 @@ from flows.store import durable
 from flows.store.code import Shipment, keep_earlier_code
 from flows.store.continuity import StoredRun, export_settings
 from flows.store.directory import export_damage
+from flows.store.token_values import keep_tokenizer
 
 log = logging.getLogger("rota")
 
@@ -96,6 +97,9 @@ def _store(run: ResolvedRun) -> None:
     if run.fork:
         run.fork.copy_to(directory)
     run.code.ship()
+    data = run.data or next(iter(run.held_out.values()), None)
+    if data and data.tokenizer and run.config.report.samples_per_episode:
+        keep_tokenizer(directory.path, data.tokenizer)
 
 
 def _require_nothing_new(config: Config, plan: Plan, steering: Steering) -> None:

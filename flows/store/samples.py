@@ -9,9 +9,11 @@ import numpy as np
 
 from conf.redaction import Redactor
 from flows.store import durable
+from flows.store.prompt_scores import Draw, draw_of, write_draws
 from flows.store.row_scores import token_totals, write_row_scores
+from flows.store.token_values import write_token_values
 from stages.batch import Batch
-from stages.ops.failures import is_failure
+from stages.ops.failures import is_failure, is_not_applicable
 
 OF_TURNS = ("rollout_messages", "rollout_error", "transcript")
 SHOWN = ("sample_id", "group_id", "prompt", "response", "chosen", "finish_reason", "extras", *OF_TURNS)
@@ -34,6 +36,8 @@ def write_samples(
     if phase != "train":
         values |= {name: own for name, own in _row_values(kept).items() if name not in values}
         write_row_scores(run_path, phase, episode, _with_failures_at(counted_as, batch))
+    if "score" in scores and "finish_reason" in batch:
+        write_draws(run_path, phase, episode, _draws(batch, redactor))
     if "row" in kept:
         values["row"] = [_shortened(redactor.scrub(row)) for row in kept["row"]]
     values |= {name: redactor.scrub(values[name]) for name in SHOWN if name in values}
@@ -41,6 +45,7 @@ def write_samples(
     for failed in np.flatnonzero(is_failure(kept["score"])) if "score" in scores else ():
         _show_failure(rows[failed], counted_as)
     if rows:
+        write_token_values(run_path, phase, episode, kept, withheld=_have_secrets(kept, rows))
         # U+2028 and its kin stay escaped, since many readers take them for line ends.
         lines = (json.dumps(durable.finite(row), ensure_ascii=False).translate(LINE_ENDS) + "\n" for row in rows)
         durable.write_file(sample_file(run_path, phase, episode), "".join(lines))
@@ -58,6 +63,24 @@ def evaluated_phases(run_path: Path) -> list[str]:
 
 def read_samples(run_path: Path, phase: str, episode: int) -> list[dict[str, Any]]:
     return durable.JsonLines(sample_file(run_path, phase, episode)).read()
+
+
+def _draws(batch: Batch, redactor: Redactor) -> list[Draw]:
+    scores, applies = durable.finite(batch["score"].tolist()), ~is_not_applicable(batch["score"])
+    draws = []
+    for rows in batch.groups():
+        first = rows[0]
+        sample = {"group_id": batch["group_id"][first].item(), "prompt": redactor.scrub(batch["prompt"][first])}
+        if "row" in batch:
+            sample["row"] = _shortened(redactor.scrub(batch["row"][first]))
+        draws.append(draw_of(durable.finite(sample), [scores[row] for row in rows[applies[rows]]]))
+    return draws
+
+
+def _have_secrets(kept: Batch, scrubbed: list[dict[str, Any]]) -> np.ndarray:
+    """Return for each sample whether scrubbing has changed a text that its tokens may stand for."""
+    names = [name for name in ("prompt", "response", "transcript") if name in kept]
+    return np.array([any(sample[name] != kept[name][row] for name in names) for row, sample in enumerate(scrubbed)])
 
 
 def _with_failures_at(counted_as: float, batch: Batch) -> Batch:

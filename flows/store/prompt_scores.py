@@ -1,0 +1,56 @@
+"""`scores/` also holds each prompt of an episode with the score of each response, whether or not it was kept."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from xxhash import xxh3_64_hexdigest
+
+from flows.store import durable
+
+LONGEST_EXCERPT = 200
+
+
+class Draw(NamedTuple):
+    """A `Draw` is one prompt in one episode."""
+
+    key: str  # the same in every episode and run
+    group_id: int
+    excerpt: str
+    scores: list[float | None]  # None where the reward failed. A response that no reward applies to has no entry
+
+
+def draw_of(sample: dict[str, Any], scores: list[float | None]) -> Draw:
+    """Return the `Draw` of the group that `sample` belongs to. `sample` is as `samples/` holds it."""
+    return Draw(prompt_key(sample), sample.get("group_id", 0), _excerpt(sample.get("prompt", "")), scores)
+
+
+def prompt_key(sample: dict[str, Any]) -> str:
+    """Return a digest of the prompt and its row, since an environment's rows may all have one prompt."""
+    return xxh3_64_hexdigest(json.dumps([sample.get("prompt"), sample.get("row") or {}], sort_keys=True).encode())
+
+
+def draws_file(run_path: Path, phase: str, episode: int) -> Path:
+    return run_path / "scores" / f"{phase}-{episode:06d}.prompts.json"
+
+
+def write_draws(run_path: Path, phase: str, episode: int, draws: list[Draw]) -> None:
+    durable.write_file(draws_file(run_path, phase, episode), json.dumps(draws, separators=(",", ":")))
+
+
+def read_draws(file: Path) -> list[Draw] | None:
+    """Return the draws in `file`, or None if it is missing or damaged."""
+    try:
+        return [Draw(*draw) for draw in json.loads(file.read_bytes())]
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def _excerpt(prompt: Any) -> str:
+    """Return both ends of the last message, since instructions that all prompts share may fill either."""
+    if isinstance(prompt, list) and prompt:
+        prompt = prompt[-1].get("content") or ""
+    text = str(prompt)
+    if len(text) <= LONGEST_EXCERPT:
+        return text
+    return f"{text[: LONGEST_EXCERPT // 2]} [...] {text[-LONGEST_EXCERPT // 2 :]}"
