@@ -23,9 +23,11 @@ from flows.store.checkpoints import Manifest
 from flows.store.copies import as_lines
 from flows.store.directory import RunDirectory
 from flows.store.metadata import Metadata, config_at
+from flows.store.prompt_scores import draws_file
 from flows.store.rollouts import rollout_files, waiting_positions
 from flows.store.row_scores import scores_file
 from flows.store.samples import evaluated_phases, sample_file
+from flows.store.token_values import tokens_file
 
 NO_WEIGHTS = "a function or service"
 log = logging.getLogger("rota")
@@ -73,7 +75,7 @@ class ForkPoint:
         durable.write_file(fork.steps.path, as_lines([step for step in steps if step.get("schedule") != "export"]))
         phases = ["train", *evaluated_phases(self.parent.path)]
         for number, row in enumerate([None, *rows]):
-            for phase, place in product(phases, (sample_file, scores_file)):
+            for phase, place in product(phases, (sample_file, scores_file, draws_file, tokens_file)):
                 if (file := place(self.parent.path, phase, number)).is_file():
                     durable.write_file(place(fork.path, phase, number), file.read_bytes())
             fork.copies.keep(number, row, sorted(phases))
