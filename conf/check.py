@@ -7,6 +7,7 @@ from typing import Any
 from conf.errors import Refusal, suggest
 from conf.keys import leaves
 from conf.schema import Config
+from conf.schema.health import SIGNS
 from conf.schema.setting import walk
 
 TRAINING_SETTINGS = ("optimizer", "lora", "gradient_checkpointing")
@@ -41,6 +42,9 @@ def check_ranges(config: Config) -> None:
             raise Refusal(f"{key} is {value}; it must be above {rules.above}.")
         if rules.at_most is not None and value > rules.at_most:
             raise Refusal(f"{key} is {value}; it must be at most {rules.at_most}.")
+    for sign in config.health.ignore:
+        if sign not in SIGNS:
+            raise Refusal(f"health.ignore names '{sign}', which is no sign. {suggest(sign, SIGNS)}")
 
 
 def _check_sizes(key: str, value: Any) -> None:

@@ -20,7 +20,8 @@ def main() -> None:
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
     episode = export_run(given.run_dir, given.out_dir, given.episode, given.model, given.overrides)
-    print(printable(f"The model of episode {episode} is in {given.out_dir}"))
+    which = f"of episode {episode}" if episode else "from before training"
+    print(printable(f"The model {which} is in {given.out_dir}"))
 
 
 if __name__ == "__main__":

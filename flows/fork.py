@@ -1,4 +1,4 @@
-"""Start a new run from a checkpoint of another, with its optimizers. The other run is only read."""
+"""Start a new run from an episode of another, with its optimizers. The other run is only read."""
 
 import argparse
 

@@ -91,15 +91,11 @@ def policy_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs, own:
         kl_coef = tokens["kl_coef"] if "kl_coef" in batch else algorithm.kl_coef
         kl = kl_estimate(logprobs, tokens["ref_logprobs"])
         terms = terms + kl_coef * (kl * ratio if algorithm.kl_times_ratio else kl)
-    if outputs.entropy is None:
-        entropy = -logprobs  # an estimate from the sampled tokens, which costs no pass over the vocabulary
-    else:
-        entropy = tokens.pick(outputs.entropy)
-        terms = terms - algorithm.entropy_coef * entropy
+    if outputs.entropy is not None:
+        terms = terms - algorithm.entropy_coef * tokens.pick(outputs.entropy)
 
     return (terms * tokens["token_weight"]).sum(), sums | _sums(
         tokens=tokens.count,
-        entropy=entropy,
         approx_kl=kl_estimate(old, logprobs),
         importance_weight=importance,
         logprob_gap=(logprobs - sampled).abs(),

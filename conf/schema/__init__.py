@@ -7,6 +7,7 @@ from conf.schema.algorithm import AlgorithmConfig, SamplingConfig
 from conf.schema.cluster import ClusterConfig, NetworkConfig
 from conf.schema.data import ASSUMED_PROMPT_TOKENS, DataConfig, RowLengths
 from conf.schema.doctor import DoctorConfig, ProfileConfig
+from conf.schema.health import HealthConfig
 from conf.schema.model import ModelConfig
 from conf.schema.rollout import RolloutConfig
 from conf.schema.runtime import RuntimeConfig
@@ -50,6 +51,7 @@ class Config(ConfigSection):
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     network: NetworkConfig = field(default_factory=NetworkConfig)
     plan: PlanConfig = field(default_factory=PlanConfig)
+    health: HealthConfig = field(default_factory=HealthConfig)
     report: ReportConfig = field(default_factory=ReportConfig)
     doctor: DoctorConfig = field(default_factory=DoctorConfig)
     profile: ProfileConfig = field(default_factory=ProfileConfig)

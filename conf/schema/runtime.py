@@ -71,4 +71,6 @@ class RuntimeConfig(ConfigSection):
     max_restarts: int = changeable(3, "Restarts of lost workers within one episode.", at_least=0)
     allow_changes: bool = changeable(False, "Let a stored run go on with other settings. `flows.resume` sets it.")
     fork_from: str | None = setting(None, "The run that this one begins from. `flows.fork` sets it.")
-    fork_episode: int | None = setting(None, "The checkpoint that it begins from. Default: the newest.", at_least=1)
+    fork_episode: int | None = setting(
+        None, "The episode that it begins after. Default: the newest checkpoint's.", at_least=1
+    )

@@ -94,7 +94,7 @@ def _complain(message: object, status: int) -> int:
 
 
 def add_episode_argument(parser: argparse.ArgumentParser) -> None:
-    meaning = "the checkpoint's episode, or `best`. Default: the newest"
+    meaning = "an episode, or `best`. Default: that of the newest checkpoint"
     parser.add_argument("--episode", type=_episode, metavar="N", help=meaning)
 
 

@@ -3,28 +3,32 @@
 import logging
 import os
 import re
+import shlex
 import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from conf.errors import Refusal, suggest
 from conf.load import reload_config
 from conf.loading.overrides import parse_override
 from conf.redaction import REDACTED
 from conf.schema import AlgorithmConfig, Config
-from conf.schema.model import PARALLEL_SIZES
 from conf.secrets import without_variables
 from flows.launch.pinning import pin_revision
 from flows.plan.compiler.compile import stage_graphs
 from flows.plan.compiler.models import resolve_models
 from flows.plan.types import Hardware
 from flows.store import durable
+from flows.store.best import no_checkpoint_beats_the_start
+from flows.store.checkpoints import Checkpoints, Manifest
 from flows.store.code import with_stored_objects
 from flows.store.continuity import identity_of
 from flows.store.directory import CONFIGS, RunDirectory
+from flows.store.rewinding import find_episode, reachable_episodes
+from flows.store.snapshot import despite_pruning, hold
+from flows.store.upgrade import seed_names
 from stages.chat.loading import template_text
 from stages.engines.base import ModelSpec
 from stages.model_files.folders import is_on_hub
@@ -41,35 +45,74 @@ def export_run(
     model: str | None = None,
     overrides: Sequence[str] = (),
 ) -> int:
-    """Export the checkpoint to `out_dir`, and return its episode."""
+    """Export the checkpoint to `out_dir`, and return its episode, which is 0 for the model before training."""
     directory, target = RunDirectory(run_dir), Path(out_dir).expanduser().absolute()
     directory.require_marker()
-    checkpoint = directory.checkpoints.find(episode)
+    _checkpoint(directory, episode)
     _require_empty(target)
     config = _settings(directory, overrides)
     spec = _trainer(directory, config, model or config.workflow.export)
     _require_an_effect(overrides, spec)
-    source = directory.checkpoints.path(checkpoint.episode)
-    files = {name: entry for name, entry in checkpoint.files.items() if name.startswith(f"{spec.name}/")}
-    if damage := directory.checkpoints.damage(replace(checkpoint, files=files)):
-        raise Refusal(f"'{source}' is damaged: {damage}. Export another one.")
+    unbeaten = no_checkpoint_beats_the_start(directory, config.workflow.best) if episode == "best" else ""
 
-    from stages.backends.training.export import export_checkpoint  # torch, after all that can refuse
-
-    temporary = target / f"export.{time.time_ns()}.partial"
-    log.info("Exporting '%s' from %s.", spec.name, source)
+    is_new, temporary = not target.exists(), target / f"export.{time.time_ns()}.partial"
+    held, written = Checkpoints(temporary / "held"), temporary / "model"
     try:
-        durable.make_folder(temporary)
-        export_checkpoint(spec, config, source / spec.name, temporary)
-        for file in temporary.rglob("*"):
+        if unbeaten:
+            log.warning("%s So the model before training is exported.", unbeaten)
+            number, source = 0, None
+        else:
+            number = _hold_whole(directory, episode, spec.name, held)
+            source = held.path(number) / spec.name
+            log.info("Exporting '%s' from %s.", spec.name, directory.checkpoints.path(number))
+
+        from stages.backends.training.export import export_checkpoint  # torch, after all that can refuse
+
+        durable.make_folder(written)
+        export_checkpoint(spec, config, source, written)
+        for file in written.rglob("*"):
             durable.sync(file)
-        durable.move_into(temporary, target, last=CONFIGS)
+        durable.move_into(written, target, last=CONFIGS)
     except OSError as error:
-        if not directory.checkpoints.has(checkpoint.episode) or str(error.filename).startswith(str(source)):
-            raise Refusal(f"'{source}' was removed while it was read. Export a newer checkpoint.") from error
         raise Refusal(f"'{target}' cannot be written: {error}.") from error
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
+        if is_new:
+            durable.remove_if_empty(target)
+    return number
+
+
+def _checkpoint(directory: RunDirectory, wanted: int | str | None) -> Manifest:
+    """Return the checkpoint that is asked for, or name the fork that makes it."""
+    episode = find_episode(directory, wanted)
+    for manifest in directory.checkpoints.manifests():
+        if manifest.episode == episode:
+            return manifest
+    if episode not in reachable_episodes(directory):  # it was there a moment ago
+        return _checkpoint(directory, wanted)
+    runtime = directory.settings()["runtime"]
+    others = {"num_data_epochs": " runtime.num_data_epochs=null", "export_best": " runtime.export_best=false"}
+    command = f"python -m flows.fork {shlex.quote(str(directory.path))} NEW_DIR --episode {episode}"
+    raise Refusal(
+        f"'{directory.path}' has no checkpoint of episode {episode}, but its journal leads there. This replays it, and "
+        f"writes the model to NEW_DIR/export:\n{command} runtime.num_episode={episode}"
+        + "".join(override for name, override in others.items() if runtime.get(name))
+    )
+
+
+def _hold_whole(directory: RunDirectory, wanted: int | str | None, model: str, held: Checkpoints) -> int:
+    """Put the model's part of the checkpoint in `held`, where no pruning reaches it. Return its episode."""
+
+    def take() -> Manifest:
+        shutil.rmtree(held.folder, ignore_errors=True)
+        found = _checkpoint(directory, wanted)
+        files = {name: entry for name, entry in found.files.items() if name.startswith(f"{model}/")}
+        hold(directory.checkpoints.path(found.episode), files, held.path(found.episode))
+        return replace(found, files=files)
+
+    checkpoint = despite_pruning(take)
+    if damage := held.damage(checkpoint):
+        raise Refusal(f"'{directory.checkpoints.path(checkpoint.episode)}' is damaged: {damage}. Export another one.")
     return checkpoint.episode
 
 
@@ -95,7 +138,7 @@ def _settings(directory: RunDirectory, overrides: Sequence[str]) -> Config:
 
 
 def _trainer(directory: RunDirectory, config: Config, name: str | None) -> ModelSpec:
-    """Return the trainer on one rank of the device that the run had, which decides an automatic dtype."""
+    """Return the trainer on the device that the run had, which decides an automatic dtype."""
     if not directory.has_plan():
         raise Refusal(f"'{directory.path / 'plan.json'}' cannot be read. Resuming the run writes it again.")
     hardware = Hardware.from_json(directory.plan()["hardware"])
@@ -111,8 +154,7 @@ def _trainer(directory: RunDirectory, config: Config, name: str | None) -> Model
         raise Refusal(f"'{path}' {problem}, and the export needs that model's files. Add models.{name}.path=FOLDER.")
     if is_on_hub(spec.settings):
         spec.settings.revision = pin_revision(spec, metadata.pinned)["commit"]
-    one_rank: dict[str, Any] = dict.fromkeys(PARALLEL_SIZES, 1)
-    return replace(spec, settings=replace(spec.settings, **one_rank))
+    return replace(spec, seed_name=seed_names(config, metadata.pinned).get(name, ""))
 
 
 def _require_an_effect(overrides: Sequence[str], spec: ModelSpec) -> None:

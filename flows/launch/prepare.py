@@ -9,6 +9,7 @@ from pathlib import Path
 
 from conf.errors import Refusal
 from conf.schema import Config
+from flows.health.findings import standing_collapse
 from flows.launch.pinning import pin_template, with_pins
 from flows.launch.resolve import inherit, resolve
 from flows.launch.run_data import evaluated_paths, held_out_paths, read_run_data, setting_of, tokenizer_owner
@@ -53,6 +54,8 @@ def is_finished(settings: Config) -> bool:
     steering.require_an_effect(last)
     is_complete = not stored.fork and metadata.finished == last == stored.finished and stored.directory.has_plan()
     if not is_complete or (wanted and metadata.export != wanted):
+        return False
+    if config.health.on_collapse == "rollback" and standing_collapse(stored.directory):
         return False
     if wanted and (damage := export_damage(stored.directory)):
         log.warning("The model is exported again: %s.", damage)

@@ -8,7 +8,7 @@ from conf.errors import Refusal
 from conf.given import with_given_temperature
 from conf.keys import with_settings
 from conf.schema import Config
-from conf.schema.setting import frozen
+from conf.schema.setting import frozen, values_of
 from flows.cluster.scratch import Scratch
 from flows.launch.calibration import calibrate
 from flows.launch.checks import check_effects, check_run, disk_shortfalls, lacking, naming, needs_a_usable_gpu
@@ -106,12 +106,22 @@ def inherit(settings: Config, stored: StoredRun | None) -> Config:
     config = with_layout(config, stored_layout(config, stored))
     if stored.fork:  # its parent may go on and take newer checkpoints
         return with_settings(config, {"runtime.fork_episode": stored.finished})
+    config = _with_rolled_back_rates(config, stored)
     if config.runtime.fork_from and not config.runtime.fork_episode:
         config = with_settings(config, {"runtime.fork_episode": stored.config.runtime.fork_episode})
     if config.runtime.num_data_epochs and stored.metadata.rows is not None:
         episodes = episodes_for(config, stored.metadata.rows, stored.metadata.first_position)
         config = with_settings(config, {"runtime.num_episode": episodes})
     return config
+
+
+def _with_rolled_back_rates(config: Config, stored: StoredRun) -> Config:
+    """Keep the rates that rollbacks have lowered, so that the run's first command still resumes it."""
+    if config.runtime.allow_changes:
+        return config
+    given, newest = values_of(config), values_of(stored.config)
+    earlier = [item for rollback in stored.metadata.rollbacks for item in rollback.rates.items()]
+    return with_settings(config, {key: newest[key] for key, (before, _) in earlier if given.get(key) == before})
 
 
 def checked_pins(settings: Config, given: Config, plan: Plan, stored: StoredRun | None) -> Pins:

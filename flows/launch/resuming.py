@@ -55,7 +55,8 @@ def forked_config(
     if leaves_built_in_data and not (is_the_users(config.runtime.eval_data_path) or HELD_OUT in config.typed):
         config.runtime.eval_data_path = None  # an experiment's, which says nothing of the new data
     config.runtime.output_dir, config.runtime.allow_changes = str(directory.path), False
-    config.runtime.fork_from, config.runtime.fork_episode = str(parent.path), first - 1
+    config.runtime.fork_from = str(parent.path)
+    config.runtime.fork_episode = None if episode is None else first - 1  # a live parent's newest is taken at launch
     check_no_secret_is_missing(config)
     return with_stored_objects(config, parent)
 

@@ -16,13 +16,14 @@ from flows.cluster.autoscaler import grown
 from flows.cluster.calls import WorkerGroups
 from flows.cluster.connect import adopt_ray_address, embedded_cluster, joined_cluster, with_sglang
 from flows.doctor.health_check import check_before_run
+from flows.launch.forking import with_its_parent_held
 from flows.launch.layout import choose_layout, with_layout
 from flows.launch.prepare import is_finished, prepare, with_directory
 from flows.launch.resolve import inherit
 from flows.plan.estimates.nodes import cpus_needed
 from flows.plan.render import as_json
 from flows.process.environment import keep_off_the_proxy
-from flows.process.errors import RunFailed, Stopped, scrubbed_errors, scrubbed_log
+from flows.process.errors import Collapsed, RunFailed, Stopped, scrubbed_errors, scrubbed_log
 from flows.process.signals import Watchdog
 from flows.report.observer import Observer, Observers
 from flows.report.page import ReportAtTheEnd
@@ -30,10 +31,11 @@ from flows.report.terminal import EpisodeLines, StragglerWarnings
 from flows.report.trackers import trackers
 from flows.runtime.inputs import ResolvedRun
 from flows.runtime.loop import Loop
-from flows.runtime.recovery import train_with_recovery
+from flows.runtime.recovery import train_with_rollbacks
 from flows.runtime.scheduler import Submit, TaskHandle
 from flows.store.continuity import StoredRun, directory_of
 from flows.store.directory import DISK_FULL
+from flows.store.snapshot import PARENT
 
 log = logging.getLogger("rota")
 
@@ -55,7 +57,8 @@ def start_or_resume(settings: Config, watchdog: Watchdog, train: Callable[[Resol
             advice = " Raise runtime.num_episode to go on." if config.workflow.stages else ""
             log.info("The run in %s is already finished.%s", directory.path, advice)
             return directory.path
-        with _prepare_on_the_cluster(config) if config.cluster.address else prepare(config) as resolved:
+        take = _prepare_on_the_cluster if config.cluster.address else prepare
+        with with_its_parent_held(config, train, take) as config, take(config) as resolved:
             try:
                 watchdog.advise(how_to_resume(resolved))
                 log.info("Run directory: %s", directory.path)
@@ -117,21 +120,28 @@ def run_training(
         with scrubbed_errors(redactor), ExitStack() as stack:
             stack.push(lambda _, error, __: observers.end(error))
             stack.callback(free_slots)
-            loop = Loop(resolved, workers, submit_scrubbed, observers)
-            stack.callback(loop.checkpointer.close)
+            loops = stack.enter_context(ExitStack())
             stack.callback(workers.halt.set)
-            if resolved.directory.has_work:
-                checkpoint = f"the checkpoint of episode {loop.episode - 1} and " if loop.episode > 1 else ""
-                log.info("Resuming from %sthe journal.", checkpoint)
-            observers.members.append(EpisodeLines(len(loop.results.history), loop.last_episode))
+
+            def enter(run: ResolvedRun) -> Loop:
+                loop = Loop(run, workers, submit_scrubbed, observers)
+                loops.callback(loop.checkpointer.close)
+                if loop.episode > 1 or directory.journal.episodes():
+                    checkpoint = f"the checkpoint of episode {loop.episode - 1} and " if loop.episode > 1 else ""
+                    log.info("Resuming from %sthe journal.", checkpoint)
+                return loop
+
+            observers.members.append(EpisodeLines(len(directory.metrics.read()), resolved.last_episode))
             observers.members.append(StragglerWarnings(as_json(resolved.plan)))
             originals = OriginalPaths(resolved)
             log.addFilter(originals)
             stack.callback(log.removeFilter, originals)
             try:
-                train_with_recovery(loop)
+                train_with_rollbacks(resolved, enter)
             except RunFailed as error:
-                raise RunFailed(originals.restore(str(error))) from None
+                raise type(error)(originals.restore(str(error))) from None
+    except Collapsed:  # it says how to go on, and a plain resume would stop again
+        raise
     except Refusal as refusal:
         if not resolved.directory.has_work:
             raise
@@ -143,7 +153,7 @@ def run_training(
 
 
 def how_to_resume(resolved: ResolvedRun) -> str:
-    if not resolved.directory.exists:  # it was removed in mid-run
+    if not resolved.directory.exists or resolved.directory.path.name == PARENT:  # it was removed, or is about to be
         return ""
     return f"Finished work is kept. To go on: python -m flows.resume {shlex.quote(str(resolved.directory.path))}"
 

@@ -14,6 +14,7 @@ from conf.schema.optimizer import OptimizerConfig
 from conf.secrets import scrub
 from conf.sweep import SweepPoint
 from flows.cluster.connect import adopt_ray_address
+from flows.health.findings import standing_collapse
 from flows.launch.checks import check_run
 from flows.launch.layout import choose_layout, with_layout
 from flows.launch.pinning import with_pins
@@ -49,7 +50,10 @@ def run_sweep(points: list[SweepPoint], run: Callable[[Config], None]) -> None:
             _say(point, str(error))
     print()
     for point in points:
-        outcome = headline(directory_of(point.config).metrics.read()[-1]) if point not in failed else "failed"
+        directory = directory_of(point.config)
+        outcome = headline(directory.metrics.read()[-1]) if point not in failed else "failed"
+        if collapse := standing_collapse(directory):
+            outcome += f"  collapsed ({collapse.sign})"
         _say(point, f"{' '.join(point.swept) or point.name}: {outcome}")
     paths = [shlex.quote(str(directory_of(point.config).path)) for point in points if point not in failed]
     if len(paths) > 1:

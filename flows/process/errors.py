@@ -21,6 +21,10 @@ class ClusterLost(RunFailed):
     """Ray itself is gone or silent, so no worker can be started again."""
 
 
+class Collapsed(RunFailed):
+    """The run's learning has collapsed, and `health.on_collapse` does not let it go on."""
+
+
 class Stopped(BaseException):
     """A signal asked the run to stop."""
 

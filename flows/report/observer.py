@@ -4,6 +4,8 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
+from flows.health.findings import Finding
+
 log = logging.getLogger("rota")
 
 
@@ -13,6 +15,12 @@ class Observer:
 
     def episode_finished(self, metrics: dict[str, Any], steps: list[dict[str, Any]]) -> None:
         """Take the episode's line of metrics.jsonl, and its lines of steps.jsonl."""
+
+    def noticed(self, finding: Finding) -> None:
+        """Take a new line of health.jsonl."""
+
+    def went_back(self, episode: int) -> None:
+        """Note that a rollback has undone the episodes after `episode`, which the run trains again."""
 
     def failed(self) -> None:
         """Note that an error or a signal is ending the run before its last episode. `close` follows."""
@@ -33,6 +41,12 @@ class Observers(Observer):
 
     def episode_finished(self, metrics: dict[str, Any], steps: list[dict[str, Any]]) -> None:
         self._tell("episode_finished", metrics, steps)
+
+    def noticed(self, finding: Finding) -> None:
+        self._tell("noticed", finding)
+
+    def went_back(self, episode: int) -> None:
+        self._tell("went_back", episode)
 
     def close(self) -> None:
         self._tell("close")

@@ -15,8 +15,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TaskID, TextColumn
 
 from flows.analysis.stragglers import Stragglers
+from flows.health.findings import read_findings
+from flows.health.way_back import verdict
 from flows.process.errors import printable
 from flows.report.observer import Observer
+from flows.store.best import no_evaluation_beats_the_start
 from flows.store.directory import RunDirectory
 from flows.store.samples import read_samples, sample_file
 
@@ -167,6 +170,9 @@ class EpisodeLines(Observer):
         activity.update(completed=metrics["episode"], figures=f"{headline(metrics)}  {left} left")
         activity.be_patient()
 
+    def went_back(self, episode: int) -> None:
+        activity.update(completed=episode, figures="")
+
     def _tell_once(self, line: str) -> None:
         if line not in self._told:
             self._told.add(line)
@@ -215,7 +221,14 @@ def summary(directory: RunDirectory) -> str:
             before = f"not comparable, since the evaluation changed at episode {max(rescaled)}"
         final = {name: value for name, value in last.items() if name.startswith("eval_")}
         lines += [f"Before: {before}", f"After:  {headline(final)}"]
-    return "\n".join(["", *lines, *places(directory)])
+        if unbeaten := no_evaluation_beats_the_start(directory, directory.settings()["workflow"]["best"]):
+            lines.append(unbeaten)
+    findings = [one for one in read_findings(directory) if not one.action]
+    lines += [rollback.describe() for rollback in directory.metadata().rollbacks]
+    if findings:
+        noticed = (f"{one.sign} ({one.severity} at episode {one.episode})" for one in findings)
+        lines.append(f"Health: {', '.join(noticed)}")
+    return "\n".join(["", *lines, *places(directory), *verdict(directory)])
 
 
 def places(directory: RunDirectory) -> list[str]:

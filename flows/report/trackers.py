@@ -1,14 +1,16 @@
-"""These observers send metrics to TensorBoard and to Weights & Biases."""
+"""These observers send metrics and findings to TensorBoard and to Weights & Biases."""
 
 import importlib.util
 import os
 import secrets
+import textwrap
 import time
 from typing import Any
 
 from conf.errors import Refusal
 from conf.schema import Config
 from conf.secrets import public_settings
+from flows.health.findings import Finding
 from flows.report.observer import Observer
 from flows.store.directory import RunDirectory
 
@@ -27,24 +29,43 @@ class TensorBoard(Observer):
     def __init__(self, directory: RunDirectory) -> None:
         self._folder = directory.path / "tensorboard"
         self._writer: Any = None
+        self._is_in_session = False
 
     def episode_finished(self, metrics: dict[str, Any], steps: list[dict[str, Any]]) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.compat.proto.summary_pb2 import Summary
-        from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-        if not self._writer:
-            self._writer = EventFileWriter(str(self._folder))
-            # Readers drop what was written for this step and later ones, as before a rollback.
-            start = SessionLog(status=SessionLog.START)
-            self._writer.add_event(Event(wall_time=time.time(), step=metrics["episode"], session_log=start))
         values = [Summary.Value(tag=name, simple_value=value) for name, value in _scalars(metrics).items()]
-        self._writer.add_event(Event(wall_time=time.time(), step=metrics["episode"], summary=Summary(value=values)))
-        self._writer.flush()
+        self._add(metrics["episode"], values, first_new=metrics["episode"])
+
+    def noticed(self, finding: Finding) -> None:
+        from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
+        from tensorboard.util.tensor_util import make_tensor_proto
+
+        # The text plugin renders Markdown, in which indented lines stay text.
+        text = make_tensor_proto(textwrap.indent("\n".join(_in_words(finding).splitlines()), "    ", bool))
+        metadata = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
+        value = Summary.Value(tag=f"health/{finding.sign}", tensor=text, metadata=metadata)
+        self._add(finding.episode, [value], first_new=finding.episode + 1)
+
+    def went_back(self, episode: int) -> None:
+        self._is_in_session = False
 
     def close(self) -> None:
         if self._writer:
             self._writer.close()
+
+    def _add(self, episode: int, values: list[Any], first_new: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.compat.proto.summary_pb2 import Summary
+        from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+        self._writer = self._writer or EventFileWriter(str(self._folder))
+        if not self._is_in_session:
+            # Readers drop what was written for this step and later ones, as before a rollback.
+            start, self._is_in_session = SessionLog(status=SessionLog.START), True
+            self._writer.add_event(Event(wall_time=time.time(), step=first_new, session_log=start))
+        self._writer.add_event(Event(wall_time=time.time(), step=episode, summary=Summary(value=values)))
+        self._writer.flush()
 
 
 class WeightsAndBiases(Observer):
@@ -57,13 +78,16 @@ class WeightsAndBiases(Observer):
         self._exit_code = 0
 
     def episode_finished(self, metrics: dict[str, Any], steps: list[dict[str, Any]]) -> None:
-        if not self._tried:
-            self._tried = True
-            self._run = self._start()
-        if self._run:
+        if self._has_started():
             # W&B drops a step that is not above its last, as after a rollback. So the curves' axis is `episode`.
             step = max(metrics["episode"], self._run.step)
             self._run.log({**_scalars(metrics), "episode": metrics["episode"]}, step=step, commit=True)
+
+    def noticed(self, finding: Finding) -> None:
+        if self._has_started():
+            self._run.summary[f"health/{finding.sign}"] = _in_words(finding)
+            level = "ERROR" if finding.severity == "collapse" else "WARN"
+            self._run.alert(f"{finding.severity}: {finding.sign}", finding.describe(), level, wait_duration=0)
 
     def failed(self) -> None:
         self._exit_code = 1
@@ -71,6 +95,12 @@ class WeightsAndBiases(Observer):
     def close(self) -> None:
         if self._run:
             self._run.finish(self._exit_code)
+
+    def _has_started(self) -> bool:
+        if not self._tried:
+            self._tried = True
+            self._run = self._start()
+        return bool(self._run)
 
     def _start(self) -> Any:
         os.environ["WANDB_ERROR_REPORTING"] = "false"
@@ -90,6 +120,10 @@ class WeightsAndBiases(Observer):
         )
         run.define_metric("*", step_metric="episode")
         return run
+
+
+def _in_words(finding: Finding) -> str:
+    return "\n".join([finding.describe(), *(f"{name}: {text}" for name, text in (finding.sample or {}).items())])
 
 
 def _scalars(metrics: dict[str, Any]) -> dict[str, float]:

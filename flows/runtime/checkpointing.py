@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import math
 import shutil
 import time
 from collections.abc import Callable
@@ -18,6 +17,7 @@ from flows.process.errors import RunFailed, WorkerLost
 from flows.runtime.inputs import ResolvedRun
 from flows.runtime.schedule_run import Schedules
 from flows.store import durable
+from flows.store.best import merit_of
 from flows.store.checkpoints import Manifest
 from stages.worker.worker import Worker
 
@@ -43,7 +43,10 @@ class Checkpointer:
         self._last_time = time.monotonic()
         self._warned = False
 
-    def save_if_due(self, episode: int, metrics: dict[str, Any], stream_after: Callable[[int], StreamState]) -> None:
+    def save_if_due(
+        self, episode: int, metrics: dict[str, Any], stream_after: Callable[[int], StreamState], onset: int | None
+    ) -> None:
+        """Save, and prune what is older. The way back to the episode before `onset` stays."""
         if self._writing and self._writing.done():
             self.wait()
         state, best_metric = self._resources.state, self._best_metric(metrics)
@@ -66,7 +69,7 @@ class Checkpointer:
         manifest = Manifest(episode, versions, deepcopy(state.stage_states), best_metric, best=best)
         manifest = replace(manifest, position=stream.position, sampled_through=stream.sampled_through)
         self._being_written, self._last_time = [manifest], time.monotonic()
-        self._writing = self._thread.submit(self._write, temporary, manifest, stream.files)
+        self._writing = self._thread.submit(self._write, temporary, manifest, stream.files, onset)
 
     def wait(self) -> None:
         """Wait for the last checkpoint, and raise what kept it from being committed."""
@@ -104,12 +107,9 @@ class Checkpointer:
         if held_out and name not in metrics and not self._warned:
             self._warned = True
             log.warning("No best checkpoint is kept: workflow.best names no metric. %s", suggest(name, held_out))
-        value = metrics.get(name)
-        if value is None or not math.isfinite(value):
-            return None
-        return float(-value if best.startswith("-") else value)
+        return merit_of(metrics, best)
 
-    def _write(self, temporary: Path, manifest: Manifest, own_files: dict[str, bytes]) -> None:
+    def _write(self, temporary: Path, manifest: Manifest, own_files: dict[str, bytes], onset: int | None) -> None:
         resources, runtime = self._resources, self._runtime
         try:
             calls = []
@@ -126,9 +126,10 @@ class Checkpointer:
         except BaseException:
             shutil.rmtree(temporary, ignore_errors=True)
             raise
-        self._store.retain(runtime.keep_checkpoints, runtime.keep_best)
+        sound = max((one.episode for one in self._store.manifests() if one.episode < (onset or 0)), default=0)
+        self._store.retain(runtime.keep_checkpoints, runtime.keep_best, also=sound)
         if earlier:  # what follows the one before stays, in case the newest is found damaged
-            resources.directory.journal.prune(through=earlier[-1].episode)
+            resources.directory.journal.prune(through=earlier[-1].episode, spared=range(sound + 1, onset or 0))
 
 
 def confirmed_by_ranks(resolved: ResolvedRun, workers: WorkerGroups, folder: Path, manifest: Manifest) -> set[str]:

@@ -12,6 +12,7 @@ from flows.report.observer import Observer
 from flows.runtime.checkpointing import Checkpointer, confirmed_by_ranks
 from flows.runtime.evaluation import Evaluator
 from flows.runtime.inputs import ResolvedRun
+from flows.runtime.monitor import Monitor
 from flows.runtime.results import Results
 from flows.runtime.rollouts import Rollouts
 from flows.runtime.rounds.rollouts import RolloutsInRounds
@@ -37,9 +38,11 @@ class Loop:
         rollouts = RolloutsInRounds if plan.rounds else Rollouts
         self.rollouts = rollouts(resolved, self.schedules, restored, len(self.results.history))
         self.evaluator = Evaluator(resolved, self.schedules, self.rollouts, self.results, self.episode - 1)
+        self.monitor = Monitor(resolved, self.results, observer)
         self.checkpointer = Checkpointer(self.schedules)
 
     def train(self) -> None:
+        self.monitor.examine()
         self.resources.workers.wait_until_ready()
         self.schedules.perform("start", self.episode - 1)  # load, restore the last checkpoint, sync
         self.rollouts.restore()
@@ -51,7 +54,8 @@ class Loop:
             trained.in_task(self._rollout_learn_sync)
             evaluated = self.evaluator.evaluate_if_due(episode)
             metrics = self.results.record_episode(trained, evaluated)
-            self.checkpointer.save_if_due(episode, metrics, self.rollouts.stream_after)
+            self.monitor.examine()
+            self.checkpointer.save_if_due(episode, metrics, self.rollouts.stream_after, self.monitor.suspect_from)
         self.checkpointer.wait()
         self.results.finish(self.last_episode)
 

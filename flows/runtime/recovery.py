@@ -1,16 +1,37 @@
-"""Recovery from lost workers is a resume in which the survivors keep what they hold."""
+"""A run enters the loop again after a rollback, and after lost workers, where the survivors keep what they hold."""
 
 import logging
+from collections.abc import Callable
+from contextlib import suppress
 
 from flows.cluster.calls import Waiter
 from flows.plan.steps import TransferStep
 from flows.plan.types import Placed
 from flows.process.errors import RunFailed, WorkerLost
+from flows.runtime.inputs import ResolvedRun
 from flows.runtime.loop import Loop
+from flows.runtime.monitor import LearningCollapsed
+from flows.runtime.rollback import rolled_back
 from flows.runtime.steps.context import Resources
 from stages.worker.worker import Worker
 
 log = logging.getLogger("rota")
+
+
+def train_with_rollbacks(run: ResolvedRun, enter: Callable[[ResolvedRun], Loop]) -> None:
+    """Train in the loop that `enter` makes of `run`, and in a new one after each rollback."""
+    while True:
+        loop = enter(run)
+        try:
+            return train_with_recovery(loop)
+        except LearningCollapsed as ended:
+            with suppress(WorkerLost):  # then the checkpoint is abandoned, and the journal stands in for it
+                loop.checkpointer.wait()
+            run = rolled_back(run, ended.finding)
+        loop.resources.workers.stop(run.plan.placement.worker_groups)  # only a new worker has the first weights
+        while run.turns and run.turns.paused:
+            run.turns.paused.pop().close()
+        loop.schedules.observer.went_back(run.metadata.rollbacks[-1].to)
 
 
 def train_with_recovery(loop: Loop) -> None:

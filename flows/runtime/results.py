@@ -10,6 +10,7 @@ import numpy as np
 from conf.errors import suggest
 from conf.given import own_settings
 from conf.secrets import redactor_for
+from flows.health.measures import response_metrics, spread_metrics
 from flows.process.errors import RunFailed
 from flows.runtime.experience import with_extras
 from flows.runtime.metrics import stage_metrics, throughput
@@ -17,6 +18,7 @@ from flows.runtime.schedule_run import ScheduleRun, Schedules
 from flows.store import durable
 from flows.store.directory import replace_export
 from flows.store.samples import write_samples
+from stages.batch import Batch
 from stages.ops.failures import failure_score
 
 
@@ -88,14 +90,23 @@ class Results:
             return
         config, batch = self._resources.config, with_extras(schedule.experience)
         count = config.report.samples_per_episode
-        scores = batch["score"] if "score" in batch and isinstance(batch["score"], np.ndarray) else ()
-        counted_as = failure_score(np.append(scores, self._lowest_scores_before(schedule)))
+        counted_as = self._failure_score(schedule, batch)
         write_samples(
             self._directory.path, schedule.phase, schedule.episode, batch, count, redactor_for(config), counted_as
         )
 
     def _metrics(self, schedule: ScheduleRun) -> dict[str, float]:
-        return stage_metrics(schedule.experience, self._lowest_scores_before(schedule))
+        metrics = stage_metrics(schedule.experience, self._lowest_scores_before(schedule))
+        if not len(schedule.experience.data):
+            return metrics
+        batch = schedule.experience.everything()
+        measured = spread_metrics(batch, self._failure_score(schedule, batch))
+        measured |= response_metrics(batch) if schedule.phase == "train" else {}
+        return metrics | {name: value for name, value in measured.items() if name not in metrics}
+
+    def _failure_score(self, schedule: ScheduleRun, batch: Batch) -> float:
+        scores = batch["score"] if "score" in batch and isinstance(batch["score"], np.ndarray) else ()
+        return failure_score(np.append(scores, self._lowest_scores_before(schedule)))
 
     def _lowest_scores_before(self, schedule: ScheduleRun) -> list[float]:
         """Return the lowest score of each earlier round on the same data, since the reward last changed."""

@@ -10,7 +10,6 @@ from pathlib import Path
 from threading import Lock
 from typing import Any
 
-from conf.errors import Refusal
 from flows.store import checksums, durable
 from stages.worker.worker import FileEntry
 
@@ -66,26 +65,6 @@ class Checkpoints:
                 fallback = next((earlier.name for earlier in reversed(self.folders())), "the initial weights")
                 log.warning("Checkpoint %s is damaged (%s). Falling back to %s.", folder.name, damage, fallback)
         return None
-
-    def find(self, episode: int | str | None) -> Manifest:
-        """Return the checkpoint that a user asks for: by its episode, as `best`, or with None the newest."""
-        manifests = self.manifests()
-        if not manifests:
-            raise Refusal(
-                f"'{self.folder.parent}' has no checkpoint. A run takes one every runtime.save_episode_interval "
-                "episodes, and at its end."
-            )
-        if episode is None:
-            return manifests[-1]
-        found = self.best() if episode == "best" else next((one for one in manifests if one.episode == episode), None)
-        if found:
-            return found
-        wanted = "with an evaluation" if episode == "best" else f"of episode {episode}"
-        kept = ", ".join(str(manifest.episode) for manifest in manifests)
-        raise Refusal(
-            f"'{self.folder.parent}' has no checkpoint {wanted}. The episodes that it keeps: {kept} "
-            "(see runtime.keep_checkpoints)."
-        )
 
     def best(self, through: int | None = None) -> Manifest | None:
         """Return the best checkpoint as of the episode `through`, or as of now."""
@@ -153,12 +132,12 @@ class Checkpoints:
         durable.move_into(temporary, self.path(manifest.episode), last=[MANIFEST])
         self._known_whole = {manifest.episode}
 
-    def retain(self, newest: int, best: bool) -> None:
-        """Keep the `newest` checkpoints. With `best`, keep the best before each change of the evaluation too."""
+    def retain(self, newest: int, best: bool, also: int | None = None) -> None:
+        """Keep the `newest` checkpoints and that of the episode `also`. With `best`, keep each scale's best too."""
         ends = [None, *(episode - 1 for episode in self._rescaled())] if best else []
         kept = [self.best(through=end) for end in ends]
         for manifest in self.manifests()[:-newest]:
-            if manifest not in kept:
+            if manifest not in kept and manifest.episode != also:
                 self._remove(manifest)
 
     def remove_all(self) -> None:

@@ -19,14 +19,17 @@ from conf.secrets import public_settings, redactor_for, without_variables
 from flows.plan.steps import ModelStep
 from flows.plan.types import Plan
 from flows.store import checksums, durable
-from flows.store.checkpoints import Manifest
+from flows.store.best import no_checkpoint_beats_the_start
+from flows.store.checkpoints import Checkpoints, Manifest
 from flows.store.copies import as_lines
 from flows.store.directory import RunDirectory
 from flows.store.metadata import Metadata, config_at
 from flows.store.prompt_scores import draws_file
+from flows.store.rewinding import find_episode
 from flows.store.rollouts import rollout_files, waiting_positions
 from flows.store.row_scores import scores_file
 from flows.store.samples import evaluated_phases, sample_file
+from flows.store.snapshot import PARENT
 from flows.store.token_values import tokens_file
 
 NO_WEIGHTS = "a function or service"
@@ -38,28 +41,39 @@ class ForkPoint:
     """A `ForkPoint` is where a fork begins. It copies the parent's checkpoint and history into the fork."""
 
     parent: RunDirectory
-    checkpoint: Manifest
+    checkpoints: Checkpoints = field(compare=False)  # of the parent's snapshot, once the fork has taken one
+    checkpoint: Manifest  # with no files, until an episode that has no checkpoint is replayed to
     with_best: bool = True  # whether the parent's best checkpoint is copied too
     with_pending: bool = True  # whether the samples that wait in the checkpoint are copied
 
     @classmethod
-    def find(cls, run_dir: str, episode: int | str | None) -> "ForkPoint":
+    def find(cls, run_dir: str, wanted: int | str | None, snapshot: RunDirectory | None = None) -> "ForkPoint":
         parent = RunDirectory(run_dir)
         parent.require_marker()
-        checkpoint, began = parent.checkpoints.find(episode), parent.settings()["runtime"]["fork_episode"] or 0
-        if checkpoint.episode < began:
+        source, settings = snapshot if snapshot and snapshot.exists else parent, parent.settings()
+        episode = find_episode(source, wanted)
+        if wanted == "best" and (unbeaten := no_checkpoint_beats_the_start(parent, settings["workflow"]["best"])):
+            raise Refusal(f"{unbeaten}\nStart a new run, or give --episode {episode} to fork that checkpoint.")
+        saved = {manifest.episode: manifest for manifest in source.checkpoints.manifests()}
+        checkpoint, began = (
+            saved.get(episode, Manifest(episode, {}, {}, None)),
+            settings["runtime"]["fork_episode"] or 0,
+        )
+        if episode < began:
             raise Refusal(
                 f"'{parent.path}' is a fork from episode {began}, and holds the checkpoint of episode "
-                f"{checkpoint.episode} only as its best. Fork the run that it came from."
+                f"{episode} only as its best. Fork the run that it came from."
             )
-        return cls(parent, checkpoint)
+        return cls(parent, source.checkpoints, checkpoint)
 
     def substitutes(self) -> list[list[int]]:
         """Return the `PromptStream.substitutes` by which a fork samples the prompts of the waiting groups anew."""
-        folder, files = self.parent.checkpoints.path(self.checkpoint.episode), self.checkpoint.files
+        folder, files = self.checkpoints.path(self.checkpoint.episode), self.checkpoint.files
         for name, found in checksums.digests(folder, rollout_files(self.checkpoint)).items():
             if found != files[name][1]:
-                raise Refusal(f"'{folder / name}' is missing or damaged. Fork from another checkpoint.")
+                raise Refusal(
+                    f"'{self._original(self.checkpoint) / name}' is missing or damaged. Fork from another checkpoint."
+                )
         earlier = dict(self.parent.metadata().substitutes)
         waiting = [earlier.get(position, position) for position in waiting_positions(folder, self.checkpoint)]
         return [list(item) for item in (earlier | dict(enumerate(waiting, self.checkpoint.position or 0))).items()]
@@ -79,16 +93,31 @@ class ForkPoint:
                 if (file := place(self.parent.path, phase, number)).is_file():
                     durable.write_file(place(fork.path, phase, number), file.read_bytes())
             fork.copies.keep(number, row, sorted(phases))
-        best = self.parent.checkpoints.best(through=episode) if self.with_best else None
+        best = self.checkpoints.best(through=episode) if self.with_best else None
         if best and best.episode < episode:
             self._copy_checkpoint(best, fork)
         checkpoint = replace(self.checkpoint, position=fork.metadata().first_position)
         self._copy_checkpoint(checkpoint if self.with_pending else _without_pending(checkpoint), fork)
+        durable.write_file(fork.health.path, as_lines(self._findings()))
         fork.record_metadata(baseline=self.parent.metadata().baseline, forking=False)
+        shutil.rmtree(fork.path / PARENT, ignore_errors=True)
+
+    def _findings(self) -> list[dict[str, Any]]:
+        """Return the parent's lines of health.jsonl up to the fork, less those that its rollbacks have undone."""
+        rollbacks, rows = self.parent.metadata().rollbacks, []
+        for row in self.parent.health.salvage()[0]:
+            last = min([self.checkpoint.episode, *(one.to for one in rollbacks[row.get("rollbacks", 0) :])])
+            if row.get("episode", 0) <= last:
+                rows.append(row | {"rollbacks": 0})
+        return rows
+
+    def _original(self, manifest: Manifest) -> Path:
+        return self.parent.checkpoints.path(manifest.episode)
 
     def _copy_checkpoint(self, manifest: Manifest, fork: RunDirectory) -> None:
-        source, temporary = self.parent.checkpoints.path(manifest.episode), fork.checkpoints.begin(manifest.episode)
-        log.info("Copying %s (%.1f GB).", source, sum(size for size, _ in manifest.files.values()) / 1e9)
+        source, temporary = self.checkpoints.path(manifest.episode), fork.checkpoints.begin(manifest.episode)
+        size = sum(size for size, _ in manifest.files.values())
+        log.info("Copying the checkpoint of episode %d (%.1f GB).", manifest.episode, size / 1e9)
         try:
             for name in manifest.files:
                 durable.make_folder((temporary / name).parent)
@@ -96,14 +125,10 @@ class ForkPoint:
                 durable.sync(temporary / name)
             found = checksums.digests(temporary, manifest.files)
             if damaged := [name for name, (_, digest) in manifest.files.items() if found[name] != digest]:
-                raise Refusal(f"'{source / damaged[0]}' does not match its checksum. Fork from another checkpoint.")
+                file = self._original(manifest) / damaged[0]
+                raise Refusal(f"'{file}' does not match its checksum. Fork from another checkpoint.")
             files = [(str(temporary / name), size, digest) for name, (size, digest) in manifest.files.items()]
             fork.checkpoints.commit(temporary, replace(manifest, best=None), files)
-        except FileNotFoundError as error:
-            raise Refusal(
-                f"'{error.filename}' is missing. If its run goes on, it may just have removed that checkpoint. "
-                "Fork from another one."
-            ) from None
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
 
@@ -130,7 +155,9 @@ class StoredRun:
             return cls(directory, *_history(directory, config), finished, unfinished)
         if not config.runtime.fork_from:
             return None
-        fork = ForkPoint.find(config.runtime.fork_from, config.runtime.fork_episode)
+        fork = ForkPoint.find(
+            config.runtime.fork_from, config.runtime.fork_episode, RunDirectory(directory.path / PARENT)
+        )
         stored, metadata = _history(fork.parent, config)
         first = fork.checkpoint.episode + 1
         in_force = config_at(stored, metadata.changes, first)

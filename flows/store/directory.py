@@ -30,7 +30,8 @@ from flows.store.metadata import FORMAT_VERSION, SETTINGS_VERSION, Metadata
 from flows.store.upgrade import unlisted_export_damage, upgrade_metadata, upgrade_plan, upgrade_settings
 
 MARKER, SETTINGS, COPIES = "run.json", "config.yaml", "copies"  # the marker alone makes a folder a run directory
-OUR_FILES = (SETTINGS, "plan.json", "metrics.jsonl", "steps.jsonl", "report.html", "trace.json", "doctor.json")
+LOGS = ("metrics.jsonl", "steps.jsonl", "health.jsonl")
+OUR_FILES = (SETTINGS, "plan.json", *LOGS, "report.html", "trace.json", "doctor.json")
 OUR_FOLDERS = ("journal", "checkpoints", "export", "samples", "code", "profiles", COPIES)
 OUR_NAMES = (*OUR_FILES, *OUR_FOLDERS)
 SHARED_FOLDERS = ("logs", "scores", "tensorboard", "wandb")  # a run only adds to these
@@ -51,6 +52,7 @@ class RunDirectory:
         self.checkpoints = Checkpoints(self.path / "checkpoints", lambda: self.metadata().rescaled)
         self.metrics = durable.JsonLines(self.path / "metrics.jsonl")
         self.steps = durable.JsonLines(self.path / "steps.jsonl", durable=False)
+        self.health = durable.JsonLines(self.path / "health.jsonl")
         self.copies = Copies(self.path / COPIES, self.metrics)
         self.export = self.path / "export"
         self._superseded: Path | None = None
@@ -186,6 +188,11 @@ class RunDirectory:
         shutil.move(entry, kept)
         return kept
 
+    def keep_superseded_copy(self, file: Path) -> Path:
+        kept = self._place_among_superseded(file.name)
+        durable.write_file(kept, file.read_bytes())
+        return kept
+
     @contextmanager
     def writing(self) -> Iterator[None]:
         """Turn a write that fails before the run starts into a `Refusal`."""
@@ -223,11 +230,10 @@ class RunDirectory:
         gap = next((row["episode"] for row in rows[restored:] if row["episode"] not in journalled), None)
         if gap is None:
             return
-        kept = self._place_among_superseded(self.metrics.path.name)
+        kept = self.keep_superseded_copy(self.metrics.path)
         log.warning(
             "No checkpoint or journal holds episode %d, so the run goes on from there. See %s.", gap, kept.parent
         )
-        durable.write_file(kept, self.metrics.path.read_bytes())
         for episode in (episode for episode in journalled if episode > gap):
             self.supersede(self.journal.path(episode), f"journal-{episode:06d}")
         self.copies.drop_after(gap - 1)

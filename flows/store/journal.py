@@ -89,9 +89,9 @@ class Journal:
         folders = [folder for folder, _ in durable.named(self.folder, EPISODE) if durable.named(folder, RECORD)]
         return sorted(int(folder.name) for folder in folders if folder == self.path(int(folder.name)))
 
-    def prune(self, through: int) -> None:
+    def prune(self, through: int, spared: range = range(0)) -> None:
         for episode in self.episodes():
-            if episode <= through:
+            if episode <= through and episode not in spared:
                 for file, _ in durable.named(self.path(episode), WRITTEN):
                     file.unlink()
                 durable.remove_if_empty(self.path(episode))

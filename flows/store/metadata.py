@@ -37,6 +37,19 @@ class RunChange:
         return "; ".join([*settings, *self.notes])
 
 
+@dataclass(frozen=True)
+class Rollback:
+    """A `Rollback` took a run from a collapse back to an earlier episode. Its new settings are a `RunChange`."""
+
+    episode: int  # the last one before it
+    to: int  # the last one that stayed
+    rates: dict[str, Sequence[Any]]  # each learning rate's key, with its value before and after
+
+    def describe(self) -> str:
+        place = f"episode {self.to}" if self.to else "the start"
+        return f"Rolled back from episode {self.episode} to {place}, with {RunChange(0, self.rates).describe()}."
+
+
 class Revision(TypedDict):
     asked: str | None  # `models.NAME.revision`
     commit: str
@@ -68,6 +81,7 @@ class Metadata:
     calibration: dict[str, Any] | None = None  # what `plan.calibrate_from` found
 
     changes: list[RunChange] = field(default_factory=list)  # in the order in which they were made
+    rollbacks: list[Rollback] = field(default_factory=list)  # its own, and none of a parent's
     rescaled: list[int] = field(default_factory=list)  # the episodes from which evaluations measure something else
     rescored: list[int] = field(default_factory=list)  # the episodes from which waiting groups are scored again
     evaluated_since: int = 0  # earlier evaluations had other stages or rows

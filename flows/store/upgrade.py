@@ -20,7 +20,7 @@ from conf.schema.reward import OPENAI_KEY
 from conf.schema.setting import values_of
 from flows.store import checksums
 from flows.store.checkpoints import Manifest
-from flows.store.metadata import SETTINGS_VERSION, Metadata, Pins, RunChange
+from flows.store.metadata import SETTINGS_VERSION, Metadata, Pins, Rollback, RunChange
 from flows.store.row_scores import RowScores, added_up, row_key, score_totals
 from stages.batch import Batch, Ragged
 from stages.engines.inputs import ALLOWED, INPUT_COLUMNS, TEMPERATURES
@@ -52,6 +52,7 @@ def upgrade_metadata(content: dict[str, Any], settings_file: Path) -> Metadata:
     known.setdefault("first_settings_version", content.get("settings_version", 1))
     known["pinned"] = Pins(**_known_to(Pins, content.get("pinned", {})))
     known["changes"] = [RunChange(**_known_to(RunChange, change)) for change in content.get("changes", [])]
+    known["rollbacks"] = [Rollback(**_known_to(Rollback, one)) for one in content.get("rollbacks", [])]
     known["other_keys"] = {key: value for key, value in content.items() if key not in (*known, checksums.KEY)}
     return Metadata(**known)
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-from stages.chat import parsed_literal
+from stages.chat import Message, parsed_literal
 from stages.chat.schemas import JSON_TYPES, Schema
 
 
@@ -28,6 +28,18 @@ BAR = "\uff5c"  # DeepSeek's
 NO_ARGUMENTS = re.compile(rf"\s*(\Z|```|<[|{BAR}]|\[TOOL_CALLS\])")
 DAMAGED_OPENING = re.compile(r"^<parameter\b|<arg_key>|<arg_value>", re.MULTILINE)
 DAMAGED_CLOSING = re.compile(r"</parameter|</arg_value|</[^<>\s]*>?\s*\Z")
+# How a call begins in each of `READERS`. Llama's has no tag.
+CALL_OPENING = re.compile(
+    r"<\|?tool[_▁]call|\[TOOL_CALLS\]|<function_calls>|<\|python_tag\|>|\bto=functions\."
+    rf"|<{BAR}tool▁call|\A\s*\{{\s*\"name\"\s*:.*\"(parameters|arguments)\"",
+    re.DOTALL,
+)
+
+
+def is_malformed_call(message: Message) -> bool:
+    """Return whether a reply begins a tool call that could not be parsed, and has stayed text."""
+    is_a_plain_reply = message.get("role") == "assistant" and not message.get("tool_calls")
+    return is_a_plain_reply and bool(CALL_OPENING.search(str(message.get("content"))))
 
 
 def _read(opening: str, read_call: ReadCall, text: str, parameters: Parameters) -> tuple[str, list[ToolCall]]:

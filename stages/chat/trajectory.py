@@ -68,6 +68,7 @@ class Trajectory:
     turns: int = 0
     tool_calls: int = 0
     tool_errors: int = 0
+    malformed_calls: int = 0  # replies that began a call, which could not be parsed
     tool_seconds: float = 0.0
     context_tokens: int = 0  # of all the turns' contexts
     cached_tokens: int = 0  # among those

@@ -110,9 +110,8 @@ def _fill_parameters(skeleton: Skeleton, weights: Weights, spec: ModelSpec, rank
         else:
             if is_sharded:
                 shard_parameter(parameter, spec, rank_context, from_rank_0=False)
-            seed = derive_seed(rank_context.settings.seed, spec.seed_name, name)
             # The file is mapped, so a rank reads only its shard.
-            weight.assign(skeleton.layout.read(stored[0]) if stored else _new_tensor(name, weight.shape, seed))
+            weight.assign(first_tensor(skeleton, spec, rank_context.settings.seed, name, weight.shape))
         if is_sharded:
             release_memory("cpu")  # or the whole tensors stay resident as holes between the shards
 
@@ -132,8 +131,12 @@ def _fill_buffers(skeleton: Skeleton, rank_context: RankContext) -> None:
         buffer.data = buffer.to(rank_context.device)
 
 
-def _new_tensor(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
-    generator, tensor = torch.Generator().manual_seed(seed), torch.zeros(shape)
+def first_tensor(skeleton: Skeleton, spec: ModelSpec, seed: int, name: str, shape: tuple[int, ...]) -> Tensor:
+    """Return a parameter as it is before training: from the model's files, or drawn for a new head or adapter."""
+    if stored := skeleton.stored_as.get(name):
+        return skeleton.layout.read(stored[0])
+    generator = torch.Generator().manual_seed(derive_seed(seed, spec.seed_name, name))
+    tensor = torch.zeros(shape)
     if ".lora_A." in name:
         return tensor.uniform_(-(shape[1] ** -0.5), shape[1] ** -0.5, generator=generator)
     # A small head, so that the first values are near 0 even where hidden states are large.

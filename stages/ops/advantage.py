@@ -13,19 +13,20 @@ from conf.errors import Refusal
 from conf.schema import Config
 from stages import estimators
 from stages.batch import Batch, Ragged
+from stages.engines.sync_policy import version_before
 from stages.estimators import Moments
 from stages.ops.failures import is_failure, with_failures_last
 from stages.ops.reward import require_some_score
 from stages.stage import Context, algorithm_keys, stage
 
-LOGS = ["kl", "kl_coef", "usable_fraction", "overlong_penalty"]
+LOGS = ["kl", "kl_coef", "usable_fraction", "overlong_penalty", "uniform_group_fraction"]
+OPTIONAL = ["old_logprobs", "ref_logprobs", "weight_version"]
 READS = ["score", "loss_mask", "sampler_logprobs", "finish_reason"]
 WRITES = ["advantages", "usable", "kl_coef"]
 LENGTH_SETTINGS = algorithm_keys("drop_truncated", "truncation_penalty", "overlong_buffer", "overlong_penalty")
 SETTINGS = [*LENGTH_SETTINGS, *algorithm_keys("score_clip", "kl_coef", "kl_in", "kl_target", "kl_horizon")]
 DISCOUNT_SETTINGS = algorithm_keys("gamma", "whiten_advantages")
 BLOCK_TOKENS = 1 << 17  # about this many tokens are worked on at a time, so that they stay in the CPU's cache
-TIED_EPISODES = 3  # this many in a row give a warning
 
 
 def needs_groups(config: Config) -> None:
@@ -45,8 +46,8 @@ def check_overlong(config: Config) -> None:
         )
 
 
-_estimator = partial(stage, reads=READS, optional=["old_logprobs", "ref_logprobs"], writes=WRITES, logs=LOGS)
-_within_groups = partial(_estimator, check=needs_groups, logs=[*LOGS, "uniform_group_fraction"], compares="groups")
+_estimator = partial(stage, reads=READS, optional=OPTIONAL, writes=WRITES, logs=LOGS)
+_within_groups = partial(_estimator, check=needs_groups, compares="groups")
 
 
 @_estimator(
@@ -60,7 +61,7 @@ def gae(batch: Batch, context: Context[None]) -> dict[str, Any]:
     algorithm = context.config.algorithm
     whole_episode = [np.arange(len(batch))]
     experience = _Experience(batch, context, whole_episode)
-    warn_of_ties(experience.scores, whole_episode, context)
+    log_ties(experience.scores, whole_episode, context)
     advantages, of_returns = _TokenAdvantages(batch["loss_mask"]), Moments()
     returns = np.zeros(batch["loss_mask"].lengths.sum(), np.float32)
     for block in experience.blocks(experience.scores):
@@ -83,7 +84,7 @@ def discounted_returns(batch: Batch, context: Context[None]) -> dict[str, Any]:
     groups = batch.groups() if in_groups else [np.arange(len(batch))]
     experience = _Experience(batch, context, groups)
     scores = experience.scores
-    warn_of_ties(scores, groups, context)
+    log_ties(scores, groups, context)
     if in_groups:
         scores = estimators.centred(scores, groups)
     advantages = _TokenAdvantages(batch["loss_mask"])
@@ -123,15 +124,29 @@ def log_ratios(batch: Batch) -> Ragged:
 
 
 def log_kl(batch: Batch, context: Context[None]) -> np.ndarray:
-    """Log and return `kl`, in nats a response. With no reference it is 0, and is not logged."""
+    """Return each response's log-ratio of policy to reference, and log `kl`. With no reference it is 0, and unlogged.
+
+    A log-ratio estimates a KL only under the weights that sampled, so `kl` takes a stale row's from the sampler.
+    """
     kl = np.zeros(len(batch))
     if "ref_logprobs" not in batch:
         return kl
+    as_sampled, is_stale = kl.copy(), stale_rows(batch, context)
     for rows in _block_rows(batch):
         block = batch.select(rows)
         kl[rows] = estimators.row_sums(log_ratios(block), block["loss_mask"])
-    context.log("kl", kl)
+        if is_stale[rows].any():
+            as_sampled[rows] = estimators.row_sums(log_ratios(block.without("old_logprobs")), block["loss_mask"])
+    context.log("kl", np.where(is_stale, as_sampled, kl))
     return kl
+
+
+def stale_rows(batch: Batch, context: Context[Any]) -> np.ndarray:
+    """Return which rows began with older weights than the episode updates."""
+    if "weight_version" not in batch:
+        return np.zeros(len(batch), dtype=bool)
+    is_stale: np.ndarray = batch["weight_version"] < version_before(context.episode)
+    return is_stale
 
 
 def _block_rows(batch: Batch) -> list[np.ndarray]:
@@ -176,21 +191,13 @@ def length_penalties(batch: Batch, context: Context[None]) -> np.ndarray:
     return penalties
 
 
-def warn_of_ties(scores: np.ndarray, groups: list[np.ndarray], context: Context[None]) -> None:
-    """Warn once all `groups` have tied for `TIED_EPISODES` in a row, and again each time that stretch doubles."""
-    compared = [scores[rows] for rows in estimators.scored_groups(scores, groups)]
-    if not compared or any(np.ptp(group) > 0 for group in compared):
-        context.state.pop("tied_episodes", None)
-        return
-    episodes = context.state["tied_episodes"] = context.state.get("tied_episodes", 0) + 1
-    stretches, left = divmod(episodes, TIED_EPISODES)
-    if not left and stretches.bit_count() == 1:
-        which = "every group's responses have" if len(groups) > 1 else "all responses have"
-        context.warn(
-            f"For {episodes} episodes in a row, {which} tied with the same reward (now {compared[0][0]:g}, for one), "
-            "so it teaches nothing. Read samples/: the reward may misread the responses, they may all be cut at "
-            "sampling.max_new_tokens, or the prompts may be too hard or too easy."
-        )
+def log_ties(scores: np.ndarray, groups: list[np.ndarray], context: Context[None]) -> np.ndarray:
+    """Log the share of `groups` whose scores are all equal, and return which rows are in the other groups."""
+    has_signal = np.zeros(len(scores), dtype=bool)
+    for rows in estimators.scored_groups(scores, groups):
+        has_signal[rows] = np.ptp(scores[rows]) > 0
+    context.log("uniform_group_fraction", [not has_signal[rows].any() for rows in groups if len(rows) > 1])
+    return has_signal
 
 
 class _Block(NamedTuple):
@@ -251,11 +258,7 @@ class _Experience:
         return self.scores - self._kl * self._penalty_coef
 
     def compare_within(self, groups: list[np.ndarray]) -> None:
-        has_signal = np.zeros(len(self.scores), dtype=bool)
-        for rows in estimators.scored_groups(self.scores, groups):
-            has_signal[rows] = np.ptp(self.scores[rows]) > 0
-        warn_of_ties(self.scores, groups, self.context)
-        self.context.log("uniform_group_fraction", [not has_signal[rows].any() for rows in groups])
+        has_signal = log_ties(self.scores, groups, self.context)
         if self.context.config.algorithm.drop_uniform_groups:
             self.usable &= has_signal
 

@@ -1,6 +1,7 @@
 """The op `converse` generates in several turns. The plan puts it in the place of `generate` when `rollout` asks."""
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from stages.engines.inputs import ALLOWED, ROUTED_EXPERTS, TEMPERATURES, sampled
 from stages.engines.requests import TOKEN_VERSIONS, UNFINISHED
 from stages.engines.sync_policy import version_before
 from stages.ops.failures import NOT_APPLICABLE
-from stages.ops.generate import COLUMNS, LENGTH_METRICS, SETTINGS
+from stages.ops.generate import COLUMNS, LENGTH_METRICS, SETTINGS, log_entropy
 from stages.ops.reward import ROLLOUT_SCORE
 from stages.stage import Context, stage
 
@@ -72,7 +73,7 @@ def _columns_written(config: Config) -> list[str]:
     logs=[
         *LENGTH_METRICS,
         *("turn_limit_fraction", "turns", "tool_calls", "tool_errors", "tool_seconds", "cached_token_fraction"),
-        *("rows_per_sample", "rollout_failures"),
+        *("rows_per_sample", "rollout_failures", "malformed_calls"),
     ],
 )
 def converse(batch: Batch, context: Context[None], trajectories: Sequence[Trajectory] = ()) -> dict[str, Any]:
@@ -140,7 +141,7 @@ def _log(trajectories: Sequence[Trajectory], context: Context[None]) -> None:
     context.log("response_length", sampled)
     context.log("truncated_fraction", [bool(one.limit) for one in trajectories])
     context.log("turn_limit_fraction", [one.limit == "rollout.max_turns" for one in trajectories])
-    for name in ("turns", "tool_calls", "tool_errors", "tool_seconds"):
+    for name in ("turns", "tool_calls", "tool_errors", "malformed_calls", "tool_seconds"):
         context.log(name, [getattr(one, name) for one in trajectories])
     cached, read = (sum(getattr(one, name) for one in trajectories) for name in ("cached_tokens", "context_tokens"))
     context.log("cached_token_fraction", cached, count=read)
@@ -148,6 +149,8 @@ def _log(trajectories: Sequence[Trajectory], context: Context[None]) -> None:
         context.log("rows_per_sample", [len(one.sequences) for one in trajectories])
     if context.phase == "train":
         context.log("staleness", [version_before(context.episode) - one.version for one in trajectories if one.turns])
+        sequences = [sequence for one in trajectories for sequence in one.sequences]
+        log_entropy(np.array([value for one in sequences for value in compress(one.logprobs, one.loss_mask)]), context)
     errors = [one.error for one in trajectories if one.error]
     context.count("rollout_failures", len(errors))
     if errors:

@@ -15,7 +15,7 @@ from stages.engines.base import Predictor
 from stages.engines.inputs import ALLOWED
 from stages.model_files.folders import model_config
 from stages.model_files.metadata import text_config
-from stages.ops.advantage import DISCOUNT_SETTINGS
+from stages.ops.advantage import DISCOUNT_SETTINGS, stale_rows
 from stages.ops.generate import phase_sampling
 from stages.ops.registry import find_op
 from stages.stage import Context, stage
@@ -54,7 +54,13 @@ def teacher_logprobs(batch: Batch, context: Context[Predictor]) -> dict[str, Rag
     return {"teacher_logprobs": logprobs.like(np.where(known, logprobs.values, np.float32(UNKNOWN_TOKEN_LOGPROB)))}
 
 
-@stage(reads=GRADED, optional=["old_logprobs"], writes=["advantages"], logs=["reverse_kl"], settings=DISCOUNT_SETTINGS)
+@stage(
+    reads=GRADED,
+    optional=["old_logprobs", "weight_version"],
+    writes=["advantages"],
+    logs=["reverse_kl"],
+    settings=DISCOUNT_SETTINGS,
+)
 def teacher_advantage(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """A token's reward is the teacher's log-probability minus the student's. With `gamma`, later tokens count too."""
     algorithm, mask = context.config.algorithm, batch["loss_mask"]
@@ -95,5 +101,8 @@ def _ends_of(path: str, revision: str | None, trusted: bool, template: str | Non
 def _measure_reverse_kl(batch: Batch, context: Context[None]) -> np.ndarray:
     student = batch["old_logprobs" if "old_logprobs" in batch else "sampler_logprobs"]
     log_ratio: np.ndarray = student.values.astype(np.float64) - batch["teacher_logprobs"].values
-    context.log("reverse_kl", log_ratio[batch["loss_mask"].values])
+    # With stale samples, only the sampler's own log-probabilities estimate a KL.
+    is_stale = np.repeat(stale_rows(batch, context), student.lengths)
+    as_sampled = batch["sampler_logprobs"].values.astype(np.float64) - batch["teacher_logprobs"].values
+    context.log("reverse_kl", np.where(is_stale, as_sampled, log_ratio)[batch["loss_mask"].values])
     return log_ratio

@@ -17,7 +17,7 @@ from stages.seeds import derive_seed
 from stages.stage import Context, stage
 
 BEGUN = "begun_ids"  # the column of unfinished responses that a stage which `continues` gets in a round
-LENGTH_METRICS = ["response_tokens", "response_length", "truncated_fraction", "staleness"]
+LENGTH_METRICS = ["response_tokens", "response_length", "truncated_fraction", "staleness", "entropy"]
 COLUMNS = ["response_ids", "response", "loss_mask", "sampler_logprobs", "finish_reason", "weight_version"]
 SETTINGS = [f"sampling.{name}" for name in ("temperature", "top_p", "top_k", "ignore_eos", "eval_temperature", "stop")]
 
@@ -66,6 +66,7 @@ def generate(batch: Batch, context: Context[Generator]) -> dict[str, Any]:
     context.log("truncated_fraction", reasons[is_finished] == "length")
     if context.phase == "train":
         context.log("staleness", version_before(context.episode) - versions)
+        log_entropy(generated.logprobs.values, context)
     texts = iter(context.model.decode(whole.select(np.flatnonzero(is_finished))))
     columns: dict[str, Any] = {
         "response_ids": ids,
@@ -80,6 +81,11 @@ def generate(batch: Batch, context: Context[Generator]) -> dict[str, Any]:
         is_trained_on = context.phase == "train" and len(batch)
         columns[ROUTED_EXPERTS] = generated.experts if is_trained_on else Ragged.blank(len(batch), np.int16)
     return columns
+
+
+def log_entropy(logprobs: np.ndarray, context: Context[Any]) -> None:
+    """Log the entropy of the weights that sampled. Under any others, minus a log-probability is a cross-entropy."""
+    context.log("entropy", -float(logprobs.sum(dtype=np.float64)), count=len(logprobs))
 
 
 def sample_seeds(sample_ids: np.ndarray, context: Context[object]) -> np.ndarray:

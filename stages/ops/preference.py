@@ -16,9 +16,9 @@ from stages.ops.advantage import (
     failed_rows,
     length_penalties,
     log_kl,
+    log_ties,
     needs_groups,
     usable_rows,
-    warn_of_ties,
 )
 from stages.ops.failures import with_failures_last
 from stages.ops.infer import policy_temperature
@@ -50,7 +50,7 @@ def _of_both(*names: str) -> list[str]:
     optional=["ref_logprobs"],
     writes=["chosen", "usable"],
     check=_check_pick_pairs,
-    logs=["kl", "usable_fraction", "overlong_penalty"],
+    logs=["kl", "usable_fraction", "overlong_penalty", "uniform_group_fraction"],
     settings=LENGTH_SETTINGS,
     compares="pairs",
 )
@@ -59,7 +59,7 @@ def pick_pairs(batch: Batch, context: Context[None]) -> dict[str, np.ndarray]:
     log_kl(batch, context)
     scores = with_failures_last(batch["score"] - length_penalties(batch, context), failed_rows(batch), batch.groups())
     scores = np.where(usable_rows(batch, scores, context), scores, np.nan)
-    warn_of_ties(scores, batch.groups(), context)
+    log_ties(scores, batch.groups(), context)
     chosen, usable = np.zeros(len(batch), dtype=bool), np.zeros(len(batch), dtype=bool)
     for rows in scored_groups(scores, batch.groups()):
         worst, *_, best = rows[np.lexsort((batch["sample_id"][rows], scores[rows]))]
@@ -76,7 +76,7 @@ def pick_pairs(batch: Batch, context: Context[None]) -> dict[str, np.ndarray]:
     trains=True,
     settings=[*LOSS_SETTINGS, *DPO_SETTINGS, "algorithm.label_smoothing"],
     loss_inputs=lambda bound: _of_both("logprobs", "ref_logprobs", "lengths"),
-    logs=[*step_metrics("policy"), "accuracy", "margin", "logprob_gap"],
+    logs=[*step_metrics("policy"), "accuracy", "margin", "logprob_gap", "fresh_logprob_gap"],
 )
 def dpo_update(batch: Batch, context: Context[Trainable]) -> None:
     from stages.losses import dpo_loss

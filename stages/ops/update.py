@@ -9,9 +9,9 @@ from conf.schema import Config
 from stages.batch import Batch
 from stages.engines.base import StepResult, Trainable
 from stages.engines.kinds import resolve_dtype
-from stages.engines.sync_policy import SyncPolicy, version_before
+from stages.engines.sync_policy import SyncPolicy
 from stages.epochs import log_means, log_own_metrics, loss_columns, mini_batches, optimize, step_metrics, weigh_tokens
-from stages.ops.advantage import check_overlong
+from stages.ops.advantage import check_overlong, stale_rows
 from stages.ops.infer import policy_temperature
 from stages.ops.registry import find_op
 from stages.own_loss import LOSS_SETTINGS, own_loss
@@ -65,7 +65,8 @@ def _check_policy_update(config: Config) -> None:
     loss_inputs=lambda bound: [*loss_columns(bound.reads), *LOSS_INPUTS],
     logs=[
         *step_metrics("policy"),
-        *("entropy", "approx_kl", "importance_weight", "clip_fraction", "importance_masked_fraction", "logprob_gap"),
+        *("approx_kl", "importance_weight", "clip_fraction", "importance_masked_fraction"),
+        *("logprob_gap", "fresh_logprob_gap"),
     ],
 )
 def ppo_policy_update(batch: Batch, context: Context[Trainable]) -> None:
@@ -93,7 +94,7 @@ def ppo_policy_update(batch: Batch, context: Context[Trainable]) -> None:
         temperature=policy_temperature(config),
         entropy=algorithm.entropy_coef > 0 or bool(own and own.asks_for("entropy")),
     )
-    log_means(context, results, "entropy", "approx_kl", "importance_weight", per="tokens")
+    log_means(context, results, "approx_kl", "importance_weight", per="tokens")
     if own:
         log_own_metrics(context, results, per="tokens")
     else:
@@ -129,17 +130,16 @@ def check_logprob_gap(batch: Batch, context: Context[Trainable], results: list[S
             batch = batch.with_columns(old_logprobs=context.model.logprobs(batch, policy_temperature(context.config)))
         if context.model.rank_context.rank:  # only the first reports, and the others need not read these columns
             return
-        total, count = 0.0, 0
-        for old, sampled, counted in zip(
-            batch["old_logprobs"], batch["sampler_logprobs"], batch["loss_mask"], strict=True
-        ):
-            gaps = np.abs(old - sampled)[counted]
-            total, count = total + float(gaps.sum(dtype=np.float64)), count + len(gaps)
+        total, count = _gap(batch)
+        is_stale = stale_rows(batch, context)
+        if is_stale.any() and not is_stale.all():
+            fresh_total, fresh_count = _gap(batch.select(np.flatnonzero(~is_stale)))
+            context.log("fresh_logprob_gap", fresh_total, count=fresh_count)
     context.log("logprob_gap", total, count=count)
 
     config, trainer = context.config, context.model
     samplers = [config.models[name] for name, source in config.workflow.sync.items() if source == trainer.spec.name]
-    lagging = "weight_version" in batch and (batch["weight_version"] < version_before(context.episode)).any()
+    lagging = stale_rows(batch, context).any()
     if lagging and (config.samples_in_rounds or any(SyncPolicy(sampler.sync_frequency).lags for sampler in samplers)):
         return
     on_gpu = trainer.rank_context.device == "cuda"
@@ -150,3 +150,12 @@ def check_logprob_gap(batch: Batch, context: Context[Trainable], results: list[S
             f"logprob_gap is {total / count:.2g}, where {dtype} should stay under {GAP_TOLERANCE[dtype]}: the sampler "
             f"and '{trainer.spec.name}' are not the same model. Look for a missing sync or a stale cache."
         )
+
+
+def _gap(batch: Batch) -> tuple[float, int]:
+    """Return the sum of the absolute gaps, and the tokens that it is over."""
+    total, count = 0.0, 0
+    for old, sampled, counted in zip(batch["old_logprobs"], batch["sampler_logprobs"], batch["loss_mask"], strict=True):
+        gaps = np.abs(old - sampled)[counted]
+        total, count = total + float(gaps.sum(dtype=np.float64)), count + len(gaps)
+    return total, count

@@ -9,6 +9,7 @@ import numpy as np
 
 from conf.schema import Config, SamplingConfig
 from stages.chat import ROW_FIELDS, Message, bare_message
+from stages.chat.call_formats import is_malformed_call
 from stages.chat.grammars import Constraint, Unconstrainable, grammar_for
 from stages.chat.template import called_function
 from stages.chat.trajectory import TokenSequence, Trajectory
@@ -154,6 +155,7 @@ class Conversation:
         tools = tools if completion.stopped else None  # a call that was cut is none
         message, text = await self._with_chat(encoding.read_reply, context, completion.ids.tolist(), tools)
         self.trajectory.open_reasoning = await self._with_chat(encoding.open_reasoning, context)
+        self.trajectory.malformed_calls += bool(tools) and is_malformed_call(message)
         for string in stop:
             message["content"] = message["content"].partition(string)[0]
         for call in message.get("tool_calls", ()):

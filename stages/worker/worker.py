@@ -211,6 +211,12 @@ class Worker:
     def put_back(self, model: str, folder: Path, version: int) -> None:
         self._engine(model, base.Receiver).put_back(folder, version)
 
+    def export_the_start(self, model: str, folder: Path) -> None:
+        """Export `model` as it was before training, from its files. One rank does this alone."""
+        from stages.backends.training.export import export_checkpoint
+
+        export_checkpoint(self.engines[model].spec, self.config, None, folder)
+
     def snapshot(self, model: str, folder: Path) -> None:
         self._writers[model] = self._engine(model, base.Checkpointed).save(folder)
 

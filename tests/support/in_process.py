@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 from conf.load import load_config
 from flows.cluster.calls import Call
+from flows.launch.forking import with_its_parent_held
 from flows.launch.prepare import is_finished, prepare, with_directory
 from flows.launch.resuming import forked_config, resumed_config
 from flows.launch.session import run_training
@@ -48,7 +49,8 @@ class InProcessWorkerGroups:
 
     def stop(self, worker_groups):
         for worker_group in list(worker_groups):
-            self.workers.pop(worker_group).close()
+            if worker_group in self.workers:
+                self.workers.pop(worker_group).close()
 
     def submit(self, worker_group, rank, lane, method, model, *args):
         future = self._threads[worker_group].submit(self._perform, self.workers[worker_group], method, model, *args)
@@ -86,7 +88,7 @@ def run_config(config, before_step=lambda schedule, step: None, workers_class=In
     loops, train, perform_step = [], Loop.train, ScheduleRun.perform_step
 
     def watched_train(loop):
-        loops.append(loop)
+        loops[:] = [loop]
         train(loop)
 
     def watched_step(schedule, step):
@@ -94,20 +96,24 @@ def run_config(config, before_step=lambda schedule, step: None, workers_class=In
         before_step(schedule, step)
         perform_step(schedule, step)
 
+    def train_in_process(prepared):
+        workers = workers_class(prepared)
+        try:
+            run_training(prepared, workers, lambda title, work, after: in_thread(title, work))
+        finally:
+            workers.close()
+
     config = with_directory(config)
     if is_finished(config):
         RunDirectory(config.runtime.output_dir).repair_if_damaged()
     else:
         with (
-            prepare(config) as prepared,
             patch.object(Loop, "train", watched_train),
             patch.object(ScheduleRun, "perform_step", watched_step),
+            with_its_parent_held(config, train_in_process) as config,
+            prepare(config) as prepared,
         ):
-            workers = workers_class(prepared)
-            try:
-                run_training(prepared, workers, lambda title, work, after: in_thread(title, work))
-            finally:
-                workers.close()
+            train_in_process(prepared)
     return RunDirectory(config.runtime.output_dir)
 
 

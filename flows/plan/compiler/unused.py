@@ -141,7 +141,8 @@ def _idle_workflow_settings(config: Config, plan: Plan) -> Iterator[Idle]:
     if not any(stage.sum_of == config.algorithm.rewards and stage.when for stage in stages):
         yield Idle("no stage of this workflow has it as its `sum_of`", ["algorithm.rewards"])
     if not plan.trains:
-        yield Idle(f"{named} does not train", [*(f"runtime.{name}" for name in OF_TRAINING), "workflow.best"])
+        keys = [*(f"runtime.{name}" for name in OF_TRAINING), "workflow.best", "health"]
+        yield Idle(f"{named} does not train", keys)
         if not (runtime.eval_data_path or runtime.eval_sets):
             yield Idle("runtime.data_path is evaluated, and data.limit holds for that", ["data.eval_limit"])
         elif runtime.data_path != PROMPT_OF_THE_ENVIRONMENT:
@@ -162,6 +163,8 @@ def _idle_workflow_settings(config: Config, plan: Plan) -> Iterator[Idle]:
         yield Idle(f"{named} reads no dialogues to imitate", ["data.train_on"])
     if not workflow.sync:
         yield Idle(f"{named} syncs no weights", ["runtime.weight_sync"])
+    if config.health.on_collapse != "rollback":
+        yield Idle("health.on_collapse is not rollback", ["health.max_rollbacks", "health.lr_factor"])
     if not config.plan.search:
         yield Idle("plan.search is false", ["plan.keep"])
     if plan.hardware.device != "cuda":

@@ -9,6 +9,7 @@ from flows.plan.steps import DriverStep, ModelStep, ModelStepKind, RunStep, Step
 from flows.process.errors import RunFailed
 from flows.runtime.steps import stages, sync
 from flows.runtime.steps.context import StepContext
+from flows.store.best import no_checkpoint_beats_the_start
 from flows.store.checkpoints import Manifest
 from stages.worker.worker import Worker
 
@@ -80,6 +81,9 @@ def rewind(context: StepContext, model: str) -> None:
     best, problem = checkpoints.best(), checkpoints.why_not_the_best()
     if problem or not best:
         raise RunFailed(f"The best checkpoint cannot be exported: {problem}. Resume with runtime.export_best=false.")
+    if unbeaten := _start_is_best(context):
+        log.warning("%s So export/ holds the model as it was before training.", unbeaten)
+        return
     log.info("Exporting the best checkpoint, that of episode %d.", best.episode)
     del context.resources.state.versions[model]  # after a loss, it must be restored like a new worker
     _restore_from(context, model, best)
@@ -87,7 +91,15 @@ def rewind(context: StepContext, model: str) -> None:
 
 def export(context: StepContext, model: str) -> None:
     assert context.folder
-    context.call_all(model, Worker.export, context.folder)
+    if _start_is_best(context):
+        context.wait([context.resources.submit(model, 0, Worker.export_the_start, context.folder)])
+    else:
+        context.call_all(model, Worker.export, context.folder)
+
+
+def _start_is_best(context: StepContext) -> str:
+    config, directory = context.resources.config, context.resources.directory
+    return no_checkpoint_beats_the_start(directory, config.workflow.best) if config.runtime.export_best else ""
 
 
 def _restore_from(context: StepContext, model: str, checkpoint: Manifest) -> None:

@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from conf.schema import Config
+from conf.schema.model import PARALLEL_SIZES
 from stages.backends.training.checkpoint import read_pieces, read_whole
 from stages.chat.loading import load_chat, template_options
 from stages.chat.tokens import Chat
@@ -18,6 +20,7 @@ from stages.internals.peft import plain_name
 from stages.model_files.folders import copy_side_files, model_folder
 from stages.model_files.metadata import ADAPTER_WEIGHTS, read_json, scalar_classifier
 from stages.model_files.tensors import in_buckets, write_model, write_tensors
+from stages.models.loading import first_tensor
 from stages.models.lora import write_adapter_config
 from stages.models.scoring import NOTE, write_scoring_note
 from stages.models.skeleton import Skeleton, build_skeleton, is_harmless
@@ -48,19 +51,21 @@ class Export:
             write_model(in_buckets(_as_stored(self, tensors), self.settings.bucket_mb), folder)
 
 
-def export_checkpoint(spec: ModelSpec, config: Config, checkpoint: Path, folder: Path) -> None:
-    """Export with no engine or process group: trained weights from `checkpoint`, frozen ones from the model."""
+def export_checkpoint(spec: ModelSpec, config: Config, checkpoint: Path | None, folder: Path) -> None:
+    """Export with no engine or process group: trained weights from `checkpoint`, the others as before training."""
+    one_rank: dict[str, Any] = dict.fromkeys(PARALLEL_SIZES, 1)
+    spec = replace(spec, settings=replace(spec.settings, **one_rank))
     skeleton, dtype = build_skeleton(spec, model_folder(spec.settings)), spec.format.dtype
     parameters = {plain_name(name): parameter for name, parameter in skeleton.model.named_parameters()}
     shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items() if parameter.requires_grad}
-    pieces = read_pieces(checkpoint, shapes, skeleton.non_text)
+    pieces = read_pieces(checkpoint, shapes, skeleton.non_text) if checkpoint else {}
 
     def read(name: str) -> Tensor:
         key = f"master/{name}"
-        if name in shapes:
+        if checkpoint and name in shapes:
             return read_whole(checkpoint, key, pieces[key]).to(dtype)
         # A copy, since a file's mapped tensors would count as sharing their memory.
-        return skeleton.layout.read(skeleton.stored_as[name][0]).to(dtype, copy=True)
+        return first_tensor(skeleton, spec, config.runtime.seed, name, shapes.get(name, ())).to(dtype, copy=True)
 
     chat = load_chat(spec.settings, template_options(config.data))
     export = Export(spec, skeleton, chat, EngineSettings.of(config))

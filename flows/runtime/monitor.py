@@ -1,0 +1,71 @@
+"""The `Monitor` reads the signs after each episode, tells what is new, and ends the loop if a collapse must."""
+
+import logging
+import shlex
+
+from flows.health.findings import Finding, first_collapse, new_findings, read_findings, standing
+from flows.health.history import History
+from flows.health.samples import Sample
+from flows.health.signs import readings_of
+from flows.process.errors import Collapsed
+from flows.report.observer import Observer
+from flows.runtime.inputs import ResolvedRun
+from flows.runtime.results import Results
+from flows.store import durable
+from flows.store.samples import sample_file
+
+log = logging.getLogger("rota")
+
+
+class LearningCollapsed(Collapsed):
+    """The loop has ended at a collapse. `flows/runtime/rollback.py` may take the run back."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding.describe())
+        self.finding = finding
+
+
+class Monitor:
+    def __init__(self, resolved: ResolvedRun, results: Results, observer: Observer) -> None:
+        self._resolved, self._results, self._observer = resolved, results, observer
+        self._examined = -1
+        self.suspect_from: int | None = None  # the earliest onset that a collapse has, or could turn out to have
+
+    def examine(self) -> None:
+        """Examine the newest episode. This may be repeated, so a resume finds what a killed run had not yet stored."""
+        resolved, rows = self._resolved, list(self._results.history.values())
+        if len(rows) == self._examined or not resolved.plan.trains:
+            return
+        self._examined, history = len(rows), History(rows, resolved.config, resolved.directory.metadata())
+        readings, findings = readings_of(history), read_findings(resolved.directory)
+        for finding in list(new_findings(history, readings, findings, self._samples)):
+            self._tell(finding)
+            findings.append(finding)
+
+        collapse = first_collapse(standing(findings, readings))
+        is_over = len(rows) == resolved.last_episode
+        suspects = [one for one in readings if one.is_severe is not None and (one.severity or not is_over)]
+        self.suspect_from = collapse.onset if collapse else min((one.onset for one in suspects), default=None)
+        if collapse and self._must_end_at(collapse):
+            raise LearningCollapsed(collapse)
+
+    def _samples(self, phase: str) -> list[Sample]:
+        return durable.JsonLines(sample_file(self._resolved.directory.path, phase, self._examined)).salvage()[0]
+
+    def _tell(self, finding: Finding) -> None:
+        self._resolved.directory.health.append(finding.as_json())
+        lines = [finding.describe()]
+        if finding.sample:
+            lines += [f"  {name}: {' '.join(text.split())}" for name, text in finding.sample.items()]
+        if finding.severity == "collapse" and self._resolved.config.health.on_collapse == "notify":
+            path = shlex.quote(str(self._resolved.directory.path))
+            command = f"python -m flows.resume {path} health.on_collapse=rollback"
+            lines.append(f"The run goes on. To undo the collapse, stop it, and then: {command}")
+        log.warning("%s", "\n".join(lines))
+        self._observer.noticed(finding)
+
+    def _must_end_at(self, collapse: Finding) -> bool:
+        """A run that was stopped goes on once its user has answered the collapse with a change of settings."""
+        is_answered = any(change.episode > collapse.episode for change in self._resolved.metadata.changes)
+        action = self._resolved.config.health.on_collapse
+        return action == "rollback" or (action == "stop" and not is_answered)
