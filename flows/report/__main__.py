@@ -21,6 +21,8 @@ def main() -> None:
     paths = [path for path in (arguments.run_dir, arguments.other, *more) if path is not None]
     runs = [History(directory) for path in paths for directory in _runs_in(path)]
     comparison = SideBySide(runs) if len(runs) > 1 else None
+    if comparison:
+        comparison.require_something_in_common()
     lines = [str(comparison), ""] if comparison else []
     for name, run in comparison.runs.items() if comparison else [("", runs[0])]:
         lines += [f"{name}:"] if name else []

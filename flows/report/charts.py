@@ -1,11 +1,17 @@
-"""This module chooses the curves that the HTML report and Prefect's artifacts show."""
+"""This module chooses the curves that the report, the viewer and Prefect's artifacts show."""
 
 import re
-from collections.abc import Container, Sequence
-from typing import Any
+from collections.abc import Collection, Container, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
+from typing import Any, Literal
 
 from flows.report.history import History, curve
 
+Points = list[tuple[int, float]]  # each episode with its value
+COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#db2777", "#0891b2", "#a16207", "#111827")
+GREY = "#6b7280"
+SEVERITIES = {"notice": "#d97706", "collapse": "#dc2626"}
 PARTS_A_CHART = 4
 # From a chart's title to its lines: metrics, and what the legend calls them.
 CHARTS = {
@@ -29,6 +35,31 @@ CHARTS = {
 }
 
 
+@dataclass(frozen=True)
+class Mark:
+    """A `Mark` is a vertical line: dashed for a change of course, and dotted for the onset of a finding."""
+
+    episode: int
+    kind: Literal["change", "onset"]
+    colour: str
+    text: str = ""
+
+
+@dataclass(frozen=True)
+class Chart:
+    """A `Chart` is what to draw. The report draws it as an SVG, and the viewer with Plotly."""
+
+    title: str
+    series: dict[str, Points]  # by label
+    marks: Sequence[Mark] = ()
+    metrics: Collection[str] = ()  # that the series show
+
+    def lines(self) -> list[tuple[str, str, Points]]:
+        """Return each label with its colour. An empty series uses one up, so a run has the same in every chart."""
+        coloured = zip(self.series.items(), cycle(COLOURS))
+        return [(label, colour, points) for (label, points), colour in coloured if points]
+
+
 def charts(
     metrics: list[dict[str, Any]],
     baseline: dict[str, Any],
@@ -36,38 +67,70 @@ def charts(
     phases: Sequence[str] = (),
     changes: Sequence[int] = (),
 ) -> dict[str, str]:
-    """Draw the `CHARTS` that the run has figures for, and each named set's own. `changes` are episodes to mark."""
-    from flows.report.line_chart import GREY, line_chart
+    """Draw the run's charts as SVGs, by their titles. `changes` are episodes to mark."""
+    wanted = charts_of(metrics, baseline, phases, [Mark(episode, "change", GREY) for episode in changes])
+    return drawn([chart for chart in wanted if only is None or chart.title in only])
 
+
+def drawn(wanted: list[Chart]) -> dict[str, str]:
+    from flows.report.line_chart import line_chart
+
+    return {chart.title: line_chart(chart) for chart in wanted}
+
+
+def charts_of(
+    metrics: list[dict[str, Any]], baseline: dict[str, Any], phases: Sequence[str], marks: Sequence[Mark]
+) -> list[Chart]:
+    """Return the `CHARTS` that the run has figures for, and each named set's own."""
     parts = _reward_parts(metrics, "") or _reward_parts(metrics, "eval_")
     wanted = {"Reward": CHARTS["Reward"]} | parts | CHARTS
     of_sets = {title: lines for phase in phases if phase != "eval" for title, lines in _of_set(metrics, phase).items()}
-    drawn = {}
+    found = []
     for title, lines in ({"Reward": wanted["Reward"]} | of_sets | wanted).items():
         series = {label: points for name, label in lines.items() if (points := curve(metrics, baseline, name))}
-        if series and (only is None or title in only):
-            drawn[title] = line_chart(title, series, [(episode, GREY) for episode in changes])
-    return drawn
+        if series:
+            found.append(Chart(title, series, marks, list(lines)))
+    return found
 
 
-def overlaid_charts(runs: dict[str, History], scores: dict[str, str]) -> dict[str, str]:
-    """Draw a chart for each metric, with a line for each of the first runs. The metrics in `scores` come first."""
-    from flows.report.line_chart import COLOURS, line_chart
+def other_charts(run: History, shown: list[Chart]) -> list[Chart]:
+    """Return a chart for each metric that is a number, and is in none of the charts `shown`."""
+    names = {name for row in run.metrics for name, value in row.items() if isinstance(value, int | float)}
+    names -= {"episode", *(name for chart in shown for name in chart.metrics)}
+    marks = marks_of(run)
+    return [Chart(name, {name: run.curve(name)}, marks, [name]) for name in sorted(names)]
 
+
+def overlaid_charts(runs: dict[str, History], scores: dict[str, str]) -> list[Chart]:
+    """Return a chart for each metric, with a line for each of the first runs. The metrics in `scores` come first."""
     shown = dict(zip(runs, COLOURS, strict=False))
-    marks = [(episode, colour) for name, colour in shown.items() for episode in runs[name].change_episodes()]
+    marks = [
+        replace(mark, colour=colour, text=f"{name}: {mark.text}")
+        for name, colour in shown.items()
+        for mark in marks_of(runs[name])
+    ]
     titles = {
         name: f"{title}: {label}" if len(lines) > 1 else title
         for title, lines in CHARTS.items()
         for name, label in lines.items()
         if not name.startswith("eval_")
     }
-    drawn = {}
-    for metric, title in (scores | titles | scores).items():
-        series = {name: runs[name].curve(metric) for name in shown}
-        if any(series.values()):
-            drawn[title] = line_chart(title, series, marks)
-    return drawn
+    overlaid = [
+        Chart(title, {name: runs[name].curve(metric) for name in shown}, marks, [metric])
+        for metric, title in (scores | titles | scores).items()
+    ]
+    return [chart for chart in overlaid if chart.lines()]
+
+
+def marks_of(run: History) -> list[Mark]:
+    """Return a mark for each change, and for each finding but those whose episodes a rollback has replaced."""
+    changes = [Mark(change.episode, "change", GREY, change.describe()) for change in run.changes if change.describe()]
+    onsets = [
+        Mark(finding.onset, "onset", SEVERITIES.get(finding.severity, GREY), f"{finding.severity}, {finding.sign}")
+        for finding in run.findings
+        if not finding.action
+    ]
+    return changes + onsets
 
 
 def _of_set(metrics: list[dict[str, Any]], phase: str) -> dict[str, dict[str, str]]:

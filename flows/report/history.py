@@ -1,25 +1,45 @@
-"""A `History` is what a run directory says of its run, read once for the report and for a comparison."""
+"""A `History` is what a run directory says of its run, read once for the report, the viewer and a comparison."""
 
 from functools import cached_property
 from typing import Any
 
 from conf.errors import Refusal
 from flows.analysis.stragglers import Stragglers
+from flows.analysis.times import Record, StepTimes
+from flows.health.findings import read_findings, standing_collapse
 from flows.store.directory import RunDirectory
 from flows.store.samples import evaluated_phases
 
 
 class History:
-    def __init__(self, directory: RunDirectory) -> None:
-        directory.require()
-        self.directory, self.settings = directory, directory.settings()
+    def __init__(self, directory: RunDirectory, verify: bool = True) -> None:
+        """`verify` holds every file against its copy. That reads all samples, and a live run may fail it."""
+        if verify:
+            directory.require()
+        self.directory, self.settings, self.metadata = directory, directory.settings(), directory.metadata()
         try:
-            self.plan, self.metrics, self.steps = directory.plan(), directory.metrics.read(), directory.steps.read()
+            self.plan, self.metrics = directory.plan(), directory.metrics.read()
         except (OSError, ValueError) as error:
-            raise Refusal(f"The plan, metrics or steps in '{directory.path}' cannot be read: {error}") from error
-        self.stragglers = Stragglers(self.plan)
-        self.times = self.stragglers.add_run(self.steps)
-        self.baseline, self.changes = directory.metadata().baseline or {}, directory.metadata().changes
+            raise Refusal(f"The plan or the metrics in '{directory.path}' cannot be read: {error}") from error
+        self.baseline, self.changes = self.metadata.baseline or {}, self.metadata.changes
+        self.findings, self.collapse = read_findings(directory), standing_collapse(directory)
+
+    @cached_property
+    def steps(self) -> list[Record]:
+        return self.directory.steps.read()
+
+    @property
+    def stragglers(self) -> Stragglers:
+        return self._ranks[0]
+
+    @property
+    def times(self) -> list[StepTimes]:
+        return self._ranks[1]
+
+    @cached_property
+    def _ranks(self) -> tuple[Stragglers, list[StepTimes]]:
+        stragglers = Stragglers(self.plan)
+        return stragglers, stragglers.add_run(self.steps)
 
     @cached_property
     def phases(self) -> list[str]:
@@ -34,9 +54,6 @@ class History:
 
     def changes_in_words(self) -> list[str]:
         return [f"From episode {change.episode}: {text}" for change in self.changes if (text := change.describe())]
-
-    def change_episodes(self) -> list[int]:
-        return sorted({change.episode for change in self.changes if change.describe()})
 
 
 def curve(metrics: list[dict[str, Any]], baseline: dict[str, Any], name: str) -> list[tuple[int, float]]:

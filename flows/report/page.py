@@ -10,12 +10,12 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from conf.errors import Refusal
 from flows.analysis.times import Record, episode_steps, measured_steps, steady_episodes
 from flows.plan.estimates.nodes import slots_in_words
-from flows.report.charts import charts
+from flows.report.charts import charts_of, drawn, marks_of
+from flows.report.headlines import collapse_in_words, headlines, progress
 from flows.report.history import History
 from flows.report.observer import Observer
 from flows.report.sample_rows import Exchange, before_and_after, best_and_worst, by_prompt
 from flows.report.side_by_side import SideBySide
-from flows.report.terminal import headline
 from flows.report.time_views import TimeSpent, heat_map, last_episodes, timeline
 from flows.report.trace import trace
 from flows.store import durable
@@ -38,39 +38,55 @@ class ReportAtTheEnd(Observer):
 
 
 def write_report(run: History, comparison: SideBySide | None = None) -> Path:
-    directory, metrics, steps, plan, settings = run.directory, run.metrics, run.steps, run.plan, run.settings
-    done, total, timed = len(metrics), settings["runtime"]["num_episode"], episode_steps(steps)
+    folder, html = run.directory.path, render_report(run, comparison)
+    try:
+        durable.write_file(folder / "report.html", html)
+        durable.write_file(folder / "trace.json", json.dumps(trace(run.steps), separators=(",", ":")))
+    except OSError as error:
+        raise Refusal(f"The report cannot be written to '{folder}': {error.strerror}.") from error
+    return folder / "report.html"
+
+
+def render_report(run: History, comparison: SideBySide | None = None) -> str:
+    directory, metrics, steps, plan = run.directory, run.metrics, run.steps, run.plan
+    timed, predicted = episode_steps(steps), predicted_and_measured(plan, metrics, steps)
     ahead = (plan["rounds"] or {}).get("max_staleness", 0)
     page = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
-    html = page.get_template("report.html.j2").render(
+    return page.get_template("report.html.j2").render(
         name=directory.path.name,
         workflow=plan["workflow"],
         slots=slots_in_words(plan["total_gpus"], plan["hardware"]["device"]),
-        progress=f"{done} episodes, finished" if directory.metadata().finished else f"{done} of {total} episodes",
+        progress=progress(run),
         minutes=sum(row["seconds"] for row in metrics) / 60,
-        headline=headline(metrics[-1], ", ") if metrics else "",
+        headlines=headlines(run),
+        collapse=collapse_in_words(run),
+        findings=run.findings,
         diagnoses=run.stragglers.diagnoses(),
         all_clear=run.stragglers.all_clear(),
         heat_map=heat_map(run.times),
         comparison=comparison,
-        charts=charts(metrics, run.baseline, phases=run.phases, changes=run.change_episodes()).values(),
+        overlaid=drawn(comparison.charts() if comparison else []).values(),
+        charts=drawn(charts_of(metrics, run.baseline, run.phases, marks_of(run))).values(),
         changes=run.changes_in_words(),
         timeline=timeline(last_episodes(timed, TIMELINE_EPISODES, ahead)),
-        time_spent=TimeSpent().add(steps).rows(),
+        time_spent=_time_spent(steps, with_seconds=not predicted),
         memory=_memory(timed),
-        predicted=predicted_and_measured(plan, metrics, steps),
+        predicted=predicted,
         assumed=what_it_assumed(plan, metrics),
         on_cpu=plan["hardware"]["device"] == "cpu",
         highlights=_highlights(directory, run.phases),
         sample_sets=_sample_sets(directory, run.phases),
-        settings=(directory.path / "config.yaml").read_text(encoding="utf-8"),
+        settings=run.metadata.settings,
     )
-    try:
-        durable.write_file(directory.path / "report.html", html)
-        durable.write_file(directory.path / "trace.json", json.dumps(trace(steps), separators=(",", ":")))
-    except OSError as error:
-        raise Refusal(f"The report cannot be written to '{directory.path}': {error.strerror}.") from error
-    return directory.path / "report.html"
+
+
+def _time_spent(steps: list[Record], with_seconds: bool) -> list[dict[str, str]]:
+    """Return each step's share of the time. It has seconds only where no other table gives the step some."""
+    rows = []
+    for row in TimeSpent().add(steps).rows():
+        seconds = {"mean s an episode": row["seconds an episode"]} if with_seconds else {}
+        rows.append({"step": row["step"], **seconds, "share of the run": row["share"]})
+    return rows
 
 
 def _memory(steps: list[dict[str, Any]]) -> list[dict[str, str]]:
@@ -147,4 +163,4 @@ def what_it_assumed(plan: Record, metrics: list[Record]) -> str:
 
 def _time_row(name: str, predicted: float, measured: float) -> dict[str, str]:
     error = f"{predicted / measured - 1:+.0%}" if measured >= 0.005 else ""
-    return {"step": name, "predicted s": f"{predicted:.2f}", "measured s": f"{measured:.2f}", "error": error}
+    return {"step": name, "predicted s": f"{predicted:.2f}", "median s": f"{measured:.2f}", "error": error}

@@ -91,10 +91,10 @@ def _exchange(samples: list[Sample], longest: int, labels: list[str] | None = No
 def _response(sample: Sample, label: str, longest: int) -> Response:
     pieces = [(_cut(str(piece["text"]), longest), bool(piece["trained"])) for piece in sample.get("transcript") or ()]
     text = _cut(_as_text(sample.get("response", "")), longest)
-    return Response(text, [*filter(None, [label]), *_notes(sample)], pieces)
+    return Response(text, [*filter(None, [label]), *notes_of(sample)], pieces)
 
 
-def _notes(sample: Sample) -> Iterator[str]:
+def notes_of(sample: Sample) -> Iterator[str]:
     if "chosen" in sample:
         yield "chosen" if sample["chosen"] else "rejected"
     for name in sorted(name for name in sample if name.startswith("score")):

@@ -156,7 +156,7 @@ def _held_out(name: str, run: History, phase: str, metric: Metric) -> Score | No
             rows = {}
     else:
         rows = row_scores_of_samples(read_samples(path, phase, episode), metric.name)
-    is_rescaled = any(first <= episode for first in run.directory.metadata().rescaled)
+    is_rescaled = any(first <= episode for first in run.metadata.rescaled)
     return Score(name, value, episode, None if is_rescaled else dict(curve).get(0), rows)
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from glob import escape
 from itertools import count
 from pathlib import PurePath
@@ -13,7 +14,7 @@ from tabulate import tabulate
 from conf.errors import Refusal
 from flows.analysis.times import KINDS_OF_TIME, episode_steps, of_the_others, step_name
 from flows.plan.estimates.nodes import slots_in_words
-from flows.report.charts import overlaid_charts
+from flows.report.charts import Chart, overlaid_charts
 from flows.report.history import History
 from flows.report.sample_rows import flattened
 from flows.report.scores import common_metric, standings
@@ -158,36 +159,46 @@ def _rank(run: History, name: str) -> str:
 
 
 class SideBySide:
-    def __init__(self, runs: list[History]) -> None:
-        self.runs = dict(zip(_names(runs), runs, strict=True))
+    def __init__(self, runs: list[History], names: list[str] | None = None) -> None:
+        self.runs = dict(zip(names or _names(runs), runs, strict=True))
         metric = common_metric(runs)
         self.standings = standings(self.runs, metric) if metric else []
         self._settings = _differing([dict(flattened(run.settings)) for run in runs])
         self.notes = [] if self.standings else ["These runs have no score in common."]
         if metric and self.standings and (keys := _of_the_scale(runs, metric.name, list(self._settings))):
             self.notes.append(f"The runs differ in {', '.join(keys)}, so their scores may not be on one scale.")
-        self.speeds: list[Comparison] = []
-        refusals = []
+
+    @property
+    def speeds(self) -> list[Comparison]:
+        return [speed for speed in self._speeds if isinstance(speed, Comparison)]
+
+    @cached_property
+    def _speeds(self) -> list[Comparison | Refusal]:
+        """Hold each run against the first. That reads all their steps, so it waits until it is asked for."""
+        speeds: list[Comparison | Refusal] = []
         first, *others = self.runs
         for other in others:
             try:
-                self.speeds.append(compare(self.runs[first], self.runs[other], (first, other)))
+                speeds.append(compare(self.runs[first], self.runs[other], (first, other)))
             except Refusal as refusal:
-                refusals.append(refusal)
-        if not (self.standings or self.speeds):
-            raise Refusal(f"{self.notes[0]} {refusals[0]}")
+                speeds.append(refusal)
+        return speeds
 
-    def settings(self) -> list[dict[str, str]]:
+    def require_something_in_common(self) -> None:
+        if not (self.standings or self.speeds):
+            raise Refusal(f"{self.notes[0]} {self._speeds[0]}")
+
+    def settings(self, shortened: bool = True) -> list[dict[str, str]]:
         """Return a row for each setting that differs, with its newest values."""
         rows = [
             {"": key, **{name: _shown(value) for name, value in zip(self.runs, values, strict=True)}}
             for key, values in self._settings.items()
         ]
         more = {"": f"and {len(rows) - SETTINGS_SHOWN} more", **dict.fromkeys(self.runs, "")}
-        return rows if len(rows) <= SETTINGS_SHOWN else [*rows[:SETTINGS_SHOWN], more]
+        return [*rows[:SETTINGS_SHOWN], more] if shortened and len(rows) > SETTINGS_SHOWN else rows
 
-    def charts(self) -> dict[str, str]:
-        """Draw the runs' curves together. Of many runs, only the best are drawn."""
+    def charts(self) -> list[Chart]:
+        """Return the runs' curves together. Of many runs, only the best are drawn."""
         order = [score.run for standing in self.standings for score in standing.scores]
         runs = {name: self.runs[name] for name in dict.fromkeys([*order, *self.runs])}
         return overlaid_charts(runs, {standing.metric: standing.title for standing in self.standings})
@@ -195,9 +206,13 @@ class SideBySide:
     def changes(self) -> list[str]:
         return [f"{name}: {line}" for name, run in self.runs.items() for line in run.changes_in_words()]
 
+    def collapses(self) -> list[str]:
+        collapsed = {name: run.collapse for name, run in self.runs.items() if run.collapse}
+        return [f"{name} is collapsed: {one.sign}, since episode {one.onset}." for name, one in collapsed.items()]
+
     def __str__(self) -> str:
         parts = ["\n".join([f"{one.title}:", _table(one.rows()), *one.conclusions]) for one in self.standings]
-        parts += self.notes
+        parts += self.notes + self.collapses()
         if self._settings:
             parts.append(f"Settings that differ:\n{_table(self.settings())}")
         if changes := self.changes():

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from flows.process.errors import RunFailed, gist, printable
+from flows.report.charts import Chart
 from flows.report.history import History
 from flows.report.line_chart import line_chart
 from flows.report.observer import Observer, Observers
@@ -95,7 +96,7 @@ def test_text_cannot_steer_the_terminal():
 
 @given(st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False), min_size=1, max_size=5))
 def test_any_figures_make_a_chart(values):
-    chart = ElementTree.fromstring(line_chart("<&>", {"</text>": list(enumerate(values))}))
+    chart = ElementTree.fromstring(line_chart(Chart("<&>", {"</text>": list(enumerate(values))})))
     assert {"<&>", "</text>"} <= {label.text for label in chart.findall(".//{*}text")}
     labels = [label.text for label in chart.findall(".//*[@class='axis left']//{*}text")]
     assert 2 <= len(set(labels)) == len(labels) <= 10
