@@ -4,7 +4,7 @@
 #   prefect deploy --all --no-prompt --prefect-file deployments/prefect.yaml
 #   prefect worker start --pool rota --limit 1
 #
-# A worker deletes the folder that it starts a run in, so a relative output_dir is taken from runs_folder.
+# Runs go to the worker's ROTA_RUNS_FOLDER, or else to its ~/rota-runs. A relative folder in a form starts there.
 name: rota
 
 # The flows come from the installed package, so there is no code to fetch.
@@ -18,8 +18,9 @@ definitions:
     work_pool: &pool {name: rota}
 
 deployments:
-  - {name: resume, entrypoint: flows.ui.deployed.resume, work_pool: *pool}
-  - {<<: *train, name: fork, entrypoint: flows.ui.deployed.fork}
+  # Prefect crashes a run that lacks a required parameter, before the flow can say which field is empty.
+  - {<<: *train, name: resume, entrypoint: flows.ui.deployed.resume, parameters: {run_dir: ""}}
+  - {<<: *train, name: fork, entrypoint: flows.ui.deployed.fork, parameters: {run_dir: "", new_dir: ""}}
   - {<<: *train, name: bench_grpo, parameters: {experiment: bench_grpo}}
   - {<<: *train, name: bench_ppo, parameters: {experiment: bench_ppo}}
   - {<<: *train, name: calculator, parameters: {experiment: calculator}}

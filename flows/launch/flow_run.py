@@ -12,20 +12,23 @@ from prefect import flow, get_run_logger
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 from prefect.settings import temporary_settings
-from prefect.states import Cancelled, Failed
+from prefect.states import Cancelled
 
 from conf.errors import Refusal
 from conf.secrets import scrub
 from flows.cluster.calls import WorkerGroups
 from flows.launch.session import how_to_resume, run_training
-from flows.process.errors import RunFailed, Stopped, gist, printable
+from flows.process.errors import Halted, RunFailed, Stopped, printable
 from flows.process.threads import in_thread
 from flows.report.terminal import places
 from flows.runtime.inputs import ResolvedRun
+from flows.store.snapshot import PARENT
 from flows.ui.api import Api, answers
 from flows.ui.artifacts import Artifacts
+from flows.ui.controls import DELETED, Controls, Repeated
+from flows.ui.endings import collapsed, failed_by
 from flows.ui.prefect_internals import drop_what_is_unsent, prefect_kept_off_the_terminal
-from flows.ui.tasks import in_prefect_task, logged_to_the_run
+from flows.ui.tasks import Tasks, logged_to_the_run
 
 FLUSH_S = 10
 RETRIES = 3  # of a request, over 14 s. With more, a finished run would wait minutes for an absent server
@@ -37,24 +40,30 @@ def run_as_flow(
 ) -> None:
     ending: list[BaseException | None] = []
     stop_handler = signal.getsignal(signal.SIGTERM)
+    path = resolved.directory.path
+    name = f"{path.parent.name} (replay of its parent)" if path.name == PARENT else path.name
 
-    @flow(name="rota", flow_run_name=resolved.directory.path.name, persist_result=False)
+    @flow(name="rota", flow_run_name=name.replace("{", "{{").replace("}", "}}"), persist_result=False)
     def rota(workflow: str, run_dir: str) -> Any:
         if callable(stop_handler) and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, stop_handler)  # in place of Prefect's, which would call it a crash
+        controls = Controls(on_deletion=workers.halt.set)
         try:
-            with logged_to_the_run(resolved.config):
-                run_training(resolved, workers, in_prefect_task, [Artifacts(resolved)], free_slots)
+            with logged_to_the_run(resolved.config), Repeated(controls.check):
+                run_training(resolved, workers, Tasks().submit, [Artifacts(resolved)], free_slots)
             get_run_logger().info("%s", "\n".join(places(resolved.directory)))
         except BaseException as error:
+            if isinstance(error, Halted) and controls.is_deleted:
+                error = Stopped(DELETED)
             ending.append(error)
             if isinstance(error, Stopped):
                 return Cancelled(message=f"{error} {how_to_resume(resolved)}")
             if isinstance(error, RunFailed | Refusal):
                 get_run_logger().error("%s", printable(scrub(str(error), resolved.config)))
-                return Failed(message=printable(scrub(gist(error), resolved.config)))
+                return failed_by(error, resolved.config)
             raise
         ending.append(None)
+        return collapsed(resolved.directory, resolved.config)
 
     if api.own:
         try:
@@ -63,7 +72,9 @@ def run_as_flow(
             raise RunFailed(f"{error}\n{how_to_resume(resolved)}") from None
     with temporary_settings(api.settings() | {"client.max_retries": RETRIES}), prefect_kept_off_the_terminal():
         try:
-            rota(resolved.config.workflow.name, str(resolved.directory.path))
+            state = rota(resolved.config.workflow.name, str(path), return_state=True)
+            if not ending:
+                state.result()  # it raises what kept the flow from starting
         except Exception as error:
             if not ending:
                 cause = f"Prefect's server at {api.url} did not take the run: {error}"

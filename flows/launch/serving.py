@@ -6,6 +6,7 @@ import shlex
 import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from conf.errors import Refusal
 from conf.load import CONF_DIR, options
 from flows.process.guards import keep_password
 from flows.ui.api import (
+    VIEWED_FOLDER,
+    VIEWER,
     Api,
     OwnServer,
     announced,
@@ -22,6 +25,7 @@ from flows.ui.api import (
     configured_password,
     password_file,
 )
+from flows.ui.folders import VARIABLE as RUNS_FOLDER
 
 POLL_S = 2
 HOST_NAME = re.compile(r"([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(:[0-9]+)?")
@@ -30,9 +34,14 @@ HOST_NAME = re.compile(r"([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(:[0-9]+)?")
 def serve(host: str, port: int, runs_folder: str, limit: int, allowed_hosts: Sequence[str] = ()) -> None:
     from prefect.settings import temporary_settings
 
+    for option, text in {"--host": host, "--runs-folder": runs_folder}.items():
+        if not text.strip():  # it would mean every interface, or the server's own folder
+            raise Refusal(f"{option} is empty. Give it a value, or leave it out.")
+    folder = os.environ[RUNS_FOLDER] = os.path.abspath(os.path.expanduser(runs_folder))
     with ExitStack() as stack:
         api = configured_api()
         if api is None:
+            os.environ[VIEWED_FOLDER] = folder
             api = _start_server(stack, host, port, allowed_hosts)
         elif allowed_hosts:
             raise Refusal("--allow-host would do nothing: with PREFECT_API_URL set, no server is started.")
@@ -43,7 +52,7 @@ def serve(host: str, port: int, runs_folder: str, limit: int, allowed_hosts: Seq
         settings = api.settings()
         os.environ.update({setting.name: value for setting, value in settings.items()})  # for the runs' processes
         stack.enter_context(temporary_settings(settings))
-        _run_deployments(api.url, str(Path(runs_folder).expanduser().absolute()), limit)
+        _run_deployments(api, folder, limit)
 
 
 def _start_server(stack: ExitStack, host: str, port: int, allowed_hosts: Sequence[str]) -> Api:
@@ -63,7 +72,7 @@ def _start_server(stack: ExitStack, host: str, port: int, allowed_hosts: Sequenc
     server = OwnServer(listener, with_ui=True, env=env, names=[host, *allowed_hosts])
     stack.callback(server.close)
     server.wait_until_up()
-    stack.enter_context(announced(server.url))
+    stack.enter_context(announced(server.url, Path(os.environ[VIEWED_FOLDER])))
     print(how_to_log_in, flush=True)
     return Api(server.url, server, password)
 
@@ -80,25 +89,32 @@ def _password() -> tuple[str, str]:
         raise Refusal(f"The password cannot be kept in '{password_file()}': {error}. Set PREFECT_HOME.") from error
 
 
-def _run_deployments(url: str, runs_folder: str, limit: int) -> None:
+def _run_deployments(api: Api, runs_folder: str, limit: int) -> None:
     import asyncio
 
     from prefect.runner import Runner
     from prefect.settings import get_current_settings
     from prefect.types.entrypoint import EntrypointType
 
+    from flows.ui.controls import Repeated, resume_what_is_due
     from flows.ui.deployed import fork, resume, train
 
     runner = Runner(name="rota", limit=limit, query_seconds=POLL_S, pause_on_shutdown=False)
     # The form sends null for an empty field, which only the flow's own check of its parameters accepts.
     common: dict[str, Any] = {"entrypoint_type": EntrypointType.MODULE_PATH, "enforce_parameter_schema": False}
+    deployments: list[Any] = []
     for name in options("experiment"):
         parameters = {"experiment": name, "runs_folder": runs_folder}
-        runner.add_flow(train, name, parameters=parameters, description=_about(name), **common)
-    runner.add_flow(resume, "resume", **common)
-    runner.add_flow(fork, "fork", **common)
-    print(f"Rota is ready at {get_current_settings().ui_url or url.removesuffix('/api')} (see Deployments)", flush=True)
-    asyncio.run(runner.start())
+        deployments.append(runner.add_flow(train, name, parameters=parameters, description=_about(name), **common))
+    # Prefect crashes a run that lacks a required parameter, before the flow can say which field is empty.
+    deployments.append(runner.add_flow(resume, "resume", parameters={"run_dir": ""}, **common))
+    deployments.append(runner.add_flow(fork, "fork", parameters={"run_dir": "", "new_dir": ""}, **common))
+    address = api.url.removesuffix("/api")
+    if api.own:
+        print(f"The runs in {runs_folder} are shown at {address}{VIEWER}/")
+    print(f"Rota is ready at {get_current_settings().ui_url or address} (see Deployments)", flush=True)
+    with Repeated(partial(resume_what_is_due, deployments)):
+        asyncio.run(runner.start())
 
 
 def _about(experiment: str) -> str:

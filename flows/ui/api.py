@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 START_TIMEOUT_S = 300  # the first start makes the database, which takes a minute on a slow machine
 ANSWER_S = 10
+VIEWER = "/runs-viewer"  # where the server of `flows.serve` has the viewer
+VIEWED_FOLDER = "ROTA_VIEWED_FOLDER"  # the variable that tells that server and its runs what the viewer shows
 log = logging.getLogger("rota")
 
 
@@ -135,13 +137,14 @@ def answers(url: str, timeout_s: float = ANSWER_S) -> bool:
 
 
 @contextmanager
-def announced(url: str) -> Iterator[None]:
-    """Let runs from the command line find this server, for as long as it lives."""
+def announced(url: str, viewed: Path) -> Iterator[None]:
+    """Let runs from the command line find this server and the folder that it shows, for as long as it lives."""
     note = _announcement()
     note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     lock = FileLock(f"{note}.lock")
     with suppress(Timeout):  # another `flows.serve` keeps them
         lock.acquire(timeout=1)
+        note.with_name("rota-serve-runs").write_bytes(os.fsencode(viewed))
         note.write_text(url)
     try:
         yield
@@ -157,6 +160,17 @@ def served_url() -> str | None:
                 pass
     except Timeout:
         return note.read_text()
+    return None
+
+
+def viewed_folder() -> Path | None:
+    """Return the folder that this flow run's server shows in its viewer, if that is a server of `flows.serve`."""
+    if os.environ.get(VIEWED_FOLDER):
+        return Path(os.environ[VIEWED_FOLDER])
+    url = served_url()
+    if url and url == _prefect_settings().api.url:
+        with suppress(OSError):  # an earlier release's server has no viewer
+            return Path(os.fsdecode(_announcement().with_name("rota-serve-runs").read_bytes()))
     return None
 
 

@@ -1,14 +1,11 @@
 """`Artifacts` keeps a flow run's artifacts up to date, from a thread that training never waits for."""
 
-import base64
 import contextvars
 import json
 import logging
-import re
 import textwrap
 import threading
 from collections import deque
-from html import escape
 from typing import Any
 from uuid import UUID
 
@@ -19,14 +16,18 @@ from prefect.runtime import flow_run
 
 from flows.analysis.stragglers import Stragglers
 from flows.analysis.times import StepTimes
+from flows.health.findings import Finding, read_findings, standing_collapse
 from flows.plan.render import as_json, as_text
 from flows.report.charts import charts
 from flows.report.observer import Observer
-from flows.report.sample_rows import Exchange, extremes_by_prompt
+from flows.report.sample_rows import extremes_by_prompt
 from flows.report.terminal import places
 from flows.report.time_views import TimeSpent, heat_map
 from flows.runtime.inputs import ResolvedRun
 from flows.store.samples import read_samples
+from flows.store.snapshot import PARENT
+from flows.ui.api import viewed_folder
+from flows.ui.markup import as_code_block, as_findings, as_picture, as_table, way_to_the_viewer
 
 PICTURES = {
     "Reward": "reward",
@@ -40,6 +41,7 @@ REFRESH_S = 15
 LAST_REFRESH_S = 10  # how long the end of a run waits for it
 PROMPTS_SHOWN = 8
 LONGEST_TEXT = 600
+
 HEAT_MAP_STEPS = 400  # the latest
 log = logging.getLogger("rota")
 
@@ -55,6 +57,10 @@ class Artifacts(Observer):
         self._sent: dict[str, Content] = {}
         self._news, self._ending, self._lock = threading.Event(), threading.Event(), threading.Lock()
         self._news.set()
+        run, parent = resolved.directory.path, resolved.config.runtime.fork_from
+        if run.name == PARENT:  # a fork replays its parent in a folder inside its own
+            run, parent = run.parent, None
+        self._viewer = way_to_the_viewer(viewed_folder(), run, parent)
         self._thread = threading.Thread(target=contextvars.copy_context().run, args=[self._keep_up], daemon=True)
         self._thread.start()
 
@@ -65,7 +71,15 @@ class Artifacts(Observer):
             self._times += self._stragglers.times
         self._news.set()
 
+    def noticed(self, finding: Finding) -> None:
+        self._news.set()
+
+    def went_back(self, episode: int) -> None:
+        self._news.set()
+
     def close(self) -> None:
+        if self._ending.is_set():
+            return
         self._ending.set()
         self._news.set()
         self._thread.join(LAST_REFRESH_S)
@@ -93,7 +107,11 @@ class Artifacts(Observer):
             if self._ids is None:  # a retry takes over the artifacts of its first attempt
                 mine = ArtifactFilter(flow_run_id=ArtifactFilterFlowRunId(any_=[self._flow_run]))
                 self._ids = {(old.key, old.type): old.id for old in client.read_artifacts(artifact_filter=mine)}
-            for key, content in self._contents().items():
+            contents = self._contents()
+            for key in self._sent.keys() - contents.keys():  # a rollback to the start leaves no curves
+                client.delete_artifact(self._ids[key, self._sent[key][0]])
+                del self._ids[key, self._sent.pop(key)[0]]
+            for key, content in contents.items():
                 kind, description, data = content
                 if (key, kind) not in self._ids:
                     new = ArtifactCreate(
@@ -109,6 +127,8 @@ class Artifacts(Observer):
         metrics = directory.metrics.read()
         total = self._resolved.last_episode
         contents: dict[str, Content] = {
+            "viewer": ("markdown", *self._viewer),
+            "health": ("markdown", *as_findings(read_findings(directory), standing_collapse(directory))),
             "plan": ("markdown", "The slots, and the steps of an episode", as_code_block(as_text(plan))),
             "results": ("markdown", "Where the results are", as_code_block("\n".join(places(directory)))),
             "progress": ("progress", f"Episode {len(metrics)} of {total}", 100 * len(metrics) / total),
@@ -131,36 +151,3 @@ class Artifacts(Observer):
             text = "\n\n".join(textwrap.fill(" ".join(diagnosis.split()), 100) for diagnosis in diagnoses)
             contents["verdicts"] = "markdown", "Whether a rank holds the others up", as_code_block(text)
         return contents
-
-
-def as_code_block(text: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}\n{text}\n{fence}"
-
-
-def as_picture(title: str, svg: str) -> str:
-    """Embed an SVG in Markdown. Below an artifact of the type `image`, the UI would print the whole data URL."""
-    return f"![{title}](data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()})"
-
-
-def as_table(exchanges: list[Exchange]) -> str:
-    """Return the samples as one line of HTML, inside which Markdown means nothing, so that their text stays text.
-
-    An artifact of the type `table` would not do: one UI cuts its cells to a line, and the other reads them as Markdown.
-    """
-    rows = []
-    for exchange in exchanges:
-        data = "".join(f"<br><sub>{_html(field)}</sub>" for field in exchange.data)
-        rows.append(f'<tr><td colspan="2"><b>{_html(exchange.prompt)}</b>{data}</td></tr>')
-        for response in exchange.responses:
-            notes = "<br>".join(map(_html, response.notes))
-            pieces = response.pieces[1:]  # the first is the prompt
-            turns = [_html(text) if trained else f"<sub><i>{_html(text)}</i></sub>" for text, trained in pieces]
-            text = "<br>".join(turns) or _html(response.text)
-            rows.append(f'<tr><td width="25%">{notes}</td><td>{text}</td></tr>')
-    return f"<table>{''.join(rows)}</table>"
-
-
-def _html(text: str) -> str:
-    lines = escape(text.replace("\0", "\N{REPLACEMENT CHARACTER}")).expandtabs(4).splitlines()
-    return "<br>".join(line.replace("  ", "\N{NO-BREAK SPACE} ") for line in lines)  # indentation stays

@@ -3,40 +3,41 @@
 import logging
 import os
 import signal
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from prefect import flow
-from prefect.context import FlowRunContext
-from prefect.exceptions import TerminationSignal
+from prefect.client.schemas.objects import State
+from prefect.exceptions import Abort, Pause, TerminationSignal
 from prefect.runtime import flow_run
-from prefect.states import Failed
+from prefect.states import Completed
 from pydantic.json_schema import SkipJsonSchema
 
 from conf.errors import Refusal
 from conf.load import load_config, options
-from conf.loading.overrides import quoted
 from conf.schema import Config
-from conf.secrets import scrub
-from flows.launch.prepare import with_directory
 from flows.launch.resuming import forked_config, resumed_config
 from flows.launch.session import how_to_resume, run_training, start_or_resume, start_workers
-from flows.process.errors import RunFailed, gist, printable
+from flows.process.errors import Halted, RunFailed
 from flows.process.signals import Watchdog
 from flows.report.terminal import headline, places
 from flows.runtime.inputs import ResolvedRun
+from flows.store.continuity import ForkPoint
 from flows.store.directory import RunDirectory
 from flows.ui.artifacts import Artifacts
-from flows.ui.tasks import in_prefect_task, logged_to_the_run, send_logs
-from stages.rewards.functions import BUILT_IN
+from flows.ui.controls import DELETED, Controls, Repeated, arrange_to_go_on
+from flows.ui.endings import collapsed, failed_by
+from flows.ui.folders import RunsFolder
+from flows.ui.form import filled, overrides_from, required, reward_fields
+from flows.ui.tasks import Tasks, logged_to_the_run, send_logs
 
 Experiment: Any = Literal[tuple(options("experiment"))]
 Workflow: Any = Literal[tuple(options("workflow"))]
+OnCollapse: Any = Literal["notify", "stop", "rollback"]
 Blank: Any = Annotated[None, SkipJsonSchema()]  # with a plain None, the form asks for a type before it takes a value
-RUNS_FOLDER = "~/rota-runs"
+Boxes: Any = list[str | Blank] | Blank
 log = logging.getLogger("rota")
 
 
@@ -50,10 +51,11 @@ def train(
     seed: int | Blank = None,
     workflow: Workflow | Blank = None,
     output_dir: str | Blank = None,
-    overrides: list[str] = [],  # noqa: B006  (the form shows an empty list, where None would need a click more)
-    runs_folder: str = RUNS_FOLDER,
+    overrides: Boxes = [],  # noqa: B006  (the form shows an empty list, where None would need a click more)
+    runs_folder: str | Blank = None,
     reward: str | Blank = None,
     held_out_data: str | Blank = None,
+    on_collapse: OnCollapse | Blank = None,
 ) -> Any:
     """Trains an experiment. Retry continues a failed run from the stage where it stopped.
 
@@ -65,14 +67,14 @@ def train(
         data_path: A file, folder or hub data set (runtime.data_path).
         seed: Seeds the data's order, sampling and new heads (runtime.seed).
         workflow: Another algorithm than the experiment's.
-        output_dir: The run directory. If it holds a run, that run goes on (runtime.output_dir).
-        overrides: Further settings, one key=value each, as on the command line. Give a secret as ${oc.env:NAME}.
-        runs_folder: Where a run with no output_dir gets its directory, which is named after this flow run's id.
+        output_dir: The run directory, in place of one that is named after the run. If it holds a run, that goes on.
+        overrides: Further settings, as on the command line: one key=value a line. Give a secret as ${oc.env:NAME}.
+        runs_folder: Where the run's directory is made, and where relative paths in this form start.
         reward: A reward model's hub name or folder, a built-in such as math, your file.py:function, or a service's URL.
         held_out_data: What to evaluate on, in the same forms as data_path (runtime.eval_data_path).
+        on_collapse: If the learning collapses: notify and go on, stop, or rollback to before it (health.on_collapse).
     """
     fields = {
-        "+experiment": experiment,
         "workflow": workflow,
         "runtime.num_episode": episodes,
         "runtime.sample_per_episode": samples_per_episode,
@@ -81,103 +83,155 @@ def train(
         "runtime.eval_data_path": held_out_data,
         "runtime.seed": seed,
         "runtime.output_dir": output_dir,
+        "health.on_collapse": on_collapse,
     }
-    trimmed = {key: value.strip() if isinstance(value, str) else value for key, value in fields.items()}
-    given = [
-        f"{key}={quoted(value) if isinstance(value, str) else value}"
-        for key, value in trimmed.items()
-        if value not in (None, "")
-    ]
 
-    def settings() -> Config:
-        config = load_config([*given, *reward_overrides(reward or ""), *_filled(overrides)])
-        folder = lasting(runs_folder.strip() or RUNS_FOLDER, "~")
-        config.runtime.output_dir = config.runtime.output_dir and lasting(config.runtime.output_dir, folder)
-        return with_directory(config, folder, suffix=flow_run.id)  # Retry keeps the id
+    def settings(stack: ExitStack) -> Config:
+        runs, (cleared, reward_field) = RunsFolder(filled(runs_folder)), reward_fields(reward)
+        given = [runs.anchored(override) for override in overrides_from(fields | reward_field, overrides)]
+        config = load_config([f"+experiment={experiment}", *cleared, *given])
+        if not config.runtime.output_dir:
+            is_named = any(override.lstrip("+").startswith("runtime.exp_name=") for override in given)
+            name = config.runtime.exp_name if is_named else flow_run.name
+            config.runtime.output_dir = str(stack.enter_context(runs.directory_for(name, flow_run.id)))
+        return config
 
     return _run(settings)
 
 
 @flow(name="rota-resume", persist_result=False)
-def resume(run_dir: str, overrides: list[str] = []) -> Any:  # noqa: B006
+def resume(
+    run_dir: str | Blank,
+    overrides: Boxes = [],  # noqa: B006
+    episodes: int | Blank = None,
+    on_collapse: OnCollapse | Blank = None,
+) -> Any:
     """Continues a run from the stage where it stopped, wherever it was started.
 
     Args:
-        run_dir: The run directory, which the first lines of the run's log name.
-        overrides: Settings to change, one key=value each, such as runtime.num_episode=200 or algorithm.kl_coef=0.1.
+        run_dir: The run directory: its name in the runs folder, or the path that the first lines of its log give.
+        overrides: Settings to change, one key=value a line, such as algorithm.kl_coef=0.1.
+        episodes: The episode to end with. A finished run needs a higher one than it has (runtime.num_episode).
+        on_collapse: If the learning collapses: notify and go on, stop, or rollback to before it (health.on_collapse).
     """
-    return _run(lambda: resumed_config(lasting(run_dir.strip(), RUNS_FOLDER), _filled(overrides)))
+
+    def settings(_: ExitStack) -> Config:
+        directory = _directory("run_dir", run_dir, "the directory of the run to continue")
+        return resumed_config(directory, _changes(episodes, on_collapse, overrides))
+
+    return _run(settings)
 
 
 @flow(name="rota-fork", persist_result=False)
-def fork(run_dir: str, new_dir: str, episode: int | Blank = None, overrides: list[str] = []) -> Any:  # noqa: B006
-    """Starts a new run from a checkpoint of another, with its optimizers. Retry continues the new run.
+def fork(
+    run_dir: str | Blank,
+    new_dir: str | Blank,
+    episode: int | Blank = None,
+    overrides: Boxes = [],  # noqa: B006
+    episodes: int | Blank = None,
+    on_collapse: OnCollapse | Blank = None,
+) -> Any:
+    """Starts a new run from an episode of another, with its optimizers. Retry continues the new run.
 
     Args:
-        run_dir: The run to begin from. It is only read.
-        new_dir: The new run's directory.
-        episode: The checkpoint's episode. Default: the newest.
-        overrides: Settings to change, one key=value each, the data's too.
+        run_dir: The run to begin from: its name in the runs folder, or its path. It is only read.
+        new_dir: The new run's directory: a name for it in the runs folder, or a path.
+        episode: The episode to begin after. Default: that of the newest checkpoint.
+        overrides: Settings to change, one key=value a line, the data's too.
+        episodes: The episode to end with, counting the parent's too. Default: as the parent (runtime.num_episode).
+        on_collapse: If the learning collapses: notify and go on, stop, or rollback to before it (health.on_collapse).
     """
-    parent, child = (lasting(folder.strip(), RUNS_FOLDER) for folder in (run_dir, new_dir))
-    return _run(lambda: forked_config(parent, child, episode, _filled(overrides)))
+
+    def settings(_: ExitStack) -> Config:
+        parent = _directory("run_dir", run_dir, "the directory of the run to begin from")
+        child = _directory("new_dir", new_dir, "a name for the new run's directory")
+        changes = _changes(episodes, on_collapse, overrides)
+        config = forked_config(parent, child, episode, changes)
+        ends_by_its_data = config.runtime.num_data_epochs and changes  # then `_train` checks, once that is read
+        if not (ends_by_its_data or RunDirectory(child).has_work):
+            _require_an_episode(ForkPoint.find(parent, episode), config.runtime.num_episode)
+        return config
+
+    return _run(settings)
 
 
-def reward_overrides(reward: str) -> list[str]:
-    """Return the overrides that replace the experiment's reward, of whatever kind, with `reward`."""
-    reward = reward.strip()
-    if not reward:
-        return []
-    if reward.startswith(("http://", "https://")):
-        kind = "url"
-    elif reward in BUILT_IN or (":" in reward and not reward.startswith("random:") and not os.path.exists(reward)):
-        kind = "function"
-    else:
-        kind = "path"
-    cleared = [f"models.reward.{other}=null" for other in ("url", "function") if other != kind]
-    return [*cleared, f"models.reward.{kind}={quoted(reward)}"]
+def _directory(field: str, typed: str | None, meaning: str) -> str:
+    return RunsFolder().run_directory(field, required(field, typed, meaning))
 
 
-def lasting(path: str, parent: str) -> str:
-    """Return an absolute path. One in a work pool's temporary folder, which is deleted, moves to `parent`."""
-    absolute, here = Path(os.path.abspath(os.path.expanduser(path))), Path.cwd()
-    context = FlowRunContext.get()
-    on_a_work_pool = context and context.flow_run and context.flow_run.work_pool_name
-    if on_a_work_pool and Path(tempfile.gettempdir()).resolve() in here.parents and absolute.is_relative_to(here):
-        return str(Path(parent).expanduser() / absolute.relative_to(here))
-    return str(absolute)
+def _changes(episodes: int | None, on_collapse: str | None, overrides: Boxes) -> list[str]:
+    fields = {"runtime.num_episode": episodes, "health.on_collapse": on_collapse}
+    return [RunsFolder().anchored(override) for override in overrides_from(fields, overrides)]
 
 
-def _filled(overrides: list[str]) -> list[str]:
-    return [override.strip() for override in overrides if override and override.strip()]
+def _require_an_episode(start: ForkPoint, last: int) -> None:
+    first = start.checkpoint.episode
+    if last <= first:
+        raise Refusal(
+            f"The fork would train nothing: it begins after episode {first}, and ends with episode {last}. "
+            f"Give the field episodes more than {first}, or give the field episode an earlier one."
+        )
 
 
-def _run(settings: Callable[[], Config]) -> Any:
+def _run(settings: Callable[[ExitStack], Config]) -> State | None:
     config = Config()
+    # SIGTERM also ends a download, and the watchdog holds it to a deadline.
+    controls = Controls(on_deletion=partial(os.kill, os.getpid(), signal.SIGTERM))
     try:
-        config = settings()
-        with logged_to_the_run(config), _watched() as watchdog:
-            path = start_or_resume(config, watchdog, _train)
-            log.info("%s", "\n".join(places(RunDirectory(path))))
-        return None
+        with ExitStack() as stack:
+            config = settings(stack)
+            with logged_to_the_run(config), _watched() as watchdog, Repeated(controls.check):
+                return _train_or_skip(config, watchdog, controls)
     except (Refusal, RunFailed) as error:
         with logged_to_the_run(config):
             log.error("%s", error)
         send_logs()  # whoever sees the state finds the traceback too
-        return Failed(message=printable(scrub(gist(error), config)))
+        return failed_by(error, config)
+    except TerminationSignal:
+        if controls.is_deleted:
+            raise Abort(DELETED) from None  # Prefect would try to give a state to the run that is gone
+        raise
+    except (Pause, Halted) as error:
+        if isinstance(error, Halted) and not controls.is_paused:
+            raise
+        raise Pause(state=arrange_to_go_on()) from None
 
 
-def _train(resolved: ResolvedRun) -> None:
-    with ExitStack() as slots:
+def _train_or_skip(config: Config, watchdog: Watchdog, controls: Controls) -> State | None:
+    has_trained, tasks = False, Tasks.of_this_flow_run()
+
+    def train(resolved: ResolvedRun) -> None:  # a fork may call it twice, first to replay its parent
+        nonlocal has_trained
+        has_trained = True
+        _train(resolved, tasks, controls)
+
+    directory = RunDirectory(start_or_resume(config, watchdog, train))
+    if has_trained:
+        log.info("Finished: %s", headline(directory.metrics.read()[-1]))
+    log.info("%s", "\n".join(places(directory)))
+    state = collapsed(directory, config)
+    if state is None and not has_trained:
+        advice = " To go on, give the field episodes a higher number." if config.workflow.stages else ""
+        return Completed(name="Skipped", message=f"The run in {directory.path} is already finished.{advice}")
+    return state
+
+
+def _train(resolved: ResolvedRun, tasks: Tasks, controls: Controls) -> None:
+    if resolved.fork:
+        _require_an_episode(resolved.fork, resolved.last_episode)
+    with ExitStack() as stack:
+        artifacts = Artifacts(resolved)  # before the workers, so that the viewer's link is there from the start
+        stack.callback(artifacts.close)
+        slots = stack.enter_context(ExitStack())
         try:
             workers = slots.enter_context(start_workers(resolved))
-            run_training(resolved, workers, in_prefect_task, [Artifacts(resolved)], slots.close)
+            controls.on_pause = workers.halt.set
+            run_training(resolved, workers, tasks.submit, [artifacts], slots.close)
         except TerminationSignal:
-            log.warning("Stopped. %s", how_to_resume(resolved))
+            log.warning("%s %s", DELETED if controls.is_deleted else "Stopped.", how_to_resume(resolved))
             slots.close()
             send_logs()  # Prefect is about to end the process without it
             raise
-    log.info("Finished: %s", headline(resolved.directory.metrics.read()[-1]))
 
 
 @contextmanager

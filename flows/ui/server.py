@@ -1,6 +1,7 @@
 """This module runs Prefect's server as a process of its own, on a socket that its owner has bound.
 
-Its command is `python -m flows.ui.server FD ui|headless HOST [ALLOWED_HOST...]`.
+Its command is `python -m flows.ui.server FD ui|headless HOST [ALLOWED_HOST...]`. With its UI it also serves the
+viewer of the folder in `ROTA_VIEWED_FOLDER`.
 """
 
 import asyncio
@@ -8,9 +9,15 @@ import os
 import socket
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from flows.process.guards import OwnPagesOnly
+from starlette.routing import Mount, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from flows.process.guards import OwnPagesOnly, PasswordRequired
+from flows.ui.api import VIEWED_FOLDER, VIEWER
+from flows.ui.following import FollowingPages
 
 
 def queue_sqlite_writers() -> None:
@@ -32,6 +39,19 @@ def queue_sqlite_writers() -> None:
         set_database_config(Queueing(connection_url=usual.connection_url))
 
 
+def with_viewer(prefect: ASGIApp, folder: Path, password: str) -> ASGIApp:
+    """Return an app that shows the runs in `folder` under `VIEWER`, and leaves all else to `prefect`."""
+    from flows.view.app import viewer
+
+    mounted = Router([Mount(VIEWER, PasswordRequired(viewer(folder), password))])
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        is_the_viewers = f"{scope.get('path')}/".startswith(f"{VIEWER}/")
+        await (mounted if is_the_viewers else prefect)(scope, receive, send)
+
+    return app
+
+
 def serve(listener: socket.socket, with_ui: bool, host: str, allowed_hosts: Sequence[str]) -> None:
     import uvicorn
     from filelock import FileLock
@@ -45,7 +65,11 @@ def serve(listener: socket.socket, with_ui: bool, host: str, allowed_hosts: Sequ
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(home / "rota-migration.lock", timeout=300):  # two runs may start on one new database
             await provide_database_interface().create_db()
-        app = OwnPagesOnly(create_app(ephemeral=not with_ui, final=True), host, allowed_hosts)
+        app: ASGIApp = create_app(ephemeral=not with_ui, final=True)
+        if with_ui:
+            password = os.environ["PREFECT_SERVER_API_AUTH_STRING"]
+            app = with_viewer(FollowingPages(app), Path(os.environ[VIEWED_FOLDER]), password)
+        app = OwnPagesOnly(app, host, allowed_hosts)
         os.nice(0 if with_ui else 19)  # it shares the cores with training, and nobody is watching it
         settings = uvicorn.Config(app, log_level="error", timeout_keep_alive=30)
         await uvicorn.Server(settings).serve([listener])

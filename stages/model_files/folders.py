@@ -53,6 +53,11 @@ def model_folder(model: Model, weights: bool = True) -> Path:
 def stored_folder(settings: ModelConfig, weights: bool = False) -> Path:
     """Return the folder of the files as they were published, with nothing merged or dequantized."""
     folder = Path(str(settings.path)).expanduser()
+    if folder.suffix == ".py" and folder.is_file():
+        raise Refusal(
+            f"'{settings.path}' is a Python file, not a model. For a reward, name a function in it: "
+            f"models.NAME.function={settings.path}:FUNCTION"
+        )
     return folder if folder.is_dir() else download(str(settings.path), settings.revision, weights)
 
 

@@ -25,8 +25,8 @@ PACKAGES = ("conf", "flows", "stages")
 def test_the_teams_file_has_a_deployment_for_each_experiment():
     deployments = yaml.safe_load((ROOT / "deployments" / "prefect.yaml").read_text())["deployments"]
     assert {entry["name"]: entry.get("parameters") for entry in deployments} == {
-        "resume": None,
-        "fork": None,
+        "resume": {"run_dir": ""},
+        "fork": {"run_dir": "", "new_dir": ""},
         **{name: {"experiment": name} for name in options("experiment")},
     }
 

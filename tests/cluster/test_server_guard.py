@@ -2,6 +2,7 @@
 
 import socket
 import stat
+from pathlib import Path
 
 import httpx
 import pytest
@@ -92,7 +93,7 @@ def test_the_password_goes_only_to_the_server_that_it_was_made_for(home):
             return configured_api().password
 
     password = keep_password(password_file())
-    with announced("http://127.0.0.1:4200/api"):
+    with announced("http://127.0.0.1:4200/api", Path("/runs")):
         assert password_for("http://localhost:4200/api/") == password
         assert password_for("http://127.0.0.1:4201/api") is None
     assert password_for("http://127.0.0.1:4200/api") is None, "once it has ended, the port may be anyone's"
@@ -107,6 +108,9 @@ def test_flows_serve_wants_its_password_and_its_own_name(server):
     assert [status(auth=login), status(), status(auth=("rota", "guess"))] == [200, 401, 401]
     assert status(auth=login, headers={"Host": "rebound.example"}) == 403
     assert status(auth=login, headers={"Origin": "http://127.0.0.1:1"}) == 403
+    viewer = f"{server.url}/runs-viewer/"
+    assert [httpx.get(viewer, auth=one).status_code for one in (login, None)] == [200, 401]
+    assert httpx.get(viewer, auth=login, headers={"Host": "rebound.example"}).status_code == 403
     with prefect_api() as found:
         assert (found.url, found.password, found.own) == (f"{server.url}/api", server.password, None)
     said = (server.folder / "serve.log").read_text()
