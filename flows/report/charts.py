@@ -53,6 +53,7 @@ class Chart:
     series: dict[str, Points]  # by label
     marks: Sequence[Mark] = ()
     metrics: Collection[str] = ()  # that the series show
+    is_a_share: bool = False  # if so, the viewer's axis runs from 0 to 100%
 
     def lines(self) -> list[tuple[str, str, Points]]:
         """Return each label with its colour. An empty series uses one up, so a run has the same in every chart."""

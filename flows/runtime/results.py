@@ -11,6 +11,7 @@ from conf.errors import suggest
 from conf.given import own_settings
 from conf.secrets import redactor_for
 from flows.health.measures import response_metrics, spread_metrics
+from flows.health.samples import signs_of
 from flows.process.errors import RunFailed
 from flows.runtime.experience import with_extras
 from flows.runtime.metrics import stage_metrics, throughput
@@ -91,9 +92,8 @@ class Results:
         config, batch = self._resources.config, with_extras(schedule.experience)
         count = config.report.samples_per_episode
         counted_as = self._failure_score(schedule, batch)
-        write_samples(
-            self._directory.path, schedule.phase, schedule.episode, batch, count, redactor_for(config), counted_as
-        )
+        path, redactor = self._directory.path, redactor_for(config)
+        write_samples(path, schedule.phase, schedule.episode, batch, count, redactor, counted_as, signs_of)
 
     def _metrics(self, schedule: ScheduleRun) -> dict[str, float]:
         metrics = stage_metrics(schedule.experience, self._lowest_scores_before(schedule))

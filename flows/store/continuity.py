@@ -28,6 +28,7 @@ from flows.store.prompt_scores import draws_file
 from flows.store.rewinding import find_episode
 from flows.store.rollouts import rollout_files, waiting_positions
 from flows.store.row_scores import scores_file
+from flows.store.sample_index import index_file
 from flows.store.samples import evaluated_phases, sample_file
 from flows.store.snapshot import PARENT
 from flows.store.token_values import tokens_file
@@ -89,7 +90,7 @@ class ForkPoint:
         durable.write_file(fork.steps.path, as_lines([step for step in steps if step.get("schedule") != "export"]))
         phases = ["train", *evaluated_phases(self.parent.path)]
         for number, row in enumerate([None, *rows]):
-            for phase, place in product(phases, (sample_file, scores_file, draws_file, tokens_file)):
+            for phase, place in product(phases, (sample_file, scores_file, draws_file, index_file, tokens_file)):
                 if (file := place(self.parent.path, phase, number)).is_file():
                     durable.write_file(place(fork.path, phase, number), file.read_bytes())
             fork.copies.keep(number, row, sorted(phases))

@@ -11,6 +11,7 @@ from conf.redaction import Redactor
 from flows.store import durable
 from flows.store.prompt_scores import Draw, draw_of, write_draws
 from flows.store.row_scores import token_totals, write_row_scores
+from flows.store.sample_index import SignsOf, index_file, index_of, write_index
 from flows.store.token_values import write_token_values
 from stages.batch import Batch
 from stages.ops.failures import is_failure, is_not_applicable
@@ -26,7 +27,14 @@ def sample_file(run_path: Path, phase: str, episode: int) -> Path:
 
 
 def write_samples(
-    run_path: Path, phase: str, episode: int, batch: Batch, limit: int, redactor: Redactor, counted_as: float
+    run_path: Path,
+    phase: str,
+    episode: int,
+    batch: Batch,
+    limit: int,
+    redactor: Redactor,
+    counted_as: float,
+    signs_of: SignsOf | None = None,
 ) -> None:
     """Write the first `limit` samples. `counted_as` is what a sample with no reward adds to `reward_mean`."""
     scores = [name for name in batch.columns if name.startswith("score") and isinstance(batch[name], np.ndarray)]
@@ -48,7 +56,9 @@ def write_samples(
         write_token_values(run_path, phase, episode, kept, withheld=_have_secrets(kept, rows))
         # U+2028 and its kin stay escaped, since many readers take them for line ends.
         lines = (json.dumps(durable.finite(row), ensure_ascii=False).translate(LINE_ENDS) + "\n" for row in rows)
-        durable.write_file(sample_file(run_path, phase, episode), "".join(lines))
+        content = "".join(lines).encode(errors="backslashreplace")
+        write_index(index_file(run_path, phase, episode), index_of(rows, len(content), signs_of))
+        durable.write_file(sample_file(run_path, phase, episode), content)
 
 
 def sample_episodes(run_path: Path, phase: str) -> list[int]:

@@ -43,7 +43,7 @@ def write_token_values(run_path: Path, phase: str, episode: int, kept: Batch, wi
     lengths[~withheld] = shown["loss_mask"].lengths
     checksums[~withheld] = np.array([_checksum(ids) for ids in shown["response_ids"]], np.uint64)
     arrays = {name: values.clip(-LARGEST, LARGEST).astype(np.float16) for name, values in _numbers(shown).items()}
-    arrays |= {"trained": shown["loss_mask"].values.astype(bool), LENGTHS: lengths, CHECKSUMS: checksums}
+    arrays |= {"trained": _trained(shown), LENGTHS: lengths, CHECKSUMS: checksums}
     durable.write_file(tokens_file(run_path, phase, episode), save(arrays))
 
 
@@ -58,6 +58,13 @@ def read_token_values(run_path: Path, phase: str, episode: int, row: int, ids: l
         return {}
     start = lengths[:row].sum()
     return {name: values[start : start + len(ids)] for name, values in arrays.items()}
+
+
+def _trained(batch: Batch) -> np.ndarray:
+    trained: np.ndarray = batch["loss_mask"].values.astype(bool)
+    if "usable" in batch and isinstance(batch["usable"], np.ndarray):
+        trained &= np.repeat(batch["usable"].astype(bool), batch["loss_mask"].lengths)
+    return trained
 
 
 def _numbers(batch: Batch) -> dict[str, np.ndarray]:

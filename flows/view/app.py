@@ -128,7 +128,8 @@ def _as_json(chart: charts.Chart) -> str:
         {"name": name, "colour": colour, "x": [x for x, _ in points], "y": durable.finite([y for _, y in points])}
         for name, colour, points in chart.lines()
     ]
-    return json.dumps({"lines": lines, "marks": [asdict(mark) for mark in chart.marks]}, separators=(",", ":"))
+    marks = [asdict(mark) for mark in chart.marks]
+    return json.dumps({"lines": lines, "marks": marks, "isShare": chart.is_a_share}, separators=(",", ":"))
 
 
 def _plotly_folder() -> Path:

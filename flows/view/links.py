@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import urlencode
 
 
-def link(page: str, **query: Any) -> str:
+def link(page: str, /, **query: Any) -> str:
     """Return the address of `page`, without the parameters that are empty. A list repeats its parameter."""
     given = {name: value for name, value in query.items() if value not in (None, "")}
     return f"{page}?{urlencode(given, doseq=True, errors='replace')}"

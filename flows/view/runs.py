@@ -82,7 +82,9 @@ def readable(path: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise Refusal(f"A file in '{path}' is not as a run writes it ({type(error).__name__}: {error}).") from error
+        raise Refusal(
+            f"A file in '{path}' seems not to be as a run writes it ({type(error).__name__}: {error})."
+        ) from error
 
 
 @lru_cache(RUNS_CACHED)

@@ -2,30 +2,17 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
-import pyarrow as pa
-import pyarrow.json
+from typing import Any
 
 from flows.health.samples import SHOWN_BY_A_SAMPLE
 from flows.report.sample_rows import Sample
+from flows.store.sample_index import SampleIndex, index_of, read_index
 from flows.store.samples import LINE_ENDS
-from flows.view.reading import while_unchanged
+from flows.view.reading import stamp, while_unchanged
 
 FILES_CACHED = 50_000
-INDEXED = pa.schema({"score": pa.float64(), "finish_reason": pa.string()})
 SEARCHED = ("prompt", "response", "rollout_messages", "rollout_error", "row", "extras")
-
-
-class Index(NamedTuple):
-    """An `Index` has an entry for each line of a file."""
-
-    scores: np.ndarray  # NaN where there is none
-    finish_reasons: np.ndarray
-    is_whole: np.ndarray
 
 
 def sample_at(file: Path, row: int) -> Sample | None:
@@ -39,21 +26,11 @@ def samples_in(file: Path) -> dict[int, Sample]:
 
 
 @while_unchanged(FILES_CACHED)
-def index_of(file: Path) -> Index:
-    content = _content(file)
-    with suppress(pa.ArrowInvalid):  # Arrow is several times as fast as `json`, but one bad line fails the file
-        table = pyarrow.json.read_json(
-            pa.BufferReader(content),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1),
-            pyarrow.json.ParseOptions(INDEXED, unexpected_field_behavior="ignore"),
-        )
-        if len(table) == content.count(b"\n"):
-            # `to_numpy` would import pandas.
-            scores, reasons = (table[name].to_pylist() for name in INDEXED.names)
-            return Index(np.array(scores, float), np.array(reasons, object), np.ones(len(table), bool))
-    samples = [_parsed(line) or {} for line in _lines(file)]
-    scores, reasons = ([sample.get(name) for sample in samples] for name in INDEXED.names)
-    return Index(np.array(scores, float), np.array(reasons, object), np.array(list(map(bool, samples)), bool))
+def indexed(file: Path, stored: Path) -> SampleIndex:
+    """Return the index that the run has `stored` for `file`, or else make one, which has no signs."""
+    found = stamp(file)
+    index = read_index(stored, found[1]) if found else None
+    return index or index_of([_parsed(line) or {} for line in _lines(file)], 0, None)
 
 
 @while_unchanged(FILES_CACHED)

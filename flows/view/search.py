@@ -1,17 +1,20 @@
 """`search` finds a page of a run's kept samples."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import islice
 from typing import Literal, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat
 
 from flows.report.sample_rows import Sample
+from flows.store.sample_index import SampleIndex, index_file
 from flows.store.samples import sample_episodes, sample_file
 from flows.view.reading import Deadline
 from flows.view.runs import Run
-from flows.view.sample_files import Index, index_of, rows_with_sign, rows_with_text, sample_at
+from flows.view.sample_files import indexed, rows_with_sign, rows_with_text, sample_at
 
 SAMPLES_A_PAGE = 30
 
@@ -26,7 +29,7 @@ class SampleQuery(BaseModel):
     first: int | None = None  # episode
     last: int | None = None
     order: Literal["newest", "oldest", "highest", "lowest"] = "newest"
-    page: int = Field(1, ge=1)
+    page: int = Field(1, ge=1, le=10**9)
 
 
 class Found(NamedTuple):
@@ -35,91 +38,75 @@ class Found(NamedTuple):
     sample: Sample
 
 
+class Candidate(NamedTuple):
+    episode: int
+    row: int
+    score: float | None
+
+
 @dataclass(frozen=True)
 class Results:
     found: list[Found]
+    skipped: int  # the matches on earlier pages
     has_more: bool
-    total: int | None  # None if the search stopped at the end of the page, or at the deadline
-    damaged: list[str]  # the files that have lines which cannot be read
+    damaged: list[str]  # the files with a line of this page that cannot be read
 
 
 def search(run: Run, query: SampleQuery, deadline: Deadline) -> Results:
-    files = _files(run, query)
-    needs_index = query.finish_reason or query.order in ("highest", "lowest")
-    needs_index = needs_index or query.min_score is not None or query.max_score is not None
-    needs_parsing = query.text or query.sign
-    end = query.page * SAMPLES_A_PAGE
-
-    places: list[tuple[int, int]] = []
-    damaged: list[str] = []
-    if needs_parsing and not needs_index:  # the first files may fill the page
-        for episode in deadline.until(files):
-            places += [(episode, row) for row in sorted(_parsed_matches(files[episode], query))]
-            if len(places) > end:
-                break
-    else:
-        indexes = {episode: index_of(files[episode]) for episode in deadline.until(files)}
-        damaged = [files[episode].name for episode, index in indexes.items() if not index.is_whole.all()]
-        places = _in_order(indexes, query)
-        if needs_parsing:
-            places = _first_matches(places, files, query, end + 1, deadline)
-
-    is_counted = not deadline.was_missed and not (needs_parsing and len(places) > end)
-    samples = [(episode, row, sample_at(files[episode], row)) for episode, row in places[end - SAMPLES_A_PAGE : end]]
-    found = [Found(episode, row, sample) for episode, row, sample in samples if sample]
-    return Results(found, len(places) > end, len(places) if is_counted else None, damaged)
+    """Read only as many episodes as it takes to fill the page, unless the order is by score."""
+    candidates = _by_the_indexes(run, query, deadline)
+    if query.order in ("highest", "lowest"):
+        sign = -1 if query.order == "highest" else 1
+        ranked = sorted(candidates, key=lambda one: math.inf if one.score is None else sign * one.score)
+        candidates = deadline.until(ranked) if query.text else iter(ranked)
+    if query.text:
+        candidates = _with_the_text(run, query, candidates)
+    skipped = (query.page - 1) * SAMPLES_A_PAGE
+    matches = list(islice(candidates, skipped, skipped + SAMPLES_A_PAGE + 1))
+    found, damaged = [], set()
+    for episode, row, _ in matches[:SAMPLES_A_PAGE]:
+        file = sample_file(run.path, query.phase, episode)
+        if sample := sample_at(file, row):
+            found.append(Found(episode, row, sample))
+        else:
+            damaged.add(file.name)
+    return Results(found, skipped, len(matches) > SAMPLES_A_PAGE, sorted(damaged))
 
 
-def _files(run: Run, query: SampleQuery) -> dict[int, Path]:
+def _by_the_indexes(run: Run, query: SampleQuery, deadline: Deadline) -> Iterator[Candidate]:
     first = query.first or 0
     last = run.last_episode if query.last is None else min(query.last, run.last_episode)
     episodes = [episode for episode in sample_episodes(run.path, query.phase) if first <= episode <= last]
-    if query.order != "oldest":
-        episodes.reverse()
-    return {episode: sample_file(run.path, query.phase, episode) for episode in episodes}
+    is_by_score = query.order in ("highest", "lowest")
+    for episode in deadline.until(episodes if query.order == "oldest" else episodes[::-1]):
+        file = sample_file(run.path, query.phase, episode)
+        if query.text and not is_by_score and not rows_with_text(file, query.text):
+            continue
+        index = indexed(file, index_file(run.path, query.phase, episode))
+        rows = _rows_in_range(index, query)
+        if query.finish_reason:
+            rows = [row for row in rows if index.finish_reasons[row] == query.finish_reason]
+        if query.sign and index.signs is not None:
+            rows = [row for row in rows if query.sign in index.signs[row]]
+        elif query.sign and rows:
+            rows = sorted(rows_with_sign(file, query.sign).intersection(rows))
+        yield from (Candidate(episode, row, index.scores[row]) for row in rows)
 
 
-def _in_order(indexes: dict[int, Index], query: SampleQuery) -> list[tuple[int, int]]:
-    """Return the episode and line of each sample that the indexes let through. Those with no score sort last."""
-    if not indexes:
-        return []
-    scores, reasons, wanted = map(np.concatenate, zip(*indexes.values(), strict=True))
-    sizes = [len(index.scores) for index in indexes.values()]
-    episodes, rows = np.repeat(list(indexes), sizes), np.concatenate([np.arange(size) for size in sizes])
-    scores = scores.astype(np.float32)  # as rewards are, so that a score of 0.7 is at least 0.7
+def _rows_in_range(index: SampleIndex, query: SampleQuery) -> list[int]:
+    scores = np.array(index.scores, np.float32)  # as rewards are, so that a score of 0.7 is at least 0.7
+    wanted = np.ones(len(scores), bool)
     if query.min_score is not None:
         wanted &= scores >= np.float32(query.min_score)
     if query.max_score is not None:
         wanted &= scores <= np.float32(query.max_score)
-    if query.finish_reason:
-        wanted &= reasons == query.finish_reason
-    chosen = np.flatnonzero(wanted)
-    if query.order in ("highest", "lowest"):
-        keys = -scores if query.order == "highest" else scores
-        chosen = chosen[np.argsort(keys[chosen], kind="stable")]
-    return list(zip(episodes[chosen].tolist(), rows[chosen].tolist(), strict=True))
+    return list(np.flatnonzero(wanted).tolist())
 
 
-def _first_matches(
-    places: list[tuple[int, int]], files: dict[int, Path], query: SampleQuery, count: int, deadline: Deadline
-) -> list[tuple[int, int]]:
-    matches: dict[int, frozenset[int]] = {}
-    found = []
-    for episode, row in deadline.until(places):
-        if episode not in matches:
-            matches[episode] = _parsed_matches(files[episode], query)
-        if row in matches[episode]:
-            found.append((episode, row))
-            if len(found) == count:
-                break
-    return found
-
-
-def _parsed_matches(file: Path, query: SampleQuery) -> frozenset[int]:
-    """Return the lines of `file` that have the query's text and its sign. The query has at least one of them."""
-    if not query.text:
-        return rows_with_sign(file, query.sign)
-    rows = rows_with_text(file, query.text)
-    if rows and query.sign:
-        return rows & rows_with_sign(file, query.sign)
-    return rows
+def _with_the_text(run: Run, query: SampleQuery, candidates: Iterator[Candidate]) -> Iterator[Candidate]:
+    rows: dict[int, frozenset[int]] = {}
+    for candidate in candidates:
+        if candidate.episode not in rows:
+            rows[candidate.episode] = rows_with_text(sample_file(run.path, query.phase, candidate.episode), query.text)
+        if candidate.row in rows[candidate.episode]:
+            yield candidate

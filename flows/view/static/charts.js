@@ -62,7 +62,6 @@ function lineTrace({ name, colour, x, y }) {
     mode: x.length <= MOST_DOTS ? "lines+markers" : "lines",
     line: { color: colour, width: 1.8 },
     marker: { size: 5 },
-    yhoverformat: ".4~g",
   };
 }
 
@@ -81,8 +80,9 @@ function markTrace({ episode, kind, colour, text }) {
   };
 }
 
-function layout({ lines }) {
+function layout({ lines, isShare }) {
   const axis = { gridcolor: "#eef0f3", zerolinecolor: "#d1d5db", automargin: true, fixedrange: !hasMouse };
+  const share = { range: [-0.04, 1.04], tickformat: ".0%" };
   const last = Math.max(...lines.map(({ x }) => x.at(-1)));
   return {
     uirevision: "kept", // a zoom outlasts new episodes
@@ -94,7 +94,7 @@ function layout({ lines }) {
     hoverlabel: { namelength: -1 },
     dragmode: hasMouse ? "zoom" : false, // a finger scrolls the page
     xaxis: { ...axis, title: { text: "episode", standoff: 4 }, dtick: last < 8 ? 1 : undefined },
-    yaxis: { ...axis, exponentformat: "e" },
+    yaxis: { ...axis, ...(isShare ? share : { exponentformat: "e", hoverformat: ".4~g" }) },
     yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
   };
 }
