@@ -73,3 +73,4 @@ bench: setup
 	$(BIN)/python -m benchmarks.fast_paths
 	$(BIN)/python -m benchmarks.rollouts
 	$(BIN)/python -m benchmarks.agents waiting
+	$(BIN)/python -m benchmarks.viewer

@@ -26,7 +26,7 @@ from flows.store import durable
 from flows.view import excerpts
 from flows.view.links import link
 from flows.view.pages import BadQuery, Pages
-from flows.view.reading import stamp
+from flows.view.reading import Deadline, stamp
 from flows.view.runs import NotFound, RunFolder, readable
 
 HERE = Path(__file__).parent
@@ -58,15 +58,16 @@ def viewer(folder: Path) -> Starlette:
 
 def _page(folder: RunFolder, name: str, request: Request) -> Response:
     """Answer with the page, or with 304 to a page that asks whether the runs have changed since it was made."""
-    pages = Pages(folder, request.query_params)
+    attempt = request.headers.get("rota-attempt", "")
+    deadline = Deadline(int(attempt) if attempt.isdecimal() else 0)
     try:
         shown = folder.names() if name == "runs" else request.query_params.getlist("run") or ["."]
         version = f'"{xxh3_64_hexdigest(ascii([(run, folder.stamps(run)) for run in shown]).encode())}"'
         if request.headers.get("if-none-match") == version:
             return Response(status_code=304, headers=HEADERS)
         with readable(folder.path):
-            context = getattr(pages, name)()
-            is_partial = pages.deadline.was_missed
+            context = getattr(Pages(folder, request.query_params, deadline), name)()
+            is_partial = deadline.was_missed
             return _render(name, folder, version="" if is_partial else version, is_partial=is_partial, **context)
     except Refusal as refusal:
         return _problem(folder, refusal)

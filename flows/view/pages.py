@@ -62,12 +62,11 @@ class Listed:
 class Pages:
     """One `Pages` serves one request."""
 
-    def __init__(self, folder: RunFolder, parameters: QueryParams) -> None:
-        self._folder, self._parameters = folder, parameters
-        self.deadline = Deadline()
+    def __init__(self, folder: RunFolder, parameters: QueryParams, deadline: Deadline) -> None:
+        self._folder, self._parameters, self._deadline = folder, parameters, deadline
 
     def runs(self) -> Context:
-        return {"listed": [self._listed(name) for name in self.deadline.until(self._folder.names())]}
+        return {"listed": [self._listed(name) for name in self._deadline.until(self._folder.names())]}
 
     def compare(self) -> Context:
         listed = [self._listed(name) for name in dict.fromkeys(self._parameters.getlist("run"))]
@@ -83,8 +82,8 @@ class Pages:
         run = self._run()
         history = run.history
         charts = charts_of(history.metrics, history.baseline, history.phases, marks_of(history))
-        rates = PassRates(run, "train", _pass_score(run), self.deadline)
-        falls = [] if self.deadline.was_missed else rates.falls()
+        rates = PassRates(run, "train", _pass_score(run), self._deadline)
+        falls = [] if self._deadline.was_missed else rates.falls()
         return {"run": run, "charts": charts, "others": other_charts(history, charts), "falls": falls[:FALLS_SHOWN]}
 
     def prompts(self) -> Context:
@@ -108,7 +107,7 @@ class Pages:
             "rates": rates,
             "counts": counts,
             "chart": Chart("Pass rate", series, marks_of(run.history), is_a_share=True),
-            "falls": rates.falls()[:FALLS_SHOWN] if query.phase == "train" and not self.deadline.was_missed else [],
+            "falls": rates.falls()[:FALLS_SHOWN] if query.phase == "train" and not self._deadline.was_missed else [],
             "dropped": sum(row.get("groups_dropped") or 0 for row in run.history.metrics),
             "matching": len(prompts),
             "prompts": prompts[end - PROMPTS_A_PAGE : end],
@@ -118,7 +117,7 @@ class Pages:
     def prompt(self) -> Context:
         run, query, rates = self._pass_rates()
         draws = rates.draws_of(query.key)
-        if not draws and not self.deadline.was_missed:
+        if not draws and not self._deadline.was_missed:
             raise NotFound("No finished episode of this run has drawn that prompt.")
         passes = [(episode, rates.passes(draw) / len(draw.scores)) for episode, draw in draws]
         means = [(episode, mean) for episode, draw in draws if (mean := mean_score(draw)) is not None]
@@ -147,7 +146,7 @@ class Pages:
         query.phase = _phase(run, query.phase)
         if query.sign and query.sign not in SAMPLE_SIGNS:
             raise BadQuery(f"A sample shows no sign '{query.sign}'. The signs are {', '.join(SAMPLE_SIGNS)}.")
-        results = search(run, query, self.deadline)
+        results = search(run, query, self._deadline)
         return {**_of_phase(run, query), "results": results, "signs": SAMPLE_SIGNS, "finish_reasons": FINISH_REASONS}
 
     def sample(self) -> Context:
@@ -188,7 +187,7 @@ class Pages:
         run, query = self._run(), self._query(PromptQuery)
         query.phase = _phase(run, query.phase)
         pass_score = _pass_score(run) if query.pass_score is None else query.pass_score
-        return run, query, PassRates(run, query.phase, pass_score, self.deadline)
+        return run, query, PassRates(run, query.phase, pass_score, self._deadline)
 
 
 def _phase(run: Run, asked: str) -> str:

@@ -17,6 +17,7 @@ from flows.view.sample_files import FILES_CACHED, samples_in
 NEVER, SOMETIMES, ALWAYS = "never", "sometimes", "always"
 FEWEST_ATTEMPTS = 4  # a prompt that failed less often than this explains no fall
 LEAST_FALL = 0.15  # in an episode's pass rate
+LEAST_EXPLAINED = 0.25  # of that fall
 
 
 @dataclass(slots=True)
@@ -44,7 +45,7 @@ class PromptRecord(Tally):
 
 @dataclass(frozen=True)
 class Fall:
-    """A `Fall` is an episode whose pass rate fell mostly because it drew prompts that are never solved."""
+    """A `Fall` is an episode whose pass rate fell, at least in part because it drew prompts that are never solved."""
 
     episode: int
     episode_before: int
@@ -106,11 +107,13 @@ class PassRates:
         return [(episode, draw) for episode, draws in self.draws.items() for draw in draws if draw.key == key]
 
     def falls(self) -> list[Fall]:
-        """Return the falls of which at least half vanishes without the unsolved prompts, the largest first."""
+        """Return the falls that would be `LEAST_EXPLAINED` smaller without the unsolved prompts, the largest first."""
         falls = []
         for (previous, (before, others_before)), (episode, (now, others)) in pairwise(self.by_episode.items()):
             fall = before.rate - now.rate
-            if fall >= LEAST_FALL and others.attempts and others_before.rate - others.rate <= fall / 2:
+            if fall < LEAST_FALL or not others.attempts:
+                continue
+            if others_before.rate - others.rate <= fall * (1 - LEAST_EXPLAINED):
                 keys = dict.fromkeys(draw.key for draw in self.draws[episode])
                 unsolved = [self.prompts[key] for key in keys if key in self._unsolved]
                 falls.append(Fall(episode, previous, before.rate, now.rate, others.rate, len(keys), unsolved))

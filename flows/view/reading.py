@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 Item = TypeVar("Item")
 Stamp = tuple[int, int, int] | None
-READING_S = 1.2
+READING_S, MOST_DOUBLINGS = 0.5, 8
 
 
 def stamp(file: Path) -> Stamp:
@@ -37,8 +37,9 @@ def while_unchanged(most: int) -> Callable[[Callable[..., Item]], Callable[..., 
 class Deadline:
     """A `Deadline` ends a page's reading. The page then shows what it has, asks again, and gets further."""
 
-    def __init__(self) -> None:
-        self._end = time.monotonic() + READING_S
+    def __init__(self, attempt: int) -> None:
+        """Each `attempt` has twice the time of the one before, since even what is cached may take too long."""
+        self._end = time.monotonic() + READING_S * 2 ** min(attempt, MOST_DOUBLINGS)
         self.was_missed = False
 
     def until(self, items: Iterable[Item]) -> Iterator[Item]:

@@ -2,18 +2,20 @@ import json
 import re
 import shutil
 import traceback
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from flows.health.findings import Finding
 from flows.process.errors import RunFailed, gist, printable
 from flows.report.charts import Chart
 from flows.report.history import History
 from flows.report.line_chart import line_chart
 from flows.report.observer import Observer, Observers
-from flows.report.page import write_report
+from flows.report.page import render_report, write_report
 from flows.report.sample_rows import extremes_by_prompt
 from flows.report.trackers import TensorBoard, WeightsAndBiases
 from flows.store.directory import RunDirectory
@@ -49,6 +51,26 @@ def test_the_report_is_one_page_in_which_text_stays_text(reported):
         for words in ("shared-0 / 0", "episode 3: generation", "offload reference", "sync policy")
     )
     assert "measured peak" in page
+
+
+def test_the_report_begins_with_the_score_before_training_and_has_one_time_for_a_step(reported):
+    page = (reported.path / "report.html").read_text()
+    assert f"<p>Before training: held-out reward {reported.metadata().baseline['eval_reward_mean']:.3f}</p>" in page
+    (times,) = re.findall(r"<td>policy_update</td><td>[\d.]+</td>", page)
+    assert page.index("<th>median s</th>") < page.index(times)
+
+
+def test_a_run_that_ended_collapsed_says_so_first_and_shows_the_finding_and_its_onset(reported):
+    history = History(reported)
+    history.collapse = Finding(3, "kl_runaway", "collapse", 2, "KL is 94.", {"prompt": "p", "response": "<i>oleole"})
+    history.findings = [replace(history.collapse, onset=1, action="Rolled back."), history.collapse]
+    top, _, curves = render_report(history).partition("<h2>Curves</h2>")
+    assert top.index("This run ended collapsed: kl_runaway, since episode 2.") < top.index("<h2>Health</h2>")
+    assert (top.count("KL is 94."), top.count("&lt;i&gt;oleole"), top.count("Rolled back.")) == (2, 2, 1)
+    chart = ElementTree.fromstring(re.findall("<svg.*?</svg>", curves)[0])
+    (mark,) = chart.findall(".//*[@class='onset']/*")
+    second_episode = chart.findall(".//{*}circle")[1]
+    assert float(mark.get("d").split()[1]) == pytest.approx(float(second_episode.get("cx")), abs=0.1)
 
 
 def test_a_run_that_ends_early_has_a_report_too(tmp_path):

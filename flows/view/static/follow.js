@@ -9,13 +9,15 @@ const connection = document.getElementById("connection");
 const served = new Map(liveParts(document).map((part) => [part.id, part.innerHTML]));
 const waiting = new Map(); // the newer parts that would have disturbed the reader
 let state = document.body.dataset;
+let attempt = 0; // the server reads for longer at each
 
 function liveParts(page) {
   return [...page.querySelectorAll("[data-live]")];
 }
 
 async function fetchNews() {
-  const headers = state.version ? { "If-None-Match": state.version } : {};
+  if ("partial" in state) attempt += 1;
+  const headers = { "If-None-Match": state.version, "Rota-Attempt": attempt };
   const response = await fetch(location.href, { headers, cache: "no-store" });
   if (response.status === 304) return;
   if (response.status === 401) return location.reload();
