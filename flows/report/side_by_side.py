@@ -14,7 +14,7 @@ from tabulate import tabulate
 from conf.errors import Refusal
 from flows.analysis.times import KINDS_OF_TIME, episode_steps, of_the_others, step_name
 from flows.plan.estimates.nodes import slots_in_words
-from flows.report.charts import Chart, overlaid_charts
+from flows.report.charts import COLOURS, Chart, overlaid_charts
 from flows.report.history import History
 from flows.report.sample_rows import flattened
 from flows.report.scores import common_metric, standings
@@ -200,7 +200,8 @@ class SideBySide:
     def charts(self) -> list[Chart]:
         """Return the runs' curves together. Of many runs, only the best are drawn."""
         order = [score.run for standing in self.standings for score in standing.scores]
-        runs = {name: self.runs[name] for name in dict.fromkeys([*order, *self.runs])}
+        best = list(dict.fromkeys([*order, *self.runs]))[: len(COLOURS)]
+        runs = {name: run for name, run in self.runs.items() if name in best}  # a new leader keeps its colour
         return overlaid_charts(runs, {standing.metric: standing.title for standing in self.standings})
 
     def changes(self) -> list[str]:

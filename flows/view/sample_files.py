@@ -44,8 +44,8 @@ def rows_with_text(file: Path, text: str) -> frozenset[int]:
     needle = as_stored.encode(errors="backslashreplace")
     if needle not in lowered:
         return frozenset()
-    lines = content.split(b"\n")
-    candidates = {row: _parsed(lines[row]) or {} for row, line in enumerate(lowered.split(b"\n")) if needle in line}
+    lines = content.splitlines()
+    candidates = {row: _parsed(lines[row]) or {} for row, line in enumerate(lowered.splitlines()) if needle in line}
     return frozenset(row for row, sample in candidates.items() if any(wanted in one.lower() for one in texts(sample)))
 
 

@@ -14,13 +14,13 @@ from flows.view.runs import Run
 from flows.view.search import Found
 
 SHADES = 4  # on each side of 0. The style sheet has a class for each
-LONGEST_CHARACTER = 4  # in tokens, where each is one byte
+LONGEST_PIECE = 12  # tokens. Several in a row may each end inside a character
 WORDS = {"advantage": "advantage", "kl": "KL", "reverse_kl": "KL to the teacher", "logprob": "log-probability"}
 
 
 @dataclass(frozen=True)
 class Piece:
-    """A `Piece` is one token, or the few that make up one character."""
+    """A `Piece` is one token, or the few that it takes to complete a character."""
 
     text: str
     shade: int  # from -SHADES to SHADES
@@ -74,7 +74,7 @@ def _decoded(tokenizer: Tokenizer, ids: list[int], trained: list[bool]) -> Itera
     before = start = 0
     for stop in range(1, len(ids) + 1):
         known, text = (tokenizer.decode(ids[before:end], skip_special_tokens=False) for end in (start, stop))
-        may_go_on = stop < len(ids) and trained[stop] == trained[start] and stop - start < LONGEST_CHARACTER
+        may_go_on = stop < len(ids) and trained[stop] == trained[start] and stop - start < LONGEST_PIECE
         if text.endswith("\N{REPLACEMENT CHARACTER}") and may_go_on:
             continue
         if text.startswith(known):

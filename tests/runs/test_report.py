@@ -54,8 +54,10 @@ def test_the_report_is_one_page_in_which_text_stays_text(reported):
 
 
 def test_the_report_begins_with_the_score_before_training_and_has_one_time_for_a_step(reported):
-    page = (reported.path / "report.html").read_text()
-    assert f"<p>Before training: held-out reward {reported.metadata().baseline['eval_reward_mean']:.3f}</p>" in page
+    history = History(reported)
+    history.baseline, history.metrics[1]["eval_reward_mean"] = {"eval_reward_mean": 0.83}, 0.48
+    page = render_report(history)
+    assert "<p>Before training: held-out reward 0.830</p>\n<p>Episode 2: held-out reward 0.480</p>" in page
     (times,) = re.findall(r"<td>policy_update</td><td>[\d.]+</td>", page)
     assert page.index("<th>median s</th>") < page.index(times)
 

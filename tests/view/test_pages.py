@@ -160,6 +160,28 @@ def test_tokens_are_shaded_and_keep_their_spaces_and_characters_but_no_secret(co
     assert (SECRET in withheld.text, "has no numbers for its tokens" in withheld.text) == (False, True)
 
 
+def test_a_conversation_is_shown_whole_and_is_found_by_a_tools_result(copy):
+    directory, get = copy
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "add"}}]}
+    messages = [call, {"role": "tool", "content": 'the "sum"\nis 3'}, {"role": "assistant", "content": "Three."}]
+    pieces = [("Add.", False), ("<call>", True), ("<result>", False), ("Three.", True)]
+    columns = {
+        "group_id": [0],
+        "prompt": [[{"role": "user", "content": "Add."}]],
+        "response": ["Three."],
+        "rollout_messages": [messages],
+        "transcript": [[{"row": 0, "text": text, "trained": trained} for text, trained in pieces]],
+    }
+    write_samples(directory.path, "train", 1, Batch(columns), 1, Redactor({}), 0)
+    found = get(link("samples", text='"sum"\nis'))
+    assert 'Found in: the "sum" is 3' in words(found)
+    page = get(links(found, "sample")[0])
+    turns = 'user Add. assistant tool_calls: [{"function": {"name": "add"}}] tool the "sum" is 3 assistant Three.'
+    assert turns in words(page)
+    shown = re.findall('<span class="(un)?trained">(.*?)<', page.text.partition("card text tokens")[2])
+    assert [(unescape(text), not negation) for negation, text in shown] == pieces
+
+
 def test_runs_are_compared_with_their_changes_and_findings(runs, get):
     page = get(compare_link(runs, [runs / "graded", runs / "sweep" / "<b>fork", runs / "gone"]))
     assert "Held-out reward (higher is better)" in words(page)
