@@ -11,7 +11,7 @@ TOPICS: dict[Topic, str] = {
     r"|models\.\w+\.(path|function|label|dtype|(call|judge)\..+)",
     "optimizer": r"models\.\w+\.optimizer\..+",
     "sampling": r"sampling\.(?!tokens_per_round).+|runtime\.max_rounds|rollout\.(max_\w+|mcp_servers)",
-    "algorithm": r"algorithm\..+|runtime\.(num_training_epoch|train_global_batch_size)"
+    "algorithm": r"algorithm\.(?!value_head_std).+|runtime\.(num_training_epoch|train_global_batch_size)"
     r"|workflow\.stages\.\w+\.(when|args)",
     "data": r"data\..+|runtime\.(seed|sample_per_episode)|workflow\.samples_per_prompt"
     r"|runtime\.(max_staleness|refill)|sampling\.tokens_per_round|rollout\..+",

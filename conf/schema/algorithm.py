@@ -80,6 +80,9 @@ class AlgorithmConfig(ConfigSection):
     cispo_cap: float = setting(5.0, "The largest ratio that weighs a token under `loss=cispo`.", at_least=1)
     entropy_coef: float = setting(0.0, "The weight of the entropy bonus.", at_least=0)
     value_clip: float | None = setting(0.2, "How far a value moves before its loss is clipped; null: never.", above=0)
+    value_head_std: float | None = setting(
+        0.02, "The standard deviation of a new critic's head. null: 1 over the model's width, as in OpenRLHF.", above=0
+    )
     critic_warmup_episodes: int = setting(0, "In this many first episodes, only the critic is trained.", at_least=0)
 
     # Differences between the sampler and the trainer

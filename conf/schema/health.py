@@ -21,3 +21,7 @@ class HealthConfig(ConfigSection):
     max_rollbacks: int = changeable(3, "The most rollbacks of a run. A collapse after those stops it.", at_least=1)
     lr_factor: float = changeable(0.25, "A rollback multiplies each learning rate by this.", above=0, at_most=0.9)
     ignore: list[str] = changeable([], "The signs that are normal for your task, and are not reported.")
+
+    @property
+    def possible_rollbacks(self) -> int:
+        return self.max_rollbacks if self.on_collapse == "rollback" else 0

@@ -29,7 +29,7 @@ def response_metrics(batch: Batch) -> dict[str, float]:
 
 
 def spread_metrics(batch: Batch, counted_as: float) -> dict[str, float]:
-    """Return the standard deviation of the reward, and the standard error of its mean and of each part's.
+    """Return the standard deviation of the reward and of each of its parts, and the standard error of their means.
 
     The error is taken over prompts, since an episode's mean depends mostly on which prompts it has drawn.
     """
@@ -44,8 +44,9 @@ def spread_metrics(batch: Batch, counted_as: float) -> dict[str, float]:
             scores = np.where(is_failure(column), counted_as, scores)
         is_scored = np.isfinite(scores)
         means = [scores[rows][is_scored[rows]].mean() for rows in groups if is_scored[rows].any()]
-        if name == "score" and means:
-            metrics["reward_std"] = float(scores[is_scored].std())
+        reward = f"reward{name.removeprefix('score')}"
+        if means:
+            metrics[f"{reward}_std"] = float(scores[is_scored].std())
         if len(means) > 1:
-            metrics[f"reward{name.removeprefix('score')}_stderr"] = float(np.std(means, ddof=1)) / math.sqrt(len(means))
+            metrics[f"{reward}_stderr"] = float(np.std(means, ddof=1)) / math.sqrt(len(means))
     return metrics

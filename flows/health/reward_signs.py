@@ -8,7 +8,8 @@ import numpy as np
 from flows.health.history import History, Row
 from flows.health.reading import Reading, lag_of_samples
 
-SMALLEST_CHANGE = 0.4  # standard deviations of the reward. With many prompts, even a trifle is beyond noise
+# The least fall that matters, in standard deviations of the scores. With many prompts, even a trifle is beyond noise.
+SMALLEST_FALL, SMALLEST_FALL_OF_A_PART = 0.5, 0.75
 
 
 class Trend(NamedTuple):
@@ -17,23 +18,23 @@ class Trend(NamedTuple):
     episodes: np.ndarray
     means: np.ndarray
     errors: np.ndarray
-    smallest: float  # the least change that matters
+    deviation: float  # of single scores
 
-    def fall(self, sigmas: float) -> np.ndarray:
-        """Return each mean's distance below the best before it, where 1 is `sigmas` standard errors."""
+    def fall(self, smallest: float = SMALLEST_FALL) -> np.ndarray:
+        """Return each mean's distance below the best before it, where 1 is both 3 standard errors and `smallest`."""
         # The highest of many noisy means is lucky by about this much.
-        luck = self.errors * np.sqrt(2 * np.log(np.arange(1, len(self.means) + 1)))
+        luck = self.errors * np.sqrt(2 * np.log(np.arange(len(self.means)) + 2))
         peak = np.maximum.accumulate(self.means - luck)
-        strain: np.ndarray = (peak - self.means) / self._threshold(sigmas)
+        strain: np.ndarray = (peak - self.means) / self._threshold(3, smallest)
         return strain
 
     def has_risen(self, since: int = 0) -> bool:
         """Return whether the newest mean is beyond noise above that of the episode `since`."""
         earlier = min(int(np.searchsorted(self.episodes, since)), len(self.means) - 1)
-        return bool(self.means[-1] - self.means[earlier] >= self._threshold(2)[-1])
+        return bool(self.means[-1] - self.means[earlier] >= self._threshold(2, 0.1)[-1])
 
-    def _threshold(self, sigmas: float) -> np.ndarray:
-        threshold: np.ndarray = np.maximum(sigmas * np.sqrt(2) * self.errors, self.smallest + 1e-9)
+    def _threshold(self, sigmas: float, smallest: float) -> np.ndarray:
+        threshold: np.ndarray = np.maximum(sigmas * np.sqrt(2) * self.errors, smallest * self.deviation + 1e-9)
         return threshold
 
 
@@ -49,13 +50,11 @@ def _trend(history: History, name: str, window: int = 1, sign: float = 1.0) -> T
     episodes, values = history.curve(mean_of, "reward")
     if len(episodes) < window:
         return None
-    counts = np.arange(1, len(values) + 1)
-    means = np.convolve(sign * values, np.ones(window))[: len(values)] / np.minimum(counts, window)
-    # A few prompts may agree by chance, so an episode's error is at least that of all episodes so far.
     squares = history.curve(error_of, "reward").values ** 2
-    errors = np.sqrt(np.maximum(squares, np.cumsum(squares) / counts) / np.minimum(counts, window))
+    means, own = (np.convolve(each, np.ones(window) / window, "valid") for each in (sign * values, squares))
+    errors = np.sqrt(np.maximum(own, squares.mean()) / window)  # a few prompts may agree by chance
     deviations = history.curve(f"{name}_std", "reward").values
-    return Trend(episodes, means, errors, SMALLEST_CHANGE * (deviations.mean() if len(deviations) else 0.0))
+    return Trend(episodes[window - 1 :], means, errors, deviations.max(initial=0))
 
 
 def _training_trend(history: History, name: str = "reward", sign: float = 1.0) -> Trend | None:
@@ -68,11 +67,11 @@ def reward_falls(history: History) -> Iterator[Reading]:
     if not trend:
         return
     window = history.episodes_for_a_sign(1)
-    start = trend.means[window - 1] + trend.errors[window - 1]
+    start = trend.means[0] + trend.errors[0]
     yield Reading(
         "reward_falls",
         trend.episodes,
-        trend.fall(sigmas=3),
+        trend.fall(),
         f"The training reward has fallen from {trend.means.max():.3g} to {trend.means[-1]:.3g}.",
         f"Try {history.lower_rate()}.",
         is_severe=(trend.means <= start) & history.config.data.shuffle,
@@ -99,7 +98,7 @@ def held_out_falls(history: History) -> Iterator[Reading]:
         yield Reading(
             "held_out_falls",
             trend.episodes,
-            trend.fall(sigmas=3),
+            trend.fall(),
             f"{evidence}.",
             advice,
             is_severe=trend.means <= trend.means[0],
@@ -130,7 +129,7 @@ def reward_part_takes_over(history: History) -> Iterator[Reading]:
             yield Reading(
                 "reward_part_takes_over",
                 trend.episodes,
-                trend.fall(sigmas=3),
+                trend.fall(SMALLEST_FALL_OF_A_PART),
                 f"The reward '{winner}' has gone {course(winner)}, at the cost of '{name}', which has gone "
                 f"{course(name)}.",
                 f"Try algorithm.rewards.{name}={4 * weights[name]:g}, or a lower weight for '{winner}'.",

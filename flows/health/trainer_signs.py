@@ -8,7 +8,7 @@ from flows.health.history import History, Row
 from flows.health.reading import Reading
 
 FRESH_GAP = 0.05  # nats a token, which bf16 stays under
-STALE_GAP = 0.5  # from here on, the importance weights of many tokens are capped
+STALE_GAP = 0.3  # a sound run that is one episode ahead has up to about 0.2
 CRITIC_EPISODES = 8  # that a new critic gets to learn in
 
 

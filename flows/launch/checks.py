@@ -22,7 +22,7 @@ from conf.schema.setting import values_of
 from flows.cluster.devices import profile_script
 from flows.launch.run_data import check_set_names, evaluated_paths, held_out_paths, setting_of
 from flows.plan.compiler.unused import idle_settings
-from flows.plan.estimates.estimate import gib
+from flows.plan.estimates.estimate import checkpoints_kept, gib
 from flows.plan.estimates.shapes import find_shape, find_shapes
 from flows.plan.steps import ModelStep
 from flows.plan.types import Graph, Hardware, Plan
@@ -264,13 +264,13 @@ def _needs(config: Config, plan: Plan) -> Iterator[DiskNeed]:
 def _checkpoints_kept_and_saved(config: Config) -> tuple[int, float]:
     runtime = config.runtime
     keeps_best = runtime.keep_best and bool(runtime.eval_data_path or runtime.eval_sets)
-    kept = runtime.keep_checkpoints + keeps_best
+    kept, attempts = checkpoints_kept(config, keeps_best), 1 + config.health.possible_rollbacks
     if runtime.num_data_epochs:  # only the data can tell how many episodes there are
         return kept, math.inf
     saves = math.ceil(runtime.num_episode / runtime.save_episode_interval)
     if keeps_best and runtime.eval_episode_interval:
         saves += runtime.num_episode // runtime.eval_episode_interval
-    return kept, runtime.num_episode if runtime.save_minutes else min(saves, runtime.num_episode)
+    return kept, attempts * (runtime.num_episode if runtime.save_minutes else min(saves, runtime.num_episode))
 
 
 def _export_bytes(plan: Plan) -> float:

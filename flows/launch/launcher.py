@@ -40,7 +40,9 @@ def launch(
 
     SIGTERM raises `Stopped`. If the run has not ended 24 s later, the process exits with status 1.
     """
+    from flows.health.way_back import verdict
     from flows.report.terminal import in_a_notebook, showing_progress
+    from flows.store.directory import RunDirectory
     from stages.user_code import forget_imported_files
 
     forget_imported_files()  # a notebook may have edited them since its last launch
@@ -50,7 +52,10 @@ def launch(
         showing_progress(not in_a_notebook()) if shows else nullcontext(),  # stdout is the program's
         stopped_by(signal.SIGTERM) as watchdog,
     ):
-        return _launch(own, watchdog)
+        path = _launch(own, watchdog)
+        if ending := verdict(RunDirectory(path)):
+            log.warning("%s", "\n".join(ending))
+        return path
 
 
 def launch_from_terminal(config: Config) -> None:

@@ -34,7 +34,7 @@ LOGS = ("metrics.jsonl", "steps.jsonl", "health.jsonl")
 OUR_FILES = (SETTINGS, "plan.json", *LOGS, "report.html", "trace.json", "doctor.json")
 OUR_FOLDERS = ("journal", "checkpoints", "export", "samples", "code", "profiles", COPIES)
 OUR_NAMES = (*OUR_FILES, *OUR_FOLDERS)
-SHARED_FOLDERS = ("logs", "scores", "tensorboard", "wandb")  # a run only adds to these
+SHARED_FOLDERS = ("logs", "scores", "tokens", "tensorboard", "wandb")  # a run only adds to these
 # Folders that were being filled or removed. The long number is the time at which one was made.
 LEFTOVER = re.compile(r"(export|probe|sync\.\w+|episode-\d{6,}|\d{6,})\.(\d{19}|own|removed)\.partial")
 DISK_FULL = "\nThe disk is full. Nothing that was stored is damaged: free some space."

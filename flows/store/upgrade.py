@@ -20,16 +20,19 @@ from conf.schema.reward import OPENAI_KEY
 from conf.schema.setting import values_of
 from flows.store import checksums
 from flows.store.checkpoints import Manifest
-from flows.store.metadata import SETTINGS_VERSION, Metadata, Pins, Rollback, RunChange
+from flows.store.metadata import Metadata, Pins, Rollback, RunChange
 from flows.store.row_scores import RowScores, added_up, row_key, score_totals
 from stages.batch import Batch, Ragged
 from stages.engines.inputs import ALLOWED, INPUT_COLUMNS, TEMPERATURES
 from stages.stage import Binding
 
-CHANGED_DEFAULTS = (
-    *("data.max_prompt_tokens", "data.max_tokens", "data.overlong", "data.train_on"),
-    *("rollout.limit_reward", "rollout.request_temperature"),
-)
+CHANGED_DEFAULTS = {  # by the version of the settings that has changed them
+    2: (
+        *("data.max_prompt_tokens", "data.max_tokens", "data.overlong", "data.train_on"),
+        *("rollout.limit_reward", "rollout.request_temperature"),
+    ),
+    3: ("algorithm.value_head_std",),
+}
 FIRST_PROMPT_LIMIT = 1024  # version 1's default of `data.max_prompt_tokens`
 FIRST_METADATA = {"data": dict, "models": dict, "export": list, "finished": int | None}  # which had no checksum
 FIRST_LINKS = {  # the first release stored no `workflow.links`, and its workflows had these
@@ -63,6 +66,7 @@ def upgrade_settings(settings: dict[str, Any], metadata: Metadata) -> None:
     settings["runtime"] = {"eval_sets": {}, "fork_episode": None} | settings["runtime"]
     if settings.setdefault("rollout", {}).get("agent"):
         settings["rollout"].setdefault("request_temperature", False)
+    settings.setdefault("algorithm", {}).setdefault("value_head_std", None)
     if metadata.settings_version:
         return
     if not metadata.other_keys.get("keys_are_named"):
@@ -78,10 +82,13 @@ def upgrade_plan(plan: dict[str, Any]) -> dict[str, Any]:
 
 def with_first_defaults(config: Config, stored: Config, metadata: Metadata) -> Config:
     """Give `config` the stored value of each default that has changed, so that the first command resumes the run."""
-    if metadata.first_settings_version == SETTINGS_VERSION:
+    changed = {
+        key for version, keys in CHANGED_DEFAULTS.items() if version > metadata.first_settings_version for key in keys
+    }
+    if not changed:
         return config
     values = values_of(stored)
-    return with_settings(config, {key: values[key] for key in set(CHANGED_DEFAULTS) - given_settings(config)})
+    return with_settings(config, {key: values[key] for key in changed - given_settings(config)})
 
 
 def position_of(checkpoint: Manifest, config: Config) -> int:

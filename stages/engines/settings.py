@@ -12,6 +12,7 @@ from stages.engines.workload import Workload
 class EngineSettings:
     workload: Workload
     seed: int
+    value_head_std: float | None
     episodes: int
     bucket_mb: float
     fast_paths: bool
@@ -38,6 +39,7 @@ class EngineSettings:
         return cls(
             workload=Workload.of(config),
             seed=runtime.seed,
+            value_head_std=config.algorithm.value_head_std,
             episodes=runtime.num_episode,
             bucket_mb=runtime.bucket_mb,
             fast_paths=runtime.fast_paths,

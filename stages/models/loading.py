@@ -14,6 +14,7 @@ from stages.distributed.parallelism import distribute_experts, split_experts, sp
 from stages.distributed.weights import Weights
 from stages.distributed.zero import shard_parameter
 from stages.engines.base import ModelSpec, RankContext
+from stages.engines.settings import EngineSettings
 from stages.internals.deepspeed import gather_as_one
 from stages.internals.transformers import kept_in_fp32
 from stages.model_files.folders import model_folder
@@ -111,7 +112,7 @@ def _fill_parameters(skeleton: Skeleton, weights: Weights, spec: ModelSpec, rank
             if is_sharded:
                 shard_parameter(parameter, spec, rank_context, from_rank_0=False)
             # The file is mapped, so a rank reads only its shard.
-            weight.assign(first_tensor(skeleton, spec, rank_context.settings.seed, name, weight.shape))
+            weight.assign(first_tensor(skeleton, spec, rank_context.settings, name, weight.shape))
         if is_sharded:
             release_memory("cpu")  # or the whole tensors stay resident as holes between the shards
 
@@ -131,13 +132,19 @@ def _fill_buffers(skeleton: Skeleton, rank_context: RankContext) -> None:
         buffer.data = buffer.to(rank_context.device)
 
 
-def first_tensor(skeleton: Skeleton, spec: ModelSpec, seed: int, name: str, shape: tuple[int, ...]) -> Tensor:
+def first_tensor(
+    skeleton: Skeleton, spec: ModelSpec, settings: EngineSettings, name: str, shape: tuple[int, ...]
+) -> Tensor:
     """Return a parameter as it is before training: from the model's files, or drawn for a new head or adapter."""
     if stored := skeleton.stored_as.get(name):
         return skeleton.layout.read(stored[0])
-    generator = torch.Generator().manual_seed(derive_seed(seed, spec.seed_name, name))
+    generator = torch.Generator().manual_seed(derive_seed(settings.seed, spec.seed_name, name))
     tensor = torch.zeros(shape)
     if ".lora_A." in name:
         return tensor.uniform_(-(shape[1] ** -0.5), shape[1] ** -0.5, generator=generator)
-    # A small head, so that the first values are near 0 even where hidden states are large.
-    return tensor.normal_(std=1 / (shape[1] + 1), generator=generator) if name == "score.weight" else tensor
+    if name != "score.weight":
+        return tensor
+    # A step of the layers moves the output in proportion to the head. A reward model's first scores should be near 0,
+    # but a critic with so small a head takes hundreds of steps to reach the scale of the rewards.
+    std = settings.value_head_std if spec.head == "value" else None
+    return tensor.normal_(std=std or 1 / (shape[1] + 1), generator=generator)

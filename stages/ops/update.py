@@ -110,7 +110,7 @@ def ppo_policy_update(batch: Batch, context: Context[Trainable]) -> None:
     needs="values",
     trains=True,
     logs=[*step_metrics("value"), "value_clip_fraction", "value_mean"],
-    settings=algorithm_keys("loss_normalization", "value_clip"),
+    settings=algorithm_keys("loss_normalization", "value_clip", "value_head_std"),
 )
 def ppo_value_update(batch: Batch, context: Context[Trainable]) -> None:
     from stages.losses import value_loss

@@ -78,6 +78,11 @@ def test_whatever_goes_wrong_in_a_tool_the_model_reads_it_and_goes_on(tools):
     assert (trajectory.tool_errors, trajectory.error) == (5, "")
 
 
+def test_a_call_that_cannot_be_parsed_is_counted_apart(tools):
+    trajectory = roll(tools, ADD, ADD.replace("}", "", 1))
+    assert (trajectory.tool_calls, trajectory.tool_errors, trajectory.malformed_calls) == (1, 0, 1)
+
+
 def test_a_tool_that_passes_its_limit_is_interrupted_or_killed_with_what_it_started(tmp_path):
     stuck = [called("misbehave", how="hang"), called("shout", text="never")]
     stuck.append(called("misbehave", how="deaf", file=str(tmp_path / "pid")))

@@ -160,15 +160,15 @@ def test_online_dpo_pairs_the_best_with_the_worst():
 
 
 @pytest.mark.parametrize("op", [group_advantage, leave_one_out, discounted_returns, pick_pairs, gae])
-def test_ties_that_last_are_warned_of_and_one_difference_ends_them(op):
-    tied = [2, 2, 2, 2] if op is gae else [2, 2, 5, 5]
-    state, warned_in = {}, []
-    for number, scores in enumerate([tied, tied, [2, 3, 5, 5], *[tied] * 7], 1):
+def test_every_estimator_logs_its_ties(op):
+    """With a critic, the whole episode is compared, as one group."""
+    shares = []
+    for scores in ([2, 2, 2, 2], [2, 2, 5, 5], [2, 3, 5, 5]):
         context = context_for(group=2)
-        context.state = state
         op(episode(scores, groups=[0, 0, 1, 1]), context)
-        warned_in += [number for warning in context.warnings if "tied with the same reward" in warning]
-    assert warned_in == [6, 9]
+        total, count = context.metrics["uniform_group_fraction"]
+        shares.append(total / count)
+    assert shares == ([1, 0, 0] if op is gae else [1, 1, 0.5])
 
 
 def test_a_cut_response_loses_the_penalty_after_the_clip():

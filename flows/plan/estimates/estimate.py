@@ -64,13 +64,19 @@ def estimate(
         disk={
             "checkpoint": checkpoint,
             # The one being written stands beside those that are kept.
-            "checkpoints_kept": checkpoint * (config.runtime.keep_checkpoints + config.runtime.keep_best + 1),
+            "checkpoints_kept": checkpoint * (checkpoints_kept(config, config.runtime.keep_best) + 1),
             "offload": 0.0 if to_host else sum(offloaded_bytes.values()),
         },
         shortfalls=tuple(shortfalls),
         unknown=tuple(unknown),
         lengths=room_in_words(config),
     )
+
+
+def checkpoints_kept(config: Config, keeps_best: bool) -> int:
+    """Return the most checkpoints that stay: one is from before a collapse, and a rollback keeps those it undoes."""
+    newest_and_best = config.runtime.keep_checkpoints + keeps_best
+    return newest_and_best * (1 + config.health.possible_rollbacks) + 1
 
 
 def gib(size: float) -> str:

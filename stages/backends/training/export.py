@@ -56,6 +56,7 @@ def export_checkpoint(spec: ModelSpec, config: Config, checkpoint: Path | None, 
     one_rank: dict[str, Any] = dict.fromkeys(PARALLEL_SIZES, 1)
     spec = replace(spec, settings=replace(spec.settings, **one_rank))
     skeleton, dtype = build_skeleton(spec, model_folder(spec.settings)), spec.format.dtype
+    settings = EngineSettings.of(config)
     parameters = {plain_name(name): parameter for name, parameter in skeleton.model.named_parameters()}
     shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items() if parameter.requires_grad}
     pieces = read_pieces(checkpoint, shapes, skeleton.non_text) if checkpoint else {}
@@ -65,10 +66,10 @@ def export_checkpoint(spec: ModelSpec, config: Config, checkpoint: Path | None, 
         if checkpoint and name in shapes:
             return read_whole(checkpoint, key, pieces[key]).to(dtype)
         # A copy, since a file's mapped tensors would count as sharing their memory.
-        return first_tensor(skeleton, spec, config.runtime.seed, name, shapes.get(name, ())).to(dtype, copy=True)
+        return first_tensor(skeleton, spec, settings, name, shapes.get(name, ())).to(dtype, copy=True)
 
     chat = load_chat(spec.settings, template_options(config.data))
-    export = Export(spec, skeleton, chat, EngineSettings.of(config))
+    export = Export(spec, skeleton, chat, settings)
     if export.as_adapter:
         export.write(((name, read(name)) for name in shapes), folder)
     else:
