@@ -10,7 +10,7 @@ from typing import Any, Generic, Literal, Protocol, TypeVar
 
 from conf.errors import Refusal
 from flows.cluster.link import require_link
-from flows.process.errors import Halted, RunFailed, WorkerLost
+from flows.process.errors import Halted, NotFinite, RunFailed, WorkerLost
 from stages.worker.worker import Report
 
 Lane = Literal["compute", "transfer", "write", "parallel"]
@@ -110,7 +110,8 @@ class Waiter:
         # A peer's death reaches the survivors as an error in a collective, often before it reaches the driver.
         if COLLECTIVE_ERROR.search(failure.message):
             raise WorkerLost(f"{where}: a peer or the link to it is gone. {failure.message}", {call.worker_group})
-        raise RunFailed(f"{failure.traceback}\n{where} failed: {failure.message}")
+        kind = NotFinite if failure.kind == "not_finite" else RunFailed
+        raise kind(f"{failure.traceback}\n{where} failed: {failure.message}")
 
     def _who_waits(self, calls: list[Call]) -> str:
         by_stack: dict[str, list[str]] = {}

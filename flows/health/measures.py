@@ -10,6 +10,8 @@ from stages.batch import Batch
 from stages.ops.failures import is_failure
 
 MOST_READ = 128  # responses of an episode, evenly spread
+OF_THE_REWARD = ("reward_std", "reward_stderr")
+MEASURED = ("repetitive_fraction", "response_similarity", *OF_THE_REWARD)
 
 
 def response_metrics(batch: Batch) -> dict[str, float]:

@@ -126,6 +126,7 @@ def length_collapse(history: History) -> Iterator[Reading]:
         f"The responses have shrunk from {tokens[0]:.0f} tokens to {tokens[-1]:.1f}.",
         "See what an empty response scores. A length penalty, or algorithm.kl_coef with algorithm.kl_in=reward, pays "
         f"for stopping early: lower it, or try {history.lower_rate()}.",
+        is_severe=tokens < 1.5,  # most are nothing but their end token
         lag=lag_of_samples(history),
     )
 

@@ -20,6 +20,7 @@ from conf.given import given_settings, own_settings
 from conf.schema import Config
 from conf.schema.setting import values_of
 from flows.cluster.devices import profile_script
+from flows.health.measures import MEASURED, OF_THE_REWARD
 from flows.launch.run_data import check_set_names, evaluated_paths, held_out_paths, setting_of
 from flows.plan.compiler.unused import idle_settings
 from flows.plan.estimates.estimate import checkpoints_kept, gib
@@ -187,10 +188,10 @@ def check_best_metric(config: Config, plan: Plan) -> None:
     name, held_out = config.workflow.best.removeprefix("-"), list(evaluated_paths(config, plan))
     if name.startswith("eval_") and not held_out:  # `idle_settings` refuses that
         return
-    known = {*LOOP_METRICS, *(ROUND_METRICS if plan.rounds else ())}
+    known = {*LOOP_METRICS, *MEASURED, *(ROUND_METRICS if plan.rounds else ())}
     if not name.startswith("eval_"):
         known |= _declared(plan.graphs["train"], config)
-    evaluated = _declared(plan.graphs["eval"], config)
+    evaluated = _declared(plan.graphs["eval"], config) | set(OF_THE_REWARD)
     known |= {f"{phase}_{metric}" for phase in {"eval", *held_out} for metric in evaluated if held_out}
     whole_names = {metric for metric in known if "*" not in metric}
     if name in whole_names:

@@ -21,6 +21,10 @@ class ClusterLost(RunFailed):
     """Ray itself is gone or silent, so no worker can be started again."""
 
 
+class NotFinite(RunFailed):
+    """A model's logits, or all of an update's gradients, are NaN or infinite."""
+
+
 class Collapsed(RunFailed):
     """The run's learning has collapsed, and `health.on_collapse` does not let it go on."""
 

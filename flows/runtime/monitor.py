@@ -7,7 +7,7 @@ from flows.health.findings import Finding, first_collapse, new_findings, read_fi
 from flows.health.history import History
 from flows.health.samples import Sample
 from flows.health.signs import readings_of
-from flows.process.errors import Collapsed
+from flows.process.errors import Collapsed, NotFinite, gist
 from flows.report.observer import Observer
 from flows.runtime.inputs import ResolvedRun
 from flows.runtime.results import Results
@@ -49,6 +49,17 @@ class Monitor:
         if collapse and self._must_end_at(collapse):
             raise LearningCollapsed(collapse)
 
+    def diverged(self, error: NotFinite) -> Finding:
+        """Return the finding for an episode that could not end. The update before it has most likely caused that."""
+        directory, episode = self._resolved.directory, len(self._results.history) + 1
+        history = History([], self._resolved.config, directory.metadata())
+        message = f"{gist(error).rpartition('FloatingPointError: ')[2].rstrip('.')}. Try {history.lower_rate()}."
+        onset = max(min(episode - 1, self.suspect_from or episode), 1)
+        finding = Finding(episode, "not_finite", "collapse", onset, message, None, len(history.metadata.rollbacks))
+        if finding not in read_findings(directory):
+            self._tell(finding)
+        return finding
+
     def _samples(self, phase: str) -> list[Sample]:
         return durable.JsonLines(sample_file(self._resolved.directory.path, phase, self._examined)).salvage()[0]
 
@@ -60,7 +71,7 @@ class Monitor:
         if finding.severity == "collapse" and self._resolved.config.health.on_collapse == "notify":
             path = shlex.quote(str(self._resolved.directory.path))
             command = f"python -m flows.resume {path} health.on_collapse=rollback"
-            lines.append(f"The run goes on. To undo the collapse, stop it, and then: {command}")
+            lines.append(f"To undo the collapse, once the run has stopped: {command}")
         log.warning("%s", "\n".join(lines))
         self._observer.noticed(finding)
 

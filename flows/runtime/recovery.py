@@ -7,7 +7,7 @@ from contextlib import suppress
 from flows.cluster.calls import Waiter
 from flows.plan.steps import TransferStep
 from flows.plan.types import Placed
-from flows.process.errors import RunFailed, WorkerLost
+from flows.process.errors import NotFinite, RunFailed, WorkerLost
 from flows.runtime.inputs import ResolvedRun
 from flows.runtime.loop import Loop
 from flows.runtime.monitor import LearningCollapsed
@@ -25,9 +25,14 @@ def train_with_rollbacks(run: ResolvedRun, enter: Callable[[ResolvedRun], Loop])
         try:
             return train_with_recovery(loop)
         except LearningCollapsed as ended:
-            with suppress(WorkerLost):  # then the checkpoint is abandoned, and the journal stands in for it
-                loop.checkpointer.wait()
-            run = rolled_back(run, ended.finding)
+            collapse = ended.finding
+        except NotFinite as error:
+            collapse = loop.monitor.diverged(error)
+            if run.config.health.on_collapse != "rollback":
+                raise
+        with suppress(WorkerLost):  # then the checkpoint is abandoned, and the journal stands in for it
+            loop.checkpointer.wait()
+        run = rolled_back(run, collapse)
         loop.resources.workers.stop(run.plan.placement.worker_groups)  # only a new worker has the first weights
         while run.turns and run.turns.paused:
             run.turns.paused.pop().close()

@@ -44,7 +44,7 @@ HASHING_THREADS = 4
 class Failure:
     """A `Failure` is an exception as text, so that the driver needs neither torch nor a user's modules to read it."""
 
-    kind: Literal["refusal", "engine_lost", "error"]
+    kind: Literal["refusal", "engine_lost", "not_finite", "error"]
     message: str
     traceback: str
 
@@ -291,6 +291,8 @@ def describe(error: BaseException, config: Config) -> Failure:
     if isinstance(error, Refusal):
         return Failure("refusal", text, trace)
     message = f"{type(error).__name__}: {text}"
+    if isinstance(error, FloatingPointError):
+        return Failure("not_finite", message, trace)
     return Failure("engine_lost" if isinstance(error, EngineLost) else "error", message, trace)
 
 

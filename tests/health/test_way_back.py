@@ -8,7 +8,7 @@ import pytest
 
 from conf.errors import Refusal
 from flows.health.findings import read_findings, standing_collapse
-from flows.process.errors import Collapsed
+from flows.process.errors import Collapsed, RunFailed
 from flows.report.terminal import summary
 from flows.store.directory import RunDirectory
 from tests.support.in_process import Interrupted, fork, resume, run, stop_at
@@ -151,6 +151,14 @@ def test_a_run_that_is_killed_anywhere_around_a_rollback_ends_the_same(
         assert outcome_of(ended) == outcome_of(rolled_back), state
         assert ended.metadata().changes == rolled_back.metadata().changes, state
         assert standing_collapse(ended) is None
+
+
+def test_weights_that_are_not_finite_stop_the_run_or_are_rolled_back(sound, rolled_back, tmp_path):
+    with pytest.raises(RunFailed, match="finite"):
+        ruined(sound, tmp_path, f"{RATE}=1e30")
+    (finding,) = read_findings(RunDirectory(tmp_path / "run"))
+    assert (finding.sign, finding.severity, finding.onset) == ("not_finite", "collapse", 4)
+    assert outcome_of(resume(tmp_path / "run", *ROLLBACK, "health.lr_factor=1e-34")) == outcome_of(rolled_back)
 
 
 def test_a_collapse_that_a_fork_has_inherited_cannot_be_rolled_back(collapsed, tmp_path):
