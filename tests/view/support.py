@@ -28,7 +28,7 @@ def graded(home):
     (home / "code" / "graded.py").write_text(REWARD)
     data = saved(home / "rows.jsonl", [{"prompt": text, "topic": f"Ärger {n}"} for n, text in enumerate(ROWS)])
     return [
-        *("workflow=grpo", "workflow.samples_per_prompt=4", "runtime.offload=never", "runtime.num_episode=4"),
+        *("workflow=grpo", "workflow.samples_per_prompt=4", "runtime.num_episode=4"),
         *(f"runtime.data_path={data}", f"runtime.eval_data_path={data}", "data.shuffle=false"),
         *("models.reward.path=null", f"models.reward.function={home}/code/graded.py:score"),
         *("report.samples_per_episode=8", f"network.env.MY_API_KEY={SECRET}"),

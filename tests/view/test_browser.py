@@ -123,6 +123,16 @@ def test_from_the_list_of_runs_to_a_comparison_and_on_to_a_token(page, url):
     assert fits(page)
 
 
+def test_a_point_of_a_curve_leads_to_its_episodes_samples(browser, url):
+    with tab(browser, DESKTOP) as page:
+        page.goto(url + "run?run=graded")
+        point = points(drawn(page, "Entropy")).nth(2)
+        point.hover(force=True)  # Plotly listens on a layer above the points
+        expect(page.locator(".hoverlayer .legend")).to_be_visible()
+        point.click(force=True)
+        expect(page.locator("article a")).to_have_text([f"Episode 3, sample {row}" for row in range(1, 9)])
+
+
 def test_a_response_that_holds_html_stays_text(page, url):
     for address, holder in {
         link("samples", run="html", text="<think>"): "article .text:not(.prompt)",
