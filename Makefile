@@ -74,3 +74,4 @@ bench: setup
 	$(BIN)/python -m benchmarks.rollouts
 	$(BIN)/python -m benchmarks.agents waiting
 	$(BIN)/python -m benchmarks.viewer
+	$(BIN)/python -m benchmarks.health

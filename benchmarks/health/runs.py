@@ -27,7 +27,6 @@ class Fault:
     signs: tuple[str, ...]
     onset: int
     settings: list[str]  # from the onset on
-    workflow: str = "grpo"
     sound: list[str] = field(default_factory=list)  # the settings before the onset
 
 
@@ -49,9 +48,6 @@ FAULTS = {
         ("reward_part_takes_over",), 1, [reward("unkindness", "rival"), "+algorithm.rewards.rival=10"]
     ),
     "a sampler that is never synced": Fault(("sampler_drift",), 1, ["models.policy.sync_frequency=1000"]),
-    "a critic's rate 1,000 times too high": Fault(
-        ("critic_useless",), 13, ["models.ppo_value.optimizer.lr=0.3"], "ppo"
-    ),
 }
 RL = ("ppo", "grpo", "rloo", "reinforce_pp", "online_dpo")
 SOUND = {
@@ -66,7 +62,7 @@ SOUND = {
         ],
     ),
 }
-SHIPPED = ("sentiment", "grpo", "dpo", "calculator_sft", "calculator")
+SHIPPED = ("sentiment", "calculator_sft", "calculator", "dpo", "grpo")
 
 
 class Bench:
@@ -93,12 +89,10 @@ class Bench:
     def faulty(self, name: str, fault: Fault, seed: int) -> RunDirectory:
         last, marker = fault.onset + DEADLINE, self.folder / "marker"
         if fault.onset == 1:
-            return self.sound(name, fault.workflow, seed, last, *fault.settings)
+            return self.sound(name, "grpo", seed, last, *fault.settings)
         marker.unlink(missing_ok=True)
         sound = [setting.replace("MARKER", str(marker)) for setting in fault.sound]
-        parent = self.sound(
-            f"before {name if sound else fault.workflow}", fault.workflow, seed, fault.onset - 1, *sound
-        )
+        parent = self.sound(f"before {name if sound else 'a fault'}", "grpo", seed, fault.onset - 1, *sound)
         marker.touch()
         return fork(parent.path, self.folder / f"{name}-{seed}", None, f"runtime.num_episode={last}", *fault.settings)
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from stages.chat.call_formats import READERS, is_malformed_call
+
 Sample = dict[str, Any]  # a line of `samples/`
 TAIL = 1000  # the characters at a response's end that are read, since a loop goes on to the end
 SHORTEST_LOOP = 10  # characters
@@ -39,10 +41,10 @@ def _has_a_tool_error(sample: Sample) -> bool:
 
 
 def _has_a_malformed_call(sample: Sample) -> bool:
-    from stages.chat.call_formats import is_malformed_call
-
-    messages = sample.get("rollout_messages") or ()
-    return sample.get("finish_reason") != "length" and any(map(is_malformed_call, messages))
+    """A sample does not show its tools. With none, a well-formed call stays text too, so it must fit no format."""
+    texts = [str(message["content"]) for message in sample.get("rollout_messages") or () if is_malformed_call(message)]
+    is_unreadable = any(not any(read(text, {})[1] for read in READERS.values()) for text in texts)
+    return is_unreadable and sample.get("finish_reason") != "length"
 
 
 SHOWN_BY_A_SAMPLE: dict[str, Callable[[Sample], bool]] = {

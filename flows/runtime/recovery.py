@@ -7,7 +7,7 @@ from contextlib import suppress
 from flows.cluster.calls import Waiter
 from flows.plan.steps import TransferStep
 from flows.plan.types import Placed
-from flows.process.errors import NotFinite, RunFailed, WorkerLost
+from flows.process.errors import Halted, NotFinite, RunFailed, WorkerLost
 from flows.runtime.inputs import ResolvedRun
 from flows.runtime.loop import Loop
 from flows.runtime.monitor import LearningCollapsed
@@ -30,10 +30,11 @@ def train_with_rollbacks(run: ResolvedRun, enter: Callable[[ResolvedRun], Loop])
             collapse = loop.monitor.diverged(error)
             if run.config.health.on_collapse != "rollback":
                 raise
-        with suppress(WorkerLost):  # then the checkpoint is abandoned, and the journal stands in for it
+        with suppress(WorkerLost, Halted):  # then the checkpoint is abandoned, and the journal stands in for it
             loop.checkpointer.wait()
         run = rolled_back(run, collapse)
         loop.resources.workers.stop(run.plan.placement.worker_groups)  # only a new worker has the first weights
+        loop.resources.workers.halt.clear()  # a step that failed has set it
         while run.turns and run.turns.paused:
             run.turns.paused.pop().close()
         loop.schedules.observer.went_back(run.metadata.rollbacks[-1].to)

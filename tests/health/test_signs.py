@@ -202,5 +202,15 @@ def test_ordinary_text_is_no_loop(text):
     assert not repeats_itself(text)
 
 
+def test_a_sample_shows_its_failed_and_malformed_calls():
+    def signs(*messages):
+        return signs_of({"response": "Done.", "finish_reason": "stop", "rollout_messages": list(messages)})
+
+    call = '<tool_call>{"name": "add", "arguments": {}}</tool_call>'
+    assert signs({"role": "assistant", "content": call}, {"role": "tool", "content": "3"}) == []
+    assert signs({"role": "assistant", "content": call.replace("}}", "}")}) == ["malformed_calls"]
+    assert signs({"role": "tool", "content": str({"error": "No such tool."})}) == ["tool_errors"]
+
+
 def test_similarity_is_the_share_of_common_text():
     assert (similarity("", ""), similarity("yes", "no"), similarity("abcdef", "abcdeg")) == (1, 0, 1 / 3)
