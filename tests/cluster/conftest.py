@@ -34,9 +34,13 @@ class Server:
     def post(self, path, **body):
         return self._request("POST", path, json=body)
 
+    def delete(self, path):
+        self._request("DELETE", path)
+
     def _request(self, method, path, **options):
         options |= {"auth": tuple(self.password.split(":")), "timeout": 60}
-        return httpx.request(method, f"{self.url}/api{path}", **options).raise_for_status().json()
+        reply = httpx.request(method, f"{self.url}/api{path}", **options).raise_for_status()
+        return reply.json() if reply.content else None
 
     def of_run(self, things, run_id):
         found = []

@@ -40,6 +40,7 @@ def test_the_declared_dependencies_are_those_that_are_imported():
     outside = {module.split(".")[0] for module in modules} - {*sys.stdlib_module_names, *PACKAGES}
     providers = packages_distributions()
     imported = {canonicalize_name(providers.get(module, [module])[0]) for module in outside}
+    imported.add("plotly")  # the viewer serves that package's JavaScript, and has no need to import it
     required = {canonicalize_name(Requirement(line).name) for line in project["dependencies"]}
     assert imported - {"wandb", "sglang", "mcp", "anyio"} == required
     optional = [line for extra, lines in project["optional-dependencies"].items() if extra != "dev" for line in lines]

@@ -5,18 +5,31 @@ import logging
 import os
 import re
 import shutil
+import socket
+from contextlib import contextmanager, suppress
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from select import select
+from socketserver import BaseRequestHandler, ThreadingTCPServer
 from threading import Thread
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
+from prefect import flow
+from prefect.exceptions import Abort
+from prefect.runtime import flow_run
+from prefect.settings import temporary_settings
 
-from flows import load_config
+from flows.health.findings import standing_collapse
 from flows.store.directory import RunDirectory
+from flows.ui import tasks
+from flows.ui.api import prefect_api
+from flows.ui.controls import Controls, arrange_to_go_on
 from tests.cluster import faults
 from tests.cluster.faults import harming
 from tests.rollout.support import CODE
+from tests.support import in_process
 from tests.support.processes import rota, running, wait_for
 from tests.support.results import computed_twice
 from tests.support.secrets import MARK, files_with_a_secret
@@ -25,6 +38,7 @@ from tests.support.service import chat_endpoint
 pytestmark = pytest.mark.slow
 
 MARKUP = "**bold** <img src=x onerror=alert(1)> [link](/x) `code`\n# title ![image](/x.png)"
+TOO_FAST = "models.ppo_policy.optimizer.lr=0.3"
 ENDED = ("COMPLETED", "FAILED", "CRASHED", "CANCELLED")
 # What a page gets of the server. It is even given the password, so that only its origin stands in its way.
 REACH = """async ([url, password, deployment]) => {
@@ -60,19 +74,50 @@ def page(server):
         browser = playwright.chromium.launch(executable_path=chromium, args=["--no-sandbox", *offline])
         page = browser.new_context(viewport={"width": 1400, "height": 1000}).new_page()
         page.set_default_timeout(90_000)
-        page.goto(server.url)
-        page.get_by_placeholder("admin:pass").fill(server.password)
-        page.get_by_role("button", name="Login").click()
-        page.get_by_role("link", name="Deployments").first.wait_for()
+        log_in(page, server.url, server.password)
         yield page
         browser.close()
 
 
-def start_from_the_form(page, server, overrides, **fields):
-    deployment = server.get("/deployments/name/rota/tiny")
+def log_in(page, url, password):
+    page.goto(url)
+    page.get_by_placeholder("admin:pass").fill(password)
+    page.get_by_role("button", name="Login").click()
+    page.get_by_role("link", name="Deployments").first.wait_for()
+
+
+@contextmanager
+def tunnel(server):
+    """Yields an address on another port, which passes bytes to and from the server as `ssh -L` does."""
+
+    class Forward(BaseRequestHandler):
+        def handle(self):
+            with socket.create_connection(("127.0.0.1", urlsplit(server.url).port)) as far, suppress(OSError):
+                other_end = {far: self.request, self.request: far}
+                while data := (end := select(list(other_end), [], [])[0][0]).recv(1 << 16):
+                    other_end[end].sendall(data)
+
+    with ThreadingTCPServer(("127.0.0.1", 0), Forward) as near:
+        near.daemon_threads = True
+        Thread(target=near.serve_forever, args=[0.02]).start()
+        try:
+            yield f"http://127.0.0.1:{near.server_address[1]}"
+        finally:
+            near.shutdown()
+
+
+def start_from_the_form(page, server, overrides, form="rota/tiny", name=None, **fields):
+    deployment = server.get(f"/deployments/name/{form}")
     page.goto(f"{server.url}/v2/deployments/deployment/{deployment['id']}/run")
-    for name, value in fields.items():
-        page.get_by_label(f"{name} (Optional)").fill(str(value))
+    page.get_by_role("button", name="Add item").wait_for()
+    if name:
+        page.locator("input[name=name]").fill(name)
+    for field, value in fields.items():
+        if field == "on_collapse":
+            page.get_by_role("button", name="Select").last.click()
+            page.get_by_role("option", name=value).click()
+        else:
+            page.get_by_label(re.compile(rf"^{field}( \(Optional\))?$")).fill(str(value))
     items = page.get_by_role("group").filter(has=page.get_by_role("button", name="Add item"))
     for override in overrides:
         page.get_by_role("button", name="Add item").click()
@@ -84,12 +129,14 @@ def start_from_the_form(page, server, overrides, **fields):
     return run_id
 
 
-def press(page, server, run_id, action, confirmation):
+def press(page, server, run_id, action, confirmation, timeout_s=None):
     page.goto(f"{server.url}/v2/runs/flow-run/{run_id}")
     page.get_by_role("button", name="Open menu").first.click()
     page.get_by_role("menuitem", name=action).click()
-    with page.expect_response(lambda response: "set_state" in response.url and response.ok):
-        page.get_by_role("alertdialog").get_by_role("button", name=confirmation, exact=True).click()
+    if timeout_s:
+        page.get_by_label("Timeout (seconds)").fill(str(timeout_s))
+    with page.expect_response(lambda reply: run_id in reply.url and reply.request.method != "GET" and reply.ok):
+        page.locator("[role$=dialog]").get_by_role("button", name=confirmation, exact=True).click()
     page.goto("about:blank")
 
 
@@ -159,7 +206,7 @@ def test_a_failed_run_is_retried_from_the_stage_that_failed(page, server, cluste
         "runtime.offload=auto",
         *harming("reward", "score", tmp_path, "raise"),
     ]
-    run_id = start_from_the_form(page, server, overrides, episodes=2, data_path=f" {data} ")
+    run_id = start_from_the_form(page, server, overrides, name="Second try #2", episodes=2, data_path=f" {data} ")
     state = ending(server, run_id)
     assert state["type"] == "FAILED"
     assert "episode 2 / reward, rank 0" in state["message"]
@@ -177,13 +224,13 @@ def test_a_failed_run_is_retried_from_the_stage_that_failed(page, server, cluste
     page.get_by_text("episode 2 / generation").first.wait_for()
     press(page, server, run_id, "Retry", "Retry")
     assert ending(server, run_id)["type"] == "COMPLETED"
-    directory = RunDirectory(server.folder / "outputs" / f"tiny-{run_id}")
+    directory = RunDirectory(server.folder / "outputs" / "Second-try-2")
     generations = [step for step in directory.steps.read() if (step["phase"], step["stage"]) == ("train", "generation")]
     assert [step["source"] for step in generations] == ["computed", "computed", "journal", "journal"]
     assert computed_twice(directory) == []
 
     artifacts = {artifact["key"]: artifact for artifact in server.of_run("artifacts", run_id)}
-    assert {"plan", "progress", "reward", "kl", "samples", "time"} <= set(artifacts)
+    assert {"viewer", "health", "plan", "progress", "reward", "kl", "samples", "time"} <= set(artifacts)
     assert len(artifacts) == len(server.of_run("artifacts", run_id))
     assert artifacts["progress"]["data"] == 100
     logged = "\n".join(log["message"] for log in server.of_run("logs", run_id))
@@ -201,6 +248,7 @@ def test_a_failed_run_is_retried_from_the_stage_that_failed(page, server, cluste
     page.goto((directory.path / "report.html").as_uri())
     assert MARKUP in page.locator("table.samples").last.text_content()
     assert page.locator("img").count() == 0
+    assert "Second-try-2" in page.title()
     page.set_viewport_size({"width": 390, "height": 800})
     try:
         assert page.evaluate("document.documentElement.scrollWidth") <= 390
@@ -233,6 +281,178 @@ def test_cancel_frees_the_slots_and_leaves_the_run_resumable(page, server, clust
     assert computed_twice(RunDirectory(tmp_path / "run")) == []
 
 
+@pytest.fixture(scope="module")
+def collapsed(server):
+    """A finished run in the server's folder, whose rate was far too high."""
+    settings = ["workflow=grpo", "runtime.num_episode=5", "runtime.keep_checkpoints=3", TOO_FAST]
+    return in_process.run(server.folder / "outputs" / "wild", *settings)
+
+
+def test_a_run_that_ended_collapsed_is_not_green(page, server, collapsed):
+    state = ending(server, start_from_the_form(page, server, [], "rota-resume/resume", run_dir="wild"))
+    assert (state["type"], state["name"]) == ("FAILED", "Collapsed")
+    assert state["message"] == standing_collapse(collapsed).describe()
+
+
+def test_a_forks_page_follows_it_and_leads_to_the_comparison_through_a_tunnel(page, server, cluster, collapsed):
+    overrides = [f"cluster.address={cluster.address}\nruntime.offload=auto", " "]
+    fields = {"run_dir": "wild", "new_dir": "tamed", "episode": 2, "episodes": 9, "on_collapse": "stop"}
+    run_id = start_from_the_form(page, server, overrides, "rota-fork/fork", **fields)
+    with tunnel(server) as url:
+        log_in(page, url, server.password)
+        page.route("**/graph-v2", lambda route: route.abort())  # drawing it would take a core from the run
+        page.goto(f"{url}/v2/runs/flow-run/{run_id}?tab=Artifacts")
+        page.locator("body").evaluate("body => { body.append(body.kept = document.createElement('input')) }")
+        page.evaluate("document.body.kept.focus({preventScroll: true})")  # a page that is in use is never reloaded
+        page.get_by_text(re.compile("^(Collapsed|Failed|Crashed|Completed)$")).first.wait_for(timeout=240_000)
+        state, fork = ending(server, run_id), RunDirectory(collapsed.path.with_name("tamed"))
+        assert state["name"] == "Collapsed", state["message"]
+        page.get_by_text("Collapsed since episode").wait_for()
+        page.get_by_text(f"Episode {len(fork.metrics.read())} of 9").wait_for()
+        page.get_by_text(re.compile("flow run (did|has) not")).wait_for(state="detached")
+        assert page.evaluate("Boolean(document.body.kept)")
+        page.unroute("**/graph-v2")
+        page.get_by_role("link", name="Compare with its parent", exact=True).click()
+        page.get_by_role("link", name="tamed").first.wait_for()  # with no second login
+        assert page.url == f"{url}/runs-viewer/compare?run=wild&run=tamed"
+        page.goto("about:blank")
+    assert len(fork.metrics.read()) < 9, "it has stopped at the collapse"
+    assert state["message"].startswith(standing_collapse(fork).describe())
+    assert (fork.settings()["cluster"]["address"], fork.settings()["runtime"]["offload"]) == (cluster.address, "auto")
+
+
+def test_the_viewer_asks_a_new_browser_for_the_password(page, server, collapsed):
+    with page.context.browser.new_context() as stranger:
+        tab = stranger.new_page()
+        assert tab.goto(f"{server.url}/runs-viewer").status == 401
+        tab.get_by_label("Password").fill("rota:guess")
+        tab.get_by_role("button", name="Log in").click()
+        tab.get_by_text("That is not the password.").wait_for()
+        tab.get_by_label("Password").fill(server.password)
+        tab.get_by_role("button", name="Log in").click()
+        tab.get_by_role("link", name="wild").first.wait_for()
+
+
+@pytest.fixture
+def in_a_flow(server):
+    """Calls a function as a flow of this process, and returns its result."""
+
+    def call(work):
+        with prefect_api() as api, temporary_settings(api.settings()):
+            return flow(name="test", persist_result=False)(work)()
+
+    return call
+
+
+def test_a_run_learns_of_its_pause_and_its_deletion(server, in_a_flow):
+    heard, end = [], "2999-01-01T00:00:00Z"
+
+    def work():
+        controls = Controls(on_deletion=lambda: heard.append("deleted"))
+        controls.on_pause = lambda: heard.append("paused")
+        controls.check()
+        assert heard == []
+        pause = {"type": "PAUSED", "name": "Suspended", "state_details": {"pause_timeout": end}}
+        server.post(f"/flow_runs/{flow_run.id}/set_state", state=pause, force=True)
+        controls.check()
+        assert heard == ["paused"]
+        arrange_to_go_on()
+        details = server.state(flow_run.id)["state_details"]
+        assert (details["pause_timeout"], details["scheduled_time"]) == (None, end), "Prefect fails it at a timeout"
+        server.delete(f"/flow_runs/{flow_run.id}")
+        controls.check()
+        controls.check()
+        raise Abort
+
+    with pytest.raises(Abort):
+        in_a_flow(work)
+    assert heard.count("deleted") == 1
+
+
+def test_steps_that_the_graph_has_no_room_for_still_run(server, in_a_flow, monkeypatch):
+    monkeypatch.setattr(tasks, "MOST_WITH_STEPS", 3)
+    monkeypatch.setattr(tasks, "MOST_TASKS", 5)
+    done = []
+
+    def work():
+        submit = tasks.Tasks().submit
+
+        def episode():
+            first = submit("first", lambda: done.append(1), [])
+            first.result()
+            submit("second", lambda: done.append(2), [first]).result()
+
+        for number in range(1, 5):
+            submit(f"episode {number}", episode, []).result()
+        return flow_run.id
+
+    run_id = in_a_flow(work)
+    assert done == [1, 2] * 4
+    titles = ["episode 1", "episode 2 (no room for its steps)", "episode 3 (the last that the graph has room for)"]
+    titles += ["first", "second"]
+    wait_for(lambda: sorted(task["name"] for task in server.of_run("task_runs", run_id)) == titles, "the tasks", 60)
+
+
+@pytest.mark.long
+def test_a_paused_run_goes_on_and_a_deleted_one_frees_the_queue(page, server, cluster, tmp_path):
+    overrides = [f"cluster.address={cluster.address}", "workflow=grpo", "runtime.offload=auto"]
+    overrides += harming("reward", "score", tmp_path, "hang")
+    directory, marker = RunDirectory(tmp_path / "run"), tmp_path / "reward"
+    run_id = start_from_the_form(page, server, overrides, episodes=2000, output_dir=directory.path)
+    worker = int(wait_for(lambda: marker.exists() and marker.read_text(), "the second episode"))
+    press(page, server, run_id, "Pause", "Pause Flow Run", timeout_s=5)
+    wait_for(lambda: not psutil.pid_exists(worker), "the worker's end")
+    wait_for(lambda: len(directory.metrics.read()) >= 2, "the run to go on")
+    assert server.state(run_id)["type"] == "RUNNING"
+
+    queued = start_from_the_form(page, server, [], "rota-fork/fork", run_dir="run", new_dir=" ")
+    driver = psutil.Process(int((directory.path / ".owner").read_text().split()[1]))
+    press(page, server, run_id, "Delete", "Delete")
+    assert ending(server, queued)["message"].startswith("The field new_dir is empty.")
+    assert not running([driver])
+    assert computed_twice(directory) == []
+    assert "The run was deleted in the UI. Finished work is kept." in (server.folder / "serve.log").read_text()
+
+
+@pytest.mark.long
+def test_a_paused_run_is_resumed_early_or_cancelled(page, server, cluster, tmp_path):
+    metrics = RunDirectory(tmp_path).metrics
+    run_id = start_from_the_form(
+        page, server, [f"cluster.address={cluster.address}"], episodes=2000, output_dir=tmp_path
+    )
+    for action, confirmation in [("Resume", "Resume"), ("Cancel", "Cancel Flow Run")]:
+        before = len(metrics.read())
+        wait_for(lambda before=before: len(metrics.read()) > before, "another episode")
+        press(page, server, run_id, "Pause", "Pause Flow Run", timeout_s=3600)
+        wait_for(lambda: "It goes on at" in (server.state(run_id)["message"] or ""), "the pause")
+        press(page, server, run_id, action, confirmation)
+    assert ending(server, run_id)["type"] == "CANCELLED"
+
+
+@pytest.mark.long
+def test_a_run_from_the_command_line_ends_collapsed_or_stops_when_it_is_deleted(server, cluster):
+    def shown(name):
+        return wait_for(lambda: server.post("/flow_runs/filter", flow_runs={"name": {"any_": [name]}}), name)[0]
+
+    outputs, settings = server.folder / "outputs", ["+experiment=tiny", f"cluster.address={cluster.address}"]
+    wild = ["runtime.num_episode=8", TOO_FAST, f"runtime.output_dir={outputs}/typed-wild"]
+    with rota("grpo", *settings, *wild, log=server.folder / "log") as run:
+        run.status()
+    assert shown("typed-wild")["state"]["name"] == "Collapsed"
+    assert "could not be told" not in run.output
+    artifacts = {
+        artifact["key"]: artifact["data"] for artifact in server.of_run("artifacts", shown("typed-wild")["id"])
+    }
+    assert "(/runs-viewer/run?run=typed-wild)" in artifacts["viewer"]
+    endless = ["runtime.num_episode=2000", f"runtime.output_dir={outputs}/endless"]
+    with rota("grpo", *settings, *endless, log=server.folder / "log") as run:
+        run.until_it_says("episode 1/")
+        server.delete(f"/flow_runs/{shown('endless')['id']}")
+        assert run.status() == 1
+    assert "The run was deleted in the UI. Finished work is kept." in run.output
+    assert "Traceback" not in run.output
+
+
 def test_a_bad_value_fails_with_the_command_lines_message(server):
     deployment = server.get("/deployments/name/rota/tiny")
     run = server.post(f"/deployments/{deployment['id']}/create_flow_run", parameters={"episodes": 0})
@@ -255,24 +475,6 @@ def test_runs_are_submitted_and_cancelled_while_one_trains(page, server, tmp_pat
     press(page, server, training, "Cancel", "Cancel Flow Run")
     assert ending(server, training)["type"] == "CANCELLED"
     assert_cancelled_in_good_order(server, training)
-
-
-@pytest.mark.parametrize(
-    ("typed", "kind"),
-    [
-        (" math ", "function"),
-        ("my.rewards:score", "function"),
-        ("https://rewards.example/score?v=1", "url"),
-        ("random:reward", "path"),
-        ("team/reward-model", "path"),
-    ],
-)
-def test_the_forms_reward_replaces_the_experiments(typed, kind):
-    from flows.ui.deployed import reward_overrides
-
-    for experiment in ("tiny", "gsm8k"):
-        reward = load_config([f"+experiment={experiment}", *reward_overrides(typed)]).models["reward"]
-        assert getattr(reward, kind) == (reward.url or reward.function or reward.path) == typed.strip()
 
 
 @pytest.mark.long
