@@ -56,13 +56,13 @@ def standing_collapse(directory: RunDirectory) -> Finding | None:
 
 
 def standing(findings: Sequence[Finding], readings: Sequence[Reading]) -> list[Finding]:
-    """Return the findings that no rollback has undone, and whose sign has not calmed down since."""
-    return [
-        finding
-        for finding in findings
-        if not finding.action
-        and any(one.sign == finding.sign and not one.has_calmed_since(finding.episode) for one in readings)
-    ]
+    """Return the findings that no rollback has undone, and whose sign has not ended since."""
+
+    def stands(finding: Finding) -> bool:
+        own = [reading for reading in readings if reading.sign == finding.sign]
+        return not all(reading.has_ended_since(finding.episode, finding.severity) for reading in own)
+
+    return [finding for finding in findings if not finding.action and stands(finding)]
 
 
 def first_collapse(findings: Sequence[Finding]) -> Finding | None:
@@ -98,7 +98,9 @@ def _evidence(sign: str, samples: list[Sample]) -> dict[str, str] | None:
 
 def _score(sample: Sample) -> float:
     score = sample.get("score")
-    return float(sample.get("counted_as") or 0.0 if score is None else score)
+    if score is None:
+        score = sample.get("counted_as")
+    return float(score or 0.0)
 
 
 def _shortened(text: str) -> str:

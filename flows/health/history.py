@@ -8,11 +8,17 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from conf.schema import Config
-from conf.steering import topic_of
+from conf.steering import Topic, topic_of
 from flows.store.metadata import Metadata
 
 Row = dict[str, Any]  # a line of metrics.jsonl
-Scale = Literal["fixed", "sampling", "reward"]  # the settings whose change makes a metric mean something else
+Scale = Literal["fixed", "sampling", "reward", "loss"]
+RESCALED_BY: dict[Scale, set[Topic]] = {  # the settings whose change makes a metric mean something else
+    "fixed": set(),
+    "sampling": {"sampling", "data"},
+    "reward": {"sampling", "data", "rewards", "evaluation"},
+    "loss": {"sampling", "data", "algorithm", "evaluation"},
+}
 PROMPTS_FOR_A_SIGN = 16  # fewer may all be hard, or all have one answer, by chance
 
 
@@ -42,23 +48,23 @@ class History:
     def held_out_phases(self) -> list[str]:
         return ["eval", *(f"eval_{name}" for name in self.config.runtime.eval_sets)]
 
-    def lower_rate(self, model: str | None = None) -> str:
-        """Return the override that gives `model`, or else the trainer that the run exports, a lower learning rate."""
+    def lower_rate(self) -> str:
+        """Return the override that gives the trainer that the run exports a lower learning rate."""
         workflow = self.config.workflow
-        updated = [stage.model for name, stage in workflow.stages.items() if "update" in f"{name} {stage.op}"]
-        name = model or workflow.export or next(iter([*workflow.sync.values(), *updated]), None)
+        # Where no model takes a trainer's weights, the update is the last stage that has a model.
+        last_first = [stage.model for stage in reversed(workflow.stages.values()) if stage.model]
+        name = workflow.export or next(iter([*workflow.sync.values(), *last_first]), None)
         name = workflow.sync.get(str(name), name)
         if name not in self.config.models:
             return "a lower models.NAME.optimizer.lr"
         return f"models.{name}.optimizer.lr={self.config.models[name].optimizer.lr * self.config.health.lr_factor:.3g}"
 
     def _since(self, scale: Scale) -> int:
-        starts = [0]
-        for change in self.metadata.changes if scale != "fixed" else ():
-            has_other_rows = any("data_path holds" in note and "eval" not in note for note in change.notes)
-            keys = change.settings.keys() - {"runtime.seed"}
-            if has_other_rows or any(topic_of(key) in ("sampling", "data") for key in keys):
-                starts.append(change.episode)
-        if scale == "reward":
-            starts += self.metadata.rescaled
-        return max(start for start in starts if start <= len(self.rows))
+        """Return the episode of the last change that rescales. Any edited file or changed data may."""
+        topics = RESCALED_BY[scale]
+        starts = [
+            change.episode
+            for change in self.metadata.changes
+            if topics and (change.notes or topics & {topic_of(key) for key in change.settings if key != "runtime.seed"})
+        ]
+        return max((start for start in starts if start <= len(self.rows)), default=0)

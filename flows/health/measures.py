@@ -20,7 +20,7 @@ def response_metrics(batch: Batch) -> dict[str, float]:
         return {}
     rows = np.linspace(0, len(batch) - 1, min(len(batch), MOST_READ)).astype(int)
     rows = rows[np.argsort(batch["group_id"][rows], kind="stable")]
-    texts, prompts = [str(batch["response"][row]) for row in rows], [batch["prompt"][row] for row in rows]
+    texts, prompts = [_sampled_text(batch, row) for row in rows], [batch["prompt"][row] for row in rows]
     metrics = {"repetitive_fraction": fmean(map(repeats_itself, texts))}
     # Half the list away lies another group. Its prompt may still be the same, if the data has few rows.
     pairs = [(one, (one + len(rows) // 2) % len(rows)) for one in range(len(rows))]
@@ -28,6 +28,13 @@ def response_metrics(batch: Batch) -> dict[str, float]:
     if alike:
         metrics["response_similarity"] = fmean(alike)
     return metrics
+
+
+def _sampled_text(batch: Batch, row: int) -> str:
+    """Return all that the policy wrote. A rollout's `response` is only its last turn, which may rightly be `Done.`"""
+    if "transcript" in batch:
+        return "".join(piece["text"] for piece in batch["transcript"][row] if piece["trained"])
+    return str(batch["response"][row])
 
 
 def spread_metrics(batch: Batch, counted_as: float) -> dict[str, float]:

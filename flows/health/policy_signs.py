@@ -83,7 +83,7 @@ def responses_alike(history: History) -> Iterator[Reading]:
     episodes, alike = history.curve("response_similarity")
     if not len(episodes):
         return
-    rewards = history.curve("reward_mean", "reward").values
+    rewards = history.curve("reward_mean").values
     has_gained = len(rewards) > 2 and rewards[-3:].mean() > rewards[0]
     may_be_classes = has_gained and (history.rows[-1].get("response_length") or 0) < 16
     yield Reading(

@@ -12,7 +12,7 @@ from flows.health.history import History
 Severity = Literal["notice", "collapse"]
 RECENT = 20  # the points among which the lowest strain is taken for the run's usual one
 RISE = 1 / 3  # of the strain above the usual one, from which a sign is building up
-CALM, CALM_POINTS = 0.5, 3  # a sign is over once its strain has stayed under the first for so many points
+CALM, CALM_POINTS = 0.5, 3  # a notice ends once its strain has stayed under CALM for CALM_POINTS, or for one evaluation
 
 
 @dataclass(frozen=True)
@@ -37,16 +37,23 @@ class Reading:
     @property
     def onset(self) -> int:
         """Return the first episode whose update is suspect. For a calm sign, that is the first it knows nothing of."""
-        recent = np.maximum(self.strain[-RECENT:], 0)
-        is_raised = recent >= recent.min() + RISE
-        if self.severity and not is_raised[-self.patience :].all():  # it has crept up, or has held from the start
-            is_raised[-self.patience :] = True
-        calm = self.episodes[-RECENT:][~is_raised]
-        return max(int(calm[-1] + 1 if len(calm) else self.episodes[-len(recent)]) - self.lag, 1)
+        below = np.flatnonzero(self.strain < 1)
+        if not len(below):
+            return max(int(self.episodes[0]) - self.lag, 1)
+        # The rise may have begun among the last points that were under the threshold.
+        recent = slice(max(below[-1] + 1 - RECENT, 0), below[-1] + 1)
+        strain = np.maximum(self.strain[recent], 0)
+        last_calm = self.episodes[recent][strain < strain.min() + RISE][-1]
+        return max(int(last_calm) + 1 - self.lag, 1)
 
-    def has_calmed_since(self, episode: int) -> bool:
-        later, points = self.strain[self.episodes > episode], min(self.patience + 1, CALM_POINTS)
-        return len(later) >= points and bool((sliding_window_view(later, points).max(axis=1) < CALM).any())
+    def has_ended_since(self, episode: int, severity: Severity) -> bool:
+        """Return whether, after `episode`, a collapse has ceased to be one, or a notice has calmed down."""
+        if severity == "collapse" and self.is_severe is not None:
+            holds = self.is_severe & (self.strain >= 1)
+        else:
+            holds = self.strain >= CALM
+        later, points = holds[self.episodes > episode], CALM_POINTS if self.patience > 1 else 1
+        return len(later) >= points and not sliding_window_view(later, points).any(axis=1).all()
 
 
 Sign = Callable[[History], Iterator[Reading]]

@@ -1,14 +1,16 @@
 """These signs show in the rewards. A change counts only if it is larger than the choice of prompts explains."""
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from flows.health.history import History, Row
+from flows.health.history import Curve, History, Row
 from flows.health.reading import Reading, lag_of_samples
 
-# The least fall that matters, in standard deviations of the scores. With many prompts, even a trifle is beyond noise.
+# With many prompts even a trifle is beyond noise. So a fall must also be this share of the scores' standard deviation,
+# or of half the way from the peak to the lowest score, which is less for a pass rate.
 SMALLEST_FALL, SMALLEST_FALL_OF_A_PART = 0.5, 0.75
 
 
@@ -19,42 +21,64 @@ class Trend(NamedTuple):
     means: np.ndarray
     errors: np.ndarray
     deviation: float  # of single scores
+    lowest: float  # of single scores, or 0 where the run does not log that
+    is_from_the_start: bool  # whether its first mean is that of the model before training
 
     def fall(self, smallest: float = SMALLEST_FALL) -> np.ndarray:
-        """Return each mean's distance below the best before it, where 1 is both 3 standard errors and `smallest`."""
+        """Return each mean's distance below the best before it, where 1 is both beyond noise and large enough."""
         # The highest of many noisy means is lucky by about this much.
         luck = self.errors * np.sqrt(2 * np.log(np.arange(len(self.means)) + 2))
         peak = np.maximum.accumulate(self.means - luck)
-        strain: np.ndarray = (peak - self.means) / self._threshold(3, smallest)
+        large_enough = smallest * np.minimum(self.deviation, np.abs(peak - self.lowest) / 2)
+        strain: np.ndarray = (peak - self.means) / np.maximum(self._noise(3), large_enough + 1e-9)
         return strain
+
+    def has_lost_all(self) -> np.ndarray:
+        """Return where the mean is back at that of the untrained model. If that is unknown, half is taken for it."""
+        first = self.means[0] + self.errors[0]
+        has_lost: np.ndarray = self.means <= (first if self.is_from_the_start else (first + self.lowest) / 2)
+        return has_lost
 
     def has_risen(self, since: int = 0) -> bool:
         """Return whether the newest mean is beyond noise above that of the episode `since`."""
         earlier = min(int(np.searchsorted(self.episodes, since)), len(self.means) - 1)
-        return bool(self.means[-1] - self.means[earlier] >= self._threshold(2, 0.1)[-1])
+        return bool(self.means[-1] - self.means[earlier] > max(self._noise(2)[-1], self.deviation / 10))
 
-    def _threshold(self, sigmas: float, smallest: float) -> np.ndarray:
-        threshold: np.ndarray = np.maximum(sigmas * np.sqrt(2) * self.errors, smallest * self.deviation + 1e-9)
-        return threshold
+    def _noise(self, sigmas: float) -> np.ndarray:
+        noise: np.ndarray = sigmas * np.sqrt(2) * self.errors  # of the difference of two means
+        return noise
 
 
 def _trend(history: History, name: str, window: int = 1, sign: float = 1.0) -> Trend | None:
-    """Return the trend of the metric `{name}_mean` times `sign`, or None if the run does not log its error."""
+    """Return the trend of the metric `{name}_mean` times `sign`, or None if the run has too few of them."""
 
-    def mean_of(row: Row) -> float | None:
-        return row.get(f"{name}_mean") if row.get(f"{name}_stderr") is not None else None
+    def with_a_spread(metric: str) -> Curve:
+        """Leave out the episodes of an earlier release, which has logged no spread."""
 
-    def error_of(row: Row) -> float | None:
-        return row.get(f"{name}_stderr") if row.get(f"{name}_mean") is not None else None
+        def read(row: Row) -> float | None:
+            has_both = row.get(f"{name}_mean") is not None and row.get(f"{name}_std") is not None
+            return row.get(f"{name}_{metric}", math.nan) if has_both else None
 
-    episodes, values = history.curve(mean_of, "reward")
-    if len(episodes) < window:
+        return history.curve(read, "reward")
+
+    episodes, values = with_a_spread("mean")
+    if len(episodes) < max(window, 2):
         return None
-    squares = history.curve(error_of, "reward").values ** 2
+    squares = with_a_spread("stderr").values ** 2
+    # An episode of one prompt has no error of its own, so the differences between episodes give it.
+    squares[np.isnan(squares)] = np.mean(np.diff(values) ** 2) / 2
+    # A few prompts may agree by chance, so an error is at least the run's usual one, less its outliers.
+    usual = np.minimum(squares, np.quantile(squares, 0.9, method="lower")).mean()
     means, own = (np.convolve(each, np.ones(window) / window, "valid") for each in (sign * values, squares))
-    errors = np.sqrt(np.maximum(own, squares.mean()) / window)  # a few prompts may agree by chance
-    deviations = history.curve(f"{name}_std", "reward").values
-    return Trend(episodes[window - 1 :], means, errors, deviations.max(initial=0))
+    deviations, lowest = with_a_spread("std").values, with_a_spread("min").values
+    return Trend(
+        episodes[window - 1 :],
+        means,
+        errors=np.sqrt(np.maximum(own, usual) / window),
+        deviation=float(np.median(deviations[deviations > 0])) if deviations.any() else 0.0,
+        lowest=float(np.nanmedian(lowest)) if np.isfinite(lowest).any() else 0.0,
+        is_from_the_start=episodes[0] == (0 if name.startswith("eval") else 1),
+    )
 
 
 def _training_trend(history: History, name: str = "reward", sign: float = 1.0) -> Trend | None:
@@ -67,14 +91,13 @@ def reward_falls(history: History) -> Iterator[Reading]:
     if not trend:
         return
     window = history.episodes_for_a_sign(1)
-    start = trend.means[0] + trend.errors[0]
     yield Reading(
         "reward_falls",
         trend.episodes,
         trend.fall(),
         f"The training reward has fallen from {trend.means.max():.3g} to {trend.means[-1]:.3g}.",
         f"Try {history.lower_rate()}.",
-        is_severe=(trend.means <= start) & history.config.data.shuffle,
+        is_severe=trend.has_lost_all() & history.config.data.shuffle,
         lag=lag_of_samples(history) + window // 2,
     )
 
@@ -101,7 +124,7 @@ def held_out_falls(history: History) -> Iterator[Reading]:
             trend.fall(),
             f"{evidence}.",
             advice,
-            is_severe=trend.means <= trend.means[0],
+            is_severe=trend.has_lost_all(),
             patience=1,
             lag=0,
             phase=phase,

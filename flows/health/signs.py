@@ -1,5 +1,8 @@
 """This module lists the signs. Each is a pure function from a `History` to its readings."""
 
+import logging
+from functools import cache
+
 from flows.health import policy_signs, reward_signs, trainer_signs
 from flows.health.history import History
 from flows.health.reading import Reading, Sign
@@ -23,5 +26,15 @@ SIGNS: tuple[Sign, ...] = (
 
 
 def readings_of(history: History) -> list[Reading]:
-    readings = (reading for sign in SIGNS for reading in sign(history))
+    readings: list[Reading] = []
+    for sign in SIGNS:
+        try:
+            readings += sign(history)
+        except Exception as error:  # a user's stage may log anything under a sign's metric, and training must go on
+            _warn_once(f"The sign '{sign.__name__}' cannot be read: {type(error).__name__}: {error}")
     return [reading for reading in readings if reading.sign not in history.config.health.ignore]
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("rota").warning("%s", message)

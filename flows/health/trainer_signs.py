@@ -63,7 +63,7 @@ def supervised_losses(history: History) -> Iterator[Reading]:
     """A policy gradient's loss says nothing, so these signs read only the losses that have a right answer."""
     names = ["reverse_kl"] if history.config.workflow.data == "prompts" else ["policy_loss", "reward_loss"]
     for name in names:
-        episodes, loss = history.curve(name, "sampling")
+        episodes, loss = history.curve(name, "loss")
         if len(episodes):
             rise = (loss - loss[0]) / max(loss[0], 0.5)
             evidence = f"{name} has risen from {loss[0]:.3g} to {loss[-1]:.3g}."
@@ -71,7 +71,7 @@ def supervised_losses(history: History) -> Iterator[Reading]:
             patience = history.episodes_for_a_sign(3)
             yield Reading("loss_diverges", episodes, rise, evidence, advice, is_severe=rise >= 2, patience=patience)
     for phase in history.held_out_phases():
-        episodes, loss = history.curve(f"{phase}_loss", "reward")
+        episodes, loss = history.curve(f"{phase}_loss", "loss")
         if len(episodes):
             lowest = np.minimum.accumulate(loss)
             yield Reading(
@@ -80,7 +80,7 @@ def supervised_losses(history: History) -> Iterator[Reading]:
                 (loss - lowest) / np.maximum(0.2 * lowest, 0.05),
                 f"{phase}_loss has risen from {lowest[-1]:.3g} to {loss[-1]:.3g}.",
                 f"The model may be overfitting. Try runtime.export_best=true, or {history.lower_rate()}.",
-                is_severe=loss > loss[0],
+                is_severe=loss > loss[0] * (1 if episodes[0] == 0 else 2),  # worse than untrained, or else doubled
                 patience=1,
                 lag=0,
                 phase=phase,

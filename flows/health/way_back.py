@@ -20,7 +20,7 @@ def way_back(directory: RunDirectory, config: Config, collapse: Finding) -> str:
     if before:
         lower = History([], config, metadata).lower_rate()
         lines.append(f"To try other settings: python -m flows.fork {path} NEW_DIR --episode {before} {lower}")
-    if metadata.finished is None:
+    if metadata.finished is None and collapse.sign != "not_finite":
         lines.append(f"To go on as it is: python -m flows.resume {path} health.on_collapse=notify")
     return "\n".join(lines)
 

@@ -25,7 +25,10 @@ from flows.store.directory import MARKER, OUR_NAMES, SHARED_FOLDERS, RunDirector
 from flows.store.snapshot import PARENT, despite_pruning, take_snapshot
 
 # A fork may change these for its own episodes. The replay takes its other changeable settings, such as the placement.
-NOT_FOR_THE_REPLAY = ("runtime.data_path", "runtime.eval", "runtime.keep_best", "runtime.save", "health.", "plan.")
+NOT_FOR_THE_REPLAY = (
+    *("data.", "health.", "plan.", "runtime.data_path", "runtime.eval"),
+    *("runtime.export_best", "runtime.keep_best", "runtime.save"),
+)
 log = logging.getLogger("rota")
 Train = Callable[[ResolvedRun], None]
 Prepare = Callable[[Config], AbstractContextManager[ResolvedRun]]
@@ -53,7 +56,7 @@ def with_its_parent_held(config: Config, train: Train, prepare: Prepare = prepar
     finally:
         if is_ours:
             shutil.rmtree(snapshot.path, ignore_errors=True)
-            _remove_if_begun_only(directory, was_there)
+            _remove_unless_it_has_work(directory, was_there)
 
 
 def _hold_the_parent(config: Config, snapshot: RunDirectory) -> int:
@@ -92,7 +95,8 @@ def _is_gone(path: str) -> bool:
     return not glob(path) and not os.path.exists(path)
 
 
-def _remove_if_begun_only(directory: RunDirectory, was_there: set[str] | None) -> None:
+def _remove_unless_it_has_work(directory: RunDirectory, was_there: set[str] | None) -> None:
+    """Remove what the launch has written, and the folder too if the launch has made it."""
     if directory.has_work:
         return
     for name in {*OUR_NAMES, *SHARED_FOLDERS, MARKER, ".lock", ".owner"} - (was_there or set()):

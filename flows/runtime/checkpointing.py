@@ -127,7 +127,7 @@ class Checkpointer:
             shutil.rmtree(temporary, ignore_errors=True)
             raise
         sound = max((one.episode for one in self._store.manifests() if one.episode < (onset or 0)), default=0)
-        self._store.retain(runtime.keep_checkpoints, runtime.keep_best, also=sound)
+        self._store.retain(runtime.keep_checkpoints, runtime.keep_best, sound)
         if earlier:  # what follows the one before stays, in case the newest is found damaged
             resources.directory.journal.prune(through=earlier[-1].episode, spared=range(sound + 1, onset or 0))
 

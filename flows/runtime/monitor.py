@@ -3,11 +3,12 @@
 import logging
 import shlex
 
+from conf.steering import NOTED, topic_of
 from flows.health.findings import Finding, first_collapse, new_findings, read_findings, standing
 from flows.health.history import History
 from flows.health.samples import Sample
 from flows.health.signs import readings_of
-from flows.process.errors import Collapsed, NotFinite, gist
+from flows.process.errors import Collapsed
 from flows.report.observer import Observer
 from flows.runtime.inputs import ResolvedRun
 from flows.runtime.results import Results
@@ -29,6 +30,7 @@ class Monitor:
     def __init__(self, resolved: ResolvedRun, results: Results, observer: Observer) -> None:
         self._resolved, self._results, self._observer = resolved, results, observer
         self._examined = -1
+        self._onsets: list[int] = []  # of the signs that hold
         self.suspect_from: int | None = None  # the earliest onset that a collapse has, or could turn out to have
 
     def examine(self) -> None:
@@ -42,19 +44,20 @@ class Monitor:
             self._tell(finding)
             findings.append(finding)
 
-        collapse = first_collapse(standing(findings, readings))
-        is_over = len(rows) == resolved.last_episode
-        suspects = [one for one in readings if one.is_severe is not None and (one.severity or not is_over)]
-        self.suspect_from = collapse.onset if collapse else min((one.onset for one in suspects), default=None)
-        if collapse and self._must_end_at(collapse):
+        collapses = [one for one in standing(findings, readings) if one.severity == "collapse"]
+        can_collapse = [one for one in readings if one.is_severe is not None]
+        self._onsets = [one.onset for one in (*collapses, *(one for one in can_collapse if one.severity))]
+        to_come = [one.onset for one in can_collapse] if len(rows) < resolved.last_episode else []
+        self.suspect_from = min([*self._onsets, *to_come], default=None)
+        if collapse := first_collapse(list(filter(self._must_end_at, collapses))):
             raise LearningCollapsed(collapse)
 
-    def diverged(self, error: NotFinite) -> Finding:
-        """Return the finding for an episode that could not end. The update before it has most likely caused that."""
+    def diverged(self) -> Finding:
+        """Return the finding for an episode that met NaN. The update before it has most likely caused that."""
         directory, episode = self._resolved.directory, len(self._results.history) + 1
         history = History([], self._resolved.config, directory.metadata())
-        message = f"{gist(error).rpartition('FloatingPointError: ')[2].rstrip('.')}. Try {history.lower_rate()}."
-        onset = max(min(episode - 1, self.suspect_from or episode), 1)
+        message = f"The logits or the gradients are NaN or infinite. Try {history.lower_rate()}."
+        onset = max(min([episode - 1, *self._onsets]), 1)
         finding = Finding(episode, "not_finite", "collapse", onset, message, None, len(history.metadata.rollbacks))
         if finding not in read_findings(directory):
             self._tell(finding)
@@ -68,15 +71,19 @@ class Monitor:
         lines = [finding.describe()]
         if finding.sample:
             lines += [f"  {name}: {' '.join(text.split())}" for name, text in finding.sample.items()]
-        if finding.severity == "collapse" and self._resolved.config.health.on_collapse == "notify":
+        action = self._resolved.config.health.on_collapse
+        if finding.severity == "collapse" and action == "notify" and finding.sign != "not_finite":
             path = shlex.quote(str(self._resolved.directory.path))
             command = f"python -m flows.resume {path} health.on_collapse=rollback"
-            lines.append(f"To undo the collapse, once the run has stopped: {command}")
+            lines.append(f"The run goes on. To undo the collapse, stop it, and then: {command}")
         log.warning("%s", "\n".join(lines))
         self._observer.noticed(finding)
 
     def _must_end_at(self, collapse: Finding) -> bool:
         """A run that was stopped goes on once its user has answered the collapse with a change of settings."""
-        is_answered = any(change.episode > collapse.episode for change in self._resolved.metadata.changes)
+        keys = [
+            key for one in self._resolved.metadata.changes if one.episode > collapse.episode for key in one.settings
+        ]
+        is_answered = any(topic_of(key) not in (None, "evaluation") and not NOTED.fullmatch(key) for key in keys)
         action = self._resolved.config.health.on_collapse
         return action == "rollback" or (action == "stop" and not is_answered)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from flows.cluster.calls import Waiter
+from flows.health.way_back import way_back
 from flows.plan.steps import TransferStep
 from flows.plan.types import Placed
 from flows.process.errors import Halted, NotFinite, RunFailed, WorkerLost
@@ -27,9 +28,9 @@ def train_with_rollbacks(run: ResolvedRun, enter: Callable[[ResolvedRun], Loop])
         except LearningCollapsed as ended:
             collapse = ended.finding
         except NotFinite as error:
-            collapse = loop.monitor.diverged(error)
+            collapse = loop.monitor.diverged()
             if run.config.health.on_collapse != "rollback":
-                raise
+                raise RunFailed(f"{error}\n{way_back(run.directory, run.config, collapse)}".strip()) from None
         with suppress(WorkerLost, Halted):  # then the checkpoint is abandoned, and the journal stands in for it
             loop.checkpointer.wait()
         run = rolled_back(run, collapse)

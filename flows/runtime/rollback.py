@@ -29,12 +29,14 @@ def rolled_back(run: ResolvedRun, collapse: Finding) -> ResolvedRun:
         raise Collapsed(f"{collapse.describe()}\n{way_back(directory, run.config, collapse)}\n{reason}")
     assert to is not None
     rollback = Rollback(max(collapse.episode, directory.finished_episodes()), to, _lower_rates(run))
-    change = RunChange(to + 1, rollback.rates, [f"a rollback from episode {rollback.episode}, after {collapse.sign}"])
+    change = RunChange(to + 1, rollback.rates)
     values = {key: after for key, (_, after) in change.settings.items()}
     settings, config = (frozen(with_settings(one, values)) for one in (run.settings, run.config))
     metadata = _holding_from(to + 1, metadata, run.config.runtime.max_staleness)
     metadata = replace(metadata, changes=[*metadata.changes, change], rollbacks=[*metadata.rollbacks, rollback])
 
+    if to < collapse.onset - 1:
+        log.warning("No checkpoint or journal leads to episode %d, so the run goes back further.", collapse.onset - 1)
     supersede_after(directory, to)
     directory.record_settings(settings, metadata)
     count = f"{len(metadata.rollbacks)} of at most {config.health.max_rollbacks}"
@@ -71,7 +73,7 @@ def _holding_from(first: int, metadata: Metadata, staleness: int) -> Metadata:
 
     def moved(change: RunChange) -> RunChange:
         waits = any(topic_of(key) == "sampling" for key in change.settings)  # for the samples that were made ahead
-        return replace(change, episode=min(change.episode, first + staleness * waits))
+        return replace(change, episode=min(change.episode, first + staleness if waits else first))
 
     return replace(
         metadata,

@@ -132,12 +132,15 @@ class Checkpoints:
         durable.move_into(temporary, self.path(manifest.episode), last=[MANIFEST])
         self._known_whole = {manifest.episode}
 
-    def retain(self, newest: int, best: bool, also: int | None = None) -> None:
-        """Keep the `newest` checkpoints and that of the episode `also`. With `best`, keep each scale's best too."""
-        ends = [None, *(episode - 1 for episode in self._rescaled())] if best else []
+    def retain(self, newest: int, best: bool, sound: int = 0) -> None:
+        """Keep the `newest` checkpoints, and that of the episode `sound`, to which a rollback may go back.
+
+        With `best`, keep the best one too: of now, as of `sound`, and before each change of the evaluation.
+        """
+        ends = [None, sound, *(episode - 1 for episode in self._rescaled())] if best else []
         kept = [self.best(through=end) for end in ends]
         for manifest in self.manifests()[:-newest]:
-            if manifest not in kept and manifest.episode != also:
+            if manifest not in kept and manifest.episode != sound:
                 self._remove(manifest)
 
     def remove_all(self) -> None:

@@ -20,7 +20,7 @@ from flows.plan.steps import ModelStep
 from flows.plan.types import Plan
 from flows.store import checksums, durable
 from flows.store.best import no_checkpoint_beats_the_start
-from flows.store.checkpoints import Checkpoints, Manifest
+from flows.store.checkpoints import Manifest
 from flows.store.copies import as_lines
 from flows.store.directory import RunDirectory
 from flows.store.metadata import Metadata, config_at
@@ -42,7 +42,7 @@ class ForkPoint:
     """A `ForkPoint` is where a fork begins. It copies the parent's checkpoint and history into the fork."""
 
     parent: RunDirectory
-    checkpoints: Checkpoints = field(compare=False)  # of the parent's snapshot, once the fork has taken one
+    source: RunDirectory  # of the checkpoints: the parent, or its snapshot once the fork has taken one
     checkpoint: Manifest  # with no files, until an episode that has no checkpoint is replayed to
     with_best: bool = True  # whether the parent's best checkpoint is copied too
     with_pending: bool = True  # whether the samples that wait in the checkpoint are copied
@@ -56,20 +56,18 @@ class ForkPoint:
         if wanted == "best" and (unbeaten := no_checkpoint_beats_the_start(parent, settings["workflow"]["best"])):
             raise Refusal(f"{unbeaten}\nStart a new run, or give --episode {episode} to fork that checkpoint.")
         saved = {manifest.episode: manifest for manifest in source.checkpoints.manifests()}
-        checkpoint, began = (
-            saved.get(episode, Manifest(episode, {}, {}, None)),
-            settings["runtime"]["fork_episode"] or 0,
-        )
+        checkpoint = saved.get(episode, Manifest(episode, {}, {}, None))
+        began = settings["runtime"]["fork_episode"] or 0
         if episode < began:
             raise Refusal(
                 f"'{parent.path}' is a fork from episode {began}, and holds the checkpoint of episode "
                 f"{episode} only as its best. Fork the run that it came from."
             )
-        return cls(parent, source.checkpoints, checkpoint)
+        return cls(parent, source, checkpoint)
 
     def substitutes(self) -> list[list[int]]:
         """Return the `PromptStream.substitutes` by which a fork samples the prompts of the waiting groups anew."""
-        folder, files = self.checkpoints.path(self.checkpoint.episode), self.checkpoint.files
+        folder, files = self.source.checkpoints.path(self.checkpoint.episode), self.checkpoint.files
         for name, found in checksums.digests(folder, rollout_files(self.checkpoint)).items():
             if found != files[name][1]:
                 raise Refusal(
@@ -82,7 +80,7 @@ class ForkPoint:
     def copy_to(self, fork: RunDirectory) -> None:
         """Copy the files, and link none, so that no damage reaches both runs. This may be repeated after a crash."""
         episode = self.checkpoint.episode
-        rows = self.parent.finished_rows()[:episode]
+        rows = self.source.finished_rows()[:episode]
         fork.checkpoints.remove_all()
         fork.copies.drop_after(-1)
         durable.write_file(fork.metrics.path, as_lines(rows))
@@ -94,12 +92,14 @@ class ForkPoint:
                 if (file := place(self.parent.path, phase, number)).is_file():
                     durable.write_file(place(fork.path, phase, number), file.read_bytes())
             fork.copies.keep(number, row, sorted(phases))
-        best = self.checkpoints.best(through=episode) if self.with_best else None
+        best = self.source.checkpoints.best(through=episode) if self.with_best else None
         if best and best.episode < episode:
             self._copy_checkpoint(best, fork)
         checkpoint = replace(self.checkpoint, position=fork.metadata().first_position)
         self._copy_checkpoint(checkpoint if self.with_pending else _without_pending(checkpoint), fork)
         durable.write_file(fork.health.path, as_lines(self._findings()))
+        if self.parent.finished_rows()[:episode] != rows:
+            raise Refusal(f"'{self.parent.path}' has meanwhile rolled back to before episode {episode}. Fork it again.")
         fork.record_metadata(baseline=self.parent.metadata().baseline, forking=False)
         shutil.rmtree(fork.path / PARENT, ignore_errors=True)
 
@@ -116,7 +116,7 @@ class ForkPoint:
         return self.parent.checkpoints.path(manifest.episode)
 
     def _copy_checkpoint(self, manifest: Manifest, fork: RunDirectory) -> None:
-        source, temporary = self.checkpoints.path(manifest.episode), fork.checkpoints.begin(manifest.episode)
+        source, temporary = self.source.checkpoints.path(manifest.episode), fork.checkpoints.begin(manifest.episode)
         size = sum(size for size, _ in manifest.files.values())
         log.info("Copying the checkpoint of episode %d (%.1f GB).", manifest.episode, size / 1e9)
         try:

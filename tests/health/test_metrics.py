@@ -7,9 +7,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from flows.health.measures import response_metrics
 from flows.launch.exporting import export_run
 from flows.store.journal import Round
 from flows.store.samples import read_samples
+from stages.batch import Batch
 from stages.chat.call_formats import is_malformed_call
 from stages.model_files.random_models import random_model
 from tests.support.in_process import run
@@ -65,6 +67,25 @@ def test_the_critics_explained_variance_and_the_rewards_spread(tmp_path):
 
     returns, values = column("advantage", "returns"), column("value", "values")
     assert row["value_explained_variance"] == pytest.approx(1 - np.var(returns - values) / np.var(returns), abs=1e-3)
+
+
+def test_rollouts_that_differ_before_their_last_turn_are_not_alike():
+    def turns(first):
+        return [
+            {"trained": False, "text": "the same tools"},
+            {"trained": True, "text": first},
+            {"trained": True, "text": "Done."},
+        ]
+
+    columns = {
+        "prompt": ("a", "b"),
+        "response": ("Done.",) * 2,
+        "finish_reason": ("stop",) * 2,
+        "group_id": np.arange(2),
+    }
+    assert response_metrics(Batch(columns))["response_similarity"] == 1
+    transcript = (turns("ls -l /home"), turns("cat notes.txt"))
+    assert response_metrics(Batch(columns | {"transcript": transcript}))["response_similarity"] < 0.1
 
 
 @pytest.mark.parametrize(

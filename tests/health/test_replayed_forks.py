@@ -13,7 +13,10 @@ from conf.errors import Refusal
 from flows.launch import exporting, forking
 from flows.launch.exporting import export_run
 from flows.report.terminal import summary
+from flows.store import checksums
 from flows.store.directory import RunDirectory
+from flows.store.rewinding import supersede_after
+from flows.store.samples import read_samples
 from stages.model_files.random_models import random_model
 from tests.runs.test_fork import EACH_KEPT, contents
 from tests.runs.test_resume import DEMANDING
@@ -48,6 +51,33 @@ def test_a_replayed_fork_equals_one_from_a_checkpoint(unsaved, saved, tmp_path, 
     assert outcome_of(replayed) == outcome_of(fork(saved.path, tmp_path / "restored", 1, *changes))
     assert contents(unsaved.path) == before
     assert not (replayed.path / ".parent").exists()
+
+
+def test_a_replay_reads_the_parents_data_and_the_fork_its_own(unsaved, tmp_path):
+    (data := tmp_path / "new.jsonl").write_text('{"q": "new"}\n')
+    settings = [f"runtime.data_path={data}", "data.prompt_key=q", "runtime.eval_data_path=null"]
+    child = fork(unsaved.path, tmp_path / "fork", 2, *settings)
+    assert {sample["prompt"] for sample in read_samples(child.path, "train", 3)} == {"new"}
+
+
+def test_a_fork_is_refused_if_its_parent_rolls_back_meanwhile(saved, tmp_path, monkeypatch):
+    parent, take_snapshot = RunDirectory(shutil.copytree(saved.path, tmp_path / "parent")), forking.take_snapshot
+    monkeypatch.setattr(forking, "take_snapshot", lambda *args: (take_snapshot(*args), supersede_after(parent, 1)))
+    with pytest.raises(Refusal, match="has meanwhile rolled back"):
+        fork(parent.path, tmp_path / "fork", 2)
+    assert not (tmp_path / "fork").exists()
+
+
+def test_the_best_from_before_a_suspect_episode_outlasts_a_better_one(saved, tmp_path):
+    checkpoints = RunDirectory(shutil.copytree(saved.path, tmp_path / "run")).checkpoints
+    for manifest, merit in zip(checkpoints.manifests(), (2.0, 1.0, 9.0), strict=True):
+        file = checkpoints.path(manifest.episode) / "manifest.json"
+        content = {key: value for key, value in checksums.read_json(file).items() if key != checksums.KEY}
+        checksums.write_json(file, content | {"merit": merit})
+    checkpoints.retain(1, best=True, sound=2)
+    assert [manifest.episode for manifest in checkpoints.manifests()] == [1, 2, 3]
+    checkpoints.retain(1, best=True)
+    assert [manifest.episode for manifest in checkpoints.manifests()] == [3]
 
 
 def test_a_replayed_fork_has_the_samples_that_waited(tmp_path):

@@ -23,7 +23,7 @@ SOUND = {
     **{
         f"reward_{part}_{name}": value
         for part in ("reward", "style")
-        for name, value in (("mean", 0.5), ("stderr", 0.02))
+        for name, value in (("mean", 0.5), ("stderr", 0.02), ("std", 0.2))
     },
 }
 PARTS = ["+models.style.function=length", "+algorithm.rewards.style=1"]
@@ -142,8 +142,61 @@ def test_short_answers_that_are_alike_and_better_are_no_collapse():
 def test_a_new_reward_or_temperature_starts_a_new_scale():
     rows = [SOUND] * 10 + [SOUND | {"reward_mean": -5.0, "eval_reward_mean": -5.0, "entropy": 0.1}] * 9
     cooled = RunChange(11, {"sampling.temperature": [1.0, 0.2]})
-    assert told(rows, GRPO, replace(BASELINE, changes=[cooled], rescaled=[11])) == []
-    assert {sign for sign, *_ in told(rows, GRPO, replace(BASELINE, rescaled=[11]))} == {"entropy_collapse"}
+    assert told(rows, GRPO, replace(BASELINE, changes=[cooled])) == []
+    weighed = RunChange(11, {"algorithm.rewards": [{}, {"style": 2}]})
+    assert {sign for sign, *_ in told(rows, GRPO, replace(BASELINE, changes=[weighed]))} == {"entropy_collapse"}
+
+
+def test_another_loss_or_other_held_out_rows_start_a_new_scale():
+    rows = [{"policy_loss": 0.69, "eval_loss": 1.0}] * 3 + [{"policy_loss": 24.8, "eval_loss": 3.0}] * 5
+    for change in (RunChange(4, {"algorithm.dpo_loss": ["sigmoid", "ipo"]}), RunChange(4, notes=["a file was edited"])):
+        assert told(rows, SFT, Metadata(changes=[change])) == []
+
+
+def test_a_fall_from_a_trained_model_is_a_collapse_only_once_half_is_lost():
+    """The sampling has changed at the peak, so the reward of the untrained model is not known."""
+    longer = replace(BASELINE, changes=[RunChange(3, {"sampling.max_new_tokens": [12, 24]})])
+    rows = [SOUND | {"eval_reward_mean": reward} for reward in (0.5, 0.9, 0.9, 0.6, 0.3)]
+    assert told(rows, GRPO, longer) == [("held_out_falls", "notice", 4, 4), ("held_out_falls", "collapse", 5, 4)]
+
+
+@pytest.mark.parametrize(("before", "after"), [(0.55, 0.31), (0.18, 0.0)])
+def test_a_pass_rate_that_falls_is_told_even_after_an_outlier(before, after):
+    def evaluated(rate):
+        deviation = np.sqrt(rate * (1 - rate))
+        return {"eval_reward_mean": rate, "eval_reward_std": deviation, "eval_reward_stderr": deviation / 36}
+
+    outlier = evaluated(before) | {"eval_reward_std": 4.4, "eval_reward_stderr": 0.5}
+    rows = [evaluated(before), outlier, evaluated(before), evaluated(after)]
+    assert told(rows, GRPO, Metadata(baseline=evaluated(before))) == [("held_out_falls", "collapse", 4, 4)]
+
+
+def test_episodes_of_one_prompt_show_a_falling_reward():
+    config = replace(GRPO, runtime=replace(GRPO.runtime, sample_per_episode=8))
+    rewards = np.append(np.random.default_rng(0).uniform(0.5, 1, 60), np.zeros(20))
+    found = told([{"reward_mean": reward, "reward_std": 0.3} for reward in rewards], config)
+    assert found[-1][:2] == ("reward_falls", "collapse")
+    assert 60 < found[0][2] < 76
+
+
+def test_a_slow_collapse_has_the_onset_of_its_notice():
+    rows = [SOUND | {"kl": 3 + max(number - 50, 0) / 2.5} for number in range(1, 250)]
+    (_, notice, _, first), (_, collapse, episode, onset) = told(rows)
+    assert (notice, collapse, onset) == ("notice", "collapse", first)
+    assert episode - onset > 100
+
+
+def test_a_held_out_collapse_ends_with_one_good_evaluation():
+    rows = [
+        SOUND | {"eval_reward_mean": reward, "episode": number} for number, reward in enumerate((0.7, 0.1, 0.85), 1)
+    ]
+    (finding,) = findings_of(rows)
+    assert (finding.severity, standing([finding], readings_of(History(rows, GRPO, BASELINE)))) == ("collapse", [])
+
+
+def test_a_sign_that_cannot_be_read_leaves_the_others(warned):
+    assert told([SOUND | {"kl": "high"}] * 3 + [SOUND | {"entropy": 8.0}] * 2)[0][0] == "entropy_explosion"
+    assert warned().count("The sign 'kl_runaway' cannot be read") == 1
 
 
 def test_the_entropy_of_an_earlier_release_is_not_compared():

@@ -74,9 +74,9 @@ def estimate(
 
 
 def checkpoints_kept(config: Config, keeps_best: bool) -> int:
-    """Return the most checkpoints that stay: one is from before a collapse, and a rollback keeps those it undoes."""
+    """Return the most checkpoints that stay, with those from before a collapse and those that rollbacks undo."""
     newest_and_best = config.runtime.keep_checkpoints + keeps_best
-    return newest_and_best * (1 + config.health.possible_rollbacks) + 1
+    return newest_and_best * (1 + config.health.possible_rollbacks) + 1 + keeps_best
 
 
 def gib(size: float) -> str:
