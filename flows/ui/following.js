@@ -5,7 +5,7 @@
   const VIEWER_LINK = 'a[href^="/runs-viewer/"]';
   const BEING_EDITED = "[role$=dialog], [role=menu], input:focus";
   let drawn = null; // the run, as it was when its page opened
-  let ticksSinceItsEnd = 0;
+  let before = null; // the run, a tick ago
   let ticksUntouched = 0;
 
   // An artifact's card is a link itself, and would take the click from a link inside it.
@@ -16,16 +16,25 @@
     addEventListener(kind, () => (ticksUntouched = 0), { capture: true, passive: true });
   }
 
+  async function ask(path, body) {
+    const login = `Basic ${localStorage.getItem("prefect-password")}`;
+    const headers = { Authorization: login, "Content-Type": "application/json" };
+    const reply = await fetch(`/api/${path}`, { headers, method: body ? "POST" : "GET", body: JSON.stringify(body) });
+    if (!reply.ok) throw new Error(reply.statusText);
+    return reply.json();
+  }
+
   // The graph keeps the time scale that it began with, and asks for no more once the run has ended, though the last
   // tasks are recorded a moment later. Only a new page draws it anew.
   async function graphIsStale(id) {
-    const headers = { Authorization: `Basic ${localStorage.getItem("prefect-password")}` };
-    const reply = await fetch(`/api/flow_runs/${id}`, { headers });
-    if (!reply.ok) return false;
-    const run = await reply.json();
+    const run = await ask(`flow_runs/${id}`);
+    const ended = { flow_run_id: { any_: [id] }, state: { type: { any_: ["COMPLETED", "FAILED", "CANCELLED"] } } };
+    run.ending = run.end_time && `${run.end_time} ${await ask("task_runs/count", { task_runs: ended })}`;
+    const hasSettled = run.ending === before?.ending;
+    before = run;
     if (drawn?.id !== id) drawn = run;
-    ticksSinceItsEnd = run.end_time && run.end_time !== drawn.end_time ? ticksSinceItsEnd + 1 : 0;
-    return ticksSinceItsEnd > 1 || run.estimated_run_time > OUTGROWN * Math.max(drawn.estimated_run_time, 5);
+    if (run.ending) return hasSettled && run.ending !== drawn.ending;
+    return run.estimated_run_time > OUTGROWN * Math.max(drawn.estimated_run_time, 5);
   }
 
   async function follow() {
