@@ -1,6 +1,7 @@
 """These metrics need a whole episode's responses or scores, whichever stages have made them."""
 
 import math
+from collections.abc import Iterable
 from statistics import fmean
 
 import numpy as np
@@ -10,8 +11,7 @@ from stages.batch import Batch
 from stages.ops.failures import is_failure
 
 MOST_READ = 128  # responses of an episode, evenly spread
-OF_THE_REWARD = ("reward_std", "reward_stderr")
-MEASURED = ("repetitive_fraction", "response_similarity", *OF_THE_REWARD)
+OF_THE_TEXT = ("repetitive_fraction", "response_similarity")
 
 
 def response_metrics(batch: Batch) -> dict[str, float]:
@@ -37,6 +37,16 @@ def _sampled_text(batch: Batch, row: int) -> str:
     return str(batch["response"][row])
 
 
+def spread_names(columns: Iterable[str]) -> set[str]:
+    """Return the metrics that `spread_metrics` may give for a batch with these `columns`."""
+    return {f"{reward}_{spread}" for reward in _rewards(columns).values() for spread in ("std", "stderr")}
+
+
+def _rewards(columns: Iterable[str]) -> dict[str, str]:
+    """Return each column of scores, with the name that its metrics begin with."""
+    return {name: f"reward{name.removeprefix('score')}" for name in columns if name.partition("_")[0] == "score"}
+
+
 def spread_metrics(batch: Batch, counted_as: float) -> dict[str, float]:
     """Return the standard deviation of the reward and of each of its parts, and the standard error of their means.
 
@@ -45,15 +55,15 @@ def spread_metrics(batch: Batch, counted_as: float) -> dict[str, float]:
     if "finish_reason" not in batch:
         return {}
     metrics, groups = {}, batch.groups()
-    for name, column in batch.columns.items():
-        if not (name.partition("_")[0] == "score" and isinstance(column, np.ndarray) and column.ndim == 1):
+    for name, reward in _rewards(batch.columns).items():
+        column = batch[name]
+        if not (isinstance(column, np.ndarray) and column.ndim == 1):
             continue
         scores = column.astype(np.float64)
         if name == "score":
             scores = np.where(is_failure(column), counted_as, scores)
         is_scored = np.isfinite(scores)
         means = [scores[rows][is_scored[rows]].mean() for rows in groups if is_scored[rows].any()]
-        reward = f"reward{name.removeprefix('score')}"
         if means:
             metrics[f"{reward}_std"] = float(scores[is_scored].std())
         if len(means) > 1:

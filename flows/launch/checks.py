@@ -20,7 +20,7 @@ from conf.given import given_settings, own_settings
 from conf.schema import Config
 from conf.schema.setting import values_of
 from flows.cluster.devices import profile_script
-from flows.health.measures import MEASURED, OF_THE_REWARD
+from flows.health.measures import OF_THE_TEXT, spread_names
 from flows.launch.run_data import check_set_names, evaluated_paths, held_out_paths, setting_of
 from flows.plan.compiler.unused import idle_settings
 from flows.plan.estimates.estimate import checkpoints_kept, gib
@@ -188,10 +188,10 @@ def check_best_metric(config: Config, plan: Plan) -> None:
     name, held_out = config.workflow.best.removeprefix("-"), list(evaluated_paths(config, plan))
     if name.startswith("eval_") and not held_out:  # `idle_settings` refuses that
         return
-    known = {*LOOP_METRICS, *MEASURED, *(ROUND_METRICS if plan.rounds else ())}
+    known = {*LOOP_METRICS, *OF_THE_TEXT, *(ROUND_METRICS if plan.rounds else ())}
     if not name.startswith("eval_"):
         known |= _declared(plan.graphs["train"], config)
-    evaluated = _declared(plan.graphs["eval"], config) | set(OF_THE_REWARD)
+    evaluated = _declared(plan.graphs["eval"], config)
     known |= {f"{phase}_{metric}" for phase in {"eval", *held_out} for metric in evaluated if held_out}
     whole_names = {metric for metric in known if "*" not in metric}
     if name in whole_names:
@@ -200,7 +200,8 @@ def check_best_metric(config: Config, plan: Plan) -> None:
     has_own_op = bool(patterns & {"*", "eval_*"})  # which has not said what it logs
     is_misspelt = not has_own_op and get_close_matches(name, whole_names, cutoff=MISSPELT)
     if is_misspelt or not any(fnmatchcase(name, pattern) for pattern in patterns):
-        raise Refusal(f"workflow.best is '{name}', which is no metric of this run. {suggest(name, whole_names)}")
+        meant = f"{name}_mean" if f"{name}_mean" in whole_names else name
+        raise Refusal(f"workflow.best is '{name}', which is no metric of this run. {suggest(meant, whole_names)}")
 
 
 def _declared(graph: Graph, config: Config) -> set[str]:
@@ -213,7 +214,7 @@ def _declared(graph: Graph, config: Config) -> set[str]:
     for stage, own in by_stage.items():
         others = set(LOOP_METRICS).union(*(logs for other, logs in by_stage.items() if other != stage))
         names |= {f"{stage}_{metric}" for metric in own if metric in others or "*" in others}
-    return names
+    return names | spread_names(column for node in graph.values() for column in node.stage.writes.values())
 
 
 class DiskNeed(NamedTuple):

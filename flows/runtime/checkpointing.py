@@ -128,6 +128,12 @@ class Checkpointer:
             raise
         sound = max((one.episode for one in self._store.manifests() if one.episode < (onset or 0)), default=0)
         self._store.retain(runtime.keep_checkpoints, runtime.keep_best, sound)
+        # A launch checks the disk only for those. Where no more fit, the sound one replaces the second newest.
+        planned = runtime.keep_checkpoints + (runtime.keep_best and self._store.best() is not None)
+        if len(self._store.manifests()) > planned and shutil.disk_usage(self._store.folder).free < sum(
+            size for _, size, _ in files
+        ):
+            self._store.retain(1, runtime.keep_best, sound)
         if earlier:  # what follows the one before stays, in case the newest is found damaged
             resources.directory.journal.prune(through=earlier[-1].episode, spared=range(sound + 1, onset or 0))
 

@@ -47,11 +47,12 @@ class Pack:
         self.trunks: list[Segment] = []
         self.branches: list[Segment] = []
         self.size = 0
-        families = indices_by_key(one.cache_key for one in sequences)
         if any(cached):
+            families = [[number] for number in range(len(sequences))]  # each has cached keys of its own, even if equal
             ends = sum(map(len, sequences)) - sum(cached) + np.cumsum(cached)
             heads = [np.arange(end - length, end) for end, length in zip(ends, cached, strict=True)]
         else:
+            families = indices_by_key(one.cache_key for one in sequences)
             prefix = self._take(_shared_prefix(sequences, [sequences[members[0]].prompt for members in families]))
             heads = [prefix] * len(families)
             if len(prefix):

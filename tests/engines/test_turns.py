@@ -74,6 +74,24 @@ def test_a_prompt_longer_than_planned_joins_turns_that_are_in_flight():
         assert_close(ended[ticket].logprobs, expected, 1e-4)
 
 
+def test_equal_prompts_that_came_apart_and_waited_for_slots_are_computed_together():
+    sampler = make("sampler", "random:llama", runtime={"generation_batch_size": 2})
+    sampler.open_stream(4)
+    sent = [
+        turn([5, 6, 7, last], size, seed) for seed, (last, size) in enumerate([(8, 300), (9, 300), (10, 3), (10, 3)])
+    ]
+    ended = sampler.exchange(dict(enumerate(sent[:2])))
+    for ticket in (2, 3):
+        ended |= sampler.exchange({ticket: sent[ticket]})
+    while len(ended) < 4:
+        ended |= sampler.exchange({})
+    sampler.close_stream()
+    for ticket in (2, 3):
+        assert ended[ticket].cached_tokens == 3
+        expected = logprobs_by_transformers("random:llama", sent[ticket].input.prompt, ended[ticket].ids)
+        assert_close(ended[ticket].logprobs, expected, 1e-4)
+
+
 def test_the_prefix_cache_drops_what_was_used_longest_ago():
     cache, states = PrefixCache(capacity=8), torch.zeros(1, 2, 1, 4, 1)
     for first in (1, 2):

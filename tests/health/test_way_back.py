@@ -56,6 +56,16 @@ def test_a_run_that_ends_collapsed_says_so_last_and_keeps_a_checkpoint_from_befo
     assert [one.episode for one in collapsed.checkpoints.manifests()] == [3, 9]
 
 
+def test_on_a_full_disk_the_sound_checkpoint_takes_the_place_of_the_second_newest(sound, tmp_path, monkeypatch):
+    def kept(folder):
+        return [one.episode for one in ruined(sound, folder, "plan.require_fit=false").checkpoints.manifests()]
+
+    assert kept(tmp_path / "roomy") == [3, 8, 9]
+    usage = shutil.disk_usage(tmp_path)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=0))
+    assert kept(tmp_path / "full") == [3, 9]
+
+
 def test_tensorboard_gets_the_findings(collapsed):
     from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 

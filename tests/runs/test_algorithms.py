@@ -94,7 +94,8 @@ def test_the_workflows_loss_written_as_ones_own_trains_alike(tmp_path, losses, w
 def test_a_loss_gets_the_entropy_and_the_columns_that_its_stage_reads(tmp_path, losses):
     settings = [f"algorithm.loss={losses}:by_score", "workflow.stages.policy_update.reads=[score]"]
     (row,) = run(tmp_path, "workflow=rloo", *SHORT, *settings).metrics.read()
-    assert row["loss_entropy"] == pytest.approx(row["entropy"])
+    assert row["loss_entropy"] == pytest.approx(5.547, abs=0.005)  # just under that of 260 equally likely tokens
+    assert row["loss_entropy"] == pytest.approx(row["entropy"], abs=0.15)  # which is estimated from a few samples
 
 
 @pytest.mark.parametrize(("name", "cause"), [("averaged", r"Tensor of shape \(\)"), ("detached", "no gradient")])

@@ -74,9 +74,8 @@ def estimate(
 
 
 def checkpoints_kept(config: Config, keeps_best: bool) -> int:
-    """Return the most checkpoints that stay, with those from before a collapse and those that rollbacks undo."""
-    newest_and_best = config.runtime.keep_checkpoints + keeps_best
-    return newest_and_best * (1 + config.health.possible_rollbacks) + 1 + keeps_best
+    """Return the checkpoints that stay, with those that rollbacks undo."""
+    return (config.runtime.keep_checkpoints + keeps_best) * (1 + config.health.possible_rollbacks)
 
 
 def gib(size: float) -> str:
