@@ -1,7 +1,7 @@
 """This module chooses the curves that the report, the viewer and Prefect's artifacts show."""
 
 import re
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any, Literal
@@ -59,24 +59,6 @@ class Chart:
         """Return each label with its colour. An empty series uses one up, so a run has the same in every chart."""
         coloured = zip(self.series.items(), cycle(COLOURS))
         return [(label, colour, points) for (label, points), colour in coloured if points]
-
-
-def charts(
-    metrics: list[dict[str, Any]],
-    baseline: dict[str, Any],
-    only: Container[str] | None = None,
-    phases: Sequence[str] = (),
-    changes: Sequence[int] = (),
-) -> dict[str, str]:
-    """Draw the run's charts as SVGs, by their titles. `changes` are episodes to mark."""
-    wanted = charts_of(metrics, baseline, phases, [Mark(episode, "change", GREY) for episode in changes])
-    return drawn([chart for chart in wanted if only is None or chart.title in only])
-
-
-def drawn(wanted: list[Chart]) -> dict[str, str]:
-    from flows.report.line_chart import line_chart
-
-    return {chart.title: line_chart(chart) for chart in wanted}
 
 
 def charts_of(

@@ -10,7 +10,8 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from conf.errors import Refusal
 from flows.analysis.times import Record, episode_steps, measured_steps, steady_episodes
 from flows.plan.estimates.nodes import slots_in_words
-from flows.report.charts import charts_of, drawn, marks_of
+from flows.report.charts import charts_of, marks_of
+from flows.report.drawing import drawn
 from flows.report.headlines import collapse_in_words, headlines, progress
 from flows.report.history import History
 from flows.report.observer import Observer

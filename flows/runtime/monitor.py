@@ -46,7 +46,7 @@ class Monitor:
 
         collapses = [one for one in standing(findings, readings) if one.severity == "collapse"]
         can_collapse = [one for one in readings if one.is_severe is not None]
-        self._onsets = [one.onset for one in (*collapses, *(one for one in can_collapse if one.severity))]
+        self._onsets = [one.onset for one in collapses] + [one.onset for one in can_collapse if one.severity]
         to_come = [one.onset for one in can_collapse] if len(rows) < resolved.last_episode else []
         self.suspect_from = min([*self._onsets, *to_come], default=None)
         if collapse := first_collapse(list(filter(self._must_end_at, collapses))):

@@ -18,7 +18,8 @@ from flows.analysis.stragglers import Stragglers
 from flows.analysis.times import StepTimes
 from flows.health.findings import Finding, read_findings, standing_collapse
 from flows.plan.render import as_json, as_text
-from flows.report.charts import charts
+from flows.report.charts import GREY, Mark, charts_of
+from flows.report.drawing import drawn
 from flows.report.observer import Observer
 from flows.report.sample_rows import extremes_by_prompt
 from flows.report.terminal import places
@@ -137,7 +138,8 @@ class Artifacts(Observer):
             return contents
         baseline = directory.metadata().baseline or {}
         changes = [change.episode for change in directory.metadata().changes if change.describe()]
-        for title, picture in charts(metrics, baseline, only=PICTURES, changes=changes).items():
+        charts = charts_of(metrics, baseline, (), [Mark(episode, "change", GREY) for episode in changes])
+        for title, picture in drawn(chart for chart in charts if chart.title in PICTURES).items():
             contents[PICTURES[title]] = "markdown", title, as_picture(title, picture)
         phase = "train" if plan.trains else next(iter(self._resolved.held_out))
         samples = read_samples(directory.path, phase, len(metrics))

@@ -82,7 +82,11 @@ def test_a_fork_that_is_killed_while_it_is_made_goes_on_with_its_changes(every, 
 @pytest.mark.parametrize(
     ("episode", "change", "message"),
     [
-        (7, "runtime.num_episode=9", "no checkpoint of episode 7. The episodes that it keeps: 1, 2, 3"),
+        (
+            7,
+            "runtime.num_episode=9",
+            "no checkpoint of episode 7, and its journal does not lead there. The episodes that it keeps: 1, 2, 3",
+        ),
         (2, "runtime.num_episode=1", "num_episode is 1"),
         (3, "algorithm.kl_coef=1", "no effect"),
         (3, "runtime.data_path=builtin:tiny_eval", "would not be trained on"),

@@ -198,7 +198,7 @@ def test_a_longer_run_replays_with_the_rates_that_it_had(unbroken, tmp_path):
 
 def test_the_best_checkpoint_is_exported_and_the_run_still_goes_on_from_the_last(tmp_path):
     settings = ["workflow=sft", "runtime.eval_episode_interval=1", "runtime.offload=always"]
-    settings += ["workflow.best=eval_loss"]  # the highest loss, which is the first episode's
+    settings += ["workflow.best=eval_loss", "runtime.eval_at_start=false"]  # the highest loss, of the first episode
 
     def weights(directory):
         return (directory.export / "model.safetensors").read_bytes()
