@@ -1,4 +1,4 @@
-"""`python -m benchmarks.health [faults] [sound] [shipped] [rollback] [cost] [--seeds 1 2 3] [--folder KEPT]`."""
+"""`python -m benchmarks.health [faults] [sound] [shipped] [rollback] [cost] [--seeds 4 5 6] [--folder KEPT]`."""
 
 import argparse
 import logging
@@ -99,7 +99,9 @@ def main() -> None:
     parts = {part.__name__: part for part in (faults, sound, shipped, rollback, cost)}
     parser = argparse.ArgumentParser("python -m benchmarks.health")
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3], help="the thresholds were set on 100")
+    parser.add_argument(
+        "--seeds", nargs="+", type=int, default=[4, 5, 6], help="the signs were tuned on 1 to 3, and 100"
+    )
     parser.add_argument("--folder", type=Path, help="where the runs stay")
     given = parser.parse_args()
     logging.getLogger("rota").setLevel(logging.ERROR)

@@ -32,7 +32,12 @@ class Reading:
         """Return how bad the sign is at the newest point, or None if it does not hold."""
         if len(self.strain) < self.patience or (self.strain[-self.patience :] < 1).any():
             return None
-        return "collapse" if self.is_severe is not None and self.is_severe[-self.patience :].all() else "notice"
+        points = max(self.patience, 2)  # a policy often recovers from one bad update by itself
+        return "collapse" if self._is_collapsed[-points:].sum() == points else "notice"
+
+    @property
+    def _is_collapsed(self) -> np.ndarray:
+        return (self.strain >= 1) & (False if self.is_severe is None else self.is_severe)
 
     @property
     def onset(self) -> int:
@@ -48,10 +53,7 @@ class Reading:
 
     def has_ended_since(self, episode: int, severity: Severity) -> bool:
         """Return whether, after `episode`, a collapse has ceased to be one, or a notice has calmed down."""
-        if severity == "collapse" and self.is_severe is not None:
-            holds = self.is_severe & (self.strain >= 1)
-        else:
-            holds = self.strain >= CALM
+        holds = self._is_collapsed if severity == "collapse" else self.strain >= CALM
         later, points = holds[self.episodes > episode], CALM_POINTS if self.patience > 1 else 1
         return len(later) >= points and not sliding_window_view(later, points).any(axis=1).all()
 

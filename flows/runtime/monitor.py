@@ -29,7 +29,7 @@ class LearningCollapsed(Collapsed):
 class Monitor:
     def __init__(self, resolved: ResolvedRun, results: Results, observer: Observer) -> None:
         self._resolved, self._results, self._observer = resolved, results, observer
-        self._examined = -1
+        self._examined, self._was_collapsed = -1, False
         self._onsets: list[int] = []  # of the signs that hold
         self.suspect_from: int | None = None  # the earliest onset that a collapse has, or could turn out to have
 
@@ -51,6 +51,10 @@ class Monitor:
         self.suspect_from = min([*self._onsets, *to_come], default=None)
         if collapse := first_collapse(list(filter(self._must_end_at, collapses))):
             raise LearningCollapsed(collapse)
+        if collapses and not self._was_collapsed and len(rows) < resolved.last_episode:
+            command = f"python -m flows.resume {shlex.quote(str(resolved.directory.path))} health.on_collapse=rollback"
+            log.warning("The run goes on, collapsed. To undo that, stop it, and then: %s", command)
+        self._was_collapsed = bool(collapses)
 
     def diverged(self) -> Finding:
         """Return the finding for an episode that met NaN. The update before it has most likely caused that."""
@@ -71,11 +75,6 @@ class Monitor:
         lines = [finding.describe()]
         if finding.sample:
             lines += [f"  {name}: {' '.join(text.split())}" for name, text in finding.sample.items()]
-        action = self._resolved.config.health.on_collapse
-        if finding.severity == "collapse" and action == "notify" and finding.sign != "not_finite":
-            path = shlex.quote(str(self._resolved.directory.path))
-            command = f"python -m flows.resume {path} health.on_collapse=rollback"
-            lines.append(f"The run goes on. To undo the collapse, stop it, and then: {command}")
         log.warning("%s", "\n".join(lines))
         self._observer.noticed(finding)
 

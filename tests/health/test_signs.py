@@ -63,7 +63,6 @@ FAULTS = [
     ({"staleness": 0.5, "logprob_gap": 0.1, "fresh_logprob_gap": 0.1}, ("sampler_drift", "notice", 12, 11)),
     ({"value_explained_variance": 0.0}, ("critic_useless", "notice", 15, 11)),
     ({"reward_mean": 0.1}, ("reward_falls", "collapse", 12, 10)),
-    ({"eval_reward_mean": 0.1}, ("held_out_falls", "collapse", 11, 11)),
     ({"reward_style_mean": 0.9, "reward_reward_mean": 0.1}, ("reward_part_takes_over", "notice", 12, 10)),
     ({"tool_errors": 0.8}, ("tool_errors", "notice", 12, 11)),
     ({"malformed_calls": 0.9, "tool_calls": 0.1, "tool_errors": 0.0}, ("malformed_calls", "notice", 12, 10)),
@@ -76,7 +75,7 @@ def test_a_fault_is_told_once_with_its_onset(fault, expected):
 
 
 def test_every_sign_that_can_be_ignored_is_one_that_is_told():
-    assert {expected[0] for _, expected in FAULTS} | {"loss_diverges"} == set(SIGNS)
+    assert {expected[0] for _, expected in FAULTS} | {"loss_diverges", "held_out_falls"} == set(SIGNS)
     ignoring = replace(GRPO, health=replace(GRPO.health, ignore=["kl_runaway"]))
     assert told([SOUND] * 10 + [SOUND | {"kl": 94.0}] * 5, ignoring) == []
     with pytest.raises(Refusal, match="kl_runaway"):
@@ -156,8 +155,8 @@ def test_another_loss_or_other_held_out_rows_start_a_new_scale():
 def test_a_fall_from_a_trained_model_is_a_collapse_only_once_half_is_lost():
     """The sampling has changed at the peak, so the reward of the untrained model is not known."""
     longer = replace(BASELINE, changes=[RunChange(3, {"sampling.max_new_tokens": [12, 24]})])
-    rows = [SOUND | {"eval_reward_mean": reward} for reward in (0.5, 0.9, 0.9, 0.6, 0.3)]
-    assert told(rows, GRPO, longer) == [("held_out_falls", "notice", 4, 4), ("held_out_falls", "collapse", 5, 4)]
+    rows = [SOUND | {"eval_reward_mean": reward} for reward in (0.5, 0.9, 0.9, 0.6, 0.3, 0.3)]
+    assert told(rows, GRPO, longer) == [("held_out_falls", "notice", 4, 4), ("held_out_falls", "collapse", 6, 4)]
 
 
 @pytest.mark.parametrize(("before", "after"), [(0.55, 0.31), (0.18, 0.0)])
@@ -168,7 +167,7 @@ def test_a_pass_rate_that_falls_is_told_even_after_an_outlier(before, after):
 
     outlier = evaluated(before) | {"eval_reward_std": 4.4, "eval_reward_stderr": 0.5}
     rows = [evaluated(before), outlier, evaluated(before), evaluated(after)]
-    assert told(rows, GRPO, Metadata(baseline=evaluated(before))) == [("held_out_falls", "collapse", 4, 4)]
+    assert told(rows, GRPO, Metadata(baseline=evaluated(before))) == [("held_out_falls", "notice", 4, 4)]
 
 
 def test_episodes_of_one_prompt_show_a_falling_reward():
@@ -186,12 +185,14 @@ def test_a_slow_collapse_has_the_onset_of_its_notice():
     assert episode - onset > 100
 
 
-def test_a_held_out_collapse_ends_with_one_good_evaluation():
+def test_a_held_out_collapse_takes_two_bad_evaluations_and_ends_with_a_good_one():
     rows = [
-        SOUND | {"eval_reward_mean": reward, "episode": number} for number, reward in enumerate((0.7, 0.1, 0.85), 1)
+        SOUND | {"eval_reward_mean": reward, "episode": number}
+        for number, reward in enumerate((0.7, 0.1, 0.1, 0.85), 1)
     ]
-    (finding,) = findings_of(rows)
-    assert (finding.severity, standing([finding], readings_of(History(rows, GRPO, BASELINE)))) == ("collapse", [])
+    found = findings_of(rows)
+    assert [(one.severity, one.episode, one.onset) for one in found] == [("notice", 2, 2), ("collapse", 3, 2)]
+    assert standing(found, readings_of(History(rows, GRPO, BASELINE))) == []
 
 
 def test_a_sign_that_cannot_be_read_leaves_the_others(warned):
