@@ -79,7 +79,7 @@ def test_stop_ends_at_the_collapse_until_the_user_answers_it(sound, rolled_back,
         ruined(sound, tmp_path, "health.on_collapse=stop")
     stopped = RunDirectory(tmp_path / "run")
     with pytest.raises(Collapsed):
-        resume(stopped.path, "runtime.eval_episode_interval=3")
+        resume(stopped.path)
     assert stopped.finished_episodes() == 6
     answered = resume(shutil.copytree(stopped.path, tmp_path / "answered"), f"{RATE}=1e-9", "runtime.num_episode=7")
     assert answered.finished_episodes() == 7
