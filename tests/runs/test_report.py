@@ -192,13 +192,14 @@ def test_after_a_rollback_tensorboard_has_each_episode_once(tmp_path):
     assert [(event.step, event.tensor_proto.float_val[0]) for event in events] == [(1, 0), (2, 1), (3, 1), (4, 1)]
 
 
-def test_wandb_keeps_repeated_episodes_and_shows_a_failure(reported, tmp_path, monkeypatch):
+def test_wandb_keeps_repeated_episodes_and_shows_findings_and_a_failure(reported, tmp_path, monkeypatch):
     for name, value in {"WANDB_MODE": "offline", "HOME": str(tmp_path)}.items():
         monkeypatch.setenv(name, value)
     directory = RunDirectory(shutil.copytree(reported.path, tmp_path / "run", ignore=shutil.ignore_patterns("wandb")))
     observers = Observers([WeightsAndBiases(tiny(directory.path, "report.wandb_project=test"), directory)])
     for episode in (1, 2, 3, 2, 3):
         observers.episode_finished({"episode": episode, "loss": 0.5}, [])
+    observers.noticed(Finding(3, "repetition", "collapse", 2, "All loop.", {"prompt": "a", "response": "oleole"}))
     observers.end(RunFailed())
 
     def logged(run_path):
@@ -210,6 +211,10 @@ def test_wandb_keeps_repeated_episodes_and_shows_a_failure(reported, tmp_path, m
             size = int.from_bytes(data[start + 4 : start + 6], "little")
             records.append(Record.FromString(data[start + 7 : start + 7 + size]))
             start += 7 + size
+        alerts = [(record.alert.title, record.alert.level) for record in records if record.HasField("alert")]
+        assert alerts == [("collapse: repetition", "ERROR")]
+        summaries = [item.value_json for record in records for item in record.summary.update]
+        assert any("All loop." in text and "oleole" in text for text in summaries)
         items = [item for record in records for item in record.history.item]
         episodes = [int(item.value_json) for item in items if "episode" in (item.key, *item.nested_key)]
         return episodes, [record.exit.exit_code for record in records if record.HasField("exit")]
