@@ -10,6 +10,7 @@ from flows.health.samples import SHOWN_BY_A_SAMPLE, Sample, response_of
 from flows.health.signs import readings_of
 from flows.store.continuity import stored_config
 from flows.store.directory import RunDirectory
+from flows.store.prompt_scores import excerpt
 
 LONGEST_TEXT = 500  # characters of a sample's prompt or response
 PAID_FOR = ("kl_runaway", "entropy_collapse", "responses_alike", "reward_part_takes_over", "repetition", "length_limit")
@@ -37,12 +38,13 @@ class Finding:
 def read_findings(directory: RunDirectory) -> list[Finding]:
     """Return the stored findings, less the lines that are damaged."""
     rows, _ = directory.health.salvage()
-    rollbacks = directory.metadata().rollbacks if rows else []
-    findings = []
+    if not rows:
+        return []
+    metadata, findings = directory.metadata(), []
     for row in filter(_is_a_finding, rows):
         finding = Finding(**{item.name: row[item.name] for item in fields(Finding) if item.name in row})
-        undoing = [one.describe() for one in rollbacks[finding.rollbacks :] if one.to < finding.episode]
-        findings.append(replace(finding, action=next(iter(undoing), None)))
+        rollback = metadata.rollback_that_undid(finding.episode, finding.rollbacks)
+        findings.append(replace(finding, action=rollback.describe()) if rollback else finding)
     return findings
 
 
@@ -88,12 +90,9 @@ def _evidence(sign: str, samples: list[Sample]) -> dict[str, str] | None:
     if not showing:
         return None
     sample = (max if sign in PAID_FOR else min)(showing, key=_score)
-    prompt, turns = sample.get("prompt") or "", sample.get("transcript")
-    texts = {
-        "prompt": prompt if isinstance(prompt, str) else str(prompt[-1].get("content")),
-        "response": "".join(piece["text"] for piece in turns[1:]) if turns else response_of(sample),
-    }
-    return {name: _shortened(text) for name, text in texts.items()}
+    turns = sample.get("transcript")
+    response = "".join(piece["text"] for piece in turns[1:]) if turns else response_of(sample)
+    return {"prompt": excerpt(sample.get("prompt") or "", LONGEST_TEXT), "response": excerpt(response, LONGEST_TEXT)}
 
 
 def _score(sample: Sample) -> float:
@@ -101,10 +100,6 @@ def _score(sample: Sample) -> float:
     if score is None:
         score = sample.get("counted_as")
     return float(score or 0.0)
-
-
-def _shortened(text: str) -> str:
-    return text if len(text) <= LONGEST_TEXT else f"{text[: LONGEST_TEXT // 2]} [...] {text[-LONGEST_TEXT // 2 :]}"
 
 
 def _is_a_finding(row: dict[str, Any]) -> bool:

@@ -1,9 +1,7 @@
 """This module serves Prefect's UI with a deployment for each experiment."""
 
 import os
-import re
 import shlex
-import socket
 from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
@@ -13,7 +11,7 @@ from typing import Any
 
 from conf.errors import Refusal
 from conf.load import CONF_DIR, options
-from flows.process.guards import keep_password
+from flows.process.guards import keep_password, listen
 from flows.ui.api import (
     VIEWED_FOLDER,
     VIEWER,
@@ -28,7 +26,6 @@ from flows.ui.api import (
 from flows.ui.folders import VARIABLE as RUNS_FOLDER
 
 POLL_S = 2
-HOST_NAME = re.compile(r"([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(:[0-9]+)?")
 
 
 def serve(host: str, port: int, runs_folder: str, limit: int, allowed_hosts: Sequence[str] = ()) -> None:
@@ -56,13 +53,7 @@ def serve(host: str, port: int, runs_folder: str, limit: int, allowed_hosts: Seq
 
 
 def _start_server(stack: ExitStack, host: str, port: int, allowed_hosts: Sequence[str]) -> Api:
-    for name in allowed_hosts:
-        if not HOST_NAME.fullmatch(name):
-            raise Refusal(f"--allow-host is '{name}'. Write NAME or NAME:PORT, as a browser's address bar shows it.")
-    try:
-        listener = socket.create_server((host, port))
-    except (OSError, OverflowError) as error:
-        raise Refusal(f"Cannot listen on {host}:{port} ({error}). Choose another with --port.") from error
+    listener = listen(host, port, allowed_hosts)
     password, how_to_log_in = _password()
     env = {
         "PREFECT_SERVER_API_AUTH_STRING": password,

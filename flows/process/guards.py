@@ -3,6 +3,7 @@
 import base64
 import ipaddress
 import os
+import re
 import secrets
 import socket
 from collections.abc import Sequence
@@ -16,6 +17,9 @@ from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from starlette.websockets import WebSocketClose
 
+from conf.errors import Refusal
+
+HOST_NAME = re.compile(r"([A-Za-z0-9_.-]+|\[[0-9A-Fa-f:]+\])(:[0-9]+)?")
 # A foreign page could otherwise show the logged-in UI in a frame, and have its user click on it.
 NO_FRAMING = ("Content-Security-Policy", "frame-ancestors 'self'")
 # Prefect's UI keeps its login under `prefect-password`, so a page of the same server needs no second one.
@@ -116,6 +120,17 @@ class PasswordRequired:
             await self._app(scope, receive, _with_header(send, "Set-Cookie", cookie))
         else:
             await _refuse(HTMLResponse(LOGIN_PAGE, 401, {"Cache-Control": "no-store"}), scope, receive, send)
+
+
+def listen(host: str, port: int, allowed: Sequence[str]) -> socket.socket:
+    """Return a server's socket, or refuse its `--port` or one of its `--allow-host` names."""
+    for name in allowed:
+        if not HOST_NAME.fullmatch(name):
+            raise Refusal(f"--allow-host is '{name}'. Write NAME or NAME:PORT, as a browser's address bar shows it.")
+    try:
+        return socket.create_server((host, port))
+    except (OSError, OverflowError) as error:
+        raise Refusal(f"Cannot listen on {host}:{port} ({error}). Choose another with --port.") from error
 
 
 def new_password() -> str:

@@ -66,7 +66,7 @@ def prompt_text(prompt: Any) -> str:
 
 
 def _message_text(message: dict[str, Any]) -> str:
-    return " ".join(_as_text(message[key]) for key in ("content", "tool_calls") if message.get(key))
+    return " ".join(as_text(message[key]) for key in ("content", "tool_calls") if message.get(key))
 
 
 def _groups(samples: list[Sample]) -> dict[Any, list[Sample]]:
@@ -84,13 +84,13 @@ def _ranked(samples: list[Sample]) -> list[Sample]:
 def _exchange(samples: list[Sample], longest: int, labels: list[str] | None = None) -> Exchange:
     fields = sorted(_fields(samples[0].get("row") or {}), key=lambda named: not named[0].endswith(ANSWER_WORDS))
     responses = [_response(*pair, longest) for pair in zip(samples, labels or [""] * len(samples), strict=True)]
-    data = [_cut(f"{name}: {_as_text(value)}", LONGEST_FIELD) for name, value in fields[:MOST_FIELDS]]
+    data = [_cut(f"{name}: {as_text(value)}", LONGEST_FIELD) for name, value in fields[:MOST_FIELDS]]
     return Exchange(_cut(prompt_text(samples[0].get("prompt", "")), longest), data, responses)
 
 
 def _response(sample: Sample, label: str, longest: int) -> Response:
     pieces = [(_cut(str(piece["text"]), longest), bool(piece["trained"])) for piece in sample.get("transcript") or ()]
-    text = _cut(_as_text(sample.get("response", "")), longest)
+    text = _cut(as_text(sample.get("response", "")), longest)
     return Response(text, [*filter(None, [label]), *notes_of(sample)], pieces)
 
 
@@ -104,7 +104,7 @@ def notes_of(sample: Sample) -> Iterator[str]:
         if isinstance(value, int | float) and not name.startswith("score") and name not in NOT_VALUES:
             yield f"{name} {value:.4g}"
     for name, value in _fields(sample.get("extras") or {})[:MOST_FIELDS]:
-        yield _cut(f"{name}: {_as_text(value)}", LONGEST_FIELD)
+        yield _cut(f"{name}: {as_text(value)}", LONGEST_FIELD)
 
 
 def _fields(row: dict[str, Any]) -> list[tuple[str, Any]]:
@@ -119,7 +119,7 @@ def flattened(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
             yield f"{prefix}{name}", value
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 

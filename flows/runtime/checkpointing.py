@@ -126,16 +126,20 @@ class Checkpointer:
         except BaseException:
             shutil.rmtree(temporary, ignore_errors=True)
             raise
-        sound = max((one.episode for one in self._store.manifests() if one.episode < (onset or 0)), default=0)
-        self._store.retain(runtime.keep_checkpoints, runtime.keep_best, sound)
-        # A launch checks the disk only for those. Where no more fit, the sound one replaces the second newest.
-        planned = runtime.keep_checkpoints + (runtime.keep_best and self._store.best() is not None)
-        if len(self._store.manifests()) > planned and shutil.disk_usage(self._store.folder).free < sum(
-            size for _, size, _ in files
-        ):
-            self._store.retain(1, runtime.keep_best, sound)
+        sound = self._prune_checkpoints(onset, sum(size for _, size, _ in files))
         if earlier:  # what follows the one before stays, in case the newest is found damaged
             resources.directory.journal.prune(through=earlier[-1].episode, spared=range(sound + 1, onset or 0))
+
+    def _prune_checkpoints(self, onset: int | None, size: int) -> int:
+        """Prune, and return the episode of the checkpoint that stays from before `onset`, or 0."""
+        runtime, store = self._runtime, self._store
+        sound = max((one.episode for one in store.manifests() if one.episode < (onset or 0)), default=0)
+        store.retain(runtime.keep_checkpoints, runtime.keep_best, sound)
+        # A launch checks the disk only for those. Where no more fit, the sound one replaces the second newest.
+        planned = runtime.keep_checkpoints + (runtime.keep_best and store.best() is not None)
+        if len(store.manifests()) > planned and shutil.disk_usage(store.folder).free < size:
+            store.retain(1, runtime.keep_best, sound)
+        return sound
 
 
 def confirmed_by_ranks(resolved: ResolvedRun, workers: WorkerGroups, folder: Path, manifest: Manifest) -> set[str]:

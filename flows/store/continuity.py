@@ -7,7 +7,6 @@ import os
 import shutil
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +23,10 @@ from flows.store.checkpoints import Manifest
 from flows.store.copies import as_lines
 from flows.store.directory import RunDirectory
 from flows.store.metadata import Metadata, config_at
-from flows.store.prompt_scores import draws_file
-from flows.store.rewinding import find_episode
+from flows.store.rewinding import episode_files, find_episode
 from flows.store.rollouts import rollout_files, waiting_positions
-from flows.store.row_scores import scores_file
-from flows.store.sample_index import index_file
-from flows.store.samples import evaluated_phases, sample_file
+from flows.store.samples import evaluated_phases
 from flows.store.snapshot import PARENT
-from flows.store.token_values import tokens_file
 
 NO_WEIGHTS = "a function or service"
 log = logging.getLogger("rota")
@@ -86,11 +81,11 @@ class ForkPoint:
         durable.write_file(fork.metrics.path, as_lines(rows))
         steps = [step for step in self.parent.steps.salvage()[0] if step.get("episode", 0) <= episode]
         durable.write_file(fork.steps.path, as_lines([step for step in steps if step.get("schedule") != "export"]))
+        for file, number in episode_files(self.parent.path).items():
+            if number <= episode and file.is_file():
+                durable.write_file(fork.path / file.relative_to(self.parent.path), file.read_bytes())
         phases = ["train", *evaluated_phases(self.parent.path)]
         for number, row in enumerate([None, *rows]):
-            for phase, place in product(phases, (sample_file, scores_file, draws_file, index_file, tokens_file)):
-                if (file := place(self.parent.path, phase, number)).is_file():
-                    durable.write_file(place(fork.path, phase, number), file.read_bytes())
             fork.copies.keep(number, row, sorted(phases))
         best = self.source.checkpoints.best(through=episode) if self.with_best else None
         if best and best.episode < episode:
@@ -105,10 +100,12 @@ class ForkPoint:
 
     def _findings(self) -> list[dict[str, Any]]:
         """Return the parent's lines of health.jsonl up to the fork, less those that its rollbacks have undone."""
-        rollbacks, rows = self.parent.metadata().rollbacks, []
+        metadata, rows = self.parent.metadata(), []
         for row in self.parent.health.salvage()[0]:
-            last = min([self.checkpoint.episode, *(one.to for one in rollbacks[row.get("rollbacks", 0) :])])
-            if row.get("episode", 0) <= last:
+            episode = row.get("episode", 0)
+            if episode <= self.checkpoint.episode and not metadata.rollback_that_undid(
+                episode, row.get("rollbacks", 0)
+            ):
                 rows.append(row | {"rollbacks": 0})
         return rows
 

@@ -122,7 +122,7 @@ class JsonLines:
     def salvage(self) -> tuple[list[dict[str, Any]], bool]:
         """Return the lines that can be read, and whether those are all."""
         *lines, torn = self.path.read_bytes().split(b"\n") if self.path.is_file() else [b""]
-        records = [_parsed(line) for line in lines if line.strip()]
+        records = [parsed_line(line) for line in lines if line.strip()]
         return [record for record in records if record], all(records) and b"\0" not in torn
 
     def append(self, record: dict[str, Any]) -> None:
@@ -137,7 +137,7 @@ class JsonLines:
                 os.fsync(stream.fileno())
 
 
-def _parsed(line: bytes) -> dict[str, Any] | None:
+def parsed_line(line: bytes) -> dict[str, Any] | None:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError):

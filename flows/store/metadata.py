@@ -103,6 +103,10 @@ class Metadata:
         content = asdict(self, dict_factory=stored)
         return content.pop("other_keys") | content
 
+    def rollback_that_undid(self, episode: int, rollbacks_before: int) -> Rollback | None:
+        """Return the rollback that undid the `episode` which the run trained after `rollbacks_before` others."""
+        return next((rollback for rollback in self.rollbacks[rollbacks_before:] if rollback.to < episode), None)
+
     def without_models(self, keys: Iterable[str]) -> "Metadata":
         """Return the metadata without the identity and the commit of each model whose `path` is among `keys`."""
         names = {key.split(".")[1] for key in keys if key.endswith(".path")}

@@ -22,7 +22,7 @@ class Draw(NamedTuple):
 
 def draw_of(sample: dict[str, Any], scores: list[float | None]) -> Draw:
     """Return the `Draw` of the group that `sample` belongs to. `sample` is as `samples/` holds it."""
-    return Draw(prompt_key(sample), sample.get("group_id", 0), _excerpt(sample.get("prompt", "")), scores)
+    return Draw(prompt_key(sample), sample.get("group_id", 0), excerpt(sample.get("prompt", "")), scores)
 
 
 def prompt_key(sample: dict[str, Any]) -> str:
@@ -46,11 +46,11 @@ def read_draws(file: Path) -> list[Draw] | None:
         return None
 
 
-def _excerpt(prompt: Any) -> str:
-    """Return both ends of the last message, since instructions that all prompts share may fill either."""
-    if isinstance(prompt, list) and prompt:
-        prompt = prompt[-1].get("content") or ""
-    text = str(prompt)
-    if len(text) <= LONGEST_EXCERPT:
+def excerpt(content: Any, longest: int = LONGEST_EXCERPT) -> str:
+    """Return both ends of a text or of the last message, since instructions that all prompts share may fill either."""
+    if isinstance(content, list) and content:
+        content = content[-1].get("content") or ""
+    text = str(content)
+    if len(text) <= longest:
         return text
-    return f"{text[: LONGEST_EXCERPT // 2]} [...] {text[-LONGEST_EXCERPT // 2 :]}"
+    return f"{text[: longest // 2]} [...] {text[-longest // 2 :]}"

@@ -35,10 +35,14 @@ def find_episode(directory: RunDirectory, wanted: int | str | None) -> int:
         if best := directory.checkpoints.best():
             return best.episode
         raise Refusal(f"'{directory.path}' has no checkpoint with an evaluation. {_what_it_has(directory, saved)}")
+    if wanted is None and saved:
+        return saved[-1]
+    if isinstance(wanted, int) and wanted in saved:  # `reachable_episodes` would read every kept sample
+        return wanted
     reachable = [episode for episode in reachable_episodes(directory) if episode]
-    if wanted is None and (saved or reachable):
-        return (saved or reachable)[-1]
-    if isinstance(wanted, int) and wanted in (*saved, *reachable):
+    if wanted is None and reachable:
+        return reachable[-1]
+    if isinstance(wanted, int) and wanted in reachable:
         return wanted
     if not saved and not reachable:
         raise Refusal(f"'{directory.path}' has no checkpoint, and has finished no episode that its journal holds.")

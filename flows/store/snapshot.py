@@ -49,8 +49,8 @@ def hold(source: Path, names: Iterable[str], target: Path) -> None:
 def take_snapshot(parent: RunDirectory, episode: int, snapshot: RunDirectory) -> None:
     """Make `snapshot` a run that was stopped after `episode`, with the parent's best checkpoint up to there."""
     shutil.rmtree(snapshot.path, ignore_errors=True)
-    base = reachable_episodes(parent).get(episode)
     manifests = {manifest.episode: manifest for manifest in parent.checkpoints.manifests()}
+    base = episode if episode in manifests else reachable_episodes(parent).get(episode)
     if base is None or (base and base not in manifests):
         raise FileNotFoundError(2, "it has just been pruned", str(parent.checkpoints.path(episode)))
     best = parent.checkpoints.best(through=episode)

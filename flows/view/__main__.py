@@ -3,7 +3,6 @@
 import argparse
 import os
 import shlex
-import socket
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,8 +10,7 @@ import uvicorn
 
 from conf.errors import Refusal
 from flows.launch.arguments import run_command
-from flows.launch.serving import HOST_NAME
-from flows.process.guards import OwnPagesOnly, PasswordRequired, keep_password, password_file
+from flows.process.guards import OwnPagesOnly, PasswordRequired, keep_password, listen, password_file
 from flows.view.app import viewer
 
 PASSWORD_VARIABLES = ("PREFECT_SERVER_API_AUTH_STRING", "PREFECT_API_AUTH_STRING")
@@ -31,13 +29,7 @@ def main() -> None:
         raise Refusal(f"'{folder}' is not a folder. Name a run directory, or a folder that holds some.")
     if not host.strip():  # a socket would take that for every interface
         raise Refusal("--host is empty. Name an address, or leave the option out for loopback.")
-    for name in arguments.allow_host:
-        if not HOST_NAME.fullmatch(name):
-            raise Refusal(f"--allow-host is '{name}'. Give it as a browser's address bar shows it: NAME or NAME:PORT.")
-    try:
-        listener = socket.create_server((host, arguments.port))
-    except (OSError, OverflowError) as error:
-        raise Refusal(f"Cannot listen on {host}:{arguments.port} ({error}). Choose another with --port.") from error
+    listener = listen(host, arguments.port, arguments.allow_host)
     password, source = _password()
     app = OwnPagesOnly(PasswordRequired(viewer(folder), password), host, arguments.allow_host)
     print(f"To log in, paste {source}")

@@ -113,7 +113,7 @@ def _templates() -> Environment:
         "prompt_text": sample_rows.prompt_text,
         "excerpts_of": excerpts.excerpts_of,
         "turns_of": excerpts.turns_of,
-        "as_text": excerpts.as_text,
+        "as_text": sample_rows.as_text,
         "headlines": headlines.headlines,
         "progress": headlines.progress,
         "collapse_in_words": headlines.collapse_in_words,

@@ -1,10 +1,9 @@
 """These functions prepare a sample's texts for a page: as messages, and as excerpts with a search's hits marked."""
 
-import json
 import re
 from typing import Any, NamedTuple
 
-from flows.report.sample_rows import Sample, prompt_text
+from flows.report.sample_rows import Sample, as_text, prompt_text
 from flows.view.sample_files import texts
 
 LONGEST_PROMPT, LONGEST_RESPONSE = 300, 700
@@ -42,10 +41,6 @@ def turns_of(content: Any, role: str) -> list[Turn]:
         lines = [as_text(message.get("content") or ""), *(f"{name}: {as_text(value)}" for name, value in rest.items())]
         turns.append(Turn(str(message.get("role")), "\n".join(filter(None, lines))))
     return turns
-
-
-def as_text(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _marked(text: str, searched: str, longest: int, from_the_end: bool = False) -> Marked:

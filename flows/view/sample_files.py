@@ -7,6 +7,7 @@ from typing import Any
 
 from flows.health.samples import SHOWN_BY_A_SAMPLE
 from flows.report.sample_rows import Sample
+from flows.store.durable import parsed_line
 from flows.store.sample_index import SampleIndex, index_of, read_index
 from flows.store.samples import LINE_ENDS
 from flows.view.reading import stamp, while_unchanged
@@ -17,12 +18,12 @@ SEARCHED = ("prompt", "response", "rollout_messages", "rollout_error", "row", "e
 
 def sample_at(file: Path, row: int) -> Sample | None:
     lines = _lines(file)
-    return _parsed(lines[row]) if 0 <= row < len(lines) else None
+    return parsed_line(lines[row]) if 0 <= row < len(lines) else None
 
 
 def samples_in(file: Path) -> dict[int, Sample]:
     """Return the samples that can be read, by their line."""
-    return {row: sample for row, line in enumerate(_lines(file)) if (sample := _parsed(line))}
+    return {row: sample for row, line in enumerate(_lines(file)) if (sample := parsed_line(line))}
 
 
 @while_unchanged(FILES_CACHED)
@@ -30,7 +31,7 @@ def indexed(file: Path, stored: Path) -> SampleIndex:
     """Return the index that the run has `stored` for `file`, or else make one, which has no signs."""
     found = stamp(file)
     index = read_index(stored, found[1]) if found else None
-    return index or index_of([_parsed(line) or {} for line in _lines(file)], 0, None)
+    return index or index_of([parsed_line(line) or {} for line in _lines(file)], 0, None)
 
 
 @while_unchanged(FILES_CACHED)
@@ -45,7 +46,7 @@ def rows_with_text(file: Path, text: str) -> frozenset[int]:
     if needle not in lowered:
         return frozenset()
     lines = content.splitlines()
-    candidates = {row: _parsed(lines[row]) or {} for row, line in enumerate(lowered.splitlines()) if needle in line}
+    candidates = {row: parsed_line(lines[row]) or {} for row, line in enumerate(lowered.splitlines()) if needle in line}
     return frozenset(row for row, sample in candidates.items() if any(wanted in one.lower() for one in texts(sample)))
 
 
@@ -80,11 +81,3 @@ def _content(file: Path) -> bytes:
         return file.read_bytes()
     except FileNotFoundError:  # a rollback has just moved it
         return b""
-
-
-def _parsed(line: bytes) -> Sample | None:
-    try:
-        sample = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    return sample if isinstance(sample, dict) else None

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import re
-import shutil
 import socket
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -30,6 +29,7 @@ from tests.cluster import faults
 from tests.cluster.faults import harming
 from tests.rollout.support import CODE
 from tests.support import in_process
+from tests.support.browser import chromium
 from tests.support.processes import rota, running, wait_for
 from tests.support.results import computed_twice
 from tests.support.secrets import MARK, files_with_a_secret
@@ -64,19 +64,11 @@ REACH = """async ([url, password, deployment]) => {
 @pytest.fixture(scope="module")
 def page(server):
     """A tab in which the owner has logged in."""
-    from playwright.sync_api import sync_playwright
-
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium:
-        pytest.skip("Chromium is not installed")
-    offline = ["--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1", "--disable-background-networking"]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=["--no-sandbox", *offline])
+    with chromium() as browser:
         page = browser.new_context(viewport={"width": 1400, "height": 1000}).new_page()
         page.set_default_timeout(90_000)
         log_in(page, server.url, server.password)
         yield page
-        browser.close()
 
 
 def log_in(page, url, password):

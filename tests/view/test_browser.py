@@ -1,6 +1,5 @@
 """The viewer in a real Chromium, at the widths of a desktop and a phone, mounted under a prefix."""
 
-import shutil
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,13 +9,14 @@ from types import SimpleNamespace
 
 import pytest
 import uvicorn
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
 from flows.view import reading
 from flows.view.app import viewer
 from flows.view.links import link
+from tests.support.browser import chromium
 from tests.support.in_process import run
 from tests.view.support import HTML, graded
 
@@ -48,14 +48,8 @@ def url(runs):
 
 @pytest.fixture(scope="module")
 def browser(runs):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not chromium:
-        pytest.skip("Chromium is not installed")
-    offline = ["--host-resolver-rules=MAP * ~NOTFOUND , EXCLUDE 127.0.0.1", "--disable-background-networking"]
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=["--no-sandbox", *offline])
+    with chromium() as browser:
         yield browser
-        browser.close()
 
 
 @contextmanager
