@@ -36,7 +36,7 @@ def rolled_back(run: ResolvedRun, collapse: Finding) -> ResolvedRun:
     metadata = replace(metadata, changes=[*metadata.changes, change], rollbacks=[*metadata.rollbacks, rollback])
 
     if to < collapse.onset - 1:
-        log.warning("No checkpoint or journal leads to episode %d, so the run goes back further.", collapse.onset - 1)
+        log.info("The journal no longer leads to episode %d, the last before the onset.", collapse.onset - 1)
     supersede_after(directory, to)
     directory.record_settings(settings, metadata)
     count = f"{len(metadata.rollbacks)} of at most {config.health.max_rollbacks}"
@@ -54,6 +54,11 @@ def _why_not(run: ResolvedRun, collapse: Finding, to: int | None) -> str:
         return f"{stops}, after {len(run.metadata.rollbacks)} rollbacks (health.max_rollbacks)."
     if to is None or to >= collapse.episode:
         return f"{stops}: it is a fork that began after the collapse. Fork its parent at an earlier episode."
+    if to == 0 and collapse.onset > 1:
+        return (
+            f"{stops}: no checkpoint is from before episode {collapse.onset}, and a rollback would undo the sound "
+            "episodes too. With a lower learning rate, fork a checkpoint that you trust, or start a new run."
+        )
     return ""
 
 

@@ -160,11 +160,13 @@ def test_an_export_of_the_newest_takes_the_next_if_that_is_pruned_first(saved, t
 def test_the_best_checkpoint_outlasts_pruning_to_one_and_a_rollback(tmp_path):
     """Saves and evaluations fall on different episodes."""
     settings = ["workflow=sft", "runtime.keep_checkpoints=1", "runtime.save_episode_interval=3"]
-    run(tmp_path, *settings, "runtime.num_episode=4")
-    ruin = ["models.policy.optimizer.lr=10", "runtime.num_episode=9"]
+    with pytest.raises(Interrupted):
+        run(tmp_path, *settings, "runtime.num_episode=9", before_step=stop_at(5, "policy_update"))
+    ruin = ["models.policy.optimizer.lr=10"]
     assert resume(tmp_path, *ruin).checkpoints.best().episode == 4
     ended = resume(tmp_path, "health.on_collapse=rollback", "health.lr_factor=1e-4")
     assert (ended.checkpoints.best().episode, ended.checkpoints.why_not_the_best()) == (9, "")
+    assert [rollback.to for rollback in ended.metadata().rollbacks] == [3]
 
 
 @pytest.mark.parametrize("adapters", [[], ["models.policy.lora.rank=2"]])

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from conf.errors import Refusal
+from conf.schema.health import SIGNS
 from flows.health.findings import read_findings, standing_collapse
 from flows.process.errors import Collapsed, RunFailed
 from flows.report.terminal import summary
@@ -169,6 +170,15 @@ def test_weights_that_are_not_finite_stop_the_run_or_are_rolled_back(sound, roll
     (finding,) = read_findings(RunDirectory(tmp_path / "run"))
     assert (finding.sign, finding.severity, finding.onset) == ("not_finite", "collapse", 4)
     assert outcome_of(resume(tmp_path / "run", *ROLLBACK, "health.lr_factor=1e-34")) == outcome_of(rolled_back)
+
+
+def test_a_rollback_does_not_undo_sound_episodes_back_to_the_start(sound, tmp_path):
+    """With every sign ignored, pruning has spared nothing."""
+    pruned = ruined(sound, tmp_path, f"health.ignore=[{','.join(SIGNS)}]", "runtime.keep_checkpoints=1")
+    before = outcome_of(pruned)
+    with pytest.raises(Collapsed, match="no checkpoint is from before episode 4"):
+        resume(pruned.path, *ROLLBACK, "health.ignore=[]", "runtime.num_episode=10")
+    assert (outcome_of(pruned), pruned.metadata().rollbacks) == (before, [])
 
 
 def test_a_collapse_that_a_fork_has_inherited_cannot_be_rolled_back(collapsed, tmp_path):
