@@ -68,7 +68,7 @@ class PathProbe:
         given = np.broadcast_to(np.arange(top_k, dtype=np.int16)[::-1], (count, len(routing.layers), top_k))
         with routing.recording():
             self._forward([replace(one, routed_experts=given)])
-            obeyed = np.array_equal(routing.take()[:count], given)
+            obeyed = np.array_equal(routing.take()[:count].cpu().numpy(), given)
         if not obeyed:
             raise Refusal(
                 f"{self._name} does not choose its experts by top-k, so algorithm.replay_routing cannot work."

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from stages.distributed.parallelism import TokenShare
 from stages.models.capabilities import expert_modules
+from stages.uploads import upload
 
 FREE = -1  # in place of an expert: the router chooses
 
@@ -37,9 +38,9 @@ class Routing:
             hooks.callback(self._recorded.clear)
             yield
 
-    def take(self) -> np.ndarray:
+    def take(self) -> Tensor:
         """Return the choices of the one forward pass since the last call."""
-        chosen = torch.stack(self._recorded, dim=1).to(torch.int16).cpu().numpy()
+        chosen = torch.stack(self._recorded, dim=1).to(torch.int16)
         self._recorded.clear()
         return chosen
 
@@ -78,8 +79,8 @@ def balancing_losses(
     probabilities = [logits.flatten(0, -2).float().softmax(-1) for logits in router_logits]
     chosen = [torch.zeros_like(layer).scatter_(1, layer.topk(top_k).indices, 1.0) for layer in probabilities]
     by_token = torch.stack([sum(probabilities[1:], probabilities[0]), sum(chosen[1:], chosen[0])])
-    own = [torch.tensor(share.own(row)[1], device=by_token.device) for row in places]
+    own = [upload(share.own(row)[1], by_token.device) for row in places]
     by_row = share.summed(torch.stack([by_token.index_select(1, at).sum(1) for at in own]))
-    counts = torch.tensor([len(row) * len(router_logits) for row in places], device=by_row.device)
+    counts = upload([len(row) * len(router_logits) for row in places], by_row.device)
     means = by_row / counts[:, None, None]
     return means.prod(1).sum(-1) * means.shape[-1]

@@ -1,5 +1,6 @@
 import math
 import re
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,10 +9,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from conf.schema import SamplingConfig
-from stages.backends.sampling import kv_cache
-from stages.backends.sampling.sampler import draw
+from stages.backends.sampling import decoding, kv_cache
+from stages.backends.sampling.generation import draw
 from stages.batch import Ragged
-from stages.engines.base import NotResident
+from stages.engines.base import Meter, NotResident
+from stages.engines.inputs import ModelInput
+from stages.engines.requests import Request
 from stages.models import kernels
 from stages.models.logprobs import Targets, chosen_logprobs, plain_logprobs
 from tests.engines.support import assert_close, batch_of, in_instalments, make, sample, sample_batch, save_model, train
@@ -215,3 +218,53 @@ def test_instalments_equal_whole_responses(tmp_path, fast_paths, per_round):
     pieces = in_instalments(sampler, PROMPTS, SamplingConfig(max_new_tokens=12, stop=stop, tokens_per_round=per_round))
     assert (pieces.response_ids.tolist(), pieces.finish_reason) == (whole.response_ids.tolist(), whole.finish_reason)
     assert_close(pieces.logprobs, whole.logprobs)
+
+
+def read_every(steps, monkeypatch):
+    """The CPU then keeps its tokens unread, as a GPU does."""
+    monkeypatch.setitem(decoding.STEPS_A_READ, "cpu", steps)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "qwen3_moe"])
+def test_reading_the_tokens_every_few_steps_changes_no_completion(kind, tmp_path, monkeypatch):
+    """GPT-2's positions end with the longest request, so a row that runs on past its end must stay within them."""
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    config = experts if kind == "qwen3_moe" else {"n_positions": max(map(len, PROMPTS)) + 21}
+    path = save_model(tmp_path, kind, initializer_range=0.2, eos_token_id=list(range(2, 260, 25)), **config)
+    sampler = make("sampler", path, generation_batch_size=4, algorithm={"replay_routing": kind == "qwen3_moe"})
+    settings = [SamplingConfig(), SamplingConfig(top_k=5, stop=list("aeiou")), SamplingConfig(ignore_eos=True)]
+    longest = max(PROMPTS, key=len)
+    requests = [
+        Request(ModelInput(ids, ids[:0]), tokens, seed, settings[seed % 3], records_sets=True)
+        for seed, (ids, tokens) in enumerate(product([*PROMPTS[:3], longest], [1, 8, 11, 21]))
+    ]
+    results = []
+    for steps in (1, 8):
+        read_every(steps, monkeypatch)
+        sampler.meter = Meter()
+        results.append((sampler.complete(requests), sampler.meter))
+    (each_step, each_meter), (later, later_meter) = results
+    assert {one.stopped for one in each_step} == {True, False}
+    for found, expected in zip(later, each_step, strict=True):
+        assert (found.ids.tolist(), found.stopped) == (expected.ids.tolist(), expected.stopped)
+        assert_close(found.logprobs, expected.logprobs)
+        assert [one.ids.tolist() for one in found.allowed] == [one.ids.tolist() for one in expected.allowed]
+        assert np.array_equal(found.routed_experts, expected.routed_experts)
+    assert (later_meter.tokens, later_meter.flops) == (each_meter.tokens, pytest.approx(each_meter.flops))
+
+
+def test_the_prefix_cache_keeps_nothing_that_a_turn_drew_after_its_end(tmp_path, monkeypatch):
+    read_every(8, monkeypatch)
+    path = save_model(tmp_path, initializer_range=0.2, eos_token_id=list(range(2, 260, 5)))
+    sampler = make("sampler", path)
+    sampler.open_stream(len(PROMPTS))
+    contexts, cached = PROMPTS, None
+    for _ in range(2):
+        requests = [Request(ModelInput(ids, ids[:0]), 8, seed, SamplingConfig()) for seed, ids in enumerate(contexts)]
+        replies = [reply for _, reply in sorted(sampler.exchange(dict(enumerate(requests))).items())]
+        assert min(len(reply.ids) for reply in replies) < 7
+        expected = make("frozen", path).logprobs(batch_of(contexts, [reply.ids for reply in replies]), 1.0)
+        assert_close(np.concatenate([reply.logprobs for reply in replies]), expected.values)
+        assert cached in (None, [reply.cached_tokens for reply in replies])
+        contexts = [np.r_[ids, reply.ids, 9].astype(np.int32) for ids, reply in zip(contexts, replies, strict=True)]
+        cached = [len(ids) - 2 for ids in contexts]

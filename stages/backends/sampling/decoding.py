@@ -1,6 +1,7 @@
 """A decoder keeps the sampler's requests in flight: it chooses those that run at each step, and gives their logits."""
 
 from collections import deque
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import count
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stages.backends.sampling.downloads import Downloads
 from stages.backends.sampling.kv_cache import KVCache
 from stages.batch import indices_by_key
 from stages.engines.base import Meter
@@ -18,12 +20,17 @@ from stages.models.attention import AttentionOptions
 from stages.models.kernels import prepacked
 from stages.models.network import Network
 from stages.models.packing import Pack
+from stages.uploads import upload
 
 LENGTH_CLASS = 64  # prompts are sorted by their length in steps of so many tokens
+# By device, the steps between two reads of the tokens. A read stalls a GPU, and an ended row runs on until the next.
+STEPS_A_READ = {"cuda": 8}
 
 
 class Decoder(ExitStack):
     """A decoder knows each request by its ticket, and holds what it has set up until it is closed."""
+
+    steps_a_read = 1  # one of `next_logits`, and the others of `look_ahead`
 
     def __init__(self, network: Network, slots: int, records_experts: bool) -> None:
         super().__init__()
@@ -32,6 +39,8 @@ class Decoder(ExitStack):
         self.contexts: dict[int, ModelInput] = {}  # each request's input, with its begun response in the prompt
         self._cached: dict[int, int] = {}
         self._experts: dict[int, list[np.ndarray]] = {}
+        self.downloads = Downloads()
+        self._unread_experts: list[tuple[Tensor, list[int], list[np.ndarray] | np.ndarray]] = []
         if records_experts:
             self.enter_context(network.routing.recording())
 
@@ -42,26 +51,39 @@ class Decoder(ExitStack):
         """Return the next token's logits for each of `tickets`. Waiting requests may join `tickets` first."""
         raise NotImplementedError
 
-    def advance(self, tokens: np.ndarray, going_on: np.ndarray) -> None:
-        """Take each request's new token, and drop the requests that have ended."""
+    def look_ahead(self, tokens: Tensor) -> Tensor:
+        """Return the logits that follow `tokens`, which the host has not seen. No request joins or leaves."""
         raise NotImplementedError
 
-    def take_record(self, ticket: int) -> tuple[int, np.ndarray | None]:
-        """Forget a request that has ended. Return its cached tokens, and the experts of each of its positions."""
-        experts = self._experts_of(ticket)
+    def advance(self, responses: Sequence[Sequence[int]], going_on: np.ndarray, meter: Meter) -> None:
+        """Take each request's tokens so far, and drop the requests that have ended."""
+        raise NotImplementedError
+
+    def take_record(self, ticket: int, drawn: int) -> tuple[int, np.ndarray | None]:
+        """Forget a request that ended after `drawn` tokens. Return its cached tokens, and each position's experts."""
+        experts = self._experts_of(ticket, len(self.contexts[ticket]) + drawn - 1)
         del self.contexts[ticket]
         self._experts.pop(ticket, None)
         return self._cached.pop(ticket, 0), experts
 
-    def _experts_of(self, ticket: int) -> np.ndarray | None:
-        return np.concatenate(self._experts[ticket]) if self._records_experts else None
+    def _experts_of(self, ticket: int, positions: int) -> np.ndarray | None:
+        if not self._records_experts:
+            return None
+        self._read_experts()
+        return np.concatenate(self._experts[ticket])[:positions]
 
     def _keep_experts(self, tickets: list[int], places: list[np.ndarray] | np.ndarray) -> None:
         """Note the experts that the last forward pass chose at each request's `places`."""
         if self._records_experts:
-            chosen = self.network.routing.take()
+            self._unread_experts.append((self.downloads.start(self.network.routing.take()), tickets, places))
+
+    def _read_experts(self) -> None:
+        self.downloads.wait()
+        for downloaded, tickets, places in self._unread_experts:
+            chosen = downloaded.cpu().numpy()
             for ticket, own in zip(tickets, places, strict=True):
                 self._experts.setdefault(ticket, []).append(chosen[own])
+        self._unread_experts.clear()
 
 
 @dataclass(frozen=True)
@@ -111,7 +133,7 @@ def _shared(one: ModelInput, other: ModelInput) -> int:
 class Prefilled:
     number: int  # the same for the requests that share this prompt
     states: Tensor  # the states of the prompt's whole pack: [layers, key or value, heads, tokens, width]
-    places: np.ndarray  # where the prompt's tokens lie in `states`
+    places: Tensor  # where the prompt's tokens lie in `states`
     hidden: Tensor  # the hidden state of the prompt's last token
 
 
@@ -131,9 +153,10 @@ class PackedDecoder(Decoder):
         self._waiting: deque[list[int]] = deque()  # the tickets of each distinct prompt
         self._ready: deque[tuple[int, Prefilled]] = deque()
         self._numbers = count()
-        self._sampled: dict[int, list[int]] = {}
         self._in_slots = np.zeros((0, 2), np.int64)  # the number and the length of each slot's prompt
         self._positions = self._tokens = np.zeros(0, np.int64)
+        self._steps_ahead = 0
+        self.steps_a_read = STEPS_A_READ.get(self.network.device, 1)
         if self.network.device == "cpu":
             self.enter_context(prepacked(self.network, slots))
             self.callback(cache.free)  # it costs little to make again, and the update needs the room
@@ -154,12 +177,16 @@ class PackedDecoder(Decoder):
                 self._waiting.append(family)
 
     def next_logits(self, meter: Meter) -> Tensor:
-        hidden = [self._decode(meter)] if len(self.tickets) else []
+        hidden = []
+        if len(self.tickets):
+            hidden.append(self._decode(upload(self._tokens, self.network.device), self._positions))
+            self._positions = self._positions + 1
+            self.network.flops.count(meter, len(self.tickets), int(self._positions.sum()), 0)
         while len(self.tickets) < self.slots and (self._ready or self._waiting):
             if not self._ready:
                 self._prefill(self._next_prompts(), meter)
             ticket, prompt = self._ready.popleft()
-            self.cache.start(len(self.tickets), prompt.states[..., prompt.places, :])
+            self.cache.start(len(self.tickets), prompt.states.index_select(3, prompt.places))
             self.tickets = np.append(self.tickets, ticket)
             self._positions = np.append(self._positions, len(prompt.places))
             self._in_slots = np.append(self._in_slots, [[prompt.number, len(prompt.places)]], axis=0)
@@ -167,13 +194,21 @@ class PackedDecoder(Decoder):
         self.network.flops.count(meter, 0, 0, len(self.tickets))
         return self.network.logits(torch.cat(hidden))
 
-    def advance(self, tokens: np.ndarray, going_on: np.ndarray) -> None:
-        for slot, ticket in enumerate(self.tickets.tolist() if self._prefixes else ()):
-            self._sampled.setdefault(ticket, []).append(tokens[slot])
-            if not going_on[slot]:
-                computed = np.array(self._sampled.pop(ticket)[:-1], np.int32)
-                sequence = replace(self.contexts[ticket], response=computed).as_prompt()
-                self._keep_prefix(ticket, sequence, self.cache.states[:, :, slot, :, : len(sequence)].clone())
+    def look_ahead(self, tokens: Tensor) -> Tensor:
+        # A row that runs on past its end stays in the cache's last place, whose states nothing reads.
+        positions = np.minimum(self._positions + self._steps_ahead, self.longest - 1)
+        self._steps_ahead += 1
+        return self.network.logits(self._decode(tokens, positions))
+
+    def advance(self, responses: Sequence[Sequence[int]], going_on: np.ndarray, meter: Meter) -> None:
+        if self._steps_ahead:
+            self._keep_steps_ahead(responses, meter)
+        self._read_experts()
+        for slot in np.flatnonzero(~going_on).tolist() if self._prefixes else ():
+            ticket, computed = int(self.tickets[slot]), np.array(responses[slot][:-1], np.int32)
+            sequence = replace(self.contexts[ticket], response=computed).as_prompt()
+            self._keep_prefix(ticket, sequence, self.cache.states[:, :, slot, :, : len(sequence)].clone())
+        tokens = np.array([response[-1] for response in responses], np.int64)
         order = np.arange(going_on.sum())
         gaps = np.flatnonzero(~going_on[: len(order)])
         order[gaps] = len(order) + np.flatnonzero(going_on[len(order) :])
@@ -182,15 +217,21 @@ class PackedDecoder(Decoder):
         self.tickets, self._positions, self._tokens = self.tickets[order], self._positions[order], tokens[order]
         self._in_slots = self._in_slots[order]
 
-    def _decode(self, meter: Meter) -> Tensor:
+    def _keep_steps_ahead(self, responses: Sequence[Sequence[int]], meter: Meter) -> None:
+        """Move each slot to the end of its response. Only the steps up to there count as work."""
+        reached = self._in_slots[:, 1] + np.array([len(response) for response in responses]) - 1
+        steps = reached - self._positions
+        attended = steps * self._positions + steps * (steps + 1) // 2
+        self.network.flops.count(meter, int(steps.sum()), int(attended.sum()), int(steps.sum()))
+        self._positions, self._steps_ahead = reached, 0
+
+    def _decode(self, tokens: Tensor, positions: np.ndarray) -> Tensor:
         tickets, slots = self.tickets.tolist(), np.arange(len(self.tickets))[:, None]
         contexts = [self.contexts[ticket] for ticket in tickets]
-        self.network.give(PassTokens(contexts, slots, self._positions[:, None], len(tickets)))
+        self.network.give(PassTokens(contexts, slots, positions[:, None], len(tickets)))
         has_ids_alone = not any(context.extra_inputs for context in contexts)
-        hidden = self.cache.decode(self._tokens, self._positions, self._in_slots, has_ids_alone)
+        hidden = self.cache.decode(tokens, positions, self._in_slots, has_ids_alone)
         self._keep_experts(tickets, slots)
-        self._positions = self._positions + 1
-        self.network.flops.count(meter, len(tickets), int(self._positions.sum()), 0)
         return hidden
 
     def _next_prompts(self) -> list[list[int]]:
@@ -232,11 +273,12 @@ class PackedDecoder(Decoder):
         computed = [(one, at) for family, at in zip(families, pack.contents.places, strict=True) for one in family]
         self._keep_experts([ticket for ticket, _ in computed], [places for _, places in computed])
         for family, prompt, places in zip(families, prompts, pack.places, strict=True):
-            prefilled = Prefilled(next(self._numbers), states, places, hidden[places[-1]])
+            own = upload(places, self.network.device, torch.long)
+            prefilled = Prefilled(next(self._numbers), states, own, hidden[int(places[-1])])
             self._ready.extend((ticket, prefilled) for ticket in family)
             if self._prefixes:
-                self._keep_prefix(family[0], prompt, states[..., places, :])
+                self._keep_prefix(family[0], prompt, states.index_select(3, own))
 
     def _keep_prefix(self, ticket: int, sequence: ModelInput, states: Tensor) -> None:
         assert self._prefixes
-        self._prefixes.keep(Prefix(sequence, states, self._experts_of(ticket)))
+        self._prefixes.keep(Prefix(sequence, states, self._experts_of(ticket, len(sequence))))

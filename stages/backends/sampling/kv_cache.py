@@ -12,6 +12,7 @@ from stages.distributed.offload import CUDA_MEMORY_LOCK
 from stages.internals.torch import cpu_attention
 from stages.models.attention import AttentionOptions, masked_attention, visible
 from stages.models.network import Network
+from stages.uploads import upload
 
 GRAPH_LENGTH_STEP = 256
 SPLIT_SAVES = 512  # the tokens of padding that a second call of attention must save, since a call has its own cost
@@ -96,23 +97,23 @@ class KVCache:
     def move(self, source: int, target: int, length: int) -> None:
         self.start(target, self.states[:, :, source, :, :length])
 
-    def decode(self, tokens: np.ndarray, positions: np.ndarray, prompts: np.ndarray, may_replay: bool) -> Tensor:
+    def decode(self, tokens: Tensor, positions: np.ndarray, prompts: np.ndarray, may_replay: bool) -> Tensor:
         """Return the hidden states of one more token in each of the first slots.
 
         `prompts` is as `SharedPrompts` takes it. A graph knows only ids and positions, so other inputs rule it out.
         """
-        inputs = torch.tensor(np.stack([tokens, positions]), dtype=torch.long)
+        inputs = torch.stack([tokens, upload(positions, tokens.device, torch.long)])
         if not (self.use_graphs and may_replay):
             spans = _spans(positions + 1)
             if self.states.is_cpu:
                 spans = [Span(slots, length, SharedPrompts(*prompts[slots].T)) for slots, length, _ in spans]
-            return self._step(inputs.to(self.network.device), spans)
+            return self._step(inputs, spans)
         # A few sizes stand for all. The extra rows write into slots that are free.
         rows = min(max(8, 1 << (len(tokens) - 1).bit_length()), self.states.shape[2])
         inputs = torch.nn.functional.pad(inputs, (0, rows - len(tokens)))
         size = (rows, _round_up(int(positions.max()) + 1, GRAPH_LENGTH_STEP))
         if size not in self._graphs:
-            self._graphs[size] = self._capture(inputs.to(self.network.device), size[1])
+            self._graphs[size] = self._capture(inputs, size[1])
         graph, graph_inputs, hidden = self._graphs[size]
         graph_inputs.copy_(inputs)
         graph.replay()

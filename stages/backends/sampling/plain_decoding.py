@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +15,7 @@ from stages.engines.base import Meter
 from stages.engines.inputs import ModelInput, PassTokens
 from stages.engines.requests import Request
 from stages.models.network import Network
+from stages.uploads import upload
 
 # From the fastest to the surest: rows padded on the left, rows of one length, and those with no cache.
 Batching = Literal["padded", "even", "uncached"]
@@ -23,7 +25,10 @@ log = logging.getLogger("rota")
 
 
 class PlainDecoder(Decoder):
-    """A `PlainDecoder` decodes one batch to its end, and then takes the shortest of the requests that wait."""
+    """A `PlainDecoder` decodes one batch to its end, and then takes the shortest of the requests that wait.
+
+    Its tokens are read at each step, since transformers' own masks and caches make the host wait anyway.
+    """
 
     def __init__(self, network: Network, slots: int, records_experts: bool, batching: Batching) -> None:
         super().__init__(network, slots, records_experts)
@@ -55,9 +60,8 @@ class PlainDecoder(Decoder):
             arrays["attention_mask"] = self.real
             if "position_ids" in self.accepts:
                 arrays["position_ids"] = np.maximum(seen - 1, 0)
-        inputs: dict[str, Any] = {
-            name: torch.tensor(array, dtype=torch.long, device=self.network.device) for name, array in arrays.items()
-        }
+        device = self.network.device
+        inputs: dict[str, Any] = {name: upload(array, device, torch.long) for name, array in arrays.items()}
         if "logits_to_keep" in self.accepts:
             inputs["logits_to_keep"] = 1
         if self.batching == "uncached":
@@ -66,18 +70,19 @@ class PlainDecoder(Decoder):
             output = self.network.as_published(**inputs, **{self.cache_name: self.cache}, use_cache=True)
             self.cache = output[self.cache_name]
         self._keep_experts(tickets, places if is_first_step else [own[-1:] for own in places])
-        return output.logits[self.places.tolist(), -1]
+        return output.logits[upload(self.places, device), -1]
 
-    def advance(self, tokens: np.ndarray, going_on: np.ndarray) -> None:
+    def advance(self, responses: Sequence[Sequence[int]], going_on: np.ndarray, meter: Meter) -> None:
+        self._read_experts()
         latest = np.zeros((len(self.ids), 1), np.int64)
-        latest[self.places, 0] = tokens
+        latest[self.places, 0] = [response[-1] for response in responses]
         self.tickets, self.places = self.tickets[going_on], self.places[going_on]
         self.ids = np.concatenate([self.ids, latest], axis=1) if self.batching == "uncached" else latest
         self.real = np.pad(self.real, [(0, 0), (0, 1)], constant_values=True)
         if self.batching == "even" or going_on.all() or not going_on.any():
             return  # not every cache can drop a row, so in an even batch a row that has ended runs on unseen
         if self.batching == "padded":
-            self.cache.reorder_cache(torch.tensor(self.places, device=self.network.device))
+            self.cache.reorder_cache(upload(self.places, self.network.device))
         self.ids, self.real, self.places = self.ids[self.places], self.real[self.places], np.arange(len(self.tickets))
 
     def _start(self) -> None:
@@ -119,5 +124,5 @@ def _probe(network: Network, batching: Batching) -> Tensor:
         for row, values in zip(decoder.tickets, found, strict=True):
             logits[row].append(values.float())
         done = np.array([len(logits[row]) for row in decoder.tickets])
-        decoder.advance(7 + decoder.tickets + done, done < steps[decoder.tickets])
+        decoder.advance((7 + decoder.tickets + done)[:, None].tolist(), done < steps[decoder.tickets], Meter())
     return torch.stack([values for row in logits for values in row]).nan_to_num(neginf=0)
