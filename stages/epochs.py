@@ -16,10 +16,18 @@ from stages.stage import Context
 
 OWN_METRIC = "loss_"  # the prefix of a metric of the user's loss
 BOOKKEEPING = ("sample_id", "group_id", "prompt_ids", "response_ids", "loss_mask", "token_weight", "usable")
+# An update may add these to its batch, each with a boolean for a row.
+HAS_GRADIENT = "has_gradient"  # a row without one counts in every mean, and is not computed
+IN_FIRST_STEP = "in_first_step"  # the row's old log-probabilities are those of the step's own forward pass
+IS_FRESH = "is_fresh"  # the row was sampled by the weights that the episode updates
 
 
 def mini_batches(batch: Batch, context: Context[Trainable]) -> Iterator[Batch]:
-    """Yield each epoch's mini-batches. Groups are shuffled whole, so that a shared prompt is computed once."""
+    return map(batch.select, mini_batch_rows(batch, context))
+
+
+def mini_batch_rows(batch: Batch, context: Context[Trainable]) -> Iterator[np.ndarray]:
+    """Yield the rows of each epoch's mini-batches. Groups are shuffled whole, so that they share their prompt."""
     runtime = context.config.runtime
     group_ids, group_of_row = np.unique(batch["group_id"], return_inverse=True)
     for epoch in range(runtime.num_training_epoch):
@@ -28,7 +36,7 @@ def mini_batches(batch: Batch, context: Context[Trainable]) -> Iterator[Batch]:
         samples = Batch({"sample_id": batch["sample_id"][order]}).groups("sample_id")
         size = runtime.train_global_batch_size or max(len(samples), 1)
         for start in range(0, len(samples), size):
-            yield batch.select(order[np.concatenate(samples[start : start + size])])
+            yield order[np.concatenate(samples[start : start + size])]
 
 
 def optimize(
@@ -47,6 +55,8 @@ def optimize(
     for mini_batch in mini_batches(batch, context):
         if "usable" in mini_batch:
             mini_batch = mini_batch.select(np.flatnonzero(mini_batch["usable"]))
+        if HAS_GRADIENT in mini_batch:
+            options["only"] = mini_batch[HAS_GRADIENT]
         if len(mini_batch):
             results.append(context.model.step(weigh(mini_batch), loss, **options))
 
@@ -80,13 +90,14 @@ def step_metrics(name: str) -> list[str]:
 
 def loss_columns(columns: Iterable[str]) -> list[str]:
     """Return the `columns` of an update that a user's loss over tokens may ask for."""
-    hidden = {*BOOKKEEPING, *INPUT_COLUMNS, "prompt_mask"}
+    hidden = {*BOOKKEEPING, *INPUT_COLUMNS, "prompt_mask", HAS_GRADIENT, IN_FIRST_STEP, IS_FRESH}
     return [column for column in columns if column not in hidden]
 
 
 def log_means(context: Context[Trainable], results: list[StepResult], *names: str, per: str) -> None:
+    """Log the means of `names` over what the steps computed, which for some step may be nothing."""
     for result in results:
-        for name in names:
+        for name in names if result.sums else ():
             context.log(name, result.sums[name], count=result.sums[per])
 
 

@@ -14,7 +14,8 @@ from torch.nn.functional import logsigmoid
 from conf.schema import AlgorithmConfig
 from stages.batch import Batch, Ragged
 from stages.engines.base import Outputs
-from stages.epochs import loss_columns, pair_rows
+from stages.epochs import IN_FIRST_STEP, IS_FRESH, loss_columns, pair_rows
+from stages.uploads import upload
 
 Loss = tuple[Tensor, dict[str, Tensor]]
 # A user's loss takes the inputs on offer and a tensor of the shape that is due. It returns terms, and sums to report.
@@ -31,18 +32,18 @@ class CountedTokens:
         self._batch, self._device = batch, output.device
         self._index = np.flatnonzero(mask.values)
         self._rows = mask.row_index[self._index]
-        self.row = torch.tensor(self._rows, device=output.device)
+        self.row, self._places = upload(self._rows, output.device), upload(self._index, output.device)
         self.output = self.pick(output)
-        self.count = output.new_tensor(len(self._index))
+        self.count = output.new_full((), len(self._index))
 
     def __getitem__(self, name: str) -> Tensor:
         """Return the column's value at each token. A per-row column is repeated along its row."""
         column = self._batch[name]
         values = column.values[self._index] if isinstance(column, Ragged) else column[self._rows]
-        return torch.tensor(values, dtype=self.output.dtype, device=self._device)
+        return upload(values, self._device, self.output.dtype)
 
     def pick(self, per_token: Tensor) -> Tensor:
-        return per_token[torch.tensor(self._index, device=self._device)]
+        return per_token.index_select(0, self._places)
 
     def row_sums(self, values: Tensor) -> Tensor:
         return values.new_zeros(len(self._batch)).index_add(0, self.row, values)
@@ -65,6 +66,8 @@ def policy_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs, own:
     tokens = CountedTokens(batch, outputs.logprobs)
     logprobs, sampled, advantages = tokens.output, tokens["sampler_logprobs"], tokens["advantages"]
     old = tokens["old_logprobs"] if "old_logprobs" in batch else sampled
+    if IN_FIRST_STEP in batch:
+        old = torch.where(tokens[IN_FIRST_STEP].bool(), logprobs.detach(), old)
 
     ratio = _ratio(tokens, logprobs - old, algorithm.ratio)
     if own:
@@ -94,12 +97,14 @@ def policy_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs, own:
     if outputs.entropy is not None:
         terms = terms - algorithm.entropy_coef * tokens.pick(outputs.entropy)
 
-    return (terms * tokens["token_weight"]).sum(), sums | _sums(
-        tokens=tokens.count,
-        approx_kl=kl_estimate(old, logprobs),
-        importance_weight=importance,
-        logprob_gap=(logprobs - sampled).abs(),
+    gap = ((old if "old_logprobs" in batch else logprobs) - sampled).abs()
+    if IS_FRESH in batch:
+        is_fresh = tokens[IS_FRESH]
+        sums |= _sums(fresh_logprob_gap=gap * is_fresh, fresh_tokens=is_fresh)
+    sums |= _sums(
+        tokens=tokens.count, approx_kl=kl_estimate(old, logprobs), importance_weight=importance, logprob_gap=gap
     )
+    return (terms * tokens["token_weight"]).sum(), sums
 
 
 def value_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs) -> Loss:
@@ -128,7 +133,7 @@ def dpo_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs, own: Lo
     tokens, beta = CountedTokens(batch, outputs.logprobs), algorithm.dpo_beta
     ipo = algorithm.dpo_loss == "ipo"
     log_ratios = (tokens.row_means if ipo else tokens.row_sums)(tokens.output - tokens["ref_logprobs"])
-    chosen, rejected = pair_rows(batch)
+    chosen, rejected, weights = _pairs(batch, log_ratios)
     gap = log_ratios[chosen] - log_ratios[rejected]
     if own:
         per_row = {
@@ -141,7 +146,7 @@ def dpo_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs, own: Lo
         terms, logged = (gap - 1 / (2 * beta)) ** 2, {}
     else:
         terms, logged = _bradley_terry(beta * gap, algorithm.label_smoothing), {}
-    loss, sums = _over_pairs(terms, beta * gap, batch["pair_weight"][chosen])
+    loss, sums = _over_pairs(terms, beta * gap, weights)
     sums |= logged
     if "sampler_logprobs" in batch:
         sums |= _sums(tokens=tokens.count, logprob_gap=(tokens.output - tokens["sampler_logprobs"]).abs())
@@ -151,14 +156,14 @@ def dpo_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs, own: Lo
 def ranking_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs, own: LossTerms | None = None) -> Loss:
     """Return -log sigmoid(chosen - rejected) + c (chosen + rejected)^2."""
     assert outputs.scores is not None, "a reward model needs a score head"
-    chosen, rejected = pair_rows(batch)
+    chosen, rejected, weights = _pairs(batch, outputs.scores)
     better, worse = outputs.scores[chosen], outputs.scores[rejected]
     if own:
         terms, logged = own(_pair_inputs({"scores": outputs.scores}, chosen, rejected), better)
     else:
         terms, logged = _bradley_terry(better - worse, algorithm.label_smoothing), {}
     terms = terms + algorithm.center_scores_coef * (better + worse) ** 2
-    loss, sums = _over_pairs(terms, better - worse, batch["pair_weight"][chosen])
+    loss, sums = _over_pairs(terms, better - worse, weights)
     return loss, sums | logged
 
 
@@ -180,7 +185,14 @@ def _token_inputs(tokens: CountedTokens, batch: Batch, outputs: Outputs) -> dict
     return inputs
 
 
-def _pair_inputs(per_row: dict[str, Tensor], chosen: np.ndarray, rejected: np.ndarray) -> dict[str, Tensor]:
+def _pairs(batch: Batch, like: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each pair's chosen row, its rejected row and its weight, on the device of `like`."""
+    chosen, rejected = pair_rows(batch)
+    weights = upload(batch["pair_weight"][chosen], like.device, like.dtype)
+    return upload(chosen, like.device), upload(rejected, like.device), weights
+
+
+def _pair_inputs(per_row: dict[str, Tensor], chosen: Tensor, rejected: Tensor) -> dict[str, Tensor]:
     sides = {"chosen": chosen, "rejected": rejected}
     return {f"{side}_{name}": values[rows] for side, rows in sides.items() for name, values in per_row.items()}
 
@@ -189,9 +201,9 @@ def _bradley_terry(margins: Tensor, smoothing: float) -> Tensor:
     return -(1 - smoothing) * logsigmoid(margins) - smoothing * logsigmoid(-margins)
 
 
-def _over_pairs(terms: Tensor, margins: Tensor, weights: np.ndarray) -> Loss:
+def _over_pairs(terms: Tensor, margins: Tensor, weights: Tensor) -> Loss:
     sums = _sums(pairs=torch.ones_like(margins), accuracy=(margins.sign() + 1) / 2, margin=margins)
-    return (terms * terms.new_tensor(weights)).sum(), sums
+    return (terms * weights).sum(), sums
 
 
 def _sums(**values: Tensor) -> dict[str, Tensor]:

@@ -49,6 +49,7 @@ class Stage(Traits):
     check: Callable[[Config], None] | None = None
     logs: Logs = ("*",)
     loss_inputs: Callable[[Binding], Iterable[str]] | None = None
+    spares_old_logprobs: Callable[[Config], bool] | None = None
     like: Stage | None = None
 
     def __post_init__(self) -> None:
@@ -132,6 +133,7 @@ class Binding(Traits):
     args: dict[str, Any]
     optional: tuple[str, ...] = ()  # the keys of `reads` that are left out where no stage writes them
     is_own: bool = False  # True if the op neither is built in nor passes a built-in op's declaration on
+    recomputes_logprobs: bool = False  # True if this update must find the `old_logprobs` that no stage writes
 
 
 @dataclass
@@ -152,6 +154,7 @@ class Context(Generic[Capability]):
     warnings: list[str] = field(default_factory=list)
     # In a stage with no model: the settings that a resume or a fork has changed from this episode on.
     changed: frozenset[str] = frozenset()
+    recomputes_logprobs: bool = False  # as in the stage's `Binding`
 
     def log(self, name: str, values: Any, count: float | None = None) -> None:
         """Add `values` to the mean `name`. With `count`, `values` is already a sum over that many."""

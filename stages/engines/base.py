@@ -257,6 +257,10 @@ class Trainable(Predictor, Checkpointed, Protocol):
     """A stage that `trains` gets a `Trainable`, of kind `trainer`. Each method is a collective of its ranks."""
 
     planned_episodes: int  # where a decay with no `decay_steps` ends
+    balances_experts: bool  # each row then adds a term of the routers to the loss
+
+    def logprobs_in_shares(self, batch: Batch, temperature: float) -> Ragged:
+        """Return what `logprobs` does, where every rank passes the same batch and computes only its share of it."""
 
     def step(
         self,
@@ -266,10 +270,12 @@ class Trainable(Predictor, Checkpointed, Protocol):
         temperature: float = 1.0,
         entropy: bool = False,
         whole_groups: bool = False,
+        only: np.ndarray | None = None,
     ) -> StepResult:
         """Take one optimizer step. Every rank passes the same whole mini-batch, and trains on its share of it.
 
         Rows with one `sample_id`, or with `whole_groups` one `group_id`, stay in one micro-batch.
+        `only` marks the rows to compute, where the loss of the others is 0. Without any, the step has a gradient of 0.
         """
 
     def export(self, folder: Path) -> None:

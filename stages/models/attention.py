@@ -10,6 +10,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from stages.models.kernels import recomputed
+from stages.uploads import upload
 
 ATTENTION = "rota"
 SCORES_AT_ONCE = {"cpu": 1 << 22} | dict.fromkeys(["cuda", "meta"], 1 << 27)  # without a fused kernel
@@ -80,7 +81,7 @@ def attend_in_blocks(query: Tensor, key: Tensor, value: Tensor, firsts: list[int
     keys, device = key.shape[2], query.device
     reach = min(keys, 2 * options.window + max(firsts) - min(firsts)) if options.window else keys
     block = max(1, min(SCORES_AT_ONCE[device.type] // (rows * heads * reach), max(options.window or queries, 128)))
-    positions = torch.tensor(firsts, device=device)[:, None] + torch.arange(queries, device=device)
+    positions = upload(firsts, device)[:, None] + torch.arange(queries, device=device)
     positions = positions.clamp(max=keys - 1)  # a padding query stands at the last key: seeing nothing would give NaN
 
     def one_block(query: Tensor, start: int) -> Tensor:

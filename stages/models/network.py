@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from stages.distributed.parallelism import TokenShare
 from stages.distributed.weights import Weights
 from stages.engines.base import Meter, ModelSpec, RankContext
-from stages.engines.inputs import ROUTED_EXPERTS, ModelInput, PassTokens
+from stages.engines.inputs import INPUT_COLUMNS, ROUTED_EXPERTS, ModelInput, PassTokens
 from stages.internals.transformers import attention_of, use_attention
 from stages.model_files.metadata import rope_switch
 from stages.models.architectures import body_of, decoder_of
@@ -24,6 +24,7 @@ from stages.models.logprobs import LogitTransform, Targets, chosen_logprobs, pla
 from stages.models.packing import Pack, Padded
 from stages.models.routing import FREE, Routing, balancing_losses
 from stages.models.skeleton import Skeleton
+from stages.uploads import upload
 
 
 class Network(nn.Module):
@@ -85,23 +86,25 @@ class Network(nn.Module):
         scored, (sequences, wanted) = sequences, self._inputs(sequences)
         pad = self._pad if self._pad is not None and self._pad in range(self.vocabulary) else 0
         layout = Pack(sequences, self.device) if self.packed else Padded(sequences, self.device, pad)
-        self.flops.count(meter, layout.tokens, layout.attended, sum(map(len, wanted)))
+        places = np.concatenate([places[at] for places, at in zip(layout.places, wanted, strict=True)])
+        distinct, copies = _distinct_targets(scored, places) if self.head == "lm" else (np.arange(len(places)), None)
+        self.flops.count(meter, layout.tokens, layout.attended, len(distinct))
         share = TokenShare(layout.size, self._rank, self.sp_size)
         self.give(layout.contents, share)
         if self.pools_itself and isinstance(layout, Padded):
             return self.model(**layout.inputs).logits.float()
 
-        places = np.concatenate([places[at] for places, at in zip(layout.places, wanted, strict=True)])
-        numbers, own = share.own(places)
+        numbers, own = share.own(places[distinct])
         states = self._states(layout, share).flatten(0, 1).index_select(0, self._indices(own))
         if self.head == "lm":
-            targets = Targets.of(scored, numbers, temperature, self.device)
+            targets = Targets.of(scored, distinct[numbers], temperature, self.device)
             alike_ids = self._indices(np.array(alike)) if alike else None
             if self.logit_transform is None:
                 return plain_logprobs(states, targets, entropy, alike_ids)
             # Mamba keeps its states in fp32.
             result = self.head_layer(states.to(self._dtype), targets, entropy, self.logit_transform, alike_ids)
-            return share.joined(result, self._indices(numbers), len(places), dim=1)
+            result = share.joined(result, self._indices(numbers), len(distinct), dim=1)
+            return result if copies is None else result.index_select(1, self._indices(copies))
         result = share.joined(self.head_layer(states.to(self._dtype)).float(), self._indices(numbers), len(places), 0)
         return result[:, 0] if self.head == "value" else result
 
@@ -117,7 +120,7 @@ class Network(nn.Module):
         values = tokens.gather(name, fill)
         if values is None:
             return None
-        tensor = torch.tensor(values, device=self.device)
+        tensor = upload(values, self.device)
         return share.of(tensor, fill) if share else tensor
 
     def must_go_alone(self, sequences: Sequence[ModelInput]) -> bool:
@@ -178,11 +181,11 @@ class Network(nn.Module):
         return self.decoder(**inputs, use_cache=False, attend=attend, **options)
 
     def _indices(self, array: np.ndarray) -> Tensor:
-        return torch.tensor(array, dtype=torch.long, device=self.device)
+        return upload(array, self.device, torch.long)
 
 
 class Flops:
-    """`Flops` counts one rank's work. Padding and recomputation do not count, and a shared prompt counts once."""
+    """`Flops` counts one rank's work. Padding and recomputation do not count, and a shared token counts once."""
 
     def __init__(self, skeleton: Skeleton, weights: Weights, spec: ModelSpec) -> None:
         model = skeleton.model
@@ -206,6 +209,24 @@ class Flops:
         forward = tokens * self.per_token + attended * self.per_pair + outputs * self.per_output
         meter.tokens += tokens
         meter.flops += forward * (self._passes_in_training if torch.is_grad_enabled() else 1)
+
+
+def _distinct_targets(sequences: Sequence[ModelInput], places: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return the response tokens that the head must score, and for each of all which of those stands for it.
+
+    Where sequences share a place and go on with the same token, the head runs once. If none do, the second is None.
+    """
+    has_own_scoring = any(
+        getattr(one, name) is not None
+        for name, column in INPUT_COLUMNS.items()
+        if column.per == "response"
+        for one in sequences
+    )
+    ids = np.concatenate([one.response for one in sequences]).astype(np.int64)
+    _, distinct, copies = np.unique(places << 32 | ids, return_index=True, return_inverse=True)
+    if has_own_scoring or len(distinct) == len(places):
+        return np.arange(len(places)), None
+    return distinct, copies
 
 
 def _context(model: Any) -> int | None:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from stages.batch import indices_by_key
 from stages.engines.inputs import ModelInput, PassTokens
 from stages.internals.torch import flash_attention
 from stages.models.attention import AttentionOptions, attend_in_blocks
+from stages.models.prefix_tree import PrefixTree
+from stages.uploads import upload
 
-SHARED_PREFIX_SAVES = 0.02  # the least share of tokens worth saving, since a shared prefix needs a slower mask
 SPLIT_SAVES = 10_000  # the pairs of a query and a key that one more call of attention must save
 Segment = tuple[np.ndarray, np.ndarray]  # the places of some tokens, and of those that they attend to
 
@@ -27,7 +27,7 @@ class Padded:
         ids = np.full(real.shape, pad)
         ids[real] = np.concatenate([part for one in sequences for part in (one.prompt, one.response)])
         arrays = {"input_ids": ids, "attention_mask": real}
-        self.inputs = {name: torch.tensor(array, dtype=torch.long, device=device) for name, array in arrays.items()}
+        self.inputs = {name: upload(array, device, torch.long) for name, array in arrays.items()}
         self.places = [number * real.shape[1] + np.arange(length) for number, length in enumerate(lengths)]
         self.size, self.tokens = real.size, int(lengths.sum())
         self.contents = PassTokens(sequences, self.places, list(map(np.arange, lengths)), self.size)
@@ -35,72 +35,58 @@ class Padded:
 
 
 class Pack:
-    """A `Pack` has no padding. Each distinct prompt is there once, and so is a prefix that all of them share.
+    """A `Pack` has no padding, and holds once each start that its sequences have in common.
 
-    A trunk is that prefix, or the rest of a prompt, with its response if it has just one. A branch is one of several
-    responses to a prompt.
+    A sequence adds the tokens that no earlier one had. They are a segment, which attends to the whole sequence.
     """
 
     def __init__(self, sequences: Sequence[ModelInput], device: str, cached: Sequence[int] = ()) -> None:
         """Leave out each sequence's first `cached` tokens. `attend` gets their keys after those of the pack."""
-        self.places: list[np.ndarray] = [np.empty(0)] * len(sequences)  # of each one's tokens among the keys
-        self.trunks: list[Segment] = []
-        self.branches: list[Segment] = []
+        self.places: list[np.ndarray] = []  # of each one's tokens among the keys
+        self.segments: list[Segment] = []
         self.size = 0
-        if any(cached):
-            families = [[number] for number in range(len(sequences))]  # each has cached keys of its own, even if equal
+        if any(cached):  # each has cached keys of its own, even if they are equal
             ends = sum(map(len, sequences)) - sum(cached) + np.cumsum(cached)
-            heads = [np.arange(end - length, end) for end, length in zip(ends, cached, strict=True)]
+            for one, end, length in zip(sequences, ends, cached, strict=True):
+                self.places.append(self._extended(np.arange(end - length, end), len(one)))
         else:
-            families = indices_by_key(one.cache_key for one in sequences)
-            prefix = self._take(_shared_prefix(sequences, [sequences[members[0]].prompt for members in families]))
-            heads = [prefix] * len(families)
-            if len(prefix):
-                self.trunks.append((prefix, prefix))
-        for members, head in zip(families, heads, strict=True):
-            prompt = np.concatenate([head, self._take(len(sequences[members[0]].prompt) - len(head))])
-            for number in members:
-                response = self._take(len(sequences[number].response))
-                self.places[number] = np.concatenate([prompt, response])
-                if len(members) > 1 and len(response):
-                    self.branches.append((response, self.places[number]))
-            trunk = prompt if len(members) > 1 else self.places[members[0]]
-            self.trunks.append((trunk[len(head) :], trunk))
+            tree = PrefixTree()
+            starts = [tree.add(one) for one in sequences]
+            first_of_groups = {earlier for earlier, length in starts if length >= len(sequences[earlier].prompt)}
+            for number, (one, (earlier, length)) in enumerate(zip(sequences, starts, strict=True)):
+                known = self.places[earlier][:length] if length else np.arange(0)
+                if number in first_of_groups:  # its response is then attended to beside the others, which are as long
+                    known = self._extended(known, len(one.prompt))
+                self.places.append(self._extended(known, len(one)))
 
         ids, positions = np.empty((2, self.size + sum(cached)), np.int64)
         for one, places in zip(sequences, self.places, strict=True):
             ids[places], positions[places] = np.concatenate([one.prompt, one.response]), np.arange(len(places))
         own = [places[places < self.size] for places in self.places]
         self.contents = PassTokens(sequences, own, [positions[places] for places in own], self.size)
-        self.ids, self.positions = (torch.tensor(array[: self.size], device=device) for array in (ids, positions))
+        self.ids, self.positions = (upload(array[: self.size], device) for array in (ids, positions))
         self.tokens = self.size
         self.attended = int(positions[: self.size].sum()) + self.size  # pairs of a query and a key
 
-    def _take(self, count: int) -> np.ndarray:
-        self.size += count
-        return np.arange(self.size - count, self.size)
+    def _extended(self, known: np.ndarray, length: int) -> np.ndarray:
+        """Add the segment that brings the places `known` to `length` tokens, and return them all."""
+        new = np.arange(self.size, self.size + length - len(known))
+        places = np.concatenate([known, new])
+        self.size += len(new)
+        if len(new):
+            self.segments.append((new, places))
+        return places
 
     def attend(self, _layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         return (self._flash if options.is_fused and has_flash(query) else self._padded)(query, key, value, options)
 
     @cached_property
     def _flash(self) -> "FlashAttention":
-        return FlashAttention(self.trunks, self.branches, self.ids.device)
+        return FlashAttention(self.segments, self.ids.device)
 
     @cached_property
     def _padded(self) -> "PaddedAttention":
-        return PaddedAttention(self.trunks, self.branches, self.ids.device)
-
-
-def _shared_prefix(sequences: Sequence[ModelInput], prompts: list[np.ndarray]) -> int:
-    """Return the length of the `prompts`' common start, such as a system message. Each keeps a token of its own."""
-    if any(one.extra_inputs for one in sequences):  # the same tokens may come with other inputs, such as other experts
-        return 0
-    longest = max(min(map(len, prompts)) - 1, 0)
-    differs = np.ptp([prompt[:longest] for prompt in prompts], axis=0) > 0
-    length = int(np.append(differs, True).argmax())
-    tokens = sum(map(len, prompts)) + sum(len(one.response) for one in sequences)
-    return length if (len(prompts) - 1) * length >= SHARED_PREFIX_SAVES * tokens else 0
+        return PaddedAttention(self.segments, self.ids.device)
 
 
 def has_flash(query: Tensor) -> bool:
@@ -120,14 +106,14 @@ def flash_takes(width: int, capability: tuple[int, int]) -> bool:
 
 
 class FlashAttention:
-    """`FlashAttention` is one call of the varlen kernel. Its causal mask ends at the last key, as branches need."""
+    """`FlashAttention` is one call of the varlen kernel. Its causal mask ends at the last key, as a segment needs."""
 
-    def __init__(self, trunks: list[Segment], branches: list[Segment], device: torch.device) -> None:
-        queries, keys = zip(*sorted(trunks + branches, key=lambda segment: segment[0][0]), strict=True)
+    def __init__(self, segments: list[Segment], device: torch.device) -> None:
+        queries, keys = zip(*segments, strict=True)
         is_any_shared = sum(map(len, keys)) > sum(map(len, queries))
-        self.keys = torch.tensor(np.concatenate(keys), device=device) if is_any_shared else None
+        self.keys = upload(np.concatenate(keys), device) if is_any_shared else None
         lengths = [[len(places) for places in side] for side in (queries, keys)]
-        self.bounds = [torch.tensor(np.cumsum([0, *side]), dtype=torch.int32, device=device) for side in lengths]
+        self.bounds = [upload(np.cumsum([0, *side]), device, torch.int32) for side in lengths]
         self.longest = [max(side) for side in lengths]
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
@@ -141,15 +127,18 @@ class FlashAttention:
 class PaddedAttention:
     """`PaddedAttention` works on any device and dtype. It pads segments of similar size, for attention alone."""
 
-    def __init__(self, trunks: list[Segment], branches: list[Segment], device: torch.device) -> None:
-        parts = [part for segments in (trunks, branches) if segments for part in _by_size(segments)]
-        self.batches = [_Batch(segments, device) for segments in parts]
-        sources, offset = np.empty(sum(len(places) for places, _ in trunks + branches), np.int64), 0
-        for segments, batch in zip(parts, self.batches, strict=True):
-            for places, _ in segments:
+    def __init__(self, segments: list[Segment], device: torch.device) -> None:
+        # Segments that share nothing need no mask, so they go apart.
+        whole = [(queries, keys) for queries, keys in segments if len(queries) == len(keys)]
+        branches = [(queries, keys) for queries, keys in segments if len(queries) < len(keys)]
+        parts = [part for kind in (whole, branches) if kind for part in _by_size(kind)]
+        self.batches = [_Batch(part, device) for part in parts]
+        sources, offset = np.empty(sum(len(places) for places, _ in segments), np.int64), 0
+        for part, batch in zip(parts, self.batches, strict=True):
+            for places, _ in part:
                 sources[places] = offset + np.arange(len(places))
                 offset += batch.queries.shape[1]
-        self.sources = torch.tensor(sources, device=device)
+        self.sources = upload(sources, device)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         outputs = [batch.attend(query, key, value, options).transpose(1, 2).flatten(0, 1) for batch in self.batches]
@@ -171,7 +160,7 @@ class _Batch:
     """A `_Batch` pads segments to one length by repeating their last token."""
 
     def __init__(self, segments: list[Segment], device: torch.device) -> None:
-        self.queries, self.keys = (torch.tensor(_padded(side), device=device) for side in zip(*segments, strict=True))
+        self.queries, self.keys = (upload(_padded(side), device) for side in zip(*segments, strict=True))
         self.firsts = [len(keys) - len(queries) for queries, keys in segments]
         self._last_keys = _padded([np.arange(len(keys) - len(queries), len(keys)) for queries, keys in segments])
 
@@ -186,7 +175,7 @@ class _Batch:
 
     @cached_property
     def _mask(self) -> Tensor:
-        last_keys = torch.tensor(self._last_keys, device=self.keys.device)
+        last_keys = upload(self._last_keys, self.keys.device)
         return torch.arange(self.keys.shape[1], device=self.keys.device) <= last_keys[:, None, :, None]
 
 

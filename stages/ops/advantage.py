@@ -46,7 +46,15 @@ def check_overlong(config: Config) -> None:
         )
 
 
-_estimator = partial(stage, reads=READS, optional=OPTIONAL, writes=WRITES, logs=LOGS)
+def _only_logs_the_kl(config: Config) -> bool:
+    """Return whether an estimator's log-ratios go into nothing but the metric `kl`, which can take the sampler's."""
+    algorithm = config.algorithm
+    return not algorithm.kl_coef or (algorithm.kl_in == "loss" and algorithm.kl_target is None)
+
+
+_estimator = partial(
+    stage, reads=READS, optional=OPTIONAL, writes=WRITES, logs=LOGS, spares_old_logprobs=_only_logs_the_kl
+)
 _within_groups = partial(_estimator, check=needs_groups, compares="groups")
 
 

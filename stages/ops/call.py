@@ -25,6 +25,7 @@ class Outcome:
 
 def call_stage(stage: Binding, batch: Batch, context: Context[object]) -> Outcome:
     given = Batch({own: batch[column] for own, column in stage.reads.items()})
+    context.recomputes_logprobs = stage.recomputes_logprobs
     written = find_op(stage.op)(given, context, **stage.args) or {}
     if not isinstance(written, Mapping) or set(written) != set(stage.writes):
         got = sorted(written) if isinstance(written, Mapping) else type(written).__name__

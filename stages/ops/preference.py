@@ -22,7 +22,8 @@ from stages.ops.advantage import (
 )
 from stages.ops.failures import with_failures_last
 from stages.ops.infer import policy_temperature
-from stages.ops.update import TOKENS, check_logprob_gap, needs_randomness
+from stages.ops.logprob_gap import check_logprob_gap
+from stages.ops.update import TOKENS, needs_randomness
 from stages.own_loss import LOSS_SETTINGS, own_loss
 from stages.stage import Context, algorithm_keys, stage
 

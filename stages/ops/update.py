@@ -1,19 +1,25 @@
-"""These ops update the policy and the critic by policy gradient, and check that sampler and trainer agree."""
+"""These ops update the policy and the critic by policy gradient."""
 
 from functools import partial
-
-import numpy as np
 
 from conf.errors import Refusal
 from conf.schema import Config
 from stages.batch import Batch
-from stages.engines.base import StepResult, Trainable
-from stages.engines.kinds import resolve_dtype
-from stages.engines.sync_policy import SyncPolicy
-from stages.epochs import log_means, log_own_metrics, loss_columns, mini_batches, optimize, step_metrics, weigh_tokens
+from stages.engines.base import Trainable
+from stages.epochs import (
+    IS_FRESH,
+    log_means,
+    log_own_metrics,
+    loss_columns,
+    optimize,
+    step_metrics,
+    weigh_tokens,
+)
 from stages.ops.advantage import check_overlong, stale_rows
 from stages.ops.infer import policy_temperature
+from stages.ops.logprob_gap import check_logprob_gap
 from stages.ops.registry import find_op
+from stages.ops.spared_work import computed_rows, gains_by_own_old_logprobs, with_gradients_marked, with_old_logprobs
 from stages.own_loss import LOSS_SETTINGS, own_loss
 from stages.stage import Context, algorithm_keys, stage
 
@@ -23,7 +29,6 @@ POLICY_SETTINGS = algorithm_keys(
     *("clip_ratio", "clip_ratio_high", "ratio", "entropy_coef", "kl_times_ratio", "cispo_cap", "loss_normalization"),
     *("importance_cap", "importance_level", "importance_mask", "critic_warmup_episodes"),
 )
-GAP_TOLERANCE = {"fp32": 1e-3, "bf16": 0.05}
 
 
 def needs_randomness(config: Config) -> None:
@@ -60,13 +65,14 @@ def _check_policy_update(config: Config) -> None:
     needs="logprobs",
     trains=True,
     needs_old_logprobs=True,
+    spares_old_logprobs=gains_by_own_old_logprobs,
     check=_check_policy_update,
     settings=[*LOSS_SETTINGS, *POLICY_SETTINGS],
     loss_inputs=lambda bound: [*loss_columns(bound.reads), *LOSS_INPUTS],
     logs=[
         *step_metrics("policy"),
         *("approx_kl", "importance_weight", "clip_fraction", "importance_masked_fraction"),
-        *("logprob_gap", "fresh_logprob_gap"),
+        *("logprob_gap", "fresh_logprob_gap", "computed_fraction"),
     ],
 )
 def ppo_policy_update(batch: Batch, context: Context[Trainable]) -> None:
@@ -85,8 +91,11 @@ def ppo_policy_update(batch: Batch, context: Context[Trainable]) -> None:
             return
         context.model.planned_episodes -= warm_up  # its learning rate decays over the episodes that train it
     own = own_loss(algorithm)
+    marked = with_gradients_marked(batch, context)
+    if context.recomputes_logprobs:
+        marked = with_old_logprobs(marked, context).with_columns(**{IS_FRESH: ~stale_rows(batch, context)})
     results = optimize(
-        batch,
+        marked,
         context,
         "policy",
         partial(policy_loss, algorithm, own=own),
@@ -94,6 +103,7 @@ def ppo_policy_update(batch: Batch, context: Context[Trainable]) -> None:
         temperature=policy_temperature(config),
         entropy=algorithm.entropy_coef > 0 or bool(own and own.asks_for("entropy")),
     )
+    context.log("computed_fraction", computed_rows(marked))
     log_means(context, results, "approx_kl", "importance_weight", per="tokens")
     if own:
         log_own_metrics(context, results, per="tokens")
@@ -118,44 +128,3 @@ def ppo_value_update(batch: Batch, context: Context[Trainable]) -> None:
     config = context.config
     results = optimize(batch, context, "value", partial(value_loss, config.algorithm), partial(weigh_tokens, config))
     log_means(context, results, "value_clip_fraction", "value_mean", per="tokens")
-
-
-def check_logprob_gap(batch: Batch, context: Context[Trainable], results: list[StepResult]) -> None:
-    """Log how far the sampler's log-probabilities are from the trainer's before its first step, and warn of a gap."""
-    if results and "old_logprobs" not in batch:
-        total, count = results[0].sums["logprob_gap"], results[0].sums["tokens"]
-    else:
-        if "old_logprobs" not in batch:  # no step was made, so the weights are still those that sampled
-            batch = next(mini_batches(batch, context))
-            batch = batch.with_columns(old_logprobs=context.model.logprobs(batch, policy_temperature(context.config)))
-        if context.model.rank_context.rank:  # only the first reports, and the others need not read these columns
-            return
-        total, count = _gap(batch)
-        is_stale = stale_rows(batch, context)
-        if is_stale.any() and not is_stale.all():
-            fresh_total, fresh_count = _gap(batch.select(np.flatnonzero(~is_stale)))
-            context.log("fresh_logprob_gap", fresh_total, count=fresh_count)
-    context.log("logprob_gap", total, count=count)
-
-    config, trainer = context.config, context.model
-    samplers = [config.models[name] for name, source in config.workflow.sync.items() if source == trainer.spec.name]
-    lagging = stale_rows(batch, context).any()
-    if lagging and (config.samples_in_rounds or any(SyncPolicy(sampler.sync_frequency).lags for sampler in samplers)):
-        return
-    on_gpu = trainer.rank_context.device == "cuda"
-    dtypes = {trainer.spec.dtype, *(resolve_dtype(sampler, on_gpu) for sampler in samplers)}
-    dtype = "bf16" if "bf16" in dtypes else "fp32"
-    if total > GAP_TOLERANCE[dtype] * count:
-        context.warn(
-            f"logprob_gap is {total / count:.2g}, where {dtype} should stay under {GAP_TOLERANCE[dtype]}: the sampler "
-            f"and '{trainer.spec.name}' are not the same model. Look for a missing sync or a stale cache."
-        )
-
-
-def _gap(batch: Batch) -> tuple[float, int]:
-    """Return the sum of the absolute gaps, and the tokens that it is over."""
-    total, count = 0.0, 0
-    for old, sampled, counted in zip(batch["old_logprobs"], batch["sampler_logprobs"], batch["loss_mask"], strict=True):
-        gaps = np.abs(old - sampled)[counted]
-        total, count = total + float(gaps.sum(dtype=np.float64)), count + len(gaps)
-    return total, count

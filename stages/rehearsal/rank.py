@@ -106,11 +106,13 @@ def _positions(engine: Any) -> float:
 
 
 def _batch_of(sizes: MicroBatch, copies: int = 1) -> Batch:
-    """Return `copies` micro-batches of these `sizes`. No two of them share a prompt."""
+    """Return `copies` micro-batches of these `sizes`. They share no tokens but those of a group's prompt."""
     rows = np.arange(sizes.rows * copies)
     groups = rows // sizes.rows * sizes.rows + rows % sizes.rows // sizes.sharing
     prompts = Ragged(np.repeat(groups, sizes.prompt).astype(np.int32), np.full(len(rows), sizes.prompt))
-    responses = Ragged(np.zeros(len(rows) * sizes.response, np.int32), np.full(len(rows), sizes.response))
+    responses = Ragged(
+        np.repeat(rows % sizes.rows, sizes.response).astype(np.int32), np.full(len(rows), sizes.response)
+    )
     return Batch({"sample_id": rows, "group_id": groups, "prompt_ids": prompts, "response_ids": responses})
 
 

@@ -52,9 +52,9 @@ def test_logprobs_and_gradients_equal_transformers(kind, fast, tmp_path, monkeyp
 
 
 def test_one_long_response_does_not_pad_the_attention_of_the_others():
-    rows = [ModelInput(np.arange(20), np.arange(length)) for length in (10, 1000, 12, 11)]
+    rows = [ModelInput(np.arange(20), np.full(length, length)) for length in (10, 1000, 12, 11)]
     pack = packing.Pack(rows, "cpu")
-    attention = packing.PaddedAttention(pack.trunks, pack.branches, pack.ids.device)
+    attention = packing.PaddedAttention(pack.segments, pack.ids.device)
     assert [batch.queries.shape for batch in attention.batches] == [(1, 20), (3, 12), (1, 1000)]
 
 

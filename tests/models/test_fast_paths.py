@@ -92,7 +92,7 @@ def test_a_prefix_that_all_prompts_share_is_computed_once(tmp_path, kind, groups
     assert_close(trainer.logprobs(batch, 0.7), expected)
     trainer.step(batch, loss_for(batch), temperature=0.7, entropy=True)
     assert_close(first_gradients(trainer), gradients)
-    assert Pack(inputs_of(batch), "cpu").size == 19 + (1 + 5 + 2 + 14) + batch["response_ids"].lengths.sum()
+    assert Pack(inputs_of(batch), "cpu").size == 20 + (0 + 4 + 1 + 13) + batch["response_ids"].lengths.sum()
 
     prompts = list(batch["prompt_ids"])
     generated = sample(make("sampler", tmp_path), prompts, max_new_tokens=4)

@@ -40,6 +40,47 @@ def test_old_logprobs_are_recomputed_only_where_the_sampler_differs(overrides, r
     assert ("old_logprobs" in graph) == ("old_logprobs" in graph["policy_update"].after) == recomputed
 
 
+@stage(reads=[], optional=["old_logprobs"])
+def reads_old_logprobs(batch, context):
+    pass
+
+
+ONE_STEP, TWO_STEPS = "runtime.train_global_batch_size=null", "runtime.num_training_epoch=2"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "in_update"),
+    [
+        ([], True),
+        ([TWO_STEPS], False),
+        ([TWO_STEPS, "algorithm.kl_coef=0"], True),
+        ([TWO_STEPS, "algorithm.kl_coef=0", "algorithm.entropy_coef=0.1"], False),
+        (["algorithm.kl_in=reward"], False),
+        (["algorithm.kl_target=1"], False),
+        (["workflow.stages.old_logprobs.when=true"], False),
+        ([f"+workflow.stages.own.op={__name__}:reads_old_logprobs"], False),
+        (["+workflow.stages.imitate={op:sft_update,model:ppo_policy}"], False),
+    ],
+)
+def test_an_update_finds_its_old_logprobs_where_that_saves_work_and_changes_nothing(overrides, in_update):
+    graph = plan("workflow=grpo", "algorithm.recompute_logprobs=always", ONE_STEP, *overrides).graphs["train"]
+    assert graph["policy_update"].stage.recomputes_logprobs == ("old_logprobs" not in graph) == in_update
+
+
+@pytest.mark.parametrize(
+    ("overrides", "is_equal"),
+    [
+        ([], True),
+        (["models.reference.path=random:qwen2"], False),
+        (["models.reference.dtype=bf16"], False),
+        (["models.policy.engine=sglang", "algorithm.recompute_logprobs=never"], False),
+        (["models.policy.dtype=bf16"], False),
+    ],
+)
+def test_a_reference_takes_the_samplers_logprobs_only_if_it_is_the_same_model(overrides, is_equal):
+    assert ("sampler_logprobs" in plan(*overrides).graphs["train"]["reference"].stage.reads.values()) == is_equal
+
+
 def test_a_model_that_no_stage_uses_takes_no_slot():
     assert set(plan("workflow=grpo", "algorithm.kl_coef=0").models) == {"policy", "reward", "ppo_policy"}
 

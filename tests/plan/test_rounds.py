@@ -67,6 +67,8 @@ def test_what_has_slots_apart_runs_ahead_too_unless_refill_may_drop_its_rows():
 @pytest.mark.parametrize("way", WAYS)
 def test_a_workflow_without_the_correction_gets_it(way):
     plan = plan_for(config_of(*SMALL, *WAYS[way], "~workflow.stages.old_logprobs"))
+    assert plan.graphs["train"]["policy_update"].stage.recomputes_logprobs
+    plan = plan_for(config_of(*SMALL, *WAYS[way], "~workflow.stages.old_logprobs", "runtime.num_training_epoch=2"))
     assert "old_logprobs" in plan.graphs["train"]["policy_update"].producers
 
 

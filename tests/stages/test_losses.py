@@ -25,6 +25,7 @@ class TableTrainer:
 
     spec = SimpleNamespace(name="trainer", dtype="fp32")
     rank_context = SimpleNamespace(device="cpu", rank=0)
+    balances_experts = False
 
     def __init__(self, batch, groups_per_pass=1, skips=()):
         self.tokens = [torch.tensor(row, requires_grad=True) for row in batch["output"]]

@@ -11,6 +11,7 @@ from flows.plan.compiler.placement import place
 from flows.plan.compiler.residency import sequence_phases
 from flows.plan.compiler.rounds import plan_rounds, rollout_first, with_correction
 from flows.plan.compiler.schedule import schedule
+from flows.plan.compiler.spare_passes import with_old_logprobs_in_updates, with_references_from_the_sampler
 from flows.plan.compiler.turns import require_turns
 from flows.plan.compiler.verify import verify, verify_rounds
 from flows.plan.compiler.work import Work, list_work
@@ -54,6 +55,9 @@ def stage_graphs(config: Config, hardware: Hardware) -> dict[str, Graph]:
     stages = bind_stages(workflow.stages, config, differs)
     if config.samples_in_rounds:
         stages = bind_stages(with_correction(workflow.stages, stages), config, differs)
+    stages = with_old_logprobs_in_updates(stages, config)
+    if config.algorithm.recompute_logprobs == "auto" and not differs:
+        stages = with_references_from_the_sampler(stages, config, hardware)
     given = (TOKEN_VERSIONS,) if config.sampling.tokens_per_round else ()
     train = build_graph(stages, workflow.data, workflow.sync, given)
     held_out = build_graph(bind_stages(workflow.eval, config, differs), workflow.data, workflow.sync)

@@ -229,7 +229,7 @@ def _displaced(algorithm: AlgorithmConfig, plan: Plan) -> Iterator[Idle]:
     written = {column for node in plan.graphs["train"].values() for column in node.stage.writes.values()}
     if algorithm.kl_coef and not any("ref_logprobs" in node.stage.reads for node in plan.graphs["train"].values()):
         yield idle("no stage gets a reference's `ref_logprobs`", "kl_coef", "kl_in", "kl_target")
-    if "old_logprobs" not in written:
+    if "old_logprobs" not in written and not any(stage.recomputes_logprobs for stage in plan.stages):
         reason = "no stage recomputes log-probabilities (see algorithm.recompute_logprobs), so every weight is 1"
         by_the_machine = algorithm.recompute_logprobs == "auto"
         yield idle(reason, "importance_level", "importance_mask", "importance_cap", only_here=by_the_machine)

@@ -26,8 +26,8 @@ IDLE_MICRO_BATCH = [ModelInput(np.zeros(1, np.int32), np.zeros(1, np.int32))]
 
 
 class FrozenModel(TorchEngine):
-    def logprobs(self, batch: Batch, temperature: float, alike: Sequence[int] = ()) -> Ragged:
-        return _by_sample(batch, self._predict("lm", inputs_of(batch), temperature, alike))
+    def logprobs(self, batch: Batch, temperature: float, alike: Sequence[int] = (), max_rows: int = 0) -> Ragged:
+        return _by_sample(batch, self._predict("lm", inputs_of(batch), temperature, alike, max_rows))
 
     def values(self, batch: Batch) -> Ragged:
         return _by_sample(batch, self._predict("value", inputs_of(batch)))
@@ -55,7 +55,12 @@ class FrozenModel(TorchEngine):
         return Splitter(sequences, max_rows, self.workload.pass_tokens, self.network.packed)
 
     def _predict(
-        self, head: str, sequences: list[ModelInput], temperature: float = 1.0, alike: Sequence[int] = ()
+        self,
+        head: str,
+        sequences: list[ModelInput],
+        temperature: float = 1.0,
+        alike: Sequence[int] = (),
+        max_rows: int = 0,
     ) -> list[np.ndarray]:
         if head != self.network.head:
             raise ValueError(
@@ -64,19 +69,23 @@ class FrozenModel(TorchEngine):
         check_temperature(temperature)
         results = [np.empty(0)] * len(sequences)
         with self.inferring():
-            micro_batches = self.splitter(sequences, self.workload.inference_rows).split()[0]
+            micro_batches = self.splitter(sequences, max_rows or self.workload.inference_rows).split()[0]
             forward = self.deepspeed if self.owner.spec.shards_weights else self.network
             if self.owner.spec.sharded_forward:
                 needed = max(gather_objects(len(micro_batches), self.rank_context.world_size))
                 micro_batches += [[]] * (needed - len(micro_batches))
+            outputs: list[Tensor] = []
             for members in micro_batches:
                 chosen = [sequences[at] for at in members] or IDLE_MICRO_BATCH
-                output: Tensor = forward(chosen, self.meter, temperature, alike=alike)
-                sizes = [1 if head == "score" else len(one.response) for one in chosen]
-                parts = torch.split((output[0] if head == "lm" else output).cpu(), sizes)
-                for at, part in zip(members, parts, strict=False):
-                    results[at] = part.numpy()
+                output = forward(chosen, self.meter, temperature, alike=alike)
+                if members:
+                    outputs.append(output[0] if head == "lm" else output)
             self._release_gathered()  # on CUDA, ZeRO-3 has prefetched for a backward pass that does not come
+        if outputs:  # they are read only now, so that the host never waits for a GPU between micro-batches
+            order = [at for members in micro_batches for at in members]
+            sizes = [1 if head == "score" else len(sequences[at].response) for at in order]
+            for at, part in zip(order, torch.cat(outputs).cpu().split(sizes), strict=True):
+                results[at] = part.numpy()
         return results
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from stages.backends.forward.frozen import IDLE_MICRO_BATCH, FrozenModel, check_
 from stages.backends.training import checkpoint
 from stages.backends.training.expert_optimizer import ExpertOptimizer
 from stages.backends.training.export import Export
-from stages.batch import Batch, indices_by_key
+from stages.batch import Batch, Ragged, indices_by_key
 from stages.distributed.offload import bytes_of
 from stages.distributed.process_group import gather_objects
 from stages.distributed.timing import metered
@@ -23,6 +24,7 @@ from stages.engines.base import LossFunction, ModelSpec, Outputs, Part, RankCont
 from stages.engines.inputs import inputs_of, outlines_of, samples_of_inputs
 from stages.internals import deepspeed as internals
 from stages.model_files.metadata import CLASSIFIER_SUFFIX
+from stages.uploads import upload
 
 
 def learning_rate(settings: OptimizerConfig, planned_steps: int, done: int, last_step: int | None = None) -> float:
@@ -43,8 +45,9 @@ def _by_sample(batch: Batch, output: Tensor) -> Tensor:
     """Return `output` with 0 inserted at the prompt tokens that `prompt_mask` marks."""
     if "prompt_mask" not in batch:
         return output
-    predicted = torch.tensor(~batch["prompt_mask"].values, device=output.device)
-    return output.new_zeros((*output.shape[:-1], len(predicted))).masked_scatter(predicted, output)
+    is_prompt = batch["prompt_mask"].values
+    predicted = upload(np.flatnonzero(~is_prompt), output.device)
+    return output.new_zeros((*output.shape[:-1], len(is_prompt))).index_copy(-1, predicted, output)
 
 
 class Trainer(FrozenModel):
@@ -57,6 +60,7 @@ class Trainer(FrozenModel):
             internals.count_in_norm(self.deepspeed, self.experts.gradient_norm)
         self.steps = 0  # counts only applied steps, for both AdamW's bias correction and the schedule
         self.planned_episodes = self.settings.episodes
+        self.balances_experts = bool(self.network.router_loss_coef)
         self._last_step: int | None = None
         self._gradient_bytes = 0
         model = self.network.model
@@ -76,6 +80,7 @@ class Trainer(FrozenModel):
         temperature: float = 1.0,
         entropy: bool = False,
         whole_groups: bool = False,
+        only: np.ndarray | None = None,
     ) -> StepResult:
         self.require("weights", "optimizer")
         check_temperature(temperature)
@@ -83,6 +88,8 @@ class Trainer(FrozenModel):
         lr = learning_rate(self.spec.settings.optimizer, planned_steps, self.steps, self._last_step)
         if not len(batch):
             return StepResult(0.0, 0.0, lr, skipped=False)
+        if only is not None:
+            batch = batch.select(np.flatnonzero(only))
         for buffer in self.buffers.values():
             buffer.changed = True
         with torch.enable_grad(), metered(self.meter):
@@ -106,27 +113,23 @@ class Trainer(FrozenModel):
         self, batch: Batch, loss: LossFunction, temperature: float, entropy: bool, whole_groups: bool
     ) -> tuple[float, dict[str, float]]:
         """Run the forward and backward passes of this rank's share. Return its loss and its sums."""
-        outlines, key = outlines_of(batch), "group_id" if whole_groups else "sample_id"
-        samples = samples_of_inputs(batch)
-        keys = batch[key][samples] if key in batch else samples
-        replicas = self.workload.replicas
-        shares = self.splitter(outlines, self.workload.training_rows).split(indices_by_key(keys.tolist()), replicas)
-        micro_batches = shares[self.rank_context.rank // self.spec.replica_size]
+        shares = self._shares(batch, "group_id" if whole_groups else "sample_id")
+        micro_batches, sequences = shares[self._replica], len(samples_of_inputs(batch))
         # ZeRO communicates in each backward pass, and split experts in each forward pass too.
-        needed = max(map(len, shares)) if self.spec.zero_stage or self.spec.sharded_forward else 1
+        needed = max(1, *map(len, shares)) if self.spec.zero_stage or self.spec.sharded_forward else 1
         losses, reported = [], []
         for members in micro_batches + [[]] * (needed - len(micro_batches)):
-            micro_batch = batch.select(list(dict.fromkeys(samples[members].tolist()))).loaded()
+            micro_batch = batch.select(members).loaded()
             output = self.deepspeed(inputs_of(micro_batch) or IDLE_MICRO_BATCH, self.meter, temperature, entropy)
             objective = output.sum() * 0  # each micro-batch reaches every parameter, whatever the loss leaves out
             router_loss, self.network.router_loss = self.network.router_loss, None
             if members:
                 share, sums = loss(micro_batch, self._outputs(_by_sample(micro_batch, output), entropy))
                 if router_loss is not None:
-                    share = share + self.network.router_loss_coef * router_loss / len(outlines)
-                    sums = {**sums, "router_loss": router_loss / len(outlines)}
+                    share = share + self.network.router_loss_coef * router_loss / sequences
+                    sums = {**sums, "router_loss": router_loss / sequences}
                 # DeepSpeed takes the mean over ranks, and each of a sequence's ranks has a part of its gradient.
-                objective = objective + share * replicas * self.spec.sp_size
+                objective = objective + share * len(shares) * self.spec.sp_size
                 losses.append(share.detach())
                 reported += [(name, torch.as_tensor(value).detach()) for name, value in sums.items()]
             self.deepspeed.backward(objective, scale_wrt_gas=False)
@@ -134,6 +137,28 @@ class Trainer(FrozenModel):
         for name, value in reported:  # only now, so that the host never waits for a GPU between micro-batches
             totals[name] = totals.get(name, 0.0) + float(value)
         return sum(map(float, losses)), totals
+
+    def logprobs_in_shares(self, batch: Batch, temperature: float) -> Ragged:
+        rows = [list(chain.from_iterable(share)) for share in self._shares(batch, "sample_id")]
+        own = batch.select(rows[self._replica]).loaded()
+        # The optimizer is resident, so a pass may be no larger than one of the update.
+        found = self.logprobs(own, temperature, max_rows=self.workload.training_rows)
+        with metered(self.meter):
+            parts = gather_objects(found, self.rank_context.world_size)[:: self.spec.replica_size]
+        joined = Ragged.from_rows(chain.from_iterable(parts), np.float32)
+        return joined.select(np.argsort(list(chain.from_iterable(rows))))
+
+    def _shares(self, batch: Batch, key: str) -> list[list[list[int]]]:
+        """Return each replica's micro-batches, as rows of `batch`. Rows with one `key` stay together."""
+        samples = samples_of_inputs(batch)
+        keys = batch[key][samples] if key in batch else samples
+        splitter = self.splitter(outlines_of(batch), self.workload.training_rows)
+        shares = splitter.split(indices_by_key(keys.tolist()), self.workload.replicas)
+        return [[list(dict.fromkeys(samples[members].tolist())) for members in share] for share in shares]
+
+    @property
+    def _replica(self) -> int:
+        return self.rank_context.rank // self.spec.replica_size
 
     def _outputs(self, output: Tensor, entropy: bool) -> Outputs:
         if self.spec.head == "lm":
