@@ -7,6 +7,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,6 +21,7 @@ from flows.cluster.scratch import Scratch
 from flows.process.environment import keep_off_the_proxy, turn_telemetry_off
 from stages.engines.base import Meter, RankContext
 from stages.engines.settings import EngineSettings
+from stages.processes.imports import collector_paused
 from stages.processes.local import rotate_log
 from stages.worker.worker import Address, Report, Worker, collective_timeout_s, describe
 
@@ -28,18 +30,26 @@ LARGEST_WORKER_LOG = 32 * 2**20  # bytes
 
 
 @dataclass(frozen=True)
-class WorkerConfig:
+class SlotConfig:
+    """A `SlotConfig` has what a worker needs before its imports. The run directory need not exist yet."""
+
     config: Config
-    run_path: Path
-    owner: str  # the text of the run directory's `.owner`, which shows that this node sees the same folder
-    log_name: str
     device: Literal["cpu", "cuda"]
     rank: int
     device_ids: tuple[str, ...]  # one for each rank of the worker group; empty strings on a CPU
     neighbours: int  # slots on this node, which share its cores
     single_node: bool
-    uses_torch: bool
+    libraries: tuple[str, ...]  # the modules to import ahead, none of which may touch a GPU
     env: dict[str, str] = field(repr=False)  # it holds keys
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    config: Config
+    run_path: Path
+    owner: str  # the text of the run directory's `.owner`, which shows that this node sees the same folder
+    log_name: str
+    uses_torch: bool
 
     @property
     def log(self) -> Path:
@@ -62,6 +72,9 @@ class RankActor:
         self._worker: Worker | None = None
         self._scratch: Scratch | None = None
         self._local_device: int | None = None
+
+    def set_up(self, slot: SlotConfig) -> Report:
+        return _reported(slot.config, self._set_up, slot)
 
     def configure(self, worker_config: WorkerConfig) -> Report:
         return _reported(worker_config.config, self._configure, worker_config)
@@ -93,34 +106,42 @@ class RankActor:
         if self._scratch:
             self._scratch.close()
 
+    def _set_up(self, slot: SlotConfig) -> None:
+        self._slot = slot
+        turn_telemetry_off()
+        os.environ.update(slot.env)
+        cores = max(1, len(os.sched_getaffinity(0)) // max(slot.neighbours, 1))
+        os.environ["OMP_NUM_THREADS"] = slot.env.get("OMP_NUM_THREADS") or str(cores)
+        apply_network(slot.config.network, slot.single_node)
+        keep_off_the_proxy()
+        if slot.device == "cuda":
+            self._local_device = claim_gpu(slot.device_ids[slot.rank])
+        else:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        if slot.libraries:
+            os.environ["DS_ACCELERATOR"] = slot.device
+        with collector_paused():
+            for library in slot.libraries:
+                import_module(library)
+
     def _configure(self, worker_config: WorkerConfig) -> Identity:
         self._worker_config, config = worker_config, worker_config.config
         _require_shared_folder(worker_config)
         _log_to(worker_config.log)
-        turn_telemetry_off()
-        os.environ.update(worker_config.env)
-        cores = max(1, len(os.sched_getaffinity(0)) // max(worker_config.neighbours, 1))
-        os.environ["OMP_NUM_THREADS"] = worker_config.env.get("OMP_NUM_THREADS") or str(cores)
-        apply_network(config.network, worker_config.single_node)
         redactor_for(config).scrub_output()
-        keep_off_the_proxy()
         sys.path.append(str(worker_config.run_path / "code"))
-        if worker_config.device == "cuda":
-            self._local_device = claim_gpu(worker_config.device_ids[worker_config.rank])
-        else:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         self._scratch = Scratch(config.runtime.scratch_dir)
         address, port = ray.util.get_node_ip_address(), None
         if worker_config.uses_torch:
             from stages.distributed.process_group import open_store
 
-            port = open_store(address) if worker_config.rank == 0 else None
+            port = open_store(address) if self._slot.rank == 0 else None
         return Identity(socket.gethostname(), address, os.getpid(), self._local_device, port)
 
     def _join(self, rendezvous: Address | None) -> None:
         assert self._scratch
-        config, device, rank = self._worker_config.config, self._worker_config.device, self._worker_config.rank
-        device_ids, size = self._worker_config.device_ids, len(self._worker_config.device_ids)
+        config, device, rank = self._worker_config.config, self._slot.device, self._slot.rank
+        device_ids, size = self._slot.device_ids, len(self._slot.device_ids)
         if rendezvous:
             import torch
 

@@ -8,8 +8,9 @@ import socket
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -61,20 +62,37 @@ def adopt_ray_address(cluster: ClusterConfig) -> None:
 
 @contextmanager
 def embedded_cluster(cpus: int, gpus: int, timeout_s: float = ClusterConfig.answer_timeout_s) -> Iterator[None]:
+    with starting_cluster(cpus, gpus, timeout_s) as join:
+        join()
+        yield
+
+
+@contextmanager
+def starting_cluster(cpus: int, gpus: int, timeout_s: float) -> Iterator[Callable[[], None]]:
+    """Start the embedded cluster, and at once yield a function that waits for it and joins it."""
     parent = tempfile.gettempdir()
     scratch = Scratch(parent if len(parent) <= LONGEST_TEMP_FOLDER else "/tmp")
-    token = os.environ.get("RAY_AUTH_TOKEN") or _TOKEN
+    variables = {**LOOPBACK, **EMBEDDED, "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or _TOKEN}
     with ExitStack() as stack:
         stack.callback(scratch.close)
-        stack.enter_context(environment({**LOOPBACK, **EMBEDDED, "RAY_AUTH_TOKEN": token}))
-        on_failure = retry_if_exception_type(RunFailed)
-        retrying = Retrying(retry=on_failure, stop=stop_after_attempt(START_ATTEMPTS), reraise=True)
-        try:
-            address = retrying(lambda: stack.enter_context(_head(cpus, gpus, scratch.path)))
-        except RunFailed as error:
-            raise RunFailed(f"Ray did not start in {START_ATTEMPTS} attempts: {error}") from error
-        stack.enter_context(connected(address, timeout_s, _node_ip_address="127.0.0.1"))
-        yield
+        new_head = partial(_Head, cpus, gpus, scratch.path, variables)
+        heads = [stack.enter_context(closing(new_head()))]
+
+        def address() -> str:
+            return (heads.pop() if heads else stack.enter_context(closing(new_head()))).address()
+
+        def join() -> None:
+            stack.enter_context(environment(variables))
+            import ray  # noqa: F401  (while the head starts)
+
+            on_failure = retry_if_exception_type(RunFailed)
+            try:
+                found = Retrying(retry=on_failure, stop=stop_after_attempt(START_ATTEMPTS), reraise=True)(address)
+            except RunFailed as error:
+                raise RunFailed(f"Ray did not start in {START_ATTEMPTS} attempts: {error}") from error
+            stack.enter_context(connected(found, timeout_s, _node_ip_address="127.0.0.1"))
+
+        yield join
 
 
 @contextmanager
@@ -120,26 +138,31 @@ def with_sglang(found: Hardware, config: Config) -> Hardware:
     return replace(found, sglang=_on_a_gpu_node(installs, config))
 
 
-@contextmanager
-def _head(cpus: int, gpus: int, folder: Path) -> Iterator[str]:
-    """Start Ray's head and yield its address. All of Ray descends from one `ManagedProcess`."""
-    script, output = Path(__file__).with_name("head.py"), folder / "head.log"
-    reading, writing = os.pipe()
-    with ExitStack() as stack:
-        pipe = stack.enter_context(open(reading))
-        with open(writing, "w"), open(output, "wb") as stream:
-            command = [sys.executable, "-P", str(script), str(writing), str(cpus), str(gpus), str(folder)]
-            env = {**os.environ, **home_for_ray(folder / "home")}
-            head = ManagedProcess(command, env, pass_fds=[writing], stdout=stream, stderr=stream)
-        stack.callback(_end, head)
-        import ray  # noqa: F401  (while the head starts)
+class _Head:
+    """A `_Head` is Ray's head as it starts and runs. All of Ray descends from one `ManagedProcess`."""
 
-        if not select.select([pipe], [], [], START_TIMEOUT_S)[0]:
-            raise RunFailed(f"it was not up after {START_TIMEOUT_S} s.")
-        address = pipe.readline().strip()
-        if not address:
-            raise RunFailed(output.read_text(errors="replace")[-2000:])
-        yield address
+    def __init__(self, cpus: int, gpus: int, folder: Path, variables: dict[str, str]) -> None:
+        script, self._output = Path(__file__).with_name("head.py"), folder / "head.log"
+        reading, writing = os.pipe()
+        self._pipe = open(reading)  # noqa: SIM115
+        with open(writing, "w"), open(self._output, "wb") as stream:
+            command = [sys.executable, "-P", str(script), str(writing), str(cpus), str(gpus), str(folder)]
+            env = {**os.environ, **variables, **home_for_ray(folder / "home")}
+            self._process = ManagedProcess(command, env, pass_fds=[writing], stdout=stream, stderr=stream)
+
+    def address(self) -> str:
+        """Wait for the head's address. A head that gives none is ended."""
+        is_up = select.select([self._pipe], [], [], START_TIMEOUT_S)[0]
+        if address := is_up and self._pipe.readline().strip():
+            return address
+        self.close()
+        last_words = self._output.read_text(errors="replace")[-2000:]
+        raise RunFailed(last_words if is_up else f"it was not up after {START_TIMEOUT_S} s.")
+
+    def close(self) -> None:
+        if not self._pipe.closed:
+            self._pipe.close()
+            _end(self._process)
 
 
 def _end(head: ManagedProcess) -> None:

@@ -1,15 +1,23 @@
 """`head.py FD CPUS GPUS FOLDER` starts the embedded Ray cluster, writes its address to a pipe and waits."""
 
+import gc
 import logging
 import signal
 import sys
 
 OBJECT_STORE_BYTES = 2**30  # batches of token ids are small, and Ray spills what does not fit
+# Each is a Python process that imports Ray, and the head waits for the last. One machine has no autoscaler, workers
+# keep their own logs, and with no dashboard the API server only gathers usage statistics. `ray.init` has no switch.
+UNUSED_SERVICES = ("start_monitor", "start_log_monitor", "start_api_server")
 
 
 def serve(pipe: int, cpus: int, gpus: int, folder: str) -> None:
+    gc.disable()  # this process only starts others
     import ray
+    from ray._private.node import Node
 
+    for service in UNUSED_SERVICES:
+        setattr(Node, service, lambda *_, **__: None)
     context = ray.init(
         "local",
         num_cpus=cpus,

@@ -13,7 +13,7 @@ from typing import Any
 import ray
 
 from conf.schema import Config
-from flows.cluster.actor import Identity, RemoteRank, WorkerConfig
+from flows.cluster.actor import Identity, RemoteRank, SlotConfig, WorkerConfig
 from flows.cluster.autoscaler import can_grow, slot_timeout_s
 from flows.cluster.calls import Call, Lane, Waiter
 from flows.cluster.devices import library_options
@@ -21,6 +21,7 @@ from flows.cluster.link import ask, send, tidy
 from flows.cluster.pools import SlotLocation, reserve, slot_locations, unplaced
 from flows.plan.types import Plan
 from flows.process.errors import ClusterLost, RunFailed
+from stages.engines.base import ModelSpec
 from stages.rewards.service import variables_of
 
 ANSWER_S = 5.0  # for a question that needs no work
@@ -30,11 +31,13 @@ PASSED_ON = ("OMP_NUM_THREADS", "ROTA_SGLANG_PYTHON")
 
 
 class RayWorkerGroups:
-    def __init__(self, plan: Plan, config: Config, run_path: Path) -> None:
+    def __init__(self, plan: Plan, config: Config) -> None:
         self.halt = Event()
         self.identities: dict[str, list[Identity]] = {}
-        self._plan, self._config, self._run_path = plan, config, run_path
+        self._plan, self._config = plan, config
+        self._run_path: Path | None = None
         self._actors: dict[str, list[Any]] = {}
+        self._setting_up: dict[str, list[Call]] = {}
         self._configuring: dict[str, list[Call]] = {}
         placed = plan.placement.worker_groups
         self._variables = {name: worker_variables(config, group.models) for name, group in placed.items()}
@@ -45,7 +48,7 @@ class RayWorkerGroups:
     def locations(self) -> list[SlotLocation]:
         return slot_locations(self._plan, self._pools)
 
-    def start(self) -> None:
+    def launch(self) -> None:
         """Start the actors that are missing, and return while they import their libraries."""
         for pool in self._pools.values():
             if not pool.locate(time.monotonic() + self._slot_timeout_s):
@@ -54,15 +57,19 @@ class RayWorkerGroups:
             if worker_group not in self._actors:
                 locations = self._locations(worker_group)
                 self._actors[worker_group] = [self._start_actor(worker_group, location) for location in locations]
-                self._configuring[worker_group] = [
-                    Call(worker_group, rank, "", send(actor.configure, self._worker_config(worker_group, rank)))
-                    for rank, actor in enumerate(self._actors[worker_group])
-                ]
+                self._setting_up[worker_group] = self._call_each(worker_group, "set_up", self._slot_config)
+
+    def start(self, config: Config, run_path: Path) -> None:
+        """Give the workers the resolved run's settings and its directory, without waiting for them."""
+        self._config, self._run_path = config, run_path
+        self._configure()
 
     def wait_until_ready(self) -> None:
-        self.start()
+        self._configure()
         waiter = Waiter(self, "starting the workers", self._config.runtime.start_timeout_s, "runtime.start_timeout_s")
-        waiter.all([call for calls in self._configuring.values() for call in calls])
+        for starting in (self._setting_up, self._configuring):
+            waiter.all([call for calls in starting.values() for call in calls])
+        self._setting_up.clear()
         joining: list[Call] = []
         for worker_group in list(self._configuring):
             self.identities[worker_group] = [call.future.result().value for call in self._configuring.pop(worker_group)]
@@ -82,6 +89,7 @@ class RayWorkerGroups:
         for actor in actors:
             tidy(ray.kill, actor)
         for worker_group in worker_groups:
+            self._setting_up.pop(worker_group, None)
             self._configuring.pop(worker_group, None)
 
     def close(self) -> None:
@@ -129,22 +137,53 @@ class RayWorkerGroups:
         strategy = self._pools[self._plan.placement.worker_groups[worker_group].pool].strategy(location.bundle)
         return ask(RemoteRank.options(num_cpus=0, scheduling_strategy=strategy, **options).remote)
 
-    def _worker_config(self, worker_group: str, rank: int) -> WorkerConfig:
+    def _configure(self) -> None:
+        self.launch()
+        for worker_group in self._setting_up.keys() - self._configuring.keys():
+            self._configuring[worker_group] = self._call_each(worker_group, "configure", self._worker_config)
+
+    def _call_each(self, worker_group: str, method: str, argument: Callable[[str, int], Any]) -> list[Call]:
+        return [
+            Call(worker_group, rank, "", send(getattr(actor, method), argument(worker_group, rank)))
+            for rank, actor in enumerate(self._actors[worker_group])
+        ]
+
+    def _slot_config(self, worker_group: str, rank: int) -> SlotConfig:
         placed, locations = self._plan.placement.worker_groups[worker_group], self._locations(worker_group)
         slots_on = Counter(location.node for location in self.locations)
+        device = self._plan.hardware.device if placed.slots else "cpu"
+        return SlotConfig(
+            config=self._config,
+            device=device,
+            rank=rank,
+            device_ids=tuple(location.gpu for location in locations),
+            neighbours=slots_on[locations[rank].node],
+            single_node=len(slots_on) <= 1,
+            libraries=libraries_of([self._plan.models[model].spec for model in placed.models], device),
+            env=self._variables[worker_group],
+        )
+
+    def _worker_config(self, worker_group: str, rank: int) -> WorkerConfig:
+        assert self._run_path, "the workers have not been given a run"
+        placed = self._plan.placement.worker_groups[worker_group]
         return WorkerConfig(
             config=self._config,
             run_path=self._run_path,
             owner=(self._run_path / ".owner").read_text(),
             log_name=f"{placed.pool}.{placed.models[0]}.rank{rank}",
-            device=self._plan.hardware.device if placed.slots else "cpu",
-            rank=rank,
-            device_ids=tuple(location.gpu for location in locations),
-            neighbours=slots_on[locations[rank].node],
-            single_node=len(slots_on) <= 1,
             uses_torch=bool(placed.slots),
-            env=self._variables[worker_group],
         )
+
+
+def libraries_of(specs: list[ModelSpec], device: str) -> tuple[str, ...]:
+    """Return the slow imports that the models' engines will make. DeepSpeed's would already ask a GPU about itself."""
+    needed = {
+        "torch": any(not spec.is_callable for spec in specs),
+        "transformers.modeling_layers": any(spec.on_torch for spec in specs),
+        "transformers.modeling_utils": any(spec.on_torch for spec in specs),
+        "deepspeed": device == "cpu" and any(spec.trains for spec in specs),
+    }
+    return tuple(library for library, is_needed in needed.items() if is_needed)
 
 
 def worker_variables(config: Config, models: Iterable[str]) -> dict[str, str]:

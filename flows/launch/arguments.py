@@ -1,6 +1,7 @@
 """All commands share these arguments, this exit status, and errors without a traceback."""
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from conf.secrets import scrub
 from conf.sweep import SweepPoint, load_sweep
 from flows.process.errors import RunFailed, Stopped, printable
 
+YOUNG_OBJECTS = 50_000  # between two garbage collections. Python's 700 spends a tenth of the imports' time on them
 _loaded: list[Config] = []  # this command's settings, whose secrets its last message must not show
 
 
@@ -70,6 +72,7 @@ def _parser(command: str, description: str | None) -> argparse.ArgumentParser:
 
 def run_command(main: Callable[[], int | None]) -> NoReturn:
     """Exit with 0 when done, with 2 if refused before any work, and with 1 if failed or stopped while running."""
+    gc.set_threshold(YOUNG_OBJECTS)
     try:
         status = main() or 0
         sys.stdout.flush()

@@ -81,23 +81,27 @@ def train_command(command: str, description: str | None, workflow: str | None = 
 
 
 def _launch(config: Config, watchdog: Watchdog) -> Path:
-    from flows.report.terminal import activity
+    from flows.ui.api import prefect_api, spare_server
 
-    activity.update("checking the settings, and reading the data and the models")
-    from flows.launch.session import start_or_resume, start_workers
-    from flows.runtime.inputs import ResolvedRun
-    from flows.ui.api import prefect_api
+    with spare_server() as spare:  # it takes longest to start, and needs nothing of the run
+        from flows.report.terminal import activity
 
-    def train(resolved: ResolvedRun) -> None:
-        activity.update("starting the workers")
-        log.info("Starting the workers.")
-        with prefect_api() as api, ExitStack() as slots:  # the server, Ray and the workers start side by side
-            workers = slots.enter_context(start_workers(resolved))
-            from flows.launch.flow_run import run_as_flow
+        activity.update("checking the settings, and reading the data and the models")
+        from flows.launch.head_start import HeadStart
+        from flows.launch.session import start_or_resume, start_workers
+        from flows.runtime.inputs import ResolvedRun
 
-            run_as_flow(resolved, workers, api, slots.close)
+        def train(resolved: ResolvedRun, head_start: HeadStart) -> None:
+            activity.update("starting the workers")
+            log.info("Starting the workers.")
+            with ExitStack() as server, ExitStack() as slots:
+                workers = slots.enter_context(start_workers(resolved, head_start))
+                api = server.enter_context(prefect_api(spare))  # this imports Prefect, while the workers import torch
+                from flows.launch.flow_run import run_as_flow
 
-    return start_or_resume(config, watchdog, train)
+                run_as_flow(resolved, workers, api, slots.close)
+
+        return start_or_resume(config, watchdog, train)
 
 
 def config_for(settings: Config | Settings, data: Any, eval_data: Any, reward: Any) -> Config:

@@ -10,6 +10,7 @@ from pathlib import Path
 from conf.errors import Refusal
 from conf.schema import Config
 from flows.health.findings import standing_collapse
+from flows.launch.head_start import HeadStart
 from flows.launch.pinning import pin_template, with_pins
 from flows.launch.resolve import inherit, resolve
 from flows.launch.run_data import evaluated_paths, held_out_paths, read_run_data, setting_of, tokenizer_owner
@@ -65,18 +66,23 @@ def is_finished(settings: Config) -> bool:
 
 
 @contextmanager
-def prepare(settings: Config, hardware: Hardware | None = None, layout: Change | None = None) -> Iterator[ResolvedRun]:
+def prepare(
+    settings: Config,
+    hardware: Hardware | None = None,
+    layout: Change | None = None,
+    head_start: HeadStart | None = None,
+) -> Iterator[ResolvedRun]:
     """Resolve the run, lock its directory, and store there what the run is."""
     with ExitStack() as stack:
         stored = StoredRun.find(settings)
-        run = resolve(settings, stored, hardware, layout)
+        run = resolve(settings, stored, hardware, layout, head_start)
         stack.enter_context(run.resources)
         stack.enter_context(run.directory.locked())
         run.directory.require_free()
         # Fetching the models may have taken an hour, in which another launch may have worked here.
         if run.directory.has_work and (newer := StoredRun.find(settings)) != stored:
             run.resources.close()
-            run = resolve(settings, newer, hardware, layout)
+            run = resolve(settings, newer, hardware, layout, head_start)
             stack.enter_context(run.resources)
         with run.directory.writing():
             _store(run)

@@ -12,6 +12,7 @@ from conf.schema.setting import frozen, values_of
 from flows.cluster.scratch import Scratch
 from flows.launch.calibration import calibrate
 from flows.launch.checks import check_effects, check_run, disk_shortfalls, lacking, naming, needs_a_usable_gpu
+from flows.launch.head_start import HeadStart
 from flows.launch.layout import choose_layout, stored_layout, with_layout
 from flows.launch.pinning import chat_digests, pin_revisions, pin_template, with_pins
 from flows.launch.row_lengths import without_assumed_lengths
@@ -42,7 +43,11 @@ log = logging.getLogger("rota")
 
 
 def resolve(
-    settings: Config, stored: StoredRun | None, hardware: Hardware | None = None, layout: Change | None = None
+    settings: Config,
+    stored: StoredRun | None,
+    hardware: Hardware | None = None,
+    layout: Change | None = None,
+    head_start: HeadStart | None = None,
 ) -> ResolvedRun:
     """Return the run that `settings` make of `stored`. Neither they nor the run directory are changed.
 
@@ -63,6 +68,8 @@ def resolve(
     check_run(without_assumed_lengths(config), plan, weights="skip")
     if config.plan.require_fit and (shortfall := next(disk_shortfalls(config, plan), None)):
         raise Refusal(shortfall)
+    if head_start:
+        head_start.before_the_data(config, plan)
     data = load_run_data(config, plan)
     config = replace(config, data_columns=data.columns, tokenizer_model=tokenizer_owner(plan).name)
     with ExitStack() as resources:
@@ -76,6 +83,8 @@ def resolve(
         _say_what_was_chosen(plan, searched=layout is not None)
         if config.plan.rehearse and not directory.has_work:
             _rehearse(plan, config)
+        if head_start:
+            head_start.before_the_weights(config, plan)
         _check_weights(config, plan)
 
         metadata = replace(

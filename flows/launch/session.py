@@ -5,7 +5,8 @@ import logging
 import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,13 +15,13 @@ from conf.schema import Config
 from conf.secrets import redactor_for
 from flows.cluster.autoscaler import grown
 from flows.cluster.calls import WorkerGroups
-from flows.cluster.connect import adopt_ray_address, embedded_cluster, joined_cluster, with_sglang
+from flows.cluster.connect import adopt_ray_address, joined_cluster, with_sglang
 from flows.doctor.health_check import check_before_run
 from flows.launch.forking import with_its_parent_held
+from flows.launch.head_start import HeadStart
 from flows.launch.layout import choose_layout, with_layout
 from flows.launch.prepare import is_finished, prepare, with_directory
 from flows.launch.resolve import inherit
-from flows.plan.estimates.nodes import cpus_needed
 from flows.plan.render import as_json
 from flows.process.environment import keep_off_the_proxy
 from flows.process.errors import Collapsed, RunFailed, Stopped, scrubbed_errors, scrubbed_log
@@ -36,15 +37,22 @@ from flows.runtime.scheduler import Submit, TaskHandle
 from flows.store.continuity import StoredRun, directory_of
 from flows.store.directory import DISK_FULL
 from flows.store.snapshot import PARENT
+from stages.model_files.built import one_torch_process
 
 log = logging.getLogger("rota")
 
 
-def start_or_resume(settings: Config, watchdog: Watchdog, train: Callable[[ResolvedRun], None]) -> Path:
+def start_or_resume(settings: Config, watchdog: Watchdog, train: Callable[[ResolvedRun, HeadStart], None]) -> Path:
     """Check the run, take its directory and call `train`, unless the run is finished. Return the directory."""
     config, redactor = with_directory(settings), redactor_for(settings)
     directory = directory_of(config)
-    with scrubbed_log(redactor), scrubbed_errors(redactor):
+    head_start = HeadStart()
+
+    def train_without_the_checker(resolved: ResolvedRun) -> None:
+        end_torch_process()
+        train(resolved, head_start)
+
+    with scrubbed_log(redactor), scrubbed_errors(redactor), one_torch_process() as end_torch_process:
         keep_off_the_proxy()
         adopt_ray_address(config.cluster)
         if "/runtime_resources/working_dir_files/" in str(directory.path):  # of `ray job submit --working-dir`
@@ -57,12 +65,16 @@ def start_or_resume(settings: Config, watchdog: Watchdog, train: Callable[[Resol
             advice = " Raise runtime.num_episode to go on." if config.workflow.stages else ""
             log.info("The run in %s is already finished.%s", directory.path, advice)
             return directory.path
-        take = _prepare_on_the_cluster if config.cluster.address else prepare
-        with with_its_parent_held(config, train, take) as config, take(config) as resolved:
+        take = _prepare_on_the_cluster if config.cluster.address else partial(prepare, head_start=head_start)
+        with (
+            closing(head_start),
+            with_its_parent_held(config, train_without_the_checker, take) as config,
+            take(config) as resolved,
+        ):
             try:
                 watchdog.advise(how_to_resume(resolved))
                 log.info("Run directory: %s", directory.path)
-                train(resolved)
+                train_without_the_checker(resolved)
             except Stopped as stop:
                 raise Stopped(f"{stop} {how_to_resume(resolved)}") from None
     return directory.path
@@ -82,21 +94,15 @@ def _prepare_on_the_cluster(settings: Config) -> Iterator[ResolvedRun]:
 
 
 @contextmanager
-def start_workers(resolved: ResolvedRun) -> Iterator[WorkerGroups]:
+def start_workers(resolved: ResolvedRun, head_start: HeadStart) -> Iterator[WorkerGroups]:
     """Start the workers, and yield while their processes still import their libraries."""
     config, plan = resolved.config, resolved.plan
-    with ExitStack() as stack:
+    with closing(head_start):
         try:
-            if not config.cluster.address:
-                gpus = sum(plan.hardware.nodes or ()) if plan.hardware.device == "cuda" else 0
-                stack.enter_context(embedded_cluster(cpus_needed(plan), gpus, config.cluster.answer_timeout_s))
-            from flows.cluster.worker_groups import RayWorkerGroups
-
-            workers = RayWorkerGroups(plan, config, resolved.directory.path)
-            stack.callback(workers.close)
+            workers = head_start.workers(config, plan)
             if config.doctor.before_run:
                 check_before_run(config, plan, workers.locations, resolved.directory.path)
-            workers.start()
+            workers.start(config, resolved.directory.path)
         except RunFailed as error:
             raise RunFailed(f"{error}\n{how_to_resume(resolved)}") from None
         yield workers

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 START_TIMEOUT_S = 300  # the first start makes the database, which takes a minute on a slow machine
 ANSWER_S = 10
+ANNOUNCEMENT = "rota-serve-url"  # the file in Prefect's home with the address of `flows.serve`
 VIEWER = "/runs-viewer"  # where the server of `flows.serve` has the viewer
 VIEWED_FOLDER = "ROTA_VIEWED_FOLDER"  # the variable that tells that server and its runs what the viewer shows
 log = logging.getLogger("rota")
@@ -81,14 +82,35 @@ class Api:
 
 
 @contextmanager
-def prefect_api() -> Iterator[Api]:
+def spare_server() -> Iterator[Api | None]:
+    """Start a server for `prefect_api`, unless another is likely. Only Prefect's slow import could tell for sure."""
+    if os.environ.get("PREFECT_API_URL") or _announced_in(guards.password_file().with_name(ANNOUNCEMENT)):
+        yield None
+        return
+    with _own_api() as api:
+        yield api
+
+
+@contextmanager
+def prefect_api(spare: Api | None = None) -> Iterator[Api]:
     """Yield the server. An own one is still starting, and uses Prefect's usual database, so a later UI has the run."""
     api = configured_api() or _served_api()
     if api and answers(api.url):
+        if spare and spare.own:
+            spare.own.close()
         yield api
         return
     if api:
         log.warning("Prefect's server at %s does not answer, so this run is recorded on this machine.", api.url)
+    if spare and spare.own and spare.own.process.exit_status() is None:
+        yield spare
+        return
+    with _own_api() as own:
+        yield own
+
+
+@contextmanager
+def _own_api() -> Iterator[Api]:
     password = guards.new_password()  # loopback is open to every user of the machine
     env = {"PREFECT_SERVER_API_AUTH_STRING": password, "PREFECT_API_BLOCKS_REGISTER_ON_START": "false"}
     server = OwnServer(socket.create_server(("127.0.0.1", 0)), with_ui=False, env=env)
@@ -130,8 +152,9 @@ def _takes(url: str, password: str) -> bool:
 
 def answers(url: str, timeout_s: float = ANSWER_S) -> bool:
     """Return whether a server is at `url`. Any reply but a server error counts, such as one that asks for a key."""
+    has_tls = url.lower().startswith("https")  # loading the certificates costs more than the request
     try:
-        return httpx.get(f"{url.rstrip('/')}/health", timeout=timeout_s).status_code < 500
+        return httpx.get(f"{url.rstrip('/')}/health", timeout=timeout_s, verify=has_tls).status_code < 500
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         return "CERTIFICATE_VERIFY_FAILED" in str(error)  # Prefect's client has its own settings for certificates
 
@@ -153,7 +176,10 @@ def announced(url: str, viewed: Path) -> Iterator[None]:
 
 
 def served_url() -> str | None:
-    note = _announcement()
+    return _announced_in(_announcement())
+
+
+def _announced_in(note: Path) -> str | None:
     try:
         if note.exists():
             with FileLock(f"{note}.lock", timeout=0):
@@ -175,7 +201,7 @@ def viewed_folder() -> Path | None:
 
 
 def _announcement() -> Path:
-    return _prefect_settings().home / "rota-serve-url"
+    return _prefect_settings().home / ANNOUNCEMENT
 
 
 def configured_password() -> str | None:

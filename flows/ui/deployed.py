@@ -18,6 +18,7 @@ from pydantic.json_schema import SkipJsonSchema
 from conf.errors import Refusal
 from conf.load import load_config, options
 from conf.schema import Config
+from flows.launch.head_start import HeadStart
 from flows.launch.resuming import forked_config, resumed_config
 from flows.launch.session import how_to_resume, run_training, start_or_resume, start_workers
 from flows.process.errors import Halted, RunFailed
@@ -200,10 +201,10 @@ def _run(settings: Callable[[ExitStack], Config]) -> State | None:
 def _train_or_skip(config: Config, watchdog: Watchdog, controls: Controls) -> State | None:
     has_trained, tasks = False, Tasks.of_this_flow_run()
 
-    def train(resolved: ResolvedRun) -> None:  # a fork may call it twice, first to replay its parent
+    def train(resolved: ResolvedRun, head_start: HeadStart) -> None:  # a fork may call it first to replay its parent
         nonlocal has_trained
         has_trained = True
-        _train(resolved, tasks, controls)
+        _train(resolved, head_start, tasks, controls)
 
     directory = RunDirectory(start_or_resume(config, watchdog, train))
     if has_trained:
@@ -216,7 +217,7 @@ def _train_or_skip(config: Config, watchdog: Watchdog, controls: Controls) -> St
     return state
 
 
-def _train(resolved: ResolvedRun, tasks: Tasks, controls: Controls) -> None:
+def _train(resolved: ResolvedRun, head_start: HeadStart, tasks: Tasks, controls: Controls) -> None:
     if resolved.fork:
         _require_an_episode(resolved.fork, resolved.last_episode)
     with ExitStack() as stack:
@@ -224,7 +225,7 @@ def _train(resolved: ResolvedRun, tasks: Tasks, controls: Controls) -> None:
         stack.callback(artifacts.close)
         slots = stack.enter_context(ExitStack())
         try:
-            workers = slots.enter_context(start_workers(resolved))
+            workers = slots.enter_context(start_workers(resolved, head_start))
             controls.on_pause = workers.halt.set
             run_training(resolved, workers, tasks.submit, [artifacts], slots.close)
         except TerminationSignal:

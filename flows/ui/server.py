@@ -6,6 +6,7 @@ viewer of the folder in `ROTA_VIEWED_FOLDER`.
 
 import asyncio
 import os
+import select
 import socket
 import sys
 from collections.abc import Sequence
@@ -18,6 +19,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from flows.process.guards import OwnPagesOnly, PasswordRequired
 from flows.ui.api import VIEWED_FOLDER, VIEWER
 from flows.ui.following import FollowingPages
+from stages.processes.imports import collector_paused
+
+STARTING_NICENESS = 3  # of a run's own server: the checks, Ray and the workers' imports are the longer chain
 
 
 def queue_sqlite_writers() -> None:
@@ -53,19 +57,24 @@ def with_viewer(prefect: ASGIApp, folder: Path, password: str) -> ASGIApp:
 
 
 def serve(listener: socket.socket, with_ui: bool, host: str, allowed_hosts: Sequence[str]) -> None:
-    import uvicorn
-    from filelock import FileLock
-    from prefect.server.api.server import create_app
-    from prefect.server.database import provide_database_interface
-    from prefect.settings import get_current_settings
+    os.nice(0 if with_ui else STARTING_NICENESS)
+    with collector_paused():
+        import uvicorn
+        from filelock import FileLock
+        from prefect.server.api.server import create_app
+        from prefect.server.database import provide_database_interface
+        from prefect.settings import get_current_settings
 
     async def main() -> None:
-        queue_sqlite_writers()
+        with collector_paused():
+            queue_sqlite_writers()
+            app: ASGIApp = create_app(ephemeral=not with_ui)
+        # A run that is refused ends this process without a request, which must not happen during a migration.
+        select.select([listener], [], [], 0 if with_ui else None)
         home = get_current_settings().home
         home.mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(home / "rota-migration.lock", timeout=300):  # two runs may start on one new database
             await provide_database_interface().create_db()
-        app: ASGIApp = create_app(ephemeral=not with_ui, final=True)
         if with_ui:
             password = os.environ["PREFECT_SERVER_API_AUTH_STRING"]
             app = with_viewer(FollowingPages(app), Path(os.environ[VIEWED_FOLDER]), password)

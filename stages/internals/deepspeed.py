@@ -28,8 +28,9 @@ def attach() -> Any:
     """Return the module `deepspeed`, set up on torch's default process group."""
     import deepspeed
 
-    # On a CPU it would otherwise spend minutes compiling a shared-memory all-reduce.
-    deepspeed.ops.__compatible_ops__.pop("deepspeed_shm_comm", None)
+    # On a CPU it would otherwise spend minutes compiling a shared-memory all-reduce. Nothing else reads this table,
+    # and the first read would fill it by running compilers and probing the processor for a second.
+    deepspeed.ops.__compatible_ops__ = {}
     deepspeed.init_distributed(dist.get_backend(), auto_mpi_discovery=False, verbose=False)
     # It would make a second group of all ranks, with buffers of its own and without the worker group's deadline.
     deepspeed.utils.groups._WORLD_GROUP = dist.group.WORLD

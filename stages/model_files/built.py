@@ -3,12 +3,12 @@
 import hashlib
 import json
 import os
-import pickle
 import shutil
-import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -16,7 +16,9 @@ from typing import Any
 from filelock import FileLock
 
 from conf.errors import Refusal
-from stages.processes.managed import child_environment
+from stages.processes.imports import collector_paused
+from stages.processes.local import LocalRunner
+from stages.processes.session import Channel, Job, Session, SessionEnded
 
 DEADLINE_S = 4 * 3600  # merging an adapter into a 70B model reads and writes 280 GB
 
@@ -48,23 +50,65 @@ def with_torch(function: str, *args: Any) -> None:
     """Call `module:name`. A child does it to spare the driver torch, and on ranks where transformers saves nothing."""
     if "torch" in sys.modules and os.environ.get("RANK", "0") == "0":
         resolve_name(function)(*args)
-        return
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", __name__],
-        input=pickle.dumps((function, args)),
-        capture_output=True,
-        env=child_environment(CUDA_VISIBLE_DEVICES=""),
-        timeout=DEADLINE_S,
-    )
-    if done.returncode:
-        text = done.stderr.decode(errors="replace").strip()
-        _, refused, message = text.rpartition("\0")
-        raise Refusal(message if refused else f"{function} ended with status {done.returncode}:\n{text[-2000:]}")
+    elif kept := _kept.get():
+        kept.call(function, args)
+    else:
+        with closing(_TorchProcess()) as process:
+            process.call(function, args)
 
 
-if __name__ == "__main__":
-    try:
-        function, args = pickle.load(sys.stdin.buffer)
-        resolve_name(function)(*args)
-    except Refusal as refusal:
-        sys.exit(f"\0{refusal}")
+@contextmanager
+def one_torch_process() -> Iterator[Callable[[], None]]:
+    """Make `with_torch` keep its child, so that torch is imported once. Yield a function that ends the child early."""
+    with closing(_TorchProcess()) as process:
+        token = _kept.set(process)
+        try:
+            yield process.close
+        finally:
+            _kept.reset(token)
+
+
+class _TorchProcess:
+    """A `_TorchProcess` starts at its first call, and again at the first after `close`."""
+
+    def __init__(self) -> None:
+        self._stack, self._last_words = ExitStack(), b""
+        self._session: Session | None = None
+
+    def call(self, function: str, args: tuple[Any, ...]) -> None:
+        if not self._session or self._session.has_ended:
+            runner = LocalRunner(Job(f"{__name__}:TorchServer", ()), self._keep)
+            self._stack.callback(runner.close)
+            self._session = self._stack.enter_context(closing(runner.open()))
+        try:
+            refusal = self._session.call((function, args), DEADLINE_S)
+        except SessionEnded as ended:
+            self.close()
+            text = self._last_words.decode(errors="replace").strip()
+            raise Refusal(f"{function} failed, and {ended}:\n{text}") from None
+        if refusal is not None:
+            raise Refusal(refusal)
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def _keep(self, output: bytes) -> None:
+        self._last_words = (self._last_words + output)[-2000:]
+
+
+_kept: ContextVar[_TorchProcess | None] = ContextVar("kept", default=None)
+
+
+class TorchServer:
+    def serve(self, channel: Channel) -> None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        while True:
+            name, args = channel.receive()
+            with collector_paused():
+                function = resolve_name(name)
+            try:
+                function(*args)
+            except Refusal as refusal:
+                channel.send(str(refusal))
+            else:
+                channel.send(None)

@@ -120,11 +120,14 @@ def test_llama70b_is_placed_on_4_nodes_of_8_logical_gpus(tmp_path):
     from flows.cluster.worker_groups import RayWorkerGroups
 
     class WithoutTorch(RayWorkerGroups):
+        def _slot_config(self, worker_group, rank):
+            return replace(super()._slot_config(worker_group, rank), libraries=())
+
         def _worker_config(self, worker_group, rank):
             return replace(super()._worker_config(worker_group, rank), uses_torch=False)
 
         def wait_until_ready(self):
-            self.start()
+            self.start(config, tmp_path)
             (self.settled,) = (
                 [call.future.result(300).value for call in calls] for calls in self._configuring.values()
             )
@@ -136,7 +139,7 @@ def test_llama70b_is_placed_on_4_nodes_of_8_logical_gpus(tmp_path):
         with joined_cluster(config.cluster) as hardware, RunDirectory(tmp_path).locked():
             with environment({"ROTA_SGLANG_PYTHON": str(tmp_path / "absent")}):
                 assert with_sglang(hardware, config).sglang[None].is_misnamed
-            workers = WithoutTorch(plan_for(config, hardware), config, tmp_path)
+            workers = WithoutTorch(plan_for(config, hardware), config)
             workers.wait_until_ready()
             locations = workers._pools["shared-0"].locations
             workers.close()
