@@ -12,7 +12,7 @@ from conf.schema import Config, ModelConfig, RuntimeConfig
 from conf.schema.optimizer import LoraConfig, OptimizerConfig
 from stages.engines.base import ModelSpec, RankContext, create_engine
 from stages.engines.formats import Dtype
-from stages.engines.kinds import Kind
+from stages.engines.kinds import Head, Kind
 from stages.engines.settings import EngineSettings
 from stages.model_files.folders import load_tokenizer
 
@@ -68,16 +68,24 @@ def save_model(shape: dict[str, Any] | None = None, device: str = "cpu") -> Path
 
 
 def load_engine(
-    kind: Kind, path: Path, dtype: Dtype, shared: Any = None, runtime: dict[str, Any] | None = None, **settings: Any
+    kind: Kind,
+    path: Path,
+    dtype: Dtype,
+    shared: Any = None,
+    runtime: dict[str, Any] | None = None,
+    head: Head = "lm",
+    replays: bool = False,
+    **settings: Any,
 ) -> Any:
     """Load an engine named after its kind. `settings` are a model's, with `optimizer` and `lora` as dictionaries."""
     config = Config(runtime=RuntimeConfig(**RUNTIME | (runtime or {})))
+    config.algorithm.replay_routing = replays
     optimizer = OptimizerConfig(**OPTIMIZER | settings.pop("optimizer", {}))
     lora = LoraConfig(**{"export": "adapter"} | settings.pop("lora", {}))
     model = ModelConfig(path=str(path), optimizer=optimizer, lora=lora, **settings)
     source = "trainer" if kind in ("sampler", "sglang") else None
     shares = shared.spec.name if shared else None
-    spec = ModelSpec(kind, model, kind, dtype=dtype, source=source, shares=shares)
+    spec = ModelSpec(kind, model, kind, head, dtype=dtype, source=source, shares=shares)
     scratch = Path(tempfile.mkdtemp())
     rank_context = RankContext(EngineSettings.of(config), scratch, "cuda", dist.get_rank(), dist.get_world_size())
     return create_engine(spec, rank_context, shared)

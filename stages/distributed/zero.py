@@ -36,6 +36,7 @@ def _config(spec: ModelSpec, rank_context: RankContext, trainable: int = 0) -> d
         "zero_force_ds_cpu_optimizer": False,
         "zero_allow_untested_optimizer": True,
         "tensor_parallel": {"autotp_size": spec.tp_size if spec.tp_size > 1 else 0},
+        "timers": {"throughput": {"enabled": False}},  # it would make the host wait for the GPU in each micro-batch
         "log_level": "ERROR",
     }
 

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from stages.engines.allowed import TokenSet
 from stages.engines.inputs import ModelInput
+from stages.models.fusing import liger
 from stages.models.kernels import add_product, product
 from stages.models.micro_batches import LOGIT_CHUNK, LOGITS_KEPT
+from stages.uploads import upload
 
 RULED_OUT = -1e9  # a logit whose probability is exactly 0. Unlike -inf, it leaves the entropy and the gradients finite
 
@@ -22,6 +24,7 @@ class LogitTransform:
 
     scale: float = 1.0
     cap: float | None = None
+    fused: bool = False  # whether Liger's kernel may apply it, with the softmax. `PathProbe` decides
 
     def __call__(self, logits: Tensor) -> Tensor:
         """Return the transformed logits in fp32. If `logits` is in fp32 already, it is changed in place."""
@@ -43,22 +46,21 @@ class Targets:
     def of(cls, inputs: Sequence[ModelInput], numbers: np.ndarray, temperature: float, device: str) -> "Targets":
         """Return the targets at `numbers` among all the response tokens of `inputs`."""
         ids = np.concatenate([one.response for one in inputs])[numbers]
-        targets = cls(torch.tensor(ids, dtype=torch.long, device=device), temperature)
+        targets = cls(upload(ids, device, torch.long), temperature)
         if any(one.temperatures is not None for one in inputs):
             each = [
                 [temperature] * len(one.response) if one.temperatures is None else one.temperatures for one in inputs
             ]
             column = np.concatenate(each)[numbers, None]
-            targets = replace(targets, temperature=torch.tensor(column, dtype=torch.float32, device=device))
+            targets = replace(targets, temperature=upload(column, device, torch.float32))
         if any(one.allowed for one in inputs):
             sets = [tokens for one in inputs for tokens in one.allowed or [None] * len(one.response)]
             targets = replace(targets, allowed=[sets[number] for number in numbers])
         return targets
 
-    def __getitem__(self, rows: Any) -> "Targets":
+    def __getitem__(self, rows: slice) -> "Targets":
         temperature = self.temperature[rows] if isinstance(self.temperature, Tensor) else self.temperature
-        allowed = [self.allowed[row] for row in np.arange(len(self.allowed))[rows]] if self.allowed else ()
-        return Targets(self.ids[rows], temperature, allowed)
+        return Targets(self.ids[rows], temperature, self.allowed[rows])
 
     def restrict(self, logits: Tensor) -> Tensor:
         """Rule out, in place, the logits of the tokens that are outside each target's set."""
@@ -68,12 +70,12 @@ class Targets:
             if not sets:
                 continue
             flat = np.concatenate([row * width + ids[ids < width].astype(np.int64) for row, ids in sets.items()])
-            listed = torch.tensor(flat, device=logits.device)
+            listed = upload(flat, logits.device)
             if is_complement:
-                logits.view(-1)[listed] = RULED_OUT
+                logits.view(-1).index_fill_(0, listed, RULED_OUT)
             else:
                 kept = logits.view(-1)[listed]
-                logits[list(sets)] = RULED_OUT
+                logits.index_fill_(0, upload(list(sets), logits.device), RULED_OUT)
                 logits.view(-1)[listed] = kept
         return logits
 
@@ -92,22 +94,27 @@ def chosen_logprobs(
     The ids in `alike` count as one token, so a target among them gets their whole probability. That has no gradient.
     """
     keep = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-    result: Tensor = _ChosenLogprobs.apply(hidden, weight, bias, targets, transform, entropy, keep)
-    if alike is not None:
-        rows = torch.isin(targets.ids, alike).nonzero()[:, 0]
-        for part in _chunks(hidden[rows], weight):
-            logprobs, _ = _all_logprobs(hidden[rows[part]], weight, bias, transform, targets[rows[part].tolist()])
-            result[0, rows[part]] = logprobs[:, alike].logsumexp(-1)
-    return result
+    if keep and alike is not None:
+        raise ValueError("tokens that count as one have no gradient")
+    # The kernel gives no entropy. It has one cap for all rows, which would also lift the logits that are ruled out.
+    suits_the_cap = not (transform.cap and (targets.allowed or isinstance(targets.temperature, Tensor)))
+    if transform.fused and suits_the_cap and not entropy and alike is None:
+        return _FusedLogprobs.apply(hidden, weight, bias, targets, transform, keep)
+    return _ChosenLogprobs.apply(hidden, weight, bias, targets, transform, entropy, alike, keep)
 
 
 def plain_logprobs(logits: Tensor, targets: Targets, entropy: bool, alike: Tensor | None = None) -> Tensor:
     """Return what `chosen_logprobs` does, from whole logits and by autograd."""
     logprobs = torch.log_softmax(targets.restrict(logits.float() / targets.temperature), dim=-1)
-    chosen = logprobs.gather(1, targets.ids[:, None])[:, 0]
-    if alike is not None:
-        chosen = torch.where(torch.isin(targets.ids, alike), logprobs[:, alike].logsumexp(-1), chosen)
+    chosen = _chosen(logprobs, targets.ids, alike)
     return torch.stack([chosen, -(logprobs.exp() * logprobs).sum(-1) if entropy else torch.zeros_like(chosen)])
+
+
+def _chosen(logprobs: Tensor, ids: Tensor, alike: Tensor | None) -> Tensor:
+    chosen = logprobs.gather(1, ids[:, None])[:, 0]
+    if alike is None:
+        return chosen
+    return torch.where((ids[:, None] == alike).any(1), logprobs[:, alike].logsumexp(-1), chosen)
 
 
 def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
@@ -131,13 +138,21 @@ def _all_logprobs(
 class _ChosenLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Targets, transform: Any, entropy: bool, keep: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Targets,
+        transform: LogitTransform,
+        entropy: bool,
+        alike: Tensor | None,
+        keep: bool,
     ) -> Tensor:
         result = hidden.new_zeros((2, len(hidden)), dtype=torch.float32)
         ctx.kept, ctx.targets, ctx.transform, ctx.entropy = {}, targets, transform, entropy
         for rows in _chunks(hidden, weight):
             logprobs, shift = _all_logprobs(hidden[rows], weight, bias, transform, targets[rows])
-            result[0, rows] = logprobs.gather(1, targets.ids[rows, None])[:, 0]
+            result[0, rows] = _chosen(logprobs, targets.ids[rows], alike)
             if entropy:
                 result[1, rows] = -logprobs.exp().mul_(logprobs).sum(-1)
             if keep and rows.stop * len(weight) <= LOGITS_KEPT[hidden.device.type]:
@@ -175,4 +190,54 @@ class _ChosenLogprobs(torch.autograd.Function):
             if weight_grad is not None:
                 add_product(weight_grad, logit_grad.T, hidden[rows].T)
         of_head = (None if total is None else total.to(weight.dtype) for total in (weight_grad, bias_grad))
-        return hidden_grad, *of_head, None, None, None, None
+        return hidden_grad, *of_head, None, None, None, None, None
+
+
+def _fused_chunk(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: LogitTransform, targets: Targets, keep: bool
+) -> tuple[Tensor, Tensor | None]:
+    """Return each target's cross-entropy and, with `keep`, its gradient by the scaled logits."""
+    logits, scale = product(hidden, weight, bias), transform.scale / targets.temperature
+    if isinstance(scale, Tensor) or scale != 1:
+        logits = logits.float().mul_(scale)  # in bf16 this would round again, which the sampler does not
+    cap = transform.cap / float(targets.temperature) if transform.cap else None
+    losses = liger().cross_entropy(targets.restrict(logits), targets.ids, cap, keep)
+    return losses, logits.to(weight.dtype) if keep else None
+
+
+class _FusedLogprobs(torch.autograd.Function):
+    """`_FusedLogprobs` has Liger's kernel turn a chunk of logits into its own gradient, in the forward pass."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Any, targets: Targets, transform: LogitTransform, keep: bool
+    ) -> Tensor:
+        result = hidden.new_zeros((2, len(hidden)), dtype=torch.float32)
+        ctx.kept, ctx.targets, ctx.transform = {}, targets, transform
+        for rows in _chunks(hidden, weight):
+            is_kept = keep and rows.stop * len(weight) <= LOGITS_KEPT[hidden.device.type]
+            losses, ctx.kept[rows.start] = _fused_chunk(hidden[rows], weight, bias, transform, targets[rows], is_kept)
+            result[0, rows] = -losses
+        ctx.save_for_backward(hidden, weight, bias)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias = ctx.saved_tensors
+        # Each token's factor scales its hidden state and not its logits, which saves a pass over the vocabulary.
+        factor = -grad[0, :, None] * (ctx.transform.scale / ctx.targets.temperature)
+        bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
+        hidden_grad = torch.empty_like(hidden)
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        for rows in _chunks(hidden, weight):
+            logit_grad = ctx.kept.pop(rows.start, None)
+            if logit_grad is None:
+                _, logit_grad = _fused_chunk(hidden[rows], weight, bias, ctx.transform, ctx.targets[rows], True)
+            assert logit_grad is not None
+            hidden_grad[rows] = product(logit_grad, weight.T) * factor[rows]
+            if weight_grad is not None:
+                add_product(weight_grad, logit_grad.T, (hidden[rows] * factor[rows]).to(weight.dtype).T)
+            if bias_grad is not None:
+                bias_grad.add_(factor[rows, 0].to(weight.dtype) @ logit_grad)
+        of_head = (None if total is None else total.to(weight.dtype) for total in (weight_grad, bias_grad))
+        return hidden_grad, *of_head, None, None, None

@@ -67,6 +67,15 @@ def program(code):
     return _outcome(exec, code, names | {"suppress": suppress})
 
 
+def waits_of(code):
+    from tests.pretend_gpu.waits import counting
+
+    names = {"torch": torch, "gpu": torch.arange(4.0, device="cuda"), "host": torch.arange(4.0)}
+    with counting() as waits:
+        exec(code, names)
+    return [sum(wait.is_upload == is_upload for wait in waits) for is_upload in (True, False)]
+
+
 def crash():
     os.kill(os.getpid(), signal.SIGSEGV)
 

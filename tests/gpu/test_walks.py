@@ -5,6 +5,7 @@ The tests share their processes, so those on one GPU come first.
 
 import pytest
 
+from benchmarks.gpu_waits import WORK
 from gpu_check.checks import CHECKS, Check, walk
 
 QUICK = ["dense, ZeRO-2, bf16", "dense, ZeRO-0, shared weights, fp32", "LoRA, shared weights, bf16"]
@@ -92,6 +93,26 @@ def test_what_cuda_refuses_is_a_fault(runner, new_faults, code, message):
 )
 def test_what_cuda_allows_is_no_fault(runner, new_faults, code):
     assert (runner.run(planted("program", code=code)).note, new_faults()) == ("no error", [])
+
+
+@pytest.mark.parametrize(
+    ("code", "uploads", "syncs"),
+    [
+        ("torch.tensor([1], device='cuda'); gpu[[0]]; gpu.copy_(host); gpu[gpu.long()] = 1", 4, 0),
+        ("gpu.tolist(); gpu.sum().item(); gpu.cpu(); gpu[gpu > 1]; torch.cuda.synchronize()", 0, 5),
+        ("host.pin_memory().to('cuda', non_blocking=True); host.pin_memory().copy_(gpu, non_blocking=True)", 0, 0),
+    ],
+)
+def test_blocking_uploads_and_host_syncs_are_counted(runner, code, uploads, syncs):
+    assert runner.run(planted("waits_of", code=code)).note == [uploads, syncs]
+
+
+@pytest.mark.parametrize("name", WORK)
+def test_the_host_waits_no_more_than_its_target(runner, new_faults, name):
+    function, arguments, most_syncs = WORK[name]
+    result = runner.run(Check(name, f"benchmarks.gpu_waits:{function}", arguments))
+    assert (result.status, new_faults()) == ("ok", []), f"{result.note}\n{result.details}"
+    assert (result.note["uploads"], result.note["syncs"]) == (0, most_syncs), result.note["lines"]
 
 
 def test_a_walk_of_experts_on_two_gpus(passes):

@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
+from tests.pretend_gpu import waits
 from tests.pretend_gpu.faults import fault
 from tests.pretend_gpu.memory import is_gpu, place_of, tensors_in
 
@@ -22,8 +23,9 @@ def graph_in_capture():
     return _capturing.graph
 
 
-def host_waits(reason):
+def host_waits(reason, is_upload=False):
     """Every operation in which the host waits for the GPU calls this."""
+    waits.count(reason, is_upload)
     if _capturing.graph is not None:
         fault(f"host sync inside a graph capture: {reason}")
 

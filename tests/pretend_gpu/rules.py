@@ -73,7 +73,7 @@ def _check_copy(args, kwargs):
         is_a_number = not source.dim() and target.dim() and is_gpu(place_of(target))
         on_the_host = [tensor for tensor in (target, source) if place_of(tensor) == HOST]
         if on_the_host and not is_a_number and not (non_blocking and is_pinned(on_the_host[0])):
-            host_waits("a copy between the host and the GPU")
+            host_waits("a copy between the host and the GPU", is_upload=place_of(source) == HOST)
 
 
 def _check_indexing(operator, args):
@@ -81,7 +81,10 @@ def _check_indexing(operator, args):
     values = [value for value in tensors_in(args[2:]) if value.dim()]
     _check_devices(operator, [indexed, *values, *(index for index in indices if is_gpu(place_of(index)))])
     if any(place_of(index) == HOST for index in indices):
-        host_waits("indices are copied from the host")
+        host_waits("indices are copied from the host", is_upload=True)
     fills_with_a_number = len(args) > 2 and place_of(args[2]) == HOST
-    if any(index.dtype == torch.bool for index in indices) and not fills_with_a_number:
+    has_a_mask = any(index.dtype == torch.bool for index in indices)
+    if has_a_mask and not fills_with_a_number:
         host_waits("indexing by a mask")
+    if fills_with_a_number and not has_a_mask:
+        host_waits("the value to put is copied from the host", is_upload=True)

@@ -118,7 +118,7 @@ def _to(tensor, *args, copy=False, **kwargs):
     if place == place_named(tensor.device):
         return TensorBase.to(tensor, copy=copy, **conversion)
     if not (non_blocking and memory.is_pinned(tensor)):
-        host_waits("a copy between the host and the GPU")
+        host_waits("a copy between the host and the GPU", is_upload=is_gpu(place))
     return TensorBase.to(_Move.apply(tensor, place), **conversion)
 
 

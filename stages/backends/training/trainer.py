@@ -134,9 +134,11 @@ class Trainer(FrozenModel):
                 reported += [(name, torch.as_tensor(value).detach()) for name, value in sums.items()]
             self.deepspeed.backward(objective, scale_wrt_gas=False)
         totals: dict[str, float] = {}
-        for name, value in reported:  # only now, so that the host never waits for a GPU between micro-batches
-            totals[name] = totals.get(name, 0.0) + float(value)
-        return sum(map(float, losses)), totals
+        # Only now, so that the host never waits for a GPU between micro-batches.
+        numbers = _read_together([*losses, *(value for _, value in reported)])
+        for (name, _), number in zip(reported, numbers[len(losses) :], strict=True):
+            totals[name] = totals.get(name, 0.0) + number
+        return sum(numbers[: len(losses)]), totals
 
     def logprobs_in_shares(self, batch: Batch, temperature: float) -> Ragged:
         rows = [list(chain.from_iterable(share)) for share in self._shares(batch, "sample_id")]
@@ -218,3 +220,10 @@ class Trainer(FrozenModel):
             self.buffers[part].put(self._optimizer_state(), drop)
         else:
             super()._offload(part)
+
+
+def _read_together(scalars: list[Tensor]) -> list[float]:
+    """Return the values of `scalars`, with one wait for all those that are on a GPU."""
+    on_gpu = [scalar.double().reshape(()) for scalar in scalars if scalar.is_cuda]
+    read = iter(torch.stack(on_gpu).tolist() if on_gpu else ())
+    return [next(read) if scalar.is_cuda else float(scalar) for scalar in scalars]

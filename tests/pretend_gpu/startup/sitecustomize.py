@@ -26,4 +26,5 @@ class AfterTorch:
 
 
 sys.meta_path.insert(0, AfterTorch())
-sys.modules["sglang"] = None  # its kernels need a real GPU, so the pretend machine does not have it
+# Their kernels need a real GPU, so the pretend machine does not have them.
+sys.modules["sglang"] = sys.modules["liger_kernel"] = None
