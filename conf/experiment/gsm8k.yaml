@@ -7,7 +7,7 @@ cluster: {device: cuda}
 models:
   policy: {path: Qwen/Qwen2.5-1.5B-Instruct, sglang: {memory_fraction: 0.5}}
   reward: {function: math, num_cpu: 4}
-  ppo_policy: {zero_stage: 2, gradient_checkpointing: true, optimizer: {lr: 2e-6, warmup_steps: 10}}
+  ppo_policy: {zero_stage: 2, optimizer: {lr: 2e-6, warmup_steps: 10}}
 runtime:
   data_path: openai/gsm8k:main
   eval_data_path: openai/gsm8k:main

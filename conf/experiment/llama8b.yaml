@@ -21,12 +21,10 @@ models:
   value: {num_gpu: "${models.policy.num_gpu}", zero_stage: 3}
   ppo_policy:
     <<: *sharded
-    gradient_checkpointing: true
     optimizer: {lr: 5e-7, warmup_steps: 10}
   ppo_value:
     <<: *sharded
     path: ${models.reward.path}  # it must have the policy's vocabulary
-    gradient_checkpointing: true
     optimizer: {lr: 5e-6, warmup_steps: 10}
 runtime:
   data_path: trl-lib/ultrafeedback-prompt

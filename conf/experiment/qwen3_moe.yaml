@@ -21,7 +21,6 @@ models:
   reward: {function: math, num_cpu: 4}
   ppo_policy:
     <<: *split
-    gradient_checkpointing: true
     optimizer: {lr: 1e-6, warmup_steps: 10}
 runtime:
   data_path: openai/gsm8k:main

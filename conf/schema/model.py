@@ -43,7 +43,12 @@ class ModelConfig(ConfigSection):
     tensor_model_parallel_size: int = changeable(1, "Slots that share each layer.", at_least=1)
     sequence_parallel_size: int = changeable(1, "Slots that share each row's tokens.", at_least=1)
     expert_model_parallel_size: int = changeable(1, "Slots that share each layer's experts.", at_least=1)
-    gradient_checkpointing: bool = changeable(False, "Recompute activations in the backward pass.")
+    gradient_checkpointing: bool | None = changeable(
+        None,
+        "Recompute all layers' activations in the backward pass, or none. Default: on GPUs, the fewest layers with "
+        "which the update fits.",
+    )
+    recomputed_layers: int | None = changeable(None, "Recompute exactly this many layers, from the first.", at_least=0)
     mlp_tile_tokens: int | None = changeable(
         None, "An MLP takes this many tokens at a time, and keeps only its input.", at_least=1
     )

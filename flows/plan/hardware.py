@@ -17,6 +17,7 @@ from flows.plan.compiler.compile import compile_plan
 from flows.plan.compiler.rounds import SharedSlots
 from flows.plan.estimates.estimate import gib
 from flows.plan.estimates.footprint import GIB, USABLE_HOST_SHARE
+from flows.plan.estimates.recomputation import is_left_open
 from flows.plan.gpus import Gpus, find_gpus
 from flows.plan.types import Hardware, Plan
 from stages.backends.sglang.interpreter import find_installs
@@ -29,9 +30,21 @@ def plan_for(config: Config, found: Hardware | None = None) -> Plan:
     """Return the plan for the hardware that was `found`, or without it for what the settings describe."""
     hardware = hardware_for(config, found)
     try:
-        return compile_on(config, hardware)
+        plan = compile_on(config, hardware)
+        return _with_all_layers_recomputed(plan, config) or plan
     except SharedSlots as shared:
         raise Refusal(f"{shared}\n{_how_to_place_apart(shared, config, hardware)}") from None
+
+
+def _with_all_layers_recomputed(plan: Plan, config: Config) -> Plan | None:
+    """Return a plan that fits where `plan` does not, since room for its activations took more offloads."""
+    trainers = [name for name, placed in plan.models.items() if placed.spec.trains]
+    left_open = [name for name in trainers if is_left_open(config.models[name], plan.hardware)]
+    if plan.fits is not False or not left_open:
+        return None
+    recomputing = {name: replace(config.models[name], gradient_checkpointing=True) for name in left_open}
+    other = compile_on(replace(config, models=config.models | recomputing), plan.hardware)
+    return other if other.fits else None
 
 
 def hardware_for(config: Config, found: Hardware | None = None) -> Hardware:

@@ -95,6 +95,8 @@ def as_text(plan: Plan) -> str:
     for spec in (placed.spec for placed in plan.models.values() if placed.spec.why_merged):
         lines.append(f"  '{spec.name}' is sent merged weights, and not the adapters alone: {spec.why_merged}.")
     for name in plan.models:
+        if layers := recomputation_in_words(plan, name):
+            lines.append(f"  '{name}' recomputes {layers} in the backward pass.")
         if inputs := given_inputs(name, plan.stages):
             lines.append(f"  '{name}' is given {', '.join(inputs)} beside the token ids.")
     phase = _main_phase(plan)
@@ -183,6 +185,15 @@ def _model_row(plan: Plan, placed: Placed) -> list[str]:
         f"{spec.shares}'s" if spec.shares else parts[0],
         *parts[1:],
     ]
+
+
+def recomputation_in_words(plan: Plan, model: str) -> str | None:
+    """Return which layers a model recomputes, or None if it recomputes none or its shape is unknown."""
+    sizes = plan.estimate.models.get(model)
+    if not sizes or not sizes["recomputed_layers"]:
+        return None
+    count, layers = sizes["recomputed_layers"], sizes["layers"]
+    return "all layers" if count == layers else f"{count} of {layers} layers"
 
 
 def parallelism_in_words(placed: Placed) -> str:

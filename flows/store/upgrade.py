@@ -67,6 +67,9 @@ def upgrade_settings(settings: dict[str, Any], metadata: Metadata) -> None:
     if settings.setdefault("rollout", {}).get("agent"):
         settings["rollout"].setdefault("request_temperature", False)
     settings.setdefault("algorithm", {}).setdefault("value_head_std", None)
+    for model in settings.get("models", {}).values():
+        if "recomputed_layers" not in model and model.get("gradient_checkpointing") is False:
+            model["gradient_checkpointing"] = None  # false was the default, and recomputation changes no result
     if metadata.settings_version:
         return
     if not metadata.other_keys.get("keys_are_named"):

@@ -73,6 +73,14 @@ class ModelSpec:
     def format(self) -> WeightFormat:
         return FORMATS[self.dtype]
 
+    def recomputed_layers(self, layers: int) -> int:
+        """Return how many of its first `layers` layers the model recomputes in the backward pass."""
+        if not self.trains:
+            return 0
+        if self.settings.recomputed_layers is None:
+            return layers if self.settings.gradient_checkpointing else 0
+        return min(self.settings.recomputed_layers, layers)
+
     @property
     def tp_size(self) -> int:
         return self.settings.tensor_model_parallel_size

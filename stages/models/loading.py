@@ -18,6 +18,8 @@ from stages.engines.settings import EngineSettings
 from stages.internals.deepspeed import gather_as_one
 from stages.internals.transformers import kept_in_fp32
 from stages.model_files.folders import model_folder
+from stages.models import fusing
+from stages.models.architectures import decoder_of
 from stages.models.capabilities import blocks_of_separate_experts, expert_modules, has_linear_head, packing_obstacle
 from stages.models.checks import check_model, check_sequence_parallelism
 from stages.models.kernels import recomputed, replace_layers, tile_mlps
@@ -52,17 +54,20 @@ def _adapt_layers(model: Any, spec: ModelSpec, rank_context: RankContext) -> Non
     packable = fast_paths and not packing_obstacle(model)
     fast = packable or (fast_paths and spec.head == "score")  # an encoder that scores qualifies too
     replace_layers(model, fast, packable, spec.shards_weights)
+    if packable and fusing.has_liger(rank_context.device):
+        fusing.add_fusions(model)
     if packable and spec.head == "lm" and has_linear_head(model):
         # Tied, the embedding's few rows of gradient are added to the head's, with no second table of zeros.
         embedding = model.get_input_embeddings()
         tied = embedding.weight is model.get_output_embeddings().weight
         embedding.sparse = tied and rank_context.device == "cpu" and not spec.shards_weights
-    recomputes_layers = spec.trains and spec.settings.gradient_checkpointing
+    recomputed_layers = _layers_to_recompute(model, spec)
     if tile := spec.settings.mlp_tile_tokens:
         tile_mlps(model, tile, spec.shards_weights)
-    elif spec.shards_weights and spec.ep_size == 1 and not recomputes_layers:
+    elif spec.shards_weights and spec.ep_size == 1:
         # The experts' products save views of the weights, which would keep every layer gathered until backward.
-        for experts in expert_modules(model).values():
+        inside = {module for layer in recomputed_layers for module in layer.modules()}
+        for experts in set(expert_modules(model).values()) - inside:
             experts.forward = partial(recomputed, experts.forward)
     if spec.ep_size > 1:
         distribute_experts(expert_modules(model).values(), spec.ep_size)
@@ -74,10 +79,14 @@ def _adapt_layers(model: Any, spec: ModelSpec, rank_context: RankContext) -> Non
             block.forward = partial(_all_gradients, block, block.forward)
         if spec.shards_weights:
             gather_as_one(block)
-    if recomputes_layers:  # transformers' own switch works only in training mode, which would bring dropout back
-        for layer in model.modules():
-            if isinstance(layer, GradientCheckpointingLayer):
-                layer.forward = partial(recomputed, layer.forward)
+    for layer in recomputed_layers:  # transformers' own switch works only in training mode, which brings dropout back
+        layer.forward = partial(recomputed, layer.forward)
+
+
+def _layers_to_recompute(model: Any, spec: ModelSpec) -> list[Any]:
+    """Return the first layers, since the backward pass reaches them last, when the others' activations are gone."""
+    layers = [layer for layer in decoder_of(model).modules() if isinstance(layer, GradientCheckpointingLayer)]
+    return layers[: spec.recomputed_layers(len(layers))]
 
 
 def _all_gradients(block: nn.Module, forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Any:

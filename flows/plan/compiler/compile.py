@@ -17,6 +17,7 @@ from flows.plan.compiler.verify import verify, verify_rounds
 from flows.plan.compiler.work import Work, list_work
 from flows.plan.estimates.estimate import estimate
 from flows.plan.estimates.memory import Memory
+from flows.plan.estimates.recomputation import choose_recomputation
 from flows.plan.estimates.shapes import find_shapes
 from flows.plan.types import Graph, Hardware, Plan, Rounds
 from stages.engines.requests import TOKEN_VERSIONS
@@ -32,6 +33,7 @@ def compile_plan(config: Config, hardware: Hardware) -> Plan:
     if rounds := plan_rounds(graphs["train"], placement, config):
         graphs["train"] = rollout_first(graphs["train"], rounds)
     shapes = find_shapes(placed.spec for placed in placement.models.values())
+    placement = choose_recomputation(placement, shapes, config, hardware)
     memory = Memory(placement, shapes, config, hardware)
     works = list_work(graphs, placement, config)
     sequences, at_rest, round_steps = sequence_phases(works, memory, config, len(rounds.stages) if rounds else 0)

@@ -17,6 +17,7 @@ OF_NETWORKS = (
     *("path", "label", "engine", "dtype", "zero_stage", "tensor_model_parallel_size", "gradient_checkpointing"),
     *("generation_batch_size", "sync_frequency", "optimizer", "lora", "sglang"),
     *("sequence_parallel_size", "expert_model_parallel_size", "mlp_tile_tokens", "router_loss_coef"),
+    "recomputed_layers",
 )
 OF_TRAINING = (
     *("num_episode", "sample_per_episode", "num_training_epoch", "train_global_batch_size", "train_micro_batch_size"),
@@ -126,7 +127,8 @@ def _idle_for(name: str, spec: ModelSpec) -> Iterator[Idle]:
     if spec.gets_tokens or spec.kind == "judge":
         yield idle("is not a frozen classifier", "label")
     if not spec.trains:
-        yield idle("is not trained in this workflow", "optimizer", "lora", "gradient_checkpointing", "router_loss_coef")
+        of_training = ("optimizer", "lora", "gradient_checkpointing", "recomputed_layers", "router_loss_coef")
+        yield idle("is not trained in this workflow", *of_training)
         if settings.zero_stage and not spec.zero_stage:
             yield idle("is not trained, and only stage 3 shards a frozen model", "zero_stage")
     if not settings.lora.rank:

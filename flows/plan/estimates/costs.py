@@ -84,11 +84,12 @@ class Cost:
         steps, rows = workload.epochs * workload.samples / workload.mini_batch, workload.step_rows
         batches = self._micro_batches(rows, workload.most_rows(trains=True))
         backwards = 1 if own.adapters else 2  # frozen weights need no gradient of their own
-        seconds = Counter(self._passes(rows, batches, self.rates.training_flops, 1 + own.recomputes, backwards))
+        forwards = 1 + own.recomputed_layers / len(own.shape.layers)
+        seconds = Counter(self._passes(rows, batches, self.rates.training_flops, forwards, backwards))
         seconds.update(self._optimizer_step())
         return {cause: steps * amount for cause, amount in seconds.items()}
 
-    def _passes(self, rows: float, batches: int, flops: float, forwards: int, backwards: int) -> Seconds:
+    def _passes(self, rows: float, batches: int, flops: float, forwards: float, backwards: int) -> Seconds:
         """Return the time of a replica's `rows` through the model. A backward pass costs `backwards` forward ones."""
         own, spec, shape, rates = self.footprint, self.footprint.spec, self.footprint.shape, self.rates
         prompts = min(rows, max(rows / self.workload.group_size, batches)) if own.packed else rows
@@ -199,7 +200,7 @@ class Cost:
                     seconds += count * 2 * batches * self.rates.collective_s
         return seconds
 
-    def _sharding(self, gathers: int, reduces: bool) -> float:
+    def _sharding(self, gathers: float, reduces: bool) -> float:
         """Return the seconds of ZeRO's collectives for one micro-batch."""
         own, spec = self.footprint, self.footprint.spec
         copies = own.placed.ranks // spec.tp_size

@@ -55,6 +55,8 @@ def estimate(
                 "parameters": footprint.parameters,
                 "active_parameters": footprint.shape.active_parameters,
                 "trained_parameters": footprint.trained,
+                "layers": len(footprint.shape.layers),
+                "recomputed_layers": footprint.recomputed_layers,
                 "gradients": footprint.gradients,
                 **{part: getattr(footprint, part) for part in footprint.spec.parts},
             }

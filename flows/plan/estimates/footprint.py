@@ -222,8 +222,8 @@ class Footprint:
         return self.shape.linear_head or self.spec.generates
 
     @property
-    def recomputes(self) -> bool:
-        return self.spec.settings.gradient_checkpointing and self.shape.recomputable
+    def recomputed_layers(self) -> int:
+        return self.spec.recomputed_layers(len(self.shape.layers)) if self.shape.recomputable else 0
 
     @property
     def _gathered_layer(self) -> int:
@@ -238,6 +238,7 @@ class Footprint:
         """Return the activations of the layer at work, and what all layers keep for the backward pass."""
         hidden, tp_size, tile = self.shape.hidden, self.spec.tp_size, self.spec.settings.mlp_tile_tokens
         working = kept = 0.0
+        first_layers = self.shape.layers[: self.recomputed_layers] if trains else ()
         for layer, count in self.shape.distinct_layers:
             mixer = tokens * layer.mixer_width / tp_size
             outside_mlp = tokens * 6 * hidden + mixer
@@ -247,7 +248,8 @@ class Footprint:
             freed = 0 if trains else min(mixer, mlp)  # with no backward pass, the two are never there together
             working = max(working, outside_mlp + mlp - freed)
             whole_layer = outside_mlp if tile else outside_mlp + mlp
-            kept += count * (tokens * hidden if self.recomputes else whole_layer)
+            recomputed = len(first_layers) if count == len(self.shape.layers) else first_layers.count(layer)
+            kept += recomputed * tokens * hidden + (count - recomputed) * whole_layer
         return (working + (kept if trains else 0)) * self.width
 
     def _largest_micro_batch(self, trains: bool) -> tuple[int, int, int]:

@@ -26,11 +26,15 @@ class Memory:
         self._distinct = {names: slot for slot, names in sorted(self._models_on.items(), reverse=True)}.values()
         # A search compiles hundreds of plans, and each asks for these a thousand times.
         self._levels: dict[tuple[Slot, frozenset[Holding]], float] = {}
+        self._sizes: dict[Holding, float] = {}
+        self._slots: dict[frozenset[Slot], list[Slot]] = {}
         self._computing = cache(lambda model, trains: self.footprints[model].computing(trains))
 
     def distinct(self, places: frozenset[Slot]) -> list[Slot]:
         """Return one slot of `places` for each set of models, since slots with the same models are alike."""
-        return sorted(slot for slot in self._distinct if slot in places)
+        if places not in self._slots:
+            self._slots[places] = sorted(slot for slot in self._distinct if slot in places)
+        return self._slots[places]
 
     def breakdown(self, slot: Slot, resident: Iterable[Holding]) -> dict[str, float]:
         names = self._models_on[slot]
@@ -49,8 +53,10 @@ class Memory:
         return self._levels[key]
 
     def size(self, holding: Holding) -> float:
-        model, part = holding
-        return self.footprints[model].part(part) if model in self.footprints else 0.0
+        if holding not in self._sizes:
+            model, part = holding
+            self._sizes[holding] = self.footprints[model].part(part) if model in self.footprints else 0.0
+        return self._sizes[holding]
 
     def synced(self, step: SyncStep) -> float:
         """Return the bytes that each of the receiver's slots takes in a sync."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from conf.errors import Refusal
 from flows.plan.estimates.estimate import gib
-from flows.plan.render import parallelism_in_words, table
+from flows.plan.render import parallelism_in_words, recomputation_in_words, table
 from flows.plan.render_time import duration
 from flows.plan.search.branch_and_bound import Candidate, Found
 from flows.plan.search.changes import as_line, as_overrides
@@ -127,7 +127,7 @@ def _rows(number: str, candidate: Candidate) -> list[list[str]]:
     for name, pool in plan.placement.pools.items():
         models = [
             f"{placed.spec.name} {parallelism_in_words(placed)}"
-            + (", recomputing" if placed.spec.trains and placed.spec.settings.gradient_checkpointing else "")
+            + (f", recomputing {layers}" if (layers := recomputation_in_words(plan, placed.spec.name)) else "")
             + (", optimizer on the host" if placed.spec.trains and placed.spec.settings.optimizer.offload else "")
             for placed in plan.models.values()
             if placed.pool == name

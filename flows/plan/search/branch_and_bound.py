@@ -18,6 +18,7 @@ from conf.schema import Config
 from flows.plan.estimates.costs import Cost
 from flows.plan.estimates.footprint import PROCESS_BYTES, SGLANG_PROCESSES, Footprint
 from flows.plan.estimates.lengths import expected_lengths
+from flows.plan.estimates.recomputation import is_left_open, with_fewest_layers
 from flows.plan.estimates.timing import (
     Calibration,
     calibrated_rates,
@@ -219,8 +220,14 @@ class Search:
         spec = self.layouts.spec_with(name, config)
         placed = Placed(spec, "", tuple(range(spec.settings.num_gpu)), "")
         footprint = Footprint(placed, self.layouts.shapes[name], config, self.hardware)
-        sizes = (*map(footprint.part, spec.parts), sum(footprint.computing(spec.trains).values()))
+        parts = tuple(map(footprint.part, spec.parts))
         processes = PROCESS_BYTES[self.hardware.device] * (1 + SGLANG_PROCESSES * spec.in_server)
+        if processes + sum(parts) > limit:
+            return None
+        if spec.trains and is_left_open(spec.settings, self.hardware):
+            # Beside other models' processes it may recompute more, so its seconds remain a lower bound.
+            footprint = with_fewest_layers(footprint, processes + sum(parts))
+        sizes = (*parts, sum(footprint.computing(spec.trains).values()))
         if processes + sum(sizes) > limit:
             return None
         if spec.in_server and footprint.least_memory_fraction(spec.tp_size) > footprint.server.memory_fraction:

@@ -29,8 +29,8 @@ SHORTER = 0.25  # of the expected length
 SHARES = 8  # a cluster is split between pools in so many equal parts
 SEARCHED = re.compile(
     r"runtime\.(colocation|offload|offload_to|max_tokens_per_pass|train_micro_batch_size|generation_batch_size)"
-    r"|models\.\w+\.(num_gpu|\w+_parallel_size|zero_stage|gradient_checkpointing|mlp_tile_tokens"
-    r"|generation_batch_size|optimizer\.offload|sglang\.memory_fraction)"
+    r"|models\.\w+\.(num_gpu|\w+_parallel_size|zero_stage|gradient_checkpointing|recomputed_layers"
+    r"|mlp_tile_tokens|generation_batch_size|optimizer\.offload|sglang\.memory_fraction)"
 )
 
 
@@ -121,7 +121,9 @@ class Layouts:
             "mlp_tile_tokens": (None, MLP_TILE) if is_long and config.longest_sample > 2 * MLP_TILE else [None],
         }
         if spec.trains:
-            choices["gradient_checkpointing"] = (False, True) if shape.recomputable else [False]
+            # None is the fewest layers that fit once the other models have left. All may let them stay.
+            if spec.settings.recomputed_layers is None:
+                choices["gradient_checkpointing"] = (None, True) if shape.recomputable else [None]
             choices["optimizer.offload"] = (False, True) if self.hardware.device == "cuda" else [False]
         return choices
 
