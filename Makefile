@@ -23,6 +23,11 @@ setup: .venv/installed
 		zss drawsvg matplotlib contourpy cycler fonttools kiwisolver pyparsing
 	touch $@
 
+# For the tests that run Liger's kernels in Triton's interpreter. It lies apart, since DeepSpeed changes with Triton.
+.venv/liger/installed: .venv/installed
+	$(PIP) --no-deps --upgrade --target .venv/liger liger-kernel triton
+	touch $@
+
 # The oldest transformers that pyproject.toml allows, with a hub client of its time. They are laid over the environment.
 .venv/oldest/installed: .venv/installed
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --upgrade --target .venv/oldest \
@@ -40,7 +45,7 @@ test: bytecode
 	$(BIN)/python -m pytest -m 'not slow and not long' $(PARALLEL)
 
 # The tests on Ray share one cluster, so they run in one process.
-test-slow: bytecode .venv/gem/installed
+test-slow: bytecode .venv/gem/installed .venv/liger/installed
 	$(BIN)/python -m pytest -m 'slow and not long' tests/cluster
 	$(BIN)/python -m pytest -m 'slow and not long' --ignore tests/cluster $(PARALLEL)
 

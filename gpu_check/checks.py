@@ -1,4 +1,4 @@
-"""`CHECKS` lists the checks, in the order in which they run. The tests run all but SGLang's on the pretend GPU."""
+"""`CHECKS` lists the checks in the order in which they run. The pretend GPU runs all but SGLang's and Liger's."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -49,6 +49,7 @@ CHECKS = [
     walk("LoRA, shared weights", "bf16", lora=LORA, shares=True),
     walk("experts", "bf16", shape=EXPERTS, graphs=False),
     walk("padded rows", "fp32", shape={"model_type": "bloom"}, graphs=False, packs=False),
+    Check("fused kernels", f"{ENGINES}:fused_kernels", needs=("liger_kernel",), is_heavy=True),
     Check("turns of a conversation", f"{ENGINES}:turns"),
     Check("offload to the host, ZeRO-0", f"{ENGINES}:offload", {"place": "host", "zero_stage": 0}),
     Check("offload to the disk, ZeRO-2", f"{ENGINES}:offload", {"place": "disk", "zero_stage": 2}),

@@ -71,7 +71,7 @@ def _versions() -> dict[str, str]:
         describe = ["git", "-C", str(ROOT), "describe", "--always", "--dirty"]
         versions["Rota"] = subprocess.check_output(describe, text=True, stderr=subprocess.DEVNULL, timeout=10).strip()
     versions["Python"] = platform.python_version()
-    for package in (*REQUIRED, "peft", "sglang"):
+    for package in (*REQUIRED, "peft", "sglang", "liger-kernel", "triton"):
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     with suppress(OSError):

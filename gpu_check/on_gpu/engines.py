@@ -1,7 +1,8 @@
-"""These functions check what a walk leaves out: turns, offloads, traffic between GPUs, and SGLang."""
+"""These functions check what a walk leaves out: fused kernels, turns, offloads, traffic between GPUs, and SGLang."""
 
 import gc
 import math
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
@@ -22,15 +23,48 @@ from gpu_check.on_gpu.models import (
     save_model,
     wait_for_all_ranks,
 )
+from stages.batch import Batch
 from stages.distributed.process_group import open_store
 from stages.distributed.transfer import WeightChannel, checksums
+from stages.engines.base import Outputs
+from stages.engines.formats import Dtype
 from stages.engines.inputs import ModelInput
 from stages.engines.requests import Completion, Request
+from stages.models.fusing import fusions_of
 
 WIDE = {"hidden_size": 1024}  # its copies last long enough to overlap with other work, and its collectives are timed
 # Many heads make the cache large, so that its release stands out from whatever else happens on the GPU.
 MANY_HEADS = {"hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 16}
 CACHE_TOKENS = 65536
+# Gemma 2's norms have an offset and feed the residual, and its logits are capped.
+FUSED = {"llama": {"norms", "RoPE", "SwiGLU"}, "gemma2": {"norms", "RoPE"}}
+
+
+def fused_kernels(families: Sequence[str] = tuple(FUSED), dtype: Dtype | None = None, **settings: Any) -> str:
+    """Check that a trainer takes Liger's kernels, and gets the plain path's log-probabilities and gradients."""
+    dtype = dtype or best_dtype()
+    compare, batch = Tolerances(dtype), work.fixed_batch()
+
+    def loss(micro_batch: Batch, outputs: Outputs) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+        assert outputs.logprobs is not None  # with the entropy, the head would not be fused
+        return work.summed_loss(micro_batch, outputs.logprobs, torch.zeros_like(outputs.logprobs)), {}
+
+    for family in families:
+        path, results = save_model({"model_type": family}), []
+        for fast_paths in (True, False):
+            trainer = load_engine("trainer", path, dtype, runtime={"fast_paths": fast_paths}, **settings)
+            fused = {fusion.name for fusion in fusions_of(trainer.network.model) if fusion.state == "fused"}
+            fused |= {"head"} if trainer.network.logit_transform.fused else set()
+            due = FUSED[family] | {"head"} if fast_paths else set()
+            expect(fused == due, f"{family}: the fused kernels are {sorted(fused)}. {' '.join(trainer.warnings)}")
+            logprobs = trainer.logprobs(batch, work.TEMPERATURE).values
+            trainer.step(batch, loss)
+            state = work.optimizer_state(trainer)
+            results.append((logprobs, {name: state[name] for name in state if name.startswith("exp_avg/")}))
+        (logprobs, gradients), (plain_logprobs, plain_gradients) = results
+        compare.logprobs(family, logprobs, plain_logprobs)
+        compare.gradients(family, gradients, plain_gradients)
+    return compare.summary()
 
 
 def turns() -> str:

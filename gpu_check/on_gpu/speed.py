@@ -48,7 +48,10 @@ SIZES = [
     Size("Llama of 50M", 6, 4, _llama(32000, 512, 8), (32, 256, 256), 4, (32, 128, 128)),
     Size("toy model", 0, 0, _llama(260, 64, 2), (4, 8, 8), 4, (4, 8, 8)),
 ]
-TARGETS = {"update": 0.5, "decoding": 3.0, "offload": 0.8}  # for the largest size
+# For the largest size. An update's is its FLOP utilisation on an H100, as a share of the data sheet's peak.
+TARGETS = {"update": 0.45, "decoding": 3.0, "offload": 0.8}
+# The dense bf16 TFLOP/s of NVIDIA's data sheets, by the first of these texts that the GPU's name has.
+PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989}
 
 
 def size_for(gpu_bytes: float, host_bytes: float) -> Size:
@@ -70,8 +73,16 @@ def update() -> str:
 
     seconds = _seconds(step)
     flops = trainer.meter.flops / seconds
-    share = flops / measure_flops("cuda", best_dtype())
-    return _figure("update", share, f"a bare matrix product's speed, at {flops / 1e12:.3g} TFLOP/s")
+    bare = f"{flops / measure_flops('cuda', best_dtype()):.2f} of a bare matrix product's speed"
+    speed = f"{bare}, at {flops / 1e12:.3g} TFLOP/s"
+    peak = peak_flops(torch.cuda.get_device_name())
+    if peak is None:
+        return f"{speed} ({size.name}, {best_dtype()})"
+    return _figure("update", flops / peak, f"the GPU's peak FLOP/s and {speed}")
+
+
+def peak_flops(gpu_name: str) -> float | None:
+    return next((tflops * 1e12 for name, tflops in PEAK_TFLOPS.items() if name in gpu_name), None)
 
 
 def decoding() -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,15 @@ from torch import Tensor
 from conf.errors import Refusal
 from stages.engines.base import ModelSpec
 from stages.engines.inputs import ModelInput
+from stages.models import fusing
 from stages.models.attention import AttentionOptions
 from stages.models.capabilities import experts_per_token, has_linear_head, packing_obstacle, windows
-from stages.models.logprobs import LogitTransform
+from stages.models.logprobs import LogitTransform, Targets, chosen_logprobs
 from stages.models.network import Network
 
 TOLERANCE = {"fp32": 1e-3, "bf16": 0.1}  # of the mean error, as a share of the values' spread
 RAW_LOGITS = (2.0**-10, 4.0, -32.0, 2.0**30)  # the first shows a scale, the last a cap, and the others check both
+TF32_ROUNDING = 3e-3  # of a product in fp32, where the machine's settings turn it into TF32
 POISONED = 4  # a token whose embedding becomes NaN, which any leak between rows then shows in any precision
 
 
@@ -39,7 +42,7 @@ class PathProbe:
         self._inputs = [ModelInput(shared, ids[5:9]), ModelInput(ids[9:10], ids[10:16]), ModelInput(shared, ids[16:])]
 
     def choose_paths(self, fast_paths: bool, replays_routing: bool) -> list[str]:
-        """Turn on the chunked head and packing where they pass. Return a notice for each that does not."""
+        """Turn on the chunked head, packing and the fused kernels where they pass. Return notices of the others."""
         network, notices = self._network, []
         if network.head == "lm" and (obstacle := self._objection(self._try_chunked_head)):
             network.logit_transform = None
@@ -49,6 +52,8 @@ class PathProbe:
             network.use_packing(not obstacle)
             if obstacle:
                 notices.append(f"{self._name} runs in padded batches, which is slower than packed: {obstacle}.")
+        if network.packed and fusing.has_liger(network.device):
+            notices += self._fuse_layers() + self._fuse_head()
         if not network.packed and self._spec.sp_size > 1:
             reason = notices[-1] if notices else f"{self._name} pools its tokens in its own way."
             raise Refusal(f"{reason} sequence_parallel_size needs packed rows.")
@@ -58,6 +63,52 @@ class PathProbe:
             self._require_replay()
         network.sp_size = self._spec.sp_size
         return notices
+
+    def _fuse_layers(self) -> list[str]:
+        """Turn on each kind of kernel that passes its trial in every layer, and then gives the model's results."""
+        fusions, notices = fusing.fusions_of(self._network.model), []
+        for fusion in fusions:
+            fusion.state = "trial"
+        plain = self._head_inputs(self._inputs)
+        for name in dict.fromkeys(fusion.name for fusion in fusions):
+            alike = [fusion for fusion in fusions if fusion.name == name]
+            obstacle = self._agreed(next(filter(None, (fusion.objection for fusion in alike)), None))
+            for fusion in alike:
+                fusion.state = "fused" if fusion.state == "passed" and not obstacle else "plain"
+            if obstacle:
+                notices.append(f"{self._name} runs its {name} without Liger's kernel: {obstacle}.")
+
+        def compare() -> str | None:
+            return None if self._is_close(self._head_inputs(self._inputs), plain) else "they change its results"
+
+        if obstacle := self._objection(compare):
+            for fusion in fusions:
+                fusion.state = "plain"
+            notices.append(f"{self._name} runs its layers without Liger's kernels: {obstacle}.")
+        return notices
+
+    def _fuse_head(self) -> list[str]:
+        network = self._network
+        if network.logit_transform is None:
+            return []
+        if obstacle := self._objection(partial(self._try_fused_head, network.logit_transform)):
+            return [f"{self._name} runs its head without Liger's kernel: {obstacle}."]
+        network.logit_transform = replace(network.logit_transform, fused=True)
+        return []
+
+    def _try_fused_head(self, transform: LogitTransform) -> str | None:
+        """Try a narrow head of the whole vocabulary. It takes little memory, and ZeRO-3 need not gather it."""
+        vocabulary, device = self._network.vocabulary, self._network.device
+        dtype, ids = self._spec.format.dtype, torch.tensor([0, vocabulary // 2, vocabulary - 1], device=device)
+        shapes = (len(ids), 4), (vocabulary, 4)
+        inputs = [fusing.noise(torch.empty(shape, dtype=dtype, device=device), shape[0]) / 2 for shape in shapes]
+
+        def head(fused: bool, hidden: Tensor, weight: Tensor) -> Tensor:
+            # At the temperature that undoes the scale, the kernel gets the logits in the weights' dtype.
+            targets = Targets(ids, transform.scale)
+            return chosen_logprobs(hidden, weight, targets, False, None, replace(transform, fused=fused))[0]
+
+        return fusing.difference(partial(head, True), partial(head, False), inputs, TF32_ROUNDING)
 
     def _require_replay(self) -> None:
         """Refuse a model whose routing cannot be replayed. The test sends every token to the first experts."""

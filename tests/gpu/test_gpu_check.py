@@ -130,6 +130,13 @@ def test_the_benchmark_suits_the_machine(gpu_gib, host_gib, name):
     assert name in size_for(gpu_gib * GIB, host_gib * GIB).name
 
 
+def test_an_h100_is_held_to_the_peak_of_its_own_kind():
+    from gpu_check.on_gpu.speed import peak_flops
+
+    names = ["NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "Tesla T4"]
+    assert [peak_flops(name) for name in names] == [989e12, 756e12, None]
+
+
 def test_the_report_has_each_traceback_once():
     failed = [Result(name, "FAILED", "Error: a | b", 3.0, "Traceback: here") for name in ("one", "two")]
     report = render(T4, [*failed, Result("three", "skipped", "needs peft")], 12)
