@@ -50,7 +50,9 @@ class ConfigSection:
         super().__setattr__(name, value)
 
     def __copy__(self) -> Self:
-        return replace(self)
+        copy = object.__new__(type(self))  # `replace` would check each field, and a search makes thousands of copies
+        vars(copy).update(vars(self))
+        return copy
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return replace(self, **deepcopy(vars(self), memo))

@@ -94,10 +94,12 @@ class _Replay:
     def check_slots(self) -> None:
         for index, step in enumerate(self.steps):
             for other in self.steps[:index]:
+                if self._precedes(other.id, step.id):
+                    continue
                 same_lane = isinstance(step, TransferStep) == isinstance(other, TransferStep)
                 share_a_lane = same_lane and self._places(step) & self._places(other)
-                if share_a_lane or self._touched(step) & self._touched(other):
-                    _expect(self._precedes(other.id, step.id), f"{other.id} and {step.id} may run at once")
+                conflict = share_a_lane or self._touched(step) & self._touched(other)
+                _expect(not conflict, f"{other.id} and {step.id} may run at once")
 
     def check_residency(self, before: frozenset[Holding], after: frozenset[Holding]) -> None:
         """Check that each step finds its parts resident. Steps on one part are ordered, so one walk covers all."""
