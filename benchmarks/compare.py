@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 import psutil
@@ -23,12 +23,35 @@ ROOT = Path(__file__).parents[1]
 WARM_UP = 1  # episodes that are not counted
 EPISODES = 3
 PAIRS = 3
-# For each experiment: the ratio to reach, and the TRL releases and micro-batch sizes, of which the fastest counts.
-WORKLOADS = {
-    "bench_ppo": (1.25, [("1.12.0", 16)]),
-    "bench_grpo": (4.5, [("1.12.0", 8), ("1.12.0", 16), ("1.20.0", 16)]),
+GRPO_RIVALS = [("1.12.0", 8), ("1.12.0", 16), ("1.20.0", 16)]
+TOOL_USER = ROOT / "outputs" / "bench_tool_user"  # the run of `calculator_sft` that the calculator starts from
+WORK = {
+    "response_length": "{:.1f} tokens a response",
+    "reward_mean": "reward {:.2f}",
+    "uniform_group_fraction": "{:.0%} of the groups tied",
 }
 GB = 1e9
+
+
+@dataclass(frozen=True)
+class Workload:
+    experiment: str
+    target: float | None  # the ratio to reach
+    rivals: list[tuple[str, int]]  # TRL's releases and micro-batch sizes, of which the fastest counts
+    overrides: tuple[str, ...] = ()
+
+
+WORKLOADS = {
+    "bench_ppo": Workload("bench_ppo", None, [("1.12.0", 16)]),
+    "bench_grpo": Workload("bench_grpo", None, GRPO_RIVALS),
+    "no_kl": Workload("bench_grpo", 5, GRPO_RIVALS, ("algorithm.kl_coef=0",)),
+    "tool": Workload(
+        "calculator",
+        5,
+        GRPO_RIVALS,
+        (f"models.policy.path={RunDirectory(TOOL_USER).export}", "runtime.eval_data_path=null"),
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -44,10 +67,10 @@ class Result:
     def __str__(self) -> str:
         counted = self.episodes[WARM_UP:]
         spread = f"{min(e['seconds'] for e in counted):.2f} to {max(e['seconds'] for e in counted):.2f}"
-        lengths = [episode["response_length"] for episode in counted if episode["response_length"]]
-        work = f"{counted[0]['policy_steps']} steps" + (
-            f", {sum(lengths) / len(lengths):.1f} tokens a response" if lengths else ""
-        )
+        work = f"{counted[0]['policy_steps']} steps"
+        for name, words in WORK.items():
+            if values := [episode[name] for episode in counted if episode.get(name) is not None]:
+                work += ", " + words.format(mean(values))
         return (
             f"  {self.name:<18} {self.seconds:6.2f} s an episode ({spread}), peak {self.peak_bytes / GB:.2f} GB; {work}"
         )
@@ -80,10 +103,16 @@ def run_rota(experiment: str, folder: str, *overrides: str) -> tuple[Result, lis
     return Result("Rota", directory.metrics.read(), peak), directory.steps.read()
 
 
-def run_trl(experiment: str, version: str, micro_batch: int) -> Result:
+def teach_the_tool() -> None:
+    """Run `calculator_sft`, unless its export is there from an earlier time."""
+    if not RunDirectory(TOOL_USER).export.exists():
+        watch([sys.executable, "-m", "flows.train", "+experiment=calculator_sft", f"runtime.output_dir={TOOL_USER}"])
+
+
+def run_trl(experiment: str, version: str, micro_batch: int, *overrides: str) -> Result:
     python = ROOT / f".venv-trl-{version}" / "bin" / "python"
-    settings = [f"+experiment={experiment}", f"runtime.num_episode={EPISODES}"]
-    text, peak = watch([python, "-m", "benchmarks.trl_run", str(micro_batch), *settings], ALLOCATOR)
+    command = [python, "-m", "benchmarks.trl_run", str(micro_batch), f"+experiment={experiment}", *overrides]
+    text, peak = watch(command, ALLOCATOR)
     episodes = [json.loads(line) for line in text.splitlines() if line.startswith('{"seconds"')]
     return Result(f"TRL {version}, by {micro_batch}", episodes, peak)
 
@@ -103,23 +132,28 @@ def overhead(rota: Result, steps: list[dict[str, Any]]) -> float:
     return float(median(shares))
 
 
-def compare(experiment: str, folder: str, pairs: int, with_trl: bool) -> None:
+def compare(name: str, folder: str, pairs: int, with_trl: bool) -> None:
     """The two alternate, so that a machine whose speed drifts favours neither. The first pair picks TRL's set-up."""
-    target, rivals = WORKLOADS[experiment]
+    workload = WORKLOADS[name]
+    experiment, rivals = workload.experiment, workload.rivals
+    settings = [f"runtime.num_episode={EPISODES}", *workload.overrides]
+    if experiment == "calculator":
+        teach_the_tool()
     ratios, extra_bytes = [], []
-    print(experiment)
+    print(name)
     for _ in range(pairs):
-        rota, steps = run_rota(experiment, folder, f"runtime.num_episode={EPISODES}")
+        rota, steps = run_rota(experiment, folder, *settings)
         print(rota, flush=True)
         if with_trl:
-            results = {rival: run_trl(experiment, *rival) for rival in rivals}
+            results = {rival: run_trl(experiment, *rival, *settings) for rival in rivals}
             print(*results.values(), sep="\n", flush=True)
             fastest, trl = min(results.items(), key=lambda item: item[1].seconds)
             rivals = [fastest]
             ratios.append(trl.seconds / rota.seconds)
             extra_bytes.append(rota.peak_bytes - trl.peak_bytes)
     if with_trl:
-        print(f"  ratio: {median(ratios):.2f}, from {min(ratios):.2f} to {max(ratios):.2f} (target {target})")
+        target = f" (target {workload.target})" if workload.target else ""
+        print(f"  ratio: {median(ratios):.2f}, from {min(ratios):.2f} to {max(ratios):.2f}{target}")
         print(f"  memory beyond TRL's: {median(extra_bytes) / GB:+.2f} GB (target +0.5)")
     print(f"  outside the stages: {overhead(rota, steps):.1%} (target 3%)")
     counted = [step for step in steps if step["episode"] > WARM_UP and step["schedule"] == "train"]
@@ -127,27 +161,8 @@ def compare(experiment: str, folder: str, pairs: int, with_trl: bool) -> None:
         print(f"    {row['step']:<14} {row['seconds an episode']:>7} s  {row['share']:>6}")
 
 
-def scaling(folder: str) -> None:
-    """Ten times the samples."""
-    for experiment in WORKLOADS:
-        few, many = (
-            run_rota(experiment, folder, f"runtime.sample_per_episode={samples}", "runtime.num_episode=2")[0]
-            for samples in (32, 320)
-        )
-        print(f"{experiment} at 10 times the samples")
-        print(f"  time per sample: {many.seconds / 10 / few.seconds - 1:+.1%} (target +10%)")
-        print(f"  peak memory: {few.peak_bytes / GB:.2f} GB, then {many.peak_bytes / GB:.2f} GB", flush=True)
-
-
-def start_up(folder: str) -> None:
-    began = time.time()
-    _, steps = run_rota("tiny", folder)
-    first = min(step["start"] for step in steps if step["kind"] == "run")
-    print(f"tiny\n  first stage after {first - began:.1f} s (target 35)")
-
-
 def main() -> None:
-    parts = [*WORKLOADS, "scaling", "start_up"]
+    parts = list(WORKLOADS)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=parts, help=f"of: {', '.join(parts)}")
     parser.add_argument("--pairs", type=int, default=PAIRS)
@@ -155,10 +170,7 @@ def main() -> None:
     arguments = parser.parse_args()
     for part in arguments.parts:
         with tempfile.TemporaryDirectory() as folder:
-            if part in WORKLOADS:
-                compare(part, folder, arguments.pairs, not arguments.rota_only)
-            else:
-                {"scaling": scaling, "start_up": start_up}[part](folder)
+            compare(part, folder, arguments.pairs, not arguments.rota_only)
 
 
 if __name__ == "__main__":

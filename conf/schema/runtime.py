@@ -52,7 +52,7 @@ class RuntimeConfig(ConfigSection):
         choices=("auto", "copy", "disk"),
     )
     bucket_mb: float = changeable(512.0, "The size of a bucket in sync, checkpoint and export.", above=0)
-    fast_paths: bool = changeable(True, "Pack sequences and share prompts wherever a model's layers allow it.")
+    fast_paths: bool = changeable(True, "Pack rows, share their common starts and skip those with no gradient.")
 
     eval_episode_interval: int = changeable(
         10, "Episodes between evaluations; the last is evaluated too. 0 is never.", at_least=0

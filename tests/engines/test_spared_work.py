@@ -14,6 +14,7 @@ from stages.batch import Ragged
 from stages.engines.base import Meter
 from stages.engines.inputs import ModelInput
 from stages.models.packing import Pack
+from stages.ops.advantage import group_advantage
 from stages.ops.update import ppo_policy_update
 from tests.engines.support import (
     WorkerGroup,
@@ -25,6 +26,7 @@ from tests.engines.support import (
     save_model,
     state_of,
 )
+from tests.stages.helpers import context_for
 
 pytestmark = pytest.mark.usefixtures("alone")
 quickly = settings(derandomize=True, deadline=None, database=None, max_examples=25)
@@ -239,3 +241,16 @@ def test_a_tied_row_is_computed_if_the_routers_are_balanced(tmp_path):
     for coefficient, share in ((0.1, 11 / 12), (0.0, 3 / 12)):
         found = updated(episode(0, [0, 1, 2]), True, path=path, router_loss_coef=coefficient)
         assert found[1]["computed_fraction"] == share
+
+
+def test_the_first_steps_ratio_is_exactly_1_in_bf16():
+    _, metrics, _ = updated(episode(0, []), True, dtype="bf16", algorithm={"clip_ratio": 1e-6})
+    assert (metrics["clip_fraction"], metrics["approx_kl"]) == (0, 0)
+
+
+@pytest.mark.parametrize("scale", ["group", "batch", "none"])
+def test_a_tie_is_found_whatever_scales_the_advantages_and_a_failure_breaks_it(scale):
+    scores = [0.1, 0.1, 0.1, 0.7, 0.7, np.nan, 0.1, 0.2, 0.7, 1 / 3, 1 / 3, 1 / 3]
+    batch = episode(0, []).with_columns(score=np.array(scores, np.float32), finish_reason=["stop"] * 12)
+    batch = batch.with_columns(**group_advantage(batch, context_for(group=3, advantage_scale=scale)))
+    assert updated(batch, True)[1]["computed_fraction"] == 6 / 12
