@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from statistics import median
 
@@ -21,6 +21,7 @@ EPISODES = 3
 OPS = {
     "generation": "generate",
     "reference": "logprobs",
+    "old_logprobs": "logprobs",  # only with rounds
     "reward": "score",
     "value": "values",
     "policy_update": "policy_update",
@@ -31,6 +32,16 @@ SETTINGS = [
     *(f"runtime.num_episode={EPISODES}", "runtime.train_global_batch_size=64"),
     *(f"workflow.stages.{name}.op=benchmarks/trivial_stages.py:{op}" for name, op in OPS.items()),
 ]
+WAYS = {
+    "without rounds": [],
+    # The next episode's batch is made, stored and checkpointed while this one's is held.
+    "running ahead": [
+        "runtime.max_staleness=1",
+        "runtime.colocation=[[policy,reward],[reference,value,ppo_policy,ppo_value]]",
+    ],
+    # A round that gives all its groups, none of which is cut.
+    "dynamic sampling": ["runtime.refill=true", "algorithm.drop_truncated=true"],
+}
 
 
 def most_resident(process: psutil.Process) -> int:
@@ -39,10 +50,10 @@ def most_resident(process: psutil.Process) -> int:
     return int(line.split()[1]) * 1024
 
 
-def measure(samples: int) -> tuple[float, int]:
+def measure(samples: int, way: list[str]) -> tuple[float, int]:
     """The driver's CPU seconds for an episode after the first, and its peak memory."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
-        settings = [*SETTINGS, f"runtime.sample_per_episode={samples}", f"runtime.output_dir={folder}"]
+        settings = [*SETTINGS, *way, f"runtime.sample_per_episode={samples}", f"runtime.output_dir={folder}"]
         driver = psutil.Popen(
             [sys.executable, "-m", "flows.ppo", *settings], stdout=output, stderr=subprocess.STDOUT, cwd=ROOT
         )
@@ -60,9 +71,12 @@ def measure(samples: int) -> tuple[float, int]:
 
 def main() -> None:
     print(f"the driver, with samples of {TOKENS} tokens (target at 8192: 10 CPU-s and 2 GB)")
-    for samples in map(int, sys.argv[1:] or (832, 8192)):
-        seconds, peak = measure(samples)
-        print(f"  {samples:5} samples: {seconds:5.2f} CPU-s an episode, peak {peak / GB:.2f} GB", flush=True)
+    for samples, (name, way) in product(map(int, sys.argv[1:] or (832, 8192)), WAYS.items()):
+        seconds, peak = measure(samples, way)
+        print(
+            f"  {samples:5} samples, {name + ':':17} {seconds:5.2f} CPU-s an episode, peak {peak / GB:.2f} GB",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -93,6 +93,8 @@ class Ragged:
 
     def extended(self, more: Ragged) -> Ragged:
         """Return each row followed by the same row of `more`."""
+        if isinstance(self, LazyRagged) or isinstance(more, LazyRagged):
+            return LazyRagged.end_to_end(self, more)
         order = np.argsort(np.concatenate([self.row_index, more.row_index]), kind="stable")
         return Ragged(_end_to_end([self.values, more.values])[order], self.lengths + more.lengths)
 
@@ -102,6 +104,28 @@ class Ragged:
 
 class RowSource(Protocol):
     def read_rows(self, rows: np.ndarray) -> Iterator[np.ndarray]: ...
+
+
+@dataclass(frozen=True, eq=False)
+class _Pieces:
+    """`_Pieces` is the source of one row that is made of other sources' rows, as a partial rollout is of its rounds."""
+
+    pieces: tuple[tuple[RowSource, int], ...]
+
+    def read_rows(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        read = [values for source, place in self.pieces for values in source.read_rows(np.array([place]))]
+        whole = np.concatenate(read) if read else np.zeros(0)
+        return (whole for _ in rows)
+
+
+@dataclass(frozen=True, eq=False)
+class _Filled:
+    """`_Filled` is the source whose row `n` is `n` times its `value`."""
+
+    value: np.generic
+
+    def read_rows(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        return (np.full(length, self.value) for length in rows.tolist())
 
 
 class LazyRagged(Ragged):
@@ -132,8 +156,37 @@ class LazyRagged(Ragged):
             np.zeros(shape, np.result_type(*{part.empty.dtype for part in parts})),
         )
 
+    @classmethod
+    def end_to_end(cls, first: Ragged, second: Ragged) -> LazyRagged:
+        """Return each row of `first` followed by the same row of `second`."""
+        both, rows = cls.joined([first, second]), len(first)
+        sources = [_Pieces((*both._pieces(row), *both._pieces(rows + row))) for row in range(rows)]
+        return cls(sources, np.zeros(rows, np.int64), first.lengths + second.lengths, both.empty)
+
+    @classmethod
+    def repeated(cls, values: np.ndarray, lengths: np.ndarray) -> LazyRagged:
+        """Return rows of these `lengths`, each filled with its own one of `values`."""
+        sources = [_Filled(value) for value in values]
+        return cls(sources, lengths, lengths, values[:0])
+
+    def _pieces(self, row: int) -> tuple[tuple[RowSource, int], ...]:
+        source = self._sources[row]
+        if not self.lengths[row]:
+            return ()
+        if isinstance(source, _Pieces):
+            return source.pieces
+        if type(source) is Ragged:  # a copy, so that the row is sent without the rest of its column
+            return ((source.select(self._places[row : row + 1]), 0),)
+        return ((source, int(self._places[row])),)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return LazyRagged, (self._sources, self._places, self.lengths, self._empty)
+        """Send along the rows that are in memory, but not the other rows of their columns."""
+        held = np.flatnonzero([type(source) is Ragged for source in self._sources])
+        own = Ragged(np.concatenate([self._empty, *self.read_rows(held)]), self.lengths[held])
+        places = self._places.copy()
+        places[held] = np.arange(len(held))
+        sources = [own if type(source) is Ragged else source for source in self._sources]
+        return LazyRagged, (sources, places, self.lengths, self._empty)
 
     def __repr__(self) -> str:
         return f"LazyRagged({len(self)} rows of {self.lengths.sum()} {self._empty.dtype} values)"

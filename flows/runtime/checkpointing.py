@@ -1,6 +1,5 @@
 """This module decides when to take a checkpoint, writes it while training goes on, and verifies it on a restore."""
 
-import hashlib
 import logging
 import shutil
 import time
@@ -16,20 +15,21 @@ from flows.cluster.calls import Waiter, WorkerGroups
 from flows.process.errors import RunFailed, WorkerLost
 from flows.runtime.inputs import ResolvedRun
 from flows.runtime.schedule_run import Schedules
-from flows.store import durable
 from flows.store.best import merit_of
 from flows.store.checkpoints import Manifest
+from flows.store.journal import Sealed
 from stages.worker.worker import Worker
 
 CLOSING_S = 10
 ON_RANKS_FROM_BYTES = 8 << 30  # the driver hashes less while the workers start
 log = logging.getLogger("rota")
+Files = dict[str, Callable[[Path], Sealed]]  # what writes each file, by its path in the checkpoint
 
 
 @dataclass(frozen=True)
 class StreamState:
     position: int  # the prompts that were trained on or dropped
-    files: dict[str, bytes] = field(default_factory=dict)  # the samples that wait, by their path in the checkpoint
+    files: Files = field(default_factory=dict)  # the samples that wait
     sampled_through: int | None = None
 
 
@@ -109,7 +109,7 @@ class Checkpointer:
             log.warning("No best checkpoint is kept: workflow.best names no metric. %s", suggest(name, held_out))
         return merit_of(metrics, best)
 
-    def _write(self, temporary: Path, manifest: Manifest, own_files: dict[str, bytes], onset: int | None) -> None:
+    def _write(self, temporary: Path, manifest: Manifest, own_files: Files, onset: int | None) -> None:
         resources, runtime = self._resources, self._runtime
         try:
             calls = []
@@ -118,9 +118,9 @@ class Checkpointer:
             what = f"writing the checkpoint of episode {manifest.episode}"
             reports = Waiter(resources.workers, what, runtime.step_timeout_s).all(calls)
             files = [file for report in reports for file in report.value]
-            for name, content in own_files.items():
-                durable.write_file(temporary / name, content)
-                files.append((str(temporary / name), len(content), hashlib.sha256(content).hexdigest()))
+            for name, write in own_files.items():
+                file, sha256 = write(temporary / name)
+                files.append((str(file), file.stat().st_size, sha256))
             earlier = self._store.manifests()
             self._store.commit(temporary, manifest, files)
         except BaseException:

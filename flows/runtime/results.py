@@ -34,10 +34,11 @@ class Results:
         self._began = time.monotonic()
 
     def record_baseline(self, evaluated: list[ScheduleRun]) -> None:
-        baseline = self._held_out_metrics(evaluated)
+        batches = _batches(evaluated)
+        baseline = self._held_out_metrics(evaluated, batches)
         self._require_the_best_metric(baseline)
         for schedule in evaluated:
-            self._write_samples(schedule)
+            self._write_samples(schedule, batches[schedule.phase])
         self._directory.copies.keep(0, None, [schedule.phase for schedule in evaluated])
         self._directory.record_metadata(baseline=baseline)
 
@@ -47,12 +48,13 @@ class Results:
         if episode in self.history:
             return self.history[episode]
         performed = [schedule for schedule in (trained, *evaluated) if schedule.steps]
+        batches = _batches([trained, *evaluated])
         for schedule in performed:
-            self._write_samples(schedule)
+            self._write_samples(schedule, batches[schedule.phase])
         seconds = time.monotonic() - self._began
         self.start_clock()
-        metrics: dict[str, Any] = {"episode": episode, **self._metrics(trained)}
-        metrics |= self._held_out_metrics(evaluated)
+        metrics: dict[str, Any] = {"episode": episode, **self._metrics(trained, batches[trained.phase])}
+        metrics |= self._held_out_metrics(evaluated, batches)
         steps = [record for schedule in performed for record in schedule.records]
         metrics["seconds"] = seconds
         metrics |= throughput(self._resources.plan, steps, seconds, self._resources.state.slot_flops)
@@ -85,21 +87,20 @@ class Results:
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
 
-    def _write_samples(self, schedule: ScheduleRun) -> None:
+    def _write_samples(self, schedule: ScheduleRun, batch: Batch) -> None:
         self._directory.require_still_there()
-        if not len(schedule.experience.data):  # every group was dropped, or is not finished
+        if not len(batch):  # every group was dropped, or is not finished
             return
-        config, batch = self._resources.config, with_extras(schedule.experience)
+        config = self._resources.config
         count = config.report.samples_per_episode
         counted_as = self._failure_score(schedule, batch)
         path, redactor = self._directory.path, redactor_for(config)
         write_samples(path, schedule.phase, schedule.episode, batch, count, redactor, counted_as, signs_of)
 
-    def _metrics(self, schedule: ScheduleRun) -> dict[str, float]:
+    def _metrics(self, schedule: ScheduleRun, batch: Batch) -> dict[str, float]:
         metrics = stage_metrics(schedule.experience, self._lowest_scores_before(schedule))
-        if not len(schedule.experience.data):
+        if not len(batch):
             return metrics
-        batch = schedule.experience.everything()
         measured = spread_metrics(batch, self._failure_score(schedule, batch))
         measured |= response_metrics(batch) if schedule.phase == "train" else {}
         return metrics | {name: value for name, value in measured.items() if name not in metrics}
@@ -117,12 +118,17 @@ class Results:
         lowest = [row.get(name) for episode, row in rows.items() if since <= episode < schedule.episode]
         return [score for score in lowest if score is not None]
 
-    def _held_out_metrics(self, evaluated: list[ScheduleRun]) -> dict[str, float]:
+    def _held_out_metrics(self, evaluated: list[ScheduleRun], batches: dict[str, Batch]) -> dict[str, float]:
         """Return each set's metrics. Where all sets have names, the metric of `workflow.best` is their mean."""
-        by_phase = {schedule.phase: self._metrics(schedule) for schedule in evaluated}
+        by_phase = {schedule.phase: self._metrics(schedule, batches[schedule.phase]) for schedule in evaluated}
         metrics = {f"{phase}_{name}": value for phase, own in by_phase.items() for name, value in own.items()}
         best = self._resources.config.workflow.best.removeprefix("-")
         name = best.removeprefix("eval_")
         if name != best and "eval" not in by_phase and by_phase and all(name in own for own in by_phase.values()):
             metrics.setdefault(best, fmean(own[name] for own in by_phase.values()))
         return metrics
+
+
+def _batches(schedules: list[ScheduleRun]) -> dict[str, Batch]:
+    """Return each schedule's whole batch by its phase, gathered once for its samples and its metrics."""
+    return {one.phase: with_extras(one.experience) if len(one.experience.data) else Batch({}) for one in schedules}

@@ -6,14 +6,16 @@ import os
 import re
 import shutil
 import threading
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from conf.errors import Refusal
 
 TEMPORARY = ".partial"
+BUFFER_BYTES = 1 << 20
 
 
 def temporary_of(path: Path) -> Path:
@@ -24,19 +26,34 @@ def write_file(path: Path, content: bytes | str) -> None:
     write_parts(path, [content.encode(errors="backslashreplace") if isinstance(content, str) else content])
 
 
-def write_parts(path: Path, parts: Iterable[bytes | memoryview]) -> None:
+def write_parts(path: Path, parts: Iterable[bytes | memoryview], final: Callable[[], Path] | None = None) -> None:
+    """Write a file. `final` gives its path in place of `path`, where that depends on what has been written."""
     temporary = temporary_of(path)
     make_folder(path.parent)
     try:
-        with open(temporary, "wb") as stream:
+        with open(temporary, "wb", BUFFER_BYTES) as stream:
             stream.writelines(parts)
             stream.flush()
             os.fsync(stream.fileno())
-        rename(temporary, path)
+        rename(temporary, final() if final else path)
     except OSError as error:
         temporary.unlink(missing_ok=True)
         error.filename = error.filename or str(path)
         raise
+
+
+def pieces_of(file: Path) -> Iterator[bytes]:
+    with open(file, "rb") as stream:
+        yield from iter(partial(stream.read, BUFFER_BYTES), b"")
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    make_folder(target.parent)
+    try:
+        os.link(source, target)
+    except OSError:  # a file system without hard links
+        write_parts(target, pieces_of(source))
+    sync(target.parent)
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -5,8 +5,10 @@
 The path holds the episode, the phase, the stage, the chunk's first row and the start of the file's SHA-256.
 """
 
+import hashlib
 import logging
 import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +17,7 @@ import numpy as np
 
 from flows.store import durable
 from stages.ops.call import Outcome
-from stages.worker.record_format import Chunk, Draft, checksum, decode, decode_parts, encode_parts
+from stages.worker.record_format import CHECKSUM_DIGITS, Chunk, Draft, checksum, decode, decode_parts, encode_parts
 
 EPISODE = re.compile(r"[0-9]{6,}")
 RECORD = re.compile(r"(?P<place>\w+\.[\w-]+)\.[0-9]{6,}\.(?P<checksum>[0-9a-f]{16})\.safetensors")
@@ -47,6 +49,31 @@ class Record:
             self.file.unlink()
 
 
+class Sealed(NamedTuple):
+    """`Sealed` is a file with the SHA-256 of what was written to it."""
+
+    file: Path
+    sha256: str
+
+
+def write_sealed(
+    path: Path, pieces: Iterable[bytes | memoryview], named: Callable[[str], Path] | None = None
+) -> Sealed:
+    """Write `pieces` to `path`, or to the path that `named` makes of their checksum."""
+    digest = hashlib.sha256()
+
+    def hashed() -> Iterator[bytes | memoryview]:
+        for piece in pieces:
+            digest.update(piece)
+            yield piece
+
+    def final() -> Path:
+        return named(digest.hexdigest()[:CHECKSUM_DIGITS]) if named else path
+
+    durable.write_parts(path, hashed(), final)
+    return Sealed(final(), digest.hexdigest())
+
+
 class Journal:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -67,18 +94,25 @@ class Journal:
         durable.write_parts(file, parts)
         return Record(*decode_parts(parts, file), file)  # as a resumed run would read it, so that the two cannot differ
 
+    def write_pieces(self, key: Round, stage: str, pieces: Iterable[bytes | memoryview]) -> Sealed:
+        """Write a stage's only record, which is never in memory as a whole."""
+        chunk = self.chunk(key, stage, np.zeros(1, np.int64))
+        return write_sealed(chunk.file("0" * CHECKSUM_DIGITS), pieces, chunk.file)
+
     def read(self, key: Round, stage: str, remove_damaged: bool = True) -> list[Record]:
-        records = []
+        return [Record(*decode(content, file), file) for file, content in self.contents(key, stage, remove_damaged)]
+
+    def contents(self, key: Round, stage: str, remove_damaged: bool = True) -> Iterator[tuple[Path, bytes]]:
+        """Yield the file and the bytes of each whole record."""
         for file, name in durable.named(self.path(key.episode), RECORD):
             if name["place"] != key.place(stage):
                 continue
             content = file.read_bytes()
             if checksum([content]) == name["checksum"]:
-                records.append(Record(*decode(content, file), file))
+                yield file, content
             elif remove_damaged:
                 log.warning("The journal record %s is damaged. Its rows are computed again.", file)
                 file.unlink()
-        return records
 
     def files(self, episode: int) -> dict[Path, tuple[str, str]]:
         """Return the file of each record of an episode, with its phase and its stage."""

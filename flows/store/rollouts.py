@@ -1,19 +1,27 @@
 """An `EpisodeBatch` is what an episode's rounds came to. A checkpoint holds those that it has not learnt from."""
 
-from dataclasses import dataclass, field
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from flows.store import durable
 from flows.store.checkpoints import Manifest
-from flows.store.journal import Journal, Round
-from stages.batch import Batch, Ragged
+from flows.store.journal import Journal, Round, Sealed, write_sealed
+from stages.batch import Batch
 from stages.ops.call import Outcome
-from stages.worker.record_format import decode, encode
+from stages.worker.record_format import decode_nested, plain
+from stages.worker.record_stream import RecordStream
 
 PHASE = "rollout"  # the journal's phase for an `EpisodeBatch` and for its rounds
 STAGE = "result"
+RESTORED = "result-restored"  # in place of `STAGE`, for the copy of a checkpoint's
+BATCHES = "batches"  # the record's only column
 FOLDER = "pending-rollouts"  # in a checkpoint, beside the models' folders. No model's name has a hyphen
 Sums = dict[str, tuple[float, float | None]]
 
@@ -40,39 +48,57 @@ class EpisodeBatch:
     pending: Pending  # what is left for later episodes
     metrics: dict[str, Sums]  # by stage, over its rounds
     scoring: int  # how often the rewards had been changed when it was scored
-
-    def as_outcome(self) -> Outcome:
-        """Encode the three batches, whose lengths differ, as one row of bytes each."""
-        pending = dict(vars(self.pending))
-        batches = self.batch, pending.pop("begun"), pending.pop("ready")
-        rows = [np.frombuffer(encode(np.zeros(0), Outcome(batch)), np.uint8) for batch in batches]
-        state = {"pending": pending, "metrics": self.metrics, "scoring": self.scoring}
-        return Outcome(Batch({"batches": Ragged.from_rows(rows, np.uint8)}), state=state)
-
-    @classmethod
-    def from_outcome(cls, outcome: Outcome) -> "EpisodeBatch":
-        batch, begun, ready = (decode(row.tobytes())[1].batch for row in outcome.batch["batches"])
-        state = outcome.state
-        return cls(batch, Pending(**state["pending"], begun=begun, ready=ready), state["metrics"], state["scoring"])
+    record: Sealed | None = None  # its file, in which the large token columns stay
 
     def write(self, journal: Journal, episode: int) -> "EpisodeBatch":
-        """Journal the batch, and return it as a resumed run would read it."""
-        record = journal.write(Round(PHASE, episode), STAGE, np.zeros(1, np.int64), self.as_outcome())
-        return self.from_outcome(record.outcome)
+        """Journal the batch, and return it as a resumed run would read it. It then needs none of its rounds' files."""
+        record, inner, state = self._as_record()
+        sealed = journal.write_pieces(Round(PHASE, episode), STAGE, record)
+        offsets = accumulate((one.size for one in inner), initial=record.offsets[f"values/{BATCHES}"])
+        batches = [one.stored_batch(sealed.file, offset) for one, offset in zip(inner, offsets, strict=False)]
+        return self._of(batches, json.loads(json.dumps(state, default=plain)), sealed)
 
     @classmethod
     def read(cls, journal: Journal, episode: int) -> "EpisodeBatch | None":
-        records = journal.read(Round(PHASE, episode), STAGE)
-        return cls.from_outcome(records[0].outcome) if records else None
+        found = next(journal.contents(Round(PHASE, episode), STAGE), None)
+        return cls.decode(*found) if found else None
+
+    @classmethod
+    def decode(cls, file: Path, content: bytes) -> "EpisodeBatch":
+        return cls._of(*decode_nested(content, file, BATCHES), Sealed(file, hashlib.sha256(content).hexdigest()))
+
+    def save(self, path: Path) -> Sealed:
+        assert self.record, "only a journalled batch is saved"
+        durable.link_or_copy(self.record.file, path)
+        return Sealed(path, self.record.sha256)
+
+    def save_pending(self, path: Path) -> Sealed:
+        """Save an episode that has been learnt from, of which only what waits is needed again."""
+        return write_sealed(path, replace(self, batch=Batch({}))._as_record()[0])
+
+    @classmethod
+    def _of(cls, batches: list[Batch], state: dict[str, Any], record: Sealed) -> "EpisodeBatch":
+        batch, begun, ready = batches
+        pending = Pending(**state["pending"], begun=begun, ready=ready)
+        return cls(batch, pending, state["metrics"], state["scoring"], record)
+
+    def _as_record(self) -> tuple[RecordStream, list[RecordStream], dict[str, Any]]:
+        """Return the record, those in it, and its state. The three batches differ in length, so each is one row."""
+        pending = dict(vars(self.pending))
+        batches = self.batch, pending.pop("begun"), pending.pop("ready")
+        inner = [RecordStream(np.zeros(0), Outcome(batch)) for batch in batches]
+        state = {"pending": pending, "metrics": self.metrics, "scoring": self.scoring}
+        return RecordStream(np.zeros(1, np.int64), Outcome(Batch({}), state=state), {BATCHES: inner}), inner, state
 
 
 def count_groups(batch: Batch) -> int:
     return len(np.unique(batch["group_id"])) if len(batch) else 0
 
 
-def as_files(rollouts: dict[int, EpisodeBatch]) -> dict[str, bytes]:
+def as_files(rollouts: dict[int, EpisodeBatch], learnt_through: int) -> dict[str, Callable[[Path], Sealed]]:
+    """Return a checkpoint's files by name, each as a function that writes it to a path."""
     return {
-        f"{FOLDER}/{episode:06d}.safetensors": encode(np.zeros(0), rollout.as_outcome())
+        f"{FOLDER}/{episode:06d}.safetensors": rollout.save_pending if episode <= learnt_through else rollout.save
         for episode, rollout in rollouts.items()
     }
 
@@ -83,7 +109,16 @@ def rollout_files(manifest: Manifest) -> list[str]:
 
 def checkpointed_rollouts(folder: Path, manifest: Manifest) -> dict[int, EpisodeBatch]:
     files = (folder / name for name in rollout_files(manifest))
-    return {int(file.stem): EpisodeBatch.from_outcome(decode(file.read_bytes())[1]) for file in files}
+    return {int(file.stem): EpisodeBatch.decode(file, file.read_bytes()) for file in files}
+
+
+def restored_rollouts(folder: Path, manifest: Manifest, journal: Journal) -> dict[int, EpisodeBatch]:
+    """Return a checkpoint's rollouts from copies in the journal, since it may be pruned before they are learnt from."""
+    restored = {}
+    for file in (folder / name for name in rollout_files(manifest)):
+        copy = journal.write_pieces(Round(PHASE, int(file.stem)), RESTORED, durable.pieces_of(file)).file
+        restored[int(file.stem)] = EpisodeBatch.decode(copy, copy.read_bytes())
+    return restored
 
 
 def waiting_positions(folder: Path, manifest: Manifest) -> list[int]:

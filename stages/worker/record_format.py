@@ -7,12 +7,13 @@ import hashlib
 import json
 import math
 import os
+import pickle
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -22,7 +23,9 @@ from stages.ops.call import Outcome
 
 FORMAT_VERSION = 1
 SIZE_BYTES = 8  # at the start of the file: the length of its header
+CHECKSUM_DIGITS = 16
 LAZY_FROM_BYTES = 1 << 16  # a record's token column of this size stays in its file
+BLOCK_ROWS = 64  # of one `StoredRows`, so that a chunk of a large record is sent without the places of all its rows
 DTYPES = {"BOOL": np.dtype(bool), "C64": np.dtype("<c8")} | {
     f"{kind.upper()}{8 * size}": np.dtype(f"<{kind}{size}")
     for kind, sizes in {"i": (1, 2, 4, 8), "u": (1, 2, 4, 8), "f": (2, 4, 8)}.items()
@@ -31,16 +34,29 @@ DTYPES = {"BOOL": np.dtype(bool), "C64": np.dtype("<c8")} | {
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
+class Array(Protocol):
+    """An `Array` is what a record's header needs to know of an array."""
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+def is_large(tokens: Ragged) -> bool:
+    return int(tokens.lengths.sum()) * _value_bytes(tokens) >= LAZY_FROM_BYTES
+
+
 def has_large_column(outcome: Outcome) -> bool:
-    columns = outcome.batch.columns.values()
-    return any(isinstance(column, Ragged) and column.values.nbytes >= LAZY_FROM_BYTES for column in columns)
+    return any(isinstance(column, Ragged) and is_large(column) for column in outcome.batch.columns.values())
 
 
 def checksum(parts: Iterable[bytes | memoryview]) -> str:
     digest = hashlib.sha256()
     for part in parts:
         digest.update(part)
-    return digest.hexdigest()[:16]
+    return digest.hexdigest()[:CHECKSUM_DIGITS]
 
 
 def digest(file: Path) -> str | None:
@@ -56,35 +72,55 @@ def encode(rows: np.ndarray, outcome: Outcome) -> bytes:
 
 
 def encode_parts(rows: np.ndarray, outcome: Outcome) -> list[memoryview]:
-    """Return the header, and then each array's own memory. The widest dtypes come first, so all stay aligned."""
-    arrays = dict(sorted(_arrays(rows, outcome), key=lambda item: (-item[1].itemsize, item[0])))
-    ends = accumulate(array.nbytes for array in arrays.values())
-    entries = {
-        name: {"dtype": DTYPE_NAMES[array.dtype], "shape": array.shape, "data_offsets": [end - array.nbytes, end]}
-        for (name, array), end in zip(arrays.items(), ends, strict=True)
-    }
+    """Return the header, and then each array's own memory."""
+    arrays = dict(arrays_of(rows, outcome))
+    header, offsets, _ = lay_out(arrays)
+    return [memoryview(header), *(as_bytes(arrays[name]) for name in offsets)]
+
+
+def lay_out(arrays: Mapping[str, Array]) -> tuple[bytes, dict[str, int], int]:
+    """Return a record's header, each array's first byte, and its size. Wide dtypes come first, so all stay aligned."""
+    entries: dict[str, Any] = {}
+    end = 0
+    for name, array in sorted(arrays.items(), key=lambda item: (-item[1].dtype.itemsize, item[0])):
+        start, end = end, end + array.dtype.itemsize * math.prod(array.shape)
+        entries[name] = {"dtype": DTYPE_NAMES[array.dtype], "shape": array.shape, "data_offsets": [start, end]}
     header = json.dumps(entries, separators=(",", ":")).encode()
     header += b" " * (-len(header) % SIZE_BYTES)
-    data = [array.reshape(-1).view(np.uint8).data for array in arrays.values()]
-    return [memoryview(len(header).to_bytes(SIZE_BYTES, "little") + header), *data]
+    header = len(header).to_bytes(SIZE_BYTES, "little") + header
+    return header, {name: len(header) + entry["data_offsets"][0] for name, entry in entries.items()}, len(header) + end
 
 
-def decode(content: bytes, file: Path | None = None) -> tuple[np.ndarray, Outcome]:
-    """Return a record's rows and outcome. Given the `file` that holds `content`, large token columns stay there."""
+def as_bytes(array: np.ndarray) -> memoryview:
+    return array.reshape(-1).view(np.uint8).data
+
+
+def decode(content: bytes | memoryview, file: Path | None = None, offset: int = 0) -> tuple[np.ndarray, Outcome]:
+    """Return a record's rows and outcome. If `file` holds `content` at `offset`, large token columns stay there."""
     start = SIZE_BYTES + int.from_bytes(content[:SIZE_BYTES], "little")
     header, data = memoryview(content)[:start], memoryview(content)[start:]
     parts = [data[slice(*entry["data_offsets"])] for entry in _entries(header).values()]
-    return decode_parts([header, *parts], file)
+    return decode_parts([header, *parts], file, offset)
 
 
-def decode_parts(parts: Sequence[memoryview], file: Path | None) -> tuple[np.ndarray, Outcome]:
+def decode_nested(content: bytes, file: Path, column: str) -> tuple[list[Batch], dict[str, Any]]:
+    """Return the batches of the records that are the rows of `column` in `file`, and the outer record's state."""
+    start = SIZE_BYTES + int.from_bytes(content[:SIZE_BYTES], "little")
+    entries, data = _entries(memoryview(content)[:start]), memoryview(content)[start:]
+    sizes, rest = (data[slice(*entries[key]["data_offsets"])] for key in (f"lengths/{column}", "json"))
+    bounds = accumulate(np.frombuffer(sizes, "<i8").tolist(), initial=entries[f"values/{column}"]["data_offsets"][0])
+    batches = [decode(data[first:end], file, start + first)[1].batch for first, end in pairwise(bounds)]
+    return batches, json.loads(bytes(rest))["state"]
+
+
+def decode_parts(parts: Sequence[memoryview], file: Path | None, offset: int = 0) -> tuple[np.ndarray, Outcome]:
     header, *data = parts
     entries = _entries(header)
     arrays = {
         key: np.frombuffer(part, DTYPES[entry["dtype"]]).reshape(entry["shape"])
         for (key, entry), part in zip(entries.items(), data, strict=True)
     }
-    rest = json.loads(arrays["json"].tobytes())
+    rest = json.loads(str(arrays["json"].data, "utf-8"))
     columns: dict[str, Any] = {name: tuple(values) for name, values in rest["columns"].items()}
     for key, array in arrays.items():  # what stays in memory is copied, or it would keep all the parts there
         kind, _, name = key.partition("/")
@@ -92,8 +128,9 @@ def decode_parts(parts: Sequence[memoryview], file: Path | None) -> tuple[np.nda
             columns[name] = array.copy()
         elif kind == "values":
             tokens = Ragged(array, arrays[f"lengths/{name}"].copy())
-            if file and array.nbytes >= LAZY_FROM_BYTES:
-                columns[name] = stored_rows(tokens, file, len(header) + entries[key]["data_offsets"][0])
+            if file and is_large(tokens):
+                first_byte = offset + len(header) + entries[key]["data_offsets"][0]
+                columns[name] = stored_rows(tokens, file, first_byte, map(row_checksum, tokens))
             else:
                 columns[name] = tokens.like(array.copy())
     metrics = {name: (total, count) for name, (total, count) in rest["metrics"].items()}
@@ -120,12 +157,24 @@ class StoredRows:
                 yield np.frombuffer(content, self.empty.dtype).reshape(-1, *self.empty.shape[1:])
 
 
-def stored_rows(tokens: Ragged, file: Path, offset: int) -> LazyRagged:
+def stored_rows(tokens: Ragged, file: Path, offset: int, checksums: Iterable[int]) -> LazyRagged:
     """Return `tokens` as a lazy column, whose values `file` holds from the byte `offset` on."""
-    empty = tokens.empty.copy()
-    bounds = offset + np.append(0, tokens.ends) * empty.itemsize * math.prod(empty.shape[1:])
-    checksums = np.array([xxh3_64_intdigest(row.data) for row in tokens], np.uint64)
-    return LazyRagged.of(StoredRows(file.absolute(), bounds, checksums, empty), tokens.lengths, empty)
+    empty, file, sums = tokens.empty.copy(), file.absolute(), np.fromiter(checksums, np.uint64)
+    bounds = offset + np.append(0, tokens.ends) * _value_bytes(tokens)
+    blocks = [
+        StoredRows(file, bounds[first : first + BLOCK_ROWS + 1], sums[first : first + BLOCK_ROWS], empty)
+        for first in range(0, len(tokens), BLOCK_ROWS)
+    ]
+    sources = [blocks[row // BLOCK_ROWS] for row in range(len(tokens))]
+    return LazyRagged(sources, np.arange(len(tokens)) % BLOCK_ROWS, tokens.lengths, empty)
+
+
+def row_checksum(row: np.ndarray) -> int:
+    return xxh3_64_intdigest(row.data)
+
+
+def _value_bytes(tokens: Ragged) -> int:
+    return tokens.empty.itemsize * math.prod(tokens.empty.shape[1:])
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,6 +197,14 @@ class Draft:
     file: Path  # the name that it is to have
     outcome: Outcome  # decoded from the record. Its large columns refer to `file`
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Travel as plain bytes. Ray would lend the small arrays from its store, and so pin the responses there too."""
+        return _unpickled_draft, (pickle.dumps((self.temporary, self.file, self.outcome)),)
+
+
+def _unpickled_draft(fields: bytes) -> Draft:
+    return Draft(*pickle.loads(fields))
+
 
 def write_draft(chunk: Chunk, outcome: Outcome) -> Draft:
     parts = encode_parts(chunk.rows, outcome)
@@ -167,30 +224,31 @@ def _entries(header: memoryview) -> dict[str, Any]:
     return dict(json.loads(bytes(header[SIZE_BYTES:])))
 
 
-def _arrays(rows: np.ndarray, outcome: Outcome) -> Iterator[tuple[str, np.ndarray]]:
-    arrays, others = {"rows": rows}, {}
+def json_content(outcome: Outcome) -> dict[str, Any]:
+    return {
+        "format": FORMAT_VERSION,
+        "columns": {name: column for name, column in outcome.batch.columns.items() if isinstance(column, tuple)},
+        "metrics": outcome.metrics,
+        "warnings": outcome.warnings,
+        "state": outcome.state,
+    }
+
+
+def arrays_of(rows: np.ndarray, outcome: Outcome) -> Iterator[tuple[str, np.ndarray]]:
+    arrays = {"rows": rows}
     for name, column in outcome.batch.columns.items():
         if isinstance(column, Ragged):
             arrays |= {f"values/{name}": column.values, f"lengths/{name}": column.lengths}
         elif isinstance(column, np.ndarray):
             arrays[f"array/{name}"] = column
-        else:
-            others[name] = column
-    rest = {
-        "format": FORMAT_VERSION,
-        "columns": others,
-        "metrics": outcome.metrics,
-        "warnings": outcome.warnings,
-        "state": outcome.state,
-    }
-    arrays["json"] = np.frombuffer(json.dumps(rest, default=_plain).encode(), np.uint8)
+    arrays["json"] = np.frombuffer(json.dumps(json_content(outcome), default=plain).encode(), np.uint8)
     for name, array in arrays.items():
         if (dtype := array.dtype.newbyteorder("<")) not in DTYPE_NAMES:
             raise TypeError(f"the column '{name.partition('/')[2]}' holds {array.dtype} values, which cannot be stored")
         yield name, np.ascontiguousarray(array, dtype)
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     raise TypeError(f"a stage may write numbers, arrays, token columns and JSON values, not a {type(value).__name__}")

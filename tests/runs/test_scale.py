@@ -1,6 +1,9 @@
 """What only large runs do, at a small size: token columns stay in the journal's files, and ranks hash a checkpoint."""
 
+import os
 import pickle
+import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,11 +12,13 @@ import safetensors.numpy
 from flows.runtime import checkpointing
 from flows.store import checksums
 from flows.store.journal import Journal, Round
+from flows.store.rollouts import EpisodeBatch, Pending
 from stages import Batch, Ragged
 from stages.batch import LazyRagged
 from stages.ops.call import Outcome
 from stages.worker import record_format
 from stages.worker.record_format import write_draft
+from tests.support import rounds
 from tests.support.in_process import Interrupted, resume, run, stop_at
 from tests.support.results import computed_twice, outcome_of
 
@@ -72,6 +77,14 @@ def test_a_ranks_draft_counts_only_once_the_driver_commits_it(tmp_path, in_files
     assert not journal.path(1).exists()
 
 
+def test_a_draft_lends_nothing_from_the_message_that_brought_it(tmp_path, in_files):
+    Journal(tmp_path).path(1).mkdir()
+    chunk, lent = Journal(tmp_path).chunk(Round("train", 1), "a", np.arange(4)), []
+    draft = write_draft(chunk, Outcome(Batch({"tokens": Ragged.from_rows(ROWS, np.int32)})))
+    received = pickle.loads(pickle.dumps(draft, protocol=5, buffer_callback=lent.append), buffers=lent)
+    assert (lent, received.file, received.outcome.batch["tokens"].lengths.tolist()) == ([], draft.file, [3, 0, 1, 2])
+
+
 def test_rows_in_files_behave_as_rows_in_memory(tmp_path, in_files):
     tokens = Ragged.from_rows(ROWS, np.int32)
     stored = written(tmp_path, tokens=tokens).outcome.batch
@@ -126,3 +139,74 @@ def test_ranks_hash_a_large_checkpoint(tmp_path, monkeypatch, in_memory, is_dama
     monkeypatch.setattr(checksums, "digest", lambda file: by_driver.append(file) or digest(file))
     assert outcome_of(resume(tmp_path)) == in_memory
     assert [file for file in by_driver if file.is_relative_to(newest)] == [victim] * is_damaged
+
+
+@pytest.mark.parametrize("way", ["ahead", "all"])
+def test_rounds_whose_tokens_stay_in_files_are_the_same_run_and_resume(tmp_path, monkeypatch, way):
+    """The checkpoint that it resumes from is pruned before the last of its rollouts is learnt from."""
+    settings = [*rounds.SMALL, *rounds.WAYS[way], "runtime.max_staleness=2", "runtime.eval_episode_interval=0"]
+    settings += ["runtime.save_episode_interval=1", "runtime.keep_checkpoints=1"]
+    expected, write, held = outcome_of(run(tmp_path / "memory", *settings)), EpisodeBatch.write, set()
+
+    def watched(rollout, journal, episode):
+        stored = write(rollout, journal, episode)
+        for batch in (rollout.batch, rollout.pending.begun, stored.batch, stored.pending.begun):
+            tokens = {name: batch[name] for name in ("response_ids", "token_versions") if len(batch) and name in batch}
+            held.update(name for name, one in tokens.items() if type(one) is Ragged or "values" in vars(one))
+        return stored
+
+    def before_step(schedule, step):
+        schedule.loop.checkpointer.wait()
+
+    monkeypatch.setattr(record_format, "LAZY_FROM_BYTES", 0)
+    monkeypatch.setattr(EpisodeBatch, "write", watched)
+    with pytest.raises(Interrupted):
+        run(tmp_path / "files", *settings, before_step=stop_at(2, "advantage"))
+    assert outcome_of(resume(tmp_path / "files", before_step=before_step)) == expected
+    assert held == set()
+
+
+def test_a_rollouts_record_is_the_one_that_was_written_whole(tmp_path, in_files):
+    """Earlier releases encoded each batch in memory, as one row of bytes."""
+    tokens = Ragged.from_rows(ROWS * 40, np.int32)
+    batch = written(tmp_path / "round", tokens=tokens, text=("a", 'é"\n') * 80, score=np.arange(160.0)).outcome.batch
+    batch = batch.with_columns(row=({"a": (1, np.int64(2))},) * 160)
+    batches = batch, Batch({}), batch.select([3, 0])
+    rows = [np.frombuffer(record_format.encode(np.zeros(0), Outcome(one)), np.uint8) for one in batches]
+    state = {"pending": {"position": 1, "next_group": 2, "first_version": 0, "states": {}}, "metrics": {}, "scoring": 0}
+    outcome, old = Outcome(Batch({"batches": Ragged.from_rows(rows, np.uint8)}), state=state), Journal(tmp_path / "old")
+    whole = old.write(Round("rollout", 1), "result", np.zeros(1, np.int64), outcome).file
+
+    streamed = EpisodeBatch(batch, Pending(1, 2, 0, ready=batches[2]), {}, 0).write(Journal(tmp_path / "new"), 1)
+    assert streamed.record.file.name == whole.name
+    assert streamed.record.file.read_bytes() == whole.read_bytes()
+    shutil.rmtree(tmp_path / "round")
+    for rollout in (streamed, EpisodeBatch.read(old, 1)):
+        assert list(rollout.batch.columns) == ["text", "row", "score", "tokens"]
+        assert (rollout.batch["tokens"].tolist(), rollout.batch["row"][0]) == (ROWS * 40, {"a": [1, 2]})
+        assert rollout.pending.ready["tokens"].tolist() == [[5, 6], [1, 2, 3]]
+        assert rollout.record.sha256 == record_format.digest(whole)
+
+
+@pytest.mark.parametrize("has_links", [True, False])
+def test_a_checkpoints_rollout_outlives_the_journal(tmp_path, monkeypatch, in_files, has_links):
+    batch, journal = Batch({"tokens": Ragged.from_rows(ROWS, np.int32)}), Journal(tmp_path / "journal")
+    rollout = EpisodeBatch(batch, Pending(1, 2, 0), {}, 0).write(journal, 1)
+    if not has_links:
+        monkeypatch.setattr(os, "link", Mock(side_effect=PermissionError))
+    file, sha256 = rollout.save(tmp_path / "checkpoint" / "saved")
+    journal.prune(1)
+    assert record_format.digest(file) == sha256
+    assert EpisodeBatch.decode(file, file.read_bytes()).batch["tokens"].tolist() == ROWS
+
+
+def test_rows_in_files_are_extended_unread_and_sent_without_the_other_rows(tmp_path, in_files):
+    stored = written(tmp_path, tokens=Ragged.from_rows(ROWS, np.int32))
+    long = Ragged.from_rows([[7], [], [8] * 100_000, [9]], np.int32)
+    column = stored.outcome.batch["tokens"].extended(long).extended(stored.outcome.batch["tokens"])
+    assert len(sent := pickle.dumps(column.select(np.array([3, 1, 0])))) < 10_000
+    assert pickle.loads(sent).tolist() == [[5, 6, 9, 5, 6], [], [1, 2, 3, 7, 1, 2, 3]]
+    assert len(pickle.dumps(LazyRagged.joined([column, long]).select(np.array([0, 4])))) < 10_000
+    stored.discard()
+    with pytest.raises(FileNotFoundError):
+        column[0]

@@ -71,15 +71,17 @@ class RoundRun:
         self.records |= {name: experience.records(name) for name in graph}
         if not len(rows):
             return rows
-        return experience.everything().loaded().with_columns(**extras_as_columns(experience))
+        return experience.everything().with_columns(**extras_as_columns(experience))
 
 
 def _digest(rows: Batch) -> str:
     """Digest a round's tokens, which depend on the rounds before, so that a record serves only for the same ones."""
     digest = hashlib.sha256(rows["sample_id"].tobytes() if len(rows) else b"")
     for _, column in sorted(rows.without(ALLOWED).columns.items()):  # the sets follow from the tokens
-        if isinstance(column, Ragged) and column.values.dtype.kind == "i":
-            digest.update(column.lengths.tobytes() + column.values.tobytes())
+        if isinstance(column, Ragged) and column.empty.dtype.kind == "i":
+            digest.update(column.lengths.tobytes())
+            for row in column:
+                digest.update(row.tobytes())
     return digest.hexdigest()[:12]
 
 
@@ -168,12 +170,17 @@ class EpisodeFiller:
         name = self._generation.writes
         if not len(batch) or not {"weight_version", "response_ids"} <= set(name):
             return {"staleness": (0.0, 0.0)}
-        by_row = batch[name["weight_version"]][batch[name["response_ids"]].row_index]
-        lags = version_before(self._episode) - (batch[TOKEN_VERSIONS].values if TOKEN_VERSIONS in batch else by_row)
+        lengths, now = batch[name["response_ids"]].lengths, version_before(self._episode)
+        if TOKEN_VERSIONS in batch:
+            counted = (np.unique(row, return_counts=True) for row in batch[TOKEN_VERSIONS])
+            versions, counts = map(np.concatenate, zip(*counted, strict=True))
+        else:
+            versions, counts = batch[name["weight_version"]][lengths > 0], lengths[lengths > 0]
+        lags, tokens = now - versions, int(counts.sum())
         return {
-            "staleness": (float(lags.sum()), len(lags)),
+            "staleness": (float(lags @ counts), tokens),
             "staleness_max": (float(lags.max(initial=0)), None),
-            "stale_token_fraction": (float((lags > 0).sum()), len(lags)),
+            "stale_token_fraction": (float(counts[lags > 0].sum()), tokens),
         }
 
     def _say_that_it_is_short(self) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from conf.schema import Config
 from flows.plan.compiler.rounds import KEEP
 from flows.process.errors import RunFailed
-from stages.batch import Batch, Ragged
+from stages.batch import Batch, LazyRagged, Ragged
 from stages.engines.inputs import INPUT_COLUMNS
 from stages.engines.requests import TOKEN_VERSIONS, UNFINISHED
 from stages.ops.advantage import failed_rows, shaped_scores
@@ -58,7 +58,8 @@ def continued(begun: Batch, written: Batch, generation: Binding) -> Batch:
     columns = {column: written[column] for column in name.values()}
     new_ids, new_version = written[name["response_ids"]], written[name["weight_version"]]
     if TOKEN_VERSIONS not in name:
-        columns[TOKEN_VERSIONS] = new_ids.like(new_version[new_ids.row_index].astype(np.int32))
+        versions = LazyRagged.repeated(new_version.astype(np.int32), new_ids.lengths)
+        columns[TOKEN_VERSIONS] = versions if isinstance(new_ids, LazyRagged) else new_ids.like(versions.values)
     for column in (TOKEN_VERSIONS, *(name[own] for own in TOKEN_COLUMNS if own in name)):
         columns[column] = begun[column].extended(columns[column])
     has_tokens = begun[name["response_ids"]].lengths > 0

@@ -23,7 +23,7 @@ from flows.runtime.schedule_run import ScheduleRun, Schedules
 from flows.runtime.steps.context import state_key
 from flows.store.checkpoints import Manifest
 from flows.store.journal import Record, Round
-from flows.store.rollouts import PHASE, EpisodeBatch, Pending, as_files, checkpointed_rollouts, count_groups
+from flows.store.rollouts import PHASE, EpisodeBatch, Pending, as_files, count_groups, restored_rollouts
 from flows.store.upgrade import with_later_columns
 from stages.batch import Batch
 from stages.ops.call import Outcome
@@ -45,7 +45,7 @@ class RolloutsInRounds(Rollouts):
         if not checkpoint:
             self._begins_after, self._first_states = 0, {}
             return
-        stored = checkpointed_rollouts(checkpoints.path(checkpoint.episode), checkpoint)
+        stored = restored_rollouts(checkpoints.path(checkpoint.episode), checkpoint, self._journal)
         self._made |= stored
         self._begins_after = -1 if stored else checkpoint.episode
         own = [state_key("train", stage) for stage in self._rounds.stages]
@@ -82,7 +82,8 @@ class RolloutsInRounds(Rollouts):
         ahead = {later: self._made[later] for later in range(episode + 1, last + 1)}
         pending = self._made[last].pending
         waiting = pending.groups + sum(count_groups(rollout.batch) for rollout in ahead.values())
-        return StreamState(pending.position - waiting, as_files(ahead or {episode: self._made[episode]}), last)
+        files = as_files(ahead or {episode: self._made[episode]}, learnt_through=episode)
+        return StreamState(pending.position - waiting, files, last)
 
     def _lacking(self, episode: int) -> list[int]:
         ahead = range(episode + 1, episode + self._rounds.max_staleness + 1)
