@@ -104,12 +104,16 @@ def test_sglangs_own_flags_count_in_the_plan(qwen32b):
 
 
 def test_a_node_may_be_filled_to_where_ray_kills_and_no_further():
-    host = plan_for(load_config(["+experiment=llama70b"])).estimate.host[0]
+    settings = [
+        "+experiment=llama70b",
+        *(f"models.ppo_{name}.gradient_checkpointing=true" for name in ("policy", "value")),
+    ]
+    host = plan_for(load_config(settings)).estimate.host[0]
     assert host["loading"] == 8 * 4 * 128256 * 8192  # an embedding in fp32 on each rank, and no mapped files
 
     def fits(share):
         gigabytes = sum(host.values()) / GIB / share
-        return plan_for(load_config(["+experiment=llama70b", f"cluster.host_memory_gb={gigabytes}"])).fits
+        return plan_for(load_config([*settings, f"cluster.host_memory_gb={gigabytes}"])).fits
 
     assert (fits(0.94), fits(0.96)) == (True, False)
 
@@ -157,7 +161,7 @@ def test_without_expert_parallelism_whole_layers_of_experts_are_gathered():
 
 def test_sequence_parallelism_and_tiles_shrink_a_long_rows_activations():
     def activations(ranks, tile):
-        settings = f"models.ppo_policy={{sequence_parallel_size:{ranks},mlp_tile_tokens:{tile}}}"
+        settings = f"models.ppo_policy={{sequence_parallel_size:{ranks},mlp_tile_tokens:{tile},recomputed_layers:36}}"
         plan = planned("+experiment=long_context", "runtime.max_tokens_per_pass=1024", settings)
         return plan.estimate.peaks["train"]["policy_update"].held["activations"]
 

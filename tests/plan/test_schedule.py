@@ -177,9 +177,9 @@ def test_an_episode_divides_into_rollout_learn_and_sync(overrides, rollout, lear
 
 def test_auto_moves_nothing_that_fits_and_more_as_memory_shrinks():
     def moved(gigabytes):
-        plan = plan_for(
-            load_config(["+experiment=llama8b", "models.policy.engine=torch", f"cluster.gpu_memory_gb={gigabytes}"])
-        )
+        recomputing = (f"models.ppo_{name}.gradient_checkpointing=true" for name in ("policy", "value"))
+        settings = ["+experiment=llama8b", "models.policy.engine=torch", *recomputing]
+        plan = plan_for(load_config([*settings, f"cluster.gpu_memory_gb={gigabytes}"]))
         assert plan.fits
         return sum(
             plan.estimate.peaks["train"][step.id].moved for step in plan.phases["train"] if step.kind == "offload"

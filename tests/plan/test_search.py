@@ -138,8 +138,25 @@ SMALL = [
 def test_the_best_is_that_of_an_exhaustive_search(overrides):
     chooser = chooser_of(grpo(EIGHT_B, *overrides))
     found, (least, count) = chooser.search(), exhaustive(chooser)
-    assert found.candidates[0].seconds == pytest.approx(least)
+    # The search then gives its best layout a number of recomputed layers, which is none of the layouts' choices.
+    listed = next(one for one in found.candidates if one.change["models.ppo_policy.recomputed_layers"] is None)
+    assert found.candidates[0].seconds <= listed.seconds == pytest.approx(least)
     assert found.compiled < count
+
+
+def test_a_layout_that_recomputes_to_save_offloads_recomputes_no_more_than_it_must():
+    kept = [
+        "runtime.max_tokens_per_pass=8192",
+        "models.ppo_policy.zero_stage=2",
+        "models.policy.tensor_model_parallel_size=8",
+    ]
+    best, with_all, *_ = (
+        chooser_of(["+experiment=llama8b", "runtime.sample_per_episode=128", *kept]).search(40).candidates
+    )
+    assert with_all.change["models.ppo_value.gradient_checkpointing"]
+    assert 0 < best.plan.estimate.models["ppo_value"]["recomputed_layers"] < 32
+    assert best.seconds < with_all.seconds
+    assert [step.id for step in best.plan.episode] == [step.id for step in with_all.plan.episode]
 
 
 def test_a_default_that_is_typed_or_stands_in_a_users_file_is_kept(tmp_path):

@@ -46,6 +46,7 @@ def test_an_update_has_the_operations_that_torch_counts():
         [
             *("workflow=sft", "cluster=1x8", f"models.policy.path={name}", "runtime.sample_per_episode=1"),
             *(f"data.max_tokens={tokens}", "plan.prompt_tokens=1", f"plan.response_tokens={tokens}"),
+            "models.policy.gradient_checkpointing=false",
         ]
     )
     plan = with_timing(plan_for(config), config)

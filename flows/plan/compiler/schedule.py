@@ -25,7 +25,9 @@ def schedule(
     for index, work in enumerate(sequence):
         waits = set(work.step.after)
         for place, earlier in enumerate(sequence[:index]):
-            if earlier.places & work.places and not (overlap and _may_overlap(place, index, sequence, levels, memory)):
+            if earlier.places.isdisjoint(work.places):
+                continue
+            if not (overlap and _may_overlap(place, index, sequence, levels, memory)):
                 waits.add(earlier.step.id)
         last_cut = max((cut for cut in cuts if cut <= index), default=0)
         streams = [step.id for step in steps[last_cut:] if _streams(step, work, memory, graph, config)]
@@ -60,7 +62,8 @@ def _may_overlap(
     extra = sum(memory.transient(computing[0].step).values())
     return all(
         memory.level(slot, level) + extra <= (memory.budget or 0)
-        for slot in memory.distinct(pair[0].places & pair[1].places)
+        for slot in memory.distinct(pair[0].places)
+        if slot in pair[1].places
         for level in levels[first : second + 2]
     )
 
@@ -72,7 +75,7 @@ def _streams(producer: Step, work: Work, memory: Memory, graph: Graph, config: C
     if producer.trains or work.step.trains or producer.stage not in graph[work.step.stage].producers:
         return False
     source = memory.placement.models[producer.model]
-    if source.places & work.places or producer.model == work.step.model:
+    if not source.places.isdisjoint(work.places) or producer.model == work.step.model:
         return False
     replicas = source.ranks // source.spec.replica_size
     return math.ceil(config.runtime.sample_per_episode / replicas) > config.runtime.chunk_size

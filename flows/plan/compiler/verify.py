@@ -45,8 +45,8 @@ def verify_rounds(
 
 
 def _places(step: Step, placement: Placement) -> frozenset[Slot]:
-    models = (step.model, step.source) if isinstance(step, SyncStep) else (step.model,)
-    return frozenset().union(*(placement.models[name].places for name in models if name))
+    own = placement.models[step.model].places if step.model else frozenset()
+    return own | placement.models[step.source].places if isinstance(step, SyncStep) else own
 
 
 def _moved(step: Step, memory: Memory) -> float:
@@ -97,7 +97,7 @@ class _Replay:
                 if self._precedes(other.id, step.id):
                     continue
                 same_lane = isinstance(step, TransferStep) == isinstance(other, TransferStep)
-                share_a_lane = same_lane and self._places(step) & self._places(other)
+                share_a_lane = same_lane and not self._places(step).isdisjoint(self._places(other))
                 conflict = share_a_lane or self._touched(step) & self._touched(other)
                 _expect(not conflict, f"{other.id} and {step.id} may run at once")
 

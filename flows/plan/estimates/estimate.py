@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 
 from conf.errors import Refusal
 from conf.schema import Config
@@ -30,14 +31,14 @@ def estimate(
     except Refusal as refusal:
         shortfalls.append(str(refusal))
         node_of = {}
-    offloaded = {
+    offloaded = frozenset(
         (step.model, part)
         for steps in phases.values()
         for step in steps
         if isinstance(step, TransferStep)
         for part in step.parts
         if part == "optimizer" or (part == "weights" and not memory.placement.models[step.model].spec.discards_weights)
-    }
+    )
     offloaded_bytes = {slot: memory.level(slot, offloaded) - memory.level(slot, ()) for slot in node_of}
     to_host = offloads_to_host(config.runtime.offload_to, hardware.device)
     host = _host_bytes_by_use(node_of, offloaded_bytes if to_host else {}, phases["eval"], memory, hardware)
@@ -135,6 +136,7 @@ def _host_bytes_by_use(
     nodes = [dict.fromkeys(USES, 0.0) for _ in range(max(node_of.values(), default=-1) + 1)]
     on_gpus, models = hardware.device == "cuda", memory.placement.models
 
+    @cache
     def ranks_by_node(model: str) -> Counter[int]:
         return Counter(node_of[place] for place in models[model].places if place in node_of)
 

@@ -1,7 +1,7 @@
 """`Memory` adds up what a placement's models hold together on each slot, and during each step."""
 
 from collections.abc import Iterable
-from functools import cache
+from functools import lru_cache
 
 from conf.schema import Config
 from flows.plan.estimates.footprint import PROCESS_BYTES, SGLANG_PROCESSES, Footprint
@@ -19,22 +19,16 @@ class Memory:
         self._process = PROCESS_BYTES[hardware.device]
         self.footprints = {name: Footprint(placement.models[name], shapes[name], config, hardware) for name in shapes}
         self.unknown = [name for name, placed in placement.models.items() if placed.slots and name not in shapes]
-        self._models_on: dict[Slot, frozenset[str]] = {}
-        for name, placed in placement.models.items():
-            for slot in placed.places:
-                self._models_on[slot] = self._models_on.get(slot, frozenset()) | {name}
-        self._distinct = {names: slot for slot, names in sorted(self._models_on.items(), reverse=True)}.values()
+        seats = tuple((name, placed.pool, placed.slots) for name, placed in placement.models.items())
+        self._models_on, self._distinct = _occupants(seats)
         # A search compiles hundreds of plans, and each asks for these a thousand times.
-        self._levels: dict[tuple[Slot, frozenset[Holding]], float] = {}
+        self._levels: dict[tuple[frozenset[str], frozenset[Holding]], float] = {}
         self._sizes: dict[Holding, float] = {}
-        self._slots: dict[frozenset[Slot], list[Slot]] = {}
-        self._computing = cache(lambda model, trains: self.footprints[model].computing(trains))
+        self._transients: dict[object, dict[str, float]] = {}
 
     def distinct(self, places: frozenset[Slot]) -> list[Slot]:
         """Return one slot of `places` for each set of models, since slots with the same models are alike."""
-        if places not in self._slots:
-            self._slots[places] = sorted(slot for slot in self._distinct if slot in places)
-        return self._slots[places]
+        return [slot for slot in self._distinct if slot in places]
 
     def breakdown(self, slot: Slot, resident: Iterable[Holding]) -> dict[str, float]:
         names = self._models_on[slot]
@@ -48,8 +42,9 @@ class Memory:
         return held
 
     def level(self, slot: Slot, resident: Iterable[Holding]) -> float:
-        if (key := (slot, frozenset(resident))) not in self._levels:
-            self._levels[key] = sum(self.breakdown(*key).values())
+        key = self._models_on[slot], frozenset(resident)
+        if key not in self._levels:
+            self._levels[key] = sum(self.breakdown(slot, key[1]).values())
         return self._levels[key]
 
     def size(self, holding: Holding) -> float:
@@ -65,11 +60,18 @@ class Memory:
         return self.size((step.model, "weights"))
 
     def transient(self, step: Step) -> dict[str, float]:
+        """Return the bytes that `step` adds while it runs, by use. The result is shared."""
+        key = step.kind, step.model, getattr(step, "trains", None), getattr(step, "transport", None)
+        if key not in self._transients:
+            self._transients[key] = self._transient(step)
+        return self._transients[key]
+
+    def _transient(self, step: Step) -> dict[str, float]:
         footprint = self.footprints.get(step.model or "")
         if footprint is None or isinstance(step, TransferStep) or (step.kind == "sync" and step.transport == "alias"):
             return {}
         if isinstance(step, RunStep):
-            return dict(self._computing(step.model, step.trains))
+            return footprint.computing(step.trains)
         if footprint.spec.shares:
             return {}
         if isinstance(step, SyncStep):
@@ -85,3 +87,14 @@ class Memory:
         if step.transport == "handoff":
             return sending + receiver.packing
         return max(sending, 2 * receiver.bucket + receiver.packing)
+
+
+@lru_cache(maxsize=256)
+def _occupants(seats: tuple[tuple[str, str, tuple[int, ...]], ...]) -> tuple[dict[Slot, frozenset[str]], list[Slot]]:
+    """Return the models on each slot, and the first slot of each set of models. `seats` has their pools and slots."""
+    models_on: dict[Slot, frozenset[str]] = {}
+    for name, pool, slots in seats:
+        for slot in slots:
+            models_on[pool, slot] = models_on.get((pool, slot), frozenset()) | {name}
+    firsts = {names: slot for slot, names in sorted(models_on.items(), reverse=True)}
+    return models_on, sorted(firsts.values())

@@ -7,7 +7,7 @@ compiled in the order of that bound, until it reaches the best episode so far or
 import heapq
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import accumulate
 from operator import or_
@@ -30,6 +30,7 @@ from flows.plan.estimates.timing import (
 from flows.plan.hardware import compile_on
 from flows.plan.search.changes import Change, changed, value_of
 from flows.plan.search.layouts import Layouts
+from flows.plan.steps import RunStep
 from flows.plan.types import Hardware, Placed, Plan
 
 BUDGET = 300  # of layouts to compile. It is a count, so that the result is the same on any machine
@@ -107,7 +108,12 @@ class Search:
         """No GPU has confirmed the memory, so a layout keeps `plan.headroom` free wherever one can."""
         capacity = self.hardware.slot_bytes or math.inf
         found = self._within(capacity * (1 - self.config.plan.headroom), budget)
-        return found if found.candidates else self._within(capacity, budget)
+        if not found.candidates:
+            return self._within(capacity, budget)
+        if faster := self._with_fewer_layers(found.candidates[0]):
+            least_seconds = min(found.least_seconds, faster.seconds)
+            return replace(found, candidates=[faster, *found.candidates], least_seconds=least_seconds)
+        return found
 
     def evaluate(self, change: Change, limit: float) -> Candidate | None:
         """Return the candidate, or None if it cannot run. Offloads go to the disk only if the host is too small."""
@@ -124,6 +130,21 @@ class Search:
         causes = causes_by_step(plan, memory_of(plan, config), config, self.lengths, self.rates)
         candidate = Candidate(change, config, plan, episode_seconds(plan, config, totals(causes), self.calibration))
         return candidate if candidate.peak <= limit else None
+
+    def _with_fewer_layers(self, best: Candidate) -> Candidate | None:
+        """Return `best` with the free memory of its updates spent on activations, if it recomputes all layers."""
+        plan, change = best.plan, dict(best.change)
+        for name, footprint in memory_of(plan, best.config).footprints.items():
+            key = f"models.{name}.recomputed_layers"
+            if change.get(f"models.{name}.gradient_checkpointing") and key in change and plan.hardware.slot_bytes:
+                updates = [step for step in plan.episode if isinstance(step, RunStep) and step.trains]
+                peak = max(plan.estimate.peaks["train"][step.id].total for step in updates if step.model == name)
+                fewest = with_fewest_layers(footprint, peak - sum(footprint.computing(trains=True).values()))
+                change |= {f"models.{name}.gradient_checkpointing": None, key: fewest.recomputed_layers}
+        if change == best.change:
+            return None
+        other = self.evaluate(change, (plan.hardware.slot_bytes or 0) * (1 - self.config.plan.headroom))
+        return other if other and other.seconds < best.seconds and other.passes(self.check) else None
 
     def _within(self, limit: float, budget: int) -> Found:
         frames = list(self._frames(limit))

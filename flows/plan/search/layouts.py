@@ -121,8 +121,9 @@ class Layouts:
             "mlp_tile_tokens": (None, MLP_TILE) if is_long and config.longest_sample > 2 * MLP_TILE else [None],
         }
         if spec.trains:
-            # None is the fewest layers that fit once the other models have left. All may let them stay.
-            if spec.settings.recomputed_layers is None:
+            choices["recomputed_layers"] = [None]
+            if self._values(f"models.{spec.name}.recomputed_layers", [None]) == [None]:
+                # None is the fewest layers that fit once the other models have left. All may let them stay.
                 choices["gradient_checkpointing"] = (None, True) if shape.recomputable else [None]
             choices["optimizer.offload"] = (False, True) if self.hardware.device == "cuda" else [False]
         return choices
