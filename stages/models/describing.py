@@ -85,10 +85,14 @@ def _shape(model: Any, use: str) -> Shape:
 
 def _layer(block: nn.Module, config: Any, hidden: int, top_k: int, window: int | None) -> LayerShape:
     widths = {False: 0, True: 0}  # keyed by whether a layer is in the MLP
+    gate_width = 0  # what the MLP's first layers put out beyond what its last one takes in
     for name, module in block.named_modules():
         if isinstance(module, nn.Linear | Conv1D):
             outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
-            widths[bool(MLP_NAME.search(name))] += inputs if outputs == hidden else outputs
+            is_in_mlp = bool(MLP_NAME.search(name))
+            widths[is_in_mlp] += inputs if outputs == hidden else outputs
+            if is_in_mlp:
+                gate_width += -inputs if outputs == hidden else outputs
     expert_parameters = 0
     for module in expert_modules(block).values():
         size = sum(parameter.numel() for parameter in module.parameters())
@@ -96,11 +100,14 @@ def _layer(block: nn.Module, config: Any, hidden: int, top_k: int, window: int |
         widths[True] += top_k * (size // module.num_experts // hidden + 2 * hidden)  # each takes a copy of the token
     attention = next((module for module in block.modules() if _attends(module, config)), None)
     query, kv, latent = _attention_widths(attention, config, hidden) if attention else (0, 0, 0)
+    norms = [name.rpartition(".")[2] for name, module in block.named_modules() if "Norm" in type(module).__name__]
     return LayerShape(
         parameters=sum(parameter.numel() for parameter in block.parameters()),
         expert_parameters=expert_parameters,
         mixer_width=widths[False],
         mlp_width=widths[True],
+        gate_width=max(gate_width, 0),
+        norm_width=max(sum({"q_norm": query, "k_norm": kv // 2}.get(name, hidden) for name in norms), 2 * hidden),
         query_width=query,
         kv_width=kv,
         latent_width=latent,

@@ -13,6 +13,8 @@ class LayerShape:
     expert_parameters: int  # the part of `parameters` that expert parallelism splits
     mixer_width: int  # the inner results of its attention or state-space block
     mlp_width: int  # the inner results of its MLP, or of the experts that a token goes to
+    gate_width: int  # a gated dense MLP's activated gate, which only a backward pass keeps beside those
+    norm_width: int  # the inputs of its norms, which a backward pass keeps too
     query_width: int  # 0 in a layer with no attention
     kv_width: int  # keys and values together, as attention takes them
     latent_width: int  # what SGLang and transformers cache in their place, under latent attention

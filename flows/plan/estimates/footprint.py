@@ -246,9 +246,14 @@ class Footprint:
                 outside_mlp += tokens * 2 * self.shape.experts_per_token * hidden
             mlp = min(tokens, tile or tokens) * layer.mlp_width / tp_size
             freed = 0 if trains else min(mixer, mlp)  # with no backward pass, the two are never there together
-            working = max(working, outside_mlp + mlp - freed)
-            whole_layer = outside_mlp if tile else outside_mlp + mlp
             recomputed = len(first_layers) if count == len(self.shape.layers) else first_layers.count(layer)
+            # The backward pass begins in a layer that is kept, if there is one, and adds only its MLP's gradients.
+            is_kept = trains and recomputed < count
+            working = max(working, mlp if is_kept else outside_mlp + mlp - freed)
+            # Of the six results as wide as the hidden state, a layer keeps about three beside its norms' inputs.
+            whole_layer = outside_mlp + tokens * (layer.norm_width - 3 * hidden)
+            if not tile:
+                whole_layer += mlp + tokens * layer.gate_width / tp_size
             kept += recomputed * tokens * hidden + (count - recomputed) * whole_layer
         return (working + (kept if trains else 0)) * self.width
 
