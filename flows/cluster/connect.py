@@ -37,6 +37,9 @@ ALLOCATOR = {
     "MALLOC_ARENA_MAX": "1",  # so that the workers' threads reuse freed tensors' memory: see `reuse_freed_memory`
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # huge pages for those tensors, where the kernel waits to be asked
 }
+# glibc's caches of small blocks hold the scraps that aligning a tensor leaves. These keep freed tensors from merging,
+# so the heap grows with each step. A GPU's tensors are not in the heap.
+WITHOUT_BLOCK_CACHES = ":glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 EMBEDDED = {
     **ALLOCATOR,
     "RAY_worker_niceness": "0",
@@ -73,6 +76,8 @@ def starting_cluster(cpus: int, gpus: int, timeout_s: float) -> Iterator[Callabl
     parent = tempfile.gettempdir()
     scratch = Scratch(parent if len(parent) <= LONGEST_TEMP_FOLDER else "/tmp")
     variables = {**LOOPBACK, **EMBEDDED, "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN") or _TOKEN}
+    if not gpus:
+        variables["GLIBC_TUNABLES"] += WITHOUT_BLOCK_CACHES
     with ExitStack() as stack:
         stack.callback(scratch.close)
         new_head = partial(_Head, cpus, gpus, scratch.path, variables)

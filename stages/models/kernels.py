@@ -96,8 +96,9 @@ def _suits_onednn(weight: Tensor) -> bool:
 @cache
 def _has_onednn() -> bool:
     # oneDNN keeps half a megabyte of code for each shape, and most micro-batches have a new one. Its limit is 1024.
+    # What it keeps from a training pass also splits the heap's free blocks. On Intel's CPUs only decoding uses it.
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-        os.environ.setdefault(name, "256")
+        os.environ.setdefault(name, "256" if _is_intel() else "32")
     return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 

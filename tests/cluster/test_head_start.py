@@ -4,10 +4,13 @@ import subprocess
 import sys
 import textwrap
 from contextlib import suppress
+from unittest.mock import Mock
 
 import psutil
+import pytest
 
 from conf.schema import ModelConfig
+from flows.cluster import connect
 from stages.model_files import prefetch
 from stages.processes.managed import ManagedProcess
 from tests.support.processes import ROOT, rota, running, wait_for
@@ -96,3 +99,12 @@ def test_ray_still_has_the_services_that_the_embedded_head_leaves_out():
     from flows.cluster.head import UNUSED_SERVICES
 
     assert all(callable(getattr(Node, service)) for service in UNUSED_SERVICES)
+
+
+@pytest.mark.parametrize(("gpus", "caches_blocks"), [(0, False), (1, True)])
+def test_the_heap_of_cpu_workers_has_no_caches_that_fragment_it(monkeypatch, gpus, caches_blocks):
+    monkeypatch.setattr(connect, "ManagedProcess", started := Mock())
+    with connect.starting_cluster(1, gpus, timeout_s=1):
+        tunables = set(started.call_args.args[1]["GLIBC_TUNABLES"].split(":"))
+    assert "glibc.malloc.hugetlb=1" in tunables
+    assert tunables.isdisjoint({"glibc.malloc.tcache_count=0", "glibc.malloc.mxfast=0"}) == caches_blocks
