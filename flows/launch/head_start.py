@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 class HeadStart:
     def __init__(self) -> None:
         self._stack = ExitStack()
-        self._forget()
+        self._size: tuple[int, int] | None = None  # the embedded cluster's CPUs and GPUs
+        self._join_ray: Callable[[], None] = lambda: None
+        self._workers: RayWorkerGroups | None = None
+        self._await_downloads: Callable[[], None] = lambda: None
 
     def before_the_data(self, config: Config, plan: Plan) -> None:
         """Start Ray and the downloads, without waiting for either."""
@@ -51,7 +54,8 @@ class HeadStart:
         return self._workers
 
     def close(self) -> None:
-        self._forget()
+        """End all that was started. The next run, such as a fork after its parent's replay, starts anew."""
+        self._size, self._workers, self._await_downloads = None, None, lambda: None
         self._stack.close()
 
     def _start_ray(self, config: Config, plan: Plan) -> None:
@@ -59,9 +63,3 @@ class HeadStart:
         if size != self._size:
             self._size = size
             self._join_ray = self._stack.enter_context(starting_cluster(*size, config.cluster.answer_timeout_s))
-
-    def _forget(self) -> None:
-        self._size: tuple[int, int] | None = None  # the embedded cluster's CPUs and GPUs
-        self._join_ray: Callable[[], None] = lambda: None
-        self._await_downloads: Callable[[], None] = lambda: None
-        self._workers: RayWorkerGroups | None = None

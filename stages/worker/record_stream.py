@@ -29,6 +29,8 @@ class _Streamed:
 class RecordStream:
     """The pieces of a `RecordStream` join to what `encode` returns. Each of `nested` is a column of whole records."""
 
+    size: int  # in bytes
+
     def __init__(
         self, rows: np.ndarray, outcome: Outcome, nested: Mapping[str, Sequence["RecordStream"]] | None = None
     ) -> None:
