@@ -170,7 +170,7 @@ def test_forks_that_cannot_use_the_waiting_samples_train_on_each_prompt_once(tmp
 @pytest.mark.slow
 def test_a_new_reward_scores_the_groups_that_wait_and_new_sampling_waits_for_them(tmp_path, unbroken):
     with pytest.raises(Interrupted):
-        run(tmp_path, *SMALL, *WAYS["all"], before_step=stop_at(3, "old_logprobs"))
+        run(tmp_path, *SMALL, *WAYS["all"], before_step=stop_at(3, "advantage"))
     changes = ["models.reward.function=length", "models.reward.call.args.target=500", "models.reward.num_cpu=1"]
     directory = resume(tmp_path, *changes, "sampling.temperature=0.5", "runtime.num_episode=5")
     before, after = trained_samples(unbroken("all")), trained_samples(directory)
