@@ -46,7 +46,7 @@ CHECKS = [
     walk("dense, ZeRO-3, optimizer on the host", "fp32", zero_stage=3, optimizer=ON_THE_HOST),
     walk("heads of 256, a window, recomputation", "bf16", shape=WIDE_AND_WINDOWED, gradient_checkpointing=True),
     walk("LoRA, ZeRO-3, optimizer on the host", "bf16", lora=LORA, zero_stage=3, optimizer=ON_THE_HOST),
-    walk("LoRA, shared weights", "bf16", lora=LORA, shares=True),
+    walk("LoRA, shared weights", "bf16", lora=LORA, shares=True, recomputed_layers=1),
     walk("experts", "bf16", shape=EXPERTS, graphs=False),
     walk("padded rows", "fp32", shape={"model_type": "bloom"}, graphs=False, packs=False),
     Check("fused kernels", f"{ENGINES}:fused_kernels", needs=("liger_kernel",), is_heavy=True),

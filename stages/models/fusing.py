@@ -96,7 +96,7 @@ class NormFusion(Fusion):
 
     def _own(self, hidden: Tensor, weight: Tensor) -> Tensor:
         stand_in = copy.copy(self._layer)
-        vars(stand_in)["_parameters"] = {"weight": weight}
+        vars(stand_in)["weight"] = weight  # the layer's own parameter and its hooks stay untouched
         return type(stand_in).forward(stand_in, hidden)
 
 
@@ -210,7 +210,7 @@ def _gated(mlp: Any, hidden: Tensor) -> Tensor:
 def _is_plain_swiglu(mlp: Any) -> bool:
     """Return whether `mlp` computes `_gated`, with simple functions for its projections. Some clamp or scale."""
     own = [*mlp.parameters(recurse=False), *mlp.buffers(recurse=False)]
-    if own or set(mlp._modules) != {*SWIGLU_PARTS, "act_fn"} or mlp.act_fn.state_dict():
+    if own or dict(mlp.named_children()).keys() != {*SWIGLU_PARTS, "act_fn"} or mlp.act_fn.state_dict():
         return False
     gate, up, down = (lambda states: states - 1), (lambda states: 2 * states.flip(0)), (lambda states: states + 3)
     stand_in = copy.copy(mlp)
