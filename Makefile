@@ -74,7 +74,14 @@ gpu-check:
 bench: setup
 	benchmarks/build_trl.sh
 	$(BIN)/python -m benchmarks.compare
+	$(BIN)/python -m benchmarks.products
+	$(BIN)/python -m benchmarks.time_to_reward
+	$(BIN)/python -m benchmarks.ties
+	$(BIN)/python -m benchmarks.start_up
+	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.driver
+	$(BIN)/python -m benchmarks.gpu_waits
+	$(BIN)/python -m benchmarks.search
 	$(BIN)/python -m benchmarks.fast_paths
 	$(BIN)/python -m benchmarks.rollouts
 	$(BIN)/python -m benchmarks.agents waiting

@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from flows.cluster.connect import ALLOCATOR
+from flows.cluster.connect import ALLOCATOR, WITHOUT_BLOCK_CACHES
 from flows.report.time_views import TimeSpent
 from flows.store.directory import RunDirectory
 
@@ -112,7 +112,7 @@ def teach_the_tool() -> None:
 def run_trl(experiment: str, version: str, micro_batch: int, *overrides: str) -> Result:
     python = ROOT / f".venv-trl-{version}" / "bin" / "python"
     command = [python, "-m", "benchmarks.trl_run", str(micro_batch), f"+experiment={experiment}", *overrides]
-    text, peak = watch(command, ALLOCATOR)
+    text, peak = watch(command, ALLOCATOR | {"GLIBC_TUNABLES": ALLOCATOR["GLIBC_TUNABLES"] + WITHOUT_BLOCK_CACHES})
     episodes = [json.loads(line) for line in text.splitlines() if line.startswith('{"seconds"')]
     return Result(f"TRL {version}, by {micro_batch}", episodes, peak)
 

@@ -26,7 +26,7 @@ from flows.store.directory import RunDirectory
 
 GOAL = 0.7
 MOST_EPISODES = 10
-RIVAL = ("1.20.0", 16)  # the fastest in `python -m benchmarks.compare tool`
+RIVAL = ("1.12.0", 16)  # the fastest in `python -m benchmarks.compare tool`
 SETTINGS = [
     f"models.policy.path={RunDirectory(TOOL_USER).export}",
     f"runtime.num_episode={MOST_EPISODES}",

@@ -232,7 +232,7 @@ NAMES: dict[str, list[Name]] = {
             f"{TRAINER}gradient_checkpointing",
             "gradient_checkpointing",
             f"{MODEL}enable_gradient_checkpointing",
-            "Off by default; both have it on.",
+            "By default, [as few layers as fit](planning.md#recomputation); both recompute all.",
         ),
         Name(f"{TRAINER}sequence_parallel_size", "", f"{ACTOR}ulysses_sequence_parallel_size"),
         Name(f"{TRAINER}router_loss_coef", "router_aux_loss_coef"),

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from flows.launch.run_data import held_out_paths, setting_of
 from flows.plan.compiler.compile import stage_graphs
 from flows.plan.compiler.graph import with_producers
 from flows.plan.compiler.rounds import KEEP
+from flows.plan.compiler.spare_passes import OLD
 from flows.plan.types import Graph, Plan
 from flows.runtime.schedule_run import replaced_stages
 from flows.store.code import code_references, earlier_code_reference
@@ -55,7 +57,9 @@ class OpenEpisode:
         stages = [now[name].stage for name in self._plan.rounds.stages]
         # A filter has already kept these groups, and is not asked again.
         is_read = any(stage.may_read(keys) and set(stage.writes.values()) != {KEEP} for stage in stages)
-        return is_read or bool(replaced_stages(self._before["train"], now, keys))
+        return is_read or bool(
+            replaced_stages(_without_old_logprobs(self._before["train"]), _without_old_logprobs(now), keys)
+        )
 
     def _is_sampled(self) -> bool:
         samplers = _samplers(self._plan.graphs["train"])
@@ -140,6 +144,16 @@ def _with_code_of(newest: Config, stored: Config) -> Config:
     before, ops = values_of(stored), {key: op for key, op in values_of(newest).items() if key.endswith(".op")}
     moved = [key for key in ops.keys() & before.keys() if os.path.basename(ops[key]) == os.path.basename(before[key])]
     return with_settings(stored, {key: ops[key] for key in moved})
+
+
+def _without_old_logprobs(graph: Graph) -> Graph:
+    """Return `graph` as it is wherever the old log-probabilities are computed, which is never in a round."""
+    kept = {}
+    for name, node in graph.items():
+        if OLD not in node.stage.writes.values():
+            reads = {own: column for own, column in node.stage.reads.items() if column != OLD}
+            kept[name] = replace(node, stage=replace(node.stage, reads=reads, recomputes_logprobs=False))
+    return kept
 
 
 def _samplers(graph: Graph) -> set[str]:

@@ -4,6 +4,7 @@ The hub's client has threads that Python waits for at exit, so in the driver a r
 """
 
 import json
+import logging
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +19,7 @@ from stages.model_files.metadata import has_weights
 from stages.processes.managed import ManagedProcess, child_environment
 
 POLL_S = 1.0
+log = logging.getLogger("rota")
 
 
 @contextmanager
@@ -33,6 +35,8 @@ def prefetching(models: Iterable[ModelConfig]) -> Iterator[Callable[[], None]]:
     process = ManagedProcess([sys.executable, "-P", "-m", __name__, json.dumps(list(lacking))], child_environment())
 
     def wait() -> None:
+        """Wait as long as the download takes. The hub's client gives up on a connection that stays silent."""
+        log.info("Downloading %s.", ", ".join(sorted(str(path) for path, _ in lacking)))
         while process.exit_status(POLL_S) is None:
             pass
 

@@ -187,8 +187,8 @@ def _check_options(spec: ModelSpec) -> None:
     if spec.trains:
         valid_betas = len(optimizer.betas) == 2 and all(0 <= beta < 1 for beta in optimizer.betas)
         unsupported |= {
-            "recomputed_layers does not combine with gradient_checkpointing=false. Set that to null": bool(
-                spec.settings.recomputed_layers and spec.settings.gradient_checkpointing is False
+            "recomputed_layers does not combine with gradient_checkpointing. Set one of them to null": (
+                spec.settings.recomputed_layers is not None and spec.settings.gradient_checkpointing is not None
             ),
             "optimizer.min_lr is above optimizer.lr": optimizer.min_lr > optimizer.lr,
             "optimizer.offload needs a zero_stage of 1 to 3": optimizer.offload and not spec.zero_stage,

@@ -64,14 +64,17 @@ def product(left: Tensor, right: Tensor, bias: Tensor | None = None, fast: bool 
     return nn.functional.linear(left, right, bias)
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """Add `left @ right.T` to `total`, with no temporary of that size on a CPU or where the dtypes match."""
+def add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
+    """Add `left @ right.T` to `total`, with no temporary of that size on a CPU or where the dtypes match.
+
+    The first product overwrites `total`, which therefore needs no zeros.
+    """
     if total.dtype == left.dtype and not _prefers_onednn(right):
-        total.addmm_(left, right.T)
+        total.addmm_(left, right.T, beta=0 if is_first else 1)
         return
     band = BAND if total.is_cpu else len(total)
     for part, rows in zip(total.split(band), left.split(band), strict=True):
-        part.add_(product(rows, right))
+        (part.copy_ if is_first else part.add_)(product(rows, right))
 
 
 @contextmanager

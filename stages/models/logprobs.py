@@ -122,6 +122,11 @@ def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
     return [slice(len(hidden) * number // count, len(hidden) * (number + 1) // count) for number in range(count)]
 
 
+def _room_for_gradient(weight: Tensor, hidden: Tensor) -> Tensor:
+    """Return the tensor that the chunks of `hidden` add the head's gradient to. A rank may have no chunk at all."""
+    return (torch.empty_like if len(hidden) else torch.zeros_like)(weight, dtype=torch.float32)
+
+
 def _all_logprobs(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: LogitTransform, targets: Targets
 ) -> tuple[Tensor, Tensor]:
@@ -168,7 +173,7 @@ class _ChosenLogprobs(torch.autograd.Function):
         of_chosen, of_entropy = grad[:, :, None] / (ctx.targets.temperature / transform.scale)
         bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         hidden_grad = torch.empty_like(hidden)
-        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        weight_grad = _room_for_gradient(weight, hidden) if ctx.needs_input_grad[1] else None
         for rows in _chunks(hidden, weight):
             targets = ctx.targets[rows]
             kept = ctx.kept.pop(rows.start, None)
@@ -188,7 +193,7 @@ class _ChosenLogprobs(torch.autograd.Function):
             logit_grad = logit_grad.to(weight.dtype)
             hidden_grad[rows] = product(logit_grad, weight.T)
             if weight_grad is not None:
-                add_product(weight_grad, logit_grad.T, hidden[rows].T)
+                add_product(weight_grad, logit_grad.T, hidden[rows].T, rows.start == 0)
         of_head = (None if total is None else total.to(weight.dtype) for total in (weight_grad, bias_grad))
         return hidden_grad, *of_head, None, None, None, None, None
 
@@ -228,7 +233,7 @@ class _FusedLogprobs(torch.autograd.Function):
         factor = -grad[0, :, None] * (ctx.transform.scale / ctx.targets.temperature)
         bias_grad = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[2] else None
         hidden_grad = torch.empty_like(hidden)
-        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        weight_grad = _room_for_gradient(weight, hidden) if ctx.needs_input_grad[1] else None
         for rows in _chunks(hidden, weight):
             logit_grad = ctx.kept.pop(rows.start, None)
             if logit_grad is None:
@@ -236,7 +241,8 @@ class _FusedLogprobs(torch.autograd.Function):
             assert logit_grad is not None
             hidden_grad[rows] = product(logit_grad, weight.T) * factor[rows]
             if weight_grad is not None:
-                add_product(weight_grad, logit_grad.T, (hidden[rows] * factor[rows]).to(weight.dtype).T)
+                scaled = (hidden[rows] * factor[rows]).to(weight.dtype)
+                add_product(weight_grad, logit_grad.T, scaled.T, rows.start == 0)
             if bias_grad is not None:
                 bias_grad.add_(factor[rows, 0].to(weight.dtype) @ logit_grad)
         of_head = (None if total is None else total.to(weight.dtype) for total in (weight_grad, bias_grad))

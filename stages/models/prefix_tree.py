@@ -43,11 +43,12 @@ class PrefixTree:
 def _root_and_steps(sequence: ModelInput) -> tuple[bytes, np.ndarray]:
     """Return the bytes of what holds for the whole sequence, and as [tokens, bytes] what comes with each token."""
     ids = np.concatenate([sequence.prompt, sequence.response]).astype(np.int32)
-    root, steps = b"", [ids[:, None].view(np.uint8)]
+    root = b""
+    steps: list[np.ndarray] = [ids[:, None].view(np.uint8)]
     for name, column in INPUT_COLUMNS.items():
         if getattr(sequence, name) is None or column.per == "response":
             continue
-        values = np.ascontiguousarray(getattr(sequence, name), column.dtype)
+        values: np.ndarray = np.ascontiguousarray(getattr(sequence, name), column.dtype)
         if column.per == "sample":
             root += repr((name, values.shape)).encode() + values.tobytes()
         else:

@@ -30,6 +30,9 @@ def with_gradients_marked(batch: Batch, context: Context[Trainable]) -> Batch:
     config, advantages = context.config, batch["advantages"]
     if not (config.runtime.fast_paths and loss_is_advantage_alone(config)) or context.model.balances_experts:
         return batch
+    may_weigh_kl = config.algorithm.kl_in == "loss" and "ref_logprobs" in batch and "kl_coef" in batch
+    if may_weigh_kl and any(map(np.any, batch["kl_coef"])):  # a user's estimator has set a coefficient of its own
+        return batch
     if not isinstance(advantages, Ragged):
         has_gradient = advantages != 0
     elif config.workflow.samples_per_prompt > 1:

@@ -236,6 +236,12 @@ def test_a_tied_row_is_computed_if_the_loss_has_another_term(algorithm):
     assert found[1]["computed_fraction"] == 11 / 12
 
 
+def test_a_tied_row_is_computed_if_an_estimator_weighs_the_kl_by_itself():
+    batch = episode(0, [0, 1, 2])
+    batch = batch.with_columns(ref_logprobs=batch["sampler_logprobs"], kl_coef=np.full(12, 0.1))
+    assert updated(batch, True, algorithm={"kl_in": "loss"})[1]["computed_fraction"] == 11 / 12
+
+
 def test_a_tied_row_is_computed_if_the_routers_are_balanced(tmp_path):
     path = save_model(tmp_path, "mixtral", num_local_experts=4)
     for coefficient, share in ((0.1, 11 / 12), (0.0, 3 / 12)):

@@ -31,6 +31,16 @@ def logprobs_by_transformers(path, context, sampled):
     return logits.log_softmax(-1)[range(len(sampled)), list(sampled)].numpy()
 
 
+def test_an_exchange_is_short_after_a_request_has_come_and_ends_with_the_first_turn_that_does():
+    sampler, tokens, ended = make("sampler"), [], {}
+    sampler.open_stream(2)
+    requests = {0: turn([5], 27, 0), 1: turn([6], 99, 1)}
+    while not ended:
+        ended, requests = sampler.exchange(requests), {}
+        tokens.append(sampler.meter.tokens // 2)
+    assert tokens == [1, 2, 4, 8, 16, 24, 27]
+
+
 @pytest.mark.parametrize(("path", "fast"), [("random:llama", True), ("random:gpt2", True), ("random:llama", False)])
 def test_turns_join_at_any_time_reuse_earlier_states_and_agree_with_transformers(path, fast):
     sampler, rng = (

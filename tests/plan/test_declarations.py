@@ -57,8 +57,17 @@ def assert_planned_alike(*overrides):
 
 @pytest.mark.parametrize("workflow", options("workflow"))
 def test_wrapped_ops_get_the_same_plan_and_the_same_refusal_of_idle_settings(workflow):
-    *_, refusal = assert_planned_alike(f"workflow={workflow}", *OTHER_VALUES)
+    another_reference = ["models.reference.path=random:qwen2"]  # the next test has one that equals the policy
+    *_, refusal = assert_planned_alike(f"workflow={workflow}", *OTHER_VALUES, *another_reference)
     assert "algorithm.cispo_cap" in refusal
+
+
+@pytest.mark.parametrize("unwrapped", ["generate", "logprobs"])
+def test_a_wrapper_is_never_passed_over_for_the_samplers_logprobs(unwrapped):
+    config = tiny()
+    assert "as_sampled" in plan_for(config).graphs["train"]["reference"].stage.reads
+    wrap(config, but=[unwrapped])
+    assert "as_sampled" not in plan_for(config).graphs["train"]["reference"].stage.reads
 
 
 @pytest.mark.parametrize("workflow", SAMPLING_WORKFLOWS)

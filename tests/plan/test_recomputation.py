@@ -77,6 +77,7 @@ def test_each_recomputed_layer_is_predicted_to_take_time():
     [
         ([f"{KEY}.recomputed_layers=29"], "has 28 layers"),
         ([f"{KEY}.recomputed_layers=2", f"{KEY}.gradient_checkpointing=false"], "does not combine"),
+        ([f"{KEY}.recomputed_layers=2", f"{KEY}.gradient_checkpointing=true"], "does not combine"),
         (["models.policy.recomputed_layers=2"], "would do nothing"),
         (["models.reference.recomputed_layers=2"], "is not trained"),
     ],

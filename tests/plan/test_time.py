@@ -95,6 +95,15 @@ def test_pools_work_side_by_side():
     assert timing.episode < sum(totals(timing.steps).values()) - shorter / 2
 
 
+def test_an_update_is_charged_for_the_old_logprobs_that_its_first_step_does_not_give():
+    grpo = ["+experiment=gsm8k", "cluster=1x8", "algorithm.kl_coef=0", "runtime.train_global_batch_size=null"]
+    as_a_stage = "workflow.stages.old_logprobs.when=true"
+    for epochs, share in ((1, 0), (2, 1)):
+        settings = [*grpo, f"runtime.num_training_epoch={epochs}"]
+        more = seconds("policy_update", *settings) - seconds("policy_update", *settings, as_a_stage)
+        assert more == pytest.approx(share * seconds("old_logprobs", *settings, as_a_stage), rel=0.3)
+
+
 def test_running_ahead_hides_the_shorter_of_rollout_and_learning():
     behind, ahead = timed(*APART).timing, timed(*APART, "runtime.max_staleness=1").timing
     rollout, learning = ahead.seconds("generation"), ahead.seconds("policy_update")

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from flows.cluster.calls import Call
+from flows.store.journal import Round
 from stages import stage
 from stages.ops.generate import COLUMNS, generate
 from stages.ops.registry import built_in_ops
@@ -73,6 +74,22 @@ def test_a_kill_at_any_write_loses_nothing(tmp_path, monkeypatch, way, every):
         directory = resume(killed)
         assert outcome_of(directory) == expected, killed
         assert computed_twice(directory) == [], killed
+
+
+def test_a_worker_that_is_lost_in_the_export_costs_no_record_of_the_last_episode(tmp_path, warned):
+    died = Event()
+
+    class Losing(InProcessWorkerGroups):
+        def submit(self, worker_group, rank, lane, method, name, *args):
+            if method is not Worker.export or died.is_set():
+                return super().submit(worker_group, rank, lane, method, name, *args)
+            (gone := Future()).set_exception(OSError("killed by the test"))
+            died.set()
+            return Call(worker_group, rank, name, gone)
+
+    directory = run(tmp_path, *SMALL, *WAYS["instalments"], "runtime.num_episode=1", workers_class=Losing)
+    assert warned().count("Restarting what was lost") == 1
+    assert all(directory.journal.read(Round("train", 1), name) for name in ("advantage", "policy_update"))
 
 
 def losing(model, episode, other, other_episode):
@@ -198,7 +215,8 @@ def test_a_stages_state_passes_into_rounds_and_out_of_them(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_change_that_no_score_depends_on_scores_nothing_again(tmp_path):
+@pytest.mark.parametrize("change", ["algorithm.kl_coef=0.5", "runtime.num_training_epoch=2"])
+def test_a_change_that_no_score_depends_on_scores_nothing_again(tmp_path, change):
     run(tmp_path, *SMALL, *WAYS["all"], "runtime.num_episode=2")
-    steps = resume(tmp_path, "runtime.num_episode=3", "algorithm.kl_coef=0.5").steps.read()
+    steps = resume(tmp_path, "runtime.num_episode=3", change).steps.read()
     assert all(step.get("round") for step in steps if step["stage"] == "reward" and step["phase"] == "train")

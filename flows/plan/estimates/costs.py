@@ -21,12 +21,16 @@ OPTIMIZER_BYTES = 48  # read and written for each parameter: the gradient's norm
 HOST_OPTIMIZER_SPEED = 10e9  # bytes a second on a rank's share of the CPU, under `optimizer.offload`
 
 
-def step_seconds(step: Step, memory: Memory, config: Config, lengths: Lengths, rates: Rates) -> Seconds:
+def step_seconds(
+    step: Step, memory: Memory, config: Config, lengths: Lengths, rates: Rates, recomputes_logprobs: bool = False
+) -> Seconds:
     seconds: Seconds = {}
     if footprint := memory.footprints.get(step.model or ""):
         cost = Cost(footprint, lengths, rates)
         if isinstance(step, RunStep):
             seconds = cost.stage(step.trains)
+            for cause, amount in cost.old_logprobs().items() if recomputes_logprobs else ():
+                seconds[cause] = seconds.get(cause, 0.0) + amount
         elif isinstance(step, TransferStep):
             seconds = cost.transfer(step)
         elif isinstance(step, SyncStep):
@@ -47,6 +51,15 @@ class Cost:
         if trains:
             return self._update()
         return self._generation() if self.footprint.spec.generates else self._inference()
+
+    def old_logprobs(self) -> Seconds:
+        """Return the time in which an update computes the old log-probabilities that its first step does not give."""
+        workload = self.workload
+        rows = workload.replica_rows * (1 if workload.epochs > 1 else 1 - workload.mini_batch / workload.samples)
+        if not rows:
+            return {}
+        batches = self._micro_batches(rows, workload.most_rows(trains=True))
+        return self._passes(rows, batches, self.rates.flops, forwards=1, backwards=0)
 
     def transfer(self, step: TransferStep) -> Seconds:
         """Return the time of an offload or an onload. A cache is dropped, and unchanged weights are written once."""

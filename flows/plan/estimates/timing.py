@@ -78,7 +78,10 @@ def calibrated_rates(config: Config, hardware: Hardware, slots: int, calibration
 
 
 def causes_by_step(plan: Plan, memory: Memory, config: Config, lengths: Lengths, rates: Rates) -> dict[str, Seconds]:
-    return {step.id: step_seconds(step, memory, config, lengths, rates) for step in plan.episode}
+    recomputing = {stage.name for stage in plan.stages if stage.recomputes_logprobs}
+    return {
+        step.id: step_seconds(step, memory, config, lengths, rates, step.id in recomputing) for step in plan.episode
+    }
 
 
 def totals(causes: Mapping[str, Seconds]) -> dict[str, float]:

@@ -71,7 +71,8 @@ def _suggestions(plan: Plan, config: Config) -> Iterator[Change]:
         _wider_servers(plan, config),
         _least_memory_fractions(plan, config),
         {"runtime.offload": "auto"},
-        {f"models.{spec.name}.gradient_checkpointing": True for spec in trainers},
+        {f"models.{spec.name}.gradient_checkpointing": True for spec in trainers}
+        | {f"models.{spec.name}.recomputed_layers": None for spec in trainers if _states_layers(spec.name, config)},
         {
             f"models.{spec.name}.zero_stage": 3
             for spec in specs
@@ -170,3 +171,7 @@ def _fits(config: Config, change: Change, hardware: Hardware) -> bool:
     except Refusal:
         return False
     return bool(change) and plan.fits is not False
+
+
+def _states_layers(model: str, config: Config) -> bool:
+    return config.models[model].recomputed_layers is not None

@@ -46,7 +46,7 @@ class RolloutsInRounds(Rollouts):
             self._begins_after, self._first_states = 0, {}
             return
         stored = restored_rollouts(checkpoints.path(checkpoint.episode), checkpoint, self._journal)
-        self._made |= stored
+        self._made = stored | self._made  # of an episode that was learnt from, a checkpoint lacks the batch
         self._begins_after = -1 if stored else checkpoint.episode
         own = [state_key("train", stage) for stage in self._rounds.stages]
         self._first_states = {key: state for key, state in checkpoint.states.items() if key in own}

@@ -16,7 +16,7 @@ from stages.engines.workload import decodes_in_graphs
 from stages.model_files.metadata import positions, rope_switch
 from stages.models.capabilities import experts_per_token
 
-STEPS_AN_EXCHANGE = 8  # a count and not a time, since all ranks of a replica must stop at the same step
+STEPS_AN_EXCHANGE = 8  # at most. It is a count and not a time, since all ranks of a replica must stop at the same step
 
 
 class Sampler(TorchEngine, Responding):
@@ -29,6 +29,7 @@ class Sampler(TorchEngine, Responding):
         graphs = decodes_in_graphs(spec, bool(experts_per_token(network.model)), network.rope_switch < math.inf)
         self.cache = KVCache(network, graphs=graphs and rank_context.device == "cuda")
         self._stream: Generation | None = None
+        self._eventful_step = 0  # the stream's last at which a request came or ended
         self.batching: Batching | None = None  # set only for a model that cannot use `PackedDecoder`
         if not (network.packed and network.has_even_layers):
             with self.inferring():
@@ -60,13 +61,20 @@ class Sampler(TorchEngine, Responding):
         return most
 
     def exchange(self, requests: dict[int, Request]) -> dict[int, Completion]:
-        assert self._stream
+        stream = self._stream
+        assert stream
         ended: dict[int, Completion] = {}
         with self.inferring():
-            self._stream.add(requests)
-            last = self._stream.steps + STEPS_AN_EXCHANGE
-            while self._stream.in_flight and self._stream.steps < last:
-                ended |= self._stream.run(self.meter)
+            stream.add(requests)
+            # Requests come in bursts, and a turn that ends is soon followed by the next. One that has to wait for a
+            # long exchange ends that much later, so exchanges are short after either event, and then grow.
+            if requests:
+                self._eventful_step = stream.steps
+            last = stream.steps + min(max(stream.steps - self._eventful_step, 1), STEPS_AN_EXCHANGE)
+            while stream.in_flight and stream.steps < last and not ended:
+                ended = stream.run(self.meter)
+        if ended:
+            self._eventful_step = stream.steps
         return ended
 
     def close_stream(self) -> None:
