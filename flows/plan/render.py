@@ -99,6 +99,9 @@ def as_text(plan: Plan) -> str:
             lines.append(f"  '{name}' recomputes {layers} in the backward pass.")
         if inputs := given_inputs(name, plan.stages):
             lines.append(f"  '{name}' is given {', '.join(inputs)} beside the token ids.")
+    for stage in plan.stages:
+        if stage.recomputes_logprobs:
+            lines.append(f"  '{stage.model}' finds its old log-probabilities within '{stage.name}'.")
     phase = _main_phase(plan)
     number = {step.id: str(index) for index, step in enumerate(plan.phases[phase], 1)}
     part_of = {step.id: name for name, part in plan.parts._asdict().items() for step in part}
