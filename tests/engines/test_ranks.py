@@ -339,7 +339,7 @@ def test_the_early_rank_is_the_one_that_waits(on_pair, stage):
     early, late = on_pair(with_a_late_rank, zero_stage=stage)
     assert early.wait_s > late.wait_s
     assert early.wait_s > early.transmit_s > 0
-    assert early.tokens + late.tokens == 52
+    assert early.tokens + late.tokens == 51  # two responses of one group begin with the same token
 
 
 def broadcast(port, damage):

@@ -151,6 +151,7 @@ class PackedDecoder(Decoder):
         self.cache, self.max_tokens, self._prefixes = cache, max_tokens, prefixes
         self.longest = prefixes.capacity // slots if prefixes else 0
         self._waiting: deque[list[int]] = deque()  # the tickets of each distinct prompt
+        self._later_turns = 0  # so many of the first that wait are later turns, in the order in which they came
         self._ready: deque[tuple[int, Prefilled]] = deque()
         self._numbers = count()
         self._in_slots = np.zeros((0, 2), np.int64)  # the number and the length of each slot's prompt
@@ -172,7 +173,8 @@ class PackedDecoder(Decoder):
         # Long prompts take the first slots, so that attention need not pad the short ones to their length.
         for family in sorted(families, key=lambda family: -(len(self.contexts[family[0]]) // LENGTH_CLASS)):
             if self._prefixes and requests[family[0]].seen:  # a later turn goes first, while its states are still kept
-                self._waiting.appendleft(family)
+                self._waiting.insert(self._later_turns, family)
+                self._later_turns += 1
             else:
                 self._waiting.append(family)
 
@@ -243,6 +245,7 @@ class PackedDecoder(Decoder):
             if families and size > self.max_tokens:
                 break
             families.append(self._waiting.popleft())
+        self._later_turns = max(self._later_turns - len(families), 0)
         return families
 
     def _prefill(self, families: list[list[int]], meter: Meter) -> None:
