@@ -95,12 +95,14 @@ class Stage(Traits):
 def stage(*, like: Stage | None = None, **declared: Any) -> Callable[[StageFunction], Stage]:
     """Declare `function(batch, context, **args) -> {column: values}` as a stage, by the fields of `Stage`.
 
-    A field that is not `declared` is taken from the op `like`, if one is given.
+    A field that is not `declared` is taken from the op `like`, if one is given, except `spares_old_logprobs`.
     """
     if like is None:
         return lambda function: Stage(function, **declared)
     if not isinstance(like, Stage):
         raise TypeError(f"`like` takes a stage, such as stages.built_in('generate'), and not {like!r}.")
+    # A wrapper may read the old log-probabilities, or take a step of its own first, so only it can say so.
+    declared.setdefault("spares_old_logprobs", None)
     return lambda function: replace(like, function=function, like=like, **declared)
 
 

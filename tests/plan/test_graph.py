@@ -59,6 +59,8 @@ ONE_STEP, TWO_STEPS = "runtime.train_global_batch_size=null", "runtime.num_train
         (["algorithm.kl_target=1"], False),
         (["workflow.stages.old_logprobs.when=true"], False),
         ([f"+workflow.stages.own.op={__name__}:reads_old_logprobs"], False),
+        (["workflow.stages.policy_update.op=tests.support.wrapped:ppo_policy_update"], False),
+        (["workflow.stages.advantage.op=tests.support.wrapped:group_advantage"], False),
         (["+workflow.stages.imitate={op:sft_update,model:ppo_policy}"], False),
     ],
 )

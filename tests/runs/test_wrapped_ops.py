@@ -29,7 +29,8 @@ SLOW = {
 @pytest.mark.parametrize(
     ("workflow", "settings"),
     [
-        pytest.param("grpo", [*ROUNDS, "~workflow.stages.old_logprobs"], id="grpo"),
+        # With one step, only the built-in ops would do without the stage, and the two runs would differ by rounding.
+        pytest.param("grpo", [*ROUNDS, "~workflow.stages.old_logprobs", "runtime.num_training_epoch=2"], id="grpo"),
         *(pytest.param(*case, marks=pytest.mark.slow, id=case[0]) for case in SLOW.items()),
     ],
 )
