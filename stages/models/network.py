@@ -222,9 +222,11 @@ def _distinct_targets(sequences: Sequence[ModelInput], places: np.ndarray) -> tu
         if column.per == "response"
         for one in sequences
     )
+    if has_own_scoring:
+        return np.arange(len(places)), None
     ids = np.concatenate([one.response for one in sequences]).astype(np.int64)
     _, distinct, copies = np.unique(places << 32 | ids, return_index=True, return_inverse=True)
-    if has_own_scoring or len(distinct) == len(places):
+    if len(distinct) == len(places):
         return np.arange(len(places)), None
     return distinct, copies
 

@@ -32,7 +32,10 @@ class PrefixTree:
         paths, new = self._roots.setdefault(root, []), _Path(steps.tobytes(), self._count)
         place = bisect(paths, new)
         neighbours = paths[max(place - 1, 0) : place + 1]
-        common = [(_common_bytes(new.steps, path.steps) // steps.shape[1], path.number) for path in neighbours]
+        common = [
+            (common_start(steps.ravel(), np.frombuffer(path.steps, np.uint8)) // steps.shape[1], path.number)
+            for path in neighbours
+        ]
         paths.insert(place, new)
         self._count += 1
         length, number = max(common, default=(0, 0))
@@ -61,7 +64,8 @@ def _root_and_steps(sequence: ModelInput) -> tuple[bytes, np.ndarray]:
     return root, np.hstack(steps)
 
 
-def _common_bytes(one: bytes, other: bytes) -> int:
+def common_start(one: np.ndarray, other: np.ndarray) -> int:
+    """Return how many of their first values two arrays have in common."""
     length = min(len(one), len(other))
-    differs = np.frombuffer(one, np.uint8, length) != np.frombuffer(other, np.uint8, length)
+    differs = one[:length] != other[:length]
     return int(differs.argmax()) if differs.any() else length

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from conf.check import TRAINING_SETTINGS
 from conf.given import default_values, given_settings, typed_settings
 from conf.schema import AlgorithmConfig, Config
 from conf.schema.rollout import PROMPT_OF_THE_ENVIRONMENT
@@ -127,8 +128,7 @@ def _idle_for(name: str, spec: ModelSpec) -> Iterator[Idle]:
     if spec.gets_tokens or spec.kind == "judge":
         yield idle("is not a frozen classifier", "label")
     if not spec.trains:
-        of_training = ("optimizer", "lora", "gradient_checkpointing", "recomputed_layers", "router_loss_coef")
-        yield idle("is not trained in this workflow", *of_training)
+        yield idle("is not trained in this workflow", *TRAINING_SETTINGS, "router_loss_coef")
         if settings.zero_stage and not spec.zero_stage:
             yield idle("is not trained, and only stage 3 shards a frozen model", "zero_stage")
     if not settings.lora.rank:

@@ -20,6 +20,7 @@ from stages.models.attention import AttentionOptions
 from stages.models.kernels import prepacked
 from stages.models.network import Network
 from stages.models.packing import Pack
+from stages.models.prefix_tree import common_start
 from stages.uploads import upload
 
 LENGTH_CLASS = 64  # prompts are sorted by their length in steps of so many tokens
@@ -124,9 +125,7 @@ class PrefixCache:
 def _shared(one: ModelInput, other: ModelInput) -> int:
     if one.extra_inputs != other.extra_inputs:
         return 0
-    length = min(len(one.prompt), len(other.prompt))
-    differs = one.prompt[:length] != other.prompt[:length]
-    return int(differs.argmax()) if differs.any() else length
+    return common_start(one.prompt, other.prompt)
 
 
 @dataclass(frozen=True)
