@@ -20,6 +20,7 @@ from flows.launch.pinning import pin_revision
 from flows.plan.compiler.compile import stage_graphs
 from flows.plan.compiler.models import resolve_models
 from flows.plan.types import Hardware
+from flows.report.model_card import ModelCard
 from flows.store import durable
 from flows.store.best import no_checkpoint_beats_the_start
 from flows.store.checkpoints import Checkpoints, Manifest
@@ -70,6 +71,7 @@ def export_run(
 
         durable.make_folder(written)
         export_checkpoint(spec, config, source, written)
+        ModelCard(directory, config, spec, number).write(written)
         for file in written.rglob("*"):
             durable.sync(file)
         durable.move_into(written, target, last=CONFIGS)

@@ -13,6 +13,7 @@ from conf.secrets import redactor_for
 from flows.health.measures import response_metrics, spread_metrics
 from flows.health.samples import signs_of
 from flows.process.errors import RunFailed
+from flows.report.model_card import write_card_of_the_run
 from flows.runtime.experience import with_extras
 from flows.runtime.metrics import stage_metrics, throughput
 from flows.runtime.schedule_run import ScheduleRun, Schedules
@@ -83,6 +84,7 @@ class Results:
         durable.make_folder(temporary)
         try:
             self._schedules.perform("export", episode, folder=temporary)
+            write_card_of_the_run(temporary, self._directory, self._resources.config, self._resources.plan, episode)
             replace_export(self._directory, temporary)
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
