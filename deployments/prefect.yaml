@@ -21,6 +21,7 @@ deployments:
   # Prefect crashes a run that lacks a required parameter, before the flow can say which field is empty.
   - {<<: *train, name: resume, entrypoint: flows.ui.deployed.resume, parameters: {run_dir: ""}}
   - {<<: *train, name: fork, entrypoint: flows.ui.deployed.fork, parameters: {run_dir: "", new_dir: ""}}
+  - {<<: *train, name: recipe, entrypoint: flows.ui.deployed.recipe}
   - {<<: *train, name: bench_grpo, parameters: {experiment: bench_grpo}}
   - {<<: *train, name: bench_ppo, parameters: {experiment: bench_ppo}}
   - {<<: *train, name: calculator, parameters: {experiment: calculator}}

@@ -88,7 +88,7 @@ def _run_deployments(api: Api, runs_folder: str, limit: int) -> None:
     from prefect.types.entrypoint import EntrypointType
 
     from flows.ui.controls import Repeated, resume_what_is_due
-    from flows.ui.deployed import fork, resume, train
+    from flows.ui.deployed import fork, recipe, resume, train
 
     runner = Runner(name="rota", limit=limit, query_seconds=POLL_S, pause_on_shutdown=False)
     # The form sends null for an empty field, which only the flow's own check of its parameters accepts.
@@ -100,6 +100,7 @@ def _run_deployments(api: Api, runs_folder: str, limit: int) -> None:
     # Prefect crashes a run that lacks a required parameter, before the flow can say which field is empty.
     deployments.append(runner.add_flow(resume, "resume", parameters={"run_dir": ""}, **common))
     deployments.append(runner.add_flow(fork, "fork", parameters={"run_dir": "", "new_dir": ""}, **common))
+    deployments.append(runner.add_flow(recipe, "recipe", **common))
     address = api.url.removesuffix("/api")
     if api.own:
         print(f"The runs in {runs_folder} are shown at {address}{VIEWER}/")

@@ -50,8 +50,10 @@ Content = tuple[str, str, Any]  # type, description and data
 
 
 class Artifacts(Observer):
-    def __init__(self, resolved: ResolvedRun) -> None:
+    def __init__(self, resolved: ResolvedRun, step: str = "") -> None:
+        """`step` names the run among those of a recipe, which share one flow run."""
         self._resolved, self._flow_run = resolved, UUID(flow_run.id)
+        self._prefix = f"{step.lower().replace('_', '-')}-" if step else ""
         self._time_spent, self._stragglers = TimeSpent(), Stragglers(as_json(resolved.plan))
         self._times: deque[StepTimes] = deque(maxlen=HEAT_MAP_STEPS)
         self._ids: dict[tuple[str | None, str | None], UUID] | None = None
@@ -108,7 +110,7 @@ class Artifacts(Observer):
             if self._ids is None:  # a retry takes over the artifacts of its first attempt
                 mine = ArtifactFilter(flow_run_id=ArtifactFilterFlowRunId(any_=[self._flow_run]))
                 self._ids = {(old.key, old.type): old.id for old in client.read_artifacts(artifact_filter=mine)}
-            contents = self._contents()
+            contents = {self._prefix + key: content for key, content in self._contents().items()}
             for key in self._sent.keys() - contents.keys():  # a rollback to the start leaves no curves
                 client.delete_artifact(self._ids[key, self._sent[key][0]])
                 del self._ids[key, self._sent.pop(key)[0]]

@@ -18,19 +18,22 @@ from pydantic.json_schema import SkipJsonSchema
 from conf.errors import Refusal
 from conf.load import load_config, options
 from conf.schema import Config
+from flows.launch.flow_run import train_in_this_flow_run
 from flows.launch.head_start import HeadStart
 from flows.launch.resuming import forked_config, resumed_config
-from flows.launch.session import how_to_resume, run_training, start_or_resume, start_workers
+from flows.launch.session import start_or_resume
 from flows.process.errors import Halted, RunFailed
 from flows.process.signals import Watchdog
+from flows.recipe.course import Course
+from flows.recipe.reading import read_recipe
+from flows.recipe.recording import run_in_this_flow_run
 from flows.report.terminal import headline, places
 from flows.runtime.inputs import ResolvedRun
 from flows.store.continuity import ForkPoint
 from flows.store.directory import RunDirectory
-from flows.ui.artifacts import Artifacts
 from flows.ui.controls import DELETED, Controls, Repeated, arrange_to_go_on
 from flows.ui.endings import collapsed, failed_by
-from flows.ui.folders import RunsFolder
+from flows.ui.folders import RunsFolder, safe_name
 from flows.ui.form import filled, overrides_from, required, reward_fields
 from flows.ui.tasks import Tasks, logged_to_the_run, send_logs
 
@@ -97,7 +100,7 @@ def train(
             config.runtime.output_dir = str(stack.enter_context(runs.directory_for(name, flow_run.id)))
         return config
 
-    return _run(settings)
+    return _run(settings, _train_or_skip)
 
 
 @flow(name="rota-resume", persist_result=False)
@@ -120,7 +123,7 @@ def resume(
         directory = _directory("run_dir", run_dir, "the directory of the run to continue")
         return resumed_config(directory, _changes(episodes, on_collapse, overrides))
 
-    return _run(settings)
+    return _run(settings, _train_or_skip)
 
 
 @flow(name="rota-fork", persist_result=False)
@@ -148,12 +151,39 @@ def fork(
         child = _directory("new_dir", new_dir, "a name for the new run's directory")
         changes = _changes(episodes, on_collapse, overrides)
         config = forked_config(parent, child, episode, changes)
-        ends_by_its_data = config.runtime.num_data_epochs and changes  # then `_train` checks, once that is read
+        ends_by_its_data = config.runtime.num_data_epochs and changes  # then `train` checks, once that is read
         if not (ends_by_its_data or RunDirectory(child).has_work):
             _require_an_episode(ForkPoint.find(parent, episode), config.runtime.num_episode)
         return config
 
-    return _run(settings)
+    return _run(settings, _train_or_skip)
+
+
+@flow(name="rota-recipe", persist_result=False)
+def recipe(
+    file: str | Blank = "calculator",
+    overrides: Boxes = [],  # noqa: B006
+    output_dir: str | Blank = None,
+) -> Any:
+    """Runs the steps of a recipe. Run again or retried, it goes on, and redoes only the steps whose inputs changed.
+
+    Args:
+        file: A shipped recipe's name, or a YAML file: its name in the runs folder, or its path.
+        overrides: Settings, one a line: STEP.key=value for one step, and key=value for all steps.
+        output_dir: The folder of the steps' run directories. Default: one in the runs folder, named after the recipe.
+    """
+
+    def work(_: Config, watchdog: Watchdog, controls: Controls) -> State | None:
+        runs = RunsFolder()
+        name = runs.file(required("file", file, "a recipe's name or file"))
+        given = overrides_from({"runtime.output_dir": output_dir}, overrides, steps=list(read_recipe(name).steps))
+        read = read_recipe(name, given, runs.anchored)
+        course = Course(read, read.folder or runs.path / safe_name(read.name))
+        if not course.check():
+            return Completed(name="Skipped", message=f"Each step in {course.folder} is already finished.")
+        return run_in_this_flow_run(course, watchdog, controls, Tasks.of_this_flow_run())
+
+    return _run(lambda _: Config(), work)  # each step keeps its own secrets out of its messages
 
 
 def _directory(field: str, typed: str | None, meaning: str) -> str:
@@ -174,7 +204,9 @@ def _require_an_episode(start: ForkPoint, last: int) -> None:
         )
 
 
-def _run(settings: Callable[[ExitStack], Config]) -> State | None:
+def _run(
+    settings: Callable[[ExitStack], Config], work: Callable[[Config, Watchdog, Controls], State | None]
+) -> State | None:
     config = Config()
     # SIGTERM also ends a download, and the watchdog holds it to a deadline.
     controls = Controls(on_deletion=partial(os.kill, os.getpid(), signal.SIGTERM))
@@ -182,7 +214,7 @@ def _run(settings: Callable[[ExitStack], Config]) -> State | None:
         with ExitStack() as stack:
             config = settings(stack)
             with logged_to_the_run(config), _watched() as watchdog, Repeated(controls.check):
-                return _train_or_skip(config, watchdog, controls)
+                return work(config, watchdog, controls)
     except (Refusal, RunFailed) as error:
         with logged_to_the_run(config):
             log.error("%s", error)
@@ -204,7 +236,9 @@ def _train_or_skip(config: Config, watchdog: Watchdog, controls: Controls) -> St
     def train(resolved: ResolvedRun, head_start: HeadStart) -> None:  # a fork may call it first to replay its parent
         nonlocal has_trained
         has_trained = True
-        _train(resolved, head_start, tasks, controls)
+        if resolved.fork:
+            _require_an_episode(resolved.fork, resolved.last_episode)
+        train_in_this_flow_run(resolved, head_start, tasks, controls)
 
     directory = RunDirectory(start_or_resume(config, watchdog, train))
     if has_trained:
@@ -215,24 +249,6 @@ def _train_or_skip(config: Config, watchdog: Watchdog, controls: Controls) -> St
         advice = " To go on, give the field episodes a higher number." if config.workflow.stages else ""
         return Completed(name="Skipped", message=f"The run in {directory.path} is already finished.{advice}")
     return state
-
-
-def _train(resolved: ResolvedRun, head_start: HeadStart, tasks: Tasks, controls: Controls) -> None:
-    if resolved.fork:
-        _require_an_episode(resolved.fork, resolved.last_episode)
-    with ExitStack() as stack:
-        artifacts = Artifacts(resolved)  # before the workers, so that the viewer's link is there from the start
-        stack.callback(artifacts.close)
-        slots = stack.enter_context(ExitStack())
-        try:
-            workers = slots.enter_context(start_workers(resolved, head_start))
-            controls.on_pause = workers.halt.set
-            run_training(resolved, workers, tasks.submit, [artifacts], slots.close)
-        except TerminationSignal:
-            log.warning("%s %s", DELETED if controls.is_deleted else "Stopped.", how_to_resume(resolved))
-            slots.close()
-            send_logs()  # Prefect is about to end the process without it
-            raise
 
 
 @contextmanager

@@ -39,6 +39,10 @@ class RunsFolder:
             raise Refusal(f"{name} is '{typed}', which holds all runs. Name one run's folder, in '{self.path}'.")
         return path if "${" in path else os.path.normpath(path)
 
+    def file(self, typed: str) -> str:
+        """Return the file of this name in the folder if there is one, and else the name as it was typed."""
+        return str(self.path / typed) if os.path.isfile(self.path / typed) else typed
+
     def anchored(self, override: str) -> str:
         """Return `override` with its relative paths made absolute, where they mean something in this folder."""
         parsed, prefixed = parse_override(override), override.partition("=")[0]

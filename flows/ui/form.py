@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import pairwise
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -29,9 +29,14 @@ def required(name: str, text: str | None, meaning: str) -> str:
     return filled(text)
 
 
-def overrides_from(fields: Mapping[str, str | int | None], boxes: Sequence[str | None] | None) -> list[str]:
-    """Return an override for each of the `fields` that is filled, by its key, and then those in the `boxes`."""
-    typed = [override for box in boxes or () for override in _split(filled(box))]
+def overrides_from(
+    fields: Mapping[str, str | int | None], boxes: Sequence[str | None] | None, steps: Collection[str] = ()
+) -> list[str]:
+    """Return an override for each of the `fields` that is filled, by its key, and then those in the `boxes`.
+
+    A key may begin with one of a recipe's `steps`.
+    """
+    typed = [override for box in boxes or () for override in _split(filled(box), steps)]
     values = {key: filled(value) if isinstance(value, str) else value for key, value in fields.items()}
     given = {key: value for key, value in values.items() if value not in (None, "")}
     for override in map(parse_override, typed):
@@ -58,9 +63,9 @@ def reward_fields(reward: str | None) -> tuple[list[str], dict[str, str]]:
     return cleared, {f"models.reward.{kind}": reward}
 
 
-def _split(box: str) -> Iterator[str]:
+def _split(box: str, steps: Collection[str]) -> Iterator[str]:
     """Yield the overrides in one box. A value in quotes or brackets stays whole, over several lines too."""
-    breaks = [found.end() for found in BREAK.finditer(box) if _begins_an_override(found)]
+    breaks = [found.end() for found in BREAK.finditer(box) if _begins_an_override(found, steps)]
     pieces = [box[start:end] for start, end in pairwise([0, *breaks, len(box)])] if box else []
     while pieces:
         joined = (_on_one_line("".join(pieces[:count]).strip()) for count in range(1, len(pieces) + 1))
@@ -70,9 +75,12 @@ def _split(box: str) -> Iterator[str]:
         yield override
 
 
-def _begins_an_override(found: re.Match[str]) -> bool:
+def _begins_an_override(found: re.Match[str], steps: Collection[str]) -> bool:
     key = found["key"] or found["removed"]
-    return key is None or key in GROUPS or ("." in key and kind_of(key.partition(".")[0]) is not None)
+    if key is None or key in GROUPS:
+        return True
+    first = key.partition(".")[0]
+    return "." in key and (first in steps or kind_of(first) is not None)
 
 
 def _on_one_line(override: str) -> str:

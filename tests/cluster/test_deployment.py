@@ -27,6 +27,7 @@ def test_the_teams_file_has_a_deployment_for_each_experiment():
     assert {entry["name"]: entry.get("parameters") for entry in deployments} == {
         "resume": {"run_dir": ""},
         "fork": {"run_dir": "", "new_dir": ""},
+        "recipe": None,
         **{name: {"experiment": name} for name in options("experiment")},
     }
 

@@ -1,0 +1,97 @@
+"""This module takes a checksum of each input of a step. An input counts by its content, wherever it lies."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from conf.from_python import CODE_KEY
+from conf.keys import leaves, look_up
+from conf.schema import Config
+from conf.schema.data import DataConfig
+from conf.secrets import public_settings
+from flows.report.model_card import CARD
+from flows.store.code import Shipment, code_references
+from flows.store.continuity import directory_of, identity_of
+from flows.store.deciding import SOURCE, deciding_settings
+from flows.store.directory import RunDirectory
+from stages.chat.loading import template_text
+from stages.data.files import open_source
+from stages.model_files.metadata import ADAPTER_CONFIG, read_json, side_files
+from stages.worker.record_format import digest
+
+SCRIPTS = (".py", ".js", ".mjs", ".ts", ".sh")
+Inputs = dict[str, str]  # a checksum by the name of each input
+
+
+def inputs_of(config: Config, upstream: Iterable[RunDirectory]) -> Inputs:
+    """Return the inputs of a step, which may name the exports of the finished runs `upstream`."""
+    exports = {str(directory.export): _export(directory) for directory in upstream}
+    public = public_settings(config)  # a key that is rotated changes no input
+    inputs = {
+        key: _checksum(_content(key, value, look_up(public, key), exports))
+        for key, value in deciding_settings(config).items()
+    }
+    return inputs | {f"the file {name}": checksum for name, checksum in sorted(_code(config))}
+
+
+def checksum_of(inputs: Inputs) -> str:
+    return _checksum(inputs)
+
+
+def changed(before: Inputs, now: Inputs) -> list[str]:
+    return [name for name in {**now, **before} if before.get(name) != now.get(name)]
+
+
+def _content(key: str, value: Any, public: Any, exports: Mapping[str, Any]) -> Any:
+    if SOURCE.fullmatch(key):
+        held_out = not key.endswith(".data_path")
+        return [[place, _data(str(source), held_out)] for place, source in leaves(value) if source]
+    if key.startswith("models.") and key.endswith(".path"):
+        return exports.get(value) or _model(value)
+    if key.endswith("data.chat_template"):
+        return template_text(value)
+    if CODE_KEY.fullmatch(key):
+        return [os.path.basename(reference) for _, reference in leaves(value)]
+    return [public, *(files for export, files in exports.items() if export in str(value))]
+
+
+def _export(directory: RunDirectory) -> dict[str, Any]:
+    """Return the checksums of an export's files. Its card says how the model was made, and is no part of the model."""
+    return {name: checksum for name, checksum in (directory.metadata().export_files or {}).items() if name != CARD}
+
+
+def _model(path: str) -> Any:
+    folder = Path(path)
+    if not folder.is_dir():
+        return path
+    content = [identity_of(path), {str(name): digest(folder / name) for name in side_files(folder)}]
+    if (folder / ADAPTER_CONFIG).is_file():
+        adapter = read_json(folder / ADAPTER_CONFIG)
+        base = str(adapter.pop("base_model_name_or_path", ""))
+        content += [adapter, identity_of(base)]
+    return content
+
+
+def _data(source: str, held_out: bool) -> list[str | None]:
+    """Return a checksum of each file. A data set on the hub counts by its name."""
+    origins = (origin for origin, _ in open_source(source, DataConfig(), (), held_out, []))
+    return [digest(Path(origin.name)) if os.path.isfile(origin.name) else origin.name for origin in origins]
+
+
+def _code(config: Config) -> Iterator[tuple[str, str]]:
+    """Yield the name and the checksum of each file that a run copies with the user's code, and of MCP's scripts."""
+    shipment = Shipment(config, directory_of(config))
+    files = {file for reference in code_references(config).values() for file in shipment.files_of(reference)}
+    for server in config.rollout.mcp_servers.values():
+        if isinstance(server, dict) and "command" in server:
+            words = [str(word) for _, word in leaves([server["command"], server.get("args") or []])]
+            files |= {Path(server["cwd"], word) for word in words if word.endswith(SCRIPTS)}
+    for name in {file.name for file in files}:
+        yield name, _checksum(sorted(digest(file) or "" for file in files if file.name == name))
+
+
+def _checksum(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()
