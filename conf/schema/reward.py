@@ -44,6 +44,9 @@ class JudgeConfig(ConfigSection):
     min_score: int = setting(0, "The verdict for the worst response.")
     max_score: int = setting(10, "The verdict for the best response.")
     columns: list[str] = setting([], "The data's columns that the judge sees too, such as a reference answer.")
+    group: bool = setting(
+        False, "Show it a group's responses in one call, shuffled, to score against each other. Not in an evaluation."
+    )
     api_key_env: str | None = changeable(
         None,
         "The environment variable that holds the endpoint's key. Default: `OPENAI_API_KEY`, for its own host only.",

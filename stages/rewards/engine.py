@@ -16,6 +16,7 @@ from stages.processes.failures import shortened
 from stages.processes.local import LocalRunner
 from stages.processes.session import MakeRunner
 from stages.rewards.pool import NOT_SENT, RewardPool
+from stages.rewards.ranking import ALONE
 from stages.rewards.reward import Answer, Answers, Outage, Sample, TrainerState, samples_of
 from stages.stage import Context
 
@@ -41,6 +42,10 @@ class CallableEngine(Engine):
         self._outage: Outage | None = None
         self._state = TrainerState()
         self._config = config
+        self._ranks = spec.settings.judge.group  # whether a call of the judge takes a whole group
+        self._unranked, self._has_ranked = 0, False  # the groups that it could not rank, and whether it could any
+        self._why_unranked = ""
+        self.on_failure: Callable[[int, str], None] | None = None  # gets a failed sample's id and its whole error
         self._pool = RewardPool(spec.name, spec.settings, config, make_runner)
 
     def unless_away(self, stage: Callable[[], Result], known: Answers) -> Result | Outage:
@@ -61,7 +66,12 @@ class CallableEngine(Engine):
 
     def scores_and_extras(self, batch: Batch, context: Context[Any]) -> tuple[np.ndarray, list[Extras]]:
         self._state = TrainerState.at(context.config, context.episode, context.phase)
+        # A place within a group says nothing about progress from one evaluation to the next.
+        self._ranks = self.spec.settings.judge.group and context.phase == "train"
+        unranked_before = self._unranked
         answers = self._answers(batch)
+        if unranked := self._unranked - unranked_before:
+            context.warn(f"'{self.spec.name}' judged {unranked} groups one response at a time: {self._why_unranked}")
         return _as_scores(answers), [answer.extras for answer in answers]
 
     def close(self) -> None:
@@ -71,20 +81,25 @@ class CallableEngine(Engine):
         keyed = samples_of(batch)
         keys, samples = [key for key, _ in keyed], [sample for _, sample in keyed]
         answers = {row: Answer.from_stored(self._known[key]) for row, key in enumerate(keys) if key in self._known}
-        wanted = []
-        for groups in self._calls(batch):
+        wanted, calls = [], self._calls(batch)
+        if self._ranks:
+            calls = [call for (group,) in calls for call in _calls_to_finish(group, answers)]
+        for groups in calls:
             if not all(row in answers for row in _rows(groups)):
                 wanted.append(groups)
             elif not self._pool.control:
                 self._pool.control = [samples[row] for row in groups[0]]
         if answers:
             self._failures_in_a_row, self._has_worked = 0, True
+            self._has_ranked |= any(answer.extras.get(ALONE) is False for answer in answers.values())
         if self._pool.was_unreached:  # the first samples may be what the service fails on
             random.Random().shuffle(wanted)
         for row, answer in self._ask(wanted, samples):
             if row not in answers:
                 answers[row] = answer
                 self._note(keys[row], answer)
+                if self.on_failure and answer.error and answer.cause == "sample":
+                    self.on_failure(int(batch["sample_id"][row]), answer.error)
                 if not self._outage:
                     self._count(answer)
         return [answers[row] for row in range(len(batch))]
@@ -92,21 +107,32 @@ class CallableEngine(Engine):
     def _calls(self, batch: Batch) -> list[Groups]:
         """Split the batch into calls: whole groups up to `call.batch_size` for a batch function, else samples."""
         singles = [[row] for row in range(len(batch))]
-        if not self._pool.batched:
-            return [[group] for group in singles]
         groups = [rows.tolist() for rows in batch.groups()] if "group_id" in batch else singles
+        if self._ranks:
+            return [[group] for group in groups]
+        if self.spec.settings.judge.group or not self._pool.batched:
+            return [[group] for group in singles]
         count = max(self.spec.settings.call.batch_size // max(map(len, groups), default=1), 1)
         return [groups[start : start + count] for start in range(0, len(groups), count)]
 
     def _ask(self, calls: list[Groups], samples: list[Sample]) -> Iterator[tuple[int, Answer]]:
-        """Yield each row's answer. A batch that fails is asked again by group, so one bad row costs only its group."""
+        """Yield each row's answer. A batch that fails is asked again by group, so one bad row costs only its group.
+
+        A group that a judge cannot rank is asked again by response. If the whole group went without a reward, the
+        response that is the cause would escape its place below the others.
+        """
         again: list[Groups] = []
         asked = [[samples[row] for row in _rows(groups)] for groups in calls]
         with closing(self._pool.answers(asked, self._state)) as replies:
             for groups, answers in zip(calls, replies, strict=True):
-                if len(groups) > 1 and all(answer.error and answer.cause == "sample" for answer in answers):
+                has_failed = all(answer.error and answer.cause == "sample" for answer in answers)
+                if has_failed and len(groups) > 1:
                     again += [[group] for group in groups]
+                elif has_failed and self._ranks and len(answers) > 1:
+                    self._count_unranked(answers[0])
+                    again += [[[row]] for row in groups[0]]
                 else:
+                    self._has_ranked |= answers[0].extras.get(ALONE) is False
                     yield from zip(_rows(groups), answers, strict=True)
         if again:
             yield from self._ask(again, samples)
@@ -115,12 +141,20 @@ class CallableEngine(Engine):
         if not answer.error:
             self._new[key] = answer.stored()
         elif answer is not NOT_SENT:
-            self.last_error = shortened(answer.error.strip().splitlines()[-1], LONGEST_LINE)
+            self.last_error = _last_line(answer)
         if answer.cause != "sample":
             self._outage = self._outage or Outage("", self._new)
             self._outage.retry_after_s = max(self._outage.retry_after_s, answer.retry_after_s)
             if answer is not NOT_SENT:
                 self._outage.reason = self.last_error
+
+    def _count_unranked(self, failure: Answer) -> None:
+        self._unranked, self._why_unranked = self._unranked + 1, _last_line(failure)
+        if self._unranked >= PROMPTS_TO_GIVE_UP and not self._has_ranked:
+            raise RewardAlwaysFails(
+                f"'{self.spec.name}' has ranked none of {self._unranked} groups. The last: {self._why_unranked}\n"
+                f"Give it more room or another model, or set models.{self.spec.name}.judge.group=false."
+            )
 
     def _count(self, answer: Answer) -> None:
         """Count failures across calls, because a chunk may hold a single row."""
@@ -135,6 +169,22 @@ class CallableEngine(Engine):
         if self._failures_in_a_row >= max(limit, 2 * group):
             count, self._failures_in_a_row = self._failures_in_a_row, 0
             raise RewardAlwaysFails(f"'{self.spec.name}' failed on {count} samples in a row. The last:\n{answer.error}")
+
+
+def _calls_to_finish(group: list[int], answers: dict[int, Answer]) -> list[Groups]:
+    """Return the calls for a group that a judge ranks, and drop the `answers` that those calls cannot be set beside."""
+    known = [row for row in group if row in answers]
+    if len(known) in (0, len(group)):
+        return [[group]]
+    if all(answers[row].extras.get(ALONE) for row in known):
+        return [[[row]] for row in group]
+    for row in known:  # they were compared with other responses than the group has now
+        del answers[row]
+    return [[group]]
+
+
+def _last_line(failure: Answer) -> str:
+    return shortened(failure.error.strip().splitlines()[-1], LONGEST_LINE)
 
 
 def _rows(groups: Groups) -> list[int]:

@@ -54,7 +54,7 @@ class StatedScore(NamedTuple):
 def read_verdict(reply: str, judge: JudgeConfig, judged: str = "") -> float | None:
     """Return the reply's verdict, or None if it has no clear one. `judged` is the text that the policy controls."""
     judged = _plain(judged)
-    lines = _own_lines(_after_reasoning(reply, judged))
+    lines = own_lines(after_reasoning(reply, judged))
     marks = [
         mark._replace(line=line, is_introduced=_is_introduced(lines, at))
         for at, line in enumerate(lines)
@@ -79,14 +79,14 @@ def _chosen(marks: list[StatedScore]) -> StatedScore | None:
     return marks[-1] if len({mark.score for mark in marks}) == 1 else None
 
 
-def _after_reasoning(reply: str, judged: str) -> str:
+def after_reasoning(reply: str, judged: str) -> str:
     """Strip the judge's reasoning. If the policy wrote the closing tag, only its first use counts: it may be quoted."""
     if "</think>" in reply and "</think>" not in judged:
         return reply.rpartition("</think>")[2]
     return reply.partition("</think>")[2] if reply.lstrip().startswith("<think>") else reply
 
 
-def _own_lines(reply: str) -> list[str]:
+def own_lines(reply: str) -> list[str]:
     """Return the lines without Markdown's emphasis. A JSON object with a score becomes a line that states it."""
     reply = re.sub(rf"\A{FENCE}\w*\n(.*)\n{FENCE}\Z", r"\1", reply.strip(), flags=re.DOTALL)
     ending = re.search(rf"^{FENCE}json\n(\{{[^`]*\}})\s*{FENCE}\Z", reply, re.MULTILINE)
@@ -158,7 +158,7 @@ def _plain(text: str) -> str:
 
 
 def instructions(judge: JudgeConfig, how: str, sample: Sample) -> str:
-    turns, references = TURNS if _has_turns(sample) else "", REFERENCES if judge.columns else ""
+    turns, references = TURNS if has_turns(sample) else "", REFERENCES if judge.columns else ""
     task = INSTRUCTIONS.format(rubric=str(judge.rubric).strip(), turns=turns, references=references)
     return f"{task}\n\n{REPLY.format(how=how, min_score=judge.min_score, max_score=judge.max_score)}"
 
@@ -171,32 +171,49 @@ def question(sample: Sample, judge: JudgeConfig, special_tokens: Iterable[str] =
 
 def quoted_case(sample: Sample, judge: JudgeConfig, special_tokens: Iterable[str] = ()) -> str:
     """Return the case as one line of JSON. No text in it can end its string, start a line or give a special token."""
+    line = with_field(setting_of(sample, judge), "response", quoted_response(sample, judge))
+    return without_special_tokens(line, special_tokens)
+
+
+def setting_of(sample: Sample, judge: JudgeConfig) -> dict[str, Any]:
+    """Return the fields of a case that the policy has not written."""
     case: dict[str, Any] = {"prompt": without_row_fields(sample.prompt)}
     if judge.columns:
         case["reference"] = {name: look_up(sample.row, name) for name in judge.columns if has_column(sample.row, name)}
-    response = _without_marks(json.dumps(_judged(sample), ensure_ascii=False), judge)
-    line = f'{json.dumps(case, ensure_ascii=False).removesuffix("}")}, "response": {response}}}'
+    return case
+
+
+def quoted_response(sample: Sample, judge: JudgeConfig) -> str:
+    return _without_marks(json.dumps(what_is_judged(sample), ensure_ascii=False), judge)
+
+
+def with_field(fields: dict[str, Any], name: str, quoted: str) -> str:
+    """Return `fields` as JSON with one more, whose value is JSON already and keeps its escapes."""
+    return f'{json.dumps(fields, ensure_ascii=False).removesuffix("}")}, "{name}": {quoted}}}'
+
+
+def without_special_tokens(line: str, special_tokens: Iterable[str]) -> str:
     starts = [f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in special_tokens if len(token) > 1]
     return re.sub("|".join([UNSAFE, *starts]), lambda found: _escaped(found[0]), line)
 
 
 def judged_text(sample: Sample) -> str:
     """Return all that the policy has written, or may have had a tool repeat."""
-    return "\n".join(value for _, value in leaves(_judged(sample)) if isinstance(value, str))
+    return "\n".join(value for _, value in leaves(what_is_judged(sample)) if isinstance(value, str))
 
 
 def needs(judge: JudgeConfig) -> list[ColumnNeed]:
     return [ColumnNeed("judge.columns", (column,), "Name a column that the data has.") for column in judge.columns]
 
 
-def _has_turns(sample: Sample) -> bool:
+def has_turns(sample: Sample) -> bool:
     messages = sample.messages or []
     return len(messages) > 1 or any(message.get("tool_calls") for message in messages)
 
 
-def _judged(sample: Sample) -> str | list[Message]:
+def what_is_judged(sample: Sample) -> str | list[Message]:
     """Return what is judged. A call's arguments stay text, so that all which the policy wrote is inside strings."""
-    if not _has_turns(sample):
+    if not has_turns(sample):
         return sample.open_reasoning + sample.response
     turns = []
     for message in sample.messages or ():

@@ -18,7 +18,7 @@ from conf.schema import Config, ModelConfig
 from conf.schema.reward import OPENAI_KEY, CallConfig
 from conf.secrets import redactor_for
 from stages.processes.failures import Diagnosis, ServiceError, back_off_s, cause_of_reply, diagnose, retry_after_s
-from stages.rewards import judging
+from stages.rewards import judging, ranking
 from stages.rewards.judging import read_verdict
 from stages.rewards.reward import Answer, ColumnNeed, Reward, RewardCall, Sample, TrainerState, answer_of
 
@@ -27,7 +27,7 @@ GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 ROUTE = "/chat/completions"
 NO_KEY = (
     ". It was sent no key, since OPENAI_API_KEY goes only to OpenAI and to OPENAI_BASE_URL. "
-    "Name this endpoint's variable in judge.api_key_env."
+    "Name this endpoint's variable in {}."
 )
 OPENAI_BASE_URL = "OPENAI_BASE_URL"
 OPENAI_HOST = "api.openai.com"  # its regions are below it, such as eu.api.openai.com
@@ -58,8 +58,9 @@ class ServiceClient:
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=call.concurrency),
         )
 
-    def ask(self, body: dict[str, Any]) -> Any:
-        deadline = time.monotonic() + 0.9 * self.call.timeout_s  # in time to say why, before this process is killed
+    def ask(self, body: dict[str, Any], samples: int = 1) -> Any:
+        # The deadline leaves the time to say why, before this process is killed.
+        deadline = time.monotonic() + 0.9 * self.call.timeout_s * samples
         for failures in range(self.call.retries):
             try:
                 return self._post(body, deadline)
@@ -179,47 +180,67 @@ class JudgeService(RemoteReward):
         for name in ("model", "messages", "stream"):
             if name in call.args:
                 raise Refusal(f"call.args.{name} cannot be set for a judge, since Rota decides that field.")
-        base, mark, query = str(settings.url).partition("?")
-        url = base.rstrip("/").removesuffix(ROUTE) + ROUTE + mark + query
-        variable = key_variable(settings)
-        if variable:
-            key = secret_in(variable, "judge.api_key_env")
-            self._endpoint = ServiceClient(url, call, {"Authorization": f"Bearer {key}"})
-        else:
-            self._endpoint = ServiceClient(url, call, if_denied="" if call.headers_from_env else NO_KEY)
+        self._endpoint = chat_client(settings, "judge.api_key_env")
         fields = {"model": self._judge.model, "temperature": 0, **call.args}
         self._fields = {name: value for name, value in fields.items() if value is not None}
+        self.batched, self._seed = self._judge.group, 0
+
+    def load(self, config: Config) -> None:
+        super().load(config)
+        self._seed = config.runtime.seed
 
     def needs(self) -> list[ColumnNeed]:
         return judging.needs(self._judge)
 
     def call(self, samples: list[Sample], state: TrainerState) -> RewardCall:
-        (sample,) = samples
-        messages = [
-            {"role": "system", "content": judging.instructions(self._judge, judging.WITH_REASONS, sample)},
-            {"role": "user", "content": judging.quoted_case(sample, self._judge)},
-        ]
-        body = {**self._fields, "messages": messages}
-        return RewardCall(partial(self._endpoint.ask, body), partial(self._answers, sample))
+        judge, sample = self._judge, samples[0]
+        group = ranking.Ranking(samples, judge, self._seed, state.episode)
+        if len(group.shown) > 1:
+            task, case = group.instructions(ranking.WITH_REASONS), group.quoted_case()
+        else:
+            task, case = judging.instructions(judge, judging.WITH_REASONS, sample), judging.quoted_case(sample, judge)
+        body = {**self._fields, "messages": [{"role": "system", "content": task}, {"role": "user", "content": case}]}
+        return RewardCall(partial(self._endpoint.ask, body, len(samples)), partial(self._answers, group))
 
-    def _answers(self, sample: Sample, reply: Any) -> list[Answer]:
+    def _answers(self, group: ranking.Ranking, reply: Any) -> list[Answer]:
+        count, is_alone = len(group.ids), len(group.shown) == 1
         try:
             choice = reply["choices"][0]
             ending = str(choice.get("finish_reason"))
             if ending.startswith(("length", "content_filter")):  # Gemini adds the filter's name, and has no message
-                return [Answer(math.nan, f"the judge's reply was cut, with the finish_reason {ending[:100]!r}")]
-            text = self._endpoint.without_secrets(_text_of(choice["message"].get("content")))
+                return [Answer(math.nan, f"the judge's reply was cut, with the finish_reason {ending[:100]!r}")] * count
+            text = self._endpoint.without_secrets(text_of(choice["message"].get("content")))
         except (LookupError, TypeError, AttributeError):
             shown = self._endpoint.without_secrets(repr(reply))[:200]
             raise ServiceError(f"the judge's reply is not a chat completion: {shown}", Diagnosis("unclear")) from None
-        score = read_verdict(text, self._judge, judging.judged_text(sample))
-        if score is None:
+        if is_alone:
+            score = read_verdict(text, self._judge, judging.judged_text(group.shown[group.ids[0]]))
+            scores = None if score is None else [score] * count
+        else:
+            scores = group.read_scores(text)
+        if scores is None:
             scale = f"from {self._judge.min_score} to {self._judge.max_score}"
-            return [Answer(math.nan, f"the judge gave no score {scale}. Its reply ends: {text[-200:]!r}")]
-        return [answer_of(score, {"verdict": text})]
+            return [Answer(math.nan, f"the judge gave no score {scale}. Its reply ends: {text[-200:]!r}")] * count
+        extras: dict[str, Any] = {"verdict": text}
+        if self._judge.group:
+            extras[ranking.ALONE] = is_alone
+        return [
+            answer_of(score, extras if is_alone else {**extras, "id": name})
+            for score, name in zip(scores, group.ids, strict=True)
+        ]
 
 
-def _text_of(content: Any) -> str:
+def chat_client(settings: ModelConfig, key_setting: str) -> ServiceClient:
+    """Return a client of the chat completions at `settings.url`. `key_setting` is where the user names its key."""
+    base, mark, query = str(settings.url).partition("?")
+    url, call = base.rstrip("/").removesuffix(ROUTE) + ROUTE + mark + query, settings.call
+    variable = key_variable(settings)
+    if variable:
+        return ServiceClient(url, call, {"Authorization": f"Bearer {secret_in(variable, key_setting)}"})
+    return ServiceClient(url, call, if_denied="" if call.headers_from_env else NO_KEY.format(key_setting))
+
+
+def text_of(content: Any) -> str:
     """Return a message's text. Mistral's content is a list of parts, and its reasoning parts hold no verdict."""
     if not isinstance(content, list):
         return "" if content is None else str(content)

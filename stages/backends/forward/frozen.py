@@ -1,8 +1,9 @@
 """A `FrozenModel` predicts log-probabilities, values or scores. `Trainer` is a subclass of it."""
 
 import math
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,16 +11,19 @@ from torch import Tensor
 
 from stages.backends.forward.torch_engine import TorchEngine
 from stages.batch import Batch, Ragged
+from stages.chat import Message
 from stages.chat.loading import load_chat
 from stages.chat.template import TemplateOptions
-from stages.chat.tokens import Chat
+from stages.chat.tokens import Chat, Exchange
 from stages.distributed.process_group import gather_objects
 from stages.engines.inputs import ModelInput, inputs_of
 from stages.models.heads import label_index
 from stages.models.micro_batches import Splitter
 from stages.models.scoring import label_score, scored_inputs
-from stages.rewards import judging
-from stages.rewards.reward import samples_of
+from stages.ops.reward import Extras
+from stages.rewards import judging, ranking
+from stages.rewards.reward import Sample, samples_of
+from stages.stage import Context
 
 # For a rank that has run out of rows while its peers' collectives still need it.
 IDLE_MICRO_BATCH = [ModelInput(np.zeros(1, np.int32), np.zeros(1, np.int32))]
@@ -98,26 +102,53 @@ class JudgeModel(FrozenModel):
         return load_chat(self.spec.settings, TemplateOptions(None, {}, self.settings.chat.template_time))
 
     def scores(self, batch: Batch) -> np.ndarray:
-        judge, longest = self.spec.settings.judge, self.network.context or math.inf
-        scale = np.arange(judge.min_score, judge.max_score + 1)
-        verdicts = [f"Score: {score}" for score in scale]
-        fitting, exchanges = [], []
-        for row, (_, sample) in enumerate(samples_of(batch)):
-            question = judging.question(sample, judge, self._special_tokens)
-            encoded = self.chat.encode_exchanges([question] * len(verdicts), verdicts)
-            length = max(len(prompt) + len(verdict) for prompt, verdict in encoded)
-            if length <= longest:
-                fitting.append(row)
-                exchanges += encoded
-            else:  # cutting it would lose the rubric, or a part of what is judged
-                self.last_error = f"the rubric and the sample have {length} tokens, and the judge takes {longest:.0f}"
+        return self._expected_scores([self._alone(sample) for _, sample in samples_of(batch)])
+
+    def scores_and_extras(self, batch: Batch, context: Context[Any]) -> tuple[np.ndarray, list[Extras]]:
+        """With `judge.group`, score each response beside its group. A group that does not fit is judged one by one."""
+        judge = self.spec.settings.judge
+        if not (judge.group and context.phase == "train"):
+            return self.scores(batch), [{}] * len(batch)
+        samples, compared = [sample for _, sample in samples_of(batch)], {}
+        for rows in batch.groups():
+            group = ranking.Ranking([samples[row] for row in rows], judge, context.config.runtime.seed, context.episode)
+            question = group.question(self._special_tokens)
+            by_id = {name: self._verdicts(question, partial(ranking.verdict_line, name)) for name in group.shown}
+            if len(by_id) > 1 and not all(by_id.values()):
+                context.warn(f"'{self.spec.name}' judged a group one response at a time: {self.last_error}")
+            elif len(by_id) > 1:
+                compared |= {row: by_id[name] for row, name in zip(rows.tolist(), group.ids, strict=True)}
+        verdicts = [compared.get(row) or self._alone(sample) for row, sample in enumerate(samples)]
+        return self._expected_scores(verdicts), [{ranking.ALONE: row not in compared} for row in range(len(batch))]
+
+    def _alone(self, sample: Sample) -> list[Exchange]:
+        question = judging.question(sample, self.spec.settings.judge, self._special_tokens)
+        return self._verdicts(question, "Score: {}".format)
+
+    def _verdicts(self, question: list[Message], verdict: Callable[[int], str]) -> list[Exchange]:
+        """Return the question with each verdict of the scale, or nothing if they do not fit in the positions."""
+        encoded = self.chat.encode_exchanges([question] * len(self._scale), list(map(verdict, self._scale)))
+        length, longest = max(len(prompt) + len(ending) for prompt, ending in encoded), self.network.context or math.inf
+        if length <= longest:
+            return encoded
+        # Cutting it would lose the rubric, or a part of what is judged.
+        self.last_error = f"the rubric and the sample have {length} tokens, and the judge takes {longest:.0f}"
+        return []
+
+    def _expected_scores(self, verdicts: list[list[Exchange]]) -> np.ndarray:
+        """Return each sample's score. Samples that share their list of verdicts are computed once, so they tie."""
+        fitting = {id(own): own for own in verdicts if own}
+        exchanges = [exchange for own in fitting.values() for exchange in own]
         prompts, endings = (Ragged.from_rows([one[side] for one in exchanges], np.int32) for side in (0, 1))
         logprobs = self.logprobs(Batch({"prompt_ids": prompts, "response_ids": endings}), temperature=1.0)
-        totals = np.array([tokens.sum(dtype=np.float64) for tokens in logprobs]).reshape(len(fitting), len(scale))
+        totals = np.array([tokens.sum(dtype=np.float64) for tokens in logprobs]).reshape(len(fitting), len(self._scale))
         chances = np.exp(totals - np.logaddexp.reduce(totals, axis=1, keepdims=True))
-        scores = np.full(len(batch), np.nan, np.float32)
-        scores[fitting] = chances @ scale
-        return scores
+        scores = dict(zip(fitting, chances @ np.array(self._scale), strict=True))
+        return np.array([scores.get(id(own), np.nan) for own in verdicts], np.float32)
+
+    @property
+    def _scale(self) -> range:
+        return range(self.spec.settings.judge.min_score, self.spec.settings.judge.max_score + 1)
 
     @cached_property
     def _special_tokens(self) -> list[str]:
