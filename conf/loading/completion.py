@@ -95,6 +95,8 @@ def _settle(key: str, model: ModelConfig, config: Config) -> None:
         raise Refusal(f"{key} has both a judge and a function. Remove one, as with {key}.function=null.")
     if judge.min_score >= judge.max_score:
         raise Refusal(f"{key}.judge.min_score is {judge.min_score}; it must be below max_score, {judge.max_score}.")
+    if judge.group and config.workflow.stages and config.workflow.samples_per_prompt == 1:
+        raise Refusal(f"{key}.judge.group compares the responses to one prompt, and workflow.samples_per_prompt is 1.")
     if model.url:
         return
     if judge.max_score - judge.min_score >= MOST_VERDICTS:

@@ -145,6 +145,7 @@ def _idle_workflow_settings(config: Config, plan: Plan) -> Iterator[Idle]:
     if not plan.trains:
         keys = [*(f"runtime.{name}" for name in OF_TRAINING), "workflow.best", "health"]
         yield Idle(f"{named} does not train", keys)
+        yield Idle("an evaluation judges each response alone", [f"models.{name}.judge.group" for name in plan.models])
         if not (runtime.eval_data_path or runtime.eval_sets):
             yield Idle("runtime.data_path is evaluated, and data.limit holds for that", ["data.eval_limit"])
         elif runtime.data_path != PROMPT_OF_THE_ENVIRONMENT:
