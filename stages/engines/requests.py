@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -25,6 +26,9 @@ class Request:
     # The tokens of the input that the sample's earlier requests have run through the model: all but their last.
     seen: int = 0
     records_sets: bool = False  # whether the completion has `allowed`, and log-probabilities within those sets
+    # In a rollout of several turns, what `input` and `grammar` were made from, for a generator that takes no tokens.
+    messages: Sequence[dict[str, Any]] = ()
+    constraint: Any = None
 
     @property
     def truncates(self) -> bool:

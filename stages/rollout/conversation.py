@@ -120,6 +120,8 @@ class Conversation:
             grammar=await self._grammar(messages, options.constraint),
             seen=max(len(earlier) - 1, 0),
             records_sets=self.rules.records_sets,
+            messages=messages,
+            constraint=options.constraint,
         )
         completion = await self._complete(request)
         message, text = await self._read(completion, context, messages[0].get("tools"), options.stop)
