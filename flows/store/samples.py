@@ -46,8 +46,10 @@ def write_samples(
         write_row_scores(run_path, phase, episode, _with_failures_at(counted_as, batch))
     if "score" in scores and "finish_reason" in batch:
         write_draws(run_path, phase, episode, _draws(batch, redactor))
+    if "open_reasoning" in kept:  # rewards read it, so `flows.rescore` needs it
+        values["open_reasoning"] = kept["open_reasoning"]
     if "row" in kept:
-        values["row"] = [_shortened(redactor.scrub(row)) for row in kept["row"]]
+        values["row"] = [shortened_row(redactor.scrub(row)) for row in kept["row"]]
     values |= {name: redactor.scrub(values[name]) for name in SHOWN if name in values}
     rows = [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
     for failed in np.flatnonzero(is_failure(kept["score"])) if "score" in scores else ():
@@ -82,7 +84,7 @@ def _draws(batch: Batch, redactor: Redactor) -> list[Draw]:
         first = rows[0]
         sample = {"group_id": batch["group_id"][first].item(), "prompt": redactor.scrub(batch["prompt"][first])}
         if "row" in batch:
-            sample["row"] = _shortened(redactor.scrub(batch["row"][first]))
+            sample["row"] = shortened_row(redactor.scrub(batch["row"][first]))
         draws.append(draw_of(durable.finite(sample), [scores[row] for row in rows[applies[rows]]]))
     return draws
 
@@ -113,8 +115,8 @@ def _row_values(batch: Batch) -> dict[str, list[Any]]:
     return {name: column.tolist() for name, column in numbers.items() if column.ndim == 1 and name != "weight_version"}
 
 
-def _shortened(value: Any) -> Any:
+def shortened_row(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: _shortened(inner) for name, inner in value.items()}
+        return {name: shortened_row(inner) for name, inner in value.items()}
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     return value if len(text) <= LONGEST_VALUE else text[:LONGEST_VALUE] + " [...]"
