@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
+import traceback
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -19,11 +20,20 @@ def import_object(reference: str) -> Any:
     try:
         module = _import_file(Path(place)) if place.endswith(".py") else importlib.import_module(place)
     except Exception as error:
-        raise Refusal(f"Cannot import '{place}' for '{reference}': {type(error).__name__}: {error}") from error
+        raise Refusal(f"Cannot import '{place}' for '{reference}': {_with_its_line(error)}") from error
     if not hasattr(module, name):
         public = [key for key in vars(module) if not key.startswith("_")]
         raise Refusal(f"'{place}' has no '{name}'. {suggest(name, public)}")
     return getattr(module, name)
+
+
+def _with_its_line(error: Exception) -> str:
+    """Describe an error with the last line of a module's body that led to it. A `SyntaxError` names its own."""
+    text = f"{type(error).__name__}: {error}"
+    bodies = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+    if isinstance(error, SyntaxError) or not bodies:
+        return text
+    return f"{text} ({Path(bodies[-1].filename).name}, line {bodies[-1].lineno})"
 
 
 def resolved(result: Any, runner: asyncio.Runner) -> Any:
