@@ -19,7 +19,7 @@ LIMITS: dict[str, float] = {
     **dict.fromkeys(("sample_per_episode", "train_global_batch_size", "train_micro_batch_size"), 2**24),
     **dict.fromkeys(("generation_batch_size", "chunk_size", "max_new_tokens", "max_tokens", "bucket_mb"), 2**24),
     **dict.fromkeys(("timeout_s", "step_timeout_s", "start_timeout_s", "placement_timeout_s"), 10**9),
-    **dict.fromkeys(("rewards", "sum_of", "mix", "save_minutes"), 10**9),
+    **dict.fromkeys(("rewards", "sum_of", "mix", "share", "save_minutes"), 10**9),
     "max_staleness": 64,
     "seed": 2**64,
 }

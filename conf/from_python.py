@@ -22,16 +22,17 @@ from typing import Any
 import cloudpickle
 
 from conf.errors import Refusal
-from conf.keys import with_settings
+from conf.keys import as_of_the_run, with_settings
 from conf.schema import Config
 from conf.schema.setting import values_of
 
 PREFIX = "rota-from-python-"
 INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"), sysconfig.get_path("stdlib"))
 OWN_PACKAGES = ("conf", "flows", "stages")
-DATA_KEY = re.compile(r"runtime\.(data_path|eval_data_path|eval_sets\.[^.]+)")
+DATA_KEY = re.compile(r"(runtime|tasks\.[^.]+)\.(eval_)?data_path|runtime\.eval_sets\.[^.]+")
 CODE_KEY = re.compile(
-    r"models\.[^.]+\.function|algorithm\.loss|workflow\.(stages|eval)\.[^.]+\.op|rollout\.(tools|environment|agent)"
+    r"models\.[^.]+\.function|algorithm\.loss|workflow\.(stages|eval)\.[^.]+\.op"
+    r"|(tasks\.[^.]+\.)?rollout\.(tools|environment|agent)"
 )
 PATH_LIKE = re.compile(r"(/|~/|\.\.?/|hub:|builtin:).*|.*(/\*+|\.(jsonl?|csv|tsv|txt|parquet|arrow|gz|bz2|xz))")
 LOADER = '''"""A function that a program handed to Rota, pickled by Python {version}."""
@@ -46,9 +47,9 @@ import pickle
 def as_setting(key: str, value: Any) -> Any:
     if CODE_KEY.fullmatch(key) and callable(value):
         return _reference(key, value)
-    if key == "rollout.tools" and isinstance(value, list | tuple):
+    if as_of_the_run(key) == "rollout.tools" and isinstance(value, list | tuple):
         return _tool_references(key, list(value))
-    if key == "rollout.environment" and isinstance(value, Mapping) and value:
+    if as_of_the_run(key) == "rollout.environment" and isinstance(value, Mapping) and value:
         return _pickle_file(key, "environments", dict(value), _module_of(next(iter(value.values()))))
     if DATA_KEY.fullmatch(key) and not _names_files(value):
         is_mix = isinstance(value, list | tuple) and any(map(_is_a_table, value))

@@ -14,6 +14,7 @@ from conf.loading.interpolations import REFERENCE
 from conf.loading.overrides import Override
 from conf.schema import Config, ModelConfig
 from conf.schema.setting import values_of
+from conf.schema.task import TaskConfig
 
 
 @cache
@@ -23,7 +24,8 @@ def shipped_settings(file: Path) -> Any:
 
 
 def default_values(config: Config) -> dict[str, Any]:
-    return values_of(Config(models={name: ModelConfig() for name in config.models}))
+    models, tasks = {name: ModelConfig() for name in config.models}, {name: TaskConfig() for name in config.tasks}
+    return values_of(Config(models=models, tasks=tasks))
 
 
 def own_settings(config: Config) -> list[str]:
@@ -53,7 +55,7 @@ def typed_settings(config: Config) -> list[str]:
 def with_given_temperature(config: Config) -> Config:
     """Turn `rollout.request_temperature` off if a program has set the temperature or the agent since loading."""
     is_given = config.sampling.temperature_was_assigned or "sampling.temperature" in typed_settings(config)
-    return with_settings(config, {"rollout.request_temperature": False} if config.rollout.agent and is_given else {})
+    return with_settings(config, {"rollout.request_temperature": False} if config.has_agent and is_given else {})
 
 
 def note_given(config: Config, overrides: Sequence[Override], composed: dict[str, Any] | None = None) -> None:
@@ -62,7 +64,7 @@ def note_given(config: Config, overrides: Sequence[Override], composed: dict[str
     if config.plan.search:
         _keep_from_the_search(config, written)
     config.sampling.temperature_was_assigned = "sampling.temperature" in dict(written)
-    if config.rollout.agent and config.sampling.temperature_was_assigned:
+    if config.has_agent and config.sampling.temperature_was_assigned:
         config.rollout.request_temperature = False  # which is stored, so that it also holds after a resume
     config.as_loaded = copy.deepcopy(values_of(config))
     given = [one for one in overrides if not one.removes]

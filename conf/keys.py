@@ -1,13 +1,19 @@
 """This module reads and replaces settings by their dotted keys."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import is_dataclass, replace
 from functools import reduce
+from types import UnionType
 from typing import Any, Literal, get_args, get_origin
 
 from conf.schema import Config, ModelConfig
 from conf.schema.setting import members
+from conf.schema.task import TaskConfig
 from conf.schema.workflow import StageConfig
+
+OF_A_TASK = re.compile(r"tasks\.[^.]+\.(?=(data|sampling|rollout)\.)")
+NEW_ENTRIES = {"models": ModelConfig, "tasks": TaskConfig, "workflow": StageConfig}
 
 
 def kind_of(key: str) -> Literal["section", "setting"] | None:
@@ -27,7 +33,13 @@ def type_of(key: str) -> Any:
         if name not in types:
             return None
         kind = types[name]
-    return kind
+    is_optional_collection = isinstance(kind, UnionType) and get_origin(get_args(kind)[0]) in (list, dict)
+    return get_args(kind)[0] if is_optional_collection else kind
+
+
+def as_of_the_run(key: str) -> str:
+    """Return the run's setting that a task's `key` overrides, or any other key as it is."""
+    return OF_A_TASK.sub("", key, count=1) if key.startswith("tasks.") else key
 
 
 def flattened(tree: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -59,7 +71,7 @@ def look_up(tree: Any, key: str, default: Any = None) -> Any:
 def with_settings(config: Config, values: Mapping[str, Any]) -> Config:
     """Return `config` with other values for these dotted keys. Unchanged sections are shared with `config`.
 
-    A model or a stage that `config` lacks is added.
+    A model, a task or a stage that `config` lacks is added.
     """
 
     def changed(section: Any, path: list[str], value: Any, new_entry: type) -> Any:
@@ -71,7 +83,7 @@ def with_settings(config: Config, values: Mapping[str, Any]) -> Config:
         return replace(section, **{name: changed(getattr(section, name), rest, value, new_entry)})
 
     for key, value in values.items():
-        config = changed(config, key.split("."), value, ModelConfig if key.startswith("models.") else StageConfig)
+        config = changed(config, key.split("."), value, NEW_ENTRIES.get(key.partition(".")[0], dict))
     return config
 
 

@@ -25,6 +25,7 @@ from conf.schema import Config
 from conf.schema.rollout import PROMPT_OF_THE_ENVIRONMENT
 from conf.schema.setting import members
 from conf.secrets import public_settings
+from conf.tasks import add_up_task_limits
 
 Settings = Sequence[str | Mapping[str, Any]] | Mapping[str, Any]
 Choices = dict[str, Override]  # the overrides that choose among a group's files, by their keys
@@ -172,7 +173,7 @@ def _checked(tree: DictConfig, variables: dict[str, str], has_its_weights: bool 
     config.from_environment, config.implied_rewards = dict(variables), implied_rewards
     config.workflow.links = find_links(unresolved, "workflow")
     check_ranges(config)
-    if config.rollout.environment and not config.runtime.data_path and config.workflow.stages:
+    if config.rollout.environment and not (config.runtime.data_path or config.tasks) and config.workflow.stages:
         config.runtime.data_path = PROMPT_OF_THE_ENVIRONMENT
     anchor_paths(config)
     settle_judges(config)
@@ -183,9 +184,11 @@ def _checked(tree: DictConfig, variables: dict[str, str], has_its_weights: bool 
 def _add_up_the_limits(config: Config, even_by_default: bool = False) -> None:
     """Limit a row whose response is given by the sum of the user's limits on a prompt and on a response."""
     data = config.data
-    if config.workflow.data == "prompts" or data.max_tokens or not data.max_prompt_tokens:
+    if config.workflow.data == "prompts" or data.max_tokens:
         return
-    if even_by_default or "sampling.max_new_tokens" in given_settings(config):
+    limits_responses = even_by_default or "sampling.max_new_tokens" in given_settings(config)
+    add_up_task_limits(config, limits_responses)
+    if data.max_prompt_tokens and limits_responses:
         data.max_tokens = data.max_prompt_tokens + config.sampling.max_new_tokens
 
 

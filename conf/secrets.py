@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import is_dataclass
 from typing import Any
 
-from conf.keys import leaves
+from conf.keys import as_of_the_run, leaves
 from conf.redaction import REDACTED, SHORTEST_SECRET, SHORTEST_TOKEN, Redactor, map_texts
 from conf.schema import Config
 from conf.schema.setting import members, walk
@@ -21,6 +21,7 @@ URL_QUERY = re.compile(r"[?&](?:[\w-]*(?:token|key|secret|password|sig|signature
 # Settings that name a file, a folder, a model, a part of the workflow or a date. They hold no secret, except in a URL.
 NAMING = re.compile(
     r"runtime\.(?!exp_name).*|data\.(chat_template|template_time)|plan\.calibrate_from|algorithm\.loss"
+    r"|tasks\.[^.]+\.(eval_)?data_path"
     r"|models\.[^.]+\.(path|revision|function|sglang\.python|judge\.model)"
     r"|rollout\.(tools|environment|agent|mcp_servers\.[^.]+\.(command|cwd))"
     r"|network\.(profile_script|library_dir)|workflow\.(?!\w+\.[^.]+\.args\.).*"
@@ -86,7 +87,7 @@ def redactor_for_the_policy(config: Config) -> Redactor:
     It spares what the settings put into the prompt, and a short value that only its name makes a secret: a game may
     well show its `secret`, and a database's password may be `postgres`.
     """
-    prompted = "\n".join(text for key, text in _texts(config) if key.startswith(READ_BY_THE_POLICY))
+    prompted = "\n".join(text for key, text in _texts(config) if as_of_the_run(key).startswith(READ_BY_THE_POLICY))
     named = {*config.from_environment.values(), *_named_by_rewards(config).values()}
     secrets = {}
     for label, secret in redactor_for(config).secrets.items():
@@ -164,7 +165,7 @@ def _names(config: Config) -> str:
 
 
 def _is_a_name(key: str, value: str) -> bool:
-    return bool(NAMING.fullmatch(key)) and "://" not in value
+    return bool(NAMING.fullmatch(as_of_the_run(key))) and "://" not in value
 
 
 def _is_a_path(value: str) -> bool:

@@ -7,6 +7,7 @@ The columns that the shipped stages share:
     prompt                the text or the list of messages, as it was read
     open_reasoning        the tag, such as <think>, with which the prompt has begun the reasoning; else empty
     row                   the data row's other columns, as a dict
+    task                  with `tasks`: the name of the sample's task
     response_ids          per token, with the EOS token if one was sampled
     loss_mask             per response token: whether it counts
     response              the response as text
@@ -18,7 +19,7 @@ The columns that the shipped stages share:
     prompt_mask           per response token, with `rollout.agent`: whether it is of a later row's prompt
     routed_experts        with `algorithm.replay_routing`, per token of a sample but its last: [layers, top k]
     allowed               with top-p, top-k or an agent: the set that each token was drawn from (engines/allowed.py)
-    temperatures          per response token, with `rollout.agent`: the temperature of its request
+    temperatures          per response token, with `rollout.agent` or `tasks`: the temperature of its request
     score                 per row; NaN where the reward is missing
 """
 
@@ -31,6 +32,8 @@ from itertools import groupby
 from typing import Any, Protocol
 
 import numpy as np
+
+TASK = "task"
 
 
 @dataclass(frozen=True, eq=False)
@@ -264,6 +267,13 @@ class Batch:
     def groups(self, by: str = "group_id") -> list[np.ndarray]:
         """Return the row numbers of each distinct value of the column `by`, in order of first appearance."""
         return [np.array(rows) for rows in indices_by_key(self[by].tolist())]
+
+    def task_rows(self) -> dict[str, np.ndarray]:
+        """Return the row numbers of each task, by its name. A run without tasks gives none."""
+        tasks = self._columns.get(TASK)
+        if not isinstance(tasks, tuple):
+            return {}
+        return {tasks[rows[0]]: np.array(rows) for rows in indices_by_key(tasks)}
 
     @staticmethod
     def concat(batches: Sequence[Batch]) -> Batch:

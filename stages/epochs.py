@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from conf.schema import Config
-from stages.batch import Batch, LazyRagged, Ragged
+from stages.batch import TASK, Batch, LazyRagged, Ragged
 from stages.engines.base import LossFunction, StepResult, Trainable
 from stages.engines.inputs import INPUT_COLUMNS
 from stages.estimators import row_counts
@@ -15,7 +16,8 @@ from stages.seeds import derive_seed
 from stages.stage import Context
 
 OWN_METRIC = "loss_"  # the prefix of a metric of the user's loss
-BOOKKEEPING = ("sample_id", "group_id", "prompt_ids", "response_ids", "loss_mask", "token_weight", "usable")
+TERMS = "terms"  # after a task's prefix: the sum of its terms of the loss, before their weights
+BOOKKEEPING = ("sample_id", "group_id", "prompt_ids", "response_ids", "loss_mask", "token_weight", "usable", TASK)
 # An update may add these to its batch, each with a boolean for a row.
 HAS_GRADIENT = "has_gradient"  # a row without one counts in every mean, and is not computed
 IN_FIRST_STEP = "in_first_step"  # the row's old log-probabilities are those of the step's own forward pass
@@ -79,6 +81,10 @@ def optimize(
         context.log(f"{name}_lr", result.lr)
         if "router_loss" in result.sums:
             context.log(f"{name}_router_loss", result.sums["router_loss"])
+        for logger in map(context.of_task, context.config.tasks):
+            if logger.prefix + TERMS in result.sums:
+                count = result.sums.get(f"{logger.prefix}pairs", result.sums.get(f"{logger.prefix}tokens"))
+                logger.log(f"{name}_loss", result.sums[f"{logger.prefix}{TERMS}"], count=count)
     return made
 
 
@@ -96,9 +102,10 @@ def loss_columns(columns: Iterable[str]) -> list[str]:
 
 def log_means(context: Context[Trainable], results: list[StepResult], *names: str, per: str) -> None:
     """Log the means of `names` over what the steps computed, which for some step may be nothing."""
-    for result in results:
-        for name in names if result.sums else ():
-            context.log(name, result.sums[name], count=result.sums[per])
+    for logger, result in product([context, *map(context.of_task, context.config.tasks)], results):
+        for name in names:
+            if logger.prefix + name in result.sums:
+                logger.log(name, result.sums[logger.prefix + name], count=result.sums[logger.prefix + per])
 
 
 def log_own_metrics(context: Context[Trainable], results: list[StepResult], per: str) -> None:
@@ -115,7 +122,7 @@ def weigh_tokens(config: Config, mini_batch: Batch) -> Batch:
     divisors = {
         "token": np.full(len(mask), counts.sum()),
         "sequence": rows * counts,
-        "constant": np.full(len(mask), rows * config.sampling.max_new_tokens),
+        "constant": np.full(len(mask), rows * config.max_new_tokens),
     }[config.algorithm.loss_normalization]
     weights = _TokenWeights(mask, np.maximum(divisors, 1))
     return mini_batch.with_columns(token_weight=LazyRagged.of(weights, mask.lengths, np.zeros(0, np.float32)))

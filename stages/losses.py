@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from conf.schema import AlgorithmConfig
+from conf.tasks import metric_prefix
 from stages.batch import Batch, Ragged
 from stages.engines.base import Outputs
-from stages.epochs import IN_FIRST_STEP, IS_FRESH, loss_columns, pair_rows
+from stages.epochs import IN_FIRST_STEP, IS_FRESH, TERMS, loss_columns, pair_rows
 from stages.uploads import upload
 
 Loss = tuple[Tensor, dict[str, Tensor]]
@@ -34,7 +35,6 @@ class CountedTokens:
         self._rows = mask.row_index[self._index]
         self.row, self._places = upload(self._rows, output.device), upload(self._index, output.device)
         self.output = self.pick(output)
-        self.count = output.new_full((), len(self._index))
 
     def __getitem__(self, name: str) -> Tensor:
         """Return the column's value at each token. A per-row column is repeated along its row."""
@@ -44,6 +44,13 @@ class CountedTokens:
 
     def pick(self, per_token: Tensor) -> Tensor:
         return per_token.index_select(0, self._places)
+
+    def sums(self, terms: Tensor | None = None, **values: Tensor) -> dict[str, Tensor]:
+        """Return the sums of the tokens' `values`, in all and by task. With `terms`, count the `tokens` too."""
+        if terms is None:
+            return _sums(**values) | _by_task(self._batch, self._rows, values)
+        values["tokens"] = torch.ones_like(terms)
+        return _sums(**values) | _by_task(self._batch, self._rows, {**values, TERMS: terms})
 
     def row_sums(self, values: Tensor) -> Tensor:
         return values.new_zeros(len(self._batch)).index_add(0, self.row, values)
@@ -74,18 +81,18 @@ def policy_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs, own:
         terms, sums = own(_token_inputs(tokens, batch, outputs) | {"old_logprobs": old, "ratio": ratio}, logprobs)
     elif algorithm.loss == "cispo":
         terms = -ratio.detach().clamp(max=algorithm.cispo_cap) * advantages * logprobs
-        sums = _sums(clip_fraction=ratio > algorithm.cispo_cap)
+        sums = tokens.sums(clip_fraction=ratio > algorithm.cispo_cap)
     else:
         clipped = ratio.clamp(1 - algorithm.clip_ratio, 1 + (algorithm.clip_ratio_high or algorithm.clip_ratio))
         terms = -torch.minimum(ratio * advantages, clipped * advantages)
-        sums = _sums(clip_fraction=clipped * advantages < ratio * advantages)
+        sums = tokens.sums(clip_fraction=clipped * advantages < ratio * advantages)
 
     importance = _ratio(tokens, old - sampled, algorithm.importance_level)
     if algorithm.importance_mask:
         low, high = algorithm.importance_mask
         outside = (importance < low) | (importance > high)
         importance = importance.masked_fill(outside, 0)
-        sums |= _sums(importance_masked_fraction=outside)
+        sums |= tokens.sums(importance_masked_fraction=outside)
     else:
         importance = importance.clamp(max=algorithm.importance_cap)
     terms = importance * terms
@@ -100,10 +107,8 @@ def policy_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs, own:
     gap = ((old if "old_logprobs" in batch else logprobs) - sampled).abs()
     if IS_FRESH in batch:
         is_fresh = tokens[IS_FRESH]
-        sums |= _sums(fresh_logprob_gap=gap * is_fresh, fresh_tokens=is_fresh)
-    sums |= _sums(
-        tokens=tokens.count, approx_kl=kl_estimate(old, logprobs), importance_weight=importance, logprob_gap=gap
-    )
+        sums |= tokens.sums(fresh_logprob_gap=gap * is_fresh, fresh_tokens=is_fresh)
+    sums |= tokens.sums(terms, approx_kl=kl_estimate(old, logprobs), importance_weight=importance, logprob_gap=gap)
     return (terms * tokens["token_weight"]).sum(), sums
 
 
@@ -113,16 +118,17 @@ def value_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs) -> Lo
     values, old, returns = tokens.output, tokens["values"], tokens["returns"]
     reach = algorithm.value_clip or torch.inf
     error, clipped_error = (values - returns) ** 2, (values.clamp(old - reach, old + reach) - returns) ** 2
-    loss = (0.5 * torch.maximum(error, clipped_error) * tokens["token_weight"]).sum()
-    return loss, _sums(tokens=tokens.count, value_clip_fraction=clipped_error > error, value_mean=values)
+    terms = 0.5 * torch.maximum(error, clipped_error)
+    loss = (terms * tokens["token_weight"]).sum()
+    return loss, tokens.sums(terms, value_clip_fraction=clipped_error > error, value_mean=values)
 
 
 def likelihood_loss(batch: Batch, outputs: Outputs, own: LossTerms | None = None) -> Loss:
     tokens = CountedTokens(batch, outputs.logprobs)
     if own:
         terms, sums = own(_token_inputs(tokens, batch, outputs), tokens.output)
-        return (terms * tokens["token_weight"]).sum(), sums | _sums(tokens=tokens.count)
-    return -(tokens.output * tokens["token_weight"]).sum(), {}
+        return (terms * tokens["token_weight"]).sum(), sums | tokens.sums(terms)
+    return -(tokens.output * tokens["token_weight"]).sum(), tokens.sums(-tokens.output)
 
 
 def dpo_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs, own: LossTerms | None = None) -> Loss:
@@ -146,10 +152,11 @@ def dpo_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs, own: Lo
         terms, logged = (gap - 1 / (2 * beta)) ** 2, {}
     else:
         terms, logged = _bradley_terry(beta * gap, algorithm.label_smoothing), {}
-    loss, sums = _over_pairs(terms, beta * gap, weights)
+    loss, sums = _over_pairs(batch, terms, beta * gap, weights)
     sums |= logged
     if "sampler_logprobs" in batch:
-        sums |= _sums(tokens=tokens.count, logprob_gap=(tokens.output - tokens["sampler_logprobs"]).abs())
+        gaps = (tokens.output - tokens["sampler_logprobs"]).abs()
+        sums |= tokens.sums(tokens=torch.ones_like(gaps), logprob_gap=gaps)
     return loss, sums
 
 
@@ -163,7 +170,7 @@ def ranking_loss(algorithm: AlgorithmConfig, batch: Batch, outputs: Outputs, own
     else:
         terms, logged = _bradley_terry(better - worse, algorithm.label_smoothing), {}
     terms = terms + algorithm.center_scores_coef * (better + worse) ** 2
-    loss, sums = _over_pairs(terms, better - worse, weights)
+    loss, sums = _over_pairs(batch, terms, better - worse, weights)
     return loss, sums | logged
 
 
@@ -201,9 +208,18 @@ def _bradley_terry(margins: Tensor, smoothing: float) -> Tensor:
     return -(1 - smoothing) * logsigmoid(margins) - smoothing * logsigmoid(-margins)
 
 
-def _over_pairs(terms: Tensor, margins: Tensor, weights: Tensor) -> Loss:
-    sums = _sums(pairs=torch.ones_like(margins), accuracy=(margins.sign() + 1) / 2, margin=margins)
-    return (terms * weights).sum(), sums
+def _over_pairs(batch: Batch, terms: Tensor, margins: Tensor, weights: Tensor) -> Loss:
+    values = {"pairs": torch.ones_like(margins), "accuracy": (margins.sign() + 1) / 2, "margin": margins}
+    return (terms * weights).sum(), _sums(**values) | _by_task(batch, pair_rows(batch)[0], {**values, TERMS: terms})
+
+
+def _by_task(batch: Batch, rows: np.ndarray, values: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return each task's sums of `values`, whose entries are of these `rows` of `batch`."""
+    sums: dict[str, Tensor] = {}
+    for task, members in batch.task_rows().items():
+        is_own = upload(np.isin(rows, members), next(iter(values.values())).device)
+        sums |= _sums(**{metric_prefix(task) + name: value.float().where(is_own, 0) for name, value in values.items()})
+    return sums
 
 
 def _sums(**values: Tensor) -> dict[str, Tensor]:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Generic, Literal, cast, get_args
 
 import numpy as np
 from typing_extensions import TypeVar
 
+from conf.keys import as_of_the_run
 from conf.schema import Config
+from conf.tasks import metric_prefix
 from stages.batch import Batch
 
 Needs = Literal["sampling", "logprobs", "values", "scores"]
@@ -35,7 +37,7 @@ class Traits:
 
     def may_read(self, keys: Iterable[str]) -> bool:
         """Return whether the op may read any of the settings `keys`."""
-        return self.settings is None or not set(self.settings).isdisjoint(keys)
+        return self.settings is None or not set(self.settings).isdisjoint(map(as_of_the_run, keys))
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,10 @@ class Binding(Traits):
     optional: tuple[str, ...] = ()  # the keys of `reads` that are left out where no stage writes them
     is_own: bool = False  # True if the op neither is built in nor passes a built-in op's declaration on
     recomputes_logprobs: bool = False  # True if this update must find the `old_logprobs` that no stage writes
+    tasks: tuple[str, ...] = ()  # if it names any, this reward passes over the rows of the other tasks
+
+    def runs_on(self, task: str) -> bool:
+        return not self.tasks or task in self.tasks
 
 
 @dataclass
@@ -157,15 +163,38 @@ class Context(Generic[Capability]):
     # In a stage with no model: the settings that a resume or a fork has changed from this episode on.
     changed: frozenset[str] = frozenset()
     recomputes_logprobs: bool = False  # as in the stage's `Binding`
+    prefix: str = ""  # of the names that it logs under, in a context that `by_task` gave
+
+    def by_task(self, batch: Batch) -> Iterator[tuple[np.ndarray, Context[Capability]]]:
+        """Yield all rows with this context, and then each task's rows with a context that logs as `task_NAME_...`."""
+        yield np.arange(len(batch)), self
+        for task, rows in batch.task_rows().items():
+            yield rows, self.of_task(task)
+
+    def of_task(self, task: str) -> Context[Capability]:
+        return replace(self, prefix=metric_prefix(task))
+
+    def log_rows(self, name: str, batch: Batch, values: Any, where: np.ndarray | None = None) -> None:
+        """Add a value for each row of `batch`, or for those `where` is true, to the mean `name` and to its task's."""
+        for rows, context in self.by_task(batch):
+            context.log(name, np.asarray(values)[rows if where is None else rows[where[rows]]])
+
+    def log_tokens(self, name: str, batch: Batch, values: np.ndarray) -> None:
+        """Add the `values` of the response tokens in `loss_mask` to the mean `name`, and to their task's."""
+        mask = batch["loss_mask"]
+        self.log(name, values[mask.values])
+        for task, rows in batch.task_rows().items():
+            self.of_task(task).log(name, mask.like(values).select(rows).values[mask.select(rows).values])
 
     def log(self, name: str, values: Any, count: float | None = None) -> None:
         """Add `values` to the mean `name`. With `count`, `values` is already a sum over that many."""
-        array = np.asarray(values, dtype=np.float64)
+        array, name = np.asarray(values, dtype=np.float64), self.prefix + name
         total, seen = self.metrics.get(name, (0.0, 0.0))
         self.metrics[name] = (total + float(array.sum()), (seen or 0.0) + (array.size if count is None else count))
 
     def count(self, name: str, amount: float) -> None:
         """Add `amount` to the total `name`."""
+        name = self.prefix + name
         self.metrics[name] = (self.metrics.get(name, (0.0, None))[0] + float(amount), None)
 
     def warn(self, message: str) -> None:

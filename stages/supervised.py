@@ -41,4 +41,4 @@ def _weigh_rows_apart(config: Config, mini_batch: Batch) -> Batch:
 @stage(reads=["logprobs", "loss_mask"], logs=["loss"], settings=[])
 def token_loss(batch: Batch, context: Context[None]) -> None:
     """Log the mean cross-entropy of the tokens in `loss_mask`."""
-    context.log("loss", -batch["logprobs"].values[batch["loss_mask"].values])
+    context.log_tokens("loss", batch, -batch["logprobs"].values)

@@ -13,6 +13,7 @@ from conf.errors import Refusal, suggest
 from conf.keys import look_up
 from conf.schema import Config, ModelConfig
 from conf.schema.reward import OPENAI_KEY, JudgeConfig
+from conf.schema.rollout import RolloutConfig
 from conf.schema.setting import values_of
 from conf.text_files import decoded
 
@@ -43,11 +44,17 @@ def anchor_paths(config: Config) -> None:
     for stage in (*config.workflow.stages.values(), *config.workflow.eval.values()):
         stage.op = _anchored_code(stage.op)
     config.algorithm.loss = _anchored_code(config.algorithm.loss)
-    rollout = config.rollout
-    rollout.tools = list(map(_anchored_code, rollout.tools))
+    _anchor_rollout(config.rollout)
+    for task in config.tasks.values():
+        task.data_path, task.eval_data_path = _anchored_data(task.data_path), _anchored_data(task.eval_data_path)
+        _anchor_rollout(task.rollout)
+
+
+def _anchor_rollout(rollout: RolloutConfig) -> None:
+    rollout.tools = rollout.tools and list(map(_anchored_code, rollout.tools))
     rollout.environment = rollout.environment and _anchored_code(rollout.environment)
     rollout.agent = rollout.agent and _anchored_code(rollout.agent)
-    for server in rollout.mcp_servers.values():
+    for server in (rollout.mcp_servers or {}).values():
         if isinstance(server, dict) and "command" in server:  # its `args` may name files
             server["cwd"] = _absolute(str(server.get("cwd") or "."))
 
@@ -159,6 +166,7 @@ def leave_the_experiments_data(config: Config) -> None:
     follows = shipped.get(HELD_OUT) == f"${{{TRAINING}}}" and runtime.eval_data_path == config.as_loaded.get(TRAINING)
     shipped = {key: value for key, value in shipped.items() if values[key] == value}
     own_training = runtime.data_path != config.of_the_experiment.get(TRAINING) and is_the_users(runtime.data_path)
+    own_training |= any(is_the_users(task.data_path) for task in config.tasks.values())
     own_held_out = bool(runtime.eval_sets) or not (HELD_OUT in shipped or follows)
 
     unset: list[str] = []

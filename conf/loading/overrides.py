@@ -20,16 +20,18 @@ from yaml import YAMLError
 
 from conf.errors import Refusal, suggest
 from conf.from_python import as_setting
-from conf.keys import flattened, kind_of, type_of
+from conf.keys import as_of_the_run, flattened, kind_of, type_of
 from conf.loading.interpolations import REFERENCE
 from conf.other_names import refuse_other_names
 from conf.schema import Config
 from conf.schema.setting import members
+from conf.schema.task import RUN_WIDE
 
-NAMED_ENTRIES = ("models", "workflow.stages", "workflow.eval")  # where a misspelt name would make a new one
+NAMED_ENTRIES = ("models", "tasks", "workflow.stages", "workflow.eval")  # where a misspelt name would make a new one
 JUDGES_PLACE = re.compile(r"(models\.\w+)\.judge\.(url|base_url|api_base|endpoint|path)")
 UNSET_VARIABLE = re.compile(r"Environment variable '(.+)' not found")
-DEFINING = re.compile(r"(path|function|url|op|judge\.rubric)")  # one of these makes a new name a model or a stage
+# One of these makes a new name a model, a stage or a task.
+DEFINING = re.compile(r"path|function|url|op|judge\.rubric|(eval_)?data_path|data\.where.*|rollout\.environment")
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,9 @@ def _apply_override(tree: DictConfig, override: Override) -> None:
     if override.removes:
         owner = OmegaConf.select(tree, ".".join(parents))
         if not isinstance(owner, DictConfig) or is_dataclass(OmegaConf.get_type(owner)) or name not in list(owner):
-            raise Refusal(f"~{override.key} removes nothing: only a model, a stage or a mapping's entry can go.")
+            raise Refusal(
+                f"~{override.key} removes nothing: only a model, a task, a stage or a mapping's entry can go."
+            )
         del owner[name]
         return
     tree.merge_with(reduce(lambda value, key: {key: value}, reversed(path), override.value))
@@ -176,6 +180,8 @@ def _explain(error: OmegaConfBaseException, what: str) -> str:
         siblings = [item.name for item in members(error.object_type)]
         if found := JUDGES_PLACE.fullmatch(str(error.full_key)):
             return f"There is no setting '{error.full_key}'. A judge is the model at {found[1]}.url or {found[1]}.path."
+        if (of_the_run := as_of_the_run(str(error.full_key))) in RUN_WIDE:
+            return f"{error.full_key} cannot differ between tasks. Set {of_the_run} for the whole run."
         return f"There is no setting '{error.full_key}'. {suggest(str(error.key), siblings)}"
     unset = UNSET_VARIABLE.search(str(error))
     if unset:

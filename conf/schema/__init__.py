@@ -1,7 +1,7 @@
 """`Config` holds the typed settings. Each default stands in this package and nowhere else."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from conf.schema.algorithm import AlgorithmConfig, SamplingConfig
 from conf.schema.cluster import ClusterConfig, NetworkConfig
@@ -12,6 +12,7 @@ from conf.schema.model import ModelConfig
 from conf.schema.rollout import RolloutConfig
 from conf.schema.runtime import RuntimeConfig
 from conf.schema.setting import ConfigSection, changeable, no_setting
+from conf.schema.task import TaskConfig, overridden
 from conf.schema.workflow import WorkflowConfig
 
 
@@ -47,6 +48,7 @@ class Config(ConfigSection):
     data: DataConfig = field(default_factory=DataConfig)
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    tasks: dict[str, TaskConfig] = field(default_factory=dict)
     algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     network: NetworkConfig = field(default_factory=NetworkConfig)
@@ -68,6 +70,50 @@ class Config(ConfigSection):
     data_columns: tuple[str, ...] = no_setting(tuple)  # those of any scored row, for rewards in TRL's style
     tokenizer_model: str = no_setting(lambda: "policy")  # the model whose tokenizer has made the samples' ids
 
+    def with_sections_of(self, task: TaskConfig) -> "Config":
+        """Return these settings with no tasks, and with the task's `data`, `sampling` and `rollout`."""
+        data, sampling = overridden(self.data, task.data), overridden(self.sampling, task.sampling)
+        return replace(self, tasks={}, data=data, sampling=sampling, rollout=overridden(self.rollout, task.rollout))
+
+    @property
+    def by_task(self) -> dict[str, "Config"]:
+        """Return `with_sections_of` each task, by its name. A run without tasks is the one task ""."""
+        return {name: self.with_sections_of(task) for name, task in self.tasks.items()} or {"": self}
+
+    @property
+    def is_multi_turn(self) -> bool:
+        """Return whether any task has tools, an environment or an agent."""
+        return any(rollout.is_multi_turn for rollout in self.rollouts)
+
+    @property
+    def rollouts_give_rewards(self) -> bool:
+        return any(rollout.gives_rewards for rollout in self.rollouts)
+
+    @property
+    def has_agent(self) -> bool:
+        return any(rollout.agent for rollout in self.rollouts)
+
+    @property
+    def rollouts(self) -> list[RolloutConfig]:
+        return [overridden(self.rollout, task.rollout) for task in self.tasks.values()] or [self.rollout]
+
+    @property
+    def max_new_tokens(self) -> int:
+        """Return the longest response that any task may sample."""
+        limits = [task.sampling.max_new_tokens or self.sampling.max_new_tokens for task in self.tasks.values()]
+        return max(limits, default=self.sampling.max_new_tokens)
+
+    @property
+    def has_curriculum(self) -> bool:
+        return any(alone.data.curriculum != "none" for alone in self.by_task.values())
+
+    @property
+    def has_held_out_data(self) -> bool:
+        runtime, tasks = self.runtime, self.tasks.values()
+        reads_the_runs = not tasks or any(task.data.where for task in tasks)
+        has_own = any(task.eval_data_path for task in tasks)
+        return has_own or bool(reads_the_runs and (runtime.eval_data_path or runtime.eval_sets))
+
     @property
     def samples_in_rounds(self) -> bool:
         """Return whether an episode may train on samples from earlier episodes' rounds, and so from older weights."""
@@ -76,11 +122,16 @@ class Config(ConfigSection):
     @property
     def row_limit(self) -> int | None:
         """Return the limit of tokens that the settings put on a whole row of the data, if any."""
+        if self.tasks:
+            limits = [one.row_limit or 0 for one in self.by_task.values()]
+            return max(limits) if all(limits) else None
         return self.data.max_prompt_tokens if self.workflow.data == "prompts" else self.data.max_tokens
 
     @property
     def longest_prompt(self) -> int:
         """Return the tokens of a prompt that the plan has room for. Held-out rows may be longer than the limit."""
+        if self.tasks:
+            return max(one.longest_prompt for one in self.by_task.values())
         limit, measured = self.data.max_prompt_tokens, self.row_lengths
         if limit:
             return max(limit, measured.prompt) if measured else limit
@@ -93,7 +144,9 @@ class Config(ConfigSection):
     def longest_response(self) -> int:
         """Return the most tokens of a sample that may be scored. Under `data.max_tokens` that is nearly all of them."""
         if self.workflow.data == "prompts":
-            return self.sampling.max_new_tokens
+            return self.max_new_tokens
+        if self.tasks:
+            return max(one.longest_response for one in self.by_task.values())
         if self.data.max_tokens:
             return self.longest_sample
         return self.row_lengths.response if self.row_lengths else self.sampling.max_new_tokens
@@ -101,6 +154,8 @@ class Config(ConfigSection):
     @property
     def longest_sample(self) -> int:
         """Return the tokens of a prompt with its response that the plan has room for. A model may allow fewer."""
+        if self.tasks:
+            return max(one.longest_sample for one in self.by_task.values())
         if self.workflow.data == "prompts":
             return self.longest_prompt + self.sampling.max_new_tokens
         limit, measured = self.data.max_tokens, self.row_lengths

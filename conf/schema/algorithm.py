@@ -58,8 +58,11 @@ class AlgorithmConfig(ConfigSection):
         True, "Give an episode's advantages mean 0 and variance 1 (PPO, REINFORCE++, distillation)."
     )
     advantage_scale: str = setting(
-        "group", "Whose standard deviation divides GRPO's advantages.", choices=("group", "batch", "none")
+        "group",
+        "Whose standard deviation divides GRPO's advantages. `parts` is GDPO: each part's, and then the batch's.",
+        choices=("group", "batch", "none", "parts"),
     )
+    normalize_by_task: bool = setting(False, "Give each task's scores mean 0 and variance 1 before the advantages.")
     drop_uniform_groups: bool = setting(False, "Do not train on groups whose scores are all equal (GRPO, RLOO).")
 
     # Policy and value losses

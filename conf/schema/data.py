@@ -62,8 +62,15 @@ class DataConfig(ConfigSection):
     )
 
     # Order and amount
+    where: dict[str, Any] = setting({}, "From columns to a value or a list: only the rows that match are used.")
     mix: list[float] = setting([], "The shares of the sources in `runtime.data_path`. Default: as their sizes.")
     shuffle: bool = setting(True, "Draw a new order for each pass over the data.")
+    curriculum: str = setting(
+        "none", "`pass_rate` lets a prompt rest while all its responses pass, or none.", choices=("none", "pass_rate")
+    )
+    curriculum_revisit: int = setting(
+        16, "A resting prompt comes back within this many passes over the others.", at_least=2, at_most=255
+    )
     limit: int | None = setting(None, "Use only the first rows of the training data.", at_least=1)
     eval_limit: int | None = setting(None, "Use only the first rows of the held-out data.", at_least=1)
 

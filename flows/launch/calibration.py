@@ -7,6 +7,7 @@ from typing import Any
 from conf.errors import Refusal
 from conf.keys import with_settings
 from conf.schema import Config
+from conf.tasks import training_paths
 from flows.analysis.times import measured_steps, steady_episodes
 from flows.plan.estimates.fetching import fetch_configs
 from flows.plan.estimates.fitting import fit_factors
@@ -70,7 +71,7 @@ def _lengths(config: Config, plan: Plan, episodes: list[tuple[dict, list[dict]]]
     ranks = [rank for _, steps in episodes for step in steps if step["id"] == update.name for rank in step["ranks"]]
     tokens = sum(rank["tokens"] for rank in ranks if rank["rank"] % spec.replica_size == 0)
     per_sample = tokens / len(episodes) / runtime.num_training_epoch / runtime.sample_per_episode
-    limit, data = length_limits(config)[1], str(runtime.data_path)
+    limit, data = length_limits(config)[1], str(training_paths(config))
     sampled = [metrics for metrics, _ in episodes if metrics.get("response_length")]
     if not sampled:  # given responses, which the record does not tell from their prompts
         half = max(per_sample / (3 if config.workflow.data == "pairs" else 2), 1)

@@ -19,9 +19,10 @@ from conf.errors import Refusal, suggest
 from conf.given import given_settings, own_settings
 from conf.schema import Config
 from conf.schema.setting import values_of
+from conf.tasks import held_out_paths, metric_prefix, training_paths
 from flows.cluster.devices import profile_script
 from flows.health.measures import OF_THE_TEXT, spread_names
-from flows.launch.run_data import check_set_names, evaluated_paths, held_out_paths, setting_of
+from flows.launch.run_data import check_set_names, evaluated_paths, setting_of
 from flows.plan.compiler.unused import idle_settings
 from flows.plan.estimates.estimate import checkpoints_kept, gib
 from flows.plan.estimates.shapes import find_shape, find_shapes
@@ -112,20 +113,20 @@ def lacking(config: Config, plan: Plan) -> Iterator[str]:
     yield from config.workflow.blockers
     if plan.hardware.device == "cuda" and plan.hardware.gpu_obstacle:
         yield needs_a_usable_gpu(plan.hardware)
-    runtime, specs = config.runtime, [placed.spec for placed in plan.models.values()]
+    specs = [placed.spec for placed in plan.models.values()]
     for spec in specs:
         if not config.workflow.blockers and (work := left_to_carry_over(spec.name, spec.settings)):
             yield work
         if not spec.is_callable and not spec.settings.path:
             also = "" if spec.gets_tokens else ", or its `function` or `url`"
             yield f"Set models.{spec.name}.path to a hub name or a folder{also}, or pick a +experiment=NAME."
-    if not runtime.data_path and (plan.graphs["train"] or not held_out_paths(config)):
+    if not training_paths(config) and (plan.graphs["train"] or not held_out_paths(config)):
         yield "Set runtime.data_path to a file, a folder or a hub data set."
     script = profile_script(config.network, single_node=True)
     if script and not config.cluster.address and not Path(script).is_file():  # on a cluster, each worker looks
         yield f"network.profile_script is '{script}', which is not a file here. Is the profile meant for this cluster?"
     held_out = evaluated_paths(config, plan)
-    training = runtime.data_path if plan.graphs["train"] or not held_out else None
+    training = training_paths(config) if plan.graphs["train"] or not held_out else None
     checks: list[Callable[[], None]] = [partial(check_trackers, config)]
     checks += [partial(check_source, training), *(partial(_check_held_out, *entry) for entry in held_out.items())]
     checks += [partial(_check_environment, spec, config, plan) for spec in specs]
@@ -214,7 +215,8 @@ def _declared(graph: Graph, config: Config) -> set[str]:
     for stage, own in by_stage.items():
         others = set(LOOP_METRICS).union(*(logs for other, logs in by_stage.items() if other != stage))
         names |= {f"{stage}_{metric}" for metric in own if metric in others or "*" in others}
-    return names | spread_names(column for node in graph.values() for column in node.stage.writes.values())
+    names |= spread_names(column for node in graph.values() for column in node.stage.writes.values())
+    return {metric_prefix(task) + name for task in ("", *config.tasks) for name in names}
 
 
 class DiskNeed(NamedTuple):
@@ -265,7 +267,7 @@ def _needs(config: Config, plan: Plan) -> Iterator[DiskNeed]:
 
 def _checkpoints_kept_and_saved(config: Config) -> tuple[int, float]:
     runtime = config.runtime
-    keeps_best = runtime.keep_best and bool(runtime.eval_data_path or runtime.eval_sets)
+    keeps_best = runtime.keep_best and config.has_held_out_data
     kept, attempts = checkpoints_kept(config, keeps_best), 1 + config.health.possible_rollbacks
     if runtime.num_data_epochs:  # only the data can tell how many episodes there are
         return kept, math.inf

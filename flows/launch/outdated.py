@@ -11,8 +11,9 @@ from conf.errors import Refusal
 from conf.keys import with_settings
 from conf.schema import Config
 from conf.schema.setting import values_of
-from conf.steering import REWARDING_ROLLOUTS, topic_of
-from flows.launch.run_data import held_out_paths, setting_of
+from conf.steering import SHARE, scores_rollouts, topic_of
+from conf.tasks import held_out_paths
+from flows.launch.run_data import setting_of
 from flows.plan.compiler.compile import stage_graphs
 from flows.plan.compiler.graph import with_producers
 from flows.plan.compiler.rounds import KEEP
@@ -21,7 +22,7 @@ from flows.plan.types import Graph, Plan
 from flows.runtime.schedule_run import replaced_stages
 from flows.store.code import code_references, earlier_code_reference
 from flows.store.continuity import StoredRun
-from flows.store.journal import Round
+from flows.store.journal import DRAWN, Round
 from flows.store.metadata import config_at
 from flows.store.rollouts import PHASE, STAGE
 
@@ -126,8 +127,10 @@ class OpenEpisode:
 
     def _outdated(self, phase: str, keys: set[str]) -> set[str]:
         before, topics = self._before[phase], {topic_of(key) for key in keys}
+        if phase == "train" and any(SHARE.fullmatch(key) for key in keys):  # the episode gets other prompts
+            return {DRAWN, *before}
         outdated = replaced_stages(before, self._plan.graphs[phase], keys) if keys else set()
-        if topics & {"sampling", "evaluation"} or keys.intersection(REWARDING_ROLLOUTS):
+        if topics & {"sampling", "evaluation"} or any(map(scores_rollouts, keys)):
             outdated |= _samplers(before)
         if topics & {"algorithm", "sampling", "evaluation"}:
             # These may read any setting. A stage that the samples were made from stays.

@@ -13,6 +13,7 @@ from flows.store.metadata import Pins, Revision
 from stages.chat.loading import template_text
 from stages.chat.tokens import Chat
 from stages.data.dataset import Dataset
+from stages.data.mixture import Mixture
 from stages.engines.base import ModelSpec
 from stages.model_files.folders import is_on_hub, stored_folder
 
@@ -42,11 +43,11 @@ def pin_revisions(plan: Plan, before: Pins) -> dict[str, Revision]:
     return {spec.name: pin_revision(spec, before) for spec in specs}
 
 
-def chat_digests(datasets: dict[str, Dataset], before: dict[str, str], replaced: set[str]) -> dict[str, str]:
+def chat_digests(datasets: dict[str, Dataset | Mixture], before: dict[str, str], replaced: set[str]) -> dict[str, str]:
     """Return digests of what the rows' fingerprints leave out: reasoning, tool calls and the model's template."""
     digests, free = {}, {_turns_in(setting) for setting in replaced}
     for setting, data in datasets.items():
-        digests[_turns_in(setting)] = data.store.turn_digest.hexdigest()
+        digests[_turns_in(setting)] = data.turn_digest
         if data.tokenizer and not all(isinstance(form, str) for form in data.forms):
             digests["the model's chat template"] = data.tokenizer.apply(_template_digest)
     for what, digest in before.items():

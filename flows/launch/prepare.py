@@ -9,11 +9,12 @@ from pathlib import Path
 
 from conf.errors import Refusal
 from conf.schema import Config
+from conf.tasks import held_out_paths
 from flows.health.findings import standing_collapse
 from flows.launch.head_start import HeadStart
 from flows.launch.pinning import pin_template, with_pins
 from flows.launch.resolve import inherit, resolve
-from flows.launch.run_data import evaluated_paths, held_out_paths, read_run_data, setting_of, tokenizer_owner
+from flows.launch.run_data import evaluated_paths, read_run_data, setting_of, tokenizer_owner
 from flows.launch.steering import Steering
 from flows.plan.hardware import plan_for
 from flows.plan.render import as_json

@@ -74,7 +74,7 @@ def resolve(
     config = replace(config, data_columns=data.columns, tokenizer_model=tokenizer_owner(plan).name)
     with ExitStack() as resources:
         turns = resources.enter_context(multi_turn(config, plan, data))
-        config = frozen(replace(config, row_lengths=with_tools(config, data, turns.code) if turns else data.lengths()))
+        config = frozen(replace(config, row_lengths=with_tools(config, data, turns.codes if turns else {})))
         plan = plan_that_fits(config, hardware)
         check_run(config, plan, weights="skip")
         own = directory.metadata()  # a start may have ended before any work

@@ -1,11 +1,12 @@
 """This module measures the rows for a plan that comes before a launch has read them: `flows.plan`, or a search."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from conf.schema import Config, ModelConfig
 from conf.schema.data import RowLengths
-from flows.launch.run_data import held_out_paths, read_run_data
+from conf.tasks import held_out_paths, training_paths
+from flows.launch.run_data import read_run_data
 from flows.launch.user_code import with_tools
 from flows.plan.estimates.lengths import lengths_are_assumed
 from stages.data.files import is_at_hand
@@ -18,17 +19,17 @@ def measured_rows(config: Config, may_download: bool) -> RowLengths | None:
     """Return the lengths of the run's rows, or None if they or their tokenizer are not at hand."""
     runtime, trains = config.runtime, bool(config.workflow.stages)
     evaluated = held_out_paths(config) if runtime.eval_episode_interval or not trains else {}
-    paths = [*evaluated.values(), *([runtime.data_path] if trains or not evaluated else [])]
+    paths = [*evaluated.values(), *([training_paths(config)] if trains or not evaluated else [])]
     owner = next(iter(token_models(config)), None)
     if not owner or not all(is_at_hand(path, may_download) for path in paths):
         return None
     if not (may_download or _has_tokenizer_at_hand(owner)):
         return None
     data = read_run_data(config, owner, evaluated, trains)
-    if not config.rollout.is_multi_turn:
-        return data.lengths()
-    with closing(UserCode(config)) as code:
-        return with_tools(config, data, code)
+    with ExitStack() as stack:
+        with_code = {task: alone for task, alone in config.by_task.items() if alone.rollout.is_multi_turn}
+        codes = {task: stack.enter_context(closing(UserCode(alone))) for task, alone in with_code.items()}
+        return with_tools(config, data, codes)
 
 
 def without_assumed_lengths(config: Config) -> Config:

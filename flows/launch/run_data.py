@@ -3,20 +3,26 @@
 import logging
 import math
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import Any
+from statistics import fmean
+from typing import Any, Generic, TypeVar
 
 from conf.errors import Refusal
 from conf.given import typed_settings
 from conf.schema import Config, ModelConfig
 from conf.schema.data import RowLengths
+from conf.tasks import held_out_paths, naming_task, task_settings
+from flows.launch.task_data import require_routes, shares_its_file
 from flows.plan.types import Plan
+from stages.chat.loading import template_options
 from stages.chat.template import TemplateOptions
-from stages.data.dataset import Dataset, load_dataset, refused_form
+from stages.data.dataset import Dataset, NoRows, load_dataset, refused_form
 from stages.data.layouts import Example
 from stages.data.messages import Content
+from stages.data.mixture import Mixture
 from stages.data.tokenizer import Tokenizer
 from stages.engines.base import ModelSpec
 from stages.model_files.folders import model_config
@@ -30,36 +36,48 @@ PROMPTS_AT_ONCE = 256
 MOST_SHAPES = 10_000
 SOURCE = "the data in runtime."  # how a refusal names a set
 log = logging.getLogger("rota")
+Rows = TypeVar("Rows", bound=Dataset | Mixture)
 
 
 @dataclass(frozen=True)
-class RunData:
-    training: Dataset | None
-    held_out: dict[str, Dataset]  # by phase
-    columns: tuple[str, ...] = ()  # see `Config.data_columns`
+class DataSets(Generic[Rows]):
+    training: Rows | None
+    held_out: dict[str, Rows]  # by phase
 
-    def by_setting(self) -> dict[str, Dataset]:
+    def by_setting(self) -> dict[str, Rows]:
         training = {"data_path": self.training} if self.training else {}
         return training | {setting_of(phase): rows for phase, rows in self.held_out.items()}
+
+
+@dataclass(frozen=True)
+class RunData(DataSets[Dataset | Mixture]):
+    tasks: dict[str, DataSets[Dataset]] = field(default_factory=dict)  # a run without tasks is the one task ""
+    columns: tuple[str, ...] = ()  # see `Config.data_columns`
 
     def fingerprints(self) -> dict[str, str]:
         return {setting: rows.fingerprint for setting, rows in self.by_setting().items()}
 
     def lengths(self) -> RowLengths:
-        """Return the longest lengths of all the sets, with the means of the first."""
-        measured = [rows.lengths for rows in self.by_setting().values() if rows.lengths]
-        longest = max(measured, key=lambda lengths: lengths.sample)
-        prompt, response = max(one.prompt for one in measured), max(one.response for one in measured)
-        return RowLengths(
-            prompt, longest.sample, response, longest.longest_row, measured[0].mean_prompt, measured[0].mean_response
-        )
+        return lengths_of_all(list(map(lengths_of, self.tasks.values())))
 
 
-def held_out_paths(config: Config) -> dict[str, Any]:
-    """Return the paths by phase: `eval` for `runtime.eval_data_path`, and `eval_NAME` for `runtime.eval_sets`."""
-    runtime = config.runtime
-    paths = {"eval": runtime.eval_data_path} | {f"eval_{name}": path for name, path in runtime.eval_sets.items()}
-    return {phase: path for phase, path in paths.items() if path}
+def lengths_of(sets: DataSets[Dataset]) -> RowLengths:
+    """Return the longest lengths of all the sets, with the means of the first."""
+    measured = [rows.lengths for rows in sets.by_setting().values() if rows.lengths]
+    first = measured[0]
+    return replace(lengths_of_all(measured), mean_prompt=first.mean_prompt, mean_response=first.mean_response)
+
+
+def lengths_of_all(measured: list[RowLengths]) -> RowLengths:
+    """Return the longest of the lengths, and the mean of their means."""
+
+    def mean(values: list[float | None]) -> float | None:
+        return fmean(filter(None, values)) if any(values) else None
+
+    longest = max(measured, key=lambda lengths: lengths.sample)
+    prompt, response = max(one.prompt for one in measured), max(one.response for one in measured)
+    means = mean([one.mean_prompt for one in measured]), mean([one.mean_response for one in measured])
+    return RowLengths(prompt, longest.sample, response, longest.longest_row, *means)
 
 
 def setting_of(phase: str) -> str:
@@ -90,26 +108,74 @@ def check_set_names(config: Config) -> None:
 
 def read_run_data(config: Config, owner: ModelConfig, evaluated: dict[str, Any], trains: bool) -> RunData:
     """Read the rows with the tokenizer of `owner`. `evaluated` holds the held-out paths by phase."""
-    tokenizer, held_out = None, {}
+    if not config.tasks:
+        sets = _read_sets(config, owner, evaluated, trains, tokenizer=None)
+        return RunData(sets.training, dict(sets.held_out), {"": sets})
+    for phase in [*evaluated, *(["train"] if trains or not config.runtime.eval_data_path else [])]:
+        require_routes(config, phase)
+    tasks, tokenizers = {}, {}
+    for task, alone in task_settings(config).items():
+        paths = {phase: path for phase, path in held_out_paths(alone).items() if phase in evaluated}
+        optional = [phase for phase in paths if shares_its_file(config, task, phase)]
+        options = template_options(alone.data)
+        if repr(options) not in tokenizers:
+            tokenizers[repr(options)] = Tokenizer(owner, options)
+        with naming_task(config, task):
+            tasks[task] = _read_sets(alone, owner, paths, trains, tokenizers[repr(options)], optional)
+    training = {task: sets.training for task, sets in tasks.items() if sets.training}
+    phases = dict.fromkeys(phase for sets in tasks.values() for phase in sets.held_out)
+    held_out: dict[str, Dataset | Mixture] = {
+        phase: Mixture({task: sets.held_out[phase] for task, sets in tasks.items() if phase in sets.held_out})
+        for phase in phases
+    }
+    if empty := [phase for phase in evaluated if phase not in held_out]:
+        raise Refusal(f"No task has a row in runtime.{setting_of(empty[0])}.")
+    tasks = {task: sets for task, sets in tasks.items() if sets.by_setting()}
+    return RunData(Mixture(training) if training else None, held_out, tasks)
+
+
+def _read_sets(
+    config: Config,
+    owner: ModelConfig,
+    evaluated: dict[str, Any],
+    trains: bool,
+    tokenizer: Tokenizer | None,
+    optional: Collection[str] = (),
+) -> DataSets[Dataset]:
+    """Read the sets of a run without tasks, or with a `tokenizer` of one task. An `optional` set may be empty."""
+    held_out, is_a_task = {}, tokenizer is not None
     for phase, path in evaluated.items():
-        held_out[phase] = _load_held_out(config, phase, path, owner, tokenizer)
-        tokenizer = held_out[phase].tokenizer
-    if trains:
-        return RunData(load_dataset(config, owner, tokenizer=tokenizer), held_out)
-    return RunData(None, held_out or {"eval": load_dataset(config, owner)})
+        with suppress(*[NoRows] if phase in optional else []):
+            held_out[phase] = _load_held_out(config, phase, path, owner, tokenizer)
+            tokenizer = held_out[phase].tokenizer
+    if not trains:
+        return DataSets(None, held_out or {"eval": load_dataset(config, owner, tokenizer=tokenizer)})
+    if optional and not (held_out or config.runtime.data_path):
+        raise Refusal("No held-out row matches its data.where.")
+    if is_a_task and not config.runtime.data_path:  # which is only evaluated
+        return DataSets(None, held_out)
+    return DataSets(load_dataset(config, owner, tokenizer=tokenizer), held_out)
 
 
 def load_run_data(config: Config, plan: Plan) -> RunData:
     """Read the rows, report on them, and hold them against the rewards."""
     evaluated = evaluated_paths(config, plan)
     data = read_run_data(config, tokenizer_owner(plan).settings, evaluated, plan.trains)
-    datasets = data.by_setting().values()
-    for note in dict.fromkeys(note for rows in datasets for note in rows.notes):
-        log.warning("%s", note)
-    for phase in evaluated:
-        _say_what_is_held_out(config, phase, data.held_out[phase], data.training)
-    _check_reward_templates(plan, [form for rows in datasets for form in rows.forms])
-    return replace(data, columns=check_rewards(config, plan, data.by_setting()))
+    settings, typed = task_settings(config) or {"": config}, typed_settings(config)
+    columns: list[str] = []
+    for name, placed in plan.models.items():
+        check_settings(name, placed.spec.settings, typed)
+    for task, sets in data.tasks.items():
+        named, datasets = f"The task '{task}': " if task else "", sets.by_setting().values()
+        for note in dict.fromkeys(note for rows in datasets for note in rows.notes):
+            log.warning("%s%s", named, note)
+        for phase in held_out_paths(settings[task]):
+            if phase in sets.held_out:
+                _say_what_is_held_out(settings[task], task, phase, sets)
+        with naming_task(config, task):
+            _check_reward_templates(plan, task, [form for rows in datasets for form in rows.forms])
+            columns += check_rewards(settings[task], plan, sets.by_setting(), task)
+    return replace(data, columns=tuple(dict.fromkeys(columns)))
 
 
 def episodes_for(config: Config, rows: int, first_position: int) -> int:
@@ -134,12 +200,13 @@ def _load_held_out(config: Config, phase: str, path: Any, owner: ModelConfig, to
     try:
         return load_dataset(as_the_only_set, owner, held_out=True, tokenizer=tokenizer)
     except Refusal as refusal:
-        raise Refusal(str(refusal).replace("runtime.eval_data_path", f"runtime.{setting_of(phase)}")) from refusal
+        raise type(refusal)(str(refusal).replace("runtime.eval_data_path", f"runtime.{setting_of(phase)}")) from refusal
 
 
-def _say_what_is_held_out(config: Config, phase: str, held_out: Dataset, data: Dataset | None) -> None:
-    path = held_out_paths(config)[phase]
-    notice = f"The held-out data is {path} ({len(held_out):,} rows), from runtime.{setting_of(phase)}."
+def _say_what_is_held_out(config: Config, task: str, phase: str, sets: DataSets[Dataset]) -> None:
+    path, held_out, data = held_out_paths(config)[phase], sets.held_out[phase], sets.training
+    owner = f"for the task '{task}'" if task else f"from runtime.{setting_of(phase)}"
+    notice = f"The held-out data is {path} ({len(held_out):,} rows), {owner}."
     lacks = sorted(set(data.examples([0])[0].row) - set(held_out.examples([0])[0].row)) if data else []
     if data and data.fingerprint == held_out.fingerprint:
         log.warning("%s It holds the same rows as the training data.", notice)
@@ -149,24 +216,24 @@ def _say_what_is_held_out(config: Config, phase: str, held_out: Dataset, data: D
         log.info("%s", notice)
 
 
-def _check_reward_templates(plan: Plan, forms: list[Content]) -> None:
+def _check_reward_templates(plan: Plan, task: str, forms: list[Content]) -> None:
     dialogues = [form for form in forms if not isinstance(form, str)]
-    for spec in (placed.spec for placed in plan.models.values() if placed.slots and reads_classes(placed.spec)):
+    used = {stage.model for stage in plan.stages if stage.runs_on(task)}
+    placements = [placed for name, placed in plan.models.items() if name in used]
+    for spec in (placed.spec for placed in placements if placed.slots and reads_classes(placed.spec)):
         if dialogues and (cause := Tokenizer(spec.settings, TemplateOptions()).apply(refused_form, dialogues)):
             raise Refusal(f"models.{spec.name} ('{spec.settings.path}') cannot read a prompt of the data: {cause}.")
 
 
-def check_rewards(config: Config, plan: Plan, datasets: dict[str, Dataset]) -> tuple[str, ...]:
+def check_rewards(config: Config, plan: Plan, datasets: dict[str, Dataset], task: str = "") -> tuple[str, ...]:
     """Hold each reward against the sets that it scores, and return the columns that any of their rows has."""
-    typed = typed_settings(config)
-    for name, placed in plan.models.items():
-        check_settings(name, placed.spec.settings, typed)
     scored: dict[str, dict[str, list[dict[str, Any]]]] = {}  # by the reward and the set
     columns: dict[str, None] = {}
     for setting, data in datasets.items():
         graph = plan.graphs["train" if setting == "data_path" else "eval"]
-        models = dict.fromkeys(str(node.stage.model) for node in graph.values() if node.stage.role == "reward")
-        has_environment = any("rollout_environment" in node.stage.writes for node in graph.values())
+        stages = [node.stage for node in graph.values() if node.stage.runs_on(task)]
+        models = dict.fromkeys(str(stage.model) for stage in stages if stage.role == "reward")
+        has_environment = config.rollout.environment and any("rollout_environment" in one.writes for one in stages)
         given = {"environments": True} if has_environment else {}  # TRL's name for them
         rows = _one_row_of_each_shape(data) if models else []
         columns |= dict.fromkeys(column for row in rows for column in row)

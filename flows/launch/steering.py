@@ -9,12 +9,15 @@ from typing import Any
 
 from conf.errors import Refusal
 from conf.from_python import CODE_KEY
+from conf.keys import as_of_the_run
 from conf.schema import Config, ModelConfig
 from conf.schema.setting import walk
+from conf.schema.task import TaskConfig
 from conf.schema.workflow import StageConfig
-from conf.steering import NOTED, REWARDING_ROLLOUTS, Topic, topic_of
+from conf.steering import NOTED, Topic, scores_rollouts, topic_of
+from conf.tasks import held_out_paths
 from flows.launch.outdated import OpenEpisode
-from flows.launch.run_data import held_out_paths, rating_sets, setting_of
+from flows.launch.run_data import rating_sets, setting_of
 from flows.plan.types import Plan
 from flows.store.code import Shipment, code_references
 from flows.store.continuity import NO_WEIGHTS, StoredRun, comparable_config, model_identities
@@ -52,6 +55,11 @@ class Differences:
         fixed = [key for key, topic in topics.items() if topic is None]
         for_a_fork = [key for key, topic in topics.items() if topic == "data" and not self._stored.fork]
         path = shlex.quote(str(self._stored.directory.path))
+        if not self._stored.fork and (tasks := sorted(self._config.tasks.keys() ^ self._stored.config.tasks.keys())):
+            raise Refusal(
+                f"The task '{tasks[0]}' cannot join or leave the run in '{self._stored.directory.path}'. A share of 0 "
+                f"pauses a task, and a fork may have other tasks: python -m flows.fork {path} NEW_DIR KEY=VALUE"
+            )
         if fixed:
             keys = [*fixed, *for_a_fork]
             advice = "Go on without these changes, or start a new run in another runtime.output_dir."
@@ -125,7 +133,8 @@ class Steering:
         evaluating = {node.stage.model for node in self._plan.graphs["eval"].values()}
         unrated = tuple(f"models.{name}." for name in self._plan.models if name not in evaluating)
         topics = {topic_of(key) for key in (*self._steered, *self._edited) if not key.startswith(unrated)}
-        if self._edited & {*REWARDING_ROLLOUTS, *(f"workflow.stages.{name}.op" for name in self._plan.graphs["eval"])}:
+        evaluating_ops = {f"workflow.stages.{name}.op" for name in self._plan.graphs["eval"]}
+        if self._edited & evaluating_ops or any(map(scores_rollouts, self._edited)):
             topics.add("rewards")
         best, ever = self._config.workflow.best, set(self.stored.metadata.data) - {"data_path"}
         before = rating_sets(best, set(map(setting_of, held_out_paths(self.stored.config))) or ever)
@@ -159,7 +168,7 @@ class Steering:
         """Note the data sets and the files of code that differ from the stored ones."""
         changed = [key for key, old in self.stored.metadata.data.items() if fingerprints.get(key, old) != old]
         self.other_rows = set(changed)
-        self.notes += [f"runtime.{key} holds other rows" for key in changed]
+        self.notes += [f"{self._owner}.{key} holds other rows" for key in changed]
         before, now = held_out_paths(self.stored.config), held_out_paths(self._config)
         self.notes += [f"held-out set {phase} added" for phase in now if phase not in before]
         self.notes += [f"held-out set {phase} removed" for phase in before if phase not in now]
@@ -242,7 +251,8 @@ class Steering:
 
     def _first_episode(self, key: str) -> int:
         """Return the episode from which `key` holds. New sampling may have to wait, since samples are never dropped."""
-        keys = {key, COUNTED_FROM.get(key, key)}
+        keys = {key, *(one for one in self._steered if as_of_the_run(one) == COUNTED_FROM.get(key))}
+        keys.add(COUNTED_FROM.get(key, key))
         waits = any(topic_of(one) == "sampling" for one in keys & set(self._steered)) and self.keeps_pending
         earlier = [change.episode for change in self.stored.metadata.changes if keys & set(change.settings)]
         return max([self._open.first_unsampled if waits else self._open.number, *earlier])
@@ -256,11 +266,15 @@ class Steering:
                 f"{self._open.number - 1 + after}."
             )
 
+    @property
+    def _owner(self) -> str:
+        return "tasks.*" if self._config.tasks else "runtime"
+
     def _why_not_other_rows(self, setting: str) -> str:
         path = shlex.quote(str(self.stored.directory.path))
         lines = [
-            f"The data in runtime.{setting} has changed since the run in '{self.stored.directory.path}' began, so its "
-            "episodes would not go on where they stopped.",
+            f"The data in {self._owner}.{setting} has changed since the run in '{self.stored.directory.path}' began, "
+            "so its episodes would not go on where they stopped.",
             "Point it at the original data, or start a new run. "
             "If the file is the same and is not UTF-8, name its data.encoding.",
         ]
@@ -293,11 +307,14 @@ def _compare(stored: StoredRun, config: Config, plan: Plan) -> dict[str, tuple[A
 
 
 def _values(config: Config, other: Config) -> dict[str, Any]:
-    """Return the values to compare. A model or stage that only `other` has counts with its defaults."""
+    """Return the values to compare. A model, task or stage that only `other` has counts with its defaults."""
     stages = {name: StageConfig() for name in other.workflow.stages} | config.workflow.stages
     evaluation = {name: StageConfig() for name in other.workflow.eval} | config.workflow.eval
     workflow = replace(config.workflow, stages=stages, eval=evaluation)
-    padded = replace(config, workflow=workflow, models={name: ModelConfig() for name in other.models} | config.models)
+    models = {name: ModelConfig() for name in other.models} | config.models
+    padded = replace(
+        config, workflow=workflow, models=models, tasks=dict.fromkeys(other.tasks, TaskConfig()) | config.tasks
+    )
     return {key: value for key, value, rules in walk(padded) if not rules.changeable or NOTED.fullmatch(key)}
 
 

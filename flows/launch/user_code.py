@@ -1,20 +1,22 @@
 """This module loads a rollout's tools, environment or agent before launch, and holds them against the model."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
 from conf.errors import Refusal
 from conf.schema import Config
 from conf.schema.data import RowLengths
-from flows.launch.run_data import RunData, each_example, tokenizer_owner
+from conf.tasks import naming_task, task_settings
+from flows.launch.run_data import DataSets, RunData, each_example, lengths_of, lengths_of_all, tokenizer_owner
 from flows.plan.types import Plan
 from flows.process.environment import keep_off_the_proxy
 from flows.runtime.inputs import MultiTurn
 from stages.chat import Unrenderable
 from stages.chat.loading import template_options
 from stages.chat.template import ASKED
+from stages.data.dataset import Dataset
 from stages.data.lengths import find_limits, token_models
 from stages.data.tokenizer import Tokenizer
 from stages.model_files.folders import folder_at_hand, is_on_hub
@@ -27,39 +29,51 @@ log = logging.getLogger("rota")
 
 @contextmanager
 def multi_turn(config: Config, plan: Plan, data: RunData) -> Iterator[MultiTurn | None]:
-    if not config.rollout.is_multi_turn:
+    settings = task_settings(config) or {"": config}
+    if not config.is_multi_turn:
         yield None
         return
-    tokenizer = next(iter(data.by_setting().values())).tokenizer
-    assert tokenizer
-    with _loaded(config, plan) as code:
-        _check_template(config, code, tokenizer)
-        _check_environment_names(code, data)
-        if code.described.why_imported:
-            log.info(
-                "The code of `rollout` %s as it is imported, so each rollout imports it anew. Up to %d run at once.",
-                *(code.described.why_imported, code.most_at_once()),
-            )
-        turns = MultiTurn(code, tokenizer)
+    with ExitStack() as stack:
+        turns = MultiTurn({}, {task: _tokenizer_of(sets) for task, sets in data.tasks.items()})
+        for task, sets in data.tasks.items():
+            if not settings[task].rollout.is_multi_turn:
+                continue
+            with naming_task(config, task):
+                code = turns.codes[task] = stack.enter_context(_loaded(settings[task], plan, task))
+                _check_template(settings[task], code, turns.tokenizers[task])
+                _check_environment_names(code, sets)
+            if code.described.why_imported:
+                log.info(
+                    "The code of `rollout` %s as it is imported, so each rollout imports it anew. "
+                    "Up to %d run at once.",
+                    *(code.described.why_imported, code.most_at_once()),
+                )
         try:
             yield turns
         finally:
-            for pool in turns.paused:
-                pool.close()
+            for pools in turns.paused:
+                pools.close()
+
+
+def _tokenizer_of(sets: DataSets[Dataset]) -> Tokenizer:
+    tokenizer = next(iter(sets.by_setting().values())).tokenizer
+    assert tokenizer
+    return tokenizer
 
 
 def check_user_code(config: Config, plan: Plan) -> None:
     """Check the code for `flows.plan`, and the template too if the model's files are here."""
-    if not config.rollout.is_multi_turn:
-        return
-    owner = tokenizer_owner(plan).settings
-    with _loaded(config, plan) as code:
-        if owner.path and (not is_on_hub(owner) or folder_at_hand(owner)):
-            _check_template(config, code, Tokenizer(owner, template_options(config.data)))
+    for task, alone in (task_settings(config) or {"": config}).items():
+        if not alone.rollout.is_multi_turn:
+            continue
+        owner = tokenizer_owner(plan).settings
+        with naming_task(config, task), _loaded(alone, plan, task) as code:
+            if owner.path and (not is_on_hub(owner) or folder_at_hand(owner)):
+                _check_template(alone, code, Tokenizer(owner, template_options(alone.data)))
 
 
 @contextmanager
-def _loaded(config: Config, plan: Plan) -> Iterator[UserCode]:
+def _loaded(config: Config, plan: Plan, task: str) -> Iterator[UserCode]:
     if config.rollout.agent:
         _require_an_address(config.rollout.host)
     with closing(UserCode(config)) as code:
@@ -70,18 +84,25 @@ def _loaded(config: Config, plan: Plan) -> Iterator[UserCode]:
             )
         stages = [node.stage for node in plan.graphs["train"].values()]
         is_scored = any(stage.reads.get("score") == "score" for stage in stages)
-        alone = any(list(stage.args.get("weights", ())) == [ROLLOUT_SCORE] for stage in stages)
-        if is_scored and alone and not code.described.has_reward:
+        sums = [stage.args.get("by_task", {}).get(task, stage.args.get("weights", ())) for stage in stages]
+        if is_scored and [ROLLOUT_SCORE] in map(list, sums) and not code.described.has_reward:
             raise Refusal("Nothing gives a reward. Add `get_reward` to the environment, or set models.reward.function.")
         yield code
 
 
-def with_tools(config: Config, data: RunData, code: UserCode) -> RowLengths:
+def with_tools(config: Config, data: RunData, codes: Mapping[str, UserCode]) -> RowLengths:
     """Return the rows' lengths with what a rollout adds to each prompt, so that no response has less room for it."""
-    lengths, datasets = data.lengths(), list(data.by_setting().values())
-    assert datasets[0].tokenizer
-    bare, added = _prompt_overhead(code, datasets[0].tokenizer)
-    if any(rows.has_text_prompts for rows in datasets):  # they were measured without the template
+    settings, measured = task_settings(config) or {"": config}, []
+    for task, sets in data.tasks.items():
+        with naming_task(config, task):
+            measured.append(_with_tools(settings[task], sets, codes[task]) if task in codes else lengths_of(sets))
+    return lengths_of_all(measured)
+
+
+def _with_tools(config: Config, sets: DataSets[Dataset], code: UserCode) -> RowLengths:
+    lengths = lengths_of(sets)
+    bare, added = _prompt_overhead(code, _tokenizer_of(sets))
+    if any(rows.has_text_prompts for rows in sets.by_setting().values()):  # they were measured without the template
         added += bare
     unlimited = replace(config, data=replace(config.data, max_prompt_tokens=None))
     prompt, positions = lengths.prompt + added, find_limits(unlimited, token_models(config)[0], False).whole
@@ -116,7 +137,7 @@ def _check_template(config: Config, code: UserCode, tokenizer: Tokenizer) -> Non
         log.info("Tools: %s. Their descriptions take %d tokens of each prompt.", names, added)
 
 
-def _check_environment_names(code: UserCode, data: RunData) -> None:
+def _check_environment_names(code: UserCode, data: DataSets[Dataset]) -> None:
     """Refuse a row that names none of a dict of environments, as TRL does."""
     names = list(code.described.tools_of)
     if names == [""]:

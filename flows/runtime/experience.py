@@ -68,6 +68,11 @@ class Experience:
         node = self.graph[stage]
         return self._take(set(node.stage.reads.values()), node.producers, rows)
 
+    def columns(self, *names: str) -> Batch:
+        """Return the data's columns, and those of `names` that a stage has written."""
+        writers = tuple(name for name, node in self.graph.items() if set(names) & set(node.stage.writes.values()))
+        return self._take({*self.data.columns, *names}, writers, self.all_rows)
+
     def everything(self) -> Batch:
         return self._take(None, tuple(self.graph), self.all_rows)
 

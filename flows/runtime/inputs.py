@@ -12,15 +12,18 @@ from flows.store.continuity import ForkPoint
 from flows.store.directory import RunDirectory
 from flows.store.metadata import Metadata, RunChange
 from stages.data.dataset import Dataset
+from stages.data.mixture import Mixture
 from stages.data.tokenizer import Tokenizer
 from stages.rollout.processes import UserCode
 
 
 @dataclass(frozen=True)
 class MultiTurn:
-    code: UserCode
-    tokenizer: Tokenizer
-    paused: list[Any] = field(default_factory=list)  # the `RolloutPool` of the partial rollouts, once there is one
+    """`MultiTurn` is what rollouts of several turns need, by task. A run without tasks is the one task ""."""
+
+    codes: dict[str, UserCode]  # of the tasks that have tools, an environment or an agent
+    tokenizers: dict[str, Tokenizer]
+    paused: list[Any] = field(default_factory=list)  # the `TaskPools` of the partial rollouts, once there are any
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,8 @@ class ResolvedRun:
     plan: Plan
     directory: RunDirectory
     metadata: Metadata
-    data: Dataset | None
-    held_out: dict[str, Dataset]  # by phase: `eval`, or `eval_NAME` for a named set
+    data: Dataset | Mixture | None
+    held_out: dict[str, Dataset | Mixture]  # by phase: `eval`, or `eval_NAME` for a named set
     code: Shipment
     turns: MultiTurn | None
     resources: ExitStack = field(default_factory=ExitStack)  # closing it ends the processes of `turns`

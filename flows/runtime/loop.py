@@ -64,6 +64,7 @@ class Loop:
         self.rollouts.collect(episode)  # generate and score, unless that was done ahead
         episode.perform(parts.learn, beside=self.rollouts.ahead_of(episode))  # estimate advantages and update
         episode.perform(parts.sync)  # publish the new weights
+        self.rollouts.conclude(episode)
 
     def _episodes(self) -> range:
         """Return the episodes from the first that some trainer lacks. After a lost trainer, the replay starts there."""

@@ -1,26 +1,29 @@
 """This module computes an episode's metrics: what its stages logged, its speed, and how long each slot was idle."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from conf.tasks import metric_prefix
 from flows.plan.types import Plan, Slot
 from flows.runtime.experience import Experience
 from flows.store.journal import Record
+from flows.store.rollouts import Sums
 from stages.ops.failures import failure_score, is_failure
 from stages.stage import Binding
 
 LOOP_METRICS = ("episode", "seconds", "tokens_per_second", "mfu", "idle_share", "slot_idle_share", "pool_idle_share")
 # The extras of a reward that say whether the answer is right. Of others, Rota cannot know which way is better.
 CORRECTNESS_EXTRAS = ("acc", "accuracy", "correct", "is_correct", "passed", "score", "success")
+EarlierScores = Callable[[str], Sequence[float]]
 
 
-def stage_metrics(experience: Experience, earlier_scores: Sequence[float] = ()) -> dict[str, float]:
+def stage_metrics(experience: Experience, earlier_scores: EarlierScores = lambda task: ()) -> dict[str, float]:
     """Return the round's metrics. Where stages log the same name, one keeps it, and each other puts its own in front.
 
-    `earlier_scores` are the lowest of earlier rounds, which show the reward's scale where this round's do not.
+    `earlier_scores` gives a task's lowest of earlier rounds, which show the reward's scale where this round's do not.
     """
     logged = {stage: _of_stage(experience, stage, earlier_scores) for stage in experience.graph}
     keeper: dict[str, str | None] = dict.fromkeys(LOOP_METRICS)
@@ -42,30 +45,38 @@ def _precedence(stage: Binding) -> tuple[bool, bool, bool]:
     return "score" not in stage.writes.values(), renamed, stage.is_own
 
 
-def _of_stage(experience: Experience, name: str, earlier_scores: Sequence[float]) -> dict[str, float]:
+def _of_stage(experience: Experience, name: str, earlier_scores: EarlierScores) -> dict[str, float]:
     """Add up the chunks of a stage. The samples that it could not score enter its means here."""
     stage, records = experience.graph[name].stage, experience.records(name)
     sums, column = summed(records), stage.writes.get("score", "")
-    chunks = [record.outcome.batch[column] for record in records if column in record.outcome.batch]
-    scores = np.concatenate(chunks) if chunks and isinstance(chunks[0], np.ndarray) else np.zeros(0)
+    scored = [record for record in records if isinstance(record.outcome.batch.columns.get(column), np.ndarray)]
+    scores = np.concatenate([record.outcome.batch[column] for record in scored] or [np.zeros(0)])
+    rows = np.concatenate([record.rows for record in scored] or [np.zeros(0, int)])
+    tasks = {task: np.isin(rows, own) for task, own in experience.data.task_rows().items()}
+    for task, is_own in {"": np.ones(len(rows), bool), **tasks}.items():
+        earlier = earlier_scores(task) if column == "score" else ()
+        _count_failures(sums, metric_prefix(task), stage, scores[is_own], earlier)
+    return {metric: _value(total, count) for metric, (total, count) in sums.items()}
 
-    def count_failures(metric: str, failures: float, each: float) -> None:
+
+def _count_failures(sums: Sums, prefix: str, stage: Binding, scores: np.ndarray, earlier: Sequence[float]) -> None:
+    """Add the failures among `scores` to the means in `sums` that begin with `prefix`, and note the lowest score."""
+
+    def add(metric: str, failures: float, each: float) -> None:
         total, count = sums[metric]
         if failures and count is not None and np.isfinite(each):
             sums[metric] = total + failures * each, count + failures
 
-    if {"reward_mean", "reward_failures"} <= sums.keys():
-        known = np.append(scores, earlier_scores if column == "score" else ())
-        count_failures("reward_mean", sums["reward_failures"][0], failure_score(known))
+    if {f"{prefix}reward_mean", f"{prefix}reward_failures"} <= sums.keys():
+        add(f"{prefix}reward_mean", sums[f"{prefix}reward_failures"][0], failure_score(np.append(scores, earlier)))
         if np.isfinite(scores).any():
-            sums["reward_min"] = float(scores[np.isfinite(scores)].min()), 1
-    for metric in sums.keys() & {f"{stage.model}_{extra}" for extra in CORRECTNESS_EXTRAS}:
-        count_failures(metric, float(is_failure(scores).sum()), failure_score(np.array([_value(*sums[metric])])))
-    return {metric: _value(total, count) for metric, (total, count) in sums.items()}
+            sums[f"{prefix}reward_min"] = float(scores[np.isfinite(scores)].min()), 1
+    for metric in sums.keys() & {f"{prefix}{stage.model}_{extra}" for extra in CORRECTNESS_EXTRAS}:
+        add(metric, float(is_failure(scores).sum()), failure_score(np.array([_value(*sums[metric])])))
 
 
-def summed(records: list[Record]) -> dict[str, tuple[float, float | None]]:
-    sums: dict[str, tuple[float, float | None]] = {}
+def summed(records: list[Record]) -> Sums:
+    sums: Sums = {}
     for record in records:
         for name, (total, count) in record.outcome.metrics.items():
             before, seen = sums.get(name, (0.0, 0.0))

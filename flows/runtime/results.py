@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from conf.errors import suggest
 from conf.given import own_settings
 from conf.secrets import redactor_for
+from conf.tasks import metric_prefix
 from flows.health.measures import response_metrics, spread_metrics
 from flows.health.samples import signs_of
 from flows.process.errors import RunFailed
@@ -100,21 +102,30 @@ class Results:
         write_samples(path, schedule.phase, schedule.episode, batch, count, redactor, counted_as, signs_of)
 
     def _metrics(self, schedule: ScheduleRun, batch: Batch) -> dict[str, float]:
-        metrics = stage_metrics(schedule.experience, self._lowest_scores_before(schedule))
+        metrics = stage_metrics(schedule.experience, partial(self._lowest_scores_before, schedule)) | schedule.metrics
         if not len(batch):
             return metrics
-        measured = spread_metrics(batch, self._failure_score(schedule, batch))
-        measured |= response_metrics(batch) if schedule.phase == "train" else {}
-        return metrics | {name: value for name, value in measured.items() if name not in metrics}
+        parts = {task: batch.select(rows) for task, rows in self._task_rows(batch).items()}
+        for task, part in {"": batch, **parts}.items():
+            measured = spread_metrics(part, self._failure_score(schedule, part, task))
+            if schedule.phase == "train":
+                measured |= response_metrics(part)
+                measured |= {"share": len(part.groups()) / len(batch.groups())} if task else {}
+            for name, value in measured.items():
+                metrics.setdefault(metric_prefix(task) + name, value)
+        return metrics
 
-    def _failure_score(self, schedule: ScheduleRun, batch: Batch) -> float:
+    def _task_rows(self, batch: Batch) -> dict[str, np.ndarray]:
+        return batch.task_rows() if self._resources.config.tasks else {}  # or else a user's stage wrote that column
+
+    def _failure_score(self, schedule: ScheduleRun, batch: Batch, task: str = "") -> float:
         scores = batch["score"] if "score" in batch and isinstance(batch["score"], np.ndarray) else ()
-        return failure_score(np.append(scores, self._lowest_scores_before(schedule)))
+        return failure_score(np.append(scores, self._lowest_scores_before(schedule, task)))
 
-    def _lowest_scores_before(self, schedule: ScheduleRun) -> list[float]:
+    def _lowest_scores_before(self, schedule: ScheduleRun, task: str) -> list[float]:
         """Return the lowest score of each earlier round on the same data, since the reward last changed."""
         metadata = self._directory.metadata()
-        name = "reward_min" if schedule.phase == "train" else f"{schedule.phase}_reward_min"
+        name = ("" if schedule.phase == "train" else f"{schedule.phase}_") + f"{metric_prefix(task)}reward_min"
         since = max((first for first in metadata.rescaled if first <= schedule.episode), default=0)
         rows = {0: metadata.baseline or {}, **self.history}
         lowest = [row.get(name) for episode, row in rows.items() if since <= episode < schedule.episode]

@@ -7,13 +7,13 @@ from flows.process.errors import RunFailed
 from flows.runtime.checkpointing import StreamState
 from flows.runtime.experience import Experience
 from flows.runtime.inputs import ResolvedRun
+from flows.runtime.prompts import prompts_of
 from flows.runtime.schedule_run import ScheduleRun, Schedules
 from flows.runtime.steps.outages import reopen_failures
 from flows.store.checkpoints import Manifest
 from flows.store.journal import Record, Round
 from flows.store.upgrade import position_of
 from stages.batch import Batch
-from stages.data.dataset import PromptStream
 
 
 class Rollouts:
@@ -22,8 +22,7 @@ class Rollouts:
     def __init__(self, resolved: ResolvedRun, schedules: Schedules, restored: Manifest | None, finished: int) -> None:
         config, self._resolved = resolved.config, resolved
         self._schedules, self._in_force = schedules, schedules.in_force
-        data, substitutes = resolved.data, dict(resolved.metadata.substitutes)
-        self._stream = PromptStream(data, config.runtime.seed, config.data.shuffle, substitutes) if data else None
+        self._source = prompts_of(resolved, schedules.in_force)
         self._group_size = config.workflow.samples_per_prompt
         self._prompts = config.runtime.sample_per_episode // self._group_size
         self._offset = 0  # of the stream from where whole episodes alone would have taken it
@@ -40,9 +39,14 @@ class Rollouts:
     def collect(self, episode: ScheduleRun) -> None:
         """Give the episode its experience, with all that the rollout's stages write."""
         positions = range(self.position_after(episode.episode - 1), self.position_after(episode.episode))
-        prompts = self._stream.batch(positions, self._group_size) if self._stream else Batch({})
+        prompts = self._source.draw(episode, positions) if self._resolved.data else Batch({})
         episode.experience = self._recall_training(episode.episode, prompts, {})
         episode.perform(self._resolved.plan.parts.rollout)
+
+    def conclude(self, episode: ScheduleRun) -> None:
+        """Let the episode's scores bear on the prompts of the next."""
+        if self._resolved.data:
+            self._source.conclude(episode)
 
     def ahead_of(self, episode: ScheduleRun) -> dict[str, Callable[[], object]]:
         """Return the work that goes on while the episode learns, by its title."""

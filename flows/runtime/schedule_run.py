@@ -34,6 +34,7 @@ class ScheduleRun:
     folder: Path | None  # what `save` and `export` write to
     records: list[dict[str, Any]] = field(default_factory=list)  # of its finished steps, as in steps.jsonl
     round: int = 0  # its number, if it is one round of a rollout
+    metrics: dict[str, float] = field(default_factory=dict)  # that no stage logs, such as a curriculum's
 
     @property
     def steps(self) -> tuple[Step, ...]:

@@ -186,7 +186,8 @@ class Shipment:
 def code_references(config: Config) -> dict[str, str]:
     """Return each `file.py:name` and `module:name` in the settings, by its key."""
     references = settings_that_match(config, CODE_KEY)
-    references |= {f"rollout.tools[{index}]": tool for index, tool in enumerate(references.pop("rollout.tools"))}
+    for key in [key for key in references if key.endswith("rollout.tools")]:
+        references |= {f"{key}[{index}]": tool for index, tool in enumerate(references.pop(key) or ())}
     return {key: reference for key, reference in references.items() if _place(reference or "")}
 
 

@@ -23,6 +23,7 @@ EPISODE = re.compile(r"[0-9]{6,}")
 RECORD = re.compile(r"(?P<place>\w+\.[\w-]+)\.[0-9]{6,}\.(?P<checksum>[0-9a-f]{16})\.safetensors")
 WRITTEN = re.compile(rf"{RECORD.pattern}((\.rota)?\.partial)?")
 ANSWERS = "-answers"  # after a stage's name: the rewards that it was given for unfinished chunks
+DRAWN = "drawn-prompts"  # in place of a stage: the rows that tasks' shares or a curriculum gave an episode
 log = logging.getLogger("rota")
 
 
@@ -118,6 +119,12 @@ class Journal:
         """Return the file of each record of an episode, with its phase and its stage."""
         places = {file: name["place"].partition(".") for file, name in durable.named(self.path(episode), RECORD)}
         return {file: (phase, stage.removesuffix(ANSWERS)) for file, (phase, _, stage) in places.items()}
+
+    def discard(self, key: Round) -> None:
+        """Remove the records of `key`'s phase, which may be of other rows than it is about to get."""
+        for file, (phase, _) in self.files(key.episode).items():
+            if phase == key.phase:
+                file.unlink()
 
     def episodes(self) -> list[int]:
         folders = [folder for folder, _ in durable.named(self.folder, EPISODE) if durable.named(folder, RECORD)]

@@ -13,11 +13,11 @@ from flows.store.prompt_scores import Draw, draw_of, write_draws
 from flows.store.row_scores import token_totals, write_row_scores
 from flows.store.sample_index import SignsOf, index_file, index_of, write_index
 from flows.store.token_values import write_token_values
-from stages.batch import Batch
+from stages.batch import TASK, Batch
 from stages.ops.failures import is_failure, is_not_applicable
 
 OF_TURNS = ("rollout_messages", "rollout_error", "transcript")
-SHOWN = ("sample_id", "group_id", "prompt", "response", "chosen", "finish_reason", "extras", *OF_TURNS)
+SHOWN = ("sample_id", "group_id", TASK, "prompt", "response", "chosen", "finish_reason", "extras", *OF_TURNS)
 LINE_ENDS = {point: f"\\u{point:04x}" for point in (0x85, 0x2028, 0x2029)}
 LONGEST_VALUE = 2000  # characters of one of the data's columns, which may hold whole test suites
 

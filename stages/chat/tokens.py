@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from stages.chat import Message, Prompt, Response, Unrenderable, as_turn
-from stages.chat.reasoning import TAGS, reasoning_field
+from stages.chat.reasoning import TAGS, left_open, reasoning_field
 from stages.chat.template import QUESTION, Template, TemplateOptions
 from stages.chat.turns import ANSWERED, Endings, TurnRenderer, lost_part
 
@@ -178,3 +178,9 @@ def _text_alone(message: Message) -> str:
             needs = "messages and a chat template (data.chat_template names one)"
             raise Unrenderable(f"it has {name!r}, which needs {needs}")
     return str(message["content"])
+
+
+def encoded_prompts(chat: Chat, prompts: list[Prompt]) -> tuple[list[list[int]], list[str]]:
+    """Return each prompt's ids, and the reasoning tag that it leaves open, if any."""
+    texts = [chat.prompt_text(prompt) for prompt in prompts]
+    return chat.encode_prompts(prompts, texts), [tags.opening if tags else "" for tags in map(left_open, texts)]

@@ -59,6 +59,7 @@ class Trajectory:
     open_reasoning: str = ""  # the tag with which the last turn's prompt had begun its reasoning
     transcript: list[dict[str, Any]] = field(default_factory=list)  # the text of each of the sequences' pieces
     limit: str = ""  # the setting that ended the rollout, if one did
+    is_single_turn: bool = False  # if so, its task has no tools, and rewards see it as a plain response
     is_paused: bool = False  # if so, this only keeps the place of a partial rollout until a later round
 
     reward: float | None = None  # the environment's or the agent's

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -16,21 +16,25 @@ from stages.batch import Batch, Ragged
 from stages.chat import Prompt, Response, TurnText, Unrenderable
 from stages.chat.dialogues import TrainedTurns, encode_dialogue, encode_last_turn
 from stages.chat.loading import template_options
-from stages.chat.reasoning import left_open, reasons_or_calls
+from stages.chat.reasoning import reasons_or_calls
 from stages.chat.template import ANSWER, ASKED, RESERVED
-from stages.chat.tokens import Chat, Exchange
+from stages.chat.tokens import Chat, Exchange, encoded_prompts
 from stages.data.files import open_source
 from stages.data.intake import Intake, Store
-from stages.data.layouts import Example, column_names, read_examples
+from stages.data.layouts import Example, column_names, read_examples, tidy_rows
 from stages.data.lengths import find_limits
 from stages.data.messages import TEMPLATED, Content, without_answer
+from stages.data.routing import matching_rows
 from stages.data.rows import Origin
 from stages.data.tokenizer import Tokenizer
 from stages.model_files.folders import Model
 from stages.model_files.random_models import RANDOM_PREFIX
-from stages.seeds import derive_seed
 
 MAX_MIXED_ROWS = 50_000_000
+
+
+class NoRows(Refusal):
+    """A source has no row that can be used."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,6 +55,11 @@ class Dataset:
     def __len__(self) -> int:
         return len(self.order)
 
+    @property
+    def turn_digest(self) -> str:
+        """Return a digest of what `fingerprint` leaves out: the responses' reasoning and tool calls."""
+        return self.store.turn_digest.hexdigest()
+
     def examples(self, indices: Sequence[int] | np.ndarray) -> list[Example]:
         return [self.store[self.order[index]] for index in indices]
 
@@ -65,7 +74,7 @@ class Dataset:
         prompts = tuple(examples[group].prompt for group in groups)
         columns = _shared_columns(examples, groups, prompts)
         if self.kind == "prompts":
-            rows, opened = self.tokenizer.apply(_encoded_prompts, [one.prompt for one in examples])
+            rows, opened = self.tokenizer.apply(encoded_prompts, [one.prompt for one in examples])
             columns["open_reasoning"] = tuple(opened[group] for group in groups)
             ids = Ragged.from_rows(rows, np.int32)
             return Batch({**columns, "sample_id": np.arange(len(groups)), "prompt_ids": ids.select(groups)})
@@ -105,12 +114,6 @@ def _encoded_dialogues(chat: Chat, examples: list[Example]) -> list[tuple[int, T
             encoded.append((number, sequence, before, _as_text(chat, before, answer or "")))
         encoded.append((number, last, prompt, _as_text(chat, prompt, response)))
     return encoded
-
-
-def _encoded_prompts(chat: Chat, prompts: list[Prompt]) -> tuple[list[list[int]], list[str]]:
-    """Return each prompt's ids, and the reasoning tag that it leaves open, if any."""
-    texts = [chat.prompt_text(prompt) for prompt in prompts]
-    return chat.encode_prompts(prompts, texts), [tags.opening if tags else "" for tags in map(left_open, texts)]
 
 
 def _encoded(
@@ -156,17 +159,18 @@ def load_dataset(
             if left == 0:
                 break
             before, read_before = len(intake.store), intake.read
-            intake.take(read_examples(rows, kind, settings, origin), origin, left)
+            chosen = matching_rows(tidy_rows(rows), settings.where, origin, held_out)
+            intake.take(read_examples(chosen, kind, settings, origin), origin, left)
             origins.append((origin, len(intake.store) - before))
             notes += origin.notes[:5]
             if intake.read == read_before:
-                notes.append(f"{origin.name} has no rows.")
+                notes.append(f"{origin.name} has no rows{' that match data.where' if settings.where else ''}.")
         sizes.append(len(intake.store) - start)
     notes += intake.notes()
     for at, source in enumerate(sources):
         is_needed = weights[at] > 0 if weights else not any(sizes)
         if is_needed and not sizes[at]:
-            raise Refusal("\n".join([f"No row of '{source}' can be used.", *notes]))
+            raise NoRows("\n".join([f"No row of '{source}' can be used.", *notes]))
     order = (_mixed(sizes, weights) if weights else np.arange(len(intake.store)))[:limit]
     intake.store.digest.update(order.astype("<i8").tobytes())
     forms, fingerprint = list(intake.forms.values()), intake.store.digest.hexdigest()
@@ -208,33 +212,6 @@ def _mixed(sizes: list[int], weights: list[float]) -> np.ndarray:
     rows = [start + np.arange(count) % max(size, 1) for start, size, count in zip(starts, sizes, counts, strict=False)]
     turns = np.concatenate([(np.arange(count) + 0.5) / max(count, 1) for count in counts])
     return np.concatenate(rows)[np.argsort(turns, kind="stable")]
-
-
-@dataclass(frozen=True)
-class PromptStream:
-    """A `PromptStream` presents the training data as one endless sequence of prompts.
-
-    The row at a position follows from `seed` alone, so a position is all that a checkpoint needs to hold.
-    With 100 rows, positions 0 to 99 are the first pass over the data. Each pass has an order of its own.
-    """
-
-    data: Dataset
-    seed: int
-    shuffle: bool
-    # A fork that leaves its parent's waiting groups out first takes their prompts, each in place of a position.
-    substitutes: dict[int, int] = field(default_factory=dict)
-
-    def batch(self, positions: range, samples_per_prompt: int) -> Batch:
-        """Return the prompts at `positions`. A row's `group_id` is its prompt's index among them."""
-        return self.data.batch(self.rows(positions), samples_per_prompt)
-
-    def rows(self, positions: range) -> np.ndarray:
-        epochs, rows = np.divmod(np.array([self.substitutes.get(one, one) for one in positions]), len(self.data))
-        for epoch in np.unique(epochs) if self.shuffle else ():
-            # RandomState's stream is frozen across NumPy releases, so the order survives an upgrade.
-            random = np.random.RandomState(derive_seed(self.seed, "order", int(epoch)) % 2**32)
-            rows[epochs == epoch] = random.permutation(len(self.data))[rows[epochs == epoch]]
-        return rows
 
 
 def check_template(chat: Chat) -> None:

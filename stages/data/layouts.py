@@ -45,9 +45,13 @@ def column_names(settings: DataConfig) -> frozenset[str]:
     return KNOWN - set(OTHERS) | {folded(name) for name in named if name and not name.isdigit()}
 
 
-def read_examples(rows: Rows, kind: str, settings: DataConfig, origin: Origin) -> Iterator[tuple[int, Any]]:
-    """Yield each row's line, and its `Example` or a `BadRow`. The first rows decide the layout."""
-    tidy = ((line, row) for line, value in rows if (row := _as_row(value)))
+def tidy_rows(rows: Rows) -> Rows:
+    """Yield each row that is not blank as a dict, or as a `BadRow`."""
+    return ((line, row) for line, value in rows if (row := _as_row(value)))
+
+
+def read_examples(tidy: Rows, kind: str, settings: DataConfig, origin: Origin) -> Iterator[tuple[int, Any]]:
+    """Yield each of `tidy_rows` with its line, as an `Example` or a `BadRow`. The first rows decide the layout."""
     first = list(islice(tidy, 200))
     sample = [row for _, row in first if isinstance(row, dict)]
     if not sample:

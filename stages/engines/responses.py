@@ -1,5 +1,6 @@
 """These helpers give each prompt of a batch its response, or the next part of it, through `Generator.complete`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,30 +18,32 @@ def respond(
     model: Generator,
     prompts: Batch,
     seeds: np.ndarray,
-    sampling: SamplingConfig,
+    sampling: SamplingConfig | Sequence[SamplingConfig],
     begun: Ragged | None = None,
     records_sets: bool = False,
 ) -> Generated:
-    """Sample a response to each of `prompts`, or add up to `sampling.tokens_per_round` tokens to each of `begun`."""
-    budget = sampling.max_new_tokens
+    """Sample a response to each of `prompts`, or add up to `sampling.tokens_per_round` tokens to each of `begun`.
+
+    `sampling` is one for all, or one for each prompt.
+    """
+    samplings = [sampling] * len(prompts) if isinstance(sampling, SamplingConfig) else sampling
+    budgets = [(begun is not None and one.tokens_per_round) or one.max_new_tokens for one in samplings]
     if begun is None:
         begun = Ragged.blank(len(prompts), np.int32)
-    elif sampling.tokens_per_round:
-        budget = sampling.tokens_per_round
     lengths = prompts["prompt_ids"].lengths
-    longest = np.minimum(sampling.max_new_tokens, model.max_length - lengths).astype(np.int64)
+    longest = np.minimum([one.max_new_tokens for one in samplings], model.max_length - lengths).astype(np.int64)
     if (longest < 1).any() or (lengths < 1).any():
         raise ValueError(f"a prompt must have 1 token or more, and fewer than the model's {model.max_length}")
     left = np.maximum(longest - begun.lengths, 1)  # a resume may have lowered the limit under a begun response
 
-    requests = []
-    for one, seed, most in zip(inputs_of(prompts.with_columns(response_ids=begun)), seeds, left.tolist(), strict=True):
-        request = Request(one, min(most, budget), int(seed), sampling, records_sets=records_sets)
+    requests, inputs = [], inputs_of(prompts.with_columns(response_ids=begun))
+    for one, seed, most, own in zip(inputs, seeds, np.minimum(left, budgets).tolist(), samplings, strict=True):
+        request = Request(one, most, int(seed), own, records_sets=records_sets)
         requests.append(replace(request, seen=len(one) - 1) if len(one.response) else request)
     completions = model.complete(requests) if requests else []
 
     reasons = []
-    for completion, most in zip(completions, left, strict=True):
+    for completion, most, budget in zip(completions, left, budgets, strict=True):
         why_cut = UNFINISHED if len(completion.ids) == budget < most else "length"
         reasons.append("stop" if completion.stopped else why_cut)
     experts = [one.routed_experts for one in completions if one.routed_experts is not None]

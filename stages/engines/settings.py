@@ -33,6 +33,7 @@ class EngineSettings:
     @classmethod
     def of(cls, config: Config) -> "EngineSettings":
         runtime, data = config.runtime, config.data
+        samplings = [alone.sampling for alone in config.by_task.values()]
         chat = DataConfig(
             chat_template=data.chat_template, template_args=data.template_args, template_time=data.template_time
         )
@@ -52,7 +53,7 @@ class EngineSettings:
             replay_routing=config.algorithm.replay_routing,
             sync_sources=frozenset(config.workflow.sync.values()),
             concurrent_rollouts=config.rollout.concurrency,
-            top_k=config.sampling.top_k,
-            has_stop_strings=bool(config.sampling.stop),
-            serves_an_agent=bool(config.rollout.agent),
+            top_k=max(one.top_k for one in samplings),
+            has_stop_strings=any(one.stop for one in samplings),
+            serves_an_agent=config.has_agent,
         )

@@ -60,9 +60,9 @@ class Workload:
             pass_tokens=runtime.max_tokens_per_pass,
             longest_sample=config.longest_sample,
             longest_response=config.longest_response,
-            has_turns=config.rollout.is_multi_turn,
+            has_turns=config.is_multi_turn,
             has_partial_rollouts=bool(config.sampling.tokens_per_round),
-            has_own_prompts=config.rollout.gives_rewards,
+            has_own_prompts=config.rollouts_give_rewards,
             only_evaluates=bool(config.workflow.eval and not config.workflow.stages),
         )
 

@@ -65,7 +65,7 @@ def check_lengths(spec: ModelSpec, config: Config) -> None:
     stored = config_at_hand(spec.settings) if spec.settings.path else None
     if stored is None or spec.is_callable or reads_classes(spec) or config.workflow.data != "prompts":
         return
-    new, path = config.sampling.max_new_tokens, spec.settings.path
+    new, path = config.max_new_tokens, spec.settings.path
     if new >= positions(stored):
         raise Refusal(
             f"sampling.max_new_tokens={new} leaves no room for a prompt in the {positions(stored)} positions of "

@@ -11,12 +11,15 @@ import numpy as np
 
 from conf.errors import Refusal
 from conf.schema import Config
+from conf.steering import topic_of
 from stages import estimators
 from stages.batch import Batch, Ragged
 from stages.engines.sync_policy import version_before
 from stages.estimators import Moments
 from stages.ops.failures import is_failure, with_failures_last
+from stages.ops.generate import row_samplings
 from stages.ops.reward import require_some_score
+from stages.ops.sums import NORMALIZED
 from stages.stage import Context, algorithm_keys, stage
 
 LOGS = ["kl", "kl_coef", "usable_fraction", "overlong_penalty", "uniform_group_fraction"]
@@ -25,6 +28,8 @@ READS = ["score", "loss_mask", "sampler_logprobs", "finish_reason"]
 WRITES = ["advantages", "usable", "kl_coef"]
 LENGTH_SETTINGS = algorithm_keys("drop_truncated", "truncation_penalty", "overlong_buffer", "overlong_penalty")
 SETTINGS = [*LENGTH_SETTINGS, *algorithm_keys("score_clip", "kl_coef", "kl_in", "kl_target", "kl_horizon")]
+SETTINGS += algorithm_keys("normalize_by_task")
+SCORES_FOR_A_SCALE = 64  # a task with fewer in an episode is normalized by its most recent ones too
 DISCOUNT_SETTINGS = algorithm_keys("gamma", "whiten_advantages")
 BLOCK_TOKENS = 1 << 17  # about this many tokens are worked on at a time, so that they stay in the CPU's cache
 
@@ -67,19 +72,25 @@ _within_groups = partial(_estimator, check=needs_groups, compares="groups")
 def gae(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """Compute PPO's generalized advantage estimate against a critic's `values`."""
     algorithm = context.config.algorithm
-    whole_episode = [np.arange(len(batch))]
-    experience = _Experience(batch, context, whole_episode)
-    log_ties(experience.scores, whole_episode, context)
+    experience = _Experience(batch, context, _comparable_rows(batch))
+    log_ties(batch, experience.scores, _comparable_rows(batch), context)
     advantages, of_returns = _TokenAdvantages(batch["loss_mask"]), Moments()
     returns = np.zeros(batch["loss_mask"].lengths.sum(), np.float32)
+    by_task = dict.fromkeys(batch.task_rows(), (Moments(), Moments()))  # of the advantages, and of the returns
     for block in experience.blocks(experience.scores):
         mask, values = block.mask, block.mask.like(block.batch["values"].values)
         found = estimators.generalized_advantages(block.rewards, values, mask, algorithm.gamma, algorithm.gae_lambda)
         advantages.add(block, found)
         counted = (found.values + values.values)[mask.values]
         returns[block.tokens][mask.values], of_returns = counted, of_returns.with_more(counted)
+        for task, rows in block.batch.task_rows().items():
+            own, (of_errors, of_own_returns) = np.isin(mask.row_index[mask.values], rows), by_task[task]
+            by_task[task] = of_errors.with_more(found.values[mask.values][own]), of_own_returns.with_more(counted[own])
     if of_returns.variance:
         context.log("value_explained_variance", 1 - advantages.moments.variance / of_returns.variance)
+    for task, (of_errors, of_returns) in by_task.items():
+        if of_returns.variance:
+            context.of_task(task).log("value_explained_variance", 1 - of_errors.variance / of_returns.variance)
     columns = experience.columns(advantages.finish(algorithm.whiten_advantages))
     return {**columns, "returns": batch["loss_mask"].like(returns)}
 
@@ -89,10 +100,10 @@ def discounted_returns(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """Compute the returns of REINFORCE++, which has no critic. In a group, the mean score is the baseline."""
     algorithm = context.config.algorithm
     in_groups = context.config.workflow.samples_per_prompt > 1
-    groups = batch.groups() if in_groups else [np.arange(len(batch))]
+    groups = batch.groups() if in_groups else _comparable_rows(batch)
     experience = _Experience(batch, context, groups)
     scores = experience.scores
-    log_ties(scores, groups, context)
+    log_ties(batch, scores, groups, context)
     if in_groups:
         scores = estimators.centred(scores, groups)
     advantages = _TokenAdvantages(batch["loss_mask"])
@@ -102,13 +113,18 @@ def discounted_returns(batch: Batch, context: Context[None]) -> dict[str, Any]:
     return experience.columns(advantages.finish(algorithm.whiten_advantages))
 
 
-@_within_groups(settings=[*SETTINGS, *algorithm_keys("drop_uniform_groups", "advantage_scale")])
+@_within_groups(
+    optional=[*OPTIONAL, NORMALIZED], settings=[*SETTINGS, *algorithm_keys("drop_uniform_groups", "advantage_scale")]
+)
 def group_advantage(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """Compute GRPO's advantage: each response's reward against the mean of its group."""
-    groups = batch.groups()
+    groups, everything = batch.groups(), [np.arange(len(batch))]
+    if context.config.algorithm.advantage_scale == "parts" and NORMALIZED not in batch:  # the score is the only part
+        normalized = estimators.standardized(batch["score"].astype(np.float64), groups, groups)
+        batch = batch.with_columns(**{NORMALIZED: np.where(np.isfinite(batch["score"]), normalized, np.nan)})
     experience = _Experience(batch, context, groups)
     experience.compare_within(groups)
-    scale_groups = {"group": groups, "batch": [np.arange(len(batch))], "none": []}
+    scale_groups = {"group": groups, "batch": everything, "parts": everything, "none": []}
     scale = scale_groups[context.config.algorithm.advantage_scale]
     return experience.columns(estimators.standardized(experience.response_rewards(), groups, scale))
 
@@ -120,6 +136,11 @@ def leave_one_out(batch: Batch, context: Context[None]) -> dict[str, Any]:
     experience = _Experience(batch, context, groups)
     experience.compare_within(groups)
     return experience.columns(estimators.minus_others_mean(experience.response_rewards(), groups))
+
+
+def _comparable_rows(batch: Batch) -> list[np.ndarray]:
+    """Return the rows whose scores are on one scale: those of each task, or else all."""
+    return list(batch.task_rows().values()) or [np.arange(len(batch))]
 
 
 def log_ratios(batch: Batch) -> Ragged:
@@ -145,7 +166,7 @@ def log_kl(batch: Batch, context: Context[None]) -> np.ndarray:
         kl[rows] = estimators.row_sums(log_ratios(block), block["loss_mask"])
         if is_stale[rows].any():
             as_sampled[rows] = estimators.row_sums(log_ratios(block.without("old_logprobs")), block["loss_mask"])
-    context.log("kl", np.where(is_stale, as_sampled, kl))
+    context.log_rows("kl", batch, np.where(is_stale, as_sampled, kl))
     return kl
 
 
@@ -182,30 +203,52 @@ def usable_rows(batch: Batch, scores: np.ndarray, context: Context[None]) -> np.
 
 def shaped_scores(batch: Batch, context: Context[None]) -> np.ndarray:
     """Return the clipped scores less the length penalties. A missing reward stays NaN."""
-    limit, scores = context.config.algorithm.score_clip or np.inf, batch["score"].astype(np.float64)
+    limit = context.config.algorithm.score_clip or np.inf
+    scores = batch[NORMALIZED if NORMALIZED in batch else "score"].astype(np.float64)
     clipped: np.ndarray = np.where(np.isfinite(scores), scores, np.nan).clip(-limit, limit)
     return clipped - length_penalties(batch, context)
 
 
 def length_penalties(batch: Batch, context: Context[None]) -> np.ndarray:
     """Return each response's penalty for being cut off, plus DAPO's soft penalty for coming near the limit."""
-    algorithm, longest = context.config.algorithm, context.config.sampling.max_new_tokens
+    algorithm = context.config.algorithm
     penalties = np.where(np.array(batch["finish_reason"]) == "length", algorithm.truncation_penalty, 0.0)
     if algorithm.overlong_buffer:
+        longest = np.array([one.max_new_tokens for one in row_samplings(batch, context)])
         excess = batch["loss_mask"].lengths - (longest - algorithm.overlong_buffer)
         soft = algorithm.overlong_penalty * np.clip(excess / algorithm.overlong_buffer, 0, 1)
-        context.log("overlong_penalty", soft)
+        context.log_rows("overlong_penalty", batch, soft)
         penalties = penalties + soft
     return penalties
 
 
-def log_ties(scores: np.ndarray, groups: list[np.ndarray], context: Context[None]) -> np.ndarray:
+def log_ties(batch: Batch, scores: np.ndarray, groups: list[np.ndarray], context: Context[None]) -> np.ndarray:
     """Log the share of `groups` whose scores are all equal, and return which rows are in the other groups."""
     has_signal = np.zeros(len(scores), dtype=bool)
     for rows in estimators.scored_groups(scores, groups):
         has_signal[rows] = np.ptp(scores[rows]) > 0
-    context.log("uniform_group_fraction", [not has_signal[rows].any() for rows in groups if len(rows) > 1])
+    is_first = np.zeros(len(scores), dtype=bool)
+    is_first[[rows[0] for rows in groups if len(rows) > 1]] = True
+    is_tied = is_first.copy()
+    is_tied[[rows[0] for rows in groups if has_signal[rows].any()]] = False
+    context.log_rows("uniform_group_fraction", batch, is_tied, where=is_first)
     return has_signal
+
+
+def normalized_by_task(scores: np.ndarray, batch: Batch, context: Context[None]) -> np.ndarray:
+    """Return `scores` with mean 0 and variance 1 in each task, whose most recent scores `context.state` keeps."""
+    normalized, recent = scores.copy(), context.state.setdefault("recent_scores", {})
+    if any(topic_of(key) == "rewards" for key in context.changed):
+        recent.clear()
+    for task, rows in batch.task_rows().items():
+        own = scores[rows][np.isfinite(scores[rows])].tolist()
+        known = [*recent.get(task, ()), *own][-max(SCORES_FOR_A_SCALE, len(own)) :]
+        recent[task] = known[-SCORES_FOR_A_SCALE:]
+        if known:
+            normalized[rows] = (scores[rows] - known[0] - np.mean(np.subtract(known, known[0]))) / (
+                np.std(known) or 1.0
+            )
+    return normalized
 
 
 class _Block(NamedTuple):
@@ -247,7 +290,10 @@ class _Experience:
         self.kl_coef = _take_kl_coef(context, self._kl)
         self._penalty_coef = self.kl_coef if algorithm.kl_in == "reward" else 0.0
         penalties = self._kl * self._penalty_coef
-        self.scores = with_failures_last(shaped_scores(batch, context), failed_rows(batch), groups, penalties)
+        scores = shaped_scores(batch, context)
+        if algorithm.normalize_by_task:
+            scores = normalized_by_task(scores, batch, context)
+        self.scores = with_failures_last(scores, failed_rows(batch), groups, penalties)
         self.usable = usable_rows(batch, self.scores, context)
 
     def blocks(self, scores: np.ndarray) -> Iterator[_Block]:
@@ -266,12 +312,12 @@ class _Experience:
         return self.scores - self._kl * self._penalty_coef
 
     def compare_within(self, groups: list[np.ndarray]) -> None:
-        has_signal = log_ties(self.scores, groups, self.context)
+        has_signal = log_ties(self._batch, self.scores, groups, self.context)
         if self.context.config.algorithm.drop_uniform_groups:
             self.usable &= has_signal
 
     def columns(self, advantages: Ragged | np.ndarray) -> dict[str, Any]:
-        self.context.log("usable_fraction", self.usable)
+        self.context.log_rows("usable_fraction", self._batch, self.usable)
         return {
             "advantages": advantages if isinstance(advantages, Ragged) else advantages.astype(np.float32),
             "usable": self.usable,

@@ -46,17 +46,17 @@ def _check_converse(config: Config) -> None:
 
 
 def _columns_written(config: Config) -> list[str]:
-    rollout = config.rollout
+    has_environment = any(rollout.environment for rollout in config.rollouts)
     applies = {
-        "prompt": rollout.environment,
+        "prompt": has_environment,
         "prompt_ids": True,
-        "prompt_mask": rollout.agent,
+        "prompt_mask": config.has_agent,
         "rollout_messages": True,
         "transcript": True,
-        "rollout_environment": rollout.environment,
+        "rollout_environment": has_environment,
         "open_reasoning": True,
         "rollout_error": True,
-        ROLLOUT_SCORE: rollout.gives_rewards,
+        ROLLOUT_SCORE: config.rollouts_give_rewards,
         TOKEN_VERSIONS: config.sampling.tokens_per_round,
     }
     return [*COLUMNS, *sampled_inputs(config), *(column for column, is_written in applies.items() if is_written)]
@@ -83,6 +83,10 @@ def converse(batch: Batch, context: Context[None], trajectories: Sequence[Trajec
     `response_ids`, and `prompt_mask` marks their prompts, at which an engine parts them again.
     """
     _log([one for one in trajectories if not one.is_paused], context)
+    for task, rows in batch.task_rows().items():
+        _log([trajectories[row] for row in rows if not trajectories[row].is_paused], context.of_task(task))
+    if errors := [one.error for one in trajectories if one.error]:
+        context.warn(f"{len(errors)} rollouts failed, and count as the worst. The first:\n{errors[0]}")
     tokens = list(map(_token_columns, trajectories))
     return {
         "prompt": tuple(one.prompt for one in trajectories),
@@ -95,7 +99,7 @@ def converse(batch: Batch, context: Context[None], trajectories: Sequence[Trajec
         "open_reasoning": tuple(one.open_reasoning for one in trajectories),
         "finish_reason": tuple(map(_finish_reason, trajectories)),
         "weight_version": np.array([one.version for one in trajectories], np.int64),
-        "rollout_messages": tuple(one.messages for one in trajectories),
+        "rollout_messages": tuple(None if one.is_single_turn else one.messages for one in trajectories),
         "transcript": tuple(one.transcript for one in trajectories),
         "rollout_environment": tuple(one.environment for one in trajectories),
         "rollout_error": tuple(one.error for one in trajectories),
@@ -145,13 +149,10 @@ def _log(trajectories: Sequence[Trajectory], context: Context[None]) -> None:
         context.log(name, [getattr(one, name) for one in trajectories])
     cached, read = (sum(getattr(one, name) for one in trajectories) for name in ("cached_tokens", "context_tokens"))
     context.log("cached_token_fraction", cached, count=read)
-    if context.config.rollout.agent:
+    if context.config.has_agent:
         context.log("rows_per_sample", [len(one.sequences) for one in trajectories])
     if context.phase == "train":
         context.log("staleness", [version_before(context.episode) - one.version for one in trajectories if one.turns])
         sequences = [sequence for one in trajectories for sequence in one.sequences]
         log_entropy(np.array([value for one in sequences for value in compress(one.logprobs, one.loss_mask)]), context)
-    errors = [one.error for one in trajectories if one.error]
-    context.count("rollout_failures", len(errors))
-    if errors:
-        context.warn(f"{len(errors)} rollouts failed, and count as the worst. The first:\n{errors[0]}")
+    context.count("rollout_failures", sum(bool(one.error) for one in trajectories))

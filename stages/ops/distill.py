@@ -104,5 +104,5 @@ def _measure_reverse_kl(batch: Batch, context: Context[None]) -> np.ndarray:
     # With stale samples, only the sampler's own log-probabilities estimate a KL.
     is_stale = np.repeat(stale_rows(batch, context), student.lengths)
     as_sampled = batch["sampler_logprobs"].values.astype(np.float64) - batch["teacher_logprobs"].values
-    context.log("reverse_kl", np.where(is_stale, as_sampled, log_ratio)[batch["loss_mask"].values])
+    context.log_tokens("reverse_kl", batch, np.where(is_stale, as_sampled, log_ratio))
     return log_ratio

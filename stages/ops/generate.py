@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from conf.schema import Config, SamplingConfig
-from stages.batch import Batch, Ragged
+from stages.batch import TASK, Batch, Ragged
 from stages.chat.stop_strings import check_stop_strings
 from stages.engines.base import Generator
 from stages.engines.inputs import ALLOWED, ROUTED_EXPERTS, TEMPERATURES, sampled_inputs
@@ -34,13 +34,23 @@ def phase_sampling(config: Config, phase: str) -> SamplingConfig:
     return sampling
 
 
+def row_samplings(batch: Batch, context: Context[Any]) -> list[SamplingConfig]:
+    """Return the settings that each row is sampled with, which are those of its task."""
+    by_task = {task: phase_sampling(alone, context.phase) for task, alone in context.config.by_task.items()}
+    return [by_task[task] for task in batch[TASK]] if context.config.tasks else [by_task[""]] * len(batch)
+
+
+def _columns_written(config: Config) -> list[str]:
+    return [*COLUMNS, *(name for name in sampled_inputs(config) if name != TEMPERATURES or config.tasks)]
+
+
 def _check_generate(config: Config) -> None:
     check_stop_strings(config.sampling.stop)
 
 
 @stage(
     reads=["prompt_ids"],
-    writes=lambda config: [*COLUMNS, *(name for name in sampled_inputs(config) if name != TEMPERATURES)],
+    writes=_columns_written,
     needs="sampling",
     check=_check_generate,
     logs=LENGTH_METRICS,
@@ -54,19 +64,21 @@ def generate(batch: Batch, context: Context[Generator]) -> dict[str, Any]:
     Given `begun_ids`, the op writes only the new tokens, and the text of the responses that those finish.
     """
     begun: Any = batch.columns.get(BEGUN)
-    seeds, sampling = sample_seeds(batch["sample_id"], context), phase_sampling(context.config, context.phase)
-    generated = respond(context.model, batch, seeds, sampling, begun, records_sets(context.config))
+    seeds, samplings = sample_seeds(batch["sample_id"], context), row_samplings(batch, context)
+    generated = respond(context.model, batch, seeds, samplings, begun, records_sets(context.config))
     whole = generated.response_ids if begun is None else begun.extended(generated.response_ids)
 
     ids, reasons = generated.response_ids, np.array(generated.finish_reason, dtype=str)
     is_finished = reasons != UNFINISHED
     versions = np.full(len(batch), generated.version, dtype=np.int64)
-    context.count("response_tokens", len(ids.values))
-    context.log("response_length", whole.lengths[is_finished])
-    context.log("truncated_fraction", reasons[is_finished] == "length")
-    if context.phase == "train":
-        context.log("staleness", version_before(context.episode) - versions)
-        log_entropy(generated.logprobs.values, context)
+    for rows, logger in context.by_task(batch):
+        logger.count("response_tokens", ids.lengths[rows].sum())
+        finished = rows[is_finished[rows]]
+        logger.log("response_length", whole.lengths[finished])
+        logger.log("truncated_fraction", reasons[finished] == "length")
+        if context.phase == "train":
+            logger.log("staleness", version_before(context.episode) - versions[rows])
+            log_entropy(generated.logprobs.select(rows).values, logger)
     texts = iter(context.model.decode(whole.select(np.flatnonzero(is_finished))))
     columns: dict[str, Any] = {
         "response_ids": ids,
@@ -77,6 +89,9 @@ def generate(batch: Batch, context: Context[Generator]) -> dict[str, Any]:
         "weight_version": versions,
         ALLOWED: generated.allowed,
     }
+    if context.config.tasks:
+        temperatures = np.array([one.temperature or 1.0 for one in samplings], np.float32)
+        columns[TEMPERATURES] = ids.like(np.repeat(temperatures, ids.lengths))
     if context.config.algorithm.replay_routing:  # an evaluation has no use for them, and they outweigh all the rest
         is_trained_on = context.phase == "train" and len(batch)
         columns[ROUTED_EXPERTS] = generated.experts if is_trained_on else Ragged.blank(len(batch), np.int16)

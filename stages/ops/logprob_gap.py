@@ -20,6 +20,10 @@ def check_logprob_gap(batch: Batch, context: Context[Trainable], results: list[S
     measured = [result for result in (results if context.recomputes_logprobs else results[:1]) if result.sums]
     if measured and "old_logprobs" not in batch:
         total, count = (sum(result.sums[name] for result in measured) for name in ("logprob_gap", "tokens"))
+        for logger in map(context.of_task, batch.task_rows()):
+            of_task = [result.sums for result in measured if f"{logger.prefix}tokens" in result.sums]
+            for sums in of_task:
+                logger.log("logprob_gap", sums[f"{logger.prefix}logprob_gap"], count=sums[f"{logger.prefix}tokens"])
         if stale_rows(batch, context).any() and any(result.sums.get("fresh_tokens") for result in measured):
             log_means(context, measured, "fresh_logprob_gap", per="fresh_tokens")
     elif results and "old_logprobs" not in batch:  # the steps that computed any row were not finite
@@ -31,10 +35,12 @@ def check_logprob_gap(batch: Batch, context: Context[Trainable], results: list[S
         if context.model.rank_context.rank:  # only the first reports, and the others need not read these columns
             return
         total, count = _gap(batch)
+        for task, rows in batch.task_rows().items():
+            context.of_task(task).log("logprob_gap", *_gap(batch.select(rows)))
         is_stale = stale_rows(batch, context)
-        if is_stale.any() and not is_stale.all():
-            fresh_total, fresh_count = _gap(batch.select(np.flatnonzero(~is_stale)))
-            context.log("fresh_logprob_gap", fresh_total, count=fresh_count)
+        for rows, logger in context.by_task(batch):
+            if is_stale[rows].any() and not is_stale[rows].all():
+                logger.log("fresh_logprob_gap", *_gap(batch.select(rows[~is_stale[rows]])))
     context.log("logprob_gap", total, count=count)
 
     config, trainer = context.config, context.model

@@ -60,13 +60,13 @@ def pick_pairs(batch: Batch, context: Context[None]) -> dict[str, np.ndarray]:
     log_kl(batch, context)
     scores = with_failures_last(batch["score"] - length_penalties(batch, context), failed_rows(batch), batch.groups())
     scores = np.where(usable_rows(batch, scores, context), scores, np.nan)
-    log_ties(scores, batch.groups(), context)
+    log_ties(batch, scores, batch.groups(), context)
     chosen, usable = np.zeros(len(batch), dtype=bool), np.zeros(len(batch), dtype=bool)
     for rows in scored_groups(scores, batch.groups()):
         worst, *_, best = rows[np.lexsort((batch["sample_id"][rows], scores[rows]))]
         if scores[best] > scores[worst] and np.isfinite(batch["score"][best]):
             chosen[best] = usable[best] = usable[worst] = True
-    context.log("usable_fraction", usable)
+    context.log_rows("usable_fraction", batch, usable)
     return {"chosen": chosen, "usable": usable}
 
 
@@ -124,5 +124,5 @@ def pair_accuracy(batch: Batch, context: Context[None]) -> None:
     chosen, rejected = pair_rows(batch)
     margins = batch["score"][chosen] - batch["score"][rejected]
     is_scored = np.isfinite(margins)
-    context.log("accuracy", np.where(is_scored, (np.sign(margins) + 1) / 2, 0.0))
-    context.log("margin", margins[is_scored])
+    context.log_rows("accuracy", batch.select(chosen), np.where(is_scored, (np.sign(margins) + 1) / 2, 0.0))
+    context.log_rows("margin", batch.select(chosen), margins, where=is_scored)

@@ -7,7 +7,7 @@ from conf.errors import Refusal, suggest
 from stages.stage import Stage
 from stages.user_code import import_object
 
-OP_MODULES = ("generate", "converse", "infer", "reward", "advantage", "update", "preference", "distill")
+OP_MODULES = ("generate", "converse", "infer", "reward", "sums", "advantage", "update", "preference", "distill")
 
 
 @cache

@@ -1,4 +1,4 @@
-"""These ops get scores from a model, a function or a service, add them up, and compute pass@k."""
+"""These ops get scores from a model, a function or a service, and compute pass@k."""
 
 from math import comb
 from typing import Any, Protocol, runtime_checkable
@@ -6,16 +6,10 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from conf.schema import Config
+from conf.tasks import reward_stages
 from stages.batch import Batch
 from stages.engines.base import Scorer
-from stages.ops.failures import (
-    NOT_APPLICABLE,
-    failure_score,
-    is_failure,
-    is_not_applicable,
-    lowest_or_zero,
-    with_evasions_failed,
-)
+from stages.ops.failures import is_failure, is_not_applicable, with_evasions_failed
 from stages.stage import Binding, Context, stage
 
 Extras = dict[str, Any]  # what a reward says of a sample beside its score
@@ -34,10 +28,6 @@ def _metrics_of_score(config: Config, bound: Binding) -> list[str]:
     model = config.models[str(bound.model)]
     gives_extras = bool(model.url) or ":" in (model.function or "")
     return [*SCORE_METRICS, f"{bound.model}_*"] if gives_extras else list(SCORE_METRICS)
-
-
-def _metrics_of_sum(config: Config, bound: Binding) -> list[str]:
-    return [*SCORE_METRICS, *map(_mean_of_part, bound.args["weights"])]
 
 
 def _metrics_of_passes(config: Config, bound: Binding) -> list[str]:
@@ -62,7 +52,7 @@ def score(batch: Batch, context: Context[Scorer]) -> dict[str, np.ndarray]:
     if isinstance(model, ScorerWithExtras):
         scores[rows], extras = model.scores_and_extras(asked, context)
         by_row = dict(zip(rows.tolist(), extras, strict=True))
-        _log_extras(name, [by_row.get(row, {}) for row in range(len(batch))], context)
+        _log_extras(name, batch, [by_row.get(row, {}) for row in range(len(batch))], context)
     else:
         scores[rows] = np.reshape(model.scores(asked), len(rows))
     scores[is_failure(scores)] = np.nan
@@ -70,27 +60,7 @@ def score(batch: Batch, context: Context[Scorer]) -> dict[str, np.ndarray]:
         context.warn(f"'{name}' gave no reward for {failed} of {len(scores)} samples: {model.last_error}")
     if not _is_only_summed(name, context):  # `weighted_sum` logs the parts and their sum
         scores = with_evasions_failed(scores, batch.groups())
-        _log_scores(scores, context)
-    return {"score": scores}
-
-
-@stage(writes=["score"], logs=_metrics_of_sum, settings=[], role="sum")
-def weighted_sum(batch: Batch, context: Context[None], weights: dict[str, float]) -> dict[str, np.ndarray]:
-    """Add up the columns in `weights`, less those that do not apply. If a part with a weight failed, the sum fails."""
-    total, groups = np.zeros(len(batch)), batch.groups()
-    if set(weights) == {ROLLOUT_SCORE}:  # nothing else scores a rollout, so none may go without while others have one
-        groups = [np.arange(len(batch))]
-    none_applies = np.full(len(batch), any(weights.values()))
-    for column, weight in weights.items():
-        part = batch[column]
-        _log_part(_mean_of_part(column), with_evasions_failed(part, groups), weight, context)
-        if weight:
-            left_out = is_not_applicable(part)
-            weighted = weight * part.astype(np.float64)
-            total += np.where(left_out, lowest_or_zero(weighted, groups), weighted)
-            none_applies &= left_out
-    scores = with_evasions_failed(np.where(none_applies, NOT_APPLICABLE, total.astype(np.float32)), groups)
-    _log_scores(scores, context)
+        log_scores(batch, scores, context)
     return {"score": scores}
 
 
@@ -101,15 +71,20 @@ def pass_at_k(batch: Batch, context: Context[None]) -> None:
     A response with no reward fails. Only a prompt to which no reward applies is left out.
     """
     require_some_score(batch, context)
-    for rows in batch.groups():
-        scores = batch["score"][rows]
-        if is_not_applicable(scores).all():
-            continue
-        passes = np.isfinite(scores) & (scores >= np.float32(context.config.algorithm.pass_score))
-        failed = int((~passes).sum())
-        for k in _tries(context.config.workflow.samples_per_prompt):
-            if k <= len(scores):
-                context.log(f"pass_at_{k}", 1 - comb(failed, k) / comb(len(scores), k))
+    for rows, logger in context.by_task(batch):
+        own = batch.select(rows)
+        for group in own.groups():
+            _log_passes(own["score"][group], logger)
+
+
+def _log_passes(scores: np.ndarray, context: Context[None]) -> None:
+    if is_not_applicable(scores).all():
+        return
+    passes = np.isfinite(scores) & (scores >= np.float32(context.config.algorithm.pass_score))
+    failed = int((~passes).sum())
+    for k in _tries(context.config.workflow.samples_per_prompt):
+        if k <= len(scores):
+            context.log(f"pass_at_{k}", 1 - comb(failed, k) / comb(len(scores), k))
 
 
 def require_some_score(batch: Batch, context: Context[None]) -> None:
@@ -126,10 +101,13 @@ def shows_a_bug(batch: Batch, episode: int) -> bool:
 
 
 def _is_only_summed(model: str, context: Context[Scorer]) -> bool:
-    workflow = context.config.workflow
+    config, workflow = context.config, context.config.workflow
     stages = (workflow.eval if context.phase != "train" and workflow.eval else workflow.stages).values()
-    own = [entry for entry in stages if entry.model == model and not entry.sum_of]
-    if own and context.config.rollout.gives_rewards:  # the plan adds the rollout's reward to `score`
+    by_task = list(reward_stages(config).values()) if config.tasks else []
+    own = [entry for entry in stages if entry.model == model and not entry.sum_of and entry not in by_task]
+    if by_task and not own:
+        return True
+    if own and config.rollouts_give_rewards:  # the plan adds the rollout's reward to `score`
         return all(entry.rename.get("score", "score") == "score" for entry in own)
     return not own and any(model in entry.sum_of for entry in stages if entry.sum_of)
 
@@ -138,33 +116,24 @@ def _tries(group_size: int) -> list[int]:
     return sorted({2**power for power in range(group_size.bit_length())} | {group_size})
 
 
-def _mean_of_part(column: str) -> str:
-    return f"reward_{column.removeprefix('score_')}_mean"
-
-
-def _log_part(name: str, part: np.ndarray, weight: float, context: Context[None]) -> None:
-    """Log the mean of one part of a sum. Under a negative weight the part is a cost, so its failures count high."""
-    sign = -1.0 if weight < 0 else 1.0
-    counted = np.where(is_failure(part), sign * failure_score(sign * part), part)
-    context.log(name, counted[np.isfinite(counted)])
-
-
-def _log_scores(scores: np.ndarray, context: Context[object]) -> None:
+def log_scores(batch: Batch, scores: np.ndarray, context: Context[object]) -> None:
     """Log the scores that exist. flows/runtime/metrics.py adds the failures, since a chunk does not show the scale."""
     present, unscored = np.isfinite(scores), is_not_applicable(scores)
-    context.log("reward_mean", scores[present])
-    context.count("reward_failures", int((~present & ~unscored).sum()))
+    context.log_rows("reward_mean", batch, scores, where=present)
+    for rows, logger in context.by_task(batch):
+        logger.count("reward_failures", int((~present & ~unscored)[rows].sum()))
+        if unscored[rows].any():
+            logger.count("reward_not_applicable", int(unscored[rows].sum()))
     if unscored.any():
-        context.count("reward_not_applicable", int(unscored.sum()))
         context.warn(f"No reward applies to {unscored.sum()} of {len(scores)} samples, which are left out.")
 
 
-def _log_extras(model: str, extras: list[Extras], context: Context[object]) -> None:
+def _log_extras(model: str, batch: Batch, extras: list[Extras], context: Context[object]) -> None:
     """Log the `extras` that are numbers, and keep all of them in the chunk's state for `samples/`."""
     if any(extras):
         context.state["extras"] = extras
-    for of_sample in extras:
-        for key, value in of_sample.items():
+    for rows, logger in context.by_task(batch):
+        for key, value in (item for row in rows for item in extras[row].items()):
             if isinstance(value, int | float):
                 name = f"{model}_{key}"
-                context.log(f"{model}_extra_{key}" if name in SCORE_METRICS else name, value)
+                logger.log(f"{model}_extra_{key}" if name in SCORE_METRICS else name, value)

@@ -103,7 +103,7 @@ def ppo_policy_update(batch: Batch, context: Context[Trainable]) -> None:
         temperature=policy_temperature(config),
         entropy=algorithm.entropy_coef > 0 or bool(own and own.asks_for("entropy")),
     )
-    context.log("computed_fraction", computed_rows(marked))
+    context.log_rows("computed_fraction", marked, computed_rows(marked))
     log_means(context, results, "approx_kl", "importance_weight", per="tokens")
     if own:
         log_own_metrics(context, results, per="tokens")

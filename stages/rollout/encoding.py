@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
-from stages.chat import Message, Unrenderable
+from stages.chat import Message, Prompt, Unrenderable
 from stages.chat.continuation import Continuation
 from stages.chat.reasoning import left_open
 from stages.chat.replies import PROBE_TOOLS, PROMPT_TAIL, Replies
 from stages.chat.template import ASKED, CALL, TOOL, called_function
-from stages.chat.tokens import Chat
+from stages.chat.tokens import Chat, encoded_prompts
 
 RESULT = "RotaResult"
 
@@ -24,6 +24,12 @@ def prompt_ids(chat: Chat, messages: Sequence[Message]) -> list[int]:
     if messages[0].get("tools"):
         require_tools(chat)
     return _helpers(chat)[0].prompt_ids(messages)
+
+
+def as_in_the_data(chat: Chat, prompt: Prompt) -> tuple[list[int], str]:
+    """Return the ids and the open reasoning tag that a batch of the data has for `prompt`."""
+    (ids,), (opened,) = encoded_prompts(chat, [prompt])
+    return ids, opened
 
 
 def ids_after(chat: Chat, history: Sequence[Message], last_token: int, following: Sequence[Message]) -> list[int]:

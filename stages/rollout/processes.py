@@ -62,6 +62,7 @@ class UserCode:
         self.log: Path | None = None  # for what the code prints. With none, that goes to standard error
         self.openings: dict[int, int] = {}  # the hash of the text from `reset`, by the group's seed
         self.may_repeat_a_problem = True  # until the first groups' openings have been compared
+        self.failed_groups = 0  # in a row, all of whose rollouts have failed
         self.controls: dict[str, Any] = {}  # for each part of the code, a finished task in which it has worked
         self._stderr = CappedStderr("The code of `rollout`")
         secrets = redactor_for(config).secrets, self.for_the_policy.secrets

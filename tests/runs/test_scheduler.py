@@ -8,7 +8,7 @@ from flows.plan.steps import DriverStep
 from flows.process.errors import Halted, RunFailed, WorkerLost
 from flows.process.threads import in_thread
 from flows.runtime.scheduler import Scheduler
-from stages.data.dataset import PromptStream
+from stages.data.streams import PromptStream
 from stages.engines.sync_policy import SyncPolicy
 
 

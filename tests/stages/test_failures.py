@@ -12,7 +12,8 @@ from stages.estimators import row_sums
 from stages.ops.advantage import discounted_returns, gae, group_advantage, leave_one_out
 from stages.ops.failures import NOT_APPLICABLE, is_failure, is_not_applicable
 from stages.ops.preference import pair_accuracy, pick_pairs
-from stages.ops.reward import pass_at_k, weighted_sum
+from stages.ops.reward import pass_at_k
+from stages.ops.sums import weighted_sum
 from tests.stages.helpers import context_for, episode, metric, ragged
 
 NAN = float("nan")

@@ -14,7 +14,8 @@ from conf.schema.reward import CallConfig
 from stages import Batch, Context
 from stages.model_files.folders import load_tokenizer
 from stages.ops.failures import NOT_APPLICABLE, is_not_applicable
-from stages.ops.reward import require_some_score, weighted_sum
+from stages.ops.reward import require_some_score
+from stages.ops.sums import weighted_sum
 from stages.rewards.checks import check_columns, check_settings
 from stages.rewards.functions import load_reward
 from stages.rewards.reward import Answer

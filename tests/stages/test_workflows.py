@@ -14,7 +14,8 @@ from stages.engines.requests import Completion
 from stages.ops.generate import generate
 from stages.ops.preference import implicit_reward, pair_accuracy
 from stages.ops.registry import find_op
-from stages.ops.reward import pass_at_k, score, weighted_sum
+from stages.ops.reward import pass_at_k, score
+from stages.ops.sums import weighted_sum
 from stages.supervised import token_loss
 from tests.stages.helpers import context_for, episode, metric, named, ragged
 

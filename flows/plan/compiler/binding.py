@@ -9,9 +9,13 @@ from conf.errors import Refusal, suggest
 from conf.schema import Config
 from conf.schema.setting import walk
 from conf.schema.workflow import StageConfig
+from conf.tasks import reward_stages, reward_weights
 from flows.plan.compiler.turns import with_turns
+from stages.batch import TASK
 from stages.engines.inputs import INPUT_COLUMNS, ROUTED_EXPERTS
 from stages.ops.registry import find_op
+from stages.ops.reward import ROLLOUT_SCORE
+from stages.ops.sums import NORMALIZED
 from stages.stage import Binding, Stage, column_names
 
 ID_COLUMNS = ("sample_id", "group_id")
@@ -21,13 +25,22 @@ NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")  # names become file names and step
 def bind_stages(declared: dict[str, StageConfig], config: Config, sampler_differs: bool) -> list[Binding]:
     """Bind the stages that are switched on, with their sums expanded. `build_graph` settles the optional columns."""
     kept: dict[str, StageConfig] = {}
+    tasks_of: dict[str, tuple[str, ...]] = {}  # by the stages that run only on some tasks' rows
+    by_task = {task: reward_weights(config, own) for task, own in config.tasks.items()}
     for name, stage in declared.items():
         if _is_on(name, stage, sampler_differs):
             _op_of(name, stage)  # an op that cannot be found is refused under its stage's name
-            kept |= _expand_sum(name, stage, config) if stage.sum_of else {name: stage}
+            if by_task and stage in reward_stages(config).values():
+                kept |= _expand_by_task(name, stage, config, by_task)
+                for task, weights in sorted(by_task.items()):
+                    for part in (f"{name}_{model}" for model in weights):
+                        tasks_of[part] = (*tasks_of.get(part, ()), task)
+            else:
+                kept |= _expand_sum(name, stage, config) if stage.sum_of else {name: stage}
     if config.algorithm.replay_routing:
         _check_replay(config)
-    return [_bind(name, stage, config) for name, stage in with_turns(kept, config).items()]
+    bound = [_bind(name, stage, config) for name, stage in with_turns(kept, config).items()]
+    return [replace(stage, tasks=tasks_of[stage.name]) if stage.name in tasks_of else stage for stage in bound]
 
 
 def _check_replay(config: Config) -> None:
@@ -66,10 +79,24 @@ def _expand_sum(name: str, stage: StageConfig, config: Config) -> dict[str, Stag
     return {**parts, name: total}
 
 
+def _expand_by_task(
+    name: str, stage: StageConfig, config: Config, by_task: dict[str, dict[str, float]]
+) -> dict[str, StageConfig]:
+    """Return a stage for each reward that some task has, and their sum with each task's own weights."""
+    every_reward = {model: 1.0 for weights in by_task.values() for model in weights}
+    stages = _expand_sum(name, replace(stage, sum_of=every_reward), config)
+    total, column, weights = stages[name], stages[name].rename["score"], {}
+    for task, alone in config.by_task.items():
+        weights[task] = {f"{column}_{model}": weight for model, weight in by_task[task].items()}
+        if alone.rollout.gives_rewards and column == "score":
+            weights[task][ROLLOUT_SCORE] = 1.0
+    return stages | {name: replace(total, args=total.args | {"by_task": weights})}
+
+
 def _bind(name: str, stage: StageConfig, config: Config) -> Binding:
     op = _checked_op(name, stage, config)
     optional, writes = column_names(op.optional, config), column_names(op.writes, config)
-    reads = (*ID_COLUMNS, *column_names(op.reads, config), *optional, *stage.reads)
+    reads = (*ID_COLUMNS, *([TASK] if config.tasks else []), *column_names(op.reads, config), *optional, *stage.reads)
     if op.needs_old_logprobs and "old_logprobs" not in reads:
         reads, optional = (*reads, "old_logprobs"), (*optional, "old_logprobs")
     for column in stage.rename:
@@ -81,7 +108,8 @@ def _bind(name: str, stage: StageConfig, config: Config) -> Binding:
     response = stage.rename.get("response_ids", "response_ids")
     prefix = "" if response == "response_ids" else f"{response}_"
     of_response = ["prompt_mask", *(name for name, column in INPUT_COLUMNS.items() if column.is_sampled)]
-    rename = {column: prefix + column for column in of_response} | stage.rename
+    rename = {column: prefix + column for column in of_response}
+    rename |= {NORMALIZED: f"normalized_{stage.rename.get('score', 'score')}"} | stage.rename
 
     def renamed(columns: Iterable[str]) -> dict[str, str]:
         return {column: rename.get(column, column) for column in columns}

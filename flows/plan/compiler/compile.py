@@ -3,6 +3,8 @@
 from conf.check import check_batch_sizes
 from conf.errors import Refusal
 from conf.schema import Config
+from conf.schema.task import TaskConfig
+from conf.tasks import check_tasks, naming_task, task_settings
 from flows.plan.compiler.binding import bind_stages, given_inputs
 from flows.plan.compiler.graph import build_graph, leading_to
 from flows.plan.compiler.models import resolve_models, sampler_differs
@@ -20,6 +22,7 @@ from flows.plan.estimates.memory import Memory
 from flows.plan.estimates.recomputation import choose_recomputation
 from flows.plan.estimates.shapes import find_shapes
 from flows.plan.types import Graph, Hardware, Plan, Rounds
+from stages.batch import TASK
 from stages.engines.requests import TOKEN_VERSIONS
 from stages.ops.registry import find_op
 from stages.own_loss import check_loss
@@ -53,6 +56,7 @@ def compile_plan(config: Config, hardware: Hardware) -> Plan:
 
 
 def stage_graphs(config: Config, hardware: Hardware) -> dict[str, Graph]:
+    check_tasks(config)
     workflow, differs = config.workflow, sampler_differs(config, hardware)
     stages = bind_stages(workflow.stages, config, differs)
     if config.samples_in_rounds:
@@ -61,8 +65,9 @@ def stage_graphs(config: Config, hardware: Hardware) -> dict[str, Graph]:
     if config.algorithm.recompute_logprobs == "auto" and not differs:
         stages = with_references_from_the_sampler(stages, config, hardware)
     given = (TOKEN_VERSIONS,) if config.sampling.tokens_per_round else ()
-    train = build_graph(stages, workflow.data, workflow.sync, given)
-    held_out = build_graph(bind_stages(workflow.eval, config, differs), workflow.data, workflow.sync)
+    of_tasks = (TASK,) if config.tasks else ()
+    train = build_graph(stages, workflow.data, workflow.sync, given + of_tasks)
+    held_out = build_graph(bind_stages(workflow.eval, config, differs), workflow.data, workflow.sync, of_tasks)
     if not train and not held_out:
         raise Refusal(
             f"The workflow '{workflow.name}' has no stages. Its file starts with `# @package _global_` and has "
@@ -75,8 +80,9 @@ def stage_graphs(config: Config, hardware: Hardware) -> dict[str, Graph]:
     if train:
         check_batch_sizes(config)
     _run_checks([node.stage for node in (*train.values(), *held_out.values())], config)
+    _check_curricula(train, config)
     held_out = held_out or leading_to(train, "score")
-    if config.runtime.eval_data_path or config.runtime.eval_sets:
+    if config.has_held_out_data:
         _check_evaluation([node.stage for node in held_out.values()], [node.stage for node in train.values()], given)
     return {"train": train, "eval": held_out}
 
@@ -96,15 +102,40 @@ def _check_evaluation(held_out: list[Binding], train: list[Binding], only_in_tra
 
 
 def _run_checks(stages: list[Binding], config: Config) -> None:
-    loss_inputs = []
+    loss_inputs, tasks = [], task_settings(config) or {"": config}
     for stage in stages:
         op = find_op(stage.op)
-        if op.check:
-            op.check(config)
+        for task, alone in tasks.items():
+            if op.check and _has_a_part_in(stage, alone, config.tasks.get(task)):
+                with naming_task(config, task):
+                    op.check(alone)
         if op.loss_inputs:
             loss_inputs.append(set(op.loss_inputs(stage)))
     if loss_inputs:
         check_loss(config, loss_inputs)
+
+
+def _has_a_part_in(stage: Binding, alone: Config, task: TaskConfig | None) -> bool:
+    """Return whether a task's settings must suit `stage`. Another task may be why the plan has that stage."""
+    if task is None:
+        return True
+    return alone.rollout.is_multi_turn if stage.role == "conversation" else not (stage.trains and task.share == 0)
+
+
+def _check_curricula(train: Graph, config: Config) -> None:
+    if not (train and config.has_curriculum):
+        return
+    is_scored = any("score" in node.stage.writes.values() for node in train.values())
+    if not is_scored or config.workflow.samples_per_prompt < 2:
+        raise Refusal(
+            "data.curriculum=pass_rate needs the scores of several responses to each prompt. "
+            + ("Set workflow.samples_per_prompt to 2 or more." if is_scored else "This workflow scores none.")
+        )
+    if config.runtime.num_data_epochs:
+        raise Refusal(
+            "runtime.num_data_epochs cannot say when a run with data.curriculum ends, since a pass then has any "
+            "number of prompts. Set runtime.num_episode."
+        )
 
 
 def _cuts(sequence: list[Work], rounds: Rounds, round_steps: int) -> list[int]:

@@ -46,6 +46,7 @@ def plan_rounds(graph: Graph, placement: Placement, config: Config) -> Rounds | 
     generation = next((name for name in samplers if "response_ids" in graph[name].stage.writes.values()), samplers[0])
     drops = _reasons_to_drop(graph, config)
     deciding = _writers(graph, "score", KEEP) if runtime.refill else []
+    deciding += _writers(graph, "score") if config.has_curriculum else []  # the next round's prompts depend on it
     stages = with_producers(graph, [*samplers, *deciding])
     _refuse_what_cannot_run(graph, generation, stages, placement, config)
     _require_no_dated_columns(graph, stages - with_producers(graph, samplers), placement)
@@ -56,7 +57,7 @@ def plan_rounds(graph: Graph, placement: Placement, config: Config) -> Rounds | 
     first = with_producers(graph, [generation])
     ordered = sorted((name for name in graph if name in stages), key=lambda name: name not in first)
 
-    rounds_to_finish = math.ceil(config.sampling.max_new_tokens / (config.sampling.tokens_per_round or math.inf)) or 1
+    rounds_to_finish = math.ceil(config.max_new_tokens / (config.sampling.tokens_per_round or math.inf)) or 1
     # A group finishes within that many episodes. It then waits up to `queued` more behind older groups.
     queued = min(group_size, rounds_to_finish) if rounds_to_finish > 1 or runtime.refill else 0
     between_syncs = placement.models[str(graph[generation].stage.model)].spec.sync_policy.frequency - 1

@@ -17,7 +17,7 @@ def with_turns(stages: Stages, config: Config) -> Stages:
     """Return `stages` with the turns of `config.rollout`. They must be switched on, and have their sums expanded."""
     ops = {name: find_op(stage.op) for name, stage in stages.items()}
     samplers = [name for name in ops if ops[name].role in ("generation", "conversation") and not stages[name].rename]
-    sampler = samplers[0] if samplers and config.rollout.is_multi_turn else None
+    sampler = samplers[0] if samplers and config.is_multi_turn else None
     for name, op in ops.items():
         if (name == sampler or op.role == "conversation") and op.built_in is not op:
             raise Refusal(
@@ -28,13 +28,13 @@ def with_turns(stages: Stages, config: Config) -> Stages:
     if sampler is None:
         return stages
     stages = stages | {sampler: replace(stages[sampler], op="converse")}
-    return _with_rollout_reward(stages, config) if config.rollout.gives_rewards else stages
+    return _with_rollout_reward(stages, config) if config.rollouts_give_rewards else stages
 
 
 def require_turns(stages: Iterable[Binding], config: Config) -> None:
     """Refuse multi-turn settings that none of `stages` would use."""
-    rollout = vars(config.rollout)
-    given = [name for name in ("tools", "mcp_servers", "environment", "agent") if rollout[name]]
+    names = ("tools", "mcp_servers", "environment", "agent")
+    given = [name for name in names if any(vars(rollout)[name] for rollout in config.rollouts)]
     if given and not any(stage.role == "conversation" for stage in stages):
         raise Refusal(
             f"rollout.{given[0]} would do nothing: no stage of the workflow '{config.workflow.name}' samples with "

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 from conf.check import TRAINING_SETTINGS
 from conf.given import default_values, given_settings, typed_settings
+from conf.keys import as_of_the_run
 from conf.schema import AlgorithmConfig, Config
 from conf.schema.rollout import PROMPT_OF_THE_ENVIRONMENT
 from conf.schema.setting import walk
+from conf.tasks import is_routed, task_settings
 from flows.plan.compiler.rounds import KEEP
 from flows.plan.types import Plan
 from stages.engines.base import ModelSpec
@@ -29,6 +31,7 @@ OF_EVALUATIONS = (
     *("data.eval_limit", "sampling.eval_temperature"),
     *("runtime.eval_episode_interval", "runtime.eval_at_start"),
 )
+OF_CURRICULA = ("data.curriculum", "data.curriculum_revisit")
 OF_PAIRS = ("data.chosen_key", "data.rejected_key", "data.pair_by", "data.prefer")
 # These are on by default, and 0 or false switches them off.
 SWITCHES = ("runtime.eval_episode_interval", "runtime.eval_at_start", "runtime.keep_best")
@@ -41,6 +44,11 @@ class Idle(NamedTuple):
     reason: str
     prefixes: Sequence[str]
     only_here: bool = False  # True if another machine would read them
+    in_tasks_too: bool = True  # whether a task's override of such a setting is idle as well
+
+    def covers(self, key: str) -> bool:
+        names = {key, as_of_the_run(key)} if self.in_tasks_too else {key}
+        return any(f"{name}.".startswith(f"{prefix}.") for name in names for prefix in self.prefixes)
 
 
 @dataclass
@@ -59,7 +67,7 @@ def idle_settings(config: Config, plan: Plan, settled: set[str]) -> IdleSettings
     of_models = [idle for name, placed in plan.models.items() for idle in _idle_for(name, placed.spec)]
     groups = [*_models_left_out(config, plan), *of_models, *_idle_workflow_settings(config, plan)]
     for idle in sorted(groups, key=lambda idle: idle.only_here):
-        keys = [key for key in left if any(f"{key}.".startswith(f"{prefix}.") for prefix in idle.prefixes)]
+        keys = [key for key in left if idle.covers(key)]
         left = [key for key in left if key not in keys]
         refused = [key for key in keys if key in typed and not idle.only_here]
         sentences, named = (found.refused, refused) if refused else (found.spared, keys)
@@ -80,7 +88,7 @@ def _requests(config: Config, plan: Plan, given: set[str]) -> list[str]:
             followed |= {f"models.{name}.{setting}" for setting in OF_THE_FILES}
 
     def asks_for_nothing(key: str, value: object) -> bool:
-        is_off = not value and (key in SWITCHES or value == defaults.get(key))
+        is_off = not value and (key in SWITCHES or value == defaults.get(as_of_the_run(key)))
         return value is None or is_off
 
     return [key for key, value, _ in walk(config) if key in given - followed and not asks_for_nothing(key, value)]
@@ -146,13 +154,14 @@ def _idle_workflow_settings(config: Config, plan: Plan) -> Iterator[Idle]:
         keys = [*(f"runtime.{name}" for name in OF_TRAINING), "workflow.best", "health"]
         yield Idle(f"{named} does not train", keys)
         yield Idle("an evaluation judges each response alone", [f"models.{name}.judge.group" for name in plan.models])
-        if not (runtime.eval_data_path or runtime.eval_sets):
+        yield Idle(f"{named} does not train", [*_of_each_task(config, "share"), *OF_CURRICULA])
+        if not config.has_held_out_data:
             yield Idle("runtime.data_path is evaluated, and data.limit holds for that", ["data.eval_limit"])
-        elif runtime.data_path != PROMPT_OF_THE_ENVIRONMENT:
+        elif runtime.data_path != PROMPT_OF_THE_ENVIRONMENT and not config.tasks:
             yield Idle("only the held-out data is evaluated", ["runtime.data_path", "data.limit", "data.mix"])
     elif not plan.graphs["eval"]:
-        yield Idle(f"{named} has no evaluation", ["runtime.eval_data_path"])
-    elif not (runtime.eval_data_path or runtime.eval_sets):
+        yield Idle(f"{named} has no evaluation", ["runtime.eval_data_path", *_of_each_task(config, "eval_data_path")])
+    elif not config.has_held_out_data:
         is_switched_off = "runtime.eval_data_path" in config.typed
         keys = [] if is_switched_off else list(OF_EVALUATIONS)
         if workflow.best.removeprefix("-").startswith("eval_"):
@@ -172,13 +181,40 @@ def _idle_workflow_settings(config: Config, plan: Plan) -> Iterator[Idle]:
         yield Idle("plan.search is false", ["plan.keep"])
     if plan.hardware.device != "cuda":
         yield Idle("the slots are CPUs", ["cluster.gpu"], only_here=True)
+    yield from _idle_task_settings(config, plan)
     yield from _idle_rollout_settings(config, plan)
     if all(stage.settings is not None for stage in plan.stages):  # an op that does not say may read any setting
         yield from _unread(config, plan)
         yield from _displaced(config.algorithm, plan)
 
 
-def _idle_rollout_settings(config: Config, plan: Plan) -> Iterator[Idle]:
+def _of_each_task(config: Config, *keys: str) -> list[str]:
+    return [f"tasks.{task}.{key}" for task in config.tasks for key in keys]
+
+
+def _idle_task_settings(config: Config, plan: Plan) -> Iterator[Idle]:
+    tasks = config.tasks.values()
+    if not tasks:
+        yield Idle("the run has no tasks", ["algorithm.normalize_by_task"])
+        return
+    if not any(map(is_routed, tasks)):
+        yield Idle(
+            "no task picks its rows from it by data.where", ["runtime.data_path", "data.mix"], in_tasks_too=False
+        )
+    if not any(task.data.where and not task.eval_data_path for task in tasks):
+        yield Idle("no task picks its rows from it by data.where", ["runtime.eval_data_path"])
+    if all(task.rewards for task in tasks):
+        yield Idle("each task has its own rewards", ["algorithm.rewards"])
+    overrides = [{key for key, value, _ in walk(task) if value is not None} for task in tasks]
+    yield Idle("each task overrides that", sorted(set.intersection(*overrides) - {"data.where"}), in_tasks_too=False)
+    for name, alone in task_settings(config).items():
+        if plan.trains and not (alone.runtime.eval_data_path or alone.runtime.eval_sets):
+            keys = [f"tasks.{name}.{key}" for key in OF_EVALUATIONS]
+            yield Idle(f"the task '{name}' has no held-out data", keys)
+
+
+def _idle_in_one_task(config: Config) -> Iterator[Idle]:
+    """Yield what the settings of a run without tasks, or those of one task, leave without effect."""
     if not config.rollout.is_multi_turn:
         yield Idle("the rollouts have no tools, environment or agent", ["rollout"])
     if not config.rollout.environment:
@@ -187,6 +223,15 @@ def _idle_rollout_settings(config: Config, plan: Plan) -> Iterator[Idle]:
         yield Idle("an agent runs its own tools", ["rollout.max_result_chars"])
     else:
         yield Idle("rollout.agent is not set", ["rollout.host", "rollout.limit_reward"])
+    if config.data.curriculum == "none":
+        yield Idle("data.curriculum is not set", ["data.curriculum_revisit"])
+
+
+def _idle_rollout_settings(config: Config, plan: Plan) -> Iterator[Idle]:
+    by_task = {task: list(_idle_in_one_task(alone)) for task, alone in config.by_task.items()}
+    yield from (idle for idle in next(iter(by_task.values())) if all(idle in own for own in by_task.values()))
+    for task in config.tasks:
+        yield from (Idle(idle.reason, [f"tasks.{task}.{key}" for key in idle.prefixes]) for idle in by_task[task])
     if not any(node.stage.needs == "sampling" for node in plan.graphs["train"].values()):
         keys = ["runtime.max_staleness", "runtime.refill", "sampling.tokens_per_round"]
         yield Idle(f"the workflow '{plan.workflow}' trains on nothing that it samples", keys)
@@ -194,7 +239,7 @@ def _idle_rollout_settings(config: Config, plan: Plan) -> Iterator[Idle]:
         yield Idle(
             "without runtime.refill or sampling.tokens_per_round an episode has one round", ["runtime.max_rounds"]
         )
-    if (config.sampling.tokens_per_round or 0) >= config.sampling.max_new_tokens:
+    if (config.sampling.tokens_per_round or 0) >= config.max_new_tokens:
         yield Idle("no response is longer (sampling.max_new_tokens)", ["sampling.tokens_per_round"])
 
 
@@ -236,6 +281,12 @@ def _displaced(algorithm: AlgorithmConfig, plan: Plan) -> Iterator[Idle]:
         reason = "no stage recomputes log-probabilities (see algorithm.recompute_logprobs), so every weight is 1"
         by_the_machine = algorithm.recompute_logprobs == "auto"
         yield idle(reason, "importance_level", "importance_mask", "importance_cap", only_here=by_the_machine)
+    if algorithm.advantage_scale in ("group", "parts") and any(
+        "algorithm.advantage_scale" in (stage.settings or ()) for stage in plan.stages
+    ):
+        yield idle(
+            f"algorithm.advantage_scale={algorithm.advantage_scale} gives each group one scale", "normalize_by_task"
+        )
     if not algorithm.overlong_buffer:
         yield idle("algorithm.overlong_buffer is 0", "overlong_penalty")
     if not algorithm.kl_coef:

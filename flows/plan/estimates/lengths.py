@@ -6,6 +6,7 @@ from functools import cached_property
 
 from conf.errors import Refusal
 from conf.schema import Config
+from conf.tasks import training_paths
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def mean_length(end_chance: float, limit: int) -> float:
 def length_limits(config: Config) -> tuple[int, int]:
     """Return the most tokens of a prompt and of a response."""
     if config.workflow.data == "prompts":
-        return config.longest_prompt, config.sampling.max_new_tokens
+        return config.longest_prompt, config.max_new_tokens
     return config.longest_sample, config.longest_sample
 
 
@@ -70,13 +71,13 @@ def expected_lengths(config: Config, seen: Seen | None = None, share: float = 0.
     for key, mean, most in (("prompt", prompt, prompt_limit), ("response", response, limit)):
         if mean and mean > most:
             raise Refusal(f"plan.{key}_tokens is {mean:g}, but no {key} has more than {most} tokens. It is their mean.")
-    if config.sampling.ignore_eos and config.workflow.data == "prompts":
+    if all(alone.sampling.ignore_eos for alone in config.by_task.values()) and config.workflow.data == "prompts":
         response = response or limit
-    if seen and seen.data == str(config.runtime.data_path):
+    if seen and seen.data == str(training_paths(config)):
         prompt = prompt or (seen.prompt and min(seen.prompt, prompt_limit))
         if not response and seen.end_chance is not None:
             response = mean_length(seen.end_chance, limit)
-    if config.row_lengths and not config.rollout.gives_rewards:
+    if config.row_lengths and not config.rollouts_give_rewards:
         prompt, response = prompt or config.row_lengths.mean_prompt, response or config.row_lengths.mean_response
     if config.workflow.data != "prompts":  # the two share one limit
         share /= 2

@@ -148,7 +148,7 @@ def _left_out(plan: Plan, config: Config, calibration: Calibration | None) -> It
     yield from ("loading", "evaluations", "checkpoints") if plan.trains else ("loading", "all but one batch of rows")
     if plan.rounds and plan.rounds.drops and math.isclose(calibration.rounds if calibration else 1, 1):
         yield "the rounds that dynamic sampling adds"
-    if config.rollout.is_multi_turn:
+    if config.is_multi_turn:
         yield "waiting for tools"
     if any(placed.spec.kind == "judge" or placed.spec.settings.url for placed in plan.models.values()):
         yield "what a judge or a service takes beyond a quick score"

@@ -8,18 +8,19 @@ from dataclasses import replace
 
 import numpy as np
 
+from conf.tasks import metric_prefix
 from flows.plan.compiler.rounds import part_of
 from flows.plan.steps import Step
 from flows.plan.types import Graph, Rounds
 from flows.process.errors import RunFailed
 from flows.runtime.experience import Experience, extras_as_columns
 from flows.runtime.metrics import summed
+from flows.runtime.prompts import Prompts
 from flows.runtime.rounds.groups import continued, dropped_groups, joined, split, unfinished_rows, with_empty_responses
 from flows.runtime.schedule_run import InForce, ScheduleRun
 from flows.store.journal import Record, Round
 from flows.store.rollouts import EpisodeBatch, Pending, Sums, count_groups
 from stages.batch import Batch, Ragged
-from stages.data.dataset import PromptStream
 from stages.engines.inputs import ALLOWED
 from stages.engines.requests import TOKEN_VERSIONS
 from stages.engines.sync_policy import version_before
@@ -89,16 +90,17 @@ class EpisodeFiller:
     """An `EpisodeFiller` begins groups with ids below `end`. Each ends in a batch, in `pending`, or as a drop."""
 
     def __init__(
-        self, episode: int, pending: Pending, stream: PromptStream, in_force: InForce, rounds: Rounds, end: float
+        self, episode: int, pending: Pending, source: Prompts, in_force: InForce, rounds: Rounds, end: float
     ) -> None:
         config, graph = in_force.config(episode), in_force.graph(episode)
         rounds = replace(rounds, max_rounds=config.runtime.max_rounds or rounds.max_rounds)
-        self._episode, self._pending, self._stream, self._end = episode, pending, stream, end
+        self._episode, self._pending, self._source, self._end = episode, pending, source, end
+        self._stream = source.stream(episode, pending)
         self._generation, self._rounds, self._config = graph[rounds.generation].stage, rounds, config
         self._group_size = config.workflow.samples_per_prompt
         self._wanted = config.runtime.sample_per_episode // self._group_size
         self._records: dict[str, list[Record]] = {}
-        self._dropped: Counter[str] = Counter()
+        self._dropped: dict[str, Counter[str]] = {task: Counter() for task in ("", *config.tasks)}  # "" is all
         self._failures: list[bool] = []  # for each sample that was scored
         self.rounds_done = 0
 
@@ -117,6 +119,7 @@ class EpisodeFiller:
         finished, begun = round_run.run(self._next_prompts(count), pending.begun)
         for name, records in round_run.records.items():
             self._records.setdefault(name, []).extend(records)
+        self._stream.observe(finished)
         ready = joined(pending.ready, self._kept(finished))
         position, next_group = pending.position + count, pending.next_group + count
         self._pending = replace(pending, position=position, next_group=next_group, begun=begun, ready=ready)
@@ -128,14 +131,24 @@ class EpisodeFiller:
         batch = left = self._pending.ready
         if len(batch):
             batch, left = split(batch, np.unique(batch["group_id"])[: self._wanted])  # the oldest groups go first
-        pending = replace(self._pending, ready=left)
+        pending, of_the_stream = self._source.after_rounds(self._stream, replace(self._pending, ready=left))
         metrics = {name: summed(records) for name, records in self._records.items()}
-        counts = {"rounds": self.rounds_done, "groups_trained": count_groups(batch), "groups_pending": pending.groups}
-        counts["groups_dropped"] = self._dropped.total()
-        counts |= {f"groups_dropped_{reason}": self._dropped[reason] for reason in self._rounds.drops}
-        own: Sums = {name: (float(count), None) for name, count in counts.items()}
-        metrics[self._generation.name] = metrics.get(self._generation.name, {}) | own | self._staleness(batch)
+        own: Sums = {"rounds": (float(self.rounds_done), None)}
+        own |= {name: (value, 1.0) for name, value in of_the_stream.items()}
+        for task in self._dropped:
+            own |= {metric_prefix(task) + name: sums for name, sums in self._of_groups(task, batch, pending).items()}
+        metrics[self._generation.name] = metrics.get(self._generation.name, {}) | own
         return EpisodeBatch(batch, pending, metrics, scoring)
+
+    def _of_groups(self, task: str, batch: Batch, pending: Pending) -> Sums:
+        """Return what became of the groups of `task`, or with "" of all."""
+        parts = batch, pending.begun, pending.ready
+        trained, *waiting = (part.select(part.task_rows().get(task, [])) if task else part for part in parts)
+        counts = {"groups_trained": count_groups(trained), "groups_pending": sum(map(count_groups, waiting))}
+        counts["groups_dropped"] = self._dropped[task].total()
+        counts |= {f"groups_dropped_{reason}": self._dropped[task][reason] for reason in self._rounds.drops}
+        sums: Sums = {name: (float(count), None) for name, count in counts.items()}
+        return sums | self._staleness(trained)
 
     @property
     def _is_full(self) -> bool:
@@ -151,7 +164,10 @@ class EpisodeFiller:
 
     def _kept(self, finished: Batch) -> Batch:
         dropped = dropped_groups(finished, self._rounds.drops, self._config)
-        self._dropped.update(dropped.values())
+        self._dropped[""].update(dropped.values())
+        for task, rows in finished.task_rows().items() if self._config.tasks else ():
+            groups = np.unique(finished["group_id"][rows]).tolist()
+            self._dropped[task].update(dropped[group] for group in groups if group in dropped)
         if "unscored" in self._rounds.drops and len(finished):
             self._require_some_score(finished["score"])
         return split(finished, np.array(list(dropped)))[1] if dropped else finished
@@ -184,7 +200,7 @@ class EpisodeFiller:
         }
 
     def _say_that_it_is_short(self) -> None:
-        causes = [f"{count} were {reason}" for reason, count in self._dropped.items()]
+        causes = [f"{count} were {reason}" for reason, count in self._dropped[""].items()]
         causes += [f"{begun} are not finished"] if (begun := count_groups(self._pending.begun)) else []
         log.warning(
             "Episode %d goes on with %d of its %d groups after round %d (runtime.max_rounds): %s.",

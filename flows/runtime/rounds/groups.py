@@ -7,11 +7,12 @@ import numpy as np
 from conf.schema import Config
 from flows.plan.compiler.rounds import KEEP
 from flows.process.errors import RunFailed
-from stages.batch import Batch, LazyRagged, Ragged
+from stages.batch import TASK, Batch, LazyRagged, Ragged
 from stages.engines.inputs import INPUT_COLUMNS
 from stages.engines.requests import TOKEN_VERSIONS, UNFINISHED
 from stages.ops.advantage import failed_rows, shaped_scores
 from stages.ops.failures import with_failures_last
+from stages.ops.sums import NORMALIZED
 from stages.stage import Binding, Context
 
 TOKEN_COLUMNS: dict[str, type] = {"response_ids": np.int32, "loss_mask": bool, "sampler_logprobs": np.float32}
@@ -104,7 +105,7 @@ REASONS: dict[str, Callable[[Batch, Config], bool]] = {
     "tied": _is_tied,
     "unpaired": _is_unpaired,
 }
-READ = (KEEP, "score", "finish_reason", "loss_mask")
+READ = (KEEP, "score", "finish_reason", "loss_mask", NORMALIZED, TASK)
 
 
 def dropped_groups(batch: Batch, reasons: tuple[str, ...], config: Config) -> dict[int, str]:

@@ -22,7 +22,7 @@ from flows.runtime.rounds.filling import EpisodeFiller, RoundRun
 from flows.runtime.schedule_run import ScheduleRun, Schedules
 from flows.runtime.steps.context import state_key
 from flows.store.checkpoints import Manifest
-from flows.store.journal import Record, Round
+from flows.store.journal import DRAWN, Record, Round
 from flows.store.rollouts import PHASE, EpisodeBatch, Pending, as_files, count_groups, restored_rollouts
 from flows.store.upgrade import with_later_columns
 from stages.batch import Batch
@@ -48,7 +48,7 @@ class RolloutsInRounds(Rollouts):
         stored = restored_rollouts(checkpoints.path(checkpoint.episode), checkpoint, self._journal)
         self._made = stored | self._made  # of an episode that was learnt from, a checkpoint lacks the batch
         self._begins_after = -1 if stored else checkpoint.episode
-        own = [state_key("train", stage) for stage in self._rounds.stages]
+        own = [state_key("train", stage) for stage in (*self._rounds.stages, DRAWN)]
         self._first_states = {key: state for key, state in checkpoint.states.items() if key in own}
 
     def collect(self, episode: ScheduleRun) -> None:
@@ -63,6 +63,9 @@ class RolloutsInRounds(Rollouts):
             episode.perform(steps)
         else:
             episode.scheduler.skip(steps)
+
+    def conclude(self, episode: ScheduleRun) -> None:
+        """Do nothing, since each round's scores have borne on the prompts of the next."""
 
     def ahead_of(self, episode: ScheduleRun) -> dict[str, Callable[[], object]]:
         """Sample ahead, also past the last episode, so that a run that is made longer has samples of older weights."""
@@ -96,18 +99,15 @@ class RolloutsInRounds(Rollouts):
 
     def _make(self, number: int, beside: ScheduleRun) -> EpisodeBatch:
         """Sample an episode's batch. Its steps count towards the time of the episode that they run `beside`."""
-        assert self._stream
         pending, graph = self._pending_before(number, beside), self._in_force.graph(number)
         rounds, states, end = self._rounds, dict(pending.states), self._end_of_the_data(number)
-        filler = EpisodeFiller(number, replace(pending, states=states), self._stream, self._in_force, rounds, end)
+        filler = EpisodeFiller(number, replace(pending, states=states), self._source, self._in_force, rounds, end)
         while filler.needs_a_round:
             key = Round(PHASE, number, filler.rounds_done + 1)
             schedule = self._schedules.open_round(key, states, pending.first_version, beside.records)
             round_run = RoundRun(schedule, key, graph, rounds, partial(self._recall, reopen=True))
             schedule.scheduler.in_task(schedule.heading, partial(filler.add, round_run))
-        for file, (phase, _) in self._journal.files(number).items():
-            if phase == "train":  # of a rollout that was damaged, and may have had other rows
-                file.unlink()
+        self._journal.discard(Round("train", number))  # of a rollout that was damaged
         return filler.result(self._scoring(number)).write(self._journal, number)
 
     def _end_of_the_data(self, number: int) -> float:

@@ -124,6 +124,8 @@ class StepContext:
         runtime, name = self.resources.config.runtime, self.eval_set
         setting = f"eval_sets.{name}" if name else "eval_data_path"
         path = runtime.eval_sets[name] if name else runtime.eval_data_path
+        if self.schedule == "eval" and self.resources.config.tasks and not name:
+            return "\nThese are the tasks' held-out rows."
         is_held_out = self.schedule == "eval" and path
         return f"\nThese are the held-out rows of {path} (runtime.{setting})." if is_held_out else ""
 

@@ -1,4 +1,4 @@
-"""A `RolloutPool` holds the rollouts in progress, with the event loop and the endpoint that they run on."""
+"""A `RolloutPool` holds the rollouts in progress, with the endpoint that they run on."""
 
 import asyncio
 import contextvars
@@ -8,6 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+from conf.schema import Config
+from conf.tasks import task_settings
+from flows.runtime.inputs import MultiTurn
 from stages.chat.trajectory import Trajectory
 from stages.data.tokenizer import Tokenizer
 from stages.rollout.adapters import RolloutDriver, RolloutTask
@@ -16,6 +19,7 @@ from stages.rollout.endpoint import AgentEndpoint
 from stages.rollout.outages import Outages, Patience
 from stages.rollout.processes import UserCode
 from stages.rollout.queues import RequestQueue, TokenBudget
+from stages.rollout.single_turn import single_turn
 
 _TOKENIZING = ThreadPoolExecutor(1, thread_name_prefix="tokenizing")  # apart, so that no replica waits behind it
 
@@ -27,42 +31,28 @@ class _InProgress:
 
 
 class RolloutPool:
-    """With partial rollouts, one pool lasts from round to round. Its loop then stands still between the rounds."""
+    """A `RolloutPool` samples each response in one turn. With partial rollouts, it lasts from round to round."""
 
-    def __init__(self, code: UserCode, tokenizer: Tokenizer, rules: TurnRules) -> None:
-        self._code, self._tokenizer, self._rules = code, tokenizer, rules
-        self._runner, self.outages = asyncio.Runner(), Outages(code, self._attempt)
-        self.endpoint: AgentEndpoint | None = None
+    def __init__(self, tokenizer: Tokenizer, rules: TurnRules) -> None:
+        self._tokenizer, self._rules = tokenizer, rules
         self._in_progress: dict[int, _InProgress] = {}  # by the task's seed
         self.queues: list[RequestQueue] = []  # one for each replica, during a round
-        self._serving: asyncio.Task[None] | None = None
 
-    def run(self, work: Coroutine[Any, Any, None]) -> None:
-        self._runner.run(work, context=contextvars.copy_context())
+    @property
+    def has_work(self) -> bool:
+        return bool(self._in_progress)
 
-    def close(self) -> None:
+    async def end(self) -> None:
         """End the rollouts that are left, with their processes."""
-        if self._in_progress or self._serving:
-            self.run(self._end())
-        self._runner.close()
-
-    async def _end(self) -> None:
-        """End the rollouts, and only then the endpoint, which answers their agents meanwhile."""
-        for tasks in ([rollout.result for rollout in self._in_progress.values()], list(filter(None, [self._serving]))):
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+        await _cancel([rollout.result for rollout in self._in_progress.values()])
 
     async def advance(self, task: RolloutTask, replica: int, tokens: int | None) -> Trajectory | None:
         """Begin a rollout or go on with it. Return None if it has sampled `tokens` more, and is paused."""
-        if self._code.settings.agent and not self.endpoint:
-            self.endpoint = AgentEndpoint(self._code.settings.host, self._code.for_the_policy)
-            self._serving = asyncio.create_task(self.endpoint.serve())
         allowance = self.queues[replica], tokens or math.inf
         if task.seed in self._in_progress:
             self._in_progress[task.seed].budget.renew(*allowance)
         else:
-            result = asyncio.create_task(self.outages.run(task))
+            result = asyncio.create_task(self._run(task))
             self._in_progress[task.seed] = _InProgress(result, TokenBudget(*allowance))
         rollout = self._in_progress[task.seed]
         paused = asyncio.create_task(rollout.budget.is_spent.wait())
@@ -70,16 +60,77 @@ class RolloutPool:
         paused.cancel()
         return self._in_progress.pop(task.seed).result.result() if rollout.result.done() else None
 
+    async def _run(self, task: RolloutTask) -> Trajectory:
+        complete = self._in_progress[task.seed].budget.complete
+        return await single_turn(complete, self._with_chat, self._rules, task.prompt, task.seed, task.inputs)
+
+    def _with_chat(self, function: Callable[..., Any], *args: Any) -> Awaitable[Any]:
+        return asyncio.get_running_loop().run_in_executor(_TOKENIZING, self._tokenizer.apply, function, *args)
+
+
+class PoolWithCode(RolloutPool):
+    """A `PoolWithCode` runs each rollout with the user's tools, environment or agent."""
+
+    def __init__(self, code: UserCode, tokenizer: Tokenizer, rules: TurnRules) -> None:
+        super().__init__(tokenizer, rules)
+        self.code, self.outages = code, Outages(code, self._attempt)
+        self.endpoint: AgentEndpoint | None = None
+        self._serving: asyncio.Task[None] | None = None
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._in_progress or self._serving)
+
+    async def end(self) -> None:
+        """End the rollouts, and only then the endpoint, which answers their agents meanwhile."""
+        await super().end()
+        await _cancel([self._serving] if self._serving else [])
+
+    async def advance(self, task: RolloutTask, replica: int, tokens: int | None) -> Trajectory | None:
+        if self.code.settings.agent and not self.endpoint:
+            self.endpoint = AgentEndpoint(self.code.settings.host, self.code.for_the_policy)
+            self._serving = asyncio.create_task(self.endpoint.serve())
+        return await super().advance(task, replica, tokens)
+
     def driver(self, task: RolloutTask, patience: Patience) -> RolloutDriver:
         rollout = self._in_progress.get(task.seed)
         budget = rollout.budget if rollout else TokenBudget(self.queues[0], math.inf)  # a control has ended before
         if patience.failed_at:  # others wait for the rollout that tries a server again, so it may not pause
             budget.left = math.inf
         conversation = Conversation(budget.complete, self._with_chat, self._rules, task.seed, task.inputs)
-        return RolloutDriver(self._code, self.endpoint, conversation, task, patience)
+        return RolloutDriver(self.code, self.endpoint, conversation, task, patience)
+
+    async def _run(self, task: RolloutTask) -> Trajectory:
+        trajectory: Trajectory = await self.outages.run(task)
+        return trajectory
 
     def _attempt(self, task: RolloutTask, patience: Patience) -> Awaitable[Trajectory]:
         return self.driver(task, patience).run()
 
-    def _with_chat(self, function: Callable[..., Any], *args: Any) -> Awaitable[Any]:
-        return asyncio.get_running_loop().run_in_executor(_TOKENIZING, self._tokenizer.apply, function, *args)
+
+async def _cancel(tasks: list[asyncio.Task[Any]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class TaskPools:
+    """`TaskPools` holds a pool for each task, all on one event loop, which stands still between two rounds."""
+
+    def __init__(self, turns: MultiTurn, config: Config, phase: str, positions: float) -> None:
+        self._runner = asyncio.Runner()
+        self.of_task: dict[str, RolloutPool] = {}
+        settings = task_settings(config) or {"": config}
+        for task, tokenizer in turns.tokenizers.items():
+            rules, code = TurnRules.of(settings[task], phase, positions), turns.codes.get(task)
+            self.of_task[task] = PoolWithCode(code, tokenizer, rules) if code else RolloutPool(tokenizer, rules)
+        self.with_code = [pool for pool in self.of_task.values() if isinstance(pool, PoolWithCode)]
+
+    def run(self, work: Coroutine[Any, Any, None]) -> None:
+        self._runner.run(work, context=contextvars.copy_context())
+
+    def close(self) -> None:
+        for pool in self.of_task.values():
+            if pool.has_work:
+                self.run(pool.end())
+        self._runner.close()

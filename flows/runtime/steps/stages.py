@@ -16,8 +16,9 @@ from flows.process.threads import in_thread
 from flows.runtime.steps.context import StepContext, state_key
 from flows.runtime.steps.inference import Inference, journal_outcome, stage_call
 from flows.runtime.steps.outages import score_through_outages
+from stages.batch import TASK, Batch
 from stages.ops.call import Outcome, call_stage
-from stages.ops.failures import is_failure
+from stages.ops.failures import NOT_APPLICABLE, is_failure
 from stages.ops.reward import shows_a_bug
 from stages.stage import Context
 from stages.worker.worker import Worker, trace_and_text
@@ -41,6 +42,7 @@ def run_stage(context: StepContext, step: RunStep | DriverStep) -> None:
     else:
         if not missing.all():
             context.notes["rows_from_journal"] = int((~missing).sum())
+        _pass_over_other_tasks(context, step)
         if context.resources.plan.models[step.model].spec.is_callable:
             score_through_outages(context, step)
         elif experience.graph[step.stage].stage.role == "conversation":
@@ -52,6 +54,18 @@ def run_stage(context: StepContext, step: RunStep | DriverStep) -> None:
     writes_scores = "score" in experience.graph[step.stage].stage.writes.values()
     if context.schedule == "eval" and writes_scores and missing.any():
         _require_some_score(context, step.stage)
+
+
+def _pass_over_other_tasks(context: StepContext, step: RunStep) -> None:
+    """Journal that a reward does not apply to the rows of the tasks that lack it, so that it never sees them."""
+    experience = context.experience
+    stage = experience.graph[step.stage].stage
+    if not stage.tasks:
+        return
+    rows = np.flatnonzero(experience.missing(step.stage) & ~np.isin(experience.data[TASK], stage.tasks))
+    if len(rows):
+        columns = {column: np.full(len(rows), NOT_APPLICABLE) for column in stage.writes.values()}
+        journal_outcome(context, step.stage, rows, Outcome(Batch(columns)))
 
 
 def _skip(context: StepContext, step: RunStep | DriverStep) -> None:
