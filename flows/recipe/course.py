@@ -80,6 +80,7 @@ class Course:
 
     def run(self, launch: Callable[[str, Config], None]) -> None:
         """Call `launch` with the name and the settings of each step that has work left, after `check`."""
+        has_worked = False
         for number, step in enumerate(self.recipe.steps.values(), 1):
             if self._standings[step.name].is_finished:
                 continue
@@ -91,11 +92,12 @@ class Course:
                 self._store.make_current(step.name, standing.inputs)
                 if not standing.is_finished:
                     launch(step.name, standing.config)
+                    has_worked = True
                     self._standings[step.name] = Standing(standing.config, standing.inputs, True, "finished")
             except Stopped as stop:
                 raise Stopped(f"{stop}\n{GO_ON}") from None
             except (RunFailed, Refusal) as error:
-                kind = type(error) if isinstance(error, RunFailed) else RunFailed  # earlier steps may have worked
+                kind = RunFailed if has_worked and isinstance(error, Refusal) else type(error)  # for the exit status
                 raise kind(f"{error}\nThe recipe has stopped in its step '{step.name}'. {GO_ON}") from None
 
     def configs(self) -> dict[str, Config]:

@@ -11,7 +11,7 @@ from conf.from_python import CODE_KEY
 from conf.keys import leaves, look_up
 from conf.schema import Config
 from conf.schema.data import DataConfig
-from conf.secrets import public_settings
+from conf.secrets import public_settings, without_variables
 from flows.report.model_card import CARD
 from flows.store.code import Shipment, code_references
 from flows.store.continuity import directory_of, identity_of
@@ -29,7 +29,7 @@ Inputs = dict[str, str]  # a checksum by the name of each input
 def inputs_of(config: Config, upstream: Iterable[RunDirectory]) -> Inputs:
     """Return the inputs of a step, which may name the exports of the finished runs `upstream`."""
     exports = {str(directory.export): _export(directory) for directory in upstream}
-    public = public_settings(config)  # a key that is rotated changes no input
+    public = without_variables(public_settings(config))  # a key that is rotated changes no input
     inputs = {
         key: _checksum(_content(key, value, look_up(public, key), exports))
         for key, value in deciding_settings(config).items()

@@ -9,9 +9,11 @@ from prefect.states import State
 
 from conf.schema import Config
 from flows.launch.flow_run import FlowRun, perform_as_flow, train_in_this_flow_run
+from flows.launch.head_start import HeadStart
 from flows.launch.session import start_or_resume
 from flows.process.signals import Watchdog
-from flows.recipe.course import Course
+from flows.recipe.course import GO_ON, Course
+from flows.runtime.inputs import ResolvedRun
 from flows.store.continuity import directory_of
 from flows.ui.api import Api
 from flows.ui.controls import Controls
@@ -38,7 +40,11 @@ def run_in_this_flow_run(course: Course, watchdog: Watchdog, controls: Controls,
     """Run a checked recipe. Return the state Collapsed if a step has ended in a collapse."""
 
     def launch(step: str, config: Config) -> None:
-        start_or_resume(config, watchdog, partial(train_in_this_flow_run, tasks=tasks, controls=controls, step=step))
+        def train(resolved: ResolvedRun, head_start: HeadStart) -> None:
+            watchdog.advise(f"Finished work is kept. {GO_ON}")
+            train_in_this_flow_run(resolved, head_start, tasks, controls, step)
+
+        start_or_resume(config, watchdog, train)
 
     course.run(launch)
     log.info("%s", course.summary())

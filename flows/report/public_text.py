@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 from conf.keys import leaves
@@ -28,7 +29,8 @@ class PublicText:
         """`config` has the run's secrets. `folders` are further local places that a message may name."""
         self._config, self._redactor = config, redactor_for(config)
         texts = [value for _, value in leaves(values_of(config)) if isinstance(value, str) and _is_a_path(value)]
-        known = {*map(os.path.dirname, texts), *folders, os.path.expanduser("~")}
+        known = {str(folder) for path in (*texts, *folders) for folder in Path(path).parents}
+        known |= {*folders, os.path.expanduser("~")}
         # These are known whole, and may have spaces, at which `PATH` would end.
         self._folders = sorted((folder for folder in known if folder.count("/") > 1), key=len, reverse=True)
 
@@ -72,7 +74,8 @@ class PublicText:
 
 
 def _is_a_path(text: str) -> bool:
-    return text.startswith(("/", "~/")) and "\n" not in text and (text.count("/") > 1 or os.path.exists(text))
+    is_absolute = text.startswith(("/", "~/")) and "\n" not in text
+    return is_absolute and ("/" in text.partition(" ")[0][1:] or os.path.exists(Path(*Path(text).parts[:2])))
 
 
 def _last_part(path: str) -> str:

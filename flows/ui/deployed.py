@@ -100,7 +100,7 @@ def train(
             config.runtime.output_dir = str(stack.enter_context(runs.directory_for(name, flow_run.id)))
         return config
 
-    return _run(settings, _train_or_skip)
+    return _run(settings)
 
 
 @flow(name="rota-resume", persist_result=False)
@@ -123,7 +123,7 @@ def resume(
         directory = _directory("run_dir", run_dir, "the directory of the run to continue")
         return resumed_config(directory, _changes(episodes, on_collapse, overrides))
 
-    return _run(settings, _train_or_skip)
+    return _run(settings)
 
 
 @flow(name="rota-fork", persist_result=False)
@@ -156,7 +156,7 @@ def fork(
             _require_an_episode(ForkPoint.find(parent, episode), config.runtime.num_episode)
         return config
 
-    return _run(settings, _train_or_skip)
+    return _run(settings)
 
 
 @flow(name="rota-recipe", persist_result=False)
@@ -204,8 +204,29 @@ def _require_an_episode(start: ForkPoint, last: int) -> None:
         )
 
 
+def _train_or_skip(config: Config, watchdog: Watchdog, controls: Controls) -> State | None:
+    has_trained, tasks = False, Tasks.of_this_flow_run()
+
+    def train(resolved: ResolvedRun, head_start: HeadStart) -> None:  # a fork may call it first to replay its parent
+        nonlocal has_trained
+        has_trained = True
+        if resolved.fork:
+            _require_an_episode(resolved.fork, resolved.last_episode)
+        train_in_this_flow_run(resolved, head_start, tasks, controls)
+
+    directory = RunDirectory(start_or_resume(config, watchdog, train))
+    if has_trained:
+        log.info("Finished: %s", headline(directory.metrics.read()[-1]))
+    log.info("%s", "\n".join(places(directory)))
+    state = collapsed(directory, config)
+    if state is None and not has_trained:
+        advice = " To go on, give the field episodes a higher number." if config.workflow.stages else ""
+        return Completed(name="Skipped", message=f"The run in {directory.path} is already finished.{advice}")
+    return state
+
+
 def _run(
-    settings: Callable[[ExitStack], Config], work: Callable[[Config, Watchdog, Controls], State | None]
+    settings: Callable[[ExitStack], Config], work: Callable[[Config, Watchdog, Controls], State | None] = _train_or_skip
 ) -> State | None:
     config = Config()
     # SIGTERM also ends a download, and the watchdog holds it to a deadline.
@@ -228,27 +249,6 @@ def _run(
         if isinstance(error, Halted) and not controls.is_paused:
             raise
         raise Pause(state=arrange_to_go_on()) from None
-
-
-def _train_or_skip(config: Config, watchdog: Watchdog, controls: Controls) -> State | None:
-    has_trained, tasks = False, Tasks.of_this_flow_run()
-
-    def train(resolved: ResolvedRun, head_start: HeadStart) -> None:  # a fork may call it first to replay its parent
-        nonlocal has_trained
-        has_trained = True
-        if resolved.fork:
-            _require_an_episode(resolved.fork, resolved.last_episode)
-        train_in_this_flow_run(resolved, head_start, tasks, controls)
-
-    directory = RunDirectory(start_or_resume(config, watchdog, train))
-    if has_trained:
-        log.info("Finished: %s", headline(directory.metrics.read()[-1]))
-    log.info("%s", "\n".join(places(directory)))
-    state = collapsed(directory, config)
-    if state is None and not has_trained:
-        advice = " To go on, give the field episodes a higher number." if config.workflow.stages else ""
-        return Completed(name="Skipped", message=f"The run in {directory.path} is already finished.{advice}")
-    return state
 
 
 @contextmanager

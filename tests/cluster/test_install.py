@@ -56,6 +56,9 @@ def test_a_new_environment_runs_tiny_beside_a_users_own_conf_folder(tmp_path, re
     (tmp_path / "conf").mkdir()
     (tmp_path / "conf" / "__init__.py").touch()
     command = [python, "-m", "flows.ppo", "+experiment=tiny"]
+    if source == "wheel":
+        command[:3] = [environment / "bin" / "rota", "ppo"]
+        assert "calculator" in subprocess.check_output([command[0], "recipe", "--help"], cwd=tmp_path, text=True)
     with Command(command, tmp_path / "log", {"PYTHONPATH": None, "PYTHONDONTWRITEBYTECODE": None}, tmp_path) as run:
         assert run.status() == 0, run.output
     (directory,) = tmp_path.glob("outputs/tiny-*")
