@@ -151,6 +151,7 @@ class ColumnNeed(NamedTuple):
 class Reward:
     batched = False  # whether a call takes several samples
     runs: Runs = "in_turn"
+    further_columns: tuple[str, ...] = ()  # which of `prompt_ids`, `open_reasoning` and `rollout_environment` it reads
 
     def call(self, samples: list[Sample], state: TrainerState) -> RewardCall:
         raise NotImplementedError
@@ -172,6 +173,7 @@ class RotaReward(Reward):
     def __init__(self, function: Callable[..., Any], args: dict[str, Any], sees_open_reasoning: bool = False) -> None:
         self._function, self._sees_open_reasoning = partial(function, **args), sees_open_reasoning
         self.runs = how_it_runs(function)
+        self.further_columns = ("open_reasoning",) if sees_open_reasoning else ()
         parameters = inspect.signature(function).parameters
         self._takes_messages = takes_messages(parameters, args)
         self._needs_messages = self._takes_messages and parameters["messages"].default is inspect.Parameter.empty

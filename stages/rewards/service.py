@@ -173,6 +173,8 @@ class Service(RemoteReward):
 
 
 class JudgeService(RemoteReward):
+    further_columns = ("open_reasoning",)
+
     def __init__(self, settings: ModelConfig) -> None:
         self._judge, call = settings.judge, settings.call
         if not self._judge.model:
@@ -234,7 +236,7 @@ def chat_client(settings: ModelConfig, key_setting: str) -> ServiceClient:
     """Return a client of the chat completions at `settings.url`. `key_setting` is where the user names its key."""
     base, mark, query = str(settings.url).partition("?")
     url, call = base.rstrip("/").removesuffix(ROUTE) + ROUTE + mark + query, settings.call
-    variable = key_variable(settings)
+    variable = _key_of_the_endpoint(settings)
     if variable:
         return ServiceClient(url, call, {"Authorization": f"Bearer {secret_in(variable, key_setting)}"})
     return ServiceClient(url, call, if_denied="" if call.headers_from_env else NO_KEY.format(key_setting))
@@ -250,12 +252,15 @@ def text_of(content: Any) -> str:
 
 def key_variable(settings: ModelConfig) -> str | None:
     """Return the variable whose key a judge is sent: the one that the user has named, or OpenAI's for its own host."""
-    has_own_header = any(header.lower() == "authorization" for header in settings.call.headers_from_env)
-    if has_own_header or not (settings.url and settings.judge.rubric):
+    return _key_of_the_endpoint(settings) if settings.url and settings.judge.rubric else None
+
+
+def _key_of_the_endpoint(settings: ModelConfig) -> str | None:
+    if any(header.lower() == "authorization" for header in settings.call.headers_from_env):
         return None
     if settings.judge.api_key_env:
         return settings.judge.api_key_env
-    if os.environ.get(OPENAI_KEY, "").strip() and _takes_openais_key(settings.url):
+    if os.environ.get(OPENAI_KEY, "").strip() and _takes_openais_key(str(settings.url)):
         return OPENAI_KEY
     return None
 

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable
 from functools import partial
+from types import CodeType
 from typing import Any
 
 from conf.errors import Refusal, suggest
@@ -54,6 +55,14 @@ class StyledReward(Reward):
 
 def named_parameters(signature: inspect.Signature) -> dict[str, inspect.Parameter]:
     return {name: one for name, one in signature.parameters.items() if one.kind not in VARIADIC}
+
+
+def code_of(function: Any) -> CodeType | None:
+    """Return the code behind a partial, a decorator or an object with `__call__`."""
+    while isinstance(function, partial):
+        function = function.func
+    function = inspect.unwrap(function)
+    return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
 
 
 def policy_tokenizer(config: Config) -> Any:

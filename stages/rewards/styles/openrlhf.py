@@ -10,7 +10,7 @@ from conf.errors import Refusal
 from conf.schema import Config
 from conf.schema.reward import CallConfig
 from stages.rewards.reward import Answer, ColumnNeed, RewardCall, Sample, TrainerState, answer_of
-from stages.rewards.styles.base import StyledReward, one_each, policy_tokenizer, value_of
+from stages.rewards.styles.base import StyledReward, code_of, one_each, policy_tokenizer, value_of
 
 LABELS = ("label", "answer", "ground_truth", "reward_model.ground_truth", "solution")
 
@@ -21,6 +21,7 @@ class OneByOne(list[Any]):
 
 class OpenRlhfReward(StyledReward):
     system, batched = "OpenRLHF", True
+    further_columns = ("prompt_ids",)
 
     def __init__(self, function: Callable[..., Any], signature: inspect.Signature, call: CallConfig) -> None:
         super().__init__(function, signature, call)
@@ -74,10 +75,7 @@ class OpenRlhfReward(StyledReward):
 
 def _reads(function: Any, parameter: str) -> bool:
     """Return whether the function's code uses `parameter`. All are handed labels, and many never look at them."""
-    while isinstance(function, partial):
-        function = function.func
-    function = inspect.unwrap(function)
-    code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
+    code = code_of(function)
     if code is None:
         return False
     # From Python 3.13 on, one instruction may name two variables.

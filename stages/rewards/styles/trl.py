@@ -1,13 +1,15 @@
 """TRL's `function(prompts=, completions=, completion_ids=, **columns)` gives a list, where None does not apply."""
 
+import inspect
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from statistics import fmean
 from typing import Any
 
 from conf.schema import Config
+from conf.schema.reward import CallConfig
 from stages.chat import Prompt, as_turn, without_row_fields
 from stages.processes.copies import copy_of
 from stages.rewards.reward import (
@@ -20,7 +22,7 @@ from stages.rewards.reward import (
     has_column,
     plain_extras,
 )
-from stages.rewards.styles.base import StyledReward, one_each, value_of
+from stages.rewards.styles.base import StyledReward, code_of, one_each, value_of
 
 GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 NOT_COLUMNS = ("prompt", "completion")  # TRL leaves these out of `**kwargs`
@@ -29,6 +31,12 @@ NOT_COLUMNS = ("prompt", "completion")  # TRL leaves these out of `**kwargs`
 class TrlReward(StyledReward):
     system, batched = "TRL", True
     _data_columns: tuple[str, ...] = ()
+
+    def __init__(self, function: Callable[..., Any], signature: inspect.Signature, call: CallConfig) -> None:
+        super().__init__(function, signature, call)
+        code = code_of(function)  # it may take them from its `**kwargs`
+        if "environments" in (*self.named, *(code.co_consts if code else ())):
+            self.further_columns = ("rollout_environment",)
 
     def load(self, config: Config) -> None:
         self._data_columns = config.data_columns
