@@ -136,7 +136,7 @@ class Course:
 
     def _refuse_bad_settings(self, stand_ins: dict[str, Path]) -> None:
         """Load the settings of all steps first, so that a typo in the last waits for no slow check of the first."""
-        trains = {}
+        trains: dict[str, bool] = {}
         for step in self.recipe.steps.values():
             with _naming(step, stand_ins):
                 workflow = step.config(stand_ins, self._store.unknown_directory(step.name)).workflow

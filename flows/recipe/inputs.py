@@ -85,7 +85,7 @@ def _code(config: Config) -> Iterator[tuple[str, str]]:
     """Yield the name and the checksum of each file that a run copies with the user's code, and of MCP's scripts."""
     shipment = Shipment(config, directory_of(config))
     files = {file for reference in code_references(config).values() for file in shipment.files_of(reference)}
-    for server in config.rollout.mcp_servers.values():
+    for server in (server for rollout in config.rollouts for server in rollout.mcp_servers.values()):
         if isinstance(server, dict) and "command" in server:
             words = [str(word) for _, word in leaves([server["command"], server.get("args") or []])]
             files |= {Path(server["cwd"], word) for word in words if word.endswith(SCRIPTS)}

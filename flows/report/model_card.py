@@ -12,7 +12,7 @@ import yaml
 from conf.errors import Refusal
 from conf.keys import leaves
 from conf.schema import Config
-from conf.schema.setting import values_of
+from conf.tasks import held_out_paths, task_settings
 from flows.health.findings import read_findings
 from flows.plan.steps import ModelStep
 from flows.plan.types import Plan
@@ -73,7 +73,8 @@ class ModelCard:
 
     def _front_matter(self) -> dict[str, Any]:
         """Return the hub's metadata. The hub rejects an upload whose base or data set is not one of its ids."""
-        datasets = [name for source in self._training_sources() if (name := _hub_data_set(source))]
+        sources = leaves([source for _, source in self._training_data()])
+        datasets = [name for _, source in sources if (name := hub_data_set(str(source)))]
         entries = {
             "library_name": "peft" if self._is_adapter else "transformers",
             "pipeline_tag": "text-generation" if self._spec.head == "lm" else "text-classification",
@@ -113,41 +114,49 @@ class ModelCard:
             f"The workflow is {workflow}, with the ops {', '.join(stages)}.",
         ]
 
-    def _sources(self) -> Iterator[tuple[str, str, Any]]:
-        """Yield the use, the key and the value of each setting that names data. A fork's parents may have had other."""
-        config, use, seen, parents = self._newest, "Training", [], set()
+    def _training_data(self) -> list[tuple[str, Any]]:
+        """Return each training set with its label. A fork's parents may have trained on other data."""
+        found: list[tuple[str, Any]] = []
+        config, until, parents = self._newest, "", set()
         while True:
             forked_at, parent = config.runtime.fork_episode or 0, config.runtime.fork_from
-            for key, source in values_of(config).items():
-                if not (source and SOURCE.fullmatch(key)):
-                    continue
-                if not key.endswith(".data_path") and not parents:
-                    yield "Held out", key, source
-                elif key.endswith(".data_path") and source not in seen and (forked_at < self._episode or not parent):
-                    seen.append(source)
-                    yield use, key, source
+            known = [source for _, source in found]
+            for task, alone in _by_task(config).items():
+                is_trained = task == "" or config.tasks[task].share != 0
+                source = alone.runtime.data_path
+                if source and is_trained and source not in known and (forked_at < self._episode or not parent):
+                    found.append((f"Training{self._of_task(task)}{until}", source))
             if not parent or parent in parents:
-                return
+                return found
             parents.add(parent)
-            use = f"Training, up to episode {forked_at}"
+            until = f", up to episode {forked_at}"
             try:
                 config = stored_config(RunDirectory(parent))
             except Refusal:
-                yield use, "runtime.fork_from", "the data of a run that is no longer there"
-                return
-
-    def _training_sources(self) -> list[str]:
-        training = [source for _, key, source in self._sources() if key.endswith(".data_path")]
-        return [str(source) for _, source in leaves(training)]
+                return [*found, (f"Training{until}", "that of the parent run, which is no longer there")]
 
     def _data(self) -> Iterator[str]:
-        for use, key, source in self._sources():
-            yield f"- {use} ({self._public.code(key)}): {self._public.code(source)}"
+        for label, source in self._training_data():
+            yield f"- {label}: {self._public.code(source)}"
+        for task, alone in _by_task(self._config).items():
+            for phase, source in held_out_paths(alone).items():
+                yield f"- Held out{self._of_task(task)}, as {self._public.code(phase)}: {self._public.code(source)}"
+
+    def _of_task(self, task: str) -> str:
+        return f" for the task {self._public.code(task)}" if task else ""
 
     def _rewards(self) -> Iterator[str]:
+        if not self._config.tasks:
+            yield from self._rewards_of(self._config)
+        for name, alone in task_settings(self._config).items():
+            if rewards := list(self._rewards_of(alone)):
+                yield f"- The task {self._public.code(name)}"
+                yield from (f"  {line}" for line in rewards)
+
+    def _rewards_of(self, config: Config) -> Iterator[str]:
         code = self._public.code
-        for name, weight in _weights(self._config).items():
-            model = self._config.models[name]
+        for name, weight in _weights(config).items():
+            model = config.models[name]
             kind = "a service" if model.url else f"the model {code(model.path)}"
             if model.function:
                 kind = f"the function {code(model.function)}"
@@ -155,7 +164,7 @@ class ModelCard:
                 kind += f", as a judge with the rubric {code(model.judge.rubric)}"
             yield f"- {code(name)}, with the weight {weight:g}: {kind}"
         for key in ("environment", "agent"):
-            if reference := getattr(self._config.rollout, key):
+            if reference := getattr(config.rollout, key):
                 yield f"- What the {key} {code(reference)} gives"
 
     def _scores(self) -> Iterator[str]:
@@ -164,6 +173,7 @@ class ModelCard:
         after = rows.get(self._episode, {}) if self._episode else before
         best = self._config.workflow.best.removeprefix("-")
         names = [name for name in {**before, **after} if SCORE.fullmatch(name) or name == best]
+        names.sort(key=lambda name: (name not in (best, "reward_mean"), name))
         held_out = [name for name in names if name.startswith("eval_")]
         if not self._directory.checkpoints.is_comparable(0, self._episode):
             before = {}
@@ -218,6 +228,10 @@ class ModelCard:
                 yield f"- Before episode {change.episode}: {'; '.join(told)}"
 
 
+def _by_task(config: Config) -> dict[str, Config]:
+    return task_settings(config) or {"": config}
+
+
 def _weights(config: Config) -> dict[str, float]:
     """Return the weight of each model that gives the training's rewards."""
     weights: dict[str, float] = {}
@@ -228,7 +242,7 @@ def _weights(config: Config) -> dict[str, float]:
     return {name: weight for name, weight in weights.items() if name in named}
 
 
-def _hub_data_set(source: str) -> str | None:
+def hub_data_set(source: str) -> str | None:
     found = HUB_NAME.fullmatch(source)
     name = found and (found["forced"] or found["name"])
     return name if name and HUB_ID.fullmatch(name) else None

@@ -18,7 +18,7 @@ from flows.store.directory import RunDirectory
 from flows.store.rewinding import supersede_after
 from flows.store.samples import read_samples
 from stages.model_files.random_models import random_model
-from tests.runs.test_fork import EACH_KEPT, contents
+from tests.runs.test_fork import EACH_KEPT, contents, model_in
 from tests.runs.test_resume import DEMANDING
 from tests.support.in_process import Interrupted, fork, resume, run, stop_at
 from tests.support.results import outcome_of
@@ -101,7 +101,7 @@ def test_an_export_with_no_checkpoint_names_a_fork_that_makes_it(unsaved, saved,
     *_, parent, _, _, episode, setting = shlex.split(str(refusal.value).splitlines()[-1])
     made = fork(parent, tmp_path / "fork", int(episode), setting)
     export_run(str(saved.path), str(tmp_path / "out"), 2)
-    assert contents(made.export) == contents(tmp_path / "out")
+    assert model_in(made.export) == model_in(tmp_path / "out")
 
 
 def test_an_episode_out_of_reach_is_refused_with_those_in_reach(unsaved, tmp_path):

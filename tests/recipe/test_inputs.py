@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from conf.load import load_config
 from flows.recipe.inputs import changed, inputs_of
 from tests.support.in_process import tiny
 
@@ -83,3 +84,19 @@ def test_a_key_is_neither_stored_nor_an_input(project, monkeypatch):
         found.append(inputs(project, "models.reward.call.args={key:${oc.env:ROTA_TEST_KEY}}"))
     assert found[0] == found[1]
     assert "first-key" not in json.dumps(found)
+
+
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [("sums.jsonl", "tasks.sums.data_path"), ("tools.py", "the file tools.py"), ("server.py", "the file server.py")],
+)
+def test_a_tasks_own_files_are_inputs(project, file, name):
+    for new in ("sums.jsonl", "tools.py"):
+        (project / new).write_text("")
+    server = {"command": "python", "args": ["server.py"], "cwd": str(project)}
+    rollout = {"tools": [f"{project}/tools.py:add"], "mcp_servers": {"own": server}}
+    task = {"data_path": str(project / "sums.jsonl"), "rollout": rollout}
+    config = load_config({"experiment": "tiny", "runtime.output_dir": str(project / "run"), "+tasks.sums": task})
+    before = inputs_of(config, [])
+    (project / file).write_text("# more")
+    assert changed(before, inputs_of(config, [])) == [name]

@@ -30,6 +30,11 @@ def contents(folder):
     return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
+def model_in(folder):
+    """An export less its card, which tells of the run that it came from."""
+    return {name: content for name, content in contents(folder).items() if name != "README.md"}
+
+
 def test_a_fork_with_no_change_equals_its_parent_and_leaves_it_alone(parent, tmp_path):
     before = contents(parent.path)
     child = fork(parent.path, tmp_path, 1)
@@ -143,7 +148,7 @@ def test_an_exported_checkpoint_equals_the_export_of_a_run_that_ended_there(tmp_
     longer = run(tmp_path / "longer", *settings, "runtime.num_episode=2")
     assert export_run(longer.path, tmp_path / "first", 1) == 1
     assert export_run(longer.path, tmp_path / "newest") == 2
-    assert contents(tmp_path / "first") == contents(ended.export) != contents(longer.export)
+    assert model_in(tmp_path / "first") == model_in(ended.export) != model_in(longer.export)
     assert contents(tmp_path / "newest") == contents(longer.export)
 
 
@@ -187,6 +192,6 @@ def test_a_run_of_format_1_is_forked_exported_and_changed(tmp_path):
     stored = shutil.copytree(Path(__file__).parents[1] / "fixtures" / "run-format-1", tmp_path / "run")
     assert export_run(stored, tmp_path / "model") == 1
     ended = fork(stored, tmp_path / "ended", 1, "runtime.num_episode=1")
-    assert contents(tmp_path / "model") == contents(ended.export)
+    assert model_in(tmp_path / "model") == model_in(ended.export)
     steered = resume(stored, "algorithm.kl_coef=0", "algorithm.kl_target=null")
     assert (metrics_of(steered)[0], "kl" in metrics_of(steered)[-1]) == (metrics_of(ended)[0], False)

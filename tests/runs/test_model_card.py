@@ -10,6 +10,7 @@ from huggingface_hub.utils import validate_repo_id
 from markdown_it import MarkdownIt
 
 from flows.launch.exporting import export_run
+from flows.report.model_card import hub_data_set
 from flows.report.public_text import PublicText
 from flows.store.directory import RunDirectory
 from stages.model_files.folders import model_folder
@@ -99,7 +100,7 @@ def test_a_fork_tells_of_its_parents_data_and_of_scores_that_cannot_be_compared(
     changes = ["runtime.data_path=builtin:tiny_train", "runtime.eval_data_path=builtin:tiny_eval"]
     child = fork(trained.path, tmp_path / "fork", 2, *changes, "algorithm.kl_coef=0.5", "runtime.export_best=false")
     text = card(child.export).text
-    assert re.search(r"Training \(.*builtin:tiny_train.*\n(.*\n)?- Training, up to episode 2 .*rows.jsonl", text)
+    assert re.search(r"- Training: `builtin:tiny_train`\n- Training, up to episode 2: `…/rows.jsonl`", text)
     assert "Before episode 3: `algorithm.kl_coef` was `0.04`" in text
     assert cells(text, "eval_reward_mean") == near(child.metrics.read()[-1]["eval_reward_mean"])
 
@@ -115,6 +116,26 @@ def test_a_reward_models_adapter_says_what_it_is_and_a_longer_run_gets_a_new_car
     scores = directory.metadata().baseline["eval_accuracy"], directory.metrics.read()[1]["eval_accuracy"]
     assert cells(found.text, "eval_accuracy") == near(*scores)
     assert not list(tmp_path.glob("superseded-*"))
+
+
+@pytest.mark.slow
+def test_each_task_has_its_data_its_rewards_and_its_scores(tmp_path):
+    (tmp_path / "sums.jsonl").write_text('{"prompt": "1+1"}\n{"prompt": "2+2"}\n')
+    rows, form = str(tmp_path / "sums.jsonl"), {"function": "format", "num_cpu": 1, "call.args": {"pattern": "a"}}
+    tasks = {
+        "sums": {"data_path": rows, "eval_data_path": rows, "share": 1, "rewards": {"form": 0.5}},
+        "chat": {"data_path": "builtin:tiny_train", "eval_data_path": "builtin:tiny_eval", "share": 3},
+    }
+    settings = {"workflow": "grpo", "+tasks": tasks, "models.form": form, "runtime.num_episode": 1}
+    directory = run(tmp_path / "run", settings)
+    text = card(directory.export).text
+    assert "- Training for the task `sums`: `…/sums.jsonl`" in text
+    assert "- The task `sums`\n  - `form`, with the weight 0.5: the function `format`\n" in text
+    assert "- The task `chat`\n  - `reward`, with the weight 1: the model `random:reward`\n" in text
+    metric = "eval_task_chat_reward_mean"
+    assert cells(text, metric) == near(directory.metadata().baseline[metric], directory.metrics.read()[0][metric])
+    assert str(tmp_path) not in text
+    assert "- Training:" not in text, "the experiment's runtime.data_path is not read"
 
 
 @pytest.fixture(scope="module")
@@ -143,3 +164,11 @@ def test_a_value_is_one_span_of_code_without_what_is_private(public, key, value,
 def test_a_message_stays_text(public):
     pieces = MarkdownIt().parseInline(public.prose(HOSTILE))[0].children
     assert [(piece.type, piece.content) for piece in pieces] == [("text", " ".join(HOSTILE.split()))]
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [("openai/gsm8k:main@train", "openai/gsm8k"), ("hub:imdb", "imdb"), ("/data/rows", None), ("builtin:a", None)],
+)
+def test_a_data_set_has_a_name_in_the_metadata_only_if_it_is_on_the_hub(source, name):
+    assert hub_data_set(source) == name
