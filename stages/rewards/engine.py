@@ -30,6 +30,28 @@ class RewardAlwaysFails(RuntimeError):
     """So many samples in a row had no reward that the fault is the reward's, not theirs."""
 
 
+class Unranked:
+    """`Unranked` counts the groups that a judge could not rank, and stops a run in which it never can."""
+
+    def __init__(self, judge: str) -> None:
+        self.has_ranked = False
+        self._judge, self._count, self._unsaid = judge, 0, list[str]()
+
+    def add(self, cause: str) -> None:
+        self._count += 1
+        self._unsaid.append(cause)
+        if self._count >= PROMPTS_TO_GIVE_UP and not self.has_ranked:
+            raise RewardAlwaysFails(
+                f"'{self._judge}' has ranked none of {self._count} groups. The last: {cause}\n"
+                f"Give it more room or another model, or set models.{self._judge}.judge.group=false."
+            )
+
+    def warn(self, context: Context[Any]) -> None:
+        causes, self._unsaid = self._unsaid, []
+        if causes:
+            context.warn(f"'{self._judge}' judged {len(causes)} of the groups one response at a time: {causes[-1]}")
+
+
 class CallableEngine(Engine):
     def __init__(
         self, spec: ModelSpec, rank_context: RankContext, config: Config, make_runner: MakeRunner = LocalRunner
@@ -43,8 +65,7 @@ class CallableEngine(Engine):
         self._state = TrainerState()
         self._config = config
         self._ranks = spec.settings.judge.group  # whether a call of the judge takes a whole group
-        self._unranked, self._has_ranked = 0, False  # the groups that it could not rank, and whether it could any
-        self._why_unranked = ""
+        self._unranked = Unranked(spec.name)
         self.on_failure: Callable[[int, str], None] | None = None  # gets a failed sample's id and its whole error
         self._pool = RewardPool(spec.name, spec.settings, config, make_runner)
 
@@ -68,10 +89,8 @@ class CallableEngine(Engine):
         self._state = TrainerState.at(context.config, context.episode, context.phase)
         # A place within a group says nothing about progress from one evaluation to the next.
         self._ranks = self.spec.settings.judge.group and context.phase == "train"
-        unranked_before = self._unranked
         answers = self._answers(batch)
-        if unranked := self._unranked - unranked_before:
-            context.warn(f"'{self.spec.name}' judged {unranked} groups one response at a time: {self._why_unranked}")
+        self._unranked.warn(context)
         return _as_scores(answers), [answer.extras for answer in answers]
 
     def close(self) -> None:
@@ -91,7 +110,7 @@ class CallableEngine(Engine):
                 self._pool.control = [samples[row] for row in groups[0]]
         if answers:
             self._failures_in_a_row, self._has_worked = 0, True
-            self._has_ranked |= any(answer.extras.get(ALONE) is False for answer in answers.values())
+            self._unranked.has_ranked |= any(answer.extras.get(ALONE) is False for answer in answers.values())
         if self._pool.was_unreached:  # the first samples may be what the service fails on
             random.Random().shuffle(wanted)
         for row, answer in self._ask(wanted, samples):
@@ -129,10 +148,10 @@ class CallableEngine(Engine):
                 if has_failed and len(groups) > 1:
                     again += [[group] for group in groups]
                 elif has_failed and self._ranks and len(answers) > 1:
-                    self._count_unranked(answers[0])
+                    self._unranked.add(_last_line(answers[0]))
                     again += [[[row]] for row in groups[0]]
                 else:
-                    self._has_ranked |= answers[0].extras.get(ALONE) is False
+                    self._unranked.has_ranked |= answers[0].extras.get(ALONE) is False
                     yield from zip(_rows(groups), answers, strict=True)
         if again:
             yield from self._ask(again, samples)
@@ -147,14 +166,6 @@ class CallableEngine(Engine):
             self._outage.retry_after_s = max(self._outage.retry_after_s, answer.retry_after_s)
             if answer is not NOT_SENT:
                 self._outage.reason = self.last_error
-
-    def _count_unranked(self, failure: Answer) -> None:
-        self._unranked, self._why_unranked = self._unranked + 1, _last_line(failure)
-        if self._unranked >= PROMPTS_TO_GIVE_UP and not self._has_ranked:
-            raise RewardAlwaysFails(
-                f"'{self.spec.name}' has ranked none of {self._unranked} groups. The last: {self._why_unranked}\n"
-                f"Give it more room or another model, or set models.{self.spec.name}.judge.group=false."
-            )
 
     def _count(self, answer: Answer) -> None:
         """Count failures across calls, because a chunk may hold a single row."""

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -108,7 +109,7 @@ def test_a_response_that_breaks_the_verdict_fails_alone_and_the_others_keep_thei
         scores, context = scored(judge_at(url), ["aa", "poison", "a", "bb", "b", "bbb"], group=3)
     assert_array_equal(scores, [2, np.nan, 1, 2, 1, 3])
     assert [extras.get("judged_alone") for extras in context.state["extras"]] == [True, None, True] + [False] * 3
-    assert "judged 1 groups one response at a time" in context.warnings[0]
+    assert "judged 1 of the groups one response at a time" in context.warnings[0]
 
 
 def test_a_judge_that_never_ranks_stops_the_run():
@@ -186,3 +187,16 @@ def test_a_model_of_the_run_gives_the_expected_score_that_transformers_does(tmp_
     expected = totals.softmax(1) @ torch.arange(3.0)
     assert np.ptp(expected.numpy()) > 0.005
     assert_allclose([one["score"] for one in samples], expected, atol=1e-4)
+
+
+def test_a_model_of_the_run_that_has_room_for_no_group_stops_the_run(tmp_path, warned):
+    """A token is a byte here, so this judge has room for its instructions with one response, and not with two."""
+    folder = shutil.copytree(model_folder("random:llama"), tmp_path / "judge")
+    shape = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(shape | {"max_position_embeddings": 640}))
+    judge = [f"models.reward.path={folder}", "models.reward.judge={rubric: Kind, group: true, max_score: 1}"]
+    sizes = ["workflow.samples_per_prompt=2", "runtime.sample_per_episode=32", "runtime.chunk_size=8"]
+    with pytest.raises(RunFailed, match=r"ranked none of 16 groups.* the judge takes 640"):
+        in_process.run(tmp_path / "run", *SMALL, *judge, *sizes, "runtime.eval_data_path=null")
+    assert "judged 4 of the groups one response at a time" in warned()
+    assert "gave no reward" not in warned()

@@ -22,6 +22,7 @@ from stages.models.micro_batches import Splitter
 from stages.models.scoring import label_score, scored_inputs
 from stages.ops.reward import Extras
 from stages.rewards import judging, ranking
+from stages.rewards.engine import Unranked
 from stages.rewards.reward import Sample, samples_of
 from stages.stage import Context
 
@@ -115,9 +116,11 @@ class JudgeModel(FrozenModel):
             question = group.question(self._special_tokens)
             by_id = {name: self._verdicts(question, partial(ranking.verdict_line, name)) for name in group.shown}
             if len(by_id) > 1 and not all(by_id.values()):
-                context.warn(f"'{self.spec.name}' judged a group one response at a time: {self.last_error}")
+                self._unranked.add(self.last_error)
             elif len(by_id) > 1:
+                self._unranked.has_ranked = True
                 compared |= {row: by_id[name] for row, name in zip(rows.tolist(), group.ids, strict=True)}
+        self._unranked.warn(context)
         verdicts = [compared.get(row) or self._alone(sample) for row, sample in enumerate(samples)]
         return self._expected_scores(verdicts), [{ranking.ALONE: row not in compared} for row in range(len(batch))]
 
@@ -145,6 +148,10 @@ class JudgeModel(FrozenModel):
         chances = np.exp(totals - np.logaddexp.reduce(totals, axis=1, keepdims=True))
         scores = dict(zip(fitting, chances @ np.array(self._scale), strict=True))
         return np.array([scores.get(id(own), np.nan) for own in verdicts], np.float32)
+
+    @cached_property
+    def _unranked(self) -> Unranked:
+        return Unranked(self.spec.name)
 
     @property
     def _scale(self) -> range:
