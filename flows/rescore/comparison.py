@@ -64,7 +64,7 @@ def summary(groups: list[Group], shown: int) -> Iterator[str]:
     changed = sum(bool(group.change) for group in groups)
     episodes = len({group.episode for group in groups})
     more = f" --show {changed} prints them all." if changed > shown else ""
-    yield f"Samples: {len(after)}, in {len(groups)} groups of {episodes} episodes."
+    yield f"Episodes: {episodes}, groups: {len(groups)}, samples: {len(after)}."
     is_same = (before == after) | (is_failure(before) & is_failure(after))
     yield f"Scores that change: {(~is_same & ~(is_not_applicable(before) & is_not_applicable(after))).sum()}."
     if len(now):

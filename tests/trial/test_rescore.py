@@ -95,7 +95,7 @@ def contents(path):
 def test_each_kind_of_reward_sees_what_it_saw_in_the_run(folder, rescore):
     assert read_samples(folder / "run", "train", 1)[0]["score_opened"] == 1
     printed = rescore(folder / "run")
-    assert "Samples: 24, in 6 groups of 2 episodes.\nScores that change: 0.\nGroups whose order changes: 0." in printed
+    assert "Episodes: 2, groups: 6, samples: 24.\nScores that change: 0.\nGroups whose order changes: 0." in printed
     assert "report.samples_per_episode kept only some of their responses: 2 of the groups" in printed
 
 
@@ -105,7 +105,7 @@ def test_a_run_that_stored_no_reasoning_tag_gets_it_from_the_template(folder, re
     assert {sample.pop("open_reasoning") for sample in samples} == {"<think>"}
     sample_file(older, "train", 1).write_text("".join(json.dumps(sample) + "\n" for sample in samples))
     kept = [f"--keep={name}" for name in ("reward", "everything", "trl", "openrlhf")]
-    assert "Samples: 12, in 3 groups of 1 episodes.\nScores that change: 0." in rescore(older, "--episodes=1", *kept)
+    assert "Episodes: 1, groups: 3, samples: 12.\nScores that change: 0." in rescore(older, "--episodes=1", *kept)
 
 
 def test_a_row_that_is_neither_stored_whole_nor_in_the_data_is_refused(folder, rescore):
@@ -173,4 +173,4 @@ def test_rewards_of_several_turns_see_the_same_and_the_environment_is_named(fold
     in_process.run(tmp_path, *settings)
     with pytest.raises(Refusal, match=r"models.reward reads `environments`.* --keep reward"):
         rescore(tmp_path)
-    assert "Samples: 8, in 2 groups of 1 episodes.\nScores that change: 0." in rescore(tmp_path, "--keep=reward")
+    assert "Episodes: 1, groups: 2, samples: 8.\nScores that change: 0." in rescore(tmp_path, "--keep=reward")

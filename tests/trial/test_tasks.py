@@ -37,8 +37,8 @@ def test_each_task_is_tried_with_its_own_settings_on_one_model(trial, settings, 
 def test_each_stored_sample_is_scored_by_its_own_task(settings, tmp_path, capsys):
     in_process.run(tmp_path, *settings)
     rescore([str(tmp_path)])
-    assert "Samples: 16, in 4 groups of 1 episodes.\nScores that change: 0." in capsys.readouterr().out
+    assert "Episodes: 1, groups: 4, samples: 16.\nScores that change: 0." in capsys.readouterr().out
     rescore([str(tmp_path), "--task=count", "tasks.count.rewards.has_messages=2"])
-    assert "Samples: 4, in 1 groups of 1 episodes.\nScores that change: 4." in capsys.readouterr().out
+    assert "Episodes: 1, groups: 1, samples: 4.\nScores that change: 4." in capsys.readouterr().out
     with pytest.raises(Refusal, match=r"algorithm.rewards has no effect: each task has its own"):
         rescore([str(tmp_path), "+algorithm.rewards.odd=1"])

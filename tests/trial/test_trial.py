@@ -166,3 +166,41 @@ def test_an_endpoint_that_refuses_gives_no_response(trial):
 def test_what_cannot_be_tried_is_refused_by_name(trial, arguments, message):
     with pytest.raises(Refusal, match=message):
         trial("+experiment=tiny", *arguments.split())
+
+
+AGENT = """
+from openai import OpenAI
+from pydantic import BaseModel
+
+class Sum(BaseModel):
+    total: int
+
+def agent(row, base_url, api_key):
+    messages = [{"role": "system", "content": "Add up."}, {"role": "user", "content": row["prompt"]}]
+    client = OpenAI(base_url=base_url, api_key=api_key)
+    reply = client.chat.completions.parse(model="policy", messages=messages, response_format=Sum, stop="END")
+    return reply.choices[0].message.parsed.total
+"""
+
+
+@pytest.mark.slow
+def test_an_agents_request_reaches_the_endpoint_with_its_format(trial, without_weights, tmp_path, capsys):
+    (tmp_path / "agent.py").write_text(AGENT)
+    with chat_endpoint(lambda body: '{"total": 7}') as (url, requests):
+        agent = [f"rollout.agent={tmp_path}/agent.py:agent", "--url", url, "--model", "big", "--prompts", 1]
+        (batch,) = trial(*without_weights, *agent)
+    assert batch["score_rollout"].tolist() == [7] * 4
+    assert list(requests[0]["response_format"]["json_schema"]["schema"]["properties"]) == ["total"]
+    assert requests[0]["stop"] == ["END"]
+    assert "| Add up." in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_broken_environment_shows_its_own_line(trial, without_weights, tmp_path):
+    steps = (
+        "    def reset(self, seed=None):\n        return 'Go.', {}\n    def step(self, action):\n        return 1 / 0\n"
+    )
+    (tmp_path / "game.py").write_text(f"class Game:\n{steps}")
+    own_line = rf'last\):\n  File "{tmp_path}/game.py", line 5, in step'
+    with chat_endpoint(lambda body: "Left.") as (url, _), pytest.raises(RunFailed, match=own_line):
+        trial(*without_weights, f"rollout.environment={tmp_path}/game.py:Game", "--url", url, "--model", "big")

@@ -2,10 +2,14 @@
 
 import os
 
+import pytest
+
 from flows.launch import one_process
 from flows.trial.watching import Watched
 from stages.backends.sampling.sampler import Sampler
+from tests.rollout.support import small_run
 from tests.support.service import chat_endpoint
+from tests.trial.test_trial import TOOL
 
 REWARD = "import helper_of_watch\n\ndef score(prompt, response, row):\n    return helper_of_watch.VALUE + {}\n"
 EXPERIMENT = """# @package _global_
@@ -98,3 +102,17 @@ def test_a_judge_is_asked_again_for_its_rubric_and_not_for_another_reward(trial,
         function = f"models.reward={{function: '{reward}:score', num_cpu: 1}}"
         trial("--watch", "+experiment=tiny", function, judge, "+algorithm.rewards.judge=1", "--prompts", 1)
     assert history == [(13, 1), (23, 1), (24, 2)]
+
+
+@pytest.mark.slow
+def test_an_edited_tool_is_called_by_new_rollouts(trial, caller, tmp_path, monkeypatch):
+    tool, history = tmp_path / "tools.py", []
+    tool.write_text(TOOL.replace("bee", "1"))
+
+    def seen():
+        turns = trial.results.pop().batch["rollout_messages"]
+        history.append({message["content"] for messages in turns for message in messages if message["role"] == "tool"})
+
+    editing(monkeypatch, [lambda: tool.write_text(TOOL.replace("bee", "2"))], seen)
+    trial("--watch", "+experiment=tiny", *small_run(caller), f"rollout.tools={tool}:add")
+    assert history == [{"2"}, {"3"}]
