@@ -9,6 +9,7 @@ import ctypes
 import faulthandler
 import logging
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -72,8 +73,9 @@ def connected(address: str, timeout_s: float, **options: Any) -> Iterator[None]:
         raise ClusterLost("This process is still caught in a Ray cluster that froze. Start the run in a new one.")
     link = _link = _Link(timeout_s)
     try:
-        # Off the main thread, Ray also leaves the handler of SIGTERM alone.
+        # Off the main thread, Ray also leaves Python's handler of SIGTERM alone.
         link.ask(ray.init, address, logging_level=logging.ERROR, log_to_driver=False, **options)
+        _take_sigterm_back()
         threading.Thread(target=_heartbeat, args=[link, ray.get_runtime_context().get_node_id()], daemon=True).start()
         yield
     finally:
@@ -82,6 +84,14 @@ def connected(address: str, timeout_s: float, **options: Any) -> Iterator[None]:
         if not wait([_disconnection], DISCONNECT_S).done:
             atexit.unregister(ray.shutdown)
             atexit.register(_limit_the_exit)
+        _take_sigterm_back()
+
+
+def _take_sigterm_back() -> None:
+    """Install Python's handler again. Ray's C++ puts its own over it as it connects, and removes both as it leaves."""
+    handler = signal.getsignal(signal.SIGTERM)
+    if callable(handler) and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
 
 
 def ask(call: Callable[..., T], *args: Any, **options: Any) -> T:

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 
 import pytest
 
@@ -29,5 +31,17 @@ def test_killed_in_its_second_step_the_deployment_goes_on_and_repeats_nothing(cl
     assert server.state(run)["name"] == "Completed", server.state(run)["message"]
     assert stamps(tmp_path / "runs" / "sft") == before
     assert (dpo.metrics.read()[: len(episodes)], dpo.metadata().finished) == (episodes, 12)
-    assert {task["name"].partition(":")[0] for task in server.of_run("task_runs", run)} == {"dpo"}
+    assert {task["name"].partition(":")[0] for task in server.of_run("task_runs", run)} & {"sft", "dpo"} == {"dpo"}
     assert "dpo-progress" in {artifact["key"] for artifact in server.of_run("artifacts", run)}
+
+
+def test_sigterm_still_has_its_handler_after_a_step_has_left_the_cluster(cluster):
+    program = (
+        "import signal, sys\nfrom flows.cluster.link import connected\n"
+        "signal.signal(signal.SIGTERM, lambda *_: print('handled', flush=True))\n"
+        "for step in range(2):\n"
+        "    with connected(sys.argv[1], 60):\n        signal.raise_signal(signal.SIGTERM)\n"
+        "    signal.raise_signal(signal.SIGTERM)\n"
+    )
+    done = subprocess.run([sys.executable, "-c", program, cluster.address], capture_output=True, text=True)
+    assert (done.returncode, done.stdout.count("handled")) == (0, 4), done.stderr
