@@ -12,7 +12,7 @@ from flows.plan.compiler.rounds import part_of
 from flows.plan.types import Graph
 from flows.rescore.columns import StoredColumns, StoredSample, has_a_secret, stored_scores
 from flows.rescore.comparison import Group
-from flows.rescore.settings import check_settings, scoring_stages
+from flows.rescore.settings import check_rewards, check_settings, scoring_stages
 from flows.runtime.experience import Experience
 from flows.store.directory import RunDirectory
 from flows.store.journal import Round
@@ -47,13 +47,14 @@ class Rescoring:
         is_held_out = self._selection.held_out or not self._config.workflow.stages
         tasks, kept = chosen_tasks(self._config, self._selection.task), set(self._selection.kept)
         stages = {task: scoring_stages(config, "eval" if is_held_out else "train") for task, config in tasks.items()}
-        models = {name for _, specs in stages.values() for name in specs}
-        if unknown := sorted(kept - models):
+        models = {name: spec for _, specs in stages.values() for name, spec in specs.items()}
+        if unknown := sorted(kept - models.keys()):
             raise Refusal(
                 f"--keep names '{unknown[0]}', which scores none of the samples. {suggest(unknown[0], models)}"
             )
-        check_settings(self._config, models - kept, tasks)
-        groups = []
+        check_settings(self._config, models.keys() - kept, tasks)
+        check_rewards(self._config, [spec for name, spec in models.items() if name not in kept], self._directory)
+        groups: list[Group] = []
         for phase in evaluated_phases(self._directory.path) if is_held_out else ["train"]:
             stored = dict(self._read(phase))
             # A function in TRL's style is given every task's columns.

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,14 +13,19 @@ from conf.redaction import REDACTED
 from conf.schema import Config
 from conf.schema.rollout import RolloutConfig
 from conf.schema.setting import values_of
+from flows.launch.checks import naming
 from flows.launch.pinning import with_pins
 from flows.plan.compiler.compile import stage_graphs
 from flows.plan.compiler.models import resolve_models
 from flows.plan.compiler.rounds import part_of
+from flows.plan.compiler.unused import idle_settings
+from flows.plan.hardware import compile_on
 from flows.plan.types import Graph, Hardware
 from flows.store.code import code_references, with_stored_objects
 from flows.store.directory import RunDirectory
 from stages.engines.base import ModelSpec
+from stages.models.checks import check_model
+from stages.rewards.checks import check_settings as check_call_settings
 
 # The settings that scoring reads, beside those of the rewards' own entries in `models`.
 OF_SCORING = re.compile(
@@ -78,6 +83,18 @@ def check_settings(config: Config, asked: set[str], tasks: Collection[str]) -> N
             raise Refusal(f"{key} has no effect: {reason}.")
         if is_of_a_reward and REDACTED in str(value):
             raise Refusal(f"{key} held a secret, which was not stored. Give it again: {key}=...")
+
+
+def check_rewards(config: Config, specs: Iterable[ModelSpec], directory: RunDirectory) -> None:
+    """Refuse what a launch would of these rewards, such as a `path` beside the `function` that takes its place."""
+    for spec in specs:
+        check_call_settings(spec.name, spec.settings, config.typed)
+        with naming(spec):
+            check_model(spec)
+    if any(key.startswith("models.") for key in config.typed) and directory.has_plan():
+        plan = compile_on(config, Hardware.from_json(directory.plan()["hardware"]))
+        if refused := idle_settings(config, plan, settled=set()).refused:
+            raise Refusal("\n".join(refused))
 
 
 def _write_no_bytecode() -> None:

@@ -97,7 +97,7 @@ class EndpointGenerator(Engine, Responding):
         return Completion(np.array(ids, np.int32), np.zeros(len(ids), np.float32), has_stopped, np.zeros(len(ids), int))
 
     def _body(self, prompt: Prompt, request: Request) -> dict[str, Any]:
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages: Sequence[Message] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         sampling = request.sampling
         body = {
             "model": self._options.model,

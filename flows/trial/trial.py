@@ -250,7 +250,7 @@ def _result(task: str, config: Config, experience: Experience, done: dict[str, _
         errors=[error for work in done.values() for error in work.errors],
         problems=problems,
     )
-    failed_rollouts = list(filter(None, batch.columns.get("rollout_error", ())))
+    failed_rollouts = [str(error) for error in batch.columns.get("rollout_error", ()) if error]
     result.errors += [("The rollout", users_traceback(error)) for error in failed_rollouts]
     shown_anyway = {error for _, error in result.errors}
     pieces = re.split(f"(?={re.escape(TRACEBACK)})", "".join(work.printed for work in done.values()))

@@ -65,7 +65,7 @@ class Watched:
     def of_data(self, config: Config) -> Stamps:
         sources = [source for _, source in leaves(settings_that_match(config, DATA_KEY))]
         files: list[Path] = []
-        for source in (one for one in (*sources, config.data.chat_template) if os.path.isabs(str(one))):
+        for source in filter(os.path.isabs, map(str, (*sources, config.data.chat_template))):
             pattern = f"{glob.escape(source)}/**" if os.path.isdir(source) else source
             found = [source] if os.path.isfile(source) else glob.glob(pattern, recursive=True)
             files += [Path(file) for file in found if os.path.isfile(file) and not file.endswith("~")]
@@ -127,10 +127,10 @@ class Watched:
             with suppress(OSError):
                 os.unlink(importlib.util.cache_from_source(str(file)))
         own = {os.path.realpath(file) for file in self.files if file.suffix == ".py"}
-        names = {os.path.basename(file) for file in (*own, *self.files)}
+        names = {Path(path).name for path in own} | {file.name for file in self.files}
         for name, module in list(sys.modules.items()):
-            file = str(getattr(module, "__dict__", {}).get("__file__"))  # a lazy module would import for `getattr`
-            if os.path.basename(file) in names and os.path.realpath(file) in own:
+            path = str(getattr(module, "__dict__", {}).get("__file__"))  # a lazy module would import for `getattr`
+            if os.path.basename(path) in names and os.path.realpath(path) in own:
                 del sys.modules[name]
         forget_imported_files()
         importlib.invalidate_caches()

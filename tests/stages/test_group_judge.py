@@ -124,7 +124,11 @@ def test_groups_of_one_and_runs_that_only_evaluate_are_refused(tmp_path):
         in_process.run(tmp_path, "workflow=evaluate", *at("http://127.0.0.1:9/v1"))
 
 
-@pytest.mark.parametrize("more", [[], ["sampling.tokens_per_round=5"]], ids=["whole", "partial rollouts"])
+@pytest.mark.parametrize(
+    "more",
+    [[], pytest.param(["sampling.tokens_per_round=5"], marks=pytest.mark.slow)],
+    ids=["whole", "partial rollouts"],
+)
 def test_an_outage_inside_a_group_changes_no_score_and_an_evaluation_compares_nothing(tmp_path, more):
     """The judge likes the first place, and cannot rank the first group that it meets, which is then judged singly."""
     state = {"unranked": None, "singles": 0, "away_after": None}

@@ -13,7 +13,9 @@ from flows.rescore.__main__ import main
 from flows.store.directory import RunDirectory
 from flows.store.samples import read_samples, sample_file
 from tests.rollout.support import CODE, small_run
+from tests.stages.test_group_judge import SMALL, at, by_length
 from tests.support import in_process
+from tests.support.service import chat_endpoint
 
 # Each of these gives a number that depends on all that it is given.
 REWARDS = """
@@ -154,6 +156,8 @@ def test_a_broken_reward_shows_its_own_line(folder, plain, rescore):
         ("sampling.temperature=0.5", "sampling.temperature has no effect"),
         ("+models.other.function=length", r"add \+algorithm.rewards.other=WEIGHT"),
         ("models.reward.function={folder}/rewards.py:needs_a_column", "has no column 'solution'"),
+        ("models.reward.path=random:reward", "models.reward.path has no effect: 'reward' is a function"),
+        ("models.reward.call.batch_size=2", "batch_size would do nothing"),
         ("--episodes=7-9", "no training samples of these episodes"),
         ("--keep=rewrd", "--keep names 'rewrd'"),
         ("--keep=new +models.new.function=length +algorithm.rewards.new=1", "has no effect"),
@@ -174,3 +178,14 @@ def test_rewards_of_several_turns_see_the_same_and_the_environment_is_named(fold
     with pytest.raises(Refusal, match=r"models.reward reads `environments`.* --keep reward"):
         rescore(tmp_path)
     assert "Episodes: 1, groups: 2, samples: 8.\nScores that change: 0." in rescore(tmp_path, "--keep=reward")
+
+
+@pytest.mark.slow
+def test_a_judge_that_ranks_is_shown_the_runs_order_again_and_in_a_trial(rescore, trial, tmp_path):
+    with chat_endpoint(lambda body: by_length(body, lambda text, place: place)) as (url, _):
+        settings = [*SMALL, *at(url), "runtime.eval_data_path=null"]
+        run = in_process.run(tmp_path, *settings)
+        assert "Scores that change: 0." in rescore(tmp_path)
+        assert "Scores that change: 0." not in rescore(tmp_path, "runtime.seed=99")
+        (batch,) = trial("+experiment=tiny", *settings, "--prompts=4")
+    assert batch["score"].tolist() == [sample["score"] for sample in read_samples(run.path, "train", 1)]

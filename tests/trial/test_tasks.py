@@ -34,6 +34,7 @@ def test_each_task_is_tried_with_its_own_settings_on_one_model(trial, settings, 
     assert alone["response"] == spell["response"]
 
 
+@pytest.mark.slow
 def test_each_stored_sample_is_scored_by_its_own_task(settings, tmp_path, capsys):
     in_process.run(tmp_path, *settings)
     rescore([str(tmp_path)])

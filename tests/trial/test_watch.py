@@ -91,6 +91,7 @@ def test_each_edit_repeats_only_what_it_changes(trial, tmp_path, monkeypatch, ca
     assert "mine.yaml, line 2 is not YAML" in history[7][2]
 
 
+@pytest.mark.slow
 def test_a_judge_is_asked_again_for_its_rubric_and_not_for_another_reward(trial, tmp_path, monkeypatch):
     rubric, reward, history = tmp_path / "rubric.md", tmp_path / "other.py", []
     rubric.write_text("Give 3.")

@@ -110,7 +110,8 @@ class JudgeModel(FrozenModel):
         judge = self.spec.settings.judge
         if not (judge.group and context.phase == "train"):
             return self.scores(batch), [{}] * len(batch)
-        samples, compared = [sample for _, sample in samples_of(batch)], {}
+        samples = [sample for _, sample in samples_of(batch)]
+        compared: dict[int, list[Exchange]] = {}  # by row
         for rows in batch.groups():
             group = ranking.Ranking([samples[row] for row in rows], judge, context.config.runtime.seed, context.episode)
             question = group.question(self._special_tokens)
