@@ -1,4 +1,4 @@
-"""Writes the made-up data of the calculator experiments: `python -m benchmarks.calculator_data`."""
+"""Writes the made-up data of the calculator and mixture experiments: `python -m benchmarks.calculator_data`."""
 
 import json
 import operator
@@ -29,6 +29,13 @@ def dialogue(draw: random.Random) -> dict[str, Any]:
     return {"messages": messages, "tools": [get_json_schema(calculator)]}
 
 
+def story(draw: random.Random) -> dict[str, Any]:
+    name, things = draw.choice(("Anna", "Maria", "Omar", "Ken")), draw.choice(("books", "coins", "pens", "apples"))
+    had, got = draw.randint(2, 40), draw.randint(2, 9)
+    question = f"{name} has {had} {things} and gets {got} more. How many does {name} have now? Show the sum."
+    return {"prompt": [{"role": "user", "content": question}], "answer": had + got}
+
+
 if __name__ == "__main__":
     draw = random.Random(0)
     factors = [divmod(number, 900) for number in draw.sample(range(900 * 900), 320)]
@@ -37,5 +44,7 @@ if __name__ == "__main__":
         for one, other in factors
     ]
     files = {"products_train": products[64:], "products_eval": products[:64]}
-    for name, rows in (files | {"calculator_dialogues": [dialogue(draw) for _ in range(288)]}).items():
+    files["calculator_dialogues"] = [dialogue(draw) for _ in range(288)]
+    stories = list({json.dumps(row): row for row in (story(draw) for _ in range(200))}.values())
+    for name, rows in (files | {"sums_eval": stories[:32], "sums_train": stories[32:160]}).items():
         (CONF_DIR / "data" / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, replace
+from itertools import product
 from typing import Any
 
 from flows.health.history import History
@@ -25,6 +26,7 @@ class Finding:
     message: str
     sample: dict[str, str] | None = None  # a `prompt` and a `response`
     rollbacks: int = 0  # that the run had made before
+    task: str | None = None  # if only that task's metrics show it
     action: str | None = None  # the rollback that has undone its episode. It is in `run.json`, and not in the line
 
     def describe(self) -> str:
@@ -32,7 +34,9 @@ class Finding:
         return f"{kind} ({self.sign}, since episode {self.onset}): {self.message}"
 
     def as_json(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if name != "action"}
+        return {
+            name: value for name, value in asdict(self).items() if name != "action" and (self.task or name != "task")
+        }
 
 
 def read_findings(directory: RunDirectory) -> list[Finding]:
@@ -61,7 +65,7 @@ def standing(findings: Sequence[Finding], readings: Sequence[Reading]) -> list[F
     """Return the findings that no rollback has undone, and whose sign has not ended since."""
 
     def stands(finding: Finding) -> bool:
-        own = [reading for reading in readings if reading.sign == finding.sign]
+        own = [reading for reading in readings if (reading.sign, reading.task) == (finding.sign, finding.task)]
         return not all(reading.has_ended_since(finding.episode, finding.severity) for reading in own)
 
     return [finding for finding in findings if not finding.action and stands(finding)]
@@ -74,14 +78,19 @@ def first_collapse(findings: Sequence[Finding]) -> Finding | None:
 def new_findings(
     history: History, readings: Sequence[Reading], stored: Sequence[Finding], samples_of: Callable[[str], list[Sample]]
 ) -> Iterator[Finding]:
-    """Yield each sign that holds in the newest episode, unless it stands already with that severity or a higher one."""
-    episode, told = len(history.rows), {(one.sign, one.severity) for one in standing(stored, readings)}
+    """Yield each sign that holds in the newest episode, unless it stands already with that severity or a higher one.
+
+    What stands for the whole run is not told again for each task.
+    """
+    episode, told = len(history.rows), {(one.sign, one.severity, one.task) for one in standing(stored, readings)}
     for reading in sorted(readings, key=lambda reading: reading.severity != "collapse"):
-        sign, severity = reading.sign, reading.severity
-        if severity and reading.episodes[-1] == episode and not told & {(sign, severity), (sign, "collapse")}:
-            told.add((sign, severity))
-            message, sample = f"{reading.evidence} {reading.advice}", _evidence(sign, samples_of(reading.phase))
-            yield Finding(episode, sign, severity, reading.onset, message, sample, len(history.metadata.rollbacks))
+        sign, severity, task = reading.sign, reading.severity, reading.task
+        is_told = told.intersection(product([sign], (severity, "collapse"), (task, None)))
+        if severity and reading.episodes[-1] == episode and not is_told:
+            told.add((sign, severity, task))
+            samples = [sample for sample in samples_of(reading.phase) if not task or sample.get("task") == task]
+            message, rollbacks = f"{reading.evidence} {reading.advice}", len(history.metadata.rollbacks)
+            yield Finding(episode, sign, severity, reading.onset, message, _evidence(sign, samples), rollbacks, task)
 
 
 def _evidence(sign: str, samples: list[Sample]) -> dict[str, str] | None:

@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from conf.keys import with_settings
 from conf.schema import Config
 from conf.steering import Topic, topic_of
+from conf.tasks import task_settings
 from flows.store.metadata import Metadata
+from flows.store.task_metrics import of_task
 
 Row = dict[str, Any]  # a line of metrics.jsonl
 Scale = Literal["fixed", "sampling", "reward", "loss"]
@@ -32,6 +36,17 @@ class History:
     rows: Sequence[Row]
     config: Config
     metadata: Metadata
+
+    def by_task(self) -> dict[str, "History"]:
+        """Return for each task the history of a run that has only that task, with its part of each episode."""
+        histories, group = {}, self.config.workflow.samples_per_prompt
+        for task, alone in task_settings(self.config).items():
+            rows = [of_task(row, task) for row in self.rows]
+            share = fmean([row["share"] for row in rows if row.get("share")] or [1])
+            samples = max(round(share * self.config.runtime.sample_per_episode), group)
+            metadata = replace(self.metadata, baseline=of_task(self.metadata.baseline or {}, task))
+            histories[task] = History(rows, with_settings(alone, {"runtime.sample_per_episode": samples}), metadata)
+        return histories
 
     def curve(self, metric: str | Callable[[Row], float | None], scale: Scale = "fixed") -> Curve:
         """Return the episodes that have `metric`, since its scale last changed. Episode 0 is the baseline."""

@@ -26,6 +26,7 @@ class Reading:
     patience: int = 2  # the points in a row that must pass a threshold
     lag: int = 1  # the episodes from an update to the first metrics that show it. An evaluation follows at once
     phase: str = "train"  # whose samples show it
+    task: str | None = None  # if it is read from one task's metrics
 
     @property
     def severity(self) -> Severity | None:

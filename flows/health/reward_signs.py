@@ -85,9 +85,14 @@ def _training_trend(history: History, name: str = "reward", sign: float = 1.0) -
     return _trend(history, name, history.episodes_for_a_sign(1), sign)
 
 
+def _falling_trend(history: History, name: str = "reward", sign: float = 1.0) -> Trend | None:
+    """Return the training trend, unless a curriculum lowers it by design as it leaves out the prompts that pass."""
+    return None if history.config.has_curriculum else _training_trend(history, name, sign)
+
+
 def reward_falls(history: History) -> Iterator[Reading]:
     """Data in a fixed order may go from easy to hard, so there a fall is never a collapse."""
-    trend = _training_trend(history)
+    trend = _falling_trend(history)
     if not trend:
         return
     window = history.episodes_for_a_sign(1)
@@ -136,7 +141,7 @@ def reward_part_takes_over(history: History) -> Iterator[Reading]:
     weights = {name: weight for name, weight in history.config.algorithm.rewards.items() if weight}
     if history.config.rollout.gives_rewards:
         weights.setdefault("rollout", 1.0)
-    found = {name: _training_trend(history, f"reward_{name}", np.sign(weight)) for name, weight in weights.items()}
+    found = {name: _falling_trend(history, f"reward_{name}", np.sign(weight)) for name, weight in weights.items()}
     trends = {name: trend for name, trend in found.items() if trend}
     gains = {name: abs(weights[name]) * (trend.means[-1] - trend.means[0]) for name, trend in trends.items()}
     winner = max(gains, key=gains.__getitem__, default=None)

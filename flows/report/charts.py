@@ -7,6 +7,7 @@ from itertools import cycle
 from typing import Any, Literal
 
 from flows.report.history import History, curve
+from flows.store.task_metrics import OF_ANY_TASK, tasks_in
 
 Points = list[tuple[int, float]]  # each episode with its value
 COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#db2777", "#0891b2", "#a16207", "#111827")
@@ -29,6 +30,7 @@ CHARTS = {
     "Staleness": {"staleness_max": "episodes, of the oldest token"},
     "Stale tokens": {"stale_token_fraction": "share of the batch"},
     "Groups": {"groups_trained": "trained on", "groups_dropped": "dropped", "groups_pending": "pending"},
+    "Curriculum": {"resting_fraction": "share of the prompts that rest"},
     "Rounds an episode": {"rounds": "sampling"},
     "Seconds an episode": {"seconds": "wall"},
     "Tokens a second": {"tokens_per_second": "all models"},
@@ -66,7 +68,7 @@ def charts_of(
 ) -> list[Chart]:
     """Return the `CHARTS` that the run has figures for, and each named set's own."""
     parts = _reward_parts(metrics, "") or _reward_parts(metrics, "eval_")
-    wanted = {"Reward": CHARTS["Reward"]} | parts | CHARTS
+    wanted = {"Reward": CHARTS["Reward"]} | _of_tasks(metrics, baseline) | parts | CHARTS
     of_sets = {title: lines for phase in phases if phase != "eval" for title, lines in _of_set(metrics, phase).items()}
     found = []
     for title, lines in ({"Reward": wanted["Reward"]} | of_sets | wanted).items():
@@ -80,6 +82,8 @@ def other_charts(run: History, shown: list[Chart]) -> list[Chart]:
     """Return a chart for each metric that is a number, and is in none of the charts `shown`."""
     names = {name for row in run.metrics for name, value in row.items() if isinstance(value, int | float)}
     names -= {"episode", *(name for chart in shown for name in chart.metrics)}
+    if run.tasks:  # each task's own page has these
+        names = {name for name in names if not OF_ANY_TASK.match(name)}
     marks = marks_of(run)
     return [Chart(name, {name: run.curve(name)}, marks, [name]) for name in sorted(names)]
 
@@ -123,6 +127,16 @@ def _of_set(metrics: list[dict[str, Any]], phase: str) -> dict[str, dict[str, st
     }
     own = {"Reward": held_out["Reward"]} | _reward_parts(metrics, f"{phase}_") | held_out
     return {f"{title} on {phase.removeprefix('eval_')}": lines for title, lines in own.items()}
+
+
+def _of_tasks(metrics: list[dict[str, Any]], baseline: dict[str, Any]) -> dict[str, dict[str, str]]:
+    """Return a chart of each task's reward, since their scales differ, and one of their shares."""
+    trained = tasks_in(metrics)
+    charts = {
+        f"Reward of {task}": {f"task_{task}_reward_mean": "training", f"eval_task_{task}_reward_mean": "held out"}
+        for task in dict.fromkeys([*trained, *tasks_in([baseline, *metrics], "eval")])
+    }
+    return charts | {"Shares of the tasks": {f"task_{task}_share": task for task in trained}}
 
 
 def _reward_parts(metrics: list[dict[str, Any]], prefix: str) -> dict[str, dict[str, str]]:

@@ -1,5 +1,6 @@
 """A `History` is what a run directory says of its run, read once for the report, the viewer and a comparison."""
 
+from copy import copy
 from functools import cached_property
 from typing import Any
 
@@ -8,7 +9,8 @@ from flows.analysis.stragglers import Stragglers
 from flows.analysis.times import Record, StepTimes
 from flows.health.findings import read_findings, standing_collapse
 from flows.store.directory import RunDirectory
-from flows.store.samples import evaluated_phases
+from flows.store.samples import evaluated_phases, read_samples
+from flows.store.task_metrics import of_task
 
 
 class History:
@@ -23,6 +25,20 @@ class History:
             raise Refusal(f"The plan or the metrics in '{directory.path}' cannot be read: {error}") from error
         self.baseline, self.changes = self.metadata.baseline or {}, self.metadata.changes
         self.findings, self.collapse = read_findings(directory), standing_collapse(directory)
+        self.tasks, self.task = list(self.settings.get("tasks") or ()), ""  # "" is the whole run
+        self.whole = self  # which `of_task` leaves as it is
+
+    def of_task(self, task: str) -> "History":
+        """Return the history with only that task's metrics, samples and findings, and the whole run's findings."""
+        own = copy(self)
+        own.task, own.baseline = task, of_task(self.baseline, task)
+        own.metrics = [of_task(row, task) for row in self.metrics]
+        own.findings = [finding for finding in self.findings if finding.task in (task, None)]
+        return own
+
+    def samples(self, phase: str, episode: int) -> list[dict[str, Any]]:
+        kept = read_samples(self.directory.path, phase, episode)
+        return [sample for sample in kept if sample.get("task") == self.task] if self.task else kept
 
     @cached_property
     def steps(self) -> list[Record]:
@@ -45,7 +61,7 @@ class History:
     def phases(self) -> list[str]:
         """Return `eval` for the unnamed held-out set and `eval_NAME` for each named one, even if since dropped."""
         runtime = self.settings["runtime"]
-        phases = ["eval"] if runtime.get("eval_data_path") else []
+        phases = ["eval"] if runtime.get("eval_data_path") and not self.tasks else []
         phases += [f"eval_{name}" for name in runtime["eval_sets"]]
         return list(dict.fromkeys(phases + evaluated_phases(self.directory.path))) or ["eval"]
 

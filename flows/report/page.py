@@ -21,7 +21,7 @@ from flows.report.time_views import TimeSpent, heat_map, last_episodes, timeline
 from flows.report.trace import trace
 from flows.store import durable
 from flows.store.directory import RunDirectory
-from flows.store.samples import read_samples, sample_episodes
+from flows.store.samples import sample_episodes
 
 TIMELINE_EPISODES = 2
 SAMPLE_SETS = 8  # of each phase, spread over the run
@@ -50,11 +50,11 @@ def write_report(run: History, comparison: SideBySide | None = None) -> Path:
 
 def render_report(run: History, comparison: SideBySide | None = None) -> str:
     directory, metrics, steps, plan = run.directory, run.metrics, run.steps, run.plan
-    timed, predicted = episode_steps(steps), predicted_and_measured(plan, metrics, steps)
+    timed, predicted = episode_steps(steps), predicted_and_measured(plan, run.whole.metrics, steps)
     ahead = (plan["rounds"] or {}).get("max_staleness", 0)
     page = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=StrictUndefined)
     return page.get_template("report.html.j2").render(
-        name=directory.path.name,
+        name=f"{directory.path.name}, task {run.task}" if run.task else directory.path.name,
         workflow=plan["workflow"],
         slots=slots_in_words(plan["total_gpus"], plan["hardware"]["device"]),
         progress=progress(run),
@@ -73,10 +73,10 @@ def render_report(run: History, comparison: SideBySide | None = None) -> str:
         time_spent=_time_spent(steps, with_seconds=not predicted),
         memory=_memory(timed),
         predicted=predicted,
-        assumed=what_it_assumed(plan, metrics),
+        assumed=what_it_assumed(plan, run.whole.metrics),
         on_cpu=plan["hardware"]["device"] == "cpu",
-        highlights=_highlights(directory, run.phases),
-        sample_sets=_sample_sets(directory, run.phases),
+        highlights=_highlights(run),
+        sample_sets=_sample_sets(run),
         settings=run.metadata.settings,
     )
 
@@ -103,30 +103,31 @@ def _memory(steps: list[dict[str, Any]]) -> list[dict[str, str]]:
     return rows
 
 
-def _highlights(directory: RunDirectory, phases: list[str]) -> dict[str, list[Exchange]]:
+def _highlights(run: History) -> dict[str, list[Exchange]]:
+    directory, phases = run.directory, run.phases
     episodes = {phase: sample_episodes(directory.path, phase) for phase in ("train", *phases)}
     sets = {}
     for phase in (phase for phase in phases if len(episodes[phase]) > 1):
         ends = episodes[phase][0], episodes[phase][-1]
-        first, last = (read_samples(directory.path, phase, episode) for episode in ends)
+        first, last = (run.samples(phase, episode) for episode in ends)
         title = f"Before and after: held out{_set_name(phase)}, {_when(ends[0])} and {_when(ends[1])}"
         sets[title] = before_and_after(first, last, LONGEST_TEXT)[:PROMPTS_COMPARED]
     for phase in ["train"] if episodes["train"] else filter(episodes.get, phases):
-        samples = read_samples(directory.path, phase, episodes[phase][-1])
+        samples = run.samples(phase, episodes[phase][-1])
         among = f"of the {len(samples)} samples kept{_set_name(phase)}, {_when(episodes[phase][-1])}"
         sets[f"Best {among}"], sets[f"Worst {among}"] = best_and_worst(samples, EXTREMES, LONGEST_TEXT)
     return {title: exchanges for title, exchanges in sets.items() if exchanges}
 
 
-def _sample_sets(directory: RunDirectory, phases: list[str]) -> dict[str, list[Exchange]]:
+def _sample_sets(run: History) -> dict[str, list[Exchange]]:
     sets = {}
-    for phase in (*phases, "train"):
+    for phase in (*run.phases, "train"):
         title = "Training" if phase == "train" else f"Held out{_set_name(phase)}"
-        episodes = sample_episodes(directory.path, phase)
+        episodes = sample_episodes(run.directory.path, phase)
         last = len(episodes) - 1
         spread = {episodes[round(index * last / (SAMPLE_SETS - 1))] for index in range(SAMPLE_SETS) if episodes}
         for episode in sorted(spread, reverse=True):
-            sets[f"{title}, {_when(episode)}"] = by_prompt(read_samples(directory.path, phase, episode), LONGEST_TEXT)
+            sets[f"{title}, {_when(episode)}"] = by_prompt(run.samples(phase, episode), LONGEST_TEXT)
     return sets
 
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from flows.report.history import History
 from flows.store.row_scores import RowScores, added_up, read_row_scores
-from flows.store.samples import read_samples
 from flows.store.upgrade import row_scores_of_samples
 
 LEVEL = 0.95
@@ -149,13 +148,13 @@ def _held_out(name: str, run: History, phase: str, metric: Metric) -> Score | No
     if phase not in run.phases or not (curve := run.curve(f"{phase}_{metric.name}")):
         return None
     (episode, value), path = curve[-1], run.directory.path
-    rows = read_row_scores(path, phase, episode, metric.name)
+    rows = read_row_scores(path, phase, episode, metric.name, run.task)
     if rows:
         total, count = map(sum, zip(*rows.values(), strict=True))
         if not math.isclose(total / count, value, rel_tol=1e-3, abs_tol=1e-5):  # a user's stage logs this name
             rows = {}
     else:
-        rows = row_scores_of_samples(read_samples(path, phase, episode), metric.name)
+        rows = row_scores_of_samples(run.samples(phase, episode), metric.name)
     is_rescaled = any(first <= episode for first in run.metadata.rescaled)
     return Score(name, value, episode, None if is_rescaled else dict(curve).get(0), rows)
 

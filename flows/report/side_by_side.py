@@ -235,7 +235,7 @@ def _differing(settings: list[dict[str, Any]]) -> dict[str, list[Any]]:
     """Return the settings that differ. One that a run lacks is newer than that run, unless it is a user's entry."""
     differing = {}
     for key in dict.fromkeys(key for own in settings for key in own if not key.startswith(NOT_COMPARED)):
-        is_entry = key.startswith("algorithm.rewards.") or "args." in key
+        is_entry = key.startswith(("algorithm.rewards.", "tasks.")) or "args." in key
         values = [own.get(key) for own in settings]
         known = [own.get(key) for own in settings if is_entry or key in own]
         if any(value != known[0] for value in known):
@@ -248,7 +248,11 @@ def _of_the_scale(runs: list[History], metric: str, keys: list[str]) -> list[str
     stages = [stage for workflow in workflows for stage in (workflow["eval"] or workflow["stages"]).values()]
     scoring = [stage for stage in stages if stage["op"] == SCORING_OPS.get(metric)]
     models = {model for stage in scoring for model in stage["sum_of"] or [stage["model"]]}
+    tasks = {name: task for run in runs for name, task in (run.settings.get("tasks") or {}).items()}
+    tasks = {name: task for name, task in tasks.items() if scoring and runs[0].task in (name, "")}
+    models |= {model for task in tasks.values() for model in task["rewards"]}
     prefixes = [f"models.{model}.{setting}" for model in models for setting in SCALE_SETTINGS]
+    prefixes += [f"tasks.{name}.rewards" for name in tasks]
     prefixes += ["algorithm.rewards"] if metric == "reward_mean" else []
     prefixes += ["data.train_on"] if metric == "loss" else []
     edited = [model for model in sorted(models) if len({_code_digests(run, model) for run in runs} - {()}) > 1]

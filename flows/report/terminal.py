@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from itertools import zip_longest
 from typing import Any
 
 from rich.console import Console
@@ -22,6 +23,8 @@ from flows.report.observer import Observer
 from flows.store.best import no_evaluation_beats_the_start
 from flows.store.directory import RunDirectory
 from flows.store.samples import read_samples, sample_file
+from flows.store.task_metrics import tasks_in
+from stages.batch import indices_by_key
 
 FIRST_SILENCE_S, LONGEST_SILENCE_S = 10.0, 120.0  # it doubles from one line to the next
 
@@ -193,12 +196,17 @@ class StragglerWarnings(Observer):
 def headline(metrics: dict[str, Any], separator: str = "  ") -> str:
     shown = {label: metrics[name] for name, label in HEADLINE.items() if metrics.get(name) is not None}
     shown |= {
-        f"held-out {found[1]} {found[2].removesuffix('_mean')}": value
+        task: metrics[name]
+        for task in tasks_in([metrics])
+        if metrics.get(name := f"task_{task}_reward_mean") is not None
+    }
+    shown |= {
+        f"held-out {found[1].removeprefix('task_')} {found[2].removesuffix('_mean')}": value
         for name, value in metrics.items()
         if (found := NAMED_SET.fullmatch(name)) and value is not None and _is_a_set(found[1], metrics)
     }
     shown |= {
-        f"{found[1] or ''} pass@{found[2]}".lstrip(): value
+        f"{(found[1] or '').removeprefix('task_')} pass@{found[2]}".lstrip(): value
         for name, value in metrics.items()
         if (found := PASS_AT_K.fullmatch(name)) and value is not None
     }
@@ -252,7 +260,9 @@ def _before_and_after(directory: RunDirectory, episode: int) -> list[str]:
         if "finish_reason" in before and before["prompt"] and before["prompt"] == after["prompt"]
     }
     lines = []
-    for before, after in list(by_prompt.values())[:SAMPLES_SHOWN]:
+    of_each_task = indices_by_key(before.get("task") for before, _ in by_prompt.values())
+    in_turn = [place for places in zip_longest(*of_each_task) for place in places if place is not None]
+    for before, after in map(list(by_prompt.values()).__getitem__, in_turn[:SAMPLES_SHOWN]):
         lines.append(short(before["prompt"]))
         lines += [f"  before: {short(before['response'])}", f"  after:  {short(after['response'])}"]
     return [*lines, ""] if lines else []

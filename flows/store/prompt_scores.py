@@ -18,16 +18,19 @@ class Draw(NamedTuple):
     group_id: int
     excerpt: str
     scores: list[float | None]  # None where the reward failed. A response that no reward applies to has no entry
+    task: str = ""
 
 
 def draw_of(sample: dict[str, Any], scores: list[float | None]) -> Draw:
     """Return the `Draw` of the group that `sample` belongs to. `sample` is as `samples/` holds it."""
-    return Draw(prompt_key(sample), sample.get("group_id", 0), excerpt(sample.get("prompt", "")), scores)
+    text, task = excerpt(sample.get("prompt", "")), sample.get("task", "")
+    return Draw(prompt_key(sample), sample.get("group_id", 0), text, scores, task)
 
 
 def prompt_key(sample: dict[str, Any]) -> str:
-    """Return a digest of the prompt and its row, since an environment's rows may all have one prompt."""
-    return xxh3_64_hexdigest(json.dumps([sample.get("prompt"), sample.get("row") or {}], sort_keys=True).encode())
+    """Return a digest of the prompt, its row and its task, since an environment's rows may all have one prompt."""
+    parts = [sample.get("prompt"), sample.get("row") or {}, *([sample["task"]] if "task" in sample else [])]
+    return xxh3_64_hexdigest(json.dumps(parts, sort_keys=True).encode())
 
 
 def draws_file(run_path: Path, phase: str, episode: int) -> Path:

@@ -3,13 +3,14 @@
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from flows.store import checksums, durable
-from stages.batch import Batch, Ragged
+from stages.batch import TASK, Batch, Ragged
 from stages.estimators import row_sums
 
 Totals = tuple[np.ndarray, np.ndarray]  # for each row of a batch, a sum and the count that it is over
@@ -29,17 +30,20 @@ def write_row_scores(run_path: Path, phase: str, episode: int, batch: Batch) -> 
         for name, (sums, counts) in totals.items()
     }
     content = {"rows": [row_key(batch, rows) for rows in groups], "metrics": durable.finite(metrics)}
+    if batch.task_rows():
+        content["tasks"] = [batch[TASK][rows[0]] for rows in groups]
     checksums.write_json(scores_file(run_path, phase, episode), content)
 
 
-def read_row_scores(run_path: Path, phase: str, episode: int, metric: str) -> RowScores:
+def read_row_scores(run_path: Path, phase: str, episode: int, metric: str, task: str = "") -> RowScores:
     """Return one metric's scores, or none if the file is missing or damaged, or the metric is no mean over rows."""
     try:
         stored = checksums.read_json(scores_file(run_path, phase, episode))
     except checksums.Damaged:
         return {}
     keys = [(prompt, columns) for prompt, columns in stored.get("rows", ())]
-    return added_up(zip(keys, stored.get("metrics", {}).get(metric, ()), strict=False))
+    rows = zip(keys, stored.get("metrics", {}).get(metric, ()), strict=False)
+    return added_up(compress(rows, (one == task for one in stored.get("tasks", ()))) if task else rows)
 
 
 def added_up(rows: Iterable[tuple[RowKey, Sequence[Any]]]) -> RowScores:

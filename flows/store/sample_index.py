@@ -17,6 +17,7 @@ class SampleIndex(NamedTuple):
     scores: list[float | None]
     finish_reasons: list[str | None]
     signs: list[list[str]] | None  # None if they have not been looked for
+    tasks: list[str | None] | None = None  # None if the run has none
 
 
 def index_file(run_path: Path, phase: str, episode: int) -> Path:
@@ -24,8 +25,9 @@ def index_file(run_path: Path, phase: str, episode: int) -> Path:
 
 
 def index_of(samples: list[dict[str, Any]], size: int, signs_of: SignsOf | None) -> SampleIndex:
-    scores, reasons = ([sample.get(name) for sample in samples] for name in ("score", "finish_reason"))
-    return SampleIndex(size, scores, reasons, list(map(signs_of, samples)) if signs_of else None)
+    scores, reasons, tasks = ([sample.get(name) for sample in samples] for name in ("score", "finish_reason", "task"))
+    signs = list(map(signs_of, samples)) if signs_of else None
+    return SampleIndex(size, scores, reasons, signs, tasks if any(tasks) else None)
 
 
 def write_index(file: Path, index: SampleIndex) -> None:

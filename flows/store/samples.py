@@ -36,9 +36,9 @@ def write_samples(
     counted_as: float,
     signs_of: SignsOf | None = None,
 ) -> None:
-    """Write the first `limit` samples. `counted_as` is what a sample with no reward adds to `reward_mean`."""
+    """Write `limit` samples. `counted_as` is what a sample with no reward adds to `reward_mean`."""
     scores = [name for name in batch.columns if name.startswith("score") and isinstance(batch[name], np.ndarray)]
-    kept = batch.select(np.arange(min(limit, len(batch))))
+    kept = batch.select(_first_of_each_task(batch, limit))
     columns = {name: kept[name] for name in (*SHOWN, *scores, "response_ids") if name in kept}
     values = {name: column if isinstance(column, tuple) else column.tolist() for name, column in columns.items()}
     if phase != "train":
@@ -63,6 +63,14 @@ def write_samples(
         durable.write_file(sample_file(run_path, phase, episode), content)
 
 
+def _first_of_each_task(batch: Batch, limit: int) -> np.ndarray:
+    """Return the first `limit` rows. The tasks take turns with whole groups, since a held-out set lies task by task."""
+    turns = np.zeros(len(batch), int)
+    for rows in batch.task_rows().values():
+        turns[rows] = np.unique(batch["group_id"][rows], return_inverse=True)[1]
+    return np.sort(np.argsort(turns, kind="stable")[:limit])
+
+
 def sample_episodes(run_path: Path, phase: str) -> list[int]:
     names = (file.name for file in (run_path / "samples").glob("*.jsonl") if file.is_file())
     return sorted(int(match[1]) for name in names if (match := re.fullmatch(rf"{phase}-([0-9]{{6,9}})\.jsonl", name)))
@@ -79,10 +87,12 @@ def read_samples(run_path: Path, phase: str, episode: int) -> list[dict[str, Any
 
 def _draws(batch: Batch, redactor: Redactor) -> list[Draw]:
     scores, applies = durable.finite(batch["score"].tolist()), ~is_not_applicable(batch["score"])
-    draws = []
+    draws, has_tasks = [], bool(batch.task_rows())
     for rows in batch.groups():
         first = rows[0]
         sample = {"group_id": batch["group_id"][first].item(), "prompt": redactor.scrub(batch["prompt"][first])}
+        if has_tasks:
+            sample[TASK] = batch[TASK][first]
         if "row" in batch:
             sample["row"] = shortened_row(redactor.scrub(batch["row"][first]))
         draws.append(draw_of(durable.finite(sample), [scores[row] for row in rows[applies[rows]]]))

@@ -76,12 +76,13 @@ def _page(folder: RunFolder, name: str, request: Request) -> Response:
 def _report(folder: RunFolder, request: Request) -> Response:
     """Answer with the stored report of a finished run, and with one made in memory for any other."""
     try:
-        run = folder.open(request.query_params.get("run", "."))
+        run = folder.open(request.query_params.get("run", "."), request.query_params.get("task", ""))
         file = run.path / "report.html"
         written, measured = stamp(file), stamp(run.history.directory.metrics.path)
         is_current = run.history.metadata.finished and written and measured and written[2] >= measured[2]
+        is_stored = is_current and not file.is_symlink() and not run.history.task
         with readable(run.path):
-            content = file.read_bytes() if is_current and not file.is_symlink() else _made_report(run.history)
+            content = file.read_bytes() if is_stored else _made_report(run.history)
     except Refusal as refusal:
         return _problem(folder, refusal)
     return HTMLResponse(content, headers=HEADERS | {"Content-Security-Policy": REPORT_POLICY})

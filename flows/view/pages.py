@@ -76,7 +76,8 @@ class Pages:
         if len(runs) < 2:
             raise Refusal("\n".join(one.problem for one in listed if one.problem))
         comparison = SideBySide([run.history for run in runs], [run.title for run in runs])
-        return {"listed": listed, "comparison": comparison}
+        tasks = [task for task in runs[0].history.tasks if all(task in run.history.tasks for run in runs)]
+        return {"listed": listed, "comparison": comparison, "tasks": tasks, "task": runs[0].history.task}
 
     def run(self) -> Context:
         run = self._run()
@@ -167,11 +168,11 @@ class Pages:
         }
 
     def _run(self) -> Run:
-        return self._folder.open(self._parameters.get("run", "."))
+        return self._folder.open(self._parameters.get("run", "."), self._parameters.get("task", ""))
 
     def _listed(self, name: str) -> Listed:
         try:
-            run = self._folder.open(name)
+            run = self._folder.open(name, self._parameters.get("task", ""))
             with readable(run.path):
                 return Listed(name, run, score=main_score(run.history))
         except Refusal as refusal:

@@ -72,6 +72,8 @@ class PassRates:
             if draws is None:
                 draws = _of_samples(sample_file(run.path, phase, episode))
                 self.of_kept_samples += [episode] if draws else []
+            if run.history.task:
+                draws = [draw for draw in draws if draw.task == run.history.task]
             if draws:
                 self.draws[episode] = draws
         self.draws = dict(reversed(self.draws.items()))

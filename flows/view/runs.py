@@ -60,14 +60,18 @@ class RunFolder:
         files = [directory.path / file for file in (MARKER, SETTINGS, "plan.json")]
         return tuple(map(stamp, [*files, directory.metrics.path, directory.health.path]))
 
-    def open(self, name: str) -> Run:
+    def open(self, name: str, task: str = "") -> Run:
+        """Return the run, or with a `task` that part of it."""
         directory = self._directory(name)
         if not directory.exists:
             raise NotFound(f"There is no run '{name}' in '{self.path}'. If one starts there, this page shows it.")
         if not (directory.path / "plan.json").exists():
             raise Refusal(f"'{directory.path}' has no plan.json. The run is starting, or has lost that file.")
         with readable(directory.path):
-            return Run(name, _history(directory.path, self.stamps(name)))
+            history = _history(directory.path, self.stamps(name))
+            if task and task not in history.tasks:
+                raise NotFound(f"The run '{name}' has no task '{task}'.")
+            return Run(name, _of_task(history, task) if task else history)
 
     def _directory(self, name: str) -> RunDirectory:
         relative = PurePosixPath(name)
@@ -90,6 +94,11 @@ def readable(path: Path) -> Iterator[None]:
 @lru_cache(RUNS_CACHED)
 def _history(path: Path, _: tuple[Stamp, ...]) -> History:
     return History(RunDirectory(path), verify=False)
+
+
+@lru_cache(16)
+def _of_task(history: History, task: str) -> History:
+    return history.of_task(task)
 
 
 def _runs_below(folder: Path, depth: int) -> Iterator[Path]:

@@ -84,6 +84,8 @@ def _by_the_indexes(run: Run, query: SampleQuery, deadline: Deadline) -> Iterato
             continue
         index = indexed(file, index_file(run.path, query.phase, episode))
         rows = _rows_in_range(index, query)
+        if run.history.task:
+            rows = [row for row in rows if index.tasks and index.tasks[row] == run.history.task]
         if query.finish_reason:
             rows = [row for row in rows if index.finish_reasons[row] == query.finish_reason]
         if query.sign and index.signs is not None:

@@ -1,0 +1,133 @@
+"""Counts the tokens that GRPO generates until a held-out reward, with and without `data.curriculum=pass_rate`.
+
+A Llama of 100,000 weights learns three kinds of prompt by SFT. It then always solves `Say`, never solves `Guess`, and
+solves a description by chance: half of the things want kind words only, and the others unkind ones.
+"""
+
+import argparse
+import json
+import random
+import statistics
+import tempfile
+from contextlib import suppress
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from benchmarks.health.task import KIND, THINGS, UNKIND, kindness, unkindness
+from conf.load import load_config
+from flows.store.directory import RunDirectory
+
+Row = dict[str, Any]
+TRAINING_ROWS = {"say": 108, "guess": 108, "describe": 40}
+HELD_OUT_ROWS = 40  # of each kind, so the held-out reward begins near 0.39 and cannot pass 0.67
+TARGET = 0.6
+MOST_EPISODES = 400
+COMMON = [
+    "runtime.offload=never",
+    "report.tensorboard=false",
+    "report.samples_per_episode=0",
+    "runtime.keep_best=false",
+]
+
+
+def solved(prompt: str, response: str, row: Row) -> float:
+    if row["kind"] != "describe":
+        return float(response == row["answer"])
+    share = kindness if THINGS.index(row["thing"]) % 2 else unkindness
+    return float(share(prompt, response, row) == 1)
+
+
+def write_data(folder: Path) -> None:
+    draw, rows = random.Random(0), {}
+
+    def description() -> str:
+        *first, last = draw.sample(KIND + UNKIND, draw.choice((2, 3)))
+        return f" {', '.join(first)} and {last}."
+
+    def code() -> str:
+        return f" {draw.randrange(10**15, 10**16)}."
+
+    for kind in TRAINING_ROWS:
+        rows[kind] = []
+        openings = list(product(("The", "My", "That", "Our"), ("is", "was", "looks", "seems")))
+        for (first, verb), thing in product(draw.sample(openings, len(openings)), THINGS):
+            prompt, answer = {
+                "say": (f"Say: {first} {thing} {verb}", " what it is, and no more."),
+                "guess": (f"Guess: {first} {thing} {verb}", code()),
+                "describe": (f"{first} {thing} {verb}", ""),
+            }[kind]
+            rows[kind].append({"prompt": prompt, "kind": kind, "thing": thing, "answer": answer})
+    imitated = [
+        {"prompt": row["prompt"], "completion": {"say": row["answer"], "guess": code()}.get(kind) or description()}
+        for kind in rows
+        for row in rows[kind][:-HELD_OUT_ROWS] * (8 if kind == "describe" else 2)
+    ]
+    files = {
+        "sft": imitated,
+        "train": [row for kind, count in TRAINING_ROWS.items() for row in rows[kind][:count]],
+        "eval": [row for own in rows.values() for row in own[-HELD_OUT_ROWS:]],
+    }
+    for name, content in files.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in content))
+
+
+def starting_model(folder: Path) -> Path:
+    from tests.support.in_process import run_config
+
+    settings = ["workflow=sft", "models.policy.path=random:llama", f"runtime.data_path={folder}/sft.jsonl", *COMMON]
+    settings += ["models.policy.optimizer={lr:3e-3,schedule:linear}", "runtime.num_episode=16"]
+    settings += ["runtime.sample_per_episode=1024", "runtime.train_global_batch_size=16"]
+    settings += ["runtime.train_micro_batch_size=16", f"runtime.output_dir={folder}/sft"]
+    return run_config(load_config(settings)).export
+
+
+def tokens_to_the_target(folder: Path, model: Path, curriculum: str, rate: float, seed: int) -> float:
+    """Return the tokens that training had generated at the first evaluation that reached `TARGET`, or infinity."""
+    from tests.support.in_process import Interrupted, run_config
+
+    def has_reached(row: Row) -> bool:
+        return row.get("eval_reward_mean", 0) >= TARGET
+
+    def stop_at_the_target(schedule: Any, step: Any) -> None:
+        if any(map(has_reached, schedule.loop.results.history.values())):
+            raise Interrupted
+
+    directory = RunDirectory(folder / f"{curriculum}-{rate:g}-{seed}")
+    settings = ["workflow=grpo", f"models.policy.path={model}", f"runtime.output_dir={directory.path}", *COMMON]
+    settings += [f"runtime.data_path={folder}/train.jsonl", f"runtime.eval_data_path={folder}/eval.jsonl"]
+    settings += [f"models.reward={{function:'{__file__}:solved',num_cpu:1}}", "algorithm.kl_coef=0"]
+    settings += ["runtime.sample_per_episode=128", "runtime.train_micro_batch_size=128", "sampling.max_new_tokens=28"]
+    settings += ["runtime.generation_batch_size=512", "runtime.chunk_size=1024", "runtime.eval_episode_interval=5"]
+    settings += [f"runtime.num_episode={MOST_EPISODES}", f"runtime.seed={seed}", f"data.curriculum={curriculum}"]
+    if not (directory.exists and any(map(has_reached, directory.metrics.read()))):
+        with suppress(Interrupted):
+            run_config(load_config([*settings, f"models.ppo_policy.optimizer.lr={rate}"]), stop_at_the_target)
+    rows = directory.metrics.read()
+    last = next((row["episode"] for row in rows if has_reached(row)), None)
+    return sum(row["response_tokens"] for row in rows[:last]) if last else float("inf")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--folder", type=Path, help="keeps the runs, and takes those that are there")
+    parser.add_argument("--rates", type=float, nargs="+", default=[3e-4, 1e-3], help="each side gets its best")
+    parser.add_argument("--seeds", type=int, default=3)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = (arguments.folder or Path(temporary)).resolve()
+        folder.mkdir(parents=True, exist_ok=True)
+        write_data(folder)
+        model, medians = starting_model(folder), {}
+        for rate, curriculum in product(arguments.rates, ("none", "pass_rate")):
+            tokens = [tokens_to_the_target(folder, model, curriculum, rate, seed) for seed in range(arguments.seeds)]
+            medians[curriculum, rate] = statistics.median(tokens)
+            print(f"lr {rate:g}, curriculum {curriculum}: {', '.join(f'{one:,.0f}' for one in tokens)}", flush=True)
+    without, drawn = (min(medians[one, rate] for rate in arguments.rates) for one in ("none", "pass_rate"))
+    print(
+        f"Median tokens to {TARGET}: {without:,.0f} without, {drawn:,.0f} with the curriculum ({drawn / without:.0%})"
+    )
+
+
+if __name__ == "__main__":
+    main()
