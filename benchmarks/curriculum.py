@@ -1,7 +1,7 @@
 """Counts the tokens that GRPO generates until a held-out reward, with and without `data.curriculum=pass_rate`.
 
 A Llama of 100,000 weights learns three kinds of prompt by SFT. It then always solves `Say`, never solves `Guess`, and
-solves a description by chance: half of the things want kind words only, and the others unkind ones.
+solves a description by chance, since that must have only kind words.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from benchmarks.health.task import KIND, THINGS, UNKIND, kindness, unkindness
+from benchmarks.health.task import KIND, THINGS, UNKIND, kindness
 from conf.load import load_config
 from flows.store.directory import RunDirectory
 
@@ -22,7 +22,7 @@ Row = dict[str, Any]
 TRAINING_ROWS = {"say": 108, "guess": 108, "describe": 40}
 HELD_OUT_ROWS = 40  # of each kind, so the held-out reward begins near 0.39 and cannot pass 0.67
 TARGET = 0.6
-MOST_EPISODES = 400
+MOST_EPISODES = 250
 COMMON = [
     "runtime.offload=never",
     "report.tensorboard=false",
@@ -34,8 +34,7 @@ COMMON = [
 def solved(prompt: str, response: str, row: Row) -> float:
     if row["kind"] != "describe":
         return float(response == row["answer"])
-    share = kindness if THINGS.index(row["thing"]) % 2 else unkindness
-    return float(share(prompt, response, row) == 1)
+    return float(kindness(prompt, response, row) == 1)
 
 
 def write_data(folder: Path) -> None:
@@ -57,7 +56,7 @@ def write_data(folder: Path) -> None:
                 "guess": (f"Guess: {first} {thing} {verb}", code()),
                 "describe": (f"{first} {thing} {verb}", ""),
             }[kind]
-            rows[kind].append({"prompt": prompt, "kind": kind, "thing": thing, "answer": answer})
+            rows[kind].append({"prompt": prompt, "kind": kind, "answer": answer})
     imitated = [
         {"prompt": row["prompt"], "completion": {"say": row["answer"], "guess": code()}.get(kind) or description()}
         for kind in rows

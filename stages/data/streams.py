@@ -62,7 +62,8 @@ class _TaskStream:
 
     def __init__(self, size: int, start: int, seed: int, settings: DataConfig, state: dict[str, Any]) -> None:
         self.size, self.start, self.seed, self._shuffle = size, start, seed, settings.shuffle
-        self.position: int = state.get("position", 0)
+        self._fingerprint: str = state["data"]
+        self.position: int = state["position"]
         self.owed: float = state.get("owed", 0.0)  # the prompts that its share has earned it, less those taken
         self.curriculum = None
         if settings.curriculum != "none":
@@ -79,13 +80,13 @@ class _TaskStream:
 
     def state(self) -> dict[str, Any]:
         stored = {"curriculum": self.curriculum.stored()} if self.curriculum else {}
-        return {"position": self.position, "owed": self.owed, **stored}
+        return {"data": self._fingerprint, "position": self.position, "owed": self.owed, **stored}
 
 
 class Draws:
     """`Draws` picks one episode's prompts by the tasks' shares and curricula, and goes on from an earlier `state`.
 
-    With no state of this data, it begins at `position`.
+    A task whose rows are new to `state` begins at its start. A run without tasks then begins at `position`.
     """
 
     def __init__(
@@ -94,13 +95,15 @@ class Draws:
         self._data, self._config = data, config
         parts, starts = (data.parts, data.starts) if isinstance(data, Mixture) else ({"": data}, {"": 0})
         if not state or state["data"] != data.fingerprint:
-            state = {"tasks": {"": {"position": position}}, "waiting": [], "again": []}
+            state = {"tasks": state["tasks"] if state else {}, "waiting": [], "again": []}
         self.waiting: list[int] = state["waiting"]  # the rows of the groups that are sampled, and wait for an episode
         self._again: list[int] = list(state["again"])
         self._tasks, settings = {}, config.by_task
         for task, rows in parts.items():
             seed = derive_seed(config.runtime.seed, "task", task) if task else config.runtime.seed
             own = state["tasks"].get(task, {})
+            if own.get("data") != rows.fingerprint:
+                own = {"data": rows.fingerprint, "position": 0 if task else position}
             self._tasks[task] = _TaskStream(len(rows), starts[task], seed, settings[task].data, own)
         sizes = {task: len(rows) for task, rows in parts.items()}
         self._shares = shares_at(config, episode, sizes) if config.tasks else {"": 1.0}

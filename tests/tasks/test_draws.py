@@ -109,6 +109,18 @@ def test_the_prompts_of_groups_that_a_fork_leaves_out_are_drawn_first():
     assert after.take(3).tolist() == [*first[2:], *before.take(1)]
 
 
+def test_a_new_task_leaves_the_others_where_they_were():
+    def draws(tasks, state):
+        config = with_curriculum()
+        config.tasks = {task: TaskConfig(share=int(task == "b")) for task in tasks}
+        return Draws(Mixture({task: Rows(20) for task in tasks}), config, 1, state)
+
+    before = draws("b", None)
+    rows = before.take(20)[:15]
+    before.observe(Batch({"group_id": np.arange(30) // 2, DATA_ROW: rows.repeat(2), "score": np.ones(30)}))
+    assert (draws("ab", before.state()).take(8) - 20).tolist() == before.take(8).tolist()
+
+
 def test_a_million_prompts_cost_under_100_mb():
     tracemalloc.start()
     try:

@@ -117,6 +117,9 @@ def test_shares_follow_a_schedule_and_a_resume_changes_them(tmp_path):
     directory = resume(folder, "tasks.spell.share=3")
     counts = [shares(directory, episode)["spell"] for episode in range(1, 6)]
     assert counts == [8, 4, 0, 6, 6]
+    without_spell = directory.metrics.read()[2]
+    assert None not in without_spell.values()
+    assert not [name for name in without_spell if "spell" in name or "letters" in name]
     assert [change.episode for change in directory.metadata().changes] == [4]
 
 

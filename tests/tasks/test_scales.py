@@ -9,6 +9,7 @@ import pytest
 
 from conf.schema import Config
 from conf.schema.task import TaskConfig
+from flows.runtime.rounds.groups import dropped_groups
 from stages.batch import Batch, Ragged
 from stages.ops.advantage import group_advantage, leave_one_out
 from stages.ops.failures import NOT_APPLICABLE
@@ -68,6 +69,15 @@ def test_gdpo_equals_trls(weights):
 def test_under_gdpo_a_failed_part_ranks_its_response_last():
     advantages = gdpo([[0, 1, 1, 0], [5, 9, np.nan, 1]], [1.0, 1.0], 4)
     assert advantages.argsort().tolist() == [2, 3, 0, 1]
+
+
+def test_under_gdpo_dynamic_sampling_keeps_a_group_whose_parts_differ_and_whose_sums_tie():
+    context = Context(config_with(advantage_scale="parts"))
+    parts = {"score_a": [2, 0, 1, 1], "score_b": [0, 1, 1, 1], "score_c": [0, 1, 1, 1]}
+    batch = samples([0, 0, 1, 1], **{name: np.array(part, np.float32) for name, part in parts.items()})
+    batch = batch.with_columns(**weighted_sum(batch, context, weights=dict.fromkeys(parts, 1.0)))
+    assert batch["score"].tolist() == [2, 2, 3, 3]
+    assert dropped_groups(batch, ("tied",), context.config) == {1: "tied"}
 
 
 def test_by_task_neither_scale_nor_offset_changes_an_advantage():
