@@ -21,7 +21,7 @@ from flows.store.directory import RunDirectory
 Row = dict[str, Any]
 TRAINING_ROWS = {"say": 108, "guess": 108, "describe": 40}
 HELD_OUT_ROWS = 40  # of each kind, so the held-out reward begins near 0.39 and cannot pass 0.67
-TARGET = 0.6
+TARGET, ON_THE_WAY = 0.6, (0.5, 0.55)
 MOST_EPISODES = 250
 COMMON = [
     "runtime.offload=never",
@@ -81,8 +81,8 @@ def starting_model(folder: Path) -> Path:
     return run_config(load_config(settings)).export
 
 
-def tokens_to_the_target(folder: Path, model: Path, curriculum: str, rate: float, seed: int) -> float:
-    """Return the tokens that training had generated at the first evaluation that reached `TARGET`, or infinity."""
+def train_to_the_target(folder: Path, model: Path, curriculum: str, rate: float, seed: int) -> list[Row]:
+    """Return the metrics of a run that ends at `TARGET`, or after `MOST_EPISODES`."""
     from tests.support.in_process import Interrupted, run_config
 
     def has_reached(row: Row) -> bool:
@@ -102,8 +102,12 @@ def tokens_to_the_target(folder: Path, model: Path, curriculum: str, rate: float
     if not (directory.exists and any(map(has_reached, directory.metrics.read()))):
         with suppress(Interrupted):
             run_config(load_config([*settings, f"models.ppo_policy.optimizer.lr={rate}"]), stop_at_the_target)
-    rows = directory.metrics.read()
-    last = next((row["episode"] for row in rows if has_reached(row)), None)
+    return directory.metrics.read()
+
+
+def tokens_until(rows: list[Row], reward: float) -> float:
+    """Return the tokens that training had generated at the first evaluation that reached `reward`, or infinity."""
+    last = next((row["episode"] for row in rows if row.get("eval_reward_mean", 0) >= reward), None)
     return sum(row["response_tokens"] for row in rows[:last]) if last else float("inf")
 
 
@@ -117,15 +121,17 @@ def main() -> None:
         folder = (arguments.folder or Path(temporary)).resolve()
         folder.mkdir(parents=True, exist_ok=True)
         write_data(folder)
-        model, medians = starting_model(folder), {}
-        for rate, curriculum in product(arguments.rates, ("none", "pass_rate")):
-            tokens = [tokens_to_the_target(folder, model, curriculum, rate, seed) for seed in range(arguments.seeds)]
-            medians[curriculum, rate] = statistics.median(tokens)
-            print(f"lr {rate:g}, curriculum {curriculum}: {', '.join(f'{one:,.0f}' for one in tokens)}", flush=True)
-    without, drawn = (min(medians[one, rate] for rate in arguments.rates) for one in ("none", "pass_rate"))
-    print(
-        f"Median tokens to {TARGET}: {without:,.0f} without, {drawn:,.0f} with the curriculum ({drawn / without:.0%})"
-    )
+        model, seeds = starting_model(folder), range(arguments.seeds)
+        sides = product(("none", "pass_rate"), arguments.rates)
+        runs = {side: [train_to_the_target(folder, model, *side, seed) for seed in seeds] for side in sides}
+    for reward in (*ON_THE_WAY, TARGET):
+        medians = {}
+        for (curriculum, rate), own in runs.items():
+            tokens = [tokens_until(rows, reward) for rows in own]
+            medians[curriculum] = min(statistics.median(tokens), medians.get(curriculum, float("inf")))
+            print(f"  curriculum {curriculum}, lr {rate:g}: {', '.join(f'{one:,.0f}' for one in tokens)}")
+        without, drawn = medians["none"], medians["pass_rate"]
+        print(f"Tokens to {reward}: {without:,.0f} without the curriculum, {drawn:,.0f} with it: {drawn / without:.0%}")
 
 
 if __name__ == "__main__":

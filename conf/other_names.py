@@ -191,6 +191,7 @@ NAMES: dict[str, list[Name]] = {
         ),
         Name("algorithm.ratio", "importance_sampling_level", "", "TRL's `sequence` is `geometric_mean`."),
         Name("algorithm.advantage_scale", "scale_rewards", "algorithm.norm_adv_by_std_in_grpo"),
+        Name("algorithm.advantage_scale", "multi_objective_aggregation", "", "`normalize_then_sum` is `parts`."),
         Name("algorithm.drop_truncated", "mask_truncated_completions"),
         Name("runtime.refill", "", "algorithm.filter_groups.enable", "`algorithm.drop_uniform_groups` only drops."),
         Name("runtime.max_rounds", "", "algorithm.filter_groups.max_num_gen_batches", "The episode then goes on."),

@@ -32,12 +32,18 @@ FEATURES = {
     ],
     "top-p": ["sampling.top_p=0.7"],
     "own loss": [f"algorithm.loss={__name__}:clipped"],
+    "tasks": [
+        *(f"+tasks.{task}={{data_path:'builtin:tiny_train',share:{share}}}" for task, share in (("a", 1), ("b", 2))),
+        *("tasks.a.sampling.temperature=0.8", "tasks.b.rewards={reward:2}"),
+    ],
+    "curriculum": ["data.curriculum=pass_rate"],
     "built-in sampler": ["models.policy.engine=torch"],
     "SGLang": [],
 }
 PAIRS = [pair for pair in combinations(FEATURES, 2) if pair != ("built-in sampler", "SGLang")]
 # These pairs share the most code, so they run in CI too.
 IN_CI = [("routing replay", "turns"), ("partial rollouts", "turns"), ("routing replay", "own loss"), ("turns", "top-p")]
+IN_CI += [("running ahead", "tasks"), ("tasks", "SGLang")]
 
 
 def clipped(ratio, advantages):

@@ -14,7 +14,7 @@ from flows.plan.hardware import plan_for
 def test_every_shipped_file_loads_plans_and_survives_storage(group):
     for name in options(group):
         settings = [f"+experiment={name}"] if group == "experiment" else ["+experiment=tiny", f"{group}={name}"]
-        if name == "calculator":  # its user names the export of the SFT
+        if name in ("calculator", "mixture"):  # its user names the export of the SFT
             settings.append(f"models.policy.path={load_config(['+experiment=calculator_sft']).models['policy'].path}")
         config = load_config(settings)
         assert plan_for(config).fits is (None if name.startswith("gsm8k") else True), name  # on the GPU that it finds
