@@ -126,9 +126,10 @@ def test_groups_of_one_and_runs_that_only_evaluate_are_refused(tmp_path):
 
 @pytest.mark.parametrize(
     "more",
-    [[], pytest.param(["sampling.tokens_per_round=5"], marks=pytest.mark.slow)],
+    [[], ["sampling.tokens_per_round=5"]],
     ids=["whole", "partial rollouts"],
 )
+@pytest.mark.slow
 def test_an_outage_inside_a_group_changes_no_score_and_an_evaluation_compares_nothing(tmp_path, more):
     """The judge likes the first place, and cannot rank the first group that it meets, which is then judged singly."""
     state = {"unranked": None, "singles": 0, "away_after": None}
@@ -193,6 +194,7 @@ def test_a_model_of_the_run_gives_the_expected_score_that_transformers_does(tmp_
     assert_allclose([one["score"] for one in samples], expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_model_of_the_run_that_has_room_for_no_group_stops_the_run(tmp_path, warned):
     """A token is a byte here, so this judge has room for its instructions with one response, and not with two."""
     folder = shutil.copytree(model_folder("random:llama"), tmp_path / "judge")

@@ -101,6 +101,7 @@ def test_each_kind_of_reward_sees_what_it_saw_in_the_run(folder, rescore):
     assert "report.samples_per_episode kept only some of their responses: 2 of the groups" in printed
 
 
+@pytest.mark.slow
 def test_a_run_that_stored_no_reasoning_tag_gets_it_from_the_template(folder, rescore, tmp_path):
     older = shutil.copytree(folder / "run", tmp_path / "older")
     samples = [{**sample} for sample in read_samples(older, "train", 1)]
@@ -139,6 +140,7 @@ def test_the_command_reverses_each_group_of_a_live_run_without_torch_and_writes_
     assert done.stdout.splitlines()[2].split()[:6] == ["8", "->", "1", f"{worst:g}", "->", f"{-worst:g}"]
 
 
+@pytest.mark.slow
 def test_a_new_part_is_added_to_stored_scores_also_in_an_evaluation(folder, plain, rescore):
     printed = rescore(plain, "--held-out", "--keep=reward", *function("against", f"{folder}/rewards.py:negated"))
     assert "Groups in which all tie: 0 -> 16." in printed

@@ -20,6 +20,7 @@ def settings(tmp_path_factory, caller):
     return [*small_run(caller), *two_tasks(folder), *reward("has_messages"), *tool, *only_evaluated, *sizes]
 
 
+@pytest.mark.slow
 def test_each_task_is_tried_with_its_own_settings_on_one_model(trial, settings, monkeypatch, capsys):
     loads, create = [], one_process.create_engine
     monkeypatch.setattr(one_process, "create_engine", lambda *given: loads.append(1) or create(*given))

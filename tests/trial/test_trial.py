@@ -51,11 +51,12 @@ def test_a_trial_has_the_responses_and_scores_of_the_run_and_of_its_evaluation(t
     "rollout",
     [
         pytest.param([f"rollout.tools={CODE}/tools.py:add", RULE], id="tools"),
-        pytest.param([*FIVE_TURNS, RULE], id="steps", marks=pytest.mark.slow),
-        pytest.param([f"rollout.environment={CODE}/environments.py:Counter"], id="methods", marks=pytest.mark.slow),
-        pytest.param([f"rollout.agent={CODE}/on_openai.py:forgetting"], id="agent", marks=pytest.mark.slow),
+        pytest.param([*FIVE_TURNS, RULE], id="steps"),
+        pytest.param([f"rollout.environment={CODE}/environments.py:Counter"], id="methods"),
+        pytest.param([f"rollout.agent={CODE}/on_openai.py:forgetting"], id="agent"),
     ],
 )
+@pytest.mark.slow
 def test_rollouts_of_several_turns_are_those_of_the_run(trial, caller, tmp_path, rollout):
     settings = [*small_run(caller), "runtime.num_episode=1", "models.reward.path=null", *rollout]
     run = in_process.run(tmp_path, *settings)
@@ -120,6 +121,7 @@ def test_a_broken_tool_shows_its_own_line_once_and_fails_the_trial(trial, withou
     assert errors.count(f'Traceback (most recent call last):\n  File "{tmp_path}/tools.py", line 9, in add\n') == 1
 
 
+@pytest.mark.slow
 def test_the_command_shows_a_rewards_own_line_and_no_text_drives_the_terminal(tmp_path):
     reward = "def odd(prompt, response, row):\n    print(response)\n    raise ValueError(response)\n"
     (tmp_path / "rewards.py").write_text(reward)
