@@ -55,9 +55,14 @@ def function(name, reference, more=""):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """A run with a reward model and rewards in several styles, on rows that are too long to be stored whole."""
     folder = tmp_path_factory.mktemp("rescored")
     (folder / "rewards.py").write_text(REWARDS)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def mixed(folder):
+    """A run with a reward model and rewards in several styles, on rows that are too long to be stored whole."""
     (folder / "template.jinja").write_text(THINKING)
     rows = [{"prompt": f"Say {number}.", "tests": ["x" * 3000, number]} for number in range(4)]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
@@ -70,8 +75,7 @@ def folder(tmp_path_factory):
     settings += function("opened", "format", ", call: {args: {pattern: '^<think>'}}")
     for name in ("everything", "trl", "openrlhf"):
         settings += function(name, f"{folder}/rewards.py:{name}")
-    in_process.run(folder / "run", *settings, "report.samples_per_episode=14")
-    return folder
+    return in_process.run(folder / "run", *settings, "report.samples_per_episode=14").path
 
 
 @pytest.fixture(scope="module")
@@ -94,16 +98,17 @@ def contents(path):
     return {file: (file.stat().st_mtime_ns, file.is_file() and file.read_bytes()) for file in path.rglob("*")}
 
 
-def test_each_kind_of_reward_sees_what_it_saw_in_the_run(folder, rescore):
-    assert read_samples(folder / "run", "train", 1)[0]["score_opened"] == 1
-    printed = rescore(folder / "run")
+@pytest.mark.slow
+def test_each_kind_of_reward_sees_what_it_saw_in_the_run(mixed, rescore):
+    assert read_samples(mixed, "train", 1)[0]["score_opened"] == 1
+    printed = rescore(mixed)
     assert "Episodes: 2, groups: 6, samples: 24.\nScores that change: 0.\nGroups whose order changes: 0." in printed
     assert "report.samples_per_episode kept only some of their responses: 2 of the groups" in printed
 
 
 @pytest.mark.slow
-def test_a_run_that_stored_no_reasoning_tag_gets_it_from_the_template(folder, rescore, tmp_path):
-    older = shutil.copytree(folder / "run", tmp_path / "older")
+def test_a_run_that_stored_no_reasoning_tag_gets_it_from_the_template(mixed, rescore, tmp_path):
+    older = shutil.copytree(mixed, tmp_path / "older")
     samples = [{**sample} for sample in read_samples(older, "train", 1)]
     assert {sample.pop("open_reasoning") for sample in samples} == {"<think>"}
     sample_file(older, "train", 1).write_text("".join(json.dumps(sample) + "\n" for sample in samples))
@@ -111,9 +116,10 @@ def test_a_run_that_stored_no_reasoning_tag_gets_it_from_the_template(folder, re
     assert "Episodes: 1, groups: 3, samples: 12.\nScores that change: 0." in rescore(older, "--episodes=1", *kept)
 
 
-def test_a_row_that_is_neither_stored_whole_nor_in_the_data_is_refused(folder, rescore):
+@pytest.mark.slow
+def test_a_row_that_is_neither_stored_whole_nor_in_the_data_is_refused(mixed, rescore):
     with pytest.raises(Refusal, match=r"The column 'tests' is not stored whole, and the run's data has no rows"):
-        rescore(folder / "run", "runtime.data_path=builtin:tiny_train")
+        rescore(mixed, "runtime.data_path=builtin:tiny_train")
 
 
 def test_the_command_reverses_each_group_of_a_live_run_without_torch_and_writes_nothing(plain):
