@@ -36,6 +36,7 @@ deployments:
   - {<<: *train, name: llama8b, parameters: {experiment: llama8b}}
   - {<<: *train, name: long_context, parameters: {experiment: long_context}}
   - {<<: *train, name: lora_24gb, parameters: {experiment: lora_24gb}}
+  - {<<: *train, name: mixture, parameters: {experiment: mixture}}
   - {<<: *train, name: online_dpo, parameters: {experiment: online_dpo}}
   - {<<: *train, name: qwen3_moe, parameters: {experiment: qwen3_moe}}
   - {<<: *train, name: reinforce_pp, parameters: {experiment: reinforce_pp}}

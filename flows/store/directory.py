@@ -337,5 +337,7 @@ def export_damage(directory: RunDirectory) -> str:
     export, written = directory.export, directory.metadata().export_files
     if written is None:
         return unlisted_export_damage(export, CONFIGS)
+    if (export / "README.md").is_file():  # the model card is there to be edited
+        written = {name: digest for name, digest in written.items() if name != "README.md"}
     found = checksums.digests(export, written)
     return next((f"{export / name} is missing or has changed" for name in written if found[name] != written[name]), "")

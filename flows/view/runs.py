@@ -112,7 +112,8 @@ def _runs_below(folder: Path, depth: int) -> Iterator[Path]:
         return
     for path in inner if depth else ():
         is_a_loop = path.is_symlink() and folder.resolve().is_relative_to(path.resolve())
-        if not is_a_loop:
+        is_a_twin = path.is_symlink() and path.resolve().parent == folder.resolve()  # as a recipe's link to a step
+        if not (is_a_loop or is_a_twin):
             yield from _runs_below(path, depth - 1)
 
 

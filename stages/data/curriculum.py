@@ -35,7 +35,8 @@ class Curriculum:
 
         A row is taken again only after every other one, since its first group has not been scored yet.
         """
-        size, rows = len(self._rests), []
+        size = len(self._rests)
+        rows: list[int] = []
         is_taken = np.zeros(size, bool)
         while len(rows) < count:
             if is_taken.all():

@@ -39,4 +39,7 @@ def test_the_walk_through_goes_from_the_plan_to_an_export(cluster, server, tmp_p
     assert [row["policy_lr"] for row in first.metrics.read()] == [3e-5] * 4 + [1e-5] * 2
     assert [row["policy_lr"] for row in second.metrics.read()] == [3e-5] * 2 + [1e-4] * 4
     assert [[change.episode for change in run.metadata().changes] for run in (first, second)] == [[5], [3]]
+    sft, grpo = (RunDirectory(work / "outputs" / "both" / step) for step in ("sft", "grpo"))
+    assert (len(grpo.metrics.read()), grpo.settings()["models"]["policy"]["path"]) == (4, str(sft.export.resolve()))
+    assert "http://127.0.0.1:4300" in command.output
     assert "The concert was" in command.output.rpartition("The model of episode 4 is in model")[2]

@@ -32,7 +32,7 @@ class VerlReward(StyledReward):
         self._columns = self._usual | {name: (column,) for name, column in call.columns.items()}
 
     def load(self, config: Config) -> None:
-        self._tokenizer = policy_tokenizer(config) if config.rollout.is_multi_turn else None
+        self._tokenizer = policy_tokenizer(config) if config.is_multi_turn else None
 
     def needs(self) -> list[ColumnNeed]:
         wanted = [*self.unfilled([self._response, self._info]), *self.settings.columns]
