@@ -28,6 +28,13 @@ setup: .venv/installed
 	$(PIP) --no-deps --upgrade --target .venv/liger liger-kernel triton
 	touch $@
 
+# For the tests of lm-eval's tasks. It lies apart, since transformers imports SciPy wherever that is installed.
+.venv/lm-eval/installed: .venv/installed
+	$(PIP) --no-deps --upgrade --target .venv/lm-eval lm-eval evaluate sacrebleu rouge-score nltk scikit-learn scipy \
+		joblib threadpoolctl sqlitedict word2number more-itertools portalocker lxml defusedxml pytablewriter \
+		DataProperty tabledata typepy tcolorpy mbstrdecoder chardet pathvalidate
+	touch $@
+
 # The oldest transformers that pyproject.toml allows, with a hub client of its time. They are laid over the environment.
 .venv/oldest/installed: .venv/installed
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --upgrade --target .venv/oldest \
@@ -45,7 +52,7 @@ test: bytecode
 	$(BIN)/python -m pytest -m 'not slow and not long' $(PARALLEL)
 
 # The tests on Ray share one cluster, so they run in one process.
-test-slow: bytecode .venv/gem/installed .venv/liger/installed
+test-slow: bytecode .venv/gem/installed .venv/liger/installed .venv/lm-eval/installed
 	$(BIN)/python -m pytest -m 'slow and not long' tests/cluster
 	$(BIN)/python -m pytest -m 'slow and not long' --ignore tests/cluster $(PARALLEL)
 

@@ -8,7 +8,7 @@ from conf.keys import as_of_the_run
 Topic = Literal["evaluation", "rewards", "optimizer", "sampling", "algorithm", "data"]
 # The first that matches holds. Only a fork may change `data`, and a frozen model that is no reward.
 TOPICS: dict[Topic, str] = {
-    "evaluation": r"workflow\.(eval\..+|best)|data\.eval_limit|sampling\.eval_temperature",
+    "evaluation": r"workflow\.(eval\..+|best)|data\.eval_limit|sampling\.eval_temperature|lm_eval\..+",
     "rewards": r"(algorithm|tasks\.\w+)\.rewards|workflow\.stages\.\w+\.sum_of"
     r"|models\.\w+\.(path|function|label|dtype|(call|judge)\..+)",
     "optimizer": r"models\.\w+\.optimizer\..+",

@@ -41,8 +41,7 @@ def _alone(config: Config, task: TaskConfig) -> Config:
         values["data.mix"] = task.data.mix or []
     if task.eval_data_path or not task.data.where:
         values["runtime.eval_data_path"] = task.eval_data_path
-    if not task.data.where:
-        values["runtime.eval_sets"] = {}
+    values["runtime.eval_sets"] = config.runtime.sets_of_rows if task.data.where else {}
     if task.sampling.temperature is not None and task.rollout.request_temperature is None:
         values["rollout.request_temperature"] = False
     return with_settings(alone, values)
@@ -207,8 +206,8 @@ def _check_shares_together(config: Config) -> None:
 
 
 def _check_named_sets(config: Config) -> None:
-    first = next(iter(config.runtime.eval_sets))
-    if not any(task.data.where for task in config.tasks.values()):
+    first = next(iter(config.runtime.sets_of_rows), None)
+    if first and not any(task.data.where for task in config.tasks.values()):
         raise Refusal(
             f"The rows of runtime.eval_sets.{first} belong to no task, so no reward would score them. Route them by "
             "tasks.NAME.data.where, or make the set a task with an eval_data_path and share=0."

@@ -12,6 +12,7 @@ from omegaconf import Container, OmegaConf
 from conf.errors import Refusal, suggest
 from conf.keys import look_up
 from conf.schema import Config, ModelConfig
+from conf.schema.lm_eval import PREFIX, TASK_FILES, benchmark_task
 from conf.schema.reward import OPENAI_KEY, JudgeConfig
 from conf.schema.rollout import RolloutConfig
 from conf.schema.setting import values_of
@@ -32,7 +33,8 @@ def anchor_paths(config: Config) -> None:
     runtime = config.runtime
     runtime.data_path = _anchored_data(runtime.data_path)
     runtime.eval_data_path = _anchored_data(runtime.eval_data_path)
-    runtime.eval_sets = {name: _anchored_data(path) for name, path in runtime.eval_sets.items()}
+    runtime.eval_sets = {name: _anchored_set(path) for name, path in runtime.eval_sets.items()}
+    config.lm_eval.include_path = config.lm_eval.include_path and _absolute(config.lm_eval.include_path)
     runtime.output_dir = runtime.output_dir and _absolute(runtime.output_dir)
     runtime.scratch_dir = runtime.scratch_dir and _absolute(runtime.scratch_dir)
     config.plan.calibrate_from = config.plan.calibrate_from and _absolute(config.plan.calibrate_from)
@@ -61,6 +63,13 @@ def _anchor_rollout(rollout: RolloutConfig) -> None:
 
 def _absolute(path: str) -> str:
     return os.path.abspath(os.path.expanduser(path))
+
+
+def _anchored_set(source: Any) -> Any:
+    task = benchmark_task(source)
+    if task is None:
+        return _anchored_data(source)
+    return PREFIX + _absolute(task) if task.endswith(TASK_FILES) else source
 
 
 def _anchored_data(value: Any) -> Any:

@@ -8,6 +8,7 @@ from conf.schema.cluster import ClusterConfig, NetworkConfig
 from conf.schema.data import ASSUMED_PROMPT_TOKENS, DataConfig, RowLengths
 from conf.schema.doctor import DoctorConfig, ProfileConfig
 from conf.schema.health import HealthConfig
+from conf.schema.lm_eval import LmEvalConfig
 from conf.schema.model import ModelConfig
 from conf.schema.rollout import RolloutConfig
 from conf.schema.runtime import RuntimeConfig
@@ -49,6 +50,7 @@ class Config(ConfigSection):
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
     tasks: dict[str, TaskConfig] = field(default_factory=dict)
+    lm_eval: LmEvalConfig = field(default_factory=LmEvalConfig)
     algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     network: NetworkConfig = field(default_factory=NetworkConfig)
@@ -109,10 +111,15 @@ class Config(ConfigSection):
 
     @property
     def has_held_out_data(self) -> bool:
+        return self.has_held_out_rows or bool(self.runtime.benchmarks)
+
+    @property
+    def has_held_out_rows(self) -> bool:
+        """Return whether there is held-out data other than tasks of lm-eval."""
         runtime, tasks = self.runtime, self.tasks.values()
         reads_the_runs = not tasks or any(task.data.where for task in tasks)
         has_own = any(task.eval_data_path for task in tasks)
-        return has_own or bool(reads_the_runs and (runtime.eval_data_path or runtime.eval_sets))
+        return has_own or bool(reads_the_runs and (runtime.eval_data_path or runtime.sets_of_rows))
 
     @property
     def samples_in_rounds(self) -> bool:

@@ -85,3 +85,5 @@ class RowLengths:
     longest_row: str | None = None  # its file and line
     mean_prompt: float | None = None
     mean_response: float | None = None
+    benchmark_sample: int = 0  # no request of lm-eval's is longer with its answer
+    benchmark_response: int = 0  # and no answer is longer

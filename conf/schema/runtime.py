@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from conf.schema.lm_eval import benchmark_task
 from conf.schema.setting import ConfigSection, changeable, setting
 
 
@@ -13,7 +14,7 @@ class RuntimeConfig(ConfigSection):
     seed: int = setting(0, "Seeds data order, sampling, and new heads and adapters.", at_least=0)
     data_path: Any = changeable(None, "Training data: a file, folder, glob or hub name, or a list.")
     eval_data_path: Any = changeable(None, "Held-out data, in the same forms.")
-    eval_sets: dict[str, Any] = changeable({}, "From names to further held-out sets, each as a path.")
+    eval_sets: dict[str, Any] = changeable({}, "From names to further held-out sets, each a path or `lm_eval:TASK`.")
 
     num_episode: int = changeable(100, "Passes through the workflow.", at_least=1)
     num_data_epochs: float | None = changeable(
@@ -74,3 +75,13 @@ class RuntimeConfig(ConfigSection):
     fork_episode: int | None = setting(
         None, "The episode that it begins after. Default: the newest checkpoint's.", at_least=1
     )
+
+    @property
+    def benchmarks(self) -> dict[str, Any]:
+        """Return those of `eval_sets` that are tasks of lm-eval."""
+        return {name: source for name, source in self.eval_sets.items() if benchmark_task(source) is not None}
+
+    @property
+    def sets_of_rows(self) -> dict[str, Any]:
+        """Return those of `eval_sets` that are read as data, and go through the workflow's own stages."""
+        return {name: source for name, source in self.eval_sets.items() if benchmark_task(source) is None}

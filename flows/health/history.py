@@ -61,7 +61,7 @@ class History:
         return max(at_least, math.ceil(PROMPTS_FOR_A_SIGN / prompts))
 
     def held_out_phases(self) -> list[str]:
-        return ["eval", *(f"eval_{name}" for name in self.config.runtime.eval_sets)]
+        return ["eval", *(f"eval_{name}" for name in self.config.runtime.sets_of_rows)]
 
     def lower_rate(self) -> str:
         """Return the override that gives the trainer that the run exports a lower learning rate."""

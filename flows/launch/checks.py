@@ -18,11 +18,13 @@ from conf.chatlearn.importer import left_to_carry_over
 from conf.errors import Refusal, suggest
 from conf.given import given_settings, own_settings
 from conf.schema import Config
+from conf.schema.lm_eval import benchmark_task
 from conf.schema.setting import values_of
 from conf.tasks import held_out_paths, metric_prefix, training_paths
 from flows.cluster.devices import profile_script
 from flows.health.measures import OF_THE_TEXT, spread_names
 from flows.launch.run_data import check_set_names, evaluated_paths, setting_of
+from flows.plan.compiler.benchmarks import of_rows
 from flows.plan.compiler.unused import idle_settings
 from flows.plan.estimates.estimate import checkpoints_kept, gib
 from flows.plan.estimates.shapes import find_shape, find_shapes
@@ -34,6 +36,7 @@ from flows.store.directory import RunDirectory
 from flows.store.durable import nearest_folder
 from stages.backends.sglang.interpreter import check_compilers, check_sglang, named_python
 from stages.chat.loading import template_options
+from stages.data.benchmarks.benchmark import require_lm_eval
 from stages.data.files import check_source
 from stages.engines.base import ModelSpec
 from stages.engines.settings import EngineSettings
@@ -67,7 +70,7 @@ def check_run(config: Config, plan: Plan, weights: Literal["skip", "as_stored", 
     check_set_names(config)
     if runtime.export_best and plan.trains and not (evaluated_paths(config, plan) and runtime.keep_best):
         raise Refusal("runtime.export_best needs runtime.keep_best, and evaluations on runtime.eval_data_path.")
-    if runtime.eval_sets and not plan.graphs["eval"]:
+    if runtime.sets_of_rows and not of_rows(plan.graphs["eval"]):
         raise Refusal(f"runtime.eval_sets would do nothing: the workflow '{plan.workflow}' has no evaluation.")
     if runtime.num_data_epochs and not plan.trains:
         raise Refusal(f"runtime.num_data_epochs would do nothing: the workflow '{plan.workflow}' does not train.")
@@ -154,7 +157,10 @@ def naming(spec: ModelSpec) -> Iterator[None]:
 
 def _check_held_out(phase: str, source: Any) -> None:
     try:
-        check_source(source)
+        if benchmark_task(source) is None:
+            check_source(source)
+        else:
+            require_lm_eval()
     except Refusal as refusal:
         raise Refusal(f"runtime.{setting_of(phase)}: {refusal}") from refusal
 
@@ -189,6 +195,9 @@ def check_best_metric(config: Config, plan: Plan) -> None:
     name, held_out = config.workflow.best.removeprefix("-"), list(evaluated_paths(config, plan))
     if name.startswith("eval_") and not held_out:  # `idle_settings` refuses that
         return
+    names_a_benchmark = name.startswith(tuple(f"eval_{own}_" for own in config.runtime.benchmarks))
+    if names_a_benchmark or (name.startswith("eval_") and not config.has_held_out_rows):
+        return  # `check_benchmarks` knows their metrics, once they are loaded
     known = {*LOOP_METRICS, *OF_THE_TEXT, *(ROUND_METRICS if plan.rounds else ())}
     if not name.startswith("eval_"):
         known |= _declared(plan.graphs["train"], config)

@@ -14,7 +14,7 @@ from flows.health.findings import standing_collapse
 from flows.launch.head_start import HeadStart
 from flows.launch.pinning import pin_template, with_pins
 from flows.launch.resolve import inherit, resolve
-from flows.launch.run_data import evaluated_paths, read_run_data, setting_of, tokenizer_owner
+from flows.launch.run_data import evaluated_paths, read_run_data, setting_of, tokenizer_owner, with_benchmarks
 from flows.launch.steering import Steering
 from flows.plan.hardware import plan_for
 from flows.plan.render import as_json
@@ -126,7 +126,7 @@ def _require_nothing_new(config: Config, plan: Plan, steering: Steering) -> None
     # An evaluation is nothing but its scores, so they must be those of the code and the rows as they are now.
     pinned = with_pins(config, pin_template(config, steering.pins()))
     data = read_run_data(pinned, tokenizer_owner(plan).settings, evaluated_paths(config, plan), trains=False)
-    steering.compare(data.fingerprints(), Shipment(config, stored.directory))
+    steering.compare(with_benchmarks(data, pinned, plan).fingerprints(), Shipment(config, stored.directory))
     if steering.notes:
         raise Refusal(
             f"The evaluation in '{stored.directory.path}' is finished, and its scores are out of date: "

@@ -10,6 +10,7 @@ from conf.keys import with_settings
 from conf.schema import Config
 from conf.schema.setting import frozen, values_of
 from flows.cluster.scratch import Scratch
+from flows.launch.benchmarks import require_room_in_the_server, with_room_for
 from flows.launch.calibration import calibrate
 from flows.launch.checks import check_effects, check_run, disk_shortfalls, lacking, naming, needs_a_usable_gpu
 from flows.launch.head_start import HeadStart
@@ -74,9 +75,11 @@ def resolve(
     config = replace(config, data_columns=data.columns, tokenizer_model=tokenizer_owner(plan).name)
     with ExitStack() as resources:
         turns = resources.enter_context(multi_turn(config, plan, data))
-        config = frozen(replace(config, row_lengths=with_tools(config, data, turns.codes if turns else {})))
+        lengths = with_room_for(data.benchmarks, with_tools(config, data, turns.codes if turns else {}))
+        config = frozen(replace(config, row_lengths=lengths))
         plan = plan_that_fits(config, hardware)
         check_run(config, plan, weights="skip")
+        require_room_in_the_server(config, plan, data.benchmarks)
         own = directory.metadata()  # a start may have ended before any work
         calibration = calibrate(config, plan.hardware, (stored.metadata if stored else own).calibration)
         plan = with_timing(plan, config, calibration)
@@ -102,6 +105,7 @@ def resolve(
         )
         code = Shipment(settings, directory)
         run = ResolvedRun(settings, config, plan, directory, metadata, data.training, data.held_out, code, turns)
+        run = replace(run, benchmarks=data.benchmarks)
         run = _continued(run, stored, data) if stored else _with_last_episode(run, first_position=0)
         return replace(run, resources=resources.pop_all())
 

@@ -5,7 +5,9 @@ from dataclasses import replace
 
 from conf.schema import Config, ModelConfig
 from conf.schema.data import RowLengths
+from conf.schema.lm_eval import benchmark_task
 from conf.tasks import held_out_paths, training_paths
+from flows.launch.benchmarks import load_benchmarks, with_room_for
 from flows.launch.run_data import read_run_data
 from flows.launch.user_code import with_tools
 from flows.plan.estimates.lengths import lengths_are_assumed
@@ -19,7 +21,8 @@ def measured_rows(config: Config, may_download: bool) -> RowLengths | None:
     """Return the lengths of the run's rows, or None if they or their tokenizer are not at hand."""
     runtime, trains = config.runtime, bool(config.workflow.stages)
     evaluated = held_out_paths(config) if runtime.eval_episode_interval or not trains else {}
-    paths = [*evaluated.values(), *([training_paths(config)] if trains or not evaluated else [])]
+    paths = [path for path in evaluated.values() if benchmark_task(path) is None]
+    paths += [training_paths(config)] if trains or not evaluated else []
     owner = next(iter(token_models(config)), None)
     if not owner or not all(is_at_hand(path, may_download) for path in paths):
         return None
@@ -29,7 +32,8 @@ def measured_rows(config: Config, may_download: bool) -> RowLengths | None:
     with ExitStack() as stack:
         with_code = {task: alone for task, alone in config.by_task.items() if alone.rollout.is_multi_turn}
         codes = {task: stack.enter_context(closing(UserCode(alone))) for task, alone in with_code.items()}
-        return with_tools(config, data, codes)
+        lengths = with_tools(config, data, codes)
+    return with_room_for(load_benchmarks(config, owner, evaluated, may_download), lengths)
 
 
 def without_assumed_lengths(config: Config) -> Config:

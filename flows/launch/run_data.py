@@ -11,11 +11,16 @@ from statistics import fmean
 from typing import Any, Generic, TypeVar
 
 from conf.errors import Refusal
+from conf.from_python import DATA_KEY, settings_that_match
 from conf.given import typed_settings
+from conf.keys import leaves
 from conf.schema import Config, ModelConfig
 from conf.schema.data import RowLengths
+from conf.schema.lm_eval import PREFIX, benchmark_task
 from conf.tasks import held_out_paths, naming_task, task_settings
+from flows.launch.benchmarks import Benchmarks, check_benchmarks, load_benchmarks
 from flows.launch.task_data import require_routes, shares_its_file
+from flows.plan.compiler.benchmarks import LIKELIHOOD
 from flows.plan.types import Plan
 from stages.chat.loading import template_options
 from stages.chat.template import TemplateOptions
@@ -53,9 +58,11 @@ class DataSets(Generic[Rows]):
 class RunData(DataSets[Dataset | Mixture]):
     tasks: dict[str, DataSets[Dataset]] = field(default_factory=dict)  # a run without tasks is the one task ""
     columns: tuple[str, ...] = ()  # see `Config.data_columns`
+    benchmarks: Benchmarks = field(default_factory=dict)
 
     def fingerprints(self) -> dict[str, str]:
-        return {setting: rows.fingerprint for setting, rows in self.by_setting().items()}
+        of_rows = {setting: rows.fingerprint for setting, rows in self.by_setting().items()}
+        return of_rows | {setting_of(phase): one.questions.fingerprint for phase, one in self.benchmarks.items()}
 
     def lengths(self) -> RowLengths:
         return lengths_of_all(list(map(lengths_of, self.tasks.values())))
@@ -74,6 +81,7 @@ def lengths_of_all(measured: list[RowLengths]) -> RowLengths:
     def mean(values: list[float | None]) -> float | None:
         return fmean(filter(None, values)) if any(values) else None
 
+    measured = measured or [RowLengths()]  # an evaluation may have only benchmarks
     longest = max(measured, key=lambda lengths: lengths.sample)
     prompt, response = max(one.prompt for one in measured), max(one.response for one in measured)
     means = mean([one.mean_prompt for one in measured]), mean([one.mean_response for one in measured])
@@ -84,12 +92,15 @@ def setting_of(phase: str) -> str:
     return "eval_data_path" if phase == "eval" else f"eval_sets.{phase.removeprefix('eval_')}"
 
 
-def rating_sets(best: str, settings: set[str]) -> set[str]:
-    """Return those of the held-out data's `settings` that the metric of `workflow.best` is taken on."""
+def rating_sets(best: str, settings: set[str], benchmarks: Collection[str] = ()) -> set[str]:
+    """Return those of the held-out data's `settings` that the metric of `workflow.best` is taken on.
+
+    A metric with no set's name in it is taken on the sets named in `benchmarks` only if there are no others.
+    """
     metric, names = best.removeprefix("-"), {setting.removeprefix("eval_sets.") for setting in settings}
     if named := [name for name in names if re.fullmatch(rf"eval_{re.escape(name)}_(?!mean$).+", metric)]:
         return {f"eval_sets.{max(named, key=len)}"}
-    return settings & {"eval_data_path"} or settings
+    return settings & {"eval_data_path"} or settings - {f"eval_sets.{name}" for name in benchmarks} or settings
 
 
 def evaluated_paths(config: Config, plan: Plan) -> dict[str, Any]:
@@ -104,10 +115,24 @@ def check_set_names(config: Config) -> None:
                 f"runtime.eval_sets names a set '{name}'. Use up to 64 letters, digits and underscores, "
                 "with a letter first."
             )
+        if owner := next((one for one in config.runtime.benchmarks if name.startswith(f"{one}_")), None):
+            raise Refusal(f"The metrics of runtime.eval_sets.{name} would read as those of '{owner}'. Rename one.")
+    for key, source in settings_that_match(config, DATA_KEY).items():
+        is_a_benchmark = key.startswith("runtime.eval_sets.") and isinstance(source, str)
+        if not is_a_benchmark and any(benchmark_task(one) is not None for _, one in leaves(source)):
+            raise Refusal(
+                f"{key} cannot hold a task of lm-eval. Give each its own set: +runtime.eval_sets.NAME={PREFIX}TASK"
+            )
 
 
 def read_run_data(config: Config, owner: ModelConfig, evaluated: dict[str, Any], trains: bool) -> RunData:
-    """Read the rows with the tokenizer of `owner`. `evaluated` holds the held-out paths by phase."""
+    """Read the rows with the tokenizer of `owner`. `evaluated` holds the held-out paths by phase.
+
+    A task of lm-eval has no rows to read: `with_benchmarks` adds those.
+    """
+    evaluated = {phase: source for phase, source in evaluated.items() if benchmark_task(source) is None}
+    if config.runtime.benchmarks and not (trains or evaluated or config.tasks):
+        return RunData(None, {})
     if not config.tasks:
         sets = _read_sets(config, owner, evaluated, trains, tokenizer=None)
         return RunData(sets.training, dict(sets.held_out), {"": sets})
@@ -132,6 +157,16 @@ def read_run_data(config: Config, owner: ModelConfig, evaluated: dict[str, Any],
         raise Refusal(f"No task has a row in runtime.{setting_of(empty[0])}.")
     tasks = {task: sets for task, sets in tasks.items() if sets.by_setting()}
     return RunData(Mixture(training) if training else None, held_out, tasks)
+
+
+def with_benchmarks(data: RunData, config: Config, plan: Plan) -> RunData:
+    evaluated = evaluated_paths(config, plan)
+    if not (evaluated and config.runtime.benchmarks):
+        return data
+    model = plan.models[str(plan.graphs["eval"][LIKELIHOOD].stage.model)].spec.settings
+    benchmarks = load_benchmarks(config, model, evaluated)
+    check_benchmarks(config, plan, benchmarks)
+    return replace(data, benchmarks=benchmarks)
 
 
 def _read_sets(
@@ -175,7 +210,7 @@ def load_run_data(config: Config, plan: Plan) -> RunData:
         with naming_task(config, task):
             _check_reward_templates(plan, task, [form for rows in datasets for form in rows.forms])
             columns += check_rewards(settings[task], plan, sets.by_setting(), task)
-    return replace(data, columns=tuple(dict.fromkeys(columns)))
+    return with_benchmarks(replace(data, columns=tuple(dict.fromkeys(columns))), config, plan)
 
 
 def episodes_for(config: Config, rows: int, first_position: int) -> int:

@@ -137,8 +137,9 @@ class Steering:
         if self._edited & evaluating_ops or any(map(scores_rollouts, self._edited)):
             topics.add("rewards")
         best, ever = self._config.workflow.best, set(self.stored.metadata.data) - {"data_path"}
-        before = rating_sets(best, set(map(setting_of, held_out_paths(self.stored.config))) or ever)
-        now = rating_sets(best, set(map(setting_of, held_out_paths(self._config))))
+        benchmarks = {*self.stored.config.runtime.benchmarks, *self._config.runtime.benchmarks}
+        before = rating_sets(best, set(map(setting_of, held_out_paths(self.stored.config))) or ever, benchmarks)
+        now = rating_sets(best, set(map(setting_of, held_out_paths(self._config))), benchmarks)
         other_data = bool(before and now) and (before != now or bool(self.other_rows & now))
         return other_data or "data.train_on" in self._steered or bool(topics & {"rewards", "evaluation"})
 

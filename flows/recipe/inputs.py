@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from conf.from_python import CODE_KEY
-from conf.keys import leaves, look_up
+from conf.keys import leaves, look_up, with_settings
 from conf.schema import Config
 from conf.schema.data import DataConfig
+from conf.schema.lm_eval import benchmark_task
 from conf.secrets import public_settings, without_variables
+from conf.tasks import held_out_paths
+from flows.launch.benchmarks import load_benchmarks
 from flows.report.model_card import CARD
 from flows.store.code import Shipment, code_references
 from flows.store.continuity import directory_of, identity_of
@@ -19,6 +22,7 @@ from flows.store.deciding import SOURCE, deciding_settings
 from flows.store.directory import RunDirectory
 from stages.chat.loading import template_text
 from stages.data.files import open_source
+from stages.data.lengths import token_models
 from stages.model_files.metadata import ADAPTER_CONFIG, read_json, side_files
 from stages.worker.record_format import digest
 
@@ -34,6 +38,7 @@ def inputs_of(config: Config, upstream: Iterable[RunDirectory]) -> Inputs:
         key: _checksum(_content(key, value, look_up(public, key), exports))
         for key, value in deciding_settings(config).items()
     }
+    inputs |= _benchmarks(config)
     return inputs | {f"the file {name}": checksum for name, checksum in sorted(_code(config))}
 
 
@@ -77,8 +82,19 @@ def _model(path: str) -> Any:
 
 def _data(source: str, held_out: bool) -> list[str | None]:
     """Return a checksum of each file. A data set on the hub counts by its name."""
+    if benchmark_task(source) is not None:  # `_benchmarks` has its content
+        return []
     origins = (origin for origin, _ in open_source(source, DataConfig(), (), held_out, []))
     return [digest(Path(origin.name)) if os.path.isfile(origin.name) else origin.name for origin in origins]
+
+
+def _benchmarks(config: Config) -> Inputs:
+    """Return the fingerprint of each task of lm-eval, since only lm-eval knows which files a task reads."""
+    if not config.runtime.benchmarks:
+        return {}
+    on_any_day = with_settings(config, {"data.template_time": config.data.template_time or "2000-01-01"})
+    loaded = load_benchmarks(on_any_day, token_models(config)[0], held_out_paths(config))
+    return {f"the task of {phase}": one.questions.fingerprint for phase, one in loaded.items()}
 
 
 def _code(config: Config) -> Iterator[tuple[str, str]]:

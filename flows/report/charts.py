@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import cycle
 from typing import Any, Literal
 
+from flows.report.benchmarks import benchmark_scores
 from flows.report.history import History, curve
 from flows.store.task_metrics import OF_ANY_TASK, tasks_in
 
@@ -70,6 +71,7 @@ def charts_of(
     parts = _reward_parts(metrics, "") or _reward_parts(metrics, "eval_")
     wanted = {"Reward": CHARTS["Reward"]} | _of_tasks(metrics, baseline) | parts | CHARTS
     of_sets = {title: lines for phase in phases if phase != "eval" for title, lines in _of_set(metrics, phase).items()}
+    of_sets |= _of_benchmarks(metrics, baseline)
     found = []
     for title, lines in ({"Reward": wanted["Reward"]} | of_sets | wanted).items():
         series = {label: points for name, label in lines.items() if (points := curve(metrics, baseline, name))}
@@ -127,6 +129,16 @@ def _of_set(metrics: list[dict[str, Any]], phase: str) -> dict[str, dict[str, st
     }
     own = {"Reward": held_out["Reward"]} | _reward_parts(metrics, f"{phase}_") | held_out
     return {f"{title} on {phase.removeprefix('eval_')}": lines for title, lines in own.items()}
+
+
+def _of_benchmarks(metrics: list[dict[str, Any]], baseline: dict[str, Any]) -> dict[str, dict[str, str]]:
+    """Return a chart for each main score of lm-eval's, since an accuracy and a perplexity share no scale."""
+    names = dict.fromkeys(name for row in (baseline, *metrics) for name in row)
+    return {
+        f"{name.removeprefix(f'eval_{benchmark}_')} on {benchmark}": {name: "held out"}
+        for benchmark, scores in benchmark_scores(names, most=3).items()
+        for name in scores
+    }
 
 
 def _of_tasks(metrics: list[dict[str, Any]], baseline: dict[str, Any]) -> dict[str, dict[str, str]]:

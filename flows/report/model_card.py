@@ -16,6 +16,7 @@ from conf.tasks import held_out_paths, task_settings
 from flows.health.findings import read_findings
 from flows.plan.steps import ModelStep
 from flows.plan.types import Plan
+from flows.report.benchmarks import benchmark_scores
 from flows.report.public_text import PublicText
 from flows.store.best import no_checkpoint_beats_the_start
 from flows.store.continuity import stored_config
@@ -141,6 +142,8 @@ class ModelCard:
         for task, alone in _by_task(self._config).items():
             for phase, source in held_out_paths(alone).items():
                 yield f"- Held out{self._of_task(task)}, as {self._public.code(phase)}: {self._public.code(source)}"
+        for name, source in self._config.runtime.benchmarks.items() if self._config.tasks else ():
+            yield f"- Held out, as {self._public.code(f'eval_{name}')}: {self._public.code(source)}"
 
     def _of_task(self, task: str) -> str:
         return f" for the task {self._public.code(task)}" if task else ""
@@ -173,6 +176,8 @@ class ModelCard:
         after = rows.get(self._episode, {}) if self._episode else before
         best = self._config.workflow.best.removeprefix("-")
         names = [name for name in {**before, **after} if SCORE.fullmatch(name) or name == best]
+        for scores in benchmark_scores({**before, **after}, most=6).values():
+            names += [name for name in scores if name not in names]
         names.sort(key=lambda name: (name not in (best, "reward_mean"), name))
         held_out = [name for name in names if name.startswith("eval_")]
         if not self._directory.checkpoints.is_comparable(0, self._episode):

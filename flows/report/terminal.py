@@ -19,6 +19,7 @@ from flows.analysis.stragglers import Stragglers
 from flows.health.findings import read_findings
 from flows.health.way_back import verdict
 from flows.process.errors import printable
+from flows.report.benchmarks import benchmark_scores
 from flows.report.observer import Observer
 from flows.store.best import no_evaluation_beats_the_start
 from flows.store.directory import RunDirectory
@@ -210,6 +211,8 @@ def headline(metrics: dict[str, Any], separator: str = "  ") -> str:
         for name, value in metrics.items()
         if (found := PASS_AT_K.fullmatch(name)) and value is not None
     }
+    for scores in benchmark_scores(metrics, most=2).values():
+        shown |= {name.removeprefix("eval_"): metrics[name] for name in scores if metrics[name] is not None}
     if "KL" in shown or "reverse KL" in shown:  # a policy gradient's loss says little
         shown.pop("loss", None)
     return separator.join(f"{label} {value:.3f}" for label, value in shown.items())

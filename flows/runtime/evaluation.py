@@ -1,5 +1,7 @@
 """The `Evaluator` decides when the held-out sets are evaluated."""
 
+from conf.errors import Refusal
+from flows.process.errors import RunFailed
 from flows.runtime.inputs import ResolvedRun
 from flows.runtime.results import Results
 from flows.runtime.rollouts import Rollouts
@@ -20,7 +22,7 @@ class Evaluator:
 
     def evaluate_baseline_if_due(self) -> None:
         applied = self._state.applied
-        if not self._resolved.held_out or not applied or any(applied.values()):
+        if not self._resolved.evaluated or not applied or any(applied.values()):
             return
         is_recorded = self._resolved.directory.metadata().baseline is not None
         is_final = is_recorded and self._results.history  # until an episode has ended, missing rewards may be filled in
@@ -31,7 +33,7 @@ class Evaluator:
 
     def evaluate_if_due(self, episode: int) -> list[ScheduleRun]:
         """Evaluate each set, unless the episode's metrics are recorded already."""
-        if not self._resolved.held_out:
+        if not self._resolved.evaluated:
             return []
         if recorded := self._results.history.get(episode):
             if any(name.startswith("eval_") for name in recorded):
@@ -41,10 +43,17 @@ class Evaluator:
         return self._evaluate(episode) if is_due else []
 
     def _evaluate(self, episode: int) -> list[ScheduleRun]:
-        return [
-            self._schedules.perform("eval", episode, self._rollouts.for_evaluation(phase, episode))
-            for phase in self._resolved.held_out
-        ]
+        return [self._evaluate_set(phase, episode) for phase in self._resolved.evaluated]
+
+    def _evaluate_set(self, phase: str, episode: int) -> ScheduleRun:
+        schedule = self._schedules.perform("eval", episode, self._rollouts.for_evaluation(phase, episode))
+        if benchmark := self._resolved.benchmarks.get(phase):
+            answers = schedule.experience.everything().without(*benchmark.questions.requests.columns).loaded()
+            try:
+                schedule.metrics |= benchmark.metrics(answers)
+            except Refusal as refusal:
+                raise RunFailed(f"{schedule.heading} failed: {refusal}") from refusal
+        return schedule
 
     def _replay(self, episode: int) -> None:
         """Bring back the `state` that the stages in the driver had after that evaluation."""

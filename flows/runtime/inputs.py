@@ -11,6 +11,7 @@ from flows.store.code import Shipment
 from flows.store.continuity import ForkPoint
 from flows.store.directory import RunDirectory
 from flows.store.metadata import Metadata, RunChange
+from stages.data.benchmarks.benchmark import Benchmark
 from stages.data.dataset import Dataset
 from stages.data.mixture import Mixture
 from stages.data.tokenizer import Tokenizer
@@ -40,11 +41,17 @@ class ResolvedRun:
     code: Shipment
     turns: MultiTurn | None
     resources: ExitStack = field(default_factory=ExitStack)  # closing it ends the processes of `turns`
+    benchmarks: dict[str, Benchmark] = field(default_factory=dict)  # the held-out sets of lm-eval's, by phase
 
     # `prepare` does these to the stored work before the run goes on.
     new_changes: tuple[RunChange, ...] = ()
     outdated_records: tuple[Path, ...] = ()
     fork: ForkPoint | None = None
+
+    @property
+    def evaluated(self) -> list[str]:
+        """Return the phase of each held-out set."""
+        return [*self.held_out, *self.benchmarks]
 
     @property
     def last_episode(self) -> int:

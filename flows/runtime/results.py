@@ -23,6 +23,7 @@ from flows.store import durable
 from flows.store.directory import replace_export
 from flows.store.samples import write_samples
 from stages.batch import Batch
+from stages.ops.benchmark import as_samples
 from stages.ops.failures import failure_score
 
 
@@ -96,6 +97,8 @@ class Results:
         if not len(batch):  # every group was dropped, or is not finished
             return
         config = self._resources.config
+        if schedule.phase.partition("_")[2] in config.runtime.benchmarks:
+            batch = as_samples(batch)
         count = config.report.samples_per_episode
         counted_as = self._failure_score(schedule, batch)
         path, redactor = self._directory.path, redactor_for(config)
@@ -132,13 +135,18 @@ class Results:
         return [score for score in lowest if score is not None]
 
     def _held_out_metrics(self, evaluated: list[ScheduleRun], batches: dict[str, Batch]) -> dict[str, float]:
-        """Return each set's metrics. Where all sets have names, the metric of `workflow.best` is their mean."""
+        """Return each set's metrics. Where all sets have names, the metric of `workflow.best` is their mean.
+
+        Tasks of lm-eval have other metrics than sets of rows, so they count in that mean only where they are alone.
+        """
         by_phase = {schedule.phase: self._metrics(schedule, batches[schedule.phase]) for schedule in evaluated}
         metrics = {f"{phase}_{name}": value for phase, own in by_phase.items() for name, value in own.items()}
         best = self._resources.config.workflow.best.removeprefix("-")
         name = best.removeprefix("eval_")
-        if name != best and "eval" not in by_phase and by_phase and all(name in own for own in by_phase.values()):
-            metrics.setdefault(best, fmean(own[name] for own in by_phase.values()))
+        benchmarks = {f"eval_{own}" for own in self._resources.config.runtime.benchmarks}
+        rating = [by_phase[phase] for phase in by_phase if phase not in benchmarks] or list(by_phase.values())
+        if name != best and "eval" not in by_phase and rating and all(name in own for own in rating):
+            metrics.setdefault(best, fmean(own[name] for own in rating))
         return metrics
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from flows.plan.compiler.benchmarks import GENERATION, LIKELIHOOD, of_rows
 from flows.plan.types import Graph
 from flows.process.errors import RunFailed
 from flows.runtime.checkpointing import StreamState
@@ -14,6 +15,7 @@ from flows.store.checkpoints import Manifest
 from flows.store.journal import Record, Round
 from flows.store.upgrade import position_of
 from stages.batch import Batch
+from stages.ops.benchmark import is_generated
 
 
 class Rollouts:
@@ -29,9 +31,9 @@ class Rollouts:
         if restored:
             self._offset = position_of(restored, config) - self.position_after(restored.episode)
         # Where the run stopped. Episode 0 is the baseline, which counts once an episode has followed it.
-        self._unfinished = {Round(phase, finished + 1) for phase in ("train", *resolved.held_out)}
+        self._unfinished = {Round(phase, finished + 1) for phase in ("train", *resolved.evaluated)}
         if not finished:
-            self._unfinished |= {Round(phase, 0) for phase in resolved.held_out}
+            self._unfinished |= {Round(phase, 0) for phase in resolved.evaluated}
 
     def restore(self) -> None:
         """Take the samples that the newest checkpoint holds."""
@@ -63,9 +65,14 @@ class Rollouts:
         return self._offset + episode * self._prompts
 
     def for_evaluation(self, phase: str, episode: int) -> Experience:
-        held_out, key = self._resolved.held_out[phase], Round(phase, episode)
+        key, graph = Round(phase, episode), self._resolved.plan.graphs["eval"]
+        if benchmark := self._resolved.benchmarks.get(phase):
+            requests = benchmark.questions.requests
+            needed = {GENERATION if generates else LIKELIHOOD for generates in is_generated(requests)}
+            return self._recall(key, {name: graph[name] for name in graph if name in needed}, requests, reopen=False)
+        held_out = self._resolved.held_out[phase]
         prompts = held_out.batch(range(len(held_out)), self._group_size)
-        return self._recall(key, self._resolved.plan.graphs["eval"], prompts, reopen=self._stopped_in(key))
+        return self._recall(key, of_rows(graph), prompts, reopen=self._stopped_in(key))
 
     def _recall_training(self, episode: int, rows: Batch, given: dict[str, Record]) -> Experience:
         key = Round("train", episode)

@@ -143,7 +143,7 @@ class Artifacts(Observer):
         charts = charts_of(metrics, baseline, (), [Mark(episode, "change", GREY) for episode in changes])
         for title, picture in drawn(chart for chart in charts if chart.title in PICTURES).items():
             contents[PICTURES[title]] = "markdown", title, as_picture(title, picture)
-        phase = "train" if plan.trains else next(iter(self._resolved.held_out))
+        phase = "train" if plan.trains else self._resolved.evaluated[0]
         samples = read_samples(directory.path, phase, len(metrics))
         table = as_table(extremes_by_prompt(samples, LONGEST_TEXT)[:PROMPTS_SHOWN])
         contents["samples"] = "markdown", f"Samples of episode {len(metrics)}", table

@@ -13,6 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from conf.errors import Refusal
 from conf.loading.overrides import parse_override, quoted
+from conf.schema.lm_eval import PREFIX, TASK_FILES, benchmark_task
 from flows.store.directory import MARKER
 
 VARIABLE = "ROTA_RUNS_FOLDER"  # `flows.serve` sets it for its runs, and a team may set it for a worker
@@ -20,7 +21,10 @@ DEFAULT = "~/rota-runs"
 CLAIM = ".flow-run"  # holds the id of the flow run that a folder was named for
 LONGEST_NAME = 120  # bytes
 RUN_DIRECTORIES = ("runtime.output_dir", "runtime.fork_from", "plan.calibrate_from")
-SOURCES = re.compile(r"runtime\.(data_path|eval_data_path|eval_sets\.[^.]+)|models\.[^.]+\.(path|judge\.rubric)")
+SOURCES = re.compile(
+    r"runtime\.(data_path|eval_data_path|eval_sets\.[^.]+)|models\.[^.]+\.(path|judge\.rubric)"
+    r"|lm_eval\.include_path"
+)
 CODE = re.compile(r"(.+\.py)(:\w[\w.]*)")
 
 
@@ -60,6 +64,8 @@ class RunsFolder:
 
     def _source(self, key: str, typed: str) -> str:
         """Return a model's, data's or code's path in this folder if it is there. Else it is the server's or a hub's."""
+        if task := benchmark_task(typed):
+            return PREFIX + self._source(key, task) if task.endswith(TASK_FILES) else typed
         code = CODE.fullmatch(typed)
         file, function = code.groups() if code else (typed, "")
         if not (code or SOURCES.fullmatch(key)) or not file or os.path.isabs(file):

@@ -49,7 +49,9 @@ class WithTools(Dataset):
 def print_preview(config: Config, tools_of: ToolsOf | None = None) -> None:
     runtime, model = config.runtime, next(iter(token_models(config)), None)
     tokenizer = model.path if model else None
-    held_out = runtime.eval_data_path or next(iter(runtime.eval_sets.values()), None)
+    held_out = runtime.eval_data_path or next(iter(runtime.sets_of_rows.values()), None)
+    if runtime.benchmarks and not (held_out or runtime.data_path):
+        raise Refusal("There are no rows to show. For the prompts of a task of lm-eval, use `lm-eval run --write_out`.")
     config = replace(config, runtime=replace(runtime, eval_data_path=held_out))
     data = load_dataset(config, model, held_out=bool(held_out and not runtime.data_path))
     if tools_of:

@@ -5,6 +5,7 @@ from conf.errors import Refusal
 from conf.schema import Config
 from conf.schema.task import TaskConfig
 from conf.tasks import check_tasks, naming_task, task_settings
+from flows.plan.compiler.benchmarks import with_benchmarks
 from flows.plan.compiler.binding import bind_stages, given_inputs
 from flows.plan.compiler.graph import build_graph, leading_to
 from flows.plan.compiler.models import resolve_models, sampler_differs
@@ -82,9 +83,9 @@ def stage_graphs(config: Config, hardware: Hardware) -> dict[str, Graph]:
     _run_checks([node.stage for node in (*train.values(), *held_out.values())], config)
     _check_curricula(train, config)
     held_out = held_out or leading_to(train, "score")
-    if config.has_held_out_data:
+    if config.has_held_out_rows:
         _check_evaluation([node.stage for node in held_out.values()], [node.stage for node in train.values()], given)
-    return {"train": train, "eval": held_out}
+    return {"train": train, "eval": with_benchmarks(train, held_out, config, hardware)}
 
 
 def _check_evaluation(held_out: list[Binding], train: list[Binding], only_in_training: tuple[str, ...]) -> None:

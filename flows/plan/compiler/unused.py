@@ -11,6 +11,7 @@ from conf.schema import AlgorithmConfig, Config
 from conf.schema.rollout import PROMPT_OF_THE_ENVIRONMENT
 from conf.schema.setting import walk
 from conf.tasks import is_routed, task_settings
+from flows.plan.compiler.benchmarks import of_rows
 from flows.plan.compiler.rounds import KEEP
 from flows.plan.types import Plan
 from stages.engines.base import ModelSpec
@@ -31,6 +32,7 @@ OF_EVALUATIONS = (
     *("data.eval_limit", "sampling.eval_temperature"),
     *("runtime.eval_episode_interval", "runtime.eval_at_start"),
 )
+OF_THE_TEMPLATE = ("data.chat_template", "data.template_args", "data.template_time")
 OF_CURRICULA = ("data.curriculum", "data.curriculum_revisit")
 OF_PAIRS = ("data.chosen_key", "data.rejected_key", "data.pair_by", "data.prefer")
 # These are on by default, and 0 or false switches them off.
@@ -159,7 +161,7 @@ def _idle_workflow_settings(config: Config, plan: Plan) -> Iterator[Idle]:
             yield Idle("runtime.data_path is evaluated, and data.limit holds for that", ["data.eval_limit"])
         elif runtime.data_path != PROMPT_OF_THE_ENVIRONMENT and not config.tasks:
             yield Idle("only the held-out data is evaluated", ["runtime.data_path", "data.limit", "data.mix"])
-    elif not plan.graphs["eval"]:
+    elif not of_rows(plan.graphs["eval"]) and (config.has_held_out_rows or not plan.graphs["eval"]):
         yield Idle(f"{named} has no evaluation", ["runtime.eval_data_path", *_of_each_task(config, "eval_data_path")])
     elif not config.has_held_out_data:
         is_switched_off = "runtime.eval_data_path" in config.typed
@@ -181,11 +183,24 @@ def _idle_workflow_settings(config: Config, plan: Plan) -> Iterator[Idle]:
         yield Idle("plan.search is false", ["plan.keep"])
     if plan.hardware.device != "cuda":
         yield Idle("the slots are CPUs", ["cluster.gpu"], only_here=True)
+    yield from _idle_beside_benchmarks(config, plan)
     yield from _idle_task_settings(config, plan)
     yield from _idle_rollout_settings(config, plan)
     if all(stage.settings is not None for stage in plan.stages):  # an op that does not say may read any setting
         yield from _unread(config, plan)
         yield from _displaced(config.algorithm, plan)
+
+
+def _idle_beside_benchmarks(config: Config, plan: Plan) -> Iterator[Idle]:
+    if not config.runtime.benchmarks:
+        yield Idle("none of runtime.eval_sets is `lm_eval:TASK`", ["lm_eval"])
+    elif not of_rows(plan.graphs["eval"]):
+        keys = ["sampling.eval_temperature"]
+        if not plan.trains:
+            read = ("data.eval_limit", *(OF_THE_TEMPLATE if config.lm_eval.apply_chat_template else ()))
+            keys += [key for key, *_ in walk(config.data, "data.") if key not in read]
+            keys += ["sampling", "rollout", "algorithm", "workflow.samples_per_prompt"]
+        yield Idle("only tasks of lm-eval are evaluated, and those follow the settings under `lm_eval`", keys)
 
 
 def _of_each_task(config: Config, *keys: str) -> list[str]:

@@ -1,7 +1,7 @@
 """A `Footprint` counts the bytes that one model keeps on each of its slots, and what its steps add as they run."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from conf.schema import Config
@@ -257,12 +257,23 @@ class Footprint:
             kept += recomputed * tokens * hidden + (count - recomputed) * whole_layer
         return (working + (kept if trains else 0)) * self.width
 
+    @property
+    def _of_inference(self) -> Workload:
+        """Return the workload with room for lm-eval's requests, which no update sees and which come in no groups."""
+        workload, lengths = self.workload, self.config.row_lengths
+        if not (lengths and lengths.benchmark_sample):
+            return workload
+        sample = max(workload.longest_sample, lengths.benchmark_sample)
+        response = max(workload.longest_response, lengths.benchmark_response)
+        return replace(workload, longest_sample=sample, longest_response=response, has_own_prompts=True)
+
     def _largest_micro_batch(self, trains: bool) -> tuple[int, int, int]:
         """Return the fullest pass's rows, and one rank's share of its tokens and of its scored positions."""
-        fullest = self.workload.fullest(trains, self.packed, self.shape.positions or math.inf)
+        workload = self.workload if trains else self._of_inference
+        fullest = workload.fullest(trains, self.packed, self.shape.positions or math.inf)
         tokens = math.ceil(fullest.tokens / self.spec.sp_size)
         # With short prompts, more rows fill the micro-batch, and nearly all its tokens are scored.
-        scored = 1 if self.spec.generates else self.workload.longest_response
+        scored = 1 if self.spec.generates else workload.longest_response
         return fullest.rows, tokens, min(tokens, self.workload.most_rows(trains) * scored)
 
     def _logits(self, tokens: int, outputs: int, trains: bool) -> float:
@@ -287,7 +298,7 @@ class Footprint:
 
     @property
     def sample_tokens(self) -> int:
-        longest = self.config.longest_sample
+        longest = self._of_inference.longest_sample
         return min(longest, self.shape.positions or longest)
 
     def _share(self, parameters: int, from_stage: int) -> float:

@@ -103,7 +103,12 @@ def room_in_words(config: Config) -> str:
         why = "which is assumed, since the data does not show all that a prompt will hold"
     else:
         why = "which is assumed, since the data or its tokenizer is not at hand. A launch measures the rows"
-    return f"Room for {what} of {tokens:,} tokens, {why}."
+    room = f"Room for {what} of {tokens:,} tokens, {why}."
+    if not config.runtime.benchmarks:
+        return room
+    if config.row_lengths and config.row_lengths.benchmark_sample:
+        return f"{room} Room for lm-eval's requests of {config.row_lengths.benchmark_sample:,} tokens."
+    return f"{room} A launch adds room for lm-eval's requests."
 
 
 def limit_key(config: Config) -> str:

@@ -26,7 +26,7 @@ from stages.worker.worker import Worker, trace_and_text
 
 def run_stage(context: StepContext, step: RunStep | DriverStep) -> None:
     experience, state = context.experience, context.resources.state
-    if step.stage not in experience.graph:  # the replay of an episode from before the stage was added
+    if step.stage not in experience.graph:  # it is another held-out set's, or is newer than the replayed episode
         context.notes["source"] = "journal"
         return
     if not len(experience.data):  # a round that finished no group, or an episode that kept none
