@@ -1,8 +1,11 @@
 """This module finds the scores of lm-eval's tasks among a run's metrics."""
 
+import re
 from collections.abc import Collection
 
 from stages.data.benchmarks.benchmark import REQUESTS
+
+LOWER_IS_BETTER = re.compile(r"perplexity|bits_per_byte|brier_score|^(ter|wer|cer)(_|$)")  # of lm-eval's metrics
 
 
 def benchmark_scores(metrics: Collection[str], most: int) -> dict[str, list[str]]:

@@ -25,6 +25,8 @@ from flows.store.directory import RunDirectory
 from flows.store.metadata import config_at
 from stages.data.files import HUB_NAME
 from stages.engines.base import ModelSpec
+from stages.ops.registry import built_in_ops
+from stages.ops.reward import score
 
 CARD = "README.md"
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
@@ -241,7 +243,7 @@ def _weights(config: Config) -> dict[str, float]:
     """Return the weight of each model that gives the training's rewards."""
     weights: dict[str, float] = {}
     for stage in config.workflow.stages.values():
-        if stage.when and (stage.op == "score" or stage.sum_of):
+        if stage.when and (built_in_ops().get(stage.op) is score or stage.sum_of):
             weights |= stage.sum_of or {str(stage.model): 1.0}
     named = {name for name, model in config.models.items() if model.path or model.is_callable}
     return {name: weight for name, weight in weights.items() if name in named}

@@ -7,6 +7,7 @@ from statistics import NormalDist, mean
 
 import numpy as np
 
+from flows.report.benchmarks import LOWER_IS_BETTER, benchmark_scores
 from flows.report.history import History
 from flows.store.row_scores import RowScores, added_up, read_row_scores
 from flows.store.upgrade import row_scores_of_samples
@@ -114,6 +115,12 @@ def common_metric(runs: list[History]) -> Metric | None:
         metric = Metric(name.removeprefix(max(prefixes, key=len, default="")), -1 if best.startswith("-") else 1)
         if sum(_measures(other, metric) for other in runs) > 1:
             return metric
+    for run in runs:  # an evaluation may have nothing but tasks of lm-eval
+        for benchmark, scores in benchmark_scores(run.metrics[-1] if run.metrics else (), most=1).items():
+            for name in (score.removeprefix(f"eval_{benchmark}_") for score in scores):
+                metric = Metric(name, -1 if LOWER_IS_BETTER.search(name) else 1)
+                if sum(_measures(other, metric) for other in runs) > 1:
+                    return metric
     return None
 
 

@@ -22,6 +22,7 @@ from flows.launch.pinning import with_pins
 from flows.launch.row_lengths import without_assumed_lengths
 from flows.launch.run_data import DataSets, RunData, check_rewards, read_run_data, tokenizer_owner
 from flows.launch.user_code import multi_turn, with_tools
+from flows.plan.compiler.benchmarks import of_rows
 from flows.plan.compiler.graph import with_producers
 from flows.plan.compiler.rounds import part_of
 from flows.plan.hardware import plan_for
@@ -218,7 +219,9 @@ class Trial:
 
 
 def _up_to_the_score(plan: Plan, phase: str) -> Graph:
-    graph = plan.graphs[phase]
+    graph = of_rows(plan.graphs[phase])
+    if plan.graphs[phase] and not graph:
+        raise Refusal("The held-out sets are all tasks of lm-eval, which `python -m flows.evaluate` runs.")
     samplers = [name for name, node in graph.items() if node.stage.needs == "sampling"]
     if not samplers:
         part = "evaluation of the workflow" if phase == "eval" else "workflow"

@@ -8,6 +8,8 @@ import yaml
 from conf.errors import Refusal
 from conf.load import load_config
 from flows.report.charts import charts_of
+from flows.report.history import History
+from flows.report.side_by_side import SideBySide
 from flows.report.terminal import headline
 from flows.store.samples import read_samples
 from tests.lm_eval_sets.task_files import CLOZE, TASKS, write_model, write_task
@@ -117,6 +119,8 @@ def test_an_evaluation_with_no_reward_equals_lm_evals_with_the_template_until_a_
     assert_equal_scores(directory, 1, by_lm_eval(files, files / "model", apply_chat_template=True))
     prompts = [sample["prompt"] for sample in read_samples(directory.path, "eval_cloze", 1)]
     assert all(prompt.startswith("<s><turn>user") for prompt in prompts)
+    (standing, *_) = SideBySide([History(directory)] * 2, ["one", "other"]).standings
+    assert standing.metric == "eval_choice_acc"
 
     edited = yaml.safe_load((own / "cloze.yaml").read_text()) | {"metric_list": CLOZE["metric_list"][:1]}
     (own / "cloze.yaml").write_text(yaml.safe_dump(edited))

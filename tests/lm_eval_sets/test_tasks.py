@@ -66,6 +66,7 @@ def test_a_group_logs_its_own_scores_and_its_members(load, tmp_path):
     (tmp_path / "both.yaml").write_text(yaml.safe_dump(group))
     questions = load("rota_both", f"lm_eval.include_path={tmp_path}")
     assert {"acc", "acc_stderr", "rota_one_acc", "rota_two_acc_norm_stderr"} <= set(questions.metrics)
+    assert load(tmp_path / "both.yaml").fingerprint == questions.fingerprint
     assert not questions.requests["asks_greedy"].any()
     with pytest.raises(Refusal, match=r"no task 'rota_bath'\. Did you mean 'rota_both'"):
         load("rota_bath", f"lm_eval.include_path={tmp_path}")

@@ -29,7 +29,7 @@ def with_benchmarks(train: Graph, held_out: Graph, config: Config, hardware: Har
 
 def of_rows(evaluation: Graph) -> Graph:
     """Return the stages that evaluate an ordinary held-out set."""
-    return {name: node for name, node in evaluation.items() if node.stage.op not in OPS.values()}
+    return {name: node for name, node in evaluation.items() if name not in OPS}
 
 
 def _of_the_training(train: Graph, config: Config) -> dict[str, str]:

@@ -28,8 +28,8 @@ ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
 @cache
-def _manager(folder: str | None, include_defaults: bool, model: str) -> Any:
-    return TaskManager(include_path=folder, include_defaults=include_defaults, metadata={"pretrained": model})
+def _manager(folders: tuple[str, ...], include_defaults: bool, model: str) -> Any:
+    return TaskManager(include_path=list(folders), include_defaults=include_defaults, metadata={"pretrained": model})
 
 
 class Tasks:
@@ -42,9 +42,13 @@ class Tasks:
         is_file = task.endswith(TASK_FILES)
         if is_file and not os.path.isfile(task):
             raise Refusal(f"There is no file '{task}'.")
+        is_group = is_file and bool(re.search(r"^group:", Path(task).read_text(errors="replace"), re.MULTILINE))
+        folders = (*([folder] if folder else []), *([os.path.dirname(task)] if is_group else []))
         # Listing lm-eval's own tasks takes seconds, and of the files only a group's can name them.
-        names_others = not is_file or bool(re.search(r"\bgroup\b", Path(task).read_text(errors="replace")))
-        self._manager = _manager(folder, names_others, str(exam.model.path))
+        self._manager = _manager(folders, is_group or not is_file, str(exam.model.path))
+        self.name = task
+        if is_group:  # lm-eval loads a group only by its name
+            self.name = next((name for name in self.all_groups if self.task_index[name].yaml_path == Path(task)), task)
         if not is_file and task not in self.all_tasks:
             raise Refusal(f"lm-eval has no task '{task}'. {_similar(task, self.all_tasks)}")
         self._exam, self._stand_in = exam, stand_in
@@ -101,7 +105,7 @@ class Sitting:
         with patch.object(evaluator, "add_env_info"):
             return evaluator.simple_evaluate(
                 self._stand_in,
-                tasks=[self._exam.task],
+                tasks=[self._tasks.name],
                 task_manager=self._tasks,
                 num_fewshot=settings.num_fewshot,
                 apply_chat_template=settings.apply_chat_template,
