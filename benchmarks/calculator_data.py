@@ -32,7 +32,7 @@ def dialogue(draw: random.Random) -> dict[str, Any]:
 def story(draw: random.Random) -> dict[str, Any]:
     name, things = draw.choice(("Anna", "Maria", "Omar", "Ken")), draw.choice(("books", "coins", "pens", "apples"))
     had, got = draw.randint(2, 40), draw.randint(2, 9)
-    question = f"{name} has {had} {things} and gets {got} more. How many does {name} have now? Show the sum."
+    question = f"{name} has {had} {things} and gets {got} more. How many does {name} have now? Use a whole sentence."
     return {"prompt": [{"role": "user", "content": question}], "answer": had + got}
 
 

@@ -6,7 +6,7 @@ defaults:
 workflow: {samples_per_prompt: 4}
 models:
   answer: {function: math, num_cpu: 1}
-  equation: {function: format, num_cpu: 1, call: {args: {pattern: '\d *[-+*/x] *\$?\d+ *= *\$?\d'}}}
+  sentence: {function: format, num_cpu: 1, call: {args: {pattern: '\A\w+ (now )?has \d+ [a-z]+'}}}
   kindness: {path: distilbert/distilbert-base-uncased-finetuned-sst-2-english, label: POSITIVE}
   ppo_policy: {optimizer: {lr: 1e-5}}
 tasks:
@@ -17,11 +17,11 @@ tasks:
     rewards: {answer: 1}
     rollout: {tools: ["stages.rollout.calculator:calculator"], max_turns: 3}
     sampling: {max_new_tokens: 80}
-  sums:  # one turn of a chat
+  sums:  # one turn of a chat, with two rewards
     data_path: builtin:sums_train
     eval_data_path: builtin:sums_eval
     share: 1
-    rewards: {equation: 1}
+    rewards: {sentence: 1, answer: 1}
   reviews:  # plain text, and a classifier's log-odds as the reward
     data_path: builtin:reviews_train
     eval_data_path: builtin:reviews_eval

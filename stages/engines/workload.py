@@ -67,8 +67,12 @@ class Workload:
         )
 
     def for_model(self, spec: ModelSpec, ranks: int) -> "Workload":
+        longest = self.longest_sample
+        if spec.settings.judge.group:  # it reads all of a group's responses in one row
+            longest += (self.group_size - 1) * (longest if self.has_own_prompts else self.longest_response)
         return replace(
             self,
+            longest_sample=longest,
             inference_rows=spec.settings.generation_batch_size or self.inference_rows,
             pass_tokens=self.pass_tokens * spec.sp_size,
             replicas=max(ranks // spec.replica_size, 1),
