@@ -79,7 +79,7 @@ class _TaskStream:
         return [self.start + row for row in rows]
 
     def state(self) -> dict[str, Any]:
-        stored = {"curriculum": self.curriculum.stored()} if self.curriculum else {}
+        stored = {"curriculum": self.curriculum.state()} if self.curriculum else {}
         return {"data": self._fingerprint, "position": self.position, "owed": self.owed, **stored}
 
 

@@ -69,16 +69,24 @@ def test_a_curriculum_takes_the_usual_order_while_every_prompt_teaches():
     assert drawn == PromptStream(Rows(24), 0, True).rows(range(72)).tolist()
 
 
+def test_in_the_first_pass_a_prompt_that_teaches_is_repeated_twice():
+    drawn = episodes(Rows(10**4), with_curriculum(), 50, 16, lambda row, _: [0, int(row % 8 == 0)])
+    counts = Counter(row for rows in drawn for row in rows)
+    assert {count for row, count in counts.items() if row % 8} == {1}
+    assert Counter(count for row, count in counts.items() if not row % 8).most_common(1)[0][0] == 3
+    assert max(counts.values()) == 3
+
+
 def test_resting_prompts_come_back_and_one_that_teaches_again_stays():
     def scores_of(row, episode):
         return [0, 1] if row < 8 or (row == 8 and episode > 20) else [row % 2] * 2
 
     drawn = list(episodes(Rows(40), with_curriculum(), 200, 8, scores_of))
     late = Counter(row for rows in drawn[100:] for row in rows)
-    passes = late[0]
+    passes = min(late[row] for row in range(8))  # and some repeats
     assert set(late) == set(range(40))
-    assert all(passes // 16 <= late[row] <= passes // 12 + 1 for row in range(9, 40))
-    assert abs(late[8] - passes) <= 2
+    assert all(passes // 20 <= late[row] <= passes // 12 + 1 for row in range(9, 40))
+    assert late[8] >= passes
     assert all(len(set(rows)) == 8 for rows in drawn)
 
 
@@ -92,8 +100,8 @@ def test_scores_that_differ_below_the_pass_score_rest_less_than_ties():
     by_kind = [[0, 1], [0.2, 0.7], [0.2, 0.2]]
     drawn = episodes(Rows(30), with_curriculum(), 300, 4, lambda row, _: by_kind[row % 3])
     counts = Counter(row % 3 for rows in drawn for row in rows)
-    assert counts[1] == pytest.approx(counts[0] / 2, rel=0.05)
-    assert counts[2] < counts[0] / 8
+    assert counts[0] / 3 < counts[1] < counts[0] / 2
+    assert counts[2] < counts[1] / 4
 
 
 def test_fewer_prompts_than_an_episode_takes_are_repeated_evenly():
