@@ -12,6 +12,7 @@ from flows.health.reading import Reading, lag_of_samples
 # With many prompts even a trifle is beyond noise. So a fall must also be this share of the scores' standard deviation,
 # or of half the way from the peak to the lowest score, which is less for a pass rate.
 SMALLEST_FALL, SMALLEST_FALL_OF_A_PART = 0.5, 0.75
+FLOOR = 0.05  # of the way from the lowest score to the peak
 
 
 class Trend(NamedTuple):
@@ -85,21 +86,24 @@ def _training_trend(history: History, name: str = "reward", sign: float = 1.0) -
     return _trend(history, name, history.episodes_for_a_sign(1), sign)
 
 
-def _falling_trend(history: History, name: str = "reward", sign: float = 1.0) -> Trend | None:
-    """Return the training trend, unless a curriculum lowers it by design as it leaves out the prompts that pass."""
-    return None if history.config.has_curriculum else _training_trend(history, name, sign)
+def _training_fall(history: History, trend: Trend, smallest: float = SMALLEST_FALL) -> np.ndarray:
+    """A curriculum lowers the reward as it leaves out what passes, so beside one only a fall to the floor counts."""
+    if not history.config.has_curriculum:
+        return trend.fall(smallest)
+    peak = np.maximum.accumulate(trend.means)
+    return np.where(trend.means - trend.lowest <= FLOOR * (peak - trend.lowest), trend.fall(smallest), 0.0)
 
 
 def reward_falls(history: History) -> Iterator[Reading]:
     """Data in a fixed order may go from easy to hard, so there a fall is never a collapse."""
-    trend = _falling_trend(history)
+    trend = _training_trend(history)
     if not trend:
         return
     window = history.episodes_for_a_sign(1)
     yield Reading(
         "reward_falls",
         trend.episodes,
-        trend.fall(),
+        _training_fall(history, trend),
         f"The training reward has fallen from {trend.means.max():.3g} to {trend.means[-1]:.3g}.",
         f"Try {history.lower_rate()}.",
         is_severe=trend.has_lost_all() & history.config.data.shuffle,
@@ -141,7 +145,7 @@ def reward_part_takes_over(history: History) -> Iterator[Reading]:
     weights = {name: weight for name, weight in history.config.algorithm.rewards.items() if weight}
     if history.config.rollout.gives_rewards:
         weights.setdefault("rollout", 1.0)
-    found = {name: _falling_trend(history, f"reward_{name}", np.sign(weight)) for name, weight in weights.items()}
+    found = {name: _training_trend(history, f"reward_{name}", np.sign(weight)) for name, weight in weights.items()}
     trends = {name: trend for name, trend in found.items() if trend}
     gains = {name: abs(weights[name]) * (trend.means[-1] - trend.means[0]) for name, trend in trends.items()}
     winner = max(gains, key=gains.__getitem__, default=None)
@@ -157,7 +161,7 @@ def reward_part_takes_over(history: History) -> Iterator[Reading]:
             yield Reading(
                 "reward_part_takes_over",
                 trend.episodes,
-                trend.fall(SMALLEST_FALL_OF_A_PART),
+                _training_fall(history, trend, SMALLEST_FALL_OF_A_PART),
                 f"The reward '{winner}' has gone {course(winner)}, at the cost of '{name}', which has gone "
                 f"{course(name)}.",
                 f"Try algorithm.rewards.{name}={4 * weights[name]:g}, or a lower weight for '{winner}'.",

@@ -26,7 +26,7 @@ from flows.store.snapshot import PARENT, despite_pruning, take_snapshot
 
 # A fork may change these for its own episodes. The replay takes its other changeable settings, such as the placement.
 NOT_FOR_THE_REPLAY = (
-    *("data.", "health.", "plan.", "runtime.data_path", "runtime.eval"),
+    *("data.", "health.", "plan.", "runtime.data_path", "runtime.eval", "tasks."),
     *("runtime.export_best", "runtime.keep_best", "runtime.save"),
 )
 log = logging.getLogger("rota")

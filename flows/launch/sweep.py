@@ -109,7 +109,8 @@ def _what_decides_the_data(config: Config) -> str:
     """Return a key for the data, so that a sweep of learning rates or seeds reads it once."""
     models = {name: replace(model, optimizer=OptimizerConfig()) for name, model in config.models.items()}
     runtime = replace(config.runtime, seed=0, output_dir=None)
-    return repr((replace(config.data, template_time=None), config.sampling, config.workflow, models, runtime))
+    data = replace(config.data, template_time=None)
+    return repr((data, config.sampling, config.tasks, config.workflow, models, runtime))
 
 
 def _say(point: SweepPoint, text: str) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,9 @@ from flows.runtime.experience import Experience
 from flows.runtime.scheduler import Scheduler, Submit
 from flows.runtime.steps.context import Resources, StepContext
 from flows.runtime.steps.perform import perform
+from flows.store.code import code_references
 from flows.store.journal import Round
-from flows.store.metadata import RunChange, config_at
+from flows.store.metadata import EDITED, RunChange, config_at
 from stages.batch import Batch
 
 
@@ -111,7 +113,10 @@ class InForce:
         return stage_graphs(config, self._plan.hardware)["train"]
 
     def just_changed(self, episode: int) -> frozenset[str]:
-        return frozenset(key for change in self._changes if change.episode == episode for key in change.settings)
+        """Return the settings that change with `episode`. After an edit of a file, those that name code count too."""
+        changes = [change for change in self._changes if change.episode == episode]
+        is_edited = any(note.endswith(EDITED) for change in changes for note in change.notes)
+        return frozenset(chain(code_references(self._config) if is_edited else (), *(one.settings for one in changes)))
 
     def steps_changed(self, episode: int) -> bool:
         return any(STEPS_PER_EPISODE & set(change.settings) for change in self._changes if change.episode <= episode)

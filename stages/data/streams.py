@@ -78,6 +78,10 @@ class _TaskStream:
             self.position += count
         return [self.start + row for row in rows]
 
+    def among(self, rows: list[int]) -> list[int]:
+        """Return this task's part of the mixture's `rows`, as rows of its own data."""
+        return [row - self.start for row in rows if 0 <= row - self.start < self.size]
+
     def state(self) -> dict[str, Any]:
         stored = {"curriculum": self.curriculum.state()} if self.curriculum else {}
         return {"data": self._fingerprint, "position": self.position, "owed": self.owed, **stored}
@@ -94,17 +98,18 @@ class Draws:
     ) -> None:
         self._data, self._config = data, config
         parts, starts = (data.parts, data.starts) if isinstance(data, Mixture) else ({"": data}, {"": 0})
-        if not state or state["data"] != data.fingerprint:
-            state = {"tasks": state["tasks"] if state else {}, "waiting": [], "again": []}
-        self.waiting: list[int] = state["waiting"]  # the rows of the groups that are sampled, and wait for an episode
-        self._again: list[int] = list(state["again"])
+        stored = state["tasks"] if state else {}
         self._tasks, settings = {}, config.by_task
+        self.waiting: list[int] = []  # the rows of the groups that are sampled, and wait for an episode
+        self._again: list[int] = []  # the rows whose samples a fork has left out
         for task, rows in parts.items():
             seed = derive_seed(config.runtime.seed, "task", task) if task else config.runtime.seed
-            own = state["tasks"].get(task, {})
+            own = stored.get(task, {})
             if own.get("data") != rows.fingerprint:
-                own = {"data": rows.fingerprint, "position": 0 if task else position}
+                own = {"data": rows.fingerprint, "position": 0 if task else position, "waiting": [], "again": []}
             self._tasks[task] = _TaskStream(len(rows), starts[task], seed, settings[task].data, own)
+            self.waiting += [starts[task] + row for row in own["waiting"]]
+            self._again += [starts[task] + row for row in own["again"]]
         sizes = {task: len(rows) for task, rows in parts.items()}
         self._shares = shares_at(config, episode, sizes) if config.tasks else {"": 1.0}
 
@@ -143,8 +148,11 @@ class Draws:
         return {f"{metric_prefix(name)}resting_fraction": count / size for name, (count, size) in resting.items()}
 
     def state(self) -> dict[str, Any]:
-        tasks = {name: task.state() for name, task in self._tasks.items()}
-        return {"data": self._data.fingerprint, "tasks": tasks, "waiting": self.waiting, "again": self._again}
+        tasks = {
+            name: task.state() | {"waiting": task.among(self.waiting), "again": task.among(self._again)}
+            for name, task in self._tasks.items()
+        }
+        return {"tasks": tasks}
 
     def _next_task(self) -> str:
         """Return the task that its share owes the most."""

@@ -11,7 +11,6 @@ import numpy as np
 
 from conf.errors import Refusal
 from conf.schema import Config
-from conf.steering import topic_of
 from stages import estimators
 from stages.batch import Batch, Ragged
 from stages.engines.sync_policy import version_before
@@ -20,6 +19,7 @@ from stages.ops.failures import is_failure, with_failures_last
 from stages.ops.generate import row_samplings
 from stages.ops.reward import require_some_score
 from stages.ops.sums import NORMALIZED
+from stages.ops.task_scales import comparable_rows, normalized_by_task, with_lone_failures_last
 from stages.stage import Context, algorithm_keys, stage
 
 LOGS = ["kl", "kl_coef", "usable_fraction", "overlong_penalty", "uniform_group_fraction"]
@@ -29,7 +29,6 @@ WRITES = ["advantages", "usable", "kl_coef"]
 LENGTH_SETTINGS = algorithm_keys("drop_truncated", "truncation_penalty", "overlong_buffer", "overlong_penalty")
 SETTINGS = [*LENGTH_SETTINGS, *algorithm_keys("score_clip", "kl_coef", "kl_in", "kl_target", "kl_horizon")]
 SETTINGS += algorithm_keys("normalize_by_task")
-SCORES_FOR_A_SCALE = 64  # a task with fewer in an episode is normalized by its most recent ones too
 DISCOUNT_SETTINGS = algorithm_keys("gamma", "whiten_advantages")
 BLOCK_TOKENS = 1 << 17  # about this many tokens are worked on at a time, so that they stay in the CPU's cache
 
@@ -72,8 +71,8 @@ _within_groups = partial(_estimator, check=needs_groups, compares="groups")
 def gae(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """Compute PPO's generalized advantage estimate against a critic's `values`."""
     algorithm = context.config.algorithm
-    experience = _Experience(batch, context, _comparable_rows(batch))
-    log_ties(batch, experience.scores, _comparable_rows(batch), context)
+    experience = _Experience(batch, context, None)
+    log_ties(batch, experience.scores, comparable_rows(batch), context)
     advantages, of_returns = _TokenAdvantages(batch["loss_mask"]), Moments()
     returns = np.zeros(batch["loss_mask"].lengths.sum(), np.float32)
     by_task = dict.fromkeys(batch.task_rows(), (Moments(), Moments()))  # of the advantages, and of the returns
@@ -100,8 +99,8 @@ def discounted_returns(batch: Batch, context: Context[None]) -> dict[str, Any]:
     """Compute the returns of REINFORCE++, which has no critic. In a group, the mean score is the baseline."""
     algorithm = context.config.algorithm
     in_groups = context.config.workflow.samples_per_prompt > 1
-    groups = batch.groups() if in_groups else _comparable_rows(batch)
-    experience = _Experience(batch, context, groups)
+    groups = batch.groups() if in_groups else comparable_rows(batch)
+    experience = _Experience(batch, context, groups if in_groups else None)
     scores = experience.scores
     log_ties(batch, scores, groups, context)
     if in_groups:
@@ -136,11 +135,6 @@ def leave_one_out(batch: Batch, context: Context[None]) -> dict[str, Any]:
     experience = _Experience(batch, context, groups)
     experience.compare_within(groups)
     return experience.columns(estimators.minus_others_mean(experience.response_rewards(), groups))
-
-
-def _comparable_rows(batch: Batch) -> list[np.ndarray]:
-    """Return the rows whose scores are on one scale: those of each task, or else all."""
-    return list(batch.task_rows().values()) or [np.arange(len(batch))]
 
 
 def log_ratios(batch: Batch) -> Ragged:
@@ -235,22 +229,6 @@ def log_ties(batch: Batch, scores: np.ndarray, groups: list[np.ndarray], context
     return has_signal
 
 
-def normalized_by_task(scores: np.ndarray, batch: Batch, context: Context[None]) -> np.ndarray:
-    """Return `scores` with mean 0 and variance 1 in each task, whose most recent scores `context.state` keeps."""
-    normalized, recent = scores.copy(), context.state.setdefault("recent_scores", {})
-    if any(topic_of(key) == "rewards" for key in context.changed):
-        recent.clear()
-    for task, rows in batch.task_rows().items():
-        own = scores[rows][np.isfinite(scores[rows])].tolist()
-        known = [*recent.get(task, ()), *own][-max(SCORES_FOR_A_SCALE, len(own)) :]
-        recent[task] = known[-SCORES_FOR_A_SCALE:]
-        if known:
-            normalized[rows] = (scores[rows] - known[0] - np.mean(np.subtract(known, known[0]))) / (
-                np.std(known) or 1.0
-            )
-    return normalized
-
-
 class _Block(NamedTuple):
     """A `_Block` is a run of neighbouring rows of the episode."""
 
@@ -282,18 +260,20 @@ class _TokenAdvantages:
 class _Experience:
     """`_Experience` holds what every estimator starts from: scores, KL penalties, and the usable rows."""
 
-    def __init__(self, batch: Batch, context: Context[None], groups: list[np.ndarray]) -> None:
-        """Rank each failure last in whichever of `groups` it belongs to."""
+    def __init__(self, batch: Batch, context: Context[None], groups: list[np.ndarray] | None) -> None:
+        """Rank each failure last in whichever of `groups` it belongs to, or with none among its task's rows."""
         algorithm = context.config.algorithm
         self.context, self._batch = context, batch
         self._kl = log_kl(batch, context)
         self.kl_coef = _take_kl_coef(context, self._kl)
         self._penalty_coef = self.kl_coef if algorithm.kl_in == "reward" else 0.0
         penalties = self._kl * self._penalty_coef
-        scores = shaped_scores(batch, context)
+        scores, failed = shaped_scores(batch, context), failed_rows(batch)
         if algorithm.normalize_by_task:
             scores = normalized_by_task(scores, batch, context)
-        self.scores = with_failures_last(scores, failed_rows(batch), groups, penalties)
+        self.scores = with_failures_last(scores, failed, groups or comparable_rows(batch), penalties)
+        if groups is None and batch.task_rows():
+            self.scores = with_lone_failures_last(self.scores, batch, failed, penalties, context)
         self.usable = usable_rows(batch, self.scores, context)
 
     def blocks(self, scores: np.ndarray) -> Iterator[_Block]:

@@ -126,7 +126,10 @@ def test_a_new_task_leaves_the_others_where_they_were():
     before = draws("b", None)
     rows = before.take(20)[:15]
     before.observe(Batch({"group_id": np.arange(30) // 2, DATA_ROW: rows.repeat(2), "score": np.ones(30)}))
-    assert (draws("ab", before.state()).take(8) - 20).tolist() == before.take(8).tolist()
+    before.waiting = [3]
+    after = draws("ab", before.state())
+    after.draw_the_waiting_again()
+    assert (after.take(9) - 20).tolist() == [3, *before.take(8)]
 
 
 def test_a_million_prompts_cost_under_100_mb():

@@ -2,16 +2,19 @@
 
 import inspect
 import textwrap
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from conf.schema import Config
+from conf.schema import Config, ModelConfig
 from conf.schema.task import TaskConfig
 from flows.runtime.rounds.groups import dropped_groups
+from flows.runtime.schedule_run import InForce
+from flows.store.metadata import RunChange
 from stages.batch import Batch, Ragged
-from stages.ops.advantage import group_advantage, leave_one_out
+from stages.ops.advantage import discounted_returns, group_advantage, leave_one_out
 from stages.ops.failures import NOT_APPLICABLE
 from stages.ops.sums import weighted_sum
 from stages.stage import Context
@@ -96,3 +99,26 @@ def test_a_task_with_few_scores_is_scaled_by_its_recent_ones_too():
     for scores in ([0, 100], [0, 1]):
         found = leave_one_out(samples([0, 0], score=np.array(scores, np.float32), task=("a", "a")), context)
     assert found["advantages"][1] == pytest.approx(1 / np.std([0, 100, 0, 1]))
+
+
+@pytest.mark.parametrize("has_history", [False, True])
+def test_without_groups_a_tasks_only_sample_gains_nothing_by_failing(has_history):
+    def advantages(score):
+        context = Context(config_with("ab", whiten_advantages=False))
+        for last in [-90, -70, score] if has_history else [score]:
+            batch = samples([0, 1, 2], score=np.array([0, 1, last], np.float32), task=("a", "a", "b"))
+            found = discounted_returns(batch, context)
+        assert found["usable"].all()
+        return found["advantages"].values
+
+    assert advantages(np.nan)[2] == (-110 if has_history else -1)
+
+
+def test_an_edited_reward_is_not_scaled_by_its_old_scores():
+    context = Context(config_with("a", normalize_by_task=True))
+    leave_one_out(samples([0, 0], score=np.array([1000, 1001], np.float32), task=("a", "a")), context)
+    config = Config(models={"reward": ModelConfig(function="reward.py:score")})
+    in_force = InForce(config, None, [RunChange(2, notes=["reward.py was edited"])], Path())
+    context.changed = in_force.just_changed(2)
+    found = leave_one_out(samples([0, 0], score=np.array([0, 1], np.float32), task=("a", "a")), context)
+    assert found["advantages"].tolist() == [-2, 2]

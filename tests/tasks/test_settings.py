@@ -57,6 +57,17 @@ def launch(folder, *overrides):
         (["runtime.num_data_epochs=2"], "cannot say when a run with tasks.spell.share ends"),
         (["workflow=sft", "workflow.samples_per_prompt=1"], "tasks.spell.rewards would do nothing"),
         (["workflow=ppo", "workflow.samples_per_prompt=1", "data.curriculum=pass_rate"], "several responses to each"),
+        (
+            ["workflow.stages.generation.op=tests.tasks.ops:sample_alike", "tasks.count.sampling.max_new_tokens=3"],
+            "tasks.count.sampling.max_new_tokens would do nothing: stage 'generation'",
+        ),
+        (
+            [
+                *("algorithm.advantage_scale=parts", "+workflow.stages.shape.op=tests.tasks.ops:shape"),
+                "workflow.stages.advantage.rename.score=shaped",
+            ],
+            "advantage_scale=parts cannot reach the parts of stage 'reward'",
+        ),
         (["data.curriculum_revisit=4"], "data.curriculum_revisit has no effect"),
         (["workflow.best=task_cont_reward_mean"], "no metric of this run. .*task_count_reward_mean"),
         (["tasks.count.rewards.letters=1"], "(?s)The task 'count': .*letter"),

@@ -7,6 +7,7 @@ import re
 import pytest
 from starlette.testclient import TestClient
 
+import flows.data
 from conf.load import load_config
 from flows.health.findings import new_findings
 from flows.health.history import History
@@ -66,6 +67,8 @@ def test_neither_a_schedule_nor_a_curriculum_looks_like_a_falling_reward():
     harder = [rewards(0.9 - n / 15, 0.9 - n / 15) for n in range(8)]
     assert findings(harder)
     assert not findings(harder, "data.curriculum=pass_rate")
+    ruined = findings([*harder, *[rewards(0, 0)] * 2], "data.curriculum=pass_rate")
+    assert [(one.sign, one.severity) for one in ruined] == [("reward_falls", "collapse")]
 
 
 def test_a_task_is_told_from_one_whose_name_begins_with_its_own():
@@ -98,6 +101,12 @@ def test_the_kept_samples_and_the_summary_have_every_task(runs):
     assert [one["task"] for one in read_samples(runs[0].path, "eval", 2)] == ["count"] * 6 + ["spell"] * 4
     told = summary(runs[0])
     assert all(text in told for text in ("count 0\n", "spell 0\n", "held-out count reward", "held-out spell reward"))
+
+
+def test_the_data_is_shown_task_by_task(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["data", "+experiment=tiny", *GRPO, *two_tasks(tmp_path)])
+    flows.data.main()
+    assert re.findall(r"Task (\w+)\n(\d+) prompts", capsys.readouterr().out) == [("spell", "10"), ("count", "6")]
 
 
 def test_the_curves_are_there_for_the_run_and_for_each_task(runs):

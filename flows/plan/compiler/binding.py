@@ -12,7 +12,7 @@ from conf.schema.workflow import StageConfig
 from conf.tasks import reward_stages, reward_weights
 from flows.plan.compiler.turns import with_turns
 from stages.batch import TASK
-from stages.engines.inputs import INPUT_COLUMNS, ROUTED_EXPERTS
+from stages.engines.inputs import INPUT_COLUMNS, ROUTED_EXPERTS, TEMPERATURES
 from stages.ops.registry import find_op
 from stages.ops.reward import ROLLOUT_SCORE
 from stages.ops.sums import NORMALIZED
@@ -40,7 +40,32 @@ def bind_stages(declared: dict[str, StageConfig], config: Config, sampler_differ
     if config.algorithm.replay_routing:
         _check_replay(config)
     bound = [_bind(name, stage, config) for name, stage in with_turns(kept, config).items()]
+    _require_sampling_by_task(bound, config)
+    _require_the_parts(bound)
     return [replace(stage, tasks=tasks_of[stage.name]) if stage.name in tasks_of else stage for stage in bound]
+
+
+def _require_sampling_by_task(stages: list[Binding], config: Config) -> None:
+    """Refuse a task's `sampling` if an op of the user's samples, and does not say that it heeds each row's."""
+    given = (item for task, own in config.tasks.items() for item in walk(own.sampling, f"tasks.{task}.sampling."))
+    keys = [key for key, value, _ in given if value is not None]
+    for stage in stages:
+        if keys and stage.needs == "sampling" and stage.is_own and TEMPERATURES not in stage.writes:
+            raise Refusal(
+                f"{keys[0]} would do nothing: stage '{stage.name}' samples with {stage.op}, which gets one `sampling` "
+                "for all rows. Have it call stages.built_in('generate'), and declare it `like` that."
+            )
+
+
+def _require_the_parts(stages: list[Binding]) -> None:
+    """Refuse GDPO where the advantages are taken from another score than the sum of the rewards."""
+    sums = [stage for stage in stages if NORMALIZED in stage.writes and len(stage.args.get("weights", ())) > 1]
+    for stage in (stage for stage in stages if NORMALIZED in stage.reads and sums):
+        if not any(stage.reads[NORMALIZED] in other.writes.values() for other in stages):
+            raise Refusal(
+                f"algorithm.advantage_scale=parts cannot reach the parts of stage '{sums[0].name}': stage "
+                f"'{stage.name}' reads '{stage.reads['score']}', which another stage has made. Make that a reward too."
+            )
 
 
 def _check_replay(config: Config) -> None:

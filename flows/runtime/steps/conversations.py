@@ -53,7 +53,9 @@ class Conversations:
         self._versions = placed.spec.sync_policy.to_read(context.schedule, context.episode, resources.first_version)
         self._finished: dict[int, Trajectory] = {}  # by row, until they are journalled. A paused one is here too
         self._failed: dict[int, Trajectory] = {}
-        self._at_once = min(code.most_at_once() for code in self._turns.codes.values())
+        self._at_once = min(
+            [self._config.rollout.concurrency, *(one.most_at_once() for one in self._turns.codes.values())]
+        )
         # A round of partial rollouts may hold only the few that are left, and all of those may fail.
         is_a_remainder = self._tokens is not None and len(experience.data) < self._config.runtime.sample_per_episode
         done = experience.all_rows if is_a_remainder else np.flatnonzero(~experience.missing(step.stage))
