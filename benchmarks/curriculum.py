@@ -114,7 +114,7 @@ def tokens_until(rows: list[Row], reward: float) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, help="keeps the runs, and takes those that are there")
-    parser.add_argument("--rates", type=float, nargs="+", default=[3e-4, 1e-3], help="each side gets its best")
+    parser.add_argument("--rates", type=float, nargs="+", default=[3e-4, 1e-3, 3e-3], help="each side gets its best")
     parser.add_argument("--seeds", type=int, default=3)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
