@@ -9,7 +9,6 @@ import numpy as np
 
 from stages.seeds import derive_seed
 
-GROWTH = 4  # of a prompt's interval, each time that its group ties again
 MOST_REPEATS = 2  # of one prompt in a row, so that a few prompts never take the place of the data
 
 
@@ -83,8 +82,9 @@ class Curriculum:
             return
         is_tied = not is_scored.any() or (is_scored.all() and np.ptp(scores) == 0)
         self._in_vain += int(is_tied)
-        # Scores that differ on one side of `pass_score` still give a gradient, so that prompt sits out only one pass.
-        interval = min(GROWTH * max(int(self._intervals[row]), 1), self._revisit) if is_tied else 2
+        interval = 2  # scores that differ on one side of `pass_score` still give a gradient
+        if is_tied:  # the more responses have tied, the less likely that was chance
+            interval = min(max(len(scores), 2) * max(int(self._intervals[row]), 1), self._revisit)
         # Without this spread, all the prompts that tied in one pass would come back in one pass.
         early = derive_seed(seed, row) % (interval // 4 + 1)
         self._rests[row], self._intervals[row] = interval - 1 - early, interval
