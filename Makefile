@@ -94,3 +94,5 @@ bench: setup
 	$(BIN)/python -m benchmarks.agents waiting
 	$(BIN)/python -m benchmarks.viewer
 	$(BIN)/python -m benchmarks.health
+	$(BIN)/python -m benchmarks.curriculum
+	$(BIN)/python -m benchmarks.edit_loop

@@ -22,6 +22,7 @@ Row = dict[str, Any]
 TRAINING_ROWS = {"say": 108, "guess": 108, "describe": 40}
 HELD_OUT_ROWS = 40  # of each kind, so the held-out reward begins near 0.39 and cannot pass 0.67
 TARGET, ON_THE_WAY = 0.6, (0.5, 0.55)
+RUINED = 0.05  # a run that falls to this has lost even the easy prompts, and is ended
 MOST_EPISODES = 250
 COMMON = [
     "runtime.offload=never",
@@ -82,14 +83,14 @@ def starting_model(folder: Path) -> Path:
 
 
 def train_to_the_target(folder: Path, model: Path, curriculum: str, rate: float, seed: int) -> list[Row]:
-    """Return the metrics of a run that ends at `TARGET`, or after `MOST_EPISODES`."""
+    """Return the metrics of a run that ends at `TARGET`, at `RUINED` or after `MOST_EPISODES`."""
     from tests.support.in_process import Interrupted, run_config
 
-    def has_reached(row: Row) -> bool:
-        return row.get("eval_reward_mean", 0) >= TARGET
+    def has_ended(row: Row) -> bool:
+        return "eval_reward_mean" in row and not RUINED < row["eval_reward_mean"] < TARGET
 
     def stop_at_the_target(schedule: Any, step: Any) -> None:
-        if any(map(has_reached, schedule.loop.results.history.values())):
+        if any(map(has_ended, schedule.loop.results.history.values())):
             raise Interrupted
 
     directory = RunDirectory(folder / f"{curriculum}-{rate:g}-{seed}")
@@ -99,7 +100,7 @@ def train_to_the_target(folder: Path, model: Path, curriculum: str, rate: float,
     settings += ["runtime.sample_per_episode=128", "runtime.train_micro_batch_size=128", "sampling.max_new_tokens=28"]
     settings += ["runtime.generation_batch_size=512", "runtime.chunk_size=1024", "runtime.eval_episode_interval=5"]
     settings += [f"runtime.num_episode={MOST_EPISODES}", f"runtime.seed={seed}", f"data.curriculum={curriculum}"]
-    if not (directory.exists and any(map(has_reached, directory.metrics.read()))):
+    if not (directory.exists and any(map(has_ended, directory.metrics.read()))):
         with suppress(Interrupted):
             run_config(load_config([*settings, f"models.ppo_policy.optimizer.lr={rate}"]), stop_at_the_target)
     return directory.metrics.read()

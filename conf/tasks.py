@@ -12,6 +12,7 @@ import numpy as np
 from conf.errors import Refusal, suggest
 from conf.keys import with_settings
 from conf.schema import Config
+from conf.schema.data import wanted_cells
 from conf.schema.rollout import PROMPT_OF_THE_ENVIRONMENT
 from conf.schema.task import TaskConfig
 from conf.schema.workflow import StageConfig
@@ -34,7 +35,14 @@ def task_settings(config: Config) -> dict[str, Config]:
 def _alone(config: Config, task: TaskConfig) -> Config:
     alone, weights = config.with_sections_of(task), reward_weights(config, task)
     values: dict[str, Any] = {f"{key}.sum_of": weights for key in reward_stages(config)}
-    values |= {"algorithm.rewards": weights, "data.where": config.data.where | (task.data.where or {})}
+    values |= {f"{key}.when": weights for key in reward_stages(config) if _follows_the_rewards(config, f"{key}.when")}
+    values["algorithm.rewards"] = weights
+    if config.data.where and task.data.where:  # a row must match both
+        of_the_run, own = wanted_cells(config.data.where), wanted_cells(task.data.where)
+        both = {column: texts & of_the_run.get(column, texts) for column, texts in (of_the_run | own).items()}
+        values["data.where"] = {column: sorted(texts) for column, texts in both.items()}
+    else:
+        values["data.where"] = task.data.where or config.data.where
     if not is_routed(task):
         gives_prompts = alone.rollout.environment and config.workflow.stages
         values["runtime.data_path"] = task.data_path or (PROMPT_OF_THE_ENVIRONMENT if gives_prompts else None)
@@ -74,11 +82,18 @@ def _sources(paths: list[Any]) -> list[Any]:
 def reward_stages(config: Config) -> dict[str, StageConfig]:
     """Return by key the stages that sum `algorithm.rewards`. A task's own rewards take its place in them."""
     workflow, found = config.workflow, {}
+    has_rewards = any(task.rewards for task in config.tasks.values())
     for part, stages in (("stages", workflow.stages), ("eval", workflow.eval)):
         for name, stage in stages.items():
-            if stage.when and workflow.links.get(f"workflow.{part}.{name}.sum_of") == "algorithm.rewards":
-                found[f"workflow.{part}.{name}"] = stage
+            key = f"workflow.{part}.{name}"
+            is_on = stage.when or (has_rewards and _follows_the_rewards(config, f"{key}.when"))
+            if is_on and _follows_the_rewards(config, f"{key}.sum_of"):
+                found[key] = stage
     return found
+
+
+def _follows_the_rewards(config: Config, key: str) -> bool:
+    return config.workflow.links.get(key) == "algorithm.rewards"
 
 
 def reward_weights(config: Config, task: TaskConfig) -> dict[str, float]:

@@ -1,5 +1,7 @@
 """These settings say how rows are read from users' files."""
 
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,6 +75,25 @@ class DataConfig(ConfigSection):
     )
     limit: int | None = setting(None, "Use only the first rows of the training data.", at_least=1)
     eval_limit: int | None = setting(None, "Use only the first rows of the held-out data.", at_least=1)
+
+
+def wanted_cells(where: Mapping[str, Any], prefix: str = "") -> dict[str, set[str]]:
+    """Return the texts that a `data.where` allows in each column. Dots in a column's name lead to nested keys."""
+    wanted: dict[str, set[str]] = {}
+    for column, value in where.items():
+        if isinstance(value, dict):
+            wanted |= wanted_cells(value, f"{prefix}{column}.")
+        else:
+            wanted[f"{prefix}{column}"] = set(map(cell_text, value if isinstance(value, list) else [value]))
+    return wanted
+
+
+def cell_text(value: Any) -> str:
+    """Return a value as `data.where` compares it: as text, since a table's cells have no types."""
+    if isinstance(value, float) and value.is_integer():  # a spreadsheet writes 3 as 3.0
+        value = int(value)
+    text = value.strip() if isinstance(value, str) else json.dumps(value, default=str)
+    return text.lower() if text.lower() in ("true", "false") else text
 
 
 @dataclass(frozen=True)

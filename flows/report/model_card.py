@@ -120,12 +120,14 @@ class ModelCard:
     def _training_data(self) -> list[tuple[str, Any]]:
         """Return each training set with its label. A fork's parents may have trained on other data."""
         found: list[tuple[str, Any]] = []
+        changes = self._metadata.changes  # a task that is paused now may have been trained on before
         config, until, parents = self._newest, "", set()
         while True:
             forked_at, parent = config.runtime.fork_episode or 0, config.runtime.fork_from
             known = [source for _, source in found]
             for task, alone in _by_task(config).items():
-                is_trained = task == "" or config.tasks[task].share != 0
+                earlier = [change.settings.get(f"tasks.{task}.share", [0])[0] for change in changes]
+                is_trained = task == "" or any(share != 0 for share in (config.tasks[task].share, *earlier))
                 source = alone.runtime.data_path
                 if source and is_trained and source not in known and (forked_at < self._episode or not parent):
                     found.append((f"Training{self._of_task(task)}{until}", source))

@@ -11,7 +11,8 @@ OF_ANY_TASK = re.compile(r"(eval_(\w+?_)??)?task_")
 
 def of_task(row: dict[str, Any], task: str) -> dict[str, Any]:
     """Return the task's metrics under the names that the whole run has for them."""
-    prefix, own = metric_prefix(task), {name: row[name] for name in ("episode", "seconds") if name in row}
+    prefix = metric_prefix(task)
+    own: dict[str, Any] = {name: row[name] for name in ("episode", "seconds") if name in row}
     for name, value in row.items():
         before, found, after = name.partition(prefix)
         # The whole run has the metric too. That tells the task `math` from `math_hard`.

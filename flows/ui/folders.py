@@ -22,7 +22,7 @@ CLAIM = ".flow-run"  # holds the id of the flow run that a folder was named for
 LONGEST_NAME = 120  # bytes
 RUN_DIRECTORIES = ("runtime.output_dir", "runtime.fork_from", "plan.calibrate_from")
 SOURCES = re.compile(
-    r"runtime\.(data_path|eval_data_path|eval_sets\.[^.]+)|models\.[^.]+\.(path|judge\.rubric)"
+    r"(runtime|tasks\.[^.]+)\.(data_path|eval_data_path|eval_sets\.[^.]+)|models\.[^.]+\.(path|judge\.rubric)"
     r"|lm_eval\.include_path"
 )
 CODE = re.compile(r"(.+\.py)(:\w[\w.]*)")

@@ -53,7 +53,7 @@ def _sum(batch: Batch, weights: Weights, loggers: list[Context[None]]) -> tuple[
     groups = batch.groups()
     if set(weights) == {ROLLOUT_SCORE}:  # nothing else scores a rollout, so none may go without while others have one
         groups = [np.arange(len(batch))]
-    none_applies, terms = np.full(len(batch), any(weights.values())), []
+    none_applies, terms = np.full(len(batch), any(weights.values()) or not weights), []
     for column, weight in weights.items():
         part = batch[column]
         for logger in loggers:

@@ -121,6 +121,9 @@ def test_shares_follow_a_schedule_and_a_resume_changes_them(tmp_path):
     assert None not in without_spell.values()
     assert not [name for name in without_spell if "spell" in name or "letters" in name]
     assert [change.episode for change in directory.metadata().changes] == [4]
+    paused = resume(folder, "tasks.count.share=0", "runtime.num_episode=6")
+    assert shares(paused, 6) == {"spell": 8}
+    assert "count.jsonl" in (paused.export / "README.md").read_text()
 
 
 def test_rows_are_routed_by_a_column_in_training_and_in_each_held_out_set(tmp_path):

@@ -68,6 +68,10 @@ def launch(folder, *overrides):
             ],
             "advantage_scale=parts cannot reach the parts of stage 'reward'",
         ),
+        (
+            ["data.curriculum=pass_rate", "+tasks.game={rollout:{environment:'a.py:B'},share:1}"],
+            "no rows to choose from.* Set tasks.game.data.curriculum=none",
+        ),
         (["data.curriculum_revisit=4"], "data.curriculum_revisit has no effect"),
         (["workflow.best=task_cont_reward_mean"], "no metric of this run. .*task_count_reward_mean"),
         (["tasks.count.rewards.letters=1"], "(?s)The task 'count': .*letter"),
@@ -90,6 +94,33 @@ def test_a_shared_row_goes_to_exactly_one_task(tmp_path, sources, message):
     config = tiny(tmp_path / "run", *tasks, f"runtime.data_path={rows}")
     with pytest.raises(Refusal, match=message), prepare(config):
         pass
+
+
+@pytest.mark.parametrize("of_the_run", ["{info:{split:train}}", "{info:{kind:[a,b]}}"])
+def test_a_task_never_takes_a_row_that_the_run_leaves_out(tmp_path, of_the_run):
+    splits = {"a": "train", "b": "train", "c": "test"}
+    rows = write(tmp_path / "a.jsonl", [{"prompt": one, "info": {"kind": one, "split": splits[one]}} for one in "abc"])
+    where = [f"data.where={of_the_run}", "+tasks.x.data.where.info.kind=[a,c]", "+tasks.y.data.where.info.kind=c"]
+    tasks = task_settings(load_config([f"runtime.data_path={rows}", *where]))
+    data = load_dataset(tasks["x"], None)
+    assert [example.prompt for example in data.examples(range(len(data)))] == ["a"]
+    with pytest.raises(Refusal, match="No row"):
+        load_dataset(tasks["y"], None)
+
+
+def test_distillation_evaluates_the_rewards_of_the_tasks_that_have_one(tmp_path):
+    tasks = [one for one in two_tasks(tmp_path) if "count.rewards" not in one]
+    graph = plan_for(tiny(tmp_path, "workflow=distill", *tasks)).graphs["eval"]
+    assert graph["reward"].stage.args["by_task"] == {"spell": {"score_letters": 1, "score_odd": 0.5}, "count": {}}
+
+
+def test_a_ranking_judge_has_room_for_a_whole_group(tmp_path):
+    def peak(*more):
+        judge = ["models.reward.judge={model:reference,rubric:kind}", "workflow=grpo"]
+        lengths = ["data.max_prompt_tokens=8", "sampling.max_new_tokens=24", "runtime.max_tokens_per_pass=32"]
+        return plan_for(tiny(tmp_path, *judge, *lengths, *more)).estimate.peaks["train"]["reward"].total
+
+    assert peak("models.reward.judge.group=true") > peak()
 
 
 def test_where_reads_nested_keys_and_a_tables_cells(tmp_path):

@@ -28,9 +28,10 @@ def bind_stages(declared: dict[str, StageConfig], config: Config, sampler_differ
     tasks_of: dict[str, tuple[str, ...]] = {}  # by the stages that run only on some tasks' rows
     by_task = {task: reward_weights(config, own) for task, own in config.tasks.items()}
     for name, stage in declared.items():
-        if _is_on(name, stage, sampler_differs):
+        is_by_task = bool(by_task) and stage in reward_stages(config).values()
+        if is_by_task or _is_on(name, stage, sampler_differs):
             _op_of(name, stage)  # an op that cannot be found is refused under its stage's name
-            if by_task and stage in reward_stages(config).values():
+            if is_by_task:
                 kept |= _expand_by_task(name, stage, config, by_task)
                 for task, weights in sorted(by_task.items()):
                     for part in (f"{name}_{model}" for model in weights):

@@ -3,6 +3,7 @@
 from conf.check import check_batch_sizes
 from conf.errors import Refusal
 from conf.schema import Config
+from conf.schema.rollout import PROMPT_OF_THE_ENVIRONMENT
 from conf.schema.task import TaskConfig
 from conf.tasks import check_tasks, naming_task, task_settings
 from flows.plan.compiler.benchmarks import with_benchmarks
@@ -132,6 +133,12 @@ def _check_curricula(train: Graph, config: Config) -> None:
             "data.curriculum=pass_rate needs the scores of several responses to each prompt. "
             + ("Set workflow.samples_per_prompt to 2 or more." if is_scored else "This workflow scores none.")
         )
+    for task, alone in (task_settings(config) or {"": config}).items():
+        if alone.has_curriculum and alone.runtime.data_path == PROMPT_OF_THE_ENVIRONMENT:
+            fix = f"tasks.{task}.data.curriculum=none" if task else "runtime.data_path to rows for its `reset`"
+            raise Refusal(
+                f"data.curriculum has no rows to choose from, since the environment gives each prompt. Set {fix}."
+            )
     if config.runtime.num_data_epochs:
         raise Refusal(
             "runtime.num_data_epochs cannot say when a run with data.curriculum ends, since a pass then has any "
