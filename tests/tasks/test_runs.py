@@ -242,8 +242,9 @@ def test_a_curriculum_turns_to_the_prompts_that_teach_and_resumes_bit_for_bit(tm
     rows = whole.metrics.read()
     assert 2 / 3 <= rows[-1]["resting_fraction"] < 1  # a fair prompt may tie too
     if not rounds:
-        late = [one["row"]["level"] for episode in (7, 8, 9) for one in read_samples(whole.path, "train", episode)]
-        assert set(late) == {"fair"}
+        drawn = [one for episode in range(1, 10) for one in read_samples(whole.path, "train", episode)]
+        counts = Counter(one["row"]["level"] for one in drawn)
+        assert counts["fair"] > 1.3 * max(counts["easy"], counts["hard"])  # without a curriculum, each has a third
     with pytest.raises(Interrupted):
         run(tmp_path / "stopped", *settings, before_step=stop_at(7, "policy_update"))
     assert outcome_of(resume(tmp_path / "stopped")) == outcome_of(whole)

@@ -110,7 +110,7 @@ def test_a_task_never_takes_a_row_that_the_run_leaves_out(tmp_path, of_the_run):
 
 def test_distillation_evaluates_the_rewards_of_the_tasks_that_have_one(tmp_path):
     tasks = [one for one in two_tasks(tmp_path) if "count.rewards" not in one]
-    graph = plan_for(tiny(tmp_path, "workflow=distill", *tasks)).graphs["eval"]
+    graph = plan_for(tiny(tmp_path, "workflow=distill", "models.reward.path=null", *tasks)).graphs["eval"]
     assert graph["reward"].stage.args["by_task"] == {"spell": {"score_letters": 1, "score_odd": 0.5}, "count": {}}
 
 
