@@ -1,12 +1,14 @@
 """These settings say how rows are read from users' files."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from conf.schema.setting import ConfigSection, changeable, setting
 
+AS_A_FLOAT = re.compile(r"-?[0-9]{1,15}(\.0+|(\.[0-9]+)?E\+[0-9]{2})")
 ASSUMED_PROMPT_TOKENS = 1024  # what a plan has room for while neither a limit nor the data says more
 
 
@@ -90,9 +92,9 @@ def wanted_cells(where: Mapping[str, Any], prefix: str = "") -> dict[str, set[st
 
 def cell_text(value: Any) -> str:
     """Return a value as `data.where` compares it: as text, since a table's cells have no types."""
-    if isinstance(value, float) and value.is_integer():  # a spreadsheet writes 3 as 3.0
-        value = int(value)
     text = value.strip() if isinstance(value, str) else json.dumps(value, default=str)
+    if AS_A_FLOAT.fullmatch(text) and float(text).is_integer():  # a spreadsheet writes 3 as 3.0
+        return str(int(float(text)))
     return text.lower() if text.lower() in ("true", "false") else text
 
 

@@ -131,8 +131,10 @@ def test_where_reads_nested_keys_and_a_tables_cells(tmp_path):
     nested = write(tmp_path / "a.jsonl", [{"prompt": f"p{n}", "info": {"level": n, "ok": n > 1}} for n in range(4)])
     assert chosen(nested, "{info:{level:[1,3]}}") == ["p1", "p3"]
     assert chosen(nested, "{info:{level:[1,3],ok:true}}") == ["p3"]
-    (table := tmp_path / "b.csv").write_text("prompt,Data Source,ok\r\na, 7 ,TRUE\r\nb,8,TRUE\r\nc,7,FALSE\r\n")
-    assert chosen(table, "{data_source:7,ok:true}") == ["a"]
+    (table := tmp_path / "b.csv").write_text(
+        "prompt,Data Source,ok\r\na, 7 ,TRUE\r\nb,8,TRUE\r\nc,7,FALSE\r\nd,7.0,true\r\n"
+    )
+    assert chosen(table, "{data_source:7,ok:true}") == ["a", "d"]
 
 
 def test_a_task_inherits_what_it_does_not_override_and_survives_being_stored(tmp_path, monkeypatch):
