@@ -19,7 +19,7 @@ from conf.load import load_config
 from flows.store.directory import RunDirectory
 
 Row = dict[str, Any]
-TRAINING_ROWS = {"say": 108, "guess": 108, "describe": 40}
+TEACHING_ROWS, OTHER_ROWS = 40, (108, 280)  # of the descriptions, and in each data set of each of the two other kinds
 HELD_OUT_ROWS = 40  # of each kind, so the held-out reward begins near 0.39 and cannot pass 0.67
 TARGET, ON_THE_WAY = 0.6, (0.5, 0.55)
 RUINED = 0.05  # a run that falls to this has lost even the easy prompts, and is ended
@@ -48,7 +48,7 @@ def write_data(folder: Path) -> None:
     def code() -> str:
         return f" {draw.randrange(10**15, 10**16)}."
 
-    for kind in TRAINING_ROWS:
+    for kind in ("say", "guess", "describe"):
         rows[kind] = []
         openings = list(product(("The", "My", "That", "Our"), ("is", "was", "looks", "seems")))
         for (first, verb), thing in product(draw.sample(openings, len(openings)), THINGS):
@@ -65,7 +65,7 @@ def write_data(folder: Path) -> None:
     ]
     files = {
         "sft": imitated,
-        "train": [row for kind, count in TRAINING_ROWS.items() for row in rows[kind][:count]],
+        **{f"train-{n}": rows["say"][:n] + rows["guess"][:n] + rows["describe"][:TEACHING_ROWS] for n in OTHER_ROWS},
         "eval": [row for own in rows.values() for row in own[-HELD_OUT_ROWS:]],
     }
     for name, content in files.items():
@@ -82,7 +82,7 @@ def starting_model(folder: Path) -> Path:
     return run_config(load_config(settings)).export
 
 
-def train_to_the_target(folder: Path, model: Path, curriculum: str, rate: float, seed: int) -> list[Row]:
+def train_to_the_target(folder: Path, model: Path, others: int, curriculum: str, rate: float, seed: int) -> list[Row]:
     """Return the metrics of a run that ends at `TARGET`, at `RUINED` or after `MOST_EPISODES`."""
     from tests.support.in_process import Interrupted, run_config
 
@@ -93,9 +93,9 @@ def train_to_the_target(folder: Path, model: Path, curriculum: str, rate: float,
         if any(map(has_ended, schedule.loop.results.history.values())):
             raise Interrupted
 
-    directory = RunDirectory(folder / f"{curriculum}-{rate:g}-{seed}")
+    directory = RunDirectory(folder / f"{others}-{curriculum}-{rate:g}-{seed}")
     settings = ["workflow=grpo", f"models.policy.path={model}", f"runtime.output_dir={directory.path}", *COMMON]
-    settings += [f"runtime.data_path={folder}/train.jsonl", f"runtime.eval_data_path={folder}/eval.jsonl"]
+    settings += [f"runtime.data_path={folder}/train-{others}.jsonl", f"runtime.eval_data_path={folder}/eval.jsonl"]
     settings += [f"models.reward={{function:'{__file__}:solved',num_cpu:1}}", "algorithm.kl_coef=0"]
     settings += ["runtime.sample_per_episode=128", "runtime.train_micro_batch_size=128", "sampling.max_new_tokens=28"]
     settings += ["runtime.generation_batch_size=512", "runtime.chunk_size=1024", "runtime.eval_episode_interval=5"]
@@ -112,6 +112,18 @@ def tokens_until(rows: list[Row], reward: float) -> float:
     return sum(row["response_tokens"] for row in rows[:last]) if last else float("inf")
 
 
+def report(runs: dict[tuple[str, float], list[list[Row]]]) -> None:
+    """Print each run's tokens, and compare the medians of each side's best learning rate."""
+    for reward in (*ON_THE_WAY, TARGET):
+        medians = {}
+        for (curriculum, rate), own in runs.items():
+            tokens = [tokens_until(rows, reward) for rows in own]
+            medians[curriculum] = min(statistics.median(tokens), medians.get(curriculum, float("inf")))
+            print(f"  curriculum {curriculum}, lr {rate:g}: {', '.join(f'{one:,.0f}' for one in tokens)}")
+        without, drawn = medians["none"], medians["pass_rate"]
+        print(f"Tokens to {reward}: {without:,.0f} without the curriculum, {drawn:,.0f} with it: {drawn / without:.0%}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, help="keeps the runs, and takes those that are there")
@@ -123,16 +135,12 @@ def main() -> None:
         folder.mkdir(parents=True, exist_ok=True)
         write_data(folder)
         model, seeds = starting_model(folder), range(arguments.seeds)
-        sides = product(("none", "pass_rate"), arguments.rates)
-        runs = {side: [train_to_the_target(folder, model, *side, seed) for seed in seeds] for side in sides}
-    for reward in (*ON_THE_WAY, TARGET):
-        medians = {}
-        for (curriculum, rate), own in runs.items():
-            tokens = [tokens_until(rows, reward) for rows in own]
-            medians[curriculum] = min(statistics.median(tokens), medians.get(curriculum, float("inf")))
-            print(f"  curriculum {curriculum}, lr {rate:g}: {', '.join(f'{one:,.0f}' for one in tokens)}")
-        without, drawn = medians["none"], medians["pass_rate"]
-        print(f"Tokens to {reward}: {without:,.0f} without the curriculum, {drawn:,.0f} with it: {drawn / without:.0%}")
+        for others in OTHER_ROWS:
+            print(f"{TEACHING_ROWS} of {TEACHING_ROWS + 2 * others} prompts teach")
+            sides = product(("none", "pass_rate"), arguments.rates)
+            report(
+                {side: [train_to_the_target(folder, model, others, *side, seed) for seed in seeds] for side in sides}
+            )
 
 
 if __name__ == "__main__":
