@@ -34,7 +34,7 @@ FEATURES = {
     "own loss": [f"algorithm.loss={__name__}:clipped"],
     "tasks": [
         *(f"+tasks.{task}={{data_path:'builtin:tiny_train',share:{share}}}" for task, share in (("a", 1), ("b", 2))),
-        *("tasks.a.sampling.temperature=0.8", "tasks.b.rewards={reward:2}"),
+        *("tasks.a.sampling.temperature=0.8", "tasks.b.rewards={reward:2}", "tasks.b.eval_data_path=builtin:tiny_eval"),
     ],
     "curriculum": ["data.curriculum=pass_rate"],
     "built-in sampler": ["models.policy.engine=torch"],
