@@ -20,7 +20,7 @@ from flows.store.directory import RunDirectory
 
 Row = dict[str, Any]
 TEACHING_ROWS, OTHER_ROWS = 40, (108, 280)  # of the descriptions, and in each data set of each of the two other kinds
-HELD_OUT_ROWS = 40  # of each kind, so the held-out reward begins near 0.39 and cannot pass 0.67
+HELD_OUT_ROWS = 40  # of each kind, so the held-out reward begins near 0.38 and cannot pass 0.67
 TARGET, ON_THE_WAY = 0.6, (0.5, 0.55)
 RUINED = 0.05  # a run that falls to this has lost even the easy prompts, and is ended
 MOST_EPISODES = 250
