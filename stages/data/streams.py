@@ -118,7 +118,7 @@ class Draws:
         self._again, self.waiting = self._again + self.waiting, []
 
     def take(self, count: int) -> np.ndarray:
-        """Return the next rows. Over any stretch of them, a task's count is within two of what its share asks."""
+        """Return the next rows, each of the task that is furthest behind its share."""
         rows, self._again = self._again[:count], self._again[count:]
         turns = [self._next_task() for _ in range(count - len(rows))]
         taken = {task: iter(self._tasks[task].take(turns.count(task))) for task in dict.fromkeys(turns)}
