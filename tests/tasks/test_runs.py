@@ -176,6 +176,18 @@ def test_an_environment_is_one_task_beside_data_in_partial_rollouts(tmp_path):
     assert {row["reward_failures"] for row in directory.metrics.read()} == {0}
 
 
+@pytest.mark.slow
+def test_an_agent_is_one_task_beside_data(tmp_path):
+    tasks = [*small_run(save_caller(tmp_path / "model")), *two_tasks(tmp_path), "tasks.spell.share=1"]
+    tasks += [f"tasks.count.rollout.agent={CODE}/on_openai.py:forgetting", "tasks.spell.sampling.max_new_tokens=7"]
+    directory = run(tmp_path / "run", *tasks, "runtime.sample_per_episode=16")
+    row = directory.metrics.read()[0]
+    assert (row["task_count_rows_per_sample"], row["task_count_turns"]) == (2, 3)
+    assert (row["task_spell_rows_per_sample"], row["task_spell_turns"]) == (1, 1)
+    assert (row["task_count_share"], row["rollout_failures"], row["reward_failures"]) == (0.5, 0, 0)
+    assert max(row["task_spell_logprob_gap"], row["task_count_logprob_gap"]) < 1e-3
+
+
 def test_a_reward_that_fails_on_all_of_one_task_stops_the_run(tmp_path):
     shared = [f"tasks.{task}.rewards.only_for_letters=1" for task in ("spell", "count")]
     with pytest.raises(RunFailed, match="missing for all samples of the task 'count'"):
