@@ -32,6 +32,11 @@ def task_settings(config: Config) -> dict[str, Config]:
     return {name: _alone(config, task) for name, task in config.tasks.items()}
 
 
+def each_task(config: Config) -> dict[str, Config]:
+    """Return `task_settings`, with a run that has no tasks as the one task ""."""
+    return task_settings(config) or {"": config}
+
+
 def _alone(config: Config, task: TaskConfig) -> Config:
     alone, weights = config.with_sections_of(task), reward_weights(config, task)
     values: dict[str, Any] = {f"{key}.sum_of": weights for key in reward_stages(config)}

@@ -16,7 +16,7 @@ from conf.errors import Refusal, suggest
 from conf.schema import Config
 from conf.schema.doctor import ProfileConfig
 from conf.schema.model import PARALLEL_SIZES
-from conf.tasks import task_settings
+from conf.tasks import each_task, task_settings
 from flows.cluster.calls import Call, Lane, WorkerGroups
 from flows.launch.checks import naming
 from flows.plan.hardware import local_hardware
@@ -171,9 +171,9 @@ def log_to_stderr() -> None:
 
 def chosen_tasks(config: Config, task: str | None) -> dict[str, Config]:
     """Return the settings of each task by its name, or of the one that `--task` names. A plain run's name is empty."""
-    tasks = task_settings(config)
     if task is None:
-        return tasks or {"": config}
+        return each_task(config)
+    tasks = task_settings(config)
     if task not in tasks:
         raise Refusal(f"--task names '{task}'. {suggest(task, tasks) if tasks else 'These settings have no `tasks`.'}")
     return {task: tasks[task]}

@@ -4,14 +4,14 @@ import sys
 from contextlib import closing
 
 from conf.schema import Config
-from conf.tasks import check_tasks, naming_task, task_settings
+from conf.tasks import check_tasks, each_task, naming_task
 from stages.data.preview import print_preview
 from stages.rollout.processes import UserCode
 
 
 def show_data(config: Config) -> None:
     check_tasks(config)
-    for task, alone in (task_settings(config) or {"": config}).items():
+    for task, alone in each_task(config).items():
         if task:  # JSON lines stay alone on standard output
             print(f"Task {task}", file=sys.stderr if config.data.preview == "jsonl" else sys.stdout, flush=True)
         with naming_task(config, task):

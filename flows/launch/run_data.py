@@ -17,7 +17,7 @@ from conf.keys import leaves
 from conf.schema import Config, ModelConfig
 from conf.schema.data import RowLengths
 from conf.schema.lm_eval import PREFIX, benchmark_task
-from conf.tasks import held_out_paths, naming_task, task_settings
+from conf.tasks import each_task, held_out_paths, naming_task, task_settings
 from flows.launch.benchmarks import Benchmarks, check_benchmarks, load_benchmarks
 from flows.launch.task_data import require_routes, shares_its_file
 from flows.plan.compiler.benchmarks import LIKELIHOOD
@@ -52,6 +52,12 @@ class DataSets(Generic[Rows]):
     def by_setting(self) -> dict[str, Rows]:
         training = {"data_path": self.training} if self.training else {}
         return training | {setting_of(phase): rows for phase, rows in self.held_out.items()}
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = next(iter(self.by_setting().values())).tokenizer
+        assert tokenizer
+        return tokenizer
 
 
 @dataclass(frozen=True)
@@ -196,7 +202,7 @@ def load_run_data(config: Config, plan: Plan) -> RunData:
     """Read the rows, report on them, and hold them against the rewards."""
     evaluated = evaluated_paths(config, plan)
     data = read_run_data(config, tokenizer_owner(plan).settings, evaluated, plan.trains)
-    settings, typed = task_settings(config) or {"": config}, typed_settings(config)
+    settings, typed = each_task(config), typed_settings(config)
     columns: list[str] = []
     for name, placed in plan.models.items():
         check_settings(name, placed.spec.settings, typed)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from conf.errors import Refusal
 from conf.schema import Config
 from conf.schema.data import RowLengths
-from conf.tasks import naming_task, task_settings
+from conf.tasks import each_task, naming_task
 from flows.launch.run_data import DataSets, RunData, each_example, lengths_of, lengths_of_all, tokenizer_owner
 from flows.plan.types import Plan
 from flows.process.environment import keep_off_the_proxy
@@ -29,12 +29,12 @@ log = logging.getLogger("rota")
 
 @contextmanager
 def multi_turn(config: Config, plan: Plan, data: RunData) -> Iterator[MultiTurn | None]:
-    settings = task_settings(config) or {"": config}
     if not config.is_multi_turn:
         yield None
         return
+    settings = each_task(config)
     with ExitStack() as stack:
-        turns = MultiTurn({}, {task: _tokenizer_of(sets) for task, sets in data.tasks.items()})
+        turns = MultiTurn({}, {task: sets.tokenizer for task, sets in data.tasks.items()})
         for task, sets in data.tasks.items():
             if not settings[task].rollout.is_multi_turn:
                 continue
@@ -55,15 +55,9 @@ def multi_turn(config: Config, plan: Plan, data: RunData) -> Iterator[MultiTurn 
                 pools.close()
 
 
-def _tokenizer_of(sets: DataSets[Dataset]) -> Tokenizer:
-    tokenizer = next(iter(sets.by_setting().values())).tokenizer
-    assert tokenizer
-    return tokenizer
-
-
 def check_user_code(config: Config, plan: Plan) -> None:
     """Check the code for `flows.plan`, and the template too if the model's files are here."""
-    for task, alone in (task_settings(config) or {"": config}).items():
+    for task, alone in each_task(config).items():
         if not alone.rollout.is_multi_turn:
             continue
         owner = tokenizer_owner(plan).settings
@@ -92,7 +86,7 @@ def _loaded(config: Config, plan: Plan, task: str) -> Iterator[UserCode]:
 
 def with_tools(config: Config, data: RunData, codes: Mapping[str, UserCode]) -> RowLengths:
     """Return the rows' lengths with what a rollout adds to each prompt, so that no response has less room for it."""
-    settings, measured = task_settings(config) or {"": config}, []
+    settings, measured = each_task(config), []
     for task, sets in data.tasks.items():
         with naming_task(config, task):
             measured.append(_with_tools(settings[task], sets, codes[task]) if task in codes else lengths_of(sets))
@@ -101,7 +95,7 @@ def with_tools(config: Config, data: RunData, codes: Mapping[str, UserCode]) -> 
 
 def _with_tools(config: Config, sets: DataSets[Dataset], code: UserCode) -> RowLengths:
     lengths = lengths_of(sets)
-    bare, added = _prompt_overhead(code, _tokenizer_of(sets))
+    bare, added = _prompt_overhead(code, sets.tokenizer)
     if any(rows.has_text_prompts for rows in sets.by_setting().values()):  # they were measured without the template
         added += bare
     unlimited = replace(config, data=replace(config.data, max_prompt_tokens=None))

@@ -35,15 +35,11 @@ def inputs_of(config: Config, upstream: Iterable[RunDirectory]) -> Inputs:
     exports = {str(directory.export): _export(directory) for directory in upstream}
     public = without_variables(public_settings(config))  # a key that is rotated changes no input
     inputs = {
-        key: _checksum(_content(key, value, look_up(public, key), exports))
+        key: checksum_of(_content(key, value, look_up(public, key), exports))
         for key, value in deciding_settings(config).items()
     }
     inputs |= _benchmarks(config)
     return inputs | {f"the file {name}": checksum for name, checksum in sorted(_code(config))}
-
-
-def checksum_of(inputs: Inputs) -> str:
-    return _checksum(inputs)
 
 
 def changed(before: Inputs, now: Inputs) -> list[str]:
@@ -106,8 +102,8 @@ def _code(config: Config) -> Iterator[tuple[str, str]]:
             words = [str(word) for _, word in leaves([server["command"], server.get("args") or []])]
             files |= {Path(server["cwd"], word) for word in words if word.endswith(SCRIPTS)}
     for name in {file.name for file in files}:
-        yield name, _checksum(sorted(digest(file) or "" for file in files if file.name == name))
+        yield name, checksum_of(sorted(digest(file) or "" for file in files if file.name == name))
 
 
-def _checksum(content: Any) -> str:
+def checksum_of(content: Any) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True, default=str).encode()).hexdigest()

@@ -12,7 +12,7 @@ import yaml
 from conf.errors import Refusal
 from conf.keys import leaves
 from conf.schema import Config
-from conf.tasks import held_out_paths, task_settings
+from conf.tasks import each_task, held_out_paths, task_settings
 from flows.health.findings import read_findings
 from flows.plan.steps import ModelStep
 from flows.plan.types import Plan
@@ -125,7 +125,7 @@ class ModelCard:
         while True:
             forked_at, parent = config.runtime.fork_episode or 0, config.runtime.fork_from
             known = [source for _, source in found]
-            for task, alone in _by_task(config).items():
+            for task, alone in each_task(config).items():
                 earlier = [change.settings.get(f"tasks.{task}.share", [0])[0] for change in changes]
                 is_trained = task == "" or any(share != 0 for share in (config.tasks[task].share, *earlier))
                 source = alone.runtime.data_path
@@ -143,7 +143,7 @@ class ModelCard:
     def _data(self) -> Iterator[str]:
         for label, source in self._training_data():
             yield f"- {label}: {self._public.code(source)}"
-        for task, alone in _by_task(self._config).items():
+        for task, alone in each_task(self._config).items():
             for phase, source in held_out_paths(alone).items():
                 yield f"- Held out{self._of_task(task)}, as {self._public.code(phase)}: {self._public.code(source)}"
         for name, source in self._config.runtime.benchmarks.items() if self._config.tasks else ():
@@ -235,10 +235,6 @@ class ModelCard:
             ]
             if told := [*changed, *map(public.prose, change.notes)]:
                 yield f"- Before episode {change.episode}: {'; '.join(told)}"
-
-
-def _by_task(config: Config) -> dict[str, Config]:
-    return task_settings(config) or {"": config}
 
 
 def _weights(config: Config) -> dict[str, float]:

@@ -26,6 +26,7 @@ from stages.chat.tokens import Chat
 from stages.data.dataset import load_dataset
 from stages.data.tokenizer import Tokenizer
 from stages.ops.failures import NOT_APPLICABLE
+from stages.rollout.encoding import as_in_the_data
 
 StoredSample = dict[str, Any]
 AS_STORED = ("prompt", "response", "open_reasoning", "finish_reason", "rollout_messages", "rollout_error", "transcript")
@@ -116,9 +117,8 @@ def _encoded_prompts(chat: Chat, samples: list[StoredSample]) -> list[tuple[list
     for sample in samples:
         if "transcript" in sample:
             given = [piece["text"] for piece in sample["transcript"] if not piece["trained"]] or [""]
-            ids, text = chat.ids(given[0]), given[-1]
+            tags = left_open(given[-1])
+            encoded.append((chat.ids(given[0]), tags.opening if tags else ""))
         else:
-            ids, text = chat.encode_prompts([sample["prompt"]])[0], chat.prompt_text(sample["prompt"])
-        tags = left_open(text)
-        encoded.append((ids, tags.opening if tags else ""))
+            encoded.append(as_in_the_data(chat, sample["prompt"]))
     return encoded

@@ -15,7 +15,7 @@ from conf.keys import with_settings
 from conf.schema import Config
 from conf.schema.data import RowLengths
 from conf.schema.setting import frozen, values_of
-from conf.tasks import held_out_paths, naming_task
+from conf.tasks import each_task, held_out_paths, naming_task
 from flows.launch.checks import check_effects, check_run
 from flows.launch.one_process import OneProcess, chosen_tasks, users_traceback
 from flows.launch.pinning import with_pins
@@ -125,7 +125,7 @@ class Trial:
         return paths, limits, config.data, tokenizer_owner(plan).settings
 
     def _read(self, config: Config, plan: Plan) -> RunData:
-        source = {task: self._source(settings, plan) for task, settings in chosen_tasks(config, None).items()}
+        source = {task: self._source(settings, plan) for task, settings in each_task(config).items()}
         if not self._data or self._data[0] != source:
             owner = tokenizer_owner(plan)
             if not owner.settings.path:
@@ -209,9 +209,7 @@ class Trial:
         if stage.model:
             spec = plan.models[stage.model].spec
             if self.options.url and spec.generates:
-                tokenizer = next(iter(data.tasks[""].by_setting().values())).tokenizer
-                assert tokenizer
-                make = partial(EndpointGenerator, self.options, config, tokenizer, experience.data)
+                make = partial(EndpointGenerator, self.options, config, data.tokenizer, experience.data)
                 self._process.load(config, spec, version=object(), make=make)
             else:
                 self._process.load(config, spec, self.watched.of_code(config, [spec.settings.function]))

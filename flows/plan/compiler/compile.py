@@ -5,7 +5,7 @@ from conf.errors import Refusal
 from conf.schema import Config
 from conf.schema.rollout import PROMPT_OF_THE_ENVIRONMENT
 from conf.schema.task import TaskConfig
-from conf.tasks import check_tasks, naming_task, task_settings
+from conf.tasks import check_tasks, each_task, naming_task
 from flows.plan.compiler.benchmarks import with_benchmarks
 from flows.plan.compiler.binding import bind_stages, given_inputs
 from flows.plan.compiler.graph import build_graph, leading_to
@@ -104,7 +104,7 @@ def _check_evaluation(held_out: list[Binding], train: list[Binding], only_in_tra
 
 
 def _run_checks(stages: list[Binding], config: Config) -> None:
-    loss_inputs, tasks = [], task_settings(config) or {"": config}
+    loss_inputs, tasks = [], each_task(config)
     for stage in stages:
         op = find_op(stage.op)
         for task, alone in tasks.items():
@@ -133,7 +133,7 @@ def _check_curricula(train: Graph, config: Config) -> None:
             "data.curriculum=pass_rate needs the scores of several responses to each prompt. "
             + ("Set workflow.samples_per_prompt to 2 or more." if is_scored else "This workflow scores none.")
         )
-    for task, alone in (task_settings(config) or {"": config}).items():
+    for task, alone in each_task(config).items():
         if alone.has_curriculum and alone.runtime.data_path == PROMPT_OF_THE_ENVIRONMENT:
             fix = f"tasks.{task}.data.curriculum=none" if task else "runtime.data_path to rows for its `reset`"
             raise Refusal(

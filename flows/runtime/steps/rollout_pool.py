@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from conf.schema import Config
-from conf.tasks import task_settings
+from conf.tasks import each_task
 from flows.runtime.inputs import MultiTurn
 from stages.chat.trajectory import Trajectory
 from stages.data.tokenizer import Tokenizer
@@ -120,7 +120,7 @@ class TaskPools:
     def __init__(self, turns: MultiTurn, config: Config, phase: str, positions: float) -> None:
         self._runner = asyncio.Runner()
         self.of_task: dict[str, RolloutPool] = {}
-        settings = task_settings(config) or {"": config}
+        settings = each_task(config)
         for task, tokenizer in turns.tokenizers.items():
             rules, code = TurnRules.of(settings[task], phase, positions), turns.codes.get(task)
             self.of_task[task] = PoolWithCode(code, tokenizer, rules) if code else RolloutPool(tokenizer, rules)
