@@ -126,11 +126,11 @@ class CallableEngine(Engine):
     def _calls(self, batch: Batch) -> list[Groups]:
         """Split the batch into calls: whole groups up to `call.batch_size` for a batch function, else samples."""
         singles = [[row] for row in range(len(batch))]
+        if not self._ranks and (self.spec.settings.judge.group or not self._pool.batched):
+            return [[group] for group in singles]
         groups = [rows.tolist() for rows in batch.groups()] if "group_id" in batch else singles
         if self._ranks:
             return [[group] for group in groups]
-        if self.spec.settings.judge.group or not self._pool.batched:
-            return [[group] for group in singles]
         count = max(self.spec.settings.call.batch_size // max(map(len, groups), default=1), 1)
         return [groups[start : start + count] for start in range(0, len(groups), count)]
 

@@ -27,8 +27,9 @@ def bind_stages(declared: dict[str, StageConfig], config: Config, sampler_differ
     kept: dict[str, StageConfig] = {}
     tasks_of: dict[str, tuple[str, ...]] = {}  # by the stages that run only on some tasks' rows
     by_task = {task: reward_weights(config, own) for task, own in config.tasks.items()}
+    summing = list(reward_stages(config).values()) if by_task else []
     for name, stage in declared.items():
-        is_by_task = bool(by_task) and stage in reward_stages(config).values()
+        is_by_task = stage in summing
         if is_by_task or _is_on(name, stage, sampler_differs):
             _op_of(name, stage)  # an op that cannot be found is refused under its stage's name
             if is_by_task:
