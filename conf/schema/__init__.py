@@ -12,6 +12,7 @@ from conf.schema.lm_eval import LmEvalConfig
 from conf.schema.model import ModelConfig
 from conf.schema.rollout import RolloutConfig
 from conf.schema.runtime import RuntimeConfig
+from conf.schema.sandbox import SandboxConfig
 from conf.schema.setting import ConfigSection, changeable, no_setting
 from conf.schema.task import TaskConfig, overridden
 from conf.schema.workflow import WorkflowConfig
@@ -49,6 +50,7 @@ class Config(ConfigSection):
     data: DataConfig = field(default_factory=DataConfig)
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     rollout: RolloutConfig = field(default_factory=RolloutConfig)
+    sandbox: SandboxConfig = field(default_factory=SandboxConfig)
     tasks: dict[str, TaskConfig] = field(default_factory=dict)
     lm_eval: LmEvalConfig = field(default_factory=LmEvalConfig)
     algorithm: AlgorithmConfig = field(default_factory=AlgorithmConfig)
@@ -93,7 +95,7 @@ class Config(ConfigSection):
 
     @property
     def has_agent(self) -> bool:
-        return any(rollout.agent for rollout in self.rollouts)
+        return any(rollout.has_agent for rollout in self.rollouts)
 
     @property
     def rollouts(self) -> list[RolloutConfig]:

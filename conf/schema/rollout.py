@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from conf.schema.sandbox import SANDBOXED_TOOLS
 from conf.schema.setting import ConfigSection, changeable, setting
 
 PROMPT_OF_THE_ENVIRONMENT = "builtin:environment"  # the data of an environment that has none
@@ -10,7 +11,9 @@ PROMPT_OF_THE_ENVIRONMENT = "builtin:environment"  # the data of an environment 
 
 @dataclass
 class RolloutConfig(ConfigSection):
-    tools: list[str] = setting([], "Functions that the policy may call, each as `file.py:name` or `module:name`.")
+    tools: list[str] = setting(
+        [], "Functions that the policy may call: `python`, `shell`, or your own as `file.py:name` or `module:name`."
+    )
     mcp_servers: dict[str, Any] = setting(
         {}, "MCP servers whose tools the policy may call, by name: `{command, args, env, cwd}` or `{url, headers}`."
     )
@@ -24,6 +27,8 @@ class RolloutConfig(ConfigSection):
         choices=("auto", "trl", "gym"),
     )
     agent: str | None = setting(None, "`agent(row, base_url, api_key)`, which talks to the policy as to OpenAI.")
+    harness: str | None = setting(None, "A shell command that runs an agent inside a sandbox, such as mini-swe-agent.")
+    harbor: str | None = setting(None, "A folder of tasks in Harbor's layout. Each rollout works on one in a sandbox.")
     request_temperature: bool = changeable(
         True, "An agent's `temperature` has its effect. Setting `sampling.temperature` turns this off."
     )
@@ -55,4 +60,12 @@ class RolloutConfig(ConfigSection):
 
     @property
     def gives_rewards(self) -> bool:
-        return bool(self.environment or self.agent)
+        return bool(self.environment or self.harbor or self.has_agent)
+
+    @property
+    def has_agent(self) -> bool:
+        return bool(self.agent or self.harness)
+
+    @property
+    def uses_a_sandbox(self) -> bool:
+        return bool(self.harbor or self.harness or set(self.tools) & set(SANDBOXED_TOOLS))

@@ -68,7 +68,7 @@ def check_user_code(config: Config, plan: Plan) -> None:
 
 @contextmanager
 def _loaded(config: Config, plan: Plan, task: str) -> Iterator[UserCode]:
-    if config.rollout.agent:
+    if config.rollout.has_agent:
         _require_an_address(config.rollout.host)
     with closing(UserCode(config)) as code:
         if code.described.style == "gym" and code.described.tools:

@@ -247,7 +247,7 @@ def _result(task: str, config: Config, experience: Experience, done: dict[str, _
         title=", ".join(filter(None, [task and f"task {task}", "" if phase == "train" else phase])),
         batch=batch,
         weights={column: weight for stage in sums for column, weight in stage.args.get("weights", {}).items()},
-        shows_tokens=bool(config.rollout.agent),
+        shows_tokens=config.rollout.has_agent,
         errors=[error for work in done.values() for error in work.errors],
         problems=problems,
     )

@@ -66,7 +66,8 @@ class UserCode:
         self.controls: dict[str, Any] = {}  # for each part of the code, a finished task in which it has worked
         self._stderr = CappedStderr("The code of `rollout`")
         secrets = redactor_for(config).secrets, self.for_the_policy.secrets
-        job = Job("stages.rollout.user.serve:RolloutServer", (self.settings, config.runtime.seed % 2**31, *secrets))
+        arguments = self.settings, config.sandbox, config.runtime.seed % 2**31, *secrets
+        job = Job("stages.rollout.user.serve:RolloutServer", arguments)
         make_runner = make_runner or partial(ForkingRunner, timeout_s=self.start_timeout_s)
         self.runner = make_runner(job, self._print)
         with ThreadPoolExecutor(1) as thread:  # in a notebook, this thread has a running loop

@@ -87,7 +87,7 @@ class PoolWithCode(RolloutPool):
         await _cancel([self._serving] if self._serving else [])
 
     async def advance(self, task: RolloutTask, replica: int, tokens: int | None) -> Trajectory | None:
-        if self.code.settings.agent and not self.endpoint:
+        if self.code.settings.has_agent and not self.endpoint:
             self.endpoint = AgentEndpoint(self.code.settings.host, self.code.for_the_policy)
             self._serving = asyncio.create_task(self.endpoint.serve())
         return await super().advance(task, replica, tokens)

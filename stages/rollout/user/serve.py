@@ -16,6 +16,7 @@ import psutil
 from conf.errors import Refusal
 from conf.redaction import Redactor
 from conf.schema.rollout import RolloutConfig
+from conf.schema.sandbox import SandboxConfig
 from stages.processes.copies import plain_attributes
 from stages.processes.failures import Diagnosis, ServiceError, diagnose, shortened
 from stages.processes.forking import Imports
@@ -242,8 +243,15 @@ async def _awaited(result: Any, limit_s: float, too_late: str) -> Any:
 
 
 class RolloutServer:
-    def __init__(self, settings: RolloutConfig, seed: int, secrets: dict[str, str], hidden: dict[str, str]) -> None:
-        self._settings, self._seed, self._redactor = settings, seed, Redactor(secrets)
+    def __init__(
+        self,
+        settings: RolloutConfig,
+        sandbox: SandboxConfig,
+        seed: int,
+        secrets: dict[str, str],
+        hidden: dict[str, str],
+    ) -> None:
+        self._settings, self._sandbox, self._seed, self._redactor = settings, sandbox, seed, Redactor(secrets)
         self._program = Program(self._code, settings, self._redactor, for_the_policy=Redactor(hidden))
         self._loaded: Loaded | Refusal | None = None  # None if each session imports the code
         self._imports: Imports | None = None
