@@ -35,6 +35,17 @@ setup: .venv/installed
 		DataProperty tabledata typepy tcolorpy mbstrdecoder chardet pathvalidate
 	touch $@
 
+# For the tests with real harnesses, an OpenEnv server and HumanEval. They lie apart, since they pin other versions.
+# OpenEnv asks for fastmcp 3, which cannot use Rota's mcp 2, and so gets fastmcp 4.
+.venv/harnesses/installed: .venv/installed
+	$(PIP) --no-deps --upgrade --target .venv/harnesses smolagents human-eval \
+		mini-swe-agent prompt_toolkit wcwidth textual mdit-py-plugins linkify-it-py \
+		litellm tiktoken fastuuid importlib_metadata zipp boto3 botocore jmespath s3transfer \
+		aiohttp aiohappyeyeballs aiosignal frozenlist multidict propcache yarl \
+		openenv tomli tomli-w fastmcp fastmcp-slim email-validator dnspython joserfc jsonref jsonschema-path pathable \
+		openapi-pydantic pyperclip aiofile caio
+	touch $@
+
 # The oldest transformers that pyproject.toml allows, with a hub client of its time. They are laid over the environment.
 .venv/oldest/installed: .venv/installed
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-deps --upgrade --target .venv/oldest \
@@ -52,7 +63,7 @@ test: bytecode
 	$(BIN)/python -m pytest -m 'not slow and not long' $(PARALLEL)
 
 # The tests on Ray share one cluster, so they run in one process.
-test-slow: bytecode .venv/gem/installed .venv/liger/installed .venv/lm-eval/installed
+test-slow: bytecode .venv/gem/installed .venv/harnesses/installed .venv/liger/installed .venv/lm-eval/installed
 	$(BIN)/python -m pytest -m 'slow and not long' tests/cluster
 	$(BIN)/python -m pytest -m 'slow and not long' --ignore tests/cluster $(PARALLEL)
 
