@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
 from functools import partial
 from threading import Semaphore
 from typing import Any
@@ -83,6 +84,7 @@ class EndpointGenerator(Engine, Responding):
         return in_thread("request", partial(self._complete, request))
 
     def _complete(self, request: Request) -> Completion:
+        request = replace(request, max_tokens=request.turn_tokens or request.max_tokens)
         prompt = request.messages or self._prompts.get(tuple(request.input.prompt.tolist()))
         if prompt is None:
             raise Refusal("--url sends a prompt as messages, and a stage of this workflow gives it only token ids.")

@@ -34,6 +34,8 @@ CALL_OPENING = re.compile(
     rf"|<{BAR}tool▁call|\A\s*\{{\s*\"name\"\s*:.*\"(parameters|arguments)\"",
     re.DOTALL,
 )
+# Every call of `READERS` begins with one of these, except Llama's, which has to begin the reply, and gpt-oss's.
+CALL_MARKERS = ("<tool_call", "<|tool_call", f"<{BAR}tool▁call", "[TOOL_CALLS]", "<function_calls>", "<|python_tag|>")
 
 
 def is_malformed_call(message: Message) -> bool:

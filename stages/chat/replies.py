@@ -6,9 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from stages.chat import Message, Unrenderable
-from stages.chat.call_formats import MALFORMED, READERS, TAGGED, Parameters, Reader, ToolCall
+from stages.chat.call_formats import CALL_MARKERS, MALFORMED, READERS, TAGGED, Parameters, Reader, ToolCall
 from stages.chat.reasoning import FIELDS, TAGS, left_open, reasoning_field
 from stages.chat.schemas import alternatives, dereferenced
+from stages.chat.stop_strings import UNDECODABLE
 from stages.chat.template import ASKED, CALL, TOOL, VALUE, called_function
 from stages.chat.tokens import Chat
 
@@ -20,6 +21,7 @@ PROBE_TOOLS = [{"type": "function", "function": {"name": TOOL, "description": "A
 PROMPT_TAIL = 64  # tokens, which hold all that a generation prompt has begun
 # One of the several messages in a turn of gpt-oss.
 CHANNEL = re.compile(r"<\|channel\|>(\w+)<\|message\|>(.*?)(?:<\|end\|>(?:<\|start\|>assistant)?|\Z)", re.DOTALL)
+BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 class Replies:
@@ -44,8 +46,7 @@ class Replies:
         tail = [token for token in context[-PROMPT_TAIL:] if token < len(self._tokenizer)]
         prompt, text = self._tokenizer.decode(tail), self._tokenizer.decode(body)
         reasoning, content, calls = self._split(prompt, text, self._reader if tools else None, tools or ())
-        # transformers' patterns for tags would merge two arguments where a closing tag is missing.
-        if tools and getattr(self._tokenizer, "response_template", None) and self._reader not in TAGGED:
+        if tools and self._asks_transformers:
             parsed = self._by_transformers(context, sampled, tools)
             if parsed[2] or not calls:
                 reasoning, content, calls = parsed
@@ -57,6 +58,36 @@ class Replies:
         if calls:
             message["tool_calls"] = [{"type": "function", "function": call._asdict()} for call in calls]
         return message
+
+    def settled(
+        self, context: Sequence[int], sampled: Sequence[int], has_tools: bool, stop: Sequence[str]
+    ) -> tuple[str, str]:
+        """Return how the reasoning and the text of an unfinished reply will begin, whatever is sampled next."""
+        if has_tools and self._asks_transformers:  # its patterns may change any part of the text
+            return "", ""
+        known = len(self._tokenizer)
+        body = [token for token in sampled if token < known]
+        # SentencePiece garbles a whole run of bytes if a later one is no UTF-8.
+        while body and BYTE_TOKEN.fullmatch(self._tokenizer.convert_ids_to_tokens(body[-1]) or ""):
+            body.pop()
+        prompt = self._tokenizer.decode([token for token in context[-PROMPT_TAIL:] if token < known])
+        text = self._tokenizer.decode(body).rstrip(UNDECODABLE)
+        if "<|channel|>" in self._template.source:
+            text = _without_a_start(_before(text, ["to="]) if has_tools else text, ["<|end|>"])
+            if not CHANNEL.search(text):
+                return "", ""
+        elif any(tags.opening.startswith(text.lstrip()) for tags in (*self._tags, left_open(prompt)) if tags):
+            return "", ""
+        reasoning, content, _ = self._split(prompt, text, None, ())
+        if has_tools and self._reader is READERS["Llama"] and content.lstrip().startswith(("{", "[")):
+            content = ""
+        markers = [*self._frames, *stop, *(CALL_MARKERS if has_tools else ())]
+        return _without_a_start(reasoning, [tags.closing for tags in TAGS]), _before(content, markers)
+
+    @property
+    def _asks_transformers(self) -> bool:
+        """Return whether transformers reads calls. It would merge two arguments in tags where one is not closed."""
+        return bool(getattr(self._tokenizer, "response_template", None)) and self._reader not in TAGGED
 
     def _split(self, prompt: str, text: str, reader: Reader | None, tools: Sequence[Any]) -> Parsed:
         """Return the reasoning, the text and the calls. A call inside the reasoning does not count."""
@@ -97,6 +128,19 @@ class Replies:
     @cached_property
     def _frames(self) -> list[str]:
         return self._chat.token_texts(self._chat.structure)
+
+
+def _before(text: str, markers: Sequence[str]) -> str:
+    """Return `text` up to the first place at which one of `markers` begins, or may be beginning."""
+    return _without_a_start(text[: min((text.find(one) for one in markers if one in text), default=None)], markers)
+
+
+def _without_a_start(text: str, markers: Sequence[str]) -> str:
+    """Return `text` without what may yet be taken off its end: whitespace, and the start of one of `markers`."""
+    starts = [one[:size] for one in markers for size in range(1, len(one))]
+    while size := max([len(text) - len(text.rstrip()), *(len(start) for start in starts if text.endswith(start))]):
+        text = text[:-size]
+    return text
 
 
 def _parameters(tools: Sequence[Any]) -> Parameters:

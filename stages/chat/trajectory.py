@@ -75,10 +75,6 @@ class Trajectory:
     cached_tokens: int = 0  # among those
 
     @property
-    def tokens(self) -> int:
-        return sum(len(sequence.prompt_ids) + len(sequence.response_ids) for sequence in self.sequences)
-
-    @property
     def version(self) -> int:
         """Return the version of the weights that sampled the first token."""
         return self.sequences[0].versions[0] if self.sequences else 0

@@ -1,7 +1,7 @@
 """A generator turns each `Request` into a `Completion`: a whole response, a part of one, or an agent's turn."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,12 @@ class Request:
     # In a rollout of several turns, what `input` and `grammar` were made from, for a generator that takes no tokens.
     messages: Sequence[dict[str, Any]] = ()
     constraint: Any = None
+    turn_tokens: int | None = None  # the limit of a turn that is streamed in parts. Such a generator gives it whole
+
+    def after(self, ids: np.ndarray) -> "Request":
+        """Return the request for the rest of the response, once `ids` have been sampled."""
+        begun = replace(self.input, response=np.concatenate([self.input.response, ids]))
+        return replace(self, input=begun, max_tokens=self.max_tokens - len(ids), seen=len(begun) - 1)
 
     @property
     def truncates(self) -> bool:

@@ -23,7 +23,7 @@ from stages.ops.task_scales import comparable_rows, normalized_by_task, with_lon
 from stages.stage import Context, algorithm_keys, stage
 
 LOGS = ["kl", "kl_coef", "usable_fraction", "overlong_penalty", "uniform_group_fraction"]
-OPTIONAL = ["old_logprobs", "ref_logprobs", "weight_version"]
+OPTIONAL = ["old_logprobs", "ref_logprobs", "weight_version", "prompt_mask"]
 READS = ["score", "loss_mask", "sampler_logprobs", "finish_reason"]
 WRITES = ["advantages", "usable", "kl_coef"]
 LENGTH_SETTINGS = algorithm_keys("drop_truncated", "truncation_penalty", "overlong_buffer", "overlong_penalty")
@@ -209,7 +209,10 @@ def length_penalties(batch: Batch, context: Context[None]) -> np.ndarray:
     penalties = np.where(np.array(batch["finish_reason"]) == "length", algorithm.truncation_penalty, 0.0)
     if algorithm.overlong_buffer:
         longest = np.array([one.max_new_tokens for one in row_samplings(batch, context)])
-        excess = batch["loss_mask"].lengths - (longest - algorithm.overlong_buffer)
+        lengths = batch["loss_mask"].lengths
+        if "prompt_mask" in batch:  # a history that an agent has rewritten takes none of the new tokens
+            lengths = lengths - np.array([row.sum() for row in batch["prompt_mask"]], int)
+        excess = lengths - (longest - algorithm.overlong_buffer)
         soft = algorithm.overlong_penalty * np.clip(excess / algorithm.overlong_buffer, 0, 1)
         context.log_rows("overlong_penalty", batch, soft)
         penalties = penalties + soft

@@ -48,7 +48,7 @@ def _of_both(*names: str) -> list[str]:
 
 @stage(
     reads=["score", "loss_mask", "sampler_logprobs", "finish_reason"],
-    optional=["ref_logprobs"],
+    optional=["ref_logprobs", "prompt_mask"],
     writes=["chosen", "usable"],
     check=_check_pick_pairs,
     logs=["kl", "usable_fraction", "overlong_penalty", "uniform_group_fraction"],

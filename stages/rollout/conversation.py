@@ -11,6 +11,7 @@ from conf.schema import Config, SamplingConfig
 from stages.chat import ROW_FIELDS, Message, bare_message
 from stages.chat.call_formats import is_malformed_call
 from stages.chat.grammars import Constraint, Unconstrainable, grammar_for
+from stages.chat.replies import PROMPT_TAIL
 from stages.chat.template import called_function
 from stages.chat.trajectory import TokenSequence, Trajectory
 from stages.engines.inputs import ModelInput
@@ -22,6 +23,8 @@ from stages.seeds import derive_seed
 Complete = Callable[[Request], Awaitable[Completion]]
 WithChat = Callable[..., Awaitable[Any]]  # calls a function whose first argument is the `Chat`
 TURNS, TOKENS, TURN_TOKENS = "rollout.max_turns", "sampling.max_new_tokens", "rollout.max_turn_tokens"
+# The tokens of a streamed turn's parts double from the first to the longest, since each part is a request of its own.
+FIRST_PART, LONGEST_PART = 8, 256
 
 
 class LimitReached(Exception):
@@ -38,6 +41,18 @@ class Turn(NamedTuple):
     is_cut: bool
     prompt_tokens: int
     completion_tokens: int
+    stop_string: str | None = None  # the one of `TurnOptions.stop` that has ended it
+
+
+class Progress(NamedTuple):
+    """`Progress` is how the message of a turn that is being sampled will begin."""
+
+    prompt_tokens: int
+    reasoning: str = ""
+    content: str = ""
+
+
+Watcher = Callable[[Progress], None]
 
 
 @dataclass(frozen=True)
@@ -58,7 +73,7 @@ class TurnRules:
     turns: int
     turn_tokens: int | None
     new_tokens: int  # of a rollout's turns, and of the results and observations between them
-    tokens: int  # of the whole sample: the model's positions, or fewer under data.max_prompt_tokens
+    tokens: int  # of each sequence with its prompt: the model's positions, or fewer under data.max_prompt_tokens
     sampling: SamplingConfig = field(default_factory=SamplingConfig)
     heeds_temperature: bool = True  # whether a request's temperature replaces that of `sampling`
     is_training: bool = False
@@ -97,7 +112,9 @@ class Conversation:
         self._calls = 0
         self._unread: list[Message] = []  # results that came after the last turn
 
-    async def reply(self, messages: list[Message], options: TurnOptions = TurnOptions()) -> Turn:
+    async def reply(
+        self, messages: list[Message], options: TurnOptions = TurnOptions(), watcher: Watcher | None = None
+    ) -> Turn:
         """Sample the next turn. Messages that continue a sequence add only their new tokens. Others begin one."""
         trajectory, sampling = self.trajectory, self.rules.sampling_for(options)
         sequence = self._continued_by(messages)
@@ -105,12 +122,8 @@ class Conversation:
         if sequence:
             self._unread = self._unread or news
         self.require_a_turn()
-        if sequence:
-            added = await self._with_chat(encoding.ids_after, sequence.messages, sequence.response_ids[-1], news)
-        else:
-            added = await self._with_chat(encoding.prompt_ids, messages)
-        room = self._room(len(added), is_a_prompt=not sequence)
-        earlier = sequence.ids if sequence else []
+        earlier, added = await self._context(sequence, messages)
+        room = self._room(len(earlier), len(added))
         context = earlier + added
         request = Request(
             ModelInput(np.array(context, np.int32), np.zeros(0, np.int32), **self._inputs),
@@ -123,8 +136,14 @@ class Conversation:
             messages=messages,
             constraint=options.constraint,
         )
-        completion = await self._complete(request)
-        message, text = await self._read(completion, context, messages[0].get("tools"), options.stop)
+        if watcher:
+            completion = await self._complete_in_parts(request, options.stop, watcher)
+        else:
+            completion = await self._complete(request)
+        message, text = await self._read(completion, context, messages[0].get("tools"))
+        stop_string = min((one for one in options.stop if one in text), key=text.find, default=None)
+        for string in options.stop:
+            message["content"] = message["content"].partition(string)[0]
 
         self._unread = []
         if trajectory.sequences:
@@ -143,7 +162,36 @@ class Conversation:
         trajectory.cached_tokens += completion.cached_tokens
         limit = TOKENS if request.max_tokens == room else TURN_TOKENS
         trajectory.limit = "" if completion.stopped else limit
-        return Turn(message, text, not completion.stopped, len(context), len(completion.ids))
+        return Turn(message, text, not completion.stopped, len(context), len(completion.ids), stop_string)
+
+    async def count_tokens(self, messages: list[Message]) -> int:
+        """Return how many tokens the policy would read before its reply to `messages`."""
+        return sum(map(len, await self._context(self._continued_by(messages), messages)))
+
+    async def _context(self, sequence: TokenSequence | None, messages: list[Message]) -> tuple[list[int], list[int]]:
+        """Return the tokens of `messages`: those that `sequence` has already, and the others."""
+        if not sequence:
+            return [], await self._with_chat(encoding.prompt_ids, messages)
+        ids, news = sequence.ids, messages[len(sequence.messages) :]
+        return ids, await self._with_chat(encoding.ids_after, sequence.messages, ids[-1], news)
+
+    async def _complete_in_parts(self, request: Request, stop: Sequence[str], watcher: Watcher) -> Completion:
+        """Complete `request`, and tell `watcher` of each part. A token's draw does not depend on where parts end."""
+        prompt, has_tools = request.input.prompt, bool(request.messages[0].get("tools"))
+        watcher(Progress(len(prompt)))
+        if request.grammar:  # a sampler cannot take one up in the middle
+            return await self._complete(request)
+        parts: list[Completion] = []
+        request = replace(request, turn_tokens=request.max_tokens)
+        while True:
+            size = min(FIRST_PART << len(parts), LONGEST_PART, request.max_tokens)
+            parts.append(part := await self._complete(replace(request, max_tokens=size)))
+            if part.stopped or len(part.ids) != size or size == request.max_tokens:
+                return Completion.joined(parts)
+            request = request.after(part.ids)
+            tail, sampled = prompt[-PROMPT_TAIL:].tolist(), request.input.response.tolist()
+            reasoning, content = await self._with_chat(encoding.settled_reply, tail, sampled, has_tools, stop)
+            watcher(Progress(len(prompt), reasoning, content))
 
     async def _grammar(self, messages: list[Message], constraint: Constraint | None) -> str | None:
         if constraint and self.rules.sampling.ignore_eos:
@@ -151,15 +199,13 @@ class Conversation:
         return await self._with_chat(grammar_for, messages[:1], constraint) if constraint else None
 
     async def _read(
-        self, completion: Completion, context: list[int], tools: list[Message] | None, stop: Sequence[str]
+        self, completion: Completion, context: list[int], tools: list[Message] | None
     ) -> tuple[Message, str]:
         """Return a sampled turn as a message, and as text."""
         tools = tools if completion.stopped else None  # a call that was cut is none
         message, text = await self._with_chat(encoding.read_reply, context, completion.ids.tolist(), tools)
         self.trajectory.open_reasoning = await self._with_chat(encoding.open_reasoning, context)
         self.trajectory.malformed_calls += bool(tools) and is_malformed_call(message)
-        for string in stop:
-            message["content"] = message["content"].partition(string)[0]
         for call in message.get("tool_calls", ()):
             self._calls += 1
             call["id"] = f"call{self._calls:05d}"  # Mistral takes only nine letters and digits
@@ -167,6 +213,9 @@ class Conversation:
 
     async def unread_by_the_template(self, names: list[str]) -> list[str]:
         return list(await self._with_chat(encoding.unread_arguments, names)) if names else []
+
+    async def can_reason(self) -> bool:
+        return bool(await self._with_chat(encoding.can_reason))
 
     def require_a_turn(self) -> None:
         if self.trajectory.turns >= self.rules.turns:
@@ -184,15 +233,19 @@ class Conversation:
         ]
         return self.trajectory
 
-    def _room(self, added: int, is_a_prompt: bool) -> int:
-        """Return the room for sampled tokens after `added` others. What leaves none is not added, as in TRL."""
+    def _room(self, earlier: int, added: int) -> int:
+        """Return the room for sampled tokens in a sequence of `earlier` tokens, once it has `added` more.
+
+        What leaves no room is not added, as in TRL. A sequence's prompt takes none of the new tokens, and counts only
+        against the length of its own sequence.
+        """
         sequences, limits = self.trajectory.sequences, self.rules
-        new_tokens = sum(len(one.response_ids) for one in sequences) + (0 if is_a_prompt else added)
-        room = min(limits.tokens - self.trajectory.tokens - added, limits.new_tokens - new_tokens)
+        new_tokens = sum(len(one.response_ids) for one in sequences) + (added if earlier else 0)
+        room = min(limits.tokens - earlier - added, limits.new_tokens - new_tokens)
         if room < 1:
             self.trajectory.limit = TOKENS
             raise LimitReached(
-                f"The rollout has used its tokens ({TOKENS}, or with its prompts {limits.tokens})."
+                f"The rollout has used its tokens ({TOKENS}, or {limits.tokens} in one sequence with its prompt)."
                 if sequences
                 else f"The prompt has {added} tokens, and a sample has room for {limits.tokens}. "
                 "Raise data.max_prompt_tokens, if the model's positions allow it."

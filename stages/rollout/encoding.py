@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from stages.chat import Message, Prompt, Unrenderable
 from stages.chat.continuation import Continuation
-from stages.chat.reasoning import left_open
+from stages.chat.reasoning import has_reasoning, left_open
 from stages.chat.replies import PROBE_TOOLS, PROMPT_TAIL, Replies
 from stages.chat.template import ASKED, CALL, TOOL, called_function
 from stages.chat.tokens import Chat, encoded_prompts
@@ -40,6 +40,16 @@ def ids_after(chat: Chat, history: Sequence[Message], last_token: int, following
 def read_reply(chat: Chat, context: list[int], sampled: list[int], tools: list[Message] | None) -> tuple[Message, str]:
     """Return the sampled turn as a message, and as the text that a reward sees."""
     return _helpers(chat)[1].read(context, sampled, tools), chat.decode(sampled)
+
+
+def settled_reply(
+    chat: Chat, context: list[int], sampled: list[int], has_tools: bool, stop: Sequence[str]
+) -> tuple[str, str]:
+    return _helpers(chat)[1].settled(context, sampled, has_tools, stop)
+
+
+def can_reason(chat: Chat) -> bool:
+    return bool(chat.template and has_reasoning(chat.template.source))
 
 
 def unread_arguments(chat: Chat, names: list[str]) -> list[str]:

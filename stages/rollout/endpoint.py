@@ -1,79 +1,38 @@
-"""An `AgentEndpoint` is the OpenAI-compatible server through which agents reach the policy. Each rollout has a key."""
+"""An `AgentEndpoint` serves the policy to agents, in OpenAI's and Anthropic's APIs. Each rollout has a key."""
 
 import asyncio
 import json
-import secrets
+import re
 import socket
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from typing import Any
 
 import uvicorn
 from pydantic import ValidationError
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
 from conf.redaction import Redactor
 from stages.chat.grammars import Unconstrainable
-from stages.rollout.conversation import AgentMisused, Conversation, LimitReached, Turn
-from stages.rollout.openai_format import ChatRequest, NotCarriedOut, completion, events
+from stages.rollout.agent_session import AgentSession, Client
+from stages.rollout.apis.chat_completions import ChatRequest, ChatWriter
+from stages.rollout.apis.messages import MessagesRequest, MessagesWriter, anthropic_error
+from stages.rollout.apis.request import AgentRequest, Json, NotCarriedOut
+from stages.rollout.apis.responses import ResponsesRequest, ResponsesWriter
+from stages.rollout.apis.writer import ReplyWriter, StreamBroken, openai_error
+from stages.rollout.conversation import AgentMisused, Conversation, LimitReached, Progress, Turn
 
 LARGEST_REQUEST = 2**24  # bytes
-LAST_TURN = Turn({"role": "assistant", "content": "[The rollout is at its limit.]"}, "", True, 0, 0)
-OTHER_ROUTE = (
-    "Rota serves POST /v1/chat/completions. With openai-agents, use OpenAIChatCompletionsModel or call "
-    "set_default_openai_api('chat_completions')."
-)
+VERSION = re.compile(r"\A(/v1)+")  # Anthropic's clients add `/v1` to a base URL that has it already
+CHAT, RESPONSES, MESSAGES, COUNT = ROUTES = "/chat/completions", "/responses", "/messages", "/messages/count_tokens"
 
 
 def listening_socket(host: str) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, 0), family=family, backlog=4096)
-
-
-class AgentSession:
-    """An `AgentSession` answers one agent's requests, one at a time and in their order."""
-
-    def __init__(self, conversation: Conversation) -> None:
-        self.key, self.conversation = f"rota-{secrets.token_hex(24)}", conversation
-        self.refusal = ""  # the message of the last refused request
-        self.was_misused = False  # whether the last request asked for what Rota does not do
-        self.lock = asyncio.Lock()
-        self.is_open, self._was_at_a_limit, self._idle_since = True, False, time.monotonic()
-        self._last: tuple[ChatRequest, Turn] | None = None
-
-    @property
-    def idle_s(self) -> float:
-        return 0.0 if self.lock.locked() else time.monotonic() - self._idle_since
-
-    async def reply(self, request: ChatRequest, is_retry: bool) -> Turn:
-        """Return the next turn. A refused request counts as idle time, so repeating it meets the time limit."""
-        async with self.lock:
-            if not self.is_open:
-                raise LimitReached("The rollout has ended.")
-            if is_retry and self._last and self._last[0] == request:  # the client had stopped waiting for this turn
-                return self._last[1]
-            idle_s = time.monotonic() - self._idle_since
-            self._last = request, await self._next_turn(request)
-            self.conversation.trajectory.tool_seconds += idle_s
-            self.conversation.trajectory.tool_calls += len(self._last[1].message.get("tool_calls", ()))
-            self._idle_since = time.monotonic()
-            return self._last[1]
-
-    async def _next_turn(self, request: ChatRequest) -> Turn:
-        """Sample a turn. At a limit, first give one with no call, so that the agent ends and gives its reward."""
-        try:
-            return await self.conversation.reply(request.as_messages(), request.options())
-        except LimitReached:
-            if self._was_at_a_limit or not self.conversation.trajectory.turns:
-                raise
-            self._was_at_a_limit = True
-            return LAST_TURN
-
-    def count_idle_time(self) -> None:
-        self.conversation.trajectory.tool_seconds += time.monotonic() - self._idle_since
 
 
 class AgentEndpoint:
@@ -82,6 +41,7 @@ class AgentEndpoint:
         self._sessions: dict[str, AgentSession] = {}
         self.base_url = f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}/v1"
         self._failure: Exception | None = None
+        self._streamed_turns: set[asyncio.Task[Turn]] = set()  # the event loop does not keep a task alive
 
     async def serve(self) -> None:
         """Answer requests until the task is cancelled."""
@@ -119,57 +79,119 @@ class AgentEndpoint:
             session.count_idle_time()
 
     async def _handle(self, request: Request) -> Response:
-        session = self._sessions.get(request.headers.get("authorization", "").removeprefix("Bearer "))
+        route = VERSION.sub("", request.scope["path"])  # `request.url` would depend on the Host header
+        error_body = anthropic_error if route.startswith(MESSAGES) else openai_error
+        key = request.headers.get("authorization", "").removeprefix("Bearer ")
+        session = self._sessions.get(key) or self._sessions.get(request.headers.get("x-api-key", ""))
         if not session:
-            return _error(401, "This key is of no rollout in progress.", "invalid_api_key")
-        if request.url.path == "/v1/models":
+            return _json(error_body(401, "This key is of no rollout in progress.", "invalid_api_key"), 401)
+        if route == "/models":
             model = {"id": "policy", "object": "model", "created": 0, "owned_by": "rota"}
-            return JSONResponse({"object": "list", "data": [model]})
-        status, code = 400, "invalid_request"
+            return _json({"object": "list", "data": [model]})
+        if route not in ROUTES or request.method != "POST":
+            session.refusal = f"Rota serves POST to {', '.join(f'/v1{one}' for one in ROUTES)}."
+            session.was_misused = True
+            return _json(error_body(404, session.refusal, "invalid_request"), 404)
         session.was_misused = False
         try:
-            if request.url.path == "/v1/chat/completions":
-                return await self._chat(session, request)
-            status, session.refusal, session.was_misused = 404, OTHER_ROUTE, True
-        except NotCarriedOut as field:
-            code, session.refusal, session.was_misused = "unsupported_parameter", str(field), True
-        except Unconstrainable as cause:
-            session.refusal = f"Rota cannot force the request's `response_format` or `tool_choice`: {cause}."
-            code, session.was_misused = "unsupported_parameter", True
-        except LimitReached as limit:
-            code, session.refusal = "context_length_exceeded", str(limit)
-        except ValidationError as invalid:
-            first = max(invalid.errors(), key=lambda error: len(error["loc"]))
-            session.refusal = f"The request's {'.'.join(map(str, first['loc']))} is not valid: {first['msg']}."
-            session.was_misused = first["loc"][:1] != ("messages",)  # the messages may hold what the policy wrote
-        except (ValueError, RecursionError, ClientDisconnect) as error:
-            session.refusal = f"The request cannot be answered: {error}."
-        except asyncio.CancelledError:
-            status, session.refusal = 503, "The run is ending."
-        except Exception as error:
-            self._failure = self._failure or error
-            is_misuse = isinstance(error, AgentMisused)
-            status, session.refusal = (400, str(error)) if is_misuse else (500, "The run has failed.")
-        return _error(status, session.refusal, code)
+            return await self._answer(session, route, request)
+        except (Exception, asyncio.CancelledError) as error:
+            status, code = self._refuse(session, error)
+            return _json(error_body(status, session.refusal, code), status)
 
-    async def _chat(self, session: AgentSession, request: Request) -> Response:
+    def _refuse(self, session: AgentSession, error: BaseException) -> tuple[int, str]:
+        """Note in `session` why its request gets no turn, and return the status and OpenAI's code for that."""
+        status, code = 400, "invalid_request"
+        match error:
+            case NotCarriedOut():
+                code, session.refusal, session.was_misused = "unsupported_parameter", str(error), True
+            case Unconstrainable():
+                session.refusal = f"Rota cannot force the request's format or `tool_choice`: {error}."
+                code, session.was_misused = "unsupported_parameter", True
+            case LimitReached():
+                code, session.refusal = "context_length_exceeded", str(error)
+            case ValidationError():
+                first = max(error.errors(), key=lambda one: len(one["loc"]))
+                session.refusal = f"The request's {'.'.join(map(str, first['loc']))} is not valid: {first['msg']}."
+                # The history may hold what the policy wrote.
+                session.was_misused = first["loc"][:1] not in (("messages",), ("input",))
+            case StreamBroken():
+                session.refusal = str(error)
+            case ValueError() | RecursionError() | ClientDisconnect():
+                session.refusal = f"The request cannot be answered: {error}."
+            case Exception():
+                self._failure = self._failure or error
+                is_misuse = isinstance(error, AgentMisused)
+                status, session.refusal = (400, str(error)) if is_misuse else (500, "The run has failed.")
+            case _:
+                status, session.refusal = 503, "The run is ending."
+        return status, code
+
+    async def _answer(self, session: AgentSession, route: str, request: Request) -> Response:
+        body, conversation = await self._body(request), session.conversation
+        if route == COUNT:
+            asked = MessagesRequest.model_validate(body).read(conversation.rules)
+            return _json({"input_tokens": await conversation.count_tokens(await asked.for_the_template(conversation))})
+        asked, writer = _read(route, body, session)
+        client = Client(request.headers.get("x-stainless-retry-count", "0") != "0", request.is_disconnected)
+        if writer.is_streamed:
+            return await self._stream(session, asked, client, writer)
+        writer.finish(await session.reply(asked, client))
+        return _json(writer.reply)
+
+    async def _body(self, request: Request) -> Any:
         body = bytearray()
         async for part in request.stream():
             body += part
             if len(body) > LARGEST_REQUEST:
                 raise ValueError(f"it has over {LARGEST_REQUEST:,} bytes")
         # An agent's library tells the policy of a tool's exception, and all that the policy reads is stored.
-        chat = ChatRequest.model_validate(self._redactor.scrub(json.loads(body)))
-        chat.require_known_fields(session.conversation.rules.sampling)
-        if unread := await session.conversation.unread_by_the_template(list(chat.chat_template_kwargs or ())):
-            field = f"chat_template_kwargs.{unread[0][:40]}"
-            raise NotCarriedOut(f"The chat template does not read the request's `{field}`.")
-        turn = await session.reply(chat, is_retry=request.headers.get("x-stainless-retry-count", "0") != "0")
-        if chat.stream:
-            return Response("".join(events(chat, turn)), media_type="text/event-stream")
-        return Response(json.dumps(completion(chat, turn)), media_type="application/json")
+        return self._redactor.scrub(json.loads(body))
+
+    async def _stream(
+        self, session: AgentSession, asked: AgentRequest, client: Client, writer: ReplyWriter
+    ) -> Response:
+        """Stream a turn. It is sampled in a task of its own, so it is recorded whole although the client may leave."""
+        news: asyncio.Queue[Progress | None] = asyncio.Queue()
+
+        def ended(task: asyncio.Task[Turn]) -> None:
+            self._streamed_turns.discard(task)
+            if not task.cancelled() and (error := task.exception()):  # with no client left, nobody else would note it
+                self._refuse(session, error)
+            news.put_nowait(None)
+
+        async def events(progress: Progress | None) -> AsyncIterator[str]:
+            while progress:
+                yield writer.advance(progress)
+                progress = await news.get()
+            try:
+                last = writer.finish(turn.result())
+            except (Exception, asyncio.CancelledError) as error:
+                self._refuse(session, error)
+                last = writer.failure(session.refusal)
+            yield last
+
+        turn = asyncio.create_task(session.reply(asked, client, news.put_nowait))
+        self._streamed_turns.add(turn)
+        turn.add_done_callback(ended)
+        first = await news.get()
+        if not first:
+            turn.result()  # a request that is refused gets its status, since no stream has begun
+        return StreamingResponse(events(first), media_type="text/event-stream")
 
 
-def _error(status: int, message: str, code: str) -> Response:
-    error = {"message": message, "type": "invalid_request_error", "param": None, "code": code}
-    return Response(json.dumps({"error": error}), status, media_type="application/json")
+def _read(route: str, body: Any, session: AgentSession) -> tuple[AgentRequest, ReplyWriter]:
+    rules = session.conversation.rules
+    if route == CHAT:
+        chat = ChatRequest.model_validate(body)
+        return chat.read(rules), ChatWriter(chat)
+    if route == RESPONSES:
+        responses = ResponsesRequest.model_validate(body)
+        return responses.read(rules, session.stored), ResponsesWriter(responses, session.stored)
+    messages = MessagesRequest.model_validate(body)
+    messages.require_a_new_turn()
+    return messages.read(rules), MessagesWriter(messages)
+
+
+def _json(body: Json, status: int = 200) -> Response:
+    return Response(json.dumps(body), status, media_type="application/json")

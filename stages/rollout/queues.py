@@ -6,8 +6,6 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from itertools import count
 
-import numpy as np
-
 from stages.engines.requests import Completion, Request
 
 Exchange = Callable[[dict[int, Request]], Awaitable[dict[int, Completion]]]
@@ -70,5 +68,4 @@ class TokenBudget:
             self.left -= len(part.ids)
             if part.stopped or len(part.ids) < most or most == request.max_tokens:
                 return Completion.joined(parts)
-            begun = replace(request.input, response=np.concatenate([request.input.response, part.ids]))
-            request = replace(request, input=begun, max_tokens=request.max_tokens - most, seen=len(begun) - 1)
+            request = request.after(part.ids)

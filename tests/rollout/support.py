@@ -35,12 +35,14 @@ def called(name, **arguments):
 
 def scripted(chat, replies, limits=ROOMY, delay_s=0):
     """A conversation whose policy gives these texts or ids in turn."""
-    left = iter(replies)
+    left, reply = iter(replies), None
 
     async def complete(request):
+        nonlocal reply
         await asyncio.sleep(delay_s)
-        reply = next(left)
-        ids = (chat.ids(reply) if isinstance(reply, str) else reply)[: request.max_tokens]
+        begun = len(request.input.response)
+        reply = reply if begun else next(left)
+        ids = (chat.ids(reply) if isinstance(reply, str) else reply)[begun : begun + request.max_tokens]
         return Completion(np.array(ids), np.full(len(ids), -0.5), ids[-1] in chat.stop_ids, np.zeros(len(ids), int))
 
     async def with_chat(function, *args):

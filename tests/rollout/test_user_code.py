@@ -20,9 +20,9 @@ from conf.secrets import public_settings
 from flows.launch.user_code import check_user_code
 from flows.plan.hardware import plan_for
 from stages.backends.sglang.server import free_port
+from stages.rollout.apis.chat_completions import ChatRequest
 from stages.rollout.calculator import calculator
 from stages.rollout.conversation import AgentMisused
-from stages.rollout.openai_format import ChatRequest
 from stages.rollout.processes import UserCode
 from stages.rollout.user.loading import load
 from tests.rollout.support import (
@@ -285,7 +285,7 @@ def test_a_client_that_stopped_waiting_gets_the_turn_that_was_recorded(agent):
 
 @pytest.mark.parametrize(
     ("does", "error"),
-    [("guess", "AuthenticationError"), ("responses", "OpenAIChatCompletionsModel"), ("nothing", "without a request")],
+    [("guess", "AuthenticationError"), ("embed", "Rota serves POST"), ("nothing", "without a request")],
 )
 def test_an_agent_that_fails_gives_no_reward_and_a_cause(agent, does, error):
     assert error in roll(agent, row={"does": does}).error

@@ -15,6 +15,7 @@ from stages.backends.forward.frozen import IDLE_MICRO_BATCH, FrozenModel, check_
 from stages.backends.training import checkpoint
 from stages.backends.training.expert_optimizer import ExpertOptimizer
 from stages.backends.training.export import Export
+from stages.backends.training.passes import Pass, passes_of
 from stages.batch import Batch, Ragged, indices_by_key
 from stages.distributed.offload import bytes_of
 from stages.distributed.process_group import gather_objects
@@ -113,18 +114,23 @@ class Trainer(FrozenModel):
         self, batch: Batch, loss: LossFunction, temperature: float, entropy: bool, whole_groups: bool
     ) -> tuple[float, dict[str, float]]:
         """Run the forward and backward passes of this rank's share. Return its loss and its sums."""
-        shares = self._shares(batch, "group_id" if whole_groups else "sample_id")
-        micro_batches, sequences = shares[self._replica], len(samples_of_inputs(batch))
+        key = "group_id" if whole_groups else "sample_id"
+        shares = [self._passes(batch, share) for share in self._shares(batch, key)]
+        passes, sequences = shares[self._replica], len(samples_of_inputs(batch))
+        self._compute_parted(batch, shares, temperature, entropy)
         # ZeRO communicates in each backward pass, and split experts in each forward pass too.
         needed = max(1, *map(len, shares)) if self.spec.zero_stage or self.spec.sharded_forward else 1
         losses, reported = [], []
-        for members in micro_batches + [[]] * (needed - len(micro_batches)):
-            micro_batch = batch.select(members).loaded()
-            output = self.deepspeed(inputs_of(micro_batch) or IDLE_MICRO_BATCH, self.meter, temperature, entropy)
+        for one in passes + [Pass([])] * (needed - len(passes)):
+            micro_batch = batch.select(one.members).loaded()
+            inputs = one.own(inputs_of(micro_batch)) or IDLE_MICRO_BATCH
+            output = self.deepspeed(inputs, self.meter, temperature, entropy)
             objective = output.sum() * 0  # each micro-batch reaches every parameter, whatever the loss leaves out
             router_loss, self.network.router_loss = self.network.router_loss, None
-            if members:
-                share, sums = loss(micro_batch, self._outputs(_by_sample(micro_batch, output), entropy))
+            if one.members:
+                share, sums = loss(micro_batch, self._outputs(_by_sample(micro_batch, one.among_all(output)), entropy))
+                if not one.is_first:  # it keeps its gradient, and is counted only once
+                    share, sums = share - share.detach(), {}
                 if router_loss is not None:
                     share = share + self.network.router_loss_coef * router_loss / sequences
                     sums = {**sums, "router_loss": router_loss / sequences}
@@ -139,6 +145,37 @@ class Trainer(FrozenModel):
         for (name, _), number in zip(reported, numbers[len(losses) :], strict=True):
             totals[name] = totals.get(name, 0.0) + number
         return sum(numbers[: len(losses)]), totals
+
+    def _passes(self, batch: Batch, micro_batches: list[list[int]]) -> list[Pass]:
+        """Return the passes of a replica. None has more tokens than the plan has counted, unless one sequence has."""
+        if "prompt_mask" not in batch:
+            return list(map(Pass, micro_batches))
+        planned = self.workload.fullest(True, self.network.packed, self.network.context or math.inf)
+        passes: list[Pass] = []
+        for members in micro_batches:
+            outlines = outlines_of(batch.select(members))
+            splitter = self.splitter(outlines, self.workload.training_rows)
+            splitter.max_tokens = planned.tokens
+            passes += passes_of(members, outlines, splitter)
+        return passes
+
+    def _compute_parted(self, batch: Batch, shares: list[list[Pass]], temperature: float, entropy: bool) -> None:
+        """Give `all_outputs` to this rank's passes that have only a part of their micro-batch."""
+        parted = [[one for one in share if one.sequences] for share in shares]
+        if not any(parted):
+            return
+        own, forward = parted[self._replica], self.deepspeed if self.spec.shards_weights else self.network
+        with torch.no_grad():
+            for one in own:
+                inputs = inputs_of(batch.select(one.members).loaded())
+                output = forward(one.own(inputs), self.meter, temperature, entropy)
+                if one.is_first:
+                    all_outputs = output.new_zeros((*output.shape[:-1], sum(len(row.response) for row in inputs)))
+                one.all_outputs = all_outputs
+                all_outputs.copy_(one.among_all(output))
+            for _ in range(max(map(len, parted)) - len(own) if self.spec.sharded_forward else 0):
+                forward(IDLE_MICRO_BATCH, self.meter, temperature, entropy)
+        self._release_gathered()
 
     def logprobs_in_shares(self, batch: Batch, temperature: float) -> Ragged:
         rows = [list(chain.from_iterable(share)) for share in self._shares(batch, "sample_id")]

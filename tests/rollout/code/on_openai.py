@@ -42,8 +42,8 @@ async def any_of_them(row, base_url, api_key):
         time.sleep(3600)
     if row.get("does") == "nothing":
         return 1
-    if row.get("does") == "responses":
-        await openai.AsyncOpenAI(base_url=base_url, api_key=api_key).responses.create(model="any", input="Hi")
+    if row.get("does") == "embed":
+        await openai.AsyncOpenAI(base_url=base_url, api_key=api_key).embeddings.create(model="any", input="Hi")
     if row.get("does") == "insist":
         while True:
             with contextlib.suppress(openai.APIError):

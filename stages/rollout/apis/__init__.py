@@ -1,0 +1,1 @@
+"""Each API of the endpoint has a module here, which reads a request as an `AgentRequest` and writes its reply."""
