@@ -89,3 +89,8 @@ def with_settings(config: Config, values: Mapping[str, Any]) -> Config:
 
 def _is_a_section(kind: Any) -> bool:
     return is_dataclass(kind) or (get_origin(kind) is dict and is_dataclass(get_args(kind)[1]))
+
+
+def is_url(reference: object) -> bool:
+    """Return whether a setting that may name code, as `rollout.environment` does, names a server."""
+    return isinstance(reference, str) and "://" in reference

@@ -10,7 +10,7 @@ from typing import Any
 from omegaconf import Container, OmegaConf
 
 from conf.errors import Refusal, suggest
-from conf.keys import look_up
+from conf.keys import is_url, look_up
 from conf.schema import Config, ModelConfig
 from conf.schema.lm_eval import PREFIX, TASK_FILES, benchmark_task
 from conf.schema.reward import OPENAI_KEY, JudgeConfig
@@ -92,7 +92,7 @@ def _anchored(value: Any) -> Any:
 
 def _anchored_code(reference: str) -> str:
     file, _, name = reference.rpartition(":")
-    return f"{_absolute(file)}:{name}" if file.endswith(".py") else reference
+    return f"{_absolute(file)}:{name}" if file.endswith(".py") and not is_url(reference) else reference
 
 
 def settle_judges(config: Config) -> None:

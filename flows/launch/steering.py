@@ -9,7 +9,7 @@ from typing import Any
 
 from conf.errors import Refusal
 from conf.from_python import CODE_KEY
-from conf.keys import as_of_the_run
+from conf.keys import as_of_the_run, is_url
 from conf.schema import Config, ModelConfig
 from conf.schema.setting import walk
 from conf.schema.task import TaskConfig
@@ -321,6 +321,6 @@ def _values(config: Config, other: Config) -> dict[str, Any]:
 
 def _wherever_it_lies(key: str, value: Any) -> Any:
     """Strip the folder from a file of code, which may move."""
-    if not (CODE_KEY.fullmatch(key) and value):
+    if not (CODE_KEY.fullmatch(key) and value) or is_url(value):
         return value
     return list(map(os.path.basename, value)) if isinstance(value, list) else os.path.basename(value)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from conf.from_python import CODE_KEY
-from conf.keys import leaves, look_up, with_settings
+from conf.keys import is_url, leaves, look_up, with_settings
 from conf.schema import Config
 from conf.schema.data import DataConfig
 from conf.schema.lm_eval import benchmark_task
@@ -54,7 +54,7 @@ def _content(key: str, value: Any, public: Any, exports: Mapping[str, Any]) -> A
         return exports.get(value) or _model(value)
     if key.endswith("data.chat_template"):
         return template_text(value)
-    if CODE_KEY.fullmatch(key):
+    if CODE_KEY.fullmatch(key) and not is_url(value):
         return [os.path.basename(reference) for _, reference in leaves(value)]
     return [public, *(files for export, files in exports.items() if export in str(value))]
 

@@ -16,7 +16,7 @@ from typing import Any
 from conf import from_python
 from conf.errors import Refusal
 from conf.from_python import CODE_KEY, DATA_KEY, INSTALLED, OWN_PACKAGES, came_from_python, settings_that_match
-from conf.keys import leaves
+from conf.keys import is_url, leaves
 from conf.schema import Config
 from flows.store import durable
 from flows.store.code_files import MOST_BYTES, MOST_FILES, select
@@ -188,7 +188,7 @@ def code_references(config: Config) -> dict[str, str]:
     references = settings_that_match(config, CODE_KEY)
     for key in [key for key in references if key.endswith("rollout.tools")]:
         references |= {f"{key}[{index}]": tool for index, tool in enumerate(references.pop(key) or ())}
-    return {key: reference for key, reference in references.items() if _place(reference or "")}
+    return {key: one for key, one in references.items() if _place(one or "") and not is_url(one)}
 
 
 def with_stored_objects(config: Config, directory: RunDirectory) -> Config:

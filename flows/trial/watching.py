@@ -13,7 +13,7 @@ from typing import Any
 
 from conf.catalog import CONF_DIR
 from conf.from_python import DATA_KEY, INSTALLED, settings_that_match
-from conf.keys import leaves
+from conf.keys import is_url, leaves
 from conf.schema import Config
 from flows.store.code import Shipment, code_references
 from flows.store.directory import RunDirectory
@@ -76,7 +76,8 @@ class Watched:
         servers = [server for server in rollout.mcp_servers.values() if isinstance(server, dict) and "cwd" in server]
         named = [Path(server["cwd"], str(argument)) for server in servers for argument in server.get("args") or ()]
         of_servers = self._add(filter(os.path.isfile, named))
-        return of_servers | self.of_code(config, [*rollout.tools, rollout.environment, rollout.agent])
+        environment = None if is_url(rollout.environment) else rollout.environment
+        return of_servers | self.of_code(config, [*rollout.tools, environment, rollout.agent])
 
     def describe(self) -> str:
         names = sorted(file.name for file in self.files)

@@ -7,14 +7,17 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from conf.errors import Refusal
+from conf.keys import is_url
 from conf.schema.rollout import RolloutConfig
 from stages.user_code import import_object
 
 Function = Callable[..., Any]
+OPENENV = "stages.rollout.user.openenv"
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ def load(settings: RolloutConfig) -> Loaded:
     for tool in tools:
         if not (inspect.isfunction(tool) or inspect.ismethod(tool)):
             raise Refusal(f"rollout.tools has a {type(tool).__name__}. A tool is a function, with a Google docstring.")
-    environments = _environments(settings.environment) if settings.environment else {}
+    environments = _environments(settings) if settings.environment else {}
     (agent,) = _imported("agent", settings.agent) if settings.agent else [None]
     for make in environments.values():
         _require_call(make, "rollout.environment", "with rollout.environment_args", **settings.environment_args)
@@ -43,10 +46,16 @@ def load(settings: RolloutConfig) -> Loaded:
     return Loaded(tools, environments, agent)
 
 
+def require_servers(settings: RolloutConfig) -> None:
+    """Refuse an OpenEnv server that does not answer. Only the launch may, since later that is an outage."""
+    if is_url(settings.environment):
+        _openenv().require_server(settings)
+
+
 def own_packages(settings: RolloutConfig) -> set[str]:
     """Return the packages that the settings name, which are the user's code wherever they are installed."""
     references = filter(None, (*settings.tools, settings.environment, settings.agent))
-    places = [reference.rpartition(":")[0] for reference in references]
+    places = [reference.rpartition(":")[0] for reference in references if not is_url(reference)]
     return {f"rota_user_{Path(place).stem}" if place.endswith(".py") else place.partition(".")[0] for place in places}
 
 
@@ -56,6 +65,8 @@ def style_of(environment: Any, setting: str) -> str:
     has_step = callable(getattr(environment, "step", None))
     if setting == "gym" and not has_step:
         raise Refusal(f"rollout.environment_style is gym, but a {type(environment).__name__} has no `step`.")
+    if _is_served(environment):
+        return "gym" if has_step else "trl"
     if setting != "auto":
         return setting
     return "gym" if has_step and "seed" in inspect.signature(environment.reset).parameters else "trl"
@@ -63,12 +74,16 @@ def style_of(environment: Any, setting: str) -> str:
 
 def methods_of(environment: Any) -> list[Function]:
     """Return an environment's tools, in TRL's order."""
+    if _is_served(environment):
+        return list(environment.tools())
     names = [name for name, _ in inspect.getmembers(type(environment), inspect.isfunction)]
     own = ("reset", "get_reward")
     return [getattr(environment, name) for name in names if not name.startswith("_") and name not in own]
 
 
 def schema_of(tool: Function) -> dict[str, Any]:
+    if tool.__module__ == OPENENV:
+        return dict(vars(tool)["schema"])
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]  # transformers would import it, for seconds
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # or it says that torch is missing
     from transformers.utils import get_json_schema
@@ -87,7 +102,20 @@ def require_distinct(names: list[str]) -> None:
         raise Refusal(f"Two tools of the rollout are named '{twice[0]}', so a call could mean either.")
 
 
-def _environments(reference: str) -> dict[str, Function]:
+def _openenv() -> Any:
+    return importlib.import_module(OPENENV)  # only for a URL, so that no other rollout's process loads its clients
+
+
+def _is_served(environment: Any) -> bool:
+    return bool(type(environment).__module__ == OPENENV)
+
+
+def _environments(settings: RolloutConfig) -> dict[str, Function]:
+    reference = str(settings.environment)
+    if is_url(reference):
+        if not reference.startswith(("http://", "https://")):
+            raise Refusal(f"rollout.environment is {reference}. An OpenEnv server's URL begins with http or https.")
+        return {"": partial(_openenv().environment_at, reference, settings.timeout_s)}
     (found,) = _imported("environment", reference)
     if not isinstance(found, dict):
         return {"": found}

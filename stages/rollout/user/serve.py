@@ -21,7 +21,16 @@ from stages.processes.copies import plain_attributes
 from stages.processes.failures import Diagnosis, ServiceError, diagnose, shortened
 from stages.processes.forking import Imports
 from stages.processes.session import Channel
-from stages.rollout.user.loading import Loaded, load, methods_of, own_packages, require_distinct, schema_of, style_of
+from stages.rollout.user.loading import (
+    Loaded,
+    load,
+    methods_of,
+    own_packages,
+    require_distinct,
+    require_servers,
+    schema_of,
+    style_of,
+)
 from stages.rollout.user.seeding import Generators, seeded
 from stages.user_code import resolved
 
@@ -50,6 +59,7 @@ class Program:
 
     def describe(self) -> dict[str, Any]:
         """Return the fields of `processes.Described`."""
+        require_servers(self._settings)
         own_bytes = psutil.Process().memory_full_info().uss
         made = {name: make(**self._settings.environment_args) for name, make in self._loaded.environments.items()}
         styles = {style_of(environment, self._settings.environment_style) for environment in made.values()}
@@ -135,7 +145,7 @@ class Program:
 
     def _reset_as_gymnasium(self, row: dict[str, Any]) -> str:
         reset = self._environment.reset
-        given = {"seed": self._seed} | {name: value for name, value in row.items() if value is not None}
+        given = {"seed": self._seed, "row": row} | {name: value for name, value in row.items() if value is not None}
         taken = {name: given[name] for name in inspect.signature(reset).parameters if name in given}
         result = self._limited(reset, **taken)
         if not (isinstance(result, tuple) and len(result) == 2):
