@@ -51,7 +51,12 @@ class RolloutConfig(ConfigSection):
         at_least=0,
     )
     concurrency: int = changeable(
-        256, "The most rollouts in progress at once. Each has a process.", at_least=1, at_most=2**14
+        256, "The most rollouts at once. The nodes' memory and cores may allow fewer.", at_least=1, at_most=2**14
+    )
+    nodes: str = changeable(
+        "auto",
+        "Which nodes run rollouts: `all`, the `driver`'s, or those with the Ray resource of this name. "
+        "`auto` is `all`, unless a setting names a server on loopback.",
     )
 
     @property

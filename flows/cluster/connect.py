@@ -19,7 +19,7 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
 from conf.errors import Refusal
 from conf.schema import ClusterConfig, Config
-from flows.cluster.link import connected, is_stuck, live_nodes, once_disconnected, results, send
+from flows.cluster.link import connected, is_stuck, live_nodes, machines, once_disconnected, results, send
 from flows.cluster.scratch import Scratch
 from flows.plan.gpus import Gpus, find_gpus
 from flows.plan.types import Hardware
@@ -116,17 +116,17 @@ def joined_cluster(cluster: ClusterConfig) -> Iterator[Hardware]:
 
 def survey(device: str) -> Hardware:
     """Return what the joined cluster has now. Its GPUs count where the torch on their node can use them."""
-    nodes = [node["Resources"] for node in live_nodes()]
+    living = live_nodes()
+    nodes, found = [node["Resources"] for node in living], tuple(machines(living))
     lists_gpus = device != "cpu" and any(node.get("GPU") for node in nodes)
     gpus = _on_a_gpu_node(find_gpus, None) if lists_gpus else Gpus()
     if gpus.obstacle and device == "cuda":
         raise Refusal(f"The cluster has GPUs, but torch on their node can use none. {gpus.obstacle}")
     cuda = device == "cuda" or (lists_gpus and not gpus.obstacle)
     slots = tuple(int(node.get("GPU" if cuda else "CPU", 0)) for node in nodes)
-    hosts = [node for node, count in zip(nodes, slots, strict=True) if count]
-    memory = [node.get("memory", 0) + node.get("object_store_memory", 0) for node in hosts]
+    memory = [node.memory or 0 for node, count in zip(found, slots, strict=True) if count]
     slot_bytes, host_bytes = min(gpus.sizes, default=None), min(memory, default=None)
-    return Hardware("cuda" if cuda else "cpu", slots, slot_bytes, host_bytes, not gpus.bf16, gpus.obstacle)
+    return Hardware("cuda" if cuda else "cpu", slots, slot_bytes, host_bytes, not gpus.bf16, gpus.obstacle, {}, found)
 
 
 def with_sglang(found: Hardware, config: Config) -> Hardware:

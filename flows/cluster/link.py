@@ -20,6 +20,7 @@ from typing import Any, TypeVar
 
 from flows.process.errors import ClusterLost
 from flows.process.threads import in_thread
+from stages.processes.remote import Node
 
 POLL_S = 0.1
 HEARTBEAT_S = 3
@@ -129,6 +130,19 @@ def live_nodes() -> list[dict[str, Any]]:
     import ray
 
     return [node for node in ask(ray.nodes) if node["Alive"]]
+
+
+def machines(nodes: list[dict[str, Any]] | None = None) -> list[Node]:
+    """Describe `nodes`, which by default are the living ones."""
+    import ray
+
+    own, found = ask(lambda: ray.get_runtime_context().get_node_id()), []
+    for node in nodes or live_nodes():
+        amounts, key = node["Resources"], "" if node["NodeID"] == own else node["NodeID"]
+        name = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
+        memory = amounts.get("memory", 0) + amounts.get("object_store_memory", 0)
+        found.append(Node(key, name, int(amounts.get("CPU", 0)), memory, frozenset(amounts)))
+    return found
 
 
 def require_link() -> None:

@@ -19,7 +19,7 @@ from flows.launch.pinning import chat_digests, pin_revisions, pin_template, with
 from flows.launch.row_lengths import without_assumed_lengths
 from flows.launch.run_data import RunData, episodes_for, load_run_data, tokenizer_owner
 from flows.launch.steering import Steering
-from flows.launch.user_code import multi_turn, with_tools
+from flows.launch.user_code import leave_room_for_the_models, multi_turn, with_tools
 from flows.plan.estimates.lengths import lengths_are_assumed
 from flows.plan.estimates.nodes import assign_nodes
 from flows.plan.estimates.rehearsal import overflows, rehearse
@@ -80,6 +80,8 @@ def resolve(
         plan = plan_that_fits(config, hardware)
         check_run(config, plan, weights="skip")
         require_room_in_the_server(config, plan, data.benchmarks)
+        if turns:
+            leave_room_for_the_models(turns, plan)
         own = directory.metadata()  # a start may have ended before any work
         calibration = calibrate(config, plan.hardware, (stored.metadata if stored else own).calibration)
         plan = with_timing(plan, config, calibration)

@@ -22,6 +22,7 @@ from flows.launch.head_start import HeadStart
 from flows.launch.layout import choose_layout, with_layout
 from flows.launch.prepare import is_finished, prepare, with_directory
 from flows.launch.resolve import inherit
+from flows.launch.spreading import spread_over
 from flows.plan.render import as_json
 from flows.process.environment import keep_off_the_proxy
 from flows.process.errors import Collapsed, RunFailed, Stopped, scrubbed_errors, scrubbed_log
@@ -90,6 +91,10 @@ def _prepare_on_the_cluster(settings: Config) -> Iterator[ResolvedRun]:
         layout = choose_layout(config, found, stored)  # it says what to ask an autoscaler for
         with grown(with_layout(config, layout), found) as hardware:
             resolved = stack.enter_context(prepare(settings, hardware, layout))
+        if resolved.turns:
+            from flows.cluster.rollout_hosts import RayCluster
+
+            stack.enter_context(spread_over(RayCluster(), resolved))
         yield resolved
 
 

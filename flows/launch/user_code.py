@@ -4,12 +4,14 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 
 from conf.errors import Refusal
 from conf.schema import Config
 from conf.schema.data import RowLengths
 from conf.tasks import each_task, naming_task
 from flows.launch.run_data import DataSets, RunData, each_example, lengths_of, lengths_of_all, tokenizer_owner
+from flows.plan.estimates.rollouts import spare_bytes
 from flows.plan.types import Plan
 from flows.process.environment import keep_off_the_proxy
 from flows.runtime.inputs import MultiTurn
@@ -23,6 +25,7 @@ from stages.model_files.folders import folder_at_hand, is_on_hub
 from stages.ops.converse import ROLLOUT_SCORE
 from stages.rollout import encoding
 from stages.rollout.processes import UserCode
+from stages.rollout.seats import Load
 
 log = logging.getLogger("rota")
 
@@ -43,16 +46,25 @@ def multi_turn(config: Config, plan: Plan, data: RunData) -> Iterator[MultiTurn 
                 _check_template(settings[task], code, turns.tokenizers[task])
                 _check_environment_names(code, sets)
             if code.described.why_imported:
-                log.info(
-                    "The code of `rollout` %s as it is imported, so each rollout imports it anew. "
-                    "Up to %d run at once.",
-                    *(code.described.why_imported, code.most_at_once()),
-                )
+                reason = code.described.why_imported
+                log.info("The code of `rollout` %s as it is imported, so each rollout imports it anew.", reason)
         try:
             yield turns
         finally:
             for pools in turns.paused:
                 pools.close()
+
+
+def leave_room_for_the_models(turns: MultiTurn, plan: Plan) -> None:
+    """Bound the rollouts of all tasks together by what the plan leaves of each node."""
+    load = Load(partial(spare_bytes, plan.estimate.reserve))
+    own = next((node for node in plan.hardware.machines if not node.id), None)
+    for task, code in turns.codes.items():
+        code.use(own or code.places.by_node[""].node, load)
+        room = code.places.by_node[""].room
+        if room.bound != "rollout.concurrency":
+            of_task = task and f" of '{task}'"
+            log.info("On this node the rollouts%s run %d at a time, for its %s.", of_task, room.running, room.bound)
 
 
 def check_user_code(config: Config, plan: Plan) -> None:

@@ -21,6 +21,7 @@ from flows.plan.estimates.recomputation import is_left_open
 from flows.plan.gpus import Gpus, find_gpus
 from flows.plan.types import Hardware, Plan
 from stages.backends.sglang.interpreter import find_installs
+from stages.processes.remote import Node
 
 # Such a GPU is mostly there for the screen. A run that outgrows a larger one would take too long on a CPU.
 SMALL_GPU_BYTES = 5 * GIB
@@ -61,6 +62,7 @@ def hardware_for(config: Config, found: Hardware | None = None) -> Hardware:
         hardware,
         slot_bytes=size(cluster.gpu_memory_gb, hardware.slot_bytes),
         host_bytes=size(cluster.host_memory_gb, hardware.host_bytes),
+        machines=tuple(node._replace(memory=size(cluster.host_memory_gb, node.memory)) for node in hardware.machines),
     )
 
 
@@ -103,10 +105,11 @@ def embedded_hardware(config: Config) -> Hardware:
 def local_hardware(device: str) -> Hardware:
     """Return this machine, with the GPUs that torch can use. As CPU slots it offers as many as are asked for."""
     gpus = Gpus() if device == "cpu" else find_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))
+    here = Node("", "", len(os.sched_getaffinity(0)), host_memory())
     if gpus.sizes or device == "cuda":
         smallest = min(gpus.sizes, default=None)
-        return Hardware("cuda", (len(gpus.sizes),), smallest, host_memory(), not gpus.bf16, gpus.obstacle)
-    return Hardware("cpu", None, None, host_memory(), gpu_obstacle=gpus.obstacle)
+        return Hardware("cuda", (len(gpus.sizes),), smallest, here.memory, not gpus.bf16, gpus.obstacle, {}, (here,))
+    return Hardware("cpu", None, None, here.memory, gpu_obstacle=gpus.obstacle, machines=(here,))
 
 
 def _for_this_run(here: Hardware, config: Config) -> Hardware:

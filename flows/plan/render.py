@@ -10,6 +10,7 @@ from tabulate import tabulate
 from flows.plan.compiler.binding import given_inputs
 from flows.plan.estimates.estimate import gib, listed
 from flows.plan.estimates.nodes import slots_in_words
+from flows.plan.render_rollouts import rollout_rows, rollouts_in_words
 from flows.plan.render_time import duration, time_json, time_rows
 from flows.plan.steps import Step
 from flows.plan.types import Peak, Placed, Plan, Rounds, TimeEstimate
@@ -59,6 +60,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "rounds": plan.rounds and asdict(plan.rounds),
         "at_rest": sorted(plan.at_rest),
         "host_bytes": plan.estimate.host,
+        "rollouts": {task: asdict(rollouts) for task, rollouts in plan.estimate.rollouts.items()},
         "disk_bytes": plan.estimate.disk,
         "seconds_per_episode": plan.timing and plan.timing.episode,
         "time": plan.timing and time_json(plan, plan.timing),
@@ -116,6 +118,9 @@ def as_text(plan: Plan) -> str:
     lines += ["", "An episode", *table([header, *rows])]
     if plan.rounds:
         lines += ["", "Rollouts", *table(_rounds_in_words(plan.rounds))]
+    if sentences := rollouts_in_words(plan):
+        lines += ["", "Users' code and sandboxes", *(table(rollout_rows(plan)) if estimate.rollouts else [])]
+        lines += [f"  {sentence}" for sentence in sentences]
     if estimate.peaks:
         lines += ["", "Memory and disk", *table(_totals(plan)), f"  {estimate.lengths}"]
     if plan.timing:
@@ -246,7 +251,10 @@ def _totals(plan: Plan) -> list[list[str]]:
         rows.append(["fullest slot", gib(peak.total), of(plan.hardware.slot_bytes), listed(peak.held)])
     if estimate.host:
         node = max(estimate.host, key=lambda node: sum(node.values()))
-        rows.append(["fullest host", gib(sum(node.values())), of(plan.hardware.host_bytes), listed(node)])
+        capacity, machines = plan.hardware.host_bytes, plan.hardware.machines
+        if "rollouts" in node and len(machines) > 1:  # they fill each node as far as its own memory goes
+            capacity = machines[estimate.host.index(node)].memory
+        rows.append(["fullest host", gib(sum(node.values())), of(capacity), listed(node)])
     disk = estimate.disk
     rows.append(["checkpoints", gib(disk["checkpoints_kept"]), "at most", f"{gib(disk['checkpoint'])} each"])
     return rows + ([["offload files", gib(disk["offload"])]] if disk["offload"] else [])

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from flows.plan.steps import EpisodeParts, Step
 from stages.backends.sglang.interpreter import Install
 from stages.engines.base import ModelSpec, Part
+from stages.processes.remote import Node
 from stages.stage import Binding
 
 Slot = tuple[str, int]  # a pool's name, and an index in it
@@ -94,6 +95,7 @@ class Hardware:
     gpu_obstacle: str | None = None  # why the GPUs that are there cannot be used, and what to do about it
     # What the GPUs' machine has of SGLang, by each value of `sglang.python`. Empty where it was not asked.
     sglang: Mapping[str | None, Install] = field(default_factory=dict, hash=False)
+    machines: tuple[Node, ...] = field(default=(), compare=False)  # the nodes that were found, in the order of `nodes`
 
     @property
     def bf16(self) -> bool:
@@ -101,7 +103,8 @@ class Hardware:
         return self.device == "cuda" and not self.old_gpus
 
     def as_json(self) -> dict[str, Any]:
-        return {entry.name: getattr(self, entry.name) for entry in fields(self) if entry.name != "sglang"}
+        names = [entry.name for entry in fields(self) if entry.name not in ("sglang", "machines")]
+        return {name: getattr(self, name) for name in names}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Hardware":
@@ -122,6 +125,35 @@ class Peak:
 
 
 @dataclass(frozen=True)
+class Reserve:
+    """A `Reserve` is the bytes of a node's memory that rollouts cannot have."""
+
+    models: float = 0.0  # on the fullest node with slots
+    sandboxes: float = 0.0  # of the reward `code`
+    slot_resource: str = ""  # only a node with this Ray resource has slots. With none, any node may
+    most_bytes: float | None = None  # `cluster.host_memory_gb`
+
+
+@dataclass(frozen=True)
+class NodeRollouts:
+    node: int  # its index in `Estimate.host`
+    cores: int | None
+    running: int
+    paused: int
+    bytes: float
+    bound: str  # the cause of `running`: `cores`, `memory` or `rollout.concurrency`
+
+
+@dataclass(frozen=True)
+class TaskRollouts:
+    at_once: int  # `rollout.concurrency` in effect
+    bytes_each: float
+    per_core: int | None  # the most that run on one core, if they have sandboxes
+    why_on_the_driver: str  # "" if they spread, or there is one node
+    nodes: tuple[NodeRollouts, ...]
+
+
+@dataclass(frozen=True)
 class Estimate:
     peaks: dict[str, dict[str, Peak]] = field(default_factory=dict)  # by phase and step; none where sizes are unknown
     models: dict[str, dict[str, Any]] = field(default_factory=dict)  # parameters, and each part's bytes on a slot
@@ -130,6 +162,8 @@ class Estimate:
     shortfalls: tuple[str, ...] = ()
     unknown: tuple[str, ...] = ()
     lengths: str = ""  # the longest row that the plan has room for, and why
+    reserve: Reserve = Reserve()
+    rollouts: dict[str, TaskRollouts] = field(default_factory=dict)  # by task, if it has users' code
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from conf.schema import Config
 from conf.schema.setting import values_of
 
 FORMAT_VERSION = 1
-SETTINGS_VERSION = 3  # it rises when a setting's default changes
+SETTINGS_VERSION = 4  # it rises when a setting's default changes
 STORED_AS_NULL = ("finished", "chat_template")  # earlier releases take any other key that is there for one with a value
 EDITED = " edited"  # how a note on the user's code ends
 LONGEST_SHOWN = 200  # characters of a value, which may be a whole rubric

@@ -32,6 +32,7 @@ CHANGED_DEFAULTS = {  # by the version of the settings that has changed them
         *("rollout.limit_reward", "rollout.request_temperature"),
     ),
     3: ("algorithm.value_head_std",),
+    4: ("rollout.nodes",),
 }
 FIRST_PROMPT_LIMIT = 1024  # version 1's default of `data.max_prompt_tokens`
 FIRST_METADATA = {"data": dict, "models": dict, "export": list, "finished": int | None}  # which had no checksum
@@ -40,7 +41,7 @@ FIRST_LINKS = {  # the first release stored no `workflow.links`, and its workflo
     "workflow.stages.reward.sum_of": "algorithm.rewards",
     "workflow.eval.reward.sum_of": "algorithm.rewards",
 }
-LATER_PLAN_KEYS = ("rounds", "seconds_per_episode", "time")
+LATER_PLAN_KEYS = ("rounds", "rollouts", "seconds_per_episode", "time")
 
 
 def upgrade_metadata(content: dict[str, Any], settings_file: Path) -> Metadata:
@@ -66,6 +67,8 @@ def upgrade_settings(settings: dict[str, Any], metadata: Metadata) -> None:
     settings["runtime"] = {"eval_sets": {}, "fork_episode": None} | settings["runtime"]
     if settings.setdefault("rollout", {}).get("agent"):
         settings["rollout"].setdefault("request_temperature", False)
+    if settings.get("cluster", {}).get("address"):  # its tools may need what only the driver's node has
+        settings["rollout"].setdefault("nodes", "driver")
     settings.setdefault("algorithm", {}).setdefault("value_head_std", None)
     for model in settings.get("models", {}).values():
         if "recomputed_layers" not in model and model.get("gradient_checkpointing") is False:

@@ -19,13 +19,14 @@ PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def main() -> None:
+    for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)  # only the owner ends it
+    _become_a_grandchild()
     owner, prctl = socket.socket(fileno=0), ctypes.CDLL(None).prctl
     prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # orphans become its children, whatever their session
     signals, wakeup = socket.socketpair()
     wakeup.setblocking(False)
     signal.set_wakeup_fd(wakeup.fileno())
-    for number in (signal.SIGCHLD, signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: None)  # only the owner ends it
     request = json.loads(owner.makefile("rb").readline())
     try:
         child = subprocess.Popen(
@@ -50,6 +51,16 @@ def main() -> None:
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
         time.sleep(0.005)
+
+
+def _become_a_grandchild() -> None:
+    """Go on in a fork, since a Ray worker kills its own children as it ends. The parent only waits for that fork."""
+    if guard := os.fork():
+        for name in os.listdir("/proc/self/fd"):
+            with suppress(OSError):
+                os.close(int(name))
+        os.waitpid(guard, 0)
+        os._exit(0)
 
 
 def _reap(child: "subprocess.Popen[bytes]", owner: socket.socket) -> bool:

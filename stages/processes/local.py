@@ -1,5 +1,6 @@
 """These runners run a job on this machine, in a new process or a cheaper fork. Only so much of its output is kept."""
 
+import asyncio
 import os
 import socket
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from stages.processes.managed import ManagedProcess, child_environment, kill_tree
-from stages.processes.session import Job, Printer, Session
+from stages.processes.session import READ_BYTES, Job, Printer, Session
 
 FORK_SERVER = "stages.processes.forking:ForkServer"
 LAST_WORDS_S = 2.0
@@ -64,6 +65,12 @@ class ForkedSession(Session):
     def was_lost(self) -> bool:
         return self._fork_server.exit_status() is not None
 
+    async def stream(self) -> socket.socket:
+        """Return the stream once the fork runs, for a relay to use in place of `call`. Raise `EOFError` if it ends."""
+        while not self._pid:
+            self._take(await asyncio.get_running_loop().sock_recv(self._stream, READ_BYTES))
+        return self._stream
+
     def _take(self, data: bytes) -> None:
         super()._take(data)
         if not self._pid and self._replies:
@@ -84,7 +91,7 @@ class ForkingRunner:
         self._timeout_s, self._lock = timeout_s, threading.Lock()
         self.fork_server = self._local.open()
 
-    def open(self) -> Session:
+    def open(self) -> ForkedSession:
         ours, theirs = socket.socketpair()
         with self._lock, theirs:
             if self.fork_server.has_ended:

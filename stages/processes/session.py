@@ -60,6 +60,10 @@ class Session(ABC):
         """Return whether the process ended because its host did, so that no call is to blame."""
         return False
 
+    async def address_of(self, host: str, port: int) -> tuple[str, int]:
+        """Return where the process reaches a server that listens on the owner's loopback, or raise `OSError`."""
+        return host, port
+
     @property
     def is_closed(self) -> bool:
         return self._stream.fileno() < 0

@@ -13,8 +13,9 @@ from stages.chat import Message, Prompt, Unrenderable, without_row_fields
 from stages.chat.trajectory import Trajectory
 from stages.rollout.conversation import AgentMisused, Conversation, LimitReached
 from stages.rollout.endpoint import AgentEndpoint
-from stages.rollout.outages import Away, Patience
+from stages.rollout.outages import Away, NodeLost, Patience
 from stages.rollout.processes import NOT_STARTED, UserCode, UserCodeFailed, UserProcess
+from stages.rollout.seats import Place
 
 NO_PROMPT = "(the environment gives the prompt)"  # the one row of conf/data/environment.jsonl
 ADDRESS = re.compile(r"://|\bwww\.|\blocalhost\b|\b\d{1,3}(\.\d{1,3}){3}\b|\w\.(com|org|net|io|edu|gov)\b")
@@ -39,16 +40,34 @@ class RolloutDriver:
         conversation: Conversation,
         task: RolloutTask,
         patience: Patience,
+        place: Place | None = None,
     ) -> None:
         self._code, self._endpoint, self._conversation, self._task = code, endpoint, conversation, task
         self._trajectory, self._described, self._patience = conversation.trajectory, code.described, patience
         self._name = code.described.environment_of(task.row)
+        self._place, runner = place, place.runner if place else code.runner
+        self._base_url = ""  # the endpoint's, as the agent's node reaches it
+        seed = task.group_seed if endpoint else task.seed  # an agent may draw its problem
         # These are two processes, so that killing a stuck tool does not lose the environment.
-        self._program = UserProcess(code, task.group_seed if endpoint else task.seed)  # an agent may draw its problem
-        self._environment = UserProcess(code, task.group_seed)
+        self._program, self._environment = UserProcess(code, seed, runner), UserProcess(code, task.group_seed, runner)
         self._connected: set[str] = set()  # the MCP servers
 
     async def run(self) -> Trajectory:
+        try:
+            await self._converse()
+        except (Away, AgentMisused):
+            await self._require_the_node()
+            raise
+        if self._trajectory.error or self._trajectory.tool_errors:
+            await self._require_the_node()
+        return await self._conversation.finish()
+
+    async def _require_the_node(self) -> None:
+        """Raise `NodeLost` unless the node still answers. A crash or a time-out may be the first sign of its loss."""
+        if self._place and await self._place.is_lost_by_now():
+            raise NodeLost(self._place.node.name, self._place.loss) from None
+
+    async def _converse(self) -> None:
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(self._program)
             await stack.enter_async_context(self._environment)
@@ -61,7 +80,6 @@ class RolloutDriver:
                     await self._with_tools()
             except (UserCodeFailed, Unrenderable, LimitReached) as error:
                 self._trajectory.error = str(error)
-        return await self._conversation.finish()
 
     async def changes_with_each_reset(self) -> bool:
         """Return whether one instance gives another problem at its second reset, although it draws the same numbers."""
@@ -101,19 +119,20 @@ class RolloutDriver:
             await self._run_agent(endpoint)
         except UserCodeFailed as failure:
             trouble = failure.trouble
-            if not (trouble and trouble.status and trouble.address == urlsplit(endpoint.base_url).netloc):
+            if not (trouble and trouble.status and trouble.address == urlsplit(self._base_url).netloc):
                 self._raise_if_away("the agent", failure)
             if limit_reward is None or not (self._trajectory.limit and self._trajectory.turns):
                 raise
+            await self._require_the_node()
             self._trajectory.reward = limit_reward
         else:
             self._patience.worked("the agent")
 
     async def _run_agent(self, endpoint: AgentEndpoint) -> None:
         limit_s = self._code.settings.timeout_s
-        await self._program.start()
+        self._base_url = await self._program.url_for(endpoint.base_url)
         async with endpoint.session(self._conversation) as session:
-            call = self._program.call("agent", self._row(), endpoint.base_url, session.key, timed=False)
+            call = self._program.call("agent", self._row(), self._base_url, session.key, timed=False)
             agent = asyncio.create_task(call)
             try:
                 while not agent.done():

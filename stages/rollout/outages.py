@@ -9,10 +9,11 @@ from typing import Any
 
 from stages.chat.trajectory import Trajectory
 from stages.processes.failures import Diagnosis, OutageReminder, back_off_s, shortened
-from stages.rollout.processes import UserCode
+from stages.rollout.processes import NOT_STARTED, UserCode
 
 DOUBTS_TO_BLAME = 2  # a call is the policy's fault once it has failed this often while other calls worked
 TRIES_FOR_A_START = 3
+RESTARTS_AT_ONCE = 2  # after lost nodes. A rollout that meets more may be their cause, and waits as in any outage
 
 
 class Away(Exception):
@@ -21,6 +22,11 @@ class Away(Exception):
     def __init__(self, part: str, reason: str, trouble: Diagnosis, place: int = 0) -> None:
         super().__init__(shortened(reason, 500))
         self.part, self.trouble, self.place = part, trouble, place
+
+
+class NodeLost(Away):
+    def __init__(self, name: str, reason: str) -> None:
+        super().__init__(f"the node {name}", f"The node is lost: {reason}.", NOT_STARTED)
 
 
 class StayedAway(Exception):
@@ -48,7 +54,9 @@ class Outages:
             try:
                 trajectory = await self._attempt_in_turn(task, patience)
             except Away as away:
-                await patience.wait(away)
+                patience.lost_nodes += isinstance(away, NodeLost)
+                if not isinstance(away, NodeLost) or patience.lost_nodes > RESTARTS_AT_ONCE:
+                    await patience.wait(away)
                 continue
             starts += 1
             # The policy has no part in a failure before its first turn, so one by chance must not count.
@@ -81,8 +89,9 @@ class Patience:
     """`Patience` tracks the outages that one task has met, over all its attempts."""
 
     def __init__(self, outages: Outages, is_a_control: bool = False) -> None:
-        self._outages, self._is_a_control = outages, is_a_control
+        self._outages, self.is_a_control = outages, is_a_control
         self.working_parts: set[str] = set()
+        self.lost_nodes = 0
         self.failed_at = self._first_failed_at = 0.0
         self._failures: Counter[int] = Counter()  # both counters are keyed by `Away.place`
         self._doubts: Counter[int] = Counter()
@@ -100,7 +109,7 @@ class Patience:
 
     async def wait(self, away: Away) -> None:
         """Pause before the next try. The time limit starts anew whenever another rollout ends."""
-        if self._is_a_control:
+        if self.is_a_control:
             raise away
         outages, limit_s = self._outages, self._outages.settings.outage_wait_s
         self.failed_at = outages.failed_at = time.monotonic()

@@ -1,12 +1,14 @@
 """`UserCode` and `UserProcess` are the driver's handles on a rollout's code. `user/serve.py` is the other end."""
 
 import asyncio
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import psutil
 
@@ -15,7 +17,10 @@ from conf.schema import Config
 from conf.secrets import redactor_for, redactor_for_the_policy
 from stages.processes.failures import Diagnosis
 from stages.processes.local import CappedStderr, ForkingRunner, append_to_log
-from stages.processes.session import Job, MakeRunner, Session, SessionEnded
+from stages.processes.remote import Node
+from stages.processes.session import Job, MakeRunner, Runner, Session, SessionEnded
+from stages.rollout.room import Cost, is_only_local, room_for
+from stages.rollout.seats import Load, Place, Places
 
 GRACE_S = 3.0  # for a call that has passed its limit to end by itself
 SETTLING_S = 0.25  # for a runner to notice that a session's host has gone
@@ -56,7 +61,7 @@ class UserCode:
     """`UserCode` loads the code that `rollout` names, and raises `Refusal` if that code cannot work."""
 
     def __init__(self, config: Config, make_runner: MakeRunner | None = None) -> None:
-        self.settings, self.start_timeout_s = config.rollout, config.runtime.start_timeout_s
+        self.config, self.settings, self.start_timeout_s = config, config.rollout, config.runtime.start_timeout_s
         self.for_the_policy = redactor_for_the_policy(config)
         self.described = Described({"": []}, {"": []}, {}, None, False, "", 0)
         self.log: Path | None = None  # for what the code prints. With none, that goes to standard error
@@ -65,38 +70,47 @@ class UserCode:
         self.failed_groups = 0  # in a row, all of whose rollouts have failed
         self.controls: dict[str, Any] = {}  # for each part of the code, a finished task in which it has worked
         self._stderr = CappedStderr("The code of `rollout`")
-        secrets = redactor_for(config).secrets, self.for_the_policy.secrets
-        arguments = self.settings, config.sandbox, config.runtime.seed % 2**31, *secrets
-        job = Job("stages.rollout.user.serve:RolloutServer", arguments)
         make_runner = make_runner or partial(ForkingRunner, timeout_s=self.start_timeout_s)
-        self.runner = make_runner(job, self._print)
+        self.runner = make_runner(self.job_for(config), self.print)
         with ThreadPoolExecutor(1) as thread:  # in a notebook, this thread has a running loop
             try:
-                self.described = thread.submit(asyncio.run, self._describe()).result()
+                self.described = thread.submit(asyncio.run, self.describe(self.runner)).result()
             except BaseException:
                 self.close()
                 raise
+        self.use(Node("", "", len(os.sched_getaffinity(0)), psutil.virtual_memory().available), Load())
 
-    def most_at_once(self) -> int:
-        """Return `rollout.concurrency`, or less if so many imports of the code would take over half the free memory."""
-        if not self.described.why_imported:
-            return self.settings.concurrency
-        processes = 2 if self.described.style and (self.settings.tools or self.settings.mcp_servers) else 1
-        fitting = psutil.virtual_memory().available // 2 // (processes * max(self.described.own_bytes, 1))
-        return max(min(self.settings.concurrency, fitting), 1)
+    def job_for(self, config: Config) -> Job:
+        """Return the job that loads the code. `config` may name copies of its files."""
+        secrets = redactor_for(self.config).secrets, self.for_the_policy.secrets
+        arguments = config.rollout, config.sandbox, config.runtime.seed % 2**31, *secrets
+        return Job("stages.rollout.user.serve:RolloutServer", arguments)
+
+    def use(self, node: Node, load: Load) -> None:
+        """Give the rollouts the room that `load` leaves on `node`, which is this machine."""
+        self._load = load
+        self.places = Places(self.place(node, self.runner), load)
+
+    def place(self, node: Node, runner: Runner, described: Described | None = None) -> Place:
+        described, spare = described or self.described, self._load.spare_bytes(node)
+        if not described.why_imported:
+            return Place(node, runner, room_for(self.config, Cost.of(self.config), node.cores, spare))
+        # Copies of the code get half of the memory, since they were measured before they did any work.
+        cost = Cost.of(self.config, described.own_bytes)
+        return Place(node, runner, room_for(self.config, cost, node.cores, spare and spare / 2))
 
     def close(self) -> None:
         self.runner.close()
 
-    def _print(self, printed: bytes) -> None:
+    def print(self, printed: bytes) -> None:
         if self.log:
             append_to_log(self.log, printed)
         else:
             self._stderr.write(printed)
 
-    async def _describe(self) -> Described:
+    async def describe(self, runner: Runner) -> Described:
         try:
-            async with UserProcess(self, 0) as process, asyncio.timeout(self.start_timeout_s):
+            async with UserProcess(self, 0, runner) as process, asyncio.timeout(self.start_timeout_s):
                 return Described(**await process.call("describe", timed=False))
         except UserCodeFailed as failure:
             raise Refusal(str(failure)) from None
@@ -108,8 +122,8 @@ class UserCode:
 class UserProcess:
     """A `UserProcess` opens its session at the first call, and again after that session was killed."""
 
-    def __init__(self, code: UserCode, seed: int) -> None:
-        self._code, self._seed = code, seed
+    def __init__(self, code: UserCode, seed: int, runner: Runner) -> None:
+        self._code, self._seed, self._runner = code, seed, runner
         self._session: Session | None = None
 
     async def __aenter__(self) -> "UserProcess":
@@ -130,12 +144,25 @@ class UserProcess:
         limit_s = self._code.start_timeout_s
         limit = f"{limit_s:g} s for loading (runtime.start_timeout_s)"
         try:
-            self._session = self._code.runner.open()
+            self._session = self._runner.open()
             await self._exchange("start", (self._seed, self._code.described.style), limit_s, limit)
         except (OSError, UserCodeFailed) as error:
             if self._session:
                 self._session.close()
             raise UserCodeFailed(str(error), is_fatal=True, trouble=NOT_STARTED) from None
+
+    async def url_for(self, url: str) -> str:
+        """Return the URL at which the process reaches the driver's `url`. On another node, that may be a tunnel's."""
+        await self.start()
+        assert self._session
+        parts = urlsplit(url)
+        if not (parts.hostname and parts.port and is_only_local(parts.hostname)):
+            return url
+        try:
+            host, port = await self._session.address_of(parts.hostname, parts.port)
+        except OSError as error:
+            raise UserCodeFailed(str(error), is_fatal=True, trouble=NOT_STARTED) from None
+        return parts._replace(netloc=f"[{host}]:{port}" if ":" in host else f"{host}:{port}").geturl()
 
     async def call(self, method: str, *arguments: Any, timed: bool = True) -> Any:
         """Call a method of `user.serve.Program`."""

@@ -20,6 +20,7 @@ from stages.backends.sglang import interpreter
 from stages.backends.sglang.server import server_flags
 from stages.engines.base import RankContext
 from stages.engines.settings import EngineSettings
+from stages.processes.remote import Node
 from tests.support.in_process import resume, run, tiny
 from tests.support.planning import planned, printed
 from tests.support.processes import SGLANG_PYTHON
@@ -165,6 +166,7 @@ def test_no_usable_gpu_is_dropped_for_an_unusable_one_before_it(torch_reports, p
 
 def test_a_joined_clusters_gpus_count_only_where_torch_can_use_them(torch_reports, monkeypatch):
     monkeypatch.setattr(connect, "live_nodes", lambda: [{"Resources": {"GPU": 2, "CPU": 16}}])
+    monkeypatch.setattr(connect, "machines", lambda _: [Node("", "", 16, None)])
     monkeypatch.setattr(connect, "_on_a_gpu_node", lambda function, argument: function(argument))
     torch_reports(report(card(), card()))
     assert (connect.survey("auto").nodes, connect.survey("auto").slot_bytes) == ((2,), 24 * 2**30)

@@ -10,6 +10,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from threading import Thread
 
+import psutil
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -19,7 +20,7 @@ from conf.schema.reward import CallConfig
 from stages.engines.base import ModelSpec, RankContext
 from stages.engines.settings import EngineSettings
 from stages.processes.local import LocalRunner
-from stages.processes.managed import child_environment
+from stages.processes.managed import ManagedProcess, child_environment
 from stages.processes.session import HEADER, Job, Session, SessionEnded
 from stages.rewards.engine import CallableEngine
 from stages.rewards.reward import Outage
@@ -27,6 +28,7 @@ from stages.rollout.outages import StayedAway
 from stages.rollout.processes import UserCode
 from tests.rollout.support import CODE, called, results_of, roll
 from tests.stages.test_rewards import OBEY, scores
+from tests.support.processes import running, wait_for
 
 
 class RelayedSession(Session):
@@ -136,3 +138,13 @@ def test_large_requests_are_pipelined_and_a_reply_that_is_no_bounded_json_ends_t
         with pytest.raises(SessionEnded):
             session.call(request_, 60)
         assert session.exit_status() == -signal.SIGKILL
+
+
+def test_a_tree_ends_although_its_owner_kills_its_own_children_first(tmp_path):
+    """A Ray worker does that as it ends."""
+    file = tmp_path / "pid"
+    process = ManagedProcess(["sh", "-c", f"setsid sleep 600 & echo $! >{file}; wait"])
+    sleeper = psutil.Process(int(wait_for(lambda: file.exists() and file.read_text(), "the grandchild")))
+    next(parent for parent in sleeper.parents() if parent.ppid() == os.getpid()).kill()
+    process.kill()
+    wait_for(lambda: not running([sleeper]), "the grandchild's end", timeout_s=60)

@@ -21,6 +21,11 @@ class Node:
     def hosts(self, pid):
         return self._raylet in psutil.Process(pid).parents()
 
+    def signal(self, number):
+        for process in [self._raylet, *self._raylet.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                process.send_signal(number)
+
     def kill(self):
         """As a machine that loses power: the raylet and all its workers at once."""
         with suppress(psutil.NoSuchProcess):

@@ -238,6 +238,8 @@ def _idle_in_one_task(config: Config) -> Iterator[Idle]:
         yield Idle("an agent runs its own tools", ["rollout.max_result_chars"])
     else:
         yield Idle("rollout.agent is not set", ["rollout.host", "rollout.limit_reward"])
+    if not config.cluster.address and (config.cluster.num_nodes or 1) == 1:
+        yield Idle("the run has one node", ["rollout.nodes"], only_here=True)
     if config.data.curriculum == "none":
         yield Idle("data.curriculum is not set", ["data.curriculum_revisit"])
 

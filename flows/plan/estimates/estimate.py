@@ -10,6 +10,7 @@ from flows.plan.estimates.footprint import GIB, PROCESS_BYTES, SNAPSHOT_BYTES, U
 from flows.plan.estimates.lengths import room_in_words
 from flows.plan.estimates.memory import Memory
 from flows.plan.estimates.nodes import assign_nodes
+from flows.plan.estimates.rollouts import add_to_hosts, plan_rollouts, reserve_of
 from flows.plan.steps import Step, TransferStep
 from flows.plan.types import Estimate, Hardware, Peak, Slot
 from stages.engines.kinds import offloads_to_host
@@ -42,6 +43,9 @@ def estimate(
     offloaded_bytes = {slot: memory.level(slot, offloaded) - memory.level(slot, ()) for slot in node_of}
     to_host = offloads_to_host(config.runtime.offload_to, hardware.device)
     host = _host_bytes_by_use(node_of, offloaded_bytes if to_host else {}, phases["eval"], memory, hardware)
+    reserve = reserve_of(_fullest_node(host, node_of, peaks, hardware), placement, config, hardware)
+    rollouts = plan_rollouts(reserve, config, hardware)
+    add_to_hosts(host, reserve, rollouts)
     shortfalls += _server_shortfalls(memory)
     shortfalls += _slot_shortfall(phases, peaks, hardware)
     shortfalls += _host_shortfall(host, hardware)
@@ -73,6 +77,8 @@ def estimate(
         shortfalls=tuple(shortfalls),
         unknown=tuple(unknown),
         lengths=room_in_words(config),
+        reserve=reserve,
+        rollouts=rollouts,
     )
 
 
@@ -87,6 +93,17 @@ def gib(size: float) -> str:
 
 def listed(sizes: dict[str, float]) -> str:
     return ", ".join(f"{name.replace('_', ' ')} {gib(size)}" for name, size in sizes.items() if size)
+
+
+def _fullest_node(
+    host: list[dict[str, float]], node_of: dict[Slot, int], peaks: dict[str, dict[str, Peak]], hardware: Hardware
+) -> float:
+    """Return the most host memory that the models take on a node. A CPU's slots are in that memory too."""
+    fullest = max((sum(node.values()) for node in host), default=0.0)
+    if hardware.device == "cuda":
+        return fullest
+    tensors = [peak.total - peak.held.get("process", 0.0) for phase in peaks.values() for peak in phase.values()]
+    return fullest + max(tensors, default=0.0) * max(Counter(node_of.values()).values(), default=0)
 
 
 def _server_shortfalls(memory: Memory) -> Iterator[str]:
@@ -116,9 +133,16 @@ def _slot_shortfall(
 
 
 def _host_shortfall(host: list[dict[str, float]], hardware: Hardware) -> Iterator[str]:
-    totals = [sum(node.values()) for node in host]
-    usable = USABLE_HOST_SHARE * (hardware.host_bytes or 0)
-    if hardware.host_bytes and totals and max(totals) > usable:
+    if not (hardware.host_bytes and host):
+        return
+    # `host_bytes` is the smallest node's, which any slot may be on. Rollouts also fill what a larger one has beyond it.
+    beyond = {node: max((found.memory or 0) - hardware.host_bytes, 0) for node, found in enumerate(hardware.machines)}
+    totals = [
+        sum(uses.values()) - min(uses.get("rollouts", 0), USABLE_HOST_SHARE * beyond.get(node, 0))
+        for node, uses in enumerate(host)
+    ]
+    usable = USABLE_HOST_SHARE * hardware.host_bytes
+    if max(totals) > usable:
         node = totals.index(max(totals))
         yield (
             f"Node {node} needs {gib(totals[node])} of host memory and has {gib(hardware.host_bytes)}, of which Ray "

@@ -53,9 +53,7 @@ class Conversations:
         self._versions = placed.spec.sync_policy.to_read(context.schedule, context.episode, resources.first_version)
         self._finished: dict[int, Trajectory] = {}  # by row, until they are journalled. A paused one is here too
         self._failed: dict[int, Trajectory] = {}
-        self._at_once = min(
-            [self._config.rollout.concurrency, *(one.most_at_once() for one in self._turns.codes.values())]
-        )
+        self._at_once = self._config.rollout.concurrency  # of which some may wait for room on a node
         # A round of partial rollouts may hold only the few that are left, and all of those may fail.
         is_a_remainder = self._tokens is not None and len(experience.data) < self._config.runtime.sample_per_episode
         done = experience.all_rows if is_a_remainder else np.flatnonzero(~experience.missing(step.stage))
@@ -139,6 +137,7 @@ class Conversations:
         finished, self._finished = self._finished, {}
         await asyncio.to_thread(self._journal, finished)
         for pool in pools.with_code:
+            pool.code.places.raise_if_failed()
             if pool.endpoint:
                 pool.endpoint.raise_if_failed()
             if pool.outages.is_waiting:  # that wait has a limit of its own
@@ -170,9 +169,13 @@ class Conversations:
             self._failures[task] += 1
         else:
             self._working.add(task)
+        if task in self._working:
+            return
         # Failures are quick, so they would be the first to come even where most rollouts work.
-        enough = self._at_once + PROMPTS_TO_GIVE_UP * self._config.workflow.samples_per_prompt
-        if task not in self._working and self._failures[task] >= enough:
+        code = self._turns.codes.get(task)
+        room = sum(place.room.running for place in code.places.living) if code else self._at_once
+        enough = min(room, self._at_once) + PROMPTS_TO_GIVE_UP * self._config.workflow.samples_per_prompt
+        if self._failures[task] >= enough:
             self._give_up(task)
 
     def _require_working_code(self) -> None:

@@ -13,12 +13,14 @@ from conf.tasks import each_task
 from flows.runtime.inputs import MultiTurn
 from stages.chat.trajectory import Trajectory
 from stages.data.tokenizer import Tokenizer
+from stages.processes.relay import cancel
 from stages.rollout.adapters import RolloutDriver, RolloutTask
 from stages.rollout.conversation import Conversation, TurnRules
 from stages.rollout.endpoint import AgentEndpoint
-from stages.rollout.outages import Outages, Patience
-from stages.rollout.processes import UserCode
+from stages.rollout.outages import Away, Outages, Patience
+from stages.rollout.processes import NOT_STARTED, UserCode
 from stages.rollout.queues import RequestQueue, TokenBudget
+from stages.rollout.seats import Place, Seat
 from stages.rollout.single_turn import single_turn
 
 _TOKENIZING = ThreadPoolExecutor(1, thread_name_prefix="tokenizing")  # apart, so that no replica waits behind it
@@ -44,7 +46,7 @@ class RolloutPool:
 
     async def end(self) -> None:
         """End the rollouts that are left, with their processes."""
-        await _cancel([rollout.result for rollout in self._in_progress.values()])
+        await cancel([rollout.result for rollout in self._in_progress.values()])
 
     async def advance(self, task: RolloutTask, replica: int, tokens: int | None) -> Trajectory | None:
         """Begin a rollout or go on with it. Return None if it has sampled `tokens` more, and is paused."""
@@ -76,6 +78,8 @@ class PoolWithCode(RolloutPool):
         self.code, self.outages = code, Outages(code, self._attempt)
         self.endpoint: AgentEndpoint | None = None
         self._serving: asyncio.Task[None] | None = None
+        self._seats: dict[int, Seat] = {}  # by the task's seed
+        self._queue_for_seats = asyncio.Lock()
 
     @property
     def has_work(self) -> bool:
@@ -84,34 +88,49 @@ class PoolWithCode(RolloutPool):
     async def end(self) -> None:
         """End the rollouts, and only then the endpoint, which answers their agents meanwhile."""
         await super().end()
-        await _cancel([self._serving] if self._serving else [])
+        await cancel([self._serving] if self._serving else [])
 
     async def advance(self, task: RolloutTask, replica: int, tokens: int | None) -> Trajectory | None:
         if self.code.settings.has_agent and not self.endpoint:
             self.endpoint = AgentEndpoint(self.code.settings.host, self.code.for_the_policy)
             self._serving = asyncio.create_task(self.endpoint.serve())
-        return await super().advance(task, replica, tokens)
+        if task.seed in self._seats:
+            await self._seats[task.seed].resume()
+        else:
+            self._seats[task.seed] = Seat(self.code.places, self._queue_for_seats)
+        trajectory = await super().advance(task, replica, tokens)
+        if trajectory:
+            del self._seats[task.seed]
+        else:
+            self._seats[task.seed].pause()
+        return trajectory
 
-    def driver(self, task: RolloutTask, patience: Patience) -> RolloutDriver:
+    def driver(self, task: RolloutTask, patience: Patience, place: Place | None = None) -> RolloutDriver:
+        """Return the driver of one attempt. With no `place`, it takes no seat, on any node that has the code."""
+        place = place or next(iter(self.code.places.living), None)
         rollout = self._in_progress.get(task.seed)
         budget = rollout.budget if rollout else TokenBudget(self.queues[0], math.inf)  # a control has ended before
-        if patience.failed_at:  # others wait for the rollout that tries a server again, so it may not pause
+        # Others wait for the rollout that tries a server again, and one that lost its node has used up its rounds.
+        if patience.failed_at or patience.lost_nodes:
             budget.left = math.inf
         conversation = Conversation(budget.complete, self._with_chat, self._rules, task.seed, task.inputs)
-        return RolloutDriver(self.code, self.endpoint, conversation, task, patience)
+        return RolloutDriver(self.code, self.endpoint, conversation, task, patience, place)
 
     async def _run(self, task: RolloutTask) -> Trajectory:
         trajectory: Trajectory = await self.outages.run(task)
         return trajectory
 
-    def _attempt(self, task: RolloutTask, patience: Patience) -> Awaitable[Trajectory]:
-        return self.driver(task, patience).run()
-
-
-async def _cancel(tasks: list[asyncio.Task[Any]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
+    async def _attempt(self, task: RolloutTask, patience: Patience) -> Trajectory:
+        if patience.is_a_control:  # the rollouts that wait for its result may have all the seats
+            return await self.driver(task, patience).run()
+        seat = self._seats[task.seed]
+        place = await seat.take()
+        if not place:
+            raise Away("the cluster", "No node that takes rollouts is left.", NOT_STARTED)
+        try:
+            return await self.driver(task, patience, place).run()
+        finally:
+            seat.leave()
 
 
 class TaskPools:
