@@ -20,6 +20,7 @@ from stages.distributed.transfer import WeightChannel
 from stages.engines.base import EngineLost, Meter, RankContext, StaleWeights
 from stages.engines.settings import EngineSettings
 from stages.worker.worker import Worker
+from tests.engines import test_passes
 from tests.engines.support import (
     WorkerGroup,
     assert_close,
@@ -314,6 +315,11 @@ def base_model_of_adapters(**settings):
         train(trainer, seed)
         logprobs = reference.logprobs(sample_batch(), 1.0)
     return logprobs, weights_of(trainer)
+
+
+def test_ranks_with_sharded_weights_may_part_their_samples_into_different_numbers_of_passes(on_pair):
+    parted, whole = (on_pair(test_passes.stepped, size, zero_stage=3)[0] for size in (test_passes.LONGEST, 2**14))
+    test_passes.assert_alike(parted, whole)
 
 
 def test_a_reference_shares_a_sharded_lora_trainer(on_pair):

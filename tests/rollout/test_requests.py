@@ -36,6 +36,15 @@ def test_a_random_model_gives_what_the_client_asks_for_and_is_trained_on_it(
     assert (row["rollout_failures"], row["logprob_gap"] < 1e-3, row["policy_grad_norm"] > 0) == (0, True, True)
 
 
+@pytest.mark.slow
+def test_a_streamed_turn_has_the_tokens_and_the_text_of_an_unstreamed_one(on_a_random_model, tmp_path):
+    found = []
+    for name in ("whole", "streamed"):
+        directory = run(tmp_path / name, *on_a_random_model, f"rollout.agent={CODE}/streaming.py:{name}")
+        found.append({(tuple(one["response_ids"]), one["score_rollout"]) for one in trained_samples(directory)})
+    assert sum(len(ids) > 24 for ids, _ in found[0] & found[1]) >= 4  # of 8. Rounding may change a token
+
+
 def test_a_greedy_request_stops_training_unless_the_runs_temperature_is_typed(on_a_random_model, tmp_path):
     with pytest.raises(RunFailed, match=r"sampling\.temperature=1"):
         run(tmp_path, *on_a_random_model, agent("greedy"))

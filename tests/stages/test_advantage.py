@@ -142,6 +142,14 @@ def test_the_overlong_penalty_follows_the_clip_and_adds_to_that_for_truncation()
     assert group_advantage(batch, context)["advantages"].tolist() == [1.5, 1.0, -2.5]
 
 
+def test_a_rewritten_history_takes_none_of_the_tokens_that_the_overlong_penalty_counts():
+    batch = episode([0, 0], [4, 4], groups=[0, 0])
+    batch = batch.with_columns(prompt_mask=batch["loss_mask"].like(np.array([0, 1, 1, 0, 0, 0, 0, 0], bool)))
+    context = context_for(overlong_buffer=2, advantage_scale="none")
+    context.config.sampling.max_new_tokens = 4
+    assert group_advantage(batch, context)["advantages"].tolist() == [0.5, -0.5]
+
+
 def test_uniform_groups_and_truncated_responses_can_be_dropped():
     batch = episode([1, 1, 0, 1, 9], groups=[0, 0, 1, 1, 1], finish_reason=["stop"] * 4 + ["length"])
     context = context_for(drop_uniform_groups=True, drop_truncated=True, score_clip=2.0, advantage_scale="none")

@@ -198,6 +198,15 @@ def test_an_agents_request_reaches_the_endpoint_with_its_format(trial, without_w
 
 
 @pytest.mark.slow
+def test_an_endpoint_is_asked_once_for_a_turn_that_an_agent_streams(trial, without_weights):
+    reply = "More than the first part of a stream."
+    with chat_endpoint(lambda body: reply) as (url, requests):
+        agent = [f"rollout.agent={CODE}/streaming.py:streamed", "--url", url, "--model", "big", "--prompts", 1]
+        (batch,) = trial(*without_weights, *agent)
+    assert (batch["score_rollout"].tolist(), [one["max_tokens"] for one in requests]) == ([len(reply)] * 4, [60] * 4)
+
+
+@pytest.mark.slow
 def test_a_broken_environment_shows_its_own_line(trial, without_weights, tmp_path):
     steps = (
         "    def reset(self, seed=None):\n        return 'Go.', {}\n    def step(self, action):\n        return 1 / 0\n"

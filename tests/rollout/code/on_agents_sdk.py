@@ -1,7 +1,7 @@
 from unittest.mock import Mock
 
 import openai.resources.chat  # noqa: F401 (the client would import it in each rollout)
-from agents import Agent, OpenAIChatCompletionsModel, Runner, function_tool, set_trace_processors
+from agents import Agent, OpenAIChatCompletionsModel, OpenAIResponsesModel, Runner, function_tool, set_trace_processors
 from openai import AsyncOpenAI
 
 
@@ -11,12 +11,16 @@ def add(a: int, b: int) -> int:
     return a + b
 
 
-async def agent(row, base_url, api_key):
-    model = OpenAIChatCompletionsModel("policy", AsyncOpenAI(base_url=base_url, api_key=api_key))
+async def agent(row, base_url, api_key, api=OpenAIChatCompletionsModel):
+    model = api("policy", AsyncOpenAI(base_url=base_url, api_key=api_key))
     result = Runner.run_streamed(Agent(name="adder", instructions="Add.", tools=[add], model=model), row["prompt"])
     async for _ in result.stream_events():
         pass
     return sum(item.type == "tool_call_output_item" for item in result.new_items)
+
+
+async def on_responses(row, base_url, api_key):
+    return await agent(row, base_url, api_key, OpenAIResponsesModel)
 
 
 async def traced(row, base_url, api_key):
