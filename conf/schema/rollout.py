@@ -18,7 +18,7 @@ class RolloutConfig(ConfigSection):
         {}, "MCP servers whose tools the policy may call, by name: `{command, args, env, cwd}` or `{url, headers}`."
     )
     environment: str | None = setting(
-        None, "A class, or a function that makes an environment for each rollout, or a dict of those as in TRL."
+        None, "A class or function that makes each rollout's environment, a dict of those, or an OpenEnv server's URL."
     )
     environment_args: dict[str, Any] = setting({}, "Keyword arguments for the environment.")
     environment_style: str = setting(
@@ -26,7 +26,7 @@ class RolloutConfig(ConfigSection):
         "`auto` takes it for Gymnasium's if it has `step` and its `reset` takes a `seed`.",
         choices=("auto", "trl", "gym"),
     )
-    agent: str | None = setting(None, "`agent(row, base_url, api_key)`, which talks to the policy as to OpenAI.")
+    agent: str | None = setting(None, "`agent(row, base_url, api_key)`, a program on OpenAI's or Anthropic's API.")
     harness: str | None = setting(None, "A shell command that runs an agent inside a sandbox, such as mini-swe-agent.")
     harbor: str | None = setting(None, "A folder of tasks in Harbor's layout. Each rollout works on one in a sandbox.")
     request_temperature: bool = changeable(

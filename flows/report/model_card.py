@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from conf.errors import Refusal
-from conf.keys import leaves
+from conf.keys import is_url, leaves
 from conf.schema import Config
 from conf.tasks import each_task, held_out_paths, task_settings
 from flows.health.findings import read_findings
@@ -171,7 +171,10 @@ class ModelCard:
                 kind += f", as a judge with the rubric {code(model.judge.rubric)}"
             yield f"- {code(name)}, with the weight {weight:g}: {kind}"
         for key in ("environment", "agent"):
-            if reference := getattr(config.rollout, key):
+            reference = getattr(config.rollout, key)
+            if is_url(reference):  # a card is published, and an address may be private
+                yield "- What an OpenEnv server gives"
+            elif reference:
                 yield f"- What the {key} {code(reference)} gives"
 
     def _scores(self) -> Iterator[str]:
