@@ -1,0 +1,1 @@
+"""Tasks in Harbor's layout: an agent works in one sandbox, and its files are tested in another."""
