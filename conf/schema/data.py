@@ -34,7 +34,9 @@ class DataConfig(ConfigSection):
     preview: str = changeable("text", "What `flows.data` prints: a summary, or every row.", choices=("text", "jsonl"))
 
     # Prompts and the chat template
-    prompt_template: str | None = setting(None, "Text around each prompt, which stands in it as `{prompt}`.")
+    prompt_template: str | None = setting(
+        None, "Text around each prompt, which stands in it as `{prompt}`. `{row.NAME}` is another column."
+    )
     as_chat: bool = setting(False, "Make a text prompt a user's message, so that it goes through the chat template.")
     system_prompt: str | None = setting(None, "A system message for prompts that have none. Implies `as_chat`.")
     chat_template: str | None = changeable(None, "A Jinja file in place of the model's template. The run keeps a copy.")

@@ -64,5 +64,9 @@ class ModelConfig(ConfigSection):
     judge: JudgeConfig = field(default_factory=JudgeConfig)
 
     @property
+    def runs_code(self) -> bool:
+        return self.function == "code"
+
+    @property
     def is_callable(self) -> bool:
         return bool(self.function or self.url)

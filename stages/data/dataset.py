@@ -19,6 +19,7 @@ from stages.chat.loading import template_options
 from stages.chat.reasoning import reasons_or_calls
 from stages.chat.template import ANSWER, ASKED, RESERVED
 from stages.chat.tokens import Chat, Exchange, encoded_prompts
+from stages.data.code_rows import with_usable_tests
 from stages.data.files import open_source
 from stages.data.intake import Intake, Store
 from stages.data.layouts import Example, column_names, read_examples, tidy_rows
@@ -160,7 +161,7 @@ def load_dataset(
                 break
             before, read_before = len(intake.store), intake.read
             chosen = matching_rows(tidy_rows(rows), settings.where, origin, held_out)
-            intake.take(read_examples(chosen, kind, settings, origin), origin, left)
+            intake.take(with_usable_tests(read_examples(chosen, kind, settings, origin), config), origin, left)
             origins.append((origin, len(intake.store) - before))
             notes += origin.notes[:5]
             if intake.read == read_before:

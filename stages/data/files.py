@@ -23,6 +23,7 @@ from stages.data.arrow import arrow_rows, check_arrow, check_batches, check_pack
 from stages.data.json_files import looks_like_json, read_json
 from stages.data.rows import Origin, Rows, bounded_lines
 from stages.data.tables import find_table, read_table
+from stages.sandbox.harbor.tasks import holds_tasks, task_rows
 
 BUILT_IN = Path(conf.__file__).parent / "data"
 HUB_NAME = re.compile(r"(hub:(?P<forced>[^:@]+)|(?P<name>\w[\w.-]*/[\w.-]+))(:(?P<config>[^:@]+))?(@(?P<split>.+))?")
@@ -49,6 +50,8 @@ def open_source(
     if hub := _on_the_hub(source):
         origin, split = Origin(source, "hub data set"), hub["split"] or ("test" if held_out else "train")
         return iter([(origin, _read_hub(hub["forced"] or hub["name"], hub["config"], split, origin))])
+    if os.path.isdir(source) and holds_tasks(Path(source)):
+        return iter([(Origin(source, "Harbor's tasks", unit="task"), enumerate(task_rows(Path(source)), 1))])
     files = [(file, Origin(str(file))) for file in _files(source, held_out, notes)]
     return ((origin, read_file(file, settings, names, origin)) for file, origin in files)
 

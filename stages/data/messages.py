@@ -103,9 +103,9 @@ def with_settings(prompt: Content, row: dict[str, Any], settings: DataConfig) ->
     """Return the prompt in `data.prompt_template`, with the row's or the settings' system message and tools."""
     if template := settings.prompt_template:
         if isinstance(prompt, str):
-            prompt = template.replace("{prompt}", prompt)
+            prompt = _filled(template, prompt, row)
         else:
-            prompt = [*prompt[:-1], {**prompt[-1], "content": template.replace("{prompt}", prompt[-1]["content"])}]
+            prompt = [*prompt[:-1], {**prompt[-1], "content": _filled(template, prompt[-1]["content"], row)}]
     system = _system_text(row.get("system") or row.get("system_prompt")) or settings.system_prompt or ""
     tools = _tools(row, strictly=isinstance(prompt, str))
     is_chat = system or tools or settings.as_chat
@@ -120,6 +120,21 @@ def with_settings(prompt: Content, row: dict[str, Any], settings: DataConfig) ->
     }
     of_row = {name: value for name, value in of_row.items() if value}
     return [messages[0] | of_row, *messages[1:]] if of_row else messages
+
+
+def _filled(template: str, prompt: str, row: dict[str, Any]) -> str:
+    """Return the template with its `{prompt}` and each `{row.COLUMN}`, in which dots lead into objects and lists."""
+
+    def value_of(field: re.Match[str]) -> str:
+        value: Any = row
+        for key in (field["column"] or "").split(".")[1:]:
+            items = {str(at): item for at, item in enumerate(value)} if isinstance(value, list) else value
+            value = items.get(key, items.get(key.lower())) if isinstance(items, dict) else None
+        if value is None:
+            raise BadRow(f"it has nothing for {field[0]} of data.prompt_template")
+        return str(value) if field["column"] else prompt
+
+    return re.sub(r"\{(prompt|row(?P<column>(\.[\w-]+)+))\}", value_of, template)
 
 
 def _system_text(system: Any) -> str:

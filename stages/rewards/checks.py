@@ -40,9 +40,11 @@ def check_columns(
 def check_settings(name: str, settings: ModelConfig, typed: Collection[str]) -> None:
     """Refuse a setting among the `typed` keys that this kind of function has no use for."""
     key = f"models.{name}.call"
-    if not (settings.function and {f"{key}.batch_size", f"{key}.concurrency"} & set(typed)):
+    if not (settings.function and {f"{key}.batch_size", f"{key}.concurrency", f"{key}.timeout_s"} & set(typed)):
         return
     reward = load_reward(settings)
+    if f"{key}.timeout_s" in typed and reward.keeps_time:
+        raise Refusal(f"{key}.timeout_s would do nothing: each test has the limit sandbox.timeout_s.")
     if f"{key}.batch_size" in typed and not reward.batched:
         raise Refusal(f"{key}.batch_size would do nothing: the function takes one sample at a time.")
     if f"{key}.concurrency" in typed and reward.runs == "in_turn":

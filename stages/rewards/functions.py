@@ -18,6 +18,7 @@ from stages.rewards.styles.verl import VerlBatchReward, VerlReward, response_par
 from stages.user_code import import_object
 
 BUILT_IN = {
+    "code": "stages.rewards.code.reward:CodeReward",
     "math": "stages.rewards.maths:math_reward",
     "format": "stages.rewards.text:format_reward",
     "length": "stages.rewards.text:length_reward",
@@ -79,6 +80,9 @@ def load_reward(settings: ModelConfig) -> Reward:
 def _built_in(name: str, function: Callable[..., Any], call: CallConfig) -> Reward:
     if call.style not in ("auto", "rota"):
         raise Refusal(f"is built in, so call.style cannot be '{call.style}'.")
+    if name == "code":
+        made: Reward = function(call)
+        return made
     _require_rota_style(inspect.signature(function), call)
     reward = RotaReward(function, call.args, sees_open_reasoning=name in ("math", "format"))
     if name in ("format", "length"):  # these need nothing of a row, so their arguments can be tried now

@@ -37,7 +37,7 @@ class RewardProcess:
         self._settings, self._start_timeout_s = settings, config.runtime.start_timeout_s
         self._lock = threading.Lock()
         self._closed = self._loaded = False
-        self.batched = self.concurrent = False  # known once it has loaded
+        self.batched = self.concurrent = self._keeps_time = False  # known once it has loaded
         self.in_flight: dict[int, _InFlight] = {}  # by ticket
         job = Job("stages.rewards.serve:RewardServer", (settings, config))
         self._runner = make_runner(job, CappedStderr("A reward's process").write)
@@ -56,7 +56,7 @@ class RewardProcess:
         if isinstance(reply, str):
             self._restart()
             raise RuntimeError(f"The reward did not load:\n{reply}")
-        self._loaded, (self.batched, self.concurrent) = True, reply
+        self._loaded, (self.batched, self.concurrent, self._keeps_time) = True, reply
 
     def call(self, samples: list[Sample], state: TrainerState) -> list[Answer]:
         self.send(0, samples, state)
@@ -67,7 +67,7 @@ class RewardProcess:
             self._restart()
         self.wait_until_loaded()
         self._session.send((ticket, samples, state))
-        deadline = time.monotonic() + self._settings.call.timeout_s * len(samples)
+        deadline = math.inf if self._keeps_time else time.monotonic() + self._settings.call.timeout_s * len(samples)
         self.in_flight[ticket] = _InFlight(len(samples), deadline)
 
     def receive(self) -> dict[int, list[Answer]]:

@@ -151,6 +151,7 @@ class ColumnNeed(NamedTuple):
 class Reward:
     batched = False  # whether a call takes several samples
     runs: Runs = "in_turn"
+    keeps_time = False  # whether it has time limits of its own, in the place of `call.timeout_s`
     further_columns: tuple[str, ...] = ()  # which of `prompt_ids`, `open_reasoning` and `rollout_environment` it reads
 
     def call(self, samples: list[Sample], state: TrainerState) -> RewardCall:

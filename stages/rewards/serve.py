@@ -26,14 +26,14 @@ class RewardServer:
         self._redactor.scrub_output()
 
     def serve(self, channel: Channel) -> None:
-        """Reply first with the error of loading, or else with whether the reward takes batches and concurrent calls."""
+        """Reply first with the error of loading, or else with how the reward is to be called."""
         self._channel = channel
         try:
             reward = load_reward(self._settings)
             reward.load(self._config)
         except Exception:
             return channel.send(shortened(self._redactor.scrub(traceback.format_exc())))
-        channel.send((reward.batched, reward.runs != "in_turn"))
+        channel.send((reward.batched, reward.runs != "in_turn", reward.keeps_time))
         if reward.runs == "in_turn":
             self._serve_in_turn(reward)
         asyncio.run(self._serve_at_once(reward, self._settings.call.concurrency))

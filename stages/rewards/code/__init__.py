@@ -1,0 +1,1 @@
+"""The built-in reward `code` runs a response against the tests of its row, in sandboxes."""
