@@ -32,7 +32,7 @@ OWN_PACKAGES = ("conf", "flows", "stages")
 DATA_KEY = re.compile(r"(runtime|tasks\.[^.]+)\.(eval_)?data_path|runtime\.eval_sets\.[^.]+")
 CODE_KEY = re.compile(
     r"models\.[^.]+\.function|algorithm\.loss|workflow\.(stages|eval)\.[^.]+\.op"
-    r"|(tasks\.[^.]+\.)?rollout\.(tools|environment|agent)"
+    r"|(tasks\.[^.]+\.)?rollout\.(tools|environment|agent)|sandbox\.backend"
 )
 PATH_LIKE = re.compile(r"(/|~/|\.\.?/|hub:|builtin:).*|.*(/\*+|\.(jsonl?|csv|tsv|txt|parquet|arrow|gz|bz2|xz))")
 LOADER = '''"""A function that a program handed to Rota, pickled by Python {version}."""

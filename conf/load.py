@@ -22,7 +22,6 @@ from conf.loading.compose import GROUPS, Sources, compose, run_directory, with_t
 from conf.loading.interpolations import check_interpolations, find_links, noting_variables, with_links
 from conf.loading.overrides import Override, explained, merged_settings, overrides_of, parse_override
 from conf.schema import Config
-from conf.schema.rollout import PROMPT_OF_THE_ENVIRONMENT
 from conf.schema.setting import members
 from conf.secrets import public_settings
 from conf.tasks import add_up_task_limits
@@ -173,8 +172,8 @@ def _checked(tree: DictConfig, variables: dict[str, str], has_its_weights: bool 
     config.from_environment, config.implied_rewards = dict(variables), implied_rewards
     config.workflow.links = find_links(unresolved, "workflow")
     check_ranges(config)
-    if config.rollout.environment and not (config.runtime.data_path or config.tasks) and config.workflow.stages:
-        config.runtime.data_path = PROMPT_OF_THE_ENVIRONMENT
+    if config.rollout.own_data and not (config.runtime.data_path or config.tasks) and config.workflow.stages:
+        config.runtime.data_path = config.rollout.own_data
     anchor_paths(config)
     settle_judges(config)
     share_sources(config)

@@ -23,7 +23,7 @@ NAMING = re.compile(
     r"runtime\.(?!exp_name).*|data\.(chat_template|template_time)|plan\.calibrate_from|algorithm\.loss"
     r"|tasks\.[^.]+\.(eval_)?data_path"
     r"|models\.[^.]+\.(path|revision|function|sglang\.python|judge\.model)"
-    r"|rollout\.(tools|environment|agent|mcp_servers\.[^.]+\.(command|cwd))"
+    r"|sandbox\.(backend|image|python|read_only)|rollout\.(tools|environment|agent|harbor|mcp_servers\.[^.]+\.(command|cwd))"
     r"|network\.(profile_script|library_dir)|workflow\.(?!\w+\.[^.]+\.args\.).*"
 )
 READ_BY_THE_POLICY = ("data.", "sampling.")

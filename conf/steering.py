@@ -12,7 +12,7 @@ TOPICS: dict[Topic, str] = {
     "rewards": r"(algorithm|tasks\.\w+)\.rewards|workflow\.stages\.\w+\.sum_of"
     r"|models\.\w+\.(path|function|label|dtype|(call|judge)\..+)",
     "optimizer": r"models\.\w+\.optimizer\..+",
-    "sampling": r"sampling\.(?!tokens_per_round).+|runtime\.max_rounds|rollout\.(max_\w+|mcp_servers)"
+    "sampling": r"sampling\.(?!tokens_per_round).+|runtime\.max_rounds|rollout\.(max_\w+|mcp_servers)|sandbox\..+"
     r"|tasks\.\w+\.share",  # like these, a share holds from the first episode that is not sampled
     "algorithm": r"algorithm\.(?!value_head_std).+|runtime\.(num_training_epoch|train_global_batch_size)"
     r"|workflow\.stages\.\w+\.(when|args)",
@@ -34,4 +34,4 @@ def topic_of(key: str) -> Topic | None:
 
 def scores_rollouts(key: str) -> bool:
     """Return whether `key` names code that scores a rollout as it runs."""
-    return as_of_the_run(key) in ("rollout.environment", "rollout.agent")
+    return as_of_the_run(key) in ("rollout.environment", "rollout.agent", "rollout.harbor")

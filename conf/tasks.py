@@ -49,8 +49,7 @@ def _alone(config: Config, task: TaskConfig) -> Config:
     else:
         values["data.where"] = task.data.where or config.data.where
     if not is_routed(task):
-        gives_prompts = alone.rollout.environment and config.workflow.stages
-        values["runtime.data_path"] = task.data_path or (PROMPT_OF_THE_ENVIRONMENT if gives_prompts else None)
+        values["runtime.data_path"] = task.data_path or (alone.rollout.own_data if config.workflow.stages else None)
         values["data.mix"] = task.data.mix or []
     if task.eval_data_path or not task.data.where:
         values["runtime.eval_data_path"] = task.eval_data_path

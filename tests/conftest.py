@@ -2,7 +2,9 @@ import io
 import logging
 import os
 import secrets
+import sys
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -36,3 +38,11 @@ def warned():
     logging.getLogger("rota").addHandler(handler)
     yield stream.getvalue
     logging.getLogger("rota").removeHandler(handler)
+
+
+@pytest.fixture(scope="session")
+def harness_folder():
+    folder = Path(sys.prefix, "harnesses")
+    if not (folder / "installed").exists():
+        pytest.skip("needs `make .venv/harnesses/installed`")
+    return folder

@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+import shutil
 import unicodedata
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from conf.schema import Config, ModelConfig
 from conf.schema.lm_eval import PREFIX, TASK_FILES, benchmark_task
 from conf.schema.reward import OPENAI_KEY, JudgeConfig
 from conf.schema.rollout import RolloutConfig
+from conf.schema.sandbox import SandboxConfig
 from conf.schema.setting import values_of
 from conf.text_files import decoded
 
@@ -47,6 +49,7 @@ def anchor_paths(config: Config) -> None:
         stage.op = _anchored_code(stage.op)
     config.algorithm.loss = _anchored_code(config.algorithm.loss)
     _anchor_rollout(config.rollout)
+    _anchor_sandbox(config.sandbox)
     for task in config.tasks.values():
         task.data_path, task.eval_data_path = _anchored_data(task.data_path), _anchored_data(task.eval_data_path)
         _anchor_rollout(task.rollout)
@@ -56,9 +59,17 @@ def _anchor_rollout(rollout: RolloutConfig) -> None:
     rollout.tools = rollout.tools and list(map(_anchored_code, rollout.tools))
     rollout.environment = rollout.environment and _anchored_code(rollout.environment)
     rollout.agent = rollout.agent and _anchored_code(rollout.agent)
+    rollout.harbor = rollout.harbor and _absolute(rollout.harbor)
     for server in (rollout.mcp_servers or {}).values():
         if isinstance(server, dict) and "command" in server:  # its `args` may name files
             server["cwd"] = _absolute(str(server.get("cwd") or "."))
+
+
+def _anchor_sandbox(sandbox: SandboxConfig) -> None:
+    sandbox.backend, sandbox.read_only = _anchored_code(sandbox.backend), list(map(_absolute, sandbox.read_only))
+    sandbox.image = _anchored(sandbox.image) if sandbox.backend == "apptainer" else sandbox.image
+    if sandbox.python and sandbox.backend == "bubblewrap":  # any other finds it in its image
+        sandbox.python = _absolute(shutil.which(sandbox.python) or sandbox.python)
 
 
 def _absolute(path: str) -> str:
@@ -174,6 +185,8 @@ def leave_the_experiments_data(config: Config) -> None:
     shipped = {key: value for key, value in config.of_the_experiment.items() if key not in config.typed}
     follows = shipped.get(HELD_OUT) == f"${{{TRAINING}}}" and runtime.eval_data_path == config.as_loaded.get(TRAINING)
     shipped = {key: value for key, value in shipped.items() if values[key] == value}
+    if config.rollout.harbor and runtime.data_path == shipped.get(TRAINING):
+        runtime.data_path = config.rollout.harbor
     own_training = runtime.data_path != config.of_the_experiment.get(TRAINING) and is_the_users(runtime.data_path)
     own_training |= any(is_the_users(task.data_path) for task in config.tasks.values())
     own_held_out = bool(runtime.eval_sets) or not (HELD_OUT in shipped or follows)

@@ -31,7 +31,9 @@ NAMED_ENTRIES = ("models", "tasks", "workflow.stages", "workflow.eval")  # where
 JUDGES_PLACE = re.compile(r"(models\.\w+)\.judge\.(url|base_url|api_base|endpoint|path)")
 UNSET_VARIABLE = re.compile(r"Environment variable '(.+)' not found")
 # One of these makes a new name a model, a stage or a task.
-DEFINING = re.compile(r"path|function|url|op|judge\.rubric|(eval_)?data_path|data\.where.*|rollout\.environment")
+DEFINING = re.compile(
+    r"path|function|url|op|judge\.rubric|(eval_)?data_path|data\.where.*|rollout\.(environment|harbor)"
+)
 
 
 @dataclass(frozen=True)

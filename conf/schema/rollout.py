@@ -29,6 +29,9 @@ class RolloutConfig(ConfigSection):
     agent: str | None = setting(None, "`agent(row, base_url, api_key)`, a program on OpenAI's or Anthropic's API.")
     harness: str | None = setting(None, "A shell command that runs an agent inside a sandbox, such as mini-swe-agent.")
     harbor: str | None = setting(None, "A folder of tasks in Harbor's layout. Each rollout works on one in a sandbox.")
+    harbor_checks: int | None = changeable(
+        None, "How many Harbor tasks are tried with their solutions before launch. Default: all.", at_least=1
+    )
     request_temperature: bool = changeable(
         True, "An agent's `temperature` has its effect. Setting `sampling.temperature` turns this off."
     )
@@ -68,9 +71,19 @@ class RolloutConfig(ConfigSection):
         return bool(self.environment or self.harbor or self.has_agent)
 
     @property
+    def own_data(self) -> str | None:
+        """Return the data of a run that names none: Harbor's tasks, or one row for an environment to fill."""
+        return self.harbor or (PROMPT_OF_THE_ENVIRONMENT if self.environment else None)
+
+    @property
     def has_agent(self) -> bool:
         return bool(self.agent or self.harness)
 
     @property
     def uses_a_sandbox(self) -> bool:
-        return bool(self.harbor or self.harness or set(self.tools) & set(SANDBOXED_TOOLS))
+        return bool(self.harness or self.sandboxed_tools)
+
+    @property
+    def sandboxed_tools(self) -> list[str]:
+        """Return those of `python` and `shell` that a rollout has. A Harbor task always has a shell."""
+        return [name for name in SANDBOXED_TOOLS if name in self.tools or (name == "shell" and self.harbor)]

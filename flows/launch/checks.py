@@ -24,6 +24,7 @@ from conf.tasks import held_out_paths, metric_prefix, training_paths
 from flows.cluster.devices import profile_script
 from flows.health.measures import OF_THE_TEXT, spread_names
 from flows.launch.run_data import check_set_names, evaluated_paths, setting_of
+from flows.launch.sandboxes import check_sandbox
 from flows.plan.compiler.benchmarks import of_rows
 from flows.plan.compiler.unused import idle_settings
 from flows.plan.estimates.estimate import checkpoints_kept, gib
@@ -133,6 +134,7 @@ def lacking(config: Config, plan: Plan) -> Iterator[str]:
     checks: list[Callable[[], None]] = [partial(check_trackers, config)]
     checks += [partial(check_source, training), *(partial(_check_held_out, *entry) for entry in held_out.items())]
     checks += [partial(_check_environment, spec, config, plan) for spec in specs]
+    checks.append(partial(check_sandbox, config, specs))
     for check in checks:
         try:
             check()

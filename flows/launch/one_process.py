@@ -19,6 +19,7 @@ from conf.schema.model import PARALLEL_SIZES
 from conf.tasks import each_task, task_settings
 from flows.cluster.calls import Call, Lane, WorkerGroups
 from flows.launch.checks import naming
+from flows.launch.sandboxes import check_sandbox
 from flows.plan.hardware import local_hardware
 from flows.plan.steps import DriverStep, EpisodeParts, RunStep
 from flows.plan.types import Estimate, Hardware, Placed, Placement, Plan
@@ -71,7 +72,13 @@ class OneProcess:
         hardware = Hardware("cpu") if spec.is_callable or make else self._join(config)
         spec = _on_one_rank(spec, config, hardware)
         if spec.is_callable:
-            depends_on: object = config.runtime.seed, config.data_columns, config.rollout.is_multi_turn, version
+            depends_on: object = (
+                config.runtime.seed,
+                config.data_columns,
+                config.rollout.is_multi_turn,
+                config.sandbox,
+                version,
+            )
         else:
             depends_on = settings.fast_paths, settings.replay_routing, version
         if self._loaded_as.get(spec.name) == (spec, depends_on):
@@ -132,6 +139,7 @@ class OneProcess:
 
     def _reward(self, spec: ModelSpec, worker: Worker) -> Engine:
         load_reward(spec.settings)  # here a fault is a refusal, and in the reward's process a traceback
+        check_sandbox(worker.config, [spec])
         try:
             engine = CallableEngine(spec, worker.rank_context, worker.config, _escaping_runner)
         except RuntimeError as error:

@@ -5,12 +5,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 from conf.errors import Refusal
 from conf.schema import Config
 from conf.schema.data import RowLengths
 from conf.tasks import each_task, naming_task
 from flows.launch.run_data import DataSets, RunData, each_example, lengths_of, lengths_of_all, tokenizer_owner
+from flows.launch.sandboxes import check_harbor
 from flows.plan.estimates.rollouts import spare_bytes
 from flows.plan.types import Plan
 from flows.process.environment import keep_off_the_proxy
@@ -45,6 +47,7 @@ def multi_turn(config: Config, plan: Plan, data: RunData) -> Iterator[MultiTurn 
                 code = turns.codes[task] = stack.enter_context(_loaded(settings[task], plan, task))
                 _check_template(settings[task], code, turns.tokenizers[task])
                 _check_environment_names(code, sets)
+                check_harbor(settings[task], chain.from_iterable(map(each_example, sets.by_setting().values())))
             if code.described.why_imported:
                 reason = code.described.why_imported
                 log.info("The code of `rollout` %s as it is imported, so each rollout imports it anew.", reason)
@@ -92,7 +95,7 @@ def _loaded(config: Config, plan: Plan, task: str) -> Iterator[UserCode]:
         is_scored = any(stage.reads.get("score") == "score" for stage in stages)
         sums = [stage.args.get("by_task", {}).get(task, stage.args.get("weights", ())) for stage in stages]
         if is_scored and [ROLLOUT_SCORE] in map(list, sums) and not code.described.has_reward:
-            raise Refusal("Nothing gives a reward. Add `get_reward` to the environment, or set models.reward.function.")
+            raise Refusal("Nothing gives a reward. Set models.reward.function, or add `get_reward` to an environment.")
         yield code
 
 

@@ -29,7 +29,7 @@ from stages.rewards.checks import check_settings as check_call_settings
 
 # The settings that scoring reads, beside those of the rewards' own entries in `models`.
 OF_SCORING = re.compile(
-    r"(tasks\.\w+\.|algorithm\.)rewards|workflow\.(stages|eval)\..+|cluster\.device"
+    r"(tasks\.\w+\.|algorithm\.)rewards|workflow\.(stages|eval)\..+|cluster\.device|sandbox\..+"
     r"|runtime\.(seed|chunk_size|generation_batch_size|max_tokens_per_pass|start_timeout_s|step_timeout_s)"
     r"|(tasks\.\w+|runtime)\.(data_path|eval_data_path|eval_sets)"  # where the rows are that were stored cut
 )

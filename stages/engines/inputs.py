@@ -54,7 +54,7 @@ class ModelInput:
     # The column is always there, since a resume may change top-p while samples wait. Most runs leave its rows empty.
     allowed: Sequence[TokenSet | None] | None = input_column("response", np.int32, is_sampled=lambda config: True)
     temperatures: np.ndarray | None = input_column(
-        "response", np.float32, is_sampled=lambda config: config.tasks or config.rollout.agent
+        "response", np.float32, is_sampled=lambda config: config.tasks or config.rollout.has_agent
     )
 
     def __len__(self) -> int:

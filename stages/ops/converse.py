@@ -30,9 +30,13 @@ def _check_converse(config: Config) -> None:
     check_stop_strings(config.sampling.stop)
     if not rollout.is_multi_turn:
         raise Refusal("The op converse needs rollout.tools, .mcp_servers, .environment or .agent. Use `generate`.")
-    others = [name for name in ("tools", "mcp_servers", "environment") if vars(rollout)[name]]
-    if rollout.agent and others:
-        raise Refusal(f"rollout.agent makes its own calls, so rollout.{others[0]} would do nothing. Set one of them.")
+    given = [name for name in ("harness", "agent", "tools", "mcp_servers", "environment") if vars(rollout)[name]]
+    if rollout.has_agent and given[1:]:
+        raise Refusal(
+            f"rollout.{given[0]} makes its own calls, so rollout.{given[1]} would do nothing. Set one of them."
+        )
+    if rollout.harbor and rollout.environment:
+        raise Refusal("A Harbor task is the environment, so rollout.environment would do nothing. Set one of them.")
     if config.sampling.tokens_per_round and rollout.concurrency < config.runtime.sample_per_episode:
         raise Refusal(
             f"With sampling.tokens_per_round, each of {config.runtime.sample_per_episode} paused rollouts keeps its "

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import re
 import time
 from contextlib import AsyncExitStack, suppress
@@ -51,6 +52,7 @@ class RolloutDriver:
         # These are two processes, so that killing a stuck tool does not lose the environment.
         self._program, self._environment = UserProcess(code, seed, runner), UserProcess(code, task.group_seed, runner)
         self._connected: set[str] = set()  # the MCP servers
+        self._most_tool_seconds = math.inf  # an agent's own time, without that of the policy's turns
 
     async def run(self) -> Trajectory:
         try:
@@ -72,14 +74,29 @@ class RolloutDriver:
             await stack.enter_async_context(self._program)
             await stack.enter_async_context(self._environment)
             try:
-                if self._endpoint:
-                    await self._with_agent(self._endpoint)
-                elif self._described.style == "gym":
-                    await self._with_steps()
-                else:
-                    await self._with_tools()
+                await (self._with_harbor() if self._code.settings.harbor else self._take_turns())
             except (UserCodeFailed, Unrenderable, LimitReached) as error:
                 self._trajectory.error = str(error)
+
+    async def _take_turns(self) -> None:
+        if self._endpoint:
+            await self._with_agent(self._endpoint)
+        elif self._described.style == "gym":
+            await self._with_steps()
+        else:
+            await self._with_tools()
+
+    async def _with_harbor(self) -> None:
+        """Work on a Harbor task, and add its verdict. As in Harbor, the work of a harness that fails is tested too."""
+        seconds = await self._timed("the task's sandbox", self._program, "begin_task", self._row())
+        self._most_tool_seconds = self._trajectory.tool_seconds + seconds
+        try:
+            await self._take_turns()
+        except UserCodeFailed as failure:
+            if failure.is_fatal or failure.trouble or not (self._code.settings.harness and self._trajectory.turns):
+                raise
+        verdict = await self._timed("the task's verifier", self._program, "verdict")
+        self._trajectory.reward = (self._trajectory.reward or 0.0) + verdict
 
     async def changes_with_each_reset(self) -> bool:
         """Return whether one instance gives another problem at its second reset, although it draws the same numbers."""
@@ -137,8 +154,12 @@ class RolloutDriver:
             try:
                 while not agent.done():
                     if session.idle_s >= limit_s:
-                        raise UserCodeFailed(f"The agent made no request for {limit_s:g} s (rollout.timeout_s).")
-                    await asyncio.wait([agent], timeout=limit_s - session.idle_s)
+                        idle = f"The agent made no request for {limit_s:g} s (rollout.timeout_s)."
+                        raise UserCodeFailed(idle, is_fatal=True)
+                    left_s = self._most_tool_seconds - self._trajectory.tool_seconds - session.idle_s
+                    if left_s <= 0:
+                        raise UserCodeFailed("The agent has used up its task's `timeout_sec`.", is_fatal=True)
+                    await asyncio.wait([agent], timeout=min(limit_s - session.idle_s, left_s))
             finally:
                 agent.cancel()
                 await asyncio.wait([agent])

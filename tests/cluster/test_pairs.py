@@ -18,6 +18,7 @@ from tests.support.processes import ROOT
 from tests.support.rounds import PARTIAL_ROLLOUTS, REFILL, SMALL
 
 PAGE = ROOT / "docs" / "features.md"
+HARNESS = ROOT / "tests/sandbox/harness"
 FEATURES = {
     "LoRA": ["models.ppo_policy.lora.rank=8"],
     "experts": [],
@@ -29,6 +30,10 @@ FEATURES = {
     "turns": [
         *(f"rollout.environment={CODE}/environments.py:FiveSteps", "+rollout.environment_args.steps=3"),
         *("rollout.max_turn_tokens=4", "sampling.max_new_tokens=128", "data.max_prompt_tokens=256"),
+    ],
+    "sandbox": [
+        *(f"rollout.harness='python {HARNESS}/two_turns.py \"$PROMPT\"'", f"sandbox.read_only=[{HARNESS}]"),
+        *("sampling.max_new_tokens=128", "data.max_prompt_tokens=256"),
     ],
     "top-p": ["sampling.top_p=0.7"],
     "own loss": [f"algorithm.loss={__name__}:clipped"],
@@ -54,7 +59,7 @@ def outcome_of(pair, folder, fixture):
     has_experts = bool({"experts", "routing replay"} & set(pair))
     family = ("qwen3_moe", SHAPE | FAMILIES["qwen3_moe"]) if has_experts else ("llama", {"initializer_range": 0.2})
     model = save_model(folder / "model", family[0], **family[1], max_position_embeddings=512)
-    if "turns" in pair:
+    if {"turns", "sandbox"} & set(pair):
         (model / "chat_template.jinja").write_text(TEMPLATE)
     settings = [*SMALL, f"models.policy.path={model}", "runtime.num_episode=3", "runtime.eval_episode_interval=0"]
     settings += [*FEATURES[pair[0]], *FEATURES[pair[1]], *(fixture("sglang") if "SGLang" in pair else [])]

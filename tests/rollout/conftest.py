@@ -1,5 +1,3 @@
-import sys
-from pathlib import Path
 
 import pytest
 import torch  # noqa: F401 (this process reads OMP_NUM_THREADS before the fixture below removes it)
@@ -18,11 +16,3 @@ def threads_as_users_have_them():
 @pytest.fixture(scope="session")
 def caller(tmp_path_factory):
     return save_caller(tmp_path_factory.mktemp("caller"))
-
-
-@pytest.fixture(scope="session")
-def harness_folder():
-    folder = Path(sys.prefix, "harnesses")
-    if not (folder / "installed").exists():
-        pytest.skip("needs `make .venv/harnesses/installed`")
-    return folder

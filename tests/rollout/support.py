@@ -64,7 +64,7 @@ class ScriptedTask(RolloutTask):
 
 async def rolled_out(code, conversation, row=None, group_seed=0):
     async with AsyncExitStack() as stack:
-        endpoint = AgentEndpoint("127.0.0.1", code.for_the_policy) if code.settings.agent else None
+        endpoint = AgentEndpoint("127.0.0.1", code.for_the_policy) if code.settings.has_agent else None
         if endpoint:
             serving = asyncio.create_task(endpoint.serve())
             stack.push_async_callback(asyncio.wait, [serving])
@@ -95,7 +95,7 @@ def results_of(trajectory):
     return [message["content"] for message in trajectory.messages if message["role"] == "tool"]
 
 
-def save_caller(folder):
+def save_caller(folder, call=None, **shape):
     """A Llama whose head favours a few tokens: a whole call, a whole guess, two letters and the end of a turn."""
     import torch
     import transformers
@@ -104,11 +104,11 @@ def save_caller(folder):
     from stages.model_files.random_models import random_shape
 
     tokenizer = load_tokenizer("random:llama")
-    wholes = [called("add", a=1, b=2), "\\boxed{7}"]
+    wholes = [call or called("add", a=1, b=2), "\\boxed{7}"]
     tokenizer.add_tokens(wholes)
     tokenizer.chat_template = TEMPLATE
     torch.manual_seed(0)
-    shape = random_shape("random:llama") | {"vocab_size": len(tokenizer), "bos_token_id": 1, "eos_token_id": 2}
+    shape = random_shape("random:llama") | shape | {"vocab_size": len(tokenizer), "bos_token_id": 1, "eos_token_id": 2}
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**shape))
     with torch.no_grad():
         model.model.embed_tokens.weight[:, 0] = 0.5

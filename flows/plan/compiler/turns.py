@@ -33,7 +33,7 @@ def with_turns(stages: Stages, config: Config) -> Stages:
 
 def require_turns(stages: Iterable[Binding], config: Config) -> None:
     """Refuse multi-turn settings that none of `stages` would use."""
-    names = ("tools", "mcp_servers", "environment", "agent")
+    names = ("tools", "mcp_servers", "environment", "agent", "harness", "harbor")
     given = [name for name in names if any(vars(rollout)[name] for rollout in config.rollouts)]
     if given and not any(stage.role == "conversation" for stage in stages):
         raise Refusal(

@@ -234,7 +234,9 @@ def _idle_in_one_task(config: Config) -> Iterator[Idle]:
         yield Idle("the rollouts have no tools, environment or agent", ["rollout"])
     if not config.rollout.environment:
         yield Idle("rollout.environment is not set", ["rollout.environment_args", "rollout.environment_style"])
-    if config.rollout.agent:
+    if not config.rollout.harbor:
+        yield Idle("rollout.harbor is not set", ["rollout.harbor_checks"])
+    if config.rollout.has_agent:
         yield Idle("an agent runs its own tools", ["rollout.max_result_chars"])
     else:
         yield Idle("rollout.agent is not set", ["rollout.host", "rollout.limit_reward"])
@@ -249,6 +251,9 @@ def _idle_rollout_settings(config: Config, plan: Plan) -> Iterator[Idle]:
     yield from (idle for idle in next(iter(by_task.values())) if all(idle in own for own in by_task.values()))
     for task in config.tasks:
         yield from (Idle(idle.reason, [f"tasks.{task}.{key}" for key in idle.prefixes]) for idle in by_task[task])
+    scores_code = any(placed.spec.settings.runs_code for placed in plan.models.values())
+    if not (scores_code or any(rollout.uses_a_sandbox for rollout in config.rollouts)):
+        yield Idle("no reward `code`, tool `python` or `shell`, harness or Harbor task needs a sandbox", ["sandbox"])
     if not any(node.stage.needs == "sampling" for node in plan.graphs["train"].values()):
         keys = ["runtime.max_staleness", "runtime.refill", "sampling.tokens_per_round"]
         yield Idle(f"the workflow '{plan.workflow}' trains on nothing that it samples", keys)

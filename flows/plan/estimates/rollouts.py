@@ -14,7 +14,7 @@ OVERHEAD_BYTES = 1.0 * GIB  # the driver or a node's Ray worker, with the import
 
 def reward_sandboxes(placement: Placement) -> int:
     settings = [placed.spec.settings for placed in placement.models.values()]
-    return sum(SANDBOXES_OF_A_REWARD * model.num_cpu for model in settings if model.function == "code")
+    return sum(SANDBOXES_OF_A_REWARD * model.num_cpu for model in settings if model.runs_code)
 
 
 def spare_bytes(reserve: Reserve, node: Node) -> float | None:

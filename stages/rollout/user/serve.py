@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -31,6 +32,7 @@ from stages.rollout.user.loading import (
     schema_of,
     style_of,
 )
+from stages.rollout.user.sandboxed import Sandboxed
 from stages.rollout.user.seeding import Generators, seeded
 from stages.user_code import resolved
 
@@ -43,17 +45,21 @@ class TimeLimit(BaseException):
 
 
 class Program:
-    def __init__(self, code: Code, settings: RolloutConfig, redactor: Redactor, for_the_policy: Redactor) -> None:
+    def __init__(
+        self, code: Code, settings: RolloutConfig, sandbox: SandboxConfig, redactor: Redactor, for_the_policy: Redactor
+    ) -> None:
         self._code, self._settings, self.generators = code, settings, Generators()
         self._redactor, self._for_the_policy = redactor, for_the_policy
         self._stack, self._runner = ExitStack(), asyncio.Runner()
+        self._sandboxed = Sandboxed(settings, sandbox, self._stack)
         self._servers: dict[str, Any] = {}
         self._environment: Any = None
         self._return: float | None = None  # the sum of its steps' rewards
 
     def start(self, seed: int, style: str | None) -> None:
         self._seed, self._style = seed % 2**31, style
-        self._loaded, self._why_imported = self._code()
+        loaded, self._why_imported = self._code()
+        self._loaded = self._sandboxed.added_to(loaded)
         self._tools = {tool.__name__: tool for tool in self._loaded.tools}
         self.generators.seed(self._seed)
 
@@ -61,6 +67,7 @@ class Program:
         """Return the fields of `processes.Described`."""
         require_servers(self._settings)
         own_bytes = psutil.Process().memory_full_info().uss
+        self._sandboxed.probe()
         made = {name: make(**self._settings.environment_args) for name, make in self._loaded.environments.items()}
         styles = {style_of(environment, self._settings.environment_style) for environment in made.values()}
         if len(styles) > 1:
@@ -79,12 +86,14 @@ class Program:
             "methods_of": methods,
             "servers": {tool["function"]["name"]: name for name, tool in served},
             "style": self._style,
-            "has_reward": bool(self._loaded.agent or self._style == "gym" or has_get_reward),
+            "has_reward": bool(self._settings.agent or self._settings.harbor or self._style == "gym" or has_get_reward),
             "why_imported": self._why_imported,
             "own_bytes": own_bytes,
         }
 
     def tool(self, name: str, arguments: dict[str, Any]) -> str:
+        if name in self._settings.sandboxed_tools:  # the sandbox keeps the time
+            return self._text(self._sandboxed.tools()[name](**arguments))
         if name not in self._tools:
             raise ValueError(f"Tool {name} not found.")
         return self._text(self._limited(self._tools[name], **arguments))
@@ -137,8 +146,14 @@ class Program:
         assert self._loaded.agent
         return as_reward(resolved(self._loaded.agent(row, base_url, api_key), self._runner), "The agent")
 
+    def begin_task(self, row: dict[str, Any]) -> float:
+        return self._sandboxed.begin_task(row)
+
+    def verdict(self) -> float | None:
+        return as_reward(self._sandboxed.verdict(), "The task's verifier")
+
     def close(self) -> None:
-        """Close the MCP sessions and a Gymnasium environment. In TRL's style, `close` would be a tool."""
+        """Close the sandbox, the MCP sessions and a Gymnasium environment. In TRL's style, `close` would be a tool."""
         with self._stack:
             if self._style == "gym" and hasattr(self._environment, "close"):
                 self._limited(self._environment.close)
@@ -261,8 +276,8 @@ class RolloutServer:
         secrets: dict[str, str],
         hidden: dict[str, str],
     ) -> None:
-        self._settings, self._sandbox, self._seed, self._redactor = settings, sandbox, seed, Redactor(secrets)
-        self._program = Program(self._code, settings, self._redactor, for_the_policy=Redactor(hidden))
+        self._settings, self._seed, self._redactor = settings, seed, Redactor(secrets)
+        self._program = Program(self._code, settings, sandbox, self._redactor, for_the_policy=Redactor(hidden))
         self._loaded: Loaded | Refusal | None = None  # None if each session imports the code
         self._imports: Imports | None = None
         self.own_packages = own_packages(settings)
@@ -286,7 +301,8 @@ class RolloutServer:
         """Import the code with seeded generators, so that a module draws the same numbers in every process."""
         try:
             with seeded(self._seed), self._imports.as_at_first() if self._imports else nullcontext():
-                return load(self._settings)
+                own = [tool for tool in self._settings.tools if tool not in self._settings.sandboxed_tools]
+                return load(replace(self._settings, tools=own))
         except Refusal as refusal:
             return refusal
         except BaseException as error:
