@@ -81,7 +81,7 @@ def test_a_node_freezes_and_thaws_the_driver_is_killed_and_a_broken_node_is_name
         until_held(run, tmp_path, "second")
         frozen = pids(tmp_path, "held-*")
         second.signal(signal.SIGSTOP)
-        run.until_it_says("has not answered for 8 s")
+        run.until(lambda: run.output.count("has not answered for 8 s") == 2, "both tasks giving the node up")
         second.signal(signal.SIGCONT)
         run.until(lambda: have_ended(frozen), "the end of the rollouts that were given up")
         run.until(lambda: not have_ended(pids(tmp_path, "held-*")), "new rollouts on the node")
