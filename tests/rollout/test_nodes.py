@@ -199,3 +199,14 @@ def test_partial_rollouts_and_evaluation_survive_a_loss_with_room_for_one_on_eac
     assert cluster.failing == {"a"}
     assert [row["rollout_failures"] for row in directory.metrics.read()] == [0, 0]
     assert f"agent on a from {directory.path}/code/" in (directory.path / "logs/rollout.log").read_text()
+
+
+def test_another_node_runs_sandboxes_and_one_with_no_engine_stops_the_run(roll):
+    cluster = FakeCluster("a", own_cores=0)
+    with spread_code(cluster, "rollout.tools=[shell]") as code:
+        assert "42" in results_of(roll(code, 1, called("shell", command="echo $((6 * 7))"))[0])[0]
+        cluster.variables["b"] = {"PATH": "/nowhere"}
+        cluster.names.append("b")
+        wait_for(lambda: code.places.failure or "b" in nodes_of(code), "the new node's check")
+        with pytest.raises(Refusal, match=r"(?s)node b cannot.*bubblewrap"):
+            roll(code, 1)
