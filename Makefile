@@ -103,6 +103,7 @@ bench: setup
 	$(BIN)/python -m benchmarks.fast_paths
 	$(BIN)/python -m benchmarks.rollouts
 	$(BIN)/python -m benchmarks.agents waiting
+	$(BIN)/python -m benchmarks.sandboxes overhead
 	$(BIN)/python -m benchmarks.viewer
 	$(BIN)/python -m benchmarks.health
 	$(BIN)/python -m benchmarks.curriculum

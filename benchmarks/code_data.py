@@ -30,7 +30,7 @@ RESULTS: dict[str, Callable[[list[int]], Any]] = {
     "a list of the squares of {}": lambda xs: [x * x for x in xs],
     "the sum of the squares of {}": lambda xs: sum(x * x for x in xs),
 }
-NAMES, TESTS = ("solve", "pick", "compute", "process"), 8
+NAMES, TESTS = ("solve", "pick", "compute", "process", "answer", "select", "find", "calculate"), 8
 
 
 def problem(choice: str, result: str, name: str, draw: random.Random) -> dict[str, Any]:

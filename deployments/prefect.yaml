@@ -26,6 +26,8 @@ deployments:
   - {<<: *train, name: bench_ppo, parameters: {experiment: bench_ppo}}
   - {<<: *train, name: calculator, parameters: {experiment: calculator}}
   - {<<: *train, name: calculator_sft, parameters: {experiment: calculator_sft}}
+  - {<<: *train, name: code, parameters: {experiment: code}}
+  - {<<: *train, name: code_gpu, parameters: {experiment: code_gpu}}
   - {<<: *train, name: distill, parameters: {experiment: distill}}
   - {<<: *train, name: dpo, parameters: {experiment: dpo}}
   - {<<: *train, name: evaluate, parameters: {experiment: evaluate}}

@@ -11,11 +11,11 @@ models:
 runtime:
   data_path: builtin:code_train
   eval_data_path: builtin:code_eval
-  num_episode: 12
+  num_episode: 32
   sample_per_episode: 32
   train_micro_batch_size: 16
   generation_batch_size: 64
-  eval_episode_interval: 12
+  eval_episode_interval: 32
   keep_best: false
 sampling: {max_new_tokens: 96}
 sandbox: {timeout_s: 1}

@@ -1,11 +1,11 @@
 # @package _global_
-# GRPO on MBPP with Qwen2.5-Coder-1.5B-Instruct, for one GPU of 48 GB or more.
+# GRPO on MBPP with Qwen2.5-1.5B-Instruct, for one GPU of 48 GB or more.
 defaults:
   - override /workflow: grpo
 
 cluster: {device: cuda}
 models:
-  policy: {path: Qwen/Qwen2.5-Coder-1.5B-Instruct, sglang: {memory_fraction: 0.5}}
+  policy: {path: Qwen/Qwen2.5-1.5B-Instruct, sglang: {memory_fraction: 0.5}}
   reward: {function: code, num_cpu: 8}
   ppo_policy: {zero_stage: 2, optimizer: {lr: 2e-6, warmup_steps: 10}}
 runtime:

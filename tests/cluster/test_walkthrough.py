@@ -33,6 +33,16 @@ def test_the_guide_to_an_agent_trains_it(cluster, server, tmp_path):
         assert (row["rollout_failures"], row["logprob_gap"] < 1e-3, 0 < row["reward_mean"] < 1) == (0, True, True)
 
 
+def test_the_guide_to_code_trains_on_programs_and_in_a_terminal(cluster, server, tmp_path):
+    model = save_model(tmp_path / "model")
+    (model / "chat_template.jinja").write_text(TEMPLATE)
+    work, command = follow("first-code.md", str(model), cluster, tmp_path)
+    assert "[reward.verdict] no code block" in command.output
+    assert [row["reward_stopped"] for row in RunDirectory(work / "scale").metrics.read()] == [0, 0]
+    rows = RunDirectory(work / "greet").metrics.read()
+    assert [(row["rollout_failures"], row["turns"], row["logprob_gap"] < 1e-3) for row in rows] == [(0, 1, True)] * 2
+
+
 def test_the_walk_through_goes_from_the_plan_to_an_export(cluster, server, tmp_path):
     work, command = follow("walkthrough.md", "random:gpt2", cluster, tmp_path)
     first, second = (RunDirectory(work / name) for name in ("first", "second"))

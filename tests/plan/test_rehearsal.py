@@ -19,7 +19,16 @@ from tests.support.allocations import live_bytes, most_allocated
 from tests.support.planning import planned
 from tests.support.processes import ROOT
 
-GPU_EXPERIMENTS = ["gsm8k", "gsm8k_calculator", "llama70b", "llama8b", "long_context", "lora_24gb", "qwen3_moe"]
+GPU_EXPERIMENTS = [
+    "code_gpu",
+    "gsm8k",
+    "gsm8k_calculator",
+    "llama70b",
+    "llama8b",
+    "long_context",
+    "lora_24gb",
+    "qwen3_moe",
+]
 
 
 def beyond_the_margin(steps):

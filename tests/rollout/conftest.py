@@ -1,4 +1,3 @@
-
 import pytest
 import torch  # noqa: F401 (this process reads OMP_NUM_THREADS before the fixture below removes it)
 
