@@ -120,6 +120,11 @@ def test_a_script_that_only_looks_right_is_not_paid(code):
     assert score(code, STDIO) == 0
 
 
+@pytest.mark.parametrize("layout", ["calls", "mbpp"])
+def test_the_verdict_names_a_function_that_is_missing(layout):
+    assert judged("def plus(a, b): pass", FUNCTION_ROWS[layout], "Add.").extras["verdict"] == "it defines no `add`"
+
+
 def test_the_search_would_find_an_answer_that_is_in_the_sandbox():
     assert score(SEARCH, CALLS, sandbox=SandboxConfig(env={"LEAK": "70008"})) == 1
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -112,7 +113,7 @@ class Attempt:
         except (ProgramEnded, SandboxAway):
             raise
         except Exception as error:
-            return f"it raised {type(error).__name__}"
+            return _verdict(type(error).__name__, str(error))
 
     def _assert(self, solution: Peer, case: Asserts) -> str:
         self._tests = tests = self._tests or self._start("tests")
@@ -122,9 +123,14 @@ class Attempt:
             message = tests.ask(solution.ask(message["ask"]))
         if message["error"] in FAULTS_OF_A_TEST:
             raise BadTests(f"{message['error']}: {message['message']}")
-        if message["error"] == "AssertionError":
-            return "wrong answer"
-        return f"it raised {message['error']}" if message["error"] else ""
+        return _verdict(message["error"], message["message"]) if message["error"] else ""
+
+
+def _verdict(error: str, message: str) -> str:
+    missing = re.fullmatch(r"module 'solution' has no attribute '(\w{1,60})'", message)
+    if missing:
+        return f"it defines no `{missing[1]}`"
+    return "wrong answer" if error == "AssertionError" else f"it raised {error}"
 
 
 def _sources(suite: Suite, code: str) -> list[str]:
