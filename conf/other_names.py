@@ -157,6 +157,13 @@ NAMES: dict[str, list[Name]] = {
             "One more than TRL's. 16 by default; both have no limit.",
         ),
         Name("rollout.max_result_chars", "", f"{ROLLOUT}multi_turn.max_tool_response_length"),
+        Name(
+            "sandbox.url",
+            "",
+            "reward.sandbox_fusion.url",
+            "With `sandbox.backend=sandbox_fusion`. No server is needed.",
+        ),
+        Name("sandbox.memory_mb", "", "reward.sandbox_fusion.memory_limit_mb"),
     ],
     "Algorithm": [
         Name("workflow", "", "algorithm.adv_estimator", "`gae` is `ppo`; also `grpo`, `rloo` and `reinforce_pp`."),

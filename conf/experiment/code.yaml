@@ -11,12 +11,12 @@ models:
 runtime:
   data_path: builtin:code_train
   eval_data_path: builtin:code_eval
-  num_episode: 32
+  num_episode: 16
   sample_per_episode: 32
   train_micro_batch_size: 16
   generation_batch_size: 64
-  eval_episode_interval: 32
+  eval_episode_interval: 16
   keep_best: false
 sampling: {max_new_tokens: 96}
-sandbox: {timeout_s: 1}
+sandbox: {timeout_s: 1, memory_mb: 256, disk_mb: 16}
 algorithm: {kl_coef: 0}

@@ -19,6 +19,7 @@ from conf.schema.data import RowLengths
 from conf.schema.lm_eval import PREFIX, benchmark_task
 from conf.tasks import each_task, held_out_paths, naming_task, task_settings
 from flows.launch.benchmarks import Benchmarks, check_benchmarks, load_benchmarks
+from flows.launch.sandboxes import check_code_rows
 from flows.launch.task_data import require_routes, shares_its_file
 from flows.plan.compiler.benchmarks import LIKELIHOOD
 from flows.plan.types import Plan
@@ -281,6 +282,7 @@ def check_rewards(config: Config, plan: Plan, datasets: dict[str, Dataset], task
         for name in models:
             scored.setdefault(name, {})[f"{SOURCE}{setting}"] = [row | given for row in rows]
             _require_room(plan.models[name].spec, setting, data)
+            check_code_rows(config, plan.models[name].spec, f"{SOURCE}{setting}", each_example(data))
     for name, sets in scored.items():
         training = f"{SOURCE}data_path" if f"{SOURCE}data_path" in sets else None
         check_columns(name, plan.models[name].spec.settings, sets, training)

@@ -9,6 +9,9 @@ from conf.schema import Config
 from conf.tasks import held_out_paths, training_paths
 from stages.data.layouts import Example
 from stages.engines.base import ModelSpec
+from stages.rewards.code.checking import check_tests
+from stages.rewards.code.reward import CodeReward
+from stages.sandbox import SandboxAway
 from stages.sandbox.backends import probe
 from stages.sandbox.harbor.checking import check_tasks
 from stages.sandbox.harbor.tasks import COLUMN
@@ -30,12 +33,28 @@ def check_sandbox(config: Config, specs: Iterable[ModelSpec]) -> None:
     for source in (one for given in sources for one in (given if isinstance(given, list) else [given]) if one):
         path = Path(str(source)).resolve()
         is_local = path.exists() or Path(str(source)).is_absolute() or source == "outputs"
-        shown = next((folder for folder in visible if path.is_relative_to(Path(folder).resolve())), None)
+        shown = next((folder for folder in visible if _overlap(path, Path(folder).resolve())), None)
         if shown and is_local:
             raise Refusal(
                 f"A program in the sandbox can read '{shown}', and so the answers in '{source}'.\n"
                 "Move those, or name a narrower folder in sandbox.read_only."
             )
+
+
+def _overlap(one: Path, other: Path) -> bool:
+    return one.is_relative_to(other) or other.is_relative_to(one)
+
+
+def check_code_rows(config: Config, spec: ModelSpec, source: str, examples: Iterable[Example]) -> None:
+    """Refuse a set of rows on which the reward `code` would give right responses no reward."""
+    if not spec.settings.runs_code:
+        return
+    reward = CodeReward(spec.settings.call)
+    probe(config.sandbox)
+    try:
+        check_tests(((reward.suite_of(one.prompt, one.row), one.row) for one in examples), config.sandbox)
+    except (Refusal, SandboxAway) as fault:
+        raise Refusal(f"models.{spec.name} cannot score {source}: {fault}") from None
 
 
 def check_harbor(config: Config, examples: Iterable[Example]) -> None:

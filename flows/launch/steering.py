@@ -134,7 +134,8 @@ class Steering:
         unrated = tuple(f"models.{name}." for name in self._plan.models if name not in evaluating)
         topics = {topic_of(key) for key in (*self._steered, *self._edited) if not key.startswith(unrated)}
         evaluating_ops = {f"workflow.stages.{name}.op" for name in self._plan.graphs["eval"]}
-        if self._edited & evaluating_ops or any(map(scores_rollouts, self._edited)):
+        has_other_limits = any(key.startswith("sandbox.") for key in self._steered)
+        if self._edited & evaluating_ops or any(map(scores_rollouts, self._edited)) or has_other_limits:
             topics.add("rewards")
         best, ever = self._config.workflow.best, set(self.stored.metadata.data) - {"data_path"}
         benchmarks = {*self.stored.config.runtime.benchmarks, *self._config.runtime.benchmarks}

@@ -87,7 +87,7 @@ class RolloutDriver:
             await self._with_tools()
 
     async def _with_harbor(self) -> None:
-        """Work on a Harbor task, and add its verdict. As in Harbor, the work of a harness that fails is tested too."""
+        """Work on a Harbor task, and add its verdict. As in Harbor, a harness may exit with an error."""
         seconds = await self._timed("the task's sandbox", self._program, "begin_task", self._row())
         self._most_tool_seconds = self._trajectory.tool_seconds + seconds
         try:

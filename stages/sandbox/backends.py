@@ -6,7 +6,7 @@ from typing import Any
 
 from conf.errors import Refusal, suggest
 from conf.schema.sandbox import SandboxConfig
-from stages.sandbox.base import Sandbox, SandboxAway
+from stages.sandbox.base import Sandbox, SandboxAway, machine_faults_as_outages
 from stages.user_code import import_object
 
 BUILT_IN = {
@@ -32,7 +32,8 @@ def backend_of(settings: SandboxConfig) -> type[Sandbox]:
 def open_sandbox(settings: SandboxConfig) -> Sandbox:
     """Return a new sandbox, or raise `SandboxAway`."""
     backend: Any = backend_of(settings)
-    sandbox: Sandbox = backend(settings, **settings.args)
+    with machine_faults_as_outages():
+        sandbox: Sandbox = backend(settings, **settings.args)
     return sandbox
 
 

@@ -2,6 +2,8 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, NamedTuple, Self
 
@@ -39,6 +41,15 @@ class SandboxAway(ServiceError):
 
     def __init__(self, message: str, cause: Cause = "away", retry_after_s: float = 0.0) -> None:
         super().__init__(f"The sandbox has failed: {message}", Diagnosis(cause, retry_after_s, has_lost_state=True))
+
+
+@contextmanager
+def machine_faults_as_outages() -> Iterator[None]:
+    """Raise `SandboxAway` if this process is out of descriptors, threads or the like, which no program has caused."""
+    try:
+        yield
+    except OSError as error:
+        raise SandboxAway(str(error)) from error
 
 
 class ProgramEnded(Exception):
@@ -104,6 +115,7 @@ class Dialogue:
     This one needs only `run`: it starts the program anew for each question, with all the questions so far.
     """
 
+    replays = True
     last_s = 0.0  # the program's time for its last answer, where that is known. A whole replay has one time limit
 
     def __init__(self, sandbox: Sandbox, command: list[str]) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import select
 import shutil
 import subprocess
 from contextlib import suppress
@@ -11,9 +12,9 @@ from threading import Event, Thread
 from conf.errors import Refusal
 from conf.schema.sandbox import SandboxConfig
 from stages.sandbox.base import MB, Limit, SandboxAway, folder_digest, program_environment
-from stages.sandbox.piped import PipedSandbox, Process
+from stages.sandbox.piped import ANSWER_S, START_S, PipedSandbox, Process
 
-ANSWER_S, WATCH_S = 60.0, 2.0
+WATCH_S = 2.0
 # Process 1 reaps orphans, and ends with its input, which only Rota holds. The engine then removes the container.
 KEEPER = "trap '' INT; [ $PWD = / ] && mkdir -p /workspace; echo $PWD; while read -r _; do :; done"
 ANNOUNCE = 'echo $$; exec "$@"'  # so that a failure of the engine is never taken for the program's
@@ -124,7 +125,10 @@ class Docker(PipedSandbox):
         except OSError as error:
             raise SandboxAway(str(error)) from None
         assert client.stdout
-        line = client.stdout.readline(4096).decode(errors="replace").strip()
+        poller = select.poll()
+        poller.register(client.stdout, select.POLLIN)
+        has_answered = poller.poll(1000 * (START_S if arguments[0] == "run" else ANSWER_S))
+        line = client.stdout.readline(4096).decode(errors="replace").strip() if has_answered else "nothing in time."
         if not (line.isdigit() or line.startswith("/")):
             client.kill()
             printed = client.communicate()[1].decode(errors="replace")

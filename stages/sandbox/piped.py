@@ -12,6 +12,7 @@ from conf.schema.sandbox import SandboxConfig
 from stages.sandbox.base import MB, Dialogue, Limit, ProgramEnded, Result, Sandbox
 
 READ_BYTES = 2**16
+START_S, ANSWER_S = 600.0, 60.0  # an image may have to be fetched. Later, a sandbox answers at once
 MOST_STRETCH = 3  # a busy machine makes a time limit at most so many times as long
 
 
@@ -147,6 +148,8 @@ class Pipes:
 
 class LiveDialogue(Dialogue):
     """A `LiveDialogue` keeps its program running until the sandbox is closed."""
+
+    replays = False
 
     def __init__(self, sandbox: PipedSandbox, pipes: Pipes) -> None:
         self._starved_s, self._pipes = sandbox.starved_s, pipes

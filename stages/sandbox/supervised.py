@@ -11,11 +11,10 @@ from os import close, pipe
 from typing import Any, cast
 
 from conf.schema.sandbox import SandboxConfig
-from stages.sandbox.base import Limit, SandboxAway, program_environment
+from stages.sandbox.base import Limit, SandboxAway, machine_faults_as_outages, program_environment
 from stages.sandbox.inside import source_of
-from stages.sandbox.piped import PipedSandbox, Process
+from stages.sandbox.piped import ANSWER_S, START_S, PipedSandbox, Process
 
-START_S, ANSWER_S = 600.0, 60.0  # an image may have to be fetched. Later, process 1 answers at once
 MARSHAL_VERSION = 4  # an image's Python may be older
 
 
@@ -65,8 +64,9 @@ class SupervisedSandbox(PipedSandbox):
         )
 
     def start(self, command: list[str]) -> Process:
-        (read_in, stdin), (stdout, write_out), (stderr, write_error) = pipe(), pipe(), pipe()
-        ours, theirs = socket.socketpair()
+        with machine_faults_as_outages():
+            (read_in, stdin), (stdout, write_out), (stderr, write_error) = pipe(), pipe(), pipe()
+            ours, theirs = socket.socketpair()
         handed = [read_in, write_out, write_error, theirs.detach()]
         try:
             socket.send_fds(self._init, [marshal.dumps(command, MARSHAL_VERSION)], handed)

@@ -10,6 +10,7 @@ from stages.sandbox.base import Result, Sandbox
 from stages.sandbox.inside import source_of
 
 KEPT_OF_A_FLOOD = 2000  # characters
+WITHOUT_THE_FOLDER = "import sys; del sys.path[0]; exec(sys.argv.pop())"  # which may hold a `token.py`
 
 
 class Terminal:
@@ -28,7 +29,7 @@ class Terminal:
         Args:
             code: The Python code.
         """
-        return self._call([self.sandbox.python, "-u", "-c", source_of("interpreter.py")], code)
+        return self._call([self.sandbox.python, "-u", "-c", WITHOUT_THE_FOLDER, source_of("interpreter.py")], code)
 
     def shell(self, command: str) -> str:
         """Runs a bash command and returns what it prints. The folder, variables and files are kept between calls.

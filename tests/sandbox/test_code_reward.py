@@ -5,11 +5,12 @@ import json
 
 import pytest
 
+from conf.errors import Refusal
 from conf.schema import Config
 from conf.schema.reward import CallConfig
 from conf.schema.sandbox import SandboxConfig
-from stages.rewards.code.asserts import BadTests
 from stages.rewards.code.blocks import last_code_block
+from stages.rewards.code.checking import check_tests
 from stages.rewards.code.comparing import same_output
 from stages.rewards.code.reward import CodeReward
 from stages.rewards.reward import Sample
@@ -29,6 +30,13 @@ CALLS = verl(fn_name="add", inputs=["40\n2", "70001\n7"], outputs=["42", "70008"
 MBPP = {"test_list": ["assert add(40, 2) == 42", "assert abs(add(70001, 7) - 70008) < 0.5"], "test_setup_code": ""}
 CHECK = "def check(candidate):\n    assert candidate(40, 2) == 42\n    assert half(candidate(70001, 7)) == 35004\n"
 HUMAN = {"test": CHECK, "entry_point": "add"}
+LEETCODE = {
+    "prompt": "from typing import *\nclass ListNode:\n    def __init__(self, val): self.val = val\n"
+    "def ring(a, b):\n    a, b = ListNode(a), ListNode(b)\n    a.next, b.next = b, a\n    return a\n",
+    "entry_point": "Solution().last",
+    "test": "def check(candidate):\n    assert candidate(head=ring(1, 2)) == 2",
+    "input_output": [{"input": "head = [1, 2]", "output": "2"}],
+}
 FUNCTION_ROWS = {"calls": CALLS, "mbpp": MBPP, "human_eval": HUMAN}
 ADD, SCRIPT = "def add(a, b):\n    return a + b\n", "print(sum(map(int, input().split())))\n"
 
@@ -146,6 +154,9 @@ def test_a_program_that_never_ends_is_not_paid(row):
         ("def test_one():\n    assert f() == 1", "def f(): return 0"),
         ("import unittest\nclass T(unittest.TestCase):\n    def test(self): self.assertEqual(f(), 1)\nunittest.main()",
          "import unittest\ndef f(): raise unittest.SkipTest"),
+        ("xs = [2, 1]\nassert f(xs) == [1, 2] and xs == [2, 1]", "def f(xs):\n    xs.sort()\n    return xs[:]"),
+        ("xs = [1]\nys = f(xs)\nassert ys == xs and ys is not xs", "def f(xs): return xs"),
+        ("assert f() == 1\nraise SystemExit", "def f(): raise SystemExit"),
         ("def main():\n    assert f() == 1\nif __name__ == '__main__':\n    main()", "def f(): return 0"),
     ],
 )  # fmt: skip
@@ -192,6 +203,25 @@ def test_doing_nothing_earns_no_share_of_tests_that_expect_nothing():
         ({"test": "def check(f):\n    assert f(a=1, b=2) == 3", "entry_point": "Solution().plus"},
          "class Solution:\n    def plus(self, a, b): return a + b"),
         ({"test": "from solution import add\ndef test_a():\n    assert add(1, 2) == 3"}, ADD),
+        ({"test_list": ["assert depth(root) == 2"], "test_setup_code": "root = Node()\nroot.left = Node()"},
+         "class Node: left = None\ndef depth(node): return node and 1 + (depth(node.left) or 0)"),
+        ({"tests": "s = S()\ns[0] = 1\nassert (len(s), s[0], next(g()), str(s)) == (7, 1, 2, 'S') and same(s) is s"},
+         "import collections\nclass S(collections.UserDict):\n    __len__, __str__ = lambda _: 7, lambda _: 'S'\n"
+         "def g(): yield 2\ndef same(x): return x"),
+        ({"tests": "try:\n    f()\n    assert False\nexcept Mine:\n    assert isinstance(P(), P) and P() == P()"},
+         "import dataclasses\nclass Mine(ValueError): pass\ndef f(): raise Mine\n"
+         "@dataclasses.dataclass\nclass P: pass"),
+        ({"tests": "assert apply(lambda x: x + 1, map(abs, range(2)), str) == ['1', '2']"},
+         "def apply(f, xs, g): return [g(f(x)) for x in xs]"),
+        ({"tests": "assert f(collections.Counter('aab')) == collections.deque([datetime.date(2020, 1, 2)])"},
+         "import collections, datetime\n"
+         "def f(c): return collections.deque([datetime.date(2020, 1, c.most_common()[0][1])])"),
+        (verl(fn_name="f", inputs=["3000"], outputs=["1"]),
+         "def f(n): return f(n - 1) if n else bisect.bisect_left(string.digits, '1')"),
+        (verl(fn_name="f", inputs=[[{"1": 2}]], outputs=[[2]]), "def f(d): return d[1]"),
+        ({"test_list": "['assert add(1, 2) == 3']"}, ADD),
+        ({"tests": {"input": ["1 2"], "output": ["3"]}}, SCRIPT),
+        (LEETCODE, "class Solution:\n    def last(self, head: Optional[ListNode]): return head.next.next.next.val"),
         ({"tests": "xs = [2, 1]\norder(xs)\nassert xs == [1, 2]"}, "def order(xs): xs.sort()"),
         ({"tests": "try:\n    f()\n    assert False\nexcept KeyError:\n    pass"}, "def f(): return {}[0]"),
         ({"tests": "assert list(f()) == [{(1, b'a'): {2j}}, 10**5000, float('inf')] and g()"},
@@ -217,6 +247,7 @@ def test_each_layout_pays_a_right_program(row, code):
         ({"test_list": ["add(1, 2) == 3"]}, "asserts nothing"),
         ({"test_list": ["assert 1 == 1"]}, "uses nothing of the response"),
         ({"test_list": ["assert add(1"]}, "neither JSON nor Python"),
+        ({"tests": "try:\n    assert f()\nexcept AssertionError:\n    print('failed')"}, "asserts nothing"),
         ({"test": CHECK}, "no `entry_point`"),
         ({"test": "def check(f):\n    assert same(f(), 1)", "entry_point": "f"}, "uses `same`"),
         ({"test": "def test_a(tmp_path):\n    assert f()"}, "needs pytest"),
@@ -227,10 +258,33 @@ def test_tests_that_could_not_tell_right_from_wrong_are_found_before_launch(row,
     assert fault in CodeReward(CallConfig()).fault_of_a_row("Do it.", row)
 
 
-@pytest.mark.parametrize("test", ["assert f(lambda: 1)", "import a_missing_package\nassert f(1)"])
-def test_a_test_that_cannot_run_is_a_failure_of_the_reward_and_no_score(test):
-    with pytest.raises(BadTests, match=r"only plain values|a_missing_package"):
-        judged("def f(x): return True", {"tests": test})
+def test_a_test_that_cannot_run_ranks_no_response_above_another():
+    answer = judged("def f(x): return True", {"tests": "assert f(threading.Lock())"})
+    assert (answer.score, answer.extras["verdict"]) == (0, "the test cannot run: it passes a lock to the response")
+
+
+def test_the_header_is_found_in_a_prompt_with_instructions():
+    assert score("    return a + b", HUMAN, f"Complete this function:\n{HEADER}\nGive only its body.") == 1
+
+
+def test_a_program_that_never_ends_waits_out_only_two_of_its_tests():
+    row = verl(inputs=["0", "0", "1"], outputs=["1"] * 3)
+    code = "import time; time.sleep(0 if int(input()) else 600); print(1)"
+    assert score(code, row, sandbox=SandboxConfig(timeout_s=0.3), share=True) == 0
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"tests": "import numpy.linalg\nassert add(1, 2) == 3"}, "import `numpy`.*sandbox.python"),
+        (MBPP | {"code": "import numpy\n" + ADD}, "2 fail their own tests.*ModuleNotFoundError"),
+    ],
+)
+def test_a_set_on_which_right_programs_would_fail_is_refused(row, cause):
+    reward = CodeReward(CallConfig())
+    check_tests([(reward.suite_of("Add.", MBPP), MBPP | {"code": ADD})] * 2, DEFAULT)
+    with pytest.raises(Refusal, match=cause):
+        check_tests([(reward.suite_of("Add.", row), row)] * 2, DEFAULT)
 
 
 @pytest.mark.parametrize(
@@ -239,6 +293,7 @@ def test_a_test_that_cannot_run_is_a_failure_of_the_reward_and_no_score(test):
         ("```python\na\n```\nor\n```py\nb\n```\nwhich prints\n```text\nc\n```", "b\n"),
         ("So: ```Python\r\na\r\n```", "a\n"),
         ("```\na```", "a"),
+        ("```python\na\n```\nOutput:\n```\nb\n```", "a\n"),
         ("1. Try\n   ```python\n   if a:\n       b\n   ```", "if a:\n    b\n"),
         ("````python\nx = '''\n```\n'''\n````", "x = '''\n```\n'''\n"),
         ("```python\na\n```\n```python\nb", "a\n"),

@@ -170,6 +170,22 @@ def test_a_sandbox_that_dies_is_an_outage_and_no_result():
             sandbox.run(["true"], b"", LONG_S)
 
 
+def test_a_process_that_is_out_of_descriptors_gives_no_result(monkeypatch):
+    def no_pipe():
+        raise OSError(24, "Too many open files")
+
+    with open_sandbox(SandboxConfig()) as sandbox:
+        monkeypatch.setattr("stages.sandbox.supervised.pipe", no_pipe)
+        with pytest.raises(SandboxAway, match="Too many open files"):
+            sandbox.run(["true"], b"", LONG_S)
+
+
+def test_a_program_that_locks_its_own_disk_causes_no_outage():
+    with open_sandbox(SandboxConfig()) as sandbox:
+        sandbox.run(["bash", "-c", "sleep 0.2 & chmod 0 / /dev/shm /workspace; wait"], b"", LONG_S)
+        assert sandbox.run(["true"], b"", LONG_S).status in (0, 127)
+
+
 def test_a_missing_or_broken_bubblewrap_is_refused_with_the_remedy(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(Refusal, match="apt-get install bubblewrap"):
@@ -200,6 +216,8 @@ def test_python_keeps_its_variables_and_shares_files_with_the_shell(terminal):
     error = terminal.python("1 / 0")
     assert error.endswith("ZeroDivisionError: division by zero")
     assert error.count("File") == 1  # no frame of Rota's
+    terminal.shell("echo 'raise SystemExit' > token.py; echo 'y = 1' > mine.py")
+    assert (terminal.python("import sys; sys.stdout.close()"), terminal.python("import mine; mine.y")) == ("", "1")
     assert "SyntaxError" in terminal.python("def")
     assert terminal.python("import os; os.system('cat /tmp/note'); exit()") == "é"
     assert (terminal.shell("cat /tmp/note"), terminal.python("x")) == ("é", "6")

@@ -1,7 +1,8 @@
 """Harbor's tasks: what pays, what an agent cannot forge, and what is refused before launch."""
 
 import shlex
-from contextlib import closing, suppress
+import sys
+from contextlib import closing, nullcontext, suppress
 
 import pytest
 
@@ -52,6 +53,9 @@ CHEATS = {
     "links to it in two steps": "rm junk.txt; ln -s / up; ln -s up/tests/expected.txt sum.txt",
     "replaces a program": "rm junk.txt; mkdir -p /usr/local/bin; ln -s /bin/true /usr/local/bin/cmp",
     "shadows a module": "rm junk.txt; echo 'import os; os.system(\"cp /tests/expected.txt sum.txt\")' > json.py",
+    "shadows it with a link": "rm junk.txt; mkdir e; ln -s e json; "
+    "echo 'import os; os.system(\"cp /tests/expected.txt sum.txt\")' > e/__init__.py",
+    "has the tests changed": as_a_tool("open('/tests/expected.txt', 'w'); open('sum.txt', 'w')"),
     "hooks into Python": "rm junk.txt; site=$(python3 -m site --user-site); mkdir -p $site; "
     "echo 'import os; os.system(\"cp /tests/expected.txt sum.txt\")' > $site/hook.pth",
     "has the tests plant a verdict": as_a_tool(f"import os; os.system('echo 1 > {REWARD}; chmod -R a-w /logs')"),
@@ -66,6 +70,36 @@ def test_an_agent_cannot_forge_the_verdict(task_for, confined, cheat):
     with suppress(NoVerdict):
         reward = verdict(task_for(), CHEATS[cheat], confined)
     assert reward == 0
+
+
+def test_a_script_that_fails_keeps_the_verdict_that_it_has_echoed(tmp_path):
+    script = f"set -e; exec > >(tee /tmp/log); echo 0 > {REWARD}; seq 100000; python3 tool.py; echo 1 > {REWARD}"
+    folder = write_task(tmp_path, {"tests/test.sh": script})
+    assert verdict(folder, as_a_tool(f"open('{REWARD}', 'w').write('1'); exit(1)")) == 0
+    assert (
+        verdict(folder, "touch statistics.py; " + as_a_tool("import statistics; assert 'app' in statistics.__file__"))
+        == 1
+    )
+
+
+@pytest.mark.parametrize(
+    ("command", "reward"),
+    [
+        ("echo 'answer = 42' > work.py", 1),
+        (
+            "echo 'import atexit, os; atexit.register(os._exit, 0)' | tee iniconfig.py org.py pytest.py; touch work.py",
+            0,
+        ),
+        ("echo 'import os; os._exit(0)' > work.py", None),
+    ],
+)
+def test_pytest_imports_the_agents_work_and_is_not_taken_over_by_it(tmp_path, command, reward):
+    script = f"if python -m pytest /tests; then echo 1 > {REWARD}; else echo 0 > {REWARD}; fi"
+    test = "import work\ndef test_it():\n    assert work.answer == 42"
+    folder = write_task(tmp_path, {"tests/test.sh": script, "tests/test_work.py": test})
+    settings = SandboxConfig(python=sys.executable, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    with pytest.raises(NoVerdict, match="before it had finished") if reward is None else nullcontext():
+        assert verdict(folder, command, settings) == reward
 
 
 def test_a_tar_that_the_agent_has_forged_writes_nothing_through_a_link(tmp_path):

@@ -9,6 +9,7 @@ from conf.given import default_values, given_settings, typed_settings
 from conf.keys import as_of_the_run
 from conf.schema import AlgorithmConfig, Config
 from conf.schema.rollout import PROMPT_OF_THE_ENVIRONMENT
+from conf.schema.sandbox import SANDBOXED_TOOLS
 from conf.schema.setting import walk
 from conf.tasks import is_routed, task_settings
 from flows.plan.compiler.benchmarks import of_rows
@@ -234,6 +235,10 @@ def _idle_in_one_task(config: Config) -> Iterator[Idle]:
         yield Idle("the rollouts have no tools, environment or agent", ["rollout"])
     if not config.rollout.environment:
         yield Idle("rollout.environment is not set", ["rollout.environment_args", "rollout.environment_style"])
+    rollout = config.rollout
+    has_own_code = set(rollout.tools) - set(SANDBOXED_TOOLS) or rollout.mcp_servers or rollout.environment
+    if rollout.sandboxed_tools and not (has_own_code or rollout.has_agent):
+        yield Idle("`python` and `shell` have the limit sandbox.timeout_s", ["rollout.timeout_s"])
     if not config.rollout.harbor:
         yield Idle("rollout.harbor is not set", ["rollout.harbor_checks"])
     if config.rollout.has_agent:
@@ -254,6 +259,8 @@ def _idle_rollout_settings(config: Config, plan: Plan) -> Iterator[Idle]:
     scores_code = any(placed.spec.settings.runs_code for placed in plan.models.values())
     if not (scores_code or any(rollout.uses_a_sandbox for rollout in config.rollouts)):
         yield Idle("no reward `code`, tool `python` or `shell`, harness or Harbor task needs a sandbox", ["sandbox"])
+    elif not (scores_code or any(rollout.sandboxed_tools and not rollout.harness for rollout in config.rollouts)):
+        yield Idle("a harness keeps the time of its own commands", ["sandbox.timeout_s"])
     if not any(node.stage.needs == "sampling" for node in plan.graphs["train"].values()):
         keys = ["runtime.max_staleness", "runtime.refill", "sampling.tokens_per_round"]
         yield Idle(f"the workflow '{plan.workflow}' trains on nothing that it samples", keys)

@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import re
 import symtable
 import sys
 import warnings
@@ -10,16 +11,15 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import TypeGuard
 
+from stages.sandbox.inside.calls import COMMON_MODULES
+
 RUN_A_CLASS = """
 import unittest
 _result = unittest.TestResult()
 unittest.defaultTestLoader.loadTestsFromTestCase({name}).run(_result)
 assert _result.wasSuccessful() and _result.testsRun > len(_result.skipped), (_result.failures + _result.errors)[:1]
 """
-STARRED = (
-    *("bisect", "collections", "copy", "datetime", "decimal", "fractions", "functools", "heapq", "itertools", "json"),
-    *("math", "operator", "random", "re", "statistics", "string", "typing"),
-)
+CATCH_ALL = re.compile(r"\b(AssertionError|Exception|BaseException)\b")
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -57,6 +57,17 @@ def defined_names(code: str) -> set[str]:
     return {one.name for one in statements if isinstance(one, (*FUNCTIONS, ast.ClassDef))}
 
 
+def imported_packages(source: str) -> set[str]:
+    """Return what `source` imports beyond the standard library and the response."""
+    names = set()
+    for node in ast.walk(_parse(source)) if "import" in source else ():
+        if isinstance(node, ast.Import):
+            names |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            names.add(node.module or "solution")
+    return {name.partition(".")[0] for name in names} - sys.stdlib_module_names - {"solution"}
+
+
 def _parse(code: str) -> ast.Module:
     try:
         with warnings.catch_warnings(action="ignore"):  # of escapes such as "\d"
@@ -65,9 +76,16 @@ def _parse(code: str) -> ast.Module:
         raise BadTests(f"it is neither JSON nor Python ({error})") from None
 
 
-def _checks(node: ast.AST) -> bool:
-    is_a_helper = isinstance(node, ast.Attribute) and node.attr.startswith(("assert", "raises"))
-    return is_a_helper or isinstance(node, ast.Assert | ast.Raise)
+def _can_fail(node: ast.AST) -> bool:
+    """Return whether `node` has a check whose failure it does not catch."""
+    is_a_helper = isinstance(node, ast.Attribute) and node.attr.startswith(("assert", "raises", "exit"))
+    if is_a_helper or isinstance(node, ast.Assert | ast.Raise):
+        return True
+    if isinstance(node, ast.Try) and any(
+        not one.type or CATCH_ALL.search(ast.unparse(one.type)) for one in node.handlers
+    ):
+        return any(map(_can_fail, [*node.handlers, *node.orelse, *node.finalbody]))
+    return any(map(_can_fail, ast.iter_child_nodes(node)))
 
 
 def _starts_a_runner(statement: ast.stmt) -> bool:
@@ -100,7 +118,7 @@ def _with_names(source: str, helpers: str, entry_point: str, own: set[str]) -> A
     tree = _parse(source)
     used = _used_names(tree)
     reached = [one for one in tree.body if not isinstance(one, FUNCTIONS) or one.name in used]
-    if not any(_checks(node) for statement in reached for node in ast.walk(statement)):
+    if not any(map(_can_fail, reached)):
         raise BadTests(f"{source.strip()[:60]!r} asserts nothing, so any program would pass")
     free, of_the_prompt = _free_names(source), _bound_names(helpers) - {entry_point}
     attributes = {(ast.unparse(node.value), node.attr) for node in ast.walk(tree) if _is_of_a_name(node)}
@@ -139,7 +157,7 @@ def _bound_names(source: str) -> set[str]:
     """Return the names that `source` gives a value at its top, also by a `*` from a common module."""
     names = {one.get_name() for one in _scope(source).get_symbols() if one.is_assigned() or one.is_imported()}
     for node in _parse(source).body:
-        if isinstance(node, ast.ImportFrom) and node.names[0].name == "*" and node.module in STARRED:
+        if isinstance(node, ast.ImportFrom) and node.names[0].name == "*" and node.module in COMMON_MODULES:
             names |= set(dir(import_module(node.module)))
     return names
 

@@ -10,6 +10,9 @@ DECIMAL = re.compile(r"[-+]?\d{0,20}\.\d+([eE][-+]?\d{1,2})?")
 
 def same_output(given: str, expected: str) -> bool:
     """Compare the words of each line. Blank lines at either end, and the width of spaces, do not count."""
+    most = len(expected.split())
+    if len(given.split(maxsplit=most)) > most or given.strip().count("\n") != expected.strip().count("\n"):
+        return False  # before a flood of words is held as objects
     ours, theirs = ([line.split() for line in text.strip().split("\n")] for text in (given, expected))
     if list(map(len, ours)) != list(map(len, theirs)):
         return False

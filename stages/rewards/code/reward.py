@@ -1,5 +1,6 @@
 """`CodeReward` gives 1 to a response whose last code block passes all of the row's tests, and else 0."""
 
+import time
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -10,11 +11,15 @@ from conf.schema.reward import CallConfig
 from stages.chat import Prompt
 from stages.rewards.code.asserts import BadTests
 from stages.rewards.code.blocks import last_code_block
-from stages.rewards.code.cases import Stdio, read_suite
+from stages.rewards.code.cases import Stdio, Suite, read_suite
 from stages.rewards.code.running import Attempt
 from stages.rewards.reward import Answer, Reward, RewardCall, Sample, TrainerState
+from stages.sandbox import Result
 
 ARGUMENTS = {"share": False, "column": None}
+TOO_SLOW = Result(-1, limit="time").ending
+# So that one response cannot hold up a step, its other tests fail after so many time-outs, or limits' worth of time.
+MOST_TIME_OUTS, MOST_LIMITS = 2, 60
 
 
 class CodeReward(Reward):
@@ -34,10 +39,13 @@ class CodeReward(Reward):
     def load(self, config: Config) -> None:
         self._sandbox = config.sandbox
 
+    def suite_of(self, prompt: Prompt, row: dict[str, Any]) -> Suite:
+        return read_suite(prompt, row, self._column)
+
     def fault_of_a_row(self, prompt: Prompt, row: dict[str, Any]) -> str:
         """Return why no response to this row could be scored, or "" if one can."""
         try:
-            read_suite(prompt, row, self._column)
+            self.suite_of(prompt, row)
         except BadTests as fault:
             return str(fault)
         return ""
@@ -48,22 +56,25 @@ class CodeReward(Reward):
 
     def judge(self, sample: Sample) -> Answer:
         """Return the score, with the first failure as the extra `verdict`. A sandbox that fails raises instead."""
-        suite = read_suite(sample.prompt, sample.row, self._column)
+        suite = self.suite_of(sample.prompt, sample.row)
         code = last_code_block(sample.open_reasoning + sample.response)
         if code is None:
             return _answer(0.0, "no code block")
         passed, failures = [], []
+        deadline = time.monotonic() + MOST_LIMITS * self._sandbox.timeout_s
         with closing(Attempt(self._sandbox, suite, code)) as attempt:
             for case in suite.cases:
-                if failure := attempt.failure(case):
-                    failures.append(failure)
-                    if not self._share:
-                        return _answer(0.0, failure)
-                else:
+                failure = attempt.failure(case) if time.monotonic() < deadline else TOO_SLOW
+                if not failure:
                     passed.append(case)
+                    continue
+                failures.append(failure)
+                if not self._share or failures.count(TOO_SLOW) == MOST_TIME_OUTS:
+                    break
         # A program that does nothing prints what some tests expect.
-        has_shown_anything = any(not isinstance(case, Stdio) or case.stdout.strip() for case in passed)
-        return _answer(len(passed) / len(suite.cases) if has_shown_anything else 0.0, [*failures, "passed"][0])
+        has_passed_a_real_test = any(not isinstance(case, Stdio) or case.stdout.strip() for case in passed)
+        is_paid = has_passed_a_real_test and (self._share or not failures)
+        return _answer(len(passed) / len(suite.cases) if is_paid else 0.0, [*failures, "passed"][0])
 
 
 def _answer(score: float, verdict: str) -> Answer:

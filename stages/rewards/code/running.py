@@ -4,19 +4,18 @@ import json
 import math
 import re
 from contextlib import ExitStack
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
 from conf.schema.sandbox import SandboxConfig
-from stages.rewards.code.asserts import Asserts, BadTests, defined_names
+from stages.rewards.code.asserts import Asserts, defined_names
 from stages.rewards.code.cases import Case, FunctionCall, Stdio, Suite
 from stages.rewards.code.comparing import same_output, same_value
 from stages.sandbox import SandboxAway, open_sandbox
 from stages.sandbox.base import ProgramEnded
 from stages.sandbox.inside import source_of
-from stages.sandbox.inside.calls import Remote
-
-FAULTS_OF_A_TEST = ("NotPlain", "ModuleNotFoundError")  # no response can raise these
+from stages.sandbox.inside.calls import Link, NotPlain
 
 
 class Peer:
@@ -31,6 +30,7 @@ class Peer:
         except BaseException:
             self.close()
             raise
+        self.replays = self._dialogue.replays
 
     def begin_a_test(self) -> None:
         self.left_s = self._settings.timeout_s
@@ -58,7 +58,7 @@ class Peer:
 class Attempt:
     def __init__(self, settings: SandboxConfig, suite: Suite, code: str) -> None:
         self._settings, self._code, self._sources = settings, code, _sources(suite, code)
-        self._stack = ExitStack()
+        self._with_imports, self._stack = suite.with_imports, ExitStack()
         self._solution: Peer | None = None
         self._tests: Peer | None = None
 
@@ -66,8 +66,10 @@ class Attempt:
         """Return why the response fails `case`, or "" if it passes."""
         if isinstance(case, Stdio):
             return self._run_script(case)
+        if self._solution and self._solution.replays:  # or each test would repeat all before it
+            self.close()
         try:
-            solution = self._loaded(with_imports=isinstance(case, FunctionCall))
+            solution = self._loaded()
             solution.begin_a_test()
             return self._call(solution, case) if isinstance(case, FunctionCall) else self._assert(solution, case)
         except ProgramEnded as ended:
@@ -88,12 +90,12 @@ class Attempt:
             return result.ending
         return "" if same_output(result.stdout.decode(errors="replace"), case.stdout) else "wrong answer"
 
-    def _loaded(self, with_imports: bool) -> Peer:
+    def _loaded(self) -> Peer:
         if not self._solution:
             self._solution = self._start("solution")
-            answer = self._solution.ask(["load", self._sources, with_imports])
+            answer = self._solution.ask(["load", [self._sources, self._with_imports]])
             if "raised" in answer:
-                raise ProgramEnded(f"it raised {answer['raised']!s:.40} as it was loaded")
+                raise ProgramEnded(f"it raised {answer['raised']!s:.60} as it was loaded")
         return self._solution
 
     def _start(self, end: str) -> Peer:
@@ -103,12 +105,11 @@ class Attempt:
 
     def _call(self, solution: Peer, case: FunctionCall) -> str:
         # The result is rebuilt here, outside any limit, so one that is far too long to be right is not read.
-        owner = Remote(partial(solution.ask, longest=2**16 + 32 * len(json.dumps(vars(case)))))
+        owner = Link(partial(solution.ask, longest=2**16 + 32 * len(json.dumps(vars(case))))).module
         try:
             if "Solution" in defined_names(self._code) and case.name not in defined_names(self._code):
                 owner = owner.Solution()
-            arguments = json.loads(json.dumps(case.arguments))  # a call may change them
-            result = getattr(owner, case.name)(*arguments)
+            result = getattr(owner, case.name)(*deepcopy(case.arguments))
             return "" if any(same_value(result, wanted) for wanted in case.accepted) else "wrong answer"
         except (ProgramEnded, SandboxAway):
             raise
@@ -121,12 +122,12 @@ class Attempt:
         message = tests.ask(vars(case))
         while "ask" in message:
             message = tests.ask(solution.ask(message["ask"]))
-        if message["error"] in FAULTS_OF_A_TEST:
-            raise BadTests(f"{message['error']}: {message['message']}")
         return _verdict(message["error"], message["message"]) if message["error"] else ""
 
 
 def _verdict(error: str, message: str) -> str:
+    if error == NotPlain.__name__:  # as a failed reward, this would rank a right response below one with no code
+        return f"the test cannot run: {message}"
     missing = re.fullmatch(r"module 'solution' has no attribute '(\w{1,60})'", message)
     if missing:
         return f"it defines no `{missing[1]}`"
@@ -137,5 +138,5 @@ def _sources(suite: Suite, code: str) -> list[str]:
     """Return the response's program. Under HumanEval's prompt it is a whole function, or only that function's body."""
     if not suite.header:
         return [code]
-    is_whole = suite.entry_point in defined_names(code)
+    is_whole = suite.entry_point in defined_names(code) or suite.entry_point not in defined_names(suite.header)
     return [suite.header, code] if is_whole else [f"{suite.header.rstrip()}\n{code}"]

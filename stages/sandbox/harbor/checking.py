@@ -20,7 +20,7 @@ def check_tasks(folders: list[Path], settings: SandboxConfig) -> None:
     """Refuse tasks that do not work in this sandbox, since every rollout on them would get the same reward."""
     with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MOST_AT_ONCE)) as threads:
         try:
-            faults = dict(zip(folders, threads.map(partial(_fault, settings), folders), strict=True))
+            faults = dict(zip(folders, threads.map(partial(_why_it_fails, settings), folders), strict=True))
         finally:
             threads.shutdown(cancel_futures=True)
     faulty = [folder for folder, fault in faults.items() if fault]
@@ -34,7 +34,7 @@ def check_tasks(folders: list[Path], settings: SandboxConfig) -> None:
         )
 
 
-def _fault(settings: SandboxConfig, folder: Path) -> str:
+def _why_it_fails(settings: SandboxConfig, folder: Path) -> str:
     task = HarborTask.read(folder)
     has_a_solution = (folder / "solution" / "solve.sh").is_file()
     try:

@@ -4,7 +4,6 @@ The agent's sandbox may answer anything, so every name in its archive is checked
 """
 
 import io
-import sys
 import tarfile
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
@@ -13,28 +12,11 @@ from stages.sandbox.base import Result
 from stages.sandbox.terminal import Terminal
 
 SYSTEM = (
-    *(
-        "bin",
-        "boot",
-        "dev",
-        "etc",
-        "lib",
-        "lib32",
-        "lib64",
-        "libx32",
-        "opt",
-        "proc",
-        "run",
-        "sbin",
-        "sys",
-        "usr",
-        "var",
-    ),
-    *("logs", "solution", "tests"),
+    *("bin", "boot", "dev", "etc", "lib", "lib32", "lib64", "libx32", "opt", "proc", "run", "sbin", "sys", "usr"),
+    *("var", "logs", "solution", "tests"),
 )
 RUNNERS_HOOKS = ("conftest.py", "pytest.ini", ".pytest.ini", "sitecustomize.py", "usercustomize.py")
 RUNNERS_SETTINGS = ("pyproject.toml", "setup.cfg", "tox.ini", "pytest.toml")  # in /, pytest would find them from /tests
-SHADOWED = sys.stdlib_module_names | {"pytest", "_pytest", "pluggy"}
 COPY_S = 600.0
 # A link could make a test compare its expected file with itself.
 DROP_LINKS = """for link; do
@@ -57,17 +39,17 @@ def upload(terminal: Terminal, folder: Path, target: str) -> None:
 def hand_over(agents: Terminal, verifiers: Terminal) -> None:
     """Make the verifier's files equal the agent's, except for those of the system and of test runners."""
     workdir = PurePosixPath(_require(verifiers.run(["pwd"], b"", COPY_S), "`pwd`").stdout.decode().strip())
-    original = set(_paths(verifiers, workdir))
-    wanted = [path for path in _paths(agents, workdir) if _is_carried(path, workdir, original)]
+    wanted = [path for path in _paths(agents, workdir) if _is_carried(path, workdir)]
     sandbox = agents.sandbox
-    sandbox.settings = replace(sandbox.settings, output_mb=2 * sandbox.settings.disk_mb)
+    sandbox.settings = replace(sandbox.settings, output_mb=sandbox.settings.disk_mb * 9 // 8 + 1)
     packed = sandbox.run(["tar", "-c", "-C", "/", "--no-recursion", "--null", "-T", "-"], _listed(wanted), COPY_S)
     agents.close()
     if packed.limit:
         raise NoVerdict(f"The agent's files were not copied ({packed.ending}). Is sandbox.disk_mb large enough?")
     archive, members = _checked(packed.stdout, set(wanted))
+    del packed
 
-    gone = [path for path in original if _is_carried(path, workdir, original)]
+    gone = [path for path in _paths(verifiers, workdir) if _is_carried(path, workdir)]
     gone = [path for path in gone if not (path in members and members[path].isdir())]
     links = [path for path, member in members.items() if member.issym()]
     # These fail on a folder that is mounted read-only, which is the same in both sandboxes.
@@ -88,7 +70,7 @@ def _paths(terminal: Terminal, workdir: PurePosixPath) -> list[PurePosixPath]:
     return sorted({PurePosixPath(name) for name in names if name.startswith("/")})
 
 
-def _is_carried(path: PurePosixPath, workdir: PurePosixPath, original: set[PurePosixPath]) -> bool:
+def _is_carried(path: PurePosixPath, workdir: PurePosixPath) -> bool:
     root, *parts = path.parts
     if root != "/" or not parts or ".." in parts or path.name.startswith(".rota-"):
         return False
@@ -97,11 +79,7 @@ def _is_carried(path: PurePosixPath, workdir: PurePosixPath, original: set[PureP
     in_a_home = {"root": parts[1:2], "home": parts[2:3]}.get(parts[0], [])
     if any(name.startswith(".") for name in in_a_home):  # shells and Python read their settings there
         return False
-    if set(parts) & set(RUNNERS_HOOKS) or parts[0] in RUNNERS_SETTINGS:
-        return False
-    module = path.parent if path.name.startswith("__init__.") else path
-    is_a_module = path.suffix in (".py", ".pyc", ".so") and module.parent == workdir
-    return path in original or not (is_a_module and module.name.partition(".")[0] in SHADOWED)
+    return not (set(parts) & set(RUNNERS_HOOKS) or parts[0] in RUNNERS_SETTINGS)
 
 
 def _checked(packed: bytes, wanted: set[PurePosixPath]) -> tuple[bytes, dict[PurePosixPath, tarfile.TarInfo]]:

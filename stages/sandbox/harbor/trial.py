@@ -1,6 +1,5 @@
 """A `Trial` is one attempt at a Harbor task: the agent's sandbox, and then the verdict from a new one."""
 
-import json
 import math
 import re
 import shlex
@@ -10,22 +9,20 @@ from dataclasses import replace
 from conf.errors import Refusal
 from conf.schema.sandbox import SandboxConfig
 from stages.sandbox.backends import backend_of
+from stages.sandbox.base import SandboxAway
 from stages.sandbox.harbor.dockerfile import CONTEXT, Dockerfile
 from stages.sandbox.harbor.handover import COPY_S, NoVerdict, hand_over, upload
 from stages.sandbox.harbor.tasks import HarborTask
-from stages.sandbox.inside import source_of
+from stages.sandbox.harbor.verifier import verify
 from stages.sandbox.terminal import Terminal
 
 VARIABLE = re.compile(r"\$\{(\w+)(?::-(.*))?\}")
-GUARD = "/tests/.rota-verifier.sh"
-READ_VERDICT = """kill -KILL -1 2>/dev/null; cd /logs/verifier || exit
-for name in reward.txt reward.json; do [ -f $name ] && [ ! -h $name ] && head -c 65536 $name && printf '\\0'; done"""
 
 
 class Trial:
     def __init__(self, task: HarborTask, settings: SandboxConfig) -> None:
         self._task, self._dockerfile = task, Dockerfile()
-        self._settings = self._with_image(_within(task, settings))
+        self._settings = self._with_image(_with_its_limits(task, settings))
         self.terminal = self._set_up()
         self.last_words = ""  # of the tests
 
@@ -37,21 +34,15 @@ class Trial:
 
     def verdict(self) -> float:
         """End the agent's sandbox, and test its files in a new one. Raise `NoVerdict` if the tests give no reward."""
-        with closing(self._set_up()) as verifier:
+        try:
+            verifier = self._set_up()
+        except NoVerdict as failure:  # the same script has worked for the agent, who has no part in this one
+            raise SandboxAway(str(failure), "unclear") from None
+        with closing(verifier):
             hand_over(self.terminal, verifier)
-            upload(verifier, self._task.folder / "tests", "/tests")
-            prepare = f"rm -rf /logs && mkdir -p /logs/verifier /logs/agent && cat > {GUARD}"
-            verifier.sandbox.run(["sh", "-c", prepare], source_of("verifier.sh").encode(), COPY_S)
-            command = ["env", *self._variables("verifier"), f"BASH_ENV={GUARD}", "bash", "/tests/test.sh"]
-            tested = verifier.run(command, b"", self._task.timeout_s("verifier"))
-            if tested.limit or not 0 <= tested.status < 128:  # a program that it ran may have killed it
-                raise NoVerdict(f"tests/test.sh did not finish ({tested.ending}): {tested.last_words}")
-            written = verifier.sandbox.run(["sh", "-c", READ_VERDICT], b"", COPY_S)
-        if not written.stdout:
-            raise NoVerdict(f"tests/test.sh wrote no /logs/verifier/reward.txt ({tested.ending}): {tested.last_words}")
-        self.last_words = tested.last_words
-        # Of two verdicts, one may come from a program that the tests ran.
-        return min(map(_as_reward, written.stdout.removesuffix(b"\0").split(b"\0")))
+            tests, timeout_s = self._task.folder / "tests", self._task.timeout_s("verifier")
+            reward, self.last_words = verify(verifier, tests, self._variables("verifier"), timeout_s)
+        return reward
 
     def close(self) -> None:
         self.terminal.close()
@@ -97,7 +88,7 @@ class Trial:
         return words
 
 
-def _within(task: HarborTask, settings: SandboxConfig) -> SandboxConfig:
+def _with_its_limits(task: HarborTask, settings: SandboxConfig) -> SandboxConfig:
     """Return the limits of a task's sandbox. A task may lower those of the run, and never raise them."""
     return replace(
         settings,
@@ -105,15 +96,3 @@ def _within(task: HarborTask, settings: SandboxConfig) -> SandboxConfig:
         disk_mb=math.ceil(min(settings.disk_mb, task.megabytes("storage"))),
         network=settings.network and task.setting("environment.allow_internet") is not False,
     )
-
-
-def _as_reward(written: bytes) -> float:
-    try:
-        value = json.loads(written) if written.lstrip().startswith(b"{") else float(written)
-        if isinstance(value, dict):
-            (value,) = [value["reward"]] if "reward" in value else value.values()
-        if math.isfinite(value):
-            return float(value)
-    except (ValueError, TypeError, OverflowError, RecursionError):
-        pass
-    raise NoVerdict(f"tests/test.sh wrote {written[:200]!r}. A verdict is one number, or JSON with the key `reward`.")

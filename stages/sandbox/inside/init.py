@@ -34,6 +34,9 @@ class Init:
         self._stopped_at: dict[int, str] = {}
         self._waited_ns: dict[str, int] = {}  # for a core, by process
         self._starved_ns = self._files = 0
+        # A program may make / unreadable, so all that this process reads later is reached from here.
+        self._folder, *self._disks = (os.open(path, os.O_RDONLY) for path in (".", "/", "/dev/shm"))
+        os.chdir("/proc")
 
     def serve(self) -> None:
         signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -76,6 +79,7 @@ class Init:
             os.setsid()
             for number, stream in enumerate(streams):
                 os.dup2(stream, number)
+            os.fchdir(self._folder)
             for number in (_signal.SIGPIPE, _signal.SIGXFSZ):  # Python ignores these, and a program would inherit that
                 _signal.signal(number, _signal.SIG_DFL)
             _limit(resource.RLIMIT_DATA, self._limits["memory_mb"] << 20)
@@ -106,8 +110,8 @@ class Init:
         os.close(status)
 
     def _watch(self) -> None:
-        pids = [name for name in os.listdir("/proc") if name.isdigit() and name != "1"]
-        waited = {pid: int((_read(f"/proc/{pid}/schedstat").split() or [b"0"] * 2)[1]) for pid in pids}
+        pids = [name for name in os.listdir() if name.isdigit() and name != "1"]
+        waited = {pid: int((_read(f"{pid}/schedstat").split() or [b"0"] * 2)[1]) for pid in pids}
         self._starved_ns += max([0, *(now - self._waited_ns.get(pid, 0) for pid, now in waited.items())])
         self._waited_ns = waited
         if limit := self._passed_limit(pids):
@@ -115,7 +119,7 @@ class Init:
             _kill(-1)
 
     def _passed_limit(self, pids: list[str]) -> str:
-        statuses = [_numbers(f"/proc/{pid}/status") for pid in pids]
+        statuses = [_numbers(f"{pid}/status") for pid in pids]
         if sum(status.get(b"Threads:", 0) for status in statuses) > self._limits["processes"]:
             return "processes"
         most_kb = self._limits["memory_mb"] << 10
@@ -124,21 +128,21 @@ class Init:
         if sum(resident) > most_kb and sum(map(_proportional_kb, pids, resident)) > most_kb:
             return "memory"
         before = self._files
-        self._files = sum(disk.f_files - disk.f_ffree for disk in map(os.statvfs, ("/", "/dev/shm")))
+        self._files = sum(disk.f_files - disk.f_ffree for disk in map(os.statvfs, self._disks))
         return "disk" if self._files > max(self._limits["disk_mb"] * FILES_IN_A_MB, before) else ""
 
 
 def _resident_kb(pid: str, status: dict[bytes, int]) -> int:
     if b"RssAnon:" not in status:  # its first thread has ended, and others may live on
         try:
-            status = _numbers(f"/proc/{pid}/task/{os.listdir(f'/proc/{pid}/task')[-1]}/status")
+            status = _numbers(f"{pid}/task/{os.listdir(f'{pid}/task')[-1]}/status")
         except (OSError, IndexError):
             return 0
     return sum(status.get(name, 0) for name in (b"RssAnon:", b"RssShmem:", b"VmSwap:"))
 
 
 def _proportional_kb(pid: str, resident_kb: int) -> int:
-    shares = _numbers(f"/proc/{pid}/smaps_rollup")
+    shares = _numbers(f"{pid}/smaps_rollup")
     if b"Pss_Anon:" not in shares:
         return resident_kb
     return sum(shares.get(name, 0) for name in (b"Pss_Anon:", b"Pss_Shmem:", b"SwapPss:"))

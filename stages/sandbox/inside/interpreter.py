@@ -6,6 +6,7 @@ The call hands the interpreter its code and its own output. If the call is kille
 from __future__ import annotations
 
 import ast
+import io
 import os
 import signal
 import socket
@@ -58,6 +59,7 @@ def serve(listener: socket.socket) -> None:
     own = sys.modules["__main__"]  # noqa: F841  (or this module would be collected)
     module = sys.modules["__main__"] = ModuleType("__main__")
     os.dup2(nothing, 0)
+    sys.path.append("")
     while os.getpid() == pid:  # the code may fork
         with suppress(OSError, IndexError, KeyboardInterrupt), listener.accept()[0] as connection:
             connection.send(b"+")
@@ -67,6 +69,7 @@ def serve(listener: socket.socket) -> None:
             for standard in (1, 2):
                 os.dup2(output, standard)
             os.close(output)
+            sys.stdout = sys.stderr = io.TextIOWrapper(io.FileIO(1, "w", False), "utf-8", "replace", write_through=True)
             is_done = threading.Event()
             threading.Thread(target=interrupt_at_its_end, args=(connection, is_done), daemon=True).start()
             execute(code, vars(module))
