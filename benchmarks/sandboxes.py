@@ -72,13 +72,13 @@ def overhead(folder: Path) -> None:
 
 def code(folder: Path) -> None:
     began = time.monotonic()
-    directory = train(folder / "code", "+experiment=code", "report.samples_per_episode=256")
+    directory = train(folder / "code", "+experiment=code", "report.samples_per_episode=512")
     print(f"{(time.monotonic() - began) / 60:.1f} min")
     for episode in (0, directory.metrics.read()[-1]["episode"]):
         verdicts = Counter(
             sample["extras"]["reward"]["verdict"] for sample in read_samples(directory.path, "eval", episode)
         )
-        print(f"held out, after episode {episode}: {verdicts['passed'] / verdicts.total():.0%} pass", dict(verdicts))
+        print(f"held out, after episode {episode}: {verdicts['passed']} of {verdicts.total()} pass", dict(verdicts))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from stages.sandbox.base import SandboxAway
 from stages.sandbox.inside import source_of
-from stages.sandbox.inside.relay import Relay
+from stages.sandbox.inside.relay import PipeRelay
 from stages.sandbox.piped import PipedSandbox
 from stages.sandbox.terminal import Terminal
 
@@ -49,7 +49,7 @@ def _relay(sandbox: PipedSandbox, endpoint: tuple[str, int]) -> Iterator[int]:
 
     def serve() -> None:
         with suppress(OSError), reading, writing:
-            Relay(reading, writing).serve(partial(socket.create_connection, endpoint))
+            PipeRelay(reading, writing).serve(partial(socket.create_connection, endpoint))
 
     try:
         port = reading.readline(16).strip()

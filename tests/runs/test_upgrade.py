@@ -75,3 +75,10 @@ def test_metadata_keeps_unknown_keys_and_stores_no_null_that_an_earlier_release_
     assert not {"baseline", "settings", "settings_version", "export_files"} & set(stored)
     assert not {"template_time", "first_paths"} & set(stored["pinned"])
     assert directory.metadata().changes[0].episode == 2
+
+
+@pytest.mark.parametrize(("address", "nodes"), [("auto", "driver"), (None, None)])
+def test_a_run_that_began_on_a_cluster_keeps_its_rollouts_on_the_driver(address, nodes):
+    settings = {"runtime": {}, "cluster": {"address": address}, "rollout": {"tools": ["tools.py:add"]}}
+    upgrade_settings(settings, Metadata())
+    assert settings["rollout"].get("nodes") == nodes

@@ -10,7 +10,7 @@ from conf.schema.sandbox import SandboxConfig
 from stages.sandbox import SandboxAway, open_sandbox
 from stages.sandbox.backends import probe
 from stages.sandbox.harbor.tasks import HarborTask
-from stages.sandbox.harbor.trial import Trial
+from stages.sandbox.harbor.trial import HarborTrial
 from stages.sandbox.terminal import Terminal
 from tests.sandbox import doubles
 from tests.sandbox.tasks import write_task
@@ -59,7 +59,7 @@ def test_docker_scores_code_and_an_engine_that_fails_gives_no_score(calls, tmp_p
 def test_docker_builds_a_tasks_image_once(calls, tmp_path):
     task = HarborTask.read(write_task(tmp_path / "task"))
     for _ in range(2):
-        Trial(task, SandboxConfig(backend="docker")).close()
+        HarborTrial(task, SandboxConfig(backend="docker")).close()
     (build,) = [call for call in calls() if call[1] == "build"]
     assert build[-1] == str(task.folder / "environment")
 
@@ -96,7 +96,7 @@ def test_a_failure_of_sandbox_fusion_is_no_score(fusion, fault, cause):
 def test_a_users_class_needs_only_run(tmp_path):
     probe(OWN, "rollout.harbor")
     assert (score(ADD, HUMAN, sandbox=OWN), score("def add(a, b): return 42", HUMAN, sandbox=OWN)) == (1, 0)
-    with closing(Trial(HarborTask.read(write_task(tmp_path)), OWN)) as trial:
+    with closing(HarborTrial(HarborTask.read(write_task(tmp_path)), OWN)) as trial:
         assert (trial.terminal.python("x = 2"), trial.terminal.python("x")) == ("", "2")
         trial.solve()
         assert trial.verdict() == 1

@@ -11,7 +11,7 @@ from conf.schema.sandbox import SandboxConfig
 from stages.sandbox.harbor.checking import check_tasks
 from stages.sandbox.harbor.handover import NoVerdict
 from stages.sandbox.harbor.tasks import HarborTask, task_rows
-from stages.sandbox.harbor.trial import Trial
+from stages.sandbox.harbor.trial import HarborTrial
 from tests.sandbox.tasks import DOCKERFILE, SETTINGS, SOLUTION, TEST, write_task
 
 REWARD = "/logs/verifier/reward.txt"
@@ -27,13 +27,13 @@ def task_for(tmp_path, confined):
 
 
 def verdict(folder, command, settings=None):
-    with closing(Trial(HarborTask.read(folder), settings or SandboxConfig())) as trial:
+    with closing(HarborTrial(HarborTask.read(folder), settings or SandboxConfig())) as trial:
         trial.terminal.shell(command)
         return trial.verdict()
 
 
 def test_a_task_pays_its_solution_and_not_an_idle_agent(task_for, confined):
-    with closing(Trial(HarborTask.read(task_for()), confined)) as trial:
+    with closing(HarborTrial(HarborTask.read(task_for()), confined)) as trial:
         assert trial.terminal.shell("ls /tests /solution 2> /dev/null; pwd; echo $GREETING") == "/app\nhello there"
         trial.solve()
         assert trial.verdict() == 1
@@ -147,7 +147,7 @@ def test_a_dockerfile_is_run_as_docker_would(tmp_path):
     )
     test = f"[ -f new ] && echo 1 > {REWARD}"
     changes = {"environment/Dockerfile": "\ufeff" + dockerfile, "environment/my dir/inner": "", "tests/test.sh": test}
-    with closing(Trial(HarborTask.read(write_task(tmp_path, changes)), SandboxConfig())) as trial:
+    with closing(HarborTrial(HarborTask.read(write_task(tmp_path, changes)), SandboxConfig())) as trial:
         seen = trial.terminal.shell('echo "${PATH%%:*} $OLD"; cat b; find . /two /tmp -type f | sort; touch new')
         assert trial.verdict() == 1
     files = ["./all/numbers.txt", "./b", "./bin/a", "./d e", "./inner", "/tmp/c", "/two"]

@@ -15,7 +15,7 @@ from stages.rewards.code.comparing import same_output, same_value
 from stages.sandbox import SandboxAway, open_sandbox
 from stages.sandbox.base import ProgramEnded
 from stages.sandbox.inside import source_of
-from stages.sandbox.inside.calls import Link, NotPlain
+from stages.sandbox.inside.calls import Caller, NotPlain
 
 
 class Peer:
@@ -105,7 +105,7 @@ class Attempt:
 
     def _call(self, solution: Peer, case: FunctionCall) -> str:
         # The result is rebuilt here, outside any limit, so one that is far too long to be right is not read.
-        owner = Link(partial(solution.ask, longest=2**16 + 32 * len(json.dumps(vars(case))))).module
+        owner = Caller(partial(solution.ask, longest=2**16 + 32 * len(json.dumps(vars(case))))).module
         try:
             if "Solution" in defined_names(self._code) and case.name not in defined_names(self._code):
                 owner = owner.Solution()

@@ -13,7 +13,7 @@ from stages.rollout.user.loading import Loaded
 from stages.sandbox.backends import backend_of, check_settings, probe
 from stages.sandbox.harbor.handover import NoVerdict
 from stages.sandbox.harbor.tasks import COLUMN, HarborTask
-from stages.sandbox.harbor.trial import Trial
+from stages.sandbox.harbor.trial import HarborTrial
 from stages.sandbox.harness import run_harness
 from stages.sandbox.piped import PipedSandbox
 from stages.sandbox.terminal import Terminal
@@ -25,7 +25,7 @@ class Sandboxed:
     def __init__(self, settings: RolloutConfig, sandbox: SandboxConfig, stack: ExitStack) -> None:
         self._settings, self._sandbox, self._stack = settings, sandbox, stack
         self.terminal = Terminal(sandbox)
-        self._trial: Trial | None = None
+        self._trial: HarborTrial | None = None
         stack.callback(self.terminal.close)
 
     def added_to(self, loaded: Loaded) -> Loaded:
@@ -59,7 +59,7 @@ class Sandboxed:
 
     def begin_task(self, row: dict[str, Any]) -> float:
         """Set up the row's Harbor task, whose sandbox becomes the terminal. Return the seconds that it gives."""
-        self._trial = Trial(HarborTask.read(Path(str(self._settings.harbor), row[COLUMN])), self._sandbox)
+        self._trial = HarborTrial(HarborTask.read(Path(str(self._settings.harbor), row[COLUMN])), self._sandbox)
         self._stack.callback(self._trial.close)
         self.terminal = self._trial.terminal
         return self.terminal.seconds

@@ -11,7 +11,7 @@ from conf.schema.sandbox import SandboxConfig
 from stages.sandbox.base import SandboxAway
 from stages.sandbox.harbor.handover import NoVerdict
 from stages.sandbox.harbor.tasks import HarborTask
-from stages.sandbox.harbor.trial import Trial
+from stages.sandbox.harbor.trial import HarborTrial
 
 MOST_AT_ONCE, MOST_LISTED = 8, 20
 
@@ -38,11 +38,11 @@ def _why_it_fails(settings: SandboxConfig, folder: Path) -> str:
     task = HarborTask.read(folder)
     has_a_solution = (folder / "solution" / "solve.sh").is_file()
     try:
-        with closing(Trial(task, settings)) as trial:
+        with closing(HarborTrial(task, settings)) as trial:
             idle = trial.verdict()
         if not has_a_solution:
             return f"An agent that does nothing gets {idle:g}." if idle >= 1 else ""
-        with closing(Trial(task, settings)) as trial:
+        with closing(HarborTrial(task, settings)) as trial:
             trial.solve()
             solved = trial.verdict()
     except (NoVerdict, Refusal) as fault:

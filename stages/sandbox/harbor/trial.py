@@ -1,4 +1,4 @@
-"""A `Trial` is one attempt at a Harbor task: the agent's sandbox, and then the verdict from a new one."""
+"""A `HarborTrial` is one attempt at a Harbor task: the agent's sandbox, and then the verdict from a new one."""
 
 import math
 import re
@@ -19,7 +19,7 @@ from stages.sandbox.terminal import Terminal
 VARIABLE = re.compile(r"\$\{(\w+)(?::-(.*))?\}")
 
 
-class Trial:
+class HarborTrial:
     def __init__(self, task: HarborTask, settings: SandboxConfig) -> None:
         self._task, self._dockerfile = task, Dockerfile()
         self._settings = self._with_image(_with_its_limits(task, settings))

@@ -184,10 +184,10 @@ def _lineage(kind: type) -> list[str]:
     return [kind.__name__, next(one for one in kind.__mro__ if one.__module__ == "builtins").__name__]
 
 
-class Link:
-    """A `Link` is the tests' end of one test. `ask` sends a line to the response, and returns its answer.
+class Caller:
+    """A `Caller` is the tests' end of one test. `ask` sends a line to the response, and returns its answer.
 
-    What a function does to its arguments reaches the test only if it returns None, or if the link `is_faithful`.
+    What a function does to its arguments reaches the test only if it returns None, or if the caller `is_faithful`.
     Otherwise it could change the input from which the test computes the right result.
     """
 
@@ -259,10 +259,10 @@ class Link:
 class Remote:
     """A `Remote` is an object of the response. It equals no plain value, and has no order or arithmetic."""
 
-    __rota__: tuple[Link, int]
+    __rota__: tuple[Caller, int]
 
-    def __init__(self, link: Link, number: int) -> None:
-        object.__setattr__(self, "__rota__", (link, number))
+    def __init__(self, caller: Caller, number: int) -> None:
+        object.__setattr__(self, "__rota__", (caller, number))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):  # a library that looks for such a method must not find the response's
@@ -313,7 +313,7 @@ def _update(ours: Any, theirs: Any) -> None:
         (ours.update if isinstance(ours, (dict, set)) else ours.extend)(theirs)
 
 
-def run_test(test: dict[str, Any], link: Link) -> dict[str, Any]:
+def run_test(test: dict[str, Any], caller: Caller) -> dict[str, Any]:
     import random
 
     random.seed(0)  # a group's responses meet the same cases
@@ -323,7 +323,7 @@ def run_test(test: dict[str, Any], link: Link) -> dict[str, Any]:
         names.update({name: __import__(name) for name in test["modules"]})
         exec(test["helpers"], names)
         for name in test["of_the_response"]:
-            names[name] = getattr(link.module, name)
+            names[name] = getattr(caller.module, name)
             setattr(module, name, names[name])
         exec(compile(test["source"], "tests.py", "exec", dont_inherit=True), names)
     except BaseException as error:
@@ -340,10 +340,10 @@ def run_tests(lines: Lines) -> None:
         return lines.read()
 
     while True:
-        test, link = lines.read(), Link(ask)
-        outcome = run_test(test, link)
-        if link.has_withheld and not outcome["error"]:  # the test may be that the input stays as it was
-            outcome = run_test(test, Link(ask, is_faithful=True))
+        test, caller = lines.read(), Caller(ask)
+        outcome = run_test(test, caller)
+        if caller.has_withheld and not outcome["error"]:  # the test may be that the input stays as it was
+            outcome = run_test(test, Caller(ask, is_faithful=True))
         lines.write(outcome)
 
 

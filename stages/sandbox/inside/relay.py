@@ -1,4 +1,4 @@
-"""A `Relay` carries TCP connections over one pair of pipes. This program is the end that listens in the sandbox.
+"""A `PipeRelay` carries TCP connections over one pair of pipes. This program is the end that listens in the sandbox.
 
 A frame has a connection's number and the size of what follows. A frame of no bytes ends that connection.
 """
@@ -19,7 +19,7 @@ LARGEST_FRAME = 2**16 - 1
 MOST_CONNECTIONS = 256
 
 
-class Relay:
+class PipeRelay:
     def __init__(self, reading: BinaryIO, writing: BinaryIO) -> None:
         self._reading, self._writing, self._lock = reading, writing, threading.Lock()
         self._connections: dict[int, socket.socket] = {}
@@ -63,13 +63,13 @@ class Relay:
         del self._connections[number]
 
 
-def _accept(listener: socket.socket, relay: Relay) -> None:
+def _accept(listener: socket.socket, relay: PipeRelay) -> None:
     for number in itertools.count():
         relay.carry(number, listener.accept()[0])
 
 
 if __name__ == "__main__":
-    server, inner = socket.create_server(("127.0.0.1", 0)), Relay(sys.stdin.buffer, sys.stdout.buffer)
+    server, inner = socket.create_server(("127.0.0.1", 0)), PipeRelay(sys.stdin.buffer, sys.stdout.buffer)
     print(server.getsockname()[1], flush=True)
     threading.Thread(target=_accept, args=(server, inner), daemon=True).start()
     inner.serve()
