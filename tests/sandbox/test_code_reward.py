@@ -219,7 +219,7 @@ def test_doing_nothing_earns_no_share_of_tests_that_expect_nothing():
         (verl(fn_name="f", inputs=["3000"], outputs=["1"]),
          "def f(n): return f(n - 1) if n else bisect.bisect_left(string.digits, '1')"),
         (verl(fn_name="f", inputs=[[{"1": 2}]], outputs=[[2]]), "def f(d): return d[1]"),
-        ({"test_list": "['assert add(1, 2) == 3']"}, ADD),
+        ({"Test_List": "['assert add(1, 2) == 3']"}, ADD),
         ({"tests": {"input": ["1 2"], "output": ["3"]}}, SCRIPT),
         (LEETCODE, "class Solution:\n    def last(self, head: Optional[ListNode]): return head.next.next.next.val"),
         ({"tests": "xs = [2, 1]\norder(xs)\nassert xs == [1, 2]"}, "def order(xs): xs.sort()"),

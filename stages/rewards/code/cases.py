@@ -41,7 +41,7 @@ class Suite:
 
 def read_suite(prompt: Prompt, row: dict[str, Any], column: str | None = None) -> Suite:
     """Return the tests in `column`, or in the first of `COLUMNS` that the row has. Raise `BadTests` for any fault."""
-    columns = [column] if column else COLUMNS
+    columns, row = [column] if column else COLUMNS, {name.lower(): value for name, value in row.items()} | row
     found = next((name for name in columns if look_up(row, name) is not None), None)
     if not found:
         raise BadTests(f"it has no tests in {' or '.join(map(repr, columns))}")
