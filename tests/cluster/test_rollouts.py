@@ -4,14 +4,19 @@ import json
 import os
 import shutil
 import signal
+import uuid
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from flows.process.environment import environment
 from flows.store.directory import RunDirectory
 from tests.rollout.nodes import have_ended, noted, pids
 from tests.rollout.support import CODE, save_caller, small_run
-from tests.support.processes import rota, wait_for
+from tests.sandbox.tasks import SOLUTION, write_task
+from tests.sandbox.test_confinement import marked
+from tests.support.processes import ROOT, rota, wait_for
 from tests.support.ray_cluster import RayCluster
 from tests.support.rounds import trained_samples
 
@@ -99,3 +104,35 @@ def test_a_node_freezes_and_thaws_the_driver_is_killed_and_a_broken_node_is_name
         assert run.status() == 0, run.output
     metrics = RunDirectory(tmp_path / "run").metrics.read()
     assert {(row["rollout_failures"], row["tool_errors"]) for row in metrics} == {(0, 0)}
+
+
+@pytest.mark.long
+def test_a_harness_works_on_both_nodes_and_no_sandbox_outlives_a_node_or_the_driver(two_nodes, server, tmp_path):
+    (cluster, second), mark = two_nodes, f"mark-{uuid.uuid4()}"
+    for name in ("one", "two"):
+        write_task(tmp_path / "tasks" / name)
+    (tmp_path / "harness").mkdir()
+    shutil.copy(ROOT / "tests/sandbox/harness/two_turns.py", tmp_path / "harness")
+    (tmp_path / "harness/work.sh").write_text(f"(exec -a {mark} sleep 2); {SOLUTION}")
+    harness = f'python {tmp_path}/harness/two_turns.py "$PROMPT" && bash {tmp_path}/harness/work.sh'
+    settings = [*small_run(save_caller(tmp_path / "model")), "models.reward.path=null", "runtime.num_episode=4"]
+    settings += [f"rollout.harness='{harness}'", f"sandbox.read_only=[{tmp_path}/harness]"]
+    settings += [f"rollout.harbor={tmp_path}/tasks", f"cluster.address={cluster.address}"]
+    directory = RunDirectory(tmp_path / "run")
+
+    def has_a_sandbox():
+        return any(f"{tmp_path}/harness" in (one.info["cmdline"] or ()) for one in psutil.process_iter(["cmdline"]))
+
+    def is_on_the_second():
+        with suppress(psutil.Error):
+            return any(second.hosts(process.pid) for process in marked(mark))
+
+    with rota("grpo", "+experiment=tiny", *settings, f"runtime.output_dir={directory.path}", log=tmp_path / "a") as run:
+        run.until(is_on_the_second, "a sandbox on the second node")
+        second.kill()
+        run.until(lambda: len(directory.metrics.read()) >= 2 and has_a_sandbox(), "a later episode's sandboxes")
+        os.kill(run.process.pid, signal.SIGKILL)
+        wait_for(lambda: not has_a_sandbox(), "the end of the sandboxes")
+    with rota("resume", str(directory.path), log=tmp_path / "b") as run:
+        assert run.status() == 0, run.output
+    assert [(row["rollout_failures"], row["reward_mean"]) for row in directory.metrics.read()] == [(0, 1)] * 4
