@@ -46,7 +46,9 @@ class PipedSandbox(Sandbox):
 
     def run(self, command: list[str], stdin: bytes, timeout_s: float) -> Result:
         with closing(Pipes(self, command)) as pipes:
-            return pipes.exchange(stdin, timeout_s, is_last=True) or Result(0)
+            result = pipes.exchange(stdin, timeout_s, is_last=True)
+        assert result
+        return result
 
     def talk(self, command: list[str]) -> Dialogue:
         self._talking.append(Pipes(self, command))
