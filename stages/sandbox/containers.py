@@ -8,6 +8,7 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 from threading import Event, Thread
+from typing import Any
 
 from conf.errors import Refusal
 from conf.schema.sandbox import SandboxConfig
@@ -120,8 +121,10 @@ class Docker(PipedSandbox):
     def _client(self, arguments: list[str]) -> tuple["subprocess.Popen[bytes]", str]:
         """Start the engine's command, and return it with the first line from the container."""
         pipe = subprocess.PIPE
+        # Podman leaves a file `oom` in its working folder when a program runs out of memory.
+        options: dict[str, Any] = {"cwd": "/proc", "start_new_session": True}
         try:
-            client = subprocess.Popen([self.engine, *arguments], 0, None, pipe, pipe, pipe, start_new_session=True)
+            client = subprocess.Popen([self.engine, *arguments], 0, stdin=pipe, stdout=pipe, stderr=pipe, **options)
         except OSError as error:
             raise SandboxAway(str(error)) from None
         assert client.stdout
