@@ -21,6 +21,7 @@ data:
   prompt_template: "{prompt}\nAnswer with one block of Python. It must pass this test:\n{row.test_list.0}"
   as_chat: true
   max_prompt_tokens: 512
+sandbox: {memory_mb: 512, disk_mb: 16}
 sampling:
   max_new_tokens: 512
 algorithm:
