@@ -127,7 +127,7 @@ class ChatRequest(Fields):
         arguments = self.chat_template_kwargs or {}
         switches = [Switch(f"chat_template_kwargs.{name}", name, value) for name, value in arguments.items()]
         if self.reasoning_effort:
-            switches.append(Switch.of_effort("reasoning_effort", self.reasoning_effort))
+            switches.append(Switch.of_effort("reasoning_effort", self.reasoning_effort, default="medium"))
         options = TurnOptions(max_tokens, stop, self.temperature, self.top_p, constraint)
         return AgentRequest([message.as_message() for message in self.messages], tools, options, switches)
 

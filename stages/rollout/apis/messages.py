@@ -200,7 +200,8 @@ class MessagesRequest(Fields):
         configs = list(filter(None, [self.output_config, *(message.output_config for message in self.messages)]))
         for config in configs:
             config.refuse_others("output_config.")
-        return [Switch.of_effort("output_config.effort", config.effort) for config in configs if config.effort][-1:]
+        efforts = [config.effort for config in configs if config.effort]
+        return [Switch.of_effort("output_config.effort", effort, default="high") for effort in efforts[-1:]]
 
     def _thinking(self, rules: TurnRules) -> list[Switch]:
         if not self.thinking:

@@ -23,7 +23,6 @@ LABELS = (
     *("model", "user", "metadata", "client_metadata", "store", "service_tier", "cache_control"),
     *("prompt_cache_key", "prompt_cache_retention", "safety_identifier"),
 )
-USUAL_EFFORTS = ("medium", "high")  # the defaults of OpenAI and Anthropic, which clients send without being asked to
 SEAL = "rota:"
 
 
@@ -55,16 +54,19 @@ class Switch(NamedTuple):
     field: str
     argument: str
     value: Any
+    is_the_default: bool = False  # of its API, so that it asks for no more than a request without the field
 
     @classmethod
-    def of_effort(cls, field: str, effort: str) -> "Switch":
-        return cls(field, "enable_thinking", False) if effort == "none" else cls(field, "reasoning_effort", effort)
+    def of_effort(cls, field: str, effort: str, default: str) -> "Switch":
+        if effort == "none":
+            return cls(field, "enable_thinking", False)
+        return cls(field, "reasoning_effort", effort, effort == default)
 
     def holds_anyway(self, can_reason: bool) -> bool:
         """Return whether a model whose template lacks the argument does what the field asks for."""
         if self.argument == "enable_thinking":
             return bool(self.value == can_reason)
-        return self.argument == "reasoning_effort" and self.value in USUAL_EFFORTS
+        return self.is_the_default
 
 
 @dataclass(frozen=True)

@@ -212,7 +212,9 @@ class ResponsesRequest(Fields):
             pieces.insert(0, {"role": "system", "content": self.instructions})
         if not pieces:
             raise ValueError("`input` is empty")
-        switches = [Switch.of_effort("reasoning.effort", reasoning.effort)] if reasoning.effort else []
+        switches = (
+            [Switch.of_effort("reasoning.effort", reasoning.effort, default="medium")] if reasoning.effort else []
+        )
         options = TurnOptions(self.max_output_tokens, (), self.temperature, self.top_p, constraint)
         return AgentRequest(as_turns(pieces), tools, options, switches)
 
