@@ -6,12 +6,16 @@ from stages.rewards.code.reward import CodeReward
 
 
 def with_usable_tests(examples: Rows, config: Config) -> Rows:
-    """Yield the examples, with a `BadRow` for each that a reward of the run could not score."""
-    rewards = [CodeReward(config.models[name].call) for name in _code_rewards(config)]
+    """Return the examples, with a `BadRow` for each that a reward of the run could not score."""
+    for name in _code_rewards(config):
+        examples = _checked(examples, CodeReward(config.models[name].call))
+    return examples
+
+
+def _checked(examples: Rows, reward: CodeReward) -> Rows:
     for line, example in examples:
-        is_bad = isinstance(example, BadRow)
-        faults = [] if is_bad else [reward.fault_of_a_row(example.prompt, example.row) for reward in rewards]
-        yield line, next((BadRow(fault) for fault in faults if fault), example)
+        fault = "" if isinstance(example, BadRow) else reward.fault_of_a_row(example.prompt, example.row)
+        yield line, BadRow(fault) if fault else example
 
 
 def _code_rewards(config: Config) -> list[str]:

@@ -88,14 +88,14 @@ class RolloutDriver:
 
     async def _with_harbor(self) -> None:
         """Work on a Harbor task, and add its verdict. As in Harbor, a harness may exit with an error."""
-        seconds = await self._timed("the task's sandbox", self._program, "begin_task", self._row())
+        seconds = await self._timed("the task's sandbox", self._program, "begin_task", self._row(), in_a_sandbox=True)
         self._most_tool_seconds = self._trajectory.tool_seconds + seconds
         try:
             await self._take_turns()
         except UserCodeFailed as failure:
             if failure.is_fatal or failure.trouble or not (self._code.settings.harness and self._trajectory.turns):
                 raise
-        verdict = await self._timed("the task's verifier", self._program, "verdict")
+        verdict = await self._timed("the task's verifier", self._program, "verdict", in_a_sandbox=True)
         self._trajectory.reward = (self._trajectory.reward or 0.0) + verdict
 
     async def changes_with_each_reset(self) -> bool:
@@ -194,11 +194,12 @@ class RolloutDriver:
         server, has_waited = self._described.servers.get(name), False
         part = f"the MCP server '{server}'" if server else f"the tool `{name}`"
         method = ["served_tool", server] if server else ["tool"]
+        in_a_sandbox = name in self._code.settings.sandboxed_tools
         while True:
             try:
                 if server:
                     await self._connect(server)
-                result = await self._timed(part, self._program, *method, name, arguments)
+                result = await self._timed(part, self._program, *method, name, arguments, in_a_sandbox=in_a_sandbox)
             except Away as away:
                 if away.trouble.has_lost_state:
                     raise
@@ -231,10 +232,13 @@ class RolloutDriver:
     async def _of_environment(self, method: str, *arguments: Any) -> Any:
         return await self._timed(f"the environment's `{method}`", self._environment, method, *arguments)
 
-    async def _timed(self, part: str, process: UserProcess, method: str, *arguments: Any) -> Any:
+    async def _timed(
+        self, part: str, process: UserProcess, method: str, *arguments: Any, in_a_sandbox: bool = False
+    ) -> Any:
+        """Call the user's code, and count its time. A sandbox has its own limits, in which its start does not count."""
         began = time.monotonic()
         try:
-            result = await process.call(method, *arguments)
+            result = await process.call(method, *arguments, timed=not in_a_sandbox)
         except UserCodeFailed as failure:
             self._raise_if_away(part, failure)
             raise

@@ -165,10 +165,8 @@ class UserProcess:
         return parts._replace(netloc=f"[{host}]:{port}" if ":" in host else f"{host}:{port}").geturl()
 
     async def call(self, method: str, *arguments: Any, timed: bool = True) -> Any:
-        """Call a method of `user.serve.Program`. A sandbox keeps its own time, in which its start does not count."""
+        """Call a method of `user.serve.Program`."""
         await self.start()
-        is_sandboxed = method == "tool" and arguments[0] in self._code.settings.sandboxed_tools
-        timed = timed and not is_sandboxed and method not in ("begin_task", "verdict")
         limit_s = self._code.settings.timeout_s
         return await self._exchange(method, arguments, limit_s + GRACE_S if timed else None, f"{limit_s:g} s")
 

@@ -11,10 +11,10 @@ from conf.keys import leaves
 from conf.schema import Config
 from conf.schema.sandbox import SandboxConfig
 from stages.processes.remote import Node
+from stages.sandbox.base import MB
 
-MIB = 2**20
-FORK_BYTES = 16 * MIB  # what a rollout's process is taken to share with no other, unless more is measured
-IDLE_SANDBOX_BYTES = 10 * MIB
+FORK_BYTES = 16 * MB  # what a rollout's process is taken to share with no other, unless more is measured
+IDLE_SANDBOX_BYTES = 10 * MB
 # A sandbox's time limit is by the clock. Rollouts mostly wait for the policy, so a few can share a core.
 SANDBOXES_PER_CORE = 4
 URL_HOST = re.compile(r"://(?:[^/@\s]*@)?(\[[^\]]*\]|[^/:?#\s]*)")
@@ -44,7 +44,7 @@ class Cost(NamedTuple):
 
 def sandbox_bytes(sandbox: SandboxConfig) -> int:
     """Return the most that a sandbox takes of its node's memory, which holds its files too."""
-    return 0 if sandbox.backend == "sandbox_fusion" else (sandbox.memory_mb + sandbox.disk_mb) * MIB
+    return 0 if sandbox.backend == "sandbox_fusion" else (sandbox.memory_mb + sandbox.disk_mb) * MB
 
 
 def room_for(config: Config, cost: Cost, cores: int | None, spare_bytes: float | None) -> Room:

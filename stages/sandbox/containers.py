@@ -79,7 +79,7 @@ class Docker(PipedSandbox):
             raise SandboxAway("its container ended while a program ran", "unclear")
 
     def close(self) -> None:
-        if self._is_closed.is_set():
+        if self.is_closed:
             return
         self._is_closed.set()
         try:

@@ -14,9 +14,9 @@ WITHOUT_THE_FOLDER = "import sys; del sys.path[0]; exec(sys.argv.pop())"  # whic
 
 
 class Terminal:
-    def __init__(self, settings: SandboxConfig, prologue: str = "", seconds: float = math.inf) -> None:
-        """`prologue` is shell code that sets each program's folder and variables. `seconds` bound all calls."""
-        self.settings, self.prologue, self.seconds = settings, prologue, seconds
+    def __init__(self, settings: SandboxConfig, seconds: float = math.inf) -> None:
+        self.settings, self.seconds = settings, seconds  # which bound all calls together
+        self.prologue = ""  # shell code that sets each program's folder and variables
         self._used_s = 0.0
 
     @cached_property

@@ -53,7 +53,10 @@ def is_python(code: str) -> bool:
 
 def defined_names(code: str) -> set[str]:
     """Return the functions and classes at the top of `code`, or none if it is no Python."""
-    statements = _parse(code).body if is_python(code) else []
+    try:
+        statements = _parse(code).body
+    except BadTests:
+        return set()
     return {one.name for one in statements if isinstance(one, (*FUNCTIONS, ast.ClassDef))}
 
 

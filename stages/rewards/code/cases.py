@@ -2,11 +2,10 @@
 
 import json
 import re
-from ast import literal_eval
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stages.chat import Prompt
+from stages.chat import Prompt, parsed_literal
 from stages.rewards.code.asserts import Asserts, BadTests, defined_names, is_python, split_tests
 from stages.rewards.reward import look_up
 
@@ -47,7 +46,7 @@ def read_suite(prompt: Prompt, row: dict[str, Any], column: str | None = None) -
         raise BadTests(f"it has no tests in {' or '.join(map(repr, columns))}")
     try:
         suite = _suite(_parsed(look_up(row, found)), prompt, row)
-    except (BadTests, ValueError, SyntaxError, RecursionError) as error:
+    except (BadTests, ValueError, RecursionError) as error:
         raise BadTests(f"its '{found}' cannot be used: {error}") from None
     if all(isinstance(case, Stdio) and not case.stdout.strip() for case in suite.cases):
         raise BadTests(f"its '{found}' has no test that expects anything, so an empty program would pass")
@@ -55,10 +54,12 @@ def read_suite(prompt: Prompt, row: dict[str, Any], column: str | None = None) -
 
 
 def _parsed(tests: Any) -> Any:
-    is_json = isinstance(tests, str) and tests.lstrip().startswith(("{", "["))
-    if is_json and tests.lstrip().startswith(("['", "{'")):  # pandas writes a list to a table as Python
-        return literal_eval(tests.strip())
-    return json.loads(tests) if is_json else tests
+    if not (isinstance(tests, str) and tests.lstrip().startswith(("{", "["))):
+        return tests
+    try:
+        return json.loads(tests)  # first, since `parsed_literal` goes over megabytes of tests three times
+    except ValueError:
+        return parsed_literal(tests)  # pandas writes a list to a table as Python
 
 
 def _suite(tests: Any, prompt: Prompt, row: dict[str, Any]) -> Suite:

@@ -12,12 +12,10 @@ from stages.chat import Prompt
 from stages.rewards.code.asserts import BadTests
 from stages.rewards.code.blocks import last_code_block
 from stages.rewards.code.cases import Stdio, Suite, read_suite
-from stages.rewards.code.running import Attempt
+from stages.rewards.code.running import TOO_SLOW, Attempt
 from stages.rewards.reward import Answer, Reward, RewardCall, Sample, TrainerState
-from stages.sandbox import Result
 
 ARGUMENTS = {"share": False, "column": None}
-TOO_SLOW = Result(-1, limit="time").ending
 # So that one response cannot hold up a step, its other tests fail after so many time-outs, or limits' worth of time.
 MOST_TIME_OUTS, MOST_LIMITS = 2, 60
 

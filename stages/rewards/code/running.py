@@ -12,10 +12,12 @@ from conf.schema.sandbox import SandboxConfig
 from stages.rewards.code.asserts import Asserts, defined_names
 from stages.rewards.code.cases import Case, FunctionCall, Stdio, Suite
 from stages.rewards.code.comparing import same_output, same_value
-from stages.sandbox import SandboxAway, open_sandbox
+from stages.sandbox import Result, SandboxAway, open_sandbox
 from stages.sandbox.base import ProgramEnded
 from stages.sandbox.inside import source_of
 from stages.sandbox.inside.calls import Caller, NotPlain
+
+TOO_SLOW = Result(-1, limit="time").ending
 
 
 class Peer:
@@ -38,7 +40,7 @@ class Peer:
     def ask(self, message: Any, longest: float = math.inf) -> dict[str, Any]:
         """Return the answer, or raise `ProgramEnded`. All of a test's questions share its time limit."""
         if self.left_s <= 0:
-            raise ProgramEnded("stopped at the limit of time")
+            raise ProgramEnded(TOO_SLOW)
         line = self._dialogue.ask(json.dumps(message).encode(), self.left_s)
         self.left_s -= self._dialogue.last_s
         if len(line) > longest:
@@ -57,7 +59,8 @@ class Peer:
 
 class Attempt:
     def __init__(self, settings: SandboxConfig, suite: Suite, code: str) -> None:
-        self._settings, self._code, self._sources = settings, code, _sources(suite, code)
+        self._settings, self._code, self._defined = settings, code, defined_names(code)
+        self._sources = _sources(suite, code, self._defined)
         self._with_imports, self._stack = suite.with_imports, ExitStack()
         self._solution: Peer | None = None
         self._tests: Peer | None = None
@@ -107,7 +110,7 @@ class Attempt:
         # The result is rebuilt here, outside any limit, so one that is far too long to be right is not read.
         owner = Caller(partial(solution.ask, longest=2**16 + 32 * len(json.dumps(vars(case))))).module
         try:
-            if "Solution" in defined_names(self._code) and case.name not in defined_names(self._code):
+            if "Solution" in self._defined and case.name not in self._defined:
                 owner = owner.Solution()
             result = getattr(owner, case.name)(*deepcopy(case.arguments))
             return "" if any(same_value(result, wanted) for wanted in case.accepted) else "wrong answer"
@@ -134,9 +137,9 @@ def _verdict(error: str, message: str) -> str:
     return "wrong answer" if error == "AssertionError" else f"it raised {error}"
 
 
-def _sources(suite: Suite, code: str) -> list[str]:
+def _sources(suite: Suite, code: str, defined: set[str]) -> list[str]:
     """Return the response's program. Under HumanEval's prompt it is a whole function, or only that function's body."""
     if not suite.header:
         return [code]
-    is_whole = suite.entry_point in defined_names(code) or suite.entry_point not in defined_names(suite.header)
+    is_whole = suite.entry_point in defined or suite.entry_point not in defined_names(suite.header)
     return [suite.header, code] if is_whole else [f"{suite.header.rstrip()}\n{code}"]

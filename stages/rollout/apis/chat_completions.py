@@ -17,6 +17,7 @@ from stages.rollout.apis.request import (
     Switch,
     ToolMode,
     constraint_of,
+    openai_tool_mode,
     require_the_runs_sampling,
     stop_strings,
     tool_call,
@@ -110,11 +111,8 @@ class ChatRequest(Fields):
     def read(self, rules: TurnRules) -> AgentRequest:
         self.refuse_others(usual=USUAL)
         require_the_runs_sampling(rules.sampling, top_p=self.top_p, top_k=self.top_k, ignore_eos=self.ignore_eos)
-        choice = self.tool_choice or "auto"
-        mode: ToolMode = "required" if isinstance(choice, NamedChoice) else choice
-        named = choice.function.name if isinstance(choice, NamedChoice) else None
-        if self.parallel_tool_calls is False and mode != "required":  # a grammar allows just one call
-            raise NotCarriedOut.of("parallel_tool_calls")
+        mode = openai_tool_mode(self.tool_choice, self.parallel_tool_calls)
+        named = self.tool_choice.function.name if isinstance(self.tool_choice, NamedChoice) else None
         tools = [] if mode == "none" else self.tools or []
         if not all(isinstance(tool.get("function"), dict) and "name" in tool["function"] for tool in tools):
             raise ValueError("each of `tools` must be a function with a name")

@@ -108,6 +108,14 @@ def stop_strings(field: str, strings: list[str]) -> list[str]:
     return strings
 
 
+def openai_tool_mode(choice: ToolMode | BaseModel | None, parallel_tool_calls: bool | None) -> ToolMode:
+    """Return the mode of OpenAI's `tool_choice`, in which an object names the one tool to call."""
+    mode: ToolMode = "required" if isinstance(choice, BaseModel) else choice or "auto"
+    if parallel_tool_calls is False and mode != "required":  # a grammar allows just one call
+        raise NotCarriedOut.of("parallel_tool_calls")
+    return mode
+
+
 def constraint_of(tools: list[Json], mode: ToolMode, named: str | None, schema: Json | None) -> Constraint | None:
     """Return what a tool choice and a format force. With a format, a reply may still call a tool."""
     functions = [tool["function"] for tool in tools if named in (None, tool["function"]["name"])]

@@ -21,6 +21,7 @@ from stages.rollout.apis.request import (
     as_turns,
     constraint_of,
     function_tool,
+    openai_tool_mode,
     require_the_runs_sampling,
     sealed,
     tool_call,
@@ -196,11 +197,8 @@ class ResponsesRequest(Fields):
         require_the_runs_sampling(rules.sampling, top_p=self.top_p)
         for name in set(self.include or ()) - {SEALED_REASONING}:
             raise NotCarriedOut.of(f"include.{name}")
-        choice = self.tool_choice or "auto"
-        mode: ToolMode = "required" if isinstance(choice, NamedChoice) else choice
-        named = choice.name if isinstance(choice, NamedChoice) else None
-        if self.parallel_tool_calls is False and mode != "required":  # a grammar allows just one call
-            raise NotCarriedOut.of("parallel_tool_calls")
+        mode = openai_tool_mode(self.tool_choice, self.parallel_tool_calls)
+        named = self.tool_choice.name if isinstance(self.tool_choice, NamedChoice) else None
         offered = {} if mode == "none" else self.tools_by_name()
         forced = [tool for name, (tool, _) in offered.items() if mode == "required" and named in (None, name)]
         if any("definition" in (tool.format or {}) for tool in forced):
