@@ -5,6 +5,7 @@ The files last as long as this process. A run keeps its own copies, from which a
 
 import base64
 import hashlib
+import io
 import json
 import os
 import re
@@ -154,6 +155,10 @@ def _json_lines(key: str, rows: Any) -> Iterator[bytes]:
             return dict(value)
         if hasattr(value, "tolist") or hasattr(value, "isoformat"):
             return value.tolist() if hasattr(value, "tolist") else value.isoformat()
+        if isinstance(value, bytes):  # as in verl's {"bytes": ...}
+            return f"data:;base64,{base64.b64encode(value).decode()}"
+        if _is_a_pil_image(value):
+            return plain(_file_of_image(value))
         raise TypeError(f"a {type(value).__name__} is not JSON")
 
     if not rows:
@@ -163,8 +168,19 @@ def _json_lines(key: str, rows: Any) -> Iterator[bytes]:
             row = {"text" if isinstance(row, str) else "messages": row}
         try:
             yield json.dumps(row, default=plain).encode() + b"\n"
-        except (TypeError, ValueError, RecursionError) as error:
+        except (TypeError, ValueError, RecursionError, OSError) as error:
             raise Refusal(f"{key}[{index}] cannot be stored: {error}.") from None
+
+
+def _is_a_pil_image(value: Any) -> bool:
+    return "PIL.Image" in sys.modules and isinstance(value, sys.modules["PIL.Image"].Image)
+
+
+def _file_of_image(image: Any) -> bytes:
+    """Return a PIL image as a file with no loss. It keeps its EXIF rotation, which the data's reader applies."""
+    file, is_png = io.BytesIO(), image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+    (image if is_png else image.convert("RGB")).save(file, "PNG", exif=image.getexif(), compress_level=1)
+    return file.getvalue()
 
 
 def _reference(key: str, function: Any) -> str:

@@ -108,6 +108,12 @@ class Config(ConfigSection):
         return max(limits, default=self.sampling.max_new_tokens)
 
     @property
+    def has_images(self) -> bool:
+        """Return whether a sample may have images. That is known once the data has been read."""
+        measured = self.row_lengths
+        return bool(measured and (measured.image_tokens or measured.expects_images))
+
+    @property
     def has_curriculum(self) -> bool:
         return any(alone.data.curriculum != "none" for alone in self.by_task.values())
 

@@ -27,6 +27,8 @@ class DataConfig(ConfigSection):
     response_key: str | None = changeable(None, "The column of a completion. Default: by layout.")
     chosen_key: str = changeable("chosen", "The column of a pair's preferred response.")
     rejected_key: str = changeable("rejected", "The column of a pair's other response.")
+    image_key: str | None = changeable(None, "The column of a row's images. Default: `image` or `images`.")
+    fetch_images: bool = changeable(False, "Fetch the images that the data names by an http or https address.")
     pair_by: str | None = changeable(None, "Make a pair of the rows that agree in this column.")
     prefer: str | None = changeable(
         None, "Which row of a pair is chosen: `COLUMN` for the highest number, or `COLUMN:VALUE`."
@@ -46,6 +48,7 @@ class DataConfig(ConfigSection):
     template_time: str | None = setting(
         None, "What a template takes for now, such as 2025-01-31. Default: when the run began."
     )
+    processor_args: dict[str, Any] = setting({}, "Keywords for the model's image processor, such as `max_pixels`.")
     train_on: str = setting(
         "auto",
         "The assistant's turns that SFT trains on. `auto` is each, whole, but for those in a prompt's own column.",
@@ -110,5 +113,8 @@ class RowLengths:
     longest_row: str | None = None  # its file and line
     mean_prompt: float | None = None
     mean_response: float | None = None
+    image_tokens: int = 0  # no row's images have more tokens
+    mean_image_tokens: float = 0.0
+    expects_images: bool = False  # whether the models are loaded for images that the data does not show
     benchmark_sample: int = 0  # no request of lm-eval's is longer with its answer
     benchmark_response: int = 0  # and no answer is longer

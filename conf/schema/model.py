@@ -25,6 +25,8 @@ class ModelConfig(ConfigSection):
     url: str | None = changeable(None, "A reward service or a judge's endpoint, in place of `path`.")
     label: str | None = setting(None, "The class whose log-odds a classifier gives as its reward.")
     trainable: bool | None = setting(None, "Whether it takes updates. Default: as the workflow uses it.")
+    train_vision: bool = setting(False, "Train the vision tower and its projector too, or with LoRA their adapters.")
+    see_images: bool = setting(True, "With false, a reward or a judge reads `[image]` in the place of each image.")
     dtype: str = setting(
         "auto",
         "`auto`: bf16 on a GPU from Ampere on. Master weights are always fp32.",

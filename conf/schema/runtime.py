@@ -44,6 +44,9 @@ class RuntimeConfig(ConfigSection):
         "Where idle parts go. `auto` is pinned host memory on CUDA and disk on a CPU.",
         choices=("auto", "host", "disk"),
     )
+    image_cache_gb: float = changeable(
+        16.0, "The disk that a frozen vision tower's outputs may take in the run directory, in GiB.", at_least=0
+    )
     scratch_dir: str | None = changeable(
         None, "A node-local folder for offloaded parts. Default: the temporary folder."
     )

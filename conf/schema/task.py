@@ -12,7 +12,7 @@ Section = TypeVar("Section", bound=ConfigSection)
 SECTIONS = ("data", "sampling", "rollout")  # which a task may override
 # One generator, one endpoint and one export serve all tasks.
 RUN_WIDE = (
-    *("data.chat_template", "data.template_time", "data.preview"),
+    *("data.chat_template", "data.template_time", "data.processor_args", "data.preview"),
     *("sampling.tokens_per_round", "rollout.concurrency", "rollout.host"),
 )
 

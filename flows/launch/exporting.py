@@ -15,6 +15,7 @@ from conf.load import reload_config
 from conf.loading.overrides import parse_override
 from conf.redaction import REDACTED
 from conf.schema import AlgorithmConfig, Config
+from conf.schema.data import RowLengths
 from conf.secrets import without_variables
 from flows.launch.pinning import pin_revision
 from flows.plan.compiler.compile import stage_graphs
@@ -144,12 +145,15 @@ def _trainer(directory: RunDirectory, config: Config, name: str | None) -> Model
     if not directory.has_plan():
         raise Refusal(f"'{directory.path / 'plan.json'}' cannot be read. Resuming the run writes it again.")
     hardware = Hardware.from_json(directory.plan()["hardware"])
+    metadata = directory.metadata()
+    if metadata.images:
+        config = replace(config, row_lengths=RowLengths(expects_images=True))
     stages = [node.stage for node in stage_graphs(config, hardware)["train"].values()]
     trainers = {name: spec for name, spec in resolve_models(stages, config, hardware).items() if spec.trains}
     name = config.workflow.sync.get(name, name) if name else next(iter(trainers))
     if name not in trainers:
         raise Refusal(f"The run trains no model '{name}'. {suggest(name, trainers)}")
-    spec, metadata = trainers[name], directory.metadata()
+    spec = trainers[name]
     path, began_with = str(spec.settings.path), metadata.models.get(name)
     if began_with not in (None, identity_of(path)):
         problem = "holds other weights than the run began with" if os.path.exists(path) else "is not where it was"

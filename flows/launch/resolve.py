@@ -14,6 +14,7 @@ from flows.launch.benchmarks import require_room_in_the_server, with_room_for
 from flows.launch.calibration import calibrate
 from flows.launch.checks import check_effects, check_run, disk_shortfalls, lacking, naming, needs_a_usable_gpu
 from flows.launch.head_start import HeadStart
+from flows.launch.images import as_it_began, check_images
 from flows.launch.layout import choose_layout, stored_layout, with_layout
 from flows.launch.pinning import chat_digests, pin_revisions, pin_template, with_pins
 from flows.launch.row_lengths import without_assumed_lengths
@@ -76,8 +77,11 @@ def resolve(
     with ExitStack() as resources:
         turns = resources.enter_context(multi_turn(config, plan, data))
         lengths = with_room_for(data.benchmarks, with_tools(config, data, turns.codes if turns else {}))
-        config = frozen(replace(config, row_lengths=lengths))
+        config = frozen(
+            replace(config, row_lengths=as_it_began(lengths, config, stored.metadata) if stored else lengths)
+        )
         plan = plan_that_fits(config, hardware)
+        check_images(config, plan)
         check_run(config, plan, weights="skip")
         require_room_in_the_server(config, plan, data.benchmarks)
         if turns:
@@ -97,6 +101,7 @@ def resolve(
             first_settings_version=SETTINGS_VERSION,
             models=model_identities(plan),
             data=data.fingerprints(),
+            images=config.has_images,
             rows=len(data.training or ()),
             pinned=replace(pins, chats=chat_digests(data.by_setting(), {}, set())),
             layout=own.layout if layout is None else layout,

@@ -22,6 +22,7 @@ from flows.launch.benchmarks import Benchmarks, check_benchmarks, load_benchmark
 from flows.launch.sandboxes import check_code_rows
 from flows.launch.task_data import require_routes, shares_its_file
 from flows.plan.compiler.benchmarks import LIKELIHOOD
+from flows.plan.compiler.images import with_sight
 from flows.plan.types import Plan
 from stages.chat.loading import template_options
 from stages.chat.template import TemplateOptions
@@ -79,7 +80,8 @@ def lengths_of(sets: DataSets[Dataset]) -> RowLengths:
     """Return the longest lengths of all the sets, with the means of the first."""
     measured = [rows.lengths for rows in sets.by_setting().values() if rows.lengths]
     first = measured[0]
-    return replace(lengths_of_all(measured), mean_prompt=first.mean_prompt, mean_response=first.mean_response)
+    means = {name: getattr(first, name) for name in ("mean_prompt", "mean_response", "mean_image_tokens")}
+    return replace(lengths_of_all(measured), **means)
 
 
 def lengths_of_all(measured: list[RowLengths]) -> RowLengths:
@@ -92,7 +94,8 @@ def lengths_of_all(measured: list[RowLengths]) -> RowLengths:
     longest = max(measured, key=lambda lengths: lengths.sample)
     prompt, response = max(one.prompt for one in measured), max(one.response for one in measured)
     means = mean([one.mean_prompt for one in measured]), mean([one.mean_response for one in measured])
-    return RowLengths(prompt, longest.sample, response, longest.longest_row, *means)
+    images = max(one.image_tokens for one in measured), fmean(one.mean_image_tokens for one in measured)
+    return RowLengths(prompt, longest.sample, response, longest.longest_row, *means, *images)
 
 
 def setting_of(phase: str) -> str:
@@ -207,6 +210,8 @@ def load_run_data(config: Config, plan: Plan) -> RunData:
     columns: list[str] = []
     for name, placed in plan.models.items():
         check_settings(name, placed.spec.settings, typed)
+        if placed.slots and data.lengths().image_tokens:  # before a reward model's tokenizer meets an image
+            with_sight(placed.spec, replace(config, row_lengths=data.lengths()), model_config(placed.spec.settings))
     for task, sets in data.tasks.items():
         named, datasets = f"The task '{task}': " if task else "", sets.by_setting().values()
         for note in dict.fromkeys(note for rows in datasets for note in rows.notes):

@@ -11,6 +11,7 @@ from conf.errors import Refusal
 from conf.schema import Config
 from conf.schema.data import RowLengths
 from conf.tasks import each_task, naming_task
+from flows.launch.images import rollouts_may_show_images
 from flows.launch.run_data import DataSets, RunData, each_example, lengths_of, lengths_of_all, tokenizer_owner
 from flows.launch.sandboxes import check_harbor
 from flows.plan.estimates.rollouts import spare_bytes
@@ -105,7 +106,7 @@ def with_tools(config: Config, data: RunData, codes: Mapping[str, UserCode]) -> 
     for task, sets in data.tasks.items():
         with naming_task(config, task):
             measured.append(_with_tools(settings[task], sets, codes[task]) if task in codes else lengths_of(sets))
-    return lengths_of_all(measured)
+    return replace(lengths_of_all(measured), expects_images=rollouts_may_show_images(config))
 
 
 def _with_tools(config: Config, sets: DataSets[Dataset], code: UserCode) -> RowLengths:

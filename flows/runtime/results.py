@@ -23,6 +23,7 @@ from flows.store import durable
 from flows.store.directory import replace_export
 from flows.store.samples import write_samples
 from stages.batch import Batch
+from stages.images.store import IMAGE_FEATURES
 from stages.ops.benchmark import as_samples
 from stages.ops.failures import failure_score
 
@@ -72,6 +73,7 @@ class Results:
         if self._resources.plan.phases["export"]:
             self._export(last_episode)
         self._directory.clear_leftovers()  # a worker that was lost may have written on for a while
+        shutil.rmtree(self._directory.path / IMAGE_FEATURES, ignore_errors=True)
         self._directory.repair()  # of what was damaged while it ran
         self._directory.record_metadata(finished=last_episode)
 

@@ -28,13 +28,14 @@ from flows.store.copies import Copies, as_lines
 from flows.store.journal import Journal
 from flows.store.metadata import FORMAT_VERSION, SETTINGS_VERSION, Metadata
 from flows.store.upgrade import unlisted_export_damage, upgrade_metadata, upgrade_plan, upgrade_settings
+from stages.images.store import IMAGE_FEATURES, IMAGES
 
 MARKER, SETTINGS, COPIES = "run.json", "config.yaml", "copies"  # the marker alone makes a folder a run directory
 LOGS = ("metrics.jsonl", "steps.jsonl", "health.jsonl")
 OUR_FILES = (SETTINGS, "plan.json", *LOGS, "report.html", "trace.json", "doctor.json")
-OUR_FOLDERS = ("journal", "checkpoints", "export", "samples", "code", "profiles", COPIES)
+OUR_FOLDERS = ("journal", "checkpoints", "export", "samples", "code", "profiles", IMAGE_FEATURES, COPIES)
 OUR_NAMES = (*OUR_FILES, *OUR_FOLDERS)
-SHARED_FOLDERS = ("logs", "scores", "tokens", "tensorboard", "wandb")  # a run only adds to these
+SHARED_FOLDERS = ("logs", "scores", "tokens", "tensorboard", "wandb", IMAGES)  # a run only adds to these
 # Folders that were being filled or removed. The long number is the time at which one was made.
 LEFTOVER = re.compile(r"(export|probe|sync\.\w+|episode-\d{6,}|\d{6,})\.(\d{19}|own|removed)\.partial")
 DISK_FULL = "\nThe disk is full. Nothing that was stored is damaged: free some space."

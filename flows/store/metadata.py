@@ -76,6 +76,7 @@ class Metadata:
     models: dict[str, str] = field(default_factory=dict)  # each model's `identity_of`
     data: dict[str, str] = field(default_factory=dict)  # each data set's fingerprint, by its key under `runtime`
     rows: int | None = None  # of the training data
+    images: bool = False  # whether the models were loaded for images
     code: dict[str, str] = field(default_factory=dict)  # the checksum of each file in `code/`
     pinned: Pins = field(default_factory=Pins)
     layout: dict[str, Any] | None = None  # the settings that `plan.search` chose

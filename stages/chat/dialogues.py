@@ -12,6 +12,7 @@ from typing import NamedTuple
 from stages.chat import Message, Prompt, Response, Unrenderable, as_turn, is_switched_off
 from stages.chat.tokens import Chat
 from stages.chat.turns import lost_part, require_calls
+from stages.images.references import has_images
 
 SPLIT = (
     "A later prompt does not always continue the tokens of an earlier turn, as when the chat template drops earlier "
@@ -45,7 +46,8 @@ def encode_dialogue(chat: Chat, prompt: Prompt, response: Response, by_any_marks
     if isinstance(prompt, str):
         return encode_last_turn(chat, prompt, response)
     messages = [*prompt, as_turn(response)]
-    marked = _as_marked(chat, messages, by_any_marks) if chat.template and chat.template.marks_turns else None
+    has_marks = chat.template and chat.template.marks_turns and not has_images(prompt)  # marks count no image tokens
+    marked = _as_marked(chat, messages, by_any_marks) if has_marks else None
     return [marked] if marked else _turn_by_turn(chat, messages)
 
 

@@ -2,14 +2,20 @@
 
 import re
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from conf.errors import Refusal
+from conf.schema import ModelConfig
 from conf.schema.data import DataConfig
 from conf.text_files import decoded
+from stages.chat import Unrenderable
+from stages.chat.images import ImageTokens
 from stages.chat.template import TemplateOptions
 from stages.chat.tokens import Chat
+from stages.images.families import image_obstacle
+from stages.images.processing import Processor
 from stages.model_files.folders import Model, load_tokenizer, model_folder
 from stages.model_files.metadata import read_json, text_config
 
@@ -20,7 +26,17 @@ def load_chat(model: Model, options: TemplateOptions) -> Chat:
     folder, tokenizer = model_folder(model, weights=False), load_tokenizer(model)
     if not tokenizer.chat_template:  # a multimodal model may keep it with its processor
         tokenizer.chat_template = _optional(folder / "chat_template.json").get("chat_template")
-    return Chat(tokenizer, options, declared_stops(folder))
+    settings = ModelConfig(model) if isinstance(model, str) else model
+    images = ImageTokens(partial(load_processor, settings, options.processor_args)) if settings.see_images else None
+    return Chat(tokenizer, options, declared_stops(folder), images)
+
+
+def load_processor(model: ModelConfig, args: dict[str, Any]) -> Processor:
+    folder = model_folder(model, weights=False)
+    config = read_json(folder / "config.json")
+    if obstacle := image_obstacle(config):
+        raise Unrenderable(f"it has an image, which the model cannot take: {obstacle}")
+    return Processor(folder, config, args, str(model.path))
 
 
 def declared_stops(folder: Path) -> list[int]:
@@ -35,7 +51,8 @@ def template_options(settings: DataConfig) -> TemplateOptions:
         datetime.fromisoformat(settings.template_time or "2000-01-01")
     except ValueError:
         raise Refusal(f"data.template_time is '{settings.template_time}'. Write it as 2025-01-31T09:00.") from None
-    return TemplateOptions(template_text(settings.chat_template), settings.template_args, settings.template_time)
+    text = template_text(settings.chat_template)
+    return TemplateOptions(text, settings.template_args, settings.template_time, settings.processor_args)
 
 
 def template_text(given: str | None) -> str | None:

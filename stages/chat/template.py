@@ -5,14 +5,16 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from typing import Any, Literal
 
 from jinja2 import TemplateError
 
 from stages.chat import Message, Unrenderable
+from stages.chat.images import ImageTokens
 from stages.chat.reasoning import FIELDS, reasoning_field
+from stages.images.references import content_parts, has_images, without_images
 
 # Probes: what a template does with these shows what it does with any text.
 QUESTION, ANSWER, TOOL, VALUE = "RotaQuestion", "RotaAnswer", "rota_tool", "RotaValue"
@@ -39,6 +41,7 @@ class TemplateOptions:
     text: str | None = None  # in place of the model's own template
     args: dict[str, Any] = field(default_factory=dict)
     time: str | None = None  # what the template takes for now, in ISO 8601
+    processor_args: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -51,8 +54,9 @@ class Dialect:
 
 
 class Template:
-    def __init__(self, tokenizer: Any, options: TemplateOptions) -> None:
-        self._tokenizer, self.args = tokenizer, options.args
+    def __init__(self, tokenizer: Any, options: TemplateOptions, images: ImageTokens | None = None) -> None:
+        """Without `images`, the model reads a word in the place of each image."""
+        self._tokenizer, self.args, self._images = tokenizer, options.args, images
         self._now = datetime.fromisoformat(options.time) if options.time else datetime.now()
         named = tokenizer.chat_template
         self.source: str = "\n".join(named.values()) if isinstance(named, dict) else named
@@ -103,7 +107,10 @@ class Template:
         return Dialect(in_parts)
 
     def _render(self, messages: Sequence[Message], to_generate: bool, dialect: Dialect) -> str:
-        return str(self._apply(messages, dialect, tokenize=False, add_generation_prompt=to_generate))
+        render = partial(self._apply, dialect=dialect, tokenize=False, add_generation_prompt=to_generate)
+        if self._images:
+            return self._images.rendered(render, messages)
+        return str(render([message | {"content": without_images(message["content"])} for message in messages]))
 
     def _clock(self, args: dict[str, Any]) -> str:
         """Return Jinja that makes `strftime_now` give the run's own time. A format may come from `args`."""
@@ -145,7 +152,8 @@ class Template:
 
 
 def _in_dialect(message: Message, dialect: Dialect) -> Message:
-    if len(message) == 2 and not dialect.content_in_parts:
+    in_parts = dialect.content_in_parts or has_images(message["content"])
+    if len(message) == 2 and not in_parts:
         return message
     changed = {name: value for name, value in message.items() if value or name != "tool_calls"}
     if name := reasoning_field(message):
@@ -153,8 +161,8 @@ def _in_dialect(message: Message, dialect: Dialect) -> Message:
     if calls := message.get("tool_calls"):
         changed["tool_calls"] = [_call_in_dialect(call, dialect) for call in calls]
         changed["content"] = message["content"] or dialect.no_content
-    if dialect.content_in_parts:
-        changed["content"] = [{"type": "text", "text": message["content"]}]
+    if in_parts:
+        changed["content"] = content_parts(message["content"], lambda _: {"type": "image"})
     return changed
 
 

@@ -6,26 +6,35 @@ from itertools import accumulate
 from typing import Any
 
 from stages.chat import Message, Prompt, Response, Unrenderable, as_turn
+from stages.chat.images import ImageTokens
 from stages.chat.reasoning import TAGS, left_open, reasoning_field
 from stages.chat.template import QUESTION, Template, TemplateOptions
 from stages.chat.turns import ANSWERED, Endings, TurnRenderer, lost_part
+from stages.images.references import without_images
 
 Exchange = tuple[list[int], list[int]]  # a prompt's ids and a response's. Neither is empty
 CHARACTERS_A_CALL = 2**18  # the tokenizer holds hundreds of bytes for each
 
 
 class Chat:
-    """`declared_stops` come from the model's configuration. With no template, messages are joined as text."""
+    """`declared_stops` come from the model's configuration. With no template, messages are joined as text.
+
+    Without `images`, the model reads a word in the place of each image.
+    """
 
     def __init__(
-        self, tokenizer: Any, options: TemplateOptions | None = None, declared_stops: Iterable[int] = ()
+        self,
+        tokenizer: Any,
+        options: TemplateOptions | None = None,
+        declared_stops: Iterable[int] = (),
+        images: ImageTokens | None = None,
     ) -> None:
         self.options = options = options or TemplateOptions()
         tokenizer.chat_template = options.text or tokenizer.chat_template
-        self.tokenizer = tokenizer
+        self.tokenizer, self.images = tokenizer, images
         self.notes: set[str] = set()  # what the user should know about the rows so far
         self._declared = {token for token in (tokenizer.eos_token_id, *declared_stops) if token is not None}
-        self.template = Template(tokenizer, options) if tokenizer.chat_template else None
+        self.template = Template(tokenizer, options, images) if tokenizer.chat_template else None
         if self.template:
             self.endings = Endings(self.template, tokenizer, self._declared)
             self._turns = TurnRenderer(self.template, self.endings, self.notes)
@@ -111,7 +120,7 @@ class Chat:
         return [token.content for index, token in self.tokenizer.added_tokens_decoder.items() if index >= vocabulary]
 
     def ids(self, text: str) -> list[int]:
-        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+        return self._tokenized([text], add_special_tokens=False)[0]
 
     def token_texts(self, ids: Iterable[int]) -> list[str]:
         return [self.tokenizer.decode([index]) for index in ids]
@@ -122,7 +131,7 @@ class Chat:
     def decode(self, ids: Iterable[int]) -> str:
         """Return a response as rewards see it. An id that the tokenizer lacks gives no text."""
         known, hidden = len(self.tokenizer), self.structure
-        return str(self.tokenizer.decode([index for index in ids if index < known and index not in hidden]))
+        return without_images(self.tokenizer.decode([index for index in ids if index < known and index not in hidden]))
 
     @cached_property
     def structure(self) -> set[int]:
@@ -148,11 +157,17 @@ class Chat:
             has_special_tokens = self._is_templated(prompts[row]) or bool(bos and texts[row].startswith(bos))
             calls.setdefault((characters // CHARACTERS_A_CALL, has_special_tokens), []).append(row)
         for (_, has_special_tokens), rows in calls.items():
-            options = {"add_special_tokens": not has_special_tokens, "return_attention_mask": False, "verbose": False}
-            result = self.tokenizer([texts[row] for row in rows], **options)
-            for row, ids in zip(rows, result["input_ids"], strict=True):
+            for row, ids in zip(
+                rows, self._tokenized([texts[row] for row in rows], not has_special_tokens), strict=True
+            ):
                 encoded[row] = ids
         return encoded
+
+    def _tokenized(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+        expanded = list(map(self.images.expanded if self.images else without_images, texts))
+        options = {"add_special_tokens": add_special_tokens, "return_attention_mask": False, "verbose": False}
+        rows = self.tokenizer(expanded, **options)["input_ids"]
+        return list(map(self.images.marked, texts, rows) if self.images else rows)
 
     def _with_eos(self, ids: list[int]) -> list[int]:
         eos = self.tokenizer.eos_token_id

@@ -95,6 +95,15 @@ class JsonObject(dict[str, Any]):
         return dict, (dict(self),)  # it is a plain dict once the example is stored
 
 
+class Binary(str):
+    """A `Binary` is the text of a binary value. It keeps the bytes, which may be an image's."""
+
+    content: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str.__str__(self),)
+
+
 def arrow_rows(batches: Iterable[Any], origin: Origin) -> Rows:
     """Return the numbered rows. A value that JSON has no type for, such as a date or a decimal, becomes text."""
     origin.unit = "row"
@@ -113,7 +122,7 @@ def _rows_of(batch: Any) -> Iterator[Any]:
         return
     rows, types = batch.to_pylist(), " ".join(str(kind) for kind in batch.schema.types)
     if any(kind in types for kind in NOT_IN_JSON):
-        rows = json.loads(json.dumps(rows, default=_as_text))
+        rows = _as_json(rows)
     for row in map(checked, rows) if is_large else rows:
         yield _with_json_parsed(row, batch.schema) if JSON_TYPE in types and isinstance(row, dict) else row
 
@@ -135,5 +144,13 @@ def _parsed(value: Any, kind: Any) -> Any:
     return json.loads(value, object_hook=JsonObject)
 
 
-def _as_text(value: Any) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+def _as_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    if isinstance(value, bytes):
+        text = Binary(value, errors="replace")
+        text.content = value
+        return text
+    return value if value is None or isinstance(value, str | int | float) else str(value)

@@ -1,9 +1,10 @@
 """A `Dataset` holds a run's rows. All are checked before it starts, and tokenized as the episodes ask for them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from stages.chat.template import ANSWER, ASKED, RESERVED
 from stages.chat.tokens import Chat, Exchange, encoded_prompts
 from stages.data.code_rows import with_usable_tests
 from stages.data.files import open_source
+from stages.data.images import ImageReader
 from stages.data.intake import Intake, Store
 from stages.data.layouts import Example, column_names, read_examples, tidy_rows
 from stages.data.lengths import find_limits
@@ -28,6 +30,9 @@ from stages.data.messages import TEMPLATED, Content, without_answer
 from stages.data.routing import matching_rows
 from stages.data.rows import Origin
 from stages.data.tokenizer import Tokenizer
+from stages.images.references import images_in
+from stages.images.spans import IMAGE_SPANS, spans_of
+from stages.images.store import ImageStore
 from stages.model_files.folders import Model
 from stages.model_files.random_models import RANDOM_PREFIX
 
@@ -52,6 +57,8 @@ class Dataset:
     all_turns: bool  # whether dialogues train turn by turn. One may then give several rows with the same ids
     lengths: RowLengths | None  # None without a tokenizer
     has_text_prompts: bool
+    images: ImageReader | None  # None if no row has an image
+    run_images: ImageStore | None  # where an image is copied once a batch has it
 
     def __len__(self) -> int:
         return len(self.order)
@@ -68,8 +75,9 @@ class Dataset:
         """Return the rows as a batch, each prompt `repeats` times. Sample and group ids count from 0."""
         assert self.tokenizer, "a batch holds token ids"
         examples = self.examples(indices)
+        self.keep_images(examples)
         if self.all_turns:
-            return _dialogue_batch(self.tokenizer, examples)
+            return self._dialogue_batch(self.tokenizer, examples)
         size = {"prompts": repeats, "completions": 1, "pairs": 2}[self.kind]
         groups = np.repeat(np.arange(len(examples)), size)
         prompts = tuple(examples[group].prompt for group in groups)
@@ -77,27 +85,39 @@ class Dataset:
         if self.kind == "prompts":
             rows, opened = self.tokenizer.apply(encoded_prompts, [one.prompt for one in examples])
             columns["open_reasoning"] = tuple(opened[group] for group in groups)
+            columns |= {name: spans.select(groups) for name, spans in self._image_column(rows).items()}
             ids = Ragged.from_rows(rows, np.int32)
             return Batch({**columns, "sample_id": np.arange(len(groups)), "prompt_ids": ids.select(groups)})
         responses = [response for example in examples for response in example.responses]
         exchanges, texts = self.tokenizer.apply(_encoded, prompts, responses, self.scored)
         starts, ends = (Ragged.from_rows([exchange[side] for exchange in exchanges], np.int32) for side in (0, 1))
+        columns |= self._image_column(chain(*exchange) for exchange in exchanges)
         mask = ends.like(np.ones(len(ends.values), bool))
         batch = Batch({**columns, "prompt_ids": starts, "response": texts, "response_ids": ends, "loss_mask": mask})
         return batch.with_columns(chosen=np.tile([True, False], len(examples))) if self.kind == "pairs" else batch
 
+    def keep_images(self, examples: list[Example]) -> None:
+        """Copy the examples' images to the run's store, where the workers and the rewards read them."""
+        if self.images and self.run_images:
+            for image in images_in([(example.prompt, example.row) for example in examples]):
+                if image.digest in self.images.staged:
+                    self.run_images.copy_from(self.images.staged, image.digest)
 
-def _dialogue_batch(tokenizer: Tokenizer, examples: list[Example]) -> Batch:
-    """Return a row for each token sequence, with the `prompt` and `response` of its last turn."""
-    encoded = tokenizer.apply(_encoded_dialogues, [example._replace(row={}) for example in examples])
-    groups = np.array([group for group, *_ in encoded], dtype=np.int64)
-    sequences = [sequence for _, sequence, *_ in encoded]
-    return Batch(_shared_columns(examples, groups, tuple(prompt for *_, prompt, _ in encoded))).with_columns(
-        prompt_ids=Ragged.from_rows([sequence.prompt_ids for sequence in sequences], np.int32),
-        response=tuple(text for *_, text in encoded),
-        response_ids=Ragged.from_rows([sequence.response_ids for sequence in sequences], np.int32),
-        loss_mask=Ragged.from_rows([sequence.loss_mask for sequence in sequences], bool),
-    )
+    def _image_column(self, rows: Iterable[Iterable[int]]) -> dict[str, Ragged]:
+        return {IMAGE_SPANS: Ragged.from_rows(map(spans_of, rows), np.int64)} if self.images else {}
+
+    def _dialogue_batch(self, tokenizer: Tokenizer, examples: list[Example]) -> Batch:
+        """Return a row for each token sequence, with the `prompt` and `response` of its last turn."""
+        encoded = tokenizer.apply(_encoded_dialogues, [example._replace(row={}) for example in examples])
+        groups = np.array([group for group, *_ in encoded], dtype=np.int64)
+        sequences = [sequence for _, sequence, *_ in encoded]
+        return Batch(_shared_columns(examples, groups, tuple(prompt for *_, prompt, _ in encoded))).with_columns(
+            prompt_ids=Ragged.from_rows([sequence.prompt_ids for sequence in sequences], np.int32),
+            response=tuple(text for *_, text in encoded),
+            response_ids=Ragged.from_rows([sequence.response_ids for sequence in sequences], np.int32),
+            loss_mask=Ragged.from_rows([sequence.loss_mask for sequence in sequences], bool),
+            **self._image_column(chain(sequence.prompt_ids, sequence.response_ids) for sequence in sequences),
+        )
 
 
 def _shared_columns(examples: list[Example], groups: np.ndarray, prompts: Sequence[Prompt]) -> dict[str, Any]:
@@ -152,7 +172,7 @@ def load_dataset(
     intake = Intake(settings, tokenizer, limits)
     if intake.tokenizer:
         intake.tokenizer.apply(check_template)
-    origins, sizes = [], []
+    images, origins, sizes = ImageReader(settings), [], []
     for files in opened:
         start, read = len(intake.store), intake.read if weights else 0
         for origin, rows in files:
@@ -160,7 +180,7 @@ def load_dataset(
             if left == 0:
                 break
             before, read_before = len(intake.store), intake.read
-            chosen = matching_rows(tidy_rows(rows), settings.where, origin, held_out)
+            chosen = images.read(matching_rows(tidy_rows(rows), settings.where, origin, held_out), origin)
             intake.take(with_usable_tests(read_examples(chosen, kind, settings, origin), config), origin, left)
             origins.append((origin, len(intake.store) - before))
             notes += origin.notes[:5]
@@ -185,6 +205,8 @@ def load_dataset(
         all_turns=intake.has_dialogues,
         lengths=intake.lengths(),
         has_text_prompts=() in intake.forms,
+        images=images if intake.has_images else None,
+        run_images=ImageStore.of_run(config) if config.runtime.output_dir else None,
     )
 
 

@@ -17,6 +17,7 @@ from typing import IO, Any
 
 import conf
 from conf.errors import Refusal, suggest
+from conf.from_python import came_from_python
 from conf.schema.data import DataConfig
 from conf.text_files import line_ends, marked_encoding, undecodable
 from stages.data.arrow import arrow_rows, check_arrow, check_batches, check_packed, check_parquet
@@ -52,7 +53,10 @@ def open_source(
         return iter([(origin, _read_hub(hub["forced"] or hub["name"], hub["config"], split, origin))])
     if os.path.isdir(source) and holds_tasks(Path(source)):
         return iter([(Origin(source, "Harbor's tasks", unit="task"), enumerate(task_rows(Path(source)), 1))])
-    files = [(file, Origin(str(file))) for file in _files(source, held_out, notes)]
+    files = [
+        (file, Origin(str(file), folder=Path() if came_from_python(file) else file.parent))
+        for file in _files(source, held_out, notes)
+    ]
     return ((origin, read_file(file, settings, names, origin)) for file, origin in files)
 
 

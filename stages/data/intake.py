@@ -16,10 +16,11 @@ from conf.errors import Refusal
 from conf.schema.data import ASSUMED_PROMPT_TOKENS, DataConfig, RowLengths
 from stages.chat import content_of
 from stages.data.layouts import Example
-from stages.data.lengths import AtLeast, Counts, RowLimits, Screen, shortened, token_counts
+from stages.data.lengths import AtLeast, Counts, RowLimits, Screen, image_tokens, shortened, token_counts
 from stages.data.messages import Content
 from stages.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Origin, without_nulls
 from stages.data.tokenizer import Tokenizer
+from stages.images.references import ImageRef, images_in
 
 CANONICAL = json.JSONEncoder(sort_keys=True, ensure_ascii=False, check_circular=False)
 BLOCK_ROWS, BLOCK_BYTES = 1024, 2**20  # what is sent to the tokenizer at once
@@ -95,6 +96,8 @@ class Intake:
         self._longest_response = 1
         self._longest_row: str | None = None
         self._first_counts: list[Counts] = []
+        self.has_images = False
+        self._most_image_tokens = self._all_image_tokens = 0
 
     def take(self, examples: Iterator[tuple[int, Any]], origin: Origin, most: int | None) -> None:
         block: list[tuple[int, Example, Canonical]] = []
@@ -119,7 +122,11 @@ class Intake:
         if not self._first_counts:
             return None
         prompt, whole = (sum(counts) / len(counts) for counts in zip(*self._first_counts, strict=True))
-        return RowLengths(*self._longest, self._longest_response, self._longest_row, prompt, whole - prompt or None)
+        return RowLengths(
+            *(*self._longest, self._longest_response, self._longest_row, prompt, whole - prompt or None),
+            image_tokens=self._most_image_tokens,
+            mean_image_tokens=self._all_image_tokens / max(len(self.store), 1),
+        )
 
     def notes(self) -> list[str]:
         """Return what was skipped, dropped or cut, or refuse the rows that are too long."""
@@ -151,6 +158,7 @@ class Intake:
             exact = self.tokenizer.apply(token_counts, list(doubtful.values()), self.limits)
             for at, count in zip(doubtful, exact, strict=True):
                 counts[at] = count
+        images: list[list[ImageRef]] = []  # of each row that has any
         for at, (line, example, content) in enumerate(block):
             place = origin.at(line)
             fitted = self._fitted(example, counts[at], place, at in doubtful) if counts[at] else example
@@ -160,6 +168,15 @@ class Intake:
                 self._note_form(fitted.prompt)
                 self.has_dialogues |= fitted.every_turn
                 self.store.append(fitted, content if fitted is example else canonical(fitted))
+                images += filter(None, [list(images_in(fitted.prompt))])
+        self._measure_images(images)
+
+    def _measure_images(self, images: list[list[ImageRef]]) -> None:
+        self.has_images |= bool(images)
+        if images and self.tokenizer:
+            tokens = self.tokenizer.apply(image_tokens, images)
+            self._most_image_tokens = max(self._most_image_tokens, *tokens)
+            self._all_image_tokens += sum(tokens)
 
     def _enough_of_a_count(self, example: Example) -> Counts | None:
         """Return a bound on the example's tokens, if its exact counts would change nothing that matters."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from copy import copy
 from functools import lru_cache
 from itertools import chain, islice
 from typing import Any, NamedTuple
@@ -13,9 +14,12 @@ from stages.chat import Response, as_turn, content_of, is_switched_off, parsed_l
 from stages.chat.dialogues import trained_turns
 from stages.data import messages
 from stages.data.arrow import JsonObject
+from stages.data.image_places import require_own_images, with_images
+from stages.data.images import RowWithImages
 from stages.data.messages import Content, as_content, as_text
 from stages.data.rows import BadRow, Origin, Rows, folded, without_nulls
 from stages.data.tables import NUMBER, cell_value
+from stages.images.references import ImageRef
 
 # In order of precedence. Two names of one rank in a file are ambiguous.
 DIALOGUES = ("messages", "conversations", "conversation", "context_messages")
@@ -93,15 +97,17 @@ class ColumnLayout:
         if kind == "completions" and not (self.response or is_whole):
             raise self._refusal("has no column that is known to hold the completion", "data.response_key")
         self.alpaca = self.prompt == "instruction"
+        self.has_images = any(isinstance(row, RowWithImages) for row in sample)
         if self.sides and self.sides[0] == self.prompt:  # the dialogue ends with the chosen response
             self.prompt = None
         style = " (Alpaca)" if self.alpaca else ""
         parts = [f"prompt in {self.prompt!r}{style}" if self.prompt else "no prompt column"]
         parts += [f"response in {name!r}" for name in (self.response, *self.sides) if name]
-        origin.layout = ", ".join([*parts, "responses ranked by 'score'"] if self.ranked else parts)
+        parts += ["responses ranked by 'score'"] if self.ranked else []
+        origin.layout = ", ".join([*parts, "with images"] if self.has_images else parts)
 
     def example(self, row: dict[str, Any]) -> Example:
-        messages.require_text_only(row, "it")
+        messages.require_no_audio_or_video(row, "it")
         given = row
         if self.origin.format in COLUMNAR:
             row = without_nulls(row, spared=JsonObject)  # a column's type gives every row the keys of all rows
@@ -127,9 +133,12 @@ class ColumnLayout:
                 messages.require_whole_weights([as_turn(completion)])
             elif answer is not None:
                 rest.setdefault("completion", content_of(answer) or answer)
+        if self.has_images or isinstance(given, RowWithImages):
+            prompt = with_images(prompt, given)
         if not responses and not (prompt.strip() if isinstance(prompt, str) else prompt[-1]["content"].strip()):
             raise BadRow(f"it has no prompt in {self.prompt!r}" if self.prompt else "its two sides share no prompt")
         prompt = messages.with_settings(prompt, row, self.settings)
+        require_own_images(prompt, responses, given)
         return Example(prompt, responses, rest, every_turn, by_any_marks=self.settings.train_on == "all")
 
     def paired(self, rows: Rows) -> Rows:
@@ -155,10 +164,12 @@ class ColumnLayout:
             (high, line, best), (low, _, worst) = (pick(group, key=lambda one: one[0]) for pick in (max, min))
             if high == low:
                 yield line, BadRow(f"{column!r} prefers none of the {len(group)} row(s) with {self.pair_by} {key!r}")
-            elif _get(best, self.prompt) != _get(worst, self.prompt):
+            elif _get(best, self.prompt) != _get(worst, self.prompt) or _listed(best) != _listed(worst):
                 yield line, BadRow(f"the rows with {self.pair_by} {key!r} have different prompts")
             else:
-                yield line, {**best, "chosen": _get(best, self.response), "rejected": _get(worst, self.response)}
+                pair = copy(best)
+                pair |= {"chosen": _get(best, self.response), "rejected": _get(worst, self.response)}
+                yield line, pair
 
     def _prompt(self, row: dict[str, Any]) -> Content:
         prompt = as_content(_get(row, self.prompt), self.prompt or "")
@@ -297,6 +308,10 @@ def _tidy_names(names: tuple[str, ...]) -> tuple[str, ...] | None:
     """Return the names with the known ones in lower case, or None if nothing changes or two would collide."""
     tidy = tuple(folded(name) if folded(name) in KNOWN else name.strip() for name in names)
     return tidy if tidy != names and len(set(tidy)) == len(tidy) else None
+
+
+def _listed(row: dict[str, Any]) -> list[ImageRef]:
+    return row.listed if isinstance(row, RowWithImages) else []
 
 
 def _get(row: dict[str, Any], column: str | None) -> Any:

@@ -16,6 +16,7 @@ from stages.data.layouts import Example
 from stages.data.messages import Content, without_answer
 from stages.data.rows import BadRow
 from stages.data.tokenizer import Tokenizer
+from stages.images.references import ImageRef, has_images, split_at_images
 from stages.model_files.folders import model_config
 from stages.model_files.metadata import positions, text_config
 from stages.ops.registry import find_op
@@ -105,7 +106,7 @@ class Screen:
         """Return counts that the example does not exceed, or None if only tokenizing can tell."""
         prompt = example.prompt
         responses = [response for response in example.responses if isinstance(response, str)]
-        if len(responses) < len(example.responses):
+        if len(responses) < len(example.responses) or has_images(prompt):
             return None
         overhead: float
         if isinstance(prompt, str):
@@ -181,6 +182,11 @@ def _counts_of(chat: Chat, row: list[Exchange], every_turn: bool, limits: RowLim
     return prompt, max(len(start) + len(end) for start, end in row)
 
 
+def image_tokens(chat: Chat, rows: list[list[ImageRef]]) -> list[int]:
+    """Return the tokens of each row's images."""
+    return [sum(map(chat.images.count, images)) if chat.images else 0 for images in rows]
+
+
 class AtLeast(int):
     """`AtLeast` is a count of tokens that was stopped early."""
 
@@ -229,7 +235,7 @@ def _exchanges(chat: Chat, examples: list[Example], limits: RowLimits) -> list[l
 
 
 def shortened(chat: Chat, example: Example, limits: RowLimits) -> Example | BadRow:
-    """Cut the start of the prompt and the end of each response. Only text is cut, so the template stays whole."""
+    """Cut the start of the prompt and the end of each response. Only text is cut: template and images stay whole."""
     if example.every_turn:
         example = _first_turns(chat, example, limits)
     example = _roughly_cut(chat, example, limits)
@@ -263,6 +269,11 @@ def _roughly_cut(chat: Chat, example: Example, limits: RowLimits) -> Example:
             size *= 2
         return text
 
+    def cut_message(message: Message) -> Message:
+        pieces = split_at_images(message["content"])
+        kept = [cut(piece, keep_the_end=True) if isinstance(piece, str) else piece.text for piece in pieces]
+        return message | {"content": "".join(kept)}
+
     def cut_response(response: Response) -> Response:
         kept = {name: cut(text, keep_the_end=False) for name, text in _texts(response).items()}
         return kept["content"] if isinstance(response, str) else response | kept
@@ -271,14 +282,15 @@ def _roughly_cut(chat: Chat, example: Example, limits: RowLimits) -> Example:
     if isinstance(prompt, str):
         prompt = cut(prompt, keep_the_end=True)
     else:
-        prompt = [message | {"content": cut(message["content"], keep_the_end=True)} for message in prompt]
-        prompt = _without_surplus_exchanges(chat, prompt, limits)
+        prompt = _without_surplus_exchanges(chat, list(map(cut_message, prompt)), limits)
     return example._replace(prompt=prompt, responses=tuple(map(cut_response, example.responses)))
 
 
 def _without_surplus_exchanges(chat: Chat, prompt: list[Message], limits: RowLimits) -> list[Message]:
     """Remove at once the oldest exchanges, as long as the prompt is over the limit without them too."""
     asked = [at for at, message in enumerate(prompt) if message["role"] == "user"]
+    if has_images(prompt):  # later turns may ask about an image of the first
+        return prompt
 
     def may_fit(exchanges: int) -> bool:
         if len(asked) - exchanges > limits.whole:
@@ -340,12 +352,24 @@ def _start_of(chat: Chat, text: str, tokens: int) -> str:
     return text[: min(len(chat.tokenizer.decode(ids[:tokens]).rstrip("\ufffd")), len(text) - 1)]
 
 
+def _without_first_text(chat: Chat, content: str, tokens: int) -> str:
+    """Cut the first stretch of text among a message's images. Return "" if no text would be left."""
+    pieces = split_at_images(content)
+    texts = [at for at, piece in enumerate(pieces) if isinstance(piece, str)]
+    kept = [piece if isinstance(piece, str) else piece.text for piece in pieces]
+    for at in texts[:1]:
+        kept[at] = str(_without_start(chat, kept[at], tokens))
+    return "".join(kept) if any(kept[at] for at in texts) else ""
+
+
 def _without_start(chat: Chat, prompt: Content, tokens: int) -> Content:
+    if isinstance(prompt, str) and has_images(prompt):
+        return _without_first_text(chat, prompt, tokens)
     if isinstance(prompt, str):
         kept = len(chat.tokenizer.decode(chat.ids(prompt)[tokens:]).lstrip("\ufffd"))
         return prompt[max(len(prompt) - kept, 1) :]
     asked = [at for at, message in enumerate(prompt) if message["role"] == "user"] or [len(prompt) - 1]
-    if len(asked) > 1:  # the oldest exchange goes first
+    if len(asked) > 1 and not has_images(prompt[asked[0] : asked[1]]):  # the oldest exchange goes first
         return _without_exchanges(prompt, asked, 1)
     text = _without_start(chat, prompt[asked[0]]["content"], tokens)
     if not text:

@@ -12,6 +12,7 @@ from stages.chat import LOSS_SWITCHES, Message, Response, is_switched_off, parse
 from stages.chat.dialogues import trained_turns
 from stages.chat.reasoning import FIELDS, TAGS, reasoning_field
 from stages.chat.template import RESERVED, SCHEMA_KEYS, called_function
+from stages.data.images import MARKER, is_image_part
 from stages.data.rows import BadRow
 
 Content = str | list[Message]
@@ -22,7 +23,7 @@ CALLING_ROLES = ("function_call", "tool_call")  # in ShareGPT and ms-swift, the 
 ROLE_AND_TEXT = ("role", "content", "from", "value")
 TOOL_COLUMNS = ("tools", "functions", "tool_defs", "tool_definitions", "available_tools")
 WRAPPED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
-MEDIA = ("image", "images", "video", "videos", "audio", "audios")
+MEDIA = ("video", "videos", "audio", "audios")
 TEXT_PARTS, REASONING_PARTS = (None, "text", "input_text", "output_text"), ("thinking", "reasoning")
 DECOMPOSED = re.compile("[\u0300-\u036f\u1160-\u11ff\u3099\u309a]")  # accents and syllables, as macOS stores them
 TEMPLATED = re.compile(r"<\||<\uff5c|<s>|<bos>|<start_of_turn>|\[INST\]")
@@ -67,10 +68,10 @@ def up_to_last_trained_turn(content: Content) -> Content:
     return content[: turns[-1] + 1] if turns else content
 
 
-def require_text_only(fields: dict[str, Any], owner: str) -> None:
+def require_no_audio_or_video(fields: dict[str, Any], owner: str) -> None:
     for name in MEDIA:
         if fields.get(name) and fields[name] == fields[name]:  # not NaN
-            raise BadRow(f"{owner} has {name!r}, and Rota trains on text only")
+            raise BadRow(f"{owner} has {name!r}, and Rota trains only on text and images")
 
 
 def split_pair(prompt: Content, chosen: Content, rejected: Content) -> tuple[Content, Response, Response]:
@@ -232,7 +233,9 @@ def _message(item: Any, column: str) -> Message:
         parts = _from_parts(content, column)
         content, more = parts.pop("content"), parts | more
     if more:
-        require_text_only(more, f"a message in {column!r}")
+        require_no_audio_or_video(more, f"a message in {column!r}")
+        if more.get("image"):
+            raise BadRow(f"a message in {column!r} has 'image', where a part or a list 'images' should be")
         more |= _calls(more, column)
         more.pop("function_call", None)
         for name in FIELDS:
@@ -304,9 +307,14 @@ def _from_parts(parts: list[Any], column: str) -> dict[str, Any]:
         if kind == "tool_call":
             fields["tool_calls"] = fields.get("tool_calls", []) + _text_and_calls(part.get("value"), column)[1]
             continue
+        if is_image_part(part):  # one that held its image has become a reference
+            fields["content"] += MARKER
+            continue
         if kind not in (*TEXT_PARTS, *REASONING_PARTS):
-            raise BadRow(f"a message in {column!r} has a part of type {kind!r}, and Rota trains on text only")
-        require_text_only(part, f"a message in {column!r}")
+            raise BadRow(
+                f"a message in {column!r} has a part of type {kind!r}, and Rota trains only on text and images"
+            )
+        require_no_audio_or_video(part, f"a message in {column!r}")
         text = next((part[key] for key in ("text", kind, "value") if part.get(key) is not None), None)
         if text is None:
             raise BadRow(f"a message in {column!r} has a part with no 'text': {_shown(part)}")

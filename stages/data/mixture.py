@@ -8,10 +8,11 @@ from functools import cached_property
 
 import numpy as np
 
-from stages.batch import TASK, Batch
+from stages.batch import TASK, Batch, Ragged
 from stages.data.dataset import Dataset
 from stages.data.messages import Content
 from stages.data.tokenizer import Tokenizer
+from stages.images.spans import IMAGE_SPANS
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +57,8 @@ class Mixture:
             if len(groups):
                 part = data.batch(own[groups], repeats)
                 batches.append(part.with_columns(group_id=groups[part["group_id"]], **{TASK: (task,) * len(part)}))
+        if any(data.images for data in self.parts.values()):
+            batches = [Batch({IMAGE_SPANS: Ragged.blank(len(one), np.int64)} | one.columns) for one in batches]
         batch = Batch.concat(batches)
         batch = batch.select(np.argsort(batch["group_id"], kind="stable"))
         is_sampled = next(iter(self.parts.values())).kind == "prompts"

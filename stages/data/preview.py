@@ -54,6 +54,7 @@ def print_preview(config: Config, tools_of: ToolsOf | None = None) -> None:
         raise Refusal("There are no rows to show. For the prompts of a task of lm-eval, use `lm-eval run --write_out`.")
     config = replace(config, runtime=replace(runtime, eval_data_path=held_out))
     data = load_dataset(config, model, held_out=bool(held_out and not runtime.data_path))
+    data = replace(data, run_images=None)  # a preview writes nothing
     if tools_of:
         data = WithTools(**vars(data), tools_of=tools_of)
         try:

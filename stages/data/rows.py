@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import IO, Any
 
 from conf.errors import Refusal
@@ -29,6 +30,7 @@ class Origin:
     layout: str = ""
     unit: str = "line"
     notes: list[str] = field(default_factory=list)
+    folder: Path = field(default_factory=Path)  # from which the paths of images count
 
     def at(self, line: int) -> str:
         return f"{self.name}, {self.unit} {line}"

@@ -31,7 +31,8 @@ _numbers = count()
 class Tokenizer:
     def __init__(self, model: ModelConfig, options: TemplateOptions) -> None:
         self._folder = str(model_folder(model, weights=False))
-        self._recipe = ModelConfig(self._folder, trust_remote_code=model.trust_remote_code), options
+        local = ModelConfig(self._folder, trust_remote_code=model.trust_remote_code, see_images=model.see_images)
+        self._recipe = local, options
         self._here = load_chat(*self._recipe) if "torch" in sys.modules else None
         if self._here is None:
             self._process, self._number = _TokenizerProcess.shared(), next(_numbers)

@@ -60,6 +60,7 @@ class Meter:
 
     tokens: int = 0
     flops: float = 0.0
+    images: int = 0  # that a vision tower has encoded
     wait_s: float = 0.0  # until the last peer reached a collective
     transmit_s: float = 0.0  # inside collectives, once all were there
     profiled: bool = False  # whether torch's profiler slowed the work
@@ -157,12 +158,17 @@ class Generator(Model, Protocol):
         """Return the completion of each request."""
 
     def generate(
-        self, prompt_ids: Ragged, seeds: np.ndarray, sampling: SamplingConfig, begun: Ragged | None = None
+        self,
+        prompt_ids: Ragged,
+        seeds: np.ndarray,
+        sampling: SamplingConfig,
+        begun: Ragged | None = None,
+        image_spans: Ragged | None = None,
     ) -> Generated:
         """Sample one response for each prompt, with log-probabilities over the whole vocabulary.
 
         A prompt's seed alone decides its draws. Given `begun`, the responses so far, the result has only their next
-        `sampling.tokens_per_round` tokens.
+        `sampling.tokens_per_round` tokens. Prompts with images need their column `image_spans`.
         """
 
     def decode(self, token_ids: Ragged) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -14,9 +15,10 @@ import numpy as np
 from conf.schema import Config
 from stages.batch import Batch, Ragged
 from stages.engines.allowed import TokenSet, decode_sets
+from stages.images.spans import IMAGE_SPANS, each_span, spans_between, spans_of
 
 ROUTED_EXPERTS, ALLOWED, TEMPERATURES = "routed_experts", "allowed", "temperatures"
-Per = Literal["sample", "position", "response"]
+Per = Literal["sample", "position", "response", "span"]
 
 
 class InputColumn(NamedTuple):
@@ -35,6 +37,7 @@ def input_column(
 
     `per` is "sample" for one value, "position" for one at each token but the last, or "response" for one at each
     response token. A "response" input changes only how its token is scored, and no hidden state.
+    "span" is only for `image_spans`.
     `is_sampled` is a function of the `Config`, which returns whether generation writes the column in that run.
     Without one, another stage writes the column, and the sampler reads it too.
     With `policy_only`, the reference and the critic do not get the input.
@@ -56,20 +59,39 @@ class ModelInput:
     temperatures: np.ndarray | None = input_column(
         "response", np.float32, is_sampled=lambda config: config.tasks or config.rollout.has_agent
     )
+    image_spans: np.ndarray | None = input_column("span", np.int64)  # as stages/images/spans.py describes
+
+    @classmethod
+    def of(cls, prompt: Sequence[int], response: Sequence[int] = (), **inputs: Any) -> ModelInput:
+        """Return the input for lists of ids as a `Chat` gives them, with their images."""
+        spans = spans_of(chain(prompt, response))
+        ids = np.array(prompt, np.int32), np.array(response, np.int32)
+        return cls(*ids, **inputs, image_spans=spans if len(spans) else None)
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.response)
 
     @cached_property
+    def keyed_ids(self) -> np.ndarray:
+        """Return all ids, with a negative number from its image's hash for each placeholder. Caches compare these."""
+        ids = np.concatenate([self.prompt, self.response])
+        if self.image_spans is not None:
+            ids = ids.astype(np.int64)
+            for span in each_span(self.image_spans):
+                ids[span.start : span.stop] = span.high | -(2**63)
+        return ids
+
+    @cached_property
     def extra_inputs(self) -> bytes:
-        """Return the bytes of what comes with the prompt beside its ids. Most prompts have none."""
+        """Return the bytes of what comes with the prompt beside its ids and images. Most prompts have none."""
         inputs = self._prompt_inputs().items()
         return b"".join(repr(name).encode() + np.asarray(value).tobytes() for name, value in inputs)
 
     @cached_property
     def cache_key(self) -> tuple[bytes, bytes]:
         """Return a key of the prompt. Sequences with equal keys may compute their prompt once."""
-        return self.prompt.tobytes(), self.extra_inputs
+        has_images = self.image_spans is not None
+        return (self.keyed_ids[: len(self.prompt)] if has_images else self.prompt).tobytes(), self.extra_inputs
 
     def as_prompt(self) -> ModelInput:
         """Return the input whose prompt is this prompt and this response."""
@@ -78,13 +100,14 @@ class ModelInput:
     def outline(self) -> ModelInput:
         """Return a light copy by which to plan micro-batches. It has the same lengths and prompt, and no response."""
         copies: dict[str, Any] = {name: np.copy(value) for name, value in self._prompt_inputs().items()}
-        return ModelInput(self.prompt.copy(), np.broadcast_to(0, len(self.response)), **copies)
+        spans = None if self.image_spans is None else spans_between(self.image_spans, 0, len(self.prompt))
+        return ModelInput(self.prompt.copy(), np.broadcast_to(0, len(self.response)), **copies, image_spans=spans)
 
     def _prompt_inputs(self) -> dict[str, Any]:
         inputs = {}
         for name, column in INPUT_COLUMNS.items():
             value = getattr(self, name)
-            if value is not None and column.per != "response":
+            if value is not None and column.per in ("sample", "position"):
                 inputs[name] = value[: len(self.prompt)] if column.per == "position" else value
         return inputs
 
@@ -153,6 +176,7 @@ def _sequences(batch: Batch) -> Iterator[ModelInput]:
         if ALLOWED in given:
             given[ALLOWED] = decode_sets(given[ALLOWED], len(ids))
         bounds, positions_before = [0, *cuts.tolist(), len(ids)], 0
+        spans, first_prompt = given.pop(IMAGE_SPANS, None), len(prompt)
         for number in range(0, len(bounds), 2):
             if number:
                 prompt = ids[bounds[number - 1] : bounds[number]]
@@ -165,6 +189,9 @@ def _sequences(batch: Batch) -> Iterator[ModelInput]:
             for name, value in given.items():
                 if INPUT_COLUMNS[name].per != "sample":
                     own[name] = value[parts[INPUT_COLUMNS[name].per]]
+            if spans is not None:
+                first, last = first_prompt + response.start - len(prompt), first_prompt + response.stop
+                own[IMAGE_SPANS] = spans_between(spans, first, last)
             yield ModelInput(prompt, ids[response], **own)
             positions_before = positions.stop
 

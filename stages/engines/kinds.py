@@ -64,6 +64,7 @@ class ModelSpec:
     why_merged: str | None = None  # why a server gets merged weights, though `lora.sync` asks for the adapters
     seed_name: str = ""  # joins the seed of new heads and adapters, in the runs that flows/store/upgrade.py reads
     why_engine: str | None = None  # why a generator has this `kind`
+    sees_images: bool = False  # whether the run has images, and the model is given them
 
     @property
     def parts(self) -> tuple[Part, ...]:
@@ -131,6 +132,10 @@ class ModelSpec:
     def gets_tokens(self) -> bool:
         """Return whether the model is given the data's token ids. A frozen reward model is given text."""
         return not self.is_callable and self.kind != "judge" and (self.trains or self.head != "score")
+
+    @property
+    def trains_vision(self) -> bool:
+        return self.trains and self.sees_images and self.settings.train_vision
 
     @property
     def lora_rank(self) -> int:

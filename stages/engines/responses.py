@@ -63,9 +63,19 @@ class Responding:
     """`Responding` gives an engine that has `complete` and a `chat` the other calls of `Generator`."""
 
     def generate(
-        self: Any, prompt_ids: Ragged, seeds: np.ndarray, sampling: SamplingConfig, begun: Ragged | None = None
+        self: Any,
+        prompt_ids: Ragged,
+        seeds: np.ndarray,
+        sampling: SamplingConfig,
+        begun: Ragged | None = None,
+        image_spans: Ragged | None = None,
     ) -> Generated:
-        return respond(self, Batch({"prompt_ids": prompt_ids}), seeds, sampling, begun)
+        prompts = Batch({"prompt_ids": prompt_ids})
+        if image_spans is not None:
+            prompts = prompts.with_columns(image_spans=image_spans)
+        elif self.spec.sees_images and self.chat.images.processor.placeholder_id in prompt_ids.values:
+            raise ValueError("these prompts have images, so `generate` needs image_spans=batch['image_spans']")
+        return respond(self, prompts, seeds, sampling, begun)
 
     def decode(self: Any, token_ids: Ragged) -> tuple[str, ...]:
         return tuple(map(self.chat.decode, token_ids.tolist()))

@@ -6,6 +6,7 @@ from conf.redaction import Redactor
 from conf.schema import Config, DataConfig
 from conf.secrets import redactor_for
 from stages.engines.workload import Workload
+from stages.images.store import ImageStore
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,9 @@ class EngineSettings:
     offload_to: str
     start_timeout_s: float
     step_timeout_s: float
-    chat: DataConfig  # only its chat template, with that template's arguments and time
+    chat: DataConfig  # only its chat template, with that template's arguments and time, and `processor_args`
+    images: ImageStore
+    image_cache_gb: float
     redactor: Redactor  # an export stores the template's arguments
 
     replay_routing: bool
@@ -35,7 +38,10 @@ class EngineSettings:
         runtime, data = config.runtime, config.data
         samplings = [alone.sampling for alone in config.by_task.values()]
         chat = DataConfig(
-            chat_template=data.chat_template, template_args=data.template_args, template_time=data.template_time
+            chat_template=data.chat_template,
+            template_args=data.template_args,
+            template_time=data.template_time,
+            processor_args=data.processor_args,
         )
         return cls(
             workload=Workload.of(config),
@@ -49,6 +55,8 @@ class EngineSettings:
             start_timeout_s=runtime.start_timeout_s,
             step_timeout_s=runtime.step_timeout_s,
             chat=chat,
+            images=ImageStore.of_run(config),
+            image_cache_gb=runtime.image_cache_gb,
             redactor=redactor_for(config),
             replay_routing=config.algorithm.replay_routing,
             sync_sources=frozenset(config.workflow.sync.values()),

@@ -15,8 +15,10 @@ def read_config(folder: Path, trust_remote_code: bool) -> Any:
     return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
-def causal_class(config: Any) -> Any:
-    """Return the auto class for generation. A multimodal model with no class for text alone is loaded whole."""
+def causal_class(config: Any, sees_images: bool = False) -> Any:
+    """Return the auto class for generation. A multimodal model is loaded whole if it has no class for text alone."""
+    if sees_images:
+        return transformers.AutoModelForImageTextToText
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in _own_code(config):
         return transformers.AutoModelForCausalLM
     if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
@@ -24,20 +26,20 @@ def causal_class(config: Any) -> Any:
     raise Refusal(f"a {config.model_type} model is not a causal language model")
 
 
-def language_model(config: Any, **options: Any) -> Any:
-    auto = causal_class(config)
+def language_model(config: Any, sees_images: bool = False, **options: Any) -> Any:
+    auto = causal_class(config, sees_images)
     _require_causal(config)
     return _without_data(auto, config, options)
 
 
-def scalar_model(config: Any, any_classifier: bool, **options: Any) -> Any:
+def scalar_model(config: Any, any_classifier: bool, sees_images: bool = False, **options: Any) -> Any:
     """Build the model with a linear head `score` on each token. `any_classifier` also allows one that pools."""
     classifiers = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     if type(config) in classifiers or "AutoModelForSequenceClassification" in _own_code(config):
         model = _without_data(transformers.AutoModelForSequenceClassification, config, options)
         if any_classifier or isinstance(getattr(model, "score", None), nn.Linear):
             return model
-    model = language_model(config, **options)
+    model = language_model(config, sees_images, **options)
     body, width = body_of(model), model.get_output_embeddings().weight.shape[1]
     for name, child in list(model.named_children()):
         if child is not body:

@@ -122,6 +122,8 @@ def check_architectures(specs: Iterable[ModelSpec], convert: bool) -> None:
                 layout,
                 spec.on_torch,
                 spec.trains,
+                spec.sees_images,
+                spec.trains_vision,
                 spec.head,
                 reads_classes(spec),
                 adapters,

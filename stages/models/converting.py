@@ -53,7 +53,7 @@ def merge_adapter(adapter: Path, base: Path, target: Path, trust_remote_code: bo
             for file in base.iterdir():
                 if file.name != ADAPTER_CONFIG:
                     (Path(view) / file.name).symlink_to(file.resolve())
-            model = _load(Path(view), config, classifies, trust_remote_code, dtype=torch.float32, may_lack=stored)
+            model = _load(Path(view), config, classifies, trust_remote_code, dtype=torch.float32, adapter=stored)
         _fit_vocabulary(model, stored)
         adapted = peft.PeftModel.from_pretrained(model, str(adapter), torch_device="cpu").eval()
         # Loading it once more is how peft tells what it left out.
@@ -78,8 +78,10 @@ def merge_adapter(adapter: Path, base: Path, target: Path, trust_remote_code: bo
     _save(merged, base, target, changes)
 
 
-def _load(folder: Path, config: Any, classifies: bool, trust_remote_code: bool, dtype: Any, may_lack: Any = ()) -> Any:
-    auto = transformers.AutoModelForSequenceClassification if classifies else causal_class(config)
+def _load(folder: Path, config: Any, classifies: bool, trust_remote_code: bool, dtype: Any, adapter: Any = ()) -> Any:
+    """Load the model that has the layers which `adapter`'s tensors name. It may lack the tensors that those bring."""
+    is_whole = "vision_config" in config.to_dict() and any(".language_model." in name for name in adapter)
+    auto = transformers.AutoModelForSequenceClassification if classifies else causal_class(config, is_whole)
     transformers.utils.logging.disable_progress_bar()
     model, report = auto.from_pretrained(
         folder, config=config, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
@@ -87,7 +89,7 @@ def _load(folder: Path, config: Any, classifies: bool, trust_remote_code: bool, 
     head = "score" if classifies else "lm"
     if unused := sorted(name for name in report["unexpected_keys"] if not is_harmless(name, model, head)):
         raise Refusal(f"transformers does not use the tensor '{unused[0]}' of '{config.name_or_path}'.")
-    if missing := sorted(name for name in report["missing_keys"] if f"base_model.model.{name}" not in may_lack):
+    if missing := sorted(name for name in report["missing_keys"] if f"base_model.model.{name}" not in adapter):
         raise Refusal(f"'{config.name_or_path}' lacks the tensor '{missing[0]}'. Name a whole model.")
     return model
 

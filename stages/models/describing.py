@@ -36,7 +36,7 @@ def write_shapes(folders: list[tuple[Path, bool]]) -> None:
 
 def _model(folder: Path, trusted: bool, use: str) -> Any:
     config, stated = read_config(folder, trusted), json.loads((folder / "config.json").read_text())
-    options = {"dtype": torch.float32, "trust_remote_code": trusted}
+    options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": trusted}
     with torch.device("meta"):
         if use == "lm":
             return language_model(config, **options)

@@ -22,10 +22,12 @@ from stages.models import fusing
 from stages.models.architectures import decoder_of
 from stages.models.capabilities import blocks_of_separate_experts, expert_modules, has_linear_head, packing_obstacle
 from stages.models.checks import check_model, check_sequence_parallelism
+from stages.models.image_inputs import ImageInputs
 from stages.models.kernels import recomputed, replace_layers, tile_mlps
 from stages.models.network import Network
 from stages.models.routing import Routing
 from stages.models.skeleton import Skeleton, build_skeleton
+from stages.models.tower import Tower, set_tower_apart, tower_modules
 from stages.seeds import derive_seed
 
 
@@ -43,9 +45,14 @@ def load_network(spec: ModelSpec, rank_context: RankContext) -> Network:
     _fill_buffers(skeleton, rank_context)
     if add_gradient_hooks:
         add_gradient_hooks()
+    images = None
+    if spec.sees_images:
+        images = ImageInputs(model, Tower(skeleton, weights, spec, rank_context), rank_context.device)
+        if not spec.trains_vision:
+            set_tower_apart(model)
     routing = Routing(model)
     _adapt_layers(model, spec, rank_context)
-    return Network(skeleton, weights, routing, spec, rank_context)
+    return Network(skeleton, weights, routing, images, spec, rank_context)
 
 
 def _adapt_layers(model: Any, spec: ModelSpec, rank_context: RankContext) -> None:
@@ -85,8 +92,14 @@ def _adapt_layers(model: Any, spec: ModelSpec, rank_context: RankContext) -> Non
 
 def _layers_to_recompute(model: Any, spec: ModelSpec) -> list[Any]:
     """Return the first layers, since the backward pass reaches them last, when the others' activations are gone."""
-    layers = [layer for layer in decoder_of(model).modules() if isinstance(layer, GradientCheckpointingLayer)]
-    return layers[: spec.recomputed_layers(len(layers))]
+    layers = _layers_of(decoder_of(model))
+    chosen = layers[: spec.recomputed_layers(len(layers))]
+    towers = tower_modules(model).values() if chosen and spec.trains_vision else ()
+    return [*(layer for tower in towers for layer in _layers_of(tower)), *chosen]
+
+
+def _layers_of(module: nn.Module) -> list[Any]:
+    return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
 
 
 def _all_gradients(block: nn.Module, forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -110,7 +123,8 @@ class _ZeroGradients(torch.autograd.Function):
 
 def _fill_parameters(skeleton: Skeleton, weights: Weights, spec: ModelSpec, rank_context: RankContext) -> None:
     for name, weight in weights.items():
-        parameter, is_sharded = weight.parameter, spec.shards_weights and not weight.is_expert
+        is_set_apart = weight.is_expert or (spec.sees_images and name in skeleton.untrained)
+        parameter, is_sharded = weight.parameter, spec.shards_weights and not is_set_apart
         _allocate(parameter, spec, rank_context)
         stored = skeleton.stored_as.get(name)
         if is_sharded and stored and skeleton.layout.is_converted(stored[0]):  # each rank would have to read it all

@@ -19,11 +19,11 @@ MAMBA_FAMILIES, MAMBA_LAYERS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", 
 EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")
 
 
-def add_adapters(model: Any, spec: ModelSpec, non_text: Collection[str]) -> Any:
+def add_adapters(model: Any, spec: ModelSpec, untrained: Collection[str]) -> Any:
     """Add the adapters, leave only them and a scalar head trainable, and return peft's configuration."""
     import peft
 
-    lora, layers = spec.settings.lora, adaptable_layers(model, non_text)
+    lora, layers = spec.settings.lora, adaptable_layers(model, untrained)
     kinds = {name.rpartition(".")[2] for name in layers}
     out_of_reach = _layers_out_of_reach(model)
     for target in lora.targets:
@@ -58,10 +58,10 @@ def add_adapters(model: Any, spec: ModelSpec, non_text: Collection[str]) -> Any:
     return config
 
 
-def adaptable_layers(model: Any, non_text: Collection[str]) -> dict[str, Any]:
+def adaptable_layers(model: Any, untrained: Collection[str]) -> dict[str, Any]:
     body = {id(module) for module in body_of(model).modules()}
     linear = {name: layer for name, layer in model.named_modules() if isinstance(layer, nn.Linear | Conv1D)}
-    layers = {name: layer for name, layer in linear.items() if id(layer) in body and f"{name}.weight" not in non_text}
+    layers = {name: layer for name, layer in linear.items() if id(layer) in body and f"{name}.weight" not in untrained}
     # A router may be a subclass that returns more than its product.
     layers = {name: layer for name, layer in layers.items() if "Router" not in type(layer).__name__}
     if model.config.model_type in MAMBA_FAMILIES:

@@ -20,6 +20,7 @@ from stages.models.architectures import body_of, decoder_of
 from stages.models.attention import ATTENTION, Attend
 from stages.models.capabilities import balancing_coefficient, expert_modules, experts_per_token
 from stages.models.heads import reads_classes
+from stages.models.image_inputs import ImageInputs
 from stages.models.logprobs import LogitTransform, Targets, chosen_logprobs, plain_logprobs
 from stages.models.packing import Pack, Padded
 from stages.models.routing import FREE, Routing, balancing_losses
@@ -31,13 +32,19 @@ class Network(nn.Module):
     """A `Network` starts padded and with whole logits. `PathProbe` then turns on the fast paths that work."""
 
     def __init__(
-        self, skeleton: Skeleton, weights: Weights, routing: Routing, spec: ModelSpec, rank_context: RankContext
+        self,
+        skeleton: Skeleton,
+        weights: Weights,
+        routing: Routing,
+        images: ImageInputs | None,
+        spec: ModelSpec,
+        rank_context: RankContext,
     ) -> None:
         super().__init__()
         self.skeleton, model = skeleton, skeleton.model
         self.model: Any = model
         self.weights, self.lora, self.head, self.device = weights, skeleton.lora, spec.head, rank_context.device
-        self.routing, self.flops = routing, Flops(skeleton, weights, spec)
+        self.routing, self.images, self.flops = routing, images, Flops(skeleton, weights, spec)
         config = model.config.get_text_config()
         self.packed = False
         self.logit_transform: LogitTransform | None = None  # with one, the logits are made a chunk at a time
@@ -85,12 +92,13 @@ class Network(nn.Module):
         """Return in fp32: [2, tokens] for `lm` (see `chosen_logprobs`), [tokens] for `value`, else [rows, classes]."""
         scored, (sequences, wanted) = sequences, self._inputs(sequences)
         pad = self._pad if self._pad is not None and self._pad in range(self.vocabulary) else 0
-        layout = Pack(sequences, self.device) if self.packed else Padded(sequences, self.device, pad)
+        layout = self.pack(sequences) if self.packed else Padded(sequences, self.device, pad)
         places = np.concatenate([places[at] for places, at in zip(layout.places, wanted, strict=True)])
         distinct, copies = _distinct_targets(scored, places) if self.head == "lm" else (np.arange(len(places)), None)
         self.flops.count(meter, layout.tokens, layout.attended, len(distinct))
         share = TokenShare(layout.size, self._rank, self.sp_size)
         self.give(layout.contents, share)
+        self.give_images(layout.contents, meter, share)
         if self.pools_itself and isinstance(layout, Padded):
             return self.model(**layout.inputs).logits.float()
 
@@ -114,6 +122,20 @@ class Network(nn.Module):
         What is given stays until the next pass, so a layer that is recomputed for the backward pass finds it again.
         """
         self.routing.given = self._per_token(tokens, ROUTED_EXPERTS, FREE, share)
+
+    def give_images(self, tokens: PassTokens, meter: Meter, share: TokenShare | None = None) -> None:
+        """Hand the model the images of the next pass. A step of packed decoding needs only `position_shift`."""
+        if self.images:
+            self.images.give(tokens, meter, share)
+        elif any(one.image_spans is not None for one in tokens.inputs):
+            raise ValueError("a sample has images, and this model was loaded for text")
+
+    def position_shift(self, sequence: ModelInput) -> int:
+        """Return what is added to the position of each token that follows `sequence`."""
+        return self.images.shift(sequence) if self.images else 0
+
+    def pack(self, sequences: Sequence[ModelInput], cached: Sequence[int] = ()) -> Pack:
+        return Pack(sequences, self.device, cached, bool(self.images and self.images.is_bidirectional))
 
     def _per_token(self, tokens: PassTokens, name: str, fill: Any, share: TokenShare | None) -> Tensor | None:
         """Return an input's value at each of this rank's tokens, or None if no sequence has that input."""

@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from stages.engines.inputs import ModelInput, PassTokens
+from stages.images.spans import each_span
 from stages.internals.torch import flash_attention
-from stages.models.attention import AttentionOptions, attend_in_blocks
+from stages.models.attention import AttentionOptions, attend_in_blocks, masked_attention
 from stages.models.prefix_tree import PrefixTree
 from stages.uploads import upload
 
@@ -40,8 +41,13 @@ class Pack:
     A sequence adds the tokens that no earlier one had. They are a segment, which attends to the whole sequence.
     """
 
-    def __init__(self, sequences: Sequence[ModelInput], device: str, cached: Sequence[int] = ()) -> None:
-        """Leave out each sequence's first `cached` tokens. `attend` gets their keys after those of the pack."""
+    def __init__(
+        self, sequences: Sequence[ModelInput], device: str, cached: Sequence[int] = (), bidirectional: bool = False
+    ) -> None:
+        """Leave out each sequence's first `cached` tokens. `attend` gets their keys after those of the pack.
+
+        With `bidirectional`, the tokens of an image also see its later ones.
+        """
         self.places: list[np.ndarray] = []  # of each one's tokens among the keys
         self.segments: list[Segment] = []
         self.size = 0
@@ -67,6 +73,13 @@ class Pack:
         self.ids, self.positions = (upload(array[: self.size], device) for array in (ids, positions))
         self.tokens = self.size
         self.attended = int(positions[: self.size].sum()) + self.size  # pairs of a query and a key
+        images = {
+            places[span.start]: (places[span.start : span.stop], places[: span.stop])
+            for one, places in zip(sequences, self.places, strict=True)
+            for span in each_span(one.image_spans if bidirectional else None)
+            if places[span.start] < self.size
+        }
+        self._images = ImageAttention(list(images.values()), self.ids.device) if images else None
 
     def _extended(self, known: np.ndarray, length: int) -> np.ndarray:
         """Add the segment that brings the places `known` to `length` tokens, and return them all."""
@@ -78,7 +91,8 @@ class Pack:
         return places
 
     def attend(self, _layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        return (self._flash if options.is_fused and has_flash(query) else self._padded)(query, key, value, options)
+        causal = (self._flash if options.is_fused and has_flash(query) else self._padded)(query, key, value, options)
+        return self._images(causal, query, key, value, options) if self._images else causal
 
     @cached_property
     def _flash(self) -> "FlashAttention":
@@ -143,6 +157,25 @@ class PaddedAttention:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         outputs = [batch.attend(query, key, value, options).transpose(1, 2).flatten(0, 1) for batch in self.batches]
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self.sources)
+
+
+class ImageAttention:
+    """`ImageAttention` computes the images' tokens again, each with all the keys up to the end of its image."""
+
+    def __init__(self, segments: list[Segment], device: torch.device) -> None:
+        self.segments = [(upload(queries, device), upload(keys, device)) for queries, keys in segments]
+        self.places = torch.cat([queries for queries, _ in self.segments])
+
+    def __call__(self, causal: Tensor, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        outputs = []
+        for queries, keys in self.segments:
+            window = options.window or len(keys)
+            keys = keys[-(len(queries) + window - 1) :]
+            positions = torch.arange(len(keys), device=keys.device)
+            mask = positions > positions[-len(queries) :, None] - window  # a window hides only what lies behind
+            states = _gather(query, queries[None]), _gather(key, keys[None]), _gather(value, keys[None])
+            outputs.append(masked_attention(*states, mask, options)[0].transpose(0, 1))
+        return causal.index_copy(0, self.places, torch.cat(outputs))
 
 
 def _by_size(segments: list[Segment]) -> list[list[Segment]]:

@@ -45,11 +45,11 @@ class PrefixTree:
 
 def _root_and_steps(sequence: ModelInput) -> tuple[bytes, np.ndarray]:
     """Return the bytes of what holds for the whole sequence, and as [tokens, bytes] what comes with each token."""
-    ids = np.concatenate([sequence.prompt, sequence.response]).astype(np.int32)
+    ids = sequence.keyed_ids.astype(np.int64)
     root = b""
     steps: list[np.ndarray] = [ids[:, None].view(np.uint8)]
     for name, column in INPUT_COLUMNS.items():
-        if getattr(sequence, name) is None or column.per == "response":
+        if getattr(sequence, name) is None or column.per in ("response", "span"):
             continue
         values: np.ndarray = np.ascontiguousarray(getattr(sequence, name), column.dtype)
         if column.per == "sample":

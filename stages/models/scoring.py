@@ -68,7 +68,7 @@ def scored_inputs(
             families.setdefault(key, []).append(ids)
     shared = {key: max(1, _common_start(family)) for key, family in families.items()}
     return [
-        ModelInput(np.array(ids)[: shared[key]], np.array(ids)[shared[key] :]) if len(ids) <= limit else None
+        ModelInput.of(ids[: shared[key]], ids[shared[key] :]) if len(ids) <= limit else None
         for key, ids in zip(keys, encoded, strict=True)
     ]
 

@@ -41,14 +41,15 @@ class Skeleton:
     layout: TensorLayout
     # For each parameter, those of its names that the files hold: several if it is tied, none if it is new.
     stored_as: dict[str, list[str]]
-    non_text: set[str]  # the parameters of other modalities, which are never trained
+    non_text: set[str]  # the parameters of other modalities
+    untrained: set[str]  # those again, unless the vision tower is trained
     lora: Any  # peft's configuration
 
     def trained_as_stored(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """Yield a trainer's weights, named and split as in the model's files, without those of other modalities."""
+        """Yield a trainer's weights, named and split as in the model's files, without the `untrained` ones."""
 
         def with_tied() -> Iterator[tuple[str, Tensor]]:
-            for name, tensor in (entry for entry in tensors if entry[0] not in self.non_text):
+            for name, tensor in (entry for entry in tensors if entry[0] not in self.untrained):
                 first, *tied = self.stored_as.get(name) or [name]
                 yield first, tensor
                 yield from ((other, tensor.clone()) for other in tied)
@@ -56,8 +57,8 @@ class Skeleton:
         return self.layout.as_stored(with_tied())
 
     def untrained_keys(self) -> list[str]:
-        """Return the stored names of the model's buffers, and of its other modalities' weights."""
-        names = (*sorted(self.non_text), *dict(self.model.named_buffers()))
+        """Return the stored names of the model's buffers, and of its `untrained` weights."""
+        names = (*sorted(self.untrained), *dict(self.model.named_buffers()))
         return list(dict.fromkeys(key for name in names if name in self.layout for key in self.layout.keys(name)))
 
 
@@ -70,7 +71,7 @@ def build_skeleton(spec: ModelSpec, folder: Path, stored: StoredModel | None = N
         raise _refusal(spec, f"has tensors that transformers cannot put together: {error}") from error
     stored_as, non_text = _untied_where_they_differ(model, layout), other_modalities(model)
     _check_tensors(spec, model, layout, stored_as, non_text)
-    return Skeleton(model, layout, stored_as, non_text, _make_trainable(spec, model))
+    return Skeleton(model, layout, stored_as, non_text, _untrained(spec, model), _make_trainable(spec, model))
 
 
 def inspect_models(models: list[tuple[ModelSpec, Path]]) -> None:
@@ -91,13 +92,13 @@ def model_without_data(spec: ModelSpec, folder: Path, stored: StoredModel | None
         if getattr(config.get_text_config(), "attn_logit_softcapping", None):
             options["attn_implementation"] = "eager"  # torch's kernel would leave the cap out
         if spec.head == "lm":
-            return language_model(config, **options)
+            return language_model(config, spec.sees_images, **options)
         rows = head_rows(config.to_dict(), spec, stored.shapes if stored else {})
         if not reads_classes(spec) or rows == 1:
             config.num_labels, config.problem_type = 1, None
         elif rows and rows != config.num_labels:
             config.num_labels = rows
-        return scalar_model(config, reads_classes(spec) and not rows, **options)
+        return scalar_model(config, reads_classes(spec) and not rows, spec.sees_images, **options)
     except Exception as error:  # a model's own code may raise anything
         cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         if "trust_remote_code" in str(error):
@@ -116,14 +117,18 @@ def is_harmless(name: str, model: Any, head: str | None) -> bool:
     return any(re.search(pattern, name) for pattern in patterns)
 
 
+def _untrained(spec: ModelSpec, model: Any) -> set[str]:
+    return set() if spec.trains_vision else other_modalities(model)
+
+
 def _make_trainable(spec: ModelSpec, model: Any) -> Any:
-    non_text = other_modalities(model)
+    untrained = _untrained(spec, model)
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(spec.trains and name not in non_text)
+        parameter.requires_grad_(spec.trains and name not in untrained)
     if spec.tp_size > 1 and spec.on_torch:
         split_plan(model, spec)
     check_requirements(model, spec)
-    return add_adapters(model, spec, non_text) if spec.lora_rank else None
+    return add_adapters(model, spec, untrained) if spec.lora_rank else None
 
 
 def _untied_where_they_differ(model: Any, layout: TensorLayout) -> dict[str, list[str]]:
@@ -156,7 +161,7 @@ def _check_tensors(
                     raise _refusal(spec, f"holds '{key}' quantised, as {dtype}, and has no quantization_config")
         elif in_head and reads_classes(spec):
             raise no_head(spec, name)
-        elif in_head or (name in non_text and not source):
+        elif in_head or (name in non_text and not source and not spec.sees_images):
             stored_as[name] = []
         else:
             found = f"is {layout.shape(source)}, not {tuple(parameter.shape)}" if source else "is missing"

@@ -8,6 +8,7 @@ import numpy as np
 
 from conf.secrets import scrub
 from stages.batch import Batch, Ragged
+from stages.images.spans import IMAGE_SPANS
 from stages.ops.registry import find_op
 from stages.processes.failures import LONGEST_ERROR, shortened
 from stages.stage import Binding, Context
@@ -24,7 +25,9 @@ class Outcome:
 
 
 def call_stage(stage: Binding, batch: Batch, context: Context[object]) -> Outcome:
-    given = Batch({own: batch[column] for own, column in stage.reads.items()})
+    # Of a run's sets of data, only those with images have `image_spans`.
+    present = {own: column for own, column in stage.reads.items() if column in batch or own != IMAGE_SPANS}
+    given = Batch({own: batch[column] for own, column in present.items()})
     context.recomputes_logprobs = stage.recomputes_logprobs
     written = find_op(stage.op)(given, context, **stage.args) or {}
     if not isinstance(written, Mapping) or set(written) != set(stage.writes):

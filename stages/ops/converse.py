@@ -1,7 +1,7 @@
 """The op `converse` generates in several turns. The plan puts it in the place of `generate` when `rollout` asks."""
 
 from collections.abc import Sequence
-from itertools import compress
+from itertools import chain, compress
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from stages.engines.allowed import encode_sets
 from stages.engines.inputs import ALLOWED, ROUTED_EXPERTS, TEMPERATURES, sampled_inputs
 from stages.engines.requests import TOKEN_VERSIONS, UNFINISHED
 from stages.engines.sync_policy import version_before
+from stages.images.spans import IMAGE_SPANS, spans_of
 from stages.ops.failures import NOT_APPLICABLE
 from stages.ops.generate import COLUMNS, LENGTH_METRICS, SETTINGS, log_entropy
 from stages.ops.reward import ROLLOUT_SCORE
@@ -62,6 +63,7 @@ def _columns_written(config: Config) -> list[str]:
         "rollout_error": True,
         ROLLOUT_SCORE: config.rollouts_give_rewards,
         TOKEN_VERSIONS: config.sampling.tokens_per_round,
+        IMAGE_SPANS: config.has_images,
     }
     return [*COLUMNS, *sampled_inputs(config), *(column for column, is_written in applies.items() if is_written)]
 
@@ -99,6 +101,9 @@ def converse(batch: Batch, context: Context[None], trajectories: Sequence[Trajec
             [one.sequences[0].prompt_ids if one.sequences else [0] for one in trajectories], np.int32
         ),
         **{name: Ragged.from_rows([one[name] for one in tokens], dtype) for name, dtype in TOKEN_COLUMNS.items()},
+        IMAGE_SPANS: Ragged.from_rows(
+            [spans_of(chain.from_iterable(part.ids for part in one.sequences)) for one in trajectories], np.int64
+        ),
         "response": tuple(one.response for one in trajectories),
         "open_reasoning": tuple(one.open_reasoning for one in trajectories),
         "finish_reason": tuple(map(_finish_reason, trajectories)),

@@ -5,8 +5,6 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from conf.schema import Config, SamplingConfig
 from stages.chat import ROW_FIELDS, Message, bare_message
 from stages.chat.call_formats import is_malformed_call
@@ -126,7 +124,7 @@ class Conversation:
         room = self._room(len(earlier), len(added))
         context = earlier + added
         request = Request(
-            ModelInput(np.array(context, np.int32), np.zeros(0, np.int32), **self._inputs),
+            ModelInput.of(context, **self._inputs),
             max_tokens=min(room, self.rules.turn_tokens or room, options.max_tokens or room),
             seed=derive_seed(self._seed, trajectory.turns) if trajectory.turns else self._seed,
             sampling=sampling,

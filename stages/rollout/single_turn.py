@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
 from stages.chat import Prompt
 from stages.chat.tokens import Chat
 from stages.chat.trajectory import TokenSequence, Trajectory
@@ -18,7 +16,7 @@ async def single_turn(
 ) -> Trajectory:
     """Sample the response that the op `generate` would. A text prompt stays text, and needs no chat template."""
     ids, open_reasoning = await with_chat(encoding.as_in_the_data, prompt)
-    given = ModelInput(np.array(ids, np.int32), np.zeros(0, np.int32), **inputs)
+    given = ModelInput.of(ids, **inputs)
     room = min(rules.new_tokens, rules.tokens - len(ids))
     completion = await complete(Request(given, room, seed, rules.sampling, records_sets=rules.records_sets))
     sequence = TokenSequence(ids)

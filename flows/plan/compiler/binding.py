@@ -13,6 +13,7 @@ from conf.tasks import reward_stages, reward_weights
 from flows.plan.compiler.turns import with_turns
 from stages.batch import TASK
 from stages.engines.inputs import INPUT_COLUMNS, ROUTED_EXPERTS, TEMPERATURES
+from stages.images.spans import IMAGE_SPANS
 from stages.ops.registry import find_op
 from stages.ops.reward import ROLLOUT_SCORE
 from stages.ops.sums import NORMALIZED
@@ -155,7 +156,7 @@ def _model_inputs(stage: Binding, config: Config) -> list[str]:
     if stage.needs == "sampling":
         return [name for name, column in INPUT_COLUMNS.items() if not column.is_sampled]
     if stage.needs not in ("logprobs", "values"):
-        return []
+        return [IMAGE_SPANS] if stage.trains else []  # a reward model that only scores is given text
     is_policy = stage.needs == "logprobs" and stage.model in config.workflow.sync.values()
     names = ["prompt_mask"]  # by which an engine parts a sample's sequences
     for name, column in INPUT_COLUMNS.items():
@@ -169,7 +170,7 @@ def given_inputs(model: str, stages: list[Binding]) -> list[str]:
     """Return the columns of `ModelInput` that `model` gets from one of `stages` other than generation."""
     written = {column for stage in stages for column in stage.writes.values()}
     read = {own for stage in stages if stage.model == model for own, column in stage.reads.items() if column in written}
-    return [name for name, column in INPUT_COLUMNS.items() if name in read and not column.is_sampled]
+    return [name for name, column in INPUT_COLUMNS.items() if name in read - {IMAGE_SPANS} and not column.is_sampled]
 
 
 def _checked_op(name: str, stage: StageConfig, config: Config) -> Stage:

@@ -26,6 +26,7 @@ from flows.plan.estimates.shapes import find_shapes
 from flows.plan.types import Graph, Hardware, Plan, Rounds
 from stages.batch import TASK
 from stages.engines.requests import TOKEN_VERSIONS
+from stages.images.spans import IMAGE_SPANS
 from stages.ops.registry import find_op
 from stages.own_loss import check_loss
 from stages.stage import Binding
@@ -67,9 +68,9 @@ def stage_graphs(config: Config, hardware: Hardware) -> dict[str, Graph]:
     if config.algorithm.recompute_logprobs == "auto" and not differs:
         stages = with_references_from_the_sampler(stages, config, hardware)
     given = (TOKEN_VERSIONS,) if config.sampling.tokens_per_round else ()
-    of_tasks = (TASK,) if config.tasks else ()
-    train = build_graph(stages, workflow.data, workflow.sync, given + of_tasks)
-    held_out = build_graph(bind_stages(workflow.eval, config, differs), workflow.data, workflow.sync, of_tasks)
+    of_data = tuple(name for name, is_given in ((TASK, config.tasks), (IMAGE_SPANS, config.has_images)) if is_given)
+    train = build_graph(stages, workflow.data, workflow.sync, given + of_data)
+    held_out = build_graph(bind_stages(workflow.eval, config, differs), workflow.data, workflow.sync, of_data)
     if not train and not held_out:
         raise Refusal(
             f"The workflow '{workflow.name}' has no stages. Its file starts with `# @package _global_` and has "

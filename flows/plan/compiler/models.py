@@ -6,6 +6,7 @@ from conf.errors import Refusal, suggest
 from conf.schema import Config, ModelConfig
 from conf.schema.model import PARALLEL_SIZES
 from flows.plan.compiler.binding import bind_stages, check_name, given_inputs
+from flows.plan.compiler.images import with_sight
 from flows.plan.estimates.footprint import GIB
 from flows.plan.types import Hardware
 from stages.backends.sglang.support import adapter_obstacle, check_flags, serving_obstacle
@@ -88,7 +89,8 @@ def _spec(name: str, uses: list[Binding], inputs: list[str], config: Config, har
     in_training = any(stage.model == name and stage.when for stage in config.workflow.stages.values())
     staleness = config.runtime.max_staleness if source and "sampling" in needs and in_training else 0
     dtype = resolve_dtype(model, hardware.bf16)
-    return ModelSpec(name, model, kind, head, dtype, source, staleness=staleness, why_engine=why_engine)
+    spec = ModelSpec(name, model, kind, head, dtype, source, staleness=staleness, why_engine=why_engine)
+    return with_sight(spec, config, _config_of(model)) if config.has_images else spec
 
 
 def _check_slots(name: str, model: ModelConfig) -> None:

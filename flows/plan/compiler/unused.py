@@ -22,7 +22,7 @@ OF_NETWORKS = (
     *("path", "label", "engine", "dtype", "zero_stage", "tensor_model_parallel_size", "gradient_checkpointing"),
     *("generation_batch_size", "sync_frequency", "optimizer", "lora", "sglang"),
     *("sequence_parallel_size", "expert_model_parallel_size", "mlp_tile_tokens", "router_loss_coef"),
-    "recomputed_layers",
+    *("recomputed_layers", "train_vision"),
 )
 OF_TRAINING = (
     *("num_episode", "sample_per_episode", "num_training_epoch", "train_global_batch_size", "train_micro_batch_size"),

@@ -160,6 +160,8 @@ class StepContext:
         entry = self._ranks.setdefault(call.rank, dict.fromkeys([*sums, "peak_bytes"], 0))
         entry.update({name: round(entry[name] + amount, 6) for name, amount in sums.items()})
         entry["peak_bytes"] = max(entry["peak_bytes"], report.peak_bytes)
+        if meter.images:
+            entry["images"] = entry.get("images", 0) + meter.images
         if report.device_bytes:
             entry["device_bytes"] = max(entry.get("device_bytes", 0), report.device_bytes)
         entry.update({name: entry.get(name, 0) + packets for name, packets in report.traffic.items()})

@@ -143,8 +143,7 @@ class JudgeModel(FrozenModel):
         """Return each sample's score. Samples that share their list of verdicts are computed once, so they tie."""
         fitting = {id(own): own for own in verdicts if own}
         exchanges = [exchange for own in fitting.values() for exchange in own]
-        prompts, endings = (Ragged.from_rows([one[side] for one in exchanges], np.int32) for side in (0, 1))
-        logprobs = self.logprobs(Batch({"prompt_ids": prompts, "response_ids": endings}), temperature=1.0)
+        logprobs = self._predict("lm", [ModelInput.of(*exchange) for exchange in exchanges])
         totals = np.array([tokens.sum(dtype=np.float64) for tokens in logprobs]).reshape(len(fitting), len(self._scale))
         chances = np.exp(totals - np.logaddexp.reduce(totals, axis=1, keepdims=True))
         scores = dict(zip(fitting, chances @ np.array(self._scale), strict=True))

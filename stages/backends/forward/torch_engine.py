@@ -148,6 +148,8 @@ class TorchEngine(Engine):
     def _before_change(self) -> None:
         """Drop ZeRO-3's gathered copies and mark the offloaded ones as stale, before the weights are written to."""
         self._release_gathered()
+        if self.network.images:
+            self.network.images.tower.weights_change()
         for buffer in self.buffers.values():
             buffer.changed = True
 

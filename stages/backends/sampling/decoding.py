@@ -19,7 +19,6 @@ from stages.engines.requests import Request
 from stages.models.attention import AttentionOptions
 from stages.models.kernels import prepacked
 from stages.models.network import Network
-from stages.models.packing import Pack
 from stages.models.prefix_tree import common_start
 from stages.uploads import upload
 
@@ -125,7 +124,7 @@ class PrefixCache:
 def _shared(one: ModelInput, other: ModelInput) -> int:
     if one.extra_inputs != other.extra_inputs:
         return 0
-    return common_start(one.prompt, other.prompt)
+    return common_start(one.keyed_ids, other.keyed_ids)
 
 
 @dataclass(frozen=True)
@@ -134,6 +133,7 @@ class Prefilled:
     states: Tensor  # the states of the prompt's whole pack: [layers, key or value, heads, tokens, width]
     places: Tensor  # where the prompt's tokens lie in `states`
     hidden: Tensor  # the hidden state of the prompt's last token
+    shift: int  # of the positions that follow the prompt. An image of Qwen's takes fewer positions than tokens
 
 
 class PackedDecoder(Decoder):
@@ -153,7 +153,7 @@ class PackedDecoder(Decoder):
         self._later_turns = 0  # so many of the first that wait are later turns, in the order in which they came
         self._ready: deque[tuple[int, Prefilled]] = deque()
         self._numbers = count()
-        self._in_slots = np.zeros((0, 2), np.int64)  # the number and the length of each slot's prompt
+        self._in_slots = np.zeros((0, 3), np.int64)  # the number, the length and the shift of each slot's prompt
         self._positions = self._tokens = np.zeros(0, np.int64)
         self._steps_ahead = 0
         self.steps_a_read = STEPS_A_READ.get(self.network.device, 1)
@@ -190,7 +190,7 @@ class PackedDecoder(Decoder):
             self.cache.start(len(self.tickets), prompt.states.index_select(3, prompt.places))
             self.tickets = np.append(self.tickets, ticket)
             self._positions = np.append(self._positions, len(prompt.places))
-            self._in_slots = np.append(self._in_slots, [[prompt.number, len(prompt.places)]], axis=0)
+            self._in_slots = np.append(self._in_slots, [[prompt.number, len(prompt.places), prompt.shift]], axis=0)
             hidden.append(prompt.hidden[None])
         self.network.flops.count(meter, 0, 0, len(self.tickets))
         return self.network.logits(torch.cat(hidden))
@@ -252,7 +252,7 @@ class PackedDecoder(Decoder):
         prompts = [self.contexts[family[0]] for family in families]
         known = [self._prefixes.longest(prompt) if self._prefixes else None for prompt in prompts]
         starts = [len(prefix) if prefix else 0 for prefix in known]
-        pack, layers = Pack(prompts, self.network.device, starts), []
+        pack, layers = self.network.pack(prompts, starts), []
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             states = torch.stack([key, value]).transpose(1, 2)
@@ -263,6 +263,7 @@ class PackedDecoder(Decoder):
             return pack.attend(layer, query, key, value, options)
 
         self.network.give(pack.contents)
+        self.network.give_images(pack.contents, meter)
         hidden, states = self.network.hidden(pack.ids, pack.positions, attend), torch.stack(layers)
         self.network.flops.count(meter, pack.size, pack.attended, 0)
         if not len(self.tickets):
@@ -276,7 +277,8 @@ class PackedDecoder(Decoder):
         self._keep_experts([ticket for ticket, _ in computed], [places for _, places in computed])
         for family, prompt, places in zip(families, prompts, pack.places, strict=True):
             own = upload(places, self.network.device, torch.long)
-            prefilled = Prefilled(next(self._numbers), states, own, hidden[int(places[-1])])
+            last, shift = hidden[int(places[-1])], self.network.position_shift(prompt)
+            prefilled = Prefilled(next(self._numbers), states, own, last, shift)
             self._ready.extend((ticket, prefilled) for ticket in family)
             if self._prefixes:
                 self._keep_prefix(family[0], prompt, states.index_select(3, own))

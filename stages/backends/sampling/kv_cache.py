@@ -100,13 +100,14 @@ class KVCache:
     def decode(self, tokens: Tensor, positions: np.ndarray, prompts: np.ndarray, may_replay: bool) -> Tensor:
         """Return the hidden states of one more token in each of the first slots.
 
-        `prompts` is as `SharedPrompts` takes it. A graph knows only ids and positions, so other inputs rule it out.
+        `prompts` has the number, the length and the shift of each slot's prompt. A graph knows only ids and
+        positions, so other inputs rule it out.
         """
-        inputs = torch.stack([tokens, upload(positions, tokens.device, torch.long)])
+        inputs = torch.cat([tokens[None], upload(np.stack([positions, positions + prompts[:, 2]]), tokens.device)])
         if not (self.use_graphs and may_replay):
             spans = _spans(positions + 1)
             if self.states.is_cpu:
-                spans = [Span(slots, length, SharedPrompts(*prompts[slots].T)) for slots, length, _ in spans]
+                spans = [Span(slots, length, SharedPrompts(*prompts[slots, :2].T)) for slots, length, _ in spans]
             return self._step(inputs, spans)
         # A few sizes stand for all. The extra rows write into slots that are free.
         rows = min(max(8, 1 << (len(tokens) - 1).bit_length()), self.states.shape[2])
@@ -120,7 +121,7 @@ class KVCache:
         return hidden[: len(tokens)]
 
     def _step(self, inputs: Tensor, spans: list[Span]) -> Tensor:
-        (tokens, positions), length = inputs, max(span.length for span in spans)
+        (tokens, positions, shifted), length = inputs, max(span.length for span in spans)
         slots = torch.arange(len(tokens), device=tokens.device)
 
         @cache
@@ -145,7 +146,7 @@ class KVCache:
                     parts.append(scaled_dot_product_attention(*states, scale=options.scale))
             return (torch.cat(parts) if len(parts) > 1 else parts[0]).flatten(1, 2)
 
-        return self.network.hidden(tokens, positions, attend)
+        return self.network.hidden(tokens, shifted, attend)
 
     def _capture(self, inputs: Tensor, length: int) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
         spans = [Span(slice(None), length)]

@@ -53,7 +53,9 @@ class PlainDecoder(Decoder):
         self.network.flops.count(meter, int(real.sum()), int(seen.sum()), len(self.tickets))
         places = [place * width + np.flatnonzero(real[place]) for place in self.places]
         positions = [seen.flat[own] - 1 for own in places]
-        self.network.give(PassTokens([self.contexts[ticket] for ticket in tickets], places, positions, self.ids.size))
+        contents = PassTokens([self.contexts[ticket] for ticket in tickets], places, positions, self.ids.size)
+        self.network.give(contents)
+        self.network.give_images(contents, meter)
 
         arrays = {"input_ids": self.ids}
         if self.batching == "padded":

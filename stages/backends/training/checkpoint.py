@@ -69,10 +69,10 @@ def save(
     return written.result
 
 
-def restore(weights: Weights, fragment_of: FragmentOf, folder: Path, non_text: Collection[str]) -> int:
+def restore(weights: Weights, fragment_of: FragmentOf, folder: Path, untrained: Collection[str]) -> int:
     """Load the state, and return its step count. A rank reads only its share, unless the split has changed."""
     trained = weights.trainable()
-    pieces = read_pieces(folder, {name: weight.shape for name, weight in trained.items()}, non_text)
+    pieces = read_pieces(folder, {name: weight.shape for name, weight in trained.items()}, untrained)
     for name, weight in trained.items():
         start, stop = weight.held_range
         _read(folder, f"master/{name}", pieces[f"master/{name}"], weight, start, weight.held.view(-1)[: stop - start])
@@ -82,7 +82,9 @@ def restore(weights: Weights, fragment_of: FragmentOf, folder: Path, non_text: C
     return int(_index(folder, 0)["steps"])
 
 
-def read_pieces(folder: Path, trained: dict[str, tuple[int, ...]], non_text: Collection[str]) -> dict[str, list[Piece]]:
+def read_pieces(
+    folder: Path, trained: dict[str, tuple[int, ...]], untrained: Collection[str]
+) -> dict[str, list[Piece]]:
     """Return where the ranges of each `STATE/PARAMETER` lie. `trained` has the names and shapes to expect."""
     pieces: dict[str, list[Piece]] = defaultdict(list)
     for rank in range(_index(folder, 0)["ranks"]):
@@ -90,7 +92,7 @@ def read_pieces(folder: Path, trained: dict[str, tuple[int, ...]], non_text: Col
             pieces[key].append(piece)
     stored = {key.partition("/")[2]: tuple(found[0]["shape"]) for key, found in pieces.items()}
     # An older checkpoint also holds a vision tower, or adapters on it, which text never changed.
-    stored = {name: shape for name, shape in stored.items() if re.sub(r"\.lora_[AB]\.", ".", name) not in non_text}
+    stored = {name: shape for name, shape in stored.items() if re.sub(r"\.lora_[AB]\.", ".", name) not in untrained}
     if differing := sorted(stored.items() ^ trained.items()):
         raise Refusal(
             f"The checkpoint '{folder}' is of another model or other LoRA settings, as to '{differing[0][0]}'."

@@ -59,7 +59,7 @@ def export_checkpoint(spec: ModelSpec, config: Config, checkpoint: Path | None, 
     settings = EngineSettings.of(config)
     parameters = {plain_name(name): parameter for name, parameter in skeleton.model.named_parameters()}
     shapes = {name: tuple(parameter.shape) for name, parameter in parameters.items() if parameter.requires_grad}
-    pieces = read_pieces(checkpoint, shapes, skeleton.non_text) if checkpoint else {}
+    pieces = read_pieces(checkpoint, shapes, skeleton.untrained) if checkpoint else {}
 
     def read(name: str) -> Tensor:
         key = f"master/{name}"
@@ -73,7 +73,7 @@ def export_checkpoint(spec: ModelSpec, config: Config, checkpoint: Path | None, 
     if export.as_adapter:
         export.write(((name, read(name)) for name in shapes), folder)
     else:
-        names = [name for name in parameters if name in shapes or name not in skeleton.non_text]
+        names = [name for name in parameters if name in shapes or name not in skeleton.untrained]
         export.write(merged(names, read, skeleton.lora), folder)
 
 
@@ -94,6 +94,9 @@ def _write_side_files(export: Export, folder: Path) -> None:
         for name in ("tokenizer_config.json", "chat_template.json"):
             if (folder / name).is_file() and "chat_template" in (stored := read_json(folder / name)):
                 _write_json(folder / name, stored | {"chat_template": template})
+
+    if export.spec.sees_images and export.chat.options.processor_args:
+        _write_processor_args(export, folder)
 
     config = read_json(folder / "config.json")
     dtype = export.spec.format.torch_name
@@ -116,6 +119,19 @@ def _write_side_files(export: Export, folder: Path) -> None:
     if export.spec.head == "score":
         write_scoring_note(folder, export.settings.redactor.scrub(export.chat.options.args))
     _write_json(folder / "config.json", config)
+
+
+def _write_processor_args(export: Export, folder: Path) -> None:
+    """Make `data.processor_args` the processor's own settings, so that the model gets images as it was trained."""
+    args, both, alone = (
+        export.chat.options.processor_args,
+        folder / "processor_config.json",
+        folder / "preprocessor_config.json",
+    )
+    if both.is_file() and "image_processor" in (stored := read_json(both)):
+        _write_json(both, stored | {"image_processor": stored["image_processor"] | args})
+    if alone.is_file():
+        _write_json(alone, read_json(alone) | args)
 
 
 def _write_stop_tokens(export: Export, folder: Path) -> None:

@@ -213,7 +213,7 @@ class Trainer(FrozenModel):
     def restore(self, folder: Path) -> None:
         self.require("weights", "optimizer")
         self._before_change()
-        self.steps = checkpoint.restore(self.network.weights, self._fragment, folder, self.network.skeleton.non_text)
+        self.steps = checkpoint.restore(self.network.weights, self._fragment, folder, self.network.skeleton.untrained)
         states = [internals.adamw(self.deepspeed).state[master] for master in internals.masters(self.deepspeed)]
         for state in chain(states, self.experts.adamw.state.values() if self.experts else ()):
             state["step"].fill_(self.steps)
