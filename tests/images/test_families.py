@@ -1,4 +1,4 @@
-"""Each family's tokens, log-probabilities, gradients and samples are held to transformers', from pixels and unpacked."""
+"""Each family is held to transformers, from pixels and unpacked: tokens, log-probabilities, gradients and samples."""
 
 import numpy as np
 import pytest
