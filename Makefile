@@ -104,6 +104,8 @@ bench: setup
 	$(BIN)/python -m benchmarks.rollouts
 	$(BIN)/python -m benchmarks.agents waiting
 	$(BIN)/python -m benchmarks.sandboxes overhead
+	$(BIN)/python -m benchmarks.images learning
+	$(BIN)/python -m benchmarks.images memory
 	$(BIN)/python -m benchmarks.viewer
 	$(BIN)/python -m benchmarks.health
 	$(BIN)/python -m benchmarks.curriculum

@@ -14,7 +14,7 @@ from conf.load import CONF_DIR
 from stages.images.files import as_data_url
 
 QUESTION = "How many red circles are there? Answer with a number."
-COUNTS = (1, 2, 3, 4)
+COUNTS, BLUE_COUNTS = (1, 2, 3, 4, 5), (0, 1, 2, 3)
 CELL, RADIUS, JITTER = 64, 20, 8  # pixels. A circle lies in one cell of a grid of three by three
 WHITE_RED_BLUE = [255, 255, 255, 255, 0, 0, 0, 0, 255]
 
@@ -31,7 +31,7 @@ def picture(red: int, blue: int, draw: random.Random) -> bytes:
 
 def rows(count: int, draw: random.Random) -> list[dict[str, Any]]:
     reds = [COUNTS[number % len(COUNTS)] for number in range(count)]
-    pictures = [picture(red, draw.choice(COUNTS), draw) for red in reds]
+    pictures = [picture(red, draw.choice(BLUE_COUNTS), draw) for red in reds]
     return [
         {"prompt": QUESTION, "answer": str(red), "image": as_data_url(file)}
         for red, file in zip(reds, pictures, strict=True)
@@ -40,5 +40,5 @@ def rows(count: int, draw: random.Random) -> list[dict[str, Any]]:
 
 if __name__ == "__main__":
     draw = random.Random(0)
-    for name, count in {"circles_train": 128, "circles_eval": 100}.items():
+    for name, count in {"circles_train": 160, "circles_eval": 100}.items():
         (CONF_DIR / "data" / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows(count, draw)))

@@ -45,6 +45,7 @@ WORKLOADS = {
     "bench_ppo": Workload("bench_ppo", None, [("1.12.0", 16)]),
     "bench_grpo": Workload("bench_grpo", None, GRPO_RIVALS),
     "no_kl": Workload("bench_grpo", 5, GRPO_RIVALS, ("algorithm.kl_coef=0",)),
+    "images": Workload("circles", 5, GRPO_RIVALS, ("runtime.sample_per_episode=16", "runtime.eval_data_path=null")),
     "tool": Workload(
         "calculator",
         5,

@@ -16,11 +16,19 @@ from typing import Any
 import torch
 from datasets import Dataset
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoProcessor,
+    AutoTokenizer,
+    TrainerCallback,
+)
+from transformers.image_utils import load_image
 
 from conf.load import CONF_DIR, load_config
 from conf.schema import Config
 from stages.distributed.offload import reuse_freed_memory
+from stages.models.architectures import other_modalities
 from stages.rewards.maths import math_reward
 from stages.user_code import import_object
 
@@ -153,6 +161,9 @@ def grpo(config: Config, folder: str, micro_batch: int) -> Any:
     path, optimizer = config.models["policy"].path, config.models["ppo_policy"].optimizer
     tools = [import_object(name) for name in config.rollout.tools]
     tokenizer = AutoTokenizer.from_pretrained(path, padding_side="left")
+    has_images = bool(config.data.processor_args)
+    if has_images:
+        tokenizer = AutoProcessor.from_pretrained(path, padding_side="left", **config.data.processor_args)
     if tools:
         tokenizer.response_template = RESPONSE_TEMPLATE
     settings = GRPOConfig(
@@ -172,8 +183,12 @@ def grpo(config: Config, folder: str, micro_batch: int) -> Any:
         model_init_kwargs={"dtype": torch.float32},
         **FASTEST,
     )
-    data = Dataset.from_list(conversations(config.runtime.data_path))
-    return GRPOTrainer(path, reward, settings, data, processing_class=tokenizer, tools=tools or None)
+    prompts = conversations(config.runtime.data_path)
+    data = Dataset.from_list([row | {"image": load_image(row["image"])} for row in prompts] if has_images else prompts)
+    trainer = GRPOTrainer(path, reward, settings, data, processing_class=tokenizer, tools=tools or None)
+    for name in other_modalities(trainer.model):  # frozen as in Rota, so that it has no backward pass
+        trainer.model.get_parameter(name).requires_grad_(False)
+    return trainer
 
 
 def held_out_reward(trainer: Any, config: Config) -> float:

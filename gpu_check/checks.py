@@ -7,6 +7,7 @@ REQUIRED = ("torch", "transformers", "deepspeed")  # by every check
 WALK = "gpu_check.on_gpu.walk:walk"
 ENGINES = "gpu_check.on_gpu.engines"
 SPEED = "gpu_check.on_gpu.speed"
+IMAGES = "gpu_check.on_gpu.images:images"
 SGLANG = f"{ENGINES}:sglang"
 
 
@@ -51,6 +52,18 @@ CHECKS = [
     walk("padded rows", "fp32", shape={"model_type": "bloom"}, graphs=False, packs=False),
     Check("fused kernels", f"{ENGINES}:fused_kernels", needs=("liger_kernel",), is_heavy=True),
     Check("turns of a conversation", f"{ENGINES}:turns"),
+    Check(
+        "images, Qwen3-VL, bf16",
+        IMAGES,
+        {"family": "qwen3_vl", "dtype": "bf16", "zero_stage": 3},
+        needs=("bf16", "PIL"),
+    ),
+    Check(
+        "images, Gemma 3, trained tower, fp32",
+        IMAGES,
+        {"family": "gemma3", "dtype": "fp32", "train_vision": True},
+        needs=("PIL",),
+    ),
     Check("offload to the host, ZeRO-0", f"{ENGINES}:offload", {"place": "host", "zero_stage": 0}),
     Check("offload to the disk, ZeRO-2", f"{ENGINES}:offload", {"place": "disk", "zero_stage": 2}),
     Check("offload to the host, ZeRO-3", f"{ENGINES}:offload", {"place": "host", "zero_stage": 3}),

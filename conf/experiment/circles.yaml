@@ -10,11 +10,11 @@ models:
 runtime:
   data_path: builtin:circles_train
   eval_data_path: builtin:circles_eval
-  num_episode: 32
+  num_episode: 30
   sample_per_episode: 64
   train_micro_batch_size: 64
   generation_batch_size: 64
-  eval_episode_interval: 16
+  eval_episode_interval: 10
   keep_best: false
 data:
   processor_args: {do_image_splitting: false}  # 64 tokens for a picture, in place of 17 tiles of 64

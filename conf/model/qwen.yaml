@@ -33,3 +33,25 @@
     num_experts_per_tok: 8
     num_hidden_layers: 48
     num_key_value_heads: 4
+- paths: [Qwen/Qwen3-VL-2B-Instruct]
+  config:
+    model_type: qwen3_vl
+    tie_word_embeddings: true
+    text_config:
+      model_type: qwen3_vl_text
+      vocab_size: 151936
+      hidden_size: 2048
+      intermediate_size: 6144
+      num_hidden_layers: 28
+      num_attention_heads: 16
+      num_key_value_heads: 8
+      head_dim: 128
+      max_position_embeddings: 262144
+      tie_word_embeddings: true
+    vision_config:
+      depth: 24
+      hidden_size: 1024
+      intermediate_size: 4096
+      num_heads: 16
+      out_hidden_size: 2048
+      deepstack_visual_indexes: [5, 11, 17]

@@ -35,3 +35,19 @@
     num_key_value_heads: 2
     max_position_embeddings: 32768
     tie_word_embeddings: true
+- paths: [HuggingFaceTB/SmolVLM-256M-Instruct]
+  config:
+    model_type: idefics3
+    scale_factor: 4
+    tie_word_embeddings: false
+    text_config:
+      model_type: llama
+      vocab_size: 49280
+      hidden_size: 576
+      intermediate_size: 1536
+      num_hidden_layers: 30
+      num_attention_heads: 9
+      num_key_value_heads: 3
+      max_position_embeddings: 8192
+    vision_config:
+      {hidden_size: 768, intermediate_size: 3072, num_hidden_layers: 12, num_attention_heads: 12, image_size: 512, patch_size: 16}

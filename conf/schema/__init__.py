@@ -32,6 +32,9 @@ class PlanConfig(ConfigSection):
         None, "The expected mean of a response. Default: as calibrated, or half its limit.", at_least=1
     )
     prompt_tokens: float | None = changeable(None, "The expected mean of a prompt, in tokens.", at_least=1)
+    image_tokens: float | None = changeable(
+        None, "The expected mean of a sample's image tokens. Default: as measured in the data.", at_least=1
+    )
     rehearse: bool = changeable(False, "First run the engines as one rank, on tensors with no data.")
 
 
@@ -109,9 +112,23 @@ class Config(ConfigSection):
 
     @property
     def has_images(self) -> bool:
-        """Return whether a sample may have images. That is known once the data has been read."""
-        measured = self.row_lengths
-        return bool(measured and (measured.image_tokens or measured.expects_images))
+        """Return whether a sample may have images. Until the data has been read, the settings tell."""
+        if self.row_lengths:
+            return bool(self.row_lengths.image_tokens or self.row_lengths.expects_images)
+        trains_vision = any(model.train_vision for model in self.models.values())
+        return bool(self.plan.image_tokens or self.data.image_key or self.data.processor_args or trains_vision)
+
+    @property
+    def most_image_tokens(self) -> int:
+        """Return the image tokens of a sample that the plan has room for. Unmeasured, they may fill its prompt."""
+        measured = self.row_lengths.image_tokens if self.row_lengths else 0
+        return max(measured or self.longest_prompt, math.ceil(self.plan.image_tokens or 0))
+
+    @property
+    def mean_image_tokens(self) -> float:
+        if self.plan.image_tokens:
+            return self.plan.image_tokens
+        return self.row_lengths.mean_image_tokens if self.row_lengths else self.longest_prompt / 4
 
     @property
     def has_curriculum(self) -> bool:

@@ -19,7 +19,7 @@ from stages.images.references import ImageRef
 from stages.model_files.folders import config_at_hand
 
 OF_THE_DATA = ("data.image_key", "data.fetch_images")
-OF_ANY_IMAGE = ("data.processor_args", "runtime.image_cache_gb", "train_vision", "see_images")
+OF_ANY_IMAGE = ("data.processor_args", "runtime.image_cache_gb", "plan.image_tokens", "train_vision", "see_images")
 PROBES = [ImageRef("0" * 32, *size).text for size in ((96, 64), (1200, 1600))]
 
 

@@ -19,6 +19,10 @@ FORMAT_VERSION = 1
 # Every step has all of these in the JSON, whatever its kind.
 STEP_FIELDS: dict[str, Any] = dict.fromkeys(["id", "kind", "model", "stage", "source", "transport"])
 STEP_FIELDS |= dict.fromkeys(["after", "streams", "parts"], ())
+TOWER_IN_WORDS = {
+    True: "trains its vision tower",
+    False: "keeps its vision tower frozen, and shares what that has encoded",
+}
 
 
 def as_json(plan: Plan) -> dict[str, Any]:
@@ -99,6 +103,8 @@ def as_text(plan: Plan) -> str:
     for name in plan.models:
         if layers := recomputation_in_words(plan, name):
             lines.append(f"  '{name}' recomputes {layers} in the backward pass.")
+        if plan.models[name].spec.trains and plan.models[name].spec.sees_images:
+            lines.append(f"  '{name}' {TOWER_IN_WORDS[plan.models[name].spec.trains_vision]}.")
         if inputs := given_inputs(name, plan.stages):
             lines.append(f"  '{name}' is given {', '.join(inputs)} beside the token ids.")
     for stage in plan.stages:
@@ -257,7 +263,8 @@ def _totals(plan: Plan) -> list[list[str]]:
         rows.append(["fullest host", gib(sum(node.values())), of(capacity), listed(node)])
     disk = estimate.disk
     rows.append(["checkpoints", gib(disk["checkpoints_kept"]), "at most", f"{gib(disk['checkpoint'])} each"])
-    return rows + ([["offload files", gib(disk["offload"])]] if disk["offload"] else [])
+    others = {"offload files": disk["offload"], "image features": disk.get("image_features")}
+    return rows + [[name, gib(size)] for name, size in others.items() if size]
 
 
 def table(rows: list[list[str]]) -> list[str]:

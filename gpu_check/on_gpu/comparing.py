@@ -1,6 +1,7 @@
 """This module compares an engine's numbers with transformers' own, allowing for the GPU's rounding."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -81,15 +82,19 @@ class Reference:
     """A `Reference` is transformers' own model, trained by torch's AdamW in fp32 on the CPU, one row at a time."""
 
     def __init__(self, path: Path, adapter: Path | None = None) -> None:
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+        model = transformers.AutoModelForCausalLM.from_pretrained(
             path, dtype=torch.float32, attn_implementation="eager"
         )
         if adapter:
             import peft
 
-            self.model = peft.PeftModel.from_pretrained(
-                self.model, adapter, is_trainable=True, torch_device="cpu"
+            model = peft.PeftModel.from_pretrained(
+                model, adapter, is_trainable=True, torch_device="cpu"
             ).get_base_model()
+        self.use(model)
+
+    def use(self, model: Any) -> None:
+        self.model = model
         self._trained = {
             name.replace(".default.", "."): parameter
             for name, parameter in self.model.named_parameters()
@@ -114,12 +119,15 @@ class Reference:
         """Return AdamW's first moments."""
         return {name: self._adamw.state[parameter]["exp_avg"] for name, parameter in self._trained.items()}
 
+    def logits(self, ids: Tensor, row: Batch) -> Tensor:
+        return self.model(ids[None], use_cache=False).logits[0]
+
     def _outputs(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return the log-probability and the entropy of each response token."""
         logprobs, entropies = [], []
-        for prompt, response in zip(batch["prompt_ids"], batch["response_ids"], strict=True):
+        for row, (prompt, response) in enumerate(zip(batch["prompt_ids"], batch["response_ids"], strict=True)):
             ids = torch.tensor(np.concatenate([prompt, response]), dtype=torch.long)
-            logits = self.model(ids[None], use_cache=False).logits[0, len(prompt) - 1 : -1]
+            logits = self.logits(ids, batch.select([row]))[len(prompt) - 1 : -1]
             distributions = torch.distributions.Categorical(logits=logits / TEMPERATURE)
             logprobs.append(distributions.log_prob(ids[len(prompt) :]))
             entropies.append(distributions.entropy())

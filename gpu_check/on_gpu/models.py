@@ -75,6 +75,7 @@ def load_engine(
     runtime: dict[str, Any] | None = None,
     head: Head = "lm",
     replays: bool = False,
+    sees_images: bool = False,
     **settings: Any,
 ) -> Any:
     """Load an engine named after its kind. `settings` are a model's, with `optimizer` and `lora` as dictionaries."""
@@ -85,7 +86,7 @@ def load_engine(
     model = ModelConfig(path=str(path), optimizer=optimizer, lora=lora, **settings)
     source = "trainer" if kind in ("sampler", "sglang") else None
     shares = shared.spec.name if shared else None
-    spec = ModelSpec(kind, model, kind, head, dtype=dtype, source=source, shares=shares)
+    spec = ModelSpec(kind, model, kind, head, dtype=dtype, source=source, shares=shares, sees_images=sees_images)
     scratch = Path(tempfile.mkdtemp())
     rank_context = RankContext(EngineSettings.of(config), scratch, "cuda", dist.get_rank(), dist.get_world_size())
     return create_engine(spec, rank_context, shared)

@@ -44,11 +44,11 @@ def walk(
         compare.logprobs(f"sample {version}", sampled, expected)
         expect(sampler.cache._graphs or not graphs, "sample: no CUDA graph was captured")
         compare.logprobs(f"infer {version}", trainer.logprobs(batch, TEMPERATURE).values, expected)
-        _update(trainer, reference, batch, compare)
+        update(trainer, reference, batch, compare)
         if version == 1:
             moved = abs(reference.logprobs(batch) - expected).mean()
             expect(moved > 2 * compare.logprob_limit, f"an update of {moved:.2g} is too small to show stale weights")
-        _offload_and_onload(trainer)
+        offload_and_onload(trainer)
         sampler.receive_weights(iter(()) if shares else trainer.weight_buckets(), version)
 
     _resume(trainer)
@@ -65,7 +65,7 @@ def _expect_fast_paths(trainer: Any, sampler: Any) -> None:
         expect(has_flash(query), "load: the model does not get FlashAttention")
 
 
-def _update(trainer: Any, reference: Reference, batch: Batch, compare: Tolerances) -> None:
+def update(trainer: Any, reference: Reference, batch: Batch, compare: Tolerances) -> None:
     before = reference.weights()
     result = train(trainer, batch)
     reference.train(batch)
@@ -77,7 +77,7 @@ def _update(trainer: Any, reference: Reference, batch: Batch, compare: Tolerance
     compare.changes("update", {name: state[f"master/{name}"] - before[name] for name in before}, changes)
 
 
-def _offload_and_onload(trainer: Any) -> None:
+def offload_and_onload(trainer: Any) -> None:
     """Fill the freed memory with NaN before the onload, so that a CUDA graph with the old addresses would fail."""
     trainer.offload(["weights", "optimizer"])
     squatters = [torch.full((4096,), torch.nan, device="cuda") for _ in range(200)]

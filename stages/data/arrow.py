@@ -11,6 +11,7 @@ from conf.errors import Refusal
 from stages.data.rows import MAX_ROW_BYTES, MAX_ROW_CHARACTERS, TOO_LARGE, BadRow, Origin, Rows, checked
 
 MAX_RATIO, ALWAYS_READ = 200, 64 * 2**20  # text packs to a third or a tenth
+BATCH_BYTES = 4 * 2**20
 VALUE_BYTES = 16  # what any value costs, also one that takes no room in the file
 COMPRESSED_BUFFER = re.compile(rb"\x00\x00(?=\x28\xb5\x2f\xfd|\x04\x22\x4d\x18)")  # its length ends, zstd or LZ4 begins
 JSON_TYPE = "arrow.json"  # `datasets` calls it Json
@@ -43,9 +44,17 @@ def check_parquet(content: IO[bytes], stored_bytes: int, origin: Origin) -> None
         first_row += group.num_rows
     texts = {chunk.path_in_schema for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"}
     reader = pyarrow.parquet.ParquetFile(content, read_dictionary=list(texts), buffer_size=2**20, pre_buffer=False)
+    rows = rows_at_once(footer)
     for number in range(footer.num_row_groups):  # one at a time, since each has dictionaries of its own
         for name in dict.fromkeys(path.partition(".")[0] for path in texts):
-            check_batches(reader.iter_batches(row_groups=[number], columns=[name]), stored_bytes, origin)
+            check_batches(reader.iter_batches(rows, row_groups=[number], columns=[name]), stored_bytes, origin)
+
+
+def rows_at_once(footer: Any) -> int:
+    """Return how many rows of a Parquet file to read together, so that those with images take little memory."""
+    groups = map(footer.row_group, range(footer.num_row_groups))
+    row_bytes = max((group.total_byte_size // max(group.num_rows, 1) for group in groups), default=0)
+    return min(max(BATCH_BYTES // max(row_bytes, 1), 1), 1024)
 
 
 def check_arrow(file: Path, origin: Origin) -> None:

@@ -20,7 +20,7 @@ from conf.errors import Refusal, suggest
 from conf.from_python import came_from_python
 from conf.schema.data import DataConfig
 from conf.text_files import line_ends, marked_encoding, undecodable
-from stages.data.arrow import arrow_rows, check_arrow, check_batches, check_packed, check_parquet
+from stages.data.arrow import arrow_rows, check_arrow, check_batches, check_packed, check_parquet, rows_at_once
 from stages.data.json_files import looks_like_json, read_json
 from stages.data.rows import Origin, Rows, bounded_lines
 from stages.data.tables import find_table, read_table
@@ -171,7 +171,8 @@ def _read_columns(file: Path, opened: Callable[[], IO[bytes]], magic: bytes, ori
 
     def batches(content: IO[bytes]) -> Iterable[Any]:
         if origin.format == "Parquet":
-            return pyarrow.parquet.ParquetFile(content, buffer_size=2**20, pre_buffer=False).iter_batches(1024)
+            reader = pyarrow.parquet.ParquetFile(content, buffer_size=2**20, pre_buffer=False)
+            return reader.iter_batches(rows_at_once(reader.metadata))
         if magic.startswith(b"ARROW1"):
             reader = pyarrow.ipc.open_file(content)
             return map(reader.get_batch, range(reader.num_record_batches))

@@ -58,8 +58,10 @@ class Processor:
 
     def _tiling(self, width: int, height: int) -> Hashable:
         """Return the count of tiles or patches, which says an image's tokens without resizing it, or None."""
-        count = getattr(self._processor.image_processor, "get_number_of_image_patches", None)
-        return count(height, width, dict(self._args)) if count else None
+        processor = self._processor.image_processor
+        count = getattr(processor, "get_number_of_image_patches", None)
+        resizes = self._args.get("do_resize", processor.do_resize)  # which the count takes for granted
+        return count(height, width, dict(self._args)) if count and resizes else None
 
     def _process(self, images: Sequence[Any], **options: Any) -> Any:
         text = self.template_token * len(images)

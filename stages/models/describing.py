@@ -4,7 +4,7 @@ import json
 import math
 import re
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,13 @@ from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
+from stages.images.families import image_obstacle
 from stages.model_files.metadata import positions, rope_switch
 from stages.models.architectures import language_model, other_modalities, read_config, scalar_model
 from stages.models.capabilities import expert_modules, has_linear_head, packing_obstacle, windows
 from stages.models.heads import HEAD_PREFIXES
 from stages.models.lora import adaptable_layers
-from stages.models.shape import LayerShape, Shape
+from stages.models.shape import WITH_IMAGES, LayerShape, Shape, TowerShape
 
 MLP_NAME = re.compile(r"mlp|moe|ffn|feed_forward|expert|intermediate|^fc\d|^output|(gate|up|down)_proj")
 TOP_K_KEYS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k", "moe_top_k")
@@ -30,19 +31,22 @@ def write_shapes(folders: list[tuple[Path, bool]]) -> None:
         shapes = {}
         for use in ("lm", "scalar", "classes"):
             with suppress(Exception):  # the checks of a run say why it cannot be built
-                shapes[use] = asdict(_shape(_model(folder, trusted, use), use))
+                shapes[use] = asdict(_shape(_model(folder, trusted, use, sees_images=False), use))
+                if not image_obstacle(json.loads((folder / "config.json").read_text())):
+                    model = _model(folder, trusted, use, sees_images=True)
+                    shapes[use + WITH_IMAGES] = asdict(replace(_shape(model, use), tower=_tower(model)))
         (folder / "shapes.json").write_text(json.dumps(shapes))
 
 
-def _model(folder: Path, trusted: bool, use: str) -> Any:
+def _model(folder: Path, trusted: bool, use: str, sees_images: bool) -> Any:
     config, stated = read_config(folder, trusted), json.loads((folder / "config.json").read_text())
     options: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": trusted}
     with torch.device("meta"):
         if use == "lm":
-            return language_model(config, **options)
+            return language_model(config, sees_images, **options)
         if use == "scalar" or not {"id2label", "num_labels"} & set(stated):
             config.num_labels, config.problem_type = 1, None
-        return scalar_model(config, use == "classes", **options)
+        return scalar_model(config, use == "classes", sees_images, **options)
 
 
 def _shape(model: Any, use: str) -> Shape:
@@ -80,6 +84,31 @@ def _shape(model: Any, use: str) -> Shape:
         linear_head=use != "lm" or has_linear_head(model),
         recomputable=isinstance(blocks[0], GradientCheckpointingLayer),
         switches_rope=rope_switch(model.config.to_dict()) < math.inf,
+    )
+
+
+def _tower(model: Any) -> TowerShape:
+    config, vision, names = model.config, model.config.vision_config, other_modalities(model)
+    stacks = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+    in_tower = {id(parameter) for name, parameter in model.named_parameters() if name in names}
+    blocks = max(stacks, key=lambda stack: sum(p.numel() for p in stack.parameters() if id(p) in in_tower))
+    linear = [layer for layer in blocks[0].modules() if isinstance(layer, nn.Linear)]
+    tile = (vision.image_size // vision.patch_size) ** 2 if getattr(vision, "image_size", None) else 0
+    side = getattr(vision, "spatial_merge_size", None) or getattr(config, "scale_factor", 1)  # of a token, in patches
+    hidden, text_layers = linear[0].in_features, adaptable_layers(model, names)
+    return TowerShape(
+        parameters=sum(parameter.numel() for parameter in blocks.parameters()),
+        layers=len(blocks),
+        hidden=hidden,
+        layer_width=4 * hidden + sum(layer.in_features + layer.out_features for layer in linear),
+        patches_per_token=tile / config.mm_tokens_per_image if hasattr(config, "mm_tokens_per_image") else side**2,
+        tile_patches=tile,
+        levels=1 + len(getattr(vision, "deepstack_visual_indexes", None) or ()),
+        adaptable=tuple(
+            (name, sum(layer.weight.shape))
+            for name, layer in adaptable_layers(model, ()).items()
+            if name not in text_layers
+        ),
     )
 
 

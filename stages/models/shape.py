@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
+WITH_IMAGES = " with images"  # ends the name of a use, in `shapes.json`
+
 
 @dataclass(frozen=True)
 class LayerShape:
@@ -24,6 +26,25 @@ class LayerShape:
     def attended(self, length: float) -> float:
         """Return how many positions the last of `length` tokens attends to."""
         return min(length, self.window or length)
+
+
+@dataclass(frozen=True)
+class TowerShape:
+    """A vision tower's sizes are in elements, and each width is for one patch of an image."""
+
+    parameters: int
+    layers: int
+    hidden: int
+    layer_width: int  # a layer's inner results
+    patches_per_token: float
+    tile_patches: int  # the patches that attend to each other, or 0 if those are a whole image's
+    levels: int  # the vectors that it gives for each token
+    adaptable: tuple[tuple[str, int], ...]
+
+    def flops(self, tokens: float) -> float:
+        """Return the operations of a forward pass over an image of so many tokens."""
+        patches = tokens * self.patches_per_token
+        return patches * (2 * self.parameters + 4 * self.layers * self.hidden * (self.tile_patches or patches))
 
 
 @dataclass(frozen=True)
@@ -50,6 +71,7 @@ class Shape:
     linear_head: bool  # if False, the logits cannot be computed in chunks
     recomputable: bool  # whether `gradient_checkpointing` reaches its layers
     switches_rope: bool  # whether its RoPE scaling depends on a batch's longest row
+    tower: TowerShape | None = None  # set for a model that is given images
 
     @cached_property
     def distinct_layers(self) -> list[tuple[LayerShape, int]]:
@@ -77,6 +99,7 @@ class Shape:
     def largest_tensor(self) -> int:
         return max(self.largest_dense_tensor, self.largest_expert_tensor)
 
-    def adapter_parameters(self, rank: int, targets: list[str]) -> int:
+    def adapter_parameters(self, rank: int, targets: list[str], with_tower: bool = False) -> int:
+        layers = self.adaptable + (self.tower.adaptable if self.tower and with_tower else ())
         endings = tuple(f".{target}" for target in targets) or ""
-        return rank * sum(size for name, size in self.adaptable if f".{name}".endswith(endings)) if rank else 0
+        return rank * sum(size for name, size in layers if f".{name}".endswith(endings)) if rank else 0

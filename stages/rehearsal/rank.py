@@ -15,6 +15,7 @@ from torch import Tensor
 from conf.schema import Config
 from stages.batch import Batch, Ragged
 from stages.engines.base import ModelSpec, Outputs, RankContext, drain
+from stages.engines.responses import respond
 from stages.engines.settings import EngineSettings
 from stages.engines.workload import MicroBatch
 from stages.internals import meta_device
@@ -95,9 +96,9 @@ class RehearsedRank:
         """Allocate the cache at its full size. Then decode a few tokens, which take as much memory as any others."""
         workload, sampling = engine.workload, self.worker.config.sampling
         longest = workload.longest_rows(workload.most_rows(trains=False), engine.network.packed, _positions(engine))
-        prompts, seeds = _batch_of(longest)["prompt_ids"], np.arange(longest.rows)
-        engine.generate(prompts, seeds, replace(sampling, stop=[], ignore_eos=False))
-        engine.generate(prompts, seeds, replace(sampling, stop=[], ignore_eos=True, max_new_tokens=3))
+        prompts, seeds = _batch_of(longest), np.arange(longest.rows)
+        respond(engine, prompts, seeds, replace(sampling, stop=[], ignore_eos=False))
+        respond(engine, prompts, seeds, replace(sampling, stop=[], ignore_eos=True, max_new_tokens=3))
         return f"{longest.rows} rows, {longest.rows * (longest.prompt + longest.response):,} tokens of cache"
 
 

@@ -52,6 +52,10 @@ class Cost:
             return self._update()
         return self._generation() if self.footprint.spec.generates else self._inference()
 
+    def encoding(self, flops: float) -> float:
+        """Return the seconds of a vision tower's operations."""
+        return flops / self._speed(self.rates.flops)
+
     def old_logprobs(self) -> Seconds:
         """Return the time in which an update computes the old log-probabilities that its first step does not give."""
         workload = self.workload

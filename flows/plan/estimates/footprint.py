@@ -11,7 +11,7 @@ from stages.distributed.zero_sizes import MAX_LIVE_PARAMETERS, bucket_elements
 from stages.engines.base import ModelSpec, Part
 from stages.engines.workload import Workload
 from stages.models.micro_batches import LOGIT_CHUNK, LOGITS_KEPT
-from stages.models.shape import Shape
+from stages.models.shape import Shape, TowerShape
 
 GIB = 2**30
 ADAM_BYTES = 8  # two fp32 moments
@@ -22,6 +22,7 @@ EXPERT_STATE_BYTES = 16  # under expert parallelism: the fp32 gradient, weights 
 SNAPSHOT_BYTES = 12  # fp32 weights and both moments
 SMALL_TENSORS = {"cuda": 4 * 2**20, "cpu": 0}  # beside a model's weights: its buffers, and the allocator's rounding
 PROBE_LOGITS = 256  # bytes for each token of the vocabulary, which the probe's logits take at load
+FEATURE_COPIES = 3  # of a pass's image features: as they are read, joined, and picked for the tokens
 USABLE_HOST_SHARE = 0.95  # of a node's memory: beyond it, Ray kills workers
 SGLANG_WORKING_SHARE = 0.1
 SGLANG_PROCESSES = 2  # its server is a process beside the actor, and keeps as much again in CUDA graphs
@@ -54,7 +55,9 @@ class Footprint:
 
     @cached_property
     def adapters(self) -> int:
-        return self.shape.adapter_parameters(self.spec.lora_rank, self.spec.settings.lora.targets)
+        return self.shape.adapter_parameters(
+            self.spec.lora_rank, self.spec.settings.lora.targets, self.spec.trains_vision
+        )
 
     @property
     def parameters(self) -> int:
@@ -66,7 +69,7 @@ class Footprint:
             return 0
         if self.adapters:
             return self.adapters + (0 if self.spec.head == "lm" else self.shape.head_parameters)
-        return self.parameters - self.shape.untrained_parameters
+        return self.parameters - (0 if self.spec.trains_vision else self.shape.untrained_parameters)
 
     @cached_property
     def split_experts(self) -> int:
@@ -75,7 +78,9 @@ class Footprint:
 
     @cached_property
     def weights(self) -> float:
-        dense = self._share(self.parameters + self.adapters - self.split_experts, from_stage=3)
+        frozen_tower = self.shape.untrained_parameters if self.shape.tower and not self.spec.trains_vision else 0
+        whole = frozen_tower if self.spec.shards_weights else 0  # which ZeRO-3 leaves alone
+        dense = whole + self._share(self.parameters + self.adapters - self.split_experts - whole, from_stage=3)
         return (dense + self.split_experts / self.spec.ep_size) * self.weight_width
 
     @cached_property
@@ -149,6 +154,8 @@ class Footprint:
         if spec.head == "lm" and self._chunks_logits and not trains:  # by then only the last hidden states are left
             freed = held["activations"] - 2 * tokens * shape.hidden * self.width
             held["logits"] = max(held["logits"] - freed, 0.0)
+        if shape.tower:
+            held["images"] = self._images(shape.tower, rows, tokens, trains, beside=sum(held.values()))
         if spec.generates and self.packed:  # the prompts' keys and values, layer by layer and then stacked
             held["buffers"] += 2 * self.cache_bytes(tokens, spec.tp_size)
         if trains:
@@ -256,6 +263,18 @@ class Footprint:
                 whole_layer += mlp + tokens * layer.gate_width / tp_size
             kept += recomputed * tokens * hidden + (count - recomputed) * whole_layer
         return (working + (kept if trains else 0)) * self.width
+
+    def _images(self, tower: TowerShape, rows: int, tokens: int, trains: bool, beside: float) -> float:
+        """Return the bytes of a pass's image features, and what the tower needs beyond the memory `beside` them."""
+        sample = min(self.config.most_image_tokens, self.sample_tokens)
+        in_pass = min(rows * sample, tokens * self.spec.sp_size)
+        features = FEATURE_COPIES * in_pass * tower.levels * self.shape.hidden * self.width
+        # A frozen tower takes one image at a time, and is done before the language model begins.
+        per_element = (in_pass if self.spec.trains_vision else sample) * tower.patches_per_token * self.width
+        if trains and self.spec.trains_vision:
+            kept = tower.hidden if self.recomputed_layers else tower.layer_width
+            return features + per_element * (tower.layers * kept + tower.layer_width)
+        return features + max(per_element * tower.layer_width - beside, 0.0)
 
     @property
     def _of_inference(self) -> Workload:

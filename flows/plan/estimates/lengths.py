@@ -104,6 +104,9 @@ def room_in_words(config: Config) -> str:
     else:
         why = "which is assumed, since the data or its tokenizer is not at hand. A launch measures the rows"
     room = f"Room for {what} of {tokens:,} tokens, {why}."
+    if config.has_images:
+        how = "measured" if config.row_lengths and config.row_lengths.image_tokens else "assumed"
+        room += f" A row's images take up to {config.most_image_tokens:,} tokens, as {how}."
     if not config.runtime.benchmarks:
         return room
     if config.row_lengths and config.row_lengths.benchmark_sample:

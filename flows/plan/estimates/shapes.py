@@ -18,9 +18,16 @@ from stages.engines.base import ModelSpec
 from stages.model_files.built import built, stamps, with_torch
 from stages.model_files.folders import config_at_hand, folder_at_hand, model_folder
 from stages.models.heads import reads_classes
-from stages.models.shape import LayerShape, Shape
+from stages.models.shape import WITH_IMAGES, LayerShape, Shape, TowerShape
 
-DESCRIBING_FILES = ("describing.py", "shape.py", "architectures.py", "capabilities.py", "lora.py")
+DESCRIBING_FILES = (
+    "describing.py",
+    "shape.py",
+    "architectures.py",
+    "capabilities.py",
+    "lora.py",
+    "../images/families.py",
+)
 
 
 class Source(NamedTuple):
@@ -44,9 +51,10 @@ def find_shape(spec: ModelSpec) -> Shape | None:
 
 
 def _use(spec: ModelSpec) -> str:
-    if spec.head == "lm":
-        return "lm"
-    return "classes" if reads_classes(spec) else "scalar"
+    use = "lm"
+    if spec.head != "lm":
+        use = "classes" if reads_classes(spec) else "scalar"
+    return use + WITH_IMAGES if spec.sees_images else use
 
 
 def _source(settings: ModelConfig) -> Source | None:
@@ -101,6 +109,8 @@ def _read(folder: Path) -> dict[str, Shape]:
     def shape(fields: dict[str, Any]) -> Shape:
         fields["layers"] = tuple(LayerShape(**layer) for layer in fields["layers"])
         fields["adaptable"] = tuple(map(tuple, fields["adaptable"]))
+        if tower := fields["tower"]:
+            fields["tower"] = TowerShape(**tower | {"adaptable": tuple(map(tuple, tower["adaptable"]))})
         return Shape(**fields)
 
     return {use: shape(fields) for use, fields in json.loads((folder / "shapes.json").read_text()).items()}

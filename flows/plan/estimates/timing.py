@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from conf.schema import Config
-from flows.plan.estimates.costs import Seconds, step_seconds
+from flows.plan.estimates.costs import Cost, Seconds, step_seconds
+from flows.plan.estimates.images import tower_flops
 from flows.plan.estimates.lengths import Lengths, Seen, expected_lengths
 from flows.plan.estimates.memory import Memory
 from flows.plan.estimates.rates import Rates, rates_for
@@ -79,9 +80,12 @@ def calibrated_rates(config: Config, hardware: Hardware, slots: int, calibration
 
 def causes_by_step(plan: Plan, memory: Memory, config: Config, lengths: Lengths, rates: Rates) -> dict[str, Seconds]:
     recomputing = {stage.name for stage in plan.stages if stage.recomputes_logprobs}
-    return {
+    causes = {
         step.id: step_seconds(step, memory, config, lengths, rates, step.id in recomputing) for step in plan.episode
     }
+    for step, flops in tower_flops(plan.episode, memory, config).items():
+        causes[step.id]["images"] = Cost(memory.footprints[step.model], lengths, rates).encoding(flops)
+    return causes
 
 
 def totals(causes: Mapping[str, Seconds]) -> dict[str, float]:
