@@ -69,6 +69,7 @@ def driver_peak(data: Path, count: int, run: Path) -> int:
     """Return the driver's peak in a run that takes every image once. Its stages on models compute nothing."""
     ops = {"generation": "generate", "reward": "score", "policy_update": "policy_update"}
     settings = [f"workflow.stages.{name}.op=benchmarks/trivial_stages.py:{op}" for name, op in ops.items()]
+    settings += ["+workflow.stages.generation.args.tokens=4"]
     settings += [f"runtime.data_path={data}", "runtime.eval_data_path=null", f"runtime.output_dir={run}"]
     settings += ["workflow.samples_per_prompt=2", f"runtime.sample_per_episode={2 * PROMPTS}"]
     settings += [f"runtime.num_episode={count // PROMPTS}", "runtime.save_episode_interval=1000"]

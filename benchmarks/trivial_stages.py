@@ -1,4 +1,4 @@
-"""PPO's stages on models, with columns of a real size and no computing. For `benchmarks.driver`."""
+"""PPO's stages on models, with columns of a real size and no computing. They measure the driver."""
 
 from typing import Any
 
@@ -13,9 +13,9 @@ TEXT = "word" * TOKENS  # four characters a token
 SAMPLE = ["prompt_ids", "response_ids"]
 
 
-def _noise(batch: Batch, seed: int) -> Ragged:
+def _noise(batch: Batch, seed: int, tokens: int = TOKENS) -> Ragged:
     random = np.random.default_rng([seed, *batch["sample_id"][:1]])
-    return Ragged(-random.random(len(batch) * TOKENS, np.float32), np.full(len(batch), TOKENS))
+    return Ragged(-random.random(len(batch) * tokens, np.float32), np.full(len(batch), tokens))
 
 
 @stage(
@@ -23,11 +23,11 @@ def _noise(batch: Batch, seed: int) -> Ragged:
     writes=["response_ids", "response", "loss_mask", "sampler_logprobs", "finish_reason", "weight_version"],
     needs="sampling",
 )
-def generate(batch: Batch, context: Context) -> dict[str, Any]:
-    logprobs = _noise(batch, 0)
+def generate(batch: Batch, context: Context, tokens: int = TOKENS) -> dict[str, Any]:
+    logprobs = _noise(batch, 0, tokens)
     return {
         "response_ids": logprobs.like((logprobs.values * -100_000).astype(np.int32)),
-        "response": tuple(f"{sample} {TEXT}" for sample in batch["sample_id"]),
+        "response": tuple(f"{sample} {TEXT[: 4 * tokens]}" for sample in batch["sample_id"]),
         "loss_mask": logprobs.like(np.ones(len(logprobs.values), bool)),
         "sampler_logprobs": logprobs,
         "finish_reason": ("stop",) * len(batch),
@@ -50,7 +50,12 @@ def score(batch: Batch, context: Context) -> dict[str, Any]:
     return {"score": (batch["sample_id"] % 3).astype(np.float32)}
 
 
-@stage(reads=[*SAMPLE, "loss_mask", "sampler_logprobs", "ref_logprobs", "advantages"], needs="logprobs", trains=True)
+@stage(
+    reads=[*SAMPLE, "loss_mask", "sampler_logprobs", "advantages"],
+    optional=["ref_logprobs"],
+    needs="logprobs",
+    trains=True,
+)
 def policy_update(batch: Batch, context: Context) -> None:
     _read_every_row(batch, context)
 

@@ -37,6 +37,8 @@ NAMES: dict[str, list[Name]] = {
         ),
         Name("algorithm.rewards", "reward_weights", "", "A mapping from models to weights."),
         Name("models.reward.num_cpu", "", "reward.num_workers"),
+        Name(f"{TRAINER}train_vision", "", f"{ACTOR}freeze_vision_tower", "The opposite. Rota freezes it by default."),
+        Name("data.processor_args", "", "data.mm_processor_kwargs"),
         Name(f"{TRAINER}lora.rank", "use_peft lora_r", f"{MODEL}lora_rank", "A rank above 0 turns LoRA on."),
         Name(f"{TRAINER}lora.alpha", "lora_alpha", f"{MODEL}lora_alpha", "By default twice the rank."),
         Name(

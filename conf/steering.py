@@ -10,7 +10,7 @@ Topic = Literal["evaluation", "rewards", "optimizer", "sampling", "algorithm", "
 TOPICS: dict[Topic, str] = {
     "evaluation": r"workflow\.(eval\..+|best)|data\.eval_limit|sampling\.eval_temperature|lm_eval\..+",
     "rewards": r"(algorithm|tasks\.\w+)\.rewards|workflow\.stages\.\w+\.sum_of"
-    r"|models\.\w+\.(path|function|label|dtype|(call|judge)\..+)",
+    r"|models\.\w+\.(path|function|label|dtype|see_images|(call|judge)\..+)",
     "optimizer": r"models\.\w+\.optimizer\..+",
     "sampling": r"sampling\.(?!tokens_per_round).+|runtime\.max_rounds|rollout\.(max_\w+|mcp_servers)|sandbox\..+"
     r"|tasks\.\w+\.share",  # like these, a share holds from the first episode that is not sampled

@@ -18,6 +18,6 @@ COPY conf /src/conf
 COPY flows /src/flows
 COPY stages /src/stages
 # KubeRay submits jobs through the dashboard, which is in ray[default].
-RUN pip install --no-cache-dir --constraint /src/constraints-gpu.txt '/src[sglang,liger]' 'ray[default]'
+RUN pip install --no-cache-dir --constraint /src/constraints-gpu.txt '/src[sglang,liger,images]' 'ray[default]'
 
 CMD ["python", "-m", "flows.plan", "+experiment=llama8b"]

@@ -26,11 +26,13 @@ deployments:
   - {<<: *train, name: bench_ppo, parameters: {experiment: bench_ppo}}
   - {<<: *train, name: calculator, parameters: {experiment: calculator}}
   - {<<: *train, name: calculator_sft, parameters: {experiment: calculator_sft}}
+  - {<<: *train, name: circles, parameters: {experiment: circles}}
   - {<<: *train, name: code, parameters: {experiment: code}}
   - {<<: *train, name: code_gpu, parameters: {experiment: code_gpu}}
   - {<<: *train, name: distill, parameters: {experiment: distill}}
   - {<<: *train, name: dpo, parameters: {experiment: dpo}}
   - {<<: *train, name: evaluate, parameters: {experiment: evaluate}}
+  - {<<: *train, name: geometry3k, parameters: {experiment: geometry3k}}
   - {<<: *train, name: grpo, parameters: {experiment: grpo}}
   - {<<: *train, name: gsm8k, parameters: {experiment: gsm8k}}
   - {<<: *train, name: gsm8k_calculator, parameters: {experiment: gsm8k_calculator}}

@@ -27,7 +27,9 @@ class DataConfig(ConfigSection):
     response_key: str | None = changeable(None, "The column of a completion. Default: by layout.")
     chosen_key: str = changeable("chosen", "The column of a pair's preferred response.")
     rejected_key: str = changeable("rejected", "The column of a pair's other response.")
-    image_key: str | None = changeable(None, "The column of a row's images. Default: `image` or `images`.")
+    image_key: str | None = changeable(
+        None, "The column of a row's images. Default: `image` or `images`. Empty for none."
+    )
     fetch_images: bool = changeable(False, "Fetch the images that the data names by an http or https address.")
     pair_by: str | None = changeable(None, "Make a pair of the rows that agree in this column.")
     prefer: str | None = changeable(

@@ -56,7 +56,7 @@ def _refuse_typed(config: Config, names: tuple[str, ...], reason: str) -> None:
     values, defaults = values_of(config), default_values(config)
     for key in typed_settings(config):
         own = as_of_the_run(key)
-        if any(f".{name}." in f".{own}." for name in names) and values.get(key) not in (None, defaults.get(own)):
+        if any(f".{name}." in f".{own}." for name in names) and values.get(key) not in (None, "", defaults.get(own)):
             hint = " Is that the column's name?" if own == "data.image_key" else ""
             raise Refusal(f"{key} has no effect: {reason}.{hint}\nLeave out what has no effect.")
 

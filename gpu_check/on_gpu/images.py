@@ -77,7 +77,7 @@ class SeeingReference(Reference):
 
 
 def images(family: str, dtype: Dtype, **settings: Any) -> str:
-    """Sample with CUDA graphs, infer and update, on prompts with no image, one and two. `settings` are the trainer's."""
+    """Sample with CUDA graphs, infer and update, on prompts with up to two images. `settings` are the trainer's."""
     compare, path, run = Tolerances(dtype), _save_model(family), Path(tempfile.mkdtemp())
     runtime, store = {"output_dir": str(run)}, ImageStore(run / "images")
     trainer = load_engine("trainer", path, dtype, runtime=runtime, sees_images=True, **settings)

@@ -194,6 +194,8 @@ def is_image_part(part: Any) -> bool:
 
 @lru_cache(maxsize=256)
 def _image_columns(columns: tuple[str, ...], key: str | None) -> list[str]:
+    if key == "":
+        return []
     named = [name for name in columns if key and folded(name) == folded(key)]
     return named or [name for name in columns if folded(name) in IMAGE_COLUMNS]
 

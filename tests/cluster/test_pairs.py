@@ -12,6 +12,7 @@ import pytest
 from conf.errors import Refusal
 from tests.engines.support import save_model
 from tests.engines.test_sglang_experts import FAMILIES, SHAPE
+from tests.images.tiny import rows_with_pictures, vlm
 from tests.rollout.support import CODE, TEMPLATE
 from tests.support import in_process
 from tests.support.processes import ROOT
@@ -42,13 +43,14 @@ FEATURES = {
         *("tasks.a.sampling.temperature=0.8", "tasks.b.rewards={reward:2}", "tasks.b.eval_data_path=builtin:tiny_eval"),
     ],
     "curriculum": ["data.curriculum=pass_rate"],
+    "images": ["data.max_prompt_tokens=256"],
     "built-in sampler": ["models.policy.engine=torch"],
     "SGLang": [],
 }
 PAIRS = [pair for pair in combinations(FEATURES, 2) if pair != ("built-in sampler", "SGLang")]
 # These pairs share the most code, so they run in CI too.
 IN_CI = [("routing replay", "turns"), ("partial rollouts", "turns"), ("routing replay", "own loss"), ("turns", "top-p")]
-IN_CI += [("running ahead", "tasks"), ("tasks", "SGLang")]
+IN_CI += [("running ahead", "tasks"), ("tasks", "SGLang"), ("sequence parallelism", "images")]
 
 
 def clipped(ratio, advantages):
@@ -61,8 +63,19 @@ def outcome_of(pair, folder, fixture):
     model = save_model(folder / "model", family[0], **family[1], max_position_embeddings=512)
     if {"turns", "sandbox"} & set(pair):
         (model / "chat_template.jinja").write_text(TEMPLATE)
-    settings = [*SMALL, f"models.policy.path={model}", "runtime.num_episode=3", "runtime.eval_episode_interval=0"]
-    settings += [*FEATURES[pair[0]], *FEATURES[pair[1]], *(fixture("sglang") if "SGLang" in pair else [])]
+    settings = [
+        *SMALL,
+        "runtime.num_episode=3",
+        "runtime.eval_episode_interval=0",
+        *FEATURES[pair[0]],
+        *FEATURES[pair[1]],
+    ]
+    if "images" in pair:
+        model, rows = vlm("qwen3_vl_moe" if has_experts else "qwen3_vl"), rows_with_pictures(folder / "data")
+        settings = [
+            one.replace("builtin:tiny_train", str(rows)) for one in (*settings, "runtime.data_path=builtin:tiny_train")
+        ]
+    settings += [f"models.policy.path={model}", *(fixture("sglang") if "SGLang" in pair else [])]
     run = fixture("on_cluster") if "sequence parallelism" in pair else in_process.run
     try:
         metrics = run(folder / "run", *settings).metrics.read()

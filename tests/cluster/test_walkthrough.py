@@ -7,6 +7,7 @@ import pytest
 
 from flows.store.directory import RunDirectory
 from tests.engines.support import save_model
+from tests.images.tiny import vlm
 from tests.rollout.support import TEMPLATE
 from tests.support.processes import BIN, ROOT, Command
 
@@ -41,6 +42,13 @@ def test_the_guide_to_code_trains_on_programs_and_in_a_terminal(cluster, server,
     assert [row["reward_stopped"] for row in RunDirectory(work / "scale").metrics.read()] == [0, 0]
     rows = RunDirectory(work / "greet").metrics.read()
     assert [(row["rollout_failures"], row["turns"], row["logprob_gap"] < 1e-3) for row in rows] == [(0, 1, True)] * 2
+
+
+def test_the_guide_to_images_trains_and_asks_the_export(cluster, server, tmp_path):
+    work, command = follow("first-images.md", str(vlm("idefics3")), cluster, tmp_path)
+    assert [row["logprob_gap"] < 1e-3 for row in RunDirectory(work / "count").metrics.read()] == [True] * 2
+    assert len(list((work / "count/images").iterdir())) == 4
+    assert "It says:" in command.output
 
 
 def test_the_walk_through_goes_from_the_plan_to_an_export(cluster, server, tmp_path):

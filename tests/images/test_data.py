@@ -128,6 +128,11 @@ def test_bytes_in_parquet_datasets_and_pil_objects_are_read(tmp_path):
         assert_is(load(source), ONE, ASKED)
 
 
+def test_a_column_named_image_may_hold_something_else(tmp_path):
+    data = load(saved(tmp_path, {"prompt": ASKED, "image": "python:3.11"}), 'data.image_key=""')
+    assert data.examples([0])[0][:3] == (ASKED, (), {"image": "python:3.11"})
+
+
 def test_a_column_of_images_under_another_name_is_pointed_out(tmp_path):
     datasets.Dataset.from_list([{"prompt": ASKED, "photo": ONE}]).to_parquet(tmp_path / "a.parquet")
     assert any("set data.image_key=photo" in note for note in load(tmp_path / "a.parquet").notes)

@@ -21,6 +21,7 @@ from tests.support.processes import ROOT
 
 GPU_EXPERIMENTS = [
     "code_gpu",
+    "geometry3k",
     "gsm8k",
     "gsm8k_calculator",
     "llama70b",

@@ -57,6 +57,8 @@ def has_data(tensor):
 
 
 def place_of(tensor):
+    while torch._C._functorch.is_batchedtensor(tensor):  # transformers makes some masks under `vmap`
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     return place_of_storage(tensor.untyped_storage()) if has_data(tensor) else HOST
 
 

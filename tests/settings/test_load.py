@@ -17,7 +17,7 @@ def test_every_shipped_file_loads_plans_and_survives_storage(group):
         if name in ("calculator", "mixture"):  # its user names the export of the SFT
             settings.append(f"models.policy.path={load_config(['+experiment=calculator_sft']).models['policy'].path}")
         config = load_config(settings)
-        takes_the_gpu_that_it_finds = name.startswith(("gsm8k", "code_gpu"))
+        takes_the_gpu_that_it_finds = name.startswith(("gsm8k", "code_gpu", "geometry3k"))
         assert plan_for(config).fits is (None if takes_the_gpu_that_it_finds else True), name
         if takes_the_gpu_that_it_finds:
             assert plan_for(load_config([*settings, "cluster.gpu_memory_gb=48"])).fits, name
