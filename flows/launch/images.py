@@ -5,7 +5,7 @@ from dataclasses import replace
 from conf.errors import Refusal
 from conf.given import default_values, typed_settings
 from conf.keys import as_of_the_run
-from conf.schema import Config
+from conf.schema import Config, ModelConfig
 from conf.schema.data import RowLengths
 from conf.schema.setting import values_of
 from flows.plan.types import Plan
@@ -15,8 +15,9 @@ from stages.chat.tokens import Chat
 from stages.data.lengths import token_models
 from stages.data.tokenizer import Tokenizer
 from stages.images.families import LOADED_FOR_TEXT_ALONE, image_obstacle
+from stages.images.processing import PROCESSOR_FILES
 from stages.images.references import ImageRef
-from stages.model_files.folders import config_at_hand
+from stages.model_files.folders import config_at_hand, model_folder
 
 OF_THE_DATA = ("data.image_key", "data.fetch_images")
 OF_ANY_IMAGE = ("data.processor_args", "runtime.image_cache_gb", "plan.image_tokens", "train_vision", "see_images")
@@ -25,8 +26,16 @@ PROBES = [ImageRef("0" * 32, *size).text for size in ((96, 64), (1200, 1600))]
 
 def rollouts_may_show_images(config: Config) -> bool:
     """Return whether a tool, an environment or an agent could show an image that all the models would take."""
-    described = [config_at_hand(model) for model in token_models(config)]
-    return config.is_multi_turn and all(one and not image_obstacle(one) for one in described)
+    return config.is_multi_turn and all(map(_takes_images, token_models(config)))
+
+
+def _takes_images(model: ModelConfig) -> bool:
+    """Return whether the model's family takes images, and it was not saved for text alone, without its processor."""
+    described = config_at_hand(model)
+    if not described or image_obstacle(described):
+        return False
+    folder = model_folder(model, weights=False)
+    return any((folder / name).is_file() for name in PROCESSOR_FILES)
 
 
 def as_it_began(lengths: RowLengths, config: Config, stored: Metadata) -> RowLengths:

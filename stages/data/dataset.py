@@ -30,10 +30,11 @@ from stages.data.messages import TEMPLATED, Content, without_answer
 from stages.data.routing import matching_rows
 from stages.data.rows import Origin
 from stages.data.tokenizer import Tokenizer
+from stages.images.families import image_obstacle
 from stages.images.references import images_in
 from stages.images.spans import IMAGE_SPANS, spans_of
 from stages.images.store import ImageStore
-from stages.model_files.folders import Model
+from stages.model_files.folders import Model, model_config
 from stages.model_files.random_models import RANDOM_PREFIX
 
 MAX_MIXED_ROWS = 50_000_000
@@ -172,6 +173,7 @@ def load_dataset(
     intake = Intake(settings, tokenizer, limits)
     if intake.tokenizer:
         intake.tokenizer.apply(check_template)
+    takes_images = owner is not None and not image_obstacle(model_config(owner))
     images, origins, sizes = ImageReader(settings), [], []
     for files in opened:
         start, read = len(intake.store), intake.read if weights else 0
@@ -181,7 +183,8 @@ def load_dataset(
                 break
             before, read_before = len(intake.store), intake.read
             chosen = images.read(matching_rows(tidy_rows(rows), settings.where, origin, held_out), origin)
-            intake.take(with_usable_tests(read_examples(chosen, kind, settings, origin), config), origin, left)
+            examples = read_examples(chosen, kind, settings, origin, takes_images)
+            intake.take(with_usable_tests(examples, config), origin, left)
             origins.append((origin, len(intake.store) - before))
             notes += origin.notes[:5]
             if intake.read == read_before:

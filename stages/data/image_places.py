@@ -7,29 +7,45 @@ from stages.chat import Response
 from stages.data.images import MARKER, RowWithImages, require_markers, with_images_placed
 from stages.data.messages import TEMPLATED, Content, as_messages
 from stages.data.rows import BadRow
-from stages.images.references import has_images, images_in
+from stages.images.references import ImageRef, has_images, images_in
 
 
-def with_images(prompt: Content, row: dict[str, Any]) -> Content:
-    """Return the prompt of a row in a file with images. It is messages, since the chat template places an image."""
+def as_dialogue(prompt: Content, row: dict[str, Any]) -> Content:
+    """Return the prompt of a file with images as messages, since only the chat template can place an image."""
     if isinstance(prompt, str) and TEMPLATED.match(prompt):
         if isinstance(row, RowWithImages):
             raise BadRow("it has images, and its prompt is already in a chat template. Give plain text or messages")
         return prompt
-    messages, waiting = list(as_messages(prompt)), list(row.listed) if isinstance(row, RowWithImages) else []
-    counts = [message["content"].count(MARKER) for message in messages]
-    if waiting and not any(counts):
-        asked = next((at for at, message in enumerate(messages) if message["role"] == "user"), None)
-        if asked is None:
-            asked = len(messages)
-            messages.append({"role": "user", "content": ""})
-        counts = [len(waiting) if at == asked else 0 for at in range(len(messages))]
+    messages, listed = as_messages(prompt), listed_images(row)
+    if listed and not any(message["role"] == "user" for message in messages):
+        messages = [*messages, {"role": "user", "content": ""}]
+    return messages or prompt
+
+
+def with_images(prompt: Content, row: dict[str, Any]) -> Content:
+    """Return the prompt with the column's images at its markers, or else before the user's first text."""
+    waiting = listed_images(row)
+    counts = [message["content"].count(MARKER) for message in as_messages(prompt)]
+    if any(counts) and not waiting:
+        raise BadRow(
+            f"it has a place for an image, as {MARKER} or as a part, and no image (data.image_key names their column. "
+            f'If {MARKER} is meant as text, set data.image_key="")'
+        )
+    if not waiting:
+        return prompt
+    messages = list(as_messages(prompt))
+    if not any(counts):
+        counts[[message["role"] for message in messages].index("user")] = len(waiting)
     require_markers(sum(counts), len(waiting))
     for at, count in enumerate(counts):
         own, waiting = waiting[:count], waiting[count:]
         if own:
             messages[at] = messages[at] | {"content": with_images_placed(messages[at]["content"], own)}
-    return messages or prompt
+    return messages
+
+
+def listed_images(row: dict[str, Any]) -> list[ImageRef]:
+    return row.listed if isinstance(row, RowWithImages) else []
 
 
 def require_own_images(prompt: Content, responses: Sequence[Response], row: dict[str, Any]) -> None:

@@ -14,12 +14,11 @@ from stages.chat import Response, as_turn, content_of, is_switched_off, parsed_l
 from stages.chat.dialogues import trained_turns
 from stages.data import messages
 from stages.data.arrow import JsonObject
-from stages.data.image_places import require_own_images, with_images
+from stages.data.image_places import as_dialogue, listed_images, require_own_images, with_images
 from stages.data.images import RowWithImages
 from stages.data.messages import Content, as_content, as_text
 from stages.data.rows import BadRow, Origin, Rows, folded, without_nulls
 from stages.data.tables import NUMBER, cell_value
-from stages.images.references import ImageRef
 
 # In order of precedence. Two names of one rank in a file are ambiguous.
 DIALOGUES = ("messages", "conversations", "conversation", "context_messages")
@@ -54,14 +53,19 @@ def tidy_rows(rows: Rows) -> Rows:
     return ((line, row) for line, value in rows if (row := _as_row(value)))
 
 
-def read_examples(tidy: Rows, kind: str, settings: DataConfig, origin: Origin) -> Iterator[tuple[int, Any]]:
-    """Yield each of `tidy_rows` with its line, as an `Example` or a `BadRow`. The first rows decide the layout."""
+def read_examples(
+    tidy: Rows, kind: str, settings: DataConfig, origin: Origin, takes_images: bool = False
+) -> Iterator[tuple[int, Any]]:
+    """Yield each of `tidy_rows` with its line, as an `Example` or a `BadRow`. The first rows decide the layout.
+
+    If the model `takes_images`, a marker asks for one, even in a file that has none.
+    """
     first = list(islice(tidy, 200))
     sample = [row for _, row in first if isinstance(row, dict)]
     if not sample:
         yield from chain(first, tidy)
         return
-    layout = ColumnLayout(sample, kind, settings, origin)
+    layout = ColumnLayout(sample, kind, settings, origin, takes_images)
     for line, row in layout.paired(chain(first, tidy)) if layout.pair_by else chain(first, tidy):
         try:
             yield line, row if isinstance(row, BadRow) else layout.example(row)
@@ -70,8 +74,11 @@ def read_examples(tidy: Rows, kind: str, settings: DataConfig, origin: Origin) -
 
 
 class ColumnLayout:
-    def __init__(self, sample: list[dict[str, Any]], kind: str, settings: DataConfig, origin: Origin) -> None:
+    def __init__(
+        self, sample: list[dict[str, Any]], kind: str, settings: DataConfig, origin: Origin, takes_images: bool
+    ) -> None:
         self.kind, self.settings, self.origin = kind, settings, origin
+        self.expects_images = takes_images and settings.image_key != ""
         self.columns = list(dict.fromkeys(name for row in sample for name in row))
         self._filled = [name for name in self.columns if any(row.get(name) not in (None, "") for row in sample)]
         self.prompt = self._column("prompt_key", PROMPTS) or self._only_text_column(sample)
@@ -133,11 +140,15 @@ class ColumnLayout:
                 messages.require_whole_weights([as_turn(completion)])
             elif answer is not None:
                 rest.setdefault("completion", content_of(answer) or answer)
-        if self.has_images or isinstance(given, RowWithImages):
-            prompt = with_images(prompt, given)
-        if not responses and not (prompt.strip() if isinstance(prompt, str) else prompt[-1]["content"].strip()):
+        has_images = self.has_images or isinstance(given, RowWithImages)
+        if has_images:
+            prompt = as_dialogue(prompt, given)
+        text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+        if not (responses or text.strip() or listed_images(given)):
             raise BadRow(f"it has no prompt in {self.prompt!r}" if self.prompt else "its two sides share no prompt")
         prompt = messages.with_settings(prompt, row, self.settings)
+        if has_images or self.expects_images:
+            prompt = with_images(prompt, given)
         require_own_images(prompt, responses, given)
         return Example(prompt, responses, rest, every_turn, by_any_marks=self.settings.train_on == "all")
 
@@ -164,7 +175,7 @@ class ColumnLayout:
             (high, line, best), (low, _, worst) = (pick(group, key=lambda one: one[0]) for pick in (max, min))
             if high == low:
                 yield line, BadRow(f"{column!r} prefers none of the {len(group)} row(s) with {self.pair_by} {key!r}")
-            elif _get(best, self.prompt) != _get(worst, self.prompt) or _listed(best) != _listed(worst):
+            elif _get(best, self.prompt) != _get(worst, self.prompt) or listed_images(best) != listed_images(worst):
                 yield line, BadRow(f"the rows with {self.pair_by} {key!r} have different prompts")
             else:
                 pair = copy(best)
@@ -308,10 +319,6 @@ def _tidy_names(names: tuple[str, ...]) -> tuple[str, ...] | None:
     """Return the names with the known ones in lower case, or None if nothing changes or two would collide."""
     tidy = tuple(folded(name) if folded(name) in KNOWN else name.strip() for name in names)
     return tidy if tidy != names and len(set(tidy)) == len(tidy) else None
-
-
-def _listed(row: dict[str, Any]) -> list[ImageRef]:
-    return row.listed if isinstance(row, RowWithImages) else []
 
 
 def _get(row: dict[str, Any], column: str | None) -> Any:

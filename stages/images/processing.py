@@ -8,6 +8,7 @@ from typing import Any
 from conf.errors import Refusal, suggest
 from stages.images.files import BadImage, pillow
 
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # older models have the first
 OWN_ARGS = ("return_tensors", "device", "data_format", "input_data_format", "return_row_col_info")
 SIZES_KEPT = 4096
 TRIAL_SIZE = (96, 64)

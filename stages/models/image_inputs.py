@@ -49,6 +49,7 @@ class ImageInputs:
 
     def give(self, tokens: PassTokens, meter: Meter, share: TokenShare | None = None) -> None:
         """Prepare the next pass. An image is encoded or read once, however many of its sequences have it."""
+        self._forget()
         if not (self.tower.runs_in_every_pass or any(one.image_spans is not None for one in tokens.inputs)):
             return
         share = share or TokenShare(tokens.size, 0, 1)

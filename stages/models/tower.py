@@ -17,9 +17,10 @@ from xxhash import xxh3_64_hexdigest
 from stages.chat.loading import load_processor
 from stages.distributed.weights import Weights
 from stages.engines.base import Meter, ModelSpec, RankContext
-from stages.images.processing import Processor
+from stages.images.processing import PROCESSOR_FILES, Processor
 from stages.images.store import IMAGE_FEATURES
 from stages.model_files.folders import model_folder
+from stages.model_files.metadata import read_json
 from stages.models.architectures import body_of
 from stages.models.feature_cache import FeatureCache
 from stages.models.skeleton import Skeleton
@@ -27,7 +28,6 @@ from stages.uploads import upload
 
 GRID = "image_grid_thw"  # the processor's count of an image's patches, from which Qwen's positions follow
 GRIDS_KEPT = 2**16
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 class Tower:
@@ -88,7 +88,7 @@ class Tower:
         integers = {2: torch.int16, 4: torch.int32}
         sums = [weight.held.view(integers[weight.held.itemsize]).sum(dtype=torch.int64) for weight in self._weights]
         folder, config = model_folder(self._spec.settings, weights=False), self._body.config
-        files = [json.loads((folder / name).read_bytes()) for name in PROCESSOR_FILES if (folder / name).is_file()]
+        files = [read_json(folder / name) for name in PROCESSOR_FILES if (folder / name).is_file()]
         layers = [getattr(config, name, None) for name in ("vision_feature_layer", "vision_feature_select_strategy")]
         described = [torch.stack(sums).tolist(), files, self._args, layers, self._spec.dtype, self._device]
         return xxh3_64_hexdigest(json.dumps(described, sort_keys=True).encode())

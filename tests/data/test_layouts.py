@@ -92,5 +92,5 @@ def test_a_template_and_a_system_prompt(tmp_path):
 
 
 def test_images_are_not_dropped_in_silence(tmp_path):
-    with pytest.raises(Refusal, match="text only"):
+    with pytest.raises(Refusal, match=r"a\.png' cannot be read"):
         load(saved(tmp_path / "a.jsonl", [{"prompt": chat("<image>"), "images": ["a.png"]}]))

@@ -219,8 +219,8 @@ def header_of(width, height):
         ({"images": [URL] * 257}, "more than 256 images"),
         ({"prompt": "<image><image>", "image": URL}, r"2 place\(s\) for an image, .* and 1 image"),
         ({"prompt": "<image>", "images": [URL, URL]}, r"1 place\(s\) for an image, .* and 2 image"),
-        ({"prompt": "<image>?", "images": []}, r"1 place\(s\) for an image, .* and 0 image"),
-        ({"prompt": asking(SLOT, TEXT)}, r"1 place\(s\) for an image, .* and 0 image"),
+        ({"prompt": "<image>?", "images": []}, "a place for an image, .* and no image"),
+        ({"prompt": asking(SLOT, TEXT)}, "a place for an image, .* and no image"),
         ({"prompt": "<|im_start|>user\n<image>", "image": URL}, "already in a chat template"),
         (
             {"prompt": [{"role": "assistant", "content": "<image>"}, *asking(TEXT)], "image": URL},
@@ -245,9 +245,18 @@ def test_an_image_with_too_many_pixels_is_refused_without_being_decoded(side, tm
         load(saved(tmp_path, {"prompt": ASKED, "image": as_data_url(header_of(side, side))}))
 
 
-def test_a_marker_in_data_without_images_is_text(tmp_path):
-    data = load(saved(tmp_path, {"prompt": "What does <image> do in SVG?"}), family="idefics3")
-    assert "image_spans" not in data.batch([0])
+def test_a_marker_with_no_column_of_images_is_text_only_for_a_text_model_or_if_the_user_says_so(tmp_path):
+    file = saved(tmp_path, {"prompt": "What does <image> do?", "img_path": "pictures/one.png"})
+    with pytest.raises(Refusal, match=r"line 1: it has a place for an image.*data\.image_key"):
+        load(file)
+    assert "image_spans" not in load(file, 'data.image_key=""').batch([0])
+    assert len(load_dataset(load_config([f"runtime.data_path={file}"]), "random:llama")) == 1
+
+
+def test_a_prompt_template_may_place_the_image(tmp_path):
+    file = saved(tmp_path, {"prompt": ASKED, "image": URL})
+    assert_is(load(file, "data.prompt_template='Look: <image> {prompt}'"), "Look: ", ONE, f" {ASKED}")
+    assert_is(load(file, "data.prompt_template='Say: {prompt}'"), ONE, f"Say: {ASKED}")
 
 
 def test_a_placeholder_that_a_prompt_spells_takes_no_features(tmp_path):

@@ -16,6 +16,7 @@ from stages.chat.tokens import Chat
 from stages.distributed.weights import merged
 from stages.engines.base import ModelSpec
 from stages.engines.settings import EngineSettings
+from stages.images.processing import PROCESSOR_FILES
 from stages.internals.peft import plain_name
 from stages.model_files.folders import copy_side_files, model_folder
 from stages.model_files.metadata import ADAPTER_WEIGHTS, read_json, scalar_classifier
@@ -123,11 +124,7 @@ def _write_side_files(export: Export, folder: Path) -> None:
 
 def _write_processor_args(export: Export, folder: Path) -> None:
     """Make `data.processor_args` the processor's own settings, so that the model gets images as it was trained."""
-    args, both, alone = (
-        export.chat.options.processor_args,
-        folder / "processor_config.json",
-        folder / "preprocessor_config.json",
-    )
+    args, (alone, both) = export.chat.options.processor_args, (folder / name for name in PROCESSOR_FILES)
     if both.is_file() and "image_processor" in (stored := read_json(both)):
         _write_json(both, stored | {"image_processor": stored["image_processor"] | args})
     if alone.is_file():
