@@ -10,7 +10,7 @@ models:
 runtime:
   data_path: builtin:circles_train
   eval_data_path: builtin:circles_eval
-  num_episode: 30
+  num_episode: 20
   sample_per_episode: 64
   train_micro_batch_size: 64
   generation_batch_size: 64
