@@ -3,7 +3,7 @@
 import logging
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -24,6 +24,7 @@ from flows.launch.task_data import require_routes, shares_its_file
 from flows.plan.compiler.benchmarks import LIKELIHOOD
 from flows.plan.compiler.images import with_sight
 from flows.plan.types import Plan
+from stages.chat import Unrenderable
 from stages.chat.loading import template_options
 from stages.chat.template import TemplateOptions
 from stages.data.dataset import Dataset, NoRows, load_dataset, refused_form
@@ -32,6 +33,7 @@ from stages.data.messages import Content
 from stages.data.mixture import Mixture
 from stages.data.tokenizer import Tokenizer
 from stages.engines.base import ModelSpec
+from stages.images.references import without_images
 from stages.model_files.folders import model_config
 from stages.model_files.metadata import positions
 from stages.models.heads import reads_classes
@@ -210,8 +212,7 @@ def load_run_data(config: Config, plan: Plan) -> RunData:
     columns: list[str] = []
     for name, placed in plan.models.items():
         check_settings(name, placed.spec.settings, typed)
-        if placed.slots and data.lengths().image_tokens:  # before a reward model's tokenizer meets an image
-            with_sight(placed.spec, replace(config, row_lengths=data.lengths()), model_config(placed.spec.settings))
+    require_sight(replace(config, row_lengths=data.lengths()), [placed.spec for placed in plan.models.values()])
     for task, sets in data.tasks.items():
         named, datasets = f"The task '{task}': " if task else "", sets.by_setting().values()
         for note in dict.fromkeys(note for rows in datasets for note in rows.notes):
@@ -223,6 +224,14 @@ def load_run_data(config: Config, plan: Plan) -> RunData:
             _check_reward_templates(plan, task, [form for rows in datasets for form in rows.forms])
             columns += check_rewards(settings[task], plan, sets.by_setting(), task)
     return with_benchmarks(replace(data, columns=tuple(dict.fromkeys(columns))), config, plan)
+
+
+def require_sight(config: Config, specs: Iterable[ModelSpec]) -> None:
+    """Refuse a model that cannot take the data's images, before its tokenizer meets one."""
+    if config.row_lengths and config.row_lengths.image_tokens:
+        for spec in specs:
+            if spec.settings.path and not spec.is_callable:
+                with_sight(spec, config, model_config(spec.settings))
 
 
 def episodes_for(config: Config, rows: int, first_position: int) -> int:
@@ -323,12 +332,17 @@ def _require_room(spec: ModelSpec, setting: str, data: Dataset) -> None:
     tokenizer = None
     while some := list(islice(doubtful, PROMPTS_AT_ONCE)):
         tokenizer = tokenizer or Tokenizer(spec.settings, TemplateOptions())
-        for sample, tokens in zip(some, tokenizer.apply(least_tokens, some, judge), strict=True):
+        try:
+            lengths = tokenizer.apply(least_tokens, some, judge)
+        except Unrenderable as error:
+            model = f"models.{spec.name} ('{spec.settings.path}')"
+            raise Refusal(f"{model} cannot read a prompt of runtime.{setting}: {error}.") from None
+        for sample, tokens in zip(some, lengths, strict=True):
             if tokens > most:
                 text = sample.prompt if isinstance(sample.prompt, str) else sample.prompt[-1]["content"]
                 raise Refusal(
                     f"models.{spec.name} ('{spec.settings.path}') has {most:.0f} positions, and a prompt of "
                     f"runtime.{setting}{' with the rubric' if judge.rubric else ''} takes {tokens} before any "
-                    f"response: {text[:80]!r}.\nName a model with more positions, or leave such rows out: "
-                    "data.max_prompt_tokens does that for the training data."
+                    f"response: {without_images(text)[:80]!r}.\nName a model with more positions, or leave such rows "
+                    "out: data.max_prompt_tokens does that for the training data."
                 )

@@ -8,6 +8,7 @@ from stages.chat import Message, Prompt, Unrenderable, as_turn
 from stages.chat.reasoning import TAGS, reasoning_field
 from stages.chat.template import called_function
 from stages.chat.tokens import Chat
+from stages.images.messages import with_given_images
 
 
 def readable_conversation(chat: Chat, prompt: Prompt, turns: Sequence[Message], last_text: str) -> list[Message]:
@@ -18,6 +19,7 @@ def readable_conversation(chat: Chat, prompt: Prompt, turns: Sequence[Message], 
         messages[-1] = as_turn(str(last_text))  # with its reasoning, as a response of one turn has it
     if messages[-1]["role"] != "assistant":  # the policy had no room to answer, and a score is read at its turn's end
         messages.append(as_turn(""))
+    messages = with_given_images(messages)
     if chat.template:
         with suppress(Unrenderable):
             if _shows_all(chat, messages):

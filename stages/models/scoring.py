@@ -10,10 +10,12 @@ import numpy as np
 from conf.errors import Refusal
 from conf.redaction import REDACTED
 from stages.batch import Batch
-from stages.chat import Prompt, Response, as_response
+from stages.chat import Prompt, Response, Unrenderable, as_response
 from stages.chat.tokens import Chat
 from stages.chat.transcripts import readable_conversation
 from stages.engines.inputs import ModelInput
+from stages.images.references import images_in, without_images
+from stages.images.spans import SpanStart
 from stages.model_files.metadata import read_json
 
 NOTE = "scoring.json"  # beside a reward model that was trained here
@@ -45,10 +47,15 @@ def scored_inputs(
     """Tokenize each sample up to where its score is read. transformers reads it before any trailing `pad`.
 
     A sample that is longer than the model's context gives None, since a cut would lose a part of what is judged.
+    So does one with an image that the model's processor refuses.
     """
     if not len(batch):
         return []
     tokenizer, exchanges = chat.tokenizer, _exchanges(chat, batch)
+    readable = [row for row, (prompt, _) in enumerate(exchanges) if _takes_the_images(chat, prompt)]
+    if len(readable) < len(batch):
+        inputs = scored_inputs(chat, batch.select(np.array(readable, int)), scoring, context, pad)
+        return list(map(dict(zip(readable, inputs, strict=True)).get, range(len(batch))))
     prompts, responses = [prompt for prompt, _ in exchanges], [response for _, response in exchanges]
     if scoring.at_eos:
         encoded = [[*start, *end] for start, end in chat.encode_scored(prompts, responses, scoring.whole_turn)]
@@ -76,16 +83,29 @@ def scored_inputs(
 def _exchanges(chat: Chat, batch: Batch) -> list[tuple[Prompt, Response]]:
     """Return each sample as all that precedes its last message, and that message."""
     if "rollout_messages" not in batch:
-        responses = [as_response(text) if chat.template else text for text in batch["response"]]
+        responses = [as_response(text) if chat.template else text for text in map(without_images, batch["response"])]
         return list(zip(batch["prompt"], responses, strict=True))
     samples = zip(batch["prompt"], batch["rollout_messages"], batch["response"], strict=True)
     conversations = [readable_conversation(chat, *sample) for sample in samples]
     return [(messages[:-1], messages[-1]) for messages in conversations]
 
 
+def _takes_the_images(chat: Chat, prompt: Prompt) -> bool:
+    try:
+        for image in images_in(prompt):
+            if chat.images:
+                chat.images.count(image)
+    except Unrenderable:
+        return False
+    return True
+
+
 def _common_start(rows: list[list[int]]) -> int:
-    columns = enumerate(zip(*rows, strict=False))
-    return next((place for place, tokens in columns if len(set(tokens)) > 1), min(map(len, rows)))
+    """Count the tokens that all rows begin with. Two images differ from their first token on, though not by its id."""
+    for place, tokens in enumerate(zip(*rows, strict=False)):
+        if len({token.span if type(token) is SpanStart else token for token in tokens}) > 1:
+            return place
+    return min(map(len, rows))
 
 
 def label_score(logits: np.ndarray, label: int, problem_type: str | None) -> np.ndarray:

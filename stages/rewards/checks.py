@@ -8,6 +8,7 @@ from conf.schema import ModelConfig
 from conf.schema.reward import JudgeConfig
 from stages.chat import Prompt
 from stages.chat.tokens import Chat
+from stages.images.references import has_images
 from stages.rewards import judging
 from stages.rewards.functions import load_reward
 from stages.rewards.reward import ColumnNeed, Sample, has_column, look_up
@@ -39,6 +40,9 @@ def check_columns(
 
 def check_settings(name: str, settings: ModelConfig, typed: Collection[str]) -> None:
     """Refuse a setting among the `typed` keys that this kind of function has no use for."""
+    sight = f"models.{name}.see_images"
+    if sight in typed and settings.function and not load_reward(settings).takes_images:
+        raise Refusal(f"{sight} would do nothing: the reward '{settings.function}' reads only text.")
     key = f"models.{name}.call"
     if not (settings.function and {f"{key}.batch_size", f"{key}.concurrency", f"{key}.timeout_s"} & set(typed)):
         return
@@ -63,13 +67,15 @@ def _lacking(name: str, need: ColumnNeed, source: str, rows: Iterable[Row]) -> s
 
 
 def may_be_too_long(sample: Sample, judge: JudgeConfig, positions: float) -> bool:
-    """Screen a sample without a tokenizer, by the rule that a token covers at least one byte."""
+    """Screen a sample without a tokenizer, by the rule that a token covers at least one byte, or is an image's."""
     shown = [sample.prompt, judge.rubric, sample.row if judge.columns else None]
-    return 2 * len(ascii(shown)) + TEMPLATE_BYTES > positions
+    return has_images(shown) or 2 * len(ascii(shown)) + TEMPLATE_BYTES > positions
 
 
 def least_tokens(chat: Chat, samples: list[Sample], judge: JudgeConfig) -> list[int]:
     """Return how many tokens the model reads for each sample's prompt, with the shortest response."""
+    if not chat.images:
+        samples = [sample.as_text_alone() for sample in samples]
     prompts: list[Prompt] = [sample.prompt for sample in samples]
     if judge.rubric:
         prompts = [judging.question(sample, judge) for sample in samples]

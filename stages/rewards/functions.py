@@ -85,6 +85,7 @@ def _built_in(name: str, function: Callable[..., Any], call: CallConfig) -> Rewa
         return made
     _require_rota_style(inspect.signature(function), call)
     reward = RotaReward(function, call.args, sees_open_reasoning=name in ("math", "format"))
+    reward.takes_images = False
     if name in ("format", "length"):  # these need nothing of a row, so their arguments can be tried now
         try:
             reward("", "", {})

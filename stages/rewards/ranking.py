@@ -73,7 +73,7 @@ class Ranking:
                 entry["prompt"] = without_row_fields(sample.prompt)
             entries.append(judging.with_field(entry, "response", judging.quoted_response(sample, self._judge)))
         line = judging.with_field(judging.setting_of(first, self._judge), "responses", f"[{', '.join(entries)}]")
-        return judging.without_special_tokens(line, special_tokens)
+        return judging.as_shown(line, special_tokens)
 
     def question(self, special_tokens: Iterable[str] = ()) -> list[Message]:
         """Return what a frozen judge is asked."""

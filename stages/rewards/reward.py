@@ -13,6 +13,10 @@ import numpy as np
 from conf.schema import Config
 from stages.batch import Batch
 from stages.chat import Message, Prompt, as_turn
+from stages.images.for_users import with_lazy_images
+from stages.images.messages import as_text_alone, with_given_images
+from stages.images.references import without_images
+from stages.images.store import ImageStore
 from stages.ops.reward import Extras
 from stages.processes.failures import Cause
 
@@ -30,6 +34,13 @@ class Sample(NamedTuple):
     response_ids: list[int] | None = None
     messages: list[Message] | None = None  # a multi-turn rollout's messages, from the assistant's first on
     environment: dict[str, str] | None = None  # the environment's final attributes, as Python literals
+
+    def with_contents(self, change: Callable[[Any], Any]) -> "Sample":
+        """Return the sample with `change` applied to each field that may hold images."""
+        return self._replace(prompt=change(self.prompt), row=change(self.row), messages=change(self.messages))
+
+    def as_text_alone(self) -> "Sample":
+        return self.with_contents(as_text_alone)
 
 
 @dataclass(frozen=True)
@@ -84,8 +95,9 @@ def samples_of(batch: Batch) -> list[tuple[str, Sample]]:
 
     ids = [int(number) for number in batch["sample_id"]] if "sample_id" in batch else range(len(batch))
     tokens = [batch[name].tolist() if name in batch else [None] * len(batch) for name in ("prompt_ids", "response_ids")]
-    texts = batch["prompt"], batch["response"], column("row", {}), column("open_reasoning", "")
-    samples = map(Sample, *texts, *tokens, column("rollout_messages", None), column("rollout_environment", None))
+    texts = batch["prompt"], map(without_images, batch["response"]), column("row", {}), column("open_reasoning", "")
+    turns = [messages and with_given_images(messages) for messages in column("rollout_messages", None)]
+    samples = map(Sample, *texts, *tokens, turns, column("rollout_environment", None))
     return [(_key(number, sample), sample) for number, sample in zip(ids, samples, strict=True)]
 
 
@@ -153,12 +165,17 @@ class Reward:
     runs: Runs = "in_turn"
     keeps_time = False  # whether it has time limits of its own, in the place of `call.timeout_s`
     further_columns: tuple[str, ...] = ()  # which of `prompt_ids`, `open_reasoning` and `rollout_environment` it reads
+    takes_images = True
 
     def call(self, samples: list[Sample], state: TrainerState) -> RewardCall:
         raise NotImplementedError
 
     def needs(self) -> list[ColumnNeed]:
         return []
+
+    def with_images(self, sample: Sample, store: ImageStore) -> Sample:
+        """Return the sample with its images in the form that `call` takes."""
+        return sample.with_contents(partial(with_lazy_images, store=store))
 
     def load(self, config: Config) -> None:
         """Do the set-up that is too slow for the checks before launch."""

@@ -8,15 +8,17 @@ import sys
 import traceback
 from ast import literal_eval
 from concurrent.futures import ThreadPoolExecutor
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from conf.redaction import MASK_START
+from conf.redaction import MASK_START, map_texts
 from conf.schema import Config, ModelConfig
 from conf.secrets import redactor_for
+from stages.images.for_users import without_data_urls
+from stages.images.store import ImageStore
 from stages.processes.failures import ServiceError, diagnose, shortened
 from stages.processes.session import Channel
 from stages.rewards.functions import load_reward
-from stages.rewards.reward import Answer, Reward, Sample, TrainerState
+from stages.rewards.reward import Answer, Reward, RewardCall, Sample, TrainerState
 from stages.user_code import resolved
 
 
@@ -44,7 +46,7 @@ class RewardServer:
             while True:
                 ticket, samples, state = self._receive()
                 try:
-                    call = reward.call(samples, state)
+                    call = self._call(reward, samples, state)
                     answers = call.answers(resolved(call.run(), runner))
                 except Exception as error:
                     answers = _failures(reward, samples, error)
@@ -63,12 +65,18 @@ class RewardServer:
 
     async def _answer(self, reward: Reward, ticket: int, samples: list[Sample], state: TrainerState) -> None:
         try:
-            call = reward.call(samples, state)
+            call = self._call(reward, samples, state)
             running = asyncio.to_thread(call.run) if reward.runs == "in_threads" else call.run()
             answers = call.answers(await running)
         except Exception as error:
             answers = _failures(reward, samples, error)
         self._reply(ticket, answers)
+
+    def _call(self, reward: Reward, samples: list[Sample], state: TrainerState) -> RewardCall:
+        if self._config.has_images and self._settings.see_images and reward.takes_images:
+            store = ImageStore.of_run(self._config)
+            return reward.call([reward.with_images(sample, store) for sample in samples], state)
+        return reward.call([sample.as_text_alone() for sample in samples], state)
 
     def _receive(self) -> tuple[int, list[Sample], TrainerState]:
         """Return the next request. The journal has labels for an environment's secrets, and a reward gets them back."""
@@ -86,10 +94,12 @@ class RewardServer:
         if self._channel.is_in_a_fork:
             print(shortened(answers[0].error), end="", file=sys.stderr)
             os._exit(1 if answers[0].error else 0)
-        scrub = self._redactor.scrub
-        errors = {error: shortened(scrub(error)) for error in {answer.error for answer in answers}}
-        scrubbed = [vars(one) | {"error": errors[one.error], "extras": scrub(one.extras)} for one in answers]
+        errors = {error: shortened(self._scrubbed(error)) for error in {answer.error for answer in answers}}
+        scrubbed = [vars(one) | {"error": errors[one.error], "extras": self._scrubbed(one.extras)} for one in answers]
         self._channel.send((ticket, scrubbed))
+
+    def _scrubbed(self, value: Any) -> Any:
+        return self._redactor.scrub(map_texts(without_data_urls, value))
 
 
 def _failures(reward: Reward, samples: list[Sample], error: Exception) -> list[Answer]:

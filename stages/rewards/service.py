@@ -17,6 +17,8 @@ from conf.redaction import REDACTED, Redactor
 from conf.schema import Config, ModelConfig
 from conf.schema.reward import OPENAI_KEY, CallConfig
 from conf.secrets import redactor_for
+from stages.images.for_users import with_data_urls, with_image_urls, without_data_urls
+from stages.images.store import ImageStore
 from stages.processes.failures import Diagnosis, ServiceError, back_off_s, cause_of_reply, diagnose, retry_after_s
 from stages.rewards import judging, ranking
 from stages.rewards.judging import read_verdict
@@ -97,6 +99,7 @@ class ServiceClient:
         )
 
     def without_secrets(self, text: str) -> str:
+        text = without_data_urls(text)
         for value in self.headers.values():
             text = text.replace(value.split()[-1], REDACTED)
         return str(self.redactor.scrub(text))
@@ -161,6 +164,9 @@ class Service(RemoteReward):
                 raise Refusal(f"call.args.{name} cannot be set for a service, since that field holds the sample.")
         self._endpoint, self._fields = ServiceClient(str(settings.url), settings.call), settings.call.args
 
+    def with_images(self, sample: Sample, store: ImageStore) -> Sample:
+        return sample.with_contents(partial(with_data_urls, store=store))
+
     def call(self, samples: list[Sample], state: TrainerState) -> RewardCall:
         (sample,) = samples
         body = {**self._fields, "prompt": sample.prompt, "response": sample.response, "row": sample.row}
@@ -186,6 +192,12 @@ class JudgeService(RemoteReward):
         fields = {"model": self._judge.model, "temperature": 0, **call.args}
         self._fields = {name: value for name, value in fields.items() if value is not None}
         self.batched, self._seed = self._judge.group, 0
+        self._store: ImageStore | None = None
+
+    def with_images(self, sample: Sample, store: ImageStore) -> Sample:
+        """Keep the references, since the case is quoted before its images become parts."""
+        self._store = store
+        return sample
 
     def load(self, config: Config) -> None:
         super().load(config)
@@ -201,7 +213,10 @@ class JudgeService(RemoteReward):
             task, case = group.instructions(ranking.WITH_REASONS), group.quoted_case()
         else:
             task, case = judging.instructions(judge, judging.WITH_REASONS, sample), judging.quoted_case(sample, judge)
-        body = {**self._fields, "messages": [{"role": "system", "content": task}, {"role": "user", "content": case}]}
+        asked = [{"role": "user", "content": case}]
+        if self._store:
+            asked = with_image_urls(asked, self._store)
+        body = {**self._fields, "messages": [{"role": "system", "content": task}, *asked]}
         return RewardCall(partial(self._endpoint.ask, body, len(samples)), partial(self._answers, group))
 
     def _answers(self, group: ranking.Ranking, reply: Any) -> list[Answer]:

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from stages.backends.forward.torch_engine import TorchEngine
 from stages.batch import Batch, Ragged
-from stages.chat import Message
+from stages.chat import Message, Unrenderable
 from stages.chat.loading import load_chat
 from stages.chat.template import TemplateOptions
 from stages.chat.tokens import Chat, Exchange
 from stages.distributed.process_group import gather_objects
 from stages.engines.inputs import ModelInput, inputs_of
+from stages.images.references import has_images
 from stages.models.heads import label_index
 from stages.models.micro_batches import Splitter
 from stages.models.scoring import label_score, scored_inputs
@@ -43,6 +44,7 @@ class FrozenModel(TorchEngine):
         fitting = [at for at, one in enumerate(sequences) if one is not None]
         if len(fitting) < len(sequences):
             self.last_error = "the prompt and the response have more tokens than the model has positions"
+            self.last_error += ", or an image that its processor refuses" if self.spec.sees_images else ""
         results = self._predict("score", [one for one in sequences if one is not None])
         scores = np.full(len(sequences), np.nan, np.float32)
         if not results:
@@ -103,14 +105,14 @@ class JudgeModel(FrozenModel):
         return load_chat(self.spec.settings, TemplateOptions(None, {}, self.settings.chat.template_time))
 
     def scores(self, batch: Batch) -> np.ndarray:
-        return self._expected_scores([self._alone(sample) for _, sample in samples_of(batch)])
+        return self._expected_scores([self._alone(sample) for sample in self._samples(batch)])
 
     def scores_and_extras(self, batch: Batch, context: Context[Any]) -> tuple[np.ndarray, list[Extras]]:
         """With `judge.group`, score each response beside its group. A group that does not fit is judged one by one."""
         judge = self.spec.settings.judge
         if not (judge.group and context.phase == "train"):
             return self.scores(batch), [{}] * len(batch)
-        samples = [sample for _, sample in samples_of(batch)]
+        samples = self._samples(batch)
         compared: dict[int, list[Exchange]] = {}  # by row
         for rows in batch.groups():
             group = ranking.Ranking([samples[row] for row in rows], judge, context.config.runtime.seed, context.episode)
@@ -125,13 +127,22 @@ class JudgeModel(FrozenModel):
         verdicts = [compared.get(row) or self._alone(sample) for row, sample in enumerate(samples)]
         return self._expected_scores(verdicts), [{ranking.ALONE: row not in compared} for row in range(len(batch))]
 
+    def _samples(self, batch: Batch) -> list[Sample]:
+        return [sample if self.spec.sees_images else sample.as_text_alone() for _, sample in samples_of(batch)]
+
     def _alone(self, sample: Sample) -> list[Exchange]:
         question = judging.question(sample, self.spec.settings.judge, self._special_tokens)
         return self._verdicts(question, "Score: {}".format)
 
     def _verdicts(self, question: list[Message], verdict: Callable[[int], str]) -> list[Exchange]:
         """Return the question with each verdict of the scale, or nothing if they do not fit in the positions."""
-        encoded = self.chat.encode_exchanges([question] * len(self._scale), list(map(verdict, self._scale)))
+        try:
+            encoded = self.chat.encode_exchanges([question] * len(self._scale), list(map(verdict, self._scale)))
+        except Unrenderable as error:
+            if not has_images(question):
+                raise
+            self.last_error = f"the judge cannot read the sample: {error}"  # the policy may have cropped the image
+            return []
         length, longest = max(len(prompt) + len(ending) for prompt, ending in encoded), self.network.context or math.inf
         if length <= longest:
             return encoded

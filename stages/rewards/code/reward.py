@@ -22,7 +22,7 @@ MOST_TIME_OUTS, MOST_LIMITS = 2, 60
 
 class CodeReward(Reward):
     further_columns = ("open_reasoning",)
-    keeps_time = True
+    keeps_time, takes_images = True, False
 
     def __init__(self, call: CallConfig) -> None:
         if unknown := sorted(set(call.args) - set(ARGUMENTS)):

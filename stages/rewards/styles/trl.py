@@ -10,7 +10,9 @@ from typing import Any
 
 from conf.schema import Config
 from conf.schema.reward import CallConfig
-from stages.chat import Prompt, as_turn, without_row_fields
+from stages.chat import Message, Prompt, as_turn, without_row_fields
+from stages.images.references import has_images
+from stages.images.store import ImageStore
 from stages.processes.copies import copy_of
 from stages.rewards.reward import (
     Answer,
@@ -26,6 +28,7 @@ from stages.rewards.styles.base import StyledReward, code_of, one_each, value_of
 
 GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 NOT_COLUMNS = ("prompt", "completion")  # TRL leaves these out of `**kwargs`
+OF_IMAGES = ("image", "images")
 
 
 class TrlReward(StyledReward):
@@ -43,6 +46,14 @@ class TrlReward(StyledReward):
 
     def needs(self) -> list[ColumnNeed]:
         return [self.need(name) for name in dict.fromkeys([*self.unfilled(GIVEN), *self.settings.columns])]
+
+    def with_images(self, sample: Sample, store: ImageStore) -> Sample:
+        """As in TRL, each message of a prompt has parts if the data has a column of images, even an empty one."""
+        is_in_parts = has_images(sample.prompt) or any(name in sample.row for name in OF_IMAGES)
+        sample = super().with_images(sample, store)
+        if is_in_parts and not isinstance(sample.prompt, str):
+            return sample._replace(prompt=list(map(_in_parts, sample.prompt)))
+        return sample
 
     def call(self, samples: list[Sample], state: TrainerState) -> RewardCall:
         logs = _Logs(len(samples))
@@ -98,6 +109,11 @@ def _answers(logs: _Logs, result: Any) -> list[Answer]:
         else:
             answers.append(answer_of(value, logs.extras(row)))
     return answers
+
+
+def _in_parts(message: Message) -> Message:
+    content = message["content"]
+    return message | {"content": [{"type": "text", "text": content}]} if isinstance(content, str) else message
 
 
 def _completion(sample: Sample) -> Prompt:
