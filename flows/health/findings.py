@@ -12,6 +12,7 @@ from flows.health.signs import readings_of
 from flows.store.continuity import stored_config
 from flows.store.directory import RunDirectory
 from flows.store.prompt_scores import excerpt
+from flows.store.samples import piece_text
 
 LONGEST_TEXT = 500  # characters of a sample's prompt or response
 PAID_FOR = ("kl_runaway", "entropy_collapse", "responses_alike", "reward_part_takes_over", "repetition", "length_limit")
@@ -100,7 +101,7 @@ def _evidence(sign: str, samples: list[Sample]) -> dict[str, str] | None:
         return None
     sample = (max if sign in PAID_FOR else min)(showing, key=_score)
     turns = sample.get("transcript")
-    response = "".join(piece["text"] for piece in turns[1:]) if turns else response_of(sample)
+    response = "".join(map(piece_text, turns[1:])) if turns else response_of(sample)
     return {"prompt": excerpt(sample.get("prompt") or "", LONGEST_TEXT), "response": excerpt(response, LONGEST_TEXT)}
 
 

@@ -62,6 +62,7 @@ class ModelCard:
 
     def write(self, folder: Path) -> None:
         sections = {
+            "Images": self._images(),
             "Data": self._data(),
             "Rewards": self._rewards(),
             "Scores": self._scores(),
@@ -80,12 +81,26 @@ class ModelCard:
         datasets = [name for _, source in sources if (name := hub_data_set(str(source)))]
         entries = {
             "library_name": "peft" if self._is_adapter else "transformers",
-            "pipeline_tag": "text-generation" if self._spec.head == "lm" else "text-classification",
+            "pipeline_tag": self._pipeline(),
             "base_model": self._hub_base(),
             "datasets": list(dict.fromkeys(datasets)),
             "tags": ["rota", re.sub(r"[^\w-]", "-", self._config.workflow.name or "own-workflow")],
         }
         return {name: value for name, value in entries.items() if value}
+
+    def _pipeline(self) -> str | None:
+        """Return the hub's name of the task. It has none for a model that scores images with text."""
+        if self._spec.sees_images:
+            return "image-text-to-text" if self._spec.head == "lm" else None
+        return "text-generation" if self._spec.head == "lm" else "text-classification"
+
+    def _images(self) -> Iterator[str]:
+        if not self._spec.sees_images:
+            return
+        tower = "were trained too" if self._spec.trains_vision else "were frozen"
+        yield f"The model takes images. Its vision tower and projector {tower}."
+        if self._spec.head == "lm":
+            yield "Load it with `AutoModelForImageTextToText`, and prepare its inputs with `AutoProcessor`."
 
     def _hub_base(self) -> str | None:
         """Return the hub's name of the base. For a local base, that is what the base's own card says."""

@@ -17,6 +17,7 @@ from flows.report.history import History
 from flows.report.observer import Observer
 from flows.report.sample_rows import Exchange, before_and_after, best_and_worst, by_prompt
 from flows.report.side_by_side import SideBySide
+from flows.report.thumbnails import Embedded
 from flows.report.time_views import TimeSpent, heat_map, last_episodes, timeline
 from flows.report.trace import trace
 from flows.store import durable
@@ -77,6 +78,7 @@ def render_report(run: History, comparison: SideBySide | None = None) -> str:
         on_cpu=plan["hardware"]["device"] == "cpu",
         highlights=_highlights(run),
         sample_sets=_sample_sets(run),
+        embedded=Embedded(directory.images),
         settings=run.metadata.settings,
     )
 

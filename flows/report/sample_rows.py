@@ -5,6 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from flows.store.samples import piece_text
+from stages.images.messages import with_given_images
+from stages.images.references import ImageRef, images_in, without_images
+
 Sample = dict[str, Any]
 LONGEST_FIELD = 300
 MOST_FIELDS = 8
@@ -17,6 +21,7 @@ class Response:
     text: str
     notes: list[str]  # its rewards, and whatever else is known of it
     pieces: list[tuple[str, bool]] = field(default_factory=list)  # of several turns: each text, and if it is trained on
+    images: list[ImageRef] = field(default_factory=list)  # that its rollout was shown, beside those of its `Exchange`
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Exchange:
     prompt: str
     data: list[str]  # the other columns of the prompt's row, among them the ground truth
     responses: list[Response]
+    images: list[ImageRef] = field(default_factory=list)  # of the prompt and the row. The texts have a word for each
 
 
 def by_prompt(samples: list[Sample], longest: int) -> list[Exchange]:
@@ -65,6 +71,12 @@ def prompt_text(prompt: Any) -> str:
     return str(prompt)
 
 
+def images_of(*contents: Any) -> list[ImageRef]:
+    """Return each image of prompts or of a rollout's messages once, less any that the policy has only spelt."""
+    given = [with_given_images(content) if isinstance(content, list) else content for content in contents]
+    return list(dict.fromkeys(images_in(given)))
+
+
 def _message_text(message: dict[str, Any]) -> str:
     return " ".join(as_text(message[key]) for key in ("content", "tool_calls") if message.get(key))
 
@@ -83,15 +95,18 @@ def _ranked(samples: list[Sample]) -> list[Sample]:
 
 def _exchange(samples: list[Sample], longest: int, labels: list[str] | None = None) -> Exchange:
     fields = sorted(_fields(samples[0].get("row") or {}), key=lambda named: not named[0].endswith(ANSWER_WORDS))
-    responses = [_response(*pair, longest) for pair in zip(samples, labels or [""] * len(samples), strict=True)]
+    prompt, labels = samples[0].get("prompt", ""), labels or [""] * len(samples)
+    responses = [_response(*pair, images_of(prompt), longest) for pair in zip(samples, labels, strict=True)]
     data = [_cut(f"{name}: {as_text(value)}", LONGEST_FIELD) for name, value in fields[:MOST_FIELDS]]
-    return Exchange(_cut(prompt_text(samples[0].get("prompt", "")), longest), data, responses)
+    return Exchange(_cut(prompt_text(prompt), longest), data, responses, images_of(prompt, samples[0].get("row")))
 
 
-def _response(sample: Sample, label: str, longest: int) -> Response:
-    pieces = [(_cut(str(piece["text"]), longest), bool(piece["trained"])) for piece in sample.get("transcript") or ()]
+def _response(sample: Sample, label: str, shown: list[ImageRef], longest: int) -> Response:
+    pieces = [(_cut(piece_text(piece), longest), bool(piece["trained"])) for piece in sample.get("transcript") or ()]
     text = _cut(as_text(sample.get("response", "")), longest)
-    return Response(text, [*filter(None, [label]), *notes_of(sample)], pieces)
+    images = [image for image in images_of(sample.get("prompt")) if image not in shown]  # an environment's own
+    images += images_of(sample.get("rollout_messages"))
+    return Response(text, [*filter(None, [label]), *notes_of(sample)], pieces, images)
 
 
 def notes_of(sample: Sample) -> Iterator[str]:
@@ -124,5 +139,5 @@ def as_text(value: Any) -> str:
 
 
 def _cut(text: str, longest: int) -> str:
-    text = text.encode(errors="replace").decode()
+    text = without_images(text).encode(errors="replace").decode()
     return text if len(text) <= longest else text[:longest] + " [...]"

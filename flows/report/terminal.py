@@ -26,6 +26,7 @@ from flows.store.directory import RunDirectory
 from flows.store.samples import read_samples, sample_file
 from flows.store.task_metrics import tasks_in
 from stages.batch import indices_by_key
+from stages.images.references import without_images
 
 FIRST_SILENCE_S, LONGEST_SILENCE_S = 10.0, 120.0  # it doubles from one line to the next
 
@@ -251,7 +252,7 @@ def places(directory: RunDirectory) -> list[str]:
 
 def _before_and_after(directory: RunDirectory, episode: int) -> list[str]:
     def short(value: Any) -> str:
-        text = " ".join(str(value[-1]["content"] if isinstance(value, list) else value).split())
+        text = " ".join(without_images(str(value[-1]["content"] if isinstance(value, list) else value)).split())
         return text if len(text) <= LONGEST_SAMPLE else text[:LONGEST_SAMPLE] + "..."
 
     phases = ["eval", *(f"eval_{name}" for name in directory.settings()["runtime"]["eval_sets"])]

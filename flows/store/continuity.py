@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
@@ -29,6 +30,7 @@ from flows.store.samples import evaluated_phases
 from flows.store.snapshot import PARENT
 
 NO_WEIGHTS = "a function or service"
+COPYING_THREADS = 8  # each image waits for the disk
 log = logging.getLogger("rota")
 
 
@@ -84,6 +86,7 @@ class ForkPoint:
         for file, number in episode_files(self.parent.path).items():
             if number <= episode and file.is_file():
                 durable.write_file(fork.path / file.relative_to(self.parent.path), file.read_bytes())
+        self._copy_images(fork)
         phases = ["train", *evaluated_phases(self.parent.path)]
         for number, row in enumerate([None, *rows]):
             fork.copies.keep(number, row, sorted(phases))
@@ -97,6 +100,20 @@ class ForkPoint:
             raise Refusal(f"'{self.parent.path}' has meanwhile rolled back to before episode {episode}. Fork it again.")
         fork.record_metadata(baseline=self.parent.metadata().baseline, forking=False)
         shutil.rmtree(fork.path / PARENT, ignore_errors=True)
+
+    def _copy_images(self, fork: RunDirectory) -> None:
+        """Copy all of them, since the samples and the waiting groups may name images that only a tool has made."""
+
+        def copy(digest: str) -> None:
+            try:
+                fork.images.copy_from(self.parent.images, digest)
+            except OSError as error:
+                if error.errno:  # the disk's own, such as that it is full
+                    raise
+                log.warning("'%s' is damaged, and is not copied.", self.parent.images.folder / digest)
+
+        with ThreadPoolExecutor(COPYING_THREADS) as threads:
+            list(threads.map(copy, self.parent.image_digests()))
 
     def _findings(self) -> list[dict[str, Any]]:
         """Return the parent's lines of health.jsonl up to the fork, less those that its rollbacks have undone."""

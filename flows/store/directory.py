@@ -28,7 +28,7 @@ from flows.store.copies import Copies, as_lines
 from flows.store.journal import Journal
 from flows.store.metadata import FORMAT_VERSION, SETTINGS_VERSION, Metadata
 from flows.store.upgrade import unlisted_export_damage, upgrade_metadata, upgrade_plan, upgrade_settings
-from stages.images.store import IMAGE_FEATURES, IMAGES
+from stages.images.store import IMAGE_FEATURES, IMAGES, ImageStore
 
 MARKER, SETTINGS, COPIES = "run.json", "config.yaml", "copies"  # the marker alone makes a folder a run directory
 LOGS = ("metrics.jsonl", "steps.jsonl", "health.jsonl")
@@ -38,6 +38,8 @@ OUR_NAMES = (*OUR_FILES, *OUR_FOLDERS)
 SHARED_FOLDERS = ("logs", "scores", "tokens", "tensorboard", "wandb", IMAGES)  # a run only adds to these
 # Folders that were being filled or removed. The long number is the time at which one was made.
 LEFTOVER = re.compile(r"(export|probe|sync\.\w+|episode-\d{6,}|\d{6,})\.(\d{19}|own|removed)\.partial")
+DIGEST = re.compile(r"[0-9a-f]{32}")  # the name of an image
+PARTIAL_IMAGE = re.compile(rf"{DIGEST.pattern}\.[0-9a-f]{{16}}\.partial")
 DISK_FULL = "\nThe disk is full. Nothing that was stored is damaged: free some space."
 _parsed = lru_cache(maxsize=4)(yaml.safe_load)  # a launch asks several times, and PyYAML is slow
 CONFIGS = ("config.json", "adapter_config.json")  # one of these makes a folder a model
@@ -56,6 +58,7 @@ class RunDirectory:
         self.health = durable.JsonLines(self.path / "health.jsonl")
         self.copies = Copies(self.path / COPIES, self.metrics)
         self.export = self.path / "export"
+        self.images = ImageStore(self.path / IMAGES)
         self._superseded: Path | None = None
 
     @property
@@ -244,6 +247,11 @@ class RunDirectory:
         for folder in (self.path, self.checkpoints.folder, self.journal.folder) if self.exists else ():
             for leftover, _ in durable.named(folder, LEFTOVER):
                 shutil.rmtree(leftover, ignore_errors=True)
+        for leftover, _ in durable.named(self.images.folder, PARTIAL_IMAGE) if self.exists else ():
+            leftover.unlink(missing_ok=True)
+
+    def image_digests(self) -> list[str]:
+        return [file.name for file, _ in durable.named(self.images.folder, DIGEST) if file.is_file()]
 
     def _settings_text(self) -> str:
         """Return `config.yaml`, checked against the marker's copy. If the file is missing, return that copy."""

@@ -14,6 +14,8 @@ from flows.store.row_scores import token_totals, write_row_scores
 from flows.store.sample_index import SignsOf, index_file, index_of, write_index
 from flows.store.token_values import write_token_values
 from stages.batch import TASK, Batch
+from stages.images.placeholders import with_runs_counted
+from stages.images.references import REFERENCE, without_images
 from stages.ops.failures import is_failure, is_not_applicable
 
 OF_TURNS = ("rollout_messages", "rollout_error", "transcript")
@@ -85,6 +87,12 @@ def read_samples(run_path: Path, phase: str, episode: int) -> list[dict[str, Any
     return durable.JsonLines(sample_file(run_path, phase, episode)).read()
 
 
+def piece_text(piece: dict[str, Any]) -> str:
+    """Return a piece of a `transcript` for a reader. What the policy has sampled stays as it is, loops and all."""
+    text = str(piece["text"])
+    return text if piece["trained"] else with_runs_counted(without_images(text))
+
+
 def _draws(batch: Batch, redactor: Redactor) -> list[Draw]:
     scores, applies = durable.finite(batch["score"].tolist()), ~is_not_applicable(batch["score"])
     draws, has_tasks = [], bool(batch.task_rows())
@@ -128,5 +136,10 @@ def _row_values(batch: Batch) -> dict[str, list[Any]]:
 def shortened_row(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: shortened_row(inner) for name, inner in value.items()}
+    if isinstance(value, list) and all(isinstance(item, str) and REFERENCE.fullmatch(item) for item in value):
+        return value
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return value if len(text) <= LONGEST_VALUE else text[:LONGEST_VALUE] + " [...]"
+    if len(text) <= LONGEST_VALUE:
+        return value
+    begun = REFERENCE.match(text, max(text.rfind("<", 0, LONGEST_VALUE), 0))  # a reference is kept whole
+    return text[: max(begun.end() if begun else 0, LONGEST_VALUE)] + " [...]"

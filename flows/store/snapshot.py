@@ -16,6 +16,7 @@ from flows.store.copies import as_lines
 from flows.store.directory import MARKER, SETTINGS, RunDirectory
 from flows.store.rewinding import reachable_episodes
 from flows.store.rollouts import PHASE
+from stages.images.store import IMAGES
 
 PARENT = ".parent"  # the snapshot in a new fork's folder, until the fork has its own checkpoint
 ATTEMPTS = 20
@@ -59,6 +60,7 @@ def take_snapshot(parent: RunDirectory, episode: int, snapshot: RunDirectory) ->
     if base < episode:
         names += _journal_files(parent, base, episode)
         names += [str(file.relative_to(parent.path)) for file in (parent.path / "code").rglob("*") if file.is_file()]
+        names += [f"{IMAGES}/{digest}" for digest in parent.image_digests()]
     hold(parent.path, names, snapshot.path)
     if base < episode and reachable_episodes(parent).get(episode) is None:  # the listing may have met the pruning
         raise FileNotFoundError(2, "it has just been pruned", str(parent.journal.path(base + 1)))

@@ -19,26 +19,28 @@ from xxhash import xxh3_64_hexdigest
 
 from conf.errors import Refusal
 from flows.health.samples import signs_of
-from flows.report import charts, headlines, sample_rows
+from flows.report import charts, headlines, sample_rows, thumbnails
 from flows.report.history import History
 from flows.report.page import render_report
 from flows.store import durable
+from flows.store.samples import piece_text
 from flows.view import excerpts
 from flows.view.links import link
 from flows.view.pages import BadQuery, Pages
 from flows.view.reading import Deadline, stamp
 from flows.view.runs import NotFound, RunFolder, readable
+from stages.images.references import split_at_images
 
 HERE = Path(__file__).parent
 PAGES = {"/": "runs"} | {f"/{name}": name for name in ("compare", "run", "prompts", "prompt", "samples", "sample")}
 # Plotly adds an empty <style>, whose hash this is, and fills it through the DOM. Its style for maps stays blocked.
 EMPTY_STYLE = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
 POLICY = (
-    f"default-src 'none'; script-src 'self'; style-src 'self' {EMPTY_STYLE}; connect-src 'self'; img-src data:; "
+    f"default-src 'none'; script-src 'self'; style-src 'self' {EMPTY_STYLE}; connect-src 'self'; img-src 'self' data:; "
     "form-action 'self'; base-uri 'none'"
 )
 # A stored report is whatever lies in the run directory, so it gets no scripts and no share in this origin.
-REPORT_POLICY = "default-src 'none'; style-src 'unsafe-inline'; sandbox"
+REPORT_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; sandbox"
 HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff", "Referrer-Policy": "same-origin"}
 STATUS = {NotFound: 404, BadQuery: 400}
 UNREADABLE = 409
@@ -50,6 +52,7 @@ def viewer(folder: Path) -> Starlette:
     routes = [
         *(Route(path, partial(_page, runs, name)) for path, name in PAGES.items()),
         Route("/report", partial(_report, runs)),
+        Route("/image", partial(_image, runs)),
         Mount("/static", StaticFiles(directory=HERE / "static")),
         Mount("/plotly", StaticFiles(directory=_plotly_folder())),
     ]
@@ -88,6 +91,21 @@ def _report(folder: RunFolder, request: Request) -> Response:
     return HTMLResponse(content, headers=HEADERS | {"Content-Security-Policy": REPORT_POLICY})
 
 
+def _image(folder: RunFolder, request: Request) -> Response:
+    """Answer with a JPEG that is made here, so that no file of the data reaches the browser."""
+    query = request.query_params
+    edge = thumbnails.EDGES.get(query.get("size", ""))
+    try:
+        store = folder.images(query.get("run", "."))
+    except Refusal as refusal:
+        return _problem(folder, refusal)
+    content = edge and thumbnails.thumbnail(store, query.get("hash", ""), edge)
+    if not content:
+        return _problem(folder, NotFound("The run has no such image that can be shown. Is Pillow installed?"))
+    # A page that follows a run asks again after each episode, and a hash never names another image.
+    return Response(content, media_type="image/jpeg", headers=HEADERS | {"Cache-Control": "private, max-age=86400"})
+
+
 @lru_cache(4)
 def _made_report(history: History) -> bytes:
     return render_report(history).encode(errors="replace")
@@ -115,6 +133,10 @@ def _templates() -> Environment:
         "excerpts_of": excerpts.excerpts_of,
         "turns_of": excerpts.turns_of,
         "as_text": sample_rows.as_text,
+        "images_of": sample_rows.images_of,
+        "split_at_images": split_at_images,
+        "piece_text": piece_text,
+        "size_of": lambda image, size: thumbnails.fitted(image.width, image.height, thumbnails.EDGES[size]),
         "headlines": headlines.headlines,
         "progress": headlines.progress,
         "collapse_in_words": headlines.collapse_in_words,

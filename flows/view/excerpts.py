@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from flows.report.sample_rows import Sample, as_text, prompt_text
 from flows.view.sample_files import texts
+from stages.images.messages import with_given_images
+from stages.images.references import without_images
 
 LONGEST_PROMPT, LONGEST_RESPONSE = 300, 700
 Marked = list[tuple[str, bool]]  # the parts of a text, and whether each is a hit
@@ -12,7 +14,7 @@ Marked = list[tuple[str, bool]]  # the parts of a text, and whether each is a hi
 
 class Turn(NamedTuple):
     role: str
-    text: str
+    text: str  # with the references of the images that the policy was given
 
 
 class Excerpts(NamedTuple):
@@ -22,7 +24,8 @@ class Excerpts(NamedTuple):
 
 
 def excerpts_of(sample: Sample, searched: str = "") -> Excerpts:
-    prompt = _marked(prompt_text(sample.get("prompt", "")), searched, LONGEST_PROMPT, from_the_end=True)
+    asked = without_images(prompt_text(sample.get("prompt", "")))
+    prompt = _marked(asked, searched, LONGEST_PROMPT, from_the_end=True)
     response = _marked(as_text(sample.get("response", "")), searched, LONGEST_RESPONSE)
     elsewhere: Marked = []
     if searched and not any(is_hit for _, is_hit in (*prompt, *response)):
@@ -34,9 +37,9 @@ def excerpts_of(sample: Sample, searched: str = "") -> Excerpts:
 def turns_of(content: Any, role: str) -> list[Turn]:
     """Return a list of messages as turns. A plain text is one turn of `role`."""
     if not isinstance(content, list):
-        return [Turn(role, as_text(content))]
+        return [Turn(role, without_images(as_text(content)))]
     turns = []
-    for message in content:
+    for message in with_given_images(content):
         rest = {name: value for name, value in message.items() if name not in ("role", "content") and value}
         lines = [as_text(message.get("content") or ""), *(f"{name}: {as_text(value)}" for name, value in rest.items())]
         turns.append(Turn(str(message.get("role")), "\n".join(filter(None, lines))))

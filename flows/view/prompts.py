@@ -34,6 +34,7 @@ class Tally:
 class PromptRecord(Tally):
     key: str = ""
     excerpt: str = ""
+    images: str = ""  # as a `Draw` has them
     episodes: list[int] = field(default_factory=list)  # one for each time that it was drawn
 
     @property
@@ -84,7 +85,7 @@ class PassRates:
         for episode, draws in self.draws.items():
             for draw in draws:
                 if draw.key not in prompts:
-                    prompts[draw.key] = PromptRecord(key=draw.key, excerpt=draw.excerpt)
+                    prompts[draw.key] = PromptRecord(key=draw.key, excerpt=draw.excerpt, images=draw.images)
                 prompt = prompts[draw.key]
                 prompt.passes += self.passes(draw)
                 prompt.attempts += len(draw.scores)

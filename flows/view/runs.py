@@ -11,6 +11,7 @@ from conf.errors import Refusal
 from flows.report.history import History
 from flows.store.directory import MARKER, SETTINGS, RunDirectory
 from flows.view.reading import Stamp, stamp
+from stages.images.store import ImageStore
 
 DEEPEST = 4  # folders below the viewer's
 RUNS_CACHED = 1024
@@ -72,6 +73,9 @@ class RunFolder:
             if task and task not in history.tasks:
                 raise NotFound(f"The run '{name}' has no task '{task}'.")
             return Run(name, _of_task(history, task) if task else history)
+
+    def images(self, name: str) -> ImageStore:
+        return self._directory(name).images
 
     def _directory(self, name: str) -> RunDirectory:
         relative = PurePosixPath(name)

@@ -11,6 +11,7 @@ from flows.store.durable import parsed_line
 from flows.store.sample_index import SampleIndex, index_of, read_index
 from flows.store.samples import LINE_ENDS
 from flows.view.reading import stamp, while_unchanged
+from stages.images.references import images_in, without_images
 
 FILES_CACHED = 50_000
 SEARCHED = ("prompt", "response", "rollout_messages", "rollout_error", "row", "extras")
@@ -36,7 +37,7 @@ def indexed(file: Path, stored: Path) -> SampleIndex:
 
 @while_unchanged(FILES_CACHED)
 def rows_with_text(file: Path, text: str) -> frozenset[int]:
-    """Return the lines whose texts hold `text`, in whatever case."""
+    """Return the lines whose texts hold `text`, in whatever case, or that have the image whose hash it is."""
     wanted = text.lower()
     as_stored = json.dumps(wanted, ensure_ascii=False)[1:-1].translate(LINE_ENDS)
     content = _content(file)
@@ -47,7 +48,7 @@ def rows_with_text(file: Path, text: str) -> frozenset[int]:
         return frozenset()
     lines = content.splitlines()
     candidates = {row: parsed_line(lines[row]) or {} for row, line in enumerate(lowered.splitlines()) if needle in line}
-    return frozenset(row for row, sample in candidates.items() if any(wanted in one.lower() for one in texts(sample)))
+    return frozenset(row for row, sample in candidates.items() if _holds(sample, wanted))
 
 
 @while_unchanged(FILES_CACHED)
@@ -61,9 +62,14 @@ def texts(sample: Sample) -> Iterator[str]:
         yield from _strings(sample.get(name))
 
 
+def _holds(sample: Sample, wanted: str) -> bool:
+    is_in_a_text = any(wanted in one.lower() for one in texts(sample))
+    return is_in_a_text or any(image.digest == wanted for image in images_in([sample.get(name) for name in SEARCHED]))
+
+
 def _strings(value: Any) -> Iterator[str]:
     if isinstance(value, str):
-        yield value
+        yield without_images(value)
     elif isinstance(value, dict):
         yield from _strings([inner for name, inner in value.items() if name != "role"])
     elif isinstance(value, list):

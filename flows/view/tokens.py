@@ -12,6 +12,7 @@ from flows.store.token_values import read_token_values, tokenizer_file
 from flows.view.reading import while_unchanged
 from flows.view.runs import Run
 from flows.view.search import Found
+from stages.images.placeholders import counted, is_a_run
 
 SHADES = 4  # on each side of 0. The style sheet has a class for each
 LONGEST_PIECE = 12  # tokens. Several in a row may each end inside a character
@@ -62,8 +63,16 @@ def tokens_of(run: Run, phase: str, found: Found, shade_by: str) -> Tokens | Non
 
     stretches = []
     for is_trained, spans in groupby(_decoded(tokenizer, ids, trained.tolist()), lambda span: trained[span[0]]):
-        stretches.append(Stretch(bool(is_trained), [piece(*span) for span in spans]))
+        pieces = [piece(*span) for span in spans]
+        stretches.append(Stretch(bool(is_trained), pieces if is_trained else list(_with_runs_counted(pieces))))
     return Tokens(stretches, {name: WORDS[name] for name in numbers}, shade_by, darkest)
+
+
+def _with_runs_counted(pieces: list[Piece]) -> Iterator[Piece]:
+    """Yield one piece for the placeholders of an image."""
+    for text, alike in groupby(pieces, lambda piece: piece.text):
+        run = list(alike)
+        yield from [Piece(counted(text, len(run)), 0, f"{len(run)} tokens")] if is_a_run(text, len(run)) else run
 
 
 def _decoded(tokenizer: Tokenizer, ids: list[int], trained: list[bool]) -> Iterator[tuple[int, int, str]]:
