@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import replace
+from pathlib import Path
 from threading import Event
 from typing import Any, cast
 
@@ -33,6 +34,7 @@ from flows.store.directory import RunDirectory
 from stages.engines.base import Engine, ModelSpec, RankContext, create_engine
 from stages.engines.kinds import resolve_dtype
 from stages.engines.settings import EngineSettings
+from stages.images.store import IMAGES, ImageStore
 from stages.ops.failures import is_not_applicable
 from stages.processes.local import CappedStderr, LocalRunner
 from stages.processes.session import Job, Printer
@@ -63,6 +65,13 @@ class OneProcess:
         self._loaded_as: dict[str, object] = {}
         self._hardware: Hardware | None = None  # known once a model has needed torch
 
+    def with_own_folder(self, config: Config, images: ImageStore | None = None) -> Config:
+        """Return settings under which images and their features are kept here. `images` are a run's, to be read."""
+        folder = Path(self._folder.name)
+        if images and not (folder / IMAGES).is_symlink():
+            (folder / IMAGES).symlink_to(images.folder)
+        return replace(config, runtime=replace(config.runtime, output_dir=str(folder)))
+
     def load(self, config: Config, spec: ModelSpec, version: object = None, make: MakeEngine | None = None) -> None:
         """Load the model, unless it is there with these settings and this `version` of its files."""
         if not (spec.is_callable or spec.settings.path):
@@ -77,10 +86,11 @@ class OneProcess:
                 config.data_columns,
                 config.rollout.is_multi_turn,
                 config.sandbox,
+                config.has_images,
                 version,
             )
         else:
-            depends_on = settings.fast_paths, settings.replay_routing, version
+            depends_on = settings.fast_paths, settings.replay_routing, settings.chat.processor_args, version
         if self._loaded_as.get(spec.name) == (spec, depends_on):
             self._workers[spec.name].config, engine = config, self._workers[spec.name].engines[spec.name]
             if engine.settings.chat != settings.chat:  # another template needs no new weights
@@ -216,7 +226,8 @@ def _on_one_rank(spec: ModelSpec, config: Config, hardware: Hardware) -> ModelSp
     alone: dict[str, Any] = {"num_gpu": 1, "zero_stage": 0, **dict.fromkeys(PARALLEL_SIZES, 1)}
     settings = replace(spec.settings, path=origin.path, revision=origin.revision, **alone)
     kind = "sampler" if spec.generates else "frozen" if spec.trains else spec.kind
-    return ModelSpec(spec.name, settings, kind, spec.head, resolve_dtype(settings, hardware.bf16))
+    dtype = resolve_dtype(settings, hardware.bf16)
+    return ModelSpec(spec.name, settings, kind, spec.head, dtype, sees_images=spec.sees_images)
 
 
 def _escaping_runner(job: Job, _: Printer) -> LocalRunner:

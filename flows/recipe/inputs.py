@@ -4,16 +4,18 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from conf.errors import Refusal
 from conf.from_python import CODE_KEY
 from conf.keys import is_url, leaves, look_up, with_settings
 from conf.schema import Config
 from conf.schema.data import DataConfig
 from conf.schema.lm_eval import benchmark_task
 from conf.secrets import public_settings, without_variables
-from conf.tasks import held_out_paths
+from conf.tasks import each_task, held_out_paths
 from flows.launch.benchmarks import load_benchmarks
 from flows.report.model_card import CARD
 from flows.store.code import Shipment, code_references
@@ -22,6 +24,8 @@ from flows.store.deciding import SOURCE, deciding_settings
 from flows.store.directory import RunDirectory
 from stages.chat.loading import template_text
 from stages.data.files import open_source
+from stages.data.images import ImageReader, RowWithImages
+from stages.data.layouts import column_names, tidy_rows
 from stages.data.lengths import token_models
 from stages.model_files.metadata import ADAPTER_CONFIG, read_json, side_files
 from stages.worker.record_format import digest
@@ -38,7 +42,7 @@ def inputs_of(config: Config, upstream: Iterable[RunDirectory]) -> Inputs:
         key: checksum_of(_content(key, value, look_up(public, key), exports))
         for key, value in deciding_settings(config).items()
     }
-    inputs |= _benchmarks(config)
+    inputs |= _benchmarks(config) | _images(config)
     return inputs | {f"the file {name}": checksum for name, checksum in sorted(_code(config))}
 
 
@@ -82,6 +86,29 @@ def _data(source: str, held_out: bool) -> list[str | None]:
         return []
     origins = (origin for origin, _ in open_source(source, DataConfig(), (), held_out, []))
     return [digest(Path(origin.name)) if os.path.isfile(origin.name) else origin.name for origin in origins]
+
+
+def _images(config: Config) -> Inputs:
+    """Return a checksum of the images that the data's files name, since a file stays the same when they change."""
+    sources = {
+        (str(source), held_out, alone.data.image_key): None
+        for alone in each_task(config).values()
+        for held_out, paths in ((False, alone.runtime.data_path), (True, held_out_paths(alone)))
+        for _, source in leaves(paths)
+        if source and benchmark_task(source) is None
+    }
+    digests = [digest for source in sources for digest in _image_digests(*source)]
+    return {"the data's images": checksum_of(digests)} if digests else {}
+
+
+def _image_digests(source: str, held_out: bool, image_key: str | None) -> Iterator[str]:
+    settings = DataConfig(image_key=image_key)
+    reader = ImageReader(settings)
+    for origin, rows in open_source(source, settings, column_names(settings), held_out, []):
+        if os.path.isfile(origin.name):
+            with suppress(Refusal):  # the step's own launch says what is wrong with its data
+                for _, row in reader.read(tidy_rows(rows), origin):
+                    yield from sorted(image.digest for image in row.images) if isinstance(row, RowWithImages) else ()
 
 
 def _benchmarks(config: Config) -> Inputs:

@@ -12,7 +12,7 @@ from flows.plan.compiler.rounds import part_of
 from flows.plan.types import Graph
 from flows.rescore.columns import StoredColumns, StoredSample, has_a_secret, stored_scores
 from flows.rescore.comparison import Group
-from flows.rescore.settings import check_rewards, check_settings, scoring_stages
+from flows.rescore.settings import check_images, check_rewards, check_settings, scoring_stages
 from flows.runtime.experience import Experience
 from flows.store.directory import RunDirectory
 from flows.store.journal import Round
@@ -61,6 +61,7 @@ class Rescoring:
             columns = {name: None for samples in stored.values() for one in samples for name in one.get("row", ())}
             for task, settings in tasks.items():
                 config = replace(settings, data_columns=tuple(columns))
+                config = self._process.with_own_folder(config, self._directory.images)
                 own = {episode: self._usable(samples, task) for episode, samples in stored.items()}
                 own = {episode: samples for episode, samples in own.items() if samples}
                 groups += self._score(config, phase, own, *stages[task]) if own else []
@@ -106,6 +107,7 @@ class Rescoring:
         rows = [row for batch in batches.values() for row in batch["row"]]
         for spec in (specs[stage.model] for stage in asked if stage.model):
             check_columns(spec.name, spec.settings, {"the run's data": rows})
+            check_images(config, spec, [one for samples in stored.values() for one in samples], self._directory)
             self._process.load(config, spec)
         for episode, samples in stored.items():
             batch = batches[episode].with_columns(**{_written(one): self._kept(one, samples) for one in kept})

@@ -11,21 +11,27 @@ from conf.errors import Refusal
 from conf.load import reload_config
 from conf.redaction import REDACTED
 from conf.schema import Config
+from conf.schema.data import RowLengths
 from conf.schema.rollout import RolloutConfig
 from conf.schema.setting import values_of
 from flows.launch.checks import naming
 from flows.launch.pinning import with_pins
+from flows.launch.run_data import require_sight
 from flows.plan.compiler.compile import stage_graphs
 from flows.plan.compiler.models import resolve_models
 from flows.plan.compiler.rounds import part_of
 from flows.plan.compiler.unused import idle_settings
 from flows.plan.hardware import compile_on
 from flows.plan.types import Graph, Hardware
+from flows.report.sample_rows import images_of
+from flows.rescore.columns import StoredSample
 from flows.store.code import code_references, with_stored_objects
 from flows.store.directory import RunDirectory
 from stages.engines.base import ModelSpec
+from stages.images.references import has_images
 from stages.models.checks import check_model
 from stages.rewards.checks import check_settings as check_call_settings
+from stages.rewards.functions import load_reward
 
 # The settings that scoring reads, beside those of the rewards' own entries in `models`.
 OF_SCORING = re.compile(
@@ -43,6 +49,8 @@ def rescoring_config(directory: RunDirectory, overrides: Sequence[str]) -> Confi
     config = replace(restored, rollout=config.rollout, tasks=config.tasks)
     if any(Path(reference).is_relative_to(directory.path) for reference in code_references(config).values()):
         _write_no_bytecode()
+    if directory.metadata().images:
+        config = replace(config, row_lengths=RowLengths(expects_images=True))
     return with_pins(config, directory.metadata().without_models(config.typed).pinned)
 
 
@@ -95,6 +103,27 @@ def check_rewards(config: Config, specs: Iterable[ModelSpec], directory: RunDire
         plan = compile_on(config, Hardware.from_json(directory.plan()["hardware"]))
         if refused := idle_settings(config, plan, settled=set()).refused:
             raise Refusal("\n".join(refused))
+
+
+def check_images(config: Config, spec: ModelSpec, samples: list[StoredSample], directory: RunDirectory) -> None:
+    """Refuse a reward that cannot take the samples' images, or that would get some which the run has lost."""
+    key, given = f"models.{spec.name}.see_images", config.models[spec.name]
+    if not config.has_images and key in config.typed and not given.see_images:
+        raise Refusal(f"{key} has no effect: the run has no images.")
+    if not (config.has_images and given.see_images):
+        return
+    of_the_data = ("row",) if config.rollout.gives_rewards else ("row", "prompt")
+    if any(has_images(sample.get(name)) for sample in samples for name in of_the_data):
+        require_sight(replace(config, row_lengths=RowLengths(image_tokens=1)), [replace(spec, settings=given)])
+    if not (load_reward(given).takes_images if spec.is_callable else spec.sees_images):
+        return
+    for sample in samples:
+        for image in images_of(sample.get("prompt"), sample.get("rollout_messages"), sample.get("row")):
+            if image.digest not in directory.images:
+                raise Refusal(
+                    f"'{directory.images.folder / image.digest}' is missing, and '{spec.name}' would be given that "
+                    f"image. To score the text alone, set {key}=false."
+                )
 
 
 def _write_no_bytecode() -> None:

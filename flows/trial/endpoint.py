@@ -1,7 +1,7 @@
 """An `EndpointGenerator` takes the policy's place with a model behind OpenAI's chat completions."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from functools import partial
@@ -24,8 +24,12 @@ from stages.chat.template import called_function
 from stages.chat.tokens import Chat
 from stages.data.tokenizer import Tokenizer
 from stages.engines.base import Engine, ModelSpec, RankContext
+from stages.engines.inputs import ModelInput
 from stages.engines.requests import Completion, Request
 from stages.engines.responses import Responding
+from stages.images.for_users import with_image_urls
+from stages.images.messages import as_text_alone, with_given_images
+from stages.images.spans import IMAGE_SPANS
 from stages.model_files.folders import model_config
 from stages.model_files.metadata import positions
 from stages.processes.failures import ServiceError
@@ -52,7 +56,7 @@ class EndpointGenerator(Engine, Responding):
         super().__init__(spec, rank_context)
         self._options, self._tokenizer, self._template_args = options, tokenizer, config.data.template_args
         self.max_length = positions(model_config(spec.settings))
-        self._prompts = dict(zip(map(tuple, prompts["prompt_ids"].tolist()), prompts["prompt"], strict=True))
+        self._prompts = dict(zip(map(_key, _inputs(prompts)), prompts["prompt"], strict=True))
         call, key = CallConfig(timeout_s=TIMEOUT_S), JudgeConfig(api_key_env=options.api_key_env)
         self._client = chat_client(ModelConfig(url=options.url, call=call, judge=key), "--api-key-env")
         self._client.redactor = redactor_for(config)
@@ -85,7 +89,7 @@ class EndpointGenerator(Engine, Responding):
 
     def _complete(self, request: Request) -> Completion:
         request = replace(request, max_tokens=request.turn_tokens or request.max_tokens)
-        prompt = request.messages or self._prompts.get(tuple(request.input.prompt.tolist()))
+        prompt = request.messages or self._prompts.get(_key(request.input))
         if prompt is None:
             raise Refusal("--url sends a prompt as messages, and a stage of this workflow gives it only token ids.")
         with self._turn_taking:
@@ -103,7 +107,7 @@ class EndpointGenerator(Engine, Responding):
         sampling = request.sampling
         body = {
             "model": self._options.model,
-            "messages": list(map(_as_sent, messages)),
+            "messages": with_image_urls(with_given_images(list(map(_as_sent, messages))), self.settings.images),
             "tools": messages[0].get("tools") or None,
             "max_tokens": request.max_tokens,
             "temperature": sampling.temperature,
@@ -127,10 +131,20 @@ class EndpointGenerator(Engine, Responding):
             raise Refusal(f"--url gave no response: {error}") from None
         try:
             choice = reply["choices"][0]
-            return _as_received(choice["message"]), choice.get("finish_reason") != "length"
+            return as_text_alone(_as_received(choice["message"])), choice.get("finish_reason") != "length"
         except (LookupError, TypeError, AttributeError):
             shown = self._client.without_secrets(repr(reply))[:200]
             raise Refusal(f"The reply from --url is not a chat completion: {shown}") from None
+
+
+def _inputs(prompts: Batch) -> Iterator[ModelInput]:
+    for row, ids in enumerate(prompts["prompt_ids"]):
+        yield ModelInput(ids, ids[:0], image_spans=prompts[IMAGE_SPANS][row] if IMAGE_SPANS in prompts else None)
+
+
+def _key(given: ModelInput) -> tuple[int, ...]:
+    """Return what tells prompts apart. Those with other images of one size have the same ids."""
+    return tuple(given.keyed_ids.tolist())
 
 
 def _forcing(constraint: Constraint | None) -> dict[str, Any]:

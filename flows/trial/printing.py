@@ -9,11 +9,13 @@ from tabulate import tabulate
 from flows.launch.one_process import shown_score
 from flows.report.sample_rows import as_text, flattened
 from flows.store.prompt_scores import excerpt
+from flows.store.samples import piece_text
 from flows.trial.trial import Result
 from stages.batch import Batch
 from stages.chat import Message, Prompt
 from stages.chat.reasoning import reasoning_field
 from stages.chat.template import called_function
+from stages.images.references import without_images
 
 ENDINGS = {"length": "cut at a limit", "error": "failed"}
 
@@ -67,7 +69,7 @@ def _response(result: Result, row: int) -> Iterator[str]:
     batch = result.batch
     if result.shows_tokens:
         for piece in batch["transcript"][row]:
-            yield _block("sampled" if piece["trained"] else "given", piece["text"])
+            yield _block("sampled" if piece["trained"] else "given", piece_text(piece))
     elif "rollout_messages" in batch:
         yield from (line for message in batch["rollout_messages"][row] for line in _message(message))
     else:
@@ -107,6 +109,7 @@ def _part_name(column: str, result: Result) -> str:
 
 def _block(label: str, text: str) -> str:
     label = " ".join(label.split())  # a tool's name is the policy's text
+    text = without_images(text)
     if "\n" not in text:
         return f"  [{label}] {text}"
     return f"  [{label}]\n{indent(text, '    | ', lambda _: True)}"

@@ -17,10 +17,11 @@ from conf.schema.data import RowLengths
 from conf.schema.setting import frozen, values_of
 from conf.tasks import each_task, held_out_paths, naming_task
 from flows.launch.checks import check_effects, check_run
+from flows.launch.images import check_images, rollouts_may_show_images
 from flows.launch.one_process import OneProcess, chosen_tasks, users_traceback
 from flows.launch.pinning import with_pins
 from flows.launch.row_lengths import without_assumed_lengths
-from flows.launch.run_data import DataSets, RunData, check_rewards, read_run_data, tokenizer_owner
+from flows.launch.run_data import DataSets, RunData, check_rewards, read_run_data, require_sight, tokenizer_owner
 from flows.launch.user_code import multi_turn, with_tools
 from flows.plan.compiler.benchmarks import of_rows
 from flows.plan.compiler.graph import with_producers
@@ -88,6 +89,10 @@ class Trial:
         check_effects(config, plan)
         _up_to_the_score(plan, "eval" if self.options.held_out or not plan.trains else "train")
         data = self._read(config, plan)
+        lengths = replace(data.lengths(), expects_images=rollouts_may_show_images(config))
+        measured = replace(config, row_lengths=lengths)
+        require_sight(measured, [placed.spec for placed in plan.models.values()])
+        check_images(measured, plan)
         # A function in TRL's style is given every task's columns.
         columns = [name for sets in data.tasks.values() for rows in sets.by_setting().values() for name in _names(rows)]
         if self.options.held_out:
@@ -98,9 +103,10 @@ class Trial:
             sets = data.tasks[task]
             with naming_task(config, task):
                 own = RunData(sets.training, dict(sets.held_out), {"": sets})
-                yield from self._results_of(task, replace(tasks[task], data_columns=tuple(columns)), own)
+                settings = replace(tasks[task], data_columns=tuple(columns))
+                yield from self._results_of(task, settings, own, measured.has_images)
 
-    def _results_of(self, task: str, settings: Config, data: RunData) -> Iterator[Result]:
+    def _results_of(self, task: str, settings: Config, data: RunData, has_images: bool) -> Iterator[Result]:
         pins = Pins(template_text(settings.data.chat_template), settings.data.template_time or self._began)
         config = with_pins(with_given_temperature(settings), pins)
         plan, typed = plan_for(config), typed_settings(settings)
@@ -111,7 +117,10 @@ class Trial:
             dict.fromkeys([*config.data_columns, *check_rewards(config, plan, data.tasks[""].by_setting())])
         )
         config = replace(config, data_columns=columns, tokenizer_model=tokenizer_owner(plan).name)
-        config, source = replace(config, row_lengths=data.lengths()), self._source(settings, plan)
+        config = replace(config, row_lengths=replace(data.lengths(), expects_images=has_images))
+        if has_images:
+            plan = plan_for(config)  # now it says which models see them
+        config, source = self._process.with_own_folder(config), self._source(settings, plan)
         for phase in data.held_out if self.options.held_out or not data.training else ["train"]:
             graph = _up_to_the_score(plan, "train" if phase == "train" else "eval")
             episode = int(phase == "train" or not plan.trains)  # the evaluation before training is that of episode 0
@@ -134,6 +143,7 @@ class Trial:
                     f"Set models.{owner.name}.path to a hub name or a folder, or pick a +experiment=NAME.{why}"
                 )
             config = with_settings(config, {"data.template_time": config.data.template_time or self._began})
+            config = self._process.with_own_folder(config)
             data = read_run_data(config, owner.settings, held_out_paths(config), plan.trains)
             datasets = [rows for sets in data.tasks.values() for rows in sets.by_setting().values()]
             for note in dict.fromkeys(note for rows in datasets for note in rows.notes):
@@ -196,7 +206,8 @@ class Trial:
             return _Done(inputs, experience.records(stage.name), errors)
         with multi_turn(config, plan, data) as turns:
             assert turns
-            config = replace(config, row_lengths=with_tools(config, data, turns.codes))
+            lengths = replace(with_tools(config, data, turns.codes), expects_images=config.has_images)
+            config = replace(config, row_lengths=lengths)
             self._load_and_run(config, plan, data, experience, stage, turns)
         file = turns.codes[""].log  # its processes have ended, so it is whole
         printed = users_traceback(file.read_text(errors="replace")) if file and file.is_file() else ""

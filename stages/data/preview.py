@@ -18,6 +18,10 @@ from stages.data.dataset import Dataset, load_dataset
 from stages.data.layouts import Example
 from stages.data.lengths import token_models
 from stages.data.messages import as_messages
+from stages.images.messages import as_text_alone
+from stages.images.placeholders import counted, is_a_run
+from stages.images.references import REFERENCE, images_in
+from stages.images.spans import IMAGE_SPANS, each_span
 
 RESPONSES = {"prompts": (), "completions": ("completion",), "pairs": ("chosen", "rejected")}
 ID_COLUMNS = {"prompts": (), "completions": ("response_ids",), "pairs": ("chosen_ids", "rejected_ids")}
@@ -102,10 +106,15 @@ def summary(data: Dataset, tokenizer: str | None) -> Iterator[str]:
     others = dict.fromkeys(name for example in examples for name in example.row)
     yield f"Columns for the reward: {_shown(list(others)) if others else 'none'}"
     measured = f", in {len(indices):,} evenly spaced rows" if len(indices) < len(data) else ""
+    if data.images:
+        yield f"Images of a prompt{measured}: {_spread([len(list(images_in(one.prompt))) for one in examples])}"
     if data.tokenizer:
         batch = data.batch(indices)
         for name, lengths in _lengths(batch, data.all_turns).items():
             yield f"Tokens of a {name} for {tokenizer}{measured}: {_spread(lengths)}"
+        if IMAGE_SPANS in batch:
+            tokens = [sum(span.length for span in each_span(spans)) for spans in batch[IMAGE_SPANS]]
+            yield f"Of those, tokens of images: {_spread(tokens)}"
         yield f"Generation stops at: {_pieces_shown(data.tokenizer.apply(Chat.stop_texts))}"
     else:
         yield f"Characters of a prompt{measured}: {_spread([_characters(example) for example in examples])}"
@@ -144,12 +153,15 @@ def _stretches(data: Dataset, index: int) -> Iterator[tuple[str, list[int]]]:
 
 
 def _pieces_shown(pieces: list[str]) -> str:
-    shown, half = list(map(repr, pieces)), TOKENS_SHOWN // 2
+    shown, half = [], TOKENS_SHOWN // 2
+    for piece, alike in groupby(pieces):
+        count = len(list(alike))
+        shown += [counted(repr(piece), count)] if is_a_run(piece, count) else [repr(piece)] * count
     return " ".join(shown if len(shown) <= TOKENS_SHOWN else [*shown[:half], "[...]", *shown[-half:]])
 
 
 def _characters(example: Example) -> int:
-    prompt = example.prompt
+    prompt = as_text_alone(example.prompt)
     return len(prompt) if isinstance(prompt, str) else sum(len(message["content"]) for message in prompt)
 
 
@@ -160,5 +172,5 @@ def _spread(lengths: Any) -> str:
 
 def _shown(value: Any) -> str:
     """Return the value as a literal, so that spaces show and control characters stay text."""
-    text, half = repr(value), CHARACTERS_SHOWN // 2
+    text, half = REFERENCE.sub(r"[image \2x\3]", repr(value)), CHARACTERS_SHOWN // 2
     return text if len(text) <= CHARACTERS_SHOWN else f"{text[:half]} [...] {text[-half:]}"
