@@ -9,7 +9,7 @@ from flows.plan.compiler.binding import bind_stages, check_name, given_inputs
 from flows.plan.compiler.images import with_sight
 from flows.plan.estimates.footprint import GIB
 from flows.plan.types import Hardware
-from stages.backends.sglang.support import adapter_obstacle, check_flags, serving_obstacle
+from stages.backends.sglang.support import adapter_obstacle, check_flags, image_serving_obstacle, serving_obstacle
 from stages.engines.kinds import KINDS, Head, Kind, ModelSpec, resolve_dtype
 from stages.engines.sync_policy import SyncPolicy
 from stages.model_files.folders import config_at_hand
@@ -52,7 +52,7 @@ def sampler_differs(config: Config, hardware: Hardware) -> bool:
     return any(
         resolve_dtype(model, hardware.bf16) == "bf16"
         or SyncPolicy(model.sync_frequency).lags
-        or KINDS[_choose_engine(name, model, given_inputs(name, stages), hardware)[0]].in_server
+        or KINDS[_choose_engine(name, model, given_inputs(name, stages), config, hardware)[0]].in_server
         for name, model in config.models.items()
         if name in generators | trainers
     )
@@ -72,7 +72,7 @@ def _spec(name: str, uses: list[Binding], inputs: list[str], config: Config, har
     kind: Kind = "trainer" if updates else "frozen"
     why_engine = None
     if "sampling" in needs and not updates:
-        kind, why_engine = _choose_engine(name, model, inputs, hardware)
+        kind, why_engine = _choose_engine(name, model, inputs, config, hardware)
     if model.is_callable:
         if set(needs) != {"scores"} or updates:
             raise Refusal(
@@ -141,10 +141,14 @@ def _check_sync(receiver: ModelSpec, source: ModelSpec | None, source_name: str)
         raise Refusal(f"{pair}, but one has a {receiver.head} head and the other a {source.head} head.")
 
 
-def _choose_engine(name: str, model: ModelConfig, inputs: list[str], hardware: Hardware) -> tuple[Kind, str]:
+def _choose_engine(
+    name: str, model: ModelConfig, inputs: list[str], config: Config, hardware: Hardware
+) -> tuple[Kind, str]:
     """Return a generator's kind of engine, and the reason that the plan shows."""
-    if inputs:
-        reason = f"it is given '{inputs[0]}' with each prompt, and SGLang takes only token ids"
+    reason = f"it is given '{inputs[0]}' with each prompt, and SGLang takes only token ids" if inputs else None
+    if config.has_images and (model.engine == "sglang" or (model.engine == "auto" and hardware.device != "cpu")):
+        reason = reason or image_serving_obstacle(_config_of(model), is_asked_for=model.engine == "sglang")
+    if reason:
         if model.engine == "sglang":
             raise Refusal(f"models.{name}.engine=sglang cannot serve '{name}': {reason}. Set it to auto.")
         return "sampler", reason

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stages.backends.sglang.handoff import Adapters, Handoff
+from stages.backends.sglang.images import ServerImages
 from stages.backends.sglang.interpreter import check_compilers, check_sglang, sglang_python
 from stages.backends.sglang.sampling import ServerSampling
 from stages.backends.sglang.server import Server, server_environment, server_flags
@@ -54,7 +55,8 @@ class SglangEngine(Engine, Responding):
         self._adapters_set_aside: dict[str, Any] = {}
         self._sampling: ServerSampling | None = None
         if self.server:
-            self._sampling = ServerSampling(spec.name, self.server, flags, self.chat, self._handoff.model, replays)
+            model, images = self._handoff.model, ServerImages(self.settings.images, self.server.folder / "images")
+            self._sampling = ServerSampling(spec.name, self.server, flags, self.chat, model, replays, images)
         self._token_flops = 2 * sum(shape.numel() for shape in self._handoff.shapes.values())  # for the whole replica
 
     def complete(self, requests: Sequence[Request]) -> list[Completion]:
@@ -67,6 +69,8 @@ class SglangEngine(Engine, Responding):
         if self._adapters:
             self._adapters.check_once()
         replies = self._sampling.send(requests, self._adapters.request_fields if self._adapters else {})
+        if not self._threads:  # a stream's later turns need them again
+            self._sampling.images.remove_files()
         for request, reply in zip(requests, replies, strict=True):
             self._check_version(reply)
             computed = len(request.input) + len(reply["output_token_logprobs"]) - reply["cached_tokens"]
@@ -90,12 +94,18 @@ class SglangEngine(Engine, Responding):
     def close_stream(self) -> None:
         """Leave the server idle, as a sync or an offload needs it."""
         threads, sent = self._threads, self._sent
-        self._threads, self._sent = None, {}
-        if threads:
+        self._sent = {}
+        if not threads:
+            return
+        try:
             threads.shutdown(wait=False, cancel_futures=True)
             if any(future.running() for future in sent.values()):
                 self._call("/abort_request", {"abort_all": True})
             threads.shutdown()
+        finally:
+            self._threads = None
+        if self._sampling:
+            self._sampling.images.remove_files()
 
     def receive_weights(self, buckets: Iterator[Bucket], version: int) -> None:
         self.require("weights")
@@ -167,6 +177,8 @@ class SglangEngine(Engine, Responding):
 
     def _take_version(self, version: int) -> None:
         self._flush()
+        if self._sampling:
+            self._sampling.images.weights_change()
         self._call("/update_weight_version", {"new_version": str(version), "abort_all_requests": False})
         self.version = version
         if self.server:

@@ -8,6 +8,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from threading import Lock
 from typing import Any
@@ -45,6 +46,8 @@ class Handoff:
         slower = f"Weights go to SGLang through host memory, which is slower than CUDA IPC: {obstacle}."
         self.warnings = [slower] if obstacle else []
         self._skeleton = build_skeleton(spec, model)
+        if spec.sees_images:  # its trainer may train the tower, and sends it either way
+            self._skeleton = replace(self._skeleton, untrained=set())
         self.model = self._skeleton.model  # with no data
         self.shapes = {name: weight.shape for name, weight in self.model.named_parameters()}
 

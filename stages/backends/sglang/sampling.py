@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from stages.backends.sglang.images import ServerImages
 from stages.backends.sglang.server import Server
 from stages.backends.sglang.support import LARGEST_NUCLEUS
 from stages.batch import indices_by_key
@@ -22,7 +23,10 @@ Reply = dict[str, Any]
 
 
 class ServerSampling:
-    def __init__(self, name: str, server: Server, flags: list[str], chat: Chat, model: Any, replays: bool) -> None:
+    def __init__(
+        self, name: str, server: Server, flags: list[str], chat: Chat, model: Any, replays: bool, images: ServerImages
+    ) -> None:
+        self.images = images
         self._name, self._server, self._chat, self._replays = name, server, chat, replays
         self._has_tokenizer = "--skip-tokenizer-init" not in flags
         self._config = model.config.get_text_config()
@@ -40,6 +44,8 @@ class ServerSampling:
                 "return_logprob": True,
                 "return_sampling_mask": [request.records_sets and request.truncates for request in own],
             }
+            if any(request.input.image_spans is not None for request in own):
+                body["image_data"] = self.images.described([request.input for request in own])
             if self._replays:
                 body |= {"return_routed_experts": True, "routed_experts_start_len": own[0].seen}
             return [reply["meta_info"] for reply in self._server.call("/generate", body)]
@@ -48,9 +54,15 @@ class ServerSampling:
         with ThreadPoolExecutor(len(calls)) as threads:
             for numbers, answered in zip(calls, threads.map(call, calls), strict=True):
                 replies.update(zip(numbers, answered, strict=True))
-        for reply in replies.values():
+        for number, reply in replies.items():
             if reply["finish_reason"]["type"] not in ("stop", "length"):
                 raise RuntimeError(f"SGLang gave up a response of '{self._name}': {reply['finish_reason']}")
+            given = requests[number].input
+            if given.image_spans is not None and reply["prompt_tokens"] != len(given):
+                raise RuntimeError(
+                    f"SGLang made {reply['prompt_tokens']} tokens of a prompt of '{self._name}' that has {len(given)} "
+                    f"with its images. Set models.{self._name}.engine=torch."
+                )
         return [replies[number] for number in range(len(requests))]
 
     def read(self, request: Request, reply: Reply) -> Completion:

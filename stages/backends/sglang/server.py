@@ -1,5 +1,6 @@
 """A `Server` starts one SGLang process with the flags and environment made here, calls it over HTTP and ends it."""
 
+import json
 import os
 import secrets
 import shutil
@@ -24,6 +25,7 @@ from stages.seeds import derive_seed
 HOST = "127.0.0.1"
 PORT_ATTEMPTS = 5
 LOADER = "rota_weight_loader.load"
+PROCESSORS = "rota_processors"
 LOG_TAIL_BYTES = 4000
 # They describe the worker's process group or its allocator. SGLang makes a group of its own, and its memory saver
 # cannot work with expandable segments.
@@ -62,6 +64,8 @@ class Server:
         )
         (self.folder / "key.yaml").write_text(f"api-key: {self._key}\n")  # a command line is public
         shutil.copy(Path(__file__).with_name("weight_loader.py"), self.folder / "rota_weight_loader.py")
+        (self.folder / PROCESSORS).mkdir()  # `server_environment` names it, for a model that sees images
+        shutil.copy(Path(__file__).with_name("image_processor.py"), self.folder / PROCESSORS)
         if cpu_plugin:
             _install_cpu_plugin(self.folder)
         command = [python, "-m", "sglang.launch_server", "--config", str(self.folder / "key.yaml"), *flags]
@@ -184,6 +188,13 @@ def server_flags(spec: ModelSpec, rank_context: RankContext, model: Path) -> lis
         flags.append("--trust-remote-code")
     if settings.replay_routing:
         flags.append("--enable-return-routed-experts")
+    if spec.sees_images:
+        flags += [
+            "--image-processor-backend=pil",
+            f"--mm-process-config={json.dumps({'image': settings.chat.processor_args})}",
+        ]
+        flags.append("--enable-precise-embedding-interpolation")  # as transformers, also in a CUDA graph
+        flags.append("--skip-server-warmup")  # which would send an image in the form of SGLang's own processor
     if spec.adapters:
         stacks = adapted_stacks(spec.adapters, config_at_hand(spec.settings) or {})
         flags += ["--lora-target-modules", *stacks, "--enable-lora", f"--max-lora-rank={spec.adapters.rank}"]
@@ -219,6 +230,8 @@ def server_environment(spec: ModelSpec, rank_context: RankContext) -> dict[str, 
     environment.setdefault("NCCL_SOCKET_IFNAME", "lo")  # a network profile's plugin may need its own
     direct = environment.get("no_proxy") or environment.get("NO_PROXY")
     environment["no_proxy"] = f"{direct},127.0.0.1" if direct else "127.0.0.1"  # it warms up by calling itself
+    if spec.sees_images:
+        environment["SGLANG_EXTERNAL_MM_PROCESSOR_PACKAGE"] = PROCESSORS
     if rank_context.device == "cuda":
         if rank_context.device_ids:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(rank_context.device_ids[ranks.start : ranks.stop])

@@ -35,6 +35,30 @@ OWN_FLAGS = (
     *("--pipeline-parallel-size", "--model", "--model-path", "--host", "--port", "--api-key"),
     *("--ep", "--ep-size", "--expert-parallel-size"),
 )
+IMAGE_FLAGS = ("--mm-process-config", "--image-processor-backend", "--language-only", "--language-model-only")
+# With images, the tests hold SGLang to transformers' results for the first of these. The others need its own kernels.
+PROVEN_WITH_IMAGES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
+UNTRIED_WITH_IMAGES = ("qwen3_5", "qwen3_5_moe")
+QWEN2_5_PATCH = 14  # SGLang takes pixels of another width for features
+
+
+def image_serving_obstacle(config: dict[str, Any], is_asked_for: bool) -> str | None:
+    """Return why a run with images keeps the model with this `config.json` from SGLang, or None."""
+    family = config.get("model_type")
+    patch = (config.get("vision_config") or {}).get("patch_size", QWEN2_5_PATCH)
+    if family == "qwen2_5_vl" and patch != QWEN2_5_PATCH:
+        return f"its tower has patches of {patch} pixels, and SGLang runs that of {family} only on {QWEN2_5_PATCH}"
+    rope = text_config(config).get("rope_parameters") or text_config(config).get("rope_scaling") or {}
+    if family in PROVEN_WITH_IMAGES + UNTRIED_WITH_IMAGES and "qwen3" in family and not rope.get("mrope_interleaved"):
+        return "its config.json lacks `mrope_interleaved`, without which SGLang gives an image other positions"
+    if not family or family in PROVEN_WITH_IMAGES:
+        return None
+    if family in UNTRIED_WITH_IMAGES:
+        return (
+            None if is_asked_for else f"the run may have images, and SGLang has not been tried with those of {family}"
+        )
+    served = ", ".join(PROVEN_WITH_IMAGES + UNTRIED_WITH_IMAGES)
+    return f"the run may have images, which SGLang is given only for {served}, and this is a {family} model"
 
 
 def serving_obstacle(config: dict[str, Any], dtype: Dtype, architectures: frozenset[str] | None) -> str | None:
@@ -138,6 +162,11 @@ def check_flags(spec: ModelSpec) -> None:
                 f"models.{spec.name}.sglang.args has {flag}, which Rota decides. Leave it out: the model's path, "
                 "num_gpu, tensor_model_parallel_size and expert_model_parallel_size say what is served, and on how "
                 "many GPUs."
+            )
+        if flag in IMAGE_FLAGS and spec.sees_images:
+            raise Refusal(
+                f"models.{spec.name}.sglang.args has {flag}, with which the server would see other pixels than the "
+                "trainer. Leave it out: data.processor_args holds for both."
             )
 
 
