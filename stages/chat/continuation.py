@@ -15,6 +15,7 @@ from stages.chat.reasoning import TAGS
 from stages.chat.template import ANSWER, ASKED, VALUE, called_function
 from stages.chat.tokens import Chat
 from stages.chat.turns import Ending
+from stages.images.references import images_in
 
 
 class LiteralText:
@@ -85,6 +86,8 @@ class Continuation:
     def ids_after(self, history: Sequence[Message], stop_token: int | None, following: Sequence[Message]) -> list[int]:
         """Return the ids between the last turn of `history` and the next. A turn that was cut has no `stop_token`."""
         asked = ASKED[0] | row_fields(history)
+        # A template may number the images, as Qwen's does under `add_vision_id`.
+        asked["content"] += "".join(image.text for message in history for image in images_in(message["content"]))
         stand_in = _stand_in(history[-1])
         has_calls = "tool_calls" in stand_in
         mark = VALUE if has_calls else ANSWER

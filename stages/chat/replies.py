@@ -12,6 +12,7 @@ from stages.chat.schemas import alternatives, dereferenced
 from stages.chat.stop_strings import UNDECODABLE
 from stages.chat.template import ASKED, CALL, TOOL, VALUE, called_function
 from stages.chat.tokens import Chat
+from stages.images.references import OPENING
 
 Parsed = tuple[str, str, list[ToolCall]]  # the reasoning, the text and the calls
 PROBE = ToolCall(TOOL, {"key": VALUE, "count": 7})
@@ -81,7 +82,8 @@ class Replies:
         reasoning, content, _ = self._split(prompt, text, None, ())
         if has_tools and self._reader is READERS["Llama"] and content.lstrip().startswith(("{", "[")):
             content = ""
-        markers = [*self._frames, *stop, *(CALL_MARKERS if has_tools else ())]
+        markers = [*self._frames, *stop, *(CALL_MARKERS if has_tools else ()), OPENING]
+        reasoning = _before(reasoning, [OPENING])  # a text that spells an image's reference is replaced
         return _without_a_start(reasoning, [tags.closing for tags in TAGS]), _before(content, markers)
 
     @property

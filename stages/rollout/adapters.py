@@ -12,6 +12,8 @@ from urllib.parse import urlsplit
 
 from stages.chat import Message, Prompt, Unrenderable, without_row_fields
 from stages.chat.trajectory import Trajectory
+from stages.images.files import BadImage
+from stages.images.references import without_images
 from stages.rollout.conversation import AgentMisused, Conversation, LimitReached
 from stages.rollout.endpoint import AgentEndpoint
 from stages.rollout.outages import Away, NodeLost, Patience
@@ -50,7 +52,9 @@ class RolloutDriver:
         self._base_url = ""  # the endpoint's, as the agent's node reaches it
         seed = task.group_seed if endpoint else task.seed  # an agent may draw its problem
         # These are two processes, so that killing a stuck tool does not lose the environment.
-        self._program, self._environment = UserProcess(code, seed, runner), UserProcess(code, task.group_seed, runner)
+        takes_images = conversation.images.store is not None
+        self._program = UserProcess(code, seed, runner, takes_images)
+        self._environment = UserProcess(code, task.group_seed, runner, takes_images)
         self._connected: set[str] = set()  # the MCP servers
         self._most_tool_seconds = math.inf  # an agent's own time, without that of the policy's turns
 
@@ -102,6 +106,7 @@ class RolloutDriver:
         """Return whether one instance gives another problem at its second reset, although it draws the same numbers."""
         with suppress(UserCodeFailed):
             async with self._environment as process:
+                await self._send_images(process)
                 first = await process.call("reset", self._name, self._row())
                 return bool(first != await process.call("reset_again", self._row()))
         return False
@@ -125,7 +130,7 @@ class RolloutDriver:
         turn = await self._conversation.reply(messages)
         with suppress(LimitReached):
             while (observation := await self._of_environment("step", turn.text)) is not None:
-                messages = [*messages, turn.message, {"role": "user", "content": observation}]
+                messages = [*messages, turn.message, {"role": "user", "content": await self._content(observation)}]
                 turn = await self._conversation.reply(messages)
         await self._end_environment()
 
@@ -148,6 +153,7 @@ class RolloutDriver:
     async def _run_agent(self, endpoint: AgentEndpoint) -> None:
         limit_s = self._code.settings.timeout_s
         self._base_url = await self._program.url_for(endpoint.base_url)
+        await self._send_images(self._program)
         async with endpoint.session(self._conversation) as session:
             call = self._program.call("agent", self._row(), self._base_url, session.key, timed=False)
             agent = asyncio.create_task(call)
@@ -177,17 +183,36 @@ class RolloutDriver:
         self._trajectory.tool_calls += 1
         try:
             if is_method:
-                content = await self._timed(f"the environment's `{name}`", self._environment, "tool", name, arguments)
+                result = await self._timed(f"the environment's `{name}`", self._environment, "tool", name, arguments)
             else:
-                content = await self._call_tool(name, arguments)
+                result = await self._call_tool(name, arguments)
+            content = await self._content(result)
         except UserCodeFailed as failure:
             self._trajectory.tool_errors += 1
             if (failure.is_fatal and is_method) or (failure.trouble and failure.trouble.has_lost_state):
                 raise
             if failure.is_fatal:
                 self._connected.clear()
-            content = str({"error": failure.summary})
+            content = without_images(str({"error": failure.summary}))
         return {"role": "tool", "name": name, "tool_call_id": call["id"], "content": content}
+
+    async def _content(self, reply: Any) -> str:
+        """Return the content of a message from a `user.results.Reply`. Only an image in it becomes a reference."""
+        content = ""
+        for piece in [reply] if isinstance(reply, str) else reply:
+            if isinstance(piece, str):
+                content += without_images(piece)
+                continue
+            try:
+                content += await self._conversation.images.add(piece["image"])
+            except BadImage as error:
+                raise UserCodeFailed(f"The result's image {error}.") from None
+        return content
+
+    async def _send_images(self, process: UserProcess) -> None:
+        """Send the row's images in a call of their own, so that the driver does not hold them while the code runs."""
+        if files := await self._conversation.images.files_of(self._row()):
+            await process.call("receive_images", files, timed=False)
 
     async def _call_tool(self, name: str, arguments: dict[str, Any]) -> Any:
         """Call a tool, and again after an outage. The rollout restarts only if a server has lost its session."""
@@ -220,7 +245,8 @@ class RolloutDriver:
         self._connected.add(server)
 
     async def _reset(self) -> str:
-        observation: str = await self._of_environment("reset", self._name, self._row()) or ""
+        await self._send_images(self._environment)
+        observation = await self._content(await self._of_environment("reset", self._name, self._row()) or "")
         if self._code.may_repeat_a_problem and observation:
             self._code.openings[self._task.group_seed] = hash(observation)
         return observation

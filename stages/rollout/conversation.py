@@ -14,8 +14,10 @@ from stages.chat.template import called_function
 from stages.chat.trajectory import TokenSequence, Trajectory
 from stages.engines.inputs import ModelInput
 from stages.engines.requests import Completion, Request
+from stages.images.store import ImageStore
 from stages.ops.generate import phase_sampling, records_sets
 from stages.rollout import encoding
+from stages.rollout.images import RolloutImages
 from stages.seeds import derive_seed
 
 Complete = Callable[[Request], Awaitable[Completion]]
@@ -103,10 +105,17 @@ class Conversation:
     """One caller at a time may use a conversation. `inputs` are the sample's further fields of `ModelInput`."""
 
     def __init__(
-        self, complete: Complete, with_chat: WithChat, rules: TurnRules, seed: int, inputs: Mapping[str, Any]
+        self,
+        complete: Complete,
+        with_chat: WithChat,
+        rules: TurnRules,
+        seed: int,
+        inputs: Mapping[str, Any],
+        images: ImageStore | None = None,
     ) -> None:
         self._complete, self._with_chat, self._seed, self._inputs = complete, with_chat, seed, inputs
         self.rules, self.trajectory = rules, Trajectory()
+        self.images = RolloutImages(images, with_chat)
         self._calls = 0
         self._unread: list[Message] = []  # results that came after the last turn
 

@@ -3,12 +3,14 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
+from conf.redaction import map_texts
 from stages.chat import Message, Prompt, Unrenderable
 from stages.chat.continuation import Continuation
 from stages.chat.reasoning import has_reasoning, left_open
 from stages.chat.replies import PROBE_TOOLS, PROMPT_TAIL, Replies
 from stages.chat.template import ASKED, CALL, TOOL, called_function
 from stages.chat.tokens import Chat, encoded_prompts
+from stages.images.references import ImageRef, without_images
 
 RESULT = "RotaResult"
 
@@ -39,13 +41,19 @@ def ids_after(chat: Chat, history: Sequence[Message], last_token: int, following
 
 def read_reply(chat: Chat, context: list[int], sampled: list[int], tools: list[Message] | None) -> tuple[Message, str]:
     """Return the sampled turn as a message, and as the text that a reward sees."""
-    return _helpers(chat)[1].read(context, sampled, tools), chat.decode(sampled)
+    return map_texts(without_images, _helpers(chat)[1].read(context, sampled, tools)), chat.decode(sampled)
 
 
 def settled_reply(
     chat: Chat, context: list[int], sampled: list[int], has_tools: bool, stop: Sequence[str]
 ) -> tuple[str, str]:
     return _helpers(chat)[1].settled(context, sampled, has_tools, stop)
+
+
+def require_image(chat: Chat, image: ImageRef) -> None:
+    """Raise `BadImage` if the model's processor refuses an image of this size."""
+    assert chat.images
+    chat.images.processor.expansion(image.width, image.height)
 
 
 def can_reason(chat: Chat) -> bool:
@@ -64,7 +72,7 @@ def open_reasoning(chat: Chat, context: list[int]) -> str:
 def texts(chat: Chat, pieces: list[list[int]]) -> list[str]:
     """Decode each piece with its special tokens."""
     known = len(chat.tokenizer)
-    return [chat.tokenizer.decode([token for token in piece if token < known]) for piece in pieces]
+    return [without_images(chat.tokenizer.decode([token for token in piece if token < known])) for piece in pieces]
 
 
 @lru_cache(maxsize=4)

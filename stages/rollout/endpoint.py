@@ -15,10 +15,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
 
-from conf.redaction import Redactor
+from conf.redaction import Redactor, map_texts
 from stages.chat.grammars import Unconstrainable
+from stages.images.references import without_images
 from stages.rollout.agent_session import AgentSession, Client
 from stages.rollout.apis.chat_completions import ChatRequest, ChatWriter
+from stages.rollout.apis.images import store_images
 from stages.rollout.apis.messages import MessagesRequest, MessagesWriter, anthropic_error
 from stages.rollout.apis.request import AgentRequest, Json, NotCarriedOut
 from stages.rollout.apis.responses import ResponsesRequest, ResponsesWriter
@@ -26,8 +28,16 @@ from stages.rollout.apis.writer import ReplyWriter, StreamBroken, openai_error
 from stages.rollout.conversation import AgentMisused, Conversation, LimitReached, Progress, Turn
 
 LARGEST_REQUEST = 2**24  # bytes
+LARGEST_WITH_IMAGES = 2**27  # each request repeats all the images of its history
 VERSION = re.compile(r"\A(/v1)+")  # Anthropic's clients add `/v1` to a base URL that has it already
 CHAT, RESPONSES, MESSAGES, COUNT = ROUTES = "/chat/completions", "/responses", "/messages", "/messages/count_tokens"
+Sent = ChatRequest | ResponsesRequest | MessagesRequest
+FORMS: dict[str, type[Sent]] = {
+    CHAT: ChatRequest,
+    RESPONSES: ResponsesRequest,
+    MESSAGES: MessagesRequest,
+    COUNT: MessagesRequest,
+}
 
 
 def listening_socket(host: str) -> socket.socket:
@@ -128,25 +138,29 @@ class AgentEndpoint:
         return status, code
 
     async def _answer(self, session: AgentSession, route: str, request: Request) -> Response:
-        body, conversation = await self._body(request), session.conversation
+        conversation = session.conversation
+        largest = LARGEST_WITH_IMAGES if conversation.images.store else LARGEST_REQUEST
+        sent = FORMS[route].model_validate(await self._body(request, largest))
+        await store_images(sent, conversation.images)
         if route == COUNT:
-            asked = MessagesRequest.model_validate(body).read(conversation.rules)
+            assert isinstance(sent, MessagesRequest)
+            asked = sent.read(conversation.rules)
             return _json({"input_tokens": await conversation.count_tokens(await asked.for_the_template(conversation))})
-        asked, writer = _read(route, body, session)
+        asked, writer = _read(sent, session)
         client = Client(request.headers.get("x-stainless-retry-count", "0") != "0", request.is_disconnected)
         if writer.is_streamed:
             return await self._stream(session, asked, client, writer)
         writer.finish(await session.reply(asked, client))
         return _json(writer.reply)
 
-    async def _body(self, request: Request) -> Any:
+    async def _body(self, request: Request, largest: int) -> Any:
         body = bytearray()
         async for part in request.stream():
             body += part
-            if len(body) > LARGEST_REQUEST:
-                raise ValueError(f"it has over {LARGEST_REQUEST:,} bytes")
+            if len(body) > largest:
+                raise ValueError(f"it has over {largest:,} bytes")
         # An agent's library tells the policy of a tool's exception, and all that the policy reads is stored.
-        return self._redactor.scrub(json.loads(body))
+        return map_texts(without_images, self._redactor.scrub(json.loads(body)))
 
     async def _stream(
         self, session: AgentSession, asked: AgentRequest, client: Client, writer: ReplyWriter
@@ -180,17 +194,14 @@ class AgentEndpoint:
         return StreamingResponse(events(first), media_type="text/event-stream")
 
 
-def _read(route: str, body: Any, session: AgentSession) -> tuple[AgentRequest, ReplyWriter]:
+def _read(sent: Sent, session: AgentSession) -> tuple[AgentRequest, ReplyWriter]:
     rules = session.conversation.rules
-    if route == CHAT:
-        chat = ChatRequest.model_validate(body)
-        return chat.read(rules), ChatWriter(chat)
-    if route == RESPONSES:
-        responses = ResponsesRequest.model_validate(body)
-        return responses.read(rules, session.stored), ResponsesWriter(responses, session.stored)
-    messages = MessagesRequest.model_validate(body)
-    messages.require_a_new_turn()
-    return messages.read(rules), MessagesWriter(messages)
+    if isinstance(sent, ChatRequest):
+        return sent.read(rules), ChatWriter(sent)
+    if isinstance(sent, ResponsesRequest):
+        return sent.read(rules, session.stored), ResponsesWriter(sent, session.stored)
+    sent.require_a_new_turn()
+    return sent.read(rules), MessagesWriter(sent)
 
 
 def _json(body: Json, status: int = 200) -> Response:

@@ -122,8 +122,8 @@ class UserCode:
 class UserProcess:
     """A `UserProcess` opens its session at the first call, and again after that session was killed."""
 
-    def __init__(self, code: UserCode, seed: int, runner: Runner) -> None:
-        self._code, self._seed, self._runner = code, seed, runner
+    def __init__(self, code: UserCode, seed: int, runner: Runner, takes_images: bool = False) -> None:
+        self._code, self._seed, self._runner, self._takes_images = code, seed, runner, takes_images
         self._session: Session | None = None
 
     async def __aenter__(self) -> "UserProcess":
@@ -145,7 +145,7 @@ class UserProcess:
         limit = f"{limit_s:g} s for loading (runtime.start_timeout_s)"
         try:
             self._session = self._runner.open()
-            await self._exchange("start", (self._seed, self._code.described.style), limit_s, limit)
+            await self._exchange("start", (self._seed, self._code.described.style, self._takes_images), limit_s, limit)
         except (OSError, UserCodeFailed) as error:
             if self._session:
                 self._session.close()

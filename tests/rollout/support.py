@@ -33,7 +33,7 @@ def called(name, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
-def scripted(chat, replies, limits=ROOMY, delay_s=0):
+def scripted(chat, replies, limits=ROOMY, delay_s=0, images=None):
     """A conversation whose policy gives these texts or ids in turn."""
     left, reply = iter(replies), None
 
@@ -42,14 +42,16 @@ def scripted(chat, replies, limits=ROOMY, delay_s=0):
         await asyncio.sleep(delay_s)
         begun = len(request.input.response)
         reply = reply if begun else next(left)
-        ids = (chat.ids(reply) if isinstance(reply, str) else reply)[begun : begun + request.max_tokens]
+        # `chat.ids` would make an image of a reference, which a policy can only spell.
+        spelt = chat.tokenizer.encode(reply, add_special_tokens=False) if isinstance(reply, str) else reply
+        ids = spelt[begun : begun + request.max_tokens]
         return Completion(np.array(ids), np.full(len(ids), -0.5), ids[-1] in chat.stop_ids, np.zeros(len(ids), int))
 
     async def with_chat(function, *args):
         return function(chat, *args)
 
-    conversation = Conversation(complete, with_chat, limits, 0, {})
-    conversation.again = lambda: scripted(chat, replies, limits, delay_s)
+    conversation = Conversation(complete, with_chat, limits, 0, {}, images)
+    conversation.again = lambda: scripted(chat, replies, limits, delay_s, images)
     return conversation
 
 
@@ -62,7 +64,7 @@ class ScriptedTask(RolloutTask):
     script: Conversation  # each attempt has a new one with the same replies
 
 
-async def rolled_out(code, conversation, row=None, group_seed=0):
+async def rolled_out(code, conversation, row=None, group_seed=0, prompt="Go."):
     async with AsyncExitStack() as stack:
         endpoint = AgentEndpoint("127.0.0.1", code.for_the_policy) if code.settings.has_agent else None
         if endpoint:
@@ -73,7 +75,7 @@ async def rolled_out(code, conversation, row=None, group_seed=0):
         def attempt(task, patience):
             return RolloutDriver(code, endpoint, task.script.again(), task, patience).run()
 
-        return await Outages(code, attempt).run(ScriptedTask("Go.", row or {}, 0, group_seed, {}, conversation))
+        return await Outages(code, attempt).run(ScriptedTask(prompt, row or {}, 0, group_seed, {}, conversation))
 
 
 def policy(*turns, limits=ROOMY):

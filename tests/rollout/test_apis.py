@@ -40,10 +40,10 @@ def in_a_loop(test):
 
 
 @asynccontextmanager
-async def served(*turns, limits=ROOMY, chat=None):
+async def served(*turns, limits=ROOMY, chat=None, images=None):
     """The policy samples a part after a turn's first two only while `gate` is set."""
     chat, gate = chat or qwen(), asyncio.Event()
-    conversation = scripted(chat, [f"{turn}{chat.stop_texts()[-1]}" for turn in turns], limits)
+    conversation = scripted(chat, [f"{turn}{chat.stop_texts()[-1]}" for turn in turns], limits, images=images)
     complete, endpoint, requests = conversation._complete, AgentEndpoint("127.0.0.1", Redactor({})), []
 
     async def gated(request):

@@ -13,6 +13,7 @@ from conf.tasks import each_task
 from flows.runtime.inputs import MultiTurn
 from stages.chat.trajectory import Trajectory
 from stages.data.tokenizer import Tokenizer
+from stages.images.store import ImageStore
 from stages.processes.relay import cancel
 from stages.rollout.adapters import RolloutDriver, RolloutTask
 from stages.rollout.conversation import Conversation, TurnRules
@@ -73,8 +74,9 @@ class RolloutPool:
 class PoolWithCode(RolloutPool):
     """A `PoolWithCode` runs each rollout with the user's tools, environment or agent."""
 
-    def __init__(self, code: UserCode, tokenizer: Tokenizer, rules: TurnRules) -> None:
+    def __init__(self, code: UserCode, tokenizer: Tokenizer, rules: TurnRules, images: ImageStore | None) -> None:
         super().__init__(tokenizer, rules)
+        self._images = images
         self.code, self.outages = code, Outages(code, self._attempt)
         self.endpoint: AgentEndpoint | None = None
         self._serving: asyncio.Task[None] | None = None
@@ -113,7 +115,7 @@ class PoolWithCode(RolloutPool):
         # Others wait for the rollout that tries a server again, and one that lost its node has used up its rounds.
         if patience.failed_at or patience.lost_nodes:
             budget.left = math.inf
-        conversation = Conversation(budget.complete, self._with_chat, self._rules, task.seed, task.inputs)
+        conversation = Conversation(budget.complete, self._with_chat, self._rules, task.seed, task.inputs, self._images)
         return RolloutDriver(self.code, self.endpoint, conversation, task, patience, place)
 
     async def _run(self, task: RolloutTask) -> Trajectory:
@@ -139,10 +141,10 @@ class TaskPools:
     def __init__(self, turns: MultiTurn, config: Config, phase: str, positions: float) -> None:
         self._runner = asyncio.Runner()
         self.of_task: dict[str, RolloutPool] = {}
-        settings = each_task(config)
+        settings, images = each_task(config), ImageStore.of_run(config) if config.has_images else None
         for task, tokenizer in turns.tokenizers.items():
             rules, code = TurnRules.of(settings[task], phase, positions), turns.codes.get(task)
-            self.of_task[task] = PoolWithCode(code, tokenizer, rules) if code else RolloutPool(tokenizer, rules)
+            self.of_task[task] = PoolWithCode(code, tokenizer, rules, images) if code else RolloutPool(tokenizer, rules)
         self.with_code = [pool for pool in self.of_task.values() if isinstance(pool, PoolWithCode)]
 
     def run(self, work: Coroutine[Any, Any, None]) -> None:

@@ -3,12 +3,13 @@
 import json
 import secrets
 import time
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
 from stages.chat import Message
 from stages.chat.reasoning import FIELDS
+from stages.rollout.apis.images import Detail, ImagePart, data_url, joined
 from stages.rollout.apis.request import (
     AgentRequest,
     Fields,
@@ -37,6 +38,20 @@ class TextPart(BaseModel):
     text: str
 
 
+class ImageUrl(BaseModel):
+    url: str
+    detail: Detail = None
+
+
+class ImageUrlPart(ImagePart):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+    def take_base64(self) -> str:
+        url, self.image_url.url = self.image_url.url, ""
+        return data_url(url)
+
+
 class Function(BaseModel):
     name: str
     arguments: str | Json = "{}"
@@ -49,7 +64,7 @@ class SentCall(BaseModel):
 
 class ChatMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] | None = None
+    content: str | list[Annotated[TextPart | ImageUrlPart, Field(discriminator="type")]] | None = None
     reasoning_content: str | None = None
     name: str | None = None
     tool_calls: list[SentCall] | None = None
@@ -59,7 +74,7 @@ class ChatMessage(BaseModel):
         content = self.content or ""
         message: Message = {
             "role": "system" if self.role == "developer" else self.role,
-            "content": content if isinstance(content, str) else "".join(part.text for part in content),
+            "content": content if isinstance(content, str) else joined((part.text for part in content), ""),
             **self.model_dump(include={"reasoning_content", "name", "tool_call_id"}, exclude_none=True),
         }
         if calls := self.tool_calls:

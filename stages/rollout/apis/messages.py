@@ -10,6 +10,8 @@ from pydantic import BaseModel, BeforeValidator, Field
 
 from stages.chat import Message
 from stages.chat.reasoning import FIELDS
+from stages.images.files import BadImage
+from stages.rollout.apis.images import NOT_FETCHED, ImagePart, joined
 from stages.rollout.apis.request import (
     LABELS,
     AgentRequest,
@@ -42,6 +44,22 @@ class TextBlock(BaseModel):
     text: str
 
 
+class ImageSource(BaseModel):
+    type: Literal["base64", "url", "file"]
+    data: str = ""
+
+
+class ImageBlock(ImagePart):
+    type: Literal["image"]
+    source: ImageSource
+
+    def take_base64(self) -> str:
+        if self.source.type != "base64":
+            raise BadImage(NOT_FETCHED)
+        data, self.source.data = self.source.data, ""
+        return data
+
+
 class ThinkingBlock(BaseModel):
     type: Literal["thinking"]
     thinking: str = ""
@@ -60,10 +78,13 @@ class ToolReference(BaseModel):
     tool_name: str
 
 
+ResultPart = TextBlock | ImageBlock | ToolReference
+
+
 class ToolResultBlock(BaseModel):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[list[Annotated[TextBlock | ToolReference, Field(discriminator="type")]], AS_BLOCKS] = []
+    content: Annotated[list[Annotated[ResultPart, Field(discriminator="type")]], AS_BLOCKS] = []
     is_error: bool | None = None
 
 
@@ -72,7 +93,7 @@ class ToolAddition(BaseModel):
     tool: Json
 
 
-Block = TextBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | ToolAddition
+Block = TextBlock | ImageBlock | ThinkingBlock | ToolUseBlock | ToolResultBlock | ToolAddition
 
 
 class Format(BaseModel):
@@ -94,7 +115,7 @@ class SentMessage(BaseModel):
         if self.role == "assistant":  # an empty reply is a turn too
             yield {"role": "assistant"}
         for block in self.content:
-            if isinstance(block, TextBlock):
+            if isinstance(block, TextBlock | ImageBlock):
                 yield {"role": self.role, "content": block.text}
             elif isinstance(block, ThinkingBlock):
                 yield {"role": "assistant", FIELDS[0]: block.thinking or unsealed(block.signature)}
@@ -103,8 +124,11 @@ class SentMessage(BaseModel):
             elif isinstance(block, ToolAddition):
                 yield {"role": self.role, "content": _definition(tools, block.tool.get("name"))}
             else:
-                parts = block.content
-                text = "\n".join(one.text if one.type == "text" else _definition(tools, one.tool_name) for one in parts)
+                texts = [
+                    _definition(tools, one.tool_name) if one.type == "tool_reference" else one.text
+                    for one in block.content
+                ]
+                text = joined(texts, "\n")
                 content = str({"error": text}) if block.is_error else text
                 yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
 

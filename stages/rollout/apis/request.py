@@ -9,11 +9,14 @@ from typing import Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
+from conf.redaction import map_texts
 from conf.schema import SamplingConfig
 from stages.chat import Message
 from stages.chat.grammars import Constraint
 from stages.chat.reasoning import FIELDS
 from stages.chat.stop_strings import LONGEST_STRING, MOST_STRINGS
+from stages.images.references import without_images
+from stages.rollout.apis.images import joined
 from stages.rollout.conversation import Conversation, TurnOptions
 
 Json = dict[str, Any]
@@ -78,7 +81,8 @@ class AgentRequest:
 
     async def for_the_template(self, conversation: Conversation) -> list[Message]:
         """Return the messages with the tools and the template's arguments on the first, as a row of data has them."""
-        messages = list(map(dict, self.messages))
+        # A call's arguments and sealed reasoning were decoded after the endpoint had looked for forged references.
+        messages = [map_texts(without_images, message) | {"content": message["content"]} for message in self.messages]
         names: dict[str, str] = {}  # gpt-oss heads a result with its tool's name, which the APIs leave out
         for message in messages:
             names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}
@@ -150,7 +154,7 @@ def as_turns(pieces: Sequence[Message]) -> list[Message]:
             continue
         turn = turns[-1]
         for name in {"content", FIELDS[0]} & set(piece):
-            turn[name] = "\n\n".join(filter(None, [turn.get(name), piece[name]]))
+            turn[name] = joined(filter(None, [turn.get(name), piece[name]]), "\n\n")
         if "tool_calls" in piece:
             turn["tool_calls"] = [*turn.get("tool_calls", ()), *piece["tool_calls"]]
     return turns

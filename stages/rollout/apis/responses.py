@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter
 
 from stages.chat import Message
 from stages.chat.reasoning import FIELDS
+from stages.rollout.apis.images import Detail, ImagePart, data_url, joined
 from stages.rollout.apis.request import (
     LABELS,
     AgentRequest,
@@ -47,8 +48,21 @@ class TextPart(BaseModel):
     text: str
 
 
-def _text(content: str | list[TextPart] | None) -> str:
-    return content if isinstance(content, str) else "\n\n".join(part.text for part in content or ())
+class InputImage(ImagePart):
+    type: Literal["input_image"]
+    image_url: str
+    detail: Detail = None
+
+    def take_base64(self) -> str:
+        url, self.image_url = self.image_url, ""
+        return data_url(url)
+
+
+Content = str | list[Annotated[TextPart | InputImage, Field(discriminator="type")]]
+
+
+def _text(content: Content | list[TextPart] | None) -> str:
+    return content if isinstance(content, str) else joined((part.text for part in content or ()), "\n\n")
 
 
 def _full_name(namespace: str | None, name: str) -> str:
@@ -58,7 +72,7 @@ def _full_name(namespace: str | None, name: str) -> str:
 class MessageItem(BaseModel):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
+    content: Content
 
     def as_piece(self) -> Message:
         return {"role": "system" if self.role == "developer" else self.role, "content": _text(self.content)}
@@ -92,7 +106,7 @@ class CallItem(BaseModel):
 class OutputItem(BaseModel):
     type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
-    output: str | list[TextPart]
+    output: Content
 
     def as_piece(self) -> Message:
         return {"role": "tool", "tool_call_id": self.call_id, "content": _text(self.output)}

@@ -16,6 +16,7 @@ from mcp.client.streamable_http import create_mcp_http_client, streamable_http_c
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
 from stages.processes.failures import Cause, Diagnosis, ServiceError, cause_of_reply, diagnose, retry_after_s
+from stages.rollout.user.results import Picture, as_text, in_lines
 
 LAST_WORDS_S = 1
 
@@ -52,7 +53,7 @@ class McpServer:
             if not cursor:
                 return schemas
 
-    def call(self, name: str, arguments: dict[str, Any]) -> str:
+    def call(self, name: str, arguments: dict[str, Any]) -> str | list[str | Picture]:
         """Return the tool's result. Raise `ServiceError` if the server or the network has failed, and not the tool."""
         self._last_reply = None
         try:
@@ -63,10 +64,10 @@ class McpServer:
         except MCPError as error:
             self._raise_if_away(error)
             raise RuntimeError(str(error)) from None
-        text = _result_text(result)
+        content = _content_of(result)
         if result.is_error:
-            raise RuntimeError(text)
-        return text
+            raise RuntimeError(as_text(content))
+        return content
 
     async def _note_reply(self, reply: Any) -> None:
         if reply.request.method == "POST":
@@ -98,12 +99,25 @@ def _through_stderr(stack: ExitStack) -> TextIO:
     return stack.enter_context(open(writing, "w"))
 
 
-def _result_text(result: Any) -> str:
+def _content_of(result: Any) -> str | list[str | Picture]:
     """Return a result's content, and then its structured content as JSON unless the content says the same."""
     texts, structured = list(map(_text_of, result.content)), result.structured_content
+    pieces = [_picture_of(part, text) or text for part, text in zip(result.content, texts, strict=True)]
     if structured is not None and not _says_the_same(texts, structured):
-        texts.append(json.dumps(structured, ensure_ascii=False))
-    return "\n".join(texts)
+        text = json.dumps(structured, ensure_ascii=False)
+        for picture in (piece for piece in pieces if isinstance(piece, Picture)):  # the SDK repeats a typed result
+            text = text.replace(picture.source.partition(",")[2] or picture.source, picture.name)
+        pieces.append(text)
+    return in_lines(pieces)
+
+
+def _picture_of(part: Any, name: str) -> Picture | None:
+    """Return the image that a part is, or that it embeds as a resource."""
+    content = getattr(part, "resource", part)
+    media_type, encoded = getattr(content, "mime_type", None) or "", getattr(content, "blob", None)
+    if part.type == "image" or (encoded and media_type.startswith("image/") and not media_type.endswith("xml")):
+        return Picture.of_base64(encoded or part.data, name)
+    return None
 
 
 def _says_the_same(texts: list[str], structured: Any) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, cast
 from urllib.parse import urlsplit
 
 import httpx
+import numpy as np
 from websockets.exceptions import InvalidStatus, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
@@ -17,9 +18,12 @@ from conf.errors import Refusal
 from conf.schema.rollout import RolloutConfig
 from stages.chat import parsed_literal
 from stages.chat.reasoning import split_reasoning
+from stages.images.files import as_data_url, as_png, is_pil_image
 from stages.processes.failures import Cause, Diagnosis, ServiceError, back_off_s, retry_after_s
+from stages.rollout.user.results import ENCODED_IMAGE, UNSHOWN, Picture, as_text, in_lines
 
 Json = dict[str, Any]
+Shown = str | list[str | Picture]
 LARGEST_MESSAGE = 2**26  # bytes
 CLOSING_S = 1
 PATIENCE = 0.8  # the share of `rollout.timeout_s` after which a silent server counts as away, before the call fails
@@ -48,7 +52,7 @@ class Session:
         try:
             socket = self._socket = self._socket or self._connect()
             with suppress(WebSocketException):  # a full server says so and closes, perhaps before this
-                socket.send(json.dumps({"type": kind, "data": data}, default=str))
+                socket.send(json.dumps({"type": kind, "data": data}, default=_as_json))
                 cause = "unclear" if is_the_policys else "away"
             answer = json.loads(socket.recv(self._timeout_s))
         except InvalidStatus as refused:
@@ -86,19 +90,29 @@ class OpenEnv:
         self._session, self._arguments = session, arguments
         self.observation: Json = {}
         self.done = False
+        self._pictures: list[Picture] = []  # of the last observation, which keeps only a word for each
 
-    def _reset(self, row: Json) -> str:
+    def _reset(self, row: Json, form: str = "") -> Shown:
         """Reset with the row's columns, of which the server takes those that it knows. A row may bring its own seed."""
         columns = {name: value for name, value in row.items() if value is not None}
         seed = random.randrange(2**31)  # the generator has the group's seed
         self._note(self._session.ask("reset", {"seed": seed} | self._arguments | columns))
-        return _as_text(self.observation)
+        return self._shown(form)
+
+    def _shown(self, form: str = "") -> Shown:
+        """Return the last observation's images, and then its other fields and `form`."""
+        fields = {name: value for name, value in self.observation.items() if value != UNSHOWN}
+        text = "\n\n".join(filter(None, [_as_text(fields), form]))
+        return [*self._pictures, text] if self._pictures else text
 
     def _act(self, action: Json) -> float:
         return self._note(self._session.ask("step", action, is_the_policys=True))
 
     def _note(self, answer: Json) -> float:
-        self.observation, self.done = answer["observation"], bool(answer.get("done"))
+        pictures = {name: _picture_of(name, value) for name, value in _own_fields(answer["observation"]).items()}
+        self._pictures = list(filter(None, pictures.values()))
+        self.observation = answer["observation"] | {name: UNSHOWN for name in pictures if pictures[name]}
+        self.done = bool(answer.get("done"))
         return float(answer.get("reward") or 0)
 
 
@@ -112,13 +126,13 @@ class OpenEnvWithSteps(OpenEnv):
         needed = action.get("required") or list(self._fields)
         self._only_field: str | None = needed[0] if len(needed) == 1 else None
 
-    def reset(self, row: Json) -> tuple[str, Json]:
+    def reset(self, row: Json) -> tuple[Shown, Json]:
         form = "" if self._only_field else f"Reply with only a JSON object of this schema: {json.dumps(self._schema)}"
-        return "\n\n".join(filter(None, [self._reset(row), form])), {}
+        return self._reset(row, form), {}
 
-    def step(self, turn: str) -> tuple[str, float, bool, bool, Json]:
+    def step(self, turn: str) -> tuple[Shown, float, bool, bool, Json]:
         reward = self._act(self._action(split_reasoning(turn)[1]))
-        return _as_text(self.observation), reward, self.done, False, {}
+        return self._shown(), reward, self.done, False, {}
 
     def close(self) -> None:
         self._session.close()
@@ -140,10 +154,10 @@ class OpenEnvWithTools(OpenEnv):
 
     _return = 0.0
 
-    def reset(self, **row: Any) -> str:
+    def reset(self, **row: Any) -> Shown:
         return self._reset(row)
 
-    def tools(self) -> list[Callable[..., str]]:
+    def tools(self) -> list[Callable[..., Shown]]:
         """Return a function for each tool, with the tool's description as its `schema`."""
         return list(map(self._function, self._session.ask("step", {"type": "list_tools"})["observation"]["tools"]))
 
@@ -151,8 +165,8 @@ class OpenEnvWithTools(OpenEnv):
         self._session.close()
         return self._return
 
-    def _function(self, tool: Json) -> Callable[..., str]:
-        def call(**arguments: Any) -> str:
+    def _function(self, tool: Json) -> Callable[..., Shown]:
+        def call(**arguments: Any) -> Shown:
             return self._call(tool["name"], arguments)
 
         call.__name__ = tool["name"]
@@ -160,7 +174,7 @@ class OpenEnvWithTools(OpenEnv):
         cast(Any, call).schema = {"type": "function", "function": described}
         return call
 
-    def _call(self, name: str, arguments: Json) -> str:
+    def _call(self, name: str, arguments: Json) -> Shown:
         if self.done:  # or the last step's reward could be had again
             raise RuntimeError("The episode has ended.")
         self._return += self._act({"type": "call_tool", "tool_name": name, "arguments": arguments})
@@ -169,12 +183,14 @@ class OpenEnvWithTools(OpenEnv):
                 raise ServerAway(f"cannot reach its tool: {error['message']}", "unclear")
             raise RuntimeError(error["message"])
         result = self.observation.get("result")
+        if result == UNSHOWN and self._pictures:
+            return [*self._pictures]
         if not (isinstance(result, dict) and isinstance(result.get("content"), list)):
             return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False)
-        text = "\n".join(part.get("text", f"[{part.get('type')}]") for part in result["content"])
+        content = in_lines(list(map(_taken_from, result["content"])))
         if result.get("is_error"):
-            raise RuntimeError(text)
-        return text
+            raise RuntimeError(as_text(content))
+        return content
 
 
 def environment_at(url: str, limit_s: float, /, **arguments: Any) -> OpenEnv:
@@ -215,6 +231,25 @@ def _at(url: str, route: str) -> str:
 
 def _own_fields(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if name != "metadata"}
+
+
+def _as_json(value: Any) -> str:
+    return as_data_url(as_png(value)) if is_pil_image(value) else str(value)
+
+
+def _picture_of(name: str, value: Any) -> Picture | None:
+    """Return the image that a field holds in base64, or that BrowserGym's `screenshot` holds as rows of pixels."""
+    if name == "screenshot" and isinstance(value, list) and np.ndim(value[:1]) == 3:
+        return Picture(np.array(value, np.uint8))
+    return Picture(value) if isinstance(value, str) and ENCODED_IMAGE.match(value) else None
+
+
+def _taken_from(part: Json) -> str | Picture:
+    """Return an MCP part's text or image. The image leaves the part, since the last observation is journalled."""
+    name = f"[{part.get('type')}]"
+    if part.get("type") == "image":
+        return Picture.of_base64(part.pop("data", ""), name)
+    return str(part.get("text", name))
 
 
 def _as_text(observation: Json) -> str:

@@ -15,9 +15,10 @@ from typing import Any
 import psutil
 
 from conf.errors import Refusal
-from conf.redaction import Redactor
+from conf.redaction import Redactor, map_texts
 from conf.schema.rollout import RolloutConfig
 from conf.schema.sandbox import SandboxConfig
+from stages.images.references import without_images
 from stages.processes.copies import plain_attributes
 from stages.processes.failures import Diagnosis, ServiceError, diagnose, shortened
 from stages.processes.forking import Imports
@@ -32,6 +33,8 @@ from stages.rollout.user.loading import (
     schema_of,
     style_of,
 )
+from stages.rollout.user.results import Reply, as_reply
+from stages.rollout.user.row_images import RowImages
 from stages.rollout.user.sandboxed import Sandboxed
 from stages.rollout.user.seeding import Generators, seeded
 from stages.user_code import resolved
@@ -55,9 +58,10 @@ class Program:
         self._servers: dict[str, Any] = {}
         self._environment: Any = None
         self._return: float | None = None  # the sum of its steps' rewards
+        self._images = RowImages()
 
-    def start(self, seed: int, style: str | None) -> None:
-        self._seed, self._style = seed % 2**31, style
+    def start(self, seed: int, style: str | None, takes_images: bool) -> None:
+        self._seed, self._style, self._takes_images = seed % 2**31, style, takes_images
         loaded, self._why_imported = self._code()
         self._loaded = self._sandboxed.added_to(loaded)
         self._tools = {tool.__name__: tool for tool in self._loaded.tools}
@@ -82,7 +86,7 @@ class Program:
             require_distinct([tool["function"]["name"] for tool in tools[name]])
         has_get_reward = any(hasattr(environment, "get_reward") for environment in made.values())
         return {
-            "tools_of": self._for_the_policy.scrub(tools),
+            "tools_of": map_texts(without_images, self._for_the_policy.scrub(tools)),
             "methods_of": methods,
             "servers": {tool["function"]["name"]: name for name, tool in served},
             "style": self._style,
@@ -91,12 +95,15 @@ class Program:
             "own_bytes": own_bytes,
         }
 
-    def tool(self, name: str, arguments: dict[str, Any]) -> str:
+    def receive_images(self, files: dict[str, bytes]) -> None:
+        self._images = RowImages(files=files)
+
+    def tool(self, name: str, arguments: dict[str, Any]) -> Reply:
         if name in self._settings.sandboxed_tools:  # the sandbox keeps the time
-            return self._text(self._sandboxed.tools()[name](**arguments))
+            return self._result(self._sandboxed.tools()[name](**arguments))
         if name not in self._tools:
             raise ValueError(f"Tool {name} not found.")
-        return self._text(self._limited(self._tools[name], **arguments))
+        return self._result(self._limited(self._tools[name], **arguments))
 
     def connect(self, server: str) -> None:
         """Open the session with an MCP server, unless it is open. The policy has no part in that."""
@@ -105,15 +112,15 @@ class Program:
         except (Exception, TimeLimit) as error:
             raise ServiceError(_innermost(error), Diagnosis("away")) from error
 
-    def served_tool(self, server: str, name: str, arguments: dict[str, Any]) -> str:
+    def served_tool(self, server: str, name: str, arguments: dict[str, Any]) -> Reply:
         try:
-            return self._text(self._limited(self._servers[server].call, name, arguments))
+            return self._result(self._limited(self._servers[server].call, name, arguments))
         except TimeLimit as error:
             if "url" not in self._settings.mcp_servers[server]:
                 raise
             raise ServiceError(str(error), Diagnosis("unclear")) from None  # others share it, and it may be frozen
 
-    def reset(self, name: str, row: dict[str, Any]) -> str | None:
+    def reset(self, name: str, row: dict[str, Any]) -> Reply | None:
         with seeded(self._seed):
             self._environment = self._limited(self._loaded.environments[name], **self._settings.environment_args)
         self.generators.find(self._environment)
@@ -121,8 +128,9 @@ class Program:
             self._tools = {method.__name__: method for method in methods_of(self._environment)}
         return self.reset_again(row)
 
-    def reset_again(self, row: dict[str, Any]) -> str | None:
+    def reset_again(self, row: dict[str, Any]) -> Reply | None:
         """Reset the instance. Its random draws are the same each time."""
+        row = self._images.for_an_environment(row)
         self.generators.seed(self._seed)
         with seeded(self._seed + 2**31):  # a stream that no constructor has
             if self._style == "gym":
@@ -130,11 +138,11 @@ class Program:
             observation = self._limited(self._environment.reset, **row)
         return None if observation is None else self._opening(observation)
 
-    def step(self, action: str) -> str | None:
+    def step(self, action: str) -> Reply | None:
         """Return the next observation, or None at the end."""
         observation, reward, terminated, truncated, _ = self._limited(self._environment.step, action)
         self._return = (self._return or 0.0) + (as_reward(reward, "The environment's `step`") or 0.0)
-        return None if terminated or truncated else self._text(observation)
+        return None if terminated or truncated else self._result(observation)
 
     def outcome(self) -> tuple[float | None, dict[str, str]]:
         reward = self._return
@@ -144,6 +152,7 @@ class Program:
 
     def agent(self, row: dict[str, Any], base_url: str, api_key: str) -> float | None:
         assert self._loaded.agent
+        row = self._images.for_an_agent(row)
         return as_reward(resolved(self._loaded.agent(row, base_url, api_key), self._runner), "The agent")
 
     def begin_task(self, row: dict[str, Any]) -> float:
@@ -158,7 +167,7 @@ class Program:
             if self._style == "gym" and hasattr(self._environment, "close"):
                 self._limited(self._environment.close)
 
-    def _reset_as_gymnasium(self, row: dict[str, Any]) -> str:
+    def _reset_as_gymnasium(self, row: dict[str, Any]) -> Reply:
         reset = self._environment.reset
         given = {"seed": self._seed, "row": row} | {name: value for name, value in row.items() if value is not None}
         taken = {name: given[name] for name in inspect.signature(reset).parameters if name in given}
@@ -170,13 +179,16 @@ class Program:
             )
         return self._opening(result[0])
 
-    def _opening(self, observation: Any) -> str:
-        """Return the text from `reset`, which is a part of the prompt and so is never cut."""
-        text = self._shown(observation)
-        if len(text) > LONGEST_OPENING:
-            size = f"{len(text):,} characters"
-            raise Refusal(f"The environment's `reset` gave {size}, and the limit is {LONGEST_OPENING:,}.")
-        return text
+    def _opening(self, observation: Any) -> Reply:
+        """Return the observation from `reset`, which is a part of the prompt and so is never cut."""
+
+        def whole(text: str) -> str:
+            if len(text) > LONGEST_OPENING:
+                size = f"{len(text):,} characters"
+                raise Refusal(f"The environment's `reset` gave {size}, and the limit is {LONGEST_OPENING:,}.")
+            return self._shown(text)
+
+        return as_reply(observation, self._takes_images, whole)
 
     def _listed(self, name: str) -> list[dict[str, Any]]:
         try:
@@ -194,12 +206,21 @@ class Program:
             self._servers[name] = McpServer(self._settings.mcp_servers[name], self._stack)
         return self._servers[name]
 
-    def _text(self, result: Any) -> str:
-        return bounded(self._shown(result), self._settings.max_result_chars)
+    def _result(self, result: Any) -> Reply:
+        """Return a result whose texts together are cut at `rollout.max_result_chars`."""
+        left = self._settings.max_result_chars
 
-    def _shown(self, result: Any) -> str:
-        """Return `result` as the policy reads it. Its tokens are stored and trained on, so it holds no secret."""
-        return str(self._for_the_policy.scrub(as_text(result)))
+        def cut(text: str) -> str:
+            nonlocal left
+            text = bounded(self._shown(text), left)
+            left = max(left - len(text), 0)
+            return text
+
+        return as_reply(result, self._takes_images, cut)
+
+    def _shown(self, text: str) -> str:
+        """Return `text` as the policy reads it. Its tokens are stored and trained on, so it holds no secret."""
+        return str(self._for_the_policy.scrub(text))
 
     def _limited(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
         """Call `function`, and interrupt it at the time limit. If it goes on, the driver kills the process."""
@@ -232,14 +253,6 @@ def trouble_of(error: BaseException) -> Diagnosis | None:
 def bounded(text: str, limit: int) -> str:
     cut = text if len(text) <= limit else f"{text[:limit]} [cut: {len(text) - limit} more characters]"
     return cut.encode(errors="replace").decode()
-
-
-def as_text(result: Any) -> str:
-    """Return a result as text. As in TRL, a list may hold the parts of a message, of which only text is shown."""
-    parts = result if isinstance(result, list) else []
-    if parts and all(isinstance(part, dict) and part.get("type") in ("text", "image") for part in parts):
-        return "".join(str(part.get("text", "[an image]")) for part in parts)
-    return str(result)
 
 
 def as_reward(value: Any, giver: str) -> float | None:
