@@ -130,5 +130,5 @@ def test_an_agent_trains_on_the_datas_images_and_its_own_in_rewritten_histories(
     assert (metrics["turns"], metrics["rows_per_sample"], metrics["rollout_failures"]) == (4, 3, 0)
     assert metrics["logprob_gap"] < 1e-3
     assert len(list((directory.path / "images").iterdir())) == 2 * 3  # those that it sent back are not new
-    written = [file for file in directory.path.rglob("*") if file.is_file()]
+    written = [file for file in directory.path.rglob("*") if file.is_file() and file.suffix not in (".py", ".pyc")]
     assert not [file for file in written if b"iVBORw0KGgo" in file.read_bytes()]

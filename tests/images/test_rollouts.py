@@ -137,8 +137,8 @@ def turns_of(folder, model, *more):
 @pytest.mark.usefixtures("alone")
 @pytest.mark.parametrize(("family", "more"), [("gemma3", []), ("qwen3_vl", ["sampling.tokens_per_round=7"])])
 def test_the_trainer_agrees_with_the_sampler_on_images_between_turns(family, more, tmp_path):
-    directory = run_config(turns_of(tmp_path, vlm(family), f"rollout.environment={CODE}:Frames", *more))
-    first = directory.metrics.read()[0]
+    more = [f"rollout.environment={CODE}:Frames", "runtime.num_episode=1", "runtime.sample_per_episode=4", *more]
+    (first,) = run_config(turns_of(tmp_path, vlm(family), *more)).metrics.read()
     assert (first["turns"], first["rollout_failures"]) == (3, 0)
     assert first["logprob_gap"] < 1e-3
     assert first["cached_token_fraction"] > 0.3

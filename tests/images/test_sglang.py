@@ -50,6 +50,8 @@ def model_of(family, folder):
     if family.startswith("qwen3"):
         rope = json.loads((vlm(family) / "config.json").read_text())["text_config"]["rope_parameters"]
         return save_vlm(folder, family, rope_parameters=rope | {"mrope_interleaved": True})
+    if family == "qwen2_vl":
+        return save_vlm(folder, family, tower={"in_chans": 3})
     if family != "qwen2_5_vl":
         return vlm(family)
     file = save_vlm(folder, family, tower={"patch_size": 14, "window_size": 56}) / "preprocessor_config.json"
