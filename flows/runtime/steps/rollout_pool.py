@@ -74,7 +74,9 @@ class RolloutPool:
 class PoolWithCode(RolloutPool):
     """A `PoolWithCode` runs each rollout with the user's tools, environment or agent."""
 
-    def __init__(self, code: UserCode, tokenizer: Tokenizer, rules: TurnRules, images: ImageStore | None) -> None:
+    def __init__(
+        self, code: UserCode, tokenizer: Tokenizer, rules: TurnRules, images: ImageStore | None = None
+    ) -> None:
         super().__init__(tokenizer, rules)
         self._images = images
         self.code, self.outages = code, Outages(code, self._attempt)
