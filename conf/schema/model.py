@@ -26,7 +26,7 @@ class ModelConfig(ConfigSection):
     label: str | None = setting(None, "The class whose log-odds a classifier gives as its reward.")
     trainable: bool | None = setting(None, "Whether it takes updates. Default: as the workflow uses it.")
     train_vision: bool = setting(False, "Train the vision tower and its projector too, or with LoRA their adapters.")
-    see_images: bool = setting(True, "With false, a reward or a judge reads `[image]` in the place of each image.")
+    see_images: bool = setting(True, "With false, it reads a word for each image. A policy must see those of the data.")
     dtype: str = setting(
         "auto",
         "`auto`: bf16 on a GPU from Ampere on. Master weights are always fp32.",

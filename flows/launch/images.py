@@ -20,7 +20,7 @@ from stages.images.references import ImageRef
 from stages.model_files.folders import config_at_hand, model_folder
 
 OF_THE_DATA = ("data.image_key", "data.fetch_images")
-OF_ANY_IMAGE = ("data.processor_args", "runtime.image_cache_gb", "plan.image_tokens", "train_vision", "see_images")
+OF_ANY_IMAGE = ("data.processor_args", "runtime.image_cache_gb", "plan.image_tokens", "train_vision")
 PROBES = [ImageRef("0" * 32, *size).text for size in ((96, 64), (1200, 1600))]
 
 
@@ -32,7 +32,7 @@ def rollouts_may_show_images(config: Config) -> bool:
 def _takes_images(model: ModelConfig) -> bool:
     """Return whether the model's family takes images, and it was not saved for text alone, without its processor."""
     described = config_at_hand(model)
-    if not described or image_obstacle(described):
+    if not (described and model.see_images) or image_obstacle(described):
         return False
     folder = model_folder(model, weights=False)
     return any((folder / name).is_file() for name in PROCESSOR_FILES)
@@ -57,6 +57,8 @@ def check_images(config: Config, plan: Plan) -> None:
         _refuse_typed(config, OF_THE_DATA, "no row of the data has an image")
     if not config.has_images:
         _refuse_typed(config, OF_ANY_IMAGE, "no row of the data has an image")
+    if not (in_the_data or config.is_multi_turn):
+        _refuse_typed(config, ("see_images",), "no row of the data has an image")
     if in_the_data or (config.has_images and config.data.processor_args):
         _require_the_same_tokens(config, plan)
 

@@ -18,14 +18,13 @@ from flows.plan.estimates.rollouts import spare_bytes
 from flows.plan.types import Plan
 from flows.process.environment import keep_off_the_proxy
 from flows.runtime.inputs import MultiTurn
-from stages.backends.sglang.support import image_serving_obstacle
 from stages.chat import Unrenderable
 from stages.chat.loading import template_options
 from stages.chat.template import ASKED
 from stages.data.dataset import Dataset
 from stages.data.lengths import find_limits, token_models
 from stages.data.tokenizer import Tokenizer
-from stages.model_files.folders import config_at_hand, folder_at_hand, is_on_hub
+from stages.model_files.folders import folder_at_hand, is_on_hub
 from stages.ops.converse import ROLLOUT_SCORE
 from stages.rollout import encoding
 from stages.rollout.processes import UserCode
@@ -108,16 +107,7 @@ def with_tools(config: Config, data: RunData, codes: Mapping[str, UserCode]) -> 
     for task, sets in data.tasks.items():
         with naming_task(config, task):
             measured.append(_with_tools(settings[task], sets, codes[task]) if task in codes else lengths_of(sets))
-    expects_images = rollouts_may_show_images(config) and not _asks_for_a_server_of_text(config)
-    return replace(lengths_of_all(measured), expects_images=expects_images)
-
-
-def _asks_for_a_server_of_text(config: Config) -> bool:
-    """Return whether `engine=sglang` is set for a model that SGLang serves only without images."""
-    served = [
-        config_at_hand(model) or {} for model in config.models.values() if model.engine == "sglang" and model.path
-    ]
-    return any(image_serving_obstacle(described, is_asked_for=True) for described in served)
+    return replace(lengths_of_all(measured), expects_images=rollouts_may_show_images(config))
 
 
 def _with_tools(config: Config, sets: DataSets[Dataset], code: UserCode) -> RowLengths:

@@ -183,8 +183,8 @@ def _counts_of(chat: Chat, row: list[Exchange], every_turn: bool, limits: RowLim
 
 
 def image_tokens(chat: Chat, rows: list[list[ImageRef]]) -> list[int]:
-    """Return the tokens of each row's images."""
-    return [sum(map(chat.images.count, images)) if chat.images else 0 for images in rows]
+    """Return the tokens of each row's images. For a model that reads a word in its place, an image counts as one."""
+    return [sum(map(chat.images.count, images)) if chat.images else len(images) for images in rows]
 
 
 class AtLeast(int):

@@ -2,7 +2,6 @@
 
 import json
 from contextlib import closing
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from conf.errors import Refusal
 from conf.schema import Config, DataConfig, ModelConfig, RuntimeConfig, SamplingConfig
 from conf.schema.data import RowLengths
 from conf.schema.sglang import SglangConfig
-from flows.launch.user_code import with_tools
+from flows.launch.prepare import prepare
 from flows.plan.compiler.models import _choose_engine
 from flows.plan.types import Hardware
 from stages.backends.sglang.engine import SglangEngine
@@ -133,7 +132,10 @@ def test_a_server_that_would_not_see_the_images_is_refused_before_launch(family,
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(("engine", "has_images"), [("sglang", False), ("auto", True)])
-def test_a_server_that_takes_no_images_still_serves_rollouts_of_text(engine, has_images, tmp_path):
-    config = turns_of(tmp_path, vlm("gemma3"), f"rollout.environment={CODE}:Frames", f"models.policy.engine={engine}")
-    assert with_tools(config, SimpleNamespace(tasks={}), {}).expects_images == has_images
+@needs_sglang
+def test_a_server_that_takes_no_images_serves_rollouts_that_are_said_to_have_none(tmp_path):
+    more = [f"rollout.environment={CODE}:Frames", *ON_SGLANG]
+    with pytest.raises(Refusal, match=r"set models\.policy\.see_images=false"):
+        run_config(turns_of(tmp_path, vlm("gemma3"), *more))
+    with prepare(turns_of(tmp_path, vlm("gemma3"), *more, "models.policy.see_images=false")) as run:
+        assert (run.plan.models["policy"].spec.kind, run.config.has_images) == ("sglang", False)

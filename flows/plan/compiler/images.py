@@ -17,7 +17,7 @@ def with_sight(spec: ModelSpec, config: Config, described: dict[str, Any]) -> Mo
         if obstacle:
             raise Refusal(f"{key} ('{path}') cannot take the data's images: {obstacle}.")
         if not spec.settings.see_images:
-            raise Refusal(f"{key}.see_images=false is for rewards and judges. '{spec.name}' reads the data's tokens.")
+            raise Refusal(f"{key}.see_images cannot be false: '{spec.name}' is handed the tokens of the data's images.")
     elif obstacle and spec.settings.see_images:
         if config.row_lengths and config.row_lengths.image_tokens:
             raise Refusal(

@@ -146,8 +146,11 @@ def _choose_engine(
 ) -> tuple[Kind, str]:
     """Return a generator's kind of engine, and the reason that the plan shows."""
     reason = f"it is given '{inputs[0]}' with each prompt, and SGLang takes only token ids" if inputs else None
-    if config.has_images and (model.engine == "sglang" or (model.engine == "auto" and hardware.device != "cpu")):
-        reason = reason or image_serving_obstacle(_config_of(model), is_asked_for=model.engine == "sglang")
+    may_be_served = model.engine == "sglang" or (model.engine == "auto" and hardware.device != "cpu")
+    if config.has_images and may_be_served and not reason:
+        reason = image_serving_obstacle(_config_of(model), is_asked_for=model.engine == "sglang")
+        if reason and config.row_lengths and not config.row_lengths.image_tokens:
+            reason += f" (if no tool or agent shows any, set models.{name}.see_images=false)"
     if reason:
         if model.engine == "sglang":
             raise Refusal(f"models.{name}.engine=sglang cannot serve '{name}': {reason}. Set it to auto.")
