@@ -133,12 +133,12 @@ def pair():
         ("qwen3_vl", {"zero_stage": 3}),
         ("qwen3_vl", {"zero_stage": 3, "train_vision": True, "gradient_checkpointing": True}),
         ("qwen3_vl", {"zero_stage": 2, "train_vision": True}),
-        ("qwen3_vl", {"sequence_parallel_size": 2, "train_vision": True}),
         ("gemma3", {"sequence_parallel_size": 2}),
-        ("gemma3", {"zero_stage": 3, "train_vision": True}),
-        ("llava", {"zero_stage": 2, "train_vision": True}),
-        ("idefics3", {"zero_stage": 3, "train_vision": True, "lora": {"rank": 2}}),
-        ("qwen3_5", {"zero_stage": 3, "train_vision": True}),
+        pytest.param("qwen3_vl", {"sequence_parallel_size": 2, "train_vision": True}, marks=pytest.mark.long),
+        pytest.param("gemma3", {"zero_stage": 3, "train_vision": True}, marks=pytest.mark.long),
+        pytest.param("llava", {"zero_stage": 2, "train_vision": True}, marks=pytest.mark.long),
+        pytest.param("idefics3", {"zero_stage": 3, "train_vision": True, "lora": {"rank": 2}}, marks=pytest.mark.long),
+        pytest.param("qwen3_5", {"zero_stage": 3, "train_vision": True}, marks=pytest.mark.long),
     ],
 )
 def test_two_ranks_agree_with_one_though_a_rank_has_only_text(family, settings, pair, tmp_path):

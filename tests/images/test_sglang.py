@@ -134,7 +134,7 @@ def test_a_server_that_would_not_see_the_images_is_refused_before_launch(family,
 
 @needs_sglang
 def test_a_server_that_takes_no_images_serves_rollouts_that_are_said_to_have_none(tmp_path):
-    more = [f"rollout.environment={CODE}:Frames", *ON_SGLANG]
+    more = [f"rollout.environment={CODE}:Frames", "runtime.data_path=builtin:tiny_train", *ON_SGLANG]
     with pytest.raises(Refusal, match=r"set models\.policy\.see_images=false"):
         run_config(turns_of(tmp_path, vlm("gemma3"), *more))
     with prepare(turns_of(tmp_path, vlm("gemma3"), *more, "models.policy.see_images=false")) as run:
