@@ -5,11 +5,12 @@ from dataclasses import replace
 from conf.errors import Refusal
 from conf.given import default_values, typed_settings
 from conf.keys import as_of_the_run
-from conf.schema import Config, ModelConfig
+from conf.schema import Config
 from conf.schema.data import RowLengths
 from conf.schema.setting import values_of
+from flows.plan.compiler.images import WITHOUT_IMAGES
 from flows.plan.types import Plan
-from flows.store.metadata import Metadata
+from flows.store.continuity import StoredRun
 from stages.chat.loading import template_options
 from stages.chat.tokens import Chat
 from stages.data.lengths import token_models
@@ -25,29 +26,29 @@ PROBES = [ImageRef("0" * 32, *size).text for size in ((96, 64), (1200, 1600))]
 
 
 def rollouts_may_show_images(config: Config) -> bool:
-    """Return whether a tool, an environment or an agent could show an image that all the models would take."""
-    return config.is_multi_turn and all(map(_takes_images, token_models(config)))
-
-
-def _takes_images(model: ModelConfig) -> bool:
-    """Return whether the model's family takes images, and it was not saved for text alone, without its processor."""
-    described = config_at_hand(model)
-    if not (described and model.see_images) or image_obstacle(described):
+    """Return whether a tool, an environment or an agent could show the policy an image."""
+    models = token_models(config)
+    if not (config.is_multi_turn and models and all(model.see_images for model in models)):
         return False
-    folder = model_folder(model, weights=False)
-    return any((folder / name).is_file() for name in PROCESSOR_FILES)
+    described = config_at_hand(models[0])
+    if not described or image_obstacle(described):
+        return False
+    folder = model_folder(models[0], weights=False)
+    return any((folder / name).is_file() for name in PROCESSOR_FILES)  # or else it was saved for text alone
 
 
-def as_it_began(lengths: RowLengths, config: Config, stored: Metadata) -> RowLengths:
-    """Keep the models of stored work as they were loaded, since a checkpoint's names may depend on that."""
-    if lengths.image_tokens and not stored.images:
-        for model in token_models(config):
-            if (config_at_hand(model) or {}).get("model_type") in LOADED_FOR_TEXT_ALONE:
-                raise Refusal(
-                    f"The stored run has loaded '{model.path}' for text alone, so its checkpoints cannot go on with "
-                    "images. Start a new run from its export."
-                )
-    return replace(lengths, expects_images=stored.images)
+def as_it_began(lengths: RowLengths, config: Config, stored: StoredRun) -> RowLengths:
+    """Keep the models of stored work as they were loaded. Only other data or a fork's first rollouts bring images."""
+    if stored.metadata.images:
+        return replace(lengths, expects_images=True)
+    begins_rollouts = lengths.expects_images and not stored.config.is_multi_turn
+    for model in token_models(config) if lengths.image_tokens or begins_rollouts else ():
+        if (config_at_hand(model) or {}).get("model_type") in LOADED_FOR_TEXT_ALONE:  # so its names would differ
+            raise Refusal(
+                f"The stored run has loaded '{model.path}' for text alone, so its checkpoints cannot go on with "
+                f"images. Start a new run from its export{'' if lengths.image_tokens else WITHOUT_IMAGES}."
+            )
+    return replace(lengths, expects_images=begins_rollouts)
 
 
 def check_images(config: Config, plan: Plan) -> None:

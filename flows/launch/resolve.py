@@ -77,9 +77,7 @@ def resolve(
     with ExitStack() as resources:
         turns = resources.enter_context(multi_turn(config, plan, data))
         lengths = with_room_for(data.benchmarks, with_tools(config, data, turns.codes if turns else {}))
-        config = frozen(
-            replace(config, row_lengths=as_it_began(lengths, config, stored.metadata) if stored else lengths)
-        )
+        config = frozen(replace(config, row_lengths=as_it_began(lengths, config, stored) if stored else lengths))
         plan = plan_that_fits(config, hardware)
         check_images(config, plan)
         check_run(config, plan, weights="skip")

@@ -81,7 +81,8 @@ class Continuation:
     def prompt_ids(self, messages: Sequence[Message]) -> list[int]:
         """Encode a prompt. Messages may name a tag such as <think> but no special token, and tool results neither."""
         control, special, render = self._literal.control, self._literal.special, self._template.prompt
-        return self._literal.encode(render, messages, lambda one: control if one["role"] == "tool" else special)
+        ids = self._literal.encode(render, messages, lambda one: control if one["role"] == "tool" else special)
+        return self._chat.opening_ids + ids
 
     def ids_after(self, history: Sequence[Message], stop_token: int | None, following: Sequence[Message]) -> list[int]:
         """Return the ids between the last turn of `history` and the next. A turn that was cut has no `stop_token`."""

@@ -46,7 +46,8 @@ def encode_dialogue(chat: Chat, prompt: Prompt, response: Response, by_any_marks
     if isinstance(prompt, str):
         return encode_last_turn(chat, prompt, response)
     messages = [*prompt, as_turn(response)]
-    has_marks = chat.template and chat.template.marks_turns and not has_images(prompt)  # marks count no image tokens
+    # The marks are of the tokenizer's ids, which lack what a processor adds.
+    has_marks = chat.template and chat.template.marks_turns and not (has_images(prompt) or chat.opening_ids)
     marked = _as_marked(chat, messages, by_any_marks) if has_marks else None
     return [marked] if marked else _turn_by_turn(chat, messages)
 

@@ -15,8 +15,9 @@ from stages.images.spans import ImageSpan, SpanStart
 class ImageTokens:
     """`load` gives the model's processor, or raises `Unrenderable`. It is called only once there is an image."""
 
-    def __init__(self, load: Callable[[], Processor]) -> None:
+    def __init__(self, load: Callable[[], Processor], template: str | None) -> None:
         self._load = load
+        self.template = template  # the processor's, where it has its own. The tokenizer's may know only text
 
     @cached_property
     def processor(self) -> Processor:

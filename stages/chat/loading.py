@@ -24,11 +24,15 @@ MAX_TEMPLATE_BYTES = 2**20
 
 def load_chat(model: Model, options: TemplateOptions) -> Chat:
     folder, tokenizer = model_folder(model, weights=False), load_tokenizer(model)
-    if not tokenizer.chat_template:  # a multimodal model may keep it with its processor
-        tokenizer.chat_template = _optional(folder / "chat_template.json").get("chat_template")
-    settings = ModelConfig(model) if isinstance(model, str) else model
-    images = ImageTokens(partial(load_processor, settings, options.processor_args)) if settings.see_images else None
-    return Chat(tokenizer, options, declared_stops(folder), images)
+    of_the_processor = _optional(folder / "chat_template.json").get("chat_template")  # a multimodal model's
+    tokenizer.chat_template = tokenizer.chat_template or of_the_processor
+    settings, images = ModelConfig(model) if isinstance(model, str) else model, None
+    if settings.see_images:
+        is_replaced = options.text or (folder / "chat_template.jinja").is_file()
+        template = None if is_replaced else of_the_processor
+        images = ImageTokens(partial(load_processor, settings, options.processor_args), template)
+    has_a_processor = not image_obstacle(read_json(folder / "config.json"))
+    return Chat(tokenizer, options, declared_stops(folder), images, has_a_processor)
 
 
 def load_processor(model: ModelConfig, args: dict[str, Any]) -> Processor:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property, partial
 from itertools import product
@@ -139,11 +139,14 @@ class Template:
 
     def _applied(self, messages: Sequence[Message], dialect: Dialect, tools: Any, **options: Any) -> Any:
         args = self.args | messages[0].get("chat_template_kwargs", {})
+        source = self._images.template if self._images and has_images(messages) else None
+        if source:
+            dialect = replace(dialect, content_in_parts=True)
         try:
             return self._tokenizer.apply_chat_template(
                 [_in_dialect(message, dialect) for message in messages],
                 tools=tools,
-                chat_template=self._clock(args) + self._tokenizer.get_chat_template(tools=tools),
+                chat_template=self._clock(args) + (source or self._tokenizer.get_chat_template(tools=tools)),
                 **options,
                 **args,
             )

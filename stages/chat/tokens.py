@@ -8,7 +8,7 @@ from typing import Any
 from stages.chat import Message, Prompt, Response, Unrenderable, as_turn
 from stages.chat.images import ImageTokens
 from stages.chat.reasoning import TAGS, left_open, reasoning_field
-from stages.chat.template import QUESTION, Template, TemplateOptions
+from stages.chat.template import ASKED, QUESTION, Template, TemplateOptions
 from stages.chat.turns import ANSWERED, Endings, TurnRenderer, lost_part
 from stages.images.references import without_images
 
@@ -28,10 +28,11 @@ class Chat:
         options: TemplateOptions | None = None,
         declared_stops: Iterable[int] = (),
         images: ImageTokens | None = None,
+        has_a_processor: bool = False,
     ) -> None:
         self.options = options = options or TemplateOptions()
         tokenizer.chat_template = options.text or tokenizer.chat_template
-        self.tokenizer, self.images = tokenizer, images
+        self.tokenizer, self.images, self._has_a_processor = tokenizer, images, has_a_processor
         self.notes: set[str] = set()  # what the user should know about the rows so far
         self._declared = {token for token in (tokenizer.eos_token_id, *declared_stops) if token is not None}
         self.template = Template(tokenizer, options, images) if tokenizer.chat_template else None
@@ -44,6 +45,15 @@ class Chat:
         """Return every token that ends a response, in training and in generation."""
         taught = [self.endings.of_answer.token, self.endings.of_calls.token] if self.template else []
         return sorted(self._declared | {token for token in taught if token is not None})
+
+    @cached_property
+    def opening_ids(self) -> list[int]:
+        """Return the BOS that a vision-language model's processor adds where its template writes none, as LLaVA's."""
+        if not (self._has_a_processor and self.template):
+            return []
+        bos = [self.tokenizer.bos_token_id]
+        is_written = self.ids(self.template.probe(self.template.prompt, ASKED))[:1] == bos
+        return bos if self.tokenizer(QUESTION)["input_ids"][:1] == bos and not is_written else []
 
     def check(self, prompt: Prompt, responses: Sequence[Response]) -> None:
         """Raise `Unrenderable` if a part of the prompt would be lost. A response is checked as it is encoded."""
@@ -160,7 +170,7 @@ class Chat:
             for row, ids in zip(
                 rows, self._tokenized([texts[row] for row in rows], not has_special_tokens), strict=True
             ):
-                encoded[row] = ids
+                encoded[row] = self.opening_ids + ids if self._is_templated(prompts[row]) else ids
         return encoded
 
     def _tokenized(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
@@ -22,7 +23,7 @@ from stages.chat.template import ANSWER, ASKED, RESERVED
 from stages.chat.tokens import Chat, Exchange, encoded_prompts
 from stages.data.code_rows import with_usable_tests
 from stages.data.files import open_source
-from stages.data.images import ImageReader
+from stages.data.images import THREADS, ImageReader
 from stages.data.intake import Intake, Store
 from stages.data.layouts import Example, column_names, read_examples, tidy_rows
 from stages.data.lengths import find_limits
@@ -100,9 +101,10 @@ class Dataset:
     def keep_images(self, examples: list[Example]) -> None:
         """Copy the examples' images to the run's store, where the workers and the rewards read them."""
         if self.images and self.run_images:
-            for image in images_in([(example.prompt, example.row) for example in examples]):
-                if image.digest in self.images.staged:
-                    self.run_images.copy_from(self.images.staged, image.digest)
+            staged, named = self.images.staged, images_in([(example.prompt, example.row) for example in examples])
+            digests = {image.digest for image in named if image.digest in staged}
+            with ThreadPoolExecutor(THREADS) as threads:  # each waits for the disk
+                list(threads.map(partial(self.run_images.copy_from, staged), digests))
 
     def _image_column(self, rows: Iterable[Iterable[int]]) -> dict[str, Ragged]:
         return {IMAGE_SPANS: Ragged.from_rows(map(spans_of, rows), np.int64)} if self.images else {}

@@ -31,7 +31,7 @@ def with_images(prompt: Content, row: dict[str, Any]) -> Content:
             f"it has a place for an image, as {MARKER} or as a part, and no image (data.image_key names their column. "
             f'If {MARKER} is meant as text, set data.image_key="")'
         )
-    if not waiting:
+    if not waiting or (not any(counts) and set(waiting) <= set(images_in(prompt))):  # as by `{row.image}`
         return prompt
     messages = list(as_messages(prompt))
     if not any(counts):

@@ -19,16 +19,14 @@ from stages.chat import parsed_literal
 from stages.data.arrow import Binary
 from stages.data.rows import BadRow, Origin, Rows, folded
 from stages.images.files import MAX_FILE_BYTES, TOO_MANY_BYTES, BadImage, examined, from_base64
+from stages.images.parts import ENCODED_IMAGE, IMAGE_PARTS, SOURCES
 from stages.images.references import ImageRef
 from stages.images.store import ImageStore
 
 IMAGE_COLUMNS = ("image", "images")
-IMAGE_PARTS = ("image", "image_url", "input_image")
 MARKER = "<image>"  # in a text, the place of the next image of the row's column
-# The keys under which an image's object has its file, in order of precedence, and those that only describe it.
-SOURCES = ("bytes", "image", "image_url", "url", "path", "base64", "source", "data")
-DESCRIPTIONS = ("type", "detail", "media_type", "index")
-BASE64_OF_AN_IMAGE = re.compile(r"data:|(/9j/|iVBORw0KGgo|UklGR|R0lGOD)[\w+/=\s]{32}")
+DESCRIPTIONS = ("type", "detail", "media_type", "index")  # the keys of an image's object beside `SOURCES`
+IMAGE_FILE = re.compile(r"\S+\.(jpe?g|png|webp|gif|bmp|tiff?|avif)", re.IGNORECASE)
 MAX_IMAGES = 256  # of one row
 ROWS_AT_ONCE, THREADS, FETCH_TIMEOUT_S = 16, 8, 60
 
@@ -68,7 +66,7 @@ class ImageReader:
                 yield from zip(lines, threads.map(partial(self._row_or_fault, origin), block), strict=True)
 
     def _columns(self, row: dict[str, Any]) -> list[str]:
-        """Return the row's filled columns of images. A file that lacks `data.image_key` may have the usual ones."""
+        """Return the row's filled columns of images: that of `data.image_key`, or else the usual ones."""
         names = _image_columns(tuple(row), self._settings.image_key)
         return [name for name in names if row[name] and row[name] == row[name]]  # not NaN
 
@@ -76,9 +74,10 @@ class ImageReader:
         return isinstance(row, dict) and bool(self._columns(row) or any(_with_own_images(row)))
 
     def _note_other_columns(self, row: dict[str, Any], origin: Origin) -> None:
-        for name, value in row.items() if not self._has_images(row) else ():
+        for name, value in row.items() if self._settings.image_key is None and not self._has_images(row) else ():
             first = value[0] if isinstance(value, list) and value else value
-            if isinstance(first, dict) and first.keys() == {"bytes", "path"}:
+            is_named = isinstance(first, str) and (ENCODED_IMAGE.match(first) or IMAGE_FILE.fullmatch(first))
+            if is_named or (isinstance(first, dict) and first.keys() == {"bytes", "path"}):
                 origin.notes.append(f"{origin.name}: if the model should see {name!r}, set data.image_key={name}.")
 
     def _row_or_fault(self, origin: Origin, row: Any) -> Any:
@@ -103,6 +102,8 @@ class ImageReader:
         columns = self._columns(given)
         if len(columns) > 1:
             raise BadRow(f"it has both {columns[0]!r} and {columns[1]!r} (data.image_key decides)")
+        if columns and (key := self._settings.image_key) and folded(columns[0]) != folded(key):
+            raise BadRow(f"it has no column {key!r} (data.image_key), but it has {columns[0]!r}")
         for name in columns:
             row.listed = take(given[name], name)
             texts = [image.text for image in row.listed]
@@ -123,7 +124,7 @@ class ImageReader:
         try:
             if isinstance(source, bytes):
                 content = source
-            elif BASE64_OF_AN_IMAGE.match(source):
+            elif source.startswith("data:") or ENCODED_IMAGE.match(source):
                 content = from_base64(source)
             elif re.match(r"(?!file:)\w+://", source):
                 name = repr(source.partition("?")[0][:200])  # a signed address has its secret in the query

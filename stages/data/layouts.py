@@ -105,6 +105,8 @@ class ColumnLayout:
             raise self._refusal("has no column that is known to hold the completion", "data.response_key")
         self.alpaca = self.prompt == "instruction"
         self.has_images = any(isinstance(row, RowWithImages) for row in sample)
+        is_chat = self.has_images or self.alpaca or settings.as_chat or settings.system_prompt
+        self._has_bare_text = not is_chat and any(isinstance(_get(row, self.prompt), str) for row in sample)
         if self.sides and self.sides[0] == self.prompt:  # the dialogue ends with the chosen response
             self.prompt = None
         style = " (Alpaca)" if self.alpaca else ""
@@ -141,6 +143,11 @@ class ColumnLayout:
             elif answer is not None:
                 rest.setdefault("completion", content_of(answer) or answer)
         has_images = self.has_images or isinstance(given, RowWithImages)
+        if has_images and self._has_bare_text:
+            raise Refusal(
+                f"{self.origin.name} begins with text prompts, which go through no chat template, and has images only "
+                "later, which need one. Set data.as_chat=true."
+            )
         if has_images:
             prompt = as_dialogue(prompt, given)
         text = prompt if isinstance(prompt, str) else prompt[-1]["content"]

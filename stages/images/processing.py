@@ -10,6 +10,7 @@ from stages.images.files import BadImage, pillow
 
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # older models have the first
 OWN_ARGS = ("return_tensors", "device", "data_format", "input_data_format", "return_row_col_info")
+EDGES = {"min_pixels": "shortest_edge", "max_pixels": "longest_edge"}  # Qwen's older names for its `size`
 SIZES_KEPT = 4096
 TRIAL_SIZE = (96, 64)
 
@@ -21,7 +22,7 @@ class Processor:
         import transformers
 
         pillow()
-        self._args = dict(args)
+        self.settings: dict[str, Any] = {}  # `args`, as the processor's files state them
         try:
             whole = getattr(transformers, _processor_name(config["model_type"]))
             self._processor = _without_video(whole).from_pretrained(folder, backend="pil")
@@ -32,7 +33,8 @@ class Processor:
         self.placeholder: str = self._processor.tokenizer.convert_ids_to_tokens(self.placeholder_id)
         self._by_tiling: dict[Hashable, str] = {}
         self.expansion = lru_cache(SIZES_KEPT)(self._expansion)
-        self._check_args(name)
+        if args:
+            self._adopt(args, name)
 
     def pixels(self, images: Sequence[Any]) -> Mapping[str, Any]:
         """Return the processor's tensors for PIL images, as those of one prompt."""
@@ -61,26 +63,31 @@ class Processor:
         """Return the count of tiles or patches, which says an image's tokens without resizing it, or None."""
         processor = self._processor.image_processor
         count = getattr(processor, "get_number_of_image_patches", None)
-        resizes = self._args.get("do_resize", processor.do_resize)  # which the count takes for granted
-        return count(height, width, dict(self._args)) if count and resizes else None
+        # The count takes for granted that the image is resized, and to a whole number of tiles along its longer side.
+        splits = getattr(processor, "do_image_splitting", False)
+        is_uneven = splits and processor.size["longest_edge"] % processor.max_image_size["longest_edge"]
+        return count(height, width, {}) if count and processor.do_resize and not is_uneven else None
 
     def _process(self, images: Sequence[Any], **options: Any) -> Any:
         text = self.template_token * len(images)
-        return self._processor(text=[text], images=[list(images)], **self._args | options)
+        return self._processor(text=[text], images=[list(images)], **self.settings | options)
 
     def _own_id(self) -> int:
         return int(self._processor.image_token_ids[0])
 
-    def _check_args(self, name: str) -> None:
-        known = set(self._processor.image_processor.valid_kwargs.__annotations__) - set(OWN_ARGS)
-        for key in self._args:
-            if key not in known:
-                raise Refusal(
-                    f"data.processor_args.{key} is no argument of the processor of '{name}'. {suggest(key, known)}"
-                )
-        if not self._args:
-            return
+    def _adopt(self, args: Mapping[str, Any], name: str) -> None:
+        """Make `args` the image processor's own settings. Some releases of transformers pass over one in a call."""
+        stored = self._processor.image_processor
+        known = set(stored.valid_kwargs.__annotations__) - set(OWN_ARGS)
+        for key in args.keys() - known:
+            raise Refusal(
+                f"data.processor_args.{key} is no argument of the processor of '{name}'. {suggest(key, known)}"
+            )
         try:
+            self.settings = {key: value for key, value in args.items() if key not in EDGES}
+            if edges := {edge: args[key] for key, edge in EDGES.items() if key in args}:
+                self.settings["size"] = stored.to_dict()["size"] | args.get("size", {}) | edges
+            self._processor.image_processor = type(stored).from_dict(stored.to_dict() | self.settings)
             self.expansion(*TRIAL_SIZE)
         except Exception as error:
             cause = " ".join(str(error).split())

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from conf.errors import Refusal, suggest
 from stages.engines.base import ModelSpec
-from stages.models.architectures import body_of
+from stages.models.architectures import body_of, other_modalities
 from stages.models.capabilities import expert_modules
 
 # Mamba's kernels read these layers' weights and never call them, so peft refuses them.
@@ -40,6 +40,12 @@ def add_adapters(model: Any, spec: ModelSpec, untrained: Collection[str]) -> Any
             )
     targets = list(lora.targets) or sorted(kinds)
     chosen = [name for name in layers if any(_matches(name, target) for target in targets)]
+    if spec.trains_vision and other_modalities(model).isdisjoint(f"{name}.weight" for name in chosen):
+        in_tower = {name.split(".")[-2] for name in other_modalities(model) if name.removesuffix(".weight") in layers}
+        raise Refusal(
+            f"models.{spec.name}.train_vision would do nothing: lora.targets names no layer of the vision tower. "
+            f"Add some of {', '.join(sorted(in_tower))}."
+        )
     # By a short name, peft would also take a vision tower's layers, or all the experts at once.
     everything = [name for name, _ in model.named_modules() if any(_matches(name, target) for target in targets)]
     has_experts = any(parameter.dim() == 3 for parameter in model.parameters())

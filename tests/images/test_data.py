@@ -3,6 +3,7 @@
 import base64
 import functools
 import json
+import shutil
 import struct
 import sys
 import threading
@@ -15,6 +16,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 from PIL import Image, ImageFile
+from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
+from transformers import AutoProcessor
 from transformers.image_utils import load_image
 
 from conf.errors import Refusal
@@ -25,6 +29,7 @@ from stages.images.files import as_data_url, decoded, examined
 from stages.images.processing import Processor
 from stages.images.references import images_in
 from stages.images.spans import each_span
+from stages.rollout.encoding import prompt_ids
 from tests.images.tiny import file_of, picture, their_inputs, their_processor, user, vlm
 
 ONE, OTHER = picture(1), picture(2, (40, 90))
@@ -133,9 +138,47 @@ def test_a_column_named_image_may_hold_something_else(tmp_path):
     assert data.examples([0])[0][:3] == (ASKED, (), {"image": "python:3.11"})
 
 
+def test_a_mistyped_column_does_not_give_way_to_another(tmp_path):
+    file = saved(tmp_path, {"prompt": ASKED, "image": URL, "cropped": "pictures/other.png"})
+    assert_is(load(file, "data.image_key=cropped"), OTHER, ASKED)
+    with pytest.raises(Refusal, match="has no column 'croped'"):
+        load(file, "data.image_key=croped")
+
+
+def test_text_rows_are_never_left_out_of_the_template_by_their_place(tmp_path):
+    file = saved(tmp_path, *[{"prompt": "Words."}] * 200, {"prompt": ASKED, "image": URL})
+    with pytest.raises(Refusal, match=r"Set data\.as_chat=true"):
+        load(file)
+    assert_is(load(file, "data.as_chat=true"), "Words.")
+
+
+def test_the_processors_template_and_bos_are_followed(tmp_path):
+    """As in published models, the tokenizer adds a BOS that the template lacks, and has a template for text alone."""
+    folder = shutil.copytree(vlm("llava"), tmp_path / "model")
+    (folder / "chat_template.json").write_text(
+        json.dumps({"chat_template": (folder / "chat_template.jinja").read_text()})
+    )
+    (folder / "chat_template.jinja").unlink()
+    stored = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(stored | {"chat_template": "{{ messages[0].content }}"}))
+    backend = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.post_processor = TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    backend.save(str(folder / "tokenizer.json"))
+    options = {"add_generation_prompt": True, "tokenize": True}
+    (wanted,) = AutoProcessor.from_pretrained(folder).apply_chat_template([user(ONE, ASKED)], **options)
+    assert wanted[0] == 1
+    data = load_dataset(
+        load_config([f"runtime.data_path={saved(tmp_path, {'prompt': ASKED, 'image': URL})}"]), str(folder)
+    )
+    assert data.batch([0])["prompt_ids"][0].tolist() == wanted
+    assert data.tokenizer.apply(prompt_ids, data.examples([0])[0].prompt) == wanted
+
+
 def test_a_column_of_images_under_another_name_is_pointed_out(tmp_path):
     datasets.Dataset.from_list([{"prompt": ASKED, "photo": ONE}]).to_parquet(tmp_path / "a.parquet")
     assert any("set data.image_key=photo" in note for note in load(tmp_path / "a.parquet").notes)
+    by_path = load(saved(tmp_path, {"prompt": ASKED, "image_path": "pictures/one.png"}))
+    assert any("set data.image_key=image_path" in note for note in by_path.notes)
 
 
 def test_a_pair_and_a_dialogue_have_their_images_before_each_trained_turn(tmp_path):
@@ -257,6 +300,7 @@ def test_a_prompt_template_may_place_the_image(tmp_path):
     file = saved(tmp_path, {"prompt": ASKED, "image": URL})
     assert_is(load(file, "data.prompt_template='Look: <image> {prompt}'"), "Look: ", ONE, f" {ASKED}")
     assert_is(load(file, "data.prompt_template='Say: {prompt}'"), ONE, f"Say: {ASKED}")
+    assert_is(load(file, "data.prompt_template='{prompt} {row.image}'"), f"{ASKED} ", ONE)
 
 
 def test_a_placeholder_that_a_prompt_spells_takes_no_features(tmp_path):
@@ -321,6 +365,8 @@ def test_a_run_stores_an_image_once_and_a_batch_holds_only_its_hash(tmp_path):
     ("family", "args"),
     [
         ("idefics3", {}),
+        ("idefics3", {"size": {"longest_edge": 48}}),
+        ("qwen3_vl", {"size": {"shortest_edge": 512, "longest_edge": 3000}}),
         ("idefics3", {"do_resize": False}),
         ("qwen2_5_vl", {"min_pixels": 256, "max_pixels": 2000}),
         ("qwen3_vl", {}),

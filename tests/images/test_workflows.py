@@ -10,9 +10,10 @@ from safetensors.torch import load_file
 from conf.errors import Refusal
 from conf.load import load_config
 from flows.launch.exporting import export_run
+from tests.images.rollouts import CODE
 from tests.images.tiny import picture, rows_with_pictures, save_vlm, their_inputs, their_logprobs, user, vlm
 from tests.models.tiny import load_whole
-from tests.support.in_process import Interrupted, resume, run_config, stop_at
+from tests.support.in_process import Interrupted, fork, resume, run_config, stop_at
 
 pytestmark = pytest.mark.usefixtures("alone")
 REWARD = "def reward(prompt, response, row):\n    return sum(map(ord, response)) % 7\n"
@@ -94,7 +95,9 @@ def test_an_evaluation_gives_the_answers_of_transformers(tmp_path):
     [("sft", {"completion": "A dog."}), ("dpo", {"chosen": "A dog.", "rejected": "A cat."})],
 )
 def test_a_trained_tower_changes_and_its_export_loads_with_its_processor(workflow, columns, tmp_path):
-    folder, args = vlm("qwen3_5"), ["+data.processor_args.min_pixels=1024", "+data.processor_args.max_pixels=1536"]
+    folder, args = shutil.copytree(vlm("qwen3_5"), tmp_path / "model"), ["+data.processor_args.max_pixels=1536"]
+    file = folder / "preprocessor_config.json"  # as Qwen2.5-VL's, with the older names that win over `size`
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"min_pixels": 1024, "max_pixels": 6144}))
     more = ["models.policy.train_vision=true", "models.policy.optimizer.lr=1e-2", *args]
     directory = run_config(settings(tmp_path, workflow, folder, *more, **columns))
     before, after = load_whole(folder), load_whole(directory.export)
@@ -173,6 +176,10 @@ def test_a_resumed_run_is_bit_identical_and_notices_a_changed_image(more, tmp_pa
         (["models.reference.train_vision=true"], "models.reference.train_vision has no effect"),
         (["models.ppo_policy.see_images=false"], "see_images cannot be false"),
         (["models.policy.see_images=false"], "models.policy.see_images cannot be false"),
+        (
+            [f"models.ppo_policy.{key}" for key in ("train_vision=true", "lora.rank=2", "lora.targets=[q_proj]")],
+            "lora.targets names no layer of the vision tower. Add some of .*qkv",
+        ),
         (["+data.processor_args.max_pixel=9"], "Did you mean 'max_pixels'"),
         (["+data.processor_args.size=wide"], "do not suit the processor"),
     ],
@@ -181,6 +188,19 @@ def test_what_cannot_take_the_images_is_refused_before_launch(more, message, tmp
     with pytest.raises(Refusal, match=message):
         run_config(settings(tmp_path, "grpo", vlm("qwen3_vl"), *more))
     assert not (tmp_path / "run").exists()
+
+
+def test_a_fork_that_begins_rollouts_shows_their_images_or_is_refused(tmp_path):
+    turns = [f"rollout.environment={CODE}:Frames", "sampling.max_new_tokens=400", "rollout.max_turn_tokens=3"]
+
+    def forked(family):
+        text = ["runtime.data_path=builtin:tiny_train", "data.as_chat=true", "runtime.num_episode=1"]
+        parent = run_config(settings(tmp_path / family, "grpo", vlm(family), *text))
+        return fork(parent.path, tmp_path / family / "fork", 1, *turns, "runtime.num_episode=2")
+
+    assert encoded(forked("gemma3"))
+    with pytest.raises(Refusal, match=r"for text alone.*models\.policy\.see_images=false"):
+        forked("qwen3_5")
 
 
 def test_a_teacher_whose_processor_gives_other_tokens_is_refused(tmp_path):

@@ -16,6 +16,7 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 
 from stages.backends.sglang.interpreter import cuda_runtime_folders
 from stages.backends.sglang.support import LARGEST_NUCLEUS, adapted_stacks, needs_triton, server_sizes
+from stages.chat.loading import load_processor
 from stages.engines.base import EngineLost, ModelSpec, RankContext
 from stages.engines.settings import EngineSettings
 from stages.model_files.folders import config_at_hand
@@ -189,10 +190,8 @@ def server_flags(spec: ModelSpec, rank_context: RankContext, model: Path) -> lis
     if settings.replay_routing:
         flags.append("--enable-return-routed-experts")
     if spec.sees_images:
-        flags += [
-            "--image-processor-backend=pil",
-            f"--mm-process-config={json.dumps({'image': settings.chat.processor_args})}",
-        ]
+        processing = load_processor(spec.settings, settings.chat.processor_args).settings
+        flags += ["--image-processor-backend=pil", f"--mm-process-config={json.dumps({'image': processing})}"]
         flags.append("--enable-precise-embedding-interpolation")  # as transformers, also in a CUDA graph
         flags.append("--skip-server-warmup")  # which would send an image in the form of SGLang's own processor
     if spec.adapters:

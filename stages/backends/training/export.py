@@ -16,7 +16,7 @@ from stages.chat.tokens import Chat
 from stages.distributed.weights import merged
 from stages.engines.base import ModelSpec
 from stages.engines.settings import EngineSettings
-from stages.images.processing import PROCESSOR_FILES
+from stages.images.processing import EDGES, PROCESSOR_FILES
 from stages.internals.peft import plain_name
 from stages.model_files.folders import copy_side_files, model_folder
 from stages.model_files.metadata import ADAPTER_WEIGHTS, read_json, scalar_classifier
@@ -124,11 +124,17 @@ def _write_side_files(export: Export, folder: Path) -> None:
 
 def _write_processor_args(export: Export, folder: Path) -> None:
     """Make `data.processor_args` the processor's own settings, so that the model gets images as it was trained."""
-    args, (alone, both) = export.chat.options.processor_args, (folder / name for name in PROCESSOR_FILES)
+    assert export.chat.images
+    settings, (alone, both) = export.chat.images.processor.settings, (folder / name for name in PROCESSOR_FILES)
+
+    def changed(stored: dict[str, Any]) -> dict[str, Any]:
+        outdated = EDGES if "size" in settings else ()  # which would win over it
+        return {key: value for key, value in stored.items() if key not in outdated} | settings
+
     if both.is_file() and "image_processor" in (stored := read_json(both)):
-        _write_json(both, stored | {"image_processor": stored["image_processor"] | args})
+        _write_json(both, stored | {"image_processor": changed(stored["image_processor"])})
     if alone.is_file():
-        _write_json(alone, read_json(alone) | args)
+        _write_json(alone, changed(read_json(alone)))
 
 
 def _write_stop_tokens(export: Export, folder: Path) -> None:

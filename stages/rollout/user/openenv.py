@@ -19,8 +19,9 @@ from conf.schema.rollout import RolloutConfig
 from stages.chat import parsed_literal
 from stages.chat.reasoning import split_reasoning
 from stages.images.files import as_data_url, as_png, is_pil_image
+from stages.images.parts import ENCODED_IMAGE
 from stages.processes.failures import Cause, Diagnosis, ServiceError, back_off_s, retry_after_s
-from stages.rollout.user.results import ENCODED_IMAGE, UNSHOWN, Picture, as_text, in_lines
+from stages.rollout.user.results import UNSHOWN, Picture, as_text, in_lines
 
 Json = dict[str, Any]
 Shown = str | list[str | Picture]

@@ -1,7 +1,6 @@
 """This module finds the texts and the images in what a tool or an environment returns."""
 
 import base64
-import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -9,10 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stages.images.files import BadImage, as_png, examined, from_base64, is_pil_image, pillow
+from stages.images.parts import ENCODED_IMAGE, IMAGE_PARTS, SOURCES
 
-IMAGE_TYPES = ("image", "image_url", "input_image")
-SOURCES = ("image", "image_url", "url", "source", "data")  # of a part in TRL's, OpenAI's, Anthropic's or MCP's form
-ENCODED_IMAGE = re.compile(r"data:image/[\w.+-]+;base64,|(/9j/|iVBORw0KGgo|UklGR|R0lGOD)[\w+/=]{32}")
 UNSHOWN = "[an image]"
 DEEPEST = 4  # the levels of lists and dicts in which images are looked for
 MOST_IMAGE_BYTES = 2**26  # of one result, whose reply has a limit
@@ -96,7 +93,7 @@ def _as_part(item: Any, takes_images: bool) -> str | Picture | None:
         return None
     if fields["type"] in ("text", "input_text") and "text" in fields:
         return str(fields["text"])
-    return Picture(fields) if fields["type"] in IMAGE_TYPES and not fields.keys().isdisjoint(SOURCES) else None
+    return Picture(fields) if fields["type"] in IMAGE_PARTS and not fields.keys().isdisjoint(SOURCES) else None
 
 
 def _without_pictures(value: Any, found: list[Picture], takes_images: bool, depth: int) -> Any:
