@@ -49,7 +49,7 @@ def learning(folder: Path) -> None:
 
 
 def photographs(folder: Path, count: int) -> dict[str, Path]:
-    """Save `count` different JPEGs of about 40 kB, as files beside JSON Lines and as bytes in one Parquet file."""
+    """Save `count` different JPEGs of about 40 kB, as files beside JSON Lines and as bytes in Parquet."""
     folder.mkdir()
     draw, files = np.random.default_rng(0), []
     for number in range(count):
@@ -61,8 +61,10 @@ def photographs(folder: Path, count: int) -> dict[str, Path]:
     lines = (json.dumps(row | {"image": f"{number}.jpg"}) + "\n" for number in range(count))
     (folder / "rows.jsonl").write_text("".join(lines))
     table = pyarrow.Table.from_pylist([row | {"images": [{"bytes": file}]} for file in files])
-    pyarrow.parquet.write_table(table, folder / "rows.parquet")
-    return {"files": folder / "rows.jsonl", "Parquet": folder / "rows.parquet"}
+    pyarrow.parquet.write_table(table, folder / "groups.parquet", row_group_size=100)  # as `datasets` saves images
+    pyarrow.parquet.write_table(table, folder / "whole.parquet")  # as pandas does
+    names = {"files": "rows.jsonl", "Parquet in groups": "groups.parquet", "Parquet in one group": "whole.parquet"}
+    return {layout: folder / name for layout, name in names.items()}
 
 
 def driver_peak(data: Path, count: int, run: Path) -> int:
@@ -89,8 +91,8 @@ def driver_peak(data: Path, count: int, run: Path) -> int:
 def memory(folder: Path) -> None:
     for count in (1000, 10_000):
         for name, data in photographs(folder / str(count), count).items():
-            peak = driver_peak(data, count, folder / f"{name}-{count}")
-            print(f"{count:6,} images as {name + ':':8} the driver's peak is {peak / 1e6:.0f} MB", flush=True)
+            peak = driver_peak(data, count, folder / f"{data.stem}-{count}")
+            print(f"{count:6,} images as {name + ':':21} the driver's peak is {peak / 1e6:.0f} MB", flush=True)
 
 
 if __name__ == "__main__":

@@ -117,6 +117,7 @@ class RowLengths:
     mean_response: float | None = None
     image_tokens: int = 0  # no row's images have more tokens
     mean_image_tokens: float = 0.0
+    image_bytes: float = 0.0  # of the image files that the run will copy
     expects_images: bool = False  # whether the models are loaded for images that the data does not show
     benchmark_sample: int = 0  # no request of lm-eval's is longer with its answer
     benchmark_response: int = 0  # and no answer is longer

@@ -41,7 +41,7 @@ from stages.data.benchmarks.benchmark import require_lm_eval
 from stages.data.files import check_source
 from stages.engines.base import ModelSpec
 from stages.engines.settings import EngineSettings
-from stages.images.store import IMAGE_FEATURES
+from stages.images.store import IMAGE_FEATURES, IMAGES
 from stages.metrics.profiler import check_profile
 from stages.model_files.folders import config_at_hand, folder_at_hand, is_on_hub
 from stages.model_files.metadata import has_weights
@@ -267,9 +267,9 @@ def _needs(config: Config, plan: Plan) -> Iterator[DiskNeed]:
     yield DiskNeed(directory.path, "checkpoints", at_once * checkpoint - stored, fewer)
     if at_once <= kept:
         yield DiskNeed(directory.path, "the export", export, fewer)
-    if features := plan.estimate.disk.get("image_features"):
-        cached = _bytes_in(directory.path / IMAGE_FEATURES) if config.runtime.output_dir else 0
-        yield DiskNeed(directory.path, "image features", features - cached, "lower runtime.image_cache_gb")
+    for folder, advice in ((IMAGES, elsewhere), (IMAGE_FEATURES, "lower runtime.image_cache_gb")):
+        stored = _bytes_in(directory.path / folder) if config.runtime.output_dir else 0
+        yield DiskNeed(directory.path, folder.replace("_", " "), plan.estimate.disk.get(folder, 0) - stored, advice)
     if config.cluster.address:  # the others lie on each node's own disks
         return
     scratch = Path(config.runtime.scratch_dir or tempfile.gettempdir())

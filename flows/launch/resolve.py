@@ -68,8 +68,7 @@ def resolve(
     config = with_pins(settings, pins)
     plan = plan_that_fits(config, hardware)  # the models' configurations are at hand now
     check_run(without_assumed_lengths(config), plan, weights="skip")
-    if config.plan.require_fit and (shortfall := next(disk_shortfalls(config, plan), None)):
-        raise Refusal(shortfall)
+    _require_room_on_the_disks(config, plan)
     if head_start:
         head_start.before_the_data(config, plan)
     data = load_run_data(config, plan)
@@ -80,6 +79,7 @@ def resolve(
         config = frozen(replace(config, row_lengths=as_it_began(lengths, config, stored) if stored else lengths))
         plan = plan_that_fits(config, hardware)
         check_images(config, plan)
+        _require_room_on_the_disks(config, plan)  # now with the data's images
         check_run(config, plan, weights="skip")
         require_room_in_the_server(config, plan, data.benchmarks)
         if turns:
@@ -197,6 +197,11 @@ def _with_last_episode(run: ResolvedRun, first_position: int) -> ResolvedRun:
     log.info("runtime.num_data_epochs=%g ends with episode %d.", epochs, runtime.num_episode)
     settings, config = (frozen(replace(one, runtime=runtime)) for one in (run.settings, run.config))
     return replace(run, settings=settings, config=config)
+
+
+def _require_room_on_the_disks(config: Config, plan: Plan) -> None:
+    if config.plan.require_fit and (shortfall := next(disk_shortfalls(config, plan), None)):
+        raise Refusal(shortfall)
 
 
 def _say_what_was_chosen(plan: Plan, searched: bool) -> None:

@@ -97,7 +97,8 @@ def lengths_of_all(measured: list[RowLengths]) -> RowLengths:
     prompt, response = max(one.prompt for one in measured), max(one.response for one in measured)
     means = mean([one.mean_prompt for one in measured]), mean([one.mean_response for one in measured])
     images = max(one.image_tokens for one in measured), fmean(one.mean_image_tokens for one in measured)
-    return RowLengths(prompt, longest.sample, response, longest.longest_row, *means, *images)
+    image_bytes = sum(one.image_bytes for one in measured)
+    return RowLengths(prompt, longest.sample, response, longest.longest_row, *means, *images, image_bytes)
 
 
 def setting_of(phase: str) -> str:

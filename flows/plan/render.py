@@ -263,8 +263,8 @@ def _totals(plan: Plan) -> list[list[str]]:
         rows.append(["fullest host", gib(sum(node.values())), of(capacity), listed(node)])
     disk = estimate.disk
     rows.append(["checkpoints", gib(disk["checkpoints_kept"]), "at most", f"{gib(disk['checkpoint'])} each"])
-    others = {"offload files": disk["offload"], "image features": disk.get("image_features")}
-    return rows + [[name, gib(size)] for name, size in others.items() if size]
+    others = {"offload files": "offload", "images": "images", "image features": "image_features"}
+    return rows + [[name, gib(disk[key])] for name, key in others.items() if disk.get(key)]
 
 
 def table(rows: list[list[str]]) -> list[str]:

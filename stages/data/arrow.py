@@ -42,12 +42,36 @@ def check_parquet(content: IO[bytes], stored_bytes: int, origin: Origin) -> None
             rows = f"one of rows {first_row} to {last_row}" if group.num_rows > 1 else f"row {first_row}"
             raise Refusal(f"{origin.name}, {rows}: {TOO_LARGE}.")
         first_row += group.num_rows
-    texts = {chunk.path_in_schema for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"}
-    reader = pyarrow.parquet.ParquetFile(content, read_dictionary=list(texts), buffer_size=2**20, pre_buffer=False)
+    texts = list({chunk.path_in_schema for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"})
+    reader = pyarrow.parquet.ParquetFile(content, read_dictionary=texts, buffer_size=2**20, pre_buffer=False)
     rows = rows_at_once(footer)
     for number in range(footer.num_row_groups):  # one at a time, since each has dictionaries of its own
-        for name in dict.fromkeys(path.partition(".")[0] for path in texts):
-            check_batches(reader.iter_batches(rows, row_groups=[number], columns=[name]), stored_bytes, origin)
+        for path in texts:
+            batches = reader.iter_batches(rows, row_groups=[number], columns=[path], use_threads=False)
+            check_batches(_until_plain(batches), stored_bytes, origin)
+
+
+def _until_plain(batches: Iterable[Any]) -> Iterator[Any]:
+    """Yield a column's batches until its dictionary grows.
+
+    The writer has then gone over to plain values, which the footer counts. pyarrow would gather them all in memory.
+    """
+    lengths = set()
+    for batch in batches:
+        yield batch
+        lengths.add(_dictionary_length(batch.column(0)))
+        if len(lengths) > 1:
+            return
+
+
+def _dictionary_length(array: Any) -> int:
+    from pyarrow import types
+
+    if types.is_dictionary(array.type):
+        return len(array.dictionary)
+    if types.is_struct(array.type):
+        return sum(map(_dictionary_length, array.flatten()))
+    return _dictionary_length(array.values) if types.is_nested(array.type) else 0
 
 
 def rows_at_once(footer: Any) -> int:

@@ -205,14 +205,26 @@ def load_dataset(
     if owner and intake.tokenizer:
         is_main_data = not (held_out and config.runtime.data_path and config.workflow.stages)
         notes += intake.tokenizer.apply(template_notes, forms, str(owner.path), is_main_data)
+    lengths = intake.lengths()
+    if lengths and intake.has_images:
+        taken = len(order) if held_out else min(len(order), _rows_taken(config, len(order)))
+        lengths = replace(lengths, image_bytes=images.staged_bytes() * min(taken / len(intake.store), 1))
     return Dataset(
         *(kind, intake.store, order, intake.tokenizer, fingerprint, origins, notes, forms, scored),
         all_turns=intake.has_dialogues,
-        lengths=intake.lengths(),
+        lengths=lengths,
         has_text_prompts=() in intake.forms,
         images=images if intake.has_images else None,
         run_images=ImageStore.of_run(config) if config.runtime.output_dir else None,
     )
+
+
+def _rows_taken(config: Config, rows: int) -> float:
+    """Return how many of its training rows a run takes, if it drops no group."""
+    runtime = config.runtime
+    if runtime.num_data_epochs:
+        return runtime.num_data_epochs * rows
+    return runtime.num_episode * runtime.sample_per_episode / config.workflow.samples_per_prompt
 
 
 def _sources(config: Config, held_out: bool) -> tuple[list[str], list[float]]:

@@ -172,7 +172,7 @@ def _read_columns(file: Path, opened: Callable[[], IO[bytes]], magic: bytes, ori
     def batches(content: IO[bytes]) -> Iterable[Any]:
         if origin.format == "Parquet":
             reader = pyarrow.parquet.ParquetFile(content, buffer_size=2**20, pre_buffer=False)
-            return reader.iter_batches(rows_at_once(reader.metadata))
+            return reader.iter_batches(rows_at_once(reader.metadata), use_threads=False)
         if magic.startswith(b"ARROW1"):
             reader = pyarrow.ipc.open_file(content)
             return map(reader.get_batch, range(reader.num_record_batches))

@@ -52,6 +52,10 @@ class ImageReader:
     def staged(self) -> ImageStore:
         return ImageStore(Path(self._folder.name))
 
+    def staged_bytes(self) -> int:
+        with os.scandir(self.staged.folder) as files:
+            return sum(file.stat().st_size for file in files)
+
     def read(self, rows: Rows, origin: Origin) -> Rows:
         """Yield each of `tidy_rows`. One that has images becomes a `RowWithImages`, or a `BadRow`."""
         with ThreadPoolExecutor(THREADS) as threads:

@@ -12,7 +12,8 @@ import pytest
 from conf.errors import Refusal
 from tests.engines.support import save_model
 from tests.engines.test_sglang_experts import FAMILIES, SHAPE
-from tests.images.tiny import rows_with_pictures, vlm
+from tests.images.test_sglang import model_of
+from tests.images.tiny import rows_with_pictures
 from tests.rollout.support import CODE, TEMPLATE
 from tests.support import in_process
 from tests.support.processes import ROOT
@@ -43,7 +44,7 @@ FEATURES = {
         *("tasks.a.sampling.temperature=0.8", "tasks.b.rewards={reward:2}", "tasks.b.eval_data_path=builtin:tiny_eval"),
     ],
     "curriculum": ["data.curriculum=pass_rate"],
-    "images": ["data.max_prompt_tokens=256"],
+    "images": ["data.max_prompt_tokens=256", "models.reward.see_images=false"],
     "built-in sampler": ["models.policy.engine=torch"],
     "SGLang": [],
 }
@@ -71,10 +72,10 @@ def outcome_of(pair, folder, fixture):
         *FEATURES[pair[1]],
     ]
     if "images" in pair:
-        model, rows = vlm("qwen3_vl_moe" if has_experts else "qwen3_vl"), rows_with_pictures(folder / "data")
-        settings = [
-            one.replace("builtin:tiny_train", str(rows)) for one in (*settings, "runtime.data_path=builtin:tiny_train")
-        ]
+        model = model_of("qwen3_vl_moe" if has_experts else "qwen3_vl", folder / "vlm")
+        rows = rows_with_pictures(folder / "data")
+        settings += ["runtime.data_path=builtin:tiny_train", "runtime.eval_data_path=builtin:tiny_eval"]
+        settings = [re.sub(r"builtin:tiny_\w+", str(rows), setting) for setting in settings]
     settings += [f"models.policy.path={model}", *(fixture("sglang") if "SGLang" in pair else [])]
     run = fixture("on_cluster") if "sequence parallelism" in pair else in_process.run
     try:
@@ -107,7 +108,7 @@ def documented():
     return text, {(first, row[0]): cell for row in rows for first, cell in zip(head[1:], row[1:], strict=True) if cell}
 
 
-@pytest.mark.parametrize("pair", map(marked, PAIRS))
+@pytest.mark.parametrize("pair", [marked(pair) for pair in PAIRS])
 def test_a_pair_of_features_does_what_the_table_says(pair, tmp_path, request):
     outcome, (text, outcomes) = outcome_of(pair, tmp_path, request.getfixturevalue), documented()
     if os.environ.get("ROTA_WRITE_PAIRS"):

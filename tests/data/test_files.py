@@ -4,6 +4,7 @@ import bz2
 import gzip
 import json
 import lzma
+import random
 from contextlib import suppress
 
 import pyarrow as pa
@@ -13,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from conf.errors import Refusal
-from stages.data import json_files
+from stages.data import arrow, json_files
 from stages.data.rows import MAX_ROW_CHARACTERS
 from tests.data.support import chat, examples, load, prompts, saved, table
 
@@ -236,6 +237,16 @@ def test_a_small_file_that_stands_for_gigabytes_is_refused(tmp_path, kind):
     BOMBS[kind](tmp_path / "data")
     with pytest.raises(Refusal, match="expands to over 200 times"):
         load(tmp_path / "data")
+
+
+def test_a_large_row_group_is_never_held_whole(tmp_path, monkeypatch):
+    blobs = [[{"bytes": random.Random(seed).randbytes(20_000)}] for seed in range(4000)]
+    pq.write_table(pa.table({"images": blobs}), file := tmp_path / "a.parquet", write_batch_size=16)
+    before, held = pa.total_allocated_bytes(), []
+    monkeypatch.setattr(arrow, "_check", lambda *_: held.append(pa.total_allocated_bytes() - before))
+    with file.open("rb") as content:
+        arrow.check_parquet(content, file.stat().st_size, None)
+    assert 0 < max(held) < file.stat().st_size / 2
 
 
 def test_an_arrow_file_reads_as_its_rows(tmp_path):

@@ -25,8 +25,8 @@ def positions_left_on_the_host():
 
     pack = packing.Pack.__init__
 
-    def forgetful(self, rows, device):
-        pack(self, rows, device)
+    def forgetful(self, *args, **kwargs):
+        pack(self, *args, **kwargs)
         self.positions = self.positions.cpu()
 
     with mock.patch.object(packing.Pack, "__init__", forgetful):

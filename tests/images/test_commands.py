@@ -16,6 +16,7 @@ from flows.store.samples import read_samples
 from tests.images.test_rewards import images_sent
 from tests.images.test_workflows import exported, settings
 from tests.images.tiny import file_of, picture, rows_with_pictures, vlm
+from tests.runs.test_disk import leave_free  # noqa: F401
 from tests.support.in_process import fork, resume, run_config
 from tests.support.service import chat_endpoint
 from tests.trial.conftest import no_imports_of_earlier_tests, trial  # noqa: F401
@@ -127,3 +128,15 @@ def test_the_preview_counts_an_images_placeholders(tmp_path, capsys):
     assert "Of those, tokens of images: least 8, median 12, 95th percentile 16, most 16" in shown
     show_data(load_config(tried(tmp_path, "data.preview=jsonl")))
     assert json.loads(capsys.readouterr().out.splitlines()[0])["image"].startswith("<image:")
+
+
+def test_a_run_is_refused_where_the_images_that_it_takes_would_not_fit(tmp_path, leave_free):  # noqa: F811
+    rows = rows_with_pictures(tmp_path / "data")
+    for file in rows.parent.glob("*.png"):  # a decoder ignores what follows the image
+        file.write_bytes(file.read_bytes() + bytes(2**22))
+    leave_free(28 * 2**20)
+    with pytest.raises(Refusal, match=r"images 32\.\d MiB"):
+        run_config(settings(tmp_path, "grpo", vlm("llava")))
+    half = run_config(settings(tmp_path, "grpo", vlm("llava"), "runtime.num_episode=1"))
+    assert len(list((half.path / "images").iterdir())) == 4
+    resume(half.path, "runtime.num_episode=2")

@@ -7,7 +7,7 @@ from functools import cache
 from conf.errors import Refusal
 from conf.schema import Config
 from flows.plan.estimates.footprint import GIB, PROCESS_BYTES, SNAPSHOT_BYTES, USABLE_HOST_SHARE
-from flows.plan.estimates.images import feature_cache_bytes
+from flows.plan.estimates.images import image_files
 from flows.plan.estimates.lengths import room_in_words
 from flows.plan.estimates.memory import Memory
 from flows.plan.estimates.nodes import assign_nodes
@@ -74,7 +74,7 @@ def estimate(
             # The one being written stands beside those that are kept.
             "checkpoints_kept": checkpoint * (checkpoints_kept(config, config.runtime.keep_best) + 1),
             "offload": 0.0 if to_host else sum(offloaded_bytes.values()),
-            **({"image_features": feature_cache_bytes(memory, config)} if config.has_images else {}),
+            **(image_files(memory, config) if config.has_images else {}),
         },
         shortfalls=tuple(shortfalls),
         unknown=tuple(unknown),

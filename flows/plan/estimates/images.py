@@ -28,7 +28,13 @@ def tower_flops(steps: Iterable[Step], memory: Memory, config: Config) -> dict[R
     return flops
 
 
-def feature_cache_bytes(memory: Memory, config: Config) -> float:
+def image_files(memory: Memory, config: Config) -> dict[str, float]:
+    """Return the bytes of the run directory's two folders for images."""
+    copied = config.row_lengths.image_bytes if config.row_lengths else 0.0
+    return {"images": copied, "image_features": _feature_cache_bytes(memory, config)}
+
+
+def _feature_cache_bytes(memory: Memory, config: Config) -> float:
     """Return the most that the frozen towers' outputs take in the run directory, if no image came twice."""
     by_tower = {
         _tower_of(own, memory): own.shape.tower.levels * own.shape.hidden * own.width
