@@ -48,7 +48,7 @@ class RuntimeConfig(ConfigSection):
         16.0, "The disk that a frozen vision tower's outputs may take in the run directory, in GiB.", at_least=0
     )
     scratch_dir: str | None = changeable(
-        None, "A node-local folder for offloaded parts. Default: the temporary folder."
+        None, "A node-local folder for offloaded parts and the data's embedded images. Default: the temporary folder."
     )
     weight_sync: str = changeable(
         "auto",

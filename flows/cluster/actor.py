@@ -17,12 +17,12 @@ from conf.errors import Refusal
 from conf.schema import Config
 from conf.secrets import redactor_for
 from flows.cluster.devices import apply_network, claim_gpu, use_device
-from flows.cluster.scratch import Scratch
 from flows.process.environment import keep_off_the_proxy, turn_telemetry_off
 from stages.engines.base import Meter, RankContext
 from stages.engines.settings import EngineSettings
 from stages.processes.imports import collector_paused
 from stages.processes.local import rotate_log
+from stages.scratch import Scratch
 from stages.worker.worker import Address, Report, Worker, collective_timeout_s, describe
 
 THREADS = {"transfer": 1, "write": 1, "parallel": 256, "control": 2}  # of each lane beside the one that computes

@@ -20,13 +20,13 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
 from conf.errors import Refusal
 from conf.schema import ClusterConfig, Config
 from flows.cluster.link import connected, is_stuck, live_nodes, machines, once_disconnected, results, send
-from flows.cluster.scratch import Scratch
 from flows.plan.gpus import Gpus, find_gpus
 from flows.plan.types import Hardware
 from flows.process.environment import LOOPBACK, environment, home_for_ray
 from flows.process.errors import RunFailed
 from stages.backends.sglang.interpreter import Install, find_installs
 from stages.processes.managed import ManagedProcess, kill_tree
+from stages.scratch import Scratch
 
 START_ATTEMPTS = 3  # on a loaded machine, Ray gives up on its own agent
 START_TIMEOUT_S = 120

@@ -9,7 +9,6 @@ from conf.given import with_given_temperature
 from conf.keys import with_settings
 from conf.schema import Config
 from conf.schema.setting import frozen, values_of
-from flows.cluster.scratch import Scratch
 from flows.launch.benchmarks import require_room_in_the_server, with_room_for
 from flows.launch.calibration import calibrate
 from flows.launch.checks import check_effects, check_run, disk_shortfalls, lacking, naming, needs_a_usable_gpu
@@ -40,6 +39,7 @@ from flows.store.directory import RunDirectory
 from flows.store.metadata import SETTINGS_VERSION, Pins
 from flows.store.upgrade import seed_names, with_first_defaults
 from stages.model_files.folders import model_folder
+from stages.scratch import Scratch
 
 log = logging.getLogger("rota")
 

@@ -97,13 +97,13 @@ def _images(config: Config) -> Inputs:
         for _, source in leaves(paths)
         if source and benchmark_task(source) is None
     }
-    digests = [digest for source in sources for digest in _image_digests(*source)]
+    digests = [digest for source in sources for digest in _image_digests(*source, config.runtime.scratch_dir)]
     return {"the data's images": checksum_of(digests)} if digests else {}
 
 
-def _image_digests(source: str, held_out: bool, image_key: str | None) -> Iterator[str]:
+def _image_digests(source: str, held_out: bool, image_key: str | None, scratch_dir: str | None) -> Iterator[str]:
     settings = DataConfig(image_key=image_key)
-    reader = ImageReader(settings)
+    reader = ImageReader(settings, scratch_dir)
     for origin, rows in open_source(source, settings, column_names(settings), held_out, []):
         if os.path.isfile(origin.name):
             with suppress(Refusal):  # the step's own launch says what is wrong with its data

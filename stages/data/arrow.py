@@ -44,10 +44,10 @@ def check_parquet(content: IO[bytes], stored_bytes: int, origin: Origin) -> None
         first_row += group.num_rows
     texts = list({chunk.path_in_schema for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"})
     reader = pyarrow.parquet.ParquetFile(content, read_dictionary=texts, buffer_size=2**20, pre_buffer=False)
-    rows = rows_at_once(footer)
+    at_once = rows_at_once(footer)
     for number in range(footer.num_row_groups):  # one at a time, since each has dictionaries of its own
         for path in texts:
-            batches = reader.iter_batches(rows, row_groups=[number], columns=[path], use_threads=False)
+            batches = reader.iter_batches(at_once, row_groups=[number], columns=[path], use_threads=False)
             check_batches(_until_plain(batches), stored_bytes, origin)
 
 

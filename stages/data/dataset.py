@@ -176,7 +176,7 @@ def load_dataset(
     if intake.tokenizer:
         intake.tokenizer.apply(check_template)
     takes_images = owner is not None and not image_obstacle(model_config(owner))
-    images, origins, sizes = ImageReader(settings), [], []
+    images, origins, sizes = ImageReader(settings, config.runtime.scratch_dir), [], []
     for files in opened:
         start, read = len(intake.store), intake.read if weights else 0
         for origin, rows in files:

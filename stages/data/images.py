@@ -3,7 +3,7 @@
 import os
 import re
 import stat
-import tempfile
+import weakref
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -22,6 +22,7 @@ from stages.images.files import MAX_FILE_BYTES, TOO_MANY_BYTES, BadImage, examin
 from stages.images.parts import ENCODED_IMAGE, IMAGE_PARTS, SOURCES
 from stages.images.references import ImageRef
 from stages.images.store import ImageStore
+from stages.scratch import Scratch
 
 IMAGE_COLUMNS = ("image", "images")
 MARKER = "<image>"  # in a text, the place of the next image of the row's column
@@ -41,16 +42,14 @@ class RowWithImages(dict[str, Any]):
 class ImageReader:
     """`staged` has a link to each file and a copy of each embedded image, so the driver's memory holds none."""
 
-    def __init__(self, settings: DataConfig) -> None:
-        self._settings = settings
-
-    @cached_property
-    def _folder(self) -> "tempfile.TemporaryDirectory[str]":
-        return tempfile.TemporaryDirectory(prefix="rota-images-")
+    def __init__(self, settings: DataConfig, scratch_dir: str | None) -> None:
+        self._settings, self._scratch_dir = settings, scratch_dir
 
     @cached_property
     def staged(self) -> ImageStore:
-        return ImageStore(Path(self._folder.name))
+        scratch = Scratch(self._scratch_dir)
+        weakref.finalize(self, scratch.close)
+        return ImageStore(scratch.path)
 
     def staged_bytes(self) -> int:
         with os.scandir(self.staged.folder) as files:
@@ -153,8 +152,8 @@ class ImageReader:
                     with open(place, "xb") as stream:
                         stream.write(content)
         except OSError as error:
-            folder = tempfile.gettempdir()
-            raise Refusal(f"Images cannot be kept in '{folder}': {error.strerror}. Set TMPDIR elsewhere.") from error
+            cause = f"Images cannot be kept in '{self.staged.folder.parent}': {error.strerror}."
+            raise Refusal(f"{cause} Set runtime.scratch_dir to a larger disk.") from error
 
     def _fetched(self, url: str) -> bytes:
         if not url.lower().startswith(("http:", "https:")):

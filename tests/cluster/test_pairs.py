@@ -74,7 +74,8 @@ def outcome_of(pair, folder, fixture):
     if "images" in pair:
         model = model_of("qwen3_vl_moe" if has_experts else "qwen3_vl", folder / "vlm")
         rows = rows_with_pictures(folder / "data")
-        settings += ["runtime.data_path=builtin:tiny_train", "runtime.eval_data_path=builtin:tiny_eval"]
+        if "tasks" not in pair:
+            settings += ["runtime.data_path=builtin:tiny_train", "runtime.eval_data_path=builtin:tiny_eval"]
         settings = [re.sub(r"builtin:tiny_\w+", str(rows), setting) for setting in settings]
     settings += [f"models.policy.path={model}", *(fixture("sglang") if "SGLang" in pair else [])]
     run = fixture("on_cluster") if "sequence parallelism" in pair else in_process.run

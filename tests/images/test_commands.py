@@ -14,8 +14,9 @@ from flows.rescore.__main__ import main as rescore
 from flows.store.directory import RunDirectory
 from flows.store.samples import read_samples
 from tests.images.test_rewards import images_sent
-from tests.images.test_workflows import exported, settings
+from tests.images.test_workflows import encoded, exported, settings
 from tests.images.tiny import file_of, picture, rows_with_pictures, vlm
+from tests.recipe.support import SFT, run_recipe, write
 from tests.runs.test_disk import leave_free  # noqa: F401
 from tests.support.in_process import fork, resume, run_config
 from tests.support.service import chat_endpoint
@@ -140,3 +141,30 @@ def test_a_run_is_refused_where_the_images_that_it_takes_would_not_fit(tmp_path,
     half = run_config(settings(tmp_path, "grpo", vlm("llava"), "runtime.num_episode=1"))
     assert len(list((half.path / "images").iterdir())) == 4
     resume(half.path, "runtime.num_episode=2")
+
+
+def test_a_recipe_hands_on_a_model_that_still_sees(tmp_path):
+    (tmp_path / "colours.py").write_text(REWARD)
+    common = {"runtime.data_path": str(rows_with_pictures(tmp_path / "data", response="red")), "runtime.num_episode": 1}
+    common |= {"runtime.sample_per_episode": 8, "report.tensorboard": False}
+    grpo = {"workflow": "grpo", "models.policy.path": SFT, "sampling.max_new_tokens": 3}
+    grpo |= {"models.reward.function": f"{tmp_path}/colours.py:red"}
+    steps = {"sft": {"workflow": "sft", "models.policy.path": str(vlm("idefics3"))}, "grpo": grpo}
+    file = write(tmp_path, steps, settings=common)
+    assert run_recipe(file) == ["sft", "grpo"]
+    assert encoded(RunDirectory(tmp_path / "runs/grpo")) == {"generation": 1}
+    assert run_recipe(file) == []
+
+
+def test_a_rollback_replays_the_updates_on_images(tmp_path):
+    rate = "models.ppo_policy.optimizer.lr"
+    more = ["sampling.max_new_tokens=24", "sampling.ignore_eos=true", "algorithm.kl_coef=0.1", f"{rate}=1e-4"]
+    more += ["runtime.save_episode_interval=2"]
+    sound = run_config(settings(tmp_path / "sound", "grpo", vlm("qwen3_vl"), *more, "runtime.num_episode=3"))
+    ruined = shutil.copytree(sound.path, tmp_path / "ruined")
+    ended = resume(
+        ruined, f"{rate}=1.0", "runtime.num_episode=8", "health.on_collapse=rollback", "health.lr_factor=1e-4"
+    )
+    assert [rollback.to for rollback in ended.metadata().rollbacks] == [3]
+    found, wanted = exported(ended), exported(resume(sound.path, "runtime.num_episode=8"))
+    assert all(torch.equal(found[name], wanted[name]) for name in wanted)
