@@ -15,7 +15,7 @@ from stages.chat.dialogues import trained_turns
 from stages.data import messages
 from stages.data.arrow import JsonObject
 from stages.data.image_places import as_dialogue, listed_images, require_own_images, with_images
-from stages.data.images import RowWithImages
+from stages.data.images import MARKER, RowWithImages
 from stages.data.messages import Content, as_content, as_text
 from stages.data.rows import BadRow, Origin, Rows, folded, without_nulls
 from stages.data.tables import NUMBER, cell_value
@@ -148,6 +148,9 @@ class ColumnLayout:
                 f"{self.origin.name} begins with text prompts, which go through no chat template, and has images only "
                 "later, which need one. Set data.as_chat=true."
             )
+        is_blank = isinstance(prompt, str) and not (prompt.strip() or self.settings.prompt_template)
+        if is_blank and listed_images(given) and self.prompt and not responses:
+            raise BadRow(f"it has no prompt in {self.prompt!r} (for an image alone, write {MARKER} there)")
         if has_images:
             prompt = as_dialogue(prompt, given)
         text = prompt if isinstance(prompt, str) else prompt[-1]["content"]

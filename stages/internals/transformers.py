@@ -120,7 +120,11 @@ class TensorLayout:
                 parts = revert_weight_conversion(self._model, {one: waiting.pop(one) for one in group.shapes})
                 for key, part in parts.items():
                     short = key.removeprefix(f"{self._model.base_model_prefix}.")
-                    yield short if short in group.keys else key, part.clone(memory_format=torch.contiguous_format)
+                    key = short if short in group.keys else key
+                    # Qwen3-VL's files hold the experts transposed. transformers reads that, but does not restore it.
+                    if part.dim() == 3 and part.shape != self.stored.shapes.get(key) == part.mT.shape:
+                        part = part.mT
+                    yield key, part.clone(memory_format=torch.contiguous_format)
 
     def _convert(self, name: str, group: TensorGroup, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
         if group.converter is None:

@@ -97,7 +97,7 @@ def test_each_layout_gives_the_prompt_of_transformers(row, tmp_path):
 def test_rows_may_have_several_images_or_none(tmp_path):
     both = ["pictures/other.png", f"file://{tmp_path}/pictures/one.png"]
     rows = [{"prompt": "Words.", "images": []}, {"prompt": "Is <image> like <image>?", "images": both}]
-    data = load(saved(tmp_path, *rows, {"prompt": "", "images": both}))
+    data = load(saved(tmp_path, *rows, {"prompt": "<image><image>", "images": both}))
     assert_is(data, "Words.", row=0)
     assert_is(data, "Is ", OTHER, " like ", ONE, "?", row=1)
     assert_is(data, OTHER, ONE, row=2)
@@ -270,6 +270,8 @@ def header_of(width, height):
             "turn of the assistant",
         ),
         ({"prompt": examined(OTHER_PNG).text}, "by which a run names one of its images"),
+        ({"prompt": None, "image": URL}, "no prompt in 'prompt'"),
+        ({"prompt": " ", "image": URL}, "for an image alone, write <image> there"),
         ({"videos": ["a.mp4"]}, "only on text and images"),
         ({"prompt": asking({"type": "input_audio"}, TEXT)}, "only on text and images"),
     ],

@@ -6,6 +6,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from conf.errors import Refusal
 from conf.schema import Config, DataConfig, ModelConfig, RuntimeConfig, SamplingConfig
@@ -24,7 +25,7 @@ from tests.engines.test_sglang import PYTHON, buckets, needs_sglang
 from tests.images.engines import DIALOGUES, as_rota_has
 from tests.images.rollouts import CODE
 from tests.images.test_rollouts import turns_of
-from tests.images.test_workflows import settings
+from tests.images.test_workflows import exported, settings
 from tests.images.tiny import save_vlm, their_inputs, vlm
 from tests.models.tiny import load_whole
 from tests.support.in_process import run_config
@@ -48,7 +49,13 @@ def model_of(family, folder):
     """The tiny model, with what SGLang needs of a published one."""
     if family.startswith("qwen3"):
         rope = json.loads((vlm(family) / "config.json").read_text())["text_config"]["rope_parameters"]
-        return save_vlm(folder, family, rope_parameters=rope | {"mrope_interleaved": True})
+        tower = {"depth": 3, "deepstack_visual_indexes": [0, 1, 2]}  # with experts, SGLang takes three for granted
+        sizes = {"moe_intermediate_size": 64, "num_hidden_layers": 4, "tower": tower} if family.endswith("moe") else {}
+        save_vlm(folder, family, rope_parameters=rope | {"mrope_interleaved": True}, **sizes)
+        tensors = load_file(file := folder / "model.safetensors")
+        tensors |= {name: tensor.mT.contiguous() for name, tensor in tensors.items() if ".experts." in name}
+        save_file(tensors, file, {"format": "pt"})  # Qwen's files hold the experts transposed
+        return folder
     if family == "qwen2_vl":
         return save_vlm(folder, family, tower={"in_chans": 3})
     if family != "qwen2_5_vl":
@@ -56,6 +63,12 @@ def model_of(family, folder):
     file = save_vlm(folder, family, tower={"patch_size": 14, "window_size": 56}) / "preprocessor_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"patch_size": 14}))
     return folder
+
+
+def test_the_export_keeps_the_experts_as_sglang_reads_them(tmp_path):
+    folder = model_of("qwen3_vl_moe", tmp_path / "model")
+    directory = run_config(settings(tmp_path, "sft", folder, "models.policy.optimizer.lr=1e-9", response="red"))
+    torch.testing.assert_close(exported(directory), load_file(folder / "model.safetensors"))
 
 
 def their_gap(model, inputs, begun, completion):

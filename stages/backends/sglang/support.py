@@ -37,8 +37,8 @@ OWN_FLAGS = (
 )
 IMAGE_FLAGS = ("--mm-process-config", "--image-processor-backend", "--language-only", "--language-model-only")
 # With images, the tests hold SGLang to transformers' results for the first of these. The others load in no test.
-PROVEN_WITH_IMAGES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl")
-UNTRIED_WITH_IMAGES = ("qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+PROVEN_WITH_IMAGES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe")
+UNTRIED_WITH_IMAGES = ("qwen3_5", "qwen3_5_moe")
 QWEN2_5_PATCH = 14  # SGLang takes pixels of another width for features
 
 
