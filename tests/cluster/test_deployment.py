@@ -43,7 +43,8 @@ def test_the_declared_dependencies_are_those_that_are_imported():
     imported = {canonicalize_name(providers.get(module, [module])[0]) for module in outside}
     imported.add("plotly")  # the viewer serves that package's JavaScript, and has no need to import it
     required = {canonicalize_name(Requirement(line).name) for line in project["dependencies"]}
-    assert imported - {"wandb", "sglang", "mcp", "anyio", "liger-kernel", "triton", "lm-eval"} == required
+    extras = [line for name, lines in project["optional-dependencies"].items() if name != "dev" for line in lines]
+    assert imported - {canonicalize_name(Requirement(line).name) for line in extras} == required
     optional = [line for extra, lines in project["optional-dependencies"].items() if extra != "dev" for line in lines]
     declared = required | {canonicalize_name(Requirement(line).name) for line in optional}
     assert imported | {"sglang"} == declared  # SGLang runs as a server
