@@ -5,15 +5,19 @@ Anything in it can be computed again. So a file that is missing or damaged is a 
 
 import os
 import secrets
+import zlib
 from contextlib import suppress
 from pathlib import Path
 
 from safetensors.torch import load, save
 from torch import Tensor
-from xxhash import xxh3_64_digest
 
-CHECKSUM_BYTES = 8
+CHECKSUM_BYTES = 4
 TRIMS = 32  # a process trims the folder each time that it has written the limit over this
+
+
+def _checksum(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(CHECKSUM_BYTES, "big")
 
 
 class FeatureCache:
@@ -29,7 +33,7 @@ class FeatureCache:
             os.utime(file)
         except OSError:
             return None
-        return load(content) if xxh3_64_digest(content) == checksum else None
+        return load(content) if _checksum(content) == checksum else None
 
     def write(self, name: str, tensors: dict[str, Tensor]) -> None:
         if not self._limit:
@@ -38,7 +42,7 @@ class FeatureCache:
         try:
             self._folder.mkdir(exist_ok=True)
             with open(temporary, "xb") as stream:
-                stream.writelines([xxh3_64_digest(content), content])
+                stream.writelines([_checksum(content), content])
             temporary.replace(self._folder / name)
             self._until_trim -= len(content)
             if self._until_trim < 0:

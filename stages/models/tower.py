@@ -4,6 +4,7 @@ It is the model's vision encoder with its projector. Frozen, it encodes each ima
 in every engine, and the engines of a run share that result through a `FeatureCache`.
 """
 
+import hashlib
 import inspect
 import json
 from collections.abc import Mapping, Sequence
@@ -12,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from xxhash import xxh3_64_hexdigest
 
 from stages.chat.loading import load_processor
 from stages.distributed.weights import Weights
@@ -91,7 +91,7 @@ class Tower:
         files = [read_json(folder / name) for name in PROCESSOR_FILES if (folder / name).is_file()]
         layers = [getattr(config, name, None) for name in ("vision_feature_layer", "vision_feature_select_strategy")]
         described = [torch.stack(sums).tolist(), files, self._args, layers, self._spec.dtype, self._device]
-        return xxh3_64_hexdigest(json.dumps(described, sort_keys=True).encode())
+        return hashlib.blake2b(json.dumps(described, sort_keys=True).encode(), digest_size=8).hexdigest()
 
     def _pixels(self, digests: Sequence[str]) -> Mapping[str, Tensor]:
         pixels = self.processor.pixels(list(map(self._images.open, digests)))

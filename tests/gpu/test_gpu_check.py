@@ -89,10 +89,18 @@ def test_it_needs_only_torch_transformers_and_deepspeed(tmp_path):
             assert (status, note) == ("skipped", "needs 2 GPUs")
         elif absent := set(check.needs) - {"bf16"}:
             assert status == "skipped"
-            assert note.lower().startswith(f"needs {absent.pop()}")
+            assert note.lower().startswith(f"needs {absent.pop().lower()}")
         else:
             assert status == "ok"
     assert "tokens/s" in rows["speed of decoding"][1]
+
+
+@pytest.mark.slow
+def test_its_checks_of_images_add_only_pillow(tmp_path):
+    python = python_with(["torch", "transformers", "deepspeed", "pillow"], tmp_path / "bare")
+    machine = PretendMachine(str(tmp_path / "faults"))
+    done = make_gpu_check(tmp_path, python, machine.environment(), "--only images")
+    assert [status for status, _ in rows_of(done.stdout).values()] == ["ok", "ok"], done.stdout + done.stderr
 
 
 def test_without_its_packages_it_names_them_and_installs_nothing(tmp_path):
